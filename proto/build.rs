@@ -1,0 +1,18 @@
+//! Compiles the .proto files with protox, so that no `protoc` is needed.
+
+use std::path::PathBuf;
+
+use prost::Message;
+
+const PUBLIC: &str = "rackem/v1/scheduler.proto";
+const INTERNAL: [&str; 2] = ["rackem/node/v1/local.proto", "rackem/peer/v1/peer.proto"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=rackem");
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), protox::compile([PUBLIC], ["."])?.encode_to_vec())?;
+    tonic_prost_build::configure()
+        .bytes(".rackem.store.v1")
+        .compile_fds(protox::compile([PUBLIC].iter().chain(&INTERNAL), ["."])?)?;
+    Ok(())
+}

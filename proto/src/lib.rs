@@ -1,0 +1,50 @@
+//! rackem's gRPC APIs and stored formats, generated from the .proto files beside this crate, and
+//! the one way to dial a controller.
+
+pub mod dial;
+
+pub use generated::node::v1 as node;
+pub use generated::peer::v1 as peer;
+pub use generated::store::v1 as store;
+pub use generated::v1 as api;
+
+#[allow(clippy::large_enum_variant, reason = "the generator chooses the layout")]
+mod generated {
+    pub mod v1 {
+        tonic::include_proto!("rackem.v1");
+    }
+    pub mod node {
+        pub mod v1 {
+            tonic::include_proto!("rackem.node.v1");
+        }
+    }
+    pub mod peer {
+        pub mod v1 {
+            tonic::include_proto!("rackem.peer.v1");
+        }
+    }
+    pub mod store {
+        pub mod v1 {
+            tonic::include_proto!("rackem.store.v1");
+        }
+    }
+}
+
+/// The client API's descriptors, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The response header in which a controller gives the leader's address.
+pub const LEADER_HEADER: &str = "rackem-leader";
+
+/// The largest request that a controller takes from a client.
+pub const MAX_REQUEST_BYTES: usize = 2 << 20;
+
+/// The largest message of any other kind.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+impl api::JobState {
+    /// Whether the job has left the queue and its nodes.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed | Self::Cancelled | Self::TimedOut)
+    }
+}

@@ -1,0 +1,73 @@
+//! Durations, sizes and TOML as people write them. Pure: no files and no clock.
+
+pub mod quantity;
+pub mod settings;
+mod span;
+
+pub use span::Span;
+
+/// Text that does not mean what was expected. The message names the cause and the place.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+/// Decodes a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte order
+/// mark, with any line ending.
+pub fn decode(bytes: &[u8]) -> Result<String, Error> {
+    let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = body.as_chunks::<2>();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(Error("the text is not valid UTF-16".into()))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, body @ ..] => utf16(body, u16::from_le_bytes)?,
+        [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let line = 1 + bytes[..error.utf8_error().valid_up_to()].iter().filter(|b| **b == b'\n').count();
+            Error(format!("line {line}: the text is not UTF-8; save the file as UTF-8"))
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// `1 node`, `2 nodes`.
+pub fn count(n: impl TryInto<u64>, noun: &str) -> String {
+    match n.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        n => format!("{n} {noun}s"),
+    }
+}
+
+/// Someone else's text on one line, with nothing that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
+}
+
+/// At most `limit` bytes of `text`, for quoting it in a message.
+pub fn excerpt(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    let end = (0..=limit.saturating_sub(3)).rev().find(|i| text.is_char_boundary(*i)).unwrap_or(0);
+    format!("{}...", &text[..end])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saved_forms_decode_alike() {
+        let utf16: Vec<u8> = "\u{feff}a\r\né\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in ["a\né\n".as_bytes(), "\u{feff}a\r\né\r\n".as_bytes(), "a\ré\r".as_bytes(), &utf16] {
+            assert_eq!(decode(bytes).unwrap(), "a\né\n");
+        }
+        assert!(decode(b"a\n\xe9\n").unwrap_err().0.starts_with("line 2:"));
+    }
+
+    #[test]
+    fn foreign_text_is_tamed() {
+        assert_eq!(printable("a\x1b[2J\nb é"), "a\\u{1b}[2J\\nb é");
+        assert_eq!(excerpt("ééééé", 8), "éé...");
+    }
+}

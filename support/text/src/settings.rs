@@ -1,0 +1,98 @@
+//! Reads every TOML file of ours, so that all forgive the same things and name their errors alike.
+
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use crate::{Error, decode, excerpt};
+
+/// The largest settings file.
+pub const MAX_BYTES: usize = 1 << 20;
+
+/// Parses TOML whose keys may be in any letter case, with `-` for `_`.
+///
+/// The keys directly inside the top-level tables in `named` are names that people chose, and stay as written.
+pub fn parse<T: DeserializeOwned>(bytes: &[u8], named: &[&str]) -> Result<T, Error> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Error("the file is larger than the limit of 1 MiB".into()));
+    }
+    let text = decode(bytes)?;
+    let locate = |offset: Option<usize>, message: &str| match offset.and_then(|offset| text.get(..offset)) {
+        Some(before) => {
+            let line = before.matches('\n').count();
+            let source = excerpt(text.lines().nth(line).unwrap_or_default().trim(), 80);
+            // A client file's lines hold its token, so only the key is quoted.
+            let key = source.split('=').next().unwrap_or_default().trim();
+            let place = if source.contains('=') || source.starts_with('[') { format!(" ({key})") } else { String::new() };
+            Error(format!("line {}{place}: {}", line + 1, excerpt(message, 400)))
+        }
+        None => Error(excerpt(message, 400)),
+    };
+    let toml_error = |error: toml::de::Error| {
+        locate(error.span().filter(|span| *span != (0..0)).map(|span| span.start), error.message())
+    };
+    let mut root = DeTable::parse(&text).map_err(toml_error)?;
+    fold_keys(root.get_mut(), named, false).map_err(|offset| locate(Some(offset), "this key is given twice"))?;
+    T::deserialize(Deserializer::from(root)).map_err(toml_error)
+}
+
+/// Fails with the offset of a key that folds onto an earlier one. The parser bounds the depth.
+fn fold_keys(table: &mut DeTable<'_>, named: &[&str], keep: bool) -> Result<(), usize> {
+    for (key, mut value) in std::mem::take(table) {
+        let span = key.span();
+        let name = if keep { key.get_ref().to_string() } else { key.get_ref().to_lowercase().replace('-', "_") };
+        fold_value(value.get_mut(), named.contains(&name.as_str()))?;
+        if let Some(other) = table.insert(Spanned::new(span.clone(), name.into()), value) {
+            return Err(span.start.max(other.span().start));
+        }
+    }
+    Ok(())
+}
+
+fn fold_value(value: &mut DeValue<'_>, keep: bool) -> Result<(), usize> {
+    match value {
+        DeValue::Table(table) => fold_keys(table, &[], keep),
+        DeValue::Array(items) => items.iter_mut().try_for_each(|item| fold_value(item.get_mut(), false)),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use serde::Deserialize;
+
+    use super::*;
+
+    #[derive(Debug, Default, PartialEq, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Sample {
+        node_count: u32,
+        teams: BTreeMap<String, Sample>,
+    }
+
+    fn read(text: &str) -> Result<Sample, String> {
+        parse(text.as_bytes(), &["teams"]).map_err(|error| error.0)
+    }
+
+    #[test]
+    fn keys_fold_and_names_do_not() {
+        let sample = read("\u{feff}\r\nNode-Count = 2\r\n[TEAMS.Vision-A]\r\nNODE_COUNT = 3").unwrap();
+        assert_eq!((sample.node_count, sample.teams["Vision-A"].node_count), (2, 3));
+    }
+
+    #[test]
+    fn errors_name_the_line() {
+        assert!(read("\nnode_cuont = 2").unwrap_err().starts_with("line 2 (node_cuont): unknown field"));
+        assert!(read("node_count = 2\n\nNODE_COUNT = 3").unwrap_err().starts_with("line 3 (NODE_COUNT): this key"));
+        assert!(read("\n\nnode_count = ").unwrap_err().starts_with("line 3"));
+    }
+
+    #[test]
+    fn limits_are_refused() {
+        assert!(read(&"#".repeat(MAX_BYTES + 1)).unwrap_err().contains("1 MiB"));
+        assert!(read(&format!("a = {}", "[".repeat(100_000))).is_err());
+        assert!(read(&format!("{} = 1", vec!["a"; 100_000].join("."))).is_err());
+    }
+}

@@ -1,0 +1,127 @@
+//! Names of nodes and blocks. They sort as people count: `n2` before `n10`.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::Error;
+
+fn natural(a: &str, b: &str) -> Ordering {
+    let (a, b) = (a.as_bytes(), b.as_bytes());
+    let same = a.iter().zip(b).take_while(|(x, y)| x == y).count();
+    let digits = |rest: &[u8]| rest.iter().take_while(|c| c.is_ascii_digit()).count();
+    let (left, right) = (digits(&a[same..]), digits(&b[same..]));
+    let in_number = (same > 0 && a[same - 1].is_ascii_digit()) || (left > 0 && right > 0);
+    // Of two numbers the longer is the larger; zero-padded ones of one width then sort by their digits.
+    let by_width = if in_number { left.cmp(&right) } else { Ordering::Equal };
+    by_width.then_with(|| a[same..].cmp(&b[same..]))
+}
+
+macro_rules! name {
+    ($(#[$doc:meta])* $type:ident, $what:literal, $max:literal, $extra:literal) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+        pub struct $type(Arc<str>);
+
+        impl $type {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                let allowed = |c: char| c.is_ascii_alphanumeric() || $extra.contains(c);
+                if text.len() > $max || !text.chars().all(allowed) || text.is_empty() || text.starts_with(['.', '-']) {
+                    return Err(Error(format!(
+                        "{:?} is not a {} name: use 1 to {} letters, digits and any of {}, not starting with . or -",
+                        text.chars().take(80).collect::<String>(),
+                        $what,
+                        $max,
+                        $extra
+                    )));
+                }
+                Ok($type(text.into()))
+            }
+        }
+
+        impl Ord for $type {
+            fn cmp(&self, other: &Self) -> Ordering {
+                natural(&self.0, &other.0)
+            }
+        }
+
+        impl PartialOrd for $type {
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl AsRef<str> for $type {
+            fn as_ref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+name!(
+    /// A compute tray. Safe to use as a file name.
+    NodeName, "node", 253, "._-"
+);
+name!(
+    /// An NVLink domain, usually a rack.
+    BlockName, "block", 253, "._-:+@/"
+);
+
+impl From<&NodeName> for BlockName {
+    fn from(node: &NodeName) -> BlockName {
+        BlockName(node.0.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn names_sort_as_people_count() {
+        let sorted = ["n", "n1", "n1a", "n2", "n10", "r1t09", "r1t10", "r2t01", "r10t01"];
+        assert!(sorted.map(|name| name.parse::<NodeName>().unwrap()).is_sorted_by(|a, b| a < b));
+    }
+
+    #[test]
+    fn a_node_name_cannot_leave_its_folder() {
+        for bad in ["", "..", "a/b", "a b", "a,b", "-rf", "é"] {
+            assert!(bad.parse::<NodeName>().is_err(), "{bad}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #[test]
+        fn the_order_is_total(mut names in proptest::collection::vec("[a0-2.]{0,4}", 3..8)) {
+            names.sort_by(|a, b| natural(a, b));
+            for (i, a) in names.iter().enumerate() {
+                for b in &names[i..] {
+                    prop_assert_eq!(natural(a, b), if a == b { Ordering::Equal } else { Ordering::Less });
+                    prop_assert_eq!(natural(b, a), natural(a, b).reverse());
+                }
+            }
+        }
+    }
+}
