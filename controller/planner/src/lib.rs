@@ -1,0 +1,104 @@
+//! The leader's decisions: which job goes where, when a gang may start, and when to give up on a node.
+//!
+//! Pure, like the state: reports and the time go in, commands come out. None of it is replicated,
+//! and `apply` refuses a decision that has gone stale, so policy can change without a new feature
+//! level. A new leader starts a new [`Planner`], which rebuilds all that it knows from the state and
+//! from the nodes' next reports.
+
+mod capacity;
+mod explain;
+mod gangs;
+mod liveness;
+mod placement;
+mod queue;
+mod report;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use capacity::Capacity;
+pub use explain::{Explainer, node_reason};
+pub use liveness::{heartbeat_interval, suspect_after};
+pub use placement::check_possible;
+use rackem_state::{Command, NodeName, Span, State, Time};
+pub use report::{Blame, Progress, Report, ReportedFailure};
+
+use crate::gangs::Gangs;
+use crate::liveness::Watch;
+
+/// Call [`Planner::plan`] after any other call, after the state changes, and at [`Planner::next_wake`].
+pub struct Planner {
+    /// The state at the last plan. The work of a plan follows what has changed since.
+    seen: State,
+    capacity: Capacity,
+    watch: Watch,
+    gangs: Gangs,
+    reports: BTreeMap<NodeName, Report>,
+    reported: BTreeSet<NodeName>,
+}
+
+impl Planner {
+    /// Every node's clock starts at `now`.
+    pub fn new(now: Time) -> Planner {
+        Planner {
+            seen: State::default(),
+            capacity: Capacity::default(),
+            watch: Watch::new(now),
+            gangs: Gangs::default(),
+            reports: BTreeMap::new(),
+            reported: BTreeSet::new(),
+        }
+    }
+
+    /// The node has sent a report; `None` is one that repeats its last.
+    pub fn heard(&mut self, node: &NodeName, at: Time, report: Option<Report>) {
+        self.watch.heard(node, at);
+        if report.is_some() || self.seen.node(node).is_none() {
+            self.reported.insert(node.clone());
+        }
+        self.reports.extend(report.map(|report| (node.clone(), report)));
+    }
+
+    /// The node's stream has closed.
+    pub fn detached(&mut self, node: &NodeName) {
+        self.watch.detached(node);
+    }
+
+    /// The leader itself was not listening for this long, which says nothing about the nodes.
+    pub fn excuse(&mut self, pause: Span, now: Time) {
+        self.watch.excuse(pause, now);
+    }
+
+    /// Some of the last plan may not have taken effect, so the next one looks at everything.
+    pub fn doubt(&mut self) {
+        self.seen = State::default();
+        self.reported.extend(self.reports.keys().cloned());
+    }
+
+    /// The commands to log next, in order.
+    pub fn plan(&mut self, state: &State, now: Time) -> Vec<Command> {
+        let mut jobs = state.jobs_changed_since(&self.seen);
+        let changed_nodes = state.nodes_changed_since(&self.seen);
+        let queue_may_move = !jobs.is_empty() || !changed_nodes.is_empty();
+        if state.config() != self.seen.config() {
+            jobs = state.jobs().filter(|job| job.state.has_nodes()).map(|job| job.id).collect();
+        }
+        self.seen = state.clone();
+        let mut nodes = std::mem::take(&mut self.reported);
+        nodes.extend(changed_nodes);
+
+        let mut commands = self.watch.plan(state, &self.reports, &nodes, now);
+        commands.extend(self.gangs.plan(state, &self.reports, &jobs, &nodes, now));
+        if queue_may_move || !commands.is_empty() {
+            // Planning on top of this entry's other commands lets it release a node and reuse it at once.
+            let mut after = state.clone();
+            after.apply(state.index() + 1, now, commands.iter().cloned());
+            commands.extend(queue::start_jobs(after, &mut self.capacity));
+        }
+        commands
+    }
+
+    /// When something may fall due with no other event.
+    pub fn next_wake(&self) -> Time {
+        self.gangs.next_wake().map_or(self.watch.next_wake(), |wake| wake.min(self.watch.next_wake()))
+    }
+}

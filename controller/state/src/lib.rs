@@ -1,0 +1,43 @@
+//! The replicated state, and the commands that change it.
+//!
+//! [`State::apply`] is the only way that state changes. It is deterministic and total: it reads no
+//! clock and no file, computes on integers, and answers a bad command with a [`Refusal`], never a
+//! panic, because a panic would repeat on every replica at every start. It holds no policy: it
+//! checks the planner's decisions against the state that they meet.
+//!
+//! Cloning a [`State`] costs a few pointer copies, so readers and snapshots never hold up the log.
+
+mod access;
+mod apply;
+mod channels;
+pub mod command;
+mod config;
+mod ids;
+mod job;
+pub mod limits;
+mod node;
+mod parts;
+mod requests;
+mod resources;
+mod spec;
+mod state;
+pub mod testing;
+
+pub use access::{Caller, Role, Token};
+pub use apply::{Applied, Effect, Refusal, RefusalKind, Reply};
+pub use channels::ChannelUse;
+pub use command::Command;
+pub use config::{Config, ConfigChange, Policy};
+pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
+pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, Stopped};
+pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node};
+pub use parts::{Header, Part};
+pub use rackem_text::Span;
+pub use rackem_topology::{BlockName, NodeName};
+pub use requests::{Request, RequestKey};
+pub use resources::{Ask, GpuSet, Need, Resources};
+pub use spec::{JobSpec, Shape, Step};
+pub use state::{Cluster, State};
+
+/// The commands and the rules of `apply` that this release knows.
+pub const FEATURE_LEVEL: u32 = 1;

@@ -35,7 +35,8 @@ pub fn replace_with(
 ) -> io::Result<()> {
     let mut temporary = path.as_os_str().to_owned();
     temporary.push(".new");
-    let mut file = BufWriter::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?);
+    let mut file =
+        BufWriter::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?);
     fill(&mut file)?;
     let file = file.into_inner()?;
     if survive == Survive::PowerCut {
@@ -55,7 +56,11 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 
 /// Creates a folder, and any missing parents, that only the owner can enter.
 pub fn private_folder(path: &Path) -> anyhow::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("cannot create {}", path.display()))
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Reads a file of at most `limit` bytes, and no further into a larger one.

@@ -1,5 +1,6 @@
 //! Durations, sizes and TOML as people write them. Pure: no files and no clock.
 
+pub mod pattern;
 pub mod quantity;
 pub mod settings;
 mod span;

@@ -23,7 +23,8 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8], named: &[&str]) -> Result<T, Err
             let source = excerpt(text.lines().nth(line).unwrap_or_default().trim(), 80);
             // A client file's lines hold its token, so only the key is quoted.
             let key = source.split('=').next().unwrap_or_default().trim();
-            let place = if source.contains('=') || source.starts_with('[') { format!(" ({key})") } else { String::new() };
+            let place =
+                if source.contains('=') || source.starts_with('[') { format!(" ({key})") } else { String::new() };
             Error(format!("line {}{place}: {}", line + 1, excerpt(message, 400)))
         }
         None => Error(excerpt(message, 400)),

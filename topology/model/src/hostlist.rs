@@ -135,7 +135,13 @@ pub fn compress<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     let show = |(mut text, ranges): (String, Vec<Range>)| {
         let bracket = ranges.len() > 1 || ranges.iter().any(|range| range.high > range.low);
         for (i, Range { low, high, width }) in ranges.into_iter().enumerate() {
-            let lead = if i > 0 { "," } else if bracket { "[" } else { "" };
+            let lead = if i > 0 {
+                ","
+            } else if bracket {
+                "["
+            } else {
+                ""
+            };
             let _ = write!(text, "{lead}{low:0width$}");
             if high > low {
                 let _ = write!(text, "-{high:0width$}");

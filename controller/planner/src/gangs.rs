@@ -1,0 +1,207 @@
+//! Decisions about attempts that have nodes: commit, mark started, stop, release and settle.
+//!
+//! Each waits for the whole gang, so a gang costs a few log entries however many nodes it has.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_state::command::{Commit, Freed, MarkStarted, Release, Settle, Stop};
+use rackem_state::{Attempt, AttemptId, Command, Failure, Job, JobId, Liveness, NodeName, Outcome, Span, State, Time};
+use rackem_text::excerpt;
+use rackem_topology::hostlist;
+
+use crate::{Blame, Progress, Report, ReportedFailure};
+
+/// Nodes that have stopped wait this long for the rest, to share their log entry.
+const GATHER: Span = Span::secs(1);
+/// How long a process gets to die after the kill, before its job goes on without that node.
+const KILL_PATIENCE: Span = Span::minutes(1);
+
+#[derive(Default)]
+pub(crate) struct Gangs {
+    wakes: BTreeSet<(Time, JobId)>,
+    wake_of: BTreeMap<JobId, Time>,
+    gathering_since: BTreeMap<JobId, Time>,
+}
+
+/// The state and the reports, read together.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    state: &'a State,
+    reports: &'a BTreeMap<NodeName, Report>,
+    now: Time,
+}
+
+impl<'a> View<'a> {
+    /// A report from another boot says nothing about the state's holds.
+    fn report(&self, node: &NodeName) -> Option<&'a Report> {
+        self.reports.get(node).filter(|report| self.state.node(node).is_some_and(|node| node.boot_id == report.boot_id))
+    }
+
+    fn progress(&self, node: &NodeName, id: AttemptId) -> Option<&'a Progress> {
+        self.report(node)?.held.get(&id)
+    }
+
+    /// The node's word that the attempt is gone, if it gave it knowing of the stop.
+    fn freed(&self, node: &NodeName, id: AttemptId) -> Option<(Freed, &'a Progress)> {
+        let stopped_at = self.state.node(node)?.hold(id)?.stopped_at?;
+        let report = self.report(node).filter(|report| report.acted_on >= stopped_at)?;
+        let progress = report.held.get(&id).filter(|progress| progress.gone)?;
+        Some((Freed { node: node.clone(), acted_on: report.acted_on, succeeded: progress.succeeded }, progress))
+    }
+}
+
+fn first_failure<'a>(progress: impl Iterator<Item = &'a Progress>) -> Option<&'a ReportedFailure> {
+    progress.filter_map(|progress| progress.failure.as_ref()).min_by_key(|failure| (failure.blame, failure.unix_ms))
+}
+
+fn release(attempt: AttemptId, freed: Vec<(Freed, &Progress)>) -> Command {
+    let first = first_failure(freed.iter().map(|(_, progress)| *progress));
+    Command::Release(Release {
+        attempt,
+        failure: first.filter(|first| first.blame != Blame::Stop).map(|first| first.failure.clone()),
+        exit_code: first.and_then(|first| first.failure.exit_code),
+        nodes: freed.into_iter().map(|(freed, _)| freed).collect(),
+    })
+}
+
+impl Gangs {
+    pub fn next_wake(&self) -> Option<Time> {
+        self.wakes.first().map(|(time, _)| *time)
+    }
+
+    pub fn plan(
+        &mut self,
+        state: &State,
+        reports: &BTreeMap<NodeName, Report>,
+        changed_jobs: &[JobId],
+        changed_nodes: &BTreeSet<NodeName>,
+        now: Time,
+    ) -> Vec<Command> {
+        let view = View { state, reports, now };
+        let mut commands = Vec::new();
+        let mut due: BTreeSet<JobId> = changed_jobs.iter().copied().collect();
+        due.extend(self.wakes.iter().take_while(|(time, _)| *time <= now).map(|(_, job)| *job));
+        for node in changed_nodes.iter().filter_map(|name| state.node(name)) {
+            for id in node.holds.iter().map(|hold| hold.attempt) {
+                if state.job(id.job).and_then(|job| job.live_attempt()).is_some_and(|(live, _)| live == id) {
+                    due.insert(id.job);
+                } else if let Some(straggler) = view.freed(&node.name, id) {
+                    commands.push(release(id, vec![straggler]));
+                }
+            }
+        }
+        for job_id in due {
+            if let Some(time) = self.wake_of.remove(&job_id) {
+                self.wakes.remove(&(time, job_id));
+            }
+            let gathering_since = self.gathering_since.remove(&job_id);
+            let Some(job) = state.job(job_id) else { continue };
+            let Some((id, attempt)) = job.live_attempt() else { continue };
+            let wake = match &attempt.stopped {
+                None => advance(view, job, id, attempt, &mut commands),
+                Some(stopped) => self.wind_down(view, job, (id, attempt), stopped.at, gathering_since, &mut commands),
+            };
+            if let Some(time) = wake {
+                self.wakes.insert((time, job_id));
+                self.wake_of.insert(job_id, time);
+            }
+        }
+        commands
+    }
+
+    /// Releases the nodes that have stopped, and in the end gives up on the rest. Gives the next deadline.
+    fn wind_down(
+        &mut self,
+        view: View,
+        job: &Job,
+        (id, attempt): (AttemptId, &Attempt),
+        stopped_at: Time,
+        gathering_since: Option<Time>,
+        commands: &mut Vec<Command>,
+    ) -> Option<Time> {
+        let holders = || {
+            let nodes = attempt.members.iter().filter_map(|member| view.state.node(&member.node));
+            nodes.filter(|node| node.hold(id).is_some())
+        };
+        let freed: Vec<_> = holders().filter_map(|node| view.freed(&node.name, id)).collect();
+        if !freed.is_empty() {
+            let since = gathering_since.unwrap_or(view.now);
+            let awaited =
+                holders().any(|node| node.liveness == Liveness::Alive && view.freed(&node.name, id).is_none());
+            if awaited && view.now < since + GATHER {
+                self.gathering_since.insert(job.id, since);
+                return Some(since + GATHER);
+            }
+            commands.push(release(id, freed));
+            return None;
+        }
+        let policy = view.state.policy();
+        let deadline = match holders().any(|node| node.liveness == Liveness::Alive) {
+            true => stopped_at + job.grace(policy) + KILL_PATIENCE,
+            false if holders().all(|node| node.liveness == Liveness::Down) => stopped_at + policy.lost_timeout,
+            // A suspect node will either answer or be declared down.
+            false => return None,
+        };
+        if view.now < deadline {
+            return Some(deadline);
+        }
+        commands.push(Command::Settle(Settle { attempt: id }));
+        None
+    }
+}
+
+/// Takes an attempt that has not been told to stop as far as its nodes have got. Gives the next deadline.
+fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &mut Vec<Command>) -> Option<Time> {
+    let progress = || attempt.members.iter().map(|member| view.progress(&member.node, id));
+    let all = |done: fn(&Progress) -> bool| progress().all(|progress| progress.is_some_and(done));
+    let nodes_where = |chosen: &dyn Fn(Option<&Progress>) -> bool| -> Vec<NodeName> {
+        let members = attempt.members.iter().zip(progress());
+        members.filter(|(_, progress)| chosen(*progress)).map(|(member, _)| member.node.clone()).collect()
+    };
+    let stop = |outcome, failure, blamed| Command::Stop(Stop { attempt: id, outcome, failure, blamed });
+    let committed = attempt.committed_at.is_some();
+
+    let started = attempt.started || (committed && all(|progress| progress.started));
+    if started && !attempt.started {
+        commands.push(Command::MarkStarted(MarkStarted { attempt: id }));
+    }
+    if let Some(first) = first_failure(progress().flatten()) {
+        let outcome = if first.blame == Blame::Job { Outcome::Failed } else { Outcome::NodeFailed };
+        let blamed = nodes_where(&|progress| {
+            !committed && progress.and_then(|p| p.failure.as_ref()).is_some_and(|failure| failure.blame == Blame::Node)
+        });
+        commands.push(stop(outcome, Some(first.failure.clone()), blamed));
+        return None;
+    }
+    if started && all(|progress| progress.succeeded) {
+        commands.push(stop(Outcome::Completed, None, Vec::new()));
+        return None;
+    }
+    if !committed && all(|progress| progress.prepared) {
+        let master_port = progress().flatten().next().map_or(0, |first| first.master_port);
+        commands.push(Command::Commit(Commit { attempt: id, master_port }));
+        return None;
+    }
+
+    let start_timeout = view.state.policy().start_timeout;
+    let start_by = (!started).then_some(attempt.allocated_at + start_timeout);
+    let end_by = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| start + limit);
+    // A new leader judges nothing late before the nodes have told it how far they are.
+    let informed = attempt.members.iter().all(|member| {
+        view.report(&member.node).is_some()
+            || view.state.node(&member.node).is_some_and(|node| node.liveness != Liveness::Alive)
+    });
+    if informed && end_by.is_some_and(|deadline| deadline <= view.now) {
+        commands.push(stop(Outcome::TimedOut, None, Vec::new()));
+        return None;
+    }
+    if informed && start_by.is_some_and(|deadline| deadline <= view.now) {
+        let late = nodes_where(&|progress| !progress.is_some_and(|p| if committed { p.started } else { p.prepared }));
+        let names = excerpt(&hostlist::compress(&late), 500);
+        let failure =
+            late.first().map(|node| Failure::of_node(node, format!("not ready within {start_timeout}: {names}")));
+        commands.push(stop(Outcome::NodeFailed, failure, late));
+        return None;
+    }
+    start_by.into_iter().chain(end_by).filter(|deadline| *deadline > view.now).min()
+}

@@ -1,0 +1,131 @@
+//! What people ask for: their rights, their request keys, and their commands on jobs and tokens.
+
+use std::sync::Arc;
+
+use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
+use super::{Change, Effect, Refusal, Reply};
+use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
+use crate::{Caller, Job, JobId, JobState, Outcome, Request, Token, limits};
+
+impl Change<'_> {
+    pub(super) fn call(&mut self, Call { caller, request, action }: Call) -> Result<Reply, Refusal> {
+        if let Some(answer) = request.and_then(|request| self.state.earlier_answer(&request)) {
+            return answer;
+        }
+        let mut reply = Reply::default();
+        match action {
+            Action::Submit(submit) => reply.job = Some(self.submit(&caller, submit)?),
+            Action::ControlJob(control) => self.control_job(&caller, control)?,
+            _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),
+            Action::ControlNodes(control) => self.control_nodes(&caller, control)?,
+            Action::Configure(config) => self.state.header.config = Arc::new(config),
+            Action::CreateToken(create) => self.create_token(create)?,
+            Action::RevokeToken(revoke) => self.revoke_token(revoke)?,
+        }
+        if let Some(id) = request {
+            let sequence = self.state.next_sequence();
+            self.state.requests.insert(Request { id, reply, at: self.state.now(), sequence });
+        }
+        Ok(reply)
+    }
+
+    fn submit(&mut self, caller: &Caller, Submit { spec, environment, held }: Submit) -> Result<JobId, Refusal> {
+        spec.validate().map_err(|cause| Invalid.because(cause))?;
+        if self.state.live_jobs() >= limits::LIVE_JOBS {
+            return Err(Full.because(format!("the cluster holds its limit of {} unfinished jobs", limits::LIVE_JOBS)));
+        }
+        if !self.state.uses_blob(&spec.first_step.environment) {
+            self.effects.push(Effect::StoreBlob(spec.first_step.environment, environment));
+        }
+        self.state.header.last_job.0 += 1;
+        let id = self.state.last_job();
+        self.save(Job {
+            id,
+            user: caller.user.clone(),
+            spec,
+            state: JobState::Pending,
+            held_by: held.then(|| caller.user.clone()),
+            held_by_operator: false,
+            cancelled_by: None,
+            submitted_at: self.state.now(),
+            ended: None,
+            attempts: Vec::new(),
+        });
+        Ok(id)
+    }
+
+    fn control_job(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
+        let Some(mut job) = self.state.job(id).map(|job| Job::clone(job)) else {
+            return Err(match id.0 > 0 && id <= self.state.last_job() {
+                true => Conflict.because(format!("job {id} finished too long ago to be changed")),
+                false => NotFound.because(format!("there is no job {id}")),
+            });
+        };
+        if !caller.acts_for(&job.user) {
+            return Err(Denied.because(format!("job {id} belongs to {}", job.user)));
+        }
+        let user = || Some(caller.user.clone());
+        match (action, job.state) {
+            (JobAction::Cancel, JobState::Cancelled) => return Ok(()),
+            (JobAction::Requeue, JobState::Pending) => return Ok(()),
+            (JobAction::Requeue, _) if !job.spec.requeue => {
+                return Err(Conflict.because(format!("job {id} was submitted with --no-requeue")));
+            }
+            (JobAction::Requeue, JobState::Stopping) => {
+                let outcome = job.attempt().and_then(|attempt| attempt.stopped.as_ref()).map(|stopped| stopped.outcome);
+                let returns = matches!(outcome, Some(Outcome::Aborted | Outcome::NodeFailed | Outcome::Requeued));
+                return match returns && job.cancelled_by.is_none() {
+                    true => Ok(()),
+                    false => Err(Conflict.because(format!("job {id} is stopping; requeue it once it has finished"))),
+                };
+            }
+            (JobAction::Requeue, state) if state.is_finished() => {
+                (job.state, job.ended, job.cancelled_by) = (JobState::Pending, None, None);
+            }
+            (JobAction::Requeue, _) => self.begin_stop(&mut job, Outcome::Requeued, None, user()),
+            (_, state) if state.is_finished() => {
+                return Err(Conflict.because(format!("job {id} has already finished ({state})")));
+            }
+            (JobAction::Cancel, state) => {
+                job.cancelled_by = job.cancelled_by.or_else(user);
+                match state {
+                    JobState::Pending => self.finish(&mut job, JobState::Cancelled),
+                    JobState::Stopping => self.end_if_stopped(&mut job),
+                    _ => self.begin_stop(&mut job, Outcome::Cancelled, None, user()),
+                }
+            }
+            (JobAction::Hold, _) if job.held_by_operator => return Ok(()),
+            (JobAction::Hold, _) => (job.held_by, job.held_by_operator) = (user(), caller.user != job.user),
+            (JobAction::Release, _) if job.held_by_operator && !caller.is_operator() => {
+                return Err(Denied.because(format!("an operator holds job {id}, and only an operator can release it")));
+            }
+            (JobAction::Release, _) => (job.held_by, job.held_by_operator) = (None, false),
+        }
+        self.save(job);
+        Ok(())
+    }
+
+    pub(super) fn create_token(&mut self, CreateToken { hash, caller }: CreateToken) -> Result<(), Refusal> {
+        let allowed = |c: char| !c.is_control() && !c.is_whitespace() && !"/:,".contains(c);
+        if caller.user.is_empty() || caller.user.len() > limits::NAME_BYTES || !caller.user.chars().all(allowed) {
+            return Err(Invalid.because(format!(
+                "a user's name has 1 to {} bytes, without spaces or any of /:,",
+                limits::NAME_BYTES
+            )));
+        }
+        if self.state.token(&hash).is_some() {
+            return Err(Conflict.because("this token exists already"));
+        }
+        self.state.tokens.insert(hash, Token { hash, caller, created_at: self.state.now() });
+        Ok(())
+    }
+
+    fn revoke_token(&mut self, RevokeToken { hash }: RevokeToken) -> Result<(), Refusal> {
+        self.state.token(&hash).ok_or_else(|| NotFound.because("there is no such token"))?;
+        if !self.state.tokens().any(|token| token.hash != hash && token.caller.is_operator()) {
+            return Err(Conflict.because("this is the last operator's token; create another first"));
+        }
+        self.state.tokens.remove(&hash);
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! The one entry to changing the state. Each command checks first and writes after, so a refusal changes nothing.
+
+mod calls;
+mod launch;
+mod nodes;
+mod stop;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::command::Found;
+use crate::{Command, Digest, Job, JobId, RequestKey, State, Time, limits};
+
+/// What a command that took effect has to say.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Reply {
+    /// The job that a submission made.
+    pub job: Option<JobId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RefusalKind {
+    /// Wrong in any state.
+    Invalid,
+    NotFound,
+    Denied,
+    /// Wrong in this state.
+    Conflict,
+    /// A limit has been reached.
+    Full,
+}
+
+impl RefusalKind {
+    pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { kind: self, message: message.into() }
+    }
+}
+
+/// A row for the store to write. `apply` never reads rows, and writing them again is harmless.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Effect {
+    StoreBlob(Digest, Arc<[u8]>),
+    DropBlob(Digest),
+    /// A job has finished, or has changed since it did.
+    Archive(Arc<Job>),
+}
+
+#[derive(Debug, Default)]
+pub struct Applied {
+    /// One for each command.
+    pub results: Vec<Result<Reply, Refusal>>,
+    pub effects: Vec<Effect>,
+}
+
+impl State {
+    /// Applies the commands of the log entry at `index`, which was proposed at `at`.
+    pub fn apply(&mut self, index: u64, at: Time, commands: impl IntoIterator<Item = Command>) -> Applied {
+        self.header.index = index;
+        self.header.now = self.header.now.max(at);
+        self.requests.expire(self.header.now);
+        let mut change = Change { state: self, effects: Vec::new() };
+        let results = commands.into_iter().map(|command| change.run(command)).collect();
+        Applied { results, effects: change.effects }
+    }
+
+    /// The answer that this request has had before, if it has.
+    pub fn earlier_answer(&self, request: &RequestKey) -> Option<Result<Reply, Refusal>> {
+        self.requests.get(&request.key).map(|earlier| match earlier.id.body == request.body {
+            true => Ok(earlier.reply),
+            false => Err(RefusalKind::Conflict.because(match earlier.reply.job {
+                Some(job) => format!("this request id made job {job}, which was a different request"),
+                None => "this request id was used for a different request".to_owned(),
+            })),
+        })
+    }
+}
+
+struct Change<'a> {
+    state: &'a mut State,
+    effects: Vec<Effect>,
+}
+
+impl Change<'_> {
+    fn run(&mut self, command: Command) -> Result<Reply, Refusal> {
+        let done = match command {
+            Command::Found(found) => self.found(found),
+            _ if self.state.cluster().is_none() => Err(RefusalKind::Conflict.because("the cluster is not founded yet")),
+            Command::Call(call) => return self.call(call),
+            Command::Register(register) => self.register(register),
+            Command::SetLiveness(set) => self.set_liveness(set),
+            Command::EndBackoff(end) => self.end_backoff(end),
+            Command::Allocate(allocate) => self.allocate(allocate),
+            Command::Commit(commit) => self.commit(commit),
+            Command::MarkStarted(mark) => self.mark_started(mark),
+            Command::Stop(stop) => self.stop(stop),
+            Command::Release(release) => self.release(release),
+            Command::Settle(settle) => self.settle(settle),
+        };
+        done.map(|()| Reply::default())
+    }
+
+    fn found(&mut self, Found { cluster, config, operator }: Found) -> Result<(), Refusal> {
+        if self.state.cluster().is_some() {
+            return Err(RefusalKind::Conflict.because("the cluster has been founded already"));
+        }
+        self.create_token(operator)?;
+        self.state.header.cluster = Some(Arc::new(cluster));
+        self.state.header.config = Arc::new(config);
+        Ok(())
+    }
+
+    /// Writes a job, and keeps the history and the bound on finished jobs in step.
+    fn save(&mut self, job: Job) {
+        let job = Arc::new(job);
+        if job.state.is_finished() {
+            self.effects.push(Effect::Archive(job.clone()));
+        }
+        self.state.put_job(job);
+        if self.state.finished.len() > limits::FINISHED_JOBS
+            && let Some(&(_, oldest)) = self.state.finished.get_min()
+            && let Some(gone) = self.state.remove_job(oldest)
+            && !self.state.uses_blob(&gone.spec.first_step.environment)
+        {
+            self.effects.push(Effect::DropBlob(gone.spec.first_step.environment));
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Nodes joining, falling silent, rebooting and being drained, and what that does to their attempts.
+
+use std::sync::Arc;
+
+use super::RefusalKind::{Conflict, Invalid, NotFound};
+use super::launch::last_attempt;
+use super::{Change, Refusal};
+use crate::command::{ControlNodes, EndBackoff, Freed, NodeAction, Register, Release, SetLiveness};
+use crate::{Attempt, AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, limits};
+
+impl Change<'_> {
+    fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
+        self.state.node(name).cloned().ok_or_else(|| NotFound.because(format!("there is no node {name}")))
+    }
+
+    fn held_on(&self, name: &NodeName) -> Vec<AttemptId> {
+        self.state.node(name).iter().flat_map(|node| &node.holds).map(|hold| hold.attempt).collect()
+    }
+
+    pub(super) fn register(
+        &mut self,
+        Register { node: name, boot_id, inventory, fault }: Register,
+    ) -> Result<(), Refusal> {
+        if inventory.gpus.len() > limits::GPUS_PER_NODE {
+            return Err(Invalid.because(format!("{name} has more than {} GPUs", limits::GPUS_PER_NODE)));
+        }
+        let block = inventory.block_of(&name);
+        let liveness = Liveness::Alive;
+        let Some(old) = self.state.node(&name).cloned() else {
+            let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());
+            let node = Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds };
+            self.state.put_node(Arc::new(node));
+            return Ok(());
+        };
+        if old.boot_id != boot_id {
+            self.lose_everything(&name, "the node rebooted");
+        } else if old.inventory.gpus != inventory.gpus && !old.holds.is_empty() {
+            // Holds name GPUs by their place in the list.
+            return Err(Conflict.because(format!("the GPUs of {name} cannot change while jobs hold them")));
+        }
+        self.state.edit_node(&name, |node| {
+            (node.boot_id, node.inventory, node.block, node.liveness, node.fault) =
+                (boot_id, inventory, block, liveness, fault);
+        });
+        Ok(())
+    }
+
+    pub(super) fn set_liveness(&mut self, SetLiveness { node: name, liveness }: SetLiveness) -> Result<(), Refusal> {
+        if (self.known(&name)?.liveness, liveness) == (Liveness::Down, Liveness::Suspect) {
+            return Err(Conflict.because(format!("{name} is down already")));
+        }
+        self.state.edit_node(&name, |node| node.liveness = liveness);
+        let silent = Failure::of_node(&name, "the node stopped answering");
+        match liveness {
+            Liveness::Alive => {}
+            // No user code has started, so there is nothing to wait out the timeout for.
+            Liveness::Suspect => self.stop_attempts(&silent, Outcome::Aborted, None, |a| a.committed_at.is_none()),
+            Liveness::Down => self.stop_attempts(&silent, Outcome::NodeFailed, None, |_| true),
+        }
+        Ok(())
+    }
+
+    pub(super) fn end_backoff(&mut self, EndBackoff { node: name }: EndBackoff) -> Result<(), Refusal> {
+        if self.known(&name)?.backoff.as_ref().is_none_or(|backoff| backoff.until > self.state.now()) {
+            return Err(Conflict.because(format!("no back-off of {name} is due to end")));
+        }
+        self.state.edit_node(&name, |node| node.backoff = None);
+        Ok(())
+    }
+
+    pub(super) fn control_nodes(&mut self, caller: &Caller, control: ControlNodes) -> Result<(), Refusal> {
+        let ControlNodes { nodes, action, reason } = control;
+        if reason.len() > limits::TEXT_BYTES {
+            return Err(Invalid.because(format!("the reason is longer than the limit of {} bytes", limits::TEXT_BYTES)));
+        }
+        for name in &nodes {
+            if self.known(name)?.liveness == Liveness::Alive && action == NodeAction::ConfirmDead {
+                return Err(Conflict.because(format!("{name} is answering, so it is not dead; drain it instead")));
+            }
+        }
+        let user = &caller.user;
+        let reason = if reason.is_empty() { format!("drained by {user}") } else { reason };
+        for name in &nodes {
+            match action {
+                NodeAction::Drain | NodeAction::DrainNow => {
+                    self.state.edit_node(name, |node| node.drain = Some(reason.clone()));
+                    if action == NodeAction::DrainNow {
+                        let failure = Failure::of_node(name, format!("the node was drained ({reason})"));
+                        self.stop_attempts(&failure, Outcome::Requeued, Some(user), |_| true);
+                    }
+                }
+                NodeAction::Resume => {
+                    self.state.edit_node(name, |node| (node.drain, node.backoff, node.strikes) = (None, None, 0));
+                }
+                NodeAction::ConfirmDead => {
+                    self.state.edit_node(name, |node| node.liveness = Liveness::Down);
+                    self.lose_everything(name, &format!("{user} confirmed that the node is dead"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops the `chosen` attempts on the failure's node, and ends those that were waiting only for it.
+    fn stop_attempts(
+        &mut self,
+        failure: &Failure,
+        outcome: Outcome,
+        by: Option<&String>,
+        chosen: fn(&Attempt) -> bool,
+    ) {
+        for id in self.held_on(&failure.node) {
+            let Ok(mut job) = self.job_at(id, chosen) else { continue };
+            match job.attempt().is_some_and(|attempt| attempt.stopped.is_some()) {
+                true => {
+                    if outcome == Outcome::NodeFailed {
+                        excuse_failure(&mut job, failure);
+                    }
+                    self.end_if_stopped(&mut job);
+                }
+                false => self.begin_stop(&mut job, outcome, Some(failure.clone()), by.cloned()),
+            }
+            self.save(job);
+        }
+    }
+
+    /// Every process on the node is known to have ended.
+    fn lose_everything(&mut self, name: &NodeName, why: &str) {
+        self.stop_attempts(&Failure::of_node(name, why), Outcome::NodeFailed, None, |_| true);
+        for attempt in self.held_on(name) {
+            let nodes = vec![Freed { node: name.clone(), acted_on: self.state.index(), succeeded: false }];
+            self.free(Release { attempt, nodes, failure: None, exit_code: None });
+        }
+    }
+}
+
+/// When a tray dies, its peers crash long before it is declared down. That is the node's fault, not the job's.
+fn excuse_failure(job: &mut Job, lost: &Failure) {
+    let Some(attempt) = last_attempt(job).filter(|attempt| attempt.committed_at.is_some()) else { return };
+    if let Some(stopped) = attempt.stopped.as_mut().filter(|stopped| stopped.outcome == Outcome::Failed)
+        && attempt.first_failure.as_ref().is_some_and(|first| first.node != lost.node)
+    {
+        stopped.outcome = Outcome::NodeFailed;
+        attempt.first_failure = Some(lost.clone());
+    }
+}

@@ -1,0 +1,153 @@
+//! The one stop path: stop, release each node, end the attempt, and then finish or requeue the job.
+
+use std::sync::Arc;
+
+use super::RefusalKind::{Conflict, Invalid};
+use super::launch::last_attempt;
+use super::{Change, Refusal};
+use crate::command::{Freed, Release, Settle, Stop};
+use crate::{AttemptId, Backoff, ChannelUse, Ended, Failure, Job, JobState, Liveness, NodeName, Outcome, Stopped};
+
+impl Change<'_> {
+    pub(super) fn stop(&mut self, Stop { attempt: id, outcome, failure, blamed }: Stop) -> Result<(), Refusal> {
+        let mut job = self.job_at(id, |attempt| attempt.stopped.is_none())?;
+        if outcome == Outcome::Completed && job.state != JobState::Running {
+            return Err(Invalid.because(format!("{id} cannot complete before it has started")));
+        }
+        for name in &blamed {
+            let own = failure.as_ref().filter(|failure| failure.node == *name);
+            self.back_off(name, format!("{id}: {}", own.map_or("it did not prepare", |failure| &failure.message)));
+        }
+        self.begin_stop(&mut job, outcome, failure, None);
+        self.save(job);
+        Ok(())
+    }
+
+    fn back_off(&mut self, name: &NodeName, reason: String) {
+        // Several jobs that fail together on one node are one failure.
+        let Some(node) = self.state.node(name).filter(|node| node.backoff.is_none()) else { return };
+        let strikes = node.strikes.saturating_add(1);
+        let until = self.state.now() + self.state.policy().backoff(strikes);
+        self.state.edit_node(name, |node| (node.strikes, node.backoff) = (strikes, Some(Backoff { until, reason })));
+    }
+
+    /// Tells every node of the job's live attempt to stop. The caller saves the job.
+    pub(super) fn begin_stop(&mut self, job: &mut Job, outcome: Outcome, failure: Option<Failure>, by: Option<String>) {
+        let (job_id, index) = (job.id, self.state.index());
+        let Some(attempt) = last_attempt(job) else { return };
+        let outcome = match outcome {
+            Outcome::NodeFailed | Outcome::Aborted if attempt.committed_at.is_some() => Outcome::NodeFailed,
+            Outcome::NodeFailed => Outcome::Aborted,
+            outcome => outcome,
+        };
+        attempt.stopped = Some(Stopped { outcome, at: self.state.now(), by, released: 0, succeeded: 0 });
+        attempt.exit_code = failure.as_ref().and_then(|failure| failure.exit_code);
+        attempt.first_failure = failure;
+        let id = AttemptId { job: job_id, number: attempt.number };
+        for member in attempt.members.iter() {
+            self.state.edit_node(&member.node, |node| {
+                node.holds.iter_mut().filter(|hold| hold.attempt == id).for_each(|hold| hold.stopped_at = Some(index));
+            });
+        }
+        job.state = JobState::Stopping;
+        self.end_if_stopped(job);
+    }
+
+    pub(super) fn release(&mut self, mut release: Release) -> Result<(), Refusal> {
+        // A look that the node took before it knew of the stop proves nothing: it might start the tasks afterwards.
+        release.nodes.retain(|freed| {
+            let hold = self.state.node(&freed.node).and_then(|node| node.hold(release.attempt));
+            hold.and_then(|hold| hold.stopped_at).is_some_and(|stop| freed.acted_on >= stop)
+        });
+        if release.nodes.is_empty() {
+            return Err(Conflict.because(format!("none of these nodes has confirmed the stop of {}", release.attempt)));
+        }
+        self.free(release);
+        Ok(())
+    }
+
+    /// Ends holds whose processes are known to be gone, and records how they ended.
+    pub(super) fn free(&mut self, Release { attempt: id, nodes, failure, exit_code }: Release) {
+        let sequence = self.state.next_sequence();
+        let (mut released, mut succeeded) = (0, 0);
+        for Freed { node: name, succeeded: well, .. } in &nodes {
+            let Some(hold) = self.state.node(name).and_then(|node| node.hold(id)).cloned() else { continue };
+            self.state.channels.note_use(ChannelUse { domain: hold.domain, channel: hold.channel, sequence });
+            self.state.edit_node(name, |node| node.holds.retain(|hold| hold.attempt != id));
+            released += 1;
+            succeeded += u32::from(*well);
+        }
+
+        let Some(mut job) = self.state.job(id.job).map(|job| Job::clone(job)) else { return };
+        let is_last = job.attempt().is_some_and(|attempt| attempt.number == id.number);
+        let Some(attempt) = job.attempts.iter_mut().find(|attempt| attempt.number == id.number) else { return };
+        let attempt = Arc::make_mut(attempt);
+        let Some(stopped) = &mut attempt.stopped else { return };
+        stopped.released += released;
+        stopped.succeeded += succeeded;
+        attempt.exit_code = attempt.exit_code.or(exit_code);
+        attempt.first_failure = attempt.first_failure.take().or(failure);
+
+        let done_after_all =
+            stopped.outcome == Outcome::NodeFailed && stopped.succeeded as usize == attempt.members.len();
+        if done_after_all {
+            (stopped.outcome, attempt.first_failure) = (Outcome::Completed, None);
+        }
+        if is_last && job.state == JobState::Stopping {
+            self.end_if_stopped(&mut job);
+        } else if is_last && done_after_all && job.state != JobState::Cancelled {
+            self.finish(&mut job, JobState::Completed);
+        }
+        self.save(job);
+    }
+
+    /// Ends a stopping attempt once every node that can answer has. The caller saves the job.
+    pub(super) fn end_if_stopped(&mut self, job: &mut Job) {
+        let Some((id, attempt)) = job.live_attempt() else { return };
+        let Some(stopped) = &attempt.stopped else { return };
+        let may_have_run = attempt.committed_at.is_some();
+        let awaited = attempt.members.iter().filter_map(|member| self.state.node(&member.node)).any(|node| {
+            let silent = node.liveness == Liveness::Down || (node.liveness == Liveness::Suspect && !may_have_run);
+            node.hold(id).is_some() && !silent
+        });
+        // With no node reachable the gang may be running well behind a partition, and may yet complete.
+        let could_run_twice = may_have_run
+            && stopped.released == 0
+            && matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued)
+            && job.cancelled_by.is_none();
+        if !awaited && !could_run_twice {
+            self.end_attempt(job);
+        }
+    }
+
+    pub(super) fn settle(&mut self, Settle { attempt: id }: Settle) -> Result<(), Refusal> {
+        let mut job = self.job_at(id, |attempt| attempt.stopped.is_some())?;
+        self.end_attempt(&mut job);
+        self.save(job);
+        Ok(())
+    }
+
+    fn end_attempt(&mut self, job: &mut Job) {
+        let Some(attempt) = last_attempt(job) else { return };
+        attempt.ended_at = Some(self.state.now());
+        let may_have_run = attempt.committed_at.is_some();
+        match attempt.stopped.as_ref().map(|stopped| stopped.outcome) {
+            Some(Outcome::Completed) => self.finish(job, JobState::Completed),
+            Some(Outcome::Failed) => self.finish(job, JobState::Failed),
+            Some(Outcome::TimedOut) => self.finish(job, JobState::TimedOut),
+            Some(Outcome::Cancelled) => self.finish(job, JobState::Cancelled),
+            _ if job.cancelled_by.is_some() => self.finish(job, JobState::Cancelled),
+            _ if may_have_run && !job.spec.requeue => self.finish(job, JobState::Failed),
+            _ => job.state = JobState::Pending,
+        }
+    }
+
+    pub(super) fn finish(&mut self, job: &mut Job, state: JobState) {
+        job.state = state;
+        job.ended = Some(Ended { at: self.state.now(), sequence: self.state.next_sequence() });
+        // An operator's hold stays, or cancel and requeue would shake it off.
+        if !job.held_by_operator {
+            job.held_by = None;
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! One pool of IMEX channel ids for each domain.
+
+use imbl::{OrdMap, OrdSet};
+use serde::Serialize;
+
+use crate::{ChannelId, Domain, Node};
+
+/// When an id was last taken or given up.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct ChannelUse {
+    pub domain: Domain,
+    pub channel: ChannelId,
+    pub sequence: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+struct Pool {
+    last_used: OrdMap<ChannelId, u64>,
+    by_age: OrdSet<(u64, ChannelId)>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Channels {
+    pools: OrdMap<Domain, Pool>,
+    /// The number of holds that keep each id from being free.
+    holders: OrdMap<(Domain, ChannelId), u32>,
+}
+
+impl Channels {
+    pub fn is_free(&self, domain: &Domain, channel: ChannelId) -> bool {
+        channel.0 != 0 && !self.holders.contains_key(&(domain.clone(), channel))
+    }
+
+    /// The free ids below `limit`, the longest unused first.
+    pub fn free(&self, domain: &Domain, limit: u32) -> impl Iterator<Item = ChannelId> {
+        let pool = self.pools.get(domain);
+        let used = pool.map_or(0, |pool| pool.last_used.len() as u32);
+        let highest = pool.and_then(|pool| pool.last_used.get_max()).map_or(0, |(channel, _)| channel.0);
+        // Ids are normally first used in order, and then there is no gap to search for.
+        let never_used = (if used == highest { highest.saturating_add(1) } else { 1 }..limit)
+            .map(ChannelId)
+            .filter(move |channel| pool.is_none_or(|pool| !pool.last_used.contains_key(channel)));
+        let by_age = pool.into_iter().flat_map(|pool| pool.by_age.iter().map(|(_, channel)| *channel));
+        never_used.chain(by_age).filter(move |channel| channel.0 < limit && self.is_free(domain, *channel))
+    }
+
+    pub fn note_use(&mut self, ChannelUse { domain, channel, sequence }: ChannelUse) {
+        let pool = self.pools.entry(domain).or_default();
+        if let Some(before) = pool.last_used.insert(channel, sequence) {
+            pool.by_age.remove(&(before, channel));
+        }
+        pool.by_age.insert((sequence, channel));
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = ChannelUse> {
+        self.pools.iter().flat_map(|(domain, pool)| {
+            pool.last_used.iter().map(|(&channel, &sequence)| ChannelUse { domain: domain.clone(), channel, sequence })
+        })
+    }
+
+    /// Counts a node's holds in (`1`) or out (`-1`). A node that has moved blocks its ids in both domains.
+    pub fn count(&mut self, node: &Node, change: i32) {
+        for hold in &node.holds {
+            let moved_to = Some(node.domain()).filter(|domain| *domain != hold.domain);
+            for domain in moved_to.into_iter().chain([hold.domain.clone()]) {
+                let key = (domain, hold.channel);
+                match self.holders.get(&key).unwrap_or(&0).saturating_add_signed(change) {
+                    0 => self.holders.remove(&key),
+                    holders => self.holders.insert(key, holders),
+                };
+            }
+        }
+    }
+}

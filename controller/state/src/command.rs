@@ -1,0 +1,171 @@
+//! What the log holds. Time and defaults are resolved before a command is logged.
+
+use std::sync::Arc;
+
+use crate::{
+    AttemptId, Caller, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member, NodeName,
+    Outcome, RequestKey,
+};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Command {
+    Found(Found),
+    Call(Call),
+    Register(Register),
+    SetLiveness(SetLiveness),
+    EndBackoff(EndBackoff),
+    Allocate(Allocate),
+    Commit(Commit),
+    MarkStarted(MarkStarted),
+    Stop(Stop),
+    Release(Release),
+    Settle(Settle),
+}
+
+/// A cluster's first command.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Found {
+    pub cluster: Cluster,
+    pub config: Config,
+    pub operator: CreateToken,
+}
+
+/// Something that a person asked for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Call {
+    pub caller: Caller,
+    pub request: Option<RequestKey>,
+    pub action: Action,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Action {
+    Submit(Submit),
+    ControlJob(ControlJob),
+    ControlNodes(ControlNodes),
+    Configure(Config),
+    CreateToken(CreateToken),
+    RevokeToken(RevokeToken),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Submit {
+    pub spec: Arc<JobSpec>,
+    /// The bytes whose hash the spec holds.
+    pub environment: Arc<[u8]>,
+    pub held: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ControlJob {
+    pub job: JobId,
+    pub action: JobAction,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum JobAction {
+    Cancel,
+    Hold,
+    Release,
+    Requeue,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ControlNodes {
+    pub nodes: Vec<NodeName>,
+    pub action: NodeAction,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NodeAction {
+    Drain,
+    DrainNow,
+    Resume,
+    ConfirmDead,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CreateToken {
+    pub hash: Digest,
+    pub caller: Caller,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RevokeToken {
+    pub hash: Digest,
+}
+
+/// A node is new, has rebooted, or has something new to say about itself. It is alive.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Register {
+    pub node: NodeName,
+    pub boot_id: String,
+    pub inventory: Arc<Inventory>,
+    pub fault: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SetLiveness {
+    pub node: NodeName,
+    pub liveness: Liveness,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct EndBackoff {
+    pub node: NodeName,
+}
+
+/// Gives a gang all of its resources and channels, or none.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Allocate {
+    pub attempt: AttemptId,
+    pub members: Arc<Vec<Member>>,
+}
+
+/// Every node has prepared: user code may start.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Commit {
+    pub attempt: AttemptId,
+    pub master_port: u32,
+}
+
+/// Every node has started its tasks.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MarkStarted {
+    pub attempt: AttemptId,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Stop {
+    pub attempt: AttemptId,
+    pub outcome: Outcome,
+    pub failure: Option<Failure>,
+    /// Nodes to back off from.
+    pub blamed: Vec<NodeName>,
+}
+
+/// These nodes have no process of a stopped attempt left.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Release {
+    pub attempt: AttemptId,
+    pub nodes: Vec<Freed>,
+    /// The first among them that the stop did not cause.
+    pub failure: Option<Failure>,
+    /// The first nonzero status among them, whatever its cause.
+    pub exit_code: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Freed {
+    pub node: NodeName,
+    /// The log index that the node had acted on when it looked.
+    pub acted_on: u64,
+    pub succeeded: bool,
+}
+
+/// Ends a stopping attempt without its stragglers, which keep their holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settle {
+    pub attempt: AttemptId,
+}

@@ -1,0 +1,193 @@
+//! Jobs and their attempts.
+//!
+//! ```text
+//! pending -> preparing -> running -> stopping -> completed | failed | cancelled | timed_out
+//!    ^           |                       |
+//!    +-----------+-----------------------+      abort, node failure, requeue
+//! ```
+//!
+//! Every way out of `preparing` and `running` passes through `stopping`.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::{AttemptId, BlockName, ChannelId, JobId, JobSpec, NodeName, Policy, Resources, Span, Time};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum JobState {
+    Pending,
+    /// Allocated; until every node has started its tasks.
+    Preparing,
+    Running,
+    Stopping,
+    Completed,
+    Failed,
+    Cancelled,
+    TimedOut,
+}
+
+impl JobState {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed | Self::Cancelled | Self::TimedOut)
+    }
+
+    pub fn has_nodes(self) -> bool {
+        matches!(self, Self::Preparing | Self::Running | Self::Stopping)
+    }
+}
+
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pending => "pending",
+            Self::Preparing => "preparing",
+            Self::Running => "running",
+            Self::Stopping => "stopping",
+            Self::Completed => "completed",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+            Self::TimedOut => "timed out",
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Job {
+    pub id: JobId,
+    pub user: String,
+    pub spec: Arc<JobSpec>,
+    pub state: JobState,
+    /// A held job stays pending. A hold on a started job matters if it returns to the queue.
+    pub held_by: Option<String>,
+    /// Its owner cannot release it.
+    pub held_by_operator: bool,
+    /// It will not return to the queue.
+    pub cancelled_by: Option<String>,
+    pub submitted_at: Time,
+    pub ended: Option<Ended>,
+    /// Oldest first.
+    pub attempts: Vec<Arc<Attempt>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Ended {
+    pub at: Time,
+    /// Orders finished jobs, the oldest of which leaves the state first.
+    pub sequence: u64,
+}
+
+impl Job {
+    /// The current or last attempt.
+    pub fn attempt(&self) -> Option<&Attempt> {
+        self.attempts.last().map(Arc::as_ref)
+    }
+
+    pub fn attempt_numbered(&self, number: u32) -> Option<&Attempt> {
+        self.attempts.iter().rev().find(|attempt| attempt.number == number).map(Arc::as_ref)
+    }
+
+    /// The attempt that has its nodes now.
+    pub fn live_attempt(&self) -> Option<(AttemptId, &Attempt)> {
+        let attempt = self.attempt().filter(|_| self.state.has_nodes())?;
+        Some((AttemptId { job: self.id, number: attempt.number }, attempt))
+    }
+
+    pub fn next_attempt(&self) -> AttemptId {
+        AttemptId { job: self.id, number: self.attempt().map_or(1, |attempt| attempt.number.saturating_add(1)) }
+    }
+
+    pub fn is_queued(&self) -> bool {
+        self.state == JobState::Pending && self.held_by.is_none()
+    }
+
+    pub fn grace(&self, policy: &Policy) -> Span {
+        self.spec.grace.map_or(policy.grace, |grace| grace.min(policy.grace))
+    }
+
+    /// Once finished: 0 if completed, else the status of the first task to fail, else 1.
+    pub fn exit_code(&self) -> Option<u32> {
+        let of_task = self.attempt().and_then(|attempt| attempt.exit_code).filter(|code| *code != 0);
+        self.state.is_finished().then(|| if self.state == JobState::Completed { 0 } else { of_task.unwrap_or(1) })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Attempt {
+    pub number: u32,
+    /// In rank order.
+    pub members: Arc<Vec<Member>>,
+    pub allocated_at: Time,
+    /// Every node had prepared, and user code may have started from here on.
+    pub committed_at: Option<Time>,
+    pub master_port: u32,
+    /// Every node has started its tasks.
+    pub started: bool,
+    pub stopped: Option<Stopped>,
+    pub first_failure: Option<Failure>,
+    /// Of the first task to fail, even if that was by the stop signal.
+    pub exit_code: Option<u32>,
+    pub ended_at: Option<Time>,
+}
+
+/// One node of an attempt, and what the attempt has there.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Member {
+    pub node: NodeName,
+    pub block: BlockName,
+    pub segment: u32,
+    pub resources: Resources,
+    pub channel: ChannelId,
+    pub isolated: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Stopped {
+    pub outcome: Outcome,
+    pub at: Time,
+    /// The user who asked, if one did.
+    pub by: Option<String>,
+    /// Nodes known to have no process left.
+    pub released: u32,
+    /// Of those, the ones whose tasks had all succeeded by themselves.
+    pub succeeded: u32,
+}
+
+/// Why an attempt was told to stop.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Outcome {
+    Completed,
+    /// The job's own fault.
+    Failed,
+    Cancelled,
+    TimedOut,
+    /// A node's fault, after the commit.
+    NodeFailed,
+    /// A node's fault, before the commit, so no user code ran.
+    Aborted,
+    Requeued,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Failure {
+    pub node: NodeName,
+    pub rank: Option<u32>,
+    pub exit_code: Option<u32>,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn of_node(node: &NodeName, message: impl Into<String>) -> Failure {
+        Failure { node: node.clone(), rank: None, exit_code: None, message: message.into() }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank {
+            Some(rank) => write!(f, "rank {rank} on {}: {}", self.node, self.message),
+            None => write!(f, "{}: {}", self.node, self.message),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Every bound on what the state holds. `docs/reference.md` lists them for users.
+
+use rackem_text::Span;
+
+pub const NODES_PER_JOB: u32 = 10_000;
+pub const TASKS_PER_NODE: u32 = 256;
+pub const GPUS_PER_NODE: usize = 64;
+/// Below this a task's process cannot even start.
+pub const MIN_MEMORY: u64 = 16 << 20;
+
+pub const NAME_BYTES: usize = 256;
+pub const PATH_BYTES: usize = 4_095;
+/// Reasons, failure messages and faults.
+pub const TEXT_BYTES: usize = 1_024;
+/// Linux's own limit for one argument or one variable.
+pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
+pub const COMMAND_BYTES: usize = 512 << 10;
+pub const ENVIRONMENT_BYTES: usize = 1 << 20;
+
+/// Unfinished jobs.
+pub const LIVE_JOBS: usize = 2_000_000;
+/// Finished jobs that stay in the state, where they can be requeued. Older ones are only history.
+pub const FINISHED_JOBS: usize = 2_000;
+/// A job's older attempts are forgotten.
+pub const ATTEMPTS_KEPT: usize = 100;
+
+/// A request key is remembered for this long, unless [`REQUEST_KEYS`] newer ones push it out.
+pub const REQUEST_WINDOW: Span = Span::days(1);
+pub const REQUEST_KEYS: usize = 2_000_000;
+
+pub const MAX_BACKOFF: Span = Span::minutes(10);

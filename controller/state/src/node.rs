@@ -1,0 +1,128 @@
+//! Nodes, and what attempts hold on them.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::{AttemptId, BlockName, ChannelId, Domain, GpuSet, NodeName, Resources, Time};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Node {
+    pub name: NodeName,
+    /// A new one means that every process on the node has ended.
+    pub boot_id: String,
+    pub inventory: Arc<Inventory>,
+    pub block: BlockName,
+    pub liveness: Liveness,
+    /// Why the node itself says that it can take no work.
+    pub fault: Option<String>,
+    /// An operator's reason for keeping new work away.
+    pub drain: Option<String>,
+    pub backoff: Option<Backoff>,
+    /// Failures to prepare, in a row.
+    pub strikes: u32,
+    pub holds: Vec<Hold>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Liveness {
+    Alive,
+    /// Silent, but not yet for `node_timeout`. Its jobs go on and it gets no new ones.
+    Suspect,
+    Down,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Backoff {
+    pub until: Time,
+    pub reason: String,
+}
+
+/// An attempt's share of a node. It ends only when the node confirms that the processes are gone,
+/// reboots, or is confirmed dead, so it can outlive its attempt and its job.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Hold {
+    pub attempt: AttemptId,
+    /// The node's place among the attempt's members.
+    pub rank: u32,
+    pub resources: Resources,
+    /// Where the channel was allocated; the node may have moved since.
+    pub domain: Domain,
+    pub channel: ChannelId,
+    /// The log index of the stop.
+    pub stopped_at: Option<u64>,
+}
+
+/// What a node says that it has.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Inventory {
+    /// What other nodes' tasks connect to.
+    pub address: String,
+    /// The operator's name for its block.
+    pub block: Option<BlockName>,
+    pub gpus: Vec<Gpu>,
+    pub cpus: u32,
+    pub memory: u64,
+    pub bandwidth: u64,
+    pub fabric: Option<Fabric>,
+    /// Its channel ids are below this.
+    pub imex_channels: u32,
+    pub isolated: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Gpu {
+    pub uuid: String,
+    pub minor: u32,
+}
+
+/// An NVLink domain. The clique alone is not unique: unrelated racks report the same one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Fabric {
+    pub cluster_uuid: String,
+    pub clique: u32,
+}
+
+impl Fabric {
+    pub fn name(&self) -> String {
+        format!("{}.{}", self.cluster_uuid, self.clique)
+    }
+}
+
+impl Inventory {
+    pub fn total(&self) -> Resources {
+        Resources {
+            gpus: GpuSet::first(self.gpus.len()),
+            cpus: self.cpus,
+            memory: self.memory,
+            bandwidth: self.bandwidth,
+        }
+    }
+
+    /// The operator's choice, else the NVLink domain. A node with neither is a block by itself.
+    pub(crate) fn block_of(&self, node: &NodeName) -> BlockName {
+        let reported = || self.fabric.as_ref()?.name().parse().ok();
+        self.block.clone().or_else(reported).unwrap_or_else(|| node.into())
+    }
+}
+
+impl Node {
+    pub fn free(&self) -> Resources {
+        self.holds.iter().fold(self.inventory.total(), |free, hold| free.without(&hold.resources))
+    }
+
+    pub fn hold(&self, attempt: AttemptId) -> Option<&Hold> {
+        self.holds.iter().find(|hold| hold.attempt == attempt)
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.liveness == Liveness::Alive && self.fault.is_none() && self.drain.is_none() && self.backoff.is_none()
+    }
+
+    pub fn domain(&self) -> Domain {
+        Domain(match &self.inventory.fabric {
+            Some(fabric) => fabric.cluster_uuid.as_str().into(),
+            None => format!("block {}", self.block).into(),
+        })
+    }
+}

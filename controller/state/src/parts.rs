@@ -1,0 +1,70 @@
+//! The state as a sequence of parts, from which snapshots and the state hash are made.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use sha2::{Digest as _, Sha256};
+
+use crate::{ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Request, State, Time, Token};
+
+/// All that is not a row of some table.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Header {
+    pub cluster: Option<Arc<Cluster>>,
+    pub index: u64,
+    pub now: Time,
+    pub last_job: JobId,
+    /// Orders events that share a log entry.
+    pub sequence: u64,
+    pub config: Arc<Config>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub enum Part {
+    Header(Header),
+    Token(Token),
+    Request(Request),
+    Node(Arc<Node>),
+    ChannelUse(ChannelUse),
+    Job(Arc<Job>),
+}
+
+impl State {
+    /// Everything but the indexes, in a fixed order.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
+        [Part::Header(self.header.clone())]
+            .into_iter()
+            .chain(self.tokens().cloned().map(Part::Token))
+            .chain(self.requests.iter().cloned().map(Part::Request))
+            .chain(self.nodes().cloned().map(Part::Node))
+            .chain(self.channels.uses().map(Part::ChannelUse))
+            .chain(self.jobs().cloned().map(Part::Job))
+    }
+
+    /// Puts back one of [`State::parts`], into a state that began as the default.
+    pub fn restore(&mut self, part: Part) {
+        match part {
+            Part::Header(header) => self.header = header,
+            Part::Token(token) => drop(self.tokens.insert(token.hash, token)),
+            Part::Request(request) => self.requests.insert(request),
+            Part::Node(node) => self.put_node(node),
+            Part::ChannelUse(channel_use) => self.channels.note_use(channel_use),
+            Part::Job(job) => self.put_job(job),
+        }
+    }
+
+    /// Equal on replicas at the same log index.
+    ///
+    /// It is taken over the parts as JSON, which has one spelling where protobuf has many. A field
+    /// added later must be skipped while it has its default, so that old states keep their hash.
+    pub fn hash(&self) -> Digest {
+        let (mut hasher, mut json) = (Sha256::new(), Vec::new());
+        for part in self.parts() {
+            json.clear();
+            // Parts hold no maps and no floats, which are all that JSON can refuse.
+            let _ = serde_json::to_writer(&mut json, &part);
+            hasher.update(&json);
+        }
+        Digest(hasher.finalize().into())
+    }
+}

@@ -1,0 +1,117 @@
+//! What a job asks for, and the checks that need no knowledge of the cluster.
+
+use rackem_text::quantity::show_size;
+use rackem_text::{Span, count};
+use serde::Serialize;
+
+use crate::{Ask, Digest, limits};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub shape: Shape,
+    pub first_step: Step,
+    /// Per attempt, from the commit of its start.
+    pub time_limit: Option<Span>,
+    /// The cluster's grace is the default and the cap.
+    pub grace: Option<Span>,
+    pub priority: i32,
+    /// Whether its code may start a second time.
+    pub requeue: bool,
+}
+
+/// All that placement looks at.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Shape {
+    pub nodes: u32,
+    /// Divides `nodes`.
+    pub segment: Option<u32>,
+    pub ask: Ask,
+}
+
+/// A set of tasks inside an attempt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Step {
+    pub command: Vec<String>,
+    pub working_dir: String,
+    /// The variables themselves stay out of memory, under this hash.
+    pub environment: Digest,
+    /// A file name pattern.
+    pub output: Option<String>,
+    pub separate_stderr: bool,
+    pub tasks_per_node: u32,
+}
+
+fn within(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
+    if bytes > limit { Err(format!("{what} has {bytes} bytes, and the limit is {limit}")) } else { Ok(()) }
+}
+
+fn in_range(flag: &str, value: u32, limit: u32) -> Result<(), String> {
+    if (1..=limit).contains(&value) { Ok(()) } else { Err(format!("{flag} is {value}; it must be from 1 to {limit}")) }
+}
+
+impl JobSpec {
+    pub fn validate(&self) -> Result<(), String> {
+        within("the job's name", self.name.len(), limits::NAME_BYTES)?;
+        if self.name.contains(char::is_control) {
+            return Err("the job's name contains a control character".into());
+        }
+        if self.time_limit.max(self.grace) > Some(Span::MAX) {
+            return Err(format!("a time limit or a grace can be at most {}", Span::MAX));
+        }
+        self.shape.validate()?;
+        self.first_step.validate()
+    }
+}
+
+impl Shape {
+    pub fn validate(&self) -> Result<(), String> {
+        in_range("--nodes", self.nodes, limits::NODES_PER_JOB)?;
+        if let Some(segment) = self.segment.filter(|segment| !self.nodes.is_multiple_of(*segment)) {
+            return Err(format!(
+                "{} cannot be cut into segments of {segment}: --segment must divide --nodes",
+                count(self.nodes, "node")
+            ));
+        }
+        if self.ask.cpus == Some(0) {
+            return Err("--cpus-per-node must be at least 1".into());
+        }
+        match self.ask.memory.filter(|memory| *memory < limits::MIN_MEMORY) {
+            Some(memory) => {
+                Err(format!("--mem is {}; the least is {}", show_size(memory), show_size(limits::MIN_MEMORY)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The segment of the node with this rank.
+    pub fn segment_of(&self, rank: usize) -> u32 {
+        self.segment.and_then(|size| (rank as u32).checked_div(size)).unwrap_or(0)
+    }
+}
+
+impl Step {
+    fn validate(&self) -> Result<(), String> {
+        in_range("--tasks-per-node", self.tasks_per_node, limits::TASKS_PER_NODE)?;
+        if self.command.first().is_none_or(String::is_empty) {
+            return Err("the job has no command".into());
+        }
+        // Linux counts a pointer and a terminator for each argument.
+        within("the command", self.command.iter().map(|word| word.len() + 9).sum(), limits::COMMAND_BYTES)?;
+        for (i, word) in self.command.iter().enumerate() {
+            within(&format!("argument {i}"), word.len(), limits::ARGUMENT_BYTES)?;
+        }
+        within("the working folder's path", self.working_dir.len(), limits::PATH_BYTES)?;
+        if !self.working_dir.starts_with('/') {
+            return Err(format!("the working folder {:?} is not an absolute path", self.working_dir));
+        }
+        if self.command.iter().chain([&self.working_dir]).chain(&self.output).any(|text| text.contains('\0')) {
+            return Err("the command, the working folder or the output pattern contains a NUL byte".into());
+        }
+        if let Some(pattern) = &self.output {
+            within("the output pattern", pattern.len(), limits::PATH_BYTES)?;
+            rackem_text::pattern::check(pattern).map_err(|error| error.0)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,210 @@
+//! The state's tables, their indexes, and the queries on them.
+//!
+//! Jobs and nodes are written only through `put_job` and `put_node`, which keep the indexes true.
+
+use std::cmp::Reverse;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use imbl::ordmap::DiffItem;
+use imbl::{OrdMap, OrdSet};
+use serde::Serialize;
+
+use crate::channels::Channels;
+use crate::requests::Requests;
+use crate::{BlockName, ChannelId, Config, Digest, Domain, Header, Job, JobId, Node, NodeName, Policy, Time, Token};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Cluster {
+    pub id: String,
+    /// Outranks the log index when nodes compare messages.
+    pub epoch: u64,
+    pub feature_level: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct State {
+    pub(crate) header: Header,
+    pub(crate) tokens: OrdMap<Digest, Token>,
+    pub(crate) requests: Requests,
+    pub(crate) channels: Channels,
+    nodes: OrdMap<NodeName, Arc<Node>>,
+    /// Unfinished jobs, and those that finished last.
+    jobs: OrdMap<JobId, Arc<Job>>,
+
+    blocks: OrdMap<BlockName, OrdSet<NodeName>>,
+    queue: OrdSet<(Reverse<i32>, JobId)>,
+    pub(crate) finished: OrdMap<u64, JobId>,
+    /// The number of jobs that use each stored environment.
+    blobs: OrdMap<Digest, u32>,
+}
+
+impl State {
+    /// `None` until the cluster has been founded.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.header.cluster.as_deref()
+    }
+
+    /// The last log index applied.
+    pub fn index(&self) -> u64 {
+        self.header.index
+    }
+
+    /// The time of the last log entry.
+    pub fn now(&self) -> Time {
+        self.header.now
+    }
+
+    /// The highest job id given out.
+    pub fn last_job(&self) -> JobId {
+        self.header.last_job
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.header.config
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.header.config.policy
+    }
+
+    pub fn token(&self, hash: &Digest) -> Option<&Token> {
+        self.tokens.get(hash)
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = &Token> {
+        self.tokens.values()
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&Arc<Node>> {
+        self.nodes.get(name)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.nodes.values()
+    }
+
+    pub fn nodes_after(&self, name: Option<NodeName>) -> impl Iterator<Item = &Arc<Node>> {
+        self.nodes.range((name.map_or(Unbounded, Excluded), Unbounded)).map(|(_, node)| node)
+    }
+
+    /// Each block with its nodes.
+    pub fn blocks(&self) -> impl Iterator<Item = (&BlockName, impl ExactSizeIterator<Item = &NodeName>)> {
+        self.blocks.iter().map(|(name, nodes)| (name, nodes.iter()))
+    }
+
+    pub fn largest_block(&self) -> usize {
+        self.blocks.values().map(OrdSet::len).max().unwrap_or(0)
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
+        self.jobs.get(&id)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {
+        self.jobs.values()
+    }
+
+    pub fn jobs_after(&self, id: JobId) -> impl Iterator<Item = &Arc<Job>> {
+        self.jobs.range((Excluded(id), Unbounded)).map(|(_, job)| job)
+    }
+
+    pub(crate) fn live_jobs(&self) -> usize {
+        self.jobs.len().saturating_sub(self.finished.len())
+    }
+
+    /// Pending jobs that are not held, by priority and then age.
+    pub fn queue(&self) -> impl Iterator<Item = &Arc<Job>> {
+        self.queue.iter().filter_map(|(_, id)| self.job(*id))
+    }
+
+    /// The domain's free channel ids below `limit`, the longest unused first.
+    pub fn free_channels(&self, domain: &Domain, limit: u32) -> impl Iterator<Item = ChannelId> {
+        self.channels.free(domain, limit)
+    }
+
+    pub fn uses_blob(&self, hash: &Digest) -> bool {
+        self.blobs.contains_key(hash)
+    }
+
+    /// The jobs that differ from `earlier`'s, at a cost that follows their number.
+    pub fn jobs_changed_since(&self, earlier: &State) -> Vec<JobId> {
+        changed_keys(&earlier.jobs, &self.jobs)
+    }
+
+    /// The nodes that differ from `earlier`'s, at a cost that follows their number.
+    pub fn nodes_changed_since(&self, earlier: &State) -> Vec<NodeName> {
+        changed_keys(&earlier.nodes, &self.nodes)
+    }
+
+    pub(crate) fn next_sequence(&mut self) -> u64 {
+        self.header.sequence += 1;
+        self.header.sequence
+    }
+
+    pub(crate) fn put_job(&mut self, job: Arc<Job>) {
+        match self.jobs.insert(job.id, job.clone()) {
+            Some(old) => self.unindex_job(&old),
+            None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
+        }
+        if job.is_queued() {
+            self.queue.insert((Reverse(job.spec.priority), job.id));
+        }
+        if let Some(ended) = job.ended {
+            self.finished.insert(ended.sequence, job.id);
+        }
+    }
+
+    pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
+        let job = self.jobs.remove(&id)?;
+        self.unindex_job(&job);
+        let hash = job.spec.first_step.environment;
+        match self.blobs.get_mut(&hash) {
+            Some(users) if *users > 1 => *users -= 1,
+            _ => drop(self.blobs.remove(&hash)),
+        }
+        Some(job)
+    }
+
+    fn unindex_job(&mut self, job: &Job) {
+        if job.is_queued() {
+            self.queue.remove(&(Reverse(job.spec.priority), job.id));
+        }
+        if let Some(ended) = job.ended {
+            self.finished.remove(&ended.sequence);
+        }
+    }
+
+    pub(crate) fn put_node(&mut self, node: Arc<Node>) {
+        self.channels.count(&node, 1);
+        if let Some(old) = self.nodes.insert(node.name.clone(), node.clone()) {
+            self.channels.count(&old, -1);
+            if old.block == node.block {
+                return;
+            }
+            match self.blocks.get_mut(&old.block) {
+                Some(members) if members.len() > 1 => drop(members.remove(&old.name)),
+                _ => drop(self.blocks.remove(&old.block)),
+            }
+        }
+        self.blocks.entry(node.block.clone()).or_default().insert(node.name.clone());
+    }
+
+    pub(crate) fn edit_node(&mut self, name: &NodeName, edit: impl FnOnce(&mut Node)) {
+        if let Some(mut node) = self.node(name).cloned() {
+            edit(Arc::make_mut(&mut node));
+            self.put_node(node);
+        }
+    }
+}
+
+fn changed_keys<K: Ord + Clone, V: PartialEq>(old: &OrdMap<K, V>, new: &OrdMap<K, V>) -> Vec<K> {
+    let keys = old.diff(new).map(|item| match item {
+        DiffItem::Add(key, _) | DiffItem::Remove(key, _) | DiffItem::Update { new: (key, _), .. } => key.clone(),
+    });
+    keys.collect()
+}

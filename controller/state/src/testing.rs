@@ -1,0 +1,132 @@
+//! Made-up clusters and jobs, for the tests of this crate and of those built on it.
+
+use std::sync::Arc;
+
+use crate::command::{
+    Action, Call, ControlJob, ControlNodes, CreateToken, Found, JobAction, NodeAction, Register, Submit,
+};
+use crate::{
+    Ask, Caller, Cluster, Command, Config, Digest, Effect, FEATURE_LEVEL, Gpu, Inventory, Job, JobId, JobSpec, Node,
+    NodeName, Refusal, Reply, Role, Shape, Span, State, Step, Time,
+};
+
+/// A state with its own log index and clock.
+#[derive(Debug, Clone)]
+pub struct Bench {
+    pub state: State,
+    pub now: Time,
+    pub effects: Vec<Effect>,
+}
+
+pub fn name(text: &str) -> NodeName {
+    text.parse().expect("a valid node name")
+}
+
+pub fn caller(user: &str, role: Role) -> Caller {
+    Caller { user: user.to_owned(), role }
+}
+
+pub fn shape(nodes: u32, segment: Option<u32>) -> Shape {
+    Shape { nodes, segment, ask: Ask::default() }
+}
+
+pub fn spec(shape: Shape) -> JobSpec {
+    let first_step = Step {
+        command: vec!["train".into()],
+        working_dir: "/".into(),
+        environment: Digest::of(b""),
+        output: None,
+        separate_stderr: false,
+        tasks_per_node: 1,
+    };
+    JobSpec { name: "train".into(), shape, first_step, time_limit: None, grace: None, priority: 0, requeue: true }
+}
+
+/// A tray of 4 GPUs in `block`.
+pub fn tray(node: &str, block: &str) -> Register {
+    let inventory = Inventory {
+        address: node.to_owned(),
+        block: block.parse().ok(),
+        gpus: (0..4).map(|minor| Gpu { uuid: format!("GPU-{node}-{minor}"), minor }).collect(),
+        cpus: 144,
+        memory: 960 << 30,
+        bandwidth: 1_600_000,
+        fabric: None,
+        imex_channels: 2048,
+        isolated: true,
+    };
+    Register { node: name(node), boot_id: "first".into(), inventory: Arc::new(inventory), fault: None }
+}
+
+pub fn found() -> Found {
+    Found {
+        cluster: Cluster { id: "bench".into(), epoch: 1, feature_level: FEATURE_LEVEL },
+        config: Config::default(),
+        operator: CreateToken { hash: Digest::of(b"secret"), caller: caller("operator", Role::Operator) },
+    }
+}
+
+pub fn submit(spec: JobSpec) -> Action {
+    Action::Submit(Submit { spec: Arc::new(spec), environment: Arc::from([]), held: false })
+}
+
+impl Bench {
+    /// Racks `r1`, `r2`, ... with these numbers of trays, named `r1t01` and so on.
+    pub fn with_racks(sizes: &[u32]) -> Bench {
+        let mut bench = Bench { state: State::default(), now: Time(1_000_000), effects: Vec::new() };
+        bench.must(Command::Found(found()));
+        for (rack, size) in (1..).zip(sizes) {
+            for slot in 1..=*size {
+                bench.must(Command::Register(tray(&format!("r{rack}t{slot:02}"), &format!("r{rack}"))));
+            }
+        }
+        bench
+    }
+
+    /// Applies one command as the next log entry.
+    pub fn apply(&mut self, command: Command) -> Result<Reply, Refusal> {
+        let mut applied = self.state.apply(self.state.index() + 1, self.now, [command]);
+        self.effects.append(&mut applied.effects);
+        applied.results.remove(0)
+    }
+
+    #[track_caller]
+    pub fn must(&mut self, command: Command) -> Reply {
+        self.apply(command).expect("the command takes effect")
+    }
+
+    pub fn wait(&mut self, span: Span) {
+        self.now = self.now + span;
+    }
+
+    pub fn call(&mut self, caller: Caller, action: Action) -> Result<Reply, Refusal> {
+        self.apply(Command::Call(Call { caller, request: None, action }))
+    }
+
+    /// Submits as the user `owner`.
+    #[track_caller]
+    pub fn submit(&mut self, spec: JobSpec) -> JobId {
+        let reply = self.call(caller("owner", Role::User), submit(spec));
+        reply.expect("the job is accepted").job.expect("a submission makes a job")
+    }
+
+    pub fn control(&mut self, job: JobId, action: JobAction) -> Result<Reply, Refusal> {
+        self.call(caller("owner", Role::User), Action::ControlJob(ControlJob { job, action }))
+    }
+
+    pub fn control_nodes(&mut self, hostlist: &str, action: NodeAction) -> Result<Reply, Refusal> {
+        let nodes = rackem_topology::hostlist::nodes(hostlist).expect("a valid hostlist");
+        let action = Action::ControlNodes(ControlNodes { nodes, action, reason: String::new() });
+        self.call(caller("operator", Role::Operator), action)
+    }
+
+    #[track_caller]
+    pub fn job(&self, id: JobId) -> &Job {
+        self.state.job(id).expect("the job exists")
+    }
+
+    #[track_caller]
+    pub fn node(&self, node: &str) -> &Node {
+        self.state.node(&name(node)).expect("the node exists")
+    }
+}

@@ -1,0 +1,78 @@
+//! Patterns for the names of output files, such as `logs/%x-%j.%3t.out`.
+
+use crate::{Error, excerpt};
+
+/// What the letters after `%` stand for.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Values<'a> {
+    /// `%j`
+    pub job: u64,
+    /// `%x`
+    pub name: &'a str,
+    /// `%u`
+    pub user: &'a str,
+    /// `%N`
+    pub node: &'a str,
+    /// `%n`
+    pub node_rank: u32,
+    /// `%t`
+    pub rank: u32,
+    /// `%r`: the attempts before this one.
+    pub restarts: u32,
+}
+
+pub fn expand(pattern: &str, values: &Values) -> Result<String, Error> {
+    let mut name = String::new();
+    let mut rest = pattern;
+    while let Some((before, after)) = rest.split_once('%') {
+        let (digits, after) = after.split_at(after.find(|c: char| !c.is_ascii_digit()).unwrap_or(after.len()));
+        let width = digits.parse().unwrap_or(0).min(10);
+        let number = |n: u64| format!("{n:0width$}");
+        let mut letters = after.chars();
+        name += before;
+        name += &match letters.next() {
+            Some('%') => "%".to_owned(),
+            Some('j') => number(values.job),
+            // A job's name is text, and must not choose the folder.
+            Some('x') => values.name.replace('/', "_"),
+            Some('u') => values.user.to_owned(),
+            Some('N') => values.node.to_owned(),
+            Some('n') => number(values.node_rank.into()),
+            Some('t') => number(values.rank.into()),
+            Some('r') => number(values.restarts.into()),
+            other => {
+                return Err(Error(format!(
+                    "the output pattern {:?} has %{}; use %j, %x, %u, %N, %n, %t, %r or %%",
+                    excerpt(pattern, 80),
+                    other.map(String::from).unwrap_or_default()
+                )));
+            }
+        };
+        rest = letters.as_str();
+    }
+    Ok(name + rest)
+}
+
+pub fn check(pattern: &str) -> Result<(), Error> {
+    expand(pattern, &Values::default()).map(drop)
+}
+
+/// Whether every node of a job gets the same name from the pattern.
+pub fn is_shared_by_nodes(pattern: &str) -> bool {
+    expand(pattern, &Values::default())
+        == expand(pattern, &Values { node: "n", node_rank: 1, rank: 1, ..Values::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn letters_expand() {
+        let values = Values { job: 7, name: "a/%j", user: "u", node: "r1t01", node_rank: 2, rank: 9, restarts: 1 };
+        assert_eq!(expand("%x-%j/%u.%N.%n.%3t.%r.100%%", &values).unwrap(), "a_%j-7/u.r1t01.2.009.1.100%");
+        assert!(check("out.%q").unwrap_err().0.contains("%q"));
+        assert!(check("out.%").is_err());
+        assert!(is_shared_by_nodes("%j.%%t") && !is_shared_by_nodes("%j.%2t"));
+    }
+}
