@@ -1,1 +1,154 @@
-fn main() {}
+//! The `rackem` binary: arguments in, tables out.
+
+mod commands;
+mod exit;
+mod local;
+mod show;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use rackem_client::Client;
+use rackem_client::api::JobAction;
+use rackem_text::Span;
+
+use crate::commands::{cluster, config, daemons, jobs, logs, nodes, submit, tokens};
+use crate::exit::Outcome;
+
+/// A gang scheduler for rack-scale GPU clusters.
+#[derive(Parser)]
+#[command(name = "rackem", version, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// How to reach the cluster, beyond what the client file says.
+#[derive(Args)]
+struct Reach {
+    /// How long to keep trying while the controllers have no leader
+    #[arg(long, env = "RACKEM_RETRY_FOR", default_value = "20s", value_name = "DURATION")]
+    retry_for: Span,
+}
+
+impl Reach {
+    fn client(&self) -> Result<Client, rackem_client::Error> {
+        Ok(Client::from_env()?.with_patience(self.retry_for.into()))
+    }
+}
+
+/// The options of every command that reads.
+#[derive(Args)]
+struct Reading {
+    /// Print one JSON document instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+/// The options of every command that changes something.
+#[derive(Args)]
+struct Changing {
+    /// Makes a repeat of this command take effect only once
+    #[arg(long, value_name = "KEY", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    request_id: Option<String>,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+impl Changing {
+    fn client(&self) -> Result<Client, rackem_client::Error> {
+        let client = self.reach.client()?;
+        Ok(self.request_id.as_ref().map_or_else(|| client.clone(), |id| client.with_request_id(id)))
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Queue a gang, and print its job id
+    Submit(submit::Submit),
+    /// Queue a gang, stream its output, and exit with its status
+    Run(submit::Run),
+    /// List jobs
+    Jobs(jobs::List),
+    /// Show one job
+    Job(jobs::Show),
+    /// Print a job's output
+    Logs(logs::Logs),
+    /// Wait until a job has finished, and exit with its status
+    Wait(jobs::Wait),
+    /// Cancel jobs
+    Cancel(jobs::Control),
+    /// Keep jobs from starting
+    Hold(jobs::Control),
+    /// Let held jobs start
+    Release(jobs::Control),
+    /// Stop jobs, if they are running, and queue them again
+    Requeue(jobs::Control),
+    /// List nodes
+    Nodes(Reading),
+    /// Take nodes out of service, and put them back
+    #[command(subcommand)]
+    Node(nodes::Node),
+    /// Look at the controllers, or make a new cluster
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
+    /// Show or replace the cluster's configuration
+    #[command(subcommand)]
+    Config(config::Config),
+    /// Manage people's tokens
+    #[command(subcommand)]
+    Token(tokens::Token),
+    /// Start a local cluster, run gangs through a leader kill, and clean up
+    Demo,
+    /// Run a local cluster with made-up GPUs
+    Dev(local::dev::Dev),
+    /// Run a controller
+    Controller(daemons::Controller),
+    /// Run a compute node's daemon
+    NodeDaemon(daemons::NodeDaemon),
+    #[command(name = rackem_node_daemon::SUPERVISE_COMMAND, hide = true)]
+    Supervise { folder: PathBuf },
+    #[command(name = rackem_node_daemon::TASK_INIT_COMMAND, hide = true)]
+    TaskInit,
+}
+
+fn main() -> ExitCode {
+    exit::code(dispatch(Cli::parse().command))
+}
+
+fn dispatch(command: Command) -> Outcome {
+    match command {
+        Command::Submit(submit) => block_on(submit.run()),
+        Command::Run(run) => block_on(run.run()),
+        Command::Jobs(list) => block_on(list.run()),
+        Command::Job(show) => block_on(show.run()),
+        Command::Logs(logs) => block_on(logs.run()),
+        Command::Wait(wait) => block_on(wait.run()),
+        Command::Cancel(control) => block_on(control.run(JobAction::Cancel)),
+        Command::Hold(control) => block_on(control.run(JobAction::Hold)),
+        Command::Release(control) => block_on(control.run(JobAction::Release)),
+        Command::Requeue(control) => block_on(control.run(JobAction::Requeue)),
+        Command::Nodes(reading) => block_on(nodes::list(reading)),
+        Command::Node(node) => block_on(node.run()),
+        Command::Cluster(cluster) => block_on(cluster.run()),
+        Command::Config(config) => block_on(config.run()),
+        Command::Token(token) => block_on(token.run()),
+        Command::Demo => block_on(local::demo::run()),
+        Command::Dev(dev) => block_on(dev.run()),
+        Command::Controller(controller) => controller.run(),
+        Command::NodeDaemon(daemon) => daemon.run(),
+        Command::Supervise { folder } => daemons::supervise(&folder),
+        Command::TaskInit => Ok(rackem_node_daemon::task_init()?),
+    }
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}

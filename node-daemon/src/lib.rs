@@ -1,1 +1,46 @@
+//! What runs on a compute tray. Three kinds of process, all the one binary:
+//!
+//! - the daemon ([`run`]) talks to the leader and reconciles. It can die at any time without harm;
+//! - a supervisor ([`supervise`]) for each attempt builds the sandbox, and waits for the tasks;
+//! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit.
 
+mod attempt;
+mod daemon;
+mod folder;
+mod frames;
+mod link;
+mod output;
+mod probe;
+mod processes;
+mod reconciler;
+mod sandbox;
+pub mod settings;
+mod supervisor;
+mod task;
+
+pub use attempt::stop_all;
+pub use daemon::run;
+pub use probe::inspect;
+pub use sandbox::check_enforcement;
+pub use supervisor::supervise;
+pub use task::task_init;
+
+/// The hidden subcommands under which the binary must call [`supervise`] and [`task_init`].
+pub const SUPERVISE_COMMAND: &str = "supervise";
+pub const TASK_INIT_COMMAND: &str = "task-init";
+
+use rackem_proto::node::{Failure, failure::Kind};
+
+fn failure(kind: Kind, exit_code: Option<u32>, message: impl std::fmt::Display) -> Failure {
+    let unix_ms = std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
+    let message = rackem_text::excerpt(&format!("{message:#}"), 1_000);
+    Failure { kind: kind.into(), rank: None, exit_code, message, unix_ms }
+}
+
+/// This very program, even if an upgrade has replaced its file.
+fn own_program(subcommand: &str) -> std::process::Command {
+    use std::os::unix::process::CommandExt;
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("rackem").arg(subcommand);
+    command
+}

@@ -17,6 +17,9 @@ const HEAD_START: Duration = Duration::from_millis(150);
 /// Pings find a hung or vanished controller while a call or a stream waits on it.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// Far apart, so that streams which nobody is reading cannot stall the others on their connection.
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 1 << 30;
 
 /// Whom to trust, and who we are.
 #[derive(Clone)]
@@ -45,6 +48,8 @@ impl Dialer {
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
             .tls_config(self.0.clone())
             .map_err(|error| format!("the certificates cannot be used: {}", describe(&error)))
     }

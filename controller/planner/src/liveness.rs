@@ -134,13 +134,17 @@ impl Watch {
 /// What to log, if the node's report differs from the state.
 fn registration(state: &State, name: &NodeName, report: &Report) -> Option<Register> {
     let (mut inventory, mut fault) = (report.inventory.clone(), report.fault.clone());
-    if let Some(node) = state.node(name).filter(|node| node.boot_id == report.boot_id) {
-        if node.inventory.gpus != inventory.gpus && !node.holds.is_empty() {
-            inventory = node.inventory.clone();
+    if let Some(node) = state.node(name) {
+        let same_boot = node.boot_id == report.boot_id;
+        if same_boot && node.inventory.gpus != inventory.gpus && !node.holds.is_empty() {
             fault =
                 fault.or_else(|| Some("its GPUs have changed; it takes work again once its jobs have ended".into()));
         }
-        if node.inventory == inventory && node.fault == fault {
+        // A faulty node cannot see all that it has. It keeps its block, or jobs would be refused as impossible.
+        if fault.is_some() {
+            inventory = node.inventory.clone();
+        }
+        if same_boot && node.inventory == inventory && node.fault == fault {
             return None;
         }
     }

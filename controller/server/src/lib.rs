@@ -1,1 +1,31 @@
+//! The controller: openraft and sled around the state, the planner on the leader, and the gRPC services.
+//!
+//! A job's way through it: `layers`, `api`, `leader::proposer`, `raft`, `store`, `leader::coordinator`,
+//! the log again, and `link`.
 
+mod api;
+mod codec;
+mod controller;
+pub mod founding;
+mod layers;
+mod leader;
+mod link;
+mod pki;
+mod probe;
+mod raft;
+mod serve;
+pub mod settings;
+mod store;
+
+pub use serve::{Options, run};
+
+/// Stops the controller with a message, running no destructor: sled flushes when it is dropped, and
+/// after a storage error that can hang or write more damage.
+fn fatal(cause: impl std::fmt::Display) -> ! {
+    if tracing::enabled!(tracing::Level::ERROR) {
+        tracing::error!("the controller stops: {cause}");
+    } else {
+        eprintln!("the controller stops: {cause}");
+    }
+    std::process::exit(1)
+}

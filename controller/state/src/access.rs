@@ -37,8 +37,8 @@ pub struct Token {
 }
 
 impl Token {
-    /// What operators call it.
-    pub fn id(&self) -> String {
-        format!("{:.16}", self.hash)
+    /// What operators call the token with this hash.
+    pub fn id_of(hash: &Digest) -> String {
+        format!("{hash:.16}")
     }
 }

@@ -1,0 +1,116 @@
+//! `controller` and `node-daemon`, and their logs.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum, value_parser};
+use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
+use serde_json::json;
+use tracing_subscriber::EnvFilter;
+
+use crate::exit::{Exit, Outcome};
+use crate::show;
+
+/// Set by a local cluster to its own process id, so that its children end with it even if it is killed.
+pub const PARENT_VARIABLE: &str = "RACKEM_EXIT_WITH_PARENT";
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+struct Logging {
+    /// The form of the log, which goes to standard error
+    #[arg(long, env = "RACKEM_LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// What to log, such as `debug` or `info,openraft=warn`
+    // openraft logs an error for every try at a stopped peer.
+    #[arg(long, env = "RACKEM_LOG", default_value = "info,openraft=off", value_name = "FILTER")]
+    log: String,
+}
+
+impl Logging {
+    fn start(&self) -> Outcome {
+        let filter = EnvFilter::try_new(&self.log).map_err(|error| Exit::bad_input(format!("--log: {error}")))?;
+        let builder =
+            tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
+        match self.log_format {
+            LogFormat::Text => builder.with_ansi(std::io::stderr().is_terminal()).init(),
+            LogFormat::Json => builder.json().flatten_event(true).init(),
+        }
+        Ok(())
+    }
+}
+
+fn exit_with_parent() -> Outcome {
+    if std::env::var(PARENT_VARIABLE).ok() == getppid().map(|parent| parent.as_raw_pid().to_string()) {
+        set_parent_process_death_signal(Some(Signal::TERM)).map_err(std::io::Error::from)?;
+    }
+    Ok(())
+}
+
+#[derive(Args)]
+pub struct Controller {
+    /// The folder that `rackem cluster init` made for this controller
+    #[arg(long, default_value = "/var/lib/rackem/controller")]
+    dir: PathBuf,
+    /// Log entries between snapshots
+    #[arg(long, default_value_t = 5_000, value_name = "N", value_parser = value_parser!(u64).range(10..=1_000_000))]
+    snapshot_every: u64,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+impl Controller {
+    pub fn run(self) -> Outcome {
+        self.logging.start()?;
+        exit_with_parent()?;
+        // Every node keeps a connection open.
+        let most = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).map_err(std::io::Error::from)?;
+        Ok(rackem_server::run(&rackem_server::Options { folder: self.dir, snapshot_every: self.snapshot_every })?)
+    }
+}
+
+#[derive(Args)]
+pub struct NodeDaemon {
+    /// The folder that `rackem cluster init` made for this node
+    #[arg(long, default_value = "/var/lib/rackem/node")]
+    dir: PathBuf,
+    /// Print what the node has, as JSON, and exit; the status is 1 if it could take no work
+    #[arg(long)]
+    probe: bool,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+impl NodeDaemon {
+    pub fn run(self) -> Outcome {
+        self.logging.start()?;
+        if self.probe {
+            return probe(&self.dir);
+        }
+        exit_with_parent()?;
+        Ok(rackem_node_daemon::run(&self.dir)?)
+    }
+}
+
+fn probe(folder: &Path) -> Outcome {
+    let (name, findings) = rackem_node_daemon::inspect(folder)?;
+    let found = &findings.inventory;
+    show::json(&json!({
+        "name": name, "address": found.address, "block": found.block, "fault": findings.fault,
+        "gpus": found.gpus.iter().map(|gpu| json!({"uuid": gpu.uuid, "minor": gpu.minor})).collect::<Vec<_>>(),
+        "nvlink_domain": found.cluster_uuid.as_ref().map(|uuid| format!("{uuid}.{}", found.clique)),
+        "imex_channels": found.imex_channels, "cpus": found.cpus, "memory_bytes": found.memory_bytes,
+        "bandwidth_mbit": found.bandwidth_mbit, "isolation": show::isolation(found.isolated),
+    }))?;
+    findings.fault.map_or(Ok(()), |fault| Err(anyhow::anyhow!(fault).into()))
+}
+
+pub fn supervise(folder: &Path) -> Outcome {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false).init();
+    Ok(rackem_node_daemon::supervise(folder)?)
+}

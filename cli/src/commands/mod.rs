@@ -1,0 +1,10 @@
+//! One module for each family of commands: its arguments, and what it does with them.
+
+pub mod cluster;
+pub mod config;
+pub mod daemons;
+pub mod jobs;
+pub mod logs;
+pub mod nodes;
+pub mod submit;
+pub mod tokens;

@@ -1,0 +1,62 @@
+//! `nodes` and `node`.
+
+use clap::{Args, Subcommand};
+use rackem_client::api::NodeAction;
+use rackem_topology::hostlist;
+
+use crate::exit::{Exit, Outcome};
+use crate::{Changing, Reading, show};
+
+pub async fn list(reading: Reading) -> Outcome {
+    let nodes = show::fresh(reading.reach.client()?.nodes().await?);
+    Ok(if reading.json {
+        show::json(&nodes.iter().map(show::node::to_json).collect())
+    } else {
+        show::node::list(&nodes)
+    }?)
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// Names or hostlists, such as r1t[01-04]
+    #[arg(required = true, value_name = "HOSTLIST")]
+    nodes: Vec<String>,
+    #[command(flatten)]
+    changing: Changing,
+}
+
+#[derive(Subcommand)]
+pub enum Node {
+    /// Give nodes no new work
+    Drain {
+        #[command(flatten)]
+        target: Target,
+        /// Shown by `rackem nodes`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        /// Also stop and requeue their jobs
+        #[arg(long)]
+        now: bool,
+    },
+    /// End a drain or a back-off
+    Resume(Target),
+    /// Vouch that nothing runs on silent nodes, which frees their resources and IMEX channels
+    ConfirmDead(Target),
+}
+
+impl Node {
+    pub async fn run(self) -> Outcome {
+        let (target, action, reason) = match self {
+            Node::Drain { target, reason, now } => {
+                (target, if now { NodeAction::DrainNow } else { NodeAction::Drain }, reason)
+            }
+            Node::Resume(target) => (target, NodeAction::Resume, None),
+            Node::ConfirmDead(target) => (target, NodeAction::ConfirmDead, None),
+        };
+        let nodes = target.nodes.join(",");
+        if hostlist::nodes(&nodes).map_err(Exit::bad_input)?.is_empty() {
+            return Err(Exit::bad_input("the hostlist names no node"));
+        }
+        Ok(target.changing.client()?.control_nodes(&nodes, action, &reason.unwrap_or_default()).await?)
+    }
+}

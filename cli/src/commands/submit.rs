@@ -1,0 +1,208 @@
+//! `submit` and `run`.
+
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use futures_util::TryStreamExt;
+use rackem_client::api::{JobSpec, JobState};
+use rackem_client::{Client, OutputOptions, Submission};
+use rackem_text::Span;
+use rackem_text::quantity::{parse_bandwidth, parse_size};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{jobs, logs};
+use crate::exit::{Exit, Outcome};
+use crate::{Changing, show};
+
+#[derive(Args)]
+struct JobOptions {
+    /// The command runs on each of this many nodes
+    #[arg(short = 'N', long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    nodes: u32,
+    /// Each run of this many nodes shares a block; it must divide --nodes
+    #[arg(long, value_name = "S")]
+    segment: Option<u32>,
+    /// How many times the command runs on each node
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    tasks_per_node: u32,
+    /// [default: all of the node's]
+    #[arg(long, value_name = "N")]
+    gpus_per_node: Option<u32>,
+    /// [default: in proportion to the GPUs]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    cpus_per_node: Option<u32>,
+    /// Per node, such as 64G; a bare number is MiB [default: in proportion to the GPUs]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    mem: Option<u64>,
+    /// Network bandwidth to reserve on each node [default: in proportion to the GPUs]
+    #[arg(long, value_name = "GBIT_PER_S", value_parser = parse_bandwidth)]
+    bandwidth: Option<u64>,
+    /// The limit for each attempt: 90s, 8h, or Slurm's forms such as 1-12:00:00 [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit, allow_negative_numbers = true)]
+    time: Option<Span>,
+    /// Between SIGTERM and SIGKILL when the job is stopped [default and cap: the cluster's]
+    #[arg(long, value_name = "DURATION")]
+    grace: Option<Span>,
+    /// Higher goes first
+    #[arg(long, default_value_t = 0, value_name = "N", allow_negative_numbers = true)]
+    priority: i32,
+    /// Fail instead of starting again when a node is lost
+    #[arg(long)]
+    no_requeue: bool,
+    /// Stay pending until `rackem release`
+    #[arg(long)]
+    hold: bool,
+    /// [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// The folder in which tasks start
+    #[arg(long, default_value = ".", value_name = "DIR")]
+    chdir: PathBuf,
+    /// Append output to this file: %j job, %x name, %u user, %N node, %n node rank, %t rank, %r restarts
+    #[arg(long, value_name = "PATTERN", value_parser = output_pattern)]
+    output: Option<String>,
+    /// Set a variable, on top of the environment that the job inherits
+    #[arg(long, value_name = "K=V", value_parser = variable)]
+    env: Vec<(String, String)>,
+    #[command(flatten)]
+    changing: Changing,
+    /// The program and its arguments; they never pass through a shell
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+/// Zero stands for no limit.
+fn time_limit(text: &str) -> Result<Span, rackem_text::Error> {
+    Span::parse_time_limit(text).map(Option::unwrap_or_default)
+}
+
+fn output_pattern(text: &str) -> Result<String, rackem_text::Error> {
+    rackem_text::pattern::check(text).map(|()| text.to_owned())
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+impl JobOptions {
+    async fn submit(self, separate_stderr: bool) -> Outcome<u64> {
+        let wire = |span: Option<Span>| span.and_then(|span| std::time::Duration::from(span).try_into().ok());
+        let mut submission = Submission::new(self.command).inherit_environment().working_dir(&self.chdir)?;
+        submission = self.env.into_iter().fold(submission, |submission, (name, value)| submission.env(name, value));
+        submission.held = self.hold;
+        submission.spec = JobSpec {
+            name: self.name.unwrap_or_default(),
+            output: self.output.unwrap_or_default(),
+            separate_stderr,
+            nodes: Some(self.nodes),
+            tasks_per_node: Some(self.tasks_per_node),
+            segment: self.segment,
+            gpus_per_node: self.gpus_per_node,
+            cpus_per_node: self.cpus_per_node,
+            memory_bytes: self.mem,
+            bandwidth_mbit: self.bandwidth,
+            time_limit: wire(self.time),
+            grace: wire(self.grace),
+            priority: self.priority,
+            no_requeue: self.no_requeue,
+            ..submission.spec
+        };
+        let accepted = self.changing.client()?.submit(submission).await?;
+        accepted.warnings.iter().for_each(|warning| show::note(format_args!("rackem: warning: {warning}")));
+        Ok(accepted.job_id)
+    }
+}
+
+#[derive(Args)]
+pub struct Submit {
+    /// Print {"id": N} instead of the bare id
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+impl Submit {
+    pub async fn run(self) -> Outcome {
+        let id = self.options.submit(false).await?;
+        Ok(if self.json { show::json(&json!({"id": id})) } else { show::line(id) }?)
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Start each line with its task's rank
+    #[arg(short, long)]
+    label: bool,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+impl Run {
+    pub async fn run(self) -> Outcome {
+        let client = self.options.changing.reach.client()?;
+        let single = self.options.nodes == 1 && self.options.tasks_per_node == 1;
+        // Listening starts before the job exists, so that no moment leaves it running unwatched.
+        let [mut interrupt, mut terminate, mut hangup] =
+            [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+        let mut signalled =
+            async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv() => {} };
+        let (mut submitting, mut cancel_at_once) = (std::pin::pin!(self.options.submit(true)), false);
+        let id = loop {
+            tokio::select! {
+                id = &mut submitting => break id?,
+                () = signalled() => if std::mem::replace(&mut cancel_at_once, true) {
+                    return Err(Exit::new(crate::exit::UNKNOWN, "interrupted; `rackem jobs` shows whether the job was accepted"));
+                },
+            }
+        };
+
+        let mut options = OutputOptions::default();
+        options.follow = true;
+        let attend = async {
+            let printed =
+                logs::print(&client, id, options, logs::Style { label: self.label, whole_lines: !single }).await;
+            if printed.is_err() {
+                let _ = client.cancel(id).await;
+            }
+            printed?;
+            jobs::status_of(&client.wait(id).await?)
+        };
+        let cancel_on_signal = async {
+            if !cancel_at_once {
+                signalled().await;
+            }
+            show::note(format_args!("rackem: cancelling job {id}; interrupt again to stop waiting for it"));
+            let cancelled = async {
+                // It may have finished in the meantime, and then its status is what matters.
+                match client.cancel(id).await {
+                    Ok(()) | Err(rackem_client::Error::Refused { .. }) => std::future::pending().await,
+                    Err(error) => Err(error.into()),
+                }
+            };
+            tokio::select! {
+                failed = cancelled => failed,
+                () = signalled() => Err(Exit::new(crate::exit::UNKNOWN, format!("job {id} may not have stopped yet"))),
+            }
+        };
+        tokio::select! {
+            outcome = attend => outcome,
+            outcome = cancel_on_signal => outcome,
+            () = say_why_it_waits(&client, id) => Ok(()),
+        }
+    }
+}
+
+/// Never returns. A job that starts at once says nothing.
+async fn say_why_it_waits(client: &Client, id: u64) {
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    let (mut changes, mut told) = (client.watch(id), None);
+    while let Ok(Some(job)) = changes.try_next().await {
+        if job.state() == JobState::Pending && told.replace(job.attempt) != Some(job.attempt) {
+            show::note(format_args!("rackem: job {id} is pending: {}", job.reason()));
+        }
+    }
+    std::future::pending().await
+}

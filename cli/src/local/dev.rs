@@ -1,0 +1,115 @@
+//! `dev`, `dev kill` and `dev restart`.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Subcommand, value_parser};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{LocalCluster, Wishes, crash, told_to_stop};
+use crate::commands::config;
+use crate::exit::{Exit, Outcome};
+use crate::show::{self, note};
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Dev {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Keeps the cluster's state here between runs [default: a temporary folder]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+    /// [default: 2]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    racks: Option<u32>,
+    /// In each rack [default: 18]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    trays: Option<u32>,
+    /// [default: 3]
+    #[arg(long, value_name = "N", value_parser = PossibleValuesParser::new(["1", "3", "5"]).try_map(|n| n.parse::<u32>()))]
+    controllers: Option<u32>,
+    /// The cluster's configuration, as for `rackem config apply`
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Run jobs without a sandbox, even as root
+    #[arg(long)]
+    unenforced: bool,
+    /// Log entries between the controllers' snapshots
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(10..=1_000_000))]
+    snapshot_every: Option<u64>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Kill a controller or a node daemon, as a crash would
+    Kill(Target),
+    /// Start a controller or a node daemon again, killing it first if it runs
+    Restart(Target),
+}
+
+#[derive(Args)]
+struct Target {
+    /// Such as c1 or r1t01
+    name: String,
+    /// The cluster's folder [default: that of RACKEM_CONFIG]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+}
+
+impl Target {
+    async fn crash(self, restart: bool) -> Outcome {
+        let beside_client_file = || Some(PathBuf::from(std::env::var_os("RACKEM_CONFIG")?).parent()?.to_owned());
+        let folder = self.dir.or_else(beside_client_file);
+        let folder =
+            folder.ok_or_else(|| Exit::bad_input("give --dir, or the `export` line that `rackem dev` printed"))?;
+        Ok(crash(&folder, &self.name, restart).await?)
+    }
+}
+
+impl Dev {
+    pub async fn run(self) -> Outcome {
+        match self.action {
+            Some(Action::Kill(target)) => return target.crash(false).await,
+            Some(Action::Restart(target)) => return target.crash(true).await,
+            None => {}
+        }
+        let config = self.config.as_deref().map(config::read).transpose()?;
+        let Dev { racks, trays, controllers, snapshot_every, unenforced, .. } = self;
+        let stop = told_to_stop()?;
+        let (folder, _temporary) = match self.dir {
+            Some(folder) => (folder, None),
+            None => tempfile::Builder::new()
+                .prefix("rackem-dev-")
+                .tempdir()
+                .map(|made| (made.path().to_owned(), Some(made)))?,
+        };
+        let mut cluster =
+            LocalCluster::prepare(&folder, &Wishes { racks, trays, controllers, snapshot_every, unenforced }).await?;
+        let outcome = tokio::select! {
+            outcome = serve(&mut cluster, config) => outcome,
+            () = stop => Ok(()),
+        };
+        note("Stopping the cluster and its jobs.");
+        cluster.stop().await;
+        outcome
+    }
+}
+
+async fn serve(cluster: &mut LocalCluster, config: Option<rackem_state::Config>) -> Outcome {
+    let mut children = signal(SignalKind::child())?;
+    cluster.say_how_it_isolates();
+    cluster.start(config.as_ref()).await?;
+    note(format_args!(
+        "The cluster is ready, and its logs are in {}. Ctrl-C stops it. In another shell:",
+        cluster.folder.join("logs").display()
+    ));
+    // The cluster goes on if nobody reads this.
+    let _ =
+        show::line(format_args!("export RACKEM_CONFIG={}", show::quoted(&cluster.client_file().display().to_string())));
+    loop {
+        for (name, status) in cluster.reap() {
+            note(format_args!("{name} has ended ({status}); `rackem dev restart {name}` starts it again."));
+        }
+        children.recv().await;
+    }
+}

@@ -1,0 +1,144 @@
+//! Jobs as tables and as JSON.
+
+use std::io;
+
+use rackem_client::api::{Attempt, Failure, Job, JobNode, Outcome};
+use rackem_text::quantity::{show_bandwidth, show_size};
+use rackem_text::{Span, excerpt};
+use rackem_topology::hostlist;
+use serde_json::{Value, json};
+
+use super::{isolation, line, moment, or_dash, quoted, table, time, word};
+
+pub fn state(job: &Job) -> String {
+    word(job.state().as_str_name(), "JOB_STATE_")
+}
+
+fn outcome(attempt: &Attempt) -> Option<String> {
+    Some(attempt.outcome())
+        .filter(|outcome| *outcome != Outcome::Unspecified)
+        .map(|known| word(known.as_str_name(), "OUTCOME_"))
+}
+
+fn span(duration: Option<prost_types::Duration>) -> Option<Span> {
+    duration.and_then(|duration| std::time::Duration::try_from(duration).ok()).map(Span::from)
+}
+
+pub fn to_json(job: &Job) -> Value {
+    let spec = job.spec.clone().unwrap_or_default();
+    let given = |text: String| Some(text).filter(|text| !text.is_empty());
+    let nodes = job.nodes.iter().map(|node| {
+        json!({
+            "name": node.name, "block": node.block, "segment": node.segment, "imex_channel": node.imex_channel,
+            "gpus": node.gpus, "cpus": node.cpus, "memory_bytes": node.memory_bytes,
+            "bandwidth_mbit": node.bandwidth_mbit, "isolation": isolation(node.isolated),
+        })
+    });
+    let attempts = job.attempts.iter().map(|attempt| {
+        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message }| {
+            json!({"node": node, "rank": rank, "exit_code": exit_code, "message": message})
+        });
+        json!({
+            "attempt": attempt.attempt, "outcome": outcome(attempt), "first_failure": first_failure,
+            "hostlist": attempt.nodes, "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
+        })
+    });
+    // Nothing charges accounts or detects stalls yet, so no job has one or is flagged as the other.
+    json!({
+        "id": job.id, "name": spec.name, "user": job.user, "account": null, "state": state(job),
+        "attempt": job.attempt, "reason": job.reason, "exit_code": job.exit_code, "stalled": false, "held": job.held,
+        "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
+        "node_count": spec.nodes, "segment": spec.segment, "tasks_per_node": spec.tasks_per_node,
+        "priority": spec.priority, "time_limit_s": span(spec.time_limit).map(|limit| limit.0.div_ceil(1_000)),
+        "command": Some(spec.command).filter(|command| !command.is_empty()),
+        "chdir": given(spec.working_dir), "output": given(spec.output),
+        "nodes": nodes.collect::<Vec<_>>(), "attempts": attempts.collect::<Vec<_>>(),
+    })
+}
+
+/// How long the current or last attempt has run, to the second.
+fn runtime(job: &Job) -> Option<Span> {
+    let ended = job.attempts.last().and_then(|attempt| moment(attempt.ended_at)).unwrap_or_else(jiff::Timestamp::now);
+    Some(Span::secs((ended.as_second() - moment(job.started_at)?.as_second()).max(0) as u64))
+}
+
+fn names(nodes: &[JobNode]) -> String {
+    hostlist::compress(nodes.iter().map(|node| &node.name))
+}
+
+pub fn list(jobs: &[Job]) -> io::Result<()> {
+    let rows = jobs.iter().map(|job| {
+        let spec = job.spec.clone().unwrap_or_default();
+        let unenforced = if job.nodes.iter().all(|node| node.isolated) { "" } else { " (isolation: none)" };
+        let place = job.reason.clone().unwrap_or_else(|| format!("{}{unenforced}", excerpt(&names(&job.nodes), 100)));
+        vec![
+            job.id.to_string(),
+            excerpt(&spec.name, 32),
+            job.user.clone(),
+            state(job),
+            or_dash(spec.nodes),
+            or_dash(spec.segment),
+            or_dash(runtime(job)),
+            excerpt(&place, 160),
+        ]
+    });
+    table(&["ID", "NAME", "USER", "STATE", "NODES", "SEGMENT", "TIME", "WHERE OR WHY"], rows)
+}
+
+pub fn details(job: &Job) -> io::Result<()> {
+    let spec = job.spec.clone().unwrap_or_default();
+    let segments = spec.segment.map(|size| format!(", in segments of {size}")).unwrap_or_default();
+    let facts = [
+        ("Job", Some(format!("{} ({})", job.id, spec.name))),
+        ("User", Some(job.user.clone())),
+        ("State", Some(state(job) + if job.held { " (held)" } else { "" })),
+        ("Reason", job.reason.clone()),
+        ("Exit status", job.exit_code.map(|code| code.to_string())),
+        ("Nodes", Some(format!("{}{segments}", or_dash(spec.nodes)))),
+        ("Tasks per node", spec.tasks_per_node.map(|tasks| tasks.to_string())),
+        ("Priority", Some(spec.priority.to_string())),
+        ("Time limit", span(spec.time_limit).map(|limit| limit.to_string())),
+        ("Command", Some(excerpt(&spec.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "), 2_000))),
+        ("Folder", Some(spec.working_dir)),
+        ("Output", Some(spec.output)),
+        ("Submitted", time(job.submitted_at)),
+        ("Started", time(job.started_at)),
+        ("Ended", time(job.ended_at)),
+    ];
+    table(
+        &[],
+        facts.into_iter().filter_map(|(label, fact)| Some(vec![label.into(), fact.filter(|fact| !fact.is_empty())?])),
+    )?;
+    if job.attempts.is_empty() {
+        return Ok(());
+    }
+
+    line("")?;
+    let alike = |a: &JobNode, b: &JobNode| *a == JobNode { name: a.name.clone(), ..b.clone() };
+    let groups = job.nodes.chunk_by(alike).map(|nodes| {
+        let JobNode { block, segment, imex_channel, gpus, cpus, memory_bytes, bandwidth_mbit, isolated, .. } =
+            &nodes[0];
+        vec![
+            segment.to_string(),
+            block.clone(),
+            names(nodes),
+            imex_channel.to_string(),
+            or_dash((!gpus.is_empty()).then(|| gpus.iter().map(u32::to_string).collect::<Vec<_>>().join(","))),
+            cpus.to_string(),
+            show_size(*memory_bytes),
+            show_bandwidth(*bandwidth_mbit),
+            isolation(*isolated).into(),
+        ]
+    });
+    table(&["SEGMENT", "BLOCK", "NODES", "CHANNEL", "GPUS", "CPUS", "MEMORY", "BANDWIDTH", "ISOLATION"], groups)?;
+
+    line("")?;
+    let attempts = job.attempts.iter().map(|attempt| {
+        let failure = attempt.first_failure.as_ref().map(|Failure { node, rank, message, .. }| match rank {
+            Some(rank) => format!("rank {rank} on {node}: {message}"),
+            None => format!("{node}: {message}"),
+        });
+        vec![attempt.attempt.to_string(), or_dash(outcome(attempt)), excerpt(&attempt.nodes, 60), or_dash(failure)]
+    });
+    table(&["ATTEMPT", "OUTCOME", "NODES", "FIRST FAILURE"], attempts)
+}

@@ -1,0 +1,179 @@
+//! The calls that have one answer.
+
+use sha2::{Digest, Sha256};
+use tonic::{Request, Response, Status};
+
+use crate::api::*;
+use crate::connection::Stub;
+use crate::{Client, Error, Submission};
+
+/// The answer to a read.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Read<T> {
+    /// What was asked for.
+    pub value: T,
+    /// No controller had a quorum, so one answered from its own copy, which may be behind.
+    pub stale: bool,
+}
+
+/// Which jobs [`Client::jobs`] lists. The default is everyone's unfinished jobs.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct JobFilter {
+    /// Finished jobs too.
+    pub all: bool,
+    /// Only this user's.
+    pub user: Option<String>,
+}
+
+/// A random secret for [`Client::create_token`].
+pub fn new_secret() -> String {
+    format!("rackem_{}", hex::encode(rand::random::<[u8; 24]>()))
+}
+
+/// Names one of the stub's methods, in the form that the retry loop takes.
+macro_rules! rpc {
+    ($method:ident) => {
+        |mut stub: Stub, request| async move { stub.$method(request).await }
+    };
+}
+pub(crate) use rpc;
+
+impl Client {
+    /// Takes a stale answer only if no other controller has a better one.
+    async fn read<M: Clone, R, F>(
+        &self,
+        message: M,
+        rpc: impl Fn(Stub, Request<M>) -> F,
+        is_stale: fn(&R) -> bool,
+    ) -> Result<R, Error>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let mut answer = self.call(message.clone(), &rpc).await?;
+        for _ in 0..self.controllers().await / 2 {
+            if is_stale(&answer) {
+                self.move_on().await;
+                answer = self.with_patience(Default::default()).call(message.clone(), &rpc).await.unwrap_or(answer);
+            }
+        }
+        Ok(answer)
+    }
+
+    /// Joins pages. `page` gives, for a page token, the items and the next token.
+    async fn pages<T, F>(page: impl Fn(String) -> F) -> Result<Read<Vec<T>>, Error>
+    where
+        F: Future<Output = Result<(Vec<T>, String, bool), Error>>,
+    {
+        let (mut all, mut token) = (Read { value: Vec::new(), stale: false }, String::new());
+        loop {
+            let (items, next, stale) = page(token).await?;
+            all.value.extend(items);
+            all.stale |= stale;
+            if next.is_empty() {
+                return Ok(all);
+            }
+            token = next;
+        }
+    }
+
+    /// Queues a gang. Once this returns, the job survives any crash of a minority of the controllers, or a power cut of all.
+    pub async fn submit(&self, submission: Submission) -> Result<SubmitResponse, Error> {
+        let Submission { spec, environment, held } = submission;
+        let message = |request_id| SubmitRequest { request_id, spec: Some(spec), environment: Some(environment), held };
+        self.change(message, rpc!(submit)).await
+    }
+
+    /// Cancels, holds, releases or requeues a job. It does not wait for tasks to stop.
+    pub async fn control_job(&self, job_id: u64, action: JobAction) -> Result<(), Error> {
+        let message = |request_id| ControlJobRequest { request_id, job_id, action: action.into() };
+        self.change(message, rpc!(control_job)).await.map(drop)
+    }
+
+    /// [`Client::control_job`] with [`JobAction::Cancel`].
+    pub async fn cancel(&self, job_id: u64) -> Result<(), Error> {
+        self.control_job(job_id, JobAction::Cancel).await
+    }
+
+    /// One job, finished or not.
+    pub async fn job(&self, job_id: u64) -> Result<Read<Job>, Error> {
+        let answer = self.read(GetJobRequest { job_id }, rpc!(get_job), |answer| answer.stale).await?;
+        Ok(Read { value: answer.job.unwrap_or_default(), stale: answer.stale })
+    }
+
+    /// Jobs by id. Each page of up to 1,000 is a read of its own.
+    pub async fn jobs(&self, filter: &JobFilter) -> Result<Read<Vec<Job>>, Error> {
+        Self::pages(|page_token| async move {
+            let request = ListJobsRequest {
+                all: filter.all,
+                user: filter.user.clone().unwrap_or_default(),
+                page_size: 0,
+                page_token,
+            };
+            let page = self.read(request, rpc!(list_jobs), |page| page.stale).await?;
+            Ok((page.jobs, page.next_page_token, page.stale))
+        })
+        .await
+    }
+
+    /// Every node, by name.
+    pub async fn nodes(&self) -> Result<Read<Vec<Node>>, Error> {
+        Self::pages(|page_token| async move {
+            let page =
+                self.read(ListNodesRequest { page_size: 0, page_token }, rpc!(list_nodes), |page| page.stale).await?;
+            Ok((page.nodes, page.next_page_token, page.stale))
+        })
+        .await
+    }
+
+    /// Drains, resumes or confirms dead all of the nodes in a hostlist, or none. For operators.
+    pub async fn control_nodes(&self, hostlist: &str, action: NodeAction, reason: &str) -> Result<(), Error> {
+        let message = |request_id| ControlNodesRequest {
+            request_id,
+            nodes: hostlist.into(),
+            action: action.into(),
+            reason: reason.into(),
+        };
+        self.change(message, rpc!(control_nodes)).await.map(drop)
+    }
+
+    /// The leader, and how far each controller has got.
+    pub async fn cluster(&self) -> Result<Read<GetClusterResponse>, Error> {
+        let answer = self.read(GetClusterRequest {}, rpc!(get_cluster), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
+    /// The cluster's configuration as TOML, defaults included.
+    pub async fn config(&self) -> Result<Read<String>, Error> {
+        let answer = self.read(GetConfigRequest {}, rpc!(get_config), |answer| answer.stale).await?;
+        Ok(Read { value: answer.toml, stale: answer.stale })
+    }
+
+    /// Replaces the whole configuration, unless it is a `dry_run`, and gives the difference. For operators.
+    pub async fn apply_config(&self, toml: &[u8], dry_run: bool) -> Result<Vec<ConfigChange>, Error> {
+        let message = |request_id| ApplyConfigRequest { request_id, toml: toml.into(), dry_run };
+        Ok(self.change(message, rpc!(apply_config)).await?.changes)
+    }
+
+    /// Makes `secret`, from [`new_secret`], a token for this user, and gives its id. Only its hash is sent. For operators.
+    pub async fn create_token(&self, secret: &str, user: &str, role: Role) -> Result<String, Error> {
+        let sha256 = Sha256::digest(secret).to_vec();
+        let message = |request_id| CreateTokenRequest { request_id, user: user.into(), role: role.into(), sha256 };
+        Ok(self.change(message, rpc!(create_token)).await?.id)
+    }
+
+    /// Every token, without its secret. For operators.
+    pub async fn tokens(&self) -> Result<Read<Vec<Token>>, Error> {
+        Self::pages(|page_token| async move {
+            let page =
+                self.read(ListTokensRequest { page_size: 0, page_token }, rpc!(list_tokens), |page| page.stale).await?;
+            Ok((page.tokens, page.next_page_token, page.stale))
+        })
+        .await
+    }
+
+    /// Revokes the token with this id. For operators.
+    pub async fn revoke_token(&self, id: &str) -> Result<(), Error> {
+        self.change(|request_id| RevokeTokenRequest { request_id, id: id.into() }, rpc!(revoke_token)).await.map(drop)
+    }
+}

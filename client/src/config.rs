@@ -1,0 +1,60 @@
+//! The client file: where the controllers are, whom to trust, and who is asking.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::Error;
+
+/// The contents of a client file.
+///
+/// ```toml
+/// endpoints = ["c1:7400", "c2:7400", "c3:7400"]
+/// ca = "ca.pem"
+/// token = "rackem_..."
+/// ```
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Any of the controllers, as `host:port`.
+    pub endpoints: Vec<String>,
+    /// The cluster's CA certificate. In a file, a relative path starts from the file's folder.
+    pub ca: PathBuf,
+    /// From `rackem token create`.
+    pub token: String,
+}
+
+impl Config {
+    /// A configuration that comes from no file.
+    pub fn new(endpoints: Vec<String>, ca: PathBuf, token: String) -> Config {
+        Config { endpoints, ca, token }
+    }
+
+    /// The file named by `RACKEM_CONFIG`, else `~/.config/rackem/client.toml`, else `/etc/rackem/client.toml`.
+    pub fn find() -> Result<PathBuf, Error> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
+        let usual = user.into_iter().chain(["/etc".into()]).map(|folder| folder.join("rackem/client.toml"));
+        variable("RACKEM_CONFIG").or_else(|| usual.into_iter().find(|path| path.exists())).ok_or_else(|| {
+            Error::Setup(
+                "there is no client file: set RACKEM_CONFIG, or write ~/.config/rackem/client.toml \
+                 (`rackem dev` starts a local cluster and prints the line to use)"
+                    .into(),
+            )
+        })
+    }
+
+    /// Reads a client file.
+    pub fn load(path: &Path) -> Result<Config, Error> {
+        let config: Config =
+            rackem_disk::read_settings(path, &[]).map_err(|error| Error::Setup(format!("{error:#}")))?;
+        Ok(Config { ca: path.parent().unwrap_or(path).join(config.ca), ..config })
+    }
+}
+
+impl std::fmt::Debug for Config {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Config").field("endpoints", &self.endpoints).field("ca", &self.ca).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,205 @@
+//! Finding the leader, and trying again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rackem_proto::api::scheduler_client::SchedulerClient;
+use rackem_proto::dial::{Dialer, bare, describe};
+use rackem_proto::{LEADER_HEADER, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::metadata::{AsciiMetadataValue, MetadataMap};
+use tonic::transport::Channel;
+use tonic::{Code, Request, Response, Status};
+
+use crate::{Config, Error};
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
+/// Longer than a controller waits for a quorum or for a commit.
+const TRY_TIMEOUT: Duration = Duration::from_secs(8);
+
+pub(crate) type Stub = SchedulerClient<Channel>;
+
+/// A connection to a cluster. Clones share it.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    patience: Duration,
+    request_id: Option<String>,
+}
+
+struct Shared {
+    dialer: Dialer,
+    authorization: AsciiMetadataValue,
+    route: Mutex<Route>,
+}
+
+struct Route {
+    /// The most promising first. The connection, if there is one, is to the first.
+    addresses: Vec<String>,
+    channel: Option<Channel>,
+    /// Counts connections, so that many calls failing on one replace it once.
+    generation: u64,
+}
+
+/// Whether the same call may fare better later, or elsewhere.
+pub(crate) fn is_transient(status: &Status) -> bool {
+    use std::error::Error;
+    status.source().is_some()
+        || matches!(
+            status.code(),
+            Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown | Code::Internal
+        )
+}
+
+pub(crate) fn refused(status: &Status) -> Error {
+    Error::Refused { code: status.code(), message: status.message().to_owned() }
+}
+
+impl Client {
+    /// From the client file that [`Config::find`] finds.
+    pub fn from_env() -> Result<Client, Error> {
+        Client::new(Config::load(&Config::find()?)?)
+    }
+
+    /// Checks the configuration. The first call connects.
+    pub fn new(config: Config) -> Result<Client, Error> {
+        let ca = rackem_disk::read_limited(&config.ca, 1 << 20).map_err(|error| Error::Setup(format!("{error:#}")))?;
+        let dialer = Dialer::new(&ca);
+        if config.endpoints.is_empty() {
+            return Err(Error::Setup("the client file's `endpoints` is empty".into()));
+        }
+        config.endpoints.iter().try_for_each(|address| dialer.endpoint(address).map(drop)).map_err(Error::Setup)?;
+        let authorization = format!("Bearer {}", config.token.trim()).parse::<AsciiMetadataValue>();
+        let mut authorization =
+            authorization.map_err(|_| Error::Setup("the token has characters that no token has".into()))?;
+        authorization.set_sensitive(true);
+        let addresses = config.endpoints.iter().map(|address| bare(address).to_owned()).collect();
+        let route = Mutex::new(Route { addresses, channel: None, generation: 0 });
+        Ok(Client {
+            shared: Arc::new(Shared { dialer, authorization, route }),
+            patience: DEFAULT_PATIENCE,
+            request_id: None,
+        })
+    }
+
+    /// A client that keeps trying a call for this long. The default is 20 seconds.
+    #[must_use]
+    pub fn with_patience(&self, patience: Duration) -> Client {
+        Client { patience, ..self.clone() }
+    }
+
+    /// A client whose changes carry this request id instead of a random one. Use it for one change.
+    ///
+    /// For a day, the same user's same request with this id gets the first answer and changes
+    /// nothing. A different request with it is refused.
+    #[must_use]
+    pub fn with_request_id(&self, request_id: impl Into<String>) -> Client {
+        Client { request_id: Some(request_id.into()), ..self.clone() }
+    }
+
+    pub(crate) async fn controllers(&self) -> usize {
+        self.shared.route.lock().await.addresses.len()
+    }
+
+    async fn connect(&self) -> Result<(Stub, u64), String> {
+        let mut route = self.shared.route.lock().await;
+        let channel = match route.channel.clone() {
+            Some(channel) => channel,
+            None => {
+                let (chosen, channel) = self.shared.dialer.any(&route.addresses).await?;
+                route.addresses.rotate_left(chosen);
+                route.generation += 1;
+                route.channel.insert(channel).clone()
+            }
+        };
+        Ok((SchedulerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES), route.generation))
+    }
+
+    /// Goes to the leader that an answer names, if that is one of ours; else, if the call `failed`, to the next controller.
+    async fn steer(&self, generation: u64, metadata: &MetadataMap, failed: bool) {
+        let mut route = self.shared.route.lock().await;
+        let named =
+            metadata.get(LEADER_HEADER).and_then(|leader| route.addresses.iter().position(|address| leader == address));
+        if route.generation == generation
+            && route.channel.is_some()
+            && let Some(place) = named.or(failed.then_some(1))
+        {
+            route.addresses.rotate_left(place);
+            route.channel = None;
+        }
+    }
+
+    /// Makes the next call start with another controller.
+    pub(crate) async fn move_on(&self) {
+        let generation = self.shared.route.lock().await.generation;
+        self.steer(generation, &MetadataMap::new(), true).await;
+    }
+
+    /// Tries until there is an answer or the patience is spent. The request must be safe to repeat.
+    pub(crate) async fn call<M: Clone, R, F>(&self, message: M, rpc: impl Fn(Stub, Request<M>) -> F) -> Result<R, Error>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let start = Instant::now();
+        loop {
+            let attempt = async {
+                let (stub, generation) = self.connect().await?;
+                let mut request = Request::new(message.clone());
+                request.metadata_mut().insert("authorization", self.shared.authorization.clone());
+                let answer = timeout(TRY_TIMEOUT, rpc(stub, request)).await;
+                match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("the controller did not answer"))) {
+                    Ok(response) => {
+                        self.steer(generation, response.metadata(), false).await;
+                        Ok(Ok(response.into_inner()))
+                    }
+                    Err(status) if is_transient(&status) => {
+                        self.steer(generation, status.metadata(), true).await;
+                        Err(std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), describe))
+                    }
+                    Err(status) => Ok(Err(refused(&status))),
+                }
+            };
+            let left = self.patience.saturating_sub(start.elapsed()).max(TRY_TIMEOUT);
+            let cause: String = match timeout(left, attempt).await {
+                Ok(Ok(answer)) => return answer,
+                Ok(Err(cause)) => cause,
+                Err(_) => "the controllers did not answer".into(),
+            };
+            if cause.matches("invalid peer certificate").count() == self.controllers().await
+                && start.elapsed() < Duration::from_secs(1)
+            {
+                return Err(Error::Setup(format!("the client file's `ca` is not this cluster's: {cause}")));
+            }
+            if start.elapsed() >= self.patience {
+                return Err(Error::Unavailable(cause));
+            }
+            // Short while an election may be under way, and longer in an outage.
+            let pause = (start.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(1));
+            sleep(pause.mul_f64(rand::random_range(0.5..1.5))).await;
+        }
+    }
+
+    /// [`Client::call`] for a change, whose message is made from its request id.
+    pub(crate) async fn change<M: Clone + prost::Message, R, F>(
+        &self,
+        message: impl FnOnce(String) -> M,
+        rpc: impl Fn(Stub, Request<M>) -> F,
+    ) -> Result<R, Error>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let given = self.request_id.clone().filter(|id| !id.is_empty());
+        let request_id = given.unwrap_or_else(|| hex::encode(rand::random::<[u8; 12]>()));
+        let message = message(request_id.clone());
+        if message.encoded_len() > MAX_REQUEST_BYTES {
+            let message =
+                format!("the request has {} bytes, and the limit is {MAX_REQUEST_BYTES}", message.encoded_len());
+            return Err(Error::Refused { code: Code::OutOfRange, message });
+        }
+        self.call(message, rpc).await.map_err(|error| match error {
+            Error::Unavailable(cause) => Error::OutcomeUnknown { request_id, cause },
+            other => other,
+        })
+    }
+}

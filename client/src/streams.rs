@@ -1,0 +1,176 @@
+//! Watching a job and reading its output. Both go on from where they were after a failover.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+
+use crate::api::read_output_response::Item;
+use crate::api::{Job, OutputPosition, ReadOutputRequest, WatchJobRequest};
+use crate::calls::rpc;
+use crate::connection::{Stub, is_transient, refused};
+use crate::{Client, Error};
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+
+/// Which output [`Client::output`] reads. The default is all that there is now.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct OutputOptions {
+    /// Only this attempt's; otherwise every attempt's, oldest first.
+    pub attempt: Option<u32>,
+    /// Only this rank's.
+    pub rank: Option<u32>,
+    /// Goes on until the job, or the chosen attempt, has ended.
+    pub follow: bool,
+}
+
+/// A piece of a job's output.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// What follows is from the attempt with this number.
+    Attempt(u32),
+    /// Bytes as a task wrote them. They may stop in the middle of a line.
+    Data {
+        /// The task's rank.
+        rank: u32,
+        /// Only if the job keeps standard error apart.
+        stderr: bool,
+        /// The bytes.
+        bytes: Vec<u8>,
+    },
+    /// Says which output is missing, and why.
+    Gap(String),
+}
+
+/// Turns a producer into a stream. The producer runs only while the stream is polled, and ends with it.
+fn produce<T: Send + 'static, F>(producer: impl FnOnce(Sink<T>) -> F) -> BoxStream<'static, Result<T, Error>>
+where
+    F: Future<Output = Result<(), Error>> + Send + 'static,
+{
+    let (sender, mut items) = mpsc::channel(1);
+    let running = producer(Sink(sender.clone()));
+    let ending = futures_util::stream::once(async move {
+        if let Err(error) = running.await {
+            let _ = sender.send(Err(error)).await;
+        }
+    });
+    let items = futures_util::stream::poll_fn(move |context| items.poll_recv(context));
+    futures_util::stream::select(items, ending.filter_map(|()| std::future::ready(None))).boxed()
+}
+
+struct Sink<T>(mpsc::Sender<Result<T, Error>>);
+
+impl<T> Sink<T> {
+    async fn send(&self, item: T) {
+        let _ = self.0.send(Ok(item)).await;
+    }
+}
+
+impl Client {
+    /// The job now, and again as it changes, until it has finished. A slow reader skips states.
+    ///
+    /// Once it has given the first, the stream waits through any outage of the controllers.
+    pub fn watch(&self, job_id: u64) -> BoxStream<'static, Result<Job, Error>> {
+        let mut client = self.clone();
+        produce(|sink| async move {
+            let mut last = None;
+            loop {
+                let mut updates = client.call(WatchJobRequest { job_id }, rpc!(watch_job)).await?;
+                client = client.with_patience(Duration::MAX);
+                loop {
+                    match updates.message().await.map(|update| update.and_then(|update| update.job)) {
+                        Ok(Some(job)) if last.as_ref() == Some(&job) => {}
+                        Ok(Some(job)) => {
+                            sink.send(last.insert(job).clone()).await;
+                            if last.as_ref().is_some_and(|job| job.state().is_finished()) {
+                                return Ok(());
+                            }
+                        }
+                        Err(status) if !is_transient(&status) => return Err(refused(&status)),
+                        Ok(None) | Err(_) => break,
+                    }
+                }
+                tokio::time::sleep(RECONNECT_PAUSE).await;
+            }
+        })
+    }
+
+    /// Waits, through requeues and failovers, until the job has finished.
+    pub async fn wait(&self, job_id: u64) -> Result<Job, Error> {
+        self.wait_for(job_id, |_| false).await
+    }
+
+    /// Waits until the job is as `wanted`, or has finished.
+    pub async fn wait_for(&self, job_id: u64, wanted: impl Fn(&Job) -> bool) -> Result<Job, Error> {
+        let mut changes = self.watch(job_id);
+        while let Some(job) = changes.try_next().await? {
+            if wanted(&job) || job.state().is_finished() {
+                return Ok(job);
+            }
+        }
+        Err(Error::Unavailable("the watch ended before the job did".into()))
+    }
+
+    /// A job's output, with nothing lost or repeated by a failover. For its owner and operators.
+    pub fn output(&self, job_id: u64, options: OutputOptions) -> BoxStream<'static, Result<Output, Error>> {
+        let mut client = self.clone();
+        produce(|sink| async move {
+            let mut job = client.job(job_id).await?.value;
+            if options.follow {
+                client = client.with_patience(Duration::MAX);
+            }
+            let mut next = options.attempt.unwrap_or(job.attempts.first().map_or(1, |oldest| oldest.attempt));
+            loop {
+                if options.follow && job.attempt < next {
+                    job = client.wait_for(job_id, |job| job.attempt >= next).await?;
+                }
+                if job.attempt < next && options.attempt.is_none() {
+                    return Ok(());
+                }
+                let request = ReadOutputRequest {
+                    job_id,
+                    attempt: next,
+                    rank: options.rank,
+                    follow: options.follow,
+                    resume: Vec::new(),
+                };
+                client.attempt_output(request, &sink).await?;
+                if options.attempt.is_some() {
+                    return Ok(());
+                }
+                next += 1;
+            }
+        })
+    }
+
+    async fn attempt_output(&self, mut request: ReadOutputRequest, sink: &Sink<Output>) -> Result<(), Error> {
+        let (mut offsets, mut announcement) = (BTreeMap::new(), Some(Output::Attempt(request.attempt)));
+        loop {
+            let mut items = self.call(request.clone(), rpc!(read_output)).await?;
+            if let Some(announcement) = announcement.take() {
+                sink.send(announcement).await;
+            }
+            loop {
+                match items.message().await.map(|message| message.map(|message| message.item)) {
+                    Ok(None) => return Ok(()),
+                    Ok(Some(None)) => {}
+                    Ok(Some(Some(Item::Gap(gap)))) => sink.send(Output::Gap(gap)).await,
+                    Ok(Some(Some(Item::Chunk(chunk)))) => {
+                        let OutputPosition { rank, stderr, offset } = chunk.position.unwrap_or_default();
+                        offsets.insert((rank, stderr), offset + chunk.data.len() as u64);
+                        sink.send(Output::Data { rank, stderr, bytes: chunk.data }).await;
+                    }
+                    Err(status) if is_transient(&status) => break,
+                    Err(status) => return Err(refused(&status)),
+                }
+            }
+            request.resume =
+                offsets.iter().map(|(&(rank, stderr), &offset)| OutputPosition { rank, stderr, offset }).collect();
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+    }
+}

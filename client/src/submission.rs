@@ -1,0 +1,106 @@
+//! Describing a job.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::Error;
+use crate::api::{Environment, JobSpec, Variable};
+
+/// A job to submit. The methods set the usual options, and the fields hold all of them.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Submission {
+    /// What to run, and on what.
+    pub spec: JobSpec,
+    /// What its processes start with.
+    pub environment: Environment,
+    /// Keeps it pending until it is released.
+    pub held: bool,
+}
+
+fn variable(name: impl Into<OsString>, value: impl Into<OsString>) -> Variable {
+    Variable { name: name.into().into_vec(), value: value.into().into_vec() }
+}
+
+impl Submission {
+    /// One task on one whole node, in `/`, with none of the caller's environment.
+    pub fn new(command: impl IntoIterator<Item = impl Into<String>>) -> Submission {
+        let spec = JobSpec {
+            command: command.into_iter().map(Into::into).collect(),
+            working_dir: "/".into(),
+            ..JobSpec::default()
+        };
+        Submission { spec, environment: Environment::default(), held: false }
+    }
+
+    /// Takes this process's folder, environment and umask, as `rackem submit` does.
+    pub fn inherit(self) -> Result<Submission, Error> {
+        self.inherit_environment().working_dir(".")
+    }
+
+    /// Takes this process's environment and umask.
+    #[must_use]
+    pub fn inherit_environment(mut self) -> Submission {
+        // A name with `=` in it can be in an environment, but no program can ask for it.
+        let variables = std::env::vars_os().map(|(name, value)| variable(name, value));
+        self.environment.inherited = variables.filter(|variable| !variable.name.contains(&b'=')).collect();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        self.environment.umask =
+            status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());
+        self
+    }
+
+    /// The folder in which tasks start. A relative one starts from this process's.
+    pub fn working_dir(mut self, folder: impl AsRef<Path>) -> Result<Submission, Error> {
+        let folder = std::path::absolute(folder)
+            .map_err(|error| Error::Setup(format!("cannot find the working folder: {error}")))?;
+        let text =
+            folder.to_str().ok_or_else(|| Error::Setup(format!("the path {} is not UTF-8", folder.display())))?;
+        self.spec.working_dir = text.to_owned();
+        Ok(self)
+    }
+
+    /// Sets a variable. It replaces an inherited one, and any of rackem's other than `RACKEM_*`.
+    #[must_use]
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Submission {
+        self.environment.explicit.push(variable(name, value));
+        self
+    }
+
+    /// What listings call the job.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Submission {
+        self.spec.name = name.into();
+        self
+    }
+
+    /// The size of the gang.
+    #[must_use]
+    pub fn nodes(mut self, nodes: u32) -> Submission {
+        self.spec.nodes = Some(nodes);
+        self
+    }
+
+    /// Each run of this many node ranks shares a block. It must divide the nodes.
+    #[must_use]
+    pub fn segment(mut self, nodes: u32) -> Submission {
+        self.spec.segment = Some(nodes);
+        self
+    }
+
+    /// Fewer than all lets other jobs share the nodes.
+    #[must_use]
+    pub fn gpus_per_node(mut self, gpus: u32) -> Submission {
+        self.spec.gpus_per_node = Some(gpus);
+        self
+    }
+
+    /// For each attempt.
+    #[must_use]
+    pub fn time_limit(mut self, limit: Duration) -> Submission {
+        self.spec.time_limit = limit.try_into().ok();
+        self
+    }
+}

@@ -1,0 +1,68 @@
+//! The controllers' status, and the cluster's configuration.
+
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use rackem_proto::api as pb;
+use rackem_state::command::Action;
+use rackem_state::{Config, ConfigChange};
+use tonic::Status;
+
+use super::Context;
+use crate::controller::Reading;
+use crate::raft::{self, Member};
+
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub async fn status(context: Context, _: pb::GetClusterRequest) -> Result<pb::GetClusterResponse, Status> {
+    let Reading { state, stale } = context.read().await?;
+    let controller = &context.controller;
+    let membership = controller.raft.metrics().borrow_watched().membership_config.clone();
+    let describe = async |id: u64, member: &Member| {
+        let described = match id == controller.identity.controller_id {
+            true => Some(raft::describe(controller).await),
+            false => tokio::time::timeout(DESCRIBE_TIMEOUT, controller.peers.describe(id, member))
+                .await
+                .ok()
+                .and_then(Result::ok),
+        };
+        pb::Controller {
+            name: member.name.clone(),
+            address: controller.peers.api_address(member).to_owned(),
+            ..described.unwrap_or_else(|| pb::Controller { role: "unreachable".into(), ..Default::default() })
+        }
+    };
+    let mut asked = Vec::new();
+    for (id, member) in membership.nodes() {
+        asked.push(describe(*id, member));
+    }
+    Ok(pb::GetClusterResponse {
+        leader: (!stale).then(|| controller.identity.name.clone()),
+        controllers: futures_util::future::join_all(asked).await,
+        cluster_id: controller.identity.cluster_id.clone(),
+        epoch: controller.identity.epoch,
+        feature_level: state.cluster().map_or(0, |cluster| cluster.feature_level),
+        stale,
+    })
+}
+
+pub async fn config(context: Context, _: pb::GetConfigRequest) -> Result<pb::GetConfigResponse, Status> {
+    let Reading { state, stale } = context.read().await?;
+    Ok(pb::GetConfigResponse { toml: state.config().to_toml(), stale })
+}
+
+pub async fn apply_config(
+    context: Context,
+    request: pb::ApplyConfigRequest,
+) -> Result<pb::ApplyConfigResponse, Status> {
+    context.require_operator()?;
+    let config = Config::parse(&request.toml).map_err(|error| Status::invalid_argument(error.0))?;
+    let changes = context.controller.confirmed().await?.config().changes_to(&config);
+    if !request.dry_run {
+        let key = context.key(&request.request_id, "ApplyConfig", &request)?;
+        context.controller.call(context.caller.clone(), key, |_| Ok(Action::Configure(config))).await?;
+        tracing::info!(user = context.caller.user, changes = changes.len(), "configuration replaced");
+    }
+    let changes = changes.into_iter().map(|ConfigChange { key, old, new }| pb::ConfigChange { key, old, new });
+    Ok(pb::ApplyConfigResponse { changes: changes.collect() })
+}

@@ -1,0 +1,138 @@
+//! Reading, watching and controlling jobs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use prost::Message;
+use rackem_planner::Explainer;
+use rackem_proto::api as pb;
+use rackem_state::command::{Action, ControlJob, JobAction};
+use rackem_state::{Job, JobId, JobState, State};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{Answers, Context, bad_page_token, page_size, views};
+use crate::controller::Reading;
+
+const PAGE_JOBS: usize = 1_000;
+/// Under the 4 MiB that gRPC clients take by default.
+const PAGE_BYTES: usize = 2 << 20;
+/// A filter that matches nothing still returns in bounded time.
+const PAGE_SCAN: usize = 20_000;
+/// Why a job waits can change with any log entry, so a watcher is told at most this often.
+const REASON_INTERVAL: Duration = Duration::from_secs(1);
+
+fn view(context: &Context, state: &State, job: &Job) -> pb::Job {
+    let reason = context.controller.with_capacity(state, |capacity| Explainer::new(capacity).reason(job));
+    views::job(job, reason, &context.caller)
+}
+
+pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result<pb::ControlJobResponse, Status> {
+    let action = match request.action() {
+        pb::JobAction::Cancel => JobAction::Cancel,
+        pb::JobAction::Hold => JobAction::Hold,
+        pb::JobAction::Release => JobAction::Release,
+        pb::JobAction::Requeue => JobAction::Requeue,
+        pb::JobAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
+    };
+    let key = context.key(&request.request_id, "ControlJob", &request)?;
+    let control = ControlJob { job: JobId(request.job_id), action };
+    context.controller.call(context.caller.clone(), key, |_| Ok(Action::ControlJob(control))).await?;
+    tracing::info!(job = request.job_id, user = context.caller.user, ?action, "job changed");
+    Ok(pb::ControlJobResponse {})
+}
+
+pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::GetJobResponse, Status> {
+    let Reading { state, stale } = context.read().await?;
+    let job = context.controller.job(&state, JobId(request.job_id)).map_err(|status| match stale {
+        true => {
+            Status::unavailable(format!("there is no quorum, and this controller has not seen job {}", request.job_id))
+        }
+        false => status,
+    })?;
+    Ok(pb::GetJobResponse { job: Some(view(&context, &state, &job)), stale })
+}
+
+pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::ListJobsResponse, Status> {
+    let after =
+        JobId(if request.page_token.is_empty() { 0 } else { request.page_token.parse().map_err(bad_page_token)? });
+    let Reading { state, stale } = context.read().await?;
+    let page = move || {
+        let mut recent = state.jobs_after(after).cloned().peekable();
+        let history = request.all.then(|| context.controller.rows.jobs_after(after)).into_iter().flatten();
+        let older = history.take_while(|job| job.id <= state.last_job()).filter(|job| state.job(job.id).is_none());
+        let mut older = older.map(Arc::new).peekable();
+        let merged = std::iter::from_fn(|| {
+            older.next_if(|old| recent.peek().is_none_or(|new| old.id < new.id)).or_else(|| recent.next())
+        });
+
+        let (mut chosen, mut bytes, mut next_page_token) = (Vec::new(), 0, String::new());
+        for (scanned, job) in (1..).zip(merged) {
+            let id = job.id;
+            if (request.all || !job.state.is_finished()) && (request.user.is_empty() || request.user == job.user) {
+                let view = views::job(&job, None, &context.caller);
+                bytes += view.encoded_len();
+                chosen.push((job, view));
+            }
+            if chosen.len() >= page_size(request.page_size, PAGE_JOBS) || bytes >= PAGE_BYTES || scanned >= PAGE_SCAN {
+                next_page_token = id.to_string();
+                break;
+            }
+        }
+        let jobs = context.controller.with_capacity(&state, |capacity| {
+            let mut explainer = Explainer::new(capacity);
+            chosen.into_iter().map(|(job, view)| pb::Job { reason: explainer.reason(&job), ..view }).collect()
+        });
+        pb::ListJobsResponse { jobs, next_page_token, stale }
+    };
+    tokio::task::spawn_blocking(page).await.map_err(|error| Status::internal(error.to_string()))
+}
+
+pub async fn watch(context: Context, request: pb::WatchJobRequest) -> Result<Answers<pb::WatchJobResponse>, Status> {
+    let id = JobId(request.job_id);
+    let office = context.controller.office()?;
+    context.controller.job(&*context.controller.confirmed().await?, id)?;
+    let (updates, stream) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let result = tokio::select! {
+            result = send_changes(&context, id, &updates) => result,
+            () = office.closed.cancelled() => Err(Status::unavailable("the leader changed")),
+            () = updates.closed() => Ok(()),
+        };
+        if let Err(status) = result {
+            let _ = updates.send(Err(status)).await;
+        }
+    });
+    Ok(ReceiverStream::new(stream).boxed())
+}
+
+async fn send_changes(
+    context: &Context,
+    id: JobId,
+    updates: &mpsc::Sender<Result<pb::WatchJobResponse, Status>>,
+) -> Result<(), Status> {
+    let mut states = context.controller.states.clone();
+    let mut sent = None;
+    loop {
+        let state = states.borrow_and_update().clone();
+        let job = context.controller.job(&state, id)?;
+        let now = Some(view(context, &state, &job));
+        let index = state.index();
+        drop(state);
+        if now != sent {
+            sent.clone_from(&now);
+            let _ = updates.send(Ok(pb::WatchJobResponse { job: now })).await;
+        }
+        if job.state.is_finished() {
+            return Ok(());
+        }
+        let differs = |state: &Arc<State>| state.job(id).is_none_or(|now| !Arc::ptr_eq(now, &job));
+        let quiet_until = Instant::now() + REASON_INTERVAL;
+        let has_reason = matches!(job.state, JobState::Pending | JobState::Stopping);
+        let _ = tokio::time::timeout_at(quiet_until, states.wait_for(differs)).await.map(drop);
+        let _ = states.wait_for(|state| differs(state) || (has_reason && state.index() != index)).await.map(drop);
+    }
+}

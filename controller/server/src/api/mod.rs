@@ -1,0 +1,137 @@
+//! The client API. Each call is one line here and a function in the module for its subject.
+
+mod cluster;
+mod jobs;
+mod nodes;
+mod output;
+mod submit;
+mod tokens;
+mod views;
+
+use std::sync::Arc;
+
+use futures_util::stream::BoxStream;
+use prost::Message;
+use rackem_proto::api::scheduler_server::Scheduler;
+use rackem_proto::api::*;
+use rackem_state::{Caller, RequestKey, limits};
+use tonic::{Request, Response, Status};
+
+use crate::controller::{Controller, Reading};
+use crate::layers::GivenUp;
+
+pub struct Api(pub Arc<Controller>);
+
+/// One call, and who makes it.
+struct Context {
+    controller: Arc<Controller>,
+    caller: Caller,
+    given_up: bool,
+}
+
+impl Context {
+    async fn read(&self) -> Result<Reading, Status> {
+        self.controller.read(self.given_up).await
+    }
+
+    fn require_operator(&self) -> Result<(), Status> {
+        if self.caller.is_operator() { Ok(()) } else { Err(Status::permission_denied("only an operator may do this")) }
+    }
+
+    /// `body` is all of the request that a retry must repeat.
+    fn key(&self, request_id: &str, method: &str, body: &impl Message) -> Result<Option<RequestKey>, Status> {
+        if request_id.len() > limits::NAME_BYTES {
+            return Err(Status::invalid_argument(format!(
+                "a request id can have at most {} bytes",
+                limits::NAME_BYTES
+            )));
+        }
+        let body = [method.as_bytes(), b"\0", &body.encode_to_vec()].concat();
+        Ok((!request_id.is_empty()).then(|| RequestKey::new(&self.caller.user, request_id, &body)))
+    }
+}
+
+fn page_size(asked: u32, limit: usize) -> usize {
+    if asked == 0 { limit } else { limit.min(asked as usize) }
+}
+
+fn bad_page_token<E>(_: E) -> Status {
+    Status::invalid_argument("the page token is not one that this call gave out")
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+type Answers<T> = BoxStream<'static, Result<T, Status>>;
+
+impl Api {
+    async fn answer<R, T, F>(&self, request: Request<R>, handler: impl FnOnce(Context, R) -> F) -> Answer<T>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        let (_, mut extensions, message) = request.into_parts();
+        let caller = extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
+        let context = Context { controller: self.0.clone(), caller, given_up: extensions.get::<GivenUp>().is_some() };
+        handler(context, message).await.map(Response::new)
+    }
+}
+
+#[tonic::async_trait]
+impl Scheduler for Api {
+    type WatchJobStream = Answers<WatchJobResponse>;
+    type ReadOutputStream = Answers<ReadOutputResponse>;
+
+    async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
+        self.answer(request, submit::submit).await
+    }
+
+    async fn control_job(&self, request: Request<ControlJobRequest>) -> Answer<ControlJobResponse> {
+        self.answer(request, jobs::control).await
+    }
+
+    async fn get_job(&self, request: Request<GetJobRequest>) -> Answer<GetJobResponse> {
+        self.answer(request, jobs::get).await
+    }
+
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Answer<ListJobsResponse> {
+        self.answer(request, jobs::list).await
+    }
+
+    async fn watch_job(&self, request: Request<WatchJobRequest>) -> Answer<Self::WatchJobStream> {
+        self.answer(request, jobs::watch).await
+    }
+
+    async fn read_output(&self, request: Request<ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {
+        self.answer(request, output::read).await
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Answer<ListNodesResponse> {
+        self.answer(request, nodes::list).await
+    }
+
+    async fn control_nodes(&self, request: Request<ControlNodesRequest>) -> Answer<ControlNodesResponse> {
+        self.answer(request, nodes::control).await
+    }
+
+    async fn get_cluster(&self, request: Request<GetClusterRequest>) -> Answer<GetClusterResponse> {
+        self.answer(request, cluster::status).await
+    }
+
+    async fn get_config(&self, request: Request<GetConfigRequest>) -> Answer<GetConfigResponse> {
+        self.answer(request, cluster::config).await
+    }
+
+    async fn apply_config(&self, request: Request<ApplyConfigRequest>) -> Answer<ApplyConfigResponse> {
+        self.answer(request, cluster::apply_config).await
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<CreateTokenResponse> {
+        self.answer(request, tokens::create).await
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Answer<ListTokensResponse> {
+        self.answer(request, tokens::list).await
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<RevokeTokenResponse> {
+        self.answer(request, tokens::revoke).await
+    }
+}

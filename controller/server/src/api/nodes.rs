@@ -1,0 +1,59 @@
+//! Listing and draining nodes.
+
+use prost::Message;
+use rackem_proto::api as pb;
+use rackem_state::command::{Action, ControlNodes, NodeAction};
+use rackem_topology::hostlist;
+use tonic::Status;
+
+use super::{Context, bad_page_token, page_size, views};
+use crate::controller::Reading;
+
+const PAGE_NODES: usize = 5_000;
+const PAGE_BYTES: usize = 2 << 20;
+
+pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb::ListNodesResponse, Status> {
+    let after =
+        (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose().map_err(bad_page_token)?;
+    let Reading { state, stale } = context.read().await?;
+    let (mut page, mut bytes) = (pb::ListNodesResponse { stale, ..Default::default() }, 0);
+    for node in state.nodes_after(after) {
+        let view = views::node(&state, node);
+        bytes += view.encoded_len();
+        page.nodes.push(view);
+        if page.nodes.len() >= page_size(request.page_size, PAGE_NODES) || bytes >= PAGE_BYTES {
+            page.next_page_token = node.name.to_string();
+            break;
+        }
+    }
+    Ok(page)
+}
+
+pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Result<pb::ControlNodesResponse, Status> {
+    context.require_operator()?;
+    let action = match request.action() {
+        pb::NodeAction::Drain => NodeAction::Drain,
+        pb::NodeAction::DrainNow => NodeAction::DrainNow,
+        pb::NodeAction::Resume => NodeAction::Resume,
+        pb::NodeAction::ConfirmDead => NodeAction::ConfirmDead,
+        pb::NodeAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
+    };
+    let mut nodes = hostlist::nodes(&request.nodes).map_err(|error| Status::invalid_argument(error.0))?;
+    nodes.sort();
+    nodes.dedup();
+    if nodes.is_empty() {
+        return Err(Status::invalid_argument("the hostlist names no node"));
+    }
+    let key = context.key(&request.request_id, "ControlNodes", &request)?;
+    let named = hostlist::compress(&nodes);
+    let decide = |state: &rackem_state::State| {
+        let unknown = hostlist::compress(nodes.iter().filter(|name| state.node(name).is_none()));
+        match unknown.is_empty() {
+            true => Ok(Action::ControlNodes(ControlNodes { nodes, action, reason: request.reason })),
+            false => Err(Status::not_found(format!("there is no node {}", rackem_text::excerpt(&unknown, 200)))),
+        }
+    };
+    context.controller.call(context.caller.clone(), key, decide).await?;
+    tracing::info!(nodes = named, user = context.caller.user, ?action, "nodes changed");
+    Ok(pb::ControlNodesResponse {})
+}

@@ -1,0 +1,135 @@
+//! The state's jobs and nodes, as clients see them.
+
+use rackem_proto::api as pb;
+use rackem_state::{Attempt, Caller, Job, JobSpec, JobState, Liveness, Node, Outcome, Resources, Span, State, Time};
+use rackem_topology::hostlist;
+
+pub fn timestamp(time: Time) -> prost_types::Timestamp {
+    prost_types::Timestamp { seconds: (time.0 / 1_000) as i64, nanos: (time.0 % 1_000) as i32 * 1_000_000 }
+}
+
+fn duration(span: Span) -> prost_types::Duration {
+    let prost_types::Timestamp { seconds, nanos } = timestamp(Time(span.0));
+    prost_types::Duration { seconds, nanos }
+}
+
+pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
+    let state = match job.state {
+        JobState::Pending => pb::JobState::Pending,
+        JobState::Preparing => pb::JobState::Preparing,
+        JobState::Running => pb::JobState::Running,
+        JobState::Stopping => pb::JobState::Stopping,
+        JobState::Completed => pb::JobState::Completed,
+        JobState::Failed => pb::JobState::Failed,
+        JobState::Cancelled => pb::JobState::Cancelled,
+        JobState::TimedOut => pb::JobState::TimedOut,
+    };
+    let nodes = job.attempt().into_iter().flat_map(|attempt| attempt.members.iter()).map(|member| pb::JobNode {
+        name: member.node.to_string(),
+        block: member.block.to_string(),
+        segment: member.segment,
+        imex_channel: member.channel.0,
+        gpus: member.resources.gpus.iter().collect(),
+        cpus: member.resources.cpus,
+        memory_bytes: member.resources.memory,
+        bandwidth_mbit: member.resources.bandwidth,
+        isolated: member.isolated,
+    });
+    pb::Job {
+        id: job.id.0,
+        user: job.user.clone(),
+        spec: Some(spec(&job.spec, caller.acts_for(&job.user))),
+        state: state.into(),
+        held: job.held_by.is_some(),
+        attempt: job.attempt().map_or(0, |attempt| attempt.number),
+        reason,
+        exit_code: job.exit_code(),
+        submitted_at: Some(timestamp(job.submitted_at)),
+        started_at: job
+            .attempt()
+            .filter(|_| job.state != JobState::Pending)
+            .and_then(|a| a.committed_at)
+            .map(timestamp),
+        ended_at: job.ended.map(|ended| timestamp(ended.at)),
+        nodes: nodes.collect(),
+        attempts: job.attempts.iter().map(|one| attempt(one)).collect(),
+    }
+}
+
+fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
+    let step = Some(&spec.first_step).filter(|_| own);
+    pb::JobSpec {
+        name: spec.name.clone(),
+        command: step.map(|step| step.command.clone()).unwrap_or_default(),
+        working_dir: step.map(|step| step.working_dir.clone()).unwrap_or_default(),
+        output: step.and_then(|step| step.output.clone()).unwrap_or_default(),
+        separate_stderr: spec.first_step.separate_stderr,
+        nodes: Some(spec.shape.nodes),
+        tasks_per_node: Some(spec.first_step.tasks_per_node),
+        segment: spec.shape.segment,
+        gpus_per_node: spec.shape.ask.gpus,
+        cpus_per_node: spec.shape.ask.cpus,
+        memory_bytes: spec.shape.ask.memory,
+        bandwidth_mbit: spec.shape.ask.bandwidth,
+        time_limit: spec.time_limit.map(duration),
+        grace: spec.grace.map(duration),
+        priority: spec.priority,
+        no_requeue: !spec.requeue,
+    }
+}
+
+fn attempt(attempt: &Attempt) -> pb::Attempt {
+    let outcome = match attempt.stopped.as_ref().map(|stopped| stopped.outcome) {
+        None => pb::Outcome::Unspecified,
+        Some(Outcome::Completed) => pb::Outcome::Completed,
+        Some(Outcome::Failed) => pb::Outcome::Failed,
+        Some(Outcome::Cancelled) => pb::Outcome::Cancelled,
+        Some(Outcome::TimedOut) => pb::Outcome::TimedOut,
+        Some(Outcome::NodeFailed) => pb::Outcome::NodeFailed,
+        Some(Outcome::Aborted) => pb::Outcome::Aborted,
+        Some(Outcome::Requeued) => pb::Outcome::Requeued,
+    };
+    pb::Attempt {
+        attempt: attempt.number,
+        outcome: outcome.into(),
+        first_failure: attempt.first_failure.as_ref().map(|failure| pb::Failure {
+            node: failure.node.to_string(),
+            rank: failure.rank,
+            exit_code: failure.exit_code,
+            message: failure.message.clone(),
+        }),
+        nodes: hostlist::compress(attempt.members.iter().map(|member| &member.node)),
+        started_at: attempt.committed_at.map(timestamp),
+        ended_at: attempt.ended_at.map(timestamp),
+    }
+}
+
+fn resources(resources: Resources) -> Option<pb::Resources> {
+    let Resources { gpus, cpus, memory, bandwidth } = resources;
+    Some(pb::Resources { gpus: gpus.count(), cpus, memory_bytes: memory, bandwidth_mbit: bandwidth })
+}
+
+pub fn node(state: &State, node: &Node) -> pb::Node {
+    let condition = match (node.liveness, &node.drain) {
+        (Liveness::Down, _) => pb::NodeState::Down,
+        (_, Some(_)) if node.holds.is_empty() => pb::NodeState::Drained,
+        (_, Some(_)) => pb::NodeState::Draining,
+        _ if node.takes_work() => pb::NodeState::Ready,
+        _ => pb::NodeState::Suspect,
+    };
+    let mut jobs: Vec<u64> = node.holds.iter().map(|hold| hold.attempt.job.0).collect();
+    jobs.sort_unstable();
+    jobs.dedup();
+    pb::Node {
+        name: node.name.to_string(),
+        block: node.block.to_string(),
+        state: condition.into(),
+        reason: rackem_planner::node_reason(state, node),
+        jobs,
+        isolated: node.inventory.isolated,
+        total: resources(node.inventory.total()),
+        free: resources(node.free()),
+        nvlink_domain: node.inventory.fabric.as_ref().map(|fabric| fabric.name()),
+        imex_channels: node.holds.iter().map(|hold| hold.channel.0).collect(),
+    }
+}

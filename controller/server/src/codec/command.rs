@@ -1,0 +1,36 @@
+//! The stored form of commands.
+
+use rackem_proto::store as pb;
+use rackem_state::command::*;
+
+use super::{Wire, enums, messages, oneof};
+
+enums! {
+    JobAction { Cancel, Hold, Release, Requeue }
+    NodeAction { Drain, DrainNow, Resume, ConfirmDead }
+}
+
+messages! {
+    Found { cluster, config, operator }
+    Submit { spec, environment, held }
+    ControlJob { job, action }
+    ControlNodes { nodes, action, reason }
+    CreateToken { hash, caller }
+    RevokeToken { hash }
+    Call { caller, request, action }
+    Register { node, boot_id, inventory, fault }
+    SetLiveness { node, liveness }
+    EndBackoff { node }
+    Allocate { attempt, members }
+    Commit { attempt, master_port }
+    MarkStarted { attempt }
+    Stop { attempt, outcome, failure, blamed }
+    Freed { node, acted_on, succeeded }
+    Release { attempt, nodes, failure, exit_code }
+    Settle { attempt }
+}
+
+oneof!(Action in action { Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken });
+oneof!(Command in command {
+    Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle
+});

@@ -1,0 +1,59 @@
+//! The stored form of the state's parts.
+
+use bytes::Bytes;
+use rackem_proto::store as pb;
+use rackem_state::*;
+
+use super::{Wire, enums, messages, oneof, wire};
+
+wire!(JobId as u64, |this| this.0, |stored| JobId(stored));
+wire!(ChannelId as u32, |this| this.0, |stored| ChannelId(stored));
+wire!(GpuSet as u64, |this| this.0, |stored| GpuSet(stored));
+wire!(Span as u64, |this| this.0, |stored| Span(stored));
+wire!(Time as u64, |this| this.0, |stored| Time(stored));
+wire!(Domain as String, |this| this.0.to_string(), |stored| Domain(stored.into()));
+wire!(NodeName as String, |this| this.to_string(), |stored| stored.parse()?);
+wire!(BlockName as String, |this| this.to_string(), |stored| stored.parse()?);
+wire!(Digest as Bytes, |this| Bytes::copy_from_slice(&this.0), |stored| Digest(stored[..].try_into()?));
+
+enums! {
+    Role { User, Operator }
+    Liveness { Alive, Suspect, Down }
+    Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued }
+    JobState { Pending, Preparing, Running, Stopping, Completed, Failed, Cancelled, TimedOut }
+}
+
+messages! {
+    Cluster { id, epoch, feature_level }
+    Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root }
+    Config { policy }
+    Header { cluster, index, now, last_job, sequence, config }
+    Caller { user, role }
+    Token { hash, caller, created_at }
+    Reply { job }
+    RequestKey { key, body }
+    Request { id, reply, at, sequence }
+    Gpu { uuid, minor }
+    Fabric { cluster_uuid, clique }
+    Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated }
+    Resources { gpus, cpus, memory, bandwidth }
+    AttemptId { job, number }
+    Hold { attempt, rank, resources, domain, channel, stopped_at }
+    Backoff { until, reason }
+    Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds }
+    ChannelUse { domain, channel, sequence }
+    Ask { gpus, cpus, memory, bandwidth }
+    Shape { nodes, segment, ask }
+    Step { command, working_dir, environment, output, separate_stderr, tasks_per_node }
+    JobSpec { name, shape, first_step, time_limit, grace, priority, requeue }
+    Member { node, block, segment, resources, channel, isolated }
+    Failure { node, rank, exit_code, message }
+    Stopped { outcome, at, by, released, succeeded }
+    Attempt {
+        number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at
+    }
+    Ended { at, sequence }
+    Job { id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts }
+}
+
+oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job });

@@ -1,0 +1,134 @@
+//! What every service of one controller shares, and the two ways to its state: `read` and `call`.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use openraft::ReadPolicy;
+use rackem_planner::Capacity;
+use rackem_proto::store::Identity;
+use rackem_state::command::{Action, Call};
+use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::{Code, Status};
+
+use crate::leader::{Leadership, Office};
+use crate::raft::{Peers, Raft};
+use crate::store::Rows;
+
+/// How long a call waits for a leader or a quorum. An election takes about a third of it.
+pub const QUORUM_PATIENCE: Duration = Duration::from_millis(1_500);
+
+pub struct Controller {
+    pub identity: Identity,
+    pub store_folder: PathBuf,
+    pub raft: Raft,
+    pub peers: Arc<Peers>,
+    pub rows: Rows,
+    pub states: watch::Receiver<Arc<State>>,
+    pub leadership: watch::Sender<Leadership>,
+    /// When a leader last sent this controller anything.
+    pub leader_heard: watch::Sender<std::time::Instant>,
+    /// For admission and explanations. The planner has its own.
+    pub capacity: Mutex<Capacity>,
+}
+
+/// The state for one read.
+pub struct Reading {
+    pub state: Arc<State>,
+    pub stale: bool,
+}
+
+pub fn refused(refusal: Refusal) -> Status {
+    let code = match refusal.kind {
+        RefusalKind::Invalid => Code::InvalidArgument,
+        RefusalKind::NotFound => Code::NotFound,
+        RefusalKind::Denied => Code::PermissionDenied,
+        RefusalKind::Conflict => Code::FailedPrecondition,
+        RefusalKind::Full => Code::ResourceExhausted,
+    };
+    Status::new(code, refusal.message)
+}
+
+impl Controller {
+    /// The latest that this controller has applied.
+    pub fn state(&self) -> Arc<State> {
+        self.states.borrow().clone()
+    }
+
+    pub fn with_capacity<T>(&self, state: &State, look: impl FnOnce(&Capacity) -> T) -> T {
+        look(self.capacity.lock().expect("a panic stops the process").follow(state))
+    }
+
+    /// A job from the state, or else from the history.
+    pub fn job(&self, state: &State, id: JobId) -> Result<Arc<Job>, Status> {
+        state.job(id).cloned().or_else(|| self.rows.job(id).map(Arc::new)).ok_or_else(|| {
+            Status::not_found(match id.0 > 0 && id <= state.last_job() {
+                true => format!("job {id} has expired from the history"),
+                false => format!("there is no job {id}"),
+            })
+        })
+    }
+
+    /// This controller's term as leader, or a retryable error that names the leader.
+    pub fn office(&self) -> Result<Arc<Office>, Status> {
+        match &*self.leadership.borrow() {
+            Leadership::Here(office) => Ok(office.clone()),
+            Leadership::Elsewhere(address) => {
+                let mut status = Status::unavailable(format!("{} does not lead", self.identity.name));
+                if let Ok(address) = address.parse() {
+                    status.metadata_mut().insert(rackem_proto::LEADER_HEADER, address);
+                }
+                Err(status)
+            }
+            Leadership::Unknown => Err(Status::unavailable("the controllers have no leader")),
+        }
+    }
+
+    /// The state with every acknowledged write in it, confirmed by a quorum.
+    pub async fn confirmed(&self) -> Result<Arc<State>, Status> {
+        let deadline = Instant::now() + QUORUM_PATIENCE;
+        while Instant::now() < deadline {
+            self.office()?;
+            if let Ok(Ok(_)) = timeout_at(deadline, self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
+                return Ok(self.state());
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+        Err(Status::unavailable("the leader cannot reach a quorum"))
+    }
+
+    /// The confirmed state, or this controller's own once the wait for a quorum has been `given_up`.
+    pub async fn read(&self, given_up: bool) -> Result<Reading, Status> {
+        match self.confirmed().await {
+            Ok(state) => Ok(Reading { state, stale: false }),
+            Err(_) if given_up => Ok(Reading { state: self.state(), stale: true }),
+            Err(status) => Err(status),
+        }
+    }
+
+    /// Logs what a person asks for, once. `decide` is skipped for a retry, whose answer must not
+    /// depend on what has happened since.
+    pub async fn call(
+        &self,
+        caller: Caller,
+        request: Option<RequestKey>,
+        decide: impl FnOnce(&State) -> Result<Action, Status>,
+    ) -> Result<Reply, Status> {
+        let office = self.office()?;
+        let earlier = |state: &State| request.and_then(|request| state.earlier_answer(&request));
+        let state = self.state();
+        if let Some(answer) = earlier(&state) {
+            return answer.map_err(refused);
+        }
+        let action = match decide(&state) {
+            Ok(action) => action,
+            // A deposed leader may not have seen the first try take effect, so it must not refuse the second.
+            Err(status) => {
+                return earlier(&*self.confirmed().await?).map_or(Err(status), |answer| answer.map_err(refused));
+            }
+        };
+        office.proposer.propose(&Command::Call(Call { caller, request, action })).await?.map_err(refused)
+    }
+}

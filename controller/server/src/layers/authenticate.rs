@@ -1,0 +1,51 @@
+//! Says who is calling: a node by its certificate, anyone else by a token. Only health probes are open.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use rackem_state::{Caller, Digest};
+use tonic::Status;
+
+use super::{HEALTH, NODE_LINK, refuse};
+use crate::controller::Controller;
+use crate::leader::Leadership;
+use crate::pki::{self, Holder};
+
+pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Request, next: Next) -> Response {
+    if request.uri().path().starts_with(NODE_LINK) {
+        let Some(Holder::Node(node)) = pki::holder(request.extensions()) else {
+            return refuse(Status::unauthenticated("a node's certificate is needed"));
+        };
+        request.extensions_mut().insert(node);
+    } else if !request.uri().path().starts_with(HEALTH) {
+        let local = !request.uri().path().starts_with(super::SCHEDULER);
+        match caller(&controller, request.headers(), local).await {
+            Ok(caller) => request.extensions_mut().insert(caller),
+            Err(status) => return refuse(status),
+        };
+    }
+    next.run(request).await
+}
+
+pub(super) fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
+    let value = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let token = value.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    token.ok_or_else(|| Status::unauthenticated("the call needs the header `authorization: Bearer TOKEN`"))
+}
+
+/// A `local` call is one that a follower answers itself.
+async fn caller(controller: &Controller, headers: &http::HeaderMap, local: bool) -> Result<Caller, Status> {
+    let hash = Digest::of(token(headers)?.as_bytes());
+    let find = |state: &rackem_state::State| state.token(&hash).map(|token| token.caller.clone());
+    let invalid = || Status::unauthenticated("the token is not valid for this cluster");
+    if let Some(caller) = find(&controller.state()) {
+        return Ok(caller);
+    }
+    if local && matches!(*controller.leadership.borrow(), Leadership::Elsewhere(_)) {
+        return Err(invalid());
+    }
+    // This controller may only be behind, and a client gives up on a token that is called invalid.
+    find(&*controller.confirmed().await?).ok_or_else(invalid)
+}

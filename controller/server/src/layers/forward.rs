@@ -1,0 +1,93 @@
+//! Lets any controller take any client's call, by passing it to the leader as it is.
+//!
+//! A read that finds no leader is answered here and marked stale. A write is never sent twice: only
+//! the client knows whether it has a request id.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use rackem_proto::LEADER_HEADER;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+use tonic::Status;
+use tower::ServiceExt;
+
+use super::{SCHEDULER, authenticate, refuse};
+use crate::controller::{Controller, QUORUM_PATIENCE};
+use crate::leader::Leadership;
+
+/// Keeps two controllers that each think the other leads from passing a call round for ever.
+const FORWARDED_HEADER: &str = "rackem-forwarded";
+/// A read is held in memory, so that it can be tried again.
+const READ_BYTES: usize = 16 << 10;
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Marks a call for which no leader was found in time.
+#[derive(Clone, Copy)]
+pub struct GivenUp;
+
+pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
+    let Some(method) = request.uri().path().strip_prefix(SCHEDULER) else { return next.run(request).await };
+    let is_read = method.starts_with("Get") || method.starts_with("List");
+    route(&controller, is_read, request, next).await.unwrap_or_else(refuse)
+}
+
+async fn route(controller: &Controller, is_read: bool, mut request: Request, next: Next) -> Result<Response, Status> {
+    authenticate::token(request.headers())?;
+    let forwarded = request.headers().contains_key(FORWARDED_HEADER);
+    let deadline = Instant::now() + QUORUM_PATIENCE;
+    let mut leadership = controller.leadership.subscribe();
+    loop {
+        let now = leadership.borrow_and_update().clone();
+        match now {
+            Leadership::Here(_) => break,
+            Leadership::Elsewhere(_) if forwarded => break,
+            Leadership::Elsewhere(address) if !is_read => {
+                return relay(controller, &address, request, &mut leadership).await;
+            }
+            Leadership::Elsewhere(address) => {
+                let (parts, body) = request.into_parts();
+                let body = to_bytes(body, READ_BYTES).await;
+                let body = body.map_err(|_| Status::out_of_range("a read's request can be at most 16 KiB"))?;
+                let copy = Request::from_parts(parts.clone(), Body::from(body.clone()));
+                if let Ok(response) = relay(controller, &address, copy, &mut leadership).await {
+                    return Ok(response);
+                }
+                request = Request::from_parts(parts, Body::from(body));
+            }
+            Leadership::Unknown => {}
+        }
+        if Instant::now() >= deadline {
+            request.extensions_mut().insert(GivenUp);
+            break;
+        }
+        let _ = timeout_at(deadline.min(Instant::now() + RETRY_INTERVAL), leadership.changed()).await;
+    }
+    Ok(next.run(request).await)
+}
+
+async fn relay(
+    controller: &Controller,
+    address: &str,
+    mut request: Request,
+    leadership: &mut watch::Receiver<Leadership>,
+) -> Result<Response, Status> {
+    request.headers_mut().insert(FORWARDED_HEADER, http::HeaderValue::from_static("1"));
+    request.extensions_mut().clear();
+    let call = controller.peers.api_channel(address)?.oneshot(request.map(tonic::body::Body::new));
+    let mut response = tokio::select! {
+        response = call => response.map_err(|error| {
+            Status::unavailable(format!("the leader at {address} does not answer: {}", rackem_proto::dial::describe(&error)))
+        })?,
+        // A leader that hangs is replaced long before its connection fails.
+        _ = leadership.changed() => return Err(Status::unavailable("the leader changed during the call")),
+    };
+    if let Ok(address) = address.parse() {
+        response.headers_mut().entry(LEADER_HEADER).or_insert(address);
+    }
+    Ok(response.map(Body::new))
+}

@@ -1,0 +1,33 @@
+//! The layers around the API port's services, assembled in one place.
+
+mod authenticate;
+mod forward;
+mod shed;
+
+use std::sync::Arc;
+
+use axum::middleware::from_fn_with_state;
+use axum::response::Response;
+pub use forward::GivenUp;
+use tonic::Status;
+use tonic::service::Routes;
+use tower::ServiceBuilder;
+
+use crate::controller::Controller;
+
+const HEALTH: &str = "/grpc.health.v1.Health/";
+const NODE_LINK: &str = "/rackem.node.v1.NodeLink/";
+const SCHEDULER: &str = "/rackem.v1.Scheduler/";
+
+/// Outermost first. Tokens are checked after forwarding, because a follower may not know a new one yet.
+pub fn wrap(routes: Routes, controller: &Arc<Controller>) -> Routes {
+    let layers = ServiceBuilder::new()
+        .layer(from_fn_with_state(shed::slots(), shed::layer))
+        .layer(from_fn_with_state(controller.clone(), forward::layer))
+        .layer(from_fn_with_state(controller.clone(), authenticate::layer));
+    routes.into_axum_router().layer(layers).into()
+}
+
+fn refuse(status: Status) -> Response {
+    status.into_http()
+}

@@ -1,0 +1,78 @@
+//! Runs the planner: feeds it the nodes' news and the time, and logs what it decides.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rackem_planner::Planner;
+use rackem_state::{Command, Span};
+use tracing::{debug, info, warn};
+
+use super::Office;
+use crate::controller::Controller;
+
+/// The planner wakes several times a second. A longer gap means that this process or its log stalled.
+const STALL: Span = Span::secs(1);
+
+pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
+    let mut states = controller.states.clone();
+    let mut last_round = office.clock.now();
+    let mut planner = Planner::new(last_round);
+    loop {
+        let now = office.clock.now();
+        if now.since(last_round) > STALL {
+            planner.excuse(now.since(last_round), now);
+        }
+        last_round = now;
+        for (node, news) in office.links.take_news() {
+            planner.heard(&node, news.heard, news.report);
+            if !news.attached {
+                planner.detached(&node);
+            }
+        }
+        let state = states.borrow_and_update().clone();
+        let commands = planner.plan(&state, now);
+        if !commands.is_empty() {
+            match office.proposer.propose_plan(&commands).await {
+                Ok(results) => commands.iter().zip(results).for_each(|(command, result)| match result {
+                    Ok(_) => log(command),
+                    Err(refusal) => debug!(%refusal, "a decision had gone stale"),
+                }),
+                Err(status) => {
+                    warn!(cause = status.message(), "a plan may not have been logged");
+                    planner.doubt();
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+            continue;
+        }
+        tokio::select! {
+            _ = states.changed() => {}
+            () = office.links.urgent_news() => {}
+            () = tokio::time::sleep(planner.next_wake().since(office.clock.now()).into()) => {}
+        }
+    }
+}
+
+fn log(command: &Command) {
+    match command {
+        Command::Register(c) => {
+            info!(node = %c.node, gpus = c.inventory.gpus.len(), fault = c.fault, "node registered")
+        }
+        Command::SetLiveness(c) => info!(node = %c.node, liveness = ?c.liveness, "node changed"),
+        Command::Allocate(c) => {
+            info!(job = c.attempt.job.0, attempt = c.attempt.number, nodes = c.members.len(), "allocated")
+        }
+        Command::MarkStarted(c) => info!(job = c.attempt.job.0, attempt = c.attempt.number, "running"),
+        Command::Stop(c) => {
+            let failure = c.failure.as_ref().map(ToString::to_string);
+            info!(job = c.attempt.job.0, attempt = c.attempt.number, outcome = ?c.outcome, failure, "stopping");
+        }
+        Command::Release(c) => {
+            info!(job = c.attempt.job.0, attempt = c.attempt.number, nodes = c.nodes.len(), "released")
+        }
+        Command::Settle(c) => {
+            warn!(job = c.attempt.job.0, attempt = c.attempt.number, "ended without all of its nodes")
+        }
+        Command::Found(_) | Command::Call(_) | Command::EndBackoff(_) | Command::Commit(_) => {}
+    }
+}

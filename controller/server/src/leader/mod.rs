@@ -1,0 +1,121 @@
+//! Who leads, and all that runs only on the leader.
+//!
+//! An [`Office`] is one unbroken stretch of leading with a quorum. Everything that a leader knows
+//! beyond the state lives in it and ends with it.
+
+mod clock;
+mod coordinator;
+mod proposer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use clock::Clock;
+use openraft::async_runtime::WatchReceiver;
+use openraft::{Instant, ReadPolicy, ServerState};
+use proposer::Proposer;
+use rackem_state::Command;
+use tokio_util::sync::CancellationToken;
+
+use crate::codec::Wire;
+use crate::controller::Controller;
+use crate::link::{self, Links};
+
+/// openraft leaves a cut-off leader in place. This closes its office, so that nodes look elsewhere.
+const QUORUM_SILENCE: Duration = Duration::from_millis(1_500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub enum Leadership {
+    Unknown,
+    /// The leader's API address.
+    Elsewhere(String),
+    Here(Arc<Office>),
+}
+
+pub struct Office {
+    pub clock: Arc<Clock>,
+    pub proposer: Proposer,
+    pub links: Links,
+    pub closed: CancellationToken,
+}
+
+/// What Raft says at one moment.
+#[derive(Debug, PartialEq, Eq)]
+enum Standing {
+    Leading { term: u64 },
+    Following { address: String },
+    Leaderless,
+}
+
+fn standing(controller: &Controller) -> Standing {
+    let receiver = controller.raft.metrics();
+    let metrics = receiver.borrow_watched();
+    if let Err(error) = &metrics.running_state {
+        crate::fatal(format_args!("Raft has failed: {error}"));
+    }
+    if metrics.state == ServerState::Leader {
+        let alone = metrics.membership_config.voter_ids().count() == 1;
+        let heard = metrics.last_quorum_acked.is_none_or(|acked| acked.elapsed() < QUORUM_SILENCE);
+        return if alone || heard { Standing::Leading { term: metrics.current_term } } else { Standing::Leaderless };
+    }
+    let other = metrics.current_leader.filter(|id| *id != metrics.id);
+    match other.and_then(|id| metrics.membership_config.get_node(&id)) {
+        Some(member) => Standing::Following { address: controller.peers.api_address(member).to_owned() },
+        None => Standing::Leaderless,
+    }
+}
+
+/// Keeps `controller.leadership` true, and opens and closes offices.
+pub async fn follow_raft(controller: Arc<Controller>) {
+    let mut changes = controller.raft.server_metrics();
+    loop {
+        let now = standing(&controller);
+        let closed = CancellationToken::new();
+        controller.leadership.send_replace(match &now {
+            Standing::Following { address } => Leadership::Elsewhere(address.clone()),
+            Standing::Leading { .. } | Standing::Leaderless => Leadership::Unknown,
+        });
+        tracing::info!(standing = ?now, "leadership");
+        let lead = async {
+            if matches!(now, Standing::Leading { .. }) {
+                serve(&controller, closed.clone()).await;
+            }
+            std::future::pending::<()>().await;
+        };
+        let changed = async {
+            while standing(&controller) == now {
+                // The full metrics are published a moment after these.
+                let _ = tokio::time::timeout(CHECK_INTERVAL, changes.changed()).await;
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        tokio::select! {
+            () = lead => {}
+            () = changed => closed.cancel(),
+        }
+    }
+}
+
+/// Opens an office, whose tasks run until it is `closed`.
+async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
+    let retry = || tokio::time::sleep(Duration::from_millis(20));
+    // Once this passes, the state holds all that earlier leaders committed.
+    while controller.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.is_err() {
+        retry().await;
+    }
+    let clock = Clock::agreed(controller, &closed).await;
+    let proposer = Proposer::start(controller.raft.clone(), clock.clone(), &closed);
+    while controller.state().cluster().is_none() {
+        let found = Wire::from_wire(controller.identity.found.clone());
+        let found =
+            found.unwrap_or_else(|error| crate::fatal(format_args!("the store's identity is incomplete: {error}")));
+        if proposer.propose(&Command::Found(found)).await.is_err() {
+            retry().await;
+        }
+    }
+    let office = Arc::new(Office { clock, proposer, links: Links::default(), closed: closed.clone() });
+    tokio::spawn(closed.clone().run_until_cancelled_owned(coordinator::run(controller.clone(), office.clone())));
+    tokio::spawn(closed.run_until_cancelled_owned(link::dispatch(controller.clone(), office.clone())));
+    controller.leadership.send_replace(Leadership::Here(office));
+}

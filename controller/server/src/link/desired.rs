@@ -1,0 +1,54 @@
+//! What a node should hold, read from the state.
+
+use rackem_proto::node as pb;
+use rackem_proto::node::wanted::Goal;
+use rackem_state::{AttemptId, Digest, Hold, Node, State};
+
+pub fn wire_id(id: AttemptId) -> Option<pb::AttemptId> {
+    Some(pb::AttemptId { job: id.job.0, attempt: id.number })
+}
+
+pub fn wanted(state: &State, hold: &Hold) -> pb::Wanted {
+    let job = state.job(hold.attempt.job);
+    let attempt = job.and_then(|job| job.attempt_numbered(hold.attempt.number)).filter(|_| hold.stopped_at.is_none());
+    let (goal, master_port, grace) = match attempt {
+        Some(attempt) if attempt.committed_at.is_some() => (Goal::Run, attempt.master_port, 0),
+        Some(_) => (Goal::Prepare, 0, 0),
+        None => (Goal::Stop, 0, job.map_or(state.policy().grace, |job| job.grace(state.policy())).0),
+    };
+    pb::Wanted { id: wire_id(hold.attempt), goal: goal.into(), master_port, grace_ms: grace }
+}
+
+/// The launch without its environment, and the environment's hash.
+pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Digest)> {
+    let job = state.job(hold.attempt.job)?;
+    let members = &job.attempt_numbered(hold.attempt.number)?.members;
+    let member = members.get(hold.rank as usize)?;
+    let step = &job.spec.first_step;
+    let gpus = hold.resources.gpus.iter().filter_map(|i| node.inventory.gpus.get(i as usize));
+    let launch = pb::Launch {
+        id: wire_id(hold.attempt),
+        job_name: job.spec.name.clone(),
+        user: job.user.clone(),
+        allow_root: state.policy().allow_root,
+        nodes: members.iter().map(|member| member.node.to_string()).collect(),
+        node_rank: hold.rank,
+        block: member.block.to_string(),
+        segment: member.segment,
+        master_address: state.node(&members.first()?.node)?.inventory.address.clone(),
+        gpus: gpus.map(|gpu| pb::Gpu { uuid: gpu.uuid.clone(), minor: gpu.minor }).collect(),
+        cpus: hold.resources.cpus,
+        memory_bytes: hold.resources.memory,
+        imex_channel: hold.channel.0,
+        grace_ms: job.grace(state.policy()).0,
+        first_step: Some(pb::Step {
+            command: step.command.clone(),
+            working_dir: step.working_dir.clone(),
+            environment: Vec::new(),
+            output: step.output.clone().unwrap_or_default(),
+            separate_stderr: step.separate_stderr,
+            tasks_per_node: step.tasks_per_node,
+        }),
+    };
+    Some((launch, step.environment))
+}

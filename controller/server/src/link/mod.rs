@@ -1,0 +1,124 @@
+//! The leader's end of the node daemons' streams.
+
+mod desired;
+mod report;
+mod session;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rackem_planner::Report;
+use rackem_proto::node::{OutputWanted, output_part::Part};
+use rackem_state::{NodeName, Time};
+pub use session::LinkService;
+use tokio::sync::{Notify, mpsc};
+
+use crate::controller::Controller;
+use crate::leader::Office;
+
+/// All that a node has said since the planner last looked. Later news replaces earlier, so the
+/// planner's backlog is bounded by the number of nodes.
+pub struct News {
+    pub heard: Time,
+    pub report: Option<Report>,
+    pub attached: bool,
+}
+
+/// One node's open stream.
+struct Session {
+    boot_id: String,
+    heard: Mutex<Time>,
+    state_changed: Notify,
+    replaced: Notify,
+    output_wanted: mpsc::Sender<OutputWanted>,
+}
+
+#[derive(Default)]
+struct Tables {
+    sessions: BTreeMap<NodeName, Arc<Session>>,
+    news: BTreeMap<NodeName, News>,
+    tickets: BTreeMap<u64, (NodeName, mpsc::Sender<Part>)>,
+}
+
+#[derive(Default)]
+pub struct Links {
+    tables: Mutex<Tables>,
+    urgent: Notify,
+}
+
+impl Links {
+    fn tables(&self) -> MutexGuard<'_, Tables> {
+        self.tables.lock().expect("a panic stops the process")
+    }
+
+    pub fn take_news(&self) -> BTreeMap<NodeName, News> {
+        std::mem::take(&mut self.tables().news)
+    }
+
+    /// Waits for news that is more than a heartbeat.
+    pub async fn urgent_news(&self) {
+        self.urgent.notified().await;
+    }
+
+    /// Passes on a session's news, unless a later session has replaced it.
+    fn post(&self, node: &NodeName, session: &Arc<Session>, mut news: News) {
+        let mut tables = self.tables();
+        if !tables.sessions.get(node).is_some_and(|current| Arc::ptr_eq(current, session)) {
+            return;
+        }
+        if !news.attached {
+            tables.sessions.remove(node);
+        }
+        if news.report.is_some() || !news.attached {
+            self.urgent.notify_one();
+        }
+        news.report = news.report.or_else(|| tables.news.remove(node)?.report);
+        tables.news.insert(node.clone(), news);
+    }
+
+    /// Asks a node for output, which begins with the ticket. `None` if the node is not attached.
+    pub async fn want_output(&self, node: &NodeName, wanted: OutputWanted) -> Option<mpsc::Receiver<Part>> {
+        let (parts, receiver) = mpsc::channel(2);
+        let ticket = rand::random();
+        let session = {
+            let mut tables = self.tables();
+            let session = tables.sessions.get(node)?.clone();
+            tables.tickets.retain(|_, (_, parts)| !parts.is_closed());
+            tables.tickets.insert(ticket, (node.clone(), parts));
+            session
+        };
+        session.output_wanted.send(OutputWanted { ticket, ..wanted }).await.ok()?;
+        Some(receiver)
+    }
+
+    fn redeem(&self, node: &NodeName, ticket: u64) -> Option<mpsc::Sender<Part>> {
+        let mut tables = self.tables();
+        tables.tickets.get(&ticket).filter(|(asked, _)| asked == node)?;
+        tables.tickets.remove(&ticket).map(|(_, parts)| parts)
+    }
+}
+
+/// Wakes the sessions whose part of the state has changed.
+pub async fn dispatch(controller: Arc<Controller>, office: Arc<Office>) {
+    let mut states = controller.states.clone();
+    let mut seen = Arc::default();
+    loop {
+        let state = states.borrow_and_update().clone();
+        let mut nodes: BTreeSet<NodeName> = state.nodes_changed_since(&seen).into_iter().collect();
+        for job in state.jobs_changed_since(&seen).into_iter().filter_map(|id| state.job(id)) {
+            let members = job.live_attempt().into_iter().flat_map(|(_, attempt)| attempt.members.iter());
+            nodes.extend(members.map(|member| member.node.clone()));
+        }
+        {
+            let tables = office.links.tables();
+            nodes
+                .iter()
+                .filter_map(|node| tables.sessions.get(node))
+                .for_each(|session| session.state_changed.notify_one());
+        }
+        seen = state;
+        if states.changed().await.is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! One node's control stream, from its first report until either end lets go.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rackem_planner::{Report, heartbeat_interval, suspect_after};
+use rackem_proto::node::node_link_server::NodeLink;
+use rackem_proto::node::to_node::Message;
+use rackem_proto::node::wanted::Goal;
+use rackem_proto::node::{self as pb, from_node, output_part::Part};
+use rackem_state::{AttemptId, Digest, NodeName};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{News, Session, desired, report};
+use crate::controller::Controller;
+use crate::leader::{Leadership, Office};
+
+/// A node that takes nothing for this long is let go; it will dial again.
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// During an election a node waits here, which is cheaper than dialling again and again.
+const ELECTION_PATIENCE: Duration = Duration::from_millis(700);
+
+pub struct LinkService(pub Arc<Controller>);
+
+fn speaker<T>(request: &Request<T>) -> Result<NodeName, Status> {
+    request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("a node's certificate is needed"))
+}
+
+#[tonic::async_trait]
+impl NodeLink for LinkService {
+    type AttachStream = ReceiverStream<Result<pb::ToNode, Status>>;
+
+    async fn attach(&self, request: Request<Streaming<pb::FromNode>>) -> Result<Response<Self::AttachStream>, Status> {
+        let node = speaker(&request)?;
+        let mut leadership = self.0.leadership.subscribe();
+        let _ = timeout(ELECTION_PATIENCE, leadership.wait_for(|now| !matches!(now, Leadership::Unknown))).await;
+        let office = self.0.office()?;
+        let mut inbound = request.into_inner();
+        let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
+        let first = first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
+        let first = report::read(&node, self.0.identity.epoch, first, None)?;
+
+        let (output_wanted, outputs) = mpsc::channel(16);
+        let session = Arc::new(Session {
+            boot_id: first.boot_id.clone(),
+            heard: Mutex::new(office.clock.now()),
+            state_changed: Notify::new(),
+            replaced: Notify::new(),
+            output_wanted,
+        });
+        self.take_over(&office, &node, &session)?;
+        let (outbound, stream) = mpsc::channel(16);
+        let controller = self.0.clone();
+        let link =
+            Link { controller, office, node, session, outbound, last: first, sent: None, launched: BTreeSet::new() };
+        tokio::spawn(link.run(inbound, outputs));
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn send_output(
+        &self,
+        request: Request<Streaming<pb::OutputPart>>,
+    ) -> Result<Response<pb::SendOutputResponse>, Status> {
+        let node = speaker(&request)?;
+        let mut parts = request.into_inner();
+        let Some(Part::Ticket(ticket)) = parts.message().await?.and_then(|first| first.part) else {
+            return Err(Status::invalid_argument("output must begin with its ticket"));
+        };
+        let reader =
+            self.0.office()?.links.redeem(&node, ticket).ok_or_else(|| Status::not_found("nobody is waiting"))?;
+        let mut next = Some(Part::Ticket(ticket));
+        while let Some(part) = next
+            && reader.send(part).await.is_ok()
+        {
+            next = tokio::select! {
+                message = parts.message() => message?.and_then(|message| message.part),
+                () = reader.closed() => None,
+            };
+        }
+        Ok(Response::new(pb::SendOutputResponse {}))
+    }
+}
+
+impl LinkService {
+    fn take_over(&self, office: &Office, node: &NodeName, session: &Arc<Session>) -> Result<(), Status> {
+        let mut tables = office.links.tables();
+        if let Some(old) = tables.sessions.get(node) {
+            // Two hosts with one certificate would look like endless reboots, each of which frees the node.
+            let silence = office.clock.now().since(*old.heard.lock().expect("a panic stops the process"));
+            if old.boot_id != session.boot_id && silence < suspect_after(self.0.state().policy()) {
+                return Err(Status::already_exists(format!("another host is attached as {node}")));
+            }
+            old.replaced.notify_one();
+        }
+        tables.sessions.insert(node.clone(), session.clone());
+        Ok(())
+    }
+}
+
+async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<pb::Report, Status> {
+    loop {
+        let message = inbound.message().await?.ok_or_else(|| Status::cancelled("the node closed its stream"))?;
+        if let Some(from_node::Message::Report(report)) = message.message {
+            return Ok(report);
+        }
+    }
+}
+
+struct Link {
+    controller: Arc<Controller>,
+    office: Arc<Office>,
+    node: NodeName,
+    session: Arc<Session>,
+    outbound: mpsc::Sender<Result<pb::ToNode, Status>>,
+    last: Report,
+    sent: Option<Vec<pb::Wanted>>,
+    launched: BTreeSet<AttemptId>,
+}
+
+impl Link {
+    async fn run(mut self, inbound: Streaming<pb::FromNode>, outputs: mpsc::Receiver<pb::OutputWanted>) {
+        let (office, session) = (self.office.clone(), self.session.clone());
+        let status = tokio::select! {
+            Err(status) = self.converse(inbound, outputs) => status,
+            () = session.replaced.notified() => Status::aborted("the node has attached again"),
+            () = office.closed.cancelled() => Status::unavailable("this controller no longer leads"),
+        };
+        tracing::debug!(node = %self.node, cause = status.message(), "node detached");
+        let heard = *session.heard.lock().expect("a panic stops the process");
+        office.links.post(&self.node, &session, News { heard, report: None, attached: false });
+        let _ = self.outbound.try_send(Err(status));
+    }
+
+    async fn converse(
+        &mut self,
+        mut inbound: Streaming<pb::FromNode>,
+        mut outputs: mpsc::Receiver<pb::OutputWanted>,
+    ) -> Result<(), Status> {
+        self.acknowledge(true).await?;
+        self.send_desired().await?;
+        loop {
+            tokio::select! {
+                wire = next_report(&mut inbound) => {
+                    let report = report::read(&self.node, self.controller.identity.epoch, wire?, Some(&self.last))?;
+                    if report.boot_id != self.session.boot_id {
+                        return Err(Status::invalid_argument("the boot id changed within a stream"));
+                    }
+                    let changed = report != self.last;
+                    self.last = report;
+                    self.acknowledge(changed).await?;
+                }
+                () = self.session.state_changed.notified() => self.send_desired().await?,
+                Some(wanted) = outputs.recv() => self.send(Message::OutputWanted(wanted)).await?,
+            }
+        }
+    }
+
+    async fn send(&self, message: Message) -> Result<(), Status> {
+        let sent = self.outbound.send_timeout(Ok(pb::ToNode { message: Some(message) }), SEND_TIMEOUT).await;
+        sent.map_err(|_| Status::unavailable("the node is not reading"))
+    }
+
+    async fn acknowledge(&self, changed: bool) -> Result<(), Status> {
+        let heard = self.office.clock.now();
+        *self.session.heard.lock().expect("a panic stops the process") = heard;
+        let news = News { heard, report: changed.then(|| self.last.clone()), attached: true };
+        self.office.links.post(&self.node, &self.session, news);
+        self.send(Message::Ack(pb::Ack { heartbeat_ms: heartbeat_interval(self.controller.state().policy()).0 })).await
+    }
+
+    async fn send_desired(&mut self) -> Result<(), Status> {
+        let state = self.controller.state();
+        // Until this boot is registered, the state's holds belong to an earlier one.
+        let Some(node) = state.node(&self.node).filter(|node| node.boot_id == self.session.boot_id) else {
+            return Ok(());
+        };
+        let attempts: Vec<_> = node.holds.iter().map(|hold| desired::wanted(&state, hold)).collect();
+        if self.sent.as_ref() == Some(&attempts) {
+            return Ok(());
+        }
+        self.launched.retain(|id| node.hold(*id).is_some());
+        for (hold, wanted) in node.holds.iter().zip(&attempts) {
+            if wanted.goal() == Goal::Prepare
+                && self.launched.insert(hold.attempt)
+                && let Some((mut launch, environment)) = desired::launch(&state, node, hold)
+            {
+                launch.first_step.get_or_insert_default().environment = self.blob(&environment).await?;
+                self.send(Message::Launch(launch)).await?;
+            }
+        }
+        let identity = &self.controller.identity;
+        let position = Some(pb::Position { epoch: identity.epoch, index: state.index() });
+        self.send(Message::Desired(pb::Desired {
+            cluster_id: identity.cluster_id.clone(),
+            position,
+            attempts: attempts.clone(),
+        }))
+        .await?;
+        self.sent = Some(attempts);
+        Ok(())
+    }
+
+    async fn blob(&self, hash: &Digest) -> Result<Vec<u8>, Status> {
+        let rows = &self.controller.rows;
+        if let Some(blob) = rows.blob(hash) {
+            return Ok(blob.into());
+        }
+        // Rows run a moment ahead of the published state, so the job may simply be long gone.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if self.controller.state().uses_blob(hash) && rows.blob(hash).is_none() {
+            rows.report_missing(hash);
+        }
+        Err(Status::unavailable("the state has moved on"))
+    }
+}

@@ -1,0 +1,154 @@
+//! Answers other controllers, on the port and the threads that Raft has to itself.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use openraft::ServerState;
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
+use rackem_proto::peer::peer_server::Peer;
+use rackem_proto::{api, peer as pb};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::Types;
+use super::network::ROUTE_HEADER;
+use crate::codec::Wire;
+use crate::controller::Controller;
+use crate::pki::{self, Holder};
+use crate::store::SnapshotData;
+
+pub struct PeerService(pub Arc<Controller>);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub fn unix_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+}
+
+fn read<T: Wire<W>, W>(wire: W) -> Result<T, Status> {
+    T::from_wire(wire).map_err(|error| Status::invalid_argument(error.to_string()))
+}
+
+fn failed(error: impl std::fmt::Display) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}
+
+fn vote_request(request: pb::VoteRequest) -> Result<VoteRequest<Types>, Status> {
+    Ok(VoteRequest {
+        vote: read(request.vote)?,
+        last_log_id: read(request.last)?,
+        leadership_transfer: request.transfer,
+    })
+}
+
+fn vote_response(reply: VoteResponse<Types>) -> Response<pb::VoteResponse> {
+    Response::new(pb::VoteResponse {
+        vote: reply.vote.to_wire(),
+        granted: reply.vote_granted,
+        last: reply.last_log_id.to_wire(),
+    })
+}
+
+impl PeerService {
+    /// Lets through only controllers, and only calls meant for this one.
+    pub fn guard(controller: &Controller) -> impl Fn(Request<()>) -> Result<Request<()>, Status> + Clone + use<> {
+        let route = controller.peers.route(controller.identity.controller_id);
+        move |request| {
+            if pki::holder(request.extensions()) != Some(Holder::Controller) {
+                return Err(Status::permission_denied("this port is for controllers"));
+            }
+            if request.metadata().get(ROUTE_HEADER).is_none_or(|header| *header != route) {
+                return Err(Status::failed_precondition(format!(
+                    "the call is not for this controller, which is {route}"
+                )));
+            }
+            Ok(request)
+        }
+    }
+}
+
+/// This controller, as `cluster status` shows it.
+pub async fn describe(controller: &Controller) -> api::Controller {
+    let metrics = controller.raft.metrics().borrow_watched().clone();
+    let state = controller.state();
+    let applied = state.index();
+    let hash = tokio::task::spawn_blocking(move || state.hash().to_string()).await.ok();
+    let role = match metrics.state {
+        ServerState::Leader => "leader",
+        ServerState::Follower => "follower",
+        ServerState::Candidate => "candidate",
+        ServerState::Learner | ServerState::Shutdown => "learner",
+    };
+    api::Controller {
+        name: controller.identity.name.clone(),
+        role: role.into(),
+        address: String::new(),
+        version: Some(env!("CARGO_PKG_VERSION").into()),
+        term: Some(metrics.current_term),
+        applied: Some(applied),
+        state_hash: hash,
+        snapshot: metrics.snapshot.map(|id| id.index),
+        purged: metrics.purged.map(|id| id.index),
+    }
+}
+
+#[tonic::async_trait]
+impl Peer for PeerService {
+    async fn append(&self, request: Request<pb::AppendRequest>) -> Answer<pb::AppendResponse> {
+        use pb::append_response::Result::{Accepted, Conflict, HigherVote};
+        self.0.leader_heard.send_replace(std::time::Instant::now());
+        let request = request.into_inner();
+        let request = AppendEntriesRequest {
+            vote: read(request.vote)?,
+            prev_log_id: read(request.previous)?,
+            entries: read(request.entries)?,
+            leader_commit: read(request.committed)?,
+        };
+        let result = match self.0.raft.append_entries(request).await.map_err(failed)? {
+            AppendEntriesResponse::Success => Accepted(pb::Accepted::default()),
+            AppendEntriesResponse::PartialSuccess(last) => {
+                Accepted(pb::Accepted { partly: true, up_to: last.to_wire() })
+            }
+            AppendEntriesResponse::Conflict => Conflict(pb::Conflict {}),
+            AppendEntriesResponse::HigherVote(vote) => HigherVote(vote.to_wire()),
+        };
+        Ok(Response::new(pb::AppendResponse { result: Some(result) }))
+    }
+
+    async fn vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
+        self.0.raft.vote(vote_request(request.into_inner())?).await.map(vote_response).map_err(failed)
+    }
+
+    async fn pre_vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
+        self.0.raft.pre_vote(vote_request(request.into_inner())?).await.map(vote_response).map_err(failed)
+    }
+
+    async fn install_snapshot(&self, request: Request<Streaming<pb::SnapshotChunk>>) -> Answer<pb::SnapshotResponse> {
+        let mut chunks = request.into_inner();
+        let mut file = tempfile::tempfile_in(&self.0.store_folder).map_err(failed)?;
+        let mut vote = None;
+        while let Some(chunk) = chunks.message().await? {
+            vote = vote.or(chunk.vote);
+            tokio::task::block_in_place(|| file.write_all(&chunk.data)).map_err(failed)?;
+        }
+        let snapshot = tokio::task::block_in_place(|| SnapshotData::received(file)).map_err(failed)?;
+        let reply = self.0.raft.install_full_snapshot(read(vote)?, snapshot).await.map_err(failed)?;
+        Ok(Response::new(pb::SnapshotResponse { vote: reply.vote.to_wire() }))
+    }
+
+    async fn transfer_leader(&self, request: Request<pb::TransferRequest>) -> Answer<pb::TransferResponse> {
+        let request = request.into_inner();
+        let request = TransferLeaderRequest::new(read(request.from)?, request.to, read(request.last)?);
+        self.0.raft.handle_transfer_leader(request).await.map_err(failed)?.map_err(failed)?;
+        Ok(Response::new(pb::TransferResponse {}))
+    }
+
+    async fn read_clock(&self, _: Request<pb::ReadClockRequest>) -> Answer<pb::ReadClockResponse> {
+        Ok(Response::new(pb::ReadClockResponse { unix_ms: unix_ms() }))
+    }
+
+    async fn describe(&self, _: Request<pb::DescribeRequest>) -> Answer<api::Controller> {
+        Ok(Response::new(describe(&self.0).await))
+    }
+}

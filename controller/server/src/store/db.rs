@@ -1,0 +1,60 @@
+//! Opens sled with the settings under which it keeps what it has flushed.
+
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+
+/// At the default fanout of 1,024, a flush of one entry rewrites a large leaf and takes three times as long.
+pub type Db = sled::Db<64>;
+
+const CACHE_BYTES: usize = 16 << 20;
+/// Damaged metadata can make sled spin for ever, so opening has a deadline that grows with the size.
+const OPEN_PATIENCE: Duration = Duration::from_secs(10);
+const OPEN_BYTES_PER_SECOND: u64 = 5 << 20;
+
+fn config(path: &Path) -> sled::Config {
+    sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES)
+}
+
+pub fn create(path: &Path) -> anyhow::Result<()> {
+    let db: Db = config(path).open().with_context(|| format!("cannot create {}", path.display()))?;
+    db.flush()?;
+    Ok(())
+}
+
+/// Opens an existing database and runs its first `scan`.
+pub fn open<T: Send + 'static>(
+    path: &Path,
+    scan: impl FnOnce(&Db) -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<(Db, T)> {
+    ensure!(path.is_dir(), "it is missing");
+    let patience = OPEN_PATIENCE + Duration::from_secs(size(path)? / OPEN_BYTES_PER_SECOND);
+    let (done, outcome) = mpsc::channel();
+    let config = config(path);
+    std::thread::Builder::new().name("store-open".into()).spawn(move || {
+        let opened = config.open().map_err(anyhow::Error::from).and_then(|db: Db| match scan(&db) {
+            Ok(scanned) => Ok((db, scanned)),
+            Err(error) => {
+                // Dropping it would flush, and write to a store that someone may want to examine.
+                std::mem::forget(db);
+                Err(error)
+            }
+        });
+        let _ = done.send(opened);
+    })?;
+    match outcome.recv_timeout(patience) {
+        Ok(opened) => opened,
+        Err(RecvTimeoutError::Timeout) => bail!("it did not open within {} s", patience.as_secs()),
+        Err(RecvTimeoutError::Disconnected) => bail!("sled cannot make sense of it"),
+    }
+}
+
+fn size(path: &Path) -> std::io::Result<u64> {
+    let metadata = path.symlink_metadata()?;
+    if !metadata.is_dir() {
+        return Ok(metadata.len());
+    }
+    path.read_dir()?.map(|entry| size(&entry?.path())).sum()
+}

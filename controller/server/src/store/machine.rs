@@ -1,0 +1,137 @@
+//! openraft's state machine: it owns the one [`State`] that changes, and publishes copies of it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures_util::{Stream, StreamExt};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::{EntryPayload, RaftSnapshotBuilder};
+use rackem_state::{State, Time};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+use super::snapshot::SnapshotFile;
+use super::{Rows, SNAPSHOT, SnapshotData, must};
+use crate::codec;
+use crate::raft::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
+
+pub struct Machine {
+    folder: PathBuf,
+    state: State,
+    meta: SnapshotMeta,
+    rows: Rows,
+    snapshot: Arc<SnapshotFile>,
+    published: watch::Sender<Arc<State>>,
+}
+
+impl Machine {
+    pub(super) fn open(folder: &Path, rows: Rows) -> anyhow::Result<Machine> {
+        let (snapshot, meta, state) = SnapshotFile::open(folder, rows.clone()).context(SNAPSHOT)?;
+        let published = watch::Sender::new(Arc::new(state.clone()));
+        Ok(Machine { folder: folder.to_owned(), state, meta, rows, snapshot: Arc::new(snapshot), published })
+    }
+
+    /// Sees an entry before its proposer is answered, and after its rows are written.
+    pub fn subscribe(&self) -> watch::Receiver<Arc<State>> {
+        self.published.subscribe()
+    }
+
+    pub(super) fn applied_index(&self) -> Option<u64> {
+        self.meta.last_log_id.map(|id| id.index)
+    }
+
+    fn publish(&self) {
+        self.published.send_replace(Arc::new(self.state.clone()));
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = SnapshotData;
+    type SnapshotBuilder = Builder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.meta.last_log_id, self.meta.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let mut answers = Vec::new();
+        while let Some((entry, responder)) = entries.next().await.transpose()? {
+            let index = entry.log_id.index;
+            self.meta.last_log_id = Some(entry.log_id);
+            let (at, commands) = match entry.payload {
+                EntryPayload::Normal(proposal) => {
+                    let batch = codec::decode_batch(proposal.0).with_context(|| format!("entry {index}"));
+                    must(&self.folder, "applying the log", batch)
+                }
+                EntryPayload::Membership(membership) => {
+                    self.meta.last_membership = StoredMembership::new(Some(entry.log_id), membership);
+                    (Time(0), Vec::new())
+                }
+                EntryPayload::Blank => (Time(0), Vec::new()),
+            };
+            let applied = self.state.apply(index, at, commands);
+            applied.effects.into_iter().for_each(|effect| self.rows.write(index, effect));
+            answers.extend(responder.map(|responder| (responder, applied.results)));
+            // A long replay must not keep heartbeats off this thread.
+            tokio::task::consume_budget().await;
+        }
+        self.publish();
+        answers.into_iter().for_each(|(responder, results)| responder.send(results));
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Builder {
+        Builder {
+            meta: self.meta.clone(),
+            state: self.state.clone(),
+            rows: self.rows.clone(),
+            file: self.snapshot.clone(),
+        }
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, mut data: SnapshotData) -> io::Result<()> {
+        let (rows, file) = (self.rows.clone(), self.snapshot.clone());
+        let install = move || {
+            let (meta, state) = data.load(&rows)?;
+            file.save(&meta, &state);
+            rows.keep_blobs_of(&state);
+            Ok((meta, state))
+        };
+        (self.meta, self.state) = must(&self.folder, "installing a snapshot", spawn_blocking(install).await?);
+        tracing::info!(index = self.state.index(), "installed a snapshot");
+        self.publish();
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.snapshot.current())
+    }
+}
+
+/// Writes a copy of the state while the log goes on.
+#[derive(Clone)]
+pub struct Builder {
+    meta: SnapshotMeta,
+    state: State,
+    rows: Rows,
+    file: Arc<SnapshotFile>,
+}
+
+impl RaftSnapshotBuilder<Types> for Builder {
+    type SnapshotData = SnapshotData;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let Builder { meta, state, rows, file } = self.clone();
+        let build = move || {
+            rows.expire(Time(state.now().0.saturating_sub(state.policy().history.0)));
+            file.save(&meta, &state);
+            file.current()
+        };
+        spawn_blocking(build).await?.ok_or_else(|| io::Error::other("the snapshot was not written"))
+    }
+}

@@ -1,0 +1,160 @@
+//! The snapshot file, and a snapshot's way to a peer.
+//!
+//! The file holds only the state. The rows join it as it is sent: history up to the snapshot's
+//! index, and whatever blobs exist. A blob that has come or gone since does so again on the peer,
+//! as it applies the entries that follow.
+
+use std::fs::File;
+use std::io::{self, BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, bail, ensure};
+use rackem_disk::{Survive, record};
+use rackem_proto::store::SnapshotRecord;
+use rackem_proto::store::snapshot_record::Kind;
+use rackem_state::State;
+
+use super::{Rows, SNAPSHOT, must};
+use crate::codec::Wire;
+use crate::raft::{Snapshot, SnapshotMeta};
+
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// An open snapshot: this controller's own, or one that has arrived with its rows inside.
+pub struct SnapshotData {
+    file: File,
+    /// The store's folder and rows, if it is this controller's own.
+    own: Option<(PathBuf, Rows)>,
+}
+
+impl SnapshotData {
+    /// Checks a whole transfer, so that a broken one is refused and not installed.
+    pub fn received(file: File) -> anyhow::Result<Snapshot> {
+        let mut snapshot = SnapshotData { file, own: None };
+        let meta = snapshot.read(|_| Ok(()))?;
+        Ok(Snapshot { meta, snapshot })
+    }
+
+    /// Visits every record but the last.
+    fn read(&mut self, mut visit: impl FnMut(Kind) -> anyhow::Result<()>) -> anyhow::Result<SnapshotMeta> {
+        self.file.rewind()?;
+        let mut reader = BufReader::new(&self.file);
+        let mut meta = None;
+        for count in 0u64.. {
+            let next = record::read_next::<SnapshotRecord>(&mut reader).with_context(|| format!("record {count}"))?;
+            match next.context("it is cut short")?.kind {
+                Some(Kind::End(expected)) => {
+                    ensure!(expected == count, "it has {count} of {expected} records");
+                    break;
+                }
+                Some(kind) => {
+                    if let Kind::Meta(stored) = &kind {
+                        meta = Some(SnapshotMeta::from_wire(stored.clone())?);
+                    }
+                    visit(kind)?;
+                }
+                None => bail!("record {count} is of a kind that this release does not know"),
+            }
+        }
+        let meta = meta.context("it has no header")?;
+        if let Some((_, rows)) = &self.own {
+            let last = meta.last_log_id.map(|id| id.index);
+            rows.blobs().try_for_each(|blob| visit(Kind::Blob(blob)))?;
+            rows.history().filter(|row| Some(row.index) <= last).try_for_each(|row| visit(Kind::Row(row)))?;
+        }
+        Ok(meta)
+    }
+
+    /// Builds the state, and writes any rows to `rows`.
+    pub(super) fn load(&mut self, rows: &Rows) -> anyhow::Result<(SnapshotMeta, State)> {
+        let mut state = State::default();
+        let meta = self.read(|kind| {
+            match kind {
+                Kind::Part(part) => state.restore(Wire::from_wire(part)?),
+                Kind::Blob(blob) => rows.put_blob(&blob),
+                Kind::Row(row) => rows.put_row(&row),
+                Kind::Meta(_) | Kind::End(_) => {}
+            }
+            Ok(())
+        })?;
+        Ok((meta, state))
+    }
+
+    /// Hands over the records in chunks, until `deliver` returns false. It blocks.
+    pub fn send(mut self, mut deliver: impl FnMut(Vec<u8>) -> bool) {
+        let (mut chunk, mut count, mut abandoned) = (Vec::new(), 0, false);
+        let read = self.read(|kind| {
+            chunk.extend(frame(kind));
+            count += 1;
+            abandoned = chunk.len() >= CHUNK_BYTES && !deliver(std::mem::take(&mut chunk));
+            ensure!(!abandoned, "the peer has gone");
+            Ok(())
+        });
+        if let Some((folder, _)) = self.own.as_ref().filter(|_| !abandoned) {
+            must(folder, SNAPSHOT, read);
+            chunk.extend(frame(Kind::End(count)));
+            deliver(chunk);
+        }
+    }
+}
+
+fn frame(kind: Kind) -> Vec<u8> {
+    record::encode(&SnapshotRecord { kind: Some(kind) })
+}
+
+/// The store's one snapshot. Building one and installing one can run at the same time; the later index wins.
+pub(super) struct SnapshotFile {
+    folder: PathBuf,
+    rows: Rows,
+    writing: Mutex<()>,
+    current: Mutex<Option<SnapshotMeta>>,
+}
+
+impl SnapshotFile {
+    pub fn open(folder: &Path, rows: Rows) -> anyhow::Result<(SnapshotFile, SnapshotMeta, State)> {
+        let loaded = match File::open(folder.join(SNAPSHOT)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            opened => Some(SnapshotData { file: opened?, own: None }.load(&rows)?),
+        };
+        let current = Mutex::new(loaded.as_ref().map(|(meta, _)| meta.clone()));
+        let (meta, state) = loaded.unwrap_or_default();
+        Ok((SnapshotFile { folder: folder.to_owned(), rows, writing: Mutex::new(()), current }, meta, state))
+    }
+
+    pub fn current(&self) -> Option<Snapshot> {
+        self.current.lock().expect("a panic stops the process").as_ref()?;
+        // The header is read from the file, which may be replaced at any moment.
+        let opened = (|| {
+            let mut file = File::open(self.folder.join(SNAPSHOT))?;
+            let Some(SnapshotRecord { kind: Some(Kind::Meta(meta)) }) = record::read_next(&mut file)? else {
+                bail!("it has no header");
+            };
+            let own = Some((self.folder.clone(), self.rows.clone()));
+            Ok(Snapshot { meta: Wire::from_wire(meta)?, snapshot: SnapshotData { file, own } })
+        })();
+        Some(must(&self.folder, SNAPSHOT, opened))
+    }
+
+    /// Returns once the snapshot, and every row that the log before it stands for, is durable.
+    pub fn save(&self, meta: &SnapshotMeta, state: &State) {
+        let _alone = self.writing.lock().expect("a panic stops the process");
+        let current = || self.current.lock().expect("a panic stops the process");
+        if current().as_ref().is_some_and(|current| current.last_log_id >= meta.last_log_id) {
+            return;
+        }
+        self.rows.flush(meta.last_log_id.map_or(0, |id| id.index));
+        let written = rackem_disk::replace_with(&self.folder.join(SNAPSHOT), Survive::PowerCut, |file| {
+            let mut count = 0;
+            for kind in
+                [Kind::Meta(meta.to_wire())].into_iter().chain(state.parts().map(|part| Kind::Part(part.to_wire())))
+            {
+                file.write_all(&frame(kind))?;
+                count += 1;
+            }
+            file.write_all(&frame(Kind::End(count)))
+        });
+        must(&self.folder, "writing the snapshot", written.map_err(Into::into));
+        *current() = Some(meta.clone());
+    }
+}

@@ -1,0 +1,201 @@
+//! The daemon's side of one attempt: start its supervisor, follow it, and clean up if it dies.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use rackem_disk::{Survive, record};
+use rackem_proto::node::failure::Kind;
+use rackem_proto::node::{self as pb, wanted};
+use rustix::process::Signal;
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use crate::daemon::{Event, Host};
+use crate::folder::{self, AttemptFolder};
+use crate::probe::Findings;
+use crate::reconciler::{Goal, Id};
+use crate::sandbox::{self, cgroup};
+use crate::{failure, frames, processes, supervisor};
+
+/// For a stop that nobody can wait for: the host or a local cluster is going away.
+const HURRIED_GRACE_MS: u64 = 1_000;
+const HURRIED_PATIENCE: Duration = Duration::from_secs(5);
+
+pub enum Start {
+    Prepare(Box<(pb::Launch, Findings)>),
+    /// Follow the supervisor that there is, and start none.
+    Adopt,
+}
+
+/// Reports the attempt's progress until it is gone.
+pub async fn attend(
+    host: Arc<Host>,
+    cluster_id: String,
+    id: Id,
+    start: Start,
+    mut goals: watch::Receiver<Goal>,
+    events: mpsc::Sender<Event>,
+) {
+    let folder = host.attempt(id);
+    let mut known = pb::Progress::default();
+    if let Start::Prepare(start) = start
+        && let Err(error) = start_supervisor(&host, &cluster_id, id, start.0, &start.1)
+    {
+        known.failure = Some(failure(Kind::Node, None, error));
+    }
+    while !known.gone {
+        match folder.connect() {
+            Ok(Some(socket)) => follow(socket, id, &mut goals, &mut known, &events).await,
+            Ok(None) => {
+                let by_name = cgroup::Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
+                let cgroups = by_name.map(|parents| parents.child(&cgroup::name(&cluster_id, &host.name, id)));
+                known = sweep(&folder, known, cgroups, &supervisor::marks(&cluster_id, &host.name, id)).await;
+                let _ = events.send(Event::Progress(id, known.clone())).await;
+            }
+            // The daemon's own trouble, such as too many open files, is no reason to kill a job.
+            Err(error) => {
+                tracing::warn!(attempt = %id, %error, "cannot reach the supervisor");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
+
+fn start_supervisor(
+    host: &Host,
+    cluster_id: &str,
+    id: Id,
+    launch: pb::Launch,
+    findings: &Findings,
+) -> anyhow::Result<()> {
+    let settings = &host.settings;
+    let name = cgroup::name(cluster_id, &host.name, id);
+    // The driver is asked afresh, because its majors change when it is reloaded.
+    let driver = crate::probe::Driver::read(&settings.paths)?;
+    driver.check_imex(findings.inventory.cluster_uuid.is_some())?;
+    let plan = pb::Plan {
+        sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch)).transpose()?,
+        channel_folder: driver.imex_major.map(|_| settings.paths.channels.display().to_string()),
+        launch: Some(launch),
+        run_as_self: settings.run_as_self,
+        output_folder: host.output().join(id.to_string()).display().to_string(),
+        output_limit: settings.output_limit,
+        cluster_id: cluster_id.to_owned(),
+    };
+    let folder = host.attempt(id);
+    rackem_disk::private_folder(&folder.0)?;
+    let spawn = || {
+        record::save(&folder.plan(), Survive::Crash, &plan)?;
+        let mut command = crate::own_program(crate::SUPERVISE_COMMAND);
+        command.arg(&folder.0).current_dir("/").stdin(std::os::fd::OwnedFd::from(folder.listen()?));
+        command.stdout(Stdio::null()).stderr(std::fs::File::create(folder.log())?);
+        // tokio reaps a child whose handle has been dropped.
+        tokio::process::Command::from(command).spawn().map(drop)
+    };
+    spawn().with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
+}
+
+fn order(id: Id, goal: Goal, interruption: Option<&str>) -> pb::Order {
+    let (goal, master_port, grace_ms) = match goal {
+        Goal::Prepare => (wanted::Goal::Prepare, 0, 0),
+        Goal::Run { master_port } => (wanted::Goal::Run, master_port, 0),
+        Goal::Stop { grace_ms } => (wanted::Goal::Stop, 0, grace_ms),
+    };
+    let wanted = Some(pb::Wanted { id: id.into(), goal: goal.into(), master_port, grace_ms });
+    pb::Order { wanted, interruption: interruption.map(Into::into) }
+}
+
+/// Passes goals down and progress up, until the supervisor closes its end.
+async fn follow(
+    socket: UnixStream,
+    id: Id,
+    goals: &mut watch::Receiver<Goal>,
+    known: &mut pb::Progress,
+    events: &mpsc::Sender<Event>,
+) {
+    let (mut reader, mut writer) = socket.into_split();
+    let down = async {
+        goals.mark_changed();
+        while goals.changed().await.is_ok() {
+            let goal = *goals.borrow_and_update();
+            let _ = frames::send(&mut writer, &order(id, goal, None)).await;
+        }
+        std::future::pending().await
+    };
+    let up = async {
+        while let Some(progress) = frames::receive(&mut reader).await {
+            *known = progress;
+            let _ = events.send(Event::Progress(id, known.clone())).await;
+        }
+    };
+    tokio::select! {
+        () = down => {}
+        () = up => {}
+    }
+}
+
+/// The last word on an attempt that has no supervisor. Unless that had finished its work, this
+/// kills what is left, and returns only when nothing is.
+async fn sweep(
+    folder: &AttemptFolder,
+    known: pb::Progress,
+    by_name: Option<pb::Cgroups>,
+    marks: &[String],
+) -> pb::Progress {
+    let mut status: pb::Status = record::load(&folder.status()).unwrap_or_default();
+    let mut progress = status.progress.take().unwrap_or(known);
+    if progress.gone {
+        return progress;
+    }
+    let planned = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| plan.sandbox?.cgroups);
+    let cgroups = planned.or(by_name);
+    for round in 0u64.. {
+        let orphans = if cgroups.is_some() { Vec::new() } else { processes::orphans(&status.tasks, marks) };
+        processes::signal(&orphans, Signal::KILL);
+        if orphans.is_empty() && cgroups.as_ref().is_none_or(cgroup::kill_and_remove) {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis((round * 5).min(1_000))).await;
+    }
+    if !progress.succeeded && progress.failure.is_none() {
+        let log = std::fs::read_to_string(folder.log()).unwrap_or_default();
+        let last_words = log.lines().next().map(|line| format!(" ({line})")).unwrap_or_default();
+        progress.failure = Some(failure(Kind::Node, None, format!("the attempt lost its supervisor{last_words}")));
+    }
+    progress.gone = true;
+    // If this fails, the next daemon sweeps again.
+    let _ = record::save(&folder.status(), Survive::Crash, &pb::Status { progress: Some(progress.clone()), ..status });
+    progress
+}
+
+/// Stops the attempts of one boot, and waits a few seconds at most.
+pub async fn stop_boot(boot: &Path, why: &'static str) {
+    let mut stopping = JoinSet::new();
+    for (id, path) in folder::attempts_in(boot) {
+        stopping.spawn(tokio::time::timeout(HURRIED_PATIENCE, async move {
+            let folder = AttemptFolder(path);
+            if let Ok(Some(mut socket)) = folder.connect() {
+                let _ =
+                    frames::send(&mut socket, &order(id, Goal::Stop { grace_ms: HURRIED_GRACE_MS }, Some(why))).await;
+                while frames::receive::<pb::Progress>(&mut socket).await.is_some() {}
+            }
+            let marks = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| {
+                let launch = plan.launch?;
+                Some(supervisor::marks(&plan.cluster_id, launch.nodes.get(launch.node_rank as usize)?, id))
+            });
+            sweep(&folder, pb::Progress::default(), None, &marks.unwrap_or_default()).await;
+        }));
+    }
+    stopping.join_all().await;
+}
+
+/// Stops every job of the stopped daemon in `folder`. Its next run reports them lost.
+pub async fn stop_all(folder: std::path::PathBuf) {
+    for boot in folder::entries(&folder.join("boots")) {
+        stop_boot(&boot, "the node was shut down").await;
+    }
+}

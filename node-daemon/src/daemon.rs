@@ -1,0 +1,249 @@
+//! The daemon's main loop: the one owner of the reconciler, fed by the leader, the probe and the attempts.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use rackem_disk::lock::FolderLock;
+use rackem_disk::{Survive, record};
+use rackem_proto::dial::Dialer;
+use rackem_proto::node::{self as pb, wanted};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+
+use crate::attempt::{self, Start};
+use crate::folder::{self, AttemptFolder};
+use crate::probe::{self, Findings};
+use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
+use crate::settings::Settings;
+use crate::{link, output};
+
+/// What never changes while a daemon runs.
+pub struct Host {
+    pub name: String,
+    pub folder: PathBuf,
+    pub boot_id: String,
+    pub settings: Settings,
+}
+
+impl Host {
+    pub fn open(folder: &Path) -> anyhow::Result<Host> {
+        let settings = Settings::load(folder)?;
+        let path = &settings.paths.boot_id;
+        let boot_id = String::from_utf8_lossy(&rackem_disk::read_limited(path, 1 << 20)?).trim().to_owned();
+        let plain = !boot_id.is_empty() && boot_id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        ensure!(plain, "{} does not hold a boot id", path.display());
+
+        let path = folder.join("cert.pem");
+        let pem = rackem_disk::read_limited(&path, 1 << 20)?;
+        let name = x509_parser::pem::parse_x509_pem(&pem).ok().and_then(|(_, pem)| {
+            Some(pem.parse_x509().ok()?.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
+        });
+        let name = name.with_context(|| format!("{} is not a node's certificate", path.display()))?;
+        Ok(Host { name, folder: folder.canonicalize()?, boot_id, settings })
+    }
+
+    pub fn boots(&self) -> PathBuf {
+        self.folder.join("boots")
+    }
+
+    fn this_boot(&self) -> PathBuf {
+        self.boots().join(&self.boot_id)
+    }
+
+    pub fn attempt(&self, id: Id) -> AttemptFolder {
+        AttemptFolder(self.this_boot().join(id.to_string()))
+    }
+
+    pub fn output(&self) -> PathBuf {
+        self.folder.join("output")
+    }
+}
+
+pub enum Event {
+    Launch(Box<pb::Launch>),
+    Desired(pb::Desired),
+    Progress(Id, pb::Progress),
+    Probed(Findings),
+}
+
+/// Runs the daemon whose `node.toml` and certificates are in `folder`, until it is signalled. Its jobs go on.
+pub fn run(folder: &Path) -> anyhow::Result<()> {
+    let host = Arc::new(Host::open(folder)?);
+    let _lock = FolderLock::take(folder)?;
+    let [ca, certificate, key] =
+        ["ca.pem", "cert.pem", "key.pem"].map(|name| rackem_disk::read_limited(&folder.join(name), 1 << 20));
+    let dialer = Dialer::new(&ca?).with_identity(&certificate?, &key?);
+    for address in &host.settings.endpoints {
+        dialer.endpoint(address).map_err(anyhow::Error::msg).with_context(|| folder.display().to_string())?;
+    }
+    if !host.settings.enforces() {
+        let why = if host.settings.unenforced { "`unenforced` is set" } else { "the daemon is not root" };
+        tracing::warn!(
+            "isolation is not enforced, because {why}: jobs get no cgroup, device filter or private channel"
+        );
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(serve(host, dialer));
+    // A read of a hung file system must not keep the daemon from stopping.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (events, mut inbox) = mpsc::channel(256);
+    let mut daemon = Daemon::resume(host.clone(), events.clone()).await?;
+    let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
+    tokio::spawn(probe::watch(host.clone(), events));
+    tokio::spawn(output::expire(host.clone()));
+    tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
+    loop {
+        tokio::select! {
+            Some(event) = inbox.recv() => daemon.handle(event)?,
+            ended = &mut link => return ended?,
+            _ = terminate.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        }
+    }
+}
+
+struct Daemon {
+    host: Arc<Host>,
+    events: mpsc::Sender<Event>,
+    reconciler: Reconciler,
+    cluster_id: String,
+    launches: BTreeMap<Id, pb::Launch>,
+    attempts: BTreeMap<Id, (watch::Sender<Goal>, pb::Progress)>,
+    findings: Option<Findings>,
+    /// `None` until the first probe, before which the node has nothing to say.
+    report: watch::Sender<Option<pb::Report>>,
+}
+
+impl Daemon {
+    async fn resume(host: Arc<Host>, events: mpsc::Sender<Event>) -> anyhow::Result<Daemon> {
+        for boot in folder::entries(&host.boots()).filter(|boot| *boot != host.this_boot()) {
+            attempt::stop_boot(&boot, "the node rebooted").await;
+            std::fs::remove_dir_all(&boot).with_context(|| format!("cannot remove {}", boot.display()))?;
+        }
+        rackem_disk::private_folder(&host.this_boot())?;
+        let path = host.this_boot().join("position");
+        let mark: pb::NodeMark = match record::load(&path) {
+            Err(error) if error.is_not_found() => pb::NodeMark::default(),
+            loaded => loaded.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let found: Vec<Id> = folder::attempts_in(&host.this_boot()).map(|(id, _)| id).collect();
+        let mut daemon = Daemon {
+            host,
+            events,
+            reconciler: Reconciler::resume(position(mark.position), found.iter().copied()),
+            cluster_id: mark.cluster_id,
+            launches: BTreeMap::new(),
+            attempts: BTreeMap::new(),
+            findings: None,
+            report: watch::Sender::new(None),
+        };
+        found.into_iter().for_each(|id| daemon.attend(id, Start::Adopt));
+        Ok(daemon)
+    }
+
+    fn attend(&mut self, id: Id, start: Start) {
+        let (goal, goals) = watch::channel(Goal::Prepare);
+        self.attempts.insert(id, (goal, pb::Progress::default()));
+        tokio::spawn(attempt::attend(
+            self.host.clone(),
+            self.cluster_id.clone(),
+            id,
+            start,
+            goals,
+            self.events.clone(),
+        ));
+    }
+
+    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+        match event {
+            Event::Launch(launch) => drop(self.launches.insert(launch.id.into(), *launch)),
+            Event::Desired(desired) => self.desire(desired)?,
+            Event::Progress(id, progress) => {
+                if progress.gone {
+                    self.reconciler.gone(id);
+                }
+                self.attempts.entry(id).and_modify(|(_, known)| *known = progress);
+            }
+            Event::Probed(findings) => self.findings = Some(findings),
+        }
+        for action in self.reconciler.actions() {
+            tracing::info!(?action, "reconciling");
+            self.act(action);
+        }
+        let report = self.findings.as_ref().map(|findings| pb::Report {
+            boot_id: self.host.boot_id.clone(),
+            acted_on: Some(wire_position(self.reconciler.position())),
+            held: (self.attempts.iter())
+                .map(|(id, (_, progress))| pb::Held { id: (*id).into(), progress: Some(progress.clone()) })
+                .collect(),
+            inventory: Some(findings.inventory.clone()),
+            fault: findings.fault.clone(),
+        });
+        self.report.send_if_modified(|sent| std::mem::replace(sent, report) != *sent);
+        Ok(())
+    }
+
+    fn desire(&mut self, desired: pb::Desired) -> anyhow::Result<()> {
+        ensure!(
+            self.cluster_id.is_empty() || self.cluster_id == desired.cluster_id,
+            "{} belongs to cluster {}, and the controllers are of cluster {}",
+            self.host.this_boot().display(),
+            self.cluster_id,
+            desired.cluster_id
+        );
+        let goals = desired.attempts.iter().map(|wanted| {
+            let goal = match wanted.goal() {
+                wanted::Goal::Prepare => Goal::Prepare,
+                wanted::Goal::Run => Goal::Run { master_port: wanted.master_port },
+                wanted::Goal::Stop => Goal::Stop { grace_ms: wanted.grace_ms },
+                wanted::Goal::Unspecified => {
+                    anyhow::bail!("the controller asks for something that this daemon is too old for")
+                }
+            };
+            Ok((wanted.id.into(), goal))
+        });
+        let goals: BTreeMap<Id, Goal> = goals.collect::<anyhow::Result<_>>()?;
+        let to_prepare: Vec<Id> = goals.iter().filter(|(_, goal)| **goal == Goal::Prepare).map(|(id, _)| *id).collect();
+        if self.reconciler.desire(position(desired.position), goals) {
+            self.launches.retain(|id, _| to_prepare.contains(id));
+            self.cluster_id = desired.cluster_id;
+            let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };
+            // On a full disk the node must still stop and release its jobs. It cannot prepare any.
+            if let Err(error) = record::save(&self.host.this_boot().join("position"), Survive::Crash, &mark) {
+                tracing::error!(%error, "cannot record the position");
+            }
+        }
+        Ok(())
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Prepare(id) => {
+                let start = self.launches.remove(&id).zip(self.findings.clone());
+                self.attend(id, start.map_or(Start::Adopt, |start| Start::Prepare(Box::new(start))));
+            }
+            Action::Sweep(id) => self.attend(id, Start::Adopt),
+            Action::Order(id, goal) => drop(self.attempts.get(&id).map(|(goals, _)| goals.send_replace(goal))),
+            Action::Forget(id) => {
+                self.attempts.remove(&id);
+                // If this fails, the next daemon finds the attempt over and forgets it again.
+                let _ = std::fs::remove_dir_all(self.host.attempt(id).0);
+            }
+        }
+    }
+}
+
+fn position(wire: Option<pb::Position>) -> Position {
+    wire.map_or_else(Position::default, |pb::Position { epoch, index }| Position { epoch, index })
+}
+
+fn wire_position(Position { epoch, index }: Position) -> pb::Position {
+    pb::Position { epoch, index }
+}

@@ -1,0 +1,90 @@
+//! Where the daemon and its supervisors keep their files.
+//!
+//! ```text
+//! boots/BOOT_ID/position
+//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, socket, log}
+//! output/JOB.ATTEMPT/{index, STEP.RANK.out, STEP.RANK.err}
+//! ```
+//!
+//! A reboot ends every attempt, so what is under `boots` has to survive a crash but not a power cut.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use rackem_proto::node as pb;
+
+use crate::reconciler::Id;
+
+pub const OUTPUT_INDEX: &str = "index";
+
+impl std::fmt::Display for Id {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.job, self.attempt)
+    }
+}
+
+impl From<Option<pb::AttemptId>> for Id {
+    fn from(wire: Option<pb::AttemptId>) -> Id {
+        let pb::AttemptId { job, attempt } = wire.unwrap_or_default();
+        Id { job, attempt }
+    }
+}
+
+impl From<Id> for Option<pb::AttemptId> {
+    fn from(Id { job, attempt }: Id) -> Self {
+        Some(pb::AttemptId { job, attempt })
+    }
+}
+
+/// The entries of a folder that may not exist.
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The entries of a folder that are named after attempts.
+pub fn attempts_in(folder: &Path) -> impl Iterator<Item = (Id, PathBuf)> + use<> {
+    entries(folder).filter_map(|path| {
+        let (job, attempt) = path.file_name()?.to_str()?.split_once('.')?;
+        Some((Id { job: job.parse().ok()?, attempt: attempt.parse().ok()? }, path))
+    })
+}
+
+#[derive(Debug, Clone)]
+pub struct AttemptFolder(pub PathBuf);
+
+impl AttemptFolder {
+    pub fn plan(&self) -> PathBuf {
+        self.0.join("plan")
+    }
+
+    pub fn status(&self) -> PathBuf {
+        self.0.join("status")
+    }
+
+    /// The supervisor's standard error.
+    pub fn log(&self) -> PathBuf {
+        self.0.join("log")
+    }
+
+    /// A socket's path can have only 107 bytes, so it is reached through the open folder.
+    fn at_socket<T>(&self, act: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(&self.0)?;
+        act(format!("/proc/self/fd/{}/socket", folder.as_raw_fd()))
+    }
+
+    pub fn listen(&self) -> io::Result<UnixListener> {
+        self.at_socket(UnixListener::bind)
+    }
+
+    /// `None` means that the supervisor is dead. Unlike a stored process id, this cannot be fooled by reuse.
+    pub fn connect(&self) -> io::Result<Option<tokio::net::UnixStream>> {
+        use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
+        match self.at_socket(UnixStream::connect) {
+            Err(error) if matches!(error.kind(), ConnectionRefused | NotFound | NotADirectory) => Ok(None),
+            connected => crate::frames::into_async(connected?).map(Some),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Messages on the sockets between a node's processes: a length, then protobuf.
+
+use std::io::{self, Read, Write};
+
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+fn encode(message: &impl Message) -> Vec<u8> {
+    [&(message.encoded_len() as u32).to_be_bytes()[..], &message.encode_to_vec()].concat()
+}
+
+fn buffer(length: [u8; 4]) -> Option<Vec<u8>> {
+    let length = u32::from_be_bytes(length) as usize;
+    (length <= rackem_proto::MAX_MESSAGE_BYTES).then(|| vec![0; length])
+}
+
+pub fn into_async(stream: std::os::unix::net::UnixStream) -> io::Result<tokio::net::UnixStream> {
+    stream.set_nonblocking(true)?;
+    tokio::net::UnixStream::from_std(stream)
+}
+
+pub async fn send(socket: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+    socket.write_all(&encode(message)).await
+}
+
+/// `None` once the other end has gone. Not safe to cancel.
+pub async fn receive<M: Message + Default>(socket: &mut (impl AsyncRead + Unpin)) -> Option<M> {
+    let mut bytes = buffer(socket.read_u32().await.ok()?.to_be_bytes())?;
+    socket.read_exact(&mut bytes).await.ok()?;
+    M::decode(&bytes[..]).ok()
+}
+
+pub fn send_blocking(socket: &mut impl Write, message: &impl Message) -> io::Result<()> {
+    socket.write_all(&encode(message))
+}
+
+pub fn receive_blocking<M: Message + Default>(socket: &mut impl Read) -> Option<M> {
+    let mut length = [0; 4];
+    socket.read_exact(&mut length).ok()?;
+    let mut bytes = buffer(length)?;
+    socket.read_exact(&mut bytes).ok()?;
+    M::decode(&bytes[..]).ok()
+}
+
+/// Takes the socket that the parent passed as standard input, so that no child inherits it.
+pub fn take_stdin() -> io::Result<std::os::fd::OwnedFd> {
+    let socket = std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?;
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    Ok(socket)
+}

@@ -1,0 +1,142 @@
+//! The one outbound stream to the leader. The daemon opens no port.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rackem_proto::dial::{Dialer, bare};
+use rackem_proto::node::node_link_client::NodeLinkClient;
+use rackem_proto::node::to_node::Message;
+use rackem_proto::node::{self as pb, from_node};
+use rackem_proto::{LEADER_HEADER, MAX_MESSAGE_BYTES};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use crate::daemon::{Event, Host};
+use crate::output;
+
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
+const OUTPUT_READERS: usize = 256;
+
+struct Link {
+    host: Arc<Host>,
+    dialer: Dialer,
+    reports: watch::Receiver<Option<pb::Report>>,
+    events: mpsc::Sender<Event>,
+    readers: Arc<Semaphore>,
+    /// Tries since the last one that got through.
+    failures: u32,
+}
+
+/// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
+pub async fn run(
+    host: Arc<Host>,
+    dialer: Dialer,
+    mut reports: watch::Receiver<Option<pb::Report>>,
+    events: mpsc::Sender<Event>,
+) -> anyhow::Result<()> {
+    reports.wait_for(Option::is_some).await?;
+    let mut addresses: Vec<String> = host.settings.endpoints.iter().map(|address| bare(address).to_owned()).collect();
+    let mut link =
+        Link { host, dialer, reports, events, readers: Arc::new(Semaphore::new(OUTPUT_READERS)), failures: 0 };
+    let (mut hint, mut complained) = (None::<String>, false);
+    loop {
+        let hinted = hint.is_some();
+        let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
+        let cause = match link.dialer.any(&order).await {
+            Err(cause) => cause,
+            Ok((chosen, channel)) => {
+                let Err(status) = link.converse(&order[chosen], channel).await;
+                anyhow::ensure!(
+                    status.code() != Code::InvalidArgument,
+                    "the controller refuses this node: {}",
+                    status.message()
+                );
+                hint = status.metadata().get(LEADER_HEADER).and_then(|address| Some(address.to_str().ok()?.to_owned()));
+                addresses.sort_by_key(|address| *address == order[chosen]);
+                format!("{}: {}", order[chosen], status.message())
+            }
+        };
+        complained &= link.failures > 0;
+        link.failures += 1;
+        if link.failures.is_multiple_of(60) || (link.failures >= 5 && !std::mem::replace(&mut complained, true)) {
+            tracing::warn!(cause, "not attached to a leader; jobs go on");
+        }
+        if hint.is_none() || hinted {
+            // Jitter keeps thousands of nodes from dialling in step.
+            let ceiling = (150 * u64::from(link.failures)).min(1_000);
+            sleep(Duration::from_millis(rand::random_range(ceiling / 3..ceiling))).await;
+        }
+    }
+}
+
+impl Link {
+    async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {
+        let (outbound, stream) = mpsc::channel(1);
+        let mut sent_inventory = None;
+        let mut report = |reports: &mut watch::Receiver<Option<pb::Report>>| {
+            let mut report = reports.borrow_and_update().clone().unwrap_or_default();
+            if std::mem::replace(&mut sent_inventory, report.inventory.clone()) == report.inventory {
+                report.inventory = None;
+            }
+            pb::FromNode { message: Some(from_node::Message::Report(report)) }
+        };
+        let _ = outbound.try_send(report(&mut self.reports));
+        let silent = || Status::unavailable("the controller does not answer");
+        let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
+        let mut inbound = attach.await.map_err(|_| silent())??.into_inner();
+        self.failures = 0;
+        tracing::info!(leader = address, "attached");
+
+        let mut heartbeat = Duration::from_secs(1);
+        let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
+        loop {
+            tokio::select! {
+                biased;
+                message = inbound.message() => {
+                    heard = Instant::now();
+                    match message?.ok_or_else(silent)?.message {
+                        Some(Message::Ack(ack)) => heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50)),
+                        Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
+                        Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
+                        Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),
+                        None => {}
+                    }
+                }
+                () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
+                Ok(slot) = outbound.reserve(), if due => {
+                    slot.send(report(&mut self.reports));
+                    (spoke, due) = (Instant::now(), false);
+                }
+                _ = self.reports.changed(), if !due => due = true,
+                () = sleep_until(spoke + heartbeat), if !due => due = true,
+            }
+        }
+    }
+
+    /// On a connection of its own, so that a chatty job or a slow reader cannot delay a heartbeat.
+    fn send_output(&self, address: &str, wanted: pb::OutputWanted) {
+        let (Ok(endpoint), Ok(slot)) = (self.dialer.endpoint(address), self.readers.clone().try_acquire_owned()) else {
+            tracing::warn!(limit = OUTPUT_READERS, "too many readers of output");
+            return;
+        };
+        let (host, reports) = (self.host.clone(), self.reports.clone());
+        tokio::spawn(async move {
+            let (parts, stream) = mpsc::channel(2);
+            let mut client = NodeLinkClient::new(endpoint.connect_lazy());
+            let call = client.send_output(ReceiverStream::new(stream));
+            let read = async {
+                output::read(&host, wanted, reports, parts).await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                _ = call => {}
+                () = read => {}
+            }
+            drop(slot);
+        });
+    }
+}

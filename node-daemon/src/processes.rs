@@ -1,0 +1,64 @@
+//! Finds an attempt's processes through `/proc`. A cgroup does this better, and the unenforced mode has none.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use rackem_proto::node::Process;
+use rustix::process::{Pid, Signal, getpid, kill_process};
+
+struct Stat {
+    parent: i32,
+    start_ticks: u64,
+    zombie: bool,
+}
+
+fn stat(pid: i32) -> Option<Stat> {
+    let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The command's name comes first, in brackets, and may hold anything.
+    let text = String::from_utf8_lossy(&bytes);
+    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    Some(Stat {
+        parent: fields.get(1)?.parse().ok()?,
+        start_ticks: fields.get(19)?.parse().ok()?,
+        zombie: fields[0] == "Z",
+    })
+}
+
+fn all() -> impl Iterator<Item = i32> {
+    crate::folder::entries(Path::new("/proc")).filter_map(|path| path.file_name()?.to_str()?.parse().ok())
+}
+
+pub fn identify(pid: i32) -> Process {
+    Process { pid, start_ticks: stat(pid).map_or(0, |stat| stat.start_ticks) }
+}
+
+/// Everything below this process. A supervisor is a subreaper, so nothing gets out from below it.
+pub fn descendants() -> Vec<i32> {
+    let mut children = BTreeMap::<i32, Vec<i32>>::new();
+    all().for_each(|pid| children.entry(stat(pid).map_or(0, |stat| stat.parent)).or_default().push(pid));
+    let (mut found, mut next) = (children.remove(&getpid().as_raw_pid()).unwrap_or_default(), 0);
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// For an attempt whose supervisor is dead: its recorded tasks, and any process that has all of its `marks`
+/// (`NAME=value`) in its environment.
+pub fn orphans(tasks: &[Process], marks: &[String]) -> Vec<i32> {
+    let is_task = |pid| tasks.iter().any(|task| task.pid == pid && *task == identify(pid));
+    let is_marked = |pid| {
+        let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        !marks.is_empty()
+            && marks.iter().all(|mark| environment.split(|b| *b == 0).any(|entry| entry == mark.as_bytes()))
+    };
+    all().filter(|pid| (is_task(*pid) || is_marked(*pid)) && stat(*pid).is_some_and(|stat| !stat.zombie)).collect()
+}
+
+pub fn signal(pids: &[i32], signal: Signal) {
+    for pid in pids.iter().filter_map(|pid| Pid::from_raw(*pid)) {
+        // It may have ended by itself.
+        let _ = kill_process(pid, signal);
+    }
+}

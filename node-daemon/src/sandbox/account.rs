@@ -1,0 +1,78 @@
+//! The Unix user that a job runs as, and acting with that user's rights.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::Context;
+use nix::unistd::{User, getgrouplist};
+use rackem_proto::node::{Account, Launch};
+use rustix::process::{Gid, Uid, geteuid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+/// Who a job runs as.
+#[derive(Debug, Default)]
+pub struct RunAs {
+    /// `None` when the daemon's own user is the one.
+    pub account: Option<Account>,
+    /// The name and the home folder, if the host knows them.
+    pub login: Option<(String, String)>,
+}
+
+/// The outer error is the node's fault, and the inner the job's.
+pub fn resolve(launch: &Launch, run_as_self: bool) -> anyhow::Result<Result<RunAs, String>> {
+    let name = &launch.user;
+    let me = geteuid();
+    let login = |user: &User| Some((user.name.clone(), user.dir.display().to_string()));
+    let own =
+        || RunAs { account: None, login: User::from_uid(me.as_raw().into()).ok().flatten().as_ref().and_then(login) };
+    let user = User::from_name(name).with_context(|| format!("cannot look up the user {name}"))?;
+    let refusal = match user {
+        None => format!("the user {name} does not exist on this node"),
+        Some(user) if user.uid.is_root() && !launch.allow_root => {
+            "jobs may not run as root; `allow_root` in the cluster's configuration permits it".to_owned()
+        }
+        Some(user) if me.is_root() => {
+            let groups =
+                getgrouplist(&CString::new(name.as_str())?, user.gid).context("cannot list the user's groups")?;
+            let groups = groups.into_iter().map(|group| group.as_raw()).collect();
+            let account = Account { name: name.clone(), uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups };
+            return Ok(Ok(RunAs { account: Some(account), login: login(&user) }));
+        }
+        Some(user) if user.uid.as_raw() == me.as_raw() => return Ok(Ok(own())),
+        Some(_) => format!("this node's daemon is not root, so it cannot run a job as {name}"),
+    };
+    Ok(if run_as_self { Ok(own()) } else { Err(refusal) })
+}
+
+fn take_groups(account: &Account) -> io::Result<()> {
+    let gid = Gid::from_raw(account.gid);
+    set_thread_groups(&account.groups.iter().map(|group| Gid::from_raw(*group)).collect::<Vec<_>>())?;
+    Ok(set_thread_res_gid(gid, gid, gid)?)
+}
+
+/// For good. These calls affect one thread, so the process must have only one.
+pub fn become_user(account: &Account) -> io::Result<()> {
+    let uid = Uid::from_raw(account.uid);
+    take_groups(account)?;
+    Ok(set_thread_res_uid(uid, uid, uid)?)
+}
+
+/// Opens a regular file for reading with the account's rights, so that a link left in its place gives nothing away.
+pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
+    let open = || {
+        if let Some(account) = account {
+            take_groups(account)?;
+            // The real and saved ids stay root's, so the user cannot signal this thread.
+            set_thread_res_uid(None, Uid::from_raw(account.uid), None)?;
+        }
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    };
+    // The borrowed identity ends with the thread.
+    std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, open)?.join().map_err(|_| io::ErrorKind::Other)?
+    })
+}

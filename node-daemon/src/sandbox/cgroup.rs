@@ -1,0 +1,215 @@
+//! An attempt's cgroups.
+//!
+//! Membership, the device filter and the kill always use the v2 hierarchy. CPU and memory limits use
+//! it too, except on a hybrid host, where those controllers are bound to v1 hierarchies.
+
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use rackem_proto::node::Cgroups;
+
+use crate::reconciler::Id;
+use crate::settings::Settings;
+
+const CPU_PERIOD_MICROS: u64 = 100_000;
+
+/// Several daemons and several clusters can share a host.
+pub fn name(cluster_id: &str, node: &str, id: Id) -> String {
+    format!("job-{id}-{node}-{cluster_id}")
+}
+
+fn write(folder: impl AsRef<Path>, file: &str, value: impl ToString) -> anyhow::Result<()> {
+    let (path, value) = (folder.as_ref().join(file), value.to_string());
+    let written = fs::OpenOptions::new().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));
+    written.with_context(|| format!("cannot write {value} to {}", path.display()))
+}
+
+/// Lets one kind of error pass.
+fn unless(kind: ErrorKind, result: anyhow::Result<()>) -> anyhow::Result<()> {
+    result.or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == kind) { Ok(()) } else { Err(error) }
+    })
+}
+
+fn folders(cgroups: &Cgroups) -> impl Iterator<Item = &Path> {
+    [&cgroups.unified].into_iter().chain(&cgroups.memory_v1).chain(&cgroups.cpu_v1).map(Path::new)
+}
+
+/// The folders that hold attempts' cgroups.
+#[derive(Debug, PartialEq)]
+pub struct Parents {
+    unified_root: PathBuf,
+    folders: Cgroups,
+}
+
+impl Parents {
+    pub fn find(settings: &Settings) -> anyhow::Result<Parents> {
+        let path = &settings.paths.mounts;
+        let mounts = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let own = if settings.cgroups.inside_own { fs::read_to_string("/proc/self/cgroup")? } else { String::new() };
+        Parents::parse(&String::from_utf8_lossy(&mounts), &own, &settings.cgroups.parent)
+    }
+
+    fn parse(mounts: &str, own: &str, parent: &str) -> anyhow::Result<Parents> {
+        let mounted = |kind: &str, option: Option<&str>| {
+            mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find_map(|fields| match fields[..] {
+                [_, path, found, options, ..]
+                    if found == kind && option.is_none_or(|o| options.split(',').any(|x| x == o)) =>
+                {
+                    Some(PathBuf::from(path))
+                }
+                _ => None,
+            })
+        };
+        let below = |root: &Path, own: &str| {
+            root.join(own.trim_start_matches('/')).join(parent.trim_matches('/')).display().to_string()
+        };
+        let v1 = |controller: &str| {
+            let lines = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+            let own =
+                lines.filter(|(controllers, _)| controllers.split(',').any(|name| name == controller)).next_back();
+            Some(below(&mounted("cgroup", Some(controller))?, own.map_or("", |(_, path)| path)))
+        };
+        let unified_root = mounted("cgroup2", None).context("no cgroup v2 hierarchy is mounted")?;
+        let folders = Cgroups { unified: below(&unified_root, ""), memory_v1: v1("memory"), cpu_v1: v1("cpu") };
+        Ok(Parents { unified_root, folders })
+    }
+
+    /// Makes the folders, and has every v2 ancestor hand down the controllers that are not on v1.
+    pub fn create(self) -> anyhow::Result<Parents> {
+        for folder in folders(&self.folders) {
+            fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        }
+        let ancestors: Vec<_> =
+            Path::new(&self.folders.unified).ancestors().filter(|path| path.starts_with(&self.unified_root)).collect();
+        for (controller, v1) in [("memory", &self.folders.memory_v1), ("cpu", &self.folders.cpu_v1)] {
+            for ancestor in ancestors.iter().rev().filter(|_| v1.is_none()) {
+                let enabled = fs::read_to_string(ancestor.join("cgroup.subtree_control")).unwrap_or_default();
+                if !enabled.split_whitespace().any(|name| name == controller) {
+                    write(ancestor, "cgroup.subtree_control", format!("+{controller}"))?;
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    pub fn child(&self, name: &str) -> Cgroups {
+        let below = |parent: &String| format!("{parent}/{name}");
+        let Cgroups { unified, memory_v1, cpu_v1 } = &self.folders;
+        Cgroups {
+            unified: below(unified),
+            memory_v1: memory_v1.as_ref().map(below),
+            cpu_v1: cpu_v1.as_ref().map(below),
+        }
+    }
+}
+
+/// The cgroups must be new: an old one would keep its device filter, and two filters allow only what both do.
+pub fn create(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
+    for folder in folders(cgroups) {
+        fs::create_dir(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    }
+    ensure!(
+        Path::new(&cgroups.unified).join("cgroup.kill").exists(),
+        "the kernel has no cgroup.kill, which came in Linux 5.14"
+    );
+    limit(cgroups, cpus, memory)
+}
+
+fn limit(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
+    // The swap files exist only where swap is accounted. Without them a job could swap instead of being killed.
+    match &cgroups.memory_v1 {
+        Some(v1) => {
+            write(v1, "memory.limit_in_bytes", memory)?;
+            unless(ErrorKind::NotFound, write(v1, "memory.memsw.limit_in_bytes", memory))?;
+        }
+        None => {
+            write(&cgroups.unified, "memory.max", memory)?;
+            unless(ErrorKind::NotFound, write(&cgroups.unified, "memory.swap.max", 0))?;
+        }
+    }
+    let quota = u64::from(cpus) * CPU_PERIOD_MICROS;
+    match &cgroups.cpu_v1 {
+        Some(v1) => {
+            write(v1, "cpu.cfs_period_us", CPU_PERIOD_MICROS)?;
+            // v1 refuses a quota above an ancestor's, which then is the tighter limit anyway.
+            unless(ErrorKind::InvalidInput, write(v1, "cpu.cfs_quota_us", quota))
+        }
+        None => write(&cgroups.unified, "cpu.max", format!("{quota} {CPU_PERIOD_MICROS}")),
+    }
+}
+
+/// Moves the calling process in.
+pub fn join(cgroups: &Cgroups) -> anyhow::Result<()> {
+    folders(cgroups).try_for_each(|folder| write(folder, "cgroup.procs", 0))
+}
+
+fn counter(folder: &str, file: &str, name: &str) -> io::Result<u64> {
+    let text = fs::read_to_string(Path::new(folder).join(file))?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+    value.ok_or_else(|| ErrorKind::InvalidData.into())
+}
+
+/// Whether the kernel has killed any process here for want of memory.
+pub fn ran_out_of_memory(cgroups: &Cgroups) -> bool {
+    let kills = match &cgroups.memory_v1 {
+        Some(v1) => counter(v1, "memory.oom_control", "oom_kill"),
+        None => counter(&cgroups.unified, "memory.events", "oom_kill"),
+    };
+    kills.is_ok_and(|kills| kills > 0)
+}
+
+/// Kills every process, and removes the cgroups if none is left. Returns whether none is; call again until so.
+pub fn kill_and_remove(cgroups: &Cgroups) -> bool {
+    let _ = write(&cgroups.unified, "cgroup.kill", 1);
+    let empty = match counter(&cgroups.unified, "cgroup.events", "populated") {
+        Ok(populated) => populated == 0,
+        Err(error) => error.kind() == ErrorKind::NotFound,
+    };
+    if empty {
+        folders(cgroups).for_each(remove);
+    }
+    empty
+}
+
+/// A root job may have made cgroups of its own below ours.
+fn remove(folder: &Path) {
+    crate::folder::entries(folder).filter(|entry| entry.is_dir()).for_each(|child| remove(&child));
+    let _ = fs::remove_dir(folder);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hybrid_hosts_limit_through_v1() {
+        let mounts = "cgroup /cg/cpuset cgroup rw,cpuset 0 0\ncgroup /cg/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0\n\
+                      cgroup /cg/memory cgroup rw,memory 0 0\ncgroup2 /cg/unified cgroup2 rw 0 0\n";
+        let job = Parents::parse(mounts, "4:memory:/box\n2:cpu,cpuacct:/\n0::/box\n", "rackem").unwrap().child("j");
+        let found: Vec<_> = folders(&job).map(|folder| folder.to_str().unwrap()).collect();
+        assert_eq!(found, ["/cg/unified/rackem/j", "/cg/memory/box/rackem/j", "/cg/cpu,cpuacct/rackem/j"]);
+        assert!(Parents::parse("cgroup /cg/memory cgroup rw,memory 0 0", "", "rackem").is_err());
+    }
+
+    #[test]
+    fn v2_hosts_hand_down_the_controllers_and_limit_in_one_place() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |file: &str| root.path().join(file);
+        fs::create_dir_all(at("rackem/j")).unwrap();
+        fs::write(at("cgroup.subtree_control"), "cpuset memory").unwrap();
+        for file in ["cgroup.subtree_control", "j/memory.max", "j/cpu.max"] {
+            fs::write(at("rackem").join(file), "").unwrap();
+        }
+        let mounts = format!("cgroup2 {} cgroup2 rw 0 0", root.path().display());
+        let job = Parents::parse(&mounts, "", "rackem").unwrap().create().unwrap().child("j");
+        limit(&job, 36, 1 << 30).unwrap();
+        let read = |file| fs::read_to_string(at(file)).unwrap();
+        assert!(read("cgroup.subtree_control").starts_with("+cpu"));
+        assert_eq!([read("rackem/j/memory.max"), read("rackem/j/cpu.max")], ["1073741824", "3600000 100000"]);
+        fs::write(at("rackem/j/memory.events"), "oom 1\noom_kill 1\noom_group_kill 0\n").unwrap();
+        assert!(ran_out_of_memory(&job));
+    }
+}

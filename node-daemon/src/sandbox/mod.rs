@@ -1,0 +1,62 @@
+//! An attempt's sandbox: a cgroup with limits, a device filter, a private channel mount, and the user's identity.
+//!
+//! The channel is guarded twice. The mount shows the job only its own, at the path where CUDA looks.
+//! The filter denies every other, however the job comes by a device node for it.
+
+pub mod account;
+pub mod cgroup;
+mod filter;
+mod mount;
+
+use std::path::Path;
+
+use anyhow::Context;
+use rackem_proto::node as pb;
+
+use crate::probe::Driver;
+use crate::settings::Settings;
+
+/// `/dev/nvidia-modeset` and `/dev/nvidiactl` share the GPUs' major, and every job may open them.
+const SHARED_GPU_MINORS: [u32; 2] = [254, 255];
+
+pub fn plan(settings: &Settings, driver: &Driver, name: &str, launch: &pb::Launch) -> anyhow::Result<pb::Sandbox> {
+    let guard = |major: Option<u32>, allowed_minors| major.map(|major| pb::GuardedDevices { major, allowed_minors });
+    let guarded = [
+        guard(driver.imex_major, vec![launch.imex_channel]),
+        guard(driver.gpu_major, launch.gpus.iter().map(|gpu| gpu.minor).chain(SHARED_GPU_MINORS).collect()),
+        guard(driver.caps_major, Vec::new()),
+    ];
+    Ok(pb::Sandbox {
+        cgroups: Some(cgroup::Parents::find(settings)?.create()?.child(name)),
+        guarded: guarded.into_iter().flatten().collect(),
+        imex_major: driver.imex_major,
+    })
+}
+
+/// Makes the cgroups, and moves the calling thread to a mount namespace that its children will inherit.
+pub fn build(sandbox: &pb::Sandbox, launch: &pb::Launch, channel_folder: Option<&str>) -> anyhow::Result<()> {
+    let cgroups = sandbox.cgroups.as_ref().context("the plan has no cgroups")?;
+    cgroup::create(cgroups, launch.cpus, launch.memory_bytes)?;
+    filter::attach(Path::new(&cgroups.unified), &sandbox.guarded).context("cannot attach the device filter")?;
+    match sandbox.imex_major.zip(channel_folder) {
+        Some((major, folder)) => mount::private_channel(Path::new(folder), major, launch.imex_channel),
+        None => Ok(()),
+    }
+}
+
+pub fn channel_path(folder: &Path, channel: u32) -> std::path::PathBuf {
+    folder.join(format!("channel{channel}"))
+}
+
+/// Builds a sandbox and takes it down again, to find out whether this host can.
+pub fn check_enforcement(settings: &Settings) -> anyhow::Result<()> {
+    anyhow::ensure!(rustix::process::geteuid().is_root(), "it needs root");
+    let launch = pb::Launch { cpus: 1, memory_bytes: 64 << 20, imex_channel: 1, ..Default::default() };
+    let name = format!("check-{:016x}", rand::random::<u64>());
+    let sandbox = plan(settings, &Driver::read(&settings.paths)?, &name, &launch)?;
+    // The namespace ends with the thread.
+    let built =
+        std::thread::scope(|scope| scope.spawn(|| build(&sandbox, &launch, settings.paths.channels.to_str())).join());
+    sandbox.cgroups.as_ref().map(cgroup::kill_and_remove);
+    built.map_err(|_| anyhow::anyhow!("the check panicked"))?
+}

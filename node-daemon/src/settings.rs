@@ -1,0 +1,152 @@
+//! `node.toml`: where the controllers are, and anything about the node that should not be probed.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use rackem_text::Span;
+use rackem_text::quantity::{parse_bandwidth, parse_size};
+use serde::{Deserialize, Deserializer, de};
+
+pub const FILE: &str = "node.toml";
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The controllers, as `host:port`.
+    pub endpoints: Vec<String>,
+    /// What other nodes' tasks connect to. Default: the node's name.
+    pub address: Option<String>,
+    /// Default: the NVLink domain.
+    pub block: Option<String>,
+    pub cpus: Option<std::num::NonZeroU32>,
+    #[serde(deserialize_with = "some_size")]
+    pub memory: Option<u64>,
+    /// Written in Gbit/s, held in Mbit/s.
+    #[serde(deserialize_with = "some_bandwidth")]
+    pub bandwidth: Option<u64>,
+    /// Runs jobs with no sandbox even as root.
+    pub unenforced: bool,
+    /// Runs as the daemon's own user the jobs of root, and of users whom this host does not know or cannot become.
+    pub run_as_self: bool,
+    /// Of each task's output in the daemon's folder, the last this many bytes are kept.
+    #[serde(deserialize_with = "size")]
+    pub output_limit: u64,
+    pub output_retention: Span,
+    pub paths: Paths,
+    pub cgroups: Cgroups,
+    /// Replaces NVML.
+    pub made_up: Option<MadeUp>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Paths {
+    pub nvml: PathBuf,
+    pub devices: PathBuf,
+    pub driver_params: PathBuf,
+    pub channels: PathBuf,
+    pub boot_id: PathBuf,
+    pub mounts: PathBuf,
+    pub network: PathBuf,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cgroups {
+    /// Holds the attempts' cgroups, below the root of each hierarchy.
+    pub parent: String,
+    /// In v1 hierarchies, puts `parent` below the daemon's own cgroup, so that the daemon's limits cover its jobs.
+    pub inside_own: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MadeUp {
+    pub gpus: u8,
+    pub cluster_uuid: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            endpoints: Vec::new(),
+            address: None,
+            block: None,
+            cpus: None,
+            memory: None,
+            bandwidth: None,
+            unenforced: false,
+            run_as_self: false,
+            output_limit: 256 << 20,
+            output_retention: Span::days(7),
+            paths: Paths::default(),
+            cgroups: Cgroups::default(),
+            made_up: None,
+        }
+    }
+}
+
+impl Default for Paths {
+    fn default() -> Paths {
+        Paths {
+            nvml: "libnvidia-ml.so.1".into(),
+            devices: "/proc/devices".into(),
+            driver_params: "/proc/driver/nvidia/params".into(),
+            channels: "/dev/nvidia-caps-imex-channels".into(),
+            boot_id: "/proc/sys/kernel/random/boot_id".into(),
+            mounts: "/proc/self/mounts".into(),
+            network: "/sys/class/net".into(),
+        }
+    }
+}
+
+impl Default for Cgroups {
+    fn default() -> Cgroups {
+        Cgroups { parent: "rackem".into(), inside_own: false }
+    }
+}
+
+/// A number, quoted or not, perhaps with a unit.
+fn quantity<'de, D: Deserializer<'de>>(
+    from: D,
+    parse: fn(&str) -> Result<u64, rackem_text::Error>,
+) -> Result<u64, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a number, or a quoted number with its unit")]
+    enum Written {
+        Text(String),
+        Number(f64),
+    }
+    let text = match Written::deserialize(from)? {
+        Written::Text(text) => text,
+        Written::Number(number) => number.to_string(),
+    };
+    parse(&text).map_err(de::Error::custom)
+}
+
+fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    quantity(from, parse_size)
+}
+
+fn some_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    size(from).map(Some)
+}
+
+fn some_bandwidth<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    quantity(from, parse_bandwidth).map(Some)
+}
+
+impl Settings {
+    pub fn load(folder: &Path) -> anyhow::Result<Settings> {
+        let path = folder.join(FILE);
+        let settings: Settings = rackem_disk::read_settings(&path, &[])?;
+        ensure!(!settings.endpoints.is_empty(), "{}: `endpoints` must list the controllers", path.display());
+        ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());
+        Ok(settings)
+    }
+
+    /// Whether jobs get a sandbox. Without root they cannot.
+    pub fn enforces(&self) -> bool {
+        !self.unenforced && rustix::process::geteuid().is_root()
+    }
+}

@@ -1,0 +1,138 @@
+//! A task's process before it is the user's program.
+//!
+//! It does everything that can fail while the gang is still preparing, with the user's own rights,
+//! and then waits. The commit leaves only the `exec`.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Context;
+use rackem_proto::node::failure::Kind;
+use rackem_proto::node::{Failure, TaskGo, TaskReply, TaskSetup};
+use rustix::fs::{Access, Mode, access};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::sandbox::{account, cgroup};
+use crate::{failure, frames};
+
+/// A shell's statuses for the same troubles.
+const NOT_FOUND: u32 = 127;
+const NOT_EXECUTABLE: u32 = 126;
+
+/// Returns only if the program is not to be run, or cannot be.
+pub fn task_init() -> anyhow::Result<()> {
+    let mut socket = UnixStream::from(frames::take_stdin()?);
+    let Some(setup) = frames::receive_blocking::<TaskSetup>(&mut socket) else { return Ok(()) };
+    let prepared =
+        enter_sandbox(&setup).map_err(|error| failure(Kind::Node, None, error)).and_then(|()| prepare(&setup));
+    let failed = match prepared {
+        Err(failed) => failed,
+        Ok((program, output_size)) => {
+            frames::send_blocking(&mut socket, &TaskReply { failure: None, output_size })?;
+            let Some(go) = frames::receive_blocking::<TaskGo>(&mut socket) else { return Ok(()) };
+            let variables = go.variables.iter().chain(&setup.variables);
+            let error = Command::new(&program)
+                .arg0(&setup.command[0])
+                .args(&setup.command[1..])
+                .env_clear()
+                .envs(variables.map(|variable| (OsStr::from_bytes(&variable.name), OsStr::from_bytes(&variable.value))))
+                .exec();
+            failure(Kind::Job, Some(NOT_EXECUTABLE), format!("cannot execute {}: {error}", program.display()))
+        }
+    };
+    frames::send_blocking(&mut socket, &TaskReply { failure: Some(failed), output_size: 0 })?;
+    // The supervisor must hear the cause before it sees this process exit.
+    frames::receive_blocking::<TaskGo>(&mut socket);
+    Ok(())
+}
+
+fn enter_sandbox(setup: &TaskSetup) -> anyhow::Result<()> {
+    rustix::process::setsid()?;
+    let closed = close_inherited_files();
+    if let Some(cgroups) = &setup.cgroups {
+        // A device that was opened before the filter applied would stay usable.
+        closed.context("cannot close inherited files")?;
+        cgroup::join(cgroups)?;
+        // Or a setuid helper, such as nvidia-modprobe, could make nodes for other channels.
+        rustix::thread::set_no_new_privs(true)?;
+    }
+    if let Some(path) = &setup.channel_device {
+        // ENXIO means that every check has passed and that no driver stands behind the node.
+        match File::options().read(true).write(true).open(path) {
+            Err(error) if error.raw_os_error() != Some(libc::ENXIO) => anyhow::bail!("cannot open {path}: {error}"),
+            _ => {}
+        }
+    }
+    // RDMA pins memory. Only root can raise the limit, and jobs can run without.
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+    if let Some(account) = &setup.account {
+        account::become_user(account).with_context(|| format!("cannot become {}", account.name))?;
+    }
+    Ok(())
+}
+
+#[expect(unsafe_code, reason = "neither rustix nor nix has close_range")]
+fn close_inherited_files() -> std::io::Result<()> {
+    // SAFETY: the call takes no pointer, and only marks descriptors to be closed at `exec`.
+    let result = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Gives the program's path and the size of the output file. What goes wrong here is the job's fault.
+fn prepare(setup: &TaskSetup) -> Result<(PathBuf, u64), Failure> {
+    let cannot = |what: String, error: std::io::Error| failure(Kind::Job, Some(1), format!("cannot {what}: {error}"));
+    rustix::process::umask(Mode::from_raw_mode(setup.umask));
+    let folder = &setup.working_dir;
+    std::env::set_current_dir(folder).map_err(|error| cannot(format!("enter the working folder {folder}"), error))?;
+    let search = setup.variables.iter().rfind(|variable| variable.name == b"PATH").map_or(&[][..], |path| &path.value);
+    let program = find_program(setup.command.first().map_or("", String::as_str), OsStr::from_bytes(search))?;
+
+    let Some(path) = &setup.output else { return Ok((program, 0)) };
+    let redirect = || {
+        let file = File::options().append(true).create(true).open(path)?;
+        rustix::stdio::dup2_stdout(&file)?;
+        rustix::stdio::dup2_stderr(&file)?;
+        Ok(file.metadata()?.len())
+    };
+    Ok((program, redirect().map_err(|error| cannot(format!("open the output file {path}"), error))?))
+}
+
+fn find_program(name: &str, search: &OsStr) -> Result<PathBuf, Failure> {
+    let refuse = |status, message: String| Err(failure(Kind::Job, Some(status), message));
+    let runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    let program = match name.contains('/') {
+        true => PathBuf::from(name),
+        false => match std::env::split_paths(search)
+            .map(|folder| Path::new(".").join(folder).join(name))
+            .find(|path| runnable(path))
+        {
+            Some(found) => found,
+            None => return refuse(NOT_FOUND, format!("the program {name} is not found in the job's PATH")),
+        },
+    };
+    if let Err(error) = program.metadata() {
+        let status = if error.kind() == std::io::ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE };
+        return refuse(status, format!("the program {name} is not found: {error}"));
+    }
+    if !runnable(&program) {
+        return refuse(NOT_EXECUTABLE, format!("{name} is not an executable file"));
+    }
+    let mut start = Vec::new();
+    let _ = File::open(&program).and_then(|file| file.take(256).read_to_end(&mut start));
+    let words = start.strip_prefix(b"#!").map(|line| line.trim_ascii_start().split(|b| b" \t\n".contains(b)));
+    match words.and_then(|mut words| words.next()).map(|word| (word, Path::new(OsStr::from_bytes(word)))) {
+        Some((word, _)) if word.ends_with(b"\r") => {
+            refuse(NOT_FOUND, format!("the first line of {name} ends in CRLF, so Linux cannot find its interpreter"))
+        }
+        Some((word, interpreter)) if !word.is_empty() && !runnable(interpreter) => {
+            refuse(NOT_FOUND, format!("the interpreter {} of {name} is not found", interpreter.display()))
+        }
+        _ => Ok(program),
+    }
+}
