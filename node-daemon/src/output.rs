@@ -47,6 +47,16 @@ pub async fn read(
 ) {
     let sink = Sink(parts);
     sink.send(Part::Ticket(wanted.ticket)).await;
+    let progress = |report: &Option<pb::Report>| {
+        let held = report.iter().flat_map(|report| &report.held).find(|held| held.id == wanted.id);
+        held.and_then(|held| held.progress.clone()).filter(|progress| !progress.gone)
+    };
+    // The index is written as the tasks start. A restarted daemon also waits here until it has heard from the supervisor.
+    let starting = |report: &Option<pb::Report>| progress(report).is_some_and(|progress| !progress.started);
+    let patience = if wanted.follow { Duration::MAX } else { Duration::from_secs(1) };
+    if tokio::time::timeout(patience, reports.wait_for(|report| !starting(report))).await.map(drop).is_err() {
+        return sink.send(Part::End(true)).await;
+    }
     let path = host.output().join(Id::from(wanted.id).to_string()).join(OUTPUT_INDEX);
     let index = || record::load::<pb::OutputIndex>(&path).map(|index| index.files);
     let mut sources = Vec::new();
@@ -68,10 +78,7 @@ pub async fn read(
     let mut pause = POLL_FASTEST;
     loop {
         // Asked before reading, so that the last round sees all that was written.
-        let is_live = |report: &pb::Report| {
-            report.held.iter().any(|held| held.id == wanted.id && !held.progress.as_ref().is_some_and(|p| p.gone))
-        };
-        let last_round = !wanted.follow || !reports.borrow_and_update().as_ref().is_some_and(is_live);
+        let last_round = !wanted.follow || progress(&reports.borrow_and_update()).is_none();
         let ends = if last_round { index().unwrap_or_default() } else { Vec::new() };
         let mut moved = false;
         for source in &mut sources {

@@ -67,9 +67,8 @@ impl Parents {
             root.join(own.trim_start_matches('/')).join(parent.trim_matches('/')).display().to_string()
         };
         let v1 = |controller: &str| {
-            let lines = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-            let own =
-                lines.filter(|(controllers, _)| controllers.split(',').any(|name| name == controller)).next_back();
+            let mut lines = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+            let own = lines.find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
             Some(below(&mounted("cgroup", Some(controller))?, own.map_or("", |(_, path)| path)))
         };
         let unified_root = mounted("cgroup2", None).context("no cgroup v2 hierarchy is mounted")?;

@@ -66,7 +66,7 @@ pub fn prepare(
                 channel_device: device.clone().filter(|_| plan.sandbox.is_some()),
             };
             let (ours, theirs) = UnixStream::pair()?;
-            #[expect(clippy::zombie_processes, reason = "the supervisor reaps all of its descendants itself")]
+            // The supervisor reaps all of its descendants itself.
             let child = command.stdin(OwnedFd::from(theirs)).spawn().context("cannot start a task's process")?;
             let go = Some(converse(frames::into_async(ours)?, setup, tasks.len(), events.clone()));
             let process = processes::identify(child.id() as i32);

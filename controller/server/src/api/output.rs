@@ -62,7 +62,7 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
             if relay.has_started().await {
                 let nodes = futures_util::stream::iter(node_ranks);
                 let at_once = if relay.request.follow { None } else { Some(1) };
-                nodes.for_each_concurrent(at_once, |rank| relay.from_node(rank, &members[rank as usize].node)).await;
+                nodes.for_each_concurrent(at_once, |rank| relay.relay_node(rank, &members[rank as usize].node)).await;
             }
         };
         tokio::select! {
@@ -104,7 +104,7 @@ impl Relay {
     }
 
     /// Goes on from where it was if the node's daemon restarts.
-    async fn from_node(&self, node_rank: u32, node: &NodeName) {
+    async fn relay_node(&self, node_rank: u32, node: &NodeName) {
         let own = self.request.resume.iter().filter(|position| position.rank / self.tasks_per_node == node_rank);
         let mut offsets: BTreeMap<_, _> = own.map(|at| ((at.rank, at.stderr), at.offset)).collect();
         let mut failures = 0;

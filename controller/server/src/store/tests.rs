@@ -1,1 +1,276 @@
+//! The store against openraft's suite, across restarts, under damage, and against stored fixtures.
 
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use openraft::storage::{IOFlushed, RaftLogStorage, RaftStateMachine};
+use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
+use prost::Message;
+use rackem_planner::{Planner, Progress, Report};
+use rackem_proto::store::Batch;
+use rackem_state::command::{Action, Call, ControlJob, ControlNodes, JobAction, NodeAction};
+use rackem_state::testing::{caller, found, name, shape, spec, submit, tray};
+use rackem_state::{Command, Digest, JobId, JobState, RequestKey, Role, State, Time, limits};
+use tempfile::TempDir;
+
+use super::*;
+use crate::codec::encode_command;
+use crate::raft::{Entry, LeaderId, LogId, Proposal, Types, Vote};
+
+fn fresh() -> (TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    Store::create(folder.path(), &Identity { cluster_id: "test".into(), ..Identity::default() }).unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    (folder, store)
+}
+
+struct Builder;
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for Builder {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let (folder, store) = fresh();
+        Ok((folder, store.log, store.machine))
+    }
+}
+
+#[tokio::test]
+async fn passes_openrafts_storage_suite() {
+    Suite::test_all(Builder).await.unwrap();
+}
+
+fn log_id(index: u64) -> LogId {
+    LogId::new(LeaderId { term: 1, node_id: 1 }, index)
+}
+
+fn call(action: Action) -> Command {
+    Command::Call(Call { caller: caller("owner", Role::Operator), request: None, action })
+}
+
+fn cancel(job: u64) -> Command {
+    call(Action::ControlJob(ControlJob { job: JobId(job), action: JobAction::Cancel }))
+}
+
+impl Store {
+    fn state(&self) -> Arc<State> {
+        self.machine.subscribe().borrow().clone()
+    }
+
+    fn next_index(&self) -> u64 {
+        self.machine.applied_index().map_or(0, |index| index + 1)
+    }
+
+    /// Appends one entry, waits until it is durable, and applies it.
+    async fn commit(&mut self, at: u64, commands: &[Command]) {
+        let batch = Batch { at, commands: commands.iter().map(encode_command).collect() };
+        let payload = EntryPayload::Normal(Proposal(batch.encode_to_vec().into()));
+        let entry = Entry { log_id: log_id(self.next_index()), payload };
+        let (flushed, durable) = <Types as openraft::type_config::TypeConfigExt>::oneshot();
+        self.log.append([entry], IOFlushed::signal(flushed)).await.unwrap();
+        durable.await.unwrap().unwrap();
+        self.replay().await;
+    }
+
+    async fn replay(&mut self) {
+        let entries = self.log.reader().try_get_log_entries(self.next_index()..).await.unwrap();
+        self.machine
+            .apply(futures_util::stream::iter(entries.into_iter().map(|entry| Ok((entry, None)))))
+            .await
+            .unwrap();
+    }
+
+    async fn compact(&mut self) {
+        let snapshot = self.machine.get_snapshot_builder().await.build_snapshot().await.unwrap();
+        self.log.purge(snapshot.meta.last_log_id.unwrap()).await.unwrap();
+    }
+
+    /// Lets the planner act until it has nothing to do, with nodes that do at once what they are asked.
+    async fn settle(&mut self, at: u64, succeeded: bool) {
+        loop {
+            let (state, mut planner) = (self.state(), Planner::new(Time(at)));
+            for node in state.nodes() {
+                let done =
+                    Progress { prepared: true, master_port: 20_000, started: true, succeeded, ..Progress::default() };
+                let held = node
+                    .holds
+                    .iter()
+                    .map(|hold| (hold.attempt, Progress { gone: hold.stopped_at.is_some(), ..done.clone() }));
+                let (boot_id, inventory) = (node.boot_id.clone(), node.inventory.clone());
+                let report = Report { boot_id, acted_on: state.index(), inventory, fault: None, held: held.collect() };
+                planner.heard(&node.name, Time(at), Some(report));
+            }
+            match planner.plan(&state, Time(at)) {
+                commands if commands.is_empty() => return,
+                commands => self.commit(at, &commands).await,
+            }
+        }
+    }
+
+    /// Leaves a snapshot and a log after it, with job 1 completed, 2 running, 3 cancelled and 4 pending.
+    async fn fill(&mut self) {
+        self.log.save_vote(&Vote::new_committed(1, 1)).await.unwrap();
+        let trays = ["r1t01", "r1t02", "r1t03"].map(|node| Command::Register(tray(node, "r1")));
+        self.commit(1_000, &[&[Command::Found(found())], &trays[..]].concat()).await;
+        let request = Some(RequestKey::new("owner", "key", b"body"));
+        let action = submit(spec(shape(2, Some(2))));
+        self.commit(2_000, &[Command::Call(Call { caller: caller("owner", Role::User), request, action })]).await;
+        self.settle(3_000, true).await;
+        self.compact().await;
+        self.commit(4_000, &[2, 3, 3].map(|nodes| call(submit(spec(shape(nodes, None)))))).await;
+        self.settle(5_000, false).await;
+        let drain = ControlNodes { nodes: vec![name("r1t03")], action: NodeAction::Drain, reason: "a fan".into() };
+        self.commit(6_000, &[cancel(3), call(Action::ControlNodes(drain))]).await;
+    }
+
+    async fn assert_filled(&mut self) {
+        self.replay().await;
+        let state = self.state();
+        let states: Vec<_> = state.jobs().map(|job| job.state).collect();
+        assert_eq!(states, [JobState::Completed, JobState::Running, JobState::Cancelled, JobState::Pending]);
+        assert_eq!(self.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [1, 3]);
+        assert!(self.rows.blob(&Digest::of(b"")).is_some());
+        assert_eq!(
+            state.earlier_answer(&RequestKey::new("owner", "key", b"body")).unwrap().unwrap().job,
+            Some(JobId(1))
+        );
+        assert_eq!(self.log.reader().read_vote().await.unwrap(), Some(Vote::new_committed(1, 1)));
+    }
+}
+
+async fn filled() -> (TempDir, Digest) {
+    let (folder, mut store) = fresh();
+    store.fill().await;
+    let hash = store.state().hash();
+    (folder, hash)
+}
+
+fn copy(from: &Path, to: &Path) {
+    if from.is_file() {
+        // sled makes some 80 empty files in each database, and makes them again if they are missing.
+        if from.metadata().unwrap().len() > 0 {
+            fs::copy(from, to).unwrap();
+        }
+        return;
+    }
+    fs::create_dir_all(to).unwrap();
+    from.read_dir().unwrap().map(Result::unwrap).for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())));
+}
+
+#[tokio::test]
+async fn reopens_after_compaction() {
+    let (folder, hash) = filled().await;
+    let mut store = Store::open(folder.path()).unwrap();
+    assert!(store.log.purged_index().is_some());
+    store.assert_filled().await;
+    assert_eq!(store.state().hash(), hash);
+}
+
+#[tokio::test]
+async fn a_truncated_log_reopens_truncated() {
+    let (folder, _) = filled().await;
+    let mut store = Store::open(folder.path()).unwrap();
+    let last = log_id(store.log.get_log_state().await.unwrap().last_log_id.unwrap().index - 2);
+    store.log.truncate_after(Some(last)).await.unwrap();
+    drop(store);
+    assert_eq!(Store::open(folder.path()).unwrap().log.get_log_state().await.unwrap().last_log_id, Some(last));
+}
+
+#[tokio::test]
+async fn damage_is_named_and_never_skipped() {
+    fn flip(path: PathBuf) {
+        let mut bytes = fs::read(&path).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 4;
+        fs::write(path, bytes).unwrap();
+    }
+    fn empty(path: PathBuf) {
+        fs::remove_dir_all(&path).unwrap();
+        db::create(&path).unwrap();
+    }
+    fn edit_log(folder: &Path, edit: fn(&db::Db, Vec<u8>)) {
+        let (db, ()) = db::open(&folder.join(LOG), |_| Ok(())).unwrap();
+        let last = db.get_lt(writer::entry_key(u64::MAX)).unwrap().unwrap().0;
+        edit(&db, db.get_lt(last).unwrap().unwrap().0.to_vec());
+    }
+    type Harm = fn(&Path);
+    let harms: [(Harm, &str); 10] = [
+        (|at| flip(at.join(IDENTITY)), "identity: the record"),
+        (|at| flip(at.join(MARK)), "mark: the record"),
+        (|at| flip(at.join(SNAPSHOT)), "snapshot: record"),
+        (|at| fs::write(at.join(SNAPSHOT), "").unwrap(), "snapshot: it is cut short"),
+        (|at| fs::remove_file(at.join(SNAPSHOT)).unwrap(), "snapshot: it is missing"),
+        (|at| fs::remove_dir_all(at.join(LOG)).unwrap(), "log: it is missing"),
+        (|at| empty(at.join(LOG)), "were written and are gone"),
+        (|at| empty(at.join(ROWS)), "rows: it is older than the snapshot"),
+        (|at| edit_log(at, |db, key| drop(db.remove(key))), "is missing"),
+        (|at| edit_log(at, |db, key| drop(db.insert(key, &[0; 40][..]))), "checksum does not match"),
+    ];
+    let (good, _) = filled().await;
+    for (harm, expected) in harms {
+        let folder = tempfile::tempdir().unwrap();
+        copy(good.path(), folder.path());
+        harm(folder.path());
+        let message = Store::open(folder.path()).err().expect(expected).to_string();
+        assert!(message.contains("is damaged") && message.contains(expected), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn a_snapshot_carries_history_that_has_left_the_state() {
+    let ((_from, mut sender), (to, mut receiver)) = (fresh(), fresh());
+    sender.commit(1, &[Command::Found(found())]).await;
+    let jobs = 1..=limits::FINISHED_JOBS as u64 + 5;
+    let commands: Vec<_> = jobs.clone().flat_map(|job| [call(submit(spec(shape(1, None)))), cancel(job)]).collect();
+    sender.commit(2, &commands).await;
+    sender.compact().await;
+    let hash = sender.state().hash();
+    sender.commit(3, &[call(submit(spec(shape(1, None)))), cancel(jobs.end() + 1)]).await;
+
+    let mut bytes = Vec::new();
+    sender.machine.get_current_snapshot().await.unwrap().unwrap().snapshot.send(|chunk| (bytes.extend(chunk), true).1);
+    let arrive = |bytes: &[u8]| {
+        let mut file = tempfile::tempfile().unwrap();
+        std::io::Write::write_all(&mut file, bytes).unwrap();
+        SnapshotData::received(file)
+    };
+    assert!(arrive(&bytes[..bytes.len() - 1]).is_err());
+    let snapshot = arrive(&bytes).unwrap();
+    receiver.machine.install_snapshot(&snapshot.meta, snapshot.snapshot).await.unwrap();
+    drop(receiver);
+
+    let receiver = Store::open(to.path()).unwrap();
+    assert_eq!(receiver.state().hash(), hash);
+    assert!(receiver.state().job(JobId(1)).is_none());
+    assert!(receiver.rows.jobs_after(JobId(0)).map(|job| job.id.0).eq(jobs));
+    assert!(receiver.rows.blob(&Digest::of(b"")).is_some());
+}
+
+#[tokio::test]
+async fn history_expires_at_a_snapshot() {
+    let (_folder, mut store) = fresh();
+    store.fill().await;
+    store.commit(4_000 + store.state().policy().history.0, &[]).await;
+    store.compact().await;
+    assert_eq!(store.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [3]);
+}
+
+/// Every released format must open, whole, and replay to the hash that it had.
+/// `RACKEM_WRITE_FIXTURE=1` writes the current version's fixture; a released one is never rewritten.
+#[tokio::test]
+async fn stored_fixtures_open() {
+    let fixture = |version| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/store-v{version}"));
+    if std::env::var_os("RACKEM_WRITE_FIXTURE").is_some() {
+        let ((folder, hash), current) = (filled().await, fixture(record::FORMAT_VERSION));
+        let _ = fs::remove_dir_all(&current);
+        copy(folder.path(), &current);
+        fs::write(current.join("state-hash"), hash.to_string()).unwrap();
+    }
+    for fixture in (1..=record::FORMAT_VERSION).map(fixture) {
+        let folder = tempfile::tempdir().unwrap();
+        copy(&fixture, folder.path());
+        let mut store = Store::open(folder.path()).unwrap();
+        store.assert_filled().await;
+        assert_eq!(store.state().hash().to_string(), fs::read_to_string(fixture.join("state-hash")).unwrap());
+    }
+}

@@ -1,0 +1,23 @@
+//! The shipped examples, run as their comments say.
+
+use crate::harness::*;
+
+#[path = "../../../client/examples/gang.rs"]
+#[expect(dead_code, reason = "its `main` reads the environment, which a test must not set")]
+mod gang;
+
+#[test]
+fn the_sdk_example_runs() {
+    let cluster = Cluster::start("--racks 2 --trays 2", "");
+    assert_eq!(block_on(gang::run(cluster.client())), Ok(0));
+    assert_eq!(cluster.rackem("logs 1 --rank 3").ok(), "rank 3: segment 1, block r2, channel 1\n");
+}
+
+#[test]
+#[ignore = "needs torchrun on PATH"]
+fn torchrun_finds_its_peers_with_no_flags() {
+    let cluster = Cluster::start("--trays 4", "");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/torchrun/allreduce.py");
+    let printed = Ran::of(cluster.command("run -N 4 --env GLOO_SOCKET_IFNAME=lo -- torchrun").arg(script)).ok();
+    assert!(printed.contains("the sum over 16 ranks is 136\n"), "{printed}");
+}

@@ -1,0 +1,13 @@
+//! The built binary, tried from outside on local clusters of real processes.
+
+mod access;
+mod bad_input;
+mod examples;
+mod gangs;
+mod harness;
+mod local;
+mod output;
+mod probe;
+mod recovery;
+mod replication;
+mod sandbox;

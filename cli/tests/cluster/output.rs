@@ -1,0 +1,109 @@
+//! Output: streamed, kept, appended, and followed through failures.
+
+use std::io::Read;
+use std::process::Stdio;
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+#[test]
+fn run_streams_both_outputs_and_passes_arguments_untouched() {
+    let cluster = Cluster::start("--trays 2", "");
+    let ran = Ran::of(&mut cluster.script("run", "printf 'no newline'; echo trouble > /dev/stderr; exit 3"));
+    assert_eq!((ran.status, ran.stdout.as_str()), (3, "no newline"));
+    assert!(ran.stderr.contains("trouble\n"));
+    assert_eq!(Ran::of(cluster.command("run -- printf %s|").args(["$HOME; *", "", "a\nb"])).ok(), "$HOME; *||a\nb|");
+
+    let mut lines: Vec<_> = Ran::of(&mut cluster.script("run -N 2 --label", "printf r; sleep 0.1; printf $RANK"))
+        .ok()
+        .lines()
+        .map(String::from)
+        .collect();
+    lines.sort();
+    assert_eq!(lines, ["0: r0", "1: r1"]);
+}
+
+#[test]
+fn interrupting_run_or_closing_its_pipe_cancels_the_job() {
+    let cluster = Cluster::start("--trays 1", "");
+    let mut run = Running(cluster.script("run", &wait_for("never")).stderr(Stdio::null()).spawn().unwrap());
+    until("the job exists", || (cluster.rackem("job 1").status == 0).then_some(()));
+    cluster.reach(1, "running");
+    signal(run.0.id(), Signal::INT);
+    assert_eq!(run.0.wait().unwrap().code(), Some(143));
+    assert_eq!(cluster.job(1)["state"], "cancelled");
+
+    let mut run = cluster
+        .script("run", "while echo y; do sleep 0.1; done")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    run.stdout.take().unwrap().read_exact(&mut [0; 2]).unwrap();
+    assert!(!Ran::from(run.wait_with_output().unwrap()).stderr.contains("panic"));
+    cluster.reach(2, "cancelled");
+}
+
+#[test]
+fn logs_are_by_rank_and_by_attempt_wherever_they_are_kept() {
+    let cluster = Cluster::start("--trays 2", "");
+    for options in ["", "--name a/b --output %x-%j.%t.log"] {
+        let id = cluster.submit(&format!("-N 2 {options}"), "echo out $RACKEM_ATTEMPT $RANK; echo err >&2");
+        cluster.reach(id, "completed");
+        cluster.rackem(&format!("requeue {id}")).ok();
+        cluster.reach_attempt(id, 2, "completed");
+        let logs = |flags: &str| cluster.rackem(&format!("logs {id} {flags}")).ok().replace("\nerr\n", ";");
+        assert_eq!(logs(""), "out 1 0;out 1 1;out 2 0;out 2 1;");
+        assert_eq!(logs("--rank 1 -f"), "out 1 1;out 2 1;");
+        assert_eq!(logs("--attempt 1 --rank 0"), "out 1 0;");
+        cluster.rackem(&format!("logs {id} --rank 2")).fails(1, "has ranks 0 to 1");
+        cluster.rackem(&format!("logs {id} --attempt 3")).fails(1, "has no attempt 3");
+    }
+    assert_eq!(cluster.read("a_b-2.1.log"), "out 1 1\nerr\nout 2 1\nerr\n");
+    assert_eq!(
+        Ran::of(&mut cluster.script("run -N 2 --tasks-per-node 2 --output shared", "echo x")).ok(),
+        "x\n".repeat(4)
+    );
+
+    cluster.kill("r1t02");
+    let partial = cluster.rackem("logs 1 --attempt 1");
+    assert!(partial.stdout == "out 1 0\nerr\n" && partial.stderr.contains("r1t02 is not answering"), "{partial:?}");
+}
+
+#[test]
+fn following_loses_and_repeats_nothing_across_a_failover_and_a_restart() {
+    let cluster = Cluster::start("--controllers 3 --trays 1", "");
+    let script = format!("seq 1 3; {}; seq 4 6; {}; seq 7 90000", wait_for("one"), wait_for("two"));
+    let printed = std::fs::File::create(cluster.path("printed")).unwrap();
+    let mut run = Running(cluster.script("run", &script).stdout(printed).spawn().unwrap());
+    cluster.lines("printed", 3);
+    cluster.kill(&cluster.leader());
+    cluster.write("one", "");
+    cluster.lines("printed", 6);
+    cluster.restart("r1t01");
+    cluster.write("two", "");
+    assert!(run.0.wait().unwrap().success());
+    assert!(cluster.read("printed").lines().eq((1..=90_000).map(|n| n.to_string())));
+}
+
+#[test]
+fn a_chatty_job_keeps_only_its_last_output_and_old_output_expires() {
+    let cluster = Cluster::start("--trays 1", "");
+    let settings = cluster.read("dev/nodes/r1t01/node.toml");
+    let restart_with = |line: &str| {
+        cluster.write("dev/nodes/r1t01/node.toml", &format!("{line}\n{settings}"));
+        cluster.restart("r1t01");
+    };
+    restart_with("output_limit = '1M'");
+    let id = cluster.submit("", "head -c 5242880 /dev/zero; echo end");
+    let attempt = &cluster.reach(id, "completed")["attempt"];
+    let logs = cluster.rackem(&format!("logs {id} --attempt {attempt}"));
+    assert!(logs.stdout.len() == (1 << 20) + 4 && logs.stdout.ends_with("end\n"));
+    assert!(logs.stderr.contains("4194304 bytes of rank 0's output were over the node's limit"));
+
+    restart_with("output_retention = '1s'");
+    until("the output has expired", || {
+        cluster.rackem(&format!("logs {id}")).stderr.contains("has expired").then_some(())
+    });
+}
