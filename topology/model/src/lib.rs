@@ -1,11 +1,14 @@
-//! How a cluster's parts are named and listed. Pure: no files and no clock.
+//! Blocks, switches, hostlists, and Slurm's topology files. Pure: no files and no clock.
 
+pub mod files;
 pub mod hostlist;
+mod model;
 mod name;
 
-pub use name::{BlockName, NodeName};
+pub use model::{Block, Blocks, Layout, Switch, Topologies, Topology, Tree};
+pub use name::{BlockName, NodeName, SwitchName};
 
-/// A name or list that does not mean anything. The message names the cause and the place.
+/// Text that does not mean anything. The message names the cause and the place.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub String);

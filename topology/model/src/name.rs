@@ -1,4 +1,4 @@
-//! Names of nodes and blocks. They sort as people count: `n2` before `n10`.
+//! Names of nodes, blocks and switches. They sort as people count: `n2` before `n10`.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -82,7 +82,12 @@ name!(
 );
 name!(
     /// An NVLink domain, usually a rack.
-    BlockName, "block", 253, "._-:+@/"
+    BlockName, "block", 253, "._-:+@/[]()"
+);
+
+name!(
+    /// A network switch.
+    SwitchName, "switch", 253, "._-:+@/()"
 );
 
 impl From<&NodeName> for BlockName {
