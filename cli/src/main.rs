@@ -4,6 +4,7 @@ mod commands;
 mod exit;
 mod local;
 mod show;
+mod signals;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -24,6 +24,7 @@ use crate::{failure, frames, processes, supervisor};
 /// For a stop that nobody can wait for: the host or a local cluster is going away.
 const HURRIED_GRACE_MS: u64 = 1_000;
 const HURRIED_PATIENCE: Duration = Duration::from_secs(5);
+const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(10);
 
 pub enum Start {
     Prepare(Box<(pb::Launch, Findings)>),
@@ -49,7 +50,13 @@ pub async fn attend(
     }
     while !known.gone {
         match folder.connect() {
-            Ok(Some(socket)) => follow(socket, id, &mut goals, &mut known, &events).await,
+            Ok(Some(socket)) => {
+                let backstop = kill_if_overdue(&folder, goals.clone());
+                tokio::select! {
+                    () = follow(socket, id, &mut goals, &mut known, &events) => {}
+                    () = backstop => {}
+                }
+            }
             Ok(None) => {
                 let by_name = cgroup::Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
                 let cgroups = by_name.map(|parents| parents.child(&cgroup::name(&cluster_id, &host.name, id)));
@@ -94,7 +101,10 @@ fn start_supervisor(
         command.arg(&folder.0).current_dir("/").stdin(std::os::fd::OwnedFd::from(folder.listen()?));
         command.stdout(Stdio::null()).stderr(std::fs::File::create(folder.log())?);
         // tokio reaps a child whose handle has been dropped.
-        tokio::process::Command::from(command).spawn().map(drop)
+        let pid = tokio::process::Command::from(command).spawn()?.id().unwrap_or(0);
+        // Only needed if the supervisor hangs, so it runs on without.
+        let _ = record::save(&folder.supervisor(), Survive::Crash, &processes::identify(pid as i32));
+        std::io::Result::Ok(())
     };
     spawn().with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
 }
@@ -107,6 +117,18 @@ fn order(id: Id, goal: Goal, interruption: Option<&str>) -> pb::Order {
     };
     let wanted = Some(pb::Wanted { id: id.into(), goal: goal.into(), master_port, grace_ms });
     pb::Order { wanted, interruption: interruption.map(Into::into) }
+}
+
+/// A supervisor that has not finished well after the grace is killed, and the sweep takes over. Never returns.
+async fn kill_if_overdue(folder: &AttemptFolder, mut goals: watch::Receiver<Goal>) {
+    let goal = goals.wait_for(|goal| matches!(goal, Goal::Stop { .. })).await.map(|goal| *goal);
+    if let Ok(Goal::Stop { grace_ms }) = goal {
+        tokio::time::sleep(Duration::from_millis(grace_ms) + SUPERVISOR_PATIENCE).await;
+        tracing::warn!(folder = %folder.0.display(), "killing a supervisor that has not finished its stop");
+        let supervisor = record::load(&folder.supervisor()).unwrap_or_default();
+        processes::signal(&processes::orphans(&[supervisor], &[]), Signal::KILL);
+    }
+    std::future::pending().await
 }
 
 /// Passes goals down and progress up, until the supervisor closes its end.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! boots/BOOT_ID/position
-//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, socket, log}
+//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, log}
 //! output/JOB.ATTEMPT/{index, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
@@ -62,6 +62,10 @@ impl AttemptFolder {
 
     pub fn status(&self) -> PathBuf {
         self.0.join("status")
+    }
+
+    pub fn supervisor(&self) -> PathBuf {
+        self.0.join("supervisor")
     }
 
     /// The supervisor's standard error.

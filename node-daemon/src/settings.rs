@@ -18,6 +18,8 @@ pub struct Settings {
     pub address: Option<String>,
     /// Default: the NVLink domain.
     pub block: Option<String>,
+    /// With any other number the node takes no work.
+    pub gpus: Option<usize>,
     pub cpus: Option<std::num::NonZeroU32>,
     #[serde(deserialize_with = "some_size")]
     pub memory: Option<u64>,
@@ -48,6 +50,7 @@ pub struct Paths {
     pub boot_id: PathBuf,
     pub mounts: PathBuf,
     pub network: PathBuf,
+    pub pci: PathBuf,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -72,6 +75,7 @@ impl Default for Settings {
             endpoints: Vec::new(),
             address: None,
             block: None,
+            gpus: None,
             cpus: None,
             memory: None,
             bandwidth: None,
@@ -96,6 +100,7 @@ impl Default for Paths {
             boot_id: "/proc/sys/kernel/random/boot_id".into(),
             mounts: "/proc/self/mounts".into(),
             network: "/sys/class/net".into(),
+            pci: "/sys/bus/pci/devices".into(),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -29,12 +30,14 @@ const NOT_EXECUTABLE: u32 = 126;
 pub fn task_init() -> anyhow::Result<()> {
     let mut socket = UnixStream::from(frames::take_stdin()?);
     let Some(setup) = frames::receive_blocking::<TaskSetup>(&mut socket) else { return Ok(()) };
-    let prepared =
-        enter_sandbox(&setup).map_err(|error| failure(Kind::Node, None, error)).and_then(|()| prepare(&setup));
+    let prepared = enter_sandbox(&setup)
+        .and_then(|()| Ok(frames::send_blocking(&mut socket, &TaskReply::default())?))
+        .map_err(|error| failure(Kind::Node, None, error))
+        .and_then(|()| prepare(&setup));
     let failed = match prepared {
         Err(failed) => failed,
         Ok((program, output_size)) => {
-            frames::send_blocking(&mut socket, &TaskReply { failure: None, output_size })?;
+            frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size })?;
             let Some(go) = frames::receive_blocking::<TaskGo>(&mut socket) else { return Ok(()) };
             let variables = go.variables.iter().chain(&setup.variables);
             let error = Command::new(&program)
@@ -46,7 +49,7 @@ pub fn task_init() -> anyhow::Result<()> {
             failure(Kind::Job, Some(NOT_EXECUTABLE), format!("cannot execute {}: {error}", program.display()))
         }
     };
-    frames::send_blocking(&mut socket, &TaskReply { failure: Some(failed), output_size: 0 })?;
+    frames::send_blocking(&mut socket, &TaskReply { failure: Some(failed), ..TaskReply::default() })?;
     // The supervisor must hear the cause before it sees this process exit.
     frames::receive_blocking::<TaskGo>(&mut socket);
     Ok(())
@@ -95,7 +98,9 @@ fn prepare(setup: &TaskSetup) -> Result<(PathBuf, u64), Failure> {
 
     let Some(path) = &setup.output else { return Ok((program, 0)) };
     let redirect = || {
-        let file = File::options().append(true).create(true).open(path)?;
+        // A named pipe with no reader would block for ever.
+        let file = File::options().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND)?;
         rustix::stdio::dup2_stdout(&file)?;
         rustix::stdio::dup2_stderr(&file)?;
         Ok(file.metadata()?.len())

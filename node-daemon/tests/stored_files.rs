@@ -30,8 +30,15 @@ fn stored_fixtures_keep_their_meaning() {
 
     let kind = failure::Kind::Job.into();
     let failure = Some(Failure { kind, rank: Some(3), exit_code: Some(7), message: "exited".into(), unix_ms: 5 });
-    let progress =
-        Progress { prepared: true, master_port: 20_000, started: true, succeeded: false, failure, gone: true };
+    let progress = Progress {
+        prepared: true,
+        master_port: 20_000,
+        started: true,
+        succeeded: false,
+        failure,
+        gone: true,
+        sandboxed: true,
+    };
     check("status", Status { progress: Some(progress), tasks: vec![Process { pid: 41, start_ticks: 99 }] });
 
     let owner = Some(Account { name: "u".into(), uid: 1_000, gid: 100, groups: vec![4] });

@@ -124,6 +124,9 @@ impl Init {
         let folder = ClusterFolder(self.dir);
         let client_file = folder.0.join("client.toml");
         if !folder.is_founded() {
+            if let Some(path) = [&client_file, &folder.ca()].into_iter().find(|path| path.exists()) {
+                return Err(Exit::bad_input(format!("{} exists already; use another --dir", path.display())));
+            }
             let config = self.config.as_deref().map(super::config::read).transpose()?.unwrap_or_default();
             let user = self.user.unwrap_or_else(own_user);
             folder.found(&self.controllers, &user, &rackem_client::new_secret(), config).map_err(Exit::bad_input)?;

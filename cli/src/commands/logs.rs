@@ -72,10 +72,10 @@ pub async fn print(client: &Client, id: u64, options: OutputOptions, style: Styl
         match piece {
             Output::Data { rank, stderr, bytes } => {
                 data = true;
-                printer.add(rank, stderr, &bytes)?;
+                printer.add(rank, stderr, &bytes).await?;
             }
             Output::Attempt(number) => {
-                printer.finish()?;
+                printer.finish().await?;
                 attempts += 1;
                 if attempts > 1 {
                     show::note(format_args!("rackem: job {id}, attempt {number}"));
@@ -88,7 +88,7 @@ pub async fn print(client: &Client, id: u64, options: OutputOptions, style: Styl
             _ => {}
         }
     }
-    printer.finish()?;
+    printer.finish().await?;
     Ok(if gaps && !data { Printed::Nothing } else { Printed::All })
 }
 
@@ -101,50 +101,39 @@ struct Printer {
 }
 
 impl Printer {
-    fn add(&mut self, rank: u32, stderr: bool, bytes: &[u8]) -> io::Result<()> {
+    async fn add(&mut self, rank: u32, stderr: bool, bytes: &[u8]) -> io::Result<()> {
         if !self.style.whole_lines && !self.style.label {
-            return write(stderr, bytes);
+            return self.emit(rank, stderr, bytes).await;
         }
         if self.in_rank_order && !self.unfinished.contains_key(&(rank, stderr)) {
-            self.finish()?;
+            self.finish().await?;
         }
         let text = self.unfinished.entry((rank, stderr)).or_default();
         text.extend(bytes);
         // A progress bar ends its lines with a carriage return.
         let whole = text.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |last| last + 1);
         let ready: Vec<u8> = text.drain(..if text.len() - whole > LINE_BYTES { text.len() } else { whole }).collect();
-        self.emit(rank, stderr, &ready)
+        self.emit(rank, stderr, &ready).await
     }
 
-    fn emit(&self, rank: u32, stderr: bool, text: &[u8]) -> io::Result<()> {
-        if !self.style.label {
-            return write(stderr, text);
-        }
-        let label = format!("{rank}: ");
-        write(
-            stderr,
-            &text
-                .split_inclusive(|byte| *byte == b'\n')
-                .flat_map(|line| [label.as_bytes(), line])
-                .collect::<Vec<_>>()
-                .concat(),
-        )
+    async fn emit(&self, rank: u32, stderr: bool, text: &[u8]) -> io::Result<()> {
+        let label = if self.style.label { format!("{rank}: ") } else { String::new() };
+        let lines = text.split_inclusive(|byte| *byte == b'\n').flat_map(|line| [label.as_bytes(), line]);
+        let bytes = lines.collect::<Vec<_>>().concat();
+        // On another thread, so that Ctrl-C still works while a pager is not reading.
+        let write = move || match stderr {
+            true => io::stderr().write_all(&bytes),
+            false => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
+        };
+        tokio::task::spawn_blocking(write).await?
     }
 
-    fn finish(&mut self) -> io::Result<()> {
-        for ((rank, stderr), text) in
-            std::mem::take(&mut self.unfinished).into_iter().filter(|(_, text)| !text.is_empty())
-        {
-            self.emit(rank, stderr, &[&text[..], b"\n"].concat())?;
+    async fn finish(&mut self) -> io::Result<()> {
+        for ((rank, stderr), text) in std::mem::take(&mut self.unfinished) {
+            if !text.is_empty() {
+                self.emit(rank, stderr, &[&text[..], b"\n"].concat()).await?;
+            }
         }
         Ok(())
     }
-}
-
-fn write(stderr: bool, bytes: &[u8]) -> io::Result<()> {
-    if stderr {
-        return io::stderr().write_all(bytes);
-    }
-    let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes).and_then(|()| stdout.flush())
 }

@@ -9,10 +9,10 @@ use rackem_client::{Client, OutputOptions, Submission};
 use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::{jobs, logs};
 use crate::exit::{Exit, Outcome};
+use crate::signals::StopSignals;
 use crate::{Changing, show};
 
 #[derive(Args)]
@@ -145,15 +145,12 @@ impl Run {
         let client = self.options.changing.reach.client()?;
         let single = self.options.nodes == 1 && self.options.tasks_per_node == 1;
         // Listening starts before the job exists, so that no moment leaves it running unwatched.
-        let [mut interrupt, mut terminate, mut hangup] =
-            [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
-        let mut signalled =
-            async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv() => {} };
+        let mut signals = StopSignals::listen()?;
         let (mut submitting, mut cancel_at_once) = (std::pin::pin!(self.options.submit(true)), false);
         let id = loop {
             tokio::select! {
                 id = &mut submitting => break id?,
-                () = signalled() => if std::mem::replace(&mut cancel_at_once, true) {
+                () = signals.next() => if std::mem::replace(&mut cancel_at_once, true) {
                     return Err(Exit::new(crate::exit::UNKNOWN, "interrupted; `rackem jobs` shows whether the job was accepted"));
                 },
             }
@@ -164,28 +161,27 @@ impl Run {
         let attend = async {
             let printed =
                 logs::print(&client, id, options, logs::Style { label: self.label, whole_lines: !single }).await;
-            if printed.is_err() {
-                let _ = client.cancel(id).await;
+            if let Err(Exit { status, message }) = printed {
+                let cancelled =
+                    if client.cancel(id).await.is_ok() { "was cancelled" } else { "could not be cancelled" };
+                // A closed pipe is no error for a listing, but here 0 would say that the job completed.
+                let (status, cause) =
+                    if status == 0 { (128 + 13, "its output was closed".into()) } else { (status, message) };
+                return Err(Exit::new(status, format!("job {id} {cancelled}: {cause}")));
             }
-            printed?;
             jobs::status_of(&client.wait(id).await?)
         };
         let cancel_on_signal = async {
             if !cancel_at_once {
-                signalled().await;
+                signals.next().await;
             }
             show::note(format_args!("rackem: cancelling job {id}; interrupt again to stop waiting for it"));
-            let cancelled = async {
+            match client.cancel(id).await {
                 // It may have finished in the meantime, and then its status is what matters.
-                match client.cancel(id).await {
-                    Ok(()) | Err(rackem_client::Error::Refused { .. }) => std::future::pending().await,
-                    Err(error) => Err(error.into()),
-                }
-            };
-            tokio::select! {
-                failed = cancelled => failed,
-                () = signalled() => Err(Exit::new(crate::exit::UNKNOWN, format!("job {id} may not have stopped yet"))),
+                Ok(()) | Err(rackem_client::Error::Refused { .. }) => signals.next().await,
+                Err(error) => return Err(error.into()),
             }
+            Err(Exit::new(crate::exit::UNKNOWN, format!("job {id} is cancelled, and may not have stopped yet")))
         };
         tokio::select! {
             outcome = attend => outcome,

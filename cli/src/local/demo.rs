@@ -10,17 +10,18 @@ use rackem_client::api::{Job, JobState};
 use rackem_client::{Client, JobFilter, Output, OutputOptions, Submission};
 use rackem_topology::hostlist;
 
-use super::{LocalCluster, Wishes, crash, told_to_stop};
+use super::{LocalCluster, Wishes, crash};
 use crate::commands::cluster::status_table;
 use crate::exit::{Exit, Outcome};
 use crate::show::{self, line, or_dash};
+use crate::signals::StopSignals;
 
 /// Says where it is, and then blocks on a named pipe until the demo opens that.
 const TASK: &str = r#"echo "rank $RANK on $RACKEM_NODE has channel $RACKEM_IMEX_CHANNEL"; : < finish"#;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub async fn run() -> Outcome {
-    let (stop, start) = (told_to_stop()?, Instant::now());
+    let (mut stop, start) = (StopSignals::listen()?, Instant::now());
     let folder = tempfile::Builder::new().prefix("rackem-demo-").tempdir()?;
     line("Starting 3 controllers and 2 racks of 18 trays, each a process, with made-up GPUs.")?;
     let mut cluster = LocalCluster::prepare(folder.path(), &Wishes::default()).await?;
@@ -35,7 +36,7 @@ pub async fn run() -> Outcome {
     };
     let outcome = tokio::select! {
         outcome = story => outcome,
-        () = stop => Err(Exit::new(130, "interrupted")),
+        () = stop.next() => Err(Exit::new(130, "interrupted")),
     };
     cluster.stop().await;
     folder.close()?;

@@ -6,10 +6,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{LocalCluster, Wishes, crash, told_to_stop};
+use super::{LocalCluster, Wishes, crash};
 use crate::commands::config;
 use crate::exit::{Exit, Outcome};
 use crate::show::{self, note};
+use crate::signals::StopSignals;
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -75,7 +76,7 @@ impl Dev {
         }
         let config = self.config.as_deref().map(config::read).transpose()?;
         let Dev { racks, trays, controllers, snapshot_every, unenforced, .. } = self;
-        let stop = told_to_stop()?;
+        let mut stop = StopSignals::listen()?;
         let (folder, _temporary) = match self.dir {
             Some(folder) => (folder, None),
             None => tempfile::Builder::new()
@@ -87,7 +88,7 @@ impl Dev {
             LocalCluster::prepare(&folder, &Wishes { racks, trays, controllers, snapshot_every, unenforced }).await?;
         let outcome = tokio::select! {
             outcome = serve(&mut cluster, config) => outcome,
-            () = stop => Ok(()),
+            () = stop.next() => Ok(()),
         };
         note("Stopping the cluster and its jobs.");
         cluster.stop().await;

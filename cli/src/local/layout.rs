@@ -46,20 +46,31 @@ pub struct Layout {
     _ports: Ports,
 }
 
+/// Refuses a folder in which a new local cluster would overwrite someone's files.
+pub fn check_ours(folder: &Path) -> Outcome {
+    let is_ours = rackem_disk::read_settings::<Size>(&folder.join("dev.toml"), &[]).is_ok();
+    let names =
+        ["dev.toml", "client.toml", "cluster.json", "ca.pem", "endpoints", "secrets", "controllers", "nodes", "trays"];
+    match names.into_iter().find(|name| !is_ours && folder.join(name).exists()) {
+        Some(name) => Err(Exit::bad_input(format!(
+            "{} has its own {name} and is not a local cluster's folder; use another --dir",
+            folder.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub fn process_folders(folder: &Path) -> Vec<PathBuf> {
     let folder = ClusterFolder(folder.to_owned());
     let entries = [folder.controllers(), folder.nodes()]
         .into_iter()
         .flat_map(|kind| kind.read_dir().into_iter().flatten().flatten());
-    entries.filter(|_| folder.0.join("dev.toml").exists()).map(|entry| entry.path()).collect()
+    entries.map(|entry| entry.path()).collect()
 }
 
 fn size(folder: &ClusterFolder, wishes: &Wishes) -> Outcome<Size> {
     let path = folder.0.join("dev.toml");
-    let saved = folder.is_founded().then(|| rackem_disk::read_settings::<Size>(&path, &[])).transpose();
-    let saved = saved.map_err(|error| {
-        Exit::bad_input(error.context(format!("{} is not a local cluster's folder", folder.0.display())))
-    })?;
+    let saved = folder.is_founded().then(|| rackem_disk::read_settings::<Size>(&path, &[])).transpose()?;
     let usual = saved.unwrap_or(Size { racks: 2, trays: 18, controllers: 3 });
     let size = Size {
         racks: wishes.racks.unwrap_or(usual.racks),

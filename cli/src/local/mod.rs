@@ -21,7 +21,6 @@ pub use layout::Wishes;
 use rackem_client::{Client, Config};
 use rackem_disk::lock::{self, FolderLock};
 use rustix::process::{Signal, kill_process};
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::layout::Layout;
 use self::manifest::{Manifest, Process};
@@ -41,20 +40,12 @@ pub struct LocalCluster {
     _lock: FolderLock,
 }
 
-/// Resolves on SIGINT, SIGTERM or SIGHUP, counted from this call.
-pub fn told_to_stop() -> std::io::Result<impl Future<Output = ()>> {
-    let [mut interrupt, mut terminate, mut hangup] =
-        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
-    Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv() => {} }
-    })
-}
-
 impl LocalCluster {
     /// Makes or reopens the cluster's folder. It starts nothing.
     pub async fn prepare(folder: &Path, wishes: &Wishes) -> Outcome<LocalCluster> {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let folder = folder.canonicalize()?;
+        layout::check_ours(&folder)?;
         let lock = FolderLock::take(&folder)?;
         Manifest::remove(&folder)?;
         // An earlier run that was killed may have left processes that `dev restart` started.

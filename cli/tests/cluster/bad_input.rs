@@ -44,11 +44,13 @@ fn a_missing_program_or_folder_fails_the_job_and_spares_the_node() {
         std::fs::set_permissions(cluster.path(name), PermissionsExt::from_mode(0o755)).unwrap();
     }
     std::fs::create_dir(cluster.path("r1t01")).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, cluster.path("pipe"), rustix::fs::Mode::RWXU).unwrap();
     for (words, status, message) in [
         ("-- no-such-program", 127, "the program no-such-program is not found"),
         ("-- ./config.toml", 126, "is not an executable file"),
         ("-- ./crlf", 127, "ends in CRLF"),
         ("-- ./orphan", 127, "the interpreter /no/such/python"),
+        ("--output pipe -- true", 1, "cannot open the output file"),
         ("--chdir missing -- true", 1, "cannot enter the working folder"),
         ("--output %N/log -- touch ran", 1, "on r1t02: cannot open the output file"),
     ] {

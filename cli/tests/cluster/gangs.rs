@@ -163,3 +163,14 @@ fn a_drain_waits_unless_it_is_now() {
     cluster.rackem("node resume r1t[01-02]").ok();
     assert_eq!(cluster.node("r1t01")["state"], "ready");
 }
+
+#[test]
+fn the_most_tasks_start_under_the_usual_limit_on_open_files() {
+    let cluster = Cluster::start("--trays 1", "");
+    let mut restart = std::process::Command::new("sh");
+    restart
+        .args(["-c", r#"ulimit -Sn 1024; exec "$0" dev restart r1t01 --dir dev"#, BINARY])
+        .current_dir(cluster.path(""));
+    Ran::of(&mut restart).ok();
+    assert_eq!(cluster.rackem("run --tasks-per-node 256 -- echo").ok(), "\n".repeat(256));
+}

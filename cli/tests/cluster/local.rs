@@ -42,6 +42,7 @@ fn a_cluster_is_made_from_init_and_the_two_daemons() {
     cluster.write("config.toml", "policy.allow_root = true");
     cluster.rackem(&format!("cluster init --dir dev --controller c1={host} --nodes n1 --config config.toml")).ok();
     cluster.rackem("cluster init --dir dev --nodes n[1-2]").ok();
+    cluster.rackem("dev --dir dev").fails(2, "has its own client.toml");
     let start = |words: &str| {
         let log = std::fs::File::options().create(true).append(true).open(cluster.path("log")).unwrap();
         Running(

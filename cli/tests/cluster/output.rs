@@ -41,8 +41,22 @@ fn interrupting_run_or_closing_its_pipe_cancels_the_job() {
         .spawn()
         .unwrap();
     run.stdout.take().unwrap().read_exact(&mut [0; 2]).unwrap();
-    assert!(!Ran::from(run.wait_with_output().unwrap()).stderr.contains("panic"));
+    Ran::from(run.wait_with_output().unwrap()).fails(141, "job 2 was cancelled: its output was closed");
     cluster.reach(2, "cancelled");
+
+    // Nobody reads this one's output, and it must still hear the interrupt. Under nohup, a hangup is ignored.
+    let mut nohup = std::process::Command::new("sh");
+    let script = format!("head -c 9000000 /dev/zero; echo > full; {}", wait_for("never"));
+    nohup.args(["-c", r#"trap "" HUP; exec "$0" run -- sh -c "$1""#, BINARY, &script]).current_dir(cluster.path(""));
+    nohup.env("RACKEM_CONFIG", cluster.path("dev/client.toml")).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut run = Running(nohup.spawn().unwrap());
+    cluster.lines("full", 1);
+    let status = std::fs::read_to_string(format!("/proc/{}/status", run.0.id())).unwrap();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+    assert_eq!(u64::from_str_radix(ignored.trim(), 16).unwrap() & 1, 1);
+    signal(run.0.id(), Signal::INT);
+    cluster.reach(3, "cancelled");
+    run.0.stdout = None;
 }
 
 #[test]
@@ -65,6 +79,9 @@ fn logs_are_by_rank_and_by_attempt_wherever_they_are_kept() {
         Ran::of(&mut cluster.script("run -N 2 --tasks-per-node 2 --output shared", "echo x")).ok(),
         "x\n".repeat(4)
     );
+
+    assert_eq!(Ran::of(&mut cluster.script("run -N 2 --output /dev/stdout", "echo x")).ok(), "x\nx\n");
+    assert_eq!(Ran::of(&mut cluster.script("run --output /dev/null", "echo x")).ok(), "");
 
     cluster.kill("r1t02");
     let partial = cluster.rackem("logs 1 --attempt 1");

@@ -13,9 +13,10 @@ fn use_nvml(cluster: &Cluster, endpoints: &[String]) {
     cluster.write("devices", DRIVER);
     cluster.write("params", "ImexChannelCount: 128\n");
     let (devices, params) = (cluster.path("devices"), cluster.path("params"));
+    let pci = cluster.path("pci");
     let settings = format!(
         "\u{feff}Endpoints = {endpoints:?}\r\nunenforced = true\r\nrun-as-self = true\r\n\r\n[Paths]\r\n\
-         nvml = {library:?}\r\ndevices = {devices:?}\r\ndriver_params = {params:?}"
+         nvml = {library:?}\r\ndevices = {devices:?}\r\ndriver_params = {params:?}\r\npci = {pci:?}"
     );
     cluster.write("dev/nodes/r1t01/node.toml", &settings);
 }
@@ -47,6 +48,13 @@ fn the_probe_reads_gpus_and_their_domain() {
     probe("healthy").fails(1, "NVML");
     cluster.write("devices", "Character devices:\n1 mem\n");
     assert_eq!(found("healthy")["gpus"], json!([]));
+    let settings = cluster.read("dev/nodes/r1t01/node.toml");
+    cluster.write("dev/nodes/r1t01/node.toml", &settings.replace("unenforced", "gpus = 4\nunenforced"));
+    probe("healthy").fails(1, "0 of the 4 GPUs");
+    std::fs::create_dir_all(cluster.path("pci/gpu")).unwrap();
+    cluster.write("pci/gpu/vendor", "0x10de\n");
+    cluster.write("pci/gpu/class", "0x030200\n");
+    probe("healthy").fails(1, "their driver is not loaded");
 }
 
 #[test]

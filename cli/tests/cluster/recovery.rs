@@ -107,3 +107,15 @@ fn a_killed_supervisor_or_a_reboot_requeues_the_job() {
         assert_eq!(causes, ["the attempt lost its supervisor", "the node rebooted"]);
     }
 }
+
+#[test]
+fn a_hung_supervisor_does_not_keep_a_cancelled_job_alive() {
+    let cluster = Cluster::start("--trays 1", QUICK);
+    let id = cluster.submit("", &format!("echo $PPID $$ > pids; {}", wait_for("never")));
+    let pids: Vec<u32> = cluster.lines("pids", 1).split_whitespace().map(|pid| pid.parse().unwrap()).collect();
+    signal(pids[0], Signal::STOP);
+    cluster.rackem(&format!("cancel {id}")).ok();
+    cluster.reach(id, "cancelled");
+    assert!(!is_running(pids[1]));
+    assert_eq!(cluster.node("r1t01")["jobs"], json!([]));
+}

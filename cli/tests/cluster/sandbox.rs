@@ -102,6 +102,11 @@ fn a_job_has_its_submitters_rights_and_no_more() {
     std::fs::remove_file(cluster.path("open/log")).unwrap();
     std::os::unix::fs::symlink(cluster.path("dev/secrets/operator.token"), cluster.path("open/log")).unwrap();
     Ran::of(cluster.command("logs 5").env("RACKEM_CONFIG", &nobody)).fails(1, "Permission denied");
+    for daemons_own in ["/proc/self/fd/2", "/proc/self/environ"] {
+        std::fs::remove_file(cluster.path("open/log")).unwrap();
+        std::os::unix::fs::symlink(daemons_own, cluster.path("open/log")).unwrap();
+        Ran::of(cluster.command("logs 5").env("RACKEM_CONFIG", &nobody)).fails(1, "cannot read");
+    }
 }
 
 #[test]

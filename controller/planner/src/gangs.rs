@@ -196,6 +196,14 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
         return None;
     }
     if informed && start_by.is_some_and(|deadline| deadline <= view.now) {
+        // What hangs on every node is the job's, and would hang on the next nodes too.
+        if let Some(first) =
+            attempt.members.first().filter(|_| all(|progress| progress.sandboxed && !progress.prepared))
+        {
+            let cause = format!("the job's folder, program or output file did not open within {start_timeout}");
+            commands.push(stop(Outcome::Failed, Some(Failure::of_node(&first.node, cause)), Vec::new()));
+            return None;
+        }
         let late = nodes_where(&|progress| !progress.is_some_and(|p| if committed { p.started } else { p.prepared }));
         let names = excerpt(&hostlist::compress(&late), 500);
         let failure =

@@ -18,6 +18,8 @@ pub struct Report {
 /// How far an attempt has got on one node.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Progress {
+    /// The node's part of preparing is done. What is left is opening the job's own paths.
+    pub sandboxed: bool,
     pub prepared: bool,
     /// From the node of rank 0.
     pub master_port: u32,

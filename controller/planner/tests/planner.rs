@@ -32,7 +32,17 @@ impl Rig {
             let (working, started) = (!self.stuck.contains(&node.name), attempt.committed_at.is_some());
             let succeeded = started && self.finished.contains(&hold.attempt.job);
             let gone = working && hold.stopped_at.is_some();
-            (hold.attempt, Progress { prepared: working || started, started, succeeded, gone, ..Progress::default() })
+            (
+                hold.attempt,
+                Progress {
+                    sandboxed: true,
+                    prepared: working || started,
+                    started,
+                    succeeded,
+                    gone,
+                    ..Progress::default()
+                },
+            )
         };
         Report {
             boot_id: node.boot_id.clone(),
@@ -265,6 +275,18 @@ fn a_node_that_never_prepares_is_named_and_avoided() {
     assert_eq!((rig.state(job), attempts[1].members[1].node.as_str()), (JobState::Running, "r1t03"));
     rig.pass(10);
     assert!(rig.bench.node("r1t02").takes_work());
+}
+
+#[test]
+fn a_job_that_hangs_every_node_is_itself_to_blame() {
+    let mut rig = Rig::new(&[2]);
+    rig.stuck.extend(["r1t01", "r1t02"].map(name));
+    let job = rig.gang(2, None);
+    rig.pass(300);
+    rig.stuck.clear();
+    rig.settle();
+    assert_eq!(rig.state(job), JobState::Failed);
+    assert!(rig.bench.state.nodes().all(|node| node.takes_work()));
 }
 
 #[test]

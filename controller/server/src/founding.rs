@@ -1,7 +1,7 @@
 //! Makes a new cluster's folders: its CA, its first token, and one folder for each process.
 //!
 //! ```text
-//! ca.pem   endpoints   secrets/{ca.key, operator.token}   controllers/NAME/   nodes/NAME/
+//! ca.pem   endpoints   secrets/{ca.pem, ca.key, operator.token}   controllers/NAME/   nodes/NAME/
 //! ```
 
 use std::fs;
@@ -99,6 +99,7 @@ impl ClusterFolder {
         let authority = Authority::create(&cluster_id)?;
         replace(&self.secret("ca.key"), Survive::PowerCut, authority.key().as_bytes())?;
         replace(&self.secret("operator.token"), Survive::PowerCut, format!("{token}\n").as_bytes())?;
+        replace(&self.secret("ca.pem"), Survive::PowerCut, authority.certificate.as_bytes())?;
         replace(&self.ca(), Survive::PowerCut, authority.certificate.as_bytes())?;
         fs::set_permissions(self.ca(), std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
 
@@ -135,7 +136,7 @@ impl ClusterFolder {
 
     /// Gives each node that lacks one a folder with its certificate.
     pub fn certify_nodes(&self, nodes: &[NodeName]) -> anyhow::Result<()> {
-        let authority = Authority::from_pem(read(&self.ca())?, &read(&self.secret("ca.key"))?)?;
+        let authority = Authority::from_pem(read(&self.secret("ca.pem"))?, &read(&self.secret("ca.key"))?)?;
         for node in nodes {
             let folder = self.nodes().join(node.as_str());
             if !folder.join("cert.pem").exists() {

@@ -19,6 +19,8 @@ pub const ENVIRONMENT_BYTES: usize = 1 << 20;
 
 /// Unfinished jobs.
 pub const LIVE_JOBS: usize = 2_000_000;
+/// The commands and paths of all jobs in the state. [`FINISHED_JOBS`] of the largest cannot fill it.
+pub const SPEC_BYTES: u64 = 4 << 30;
 /// Finished jobs that stay in the state, where they can be requeued. Older ones are only history.
 pub const FINISHED_JOBS: usize = 2_000;
 /// A job's older attempts are forgotten.

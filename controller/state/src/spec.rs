@@ -51,6 +51,12 @@ fn in_range(flag: &str, value: u32, limit: u32) -> Result<(), String> {
 }
 
 impl JobSpec {
+    /// Roughly the memory that its parts of no fixed size take.
+    pub(crate) fn bytes(&self) -> u64 {
+        let Step { command, working_dir, output, .. } = &self.first_step;
+        command.iter().chain([working_dir]).chain(output).map(|text| text.len() as u64 + 32).sum()
+    }
+
     pub fn validate(&self) -> Result<(), String> {
         within("the job's name", self.name.len(), limits::NAME_BYTES)?;
         if self.name.contains(char::is_control) {

@@ -37,6 +37,8 @@ pub struct State {
     pub(crate) finished: OrdMap<u64, JobId>,
     /// The number of jobs that use each stored environment.
     blobs: OrdMap<Digest, u32>,
+    /// Over all jobs.
+    pub(crate) spec_bytes: u64,
 }
 
 impl State {
@@ -149,7 +151,10 @@ impl State {
     pub(crate) fn put_job(&mut self, job: Arc<Job>) {
         match self.jobs.insert(job.id, job.clone()) {
             Some(old) => self.unindex_job(&old),
-            None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
+            None => {
+                *self.blobs.entry(job.spec.first_step.environment).or_default() += 1;
+                self.spec_bytes += job.spec.bytes();
+            }
         }
         if job.is_queued() {
             self.queue.insert((Reverse(job.spec.priority), job.id));
@@ -162,6 +167,7 @@ impl State {
     pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
         let job = self.jobs.remove(&id)?;
         self.unindex_job(&job);
+        self.spec_bytes = self.spec_bytes.saturating_sub(job.spec.bytes());
         let hash = job.spec.first_step.environment;
         match self.blobs.get_mut(&hash) {
             Some(users) if *users > 1 => *users -= 1,

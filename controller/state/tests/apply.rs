@@ -243,3 +243,34 @@ fn a_crash_beside_a_dying_node_is_the_nodes_fault() {
         assert_eq!(bench.job(attempt.job).state, expected);
     }
 }
+
+#[test]
+fn work_that_was_done_before_a_time_limit_or_a_drain_was_noticed_counts() {
+    for (stop, expected) in
+        [("limit", JobState::Completed), ("drain", JobState::Completed), ("requeue", JobState::Pending)]
+    {
+        let mut bench = Bench::with_racks(&[1]);
+        let attempt = start(&mut bench, spec(shape(1, None)), &["r1t01"], 1);
+        let stopped = match stop {
+            "limit" => {
+                bench.apply(Command::Stop(Stop { attempt, outcome: Outcome::TimedOut, failure: None, blamed: vec![] }))
+            }
+            "drain" => bench.control_nodes("r1t01", NodeAction::DrainNow),
+            _ => bench.control(attempt.job, JobAction::Requeue),
+        };
+        stopped.unwrap();
+        bench.must(release(attempt, "r1t01", u64::MAX, true));
+        assert_eq!(bench.job(attempt.job).state, expected, "{stop}");
+    }
+}
+
+#[test]
+fn huge_commands_cannot_fill_the_memory() {
+    let mut bench = Bench::with_racks(&[1]);
+    let mut huge = spec(shape(1, None));
+    huge.first_step.command = vec!["x".repeat(125_000); 4];
+    // One spec shared by all, so that the test itself stays small.
+    let action = submit(huge);
+    let refusal = (0..10_000).find_map(|_| bench.call(caller("owner", Role::User), action.clone()).err());
+    assert_eq!(refusal.unwrap().kind, RefusalKind::Full);
+}

@@ -90,7 +90,11 @@ impl Prober {
         let driver = Driver::read(&settings.paths)?;
         let found = match &settings.made_up {
             Some(made_up) => make_up(&host.name, made_up),
-            None if driver.gpu_major.is_none() => Gpus::default(),
+            None if driver.gpu_major.is_none() => {
+                let unloaded = settings.gpus != Some(0) && has_gpu_on_pci(&settings.paths.pci);
+                anyhow::ensure!(!unloaded, "the node has NVIDIA GPUs, and their driver is not loaded");
+                Gpus::default()
+            }
             None => {
                 // A library that has failed is loaded afresh, in case the driver was.
                 let library = self.nvml.take().map_or_else(|| nvml::Library::load(&settings.paths.nvml), Ok)?;
@@ -99,6 +103,9 @@ impl Prober {
                 found
             }
         };
+        if let Some(expected) = settings.gpus.filter(|expected| *expected != found.gpus.len()) {
+            anyhow::bail!("the node has {} of the {expected} GPUs that node.toml expects", found.gpus.len());
+        }
         inventory.gpus = found.gpus;
         inventory.clique = found.fabric.as_ref().map_or(0, |(_, clique)| *clique);
         inventory.cluster_uuid = found.fabric.map(|(uuid, _)| uuid);
@@ -111,6 +118,15 @@ impl Prober {
         }
         Ok(())
     }
+}
+
+/// NVIDIA's vendor id, and the class of a GPU that drives no display.
+fn has_gpu_on_pci(devices: &Path) -> bool {
+    crate::folder::entries(devices).any(|device| {
+        let starts =
+            |file, prefix| std::fs::read_to_string(device.join(file)).is_ok_and(|text| text.starts_with(prefix));
+        starts("vendor", "0x10de") && starts("class", "0x0302")
+    })
 }
 
 fn make_up(node: &str, made_up: &MadeUp) -> Gpus {

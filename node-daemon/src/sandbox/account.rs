@@ -3,12 +3,12 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::Context;
 use nix::unistd::{User, getgrouplist};
 use rackem_proto::node::{Account, Launch};
+use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs, openat2};
 use rustix::process::{Gid, Uid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
@@ -68,8 +68,14 @@ pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
             // The real and saved ids stay root's, so the user cannot signal this thread.
             set_thread_res_uid(None, Uid::from_raw(account.uid), None)?;
         }
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
-        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        // Here /proc/self is the daemon, whose open files and memory are not the user's to see.
+        let file = File::from(match account {
+            Some(_) => openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS),
+            None => rustix::fs::open(path, flags, Mode::empty()),
+        }?);
+        let is_plain = file.metadata()?.is_file() && fstatfs(&file)?.f_type != PROC_SUPER_MAGIC;
+        if is_plain { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
     };
     // The borrowed identity ends with the thread.
     std::thread::scope(|scope| {

@@ -75,6 +75,7 @@ impl Output {
         };
         let path = Path::new(&step.working_dir).join(pattern::expand(&step.output, &values)?).display().to_string();
         match self.index.files.iter_mut().find(|file| file.path == path) {
+            _ if path == "/dev/null" => {}
             Some(shared) => shared.ranks.push(rank),
             None => self.index.files.push(OutputFile {
                 ranks: vec![rank],

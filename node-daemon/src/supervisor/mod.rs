@@ -17,7 +17,9 @@ use rackem_disk::{Survive, record};
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{self as pb, wanted::Goal};
 use rackem_text::quantity::show_size;
-use rustix::process::{Signal, WaitOptions, WaitStatus, getpid, set_child_subreaper};
+use rustix::process::{
+    Resource, Rlimit, Signal, WaitOptions, WaitStatus, getpid, getrlimit, set_child_subreaper, setrlimit,
+};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -46,6 +48,9 @@ pub fn supervise(folder: &Path) -> anyhow::Result<()> {
     listener.set_nonblocking(true)?;
     rustix::process::setsid()?;
     set_child_subreaper(Some(getpid()))?;
+    // Each task takes up to five descriptors here. Tasks inherit the limit, and collectives need many too.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(most.unwrap_or(u64::MAX).min(1 << 20)), maximum: most });
     let folder = AttemptFolder(folder.to_owned());
     let plan = record::load(&folder.plan())?;
     // One thread, because the mount namespace belongs to the thread that makes it.
@@ -175,7 +180,9 @@ impl Attempt {
     /// Writes down and announces any progress.
     fn record(&mut self) {
         let all = |done: fn(&Task) -> bool| self.progress.failure.is_none() && self.tasks.iter().all(done);
-        let (prepared, succeeded) = (all(|task| task.ready), all(|task| task.succeeded));
+        let (sandboxed, prepared, succeeded) =
+            (all(|task| task.sandboxed), all(|task| task.ready), all(|task| task.succeeded));
+        self.progress.sandboxed |= sandboxed;
         self.progress.prepared |= prepared && self.kill_at.is_none();
         self.progress.started |= self.launched && self.tasks.iter().all(|task| task.executed);
         self.progress.succeeded |= self.launched && succeeded;
@@ -199,6 +206,7 @@ impl Attempt {
                 let rank = Some(self.tasks[i].rank).filter(|_| failed.kind() == Kind::Job);
                 self.fail(pb::Failure { rank, ..failed });
             }
+            Event::Task(i, Some(pb::TaskReply { ready: false, .. })) => self.tasks[i].sandboxed = true,
             Event::Task(i, Some(pb::TaskReply { output_size, .. })) => {
                 self.tasks[i].ready = true;
                 self.output.opened(self.tasks[i].rank, output_size);

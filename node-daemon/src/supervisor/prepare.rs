@@ -25,6 +25,7 @@ pub struct Task {
     /// Tells the process to execute the program.
     pub go: Option<oneshot::Sender<pb::TaskGo>>,
     pub ended: bool,
+    pub sandboxed: bool,
     pub ready: bool,
     pub executed: bool,
     pub succeeded: bool,
@@ -70,7 +71,16 @@ pub fn prepare(
             let child = command.stdin(OwnedFd::from(theirs)).spawn().context("cannot start a task's process")?;
             let go = Some(converse(frames::into_async(ours)?, setup, tasks.len(), events.clone()));
             let process = processes::identify(child.id() as i32);
-            tasks.push(Task { rank, process, go, ended: false, ready: false, executed: false, succeeded: false });
+            tasks.push(Task {
+                rank,
+                process,
+                go,
+                ended: false,
+                sandboxed: false,
+                ready: false,
+                executed: false,
+                succeeded: false,
+            });
         }
         if launch.node_rank == 0 { master_port(&plan.cluster_id, launch) } else { Ok(0) }
     };

@@ -67,7 +67,8 @@ fn resolve(wire: pb::JobSpec, environment: Digest, warnings: &mut Vec<String>) -
             command: wire.command,
             working_dir: wire.working_dir,
             environment,
-            output: Some(wire.output).filter(|pattern| !pattern.is_empty()),
+            // To a task, these two are its ordinary output.
+            output: Some(wire.output).filter(|pattern| !["", "/dev/stdout", "/dev/stderr"].contains(&pattern.as_str())),
             separate_stderr: wire.separate_stderr,
             tasks_per_node: wire.tasks_per_node.unwrap_or(1),
         },

@@ -41,7 +41,7 @@ fn inventory(wire: pb::Inventory) -> Result<Inventory, Status> {
 }
 
 fn progress(node: &NodeName, wire: pb::Progress) -> Progress {
-    let pb::Progress { prepared, master_port, started, succeeded, failure, gone } = wire;
+    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed } = wire;
     let failure = failure.map(|failure| ReportedFailure {
         blame: match failure.kind() {
             Kind::Job => Blame::Job,
@@ -56,7 +56,7 @@ fn progress(node: &NodeName, wire: pb::Progress) -> Progress {
             message: text(&failure.message),
         },
     });
-    Progress { prepared, master_port, started, succeeded, failure, gone }
+    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone }
 }
 
 /// `last` is the stream's report before this one.

@@ -34,6 +34,10 @@ impl Change<'_> {
         if self.state.live_jobs() >= limits::LIVE_JOBS {
             return Err(Full.because(format!("the cluster holds its limit of {} unfinished jobs", limits::LIVE_JOBS)));
         }
+        if self.state.spec_bytes + spec.bytes() > limits::SPEC_BYTES {
+            return Err(Full
+                .because(format!("the jobs' commands have reached their limit of {} GiB", limits::SPEC_BYTES >> 30)));
+        }
         if !self.state.uses_blob(&spec.first_step.environment) {
             self.effects.push(Effect::StoreBlob(spec.first_step.environment, environment));
         }

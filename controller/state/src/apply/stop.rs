@@ -88,8 +88,10 @@ impl Change<'_> {
         attempt.exit_code = attempt.exit_code.or(exit_code);
         attempt.first_failure = attempt.first_failure.take().or(failure);
 
-        let done_after_all =
-            stopped.outcome == Outcome::NodeFailed && stopped.succeeded as usize == attempt.members.len();
+        // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
+        let unaware = matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut)
+            || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
+        let done_after_all = unaware && stopped.succeeded as usize == attempt.members.len();
         if done_after_all {
             (stopped.outcome, attempt.first_failure) = (Outcome::Completed, None);
         }
