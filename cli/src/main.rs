@@ -14,7 +14,9 @@ use rackem_client::Client;
 use rackem_client::api::JobAction;
 use rackem_text::Span;
 
-use crate::commands::{cluster, config, daemons, jobs, logs, nodes, submit, tokens};
+use crate::commands::{
+    cluster, config, daemons, explain, jobs, logs, nodes, placement, reservations, submit, tokens, topology,
+};
 use crate::exit::Outcome;
 
 /// A gang scheduler for rack-scale GPU clusters.
@@ -76,6 +78,8 @@ enum Command {
     Jobs(jobs::List),
     /// Show one job
     Job(jobs::Show),
+    /// Say what keeps a job from starting, and when it will
+    Why(explain::Why),
     /// Print a job's output
     Logs(logs::Logs),
     /// Wait until a job has finished, and exit with its status
@@ -93,6 +97,19 @@ enum Command {
     /// Take nodes out of service, and put them back
     #[command(subcommand)]
     Node(nodes::Node),
+    /// Draw the racks, and show which segment sizes fit now
+    Capacity(explain::Capacity),
+    /// Book nodes for maintenance or for an account
+    #[command(subcommand)]
+    Reservation(reservations::Reservation),
+    /// Show, convert or apply Slurm's topology files
+    #[command(subcommand)]
+    Topology(topology::Topology),
+    /// Try a placement on a topology file, with no cluster
+    Place(placement::Place),
+    /// Expand or compress hostlists such as r[1-2]t[01-18]
+    #[command(subcommand)]
+    Hostlist(topology::Hostlist),
     /// Look at the controllers, or make a new cluster
     #[command(subcommand)]
     Cluster(cluster::Cluster),
@@ -137,6 +154,12 @@ fn dispatch(command: Command) -> Outcome {
         Command::Cluster(cluster) => block_on(cluster.run()),
         Command::Config(config) => block_on(config.run()),
         Command::Token(token) => block_on(token.run()),
+        Command::Why(why) => block_on(why.run()),
+        Command::Capacity(capacity) => block_on(capacity.run()),
+        Command::Reservation(reservation) => block_on(reservation.run()),
+        Command::Topology(topology) => block_on(topology.run()),
+        Command::Place(place) => place.run(),
+        Command::Hostlist(hostlist) => hostlist.run(),
         Command::Demo => block_on(local::demo::run()),
         Command::Dev(dev) => block_on(dev.run()),
         Command::Controller(controller) => controller.run(),

@@ -137,6 +137,63 @@ impl Client {
         self.change(message, rpc!(control_nodes)).await.map(drop)
     }
 
+    /// What keeps a job from starting, and when it starts at the latest.
+    pub async fn why(&self, job_id: u64) -> Result<Read<GetWhyResponse>, Error> {
+        let answer = self.read(GetWhyRequest { job_id }, rpc!(get_why), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
+    /// A partition's free nodes by block, and how many segments of this size, or of each size, they hold.
+    pub async fn capacity(
+        &self,
+        partition: Option<&str>,
+        segment: Option<u32>,
+    ) -> Result<Read<GetCapacityResponse>, Error> {
+        let request = GetCapacityRequest { partition: partition.unwrap_or_default().into(), segment };
+        let answer = self.read(request, rpc!(get_capacity), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
+    /// The cluster's topologies, as a `topology.yaml`.
+    pub async fn topology(&self) -> Result<Read<String>, Error> {
+        let answer = self.read(GetTopologyRequest {}, rpc!(get_topology), |answer| answer.stale).await?;
+        Ok(Read { value: answer.yaml, stale: answer.stale })
+    }
+
+    /// Replaces them with those of a `topology.yaml`, or of a `topology.conf` with no `Include`. For operators.
+    pub async fn apply_topology(&self, file: &[u8], dry_run: bool) -> Result<ApplyTopologyResponse, Error> {
+        let message = |request_id| ApplyTopologyRequest { request_id, file: file.into(), dry_run, reset: false };
+        self.change(message, rpc!(apply_topology)).await
+    }
+
+    /// Goes back to the blocks that the nodes report. For operators.
+    pub async fn reset_topology(&self) -> Result<ApplyTopologyResponse, Error> {
+        self.change(
+            |request_id| ApplyTopologyRequest { request_id, reset: true, ..Default::default() },
+            rpc!(apply_topology),
+        )
+        .await
+    }
+
+    /// Books nodes. The request's own `request_id` is replaced by this client's. For operators.
+    pub async fn create_reservation(
+        &self,
+        request: CreateReservationRequest,
+    ) -> Result<CreateReservationResponse, Error> {
+        self.change(|request_id| CreateReservationRequest { request_id, ..request }, rpc!(create_reservation)).await
+    }
+
+    /// The reservations that are not over.
+    pub async fn reservations(&self) -> Result<Read<Vec<Reservation>>, Error> {
+        let answer = self.read(ListReservationsRequest {}, rpc!(list_reservations), |answer| answer.stale).await?;
+        Ok(Read { value: answer.reservations, stale: answer.stale })
+    }
+
+    /// Ends a reservation, begun or not. For operators.
+    pub async fn delete_reservation(&self, id: u64) -> Result<(), Error> {
+        self.change(|request_id| DeleteReservationRequest { request_id, id }, rpc!(delete_reservation)).await.map(drop)
+    }
+
     /// The leader, and how far each controller has got.
     pub async fn cluster(&self) -> Result<Read<GetClusterResponse>, Error> {
         let answer = self.read(GetClusterRequest {}, rpc!(get_cluster), |answer| answer.stale).await?;

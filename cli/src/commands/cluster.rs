@@ -84,6 +84,9 @@ pub struct Init {
     /// The first configuration
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The first topology.yaml or topology.conf [default: the blocks that nodes report]
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
 }
 
 fn founder(text: &str) -> Result<Founder, String> {
@@ -128,11 +131,14 @@ impl Init {
                 return Err(Exit::bad_input(format!("{} exists already; use another --dir", path.display())));
             }
             let config = self.config.as_deref().map(super::config::read).transpose()?.unwrap_or_default();
+            let topologies = self.topology.as_deref().map(super::topology::read).transpose()?.unwrap_or_default();
             let user = self.user.unwrap_or_else(own_user);
-            folder.found(&self.controllers, &user, &rackem_client::new_secret(), config).map_err(Exit::bad_input)?;
-        } else if self.user.is_some() || self.config.is_some() {
+            folder
+                .found(&self.controllers, &user, &rackem_client::new_secret(), config, topologies)
+                .map_err(Exit::bad_input)?;
+        } else if self.user.is_some() || self.config.is_some() || self.topology.is_some() {
             return Err(Exit::bad_input(format!(
-                "{} holds a cluster already, so --user and --config come too late",
+                "{} holds a cluster already, so --user, --config and --topology come too late",
                 folder.0.display()
             )));
         }

@@ -3,8 +3,12 @@
 pub mod cluster;
 pub mod config;
 pub mod daemons;
+pub mod explain;
 pub mod jobs;
 pub mod logs;
 pub mod nodes;
+pub mod placement;
+pub mod reservations;
 pub mod submit;
 pub mod tokens;
+pub mod topology;

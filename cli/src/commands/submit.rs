@@ -10,6 +10,7 @@ use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde_json::json;
 
+use super::placement::Where;
 use super::{jobs, logs};
 use crate::exit::{Exit, Outcome};
 use crate::signals::StopSignals;
@@ -17,12 +18,14 @@ use crate::{Changing, show};
 
 #[derive(Args)]
 struct JobOptions {
-    /// The command runs on each of this many nodes
-    #[arg(short = 'N', long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    nodes: u32,
-    /// Each run of this many nodes shares a block; it must divide --nodes
-    #[arg(long, value_name = "S")]
-    segment: Option<u32>,
+    #[command(flatten)]
+    placement: Where,
+    /// [default: the default one]
+    #[arg(short, long, value_name = "NAME")]
+    partition: Option<String>,
+    /// A path such as nlp/pretrain, for the cluster's rules and reservations
+    #[arg(short = 'A', long, value_name = "PATH")]
+    account: Option<String>,
     /// How many times the command runs on each node
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     tasks_per_node: u32,
@@ -38,7 +41,7 @@ struct JobOptions {
     /// Network bandwidth to reserve on each node [default: in proportion to the GPUs]
     #[arg(long, value_name = "GBIT_PER_S", value_parser = parse_bandwidth)]
     bandwidth: Option<u64>,
-    /// The limit for each attempt: 90s, 8h, or Slurm's forms such as 1-12:00:00 [default: none]
+    /// The limit for each attempt: 90s, 8h, or Slurm's forms such as 1-12:00:00 [default: the partition's, else none]
     #[arg(long, value_name = "DURATION", value_parser = time_limit, allow_negative_numbers = true)]
     time: Option<Span>,
     /// Between SIGTERM and SIGKILL when the job is stopped [default and cap: the cluster's]
@@ -92,13 +95,13 @@ impl JobOptions {
         let mut submission = Submission::new(self.command).inherit_environment().working_dir(&self.chdir)?;
         submission = self.env.into_iter().fold(submission, |submission, (name, value)| submission.env(name, value));
         submission.held = self.hold;
-        submission.spec = JobSpec {
+        submission.spec = self.placement.to_spec(JobSpec {
+            partition: self.partition.unwrap_or_default(),
+            account: self.account.unwrap_or_default(),
             name: self.name.unwrap_or_default(),
             output: self.output.unwrap_or_default(),
             separate_stderr,
-            nodes: Some(self.nodes),
             tasks_per_node: Some(self.tasks_per_node),
-            segment: self.segment,
             gpus_per_node: self.gpus_per_node,
             cpus_per_node: self.cpus_per_node,
             memory_bytes: self.mem,
@@ -108,9 +111,9 @@ impl JobOptions {
             priority: self.priority,
             no_requeue: self.no_requeue,
             ..submission.spec
-        };
+        });
         let accepted = self.changing.client()?.submit(submission).await?;
-        accepted.warnings.iter().for_each(|warning| show::note(format_args!("rackem: warning: {warning}")));
+        accepted.warnings.into_iter().for_each(show::warn);
         Ok(accepted.job_id)
     }
 }
@@ -143,7 +146,7 @@ pub struct Run {
 impl Run {
     pub async fn run(self) -> Outcome {
         let client = self.options.changing.reach.client()?;
-        let single = self.options.nodes == 1 && self.options.tasks_per_node == 1;
+        let single = self.options.placement.node_count() == 1 && self.options.tasks_per_node == 1;
         // Listening starts before the job exists, so that no moment leaves it running unwatched.
         let mut signals = StopSignals::listen()?;
         let (mut submitting, mut cancel_at_once) = (std::pin::pin!(self.options.submit(true)), false);

@@ -7,7 +7,7 @@ use clap::{Args, Subcommand, value_parser};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{LocalCluster, Wishes, crash};
-use crate::commands::config;
+use crate::commands::{config, topology};
 use crate::exit::{Exit, Outcome};
 use crate::show::{self, note};
 use crate::signals::StopSignals;
@@ -29,6 +29,9 @@ pub struct Dev {
     /// [default: 3]
     #[arg(long, value_name = "N", value_parser = PossibleValuesParser::new(["1", "3", "5"]).try_map(|n| n.parse::<u32>()))]
     controllers: Option<u32>,
+    /// A topology.yaml or topology.conf, whose nodes become the trays
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["racks", "trays"])]
+    topology: Option<PathBuf>,
     /// The cluster's configuration, as for `rackem config apply`
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -75,6 +78,7 @@ impl Dev {
             None => {}
         }
         let config = self.config.as_deref().map(config::read).transpose()?;
+        let topologies = self.topology.as_deref().map(topology::read).transpose()?;
         let Dev { racks, trays, controllers, snapshot_every, unenforced, .. } = self;
         let mut stop = StopSignals::listen()?;
         let (folder, _temporary) = match self.dir {
@@ -84,8 +88,11 @@ impl Dev {
                 .tempdir()
                 .map(|made| (made.path().to_owned(), Some(made)))?,
         };
-        let mut cluster =
-            LocalCluster::prepare(&folder, &Wishes { racks, trays, controllers, snapshot_every, unenforced }).await?;
+        let mut cluster = LocalCluster::prepare(
+            &folder,
+            &Wishes { racks, trays, controllers, snapshot_every, unenforced, topologies },
+        )
+        .await?;
         let outcome = tokio::select! {
             outcome = serve(&mut cluster, config) => outcome,
             () = stop.next() => Ok(()),

@@ -6,6 +6,7 @@ use rackem_disk::Survive;
 use rackem_server::founding::{ClusterFolder, Founder};
 use rackem_server::settings::{Addresses, Listen, Settings};
 use rackem_state::NodeName;
+use rackem_topology::{Topologies, hostlist};
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Manifest, Process};
@@ -25,15 +26,17 @@ pub struct Wishes {
     pub controllers: Option<u32>,
     pub snapshot_every: Option<u64>,
     pub unenforced: bool,
+    /// Gives the trays their names and blocks, in place of `racks` and `trays`.
+    pub topologies: Option<Topologies>,
 }
 
 /// `dev.toml`
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Size {
-    racks: u32,
-    trays: u32,
     controllers: u32,
+    /// Each rack's name and hostlist.
+    racks: Vec<(String, String)>,
 }
 
 pub struct Layout {
@@ -68,36 +71,86 @@ pub fn process_folders(folder: &Path) -> Vec<PathBuf> {
     entries.map(|entry| entry.path()).collect()
 }
 
-fn size(folder: &ClusterFolder, wishes: &Wishes) -> Outcome<Size> {
+fn racks_of(topologies: &Topologies) -> Vec<(String, String)> {
+    let mut racks = std::collections::BTreeMap::<_, Vec<_>>::new();
+    for node in topologies.nodes() {
+        racks.entry(topologies.blocks().map(|blocks| blocks.name_for(node))).or_default().push(node);
+    }
+    racks
+        .into_iter()
+        .map(|(name, nodes)| (name.map_or("r1".into(), |name| name.to_string()), hostlist::compress(nodes)))
+        .collect()
+}
+
+/// The number of controllers, and the trays.
+fn size(folder: &ClusterFolder, wishes: &Wishes) -> Outcome<(u32, Vec<Tray>)> {
     let path = folder.0.join("dev.toml");
     let saved = folder.is_founded().then(|| rackem_disk::read_settings::<Size>(&path, &[])).transpose()?;
-    let usual = saved.unwrap_or(Size { racks: 2, trays: 18, controllers: 3 });
-    let size = Size {
-        racks: wishes.racks.unwrap_or(usual.racks),
-        trays: wishes.trays.unwrap_or(usual.trays),
-        controllers: wishes.controllers.unwrap_or(usual.controllers),
+    let (old_racks, old_trays) = match saved.as_ref().map(|saved| &saved.racks[..]) {
+        Some(racks @ [(_, first), ..]) => {
+            (racks.len() as u32, hostlist::expand(first).map_or(0, |names| names.len() as u32))
+        }
+        _ => (2, 18),
     };
-    if saved.is_some_and(|saved| saved != size) {
-        let Size { racks, trays, controllers } = usual;
-        let made = format!("--racks {racks} --trays {trays} --controllers {controllers}");
-        return Err(Exit::bad_input(format!(
-            "the cluster in {} was made with {made}; use those, or another --dir",
-            folder.0.display()
-        )));
+    let racks = match (&wishes.topologies, &saved, wishes.racks.or(wishes.trays)) {
+        (Some(topologies), ..) => racks_of(topologies),
+        (None, Some(saved), None) => saved.racks.clone(),
+        (None, ..) => {
+            let (racks, trays) = (wishes.racks.unwrap_or(old_racks), wishes.trays.unwrap_or(old_trays));
+            (1..=racks.min(MAX_TRAYS + 1))
+                .map(|rack| (format!("r{rack}"), format!("r{rack}t[01-{:02}]", trays.min(MAX_TRAYS + 1))))
+                .collect()
+        }
+    };
+    let trays_of = |racks: &[(String, String)]| {
+        let mut trays = Vec::new();
+        for (rack, (block, list)) in (1..).zip(racks) {
+            trays.extend(hostlist::nodes(list).map_err(Exit::bad_input)?.into_iter().map(|name| Tray {
+                name,
+                rack,
+                block: block.clone(),
+            }));
+            if trays.len() > MAX_TRAYS as usize {
+                break;
+            }
+        }
+        let fits = (1..=MAX_TRAYS as usize).contains(&trays.len());
+        fits.then_some(trays).ok_or_else(|| Exit::bad_input(format!("a local cluster has 1 to {MAX_TRAYS} trays")))
+    };
+    let (trays, controllers) =
+        (trays_of(&racks)?, wishes.controllers.or(saved.as_ref().map(|saved| saved.controllers)).unwrap_or(3));
+    if let Some(saved) = saved {
+        let names =
+            |trays: &[Tray]| trays.iter().map(|tray| tray.name.clone()).collect::<std::collections::BTreeSet<_>>();
+        let old = names(&trays_of(&saved.racks)?);
+        if saved.controllers != controllers || old != names(&trays) {
+            let made = format!(
+                "{} and the trays {}",
+                rackem_text::count(saved.controllers, "controller"),
+                hostlist::compress(old)
+            );
+            return Err(Exit::bad_input(format!(
+                "the cluster in {} was made with {made}; use those, or another --dir",
+                folder.0.display()
+            )));
+        }
     }
-    if size.racks.saturating_mul(size.trays) > MAX_TRAYS {
-        return Err(Exit::bad_input(format!("a local cluster can have at most {MAX_TRAYS} trays")));
+    if let Some(tray) =
+        trays.iter().find(|tray| (1..=controllers).any(|number| tray.name.as_str() == format!("c{number}")))
+    {
+        return Err(Exit::bad_input(format!("in a local cluster, {} is a controller's name", tray.name)));
     }
-    rackem_disk::replace(&path, Survive::PowerCut, toml::to_string(&size).map_err(anyhow::Error::from)?.as_bytes())?;
-    Ok(size)
+    let text = toml::to_string(&Size { controllers, racks }).map_err(anyhow::Error::from)?;
+    rackem_disk::replace(&path, Survive::PowerCut, text.as_bytes())?;
+    Ok((controllers, trays))
 }
 
 impl Layout {
     pub fn make(folder: &Path, wishes: &Wishes) -> Outcome<Layout> {
         let folder = ClusterFolder(folder.to_owned());
-        let size = size(&folder, wishes)?;
+        let (controllers, trays) = size(&folder, wishes)?;
         let mut ports = Ports::default();
-        let founders = place_controllers(&folder, size.controllers, &mut ports)?;
+        let founders = place_controllers(&folder, controllers, &mut ports)?;
         let endpoints: Vec<String> = founders.iter().map(Founder::api_address).collect();
 
         let mut manifest = Manifest::default();
@@ -111,10 +164,6 @@ impl Layout {
                 (Some(founder.api_address()), Some(format!("https://{}", founder.listen.http)));
             manifest.controllers.push(process);
         }
-        let slots =
-            (1..=size.racks).flat_map(|rack| (1..=size.trays).map(move |slot| (rack, format!("r{rack}t{slot:02}"))));
-        let trays: Vec<Tray> =
-            slots.map(|(rack, name)| Ok(Tray { rack, name: name.parse()? })).collect::<anyhow::Result<_>>()?;
         folder.certify_nodes(&trays.iter().map(|tray| tray.name.clone()).collect::<Vec<_>>())?;
         let unenforced = trays::write(&folder, &trays, &endpoints, wishes.unenforced)?;
         for Tray { name, .. } in &trays {
@@ -140,7 +189,7 @@ fn place_controllers(folder: &ClusterFolder, count: u32, ports: &mut Ports) -> a
         founders.push(Founder { name, host: listen.api.ip().to_string(), listen });
     }
     if !folder.is_founded() {
-        folder.found(&founders, &own_user(), &rackem_client::new_secret(), Default::default())?;
+        folder.found(&founders, &own_user(), &rackem_client::new_secret(), Default::default(), Default::default())?;
     }
     for founder in founders.iter().filter(|_| moved) {
         let now =

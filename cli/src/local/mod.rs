@@ -36,6 +36,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub struct LocalCluster {
     pub folder: PathBuf,
     layout: Layout,
+    topologies: Option<rackem_topology::Topologies>,
     children: Vec<(String, Child)>,
     _lock: FolderLock,
 }
@@ -51,7 +52,7 @@ impl LocalCluster {
         // An earlier run that was killed may have left processes that `dev restart` started.
         stop_holders(&layout::process_folders(&folder)).await;
         let layout = Layout::make(&folder, wishes)?;
-        Ok(LocalCluster { folder, layout, children: Vec::new(), _lock: lock })
+        Ok(LocalCluster { folder, layout, topologies: wishes.topologies.clone(), children: Vec::new(), _lock: lock })
     }
 
     pub fn client_file(&self) -> PathBuf {
@@ -72,6 +73,13 @@ impl LocalCluster {
                 Err(anyhow::anyhow!("the cluster was not ready in time; see {}", self.folder.join("logs").display()))?;
             }
             tokio::time::sleep(POLL * 5).await;
+        }
+        if let Some(topologies) = &self.topologies {
+            // An earlier run's partitions may name topologies that these lack.
+            if config.is_some() {
+                client.apply_config(b"", false).await?;
+            }
+            client.apply_topology(rackem_topology::files::to_yaml(&topologies.list).as_bytes(), false).await?;
         }
         if let Some(config) = config {
             client.apply_config(config.to_toml().as_bytes(), false).await?;

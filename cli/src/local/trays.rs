@@ -20,6 +20,7 @@ const CHANNELS: &str = "dev/nvidia-caps-imex-channels";
 pub struct Tray {
     pub name: NodeName,
     pub rack: u32,
+    pub block: String,
 }
 
 /// Gives the reason why isolation is not enforced, if it is not.
@@ -88,7 +89,7 @@ fn node_settings(tray: &Tray, stand_ins: &Path, endpoints: &[String], enforce: b
     let table = toml::toml! {
         endpoints = (endpoints.to_vec())
         address = "127.0.0.1"
-        block = (format!("r{}", tray.rack))
+        block = (tray.block.clone())
         cpus = 144
         memory = "960G"
         bandwidth = 1600

@@ -43,11 +43,12 @@ pub fn to_json(job: &Job) -> Value {
             "hostlist": attempt.nodes, "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
         })
     });
-    // Nothing charges accounts or detects stalls yet, so no job has one or is flagged as the other.
+    // Nothing detects stalls, so no job is flagged.
     json!({
-        "id": job.id, "name": spec.name, "user": job.user, "account": null, "state": state(job),
+        "id": job.id, "name": spec.name, "user": job.user, "account": given(spec.account), "state": state(job),
         "attempt": job.attempt, "reason": job.reason, "exit_code": job.exit_code, "stalled": false, "held": job.held,
         "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
+        "partition": given(spec.partition),
         "node_count": spec.nodes, "segment": spec.segment, "tasks_per_node": spec.tasks_per_node,
         "priority": spec.priority, "time_limit_s": span(spec.time_limit).map(|limit| limit.0.div_ceil(1_000)),
         "command": Some(spec.command).filter(|command| !command.is_empty()),
@@ -88,6 +89,16 @@ pub fn list(jobs: &[Job]) -> io::Result<()> {
 pub fn details(job: &Job) -> io::Result<()> {
     let spec = job.spec.clone().unwrap_or_default();
     let segments = spec.segment.map(|size| format!(", in segments of {size}")).unwrap_or_default();
+    let options = [
+        (spec.spread_segments, "--spread-segments".to_owned()),
+        (spec.consolidate_segments, "--consolidate-segments".into()),
+        (spec.exclusive_topo, "--exclusive=topo".into()),
+        (spec.imex_per_segment, "--imex-per-segment".into()),
+        (!spec.nodelist.is_empty(), format!("--nodelist {}", excerpt(&spec.nodelist, 200))),
+        (!spec.exclude.is_empty(), format!("--exclude {}", excerpt(&spec.exclude, 200))),
+    ];
+    let placement =
+        options.into_iter().filter_map(|(given, option)| given.then_some(option)).collect::<Vec<_>>().join(" ");
     let facts = [
         ("Job", Some(format!("{} ({})", job.id, spec.name))),
         ("User", Some(job.user.clone())),
@@ -95,6 +106,9 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Reason", job.reason.clone()),
         ("Exit status", job.exit_code.map(|code| code.to_string())),
         ("Nodes", Some(format!("{}{segments}", or_dash(spec.nodes)))),
+        ("Placement", Some(placement)),
+        ("Partition", Some(spec.partition)),
+        ("Account", Some(spec.account)),
         ("Tasks per node", spec.tasks_per_node.map(|tasks| tasks.to_string())),
         ("Priority", Some(spec.priority.to_string())),
         ("Time limit", span(spec.time_limit).map(|limit| limit.to_string())),

@@ -20,6 +20,10 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr().lock(), "{}", printable(&text.to_string()));
 }
 
+pub fn warn(warning: String) {
+    note(format_args!("rackem: warning: {warning}"));
+}
+
 /// Indented for a person, and one line for a program.
 pub fn json(value: &Value) -> io::Result<()> {
     if io::stdout().is_terminal() { line(format_args!("{value:#}")) } else { line(value) }

@@ -16,7 +16,11 @@ fn impossible_jobs_are_refused_at_submit() {
     for (options, status, message) in [
         ("-N 10 --segment 4", 1, "10 nodes cannot be cut into segments of 4"),
         ("-N 7", 1, "needs 7 nodes, and the cluster has 6"),
-        ("-N 6 --segment 2", 1, "3 segments of 2 nodes, and the cluster's blocks hold 2"),
+        (
+            "-N 6 --segment 2",
+            1,
+            "3 segments of 2 nodes, and even when empty the cluster has for it only: 3 in r1, 3 in r2",
+        ),
         ("-N 4000000000", 1, "it must be from 1 to 10000"),
         ("--gpus-per-node 5", 1, "needs 5 GPUs on each node"),
         ("--cpus-per-node 145", 1, "needs 145 CPUs on each node"),

@@ -118,8 +118,10 @@ impl Cluster {
     }
 
     pub fn launch(&mut self, flags: &str, variables: &[(&str, &Path)]) {
-        let defaults =
-            ["--racks", "--controllers"].into_iter().filter(|flag| !flags.contains(flag)).flat_map(|flag| [flag, "1"]);
+        let defaults = ["--racks", "--controllers"]
+            .into_iter()
+            .filter(|flag| !flags.contains(flag) && (*flag != "--racks" || !flags.contains("--topology")))
+            .flat_map(|flag| [flag, "1"]);
         let mut command = self.command("dev --dir dev --config config.toml");
         let log = fs::File::create(self.path("dev.log")).unwrap();
         command.args(defaults).args(flags.split_whitespace()).envs(variables.iter().copied());

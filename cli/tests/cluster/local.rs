@@ -25,7 +25,7 @@ fn dev_stops_its_jobs_and_starts_again_with_the_same_state() {
 
     cluster.dev = None;
     until("everything has ended", || processes.into_iter().chain([task]).all(|pid| !is_running(pid)).then_some(()));
-    cluster.rackem("dev --dir dev --trays 3").fails(2, "was made with --racks 1 --trays 2");
+    cluster.rackem("dev --dir dev --trays 3").fails(2, "was made with 3 controllers and the trays r1t[01-02]");
     let _squatter = std::net::TcpListener::bind(old_port);
     cluster.launch(flags, &[]);
     assert_eq!(cluster.node("r1t02")["state"], "drained");

@@ -7,6 +7,7 @@ mod gangs;
 mod harness;
 mod local;
 mod output;
+mod placement;
 mod probe;
 mod recovery;
 mod replication;

@@ -1,116 +1,103 @@
-//! Free capacity, indexed by block. It follows the state at a cost that follows what changed.
+//! What every node has free, and each partition's blocks. It follows the state at a cost that follows
+//! what changed, and is rebuilt only when the nodes' arrangement does.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use rackem_state::{Ask, BlockName, Node, NodeName, Resources, State};
+use rackem_state::{JobId, Node, NodeName, Resources, State};
 
-/// Nodes that placement cannot tell apart. A block has only a few classes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Class {
-    in_service: bool,
-    idle: bool,
-    total: Resources,
-    free: Resources,
+use crate::terrain::Terrain;
+
+/// A node, with what placement asks of it worked out. Nodes are known by their place in name order.
+#[derive(Debug)]
+pub(crate) struct Spot {
+    pub node: Arc<Node>,
+    pub total: Resources,
+    pub free: Resources,
+    pub in_service: bool,
 }
 
-impl Class {
-    fn of(node: &Node) -> Class {
-        Class {
-            in_service: node.takes_work(),
-            idle: node.holds.is_empty(),
-            total: node.inventory.total(),
-            free: node.free(),
-        }
+impl Spot {
+    fn of(node: &Arc<Node>) -> Spot {
+        Spot { node: node.clone(), total: node.inventory.total(), free: node.free(), in_service: node.takes_work() }
     }
-}
 
-/// The cluster that a placement is tried on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum When {
-    Now,
-    /// Once every job has ended, with the same nodes out of service.
-    Emptied,
-    /// Empty, and with every node in service.
-    Ideal,
-}
-
-/// What one block has for one job.
-#[derive(Debug, Clone)]
-pub(crate) struct Offer<'a> {
-    pub block: &'a BlockName,
-    pub size: usize,
-    /// Nodes with no job on them, whether or not they suit this one.
-    pub idle: usize,
-    /// Nodes with room for the job.
-    pub fitting: usize,
-    /// Of those, the ones that other jobs use already.
-    pub shared: usize,
-    /// The fitting nodes, fullest first.
-    groups: Vec<&'a BTreeSet<NodeName>>,
-}
-
-impl<'a> Offer<'a> {
-    pub fn nodes(&self) -> impl Iterator<Item = &'a NodeName> + use<'a> {
-        self.groups.clone().into_iter().flatten()
+    pub fn is_idle(&self) -> bool {
+        self.node.holds.is_empty()
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Capacity {
     seen: State,
-    blocks: BTreeMap<BlockName, BTreeMap<Class, BTreeSet<NodeName>>>,
+    pub(crate) spots: Vec<Spot>,
+    /// The nodes in service with anything free. On a busy cluster these are few, and all that a start looks at.
+    pub(crate) open: BTreeSet<usize>,
+    /// The jobs that have nodes and keep others out of their blocks.
+    pub(crate) exclusive: BTreeSet<JobId>,
+    terrains: BTreeMap<Option<String>, Terrain>,
 }
 
 impl Capacity {
     /// Brings the index to `state`, which may be later or earlier than the last one.
     pub fn follow(&mut self, state: &State) -> &Capacity {
-        for name in state.nodes_changed_since(&self.seen) {
-            if let Some(old) = self.seen.node(&name)
-                && let Some(classes) = self.blocks.get_mut(&old.block)
-            {
-                classes.entry(Class::of(old)).or_default().remove(&name);
-                classes.retain(|_, nodes| !nodes.is_empty());
-                if classes.is_empty() {
-                    self.blocks.remove(&old.block);
-                }
+        let changed = state.nodes_changed_since(&self.seen);
+        let block =
+            |state: &State, name| state.node(name).map(|node| (node.block.clone(), node.inventory.gpus.is_empty()));
+        let rearranged = self.terrains.is_empty()
+            || state.config() != self.seen.config()
+            || state.topologies() != self.seen.topologies()
+            || changed.iter().any(|name| block(state, name) != block(&self.seen, name));
+        if rearranged {
+            self.spots = state.nodes().map(Spot::of).collect();
+            self.open.clear();
+            (0..self.spots.len()).for_each(|place| self.note_openness(place));
+            let named = state.config().partitions.iter().map(|partition| Some(partition.name.clone()));
+            let names = named.chain(state.config().partitions.is_empty().then_some(None));
+            self.terrains = names.map(|name| (name.clone(), Terrain::of(state, self, name.as_deref()))).collect();
+        } else {
+            for node in changed.iter().filter_map(|name| state.node(name)) {
+                let Some(place) = self.place_of(&node.name) else { continue };
+                self.spots[place] = Spot::of(node);
+                self.note_openness(place);
             }
-            if let Some(new) = state.node(&name) {
-                self.blocks.entry(new.block.clone()).or_default().entry(Class::of(new)).or_default().insert(name);
-            }
+        }
+        for id in state.jobs_changed_since(&self.seen) {
+            match state.job(id).is_some_and(|job| job.spec.shape.exclusive && job.state.has_nodes()) {
+                true => self.exclusive.insert(id),
+                false => self.exclusive.remove(&id),
+            };
         }
         self.seen = state.clone();
         self
+    }
+
+    fn note_openness(&mut self, place: usize) {
+        match self.spots[place].in_service && self.spots[place].free.cpus > 0 {
+            true => self.open.insert(place),
+            false => self.open.remove(&place),
+        };
     }
 
     pub(crate) fn state(&self) -> &State {
         &self.seen
     }
 
-    /// Each kind of node that the cluster has, perhaps more than once.
-    pub(crate) fn totals(&self) -> impl Iterator<Item = &Resources> {
-        self.blocks.values().flat_map(BTreeMap::keys).map(|class| &class.total)
+    pub(crate) fn place_of(&self, name: &NodeName) -> Option<usize> {
+        self.spots.binary_search_by(|spot| spot.node.name.cmp(name)).ok()
     }
 
-    /// One for each block, in their order.
-    pub(crate) fn offers(&self, ask: &Ask, when: When) -> Vec<Offer<'_>> {
-        let mut offers = Vec::with_capacity(self.blocks.len());
-        for (block, classes) in &self.blocks {
-            let size = classes.values().map(BTreeSet::len).sum();
-            let mut offer = Offer { block, size, idle: 0, fitting: 0, shared: 0, groups: Vec::new() };
-            let mut groups = Vec::new();
-            for (class, nodes) in classes.iter().filter(|(class, _)| class.in_service || when == When::Ideal) {
-                let (idle, free) = if when == When::Now { (class.idle, &class.free) } else { (true, &class.total) };
-                offer.idle += if idle { nodes.len() } else { 0 };
-                if free.covers(&ask.on(&class.total)) {
-                    offer.fitting += nodes.len();
-                    offer.shared += if idle { 0 } else { nodes.len() };
-                    groups.push(((idle, free.gpus.count(), free.cpus), nodes));
-                }
-            }
-            groups.sort_by_key(|(fullness, _)| *fullness);
-            offer.groups = groups.into_iter().map(|(_, nodes)| nodes).collect();
-            offers.push(offer);
-        }
-        offers
+    pub(crate) fn terrain(&self, partition: Option<&str>) -> Result<&Terrain, String> {
+        let config = self.seen.config();
+        let name = config.partition(partition).map(|found| found.name.as_str()).or(partition);
+        self.terrains.get(&name.map(String::from)).ok_or_else(|| {
+            let names: Vec<_> = config.partitions.iter().map(|partition| partition.name.as_str()).collect();
+            let known = if names.is_empty() {
+                "the cluster has none".into()
+            } else {
+                format!("there are {}", names.join(", "))
+            };
+            format!("there is no partition {}; {known}", rackem_text::excerpt(name.unwrap_or_default(), 80))
+        })
     }
 }

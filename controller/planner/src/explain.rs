@@ -1,96 +1,33 @@
-//! Says why a job or a node is as it is, with the same code that decides it.
+//! Words for how things stand with a job that has started, and with a node.
 
-use std::collections::BTreeMap;
-
-use rackem_state::{Attempt, AttemptId, Job, JobId, JobState, Liveness, Node, Outcome, Shape, State};
+use rackem_state::{Attempt, AttemptId, Job, JobState, Liveness, Node, Outcome, State};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
-use crate::capacity::When;
-use crate::placement::{Layout, check_possible, fits, place};
-use crate::{Capacity, queue};
-
-/// Explains any number of jobs in one state.
-pub struct Explainer<'a> {
-    capacity: &'a Capacity,
-    head: Option<Option<JobId>>,
-    cannot_start: BTreeMap<Shape, Option<String>>,
-}
-
-impl<'a> Explainer<'a> {
-    /// For the state that `capacity` has followed to.
-    pub fn new(capacity: &'a Capacity) -> Explainer<'a> {
-        Explainer { capacity, head: None, cannot_start: BTreeMap::new() }
-    }
-
-    /// Always `Some` for a pending job.
-    pub fn reason(&mut self, job: &Job) -> Option<String> {
-        let ending = || job.attempt().and_then(|attempt| ending(job, attempt));
-        match job.state {
-            JobState::Preparing | JobState::Running | JobState::Completed => None,
-            JobState::Pending => Some(match job.attempt().zip(ending()) {
-                Some((attempt, ending)) => format!("{}; attempt {} ended: {ending}", self.waiting(job), attempt.number),
-                None => self.waiting(job),
-            }),
-            JobState::Stopping => {
-                let parts = ending().into_iter().chain(unanswered(self.capacity.state(), job));
-                Some(parts.collect::<Vec<_>>().join("; "))
-            }
-            JobState::Cancelled => job.cancelled_by.as_ref().map(|user| format!("cancelled by {user}")),
-            JobState::Failed | JobState::TimedOut => ending(),
-        }
-    }
-
-    fn waiting(&mut self, job: &Job) -> String {
-        if let Some(user) = &job.held_by {
-            return format!("held by {user}");
-        }
-        let (shape, capacity) = (&job.spec.shape, self.capacity);
-        let cannot_start = self.cannot_start.entry(shape.clone()).or_insert_with(|| {
-            check_possible(shape, capacity).err().or_else(|| {
-                let lacking = !fits(shape, capacity, When::Emptied);
-                lacking.then(|| {
-                    format!("waiting for nodes to return to service: {}", shortage(shape, capacity, When::Emptied))
-                })
-            })
-        });
-        if let Some(reason) = cannot_start {
-            return reason.clone();
-        }
-        match *self.head.get_or_insert_with(|| queue::line(capacity.state()).next(capacity).map(|job| job.id)) {
-            Some(head) if head != job.id => format!("queued behind job {head}"),
-            _ => match place(shape, capacity).map(|nodes| queue::equip(capacity.state(), shape, &nodes)) {
-                None => format!("waiting for resources: {}", shortage(shape, capacity, When::Now)),
-                Some(Err(domain)) => format!("waiting for a free IMEX channel in {}", domain.0),
-                Some(Ok(_)) => "about to start".into(),
-            },
-        }
+/// The reason of a job that is not pending.
+pub(crate) fn after_start(state: &State, job: &Job) -> Option<String> {
+    let ending = || job.attempt().and_then(|attempt| ending(job, attempt));
+    match job.state {
+        JobState::Pending | JobState::Preparing | JobState::Running | JobState::Completed => None,
+        JobState::Stopping => Some(ending().into_iter().chain(unanswered(state, job)).collect::<Vec<_>>().join("; ")),
+        JobState::Cancelled => job.cancelled_by.as_ref().map(|user| format!("cancelled by {user}")),
+        JobState::Failed | JobState::TimedOut => ending(),
     }
 }
 
-fn shortage(shape: &Shape, capacity: &Capacity, when: When) -> String {
-    let nodes = shape.nodes as usize;
-    let need = match Layout::of(shape, capacity) {
-        Layout::Whole { .. } if nodes == 1 => "1 node".into(),
-        Layout::Whole { blocks } => format!("{nodes} nodes within {}", count(blocks, "block")),
-        Layout::Segments { size } | Layout::WideSegments { size, .. } => {
-            format!("{} of {}", count(nodes / size, "segment"), count(size, "node"))
-        }
-    };
-    let mut offers = capacity.offers(&shape.ask, when);
-    offers.retain(|offer| offer.fitting > 0);
-    offers.sort_by_key(|offer| std::cmp::Reverse(offer.fitting));
-    let mut have: Vec<String> =
-        offers.iter().take(4).map(|offer| format!("{} in {}", offer.fitting, offer.block)).collect();
-    if offers.len() > have.len() {
-        have.push(format!("no more in each of {}", count(offers.len() - have.len(), "other block")));
+/// Such as `18 in r2, 14 in r1`, for the fullest few.
+pub(crate) fn tally(mut nodes_by_block: Vec<(&str, usize)>) -> String {
+    nodes_by_block.sort_by_key(|(_, nodes)| std::cmp::Reverse(*nodes));
+    let mut parts: Vec<String> =
+        nodes_by_block.iter().take(4).map(|(block, nodes)| format!("{nodes} in {block}")).collect();
+    if nodes_by_block.len() > parts.len() {
+        parts.push(format!("no more in each of {}", count(nodes_by_block.len() - parts.len(), "other")));
     }
-    let state = if when == When::Now { "free" } else { "in service" };
-    format!("needs {need}; {state}: {}", if have.is_empty() { "none".into() } else { have.join(", ") })
+    if parts.is_empty() { "none".into() } else { parts.join(", ") }
 }
 
 /// Why the attempt was told to stop.
-fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
+pub(crate) fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
     let stopped = attempt.stopped.as_ref()?;
     let by = stopped.by.as_deref().unwrap_or("the controller");
     Some(match (stopped.outcome, &attempt.first_failure) {

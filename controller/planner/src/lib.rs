@@ -5,22 +5,30 @@
 //! level. A new leader starts a new [`Planner`], which rebuilds all that it knows from the state and
 //! from the nodes' next reports.
 
+mod admission;
 mod capacity;
 mod explain;
 mod gangs;
 mod liveness;
+pub mod offline;
 mod placement;
 mod queue;
 mod report;
+mod survey;
+mod terrain;
+mod timeline;
+mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use admission::{check_possible, fragility, rule_messages, settle_segment};
 pub use capacity::Capacity;
-pub use explain::{Explainer, node_reason};
+pub use explain::node_reason;
 pub use liveness::{heartbeat_interval, suspect_after};
-pub use placement::check_possible;
 use rackem_state::{Command, NodeName, Span, State, Time};
 pub use report::{Blame, Progress, Report, ReportedFailure};
+pub use survey::{Fit, Survey, Tray, survey};
+pub use why::{Explainer, Why};
 
 use crate::gangs::Gangs;
 use crate::liveness::Watch;
@@ -34,6 +42,8 @@ pub struct Planner {
     gangs: Gangs,
     reports: BTreeMap<NodeName, Report>,
     reported: BTreeSet<NodeName>,
+    /// When a booking next begins or ends.
+    next_booking_edge: Option<Time>,
 }
 
 impl Planner {
@@ -46,6 +56,7 @@ impl Planner {
             gangs: Gangs::default(),
             reports: BTreeMap::new(),
             reported: BTreeSet::new(),
+            next_booking_edge: None,
         }
     }
 
@@ -78,7 +89,13 @@ impl Planner {
     pub fn plan(&mut self, state: &State, now: Time) -> Vec<Command> {
         let mut jobs = state.jobs_changed_since(&self.seen);
         let changed_nodes = state.nodes_changed_since(&self.seen);
-        let queue_may_move = !jobs.is_empty() || !changed_nodes.is_empty();
+        let queue_may_move = !jobs.is_empty()
+            || !changed_nodes.is_empty()
+            || self.next_booking_edge.is_some_and(|edge| edge <= now)
+            || !state.bookings().eq(self.seen.bookings())
+            || (state.config(), state.topologies()) != (self.seen.config(), self.seen.topologies());
+        let edges = state.bookings().flat_map(|booking| [booking.start, booking.end]);
+        self.next_booking_edge = edges.filter(|edge| *edge > now).min();
         if state.config() != self.seen.config() {
             jobs = state.jobs().filter(|job| job.state.has_nodes()).map(|job| job.id).collect();
         }
@@ -92,13 +109,15 @@ impl Planner {
             // Planning on top of this entry's other commands lets it release a node and reuse it at once.
             let mut after = state.clone();
             after.apply(state.index() + 1, now, commands.iter().cloned());
-            commands.extend(queue::start_jobs(after, &mut self.capacity));
+            commands.extend(
+                queue::schedule(&after, &mut self.capacity, now, false).starts.into_iter().map(Command::Allocate),
+            );
         }
         commands
     }
 
     /// When something may fall due with no other event.
     pub fn next_wake(&self) -> Time {
-        self.gangs.next_wake().map_or(self.watch.next_wake(), |wake| wake.min(self.watch.next_wake()))
+        self.gangs.next_wake().into_iter().chain(self.next_booking_edge).fold(self.watch.next_wake(), Time::min)
     }
 }

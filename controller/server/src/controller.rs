@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use openraft::ReadPolicy;
-use rackem_planner::Capacity;
+use rackem_planner::Explainer;
 use rackem_proto::store::Identity;
 use rackem_state::command::{Action, Call};
-use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State};
+use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State, Time};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::{Code, Status};
@@ -30,8 +30,8 @@ pub struct Controller {
     pub leadership: watch::Sender<Leadership>,
     /// When a leader last sent this controller anything.
     pub leader_heard: watch::Sender<std::time::Instant>,
-    /// For admission and explanations. The planner has its own.
-    pub capacity: Mutex<Capacity>,
+    /// For admission and explanations. The planner has its own index.
+    pub explainer: Mutex<Explainer>,
 }
 
 /// The state for one read.
@@ -57,8 +57,13 @@ impl Controller {
         self.states.borrow().clone()
     }
 
-    pub fn with_capacity<T>(&self, state: &State, look: impl FnOnce(&Capacity) -> T) -> T {
-        look(self.capacity.lock().expect("a panic stops the process").follow(state))
+    /// Cluster time, as well as this controller knows it.
+    pub fn now(&self) -> Time {
+        self.office().map_or_else(|_| self.state().now().max(Time(crate::raft::unix_ms())), |office| office.clock.now())
+    }
+
+    pub fn explain<T>(&self, look: impl FnOnce(&mut Explainer, Time) -> T) -> T {
+        look(&mut self.explainer.lock().expect("a panic stops the process"), self.now())
     }
 
     /// A job from the state, or else from the history.

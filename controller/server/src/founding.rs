@@ -12,6 +12,7 @@ use rackem_disk::{Survive, private_folder, replace};
 use rackem_proto::store as pb;
 use rackem_state::command::{CreateToken, Found};
 use rackem_state::{Caller, Cluster, Config, Digest, FEATURE_LEVEL, NodeName, Role, State, Time};
+use rackem_topology::Topologies;
 
 use crate::codec::Wire;
 use crate::pki::Authority;
@@ -74,7 +75,14 @@ impl ClusterFolder {
     }
 
     /// `token` becomes an operator's, for the Unix user `operator`.
-    pub fn found(&self, founders: &[Founder], operator: &str, token: &str, config: Config) -> anyhow::Result<()> {
+    pub fn found(
+        &self,
+        founders: &[Founder],
+        operator: &str,
+        token: &str,
+        config: Config,
+        topologies: Topologies,
+    ) -> anyhow::Result<()> {
         ensure!([1, 3, 5].contains(&founders.len()), "a cluster has 1, 3 or 5 controllers, not {}", founders.len());
         ensure!(!self.is_founded() && !self.controllers().exists(), "{} holds a cluster already", self.0.display());
         for (i, founder) in founders.iter().enumerate() {
@@ -87,6 +95,7 @@ impl ClusterFolder {
         let found = Found {
             cluster: Cluster { id: cluster_id.clone(), epoch: 1, feature_level: FEATURE_LEVEL },
             config,
+            topologies,
             operator: CreateToken {
                 hash: Digest::of(token.as_bytes()),
                 caller: Caller { user: operator.to_owned(), role: Role::Operator },

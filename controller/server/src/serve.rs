@@ -76,7 +76,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         states,
         leadership: watch::Sender::new(Leadership::Unknown),
         leader_heard: watch::Sender::new(Instant::now()),
-        capacity: Default::default(),
+        explainer: Default::default(),
     });
     raft_threads.block_on(initialize(&controller))?;
     let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, server(&credentials, false)?));

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use rackem_topology::Topologies;
+
 use crate::{
     AttemptId, Caller, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member, NodeName,
-    Outcome, RequestKey,
+    Outcome, RequestKey, Span, Time,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,6 +29,7 @@ pub enum Command {
 pub struct Found {
     pub cluster: Cluster,
     pub config: Config,
+    pub topologies: Topologies,
     pub operator: CreateToken,
 }
 
@@ -46,6 +49,24 @@ pub enum Action {
     Configure(Config),
     CreateToken(CreateToken),
     RevokeToken(RevokeToken),
+    ApplyTopologies(Topologies),
+    Book(Book),
+    Unbook(Unbook),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Book {
+    pub nodes: Vec<NodeName>,
+    /// `None` is the time of the log entry.
+    pub start: Option<Time>,
+    pub duration: Span,
+    pub account: Option<String>,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unbook {
+    pub id: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

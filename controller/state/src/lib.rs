@@ -9,6 +9,8 @@
 
 mod access;
 mod apply;
+pub mod bench;
+mod booking;
 mod channels;
 pub mod command;
 mod config;
@@ -21,13 +23,13 @@ mod requests;
 mod resources;
 mod spec;
 mod state;
-pub mod testing;
 
 pub use access::{Caller, Role, Token};
 pub use apply::{Applied, Effect, Refusal, RefusalKind, Reply};
+pub use booking::Booking;
 pub use channels::ChannelUse;
 pub use command::Command;
-pub use config::{Config, ConfigChange, Policy};
+pub use config::{Condition, Config, ConfigChange, Partition, Policy, Range, Rule, RuleAction};
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, Stopped};
 pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node};

@@ -19,7 +19,7 @@ pub const ENVIRONMENT_BYTES: usize = 1 << 20;
 
 /// Unfinished jobs.
 pub const LIVE_JOBS: usize = 2_000_000;
-/// The commands and paths of all jobs in the state. [`FINISHED_JOBS`] of the largest cannot fill it.
+/// The commands, paths and node lists of the unfinished jobs.
 pub const SPEC_BYTES: u64 = 4 << 30;
 /// Finished jobs that stay in the state, where they can be requeued. Older ones are only history.
 pub const FINISHED_JOBS: usize = 2_000;
@@ -29,5 +29,9 @@ pub const ATTEMPTS_KEPT: usize = 100;
 /// A request key is remembered for this long, unless [`REQUEST_KEYS`] newer ones push it out.
 pub const REQUEST_WINDOW: Span = Span::days(1);
 pub const REQUEST_KEYS: usize = 2_000_000;
+
+pub const PARTITIONS: usize = 64;
+pub const RULES: usize = 1_000;
+pub const BOOKINGS: usize = 1_000;
 
 pub const MAX_BACKOFF: Span = Span::minutes(10);

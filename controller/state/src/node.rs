@@ -99,8 +99,11 @@ impl Inventory {
         }
     }
 
-    /// The operator's choice, else the NVLink domain. A node with neither is a block by itself.
-    pub(crate) fn block_of(&self, node: &NodeName) -> BlockName {
+    /// The topology's word, else the node's own setting, else its NVLink domain. A node with none is a block by itself.
+    pub(crate) fn block_of(&self, node: &NodeName, topologies: &rackem_topology::Topologies) -> BlockName {
+        if let Some(blocks) = topologies.blocks() {
+            return blocks.name_for(node);
+        }
         let reported = || self.fabric.as_ref()?.name().parse().ok();
         self.block.clone().or_else(reported).unwrap_or_else(|| node.into())
     }

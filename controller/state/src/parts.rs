@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use rackem_topology::Topologies;
 use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
-use crate::{ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Request, State, Time, Token};
+use crate::{Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Request, State, Time, Token};
 
 /// All that is not a row of some table.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -17,6 +18,8 @@ pub struct Header {
     /// Orders events that share a log entry.
     pub sequence: u64,
     pub config: Arc<Config>,
+    pub topologies: Arc<Topologies>,
+    pub last_booking: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -27,6 +30,7 @@ pub enum Part {
     Node(Arc<Node>),
     ChannelUse(ChannelUse),
     Job(Arc<Job>),
+    Booking(Arc<Booking>),
 }
 
 impl State {
@@ -39,6 +43,7 @@ impl State {
             .chain(self.nodes().cloned().map(Part::Node))
             .chain(self.channels.uses().map(Part::ChannelUse))
             .chain(self.jobs().cloned().map(Part::Job))
+            .chain(self.bookings().cloned().map(Part::Booking))
     }
 
     /// Puts back one of [`State::parts`], into a state that began as the default.
@@ -50,6 +55,7 @@ impl State {
             Part::Node(node) => self.put_node(node),
             Part::ChannelUse(channel_use) => self.channels.note_use(channel_use),
             Part::Job(job) => self.put_job(job),
+            Part::Booking(booking) => drop(self.bookings.insert(booking.id, booking)),
         }
     }
 

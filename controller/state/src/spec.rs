@@ -4,11 +4,13 @@ use rackem_text::quantity::show_size;
 use rackem_text::{Span, count};
 use serde::Serialize;
 
-use crate::{Ask, Digest, limits};
+use crate::{Ask, Digest, NodeName, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct JobSpec {
     pub name: String,
+    /// A path such as `nlp/pretrain`.
+    pub account: Option<String>,
     pub shape: Shape,
     pub first_step: Step,
     /// Per attempt, from the commit of its start.
@@ -21,12 +23,25 @@ pub struct JobSpec {
 }
 
 /// All that placement looks at.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Shape {
     pub nodes: u32,
     /// Divides `nodes`.
     pub segment: Option<u32>,
     pub ask: Ask,
+    /// No two segments share a block.
+    pub spread: bool,
+    /// The segments take the fewest blocks, within one aggregate.
+    pub consolidate: bool,
+    /// No other job shares its blocks.
+    pub exclusive: bool,
+    pub channel_per_segment: bool,
+    /// `None` is whichever is the default.
+    pub partition: Option<String>,
+    /// Sorted. Fewer than `nodes` must all be in the gang; as many or more are all that it may have.
+    pub nodelist: Vec<NodeName>,
+    /// Sorted.
+    pub exclude: Vec<NodeName>,
 }
 
 /// A set of tasks inside an attempt.
@@ -50,11 +65,29 @@ fn in_range(flag: &str, value: u32, limit: u32) -> Result<(), String> {
     if (1..=limit).contains(&value) { Ok(()) } else { Err(format!("{flag} is {value}; it must be from 1 to {limit}")) }
 }
 
+pub(crate) fn check_account(path: &str) -> Result<(), String> {
+    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+    match path.len() <= limits::NAME_BYTES && path.split('/').all(is_name) {
+        true => Ok(()),
+        false => Err(format!(
+            "an account is a path such as nlp/pretrain, of letters, digits and ._-, up to {} bytes",
+            limits::NAME_BYTES
+        )),
+    }
+}
+
+/// Whether `account` is `tree` or lies below it.
+pub(crate) fn is_within_account(account: &str, tree: &str) -> bool {
+    account.strip_prefix(tree).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 impl JobSpec {
     /// Roughly the memory that its parts of no fixed size take.
     pub(crate) fn bytes(&self) -> u64 {
         let Step { command, working_dir, output, .. } = &self.first_step;
-        command.iter().chain([working_dir]).chain(output).map(|text| text.len() as u64 + 32).sum()
+        let names = self.shape.nodelist.iter().chain(&self.shape.exclude).map(NodeName::as_str);
+        let texts = command.iter().chain([working_dir]).chain(output).map(String::as_str);
+        texts.chain(names).map(|text| text.len() as u64 + 32).sum()
     }
 
     pub fn validate(&self) -> Result<(), String> {
@@ -65,6 +98,7 @@ impl JobSpec {
         if self.time_limit.max(self.grace) > Some(Span::MAX) {
             return Err(format!("a time limit or a grace can be at most {}", Span::MAX));
         }
+        self.account.as_deref().map(check_account).transpose()?;
         self.shape.validate()?;
         self.first_step.validate()
     }
@@ -78,6 +112,9 @@ impl Shape {
                 "{} cannot be cut into segments of {segment}: --segment must divide --nodes",
                 count(self.nodes, "node")
             ));
+        }
+        if self.nodelist.len().max(self.exclude.len()) > limits::NODES_PER_JOB as usize {
+            return Err(format!("--nodelist and --exclude can each name at most {} nodes", limits::NODES_PER_JOB));
         }
         if self.ask.cpus == Some(0) {
             return Err("--cpus-per-node must be at least 1".into());

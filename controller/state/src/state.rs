@@ -8,11 +8,14 @@ use std::sync::Arc;
 
 use imbl::ordmap::DiffItem;
 use imbl::{OrdMap, OrdSet};
+use rackem_topology::{Blocks, Layout, Topologies};
 use serde::Serialize;
 
 use crate::channels::Channels;
 use crate::requests::Requests;
-use crate::{BlockName, ChannelId, Config, Digest, Domain, Header, Job, JobId, Node, NodeName, Policy, Time, Token};
+use crate::{
+    BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Node, NodeName, Policy, Time, Token,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Cluster {
@@ -28,6 +31,7 @@ pub struct State {
     pub(crate) tokens: OrdMap<Digest, Token>,
     pub(crate) requests: Requests,
     pub(crate) channels: Channels,
+    pub(crate) bookings: OrdMap<u64, Arc<Booking>>,
     nodes: OrdMap<NodeName, Arc<Node>>,
     /// Unfinished jobs, and those that finished last.
     jobs: OrdMap<JobId, Arc<Job>>,
@@ -37,7 +41,7 @@ pub struct State {
     pub(crate) finished: OrdMap<u64, JobId>,
     /// The number of jobs that use each stored environment.
     blobs: OrdMap<Digest, u32>,
-    /// Over all jobs.
+    /// Over the unfinished jobs.
     pub(crate) spec_bytes: u64,
 }
 
@@ -62,12 +66,46 @@ impl State {
         self.header.last_job
     }
 
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &Arc<Config> {
         &self.header.config
     }
 
     pub fn policy(&self) -> &Policy {
         &self.header.config.policy
+    }
+
+    /// Empty until an operator applies some. Until then, blocks are as the nodes report them.
+    pub fn topologies(&self) -> &Arc<Topologies> {
+        &self.header.topologies
+    }
+
+    /// What a partition's jobs are placed by, unless that is the reported blocks.
+    pub fn layout(&self, partition: Option<&str>) -> Option<&Layout> {
+        let name = self.config().partition(partition).and_then(|partition| partition.topology.as_deref());
+        self.topologies().get(name).map(|topology| &topology.layout)
+    }
+
+    fn listed_blocks(&self, partition: Option<&str>) -> Option<&Blocks> {
+        if let Layout::Blocks(blocks) = self.layout(partition)? { Some(blocks) } else { None }
+    }
+
+    /// The node's block, for the jobs of this partition.
+    pub fn block_in(&self, partition: Option<&str>, node: &Node) -> BlockName {
+        self.listed_blocks(partition).map_or_else(|| node.block.clone(), |blocks| blocks.name_for(&node.name))
+    }
+
+    /// The largest segment that is never split, for the jobs of this partition.
+    pub fn largest_block(&self, partition: Option<&str>) -> usize {
+        let largest = match self.listed_blocks(partition) {
+            Some(blocks) => blocks.blocks().iter().map(|block| block.nodes.len()).max(),
+            None => self.blocks.values().map(OrdSet::len).max(),
+        };
+        largest.unwrap_or(0)
+    }
+
+    /// Those that are not over, oldest first.
+    pub fn bookings(&self) -> impl Iterator<Item = &Arc<Booking>> {
+        self.bookings.values()
     }
 
     pub fn token(&self, hash: &Digest) -> Option<&Token> {
@@ -97,10 +135,6 @@ impl State {
     /// Each block with its nodes.
     pub fn blocks(&self) -> impl Iterator<Item = (&BlockName, impl ExactSizeIterator<Item = &NodeName>)> {
         self.blocks.iter().map(|(name, nodes)| (name, nodes.iter()))
-    }
-
-    pub fn largest_block(&self) -> usize {
-        self.blocks.values().map(OrdSet::len).max().unwrap_or(0)
     }
 
     pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
@@ -151,23 +185,20 @@ impl State {
     pub(crate) fn put_job(&mut self, job: Arc<Job>) {
         match self.jobs.insert(job.id, job.clone()) {
             Some(old) => self.unindex_job(&old),
-            None => {
-                *self.blobs.entry(job.spec.first_step.environment).or_default() += 1;
-                self.spec_bytes += job.spec.bytes();
-            }
+            None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
         }
         if job.is_queued() {
             self.queue.insert((Reverse(job.spec.priority), job.id));
         }
-        if let Some(ended) = job.ended {
-            self.finished.insert(ended.sequence, job.id);
+        match job.ended {
+            Some(ended) => drop(self.finished.insert(ended.sequence, job.id)),
+            None => self.spec_bytes += job.spec.bytes(),
         }
     }
 
     pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
         let job = self.jobs.remove(&id)?;
         self.unindex_job(&job);
-        self.spec_bytes = self.spec_bytes.saturating_sub(job.spec.bytes());
         let hash = job.spec.first_step.environment;
         match self.blobs.get_mut(&hash) {
             Some(users) if *users > 1 => *users -= 1,
@@ -180,8 +211,9 @@ impl State {
         if job.is_queued() {
             self.queue.remove(&(Reverse(job.spec.priority), job.id));
         }
-        if let Some(ended) = job.ended {
-            self.finished.remove(&ended.sequence);
+        match job.ended {
+            Some(ended) => drop(self.finished.remove(&ended.sequence)),
+            None => self.spec_bytes = self.spec_bytes.saturating_sub(job.spec.bytes()),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use rackem_state::bench::*;
 use rackem_state::command::*;
-use rackem_state::testing::*;
 use rackem_state::*;
 
 fn allocation(bench: &Bench, job: JobId, nodes: &[&str], channel: u32) -> Command {

@@ -57,7 +57,9 @@ pub async fn apply_config(
 ) -> Result<pb::ApplyConfigResponse, Status> {
     context.require_operator()?;
     let config = Config::parse(&request.toml).map_err(|error| Status::invalid_argument(error.0))?;
-    let changes = context.controller.confirmed().await?.config().changes_to(&config);
+    let state = context.controller.confirmed().await?;
+    rackem_state::State::check_layout(&config, state.topologies()).map_err(crate::controller::refused)?;
+    let changes = state.config().changes_to(&config);
     if !request.dry_run {
         let key = context.key(&request.request_id, "ApplyConfig", &request)?;
         context.controller.call(context.caller.clone(), key, |_| Ok(Action::Configure(config))).await?;

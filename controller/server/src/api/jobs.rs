@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use prost::Message;
-use rackem_planner::Explainer;
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, ControlJob, JobAction};
 use rackem_state::{Job, JobId, JobState, State};
@@ -26,7 +25,7 @@ const PAGE_SCAN: usize = 20_000;
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 fn view(context: &Context, state: &State, job: &Job) -> pb::Job {
-    let reason = context.controller.with_capacity(state, |capacity| Explainer::new(capacity).reason(job));
+    let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, job));
     views::job(job, reason, &context.caller)
 }
 
@@ -45,15 +44,39 @@ pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result
     Ok(pb::ControlJobResponse {})
 }
 
-pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::GetJobResponse, Status> {
-    let Reading { state, stale } = context.read().await?;
-    let job = context.controller.job(&state, JobId(request.job_id)).map_err(|status| match stale {
-        true => {
-            Status::unavailable(format!("there is no quorum, and this controller has not seen job {}", request.job_id))
-        }
+/// A stale copy cannot say that there is no such job.
+async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Status> {
+    let reading = context.read().await?;
+    let job = context.controller.job(&reading.state, JobId(id)).map_err(|status| match reading.stale {
+        true => Status::unavailable(format!("there is no quorum, and this controller has not seen job {id}")),
         false => status,
     })?;
+    Ok((reading, job))
+}
+
+pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::GetJobResponse, Status> {
+    let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
     Ok(pb::GetJobResponse { job: Some(view(&context, &state, &job)), stale })
+}
+
+pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::GetWhyResponse, Status> {
+    let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
+    let why = context.controller.explain(|explainer, now| explainer.why(&state, now, &job));
+    Ok(pb::GetWhyResponse {
+        state: views::job_state(job.state).into(),
+        reason: why.reason,
+        blocking_jobs: why.blocking_jobs.iter().map(|id| id.0).collect(),
+        starts_by: why.starts_by.map(views::timestamp),
+        reserved_nodes: (!why.reserved_nodes.is_empty())
+            .then(|| rackem_topology::hostlist::compress(&why.reserved_nodes)),
+        would_start_with_segment: why.would_start_with_segment,
+        free_by_block: why
+            .free_by_block
+            .into_iter()
+            .map(|(block, free)| pb::FreeNodes { block, free: free as u32 })
+            .collect(),
+        stale,
+    })
 }
 
 pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::ListJobsResponse, Status> {
@@ -82,9 +105,11 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
                 break;
             }
         }
-        let jobs = context.controller.with_capacity(&state, |capacity| {
-            let mut explainer = Explainer::new(capacity);
-            chosen.into_iter().map(|(job, view)| pb::Job { reason: explainer.reason(&job), ..view }).collect()
+        let jobs = context.controller.explain(|explainer, now| {
+            chosen
+                .into_iter()
+                .map(|(job, view)| pb::Job { reason: explainer.reason(&state, now, &job), ..view })
+                .collect()
         });
         pb::ListJobsResponse { jobs, next_page_token, stale }
     };

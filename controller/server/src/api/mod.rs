@@ -4,8 +4,10 @@ mod cluster;
 mod jobs;
 mod nodes;
 mod output;
+mod reservations;
 mod submit;
 mod tokens;
+mod topology;
 mod views;
 
 use std::sync::Arc;
@@ -109,6 +111,40 @@ impl Scheduler for Api {
 
     async fn control_nodes(&self, request: Request<ControlNodesRequest>) -> Answer<ControlNodesResponse> {
         self.answer(request, nodes::control).await
+    }
+
+    async fn get_why(&self, request: Request<GetWhyRequest>) -> Answer<GetWhyResponse> {
+        self.answer(request, jobs::why).await
+    }
+
+    async fn get_capacity(&self, request: Request<GetCapacityRequest>) -> Answer<GetCapacityResponse> {
+        self.answer(request, topology::capacity).await
+    }
+
+    async fn get_topology(&self, request: Request<GetTopologyRequest>) -> Answer<GetTopologyResponse> {
+        self.answer(request, topology::get).await
+    }
+
+    async fn apply_topology(&self, request: Request<ApplyTopologyRequest>) -> Answer<ApplyTopologyResponse> {
+        self.answer(request, topology::apply).await
+    }
+
+    async fn create_reservation(
+        &self,
+        request: Request<CreateReservationRequest>,
+    ) -> Answer<CreateReservationResponse> {
+        self.answer(request, reservations::create).await
+    }
+
+    async fn list_reservations(&self, request: Request<ListReservationsRequest>) -> Answer<ListReservationsResponse> {
+        self.answer(request, reservations::list).await
+    }
+
+    async fn delete_reservation(
+        &self,
+        request: Request<DeleteReservationRequest>,
+    ) -> Answer<DeleteReservationResponse> {
+        self.answer(request, reservations::delete).await
     }
 
     async fn get_cluster(&self, request: Request<GetClusterRequest>) -> Answer<GetClusterResponse> {

@@ -3,6 +3,7 @@
 use prost::Message;
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, ControlNodes, NodeAction};
+use rackem_state::{NodeName, State};
 use rackem_topology::hostlist;
 use tonic::Status;
 
@@ -29,6 +30,14 @@ pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb:
     Ok(page)
 }
 
+/// Names all of the nodes that the cluster does not have.
+pub fn check_known(state: &State, nodes: &[NodeName]) -> Result<(), Status> {
+    match hostlist::compress(nodes.iter().filter(|name| state.node(name).is_none())) {
+        unknown if unknown.is_empty() => Ok(()),
+        unknown => Err(Status::not_found(format!("there is no node {}", rackem_text::excerpt(&unknown, 200)))),
+    }
+}
+
 pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Result<pb::ControlNodesResponse, Status> {
     context.require_operator()?;
     let action = match request.action() {
@@ -46,12 +55,9 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
     }
     let key = context.key(&request.request_id, "ControlNodes", &request)?;
     let named = hostlist::compress(&nodes);
-    let decide = |state: &rackem_state::State| {
-        let unknown = hostlist::compress(nodes.iter().filter(|name| state.node(name).is_none()));
-        match unknown.is_empty() {
-            true => Ok(Action::ControlNodes(ControlNodes { nodes, action, reason: request.reason })),
-            false => Err(Status::not_found(format!("there is no node {}", rackem_text::excerpt(&unknown, 200)))),
-        }
+    let decide = |state: &State| {
+        check_known(state, &nodes)
+            .map(|()| Action::ControlNodes(ControlNodes { nodes, action, reason: request.reason }))
     };
     context.controller.call(context.caller.clone(), key, decide).await?;
     tracing::info!(nodes = named, user = context.caller.user, ?action, "nodes changed");

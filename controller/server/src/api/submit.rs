@@ -1,16 +1,19 @@
 //! Checks a submission, resolves its defaults, and logs it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use prost::Message;
-use rackem_planner::check_possible;
+use rackem_planner::{check_possible, fragility, rule_messages, settle_segment};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Submit};
-use rackem_state::{Ask, Digest, JobSpec, Shape, Span, Step, limits};
-use rackem_text::{count, excerpt, printable};
+use rackem_state::{Ask, Digest, JobSpec, NodeName, RuleAction, Shape, Span, State, Step, limits};
+use rackem_text::{excerpt, printable};
+use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::Context;
+use crate::controller::Controller;
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
     let environment = request.environment.clone().unwrap_or_default();
@@ -19,17 +22,18 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     (own.inherited, own.umask) = (Vec::new(), None);
     let key = context.key(&request.request_id, "Submit", &request)?;
 
-    let mut warnings = Vec::new();
+    let (controller, mut warnings) = (&context.controller, Vec::new());
+    let state = controller.state();
     let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
-    let spec = resolve(request.spec.unwrap_or_default(), Digest::of(&environment), &mut warnings);
+    let spec = resolve(request.spec.unwrap_or_default(), Digest::of(&environment), &state, &mut warnings);
     let spec = Arc::new(spec.map_err(Status::invalid_argument)?);
-    let controller = &context.controller;
-    let cap = controller.state().policy().grace;
-    if spec.grace > Some(cap) {
-        warnings.push(format!("the cluster caps the grace at {cap}"));
-    }
+    warnings.extend(advice(controller, &state, &spec));
     let reply = controller.call(context.caller.clone(), key, |state| {
-        let possible = controller.with_capacity(state, |capacity| check_possible(&spec.shape, capacity));
+        let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);
+        if !rejections.is_empty() {
+            return Err(Status::failed_precondition(rejections.join(" ")));
+        }
+        let possible = controller.explain(|explainer, _| check_possible(&spec.shape, explainer.capacity(state)));
         possible.map_err(Status::failed_precondition)?;
         Ok(Action::Submit(Submit { spec, environment: environment.into(), held: request.held }))
     });
@@ -38,17 +42,40 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     Ok(pb::SubmitResponse { job_id: job.0, warnings })
 }
 
-fn span(what: &str, duration: Option<prost_types::Duration>) -> Result<Option<Span>, String> {
+fn advice(controller: &Controller, state: &State, spec: &JobSpec) -> Vec<String> {
+    let mut advice: Vec<String> =
+        rule_messages(state.config(), spec, RuleAction::Warn).into_iter().map(Into::into).collect();
+    let cap = state.policy().grace;
+    advice.extend((spec.grace > Some(cap)).then(|| format!("the cluster caps the grace at {cap}")));
+    let strangers = hostlist::compress(spec.shape.exclude.iter().filter(|name| state.node(name).is_none()));
+    advice.extend(
+        (!strangers.is_empty())
+            .then(|| format!("--exclude names {}, which the cluster does not have", excerpt(&strangers, 200))),
+    );
+    if spec.shape.segment.is_some() {
+        advice.extend(controller.explain(|explainer, _| fragility(&spec.shape, explainer.capacity(state))));
+    }
+    advice
+}
+
+pub fn span(what: &str, duration: Option<prost_types::Duration>) -> Result<Option<Span>, String> {
     let duration = duration.map(std::time::Duration::try_from).transpose();
     Ok(duration.map_err(|_| format!("{what} cannot be negative"))?.map(Span::from))
 }
 
-fn resolve(wire: pb::JobSpec, environment: Digest, warnings: &mut Vec<String>) -> Result<JobSpec, String> {
-    let nodes = wire.nodes.unwrap_or(1);
-    let segment = wire.segment.filter(|segment| (1..=nodes).contains(segment));
-    if let (Some(asked), None) = (wire.segment, segment) {
-        warnings.push(format!("--segment {asked} means no segment for a job of {}", count(nodes, "node")));
-    }
+fn hosts(list: &str) -> Result<Vec<NodeName>, String> {
+    let names: BTreeSet<_> = hostlist::nodes(list).map_err(|error| error.0)?.into_iter().collect();
+    Ok(names.into_iter().collect())
+}
+
+fn resolve(
+    wire: pb::JobSpec,
+    environment: Digest,
+    state: &State,
+    warnings: &mut Vec<String>,
+) -> Result<JobSpec, String> {
+    let asked = Some(wire.partition.as_str()).filter(|name| !name.is_empty());
+    let partition = state.config().partition(asked);
     let program = wire.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
     let ask = Ask {
         gpus: wire.gpus_per_node,
@@ -56,10 +83,27 @@ fn resolve(wire: pb::JobSpec, environment: Digest, warnings: &mut Vec<String>) -
         memory: wire.memory_bytes,
         bandwidth: wire.bandwidth_mbit,
     };
+    let nodelist = hosts(&wire.nodelist)?;
+    let mut shape = Shape {
+        nodes: wire.nodes.unwrap_or(nodelist.len().max(1) as u32),
+        segment: wire.segment,
+        ask,
+        spread: wire.spread_segments,
+        consolidate: wire.consolidate_segments,
+        exclusive: wire.exclusive_topo,
+        channel_per_segment: wire.imex_per_segment,
+        partition: partition.map(|found| found.name.as_str()).or(asked).map(Into::into),
+        nodelist,
+        exclude: hosts(&wire.exclude)?,
+    };
+    warnings.extend(settle_segment(&mut shape));
+    let time_limit =
+        span("the time limit", wire.time_limit)?.or(partition.and_then(|partition| partition.default_time));
     let spec = JobSpec {
         name: if wire.name.is_empty() { excerpt(&printable(program), 64) } else { wire.name },
-        shape: Shape { nodes, segment, ask },
-        time_limit: span("the time limit", wire.time_limit)?.filter(|limit| *limit > Span::ZERO),
+        account: Some(wire.account).filter(|account| !account.is_empty()),
+        shape,
+        time_limit: time_limit.filter(|limit| *limit > Span::ZERO),
         grace: span("the grace", wire.grace)?,
         priority: wire.priority,
         requeue: !wire.no_requeue,

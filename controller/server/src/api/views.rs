@@ -13,8 +13,8 @@ fn duration(span: Span) -> prost_types::Duration {
     prost_types::Duration { seconds, nanos }
 }
 
-pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
-    let state = match job.state {
+pub fn job_state(state: JobState) -> pb::JobState {
+    match state {
         JobState::Pending => pb::JobState::Pending,
         JobState::Preparing => pb::JobState::Preparing,
         JobState::Running => pb::JobState::Running,
@@ -23,7 +23,10 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         JobState::Failed => pb::JobState::Failed,
         JobState::Cancelled => pb::JobState::Cancelled,
         JobState::TimedOut => pb::JobState::TimedOut,
-    };
+    }
+}
+
+pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
     let nodes = job.attempt().into_iter().flat_map(|attempt| attempt.members.iter()).map(|member| pb::JobNode {
         name: member.node.to_string(),
         block: member.block.to_string(),
@@ -39,7 +42,7 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         id: job.id.0,
         user: job.user.clone(),
         spec: Some(spec(&job.spec, caller.acts_for(&job.user))),
-        state: state.into(),
+        state: job_state(job.state).into(),
         held: job.held_by.is_some(),
         attempt: job.attempt().map_or(0, |attempt| attempt.number),
         reason,
@@ -75,6 +78,14 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
         grace: spec.grace.map(duration),
         priority: spec.priority,
         no_requeue: !spec.requeue,
+        spread_segments: spec.shape.spread,
+        consolidate_segments: spec.shape.consolidate,
+        exclusive_topo: spec.shape.exclusive,
+        imex_per_segment: spec.shape.channel_per_segment,
+        nodelist: hostlist::compress(&spec.shape.nodelist),
+        exclude: hostlist::compress(&spec.shape.exclude),
+        partition: spec.shape.partition.clone().unwrap_or_default(),
+        account: spec.account.clone().unwrap_or_default(),
     }
 }
 

@@ -11,7 +11,9 @@ enums! {
 }
 
 messages! {
-    Found { cluster, config, operator }
+    Found { cluster, config, topologies, operator }
+    Book { nodes, start, duration, account, reason }
+    Unbook { id }
     Submit { spec, environment, held }
     ControlJob { job, action }
     ControlNodes { nodes, action, reason }
@@ -30,7 +32,9 @@ messages! {
     Settle { attempt }
 }
 
-oneof!(Action in action { Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken });
+oneof!(Action in action {
+    Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook
+});
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle
 });

@@ -5,6 +5,7 @@
 mod command;
 mod raft;
 mod state;
+mod topology;
 
 use std::sync::Arc;
 

@@ -17,6 +17,7 @@ wire!(BlockName as String, |this| this.to_string(), |stored| stored.parse()?);
 wire!(Digest as Bytes, |this| Bytes::copy_from_slice(&this.0), |stored| Digest(stored[..].try_into()?));
 
 enums! {
+    RuleAction { Warn, Reject }
     Role { User, Operator }
     Liveness { Alive, Suspect, Down }
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued }
@@ -26,11 +27,16 @@ enums! {
 messages! {
     Cluster { id, epoch, feature_level }
     Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root }
-    Config { policy }
-    Header { cluster, index, now, last_job, sequence, config }
+    Partition { name, nodes, topology, default, default_time }
+    Range { low, high }
+    Condition { segment, nodes, partition, account }
+    Rule { when, action, message }
+    Config { policy, partitions, rules }
+    Booking { id, nodes, start, end, account, reason, by }
+    Header { cluster, index, now, last_job, sequence, config, topologies, last_booking }
     Caller { user, role }
     Token { hash, caller, created_at }
-    Reply { job }
+    Reply { job, booking }
     RequestKey { key, body }
     Request { id, reply, at, sequence }
     Gpu { uuid, minor }
@@ -43,9 +49,9 @@ messages! {
     Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds }
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth }
-    Shape { nodes, segment, ask }
+    Shape { nodes, segment, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude }
     Step { command, working_dir, environment, output, separate_stderr, tasks_per_node }
-    JobSpec { name, shape, first_step, time_limit, grace, priority, requeue }
+    JobSpec { name, account, shape, first_step, time_limit, grace, priority, requeue }
     Member { node, block, segment, resources, channel, isolated }
     Failure { node, rank, exit_code, message }
     Stopped { outcome, at, by, released, succeeded }
@@ -56,4 +62,4 @@ messages! {
     Job { id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts }
 }
 
-oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job });
+oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking });

@@ -10,8 +10,8 @@ use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
 use prost::Message;
 use rackem_planner::{Planner, Progress, Report};
 use rackem_proto::store::Batch;
+use rackem_state::bench::{caller, found, name, shape, spec, submit, tray};
 use rackem_state::command::{Action, Call, ControlJob, ControlNodes, JobAction, NodeAction};
-use rackem_state::testing::{caller, found, name, shape, spec, submit, tray};
 use rackem_state::{Command, Digest, JobId, JobState, RequestKey, Role, State, Time, limits};
 use tempfile::TempDir;
 

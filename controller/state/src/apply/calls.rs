@@ -1,7 +1,5 @@
 //! What people ask for: their rights, their request keys, and their commands on jobs and tokens.
 
-use std::sync::Arc;
-
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Effect, Refusal, Reply};
 use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
@@ -18,7 +16,10 @@ impl Change<'_> {
             Action::ControlJob(control) => self.control_job(&caller, control)?,
             _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),
             Action::ControlNodes(control) => self.control_nodes(&caller, control)?,
-            Action::Configure(config) => self.state.header.config = Arc::new(config),
+            Action::Configure(config) => self.configure(config)?,
+            Action::ApplyTopologies(topologies) => self.apply_topologies(topologies)?,
+            Action::Book(book) => reply.booking = Some(self.book(&caller, book)?),
+            Action::Unbook(unbook) => self.unbook(unbook)?,
             Action::CreateToken(create) => self.create_token(create)?,
             Action::RevokeToken(revoke) => self.revoke_token(revoke)?,
         }

@@ -55,6 +55,7 @@ impl Change<'_> {
     }
 
     fn check_members(&self, shape: &Shape, members: &[Member]) -> Result<(), Refusal> {
+        let partition = shape.partition.as_deref();
         let distinct: BTreeSet<_> = members.iter().map(|member| &member.node).collect();
         if members.len() != shape.nodes as usize || distinct.len() != members.len() {
             return Err(Invalid.because(format!("the gang needs {} distinct nodes", shape.nodes)));
@@ -64,7 +65,7 @@ impl Change<'_> {
             let Some(node) = self.state.node(&member.node).filter(|node| node.takes_work()) else {
                 return stale("it takes no work");
             };
-            if node.block != member.block || node.inventory.isolated != member.isolated {
+            if self.state.block_in(partition, node) != member.block || node.inventory.isolated != member.isolated {
                 return stale("it has changed");
             }
             if member.segment != shape.segment_of(rank)
@@ -82,7 +83,7 @@ impl Change<'_> {
             }
         }
         let split = members.windows(2).any(|pair| pair[0].segment == pair[1].segment && pair[0].block != pair[1].block);
-        if split && shape.segment.is_some_and(|segment| segment as usize <= self.state.largest_block()) {
+        if split && shape.segment.is_some_and(|segment| segment as usize <= self.state.largest_block(partition)) {
             return Err(Conflict.because("a segment that fits in one block is split"));
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod calls;
 mod launch;
+mod layout;
 mod nodes;
 mod stop;
 
@@ -17,6 +18,7 @@ use crate::{Command, Digest, Job, JobId, RequestKey, State, Time, limits};
 pub struct Reply {
     /// The job that a submission made.
     pub job: Option<JobId>,
+    pub booking: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -67,6 +69,7 @@ impl State {
         self.header.now = self.header.now.max(at);
         self.requests.expire(self.header.now);
         let mut change = Change { state: self, effects: Vec::new() };
+        change.expire_bookings();
         let results = commands.into_iter().map(|command| change.run(command)).collect();
         Applied { results, effects: change.effects }
     }
@@ -107,11 +110,13 @@ impl Change<'_> {
         done.map(|()| Reply::default())
     }
 
-    fn found(&mut self, Found { cluster, config, operator }: Found) -> Result<(), Refusal> {
+    fn found(&mut self, Found { cluster, config, topologies, operator }: Found) -> Result<(), Refusal> {
         if self.state.cluster().is_some() {
             return Err(RefusalKind::Conflict.because("the cluster has been founded already"));
         }
+        State::check_layout(&config, &topologies)?;
         self.create_token(operator)?;
+        self.state.header.topologies = Arc::new(topologies);
         self.state.header.cluster = Some(Arc::new(cluster));
         self.state.header.config = Arc::new(config);
         Ok(())

@@ -9,7 +9,7 @@ use crate::command::{ControlNodes, EndBackoff, Freed, NodeAction, Register, Rele
 use crate::{Attempt, AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, limits};
 
 impl Change<'_> {
-    fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
+    pub(super) fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
         self.state.node(name).cloned().ok_or_else(|| NotFound.because(format!("there is no node {name}")))
     }
 
@@ -24,7 +24,7 @@ impl Change<'_> {
         if inventory.gpus.len() > limits::GPUS_PER_NODE {
             return Err(Invalid.because(format!("{name} has more than {} GPUs", limits::GPUS_PER_NODE)));
         }
-        let block = inventory.block_of(&name);
+        let block = inventory.block_of(&name, self.state.topologies());
         let liveness = Liveness::Alive;
         let Some(old) = self.state.node(&name).cloned() else {
             let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());

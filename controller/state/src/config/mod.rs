@@ -1,6 +1,11 @@
 //! The cluster's configuration, and its TOML form.
 
+mod partition;
+mod rule;
+
+pub use partition::Partition;
 use rackem_text::{Error, Span, settings};
+pub use rule::{Condition, Range, Rule, RuleAction};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::limits;
@@ -9,6 +14,10 @@ use crate::limits;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub policy: Policy,
+    /// Without any, one partition holds every node.
+    #[serde(deserialize_with = "partition::read")]
+    pub partitions: Vec<Partition>,
+    pub rules: Vec<Rule>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +64,20 @@ fn a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, 
     }
 }
 
+/// A list that is not empty, or one value that stands for a list of itself.
+fn one_or_more<'de, T: de::DeserializeOwned, D: Deserializer<'de>>(from: D) -> Result<Vec<T>, D::Error> {
+    let values = match toml::Value::deserialize(from)? {
+        toml::Value::Array(values) if values.is_empty() => return Err(de::Error::custom("the list is empty")),
+        toml::Value::Array(values) => values,
+        one => vec![one],
+    };
+    values.into_iter().map(|value| T::deserialize(value).map_err(|error| de::Error::custom(error.message()))).collect()
+}
+
+fn quoted(text: &impl ToString) -> String {
+    toml::Value::String(text.to_string()).to_string()
+}
+
 impl Policy {
     /// The back-off after this many failures in a row.
     pub fn backoff(&self, strikes: u32) -> Span {
@@ -71,16 +94,33 @@ pub struct ConfigChange {
     pub new: Option<String>,
 }
 
+type Entry = (&'static str, String);
+
 impl Config {
     pub fn parse(toml: &[u8]) -> Result<Config, Error> {
-        settings::parse(toml, &[])
+        let config: Config = settings::parse(toml, &["partitions"])?;
+        if config.rules.len() > limits::RULES {
+            return Err(Error(format!("there can be at most {} rules", limits::RULES)));
+        }
+        for (number, rule) in (1..).zip(&config.rules) {
+            if let Some(name) = rule.when.partition.iter().find(|name| config.partition(Some(name)).is_none()) {
+                return Err(Error(format!(
+                    "rule {number} is for the partition {name}, which the file does not define"
+                )));
+            }
+        }
+        Ok(config)
     }
 
-    /// Table, key and TOML value of every setting.
-    fn entries(&self) -> Vec<(String, &'static str, String)> {
+    /// The partition with this name; with none, the default one, if there are any.
+    pub fn partition(&self, name: Option<&str>) -> Option<&Partition> {
+        self.partitions.iter().find(|partition| name.map_or(partition.default, |name| partition.name == name))
+    }
+
+    /// Each table's path, its heading, and its keys with their TOML values.
+    fn tables(&self) -> Vec<(String, String, Vec<Entry>)> {
         let Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root } =
             &self.policy;
-        let quoted = |span: &Span| format!("\"{span}\"");
         let policy = [
             ("grace", quoted(grace)),
             ("node_timeout", quoted(node_timeout)),
@@ -90,15 +130,31 @@ impl Config {
             ("history", quoted(history)),
             ("allow_root", allow_root.to_string()),
         ];
-        policy.map(|(key, value)| ("policy".to_owned(), key, value)).into()
+        let mut tables = vec![("policy".to_owned(), "[policy]".to_owned(), policy.into())];
+        for Partition { name, nodes, topology, default, default_time } in &self.partitions {
+            let entries = [
+                ("nodes", nodes.as_ref().map(quoted)),
+                ("topology", topology.as_ref().map(quoted)),
+                ("default", Some(default.to_string())),
+                ("default_time", default_time.as_ref().map(quoted)),
+            ];
+            let entries = entries.into_iter().filter_map(|(key, value)| Some((key, value?)));
+            let key = if name.contains('.') { quoted(name) } else { name.clone() };
+            tables.push((format!("partitions.{name}"), format!("[partitions.{key}]"), entries.collect()));
+        }
+        for (number, Rule { when, action, message }) in (1..).zip(&self.rules) {
+            let action = if *action == RuleAction::Warn { "warn" } else { "reject" };
+            let entries = vec![("when", when.to_string()), ("action", quoted(&action)), ("message", quoted(message))];
+            tables.push((format!("rules.{number}"), "[[rules]]".to_owned(), entries));
+        }
+        tables
     }
 
     /// Every key, defaults included, in a form that [`Config::parse`] reads back.
     pub fn to_toml(&self) -> String {
-        let entries = self.entries();
-        let tables = entries.chunk_by(|a, b| a.0 == b.0).map(|table| {
-            let lines: String = table.iter().map(|(_, key, value)| format!("{key} = {value}\n")).collect();
-            format!("[{}]\n{lines}", table[0].0)
+        let tables = self.tables().into_iter().map(|(_, heading, entries)| {
+            let lines: String = entries.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+            format!("{heading}\n{lines}")
         });
         tables.collect::<Vec<_>>().join("\n")
     }
@@ -106,8 +162,10 @@ impl Config {
     pub fn changes_to(&self, new: &Config) -> Vec<ConfigChange> {
         let mut changes = std::collections::BTreeMap::<String, [Option<String>; 2]>::new();
         for (side, config) in [self, new].into_iter().enumerate() {
-            for (table, key, value) in config.entries() {
-                changes.entry(format!("{table}.{key}")).or_default()[side] = Some(value);
+            for (table, _, entries) in config.tables() {
+                for (key, value) in entries {
+                    changes.entry(format!("{table}.{key}")).or_default()[side] = Some(value);
+                }
             }
         }
         let changed = changes.into_iter().filter(|(_, [old, new])| old != new);
@@ -129,11 +187,34 @@ mod tests {
     }
 
     #[test]
+    fn partitions_and_rules_read_back() {
+        let text = r#"[partitions."Z.1"]
+            nodes = ["n[1-2]", "m1"]
+            [partitions.a]
+            default_time = "1h"
+            [[rules]]
+            when = { segment = [17, 18], nodes = "65-", partition = "a", account = ["nlp", ""] }
+            action = "Reject"
+            message = 'Say "16".'
+            [[rules]]
+            action = "warn"
+            message = "Everyone.""#;
+        let config = Config::parse(text.as_bytes()).unwrap();
+        assert_eq!(config.partition(None).unwrap().nodes.as_deref(), Some("n[1-2],m1"));
+        assert_eq!(Config::parse(config.to_toml().as_bytes()), Ok(config));
+    }
+
+    #[test]
     fn mistakes_are_named_with_their_line() {
         for (text, expected) in [
             ("[policy]\n\ngarce = '1s'", "line 3 (garce): unknown field"),
             ("[policy]\ngrace = 30", "line 2 (grace): invalid type: integer `30`, expected a quoted duration"),
             ("[policy]\nnode_timeout = '5ms'", "line 2 (node_timeout): 5ms is below the minimum"),
+            ("[partitions.a]\nnodes = 'n[2-1]'", "line 2 (nodes): bad hostlist"),
+            ("[[rules]]\nwhen = { segments = 1 }", "line 2 (when): unknown field `segments`"),
+            ("[[rules]]\nwhen.nodes = ['9-1']", "line 2 (when.nodes): 9-1 is not a number"),
+            ("[[rules]]\naction = 'deny'", "line 2 (action): the action is"),
+            ("[[rules]]\nwhen.partition = 'x'\naction = 'warn'\nmessage = 'm'", "rule 1 is for the partition x"),
             ("[polcy]", "line 1 ([polcy]): unknown field"),
         ] {
             let error = Config::parse(text.as_bytes()).unwrap_err().0;

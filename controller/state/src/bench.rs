@@ -1,4 +1,4 @@
-//! Made-up clusters and jobs, for the tests of this crate and of those built on it.
+//! Made-up clusters and jobs, for tests and for placing a job with no cluster.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use crate::command::{
     Action, Call, ControlJob, ControlNodes, CreateToken, Found, JobAction, NodeAction, Register, Submit,
 };
 use crate::{
-    Ask, Caller, Cluster, Command, Config, Digest, Effect, FEATURE_LEVEL, Gpu, Inventory, Job, JobId, JobSpec, Node,
+    Caller, Cluster, Command, Config, Digest, Effect, FEATURE_LEVEL, Gpu, Inventory, Job, JobId, JobSpec, Node,
     NodeName, Refusal, Reply, Role, Shape, Span, State, Step, Time,
 };
 
@@ -27,7 +27,7 @@ pub fn caller(user: &str, role: Role) -> Caller {
 }
 
 pub fn shape(nodes: u32, segment: Option<u32>) -> Shape {
-    Shape { nodes, segment, ask: Ask::default() }
+    Shape { nodes, segment, ..Shape::default() }
 }
 
 pub fn spec(shape: Shape) -> JobSpec {
@@ -39,7 +39,16 @@ pub fn spec(shape: Shape) -> JobSpec {
         separate_stderr: false,
         tasks_per_node: 1,
     };
-    JobSpec { name: "train".into(), shape, first_step, time_limit: None, grace: None, priority: 0, requeue: true }
+    JobSpec {
+        name: "train".into(),
+        account: None,
+        shape,
+        first_step,
+        time_limit: None,
+        grace: None,
+        priority: 0,
+        requeue: true,
+    }
 }
 
 /// A tray of 4 GPUs in `block`.
@@ -62,6 +71,7 @@ pub fn found() -> Found {
     Found {
         cluster: Cluster { id: "bench".into(), epoch: 1, feature_level: FEATURE_LEVEL },
         config: Config::default(),
+        topologies: Default::default(),
         operator: CreateToken { hash: Digest::of(b"secret"), caller: caller("operator", Role::Operator) },
     }
 }
@@ -71,10 +81,15 @@ pub fn submit(spec: JobSpec) -> Action {
 }
 
 impl Bench {
+    pub fn founded(found: Found) -> Bench {
+        let mut bench = Bench { state: State::default(), now: Time(1_000_000), effects: Vec::new() };
+        bench.must(Command::Found(found));
+        bench
+    }
+
     /// Racks `r1`, `r2`, ... with these numbers of trays, named `r1t01` and so on.
     pub fn with_racks(sizes: &[u32]) -> Bench {
-        let mut bench = Bench { state: State::default(), now: Time(1_000_000), effects: Vec::new() };
-        bench.must(Command::Found(found()));
+        let mut bench = Bench::founded(found());
         for (rack, size) in (1..).zip(sizes) {
             for slot in 1..=*size {
                 bench.must(Command::Register(tray(&format!("r{rack}t{slot:02}"), &format!("r{rack}"))));
@@ -118,6 +133,17 @@ impl Bench {
         let nodes = rackem_topology::hostlist::nodes(hostlist).expect("a valid hostlist");
         let action = Action::ControlNodes(ControlNodes { nodes, action, reason: String::new() });
         self.call(caller("operator", Role::Operator), action)
+    }
+
+    /// Applies a `topology.conf` or a `topology.yaml`, and then a configuration.
+    #[track_caller]
+    pub fn lay_out(&mut self, topology: &str, config: &str) {
+        let parsed = rackem_topology::files::parse("topology", topology.as_bytes(), &mut |_| Err(String::new()));
+        let topologies = parsed.expect("a valid topology").topologies;
+        let config = Config::parse(config.as_bytes()).expect("a valid configuration");
+        for action in [Action::ApplyTopologies(topologies), Action::Configure(config)] {
+            self.call(caller("operator", Role::Operator), action).expect("the layout is accepted");
+        }
     }
 
     #[track_caller]

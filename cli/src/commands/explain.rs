@@ -1,0 +1,122 @@
+//! `why` and `capacity`.
+
+use clap::{Args, value_parser};
+use rackem_client::api::{BlockCapacity, GetWhyResponse, TrayState};
+use rackem_text::{Span, excerpt};
+use serde_json::json;
+
+use crate::exit::Outcome;
+use crate::{Reading, show};
+
+#[derive(Args)]
+pub struct Why {
+    id: u64,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Why {
+    pub async fn run(self) -> Outcome {
+        let why = show::fresh(self.reading.reach.client()?.why(self.id).await?);
+        let GetWhyResponse {
+            reason,
+            blocking_jobs,
+            starts_by,
+            reserved_nodes,
+            would_start_with_segment,
+            free_by_block,
+            ..
+        } = &why;
+        let state = show::word(why.state().as_str_name(), "JOB_STATE_");
+        let reason = reason.clone().unwrap_or_else(|| format!("the job is {state}"));
+        if self.reading.json {
+            let free: Vec<_> = free_by_block.iter().map(|one| json!({"block": one.block, "free": one.free})).collect();
+            return Ok(show::json(&json!({
+                "id": self.id, "state": state, "reason": reason, "blocking_jobs": blocking_jobs, "starts_by": show::time(*starts_by),
+                "would_start_with_segment": would_start_with_segment, "reserved_nodes": reserved_nodes, "free_by_block": free,
+            }))?);
+        }
+        let list = |items: Vec<String>| (!items.is_empty()).then(|| excerpt(&items.join(", "), 600));
+        let start = show::moment(*starts_by).map(|at| {
+            let wait = Span::secs((at.as_second() - jiff::Timestamp::now().as_second()).max(0) as u64);
+            format!("{at:.0} (in {wait})")
+        });
+        let unknown =
+            reserved_nodes.as_ref().map(|_| "not known: it waits for a job that has no time limit".to_owned());
+        let mut fullest = free_by_block.clone();
+        fullest.sort_by_key(|one| std::cmp::Reverse(one.free));
+        let facts = [
+            ("Job", Some(format!("{} ({state})", self.id))),
+            ("Reason", Some(reason)),
+            ("Free nodes", list(fullest.iter().map(|one| format!("{} in {}", one.free, one.block)).collect())),
+            ("Blocking jobs", list(blocking_jobs.iter().map(u64::to_string).collect())),
+            ("Reserved nodes", reserved_nodes.as_ref().map(|nodes| excerpt(nodes, 600))),
+            ("Starts by", start.or(unknown)),
+            ("Would start now", would_start_with_segment.map(|size| format!("with --segment {size}"))),
+        ];
+        Ok(show::table(&[], facts.into_iter().filter_map(|(label, fact)| Some(vec![label.into(), fact?])))?)
+    }
+}
+
+#[derive(Args)]
+pub struct Capacity {
+    /// Only this segment size [default: every size up to a block]
+    #[arg(long, value_name = "S", value_parser = value_parser!(u32).range(1..))]
+    segment: Option<u32>,
+    /// [default: the default one]
+    #[arg(short, long, value_name = "NAME")]
+    partition: Option<String>,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+const LEGEND: [(TrayState, char, &str); 5] = [
+    (TrayState::Free, '.', "free"),
+    (TrayState::Shared, '+', "shared"),
+    (TrayState::Busy, '#', "busy"),
+    (TrayState::SetAside, '~', "set aside"),
+    (TrayState::OutOfService, 'x', "out of service"),
+];
+
+fn count(block: &BlockCapacity, state: TrayState) -> usize {
+    block.trays().filter(|tray| *tray == state).count()
+}
+
+impl Capacity {
+    pub async fn run(self) -> Outcome {
+        let found = show::fresh(self.reading.reach.client()?.capacity(self.partition.as_deref(), self.segment).await?);
+        let free: usize = found.blocks.iter().map(|block| count(block, TrayState::Free)).sum();
+        if self.reading.json {
+            let blocks = found.blocks.iter().map(|block| {
+                let mut object = json!({"name": block.name, "size": block.trays.len()});
+                LEGEND
+                    .iter()
+                    .for_each(|(state, _, label)| object[label.replace(' ', "_")] = count(block, *state).into());
+                object
+            });
+            let segments = found
+                .segments
+                .iter()
+                .map(|one| json!({"segment": one.segment, "fit": one.fit, "stranded": one.stranded}));
+            return Ok(show::json(
+                &json!({"free": free, "blocks": blocks.collect::<Vec<_>>(), "segments": segments.collect::<Vec<_>>()}),
+            )?);
+        }
+        let cell = |tray| LEGEND.iter().find(|(state, ..)| *state == tray).map_or('?', |(_, cell, _)| *cell);
+        let racks = found.blocks.iter().map(|block| {
+            let picture = excerpt(&block.trays().map(cell).collect::<String>(), 144);
+            vec![block.name.clone(), format!("[{picture}]"), count(block, TrayState::Free).to_string()]
+        });
+        show::table(&["BLOCK", "TRAYS", "FREE"], racks)?;
+        show::line(format_args!("\n{}", LEGEND.map(|(_, cell, label)| format!("{cell} {label}")).join("   ")))?;
+        if !found.segments.is_empty() {
+            show::line("")?;
+            let rows = found
+                .segments
+                .iter()
+                .map(|one| [one.segment, one.fit, one.fit * one.segment, one.stranded].map(|n| n.to_string()).into());
+            show::table(&["SEGMENT", "FIT NOW", "NODES", "STRANDED"], rows)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! `reservation create`, `list` and `delete`.
+
+use std::time::Duration;
+
+use clap::Subcommand;
+use rackem_client::api::CreateReservationRequest;
+use rackem_client::api::create_reservation_request::Start;
+use rackem_text::{Span, excerpt};
+use rackem_topology::hostlist;
+use serde_json::json;
+
+use super::placement::{Hosts, hosts};
+use crate::exit::Outcome;
+use crate::{Changing, Reading, show};
+
+#[derive(Subcommand)]
+pub enum Reservation {
+    /// Book nodes for maintenance or for an account, and print the reservation's id
+    Create {
+        #[arg(long, value_name = "HOSTLIST", value_parser = hosts)]
+        nodes: Hosts,
+        /// `now`, `+2h`, or a time such as 2030-01-31T09:00:00Z; local if it has no offset
+        #[arg(long, value_name = "TIME", value_parser = start)]
+        start: Start,
+        #[arg(long, value_name = "DURATION")]
+        duration: Span,
+        /// Only the jobs of this account, and of those below it, may use the nodes [default: nobody's]
+        #[arg(long, value_name = "PATH")]
+        account: Option<String>,
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        /// Print {"id": N} instead of the bare id
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        changing: Changing,
+    },
+    /// List the reservations that are not over
+    List(Reading),
+    /// Delete a reservation
+    Delete {
+        id: u64,
+        #[command(flatten)]
+        changing: Changing,
+    },
+}
+
+fn wire(span: Span) -> prost_types::Duration {
+    Duration::from(span).try_into().unwrap_or_default()
+}
+
+/// A relative start stays relative, so that a retry is the same request.
+fn start(text: &str) -> Result<Start, String> {
+    let lower = text.trim().to_lowercase();
+    let relative = lower.strip_prefix("now").unwrap_or(&lower).trim_start().trim_start_matches('+');
+    if let Some(after) = if lower == "now" { Some(Span::ZERO) } else { relative.parse().ok() } {
+        return Ok(Start::After(wire(after)));
+    }
+    let local = |_| jiff::tz::TimeZone::system().to_timestamp(text.trim().parse()?);
+    let at = text
+        .trim()
+        .parse::<jiff::Timestamp>()
+        .or_else(local)
+        .map_err(|_| "write now, +2h, or a time such as 2030-01-31T09:00:00Z")?;
+    Ok(Start::At(prost_types::Timestamp { seconds: at.as_second(), nanos: at.subsec_nanosecond() }))
+}
+
+impl Reservation {
+    pub async fn run(self) -> Outcome {
+        match self {
+            Reservation::Create { nodes, start, duration, account, reason, json, changing } => {
+                let request = CreateReservationRequest {
+                    nodes: nodes.to_hostlist(),
+                    start: Some(start),
+                    duration: Some(wire(duration)),
+                    account: account.unwrap_or_default(),
+                    reason: reason.unwrap_or_default(),
+                    ..Default::default()
+                };
+                let made = changing.client()?.create_reservation(request).await?;
+                made.warnings.into_iter().for_each(show::warn);
+                Ok(if json { show::json(&json!({"id": made.id})) } else { show::line(made.id) }?)
+            }
+            Reservation::List(reading) => {
+                let all = show::fresh(reading.reach.client()?.reservations().await?).into_iter();
+                if reading.json {
+                    let objects = all.map(|one| {
+                        json!({
+                            "id": one.id, "nodes": hostlist::expand(&one.nodes).unwrap_or_default(), "start": show::time(one.start),
+                            "end": show::time(one.end), "account": one.account, "reason": one.reason, "created_by": one.created_by,
+                        })
+                    });
+                    return Ok(show::json(&objects.collect())?);
+                }
+                let rows = all.map(|one| {
+                    let [start, end] =
+                        [one.start, one.end].map(|time| show::or_dash(show::moment(time).map(|at| format!("{at:.0}"))));
+                    vec![
+                        one.id.to_string(),
+                        excerpt(&one.nodes, 100),
+                        start,
+                        end,
+                        one.account.unwrap_or("(maintenance)".into()),
+                        one.reason,
+                    ]
+                });
+                Ok(show::table(&["ID", "NODES", "START", "END", "FOR", "REASON"], rows)?)
+            }
+            Reservation::Delete { id, changing } => Ok(changing.client()?.delete_reservation(id).await?),
+        }
+    }
+}

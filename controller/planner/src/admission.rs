@@ -1,0 +1,90 @@
+//! What a submission is told: whether it could ever run, what the rules say, and whether its segment is fragile.
+
+use rackem_state::{Config, JobSpec, Resources, RuleAction, Shape};
+use rackem_text::count;
+use rackem_text::quantity::{show_bandwidth, show_size};
+
+use crate::Capacity;
+use crate::placement::{Empty, Request};
+
+/// The messages of the rules that match the job and have this action.
+pub fn rule_messages<'a>(config: &'a Config, spec: &JobSpec, action: RuleAction) -> Vec<&'a str> {
+    let matching = config.rules.iter().filter(|rule| rule.action == action && rule.when.matches(spec));
+    matching.map(|rule| rule.message.as_str()).collect()
+}
+
+/// Drops a segment that means none, as Slurm does, and says which options then do nothing.
+pub fn settle_segment(shape: &mut Shape) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if let Some(asked) = shape.segment.take_if(|segment| !(1..=shape.nodes).contains(segment)) {
+        warnings.push(format!("--segment {asked} means no segment for a job of {}", count(shape.nodes, "node")));
+    }
+    let flags = [
+        ("--spread-segments", &mut shape.spread),
+        ("--consolidate-segments", &mut shape.consolidate),
+        ("--imex-per-segment", &mut shape.channel_per_segment),
+    ];
+    for (name, flag) in flags.into_iter().filter(|(_, flag)| **flag && shape.segment.is_none()) {
+        *flag = false;
+        warnings.push(format!("{name} does nothing without a segment"));
+    }
+    warnings
+}
+
+/// Refuses, with the reason, a job that could not run even on the empty cluster with every node in service.
+pub fn check_possible(shape: &Shape, capacity: &Capacity) -> Result<(), String> {
+    let (request, ideal) = (Request::new(shape, capacity)?, Empty { capacity, repaired: true });
+    if request.fits(&ideal) {
+        return Ok(());
+    }
+    let (nodes, terrain) = (shape.nodes as usize, request.terrain);
+    let whose = terrain.partition.as_ref().map_or("the cluster".into(), |name| format!("partition {name}"));
+    if nodes > terrain.size() {
+        return Err(format!("the job needs {}, and {whose} has {}", count(nodes, "node"), terrain.size()));
+    }
+    let members = || terrain.units.iter().flat_map(|unit| &unit.nodes).map(|node| &capacity.spots[*node].total);
+    let over = |asked: Option<u64>, amount: fn(&Resources) -> u64, show: &dyn Fn(u64) -> String| {
+        let most = members().map(amount).max().unwrap_or(0);
+        let asked = asked.filter(|asked| *asked > most)?;
+        Some(format!("the job needs {} on each node, and the most that a node has is {}", show(asked), show(most)))
+    };
+    let ask = &shape.ask;
+    let too_large = over(ask.gpus.map(u64::from), |r| r.gpus.count().into(), &|n| count(n, "GPU"))
+        .or_else(|| over(ask.cpus.map(u64::from), |r| r.cpus.into(), &|n| count(n, "CPU")))
+        .or_else(|| over(ask.memory, |r| r.memory, &|bytes| format!("{} of memory", show_size(bytes))))
+        .or_else(|| over(ask.bandwidth, |r| r.bandwidth, &show_bandwidth));
+    let have = crate::explain::tally(request.available(&ideal));
+    Err(too_large.unwrap_or(format!(
+        "the job needs {}, and even when empty {whose} has for it only: {have}",
+        request.describe()
+    )))
+}
+
+/// Warns of a segment size that a few trays out of service make hard to place.
+pub fn fragility(shape: &Shape, capacity: &Capacity) -> Option<String> {
+    let size = shape.segment? as usize;
+    let terrain =
+        capacity.terrain(shape.partition.as_deref()).ok().filter(|terrain| (4..=terrain.largest).contains(&size))?;
+    let blocks = terrain.units.iter().enumerate().filter(|(unit, _)| Some(*unit) != terrain.loose).map(|(_, unit)| {
+        (unit.nodes.len(), unit.nodes.iter().filter(|node| capacity.spots[**node].in_service).count())
+    });
+    let blocks: Vec<(usize, usize)> = blocks.collect();
+    let segments =
+        |size: usize| blocks.iter().fold((0, 0), |(all, now), (trays, up)| (all + trays / size, now + up / size));
+    let (all, now) = segments(size);
+    let out: usize = blocks.iter().map(|(trays, up)| trays - up).sum();
+    let advice = match 1 << (size - 1).ilog2() {
+        smaller if segments(smaller).1 * smaller > now * size || smaller + 2 >= size => {
+            format!("; --segment {smaller} is safer")
+        }
+        _ => String::new(),
+    };
+    // Fragile if each tray that is out costs three or more, and a twentieth of all segments are lost.
+    if all > now && (all - now) * size >= 3 * out && (all - now) * 20 >= all {
+        return Some(format!(
+            "--segment {size} is fragile here: with {} out of service, {now} of {all} such segments are left{advice}",
+            count(out, "node")
+        ));
+    }
+    (size == terrain.largest && size >= 8).then(|| format!("--segment {size} is fragile here: it needs every node of a block, and one that is down rules the block out{advice}"))
+}

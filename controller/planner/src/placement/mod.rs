@@ -1,0 +1,199 @@
+//! Chooses a gang's nodes from those that are available to it.
+//!
+//! A request means what it means in Slurm's `topology/block`. The choice among the valid placements
+//! is exact, by the costs in `knapsack`, except for segments larger than a block.
+
+mod knapsack;
+mod layout;
+mod wide;
+
+use std::collections::BTreeMap;
+
+use knapsack::Offer;
+use layout::Layout;
+use rackem_state::Shape;
+use rackem_text::{count, excerpt};
+use rackem_topology::hostlist;
+
+use crate::Capacity;
+use crate::terrain::Terrain;
+
+/// How one node stands for one job at one time.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Look {
+    pub available: bool,
+    /// Nobody else has a use for it, so taking it costs later jobs a node.
+    pub idle: bool,
+    /// Of a unit's nodes that are not idle, the lowest goes first.
+    pub preference: u64,
+}
+
+/// The cluster as one job sees it at one time.
+pub(crate) trait Outlook {
+    /// At least every node that is available or idle.
+    fn nodes(&self) -> impl Iterator<Item = usize>;
+    fn look(&self, node: usize) -> Look;
+    /// Whether no other job is in the unit. Asked only for an exclusive job.
+    fn is_clear(&self, unit: usize) -> bool;
+}
+
+/// The cluster with no job on it.
+pub(crate) struct Empty<'a> {
+    pub capacity: &'a Capacity,
+    /// Whether nodes that are out of service count too.
+    pub repaired: bool,
+}
+
+impl Outlook for Empty<'_> {
+    fn nodes(&self) -> impl Iterator<Item = usize> {
+        0..self.capacity.spots.len()
+    }
+
+    fn look(&self, node: usize) -> Look {
+        let there = self.repaired || self.capacity.spots[node].in_service;
+        Look { available: there, idle: there, preference: 0 }
+    }
+
+    fn is_clear(&self, _: usize) -> bool {
+        true
+    }
+}
+
+/// A shape, resolved against its partition.
+pub(crate) struct Request<'a> {
+    pub shape: &'a Shape,
+    pub capacity: &'a Capacity,
+    pub terrain: &'a Terrain,
+    layout: Layout,
+    /// These three are sorted.
+    required: Vec<usize>,
+    only: Option<Vec<usize>>,
+    excluded: Vec<usize>,
+}
+
+impl<'a> Request<'a> {
+    /// Fails, with the reason, if the shape asks for something that its partition does not have.
+    pub fn new(shape: &'a Shape, capacity: &'a Capacity) -> Result<Request<'a>, String> {
+        let terrain = capacity.terrain(shape.partition.as_deref())?;
+        let whose = terrain.partition.as_ref().map_or("the cluster".into(), |name| format!("partition {name}"));
+        if shape.segment.is_some() && !terrain.has_blocks() {
+            return Err(format!("--segment needs blocks, and the topology of {whose} has none"));
+        }
+        if shape.exclusive && terrain.kind == crate::terrain::Kind::Flat {
+            return Err(format!("--exclusive=topo needs blocks or switches, and the topology of {whose} is flat"));
+        }
+        let inside = |name| capacity.place_of(name).filter(|node| terrain.unit_of[*node].is_some());
+        let strangers = hostlist::compress(shape.nodelist.iter().filter(|name| inside(name).is_none()));
+        if !strangers.is_empty() {
+            return Err(format!("--nodelist names {}, which {whose} does not have", excerpt(&strangers, 200)));
+        }
+        let listed: Vec<usize> = shape.nodelist.iter().filter_map(inside).collect();
+        let excluded: Vec<usize> = shape.exclude.iter().filter_map(inside).collect();
+        let clash = listed.iter().find(|node| excluded.binary_search(node).is_ok());
+        if let Some(node) = clash.filter(|_| listed.len() <= shape.nodes as usize) {
+            return Err(format!("{} is in both --nodelist and --exclude", capacity.spots[*node].node.name));
+        }
+        let (required, only) =
+            if listed.len() < shape.nodes as usize { (listed, None) } else { (Vec::new(), Some(listed)) };
+
+        let mut request =
+            Request { shape, capacity, terrain, layout: Layout::of(shape, terrain), required, only, excluded };
+        // Slurm sizes a consolidated job's aggregate as if segments packed without waste, and then rejects it.
+        while request.layout.is_confined() && !request.fits(&Empty { capacity, repaired: true }) {
+            request.layout.widen(terrain);
+        }
+        Ok(request)
+    }
+
+    /// Whether the job could ever use this node.
+    pub fn suits(&self, node: usize) -> bool {
+        let (total, ask) = (&self.capacity.spots[node].total, &self.shape.ask);
+        // "All of the GPUs" does not mean none, where other nodes have some.
+        let lacks_gpus = ask.gpus.is_none() && total.gpus.count() == 0 && self.terrain.has_gpus;
+        self.terrain.unit_of[node].is_some_and(|unit| self.shape.nodes == 1 || Some(unit) != self.terrain.loose)
+            && !lacks_gpus
+            && total.covers(&ask.on(total))
+            && self.excluded.binary_search(&node).is_err()
+            && self.only.as_ref().is_none_or(|only| only.binary_search(&node).is_ok())
+    }
+
+    fn is_required(&self, node: usize) -> bool {
+        self.required.binary_search(&node).is_ok()
+    }
+
+    /// In the units' order, for those with any node available.
+    fn offers(&self, outlook: &impl Outlook) -> Vec<Offer> {
+        let mut offers = vec![Offer::default(); self.terrain.units.len()];
+        for node in outlook.nodes() {
+            let Some(unit) = self.terrain.unit_of[node] else { continue };
+            let (offer, look) = (&mut offers[unit], outlook.look(node));
+            offer.idle += usize::from(look.idle);
+            if look.available && self.suits(node) {
+                (offer.unit, offer.size) = (unit, self.terrain.units[unit].nodes.len());
+                offer.fitting += 1;
+                offer.shared += usize::from(!look.idle);
+                offer.required += usize::from(self.is_required(node));
+            }
+        }
+        offers.retain(|offer| offer.fitting > 0 && (!self.shape.exclusive || outlook.is_clear(offer.unit)));
+        offers
+    }
+
+    /// The number of available nodes in each unit that has any.
+    pub fn available(&self, outlook: &impl Outlook) -> Vec<(&'a str, usize)> {
+        self.offers(outlook).iter().map(|offer| (self.terrain.units[offer.unit].name.as_str(), offer.fitting)).collect()
+    }
+
+    /// The offers, if they pass the quick tests.
+    fn enough(&self, outlook: &impl Outlook) -> Option<Vec<Offer>> {
+        let mut offers = self.offers(outlook);
+        if offers.len() > 1 {
+            offers.retain(|offer| Some(offer.unit) != self.terrain.loose);
+        }
+        let sum = |count: fn(&Offer) -> usize| offers.iter().map(count).sum::<usize>();
+        (sum(|offer| offer.fitting) >= self.shape.nodes as usize && sum(|offer| offer.required) == self.required.len())
+            .then_some(offers)
+    }
+
+    pub fn fits(&self, outlook: &impl Outlook) -> bool {
+        self.enough(outlook).is_some_and(|offers| self.layout.fits(&offers, self.terrain))
+    }
+
+    /// The nodes, in rank order.
+    pub fn place(&self, outlook: &impl Outlook) -> Option<Vec<usize>> {
+        let takes = self.layout.choose(&self.enough(outlook)?, self.terrain)?;
+        let mut totals = BTreeMap::<usize, usize>::new();
+        takes.iter().for_each(|(unit, count)| *totals.entry(*unit).or_default() += count);
+        let choose = |(unit, total): (usize, usize)| {
+            let looks = self.terrain.units[unit].nodes.iter().map(|node| (*node, outlook.look(*node)));
+            let mut looks: Vec<_> = looks.filter(|(node, look)| look.available && self.suits(*node)).collect();
+            looks.sort_by_key(|(node, look)| (!self.is_required(*node), look.idle, look.preference));
+            let mut nodes: Vec<usize> = looks.into_iter().take(total).map(|(node, _)| node).collect();
+            nodes.sort_unstable();
+            (unit, nodes.into_iter())
+        };
+        let mut chosen: BTreeMap<_, _> = totals.into_iter().map(choose).collect();
+        let mut ranked = Vec::with_capacity(self.shape.nodes as usize);
+        for (unit, count) in takes {
+            ranked.extend(chosen.get_mut(&unit)?.take(count));
+        }
+        Some(ranked)
+    }
+
+    /// Such as `2 segments of 16 nodes, each in a block of its own`.
+    pub fn describe(&self) -> String {
+        let mut text = self.layout.describe();
+        if self.shape.exclusive {
+            text += ", with no other job beside it";
+        }
+        match (&self.only, self.required.len()) {
+            (Some(_), _) => text += ", from --nodelist",
+            (None, 0) => {}
+            (None, required) => text += &format!(", with the {} of --nodelist", count(required, "node")),
+        }
+        if !self.excluded.is_empty() {
+            text += ", outside --exclude";
+        }
+        text
+    }
+}

@@ -1,0 +1,176 @@
+//! Gangs from start to end, and nodes that fail under them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rackem_planner::*;
+use rackem_state::bench::*;
+use rackem_state::command::{JobAction, NodeAction};
+use rackem_state::*;
+
+use crate::rig::*;
+
+#[test]
+fn a_gang_costs_the_same_entries_whatever_its_size() {
+    let entries = [1, 72].map(|nodes| {
+        let mut rig = Rig::new(&[18; 4]);
+        let before = rig.bench.state.index();
+        let job = rig.gang(nodes, None);
+        rig.finish(job);
+        assert_eq!(rig.state(job), JobState::Completed);
+        rig.bench.state.index() - before
+    });
+    assert_eq!(entries, [6, 6]);
+}
+
+#[test]
+fn a_time_limit_survives_a_new_leader() {
+    let mut rig = Rig::new(&[1]);
+    let job = rig.submit(JobSpec { time_limit: Some(Span::secs(60)), ..spec(shape(1, None)) });
+    rig.pass(59);
+    rig.planner = Planner::new(rig.bench.now);
+    rig.settle();
+    assert_eq!(rig.state(job), JobState::Running);
+    rig.pass(1);
+    assert_eq!(rig.state(job), JobState::TimedOut);
+}
+
+#[test]
+fn a_new_leader_restarts_every_nodes_clock() {
+    let mut rig = Rig::new(&[3]);
+    let job = rig.gang(2, None);
+    rig.silence("r1t02");
+    rig.pass(29);
+    rig.planner = Planner::new(rig.bench.now);
+    rig.pass(29);
+    assert_eq!((rig.count(Liveness::Suspect), rig.state(job)), (1, JobState::Running));
+    rig.pass(1);
+    assert_eq!((rig.count(Liveness::Down), rig.state(job)), (1, JobState::Running));
+    assert_eq!(rig.bench.job(job).attempt().unwrap().number, 2);
+}
+
+#[test]
+fn a_mass_silence_gets_the_longer_timeout() {
+    let mut rig = Rig::new(&[6]);
+    rig.settle();
+    rig.silence("r1t[01-05]");
+    rig.pass(100);
+    assert_eq!(rig.count(Liveness::Suspect), 5);
+    rig.silent = BTreeSet::from([name("r1t01")]);
+    rig.pass(29);
+    assert_eq!((rig.count(Liveness::Alive), rig.count(Liveness::Suspect)), (5, 1));
+    rig.silence("r1t[01-06]");
+    rig.pass(301);
+    assert_eq!(rig.count(Liveness::Down), 6);
+}
+
+#[test]
+fn a_gang_with_no_reachable_node_waits_out_the_lost_timeout() {
+    let mut rig = Rig::new(&[2]);
+    let job = rig.gang(1, None);
+    rig.silence("r1t01");
+    rig.pass(30 + 299);
+    assert_eq!(rig.reason(job), "r1t01: the node stopped answering; no answer from r1t01");
+    rig.pass(1);
+    assert_eq!(rig.bench.job(job).attempt().unwrap().members[0].node, name("r1t02"));
+}
+
+#[test]
+fn a_node_that_never_prepares_is_named_and_avoided() {
+    let mut rig = Rig::new(&[3]);
+    rig.stuck.insert(name("r1t02"));
+    let job = rig.gang(2, None);
+    rig.pass(299);
+    assert_eq!(rig.state(job), JobState::Preparing);
+    rig.pass(1);
+    rig.stuck.clear();
+    rig.settle();
+    let attempts = &rig.bench.job(job).attempts;
+    assert_eq!(attempts[0].first_failure.as_ref().unwrap().to_string(), "r1t02: not ready within 5m: r1t02");
+    assert_eq!((rig.state(job), attempts[1].members[1].node.as_str()), (JobState::Running, "r1t03"));
+    rig.pass(10);
+    assert!(rig.bench.node("r1t02").takes_work());
+}
+
+#[test]
+fn a_job_that_hangs_every_node_is_itself_to_blame() {
+    let mut rig = Rig::new(&[2]);
+    rig.stuck.extend(["r1t01", "r1t02"].map(name));
+    let job = rig.gang(2, None);
+    rig.pass(300);
+    rig.stuck.clear();
+    rig.settle();
+    assert_eq!(rig.state(job), JobState::Failed);
+    assert!(rig.bench.state.nodes().all(|node| node.takes_work()));
+}
+
+#[test]
+fn a_process_that_will_not_die_withholds_only_its_node() {
+    let mut rig = Rig::new(&[2]);
+    let job = rig.gang(2, None);
+    rig.stuck.insert(name("r1t02"));
+    rig.bench.control(job, JobAction::Cancel).unwrap();
+    rig.pass(2);
+    assert!(rig.bench.node("r1t01").holds.is_empty());
+    rig.pass(90);
+    assert_eq!(rig.state(job), JobState::Cancelled);
+    assert!(node_reason(&rig.bench.state, rig.bench.node("r1t02")).unwrap().contains("channel 1 are withheld"));
+    let [whole, small] = [2, 1].map(|nodes| rig.gang(nodes, None));
+    assert_eq!([whole, small].map(|job| rig.state(job)), [JobState::Pending, JobState::Running]);
+    rig.stuck.clear();
+    rig.settle();
+    assert!(rig.bench.node("r1t02").holds.is_empty());
+}
+
+/// No GPU and no channel has two holders, and no segment is split.
+fn check_promises(state: &State) {
+    let mut channels = BTreeMap::new();
+    for node in state.nodes() {
+        let gpus: Vec<u32> = node.holds.iter().flat_map(|hold| hold.resources.gpus.iter()).collect();
+        assert_eq!(gpus.len(), gpus.iter().collect::<BTreeSet<_>>().len());
+        assert!(node.holds.iter().map(|hold| hold.resources.cpus).sum::<u32>() <= node.inventory.cpus);
+        for hold in &node.holds {
+            assert_eq!(*channels.entry((node.domain(), hold.channel)).or_insert(hold.attempt), hold.attempt);
+        }
+    }
+    for job in state.jobs().filter(|job| job.spec.shape.segment.is_some()) {
+        let members = job.attempt().map_or(&[][..], |attempt| &attempt.members);
+        for segment in members.chunks(job.spec.shape.segment.unwrap() as usize) {
+            assert!(segment.iter().all(|member| member.block == segment[0].block));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #[test]
+    fn any_history_keeps_the_promises_and_drains(
+        events in proptest::collection::vec((0..9u32, 1..=3u32, 0..=3u32, 1..=4u32), 1..40)
+    ) {
+        let mut rig = Rig::new(&[4, 4, 3]);
+        for (kind, a, b, gpus) in events {
+            let (job, node) = (JobId((a * 3 + b - 2).into()), format!("r{a}t0{}", b.max(1)));
+            match kind {
+                0..=2 => drop(rig.submit(with_gpus(gpus, shape(a * b.max(1), (b > 0).then_some(b))))),
+                3 => rig.finish(job),
+                4 => drop(rig.bench.control(job, if gpus > 2 { JobAction::Cancel } else { JobAction::Requeue })),
+                5 => rig.silence(&node),
+                6 => drop(rig.bench.control_nodes(&node, NodeAction::DrainNow)),
+                7 => rig.planner = Planner::new(rig.bench.now),
+                _ => rig.pass(u64::from(gpus) * 10),
+            }
+            rig.settle();
+            check_promises(&rig.bench.state);
+            let mut restored = State::default();
+            rig.bench.state.parts().for_each(|part| restored.restore(part));
+            prop_assert!(restored == rig.bench.state);
+        }
+        rig.silent.clear();
+        rig.bench.control_nodes("r[1-3]t[01-03]", NodeAction::Resume).unwrap();
+        rig.finished.extend((1..=40).map(JobId));
+        rig.pass(3);
+        prop_assert!(rig.bench.state.jobs().all(|job| job.state.is_finished()));
+        prop_assert!(rig.bench.state.nodes().all(|node| node.holds.is_empty()));
+    }
+}

@@ -1,0 +1,7 @@
+//! The planner and the state together, with made-up nodes on a virtual clock.
+
+mod backfill;
+mod brute_force;
+mod lifecycle;
+mod placement;
+mod rig;

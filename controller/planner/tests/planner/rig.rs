@@ -1,0 +1,134 @@
+//! A planner, a state, and made-up nodes.
+
+use std::collections::BTreeSet;
+
+use rackem_planner::*;
+use rackem_state::bench::*;
+use rackem_state::*;
+
+/// Nodes do at once what the state asks of them, unless they are silent or stuck.
+pub struct Rig {
+    pub bench: Bench,
+    pub planner: Planner,
+    pub silent: BTreeSet<NodeName>,
+    /// They answer, but never prepare and never stop.
+    pub stuck: BTreeSet<NodeName>,
+    pub finished: BTreeSet<JobId>,
+}
+
+impl Rig {
+    pub fn new(racks: &[u32]) -> Rig {
+        let bench = Bench::with_racks(racks);
+        let planner = Planner::new(bench.now);
+        Rig { bench, planner, silent: BTreeSet::new(), stuck: BTreeSet::new(), finished: BTreeSet::new() }
+    }
+
+    pub fn report(&self, node: &Node) -> Report {
+        let progress = |hold: &Hold| {
+            let attempt = self.bench.job(hold.attempt.job).attempt_numbered(hold.attempt.number).unwrap();
+            let (working, started) = (!self.stuck.contains(&node.name), attempt.committed_at.is_some());
+            let succeeded = started && self.finished.contains(&hold.attempt.job);
+            let gone = working && hold.stopped_at.is_some();
+            (
+                hold.attempt,
+                Progress {
+                    sandboxed: true,
+                    prepared: working || started,
+                    started,
+                    succeeded,
+                    gone,
+                    ..Progress::default()
+                },
+            )
+        };
+        Report {
+            boot_id: node.boot_id.clone(),
+            acted_on: self.bench.state.index(),
+            inventory: node.inventory.clone(),
+            fault: None,
+            held: node.holds.iter().map(progress).collect(),
+        }
+    }
+
+    /// Plans until nothing is left to do. No decision may be refused.
+    pub fn settle(&mut self) {
+        loop {
+            for node in self.bench.state.nodes().filter(|node| !self.silent.contains(&node.name)) {
+                self.planner.heard(&node.name, self.bench.now, Some(self.report(node)));
+            }
+            let commands = self.planner.plan(&self.bench.state, self.bench.now);
+            if commands.is_empty() {
+                return;
+            }
+            let applied = self.bench.state.apply(self.bench.state.index() + 1, self.bench.now, commands.clone());
+            assert!(applied.results.iter().all(Result::is_ok), "{commands:?} {:?}", applied.results);
+        }
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.bench.wait(Span::secs(1));
+            self.settle();
+        }
+    }
+
+    pub fn submit(&mut self, spec: JobSpec) -> JobId {
+        let job = self.bench.submit(spec);
+        self.settle();
+        job
+    }
+
+    pub fn gang(&mut self, nodes: u32, segment: Option<u32>) -> JobId {
+        self.submit(spec(shape(nodes, segment)))
+    }
+
+    pub fn finish(&mut self, job: JobId) {
+        self.finished.insert(job);
+        self.settle();
+    }
+
+    pub fn state(&self, job: JobId) -> JobState {
+        self.bench.job(job).state
+    }
+
+    /// Such as `r1:16 r2:16`.
+    pub fn blocks(&self, job: JobId) -> String {
+        let members = &self.bench.job(job).attempt().expect("the job has started").members;
+        let runs = members.chunk_by(|a, b| a.block == b.block).map(|run| format!("{}:{}", run[0].block, run.len()));
+        runs.collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn reason(&self, job: JobId) -> String {
+        self.why(job).reason.unwrap()
+    }
+
+    pub fn why(&self, job: JobId) -> Why {
+        Explainer::default().why(&self.bench.state, self.bench.now, self.bench.job(job))
+    }
+
+    /// A hostlist in rank order.
+    pub fn nodes(&self, job: JobId) -> String {
+        let members = &self.bench.job(job).attempt().expect("the job has started").members;
+        rackem_topology::hostlist::compress(members.iter().map(|member| &member.node))
+    }
+
+    pub fn timed(&mut self, nodes: u32, minutes: u64) -> JobId {
+        self.submit(JobSpec { time_limit: Some(Span::minutes(minutes)), ..spec(shape(nodes, None)) })
+    }
+
+    pub fn silence(&mut self, hostlist: &str) {
+        self.silent.extend(rackem_topology::hostlist::nodes(hostlist).unwrap());
+    }
+
+    pub fn count(&self, liveness: Liveness) -> usize {
+        self.bench.state.nodes().filter(|node| node.liveness == liveness).count()
+    }
+}
+
+pub fn with_gpus(gpus: u32, shape: Shape) -> JobSpec {
+    spec(Shape { ask: Ask { gpus: Some(gpus), ..Ask::default() }, ..shape })
+}
+
+pub fn names(hostlist: &str) -> Vec<NodeName> {
+    rackem_topology::hostlist::nodes(hostlist).unwrap()
+}

@@ -1,0 +1,108 @@
+//! What operators say of the cluster's shape: its configuration, its topologies, and its bookings.
+
+use std::sync::Arc;
+
+use rackem_topology::Topologies;
+
+use super::RefusalKind::{Conflict, Full, Invalid, NotFound};
+use super::{Change, Refusal};
+use crate::command::{Book, Unbook};
+use crate::spec::check_account;
+use crate::{Booking, Caller, Config, State, limits};
+
+impl State {
+    /// Refuses a pair in which a partition names a topology that is not there.
+    pub fn check_layout(config: &Config, topologies: &Topologies) -> Result<(), Refusal> {
+        for partition in &config.partitions {
+            if let Some(name) =
+                partition.topology.as_deref().filter(|name| *name != "default" && topologies.get(Some(name)).is_none())
+            {
+                let names: Vec<_> = topologies.list.iter().map(|topology| topology.name.as_str()).collect();
+                let known = if names.is_empty() {
+                    "none has been applied".into()
+                } else {
+                    format!("there are {}", names.join(", "))
+                };
+                return Err(
+                    Conflict.because(format!("partition {} uses the topology {name}, and {known}", partition.name))
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Change<'_> {
+    pub(super) fn configure(&mut self, config: Config) -> Result<(), Refusal> {
+        State::check_layout(&config, self.state.topologies())?;
+        self.state.header.config = Arc::new(config);
+        Ok(())
+    }
+
+    /// Nodes change blocks; running jobs stay as they are.
+    pub(super) fn apply_topologies(&mut self, topologies: Topologies) -> Result<(), Refusal> {
+        State::check_layout(self.state.config(), &topologies)?;
+        self.state.header.topologies = Arc::new(topologies);
+        for node in self.state.clone().nodes() {
+            let block = node.inventory.block_of(&node.name, self.state.topologies());
+            if block != node.block {
+                self.state.edit_node(&node.name, |node| node.block = block);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn book(
+        &mut self,
+        caller: &Caller,
+        Book { mut nodes, start, duration, account, reason }: Book,
+    ) -> Result<u64, Refusal> {
+        account.as_deref().map(check_account).transpose().map_err(|cause| Invalid.because(cause))?;
+        if nodes.is_empty() || duration.0 == 0 || reason.len() > limits::TEXT_BYTES {
+            return Err(Invalid.because(format!(
+                "a reservation needs nodes, a duration, and a reason of at most {} bytes",
+                limits::TEXT_BYTES
+            )));
+        }
+        nodes.iter().try_for_each(|name| self.known(name).map(drop))?;
+        let start = start.unwrap_or(self.state.now());
+        let end = start + duration;
+        if end <= self.state.now() {
+            return Err(Conflict.because("the reservation would be over already"));
+        }
+        if self.state.bookings.len() >= limits::BOOKINGS {
+            return Err(Full.because(format!("the cluster has its limit of {} reservations", limits::BOOKINGS)));
+        }
+        // Maintenance may fall inside anything, but two accounts cannot both be promised a node.
+        let rivals = self.state.bookings().filter(|other| other.start < end && start < other.end);
+        for other in rivals.filter(|other| account.is_some() && other.account.is_some() && other.account != account) {
+            if let Some(node) = nodes.iter().find(|node| other.has(node)) {
+                return Err(
+                    Conflict.because(format!("reservation {} has {node} for another account in that time", other.id))
+                );
+            }
+        }
+        nodes.sort();
+        nodes.dedup();
+        self.state.header.last_booking += 1;
+        let id = self.state.header.last_booking;
+        self.state
+            .bookings
+            .insert(id, Arc::new(Booking { id, nodes, start, end, account, reason, by: caller.user.clone() }));
+        Ok(id)
+    }
+
+    pub(super) fn unbook(&mut self, Unbook { id }: Unbook) -> Result<(), Refusal> {
+        self.state
+            .bookings
+            .remove(&id)
+            .map(drop)
+            .ok_or_else(|| NotFound.because(format!("there is no reservation {id}")))
+    }
+
+    pub(super) fn expire_bookings(&mut self) {
+        let over: Vec<u64> =
+            self.state.bookings().filter(|booking| booking.end <= self.state.now()).map(|booking| booking.id).collect();
+        over.into_iter().for_each(|id| drop(self.state.bookings.remove(&id)));
+    }
+}

@@ -1,0 +1,120 @@
+//! Rules that warn about or reject submissions, on the controller and so for every client.
+
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use super::one_or_more;
+use crate::spec::is_within_account;
+use crate::{JobSpec, limits};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    /// Without it, the rule is for every job.
+    #[serde(default)]
+    pub when: Condition,
+    #[serde(deserialize_with = "action")]
+    pub action: RuleAction,
+    #[serde(deserialize_with = "message")]
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum RuleAction {
+    Warn,
+    Reject,
+}
+
+/// A job must match every list that is given, by any of its values.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Condition {
+    /// 0 is a job with no segment.
+    #[serde(deserialize_with = "one_or_more")]
+    pub segment: Vec<Range>,
+    #[serde(deserialize_with = "one_or_more")]
+    pub nodes: Vec<Range>,
+    #[serde(deserialize_with = "one_or_more")]
+    pub partition: Vec<String>,
+    /// An account stands for those below it too, and `""` is a job with none.
+    #[serde(deserialize_with = "one_or_more")]
+    pub account: Vec<String>,
+}
+
+/// Written `16`, `"17-18"` or `"65-"`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Range {
+    pub low: u32,
+    pub high: u32,
+}
+
+impl Condition {
+    pub fn matches(&self, spec: &JobSpec) -> bool {
+        fn any<T>(values: &[T], test: impl Fn(&T) -> bool) -> bool {
+            values.is_empty() || values.iter().any(test)
+        }
+        let account = spec.account.as_deref();
+        any(&self.segment, |range| (range.low..=range.high).contains(&spec.shape.segment.unwrap_or(0)))
+            && any(&self.nodes, |range| (range.low..=range.high).contains(&spec.shape.nodes))
+            && any(&self.partition, |name| spec.shape.partition.as_ref() == Some(name))
+            && any(&self.account, |tree| account.map_or(tree.is_empty(), |account| is_within_account(account, tree)))
+    }
+}
+
+fn action<'de, D: Deserializer<'de>>(from: D) -> Result<RuleAction, D::Error> {
+    match String::deserialize(from)?.trim().to_lowercase().as_str() {
+        "warn" => Ok(RuleAction::Warn),
+        "reject" => Ok(RuleAction::Reject),
+        other => Err(de::Error::custom(format!("the action is \"warn\" or \"reject\", not {other:?}"))),
+    }
+}
+
+fn message<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    let text = String::deserialize(from)?.split_whitespace().collect::<Vec<_>>().join(" ");
+    let fits = (1..=limits::TEXT_BYTES).contains(&text.len());
+    fits.then_some(text).ok_or_else(|| de::Error::custom(format!("a message has 1 to {} bytes", limits::TEXT_BYTES)))
+}
+
+impl<'de> Deserialize<'de> for Range {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Range, D::Error> {
+        let text = match toml::Value::deserialize(from)? {
+            toml::Value::String(text) => text,
+            other => other.to_string(),
+        };
+        let (low, high) = text.split_once('-').unwrap_or((&text, &text));
+        let high = if high.trim().is_empty() { Ok(u32::MAX) } else { high.trim().parse() };
+        let range = low.trim().parse().ok().zip(high.ok()).filter(|(low, high)| low <= high);
+        let expected =
+            || de::Error::custom(format!("{text} is not a number such as 16, or a range such as \"17-18\" or \"65-\""));
+        range.map(|(low, high)| Range { low, high }).ok_or_else(expected)
+    }
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Range { low, high } if low == high => write!(f, "{low}"),
+            Range { low, high: u32::MAX } => write!(f, "\"{low}-\""),
+            Range { low, high } => write!(f, "\"{low}-{high}\""),
+        }
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let numbers = |ranges: &[Range]| ranges.iter().map(Range::to_string).collect::<Vec<_>>();
+        let texts = |names: &[String]| names.iter().map(|name| super::quoted(name)).collect();
+        let lists = [
+            ("segment", numbers(&self.segment)),
+            ("nodes", numbers(&self.nodes)),
+            ("partition", texts(&self.partition)),
+            ("account", texts(&self.account)),
+        ];
+        let given = lists
+            .iter()
+            .filter(|(_, values)| !values.is_empty())
+            .map(|(key, values)| format!("{key} = [{}]", values.join(", ")));
+        write!(f, "{{ {} }}", given.collect::<Vec<_>>().join(", "))
+    }
+}
