@@ -2,7 +2,6 @@
 
 use clap::{Args, Subcommand};
 use rackem_client::api::NodeAction;
-use rackem_topology::hostlist;
 
 use crate::exit::{Exit, Outcome};
 use crate::{Changing, Reading, show};
@@ -54,9 +53,7 @@ impl Node {
             Node::ConfirmDead(target) => (target, NodeAction::ConfirmDead, None),
         };
         let nodes = target.nodes.join(",");
-        if hostlist::nodes(&nodes).map_err(Exit::bad_input)?.is_empty() {
-            return Err(Exit::bad_input("the hostlist names no node"));
-        }
+        super::placement::hosts(&nodes).map_err(Exit::bad_input)?;
         Ok(target.changing.client()?.control_nodes(&nodes, action, &reason.unwrap_or_default()).await?)
     }
 }

@@ -8,7 +8,7 @@ use rackem_client::api::JobSpec;
 use rackem_planner::offline::{self, Placement};
 use rackem_state::{NodeName, Shape};
 use rackem_text::excerpt;
-use rackem_topology::hostlist;
+use rackem_topology::{Topologies, hostlist};
 use serde_json::json;
 
 use super::topology;
@@ -20,18 +20,17 @@ enum Exclusive {
     Topo,
 }
 
-/// Sorted, and without repeats.
-#[derive(Clone, Default)]
-pub struct Hosts(BTreeSet<NodeName>);
-
-pub fn hosts(text: &str) -> Result<Hosts, rackem_topology::Error> {
-    Ok(Hosts(hostlist::nodes(text)?.into_iter().collect()))
+/// Checks a hostlist, unless it names blocks or switches, which only a topology can.
+pub fn hosts(text: &str) -> Result<String, String> {
+    match text.contains('{') || !hostlist::nodes(text).map_err(|error| error.0)?.is_empty() {
+        true => Ok(text.to_owned()),
+        false => Err("the hostlist names no node".into()),
+    }
 }
 
-impl Hosts {
-    pub fn to_hostlist(&self) -> String {
-        hostlist::compress(&self.0)
-    }
+/// Scripts pass an empty list when they have nothing to exclude.
+fn hosts_or_none(text: &str) -> Result<String, String> {
+    if text.trim().is_empty() { Ok(String::new()) } else { hosts(text) }
 }
 
 #[derive(Args)]
@@ -53,48 +52,52 @@ pub struct Where {
     exclusive: Option<Exclusive>,
     /// Nodes that the job must have; or, if there are more than --nodes, those to choose from
     #[arg(short = 'w', long, value_name = "HOSTLIST", value_parser = hosts)]
-    nodelist: Option<Hosts>,
+    nodelist: Option<String>,
     /// Nodes that the job must not have
-    #[arg(short = 'x', long, value_name = "HOSTLIST", value_parser = hosts)]
-    exclude: Option<Hosts>,
+    #[arg(short = 'x', long, value_name = "HOSTLIST", value_parser = hosts_or_none)]
+    exclude: Option<String>,
     /// An IMEX channel for each segment, instead of one for the job in each domain
     #[arg(long)]
     imex_per_segment: bool,
 }
 
 impl Where {
-    pub fn node_count(&self) -> u32 {
-        self.nodes.unwrap_or(self.nodelist.as_ref().map_or(1, |hosts| hosts.0.len().max(1) as u32))
+    pub fn is_one_node(&self) -> bool {
+        self.nodes.map_or(self.nodelist.is_none(), |nodes| nodes == 1)
     }
 
     pub fn to_spec(&self, rest: JobSpec) -> JobSpec {
-        let written = |hosts: &Option<Hosts>| hosts.as_ref().map(Hosts::to_hostlist).unwrap_or_default();
         JobSpec {
-            nodes: Some(self.node_count()),
+            nodes: self.nodes,
             segment: self.segment,
             spread_segments: self.spread_segments,
             consolidate_segments: self.consolidate_segments,
             exclusive_topo: self.exclusive.is_some(),
             imex_per_segment: self.imex_per_segment,
-            nodelist: written(&self.nodelist),
-            exclude: written(&self.exclude),
+            nodelist: self.nodelist.clone().unwrap_or_default(),
+            exclude: self.exclude.clone().unwrap_or_default(),
             ..rest
         }
     }
 
-    fn into_shape(self) -> Shape {
-        Shape {
-            nodes: self.node_count(),
+    fn into_shape(self, topologies: &Topologies) -> Outcome<Shape> {
+        let nodelist = resolve(topologies, self.nodelist)?;
+        Ok(Shape {
+            nodes: self.nodes.unwrap_or(nodelist.len().max(1) as u32),
             segment: self.segment,
             spread: self.spread_segments,
             consolidate: self.consolidate_segments,
             exclusive: self.exclusive.is_some(),
             channel_per_segment: self.imex_per_segment,
-            nodelist: self.nodelist.unwrap_or_default().0.into_iter().collect(),
-            exclude: self.exclude.unwrap_or_default().0.into_iter().collect(),
+            nodelist: nodelist.into_iter().collect(),
+            exclude: resolve(topologies, self.exclude)?.into_iter().collect(),
             ..Shape::default()
-        }
+        })
     }
+}
+
+fn resolve(topologies: &Topologies, list: Option<String>) -> Outcome<BTreeSet<NodeName>> {
+    topologies.resolve(&list.unwrap_or_default()).map_err(Exit::bad_input)
 }
 
 #[derive(Args)]
@@ -106,11 +109,11 @@ pub struct Place {
     #[arg(long, value_name = "TOPOLOGY")]
     name: Option<String>,
     /// Nodes that other jobs have
-    #[arg(long, value_name = "HOSTLIST", value_parser = hosts)]
-    busy: Option<Hosts>,
+    #[arg(long, value_name = "HOSTLIST")]
+    busy: Option<String>,
     /// Nodes that are out of service
-    #[arg(long, value_name = "HOSTLIST", value_parser = hosts)]
-    down: Option<Hosts>,
+    #[arg(long, value_name = "HOSTLIST")]
+    down: Option<String>,
     #[command(flatten)]
     options: Where,
     /// Print one JSON document instead of a table
@@ -123,8 +126,8 @@ impl Place {
         let mut topologies = topology::read(&self.topology)?;
         let chosen = topology::choose(&topologies, self.name.as_deref())?.name.clone();
         topologies.list.iter_mut().for_each(|topology| topology.default = topology.name == chosen);
-        let (Hosts(busy), Hosts(down), mut shape) =
-            (self.busy.unwrap_or_default(), self.down.unwrap_or_default(), self.options.into_shape());
+        let (busy, down) = (resolve(&topologies, self.busy)?, resolve(&topologies, self.down)?);
+        let mut shape = self.options.into_shape(&topologies)?;
         let known = topologies.nodes();
         if known.is_empty() && topologies.blocks().is_none() {
             return Err(Exit::bad_input(format!("{} names no nodes to place a job on", self.topology.display())));

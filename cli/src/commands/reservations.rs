@@ -9,7 +9,7 @@ use rackem_text::{Span, excerpt};
 use rackem_topology::hostlist;
 use serde_json::json;
 
-use super::placement::{Hosts, hosts};
+use super::placement::hosts;
 use crate::exit::Outcome;
 use crate::{Changing, Reading, show};
 
@@ -18,7 +18,7 @@ pub enum Reservation {
     /// Book nodes for maintenance or for an account, and print the reservation's id
     Create {
         #[arg(long, value_name = "HOSTLIST", value_parser = hosts)]
-        nodes: Hosts,
+        nodes: String,
         /// `now`, `+2h`, or a time such as 2030-01-31T09:00:00Z; local if it has no offset
         #[arg(long, value_name = "TIME", value_parser = start)]
         start: Start,
@@ -70,7 +70,7 @@ impl Reservation {
         match self {
             Reservation::Create { nodes, start, duration, account, reason, json, changing } => {
                 let request = CreateReservationRequest {
-                    nodes: nodes.to_hostlist(),
+                    nodes,
                     start: Some(start),
                     duration: Some(wire(duration)),
                     account: account.unwrap_or_default(),

@@ -146,7 +146,7 @@ pub struct Run {
 impl Run {
     pub async fn run(self) -> Outcome {
         let client = self.options.changing.reach.client()?;
-        let single = self.options.placement.node_count() == 1 && self.options.tasks_per_node == 1;
+        let single = self.options.placement.is_one_node() && self.options.tasks_per_node == 1;
         // Listening starts before the job exists, so that no moment leaves it running unwatched.
         let mut signals = StopSignals::listen()?;
         let (mut submitting, mut cancel_at_once) = (std::pin::pin!(self.options.submit(true)), false);

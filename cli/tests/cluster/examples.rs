@@ -21,3 +21,28 @@ fn torchrun_finds_its_peers_with_no_flags() {
     let printed = Ran::of(cluster.command("run -N 4 --env GLOO_SOCKET_IFNAME=lo -- torchrun").arg(script)).ok();
     assert!(printed.contains("the sum over 16 ranks is 136\n"), "{printed}");
 }
+
+/// The fenced blocks of this language in one of the project's pages.
+fn blocks(page: &str, language: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(format!("{}/../{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    text.split("```").filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).map(String::from).collect()
+}
+
+#[test]
+fn the_manuals_commands_and_files_work() {
+    let cluster = Cluster::start("--racks 2 --controllers 3", "");
+    cluster.write("topology.yaml", &blocks("docs/topology.md", "yaml").concat());
+    let tables = [blocks("docs/topology.md", "toml"), blocks("docs/operating.md", "toml")].concat();
+    cluster.write("config.toml", &tables.into_iter().filter(|block| block.starts_with('[')).collect::<String>());
+    cluster.rackem("topology apply topology.yaml").ok();
+    assert!(cluster.rackem("config apply config.toml").ok().contains("+ rules.2.action"));
+
+    let scripts = ["README.md", "docs/placement.md", "docs/operating.md"].map(|page| blocks(page, "sh")).concat();
+    let scripts: Vec<_> = scripts.into_iter().filter(|script| script.starts_with("rackem")).collect();
+    assert_eq!(scripts.len(), 4);
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-ec", &format!("rackem() {{ \"$0\" \"$@\"; }}\n{}", scripts.concat()), BINARY]);
+    let printed =
+        Ran::of(shell.current_dir(cluster.path("")).env("RACKEM_CONFIG", cluster.path("dev/client.toml"))).ok();
+    assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");
+}

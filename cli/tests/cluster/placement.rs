@@ -30,7 +30,7 @@ fn every_client_gets_whole_segments_or_a_reason() {
     assert_eq!(cluster.json("capacity --segment 16")["segments"], json!([{"segment": 16, "fit": 1, "stranded": 16}]));
     assert!(cluster.rackem("capacity").ok().contains("[xxxx..............]"));
     cluster.rackem("submit --hold -N 18 --segment 18 -- true").fails(0, "--segment 18 is fragile");
-    cluster.rackem("node resume r2t[01-04]").ok();
+    cluster.rackem("node resume block{r2}").ok();
     cluster.reach(id, "completed");
 }
 

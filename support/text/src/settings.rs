@@ -16,7 +16,11 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8], named: &[&str]) -> Result<T, Err
     if bytes.len() > MAX_BYTES {
         return Err(Error("the file is larger than the limit of 1 MiB".into()));
     }
-    let text = decode(bytes)?;
+    let mut text = decode(bytes)?;
+    // Text pasted from a web page has no-break spaces. Inside a string of a valid file they are left alone.
+    if text.contains('\u{a0}') && DeTable::parse(&text).is_err() {
+        text = text.replace('\u{a0}', " ");
+    }
     let locate = |offset: Option<usize>, message: &str| match offset.and_then(|offset| text.get(..offset)) {
         Some(before) => {
             let line = before.matches('\n').count();
@@ -79,7 +83,7 @@ mod tests {
 
     #[test]
     fn keys_fold_and_names_do_not() {
-        let sample = read("\u{feff}\r\nNode-Count = 2\r\n[TEAMS.Vision-A]\r\nNODE_COUNT = 3").unwrap();
+        let sample = read("\u{feff}\r\nNode-Count =\u{a0}2\r\n[TEAMS.Vision-A]\r\nNODE_COUNT = 3").unwrap();
         assert_eq!((sample.node_count, sample.teams["Vision-A"].node_count), (2, 3));
     }
 

@@ -1,6 +1,7 @@
 //! Blocks, switches, hostlists, and Slurm's topology files. Pure: no files and no clock.
 
 pub mod files;
+mod groups;
 pub mod hostlist;
 mod model;
 mod name;

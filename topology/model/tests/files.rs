@@ -20,7 +20,7 @@ fn many_spellings_are_one_topology() {
         "\u{feff}# racks\r\n\r\nblocksizes = 2, 8\r\nBLOCKNAME=east NODES=\"e1 e2\" # first\r\nBlockName=007\r\n include more.conf",
         "BlockName=east \\ # continued\n  Nodes=e1,\\\ne2\nBlockName=007\nBlockName=w\\est Nodes=w1, w2\nBlockSizes=2,8",
         "---\n- block:\n    block_sizes: [2, '8']\n    blocks:\n    - {block: east, nodes: 'e[1-2]'}\n    - block: 007\n      nodes:\n    \
-         - block: west\n      nodes: [w1, w2]\n  flat: no\n",
+         - block: west\n      nodes: [w1, w2]\n  flat:\u{a0}no\n",
         r#"{"topology": "default", "block": {"block_sizes": "2,8", "blocks":
             [{"block": "east", "nodes": "e1,e2"}, {"block": "007"}, {"block": "west", "nodes": "w[1-2]"}]}}"#,
     ] {
@@ -93,6 +93,7 @@ fn mistakes_are_named_with_their_line() {
         ),
         ("- topology: a\n  torus3d: {toruses: []}\n- flat: true", "t, line 1: topology a is a torus"),
         ("- topology: a\n   flat: [", "t, line 2: this is not YAML"),
+        ("- topology: a\n\tflat: true", "t, line 2: this line is indented with a tab"),
         (&"[".repeat(100), "t, line 1: this is nested"),
         (&format!("- &a0 [x]\n{aliases}"), "the values pass the limit"),
     ] {
@@ -118,4 +119,22 @@ fn what_has_a_clear_meaning_is_only_warned_about() {
         let warnings = read(text).unwrap().warnings;
         assert!(warnings.len() == 1 && warnings[0].starts_with(expected), "{warnings:?}");
     }
+}
+
+#[test]
+fn hostlists_can_name_blocks_and_switches() {
+    let text = "- block: {blocks: [{block: a, nodes: 'n[1-2]'}, {block: b, nodes: 'n[3-4]'}]}\n- topology: net\n  tree:\n    \
+                switches: [{switch: top, children: 's[1-2]'}, {switch: s1, nodes: 'n[1-3]'}, {switch: s2, nodes: n4}]";
+    let topologies = read(text).unwrap().topologies;
+    let resolve = |list| topologies.resolve(list).map(rackem_topology::hostlist::compress).map_err(|error| error.0);
+    for (list, nodes) in [
+        ("x1,block{b} n1", "n[1,3-4],x1"),
+        ("blockwith{n2}", "n[1-2]"),
+        ("switch{top}", "n[1-4]"),
+        ("switchwith{n3}", "n[1-3]"),
+    ] {
+        assert_eq!(resolve(list).unwrap(), nodes);
+    }
+    assert_eq!(resolve("block{c}").unwrap_err(), "the topology has no block{c}");
+    assert!(resolve("rack{a}").is_err() && resolve("block{a").is_err());
 }

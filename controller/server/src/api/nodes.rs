@@ -47,9 +47,8 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
         pb::NodeAction::ConfirmDead => NodeAction::ConfirmDead,
         pb::NodeAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
-    let mut nodes = hostlist::nodes(&request.nodes).map_err(|error| Status::invalid_argument(error.0))?;
-    nodes.sort();
-    nodes.dedup();
+    let nodes =
+        super::topology::hosts(&context.controller.state(), &request.nodes).map_err(Status::invalid_argument)?;
     if nodes.is_empty() {
         return Err(Status::invalid_argument("the hostlist names no node"));
     }

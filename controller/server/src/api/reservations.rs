@@ -40,7 +40,7 @@ pub async fn create(
         )));
     }
     let book = Book {
-        nodes: hostlist::nodes(&request.nodes).map_err(|error| Status::invalid_argument(error.0))?,
+        nodes: super::topology::hosts(&context.controller.state(), &request.nodes).map_err(Status::invalid_argument)?,
         start,
         duration,
         account: Some(request.account).filter(|account| !account.is_empty()),

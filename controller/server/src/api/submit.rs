@@ -1,18 +1,18 @@
 //! Checks a submission, resolves its defaults, and logs it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use prost::Message;
 use rackem_planner::{check_possible, fragility, rule_messages, settle_segment};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Submit};
-use rackem_state::{Ask, Digest, JobSpec, NodeName, RuleAction, Shape, Span, State, Step, limits};
+use rackem_state::{Ask, Digest, JobSpec, RuleAction, Shape, Span, State, Step, limits};
 use rackem_text::{excerpt, printable};
 use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::Context;
+use super::topology::hosts;
 use crate::controller::Controller;
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
@@ -63,11 +63,6 @@ pub fn span(what: &str, duration: Option<prost_types::Duration>) -> Result<Optio
     Ok(duration.map_err(|_| format!("{what} cannot be negative"))?.map(Span::from))
 }
 
-fn hosts(list: &str) -> Result<Vec<NodeName>, String> {
-    let names: BTreeSet<_> = hostlist::nodes(list).map_err(|error| error.0)?.into_iter().collect();
-    Ok(names.into_iter().collect())
-}
-
 fn resolve(
     wire: pb::JobSpec,
     environment: Digest,
@@ -83,7 +78,7 @@ fn resolve(
         memory: wire.memory_bytes,
         bandwidth: wire.bandwidth_mbit,
     };
-    let nodelist = hosts(&wire.nodelist)?;
+    let nodelist = hosts(state, &wire.nodelist)?;
     let mut shape = Shape {
         nodes: wire.nodes.unwrap_or(nodelist.len().max(1) as u32),
         segment: wire.segment,
@@ -94,7 +89,7 @@ fn resolve(
         channel_per_segment: wire.imex_per_segment,
         partition: partition.map(|found| found.name.as_str()).or(asked).map(Into::into),
         nodelist,
-        exclude: hosts(&wire.exclude)?,
+        exclude: hosts(state, &wire.exclude)?,
     };
     warnings.extend(settle_segment(&mut shape));
     let time_limit =

@@ -3,7 +3,7 @@
 use rackem_planner::{Tray, survey};
 use rackem_proto::api as pb;
 use rackem_state::command::Action;
-use rackem_state::{State, limits};
+use rackem_state::{NodeName, State, limits};
 use rackem_text::excerpt;
 use rackem_topology::{Block, Blocks, Layout, Topologies, Topology, files, hostlist};
 use tonic::Status;
@@ -20,6 +20,13 @@ fn reported(state: &State) -> Topologies {
         false => Layout::Blocks(Blocks::new(vec![state.largest_block(None) as u32], blocks)),
     };
     Topologies { list: vec![Topology { name: "default".into(), default: true, layout }] }
+}
+
+/// The nodes of a hostlist, which may name the cluster's blocks and switches.
+pub fn hosts(state: &State, list: &str) -> Result<Vec<NodeName>, String> {
+    let needs_reported = list.contains('{') && state.topologies().list.is_empty();
+    let nodes = if needs_reported { reported(state).resolve(list) } else { state.topologies().resolve(list) };
+    Ok(nodes.map_err(|error| error.0)?.into_iter().collect())
 }
 
 pub async fn get(context: Context, _: pb::GetTopologyRequest) -> Result<pb::GetTopologyResponse, Status> {

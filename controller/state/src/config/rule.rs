@@ -104,7 +104,7 @@ impl fmt::Display for Range {
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let numbers = |ranges: &[Range]| ranges.iter().map(Range::to_string).collect::<Vec<_>>();
-        let texts = |names: &[String]| names.iter().map(|name| super::quoted(name)).collect();
+        let texts = |names: &[String]| names.iter().map(super::quoted).collect();
         let lists = [
             ("segment", numbers(&self.segment)),
             ("nodes", numbers(&self.nodes)),

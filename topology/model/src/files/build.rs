@@ -52,8 +52,11 @@ impl Builder {
     }
 
     pub fn add(&mut self, place: &Place, mut topology: Topology) -> Result<(), Error> {
-        if topology.name.is_empty() || topology.name.len() > 253 || topology.name.contains(char::is_control) {
-            return Err(place.error("a topology's name has 1 to 253 printable characters"));
+        if topology.name.is_empty()
+            || topology.name.len() > 253
+            || topology.name.contains(|c| !(' '..='~').contains(&c))
+        {
+            return Err(place.error("a topology's name has 1 to 253 printable ASCII characters"));
         }
         if self.list.len() >= MAX_TOPOLOGIES {
             return Err(place.error(format!("a file can have at most {MAX_TOPOLOGIES} topologies")));

@@ -46,7 +46,8 @@ fn decode(place: &Place, bytes: &[u8]) -> Result<String, Error> {
     if bytes.len() > MAX_BYTES {
         return Err(place.error(format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20)));
     }
-    rackem_text::decode(bytes).map_err(|error| place.error(error))
+    // Text pasted from a web page has no-break spaces, and no name can.
+    rackem_text::decode(bytes).map(|text| text.replace('\u{a0}', " ")).map_err(|error| place.error(error))
 }
 
 /// Line 0 is the file as a whole.

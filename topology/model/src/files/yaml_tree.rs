@@ -35,13 +35,20 @@ struct Open {
     items: Vec<Node>,
 }
 
+fn syntax_error(file: &Place, text: &str, error: &saphyr_parser::ScanError) -> Error {
+    let has_tab = |line: &str| line[..line.len() - line.trim_start().len()].contains('\t');
+    match text.lines().position(has_tab).filter(|_| error.info().contains("tab")) {
+        Some(line) => file.at(line + 1).error("this line is indented with a tab, and YAML takes only spaces"),
+        None => file.at(error.marker().line()).error(format!("this is not YAML: {}", error.info())),
+    }
+}
+
 /// One node for each document.
 pub fn parse(file: &Place, text: &str) -> Result<Vec<Node>, Error> {
     let (mut documents, mut open, mut anchors, mut total) =
         (Vec::new(), Vec::<Open>::new(), BTreeMap::<usize, Node>::new(), 0);
     for event in Parser::new_from_str(text) {
-        let (event, span) = event
-            .map_err(|error| file.at(error.marker().line()).error(format!("this is not YAML: {}", error.info())))?;
+        let (event, span) = event.map_err(|error| syntax_error(file, text, &error))?;
         let place = file.at(span.start.line());
         let (node, anchor) = match event {
             Event::Scalar(text, style, anchor, _) => {
