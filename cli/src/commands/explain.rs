@@ -41,8 +41,9 @@ impl Why {
             let wait = Span::secs((at.as_second() - jiff::Timestamp::now().as_second()).max(0) as u64);
             format!("{at:.0} (in {wait})")
         });
-        let unknown =
-            reserved_nodes.as_ref().map(|_| "not known: it waits for a job that has no time limit".to_owned());
+        let unknown = reserved_nodes
+            .as_ref()
+            .map(|_| "not known: it waits for a job with no time limit, or for a silent node".to_owned());
         let mut fullest = free_by_block.clone();
         fullest.sort_by_key(|one| std::cmp::Reverse(one.free));
         let facts = [

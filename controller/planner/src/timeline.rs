@@ -125,23 +125,22 @@ impl Timeline {
 
     /// The windows that keep the seeker off a node if it starts at `start`.
     pub fn conflicts(&self, node: usize, seeker: &Seeker, start: Time) -> impl Iterator<Item = &Window> {
-        // Inside its own booking a job need not make way for those who are only waiting for the booking to end.
-        let own_until = self.windows_on(node).filter_map(move |window| match &window.owner {
-            Owner::Booking(booking)
-                if booking.admits(seeker.account) && (window.start..window.end).contains(&start) =>
-            {
-                Some(window.end)
-            }
-            _ => None,
-        });
-        let own_until = own_until.max().unwrap_or(NEVER);
         self.windows_on(node).filter(move |window| {
             let applies = match &window.owner {
                 Owner::Booking(booking) => !booking.admits(seeker.account),
                 Owner::Exclusive(_) => true,
-                Owner::Reservation(rank) => *rank < seeker.rank && window.start < own_until,
+                Owner::Reservation(rank) => *rank < seeker.rank,
             };
             applies && window.start < start + seeker.length && start < window.end
+        })
+    }
+
+    /// Whether a waiting gang or the seeker's own account has the node. It is then of less use to others, so a
+    /// job that may use it goes there first.
+    fn is_spoken_for(&self, node: usize, seeker: &Seeker) -> bool {
+        self.windows_on(node).any(|window| match &window.owner {
+            Owner::Booking(booking) => booking.admits(seeker.account) && window.start <= self.now,
+            Owner::Exclusive(_) | Owner::Reservation(_) => true,
         })
     }
 
@@ -191,7 +190,9 @@ impl Timeline {
     /// When enough of the node's jobs will have ended.
     fn ready(&self, request: &Request, node: usize) -> Time {
         let spot = &request.capacity.spots[node];
-        if !spot.in_service || !request.suits(node) {
+        // A node whose daemon is restarting is back in a moment, and a gang must not lose its place to that.
+        let is_away = spot.node.liveness == Liveness::Suspect && spot.node.is_fit();
+        if !(spot.in_service || is_away) || !request.suits(node) {
             return NEVER;
         }
         let need = request.shape.ask.on(&spot.total);
@@ -200,7 +201,7 @@ impl Timeline {
         holds.sort_by_key(|(end, _)| Reverse(*end));
         let mut left = spot.total;
         let in_the_way = holds.iter().find(|(_, hold)| (left = left.without(&hold.resources), !left.covers(&need)).1);
-        in_the_way.map_or(self.now, |(end, _)| *end)
+        in_the_way.map_or(self.now + Span(is_away.into()), |(end, _)| *end)
     }
 
     /// Whether no other job would be in the unit. What a down node may still hold does not count.
@@ -225,7 +226,9 @@ impl Timeline {
 }
 
 fn with_their_units(capacity: &Capacity, job: &Job, nodes: impl Iterator<Item = usize>) -> Vec<usize> {
-    let Ok(terrain) = capacity.terrain(job.spec.shape.partition.as_deref()) else { return Vec::new() };
+    // A running job's partition may have been removed since.
+    let terrain = capacity.terrain(job.spec.shape.partition.as_deref()).or_else(|_| capacity.terrain(None));
+    let Ok(terrain) = terrain else { return nodes.collect() };
     let nodes: BTreeSet<usize> = nodes.collect();
     let units: BTreeSet<usize> =
         nodes.iter().filter_map(|node| terrain.unit_of[*node]).filter(|unit| Some(*unit) != terrain.loose).collect();
@@ -253,11 +256,9 @@ impl Outlook for Present<'_> {
         let usable = spot.in_service
             && !self.shunned.contains(&node)
             && !self.timeline.conflicts(node, self.seeker, self.timeline.now).any(|window| (self.heeds)(&window.owner));
-        // A node that is promised for later is of less use to others, so a job that fits in the gap goes there first.
-        let promised = self.timeline.windows_on(node).next().is_some();
         Look {
             available: usable && spot.free.covers(&self.request.shape.ask.on(&spot.total)),
-            idle: usable && spot.is_idle() && !promised,
+            idle: usable && spot.is_idle() && !self.timeline.is_spoken_for(node, self.seeker),
             preference: u64::from(spot.free.gpus.count()) << 32 | u64::from(spot.free.cpus),
         }
     }
@@ -285,7 +286,7 @@ impl Outlook for Future<'_> {
         let available =
             self.ready[node] <= self.start && self.timeline.conflicts(node, self.seeker, self.start).next().is_none();
         let idle =
-            available && self.request.capacity.spots[node].is_idle() && self.timeline.windows_on(node).next().is_none();
+            available && self.request.capacity.spots[node].is_idle() && !self.timeline.is_spoken_for(node, self.seeker);
         Look { available, idle, preference: self.start.since(self.ready[node]).0 }
     }
 

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::{Job, JobId, JobState, NodeName, Shape, Span, State, Time};
+use rackem_state::{Job, JobId, JobSpec, JobState, NodeName, RuleAction, Shape, Span, State, Time};
 
-use crate::admission::check_possible;
+use crate::admission::{check_possible, rule_messages};
 use crate::explain::tally;
 use crate::placement::{Empty, Request};
 use crate::queue::{self, Schedule, start_now};
@@ -111,7 +111,10 @@ impl Explainer {
         let mut blockers = BTreeSet::new();
         match forecast.schedule.reservations.get(&job.id) {
             Some(reservation) => {
-                why.starts_by = Some(reservation.start).filter(|start| timeline.is_foreseeable(*start));
+                why.starts_by = Some(reservation.start).filter(|start| {
+                    timeline.is_foreseeable(*start)
+                        && reservation.nodes.iter().all(|node| capacity.spots[*node].in_service)
+                });
                 why.reserved_nodes =
                     reservation.nodes.iter().map(|node| capacity.spots[*node].node.name.clone()).collect();
                 let units = reservation
@@ -153,8 +156,10 @@ impl Explainer {
         why.blocking_jobs = blockers.into_iter().collect();
         let smaller = (1..shape.segment.unwrap_or(shape.nodes)).rev().filter(|size| shape.nodes.is_multiple_of(*size));
         why.would_start_with_segment = smaller.into_iter().find(|size| {
-            let shape = Shape { segment: Some(*size), ..shape.clone() };
-            Request::new(&shape, capacity).is_ok_and(|request| start_now(timeline, &request, &seeker).is_ok())
+            let spec = JobSpec { shape: Shape { segment: Some(*size), ..shape.clone() }, ..JobSpec::clone(&job.spec) };
+            rule_messages(state.config(), &spec, RuleAction::Reject).is_empty()
+                && Request::new(&spec.shape, capacity)
+                    .is_ok_and(|request| start_now(timeline, &request, &seeker).is_ok())
         });
         why
     }

@@ -119,7 +119,12 @@ impl Node {
     }
 
     pub fn takes_work(&self) -> bool {
-        self.liveness == Liveness::Alive && self.fault.is_none() && self.drain.is_none() && self.backoff.is_none()
+        self.liveness == Liveness::Alive && self.is_fit()
+    }
+
+    /// Whether it takes work as long as it answers.
+    pub fn is_fit(&self) -> bool {
+        self.fault.is_none() && self.drain.is_none() && self.backoff.is_none()
     }
 
     pub fn domain(&self) -> Domain {

@@ -3,12 +3,13 @@
 //! Jobs and nodes are written only through `put_job` and `put_node`, which keep the indexes true.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use imbl::ordmap::DiffItem;
 use imbl::{OrdMap, OrdSet};
-use rackem_topology::{Blocks, Layout, Topologies};
+use rackem_topology::{Blocks, Layout, Topologies, hostlist};
 use serde::Serialize;
 
 use crate::channels::Channels;
@@ -96,9 +97,13 @@ impl State {
 
     /// The largest segment that is never split, for the jobs of this partition.
     pub fn largest_block(&self, partition: Option<&str>) -> usize {
+        let list = self.config().partition(partition).and_then(|partition| partition.nodes.as_deref());
+        let members: Option<BTreeSet<NodeName>> =
+            list.and_then(|list| hostlist::nodes(list).ok()).map(BTreeSet::from_iter);
+        let is_member = |node: &&NodeName| members.as_ref().is_none_or(|members| members.contains(*node));
         let largest = match self.listed_blocks(partition) {
-            Some(blocks) => blocks.blocks().iter().map(|block| block.nodes.len()).max(),
-            None => self.blocks.values().map(OrdSet::len).max(),
+            Some(blocks) => blocks.blocks().iter().map(|block| block.nodes.iter().filter(is_member).count()).max(),
+            None => self.blocks.values().map(|nodes| nodes.iter().filter(is_member).count()).max(),
         };
         largest.unwrap_or(0)
     }

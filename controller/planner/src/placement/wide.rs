@@ -47,14 +47,15 @@ pub fn search(
         search.take(step);
         work = work.map(|work| work + offers.len());
         let cost = prices.map_or(Cost::default(), |prices| search.cost(prices));
+        let owed: usize = (0..offers.len()).map(|i| search.owed(i)).sum();
         if search.placed < segments * size {
             // The first three costs only grow along a path.
-            let hopeless = best.as_ref().is_some_and(|best| cost[..3] >= best.cost[..3]);
+            let hopeless =
+                owed > segments * size - search.placed || best.as_ref().is_some_and(|best| cost[..3] >= best.cost[..3]);
             moves.push(if hopeless { Vec::new() } else { search.moves() });
             continue;
         }
-        let has_required = offers.iter().zip(&search.taken).all(|(offer, taken)| *taken >= offer.required);
-        if has_required && best.as_ref().is_none_or(|best| cost < best.cost) {
+        if owed == 0 && best.as_ref().is_none_or(|best| cost < best.cost) {
             best =
                 Some(Choice { cost, takes: search.path.iter().map(|(i, count)| (offers[*i].unit, *count)).collect() });
             if prices.is_none() {
@@ -78,6 +79,11 @@ impl Search<'_> {
             self.taken[i] -= count;
             self.placed -= count;
         }
+    }
+
+    /// The offer's required nodes that are not yet taken.
+    fn owed(&self, i: usize) -> usize {
+        self.offers[i].required.saturating_sub(self.taken[i])
     }
 
     fn cost(&self, prices: Prices) -> Cost {
@@ -114,10 +120,9 @@ impl Search<'_> {
             free >= least && in_reach && in_order
         };
         let mut moves: Vec<usize> = (0..self.offers.len()).filter(allowed).collect();
-        let owed = |i: usize| self.offers[i].required > self.taken[i];
         moves.sort_by_key(|i| {
             (
-                !owed(*i),
+                self.owed(*i) == 0,
                 free(*i) < left,
                 if free(*i) < left { self.size - free(*i) } else { free(*i) },
                 Reverse(self.taken[*i]),
@@ -130,7 +135,22 @@ impl Search<'_> {
                 self.taken[*i],
             ))
         });
-        let counts = |i: usize| if has_required { least } else { free(i).min(left) }..=free(i).min(left);
-        moves.into_iter().rev().flat_map(|i| counts(i).map(move |count| (i, count))).collect()
+        let mut steps = Vec::new();
+        for i in moves.into_iter().rev() {
+            let most = free(i).min(left);
+            if has_required {
+                // First, the count that leaves room for the required nodes that this segment could still take.
+                let others = (0..self.offers.len()).filter(|other| *other != i && unit(*other) / run == unit(i) / run);
+                let fair = left
+                    .saturating_sub(others.map(|other| self.owed(other)).sum())
+                    .max(self.owed(i))
+                    .max(least)
+                    .min(most);
+                steps.extend((least..=most).filter(|count| *count != fair).chain([fair]).map(|count| (i, count)));
+            } else {
+                steps.push((i, most));
+            }
+        }
+        steps
     }
 }

@@ -118,6 +118,9 @@ fn why_offers_the_largest_segment_that_would_start() {
     let why = rig.why(job);
     assert!(why.reason.unwrap().ends_with("needs 2 segments of 16 nodes; in service: 18 in r1, 14 in r2, 14 in r3"));
     assert_eq!((why.would_start_with_segment, why.starts_by), (Some(8), None));
+    let config = Config::parse(b"rules = [{ when.segment = 8, action = 'reject', message = 'No.' }]").unwrap();
+    rig.bench.call(caller("operator", Role::Operator), Action::Configure(config)).unwrap();
+    assert_eq!(rig.why(job).would_start_with_segment, Some(4));
 }
 
 fn book(rig: &mut Rig, nodes: &str, after: u64, minutes: u64, account: Option<&str>) -> Result<Reply, Refusal> {
@@ -144,7 +147,7 @@ fn no_job_reaches_into_maintenance() {
 }
 
 #[test]
-fn an_accounts_nodes_are_its_own_whoever_waits() {
+fn an_accounts_nodes_are_its_own() {
     let mut rig = Rig::new(&[2, 2]);
     book(&mut rig, "r2t[01-02]", 0, 60, Some("nlp")).unwrap();
     assert!(
@@ -157,11 +160,38 @@ fn an_accounts_nodes_are_its_own_whoever_waits() {
     assert_eq!([rig.nodes(jobs[0]), rig.nodes(jobs[1])], ["r2t01", "r1t[01-02]"]);
     assert_eq!([rig.state(jobs[2]), rig.state(jobs[3])], [JobState::Pending; 2]);
 
+    // Even there, its jobs may not delay one that is ahead of them and waits for the booking to end.
     let mut rig = Rig::new(&[1]);
     book(&mut rig, "r1t01", 0, 60, Some("nlp")).unwrap();
     rig.gang(1, None);
-    let own = rig.submit(JobSpec { account: Some("nlp".into()), ..spec(shape(1, None)) });
-    assert_eq!(rig.state(own), JobState::Running);
+    let own = |time_limit| JobSpec { account: Some("nlp".into()), time_limit, ..spec(shape(1, None)) };
+    let [endless, within] = [None, Some(Span::minutes(59))].map(|limit| rig.submit(own(limit)));
+    assert_eq!([rig.state(endless), rig.state(within)], [JobState::Pending, JobState::Running]);
+}
+
+#[test]
+fn distant_maintenance_does_not_disturb_packing() {
+    let mut rig = Rig::new(&[4, 4]);
+    let small = |nodelist| JobSpec {
+        time_limit: Some(Span::minutes(60)),
+        ..with_gpus(1, Shape { nodelist: names(nodelist), ..shape(1, None) })
+    };
+    rig.submit(small("r2t01"));
+    book(&mut rig, "r[1-2]t[01-04]", 9_000, 60, None).unwrap();
+    let second = rig.submit(small(""));
+    assert_eq!(rig.nodes(second), "r2t01");
+}
+
+#[test]
+fn a_gang_keeps_its_place_while_a_daemon_restarts() {
+    let mut rig = Rig::new(&[3]);
+    rig.timed(1, 10);
+    let [gang, long] = [(3, 60), (1, 600)].map(|(nodes, minutes)| rig.timed(nodes, minutes));
+    rig.silence("r1t03");
+    rig.pass(29);
+    assert_eq!((rig.count(Liveness::Suspect), rig.state(long), rig.why(gang).starts_by), (1, JobState::Pending, None));
+    rig.pass(1);
+    assert_eq!((rig.count(Liveness::Down), rig.state(long)), (1, JobState::Running));
 }
 
 proptest! {

@@ -240,3 +240,36 @@ fn capacity_and_fragility_follow_the_trays_that_are_down() {
     let fits = [16, 18, 24].map(|size| fit(capacity.follow(&rig.bench.state), size)).map(|fit| (fit.fit, fit.stranded));
     assert_eq!(fits, [(4, 5), (1, 51), (2, 21)]);
 }
+
+#[test]
+fn another_partitions_large_block_does_not_forbid_wide_segments() {
+    let mut rig = Rig::new(&[2, 2, 4]);
+    let blocks =
+        "BlockName=a Nodes=r1t[01-02]\nBlockName=b Nodes=r2t[01-02]\nBlockName=cpu Nodes=r3t[01-04]\nBlockSizes=2";
+    rig.bench.lay_out(blocks, "partitions.gpu.nodes = 'r[1-2]t[01-02]'");
+    let job = rig.gang(4, Some(4));
+    assert_eq!(rig.blocks(job), "a:2 b:2");
+}
+
+#[test]
+fn wide_segments_find_room_for_required_nodes() {
+    for (nodes, segment, nodelist) in [(96, 48, "r[1-8]t01"), (128, 64, "r[1-8]t[01-15]")] {
+        let mut rig = Rig::new(&[18; 16]);
+        rig.bench.lay_out(
+            &(1..=16).map(|rack| format!("BlockName=r{rack} Nodes=r{rack}t[01-18]\n")).collect::<String>(),
+            "",
+        );
+        let job = rig.submit(spec(Shape { nodelist: names(nodelist), ..shape(nodes, Some(segment)) }));
+        assert_eq!(rig.state(job), JobState::Running);
+    }
+}
+
+#[test]
+fn an_exclusive_job_keeps_its_block_when_its_partition_goes() {
+    let mut rig = Rig::new(&[2]);
+    rig.bench.lay_out("BlockName=a Nodes=r1t[01-02]", "[partitions.x]");
+    rig.submit(spec(Shape { exclusive: true, partition: Some("x".into()), ..shape(1, None) }));
+    rig.bench.lay_out("BlockName=a Nodes=r1t[01-02]", "");
+    let other = rig.gang(1, None);
+    assert_eq!(rig.state(other), JobState::Pending);
+}
