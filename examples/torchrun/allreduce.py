@@ -21,7 +21,7 @@ def main() -> None:
     dist.destroy_process_group()
 
     if total.item() != world * (world + 1) // 2:
-        sys.exit(f"rank {rank}: the sum over {world} ranks is {total.item()}, which is wrong")
+        sys.exit(f"rank {rank}: {total.item()} is the wrong sum over {world} ranks")
     if rank == 0:
         print(f"the sum over {world} ranks is {total.item()}")
 
