@@ -1,5 +1,6 @@
 //! The one outbound stream to the leader. The daemon opens no port.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,14 +42,25 @@ pub async fn run(
     let mut addresses: Vec<String> = host.settings.endpoints.iter().map(|address| bare(address).to_owned()).collect();
     let mut link =
         Link { host, dialer, reports, events, readers: Arc::new(Semaphore::new(OUTPUT_READERS)), failures: 0 };
+    // Kept open, or every try during an election would cost the controllers a handshake for each node.
+    let mut connections = BTreeMap::<String, Channel>::new();
     let (mut hint, mut complained) = (None::<String>, false);
     loop {
         let hinted = hint.is_some();
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
-        let cause = match link.dialer.any(&order).await {
+        let dialled = match connections.get(&order[0]) {
+            Some(channel) => Ok((0, channel.clone())),
+            None => link.dialer.any(&order).await,
+        };
+        let cause = match dialled {
             Err(cause) => cause,
             Ok((chosen, channel)) => {
-                let Err(status) = link.converse(&order[chosen], channel).await;
+                let Err(status) = link.converse(&order[chosen], channel.clone()).await;
+                // A status with a source is the connection's own failure, and silence may be.
+                match std::error::Error::source(&status).is_some() || status.code() == Code::DeadlineExceeded {
+                    true => connections.remove(&order[chosen]),
+                    false => connections.insert(order[chosen].clone(), channel),
+                };
                 anyhow::ensure!(
                     status.code() != Code::InvalidArgument,
                     "the controller refuses this node: {}",
@@ -84,7 +96,7 @@ impl Link {
             pb::FromNode { message: Some(from_node::Message::Report(report)) }
         };
         let _ = outbound.try_send(report(&mut self.reports));
-        let silent = || Status::unavailable("the controller does not answer");
+        let silent = || Status::deadline_exceeded("the controller does not answer");
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
         let mut inbound = attach.await.map_err(|_| silent())??.into_inner();

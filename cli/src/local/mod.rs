@@ -157,6 +157,12 @@ fn spawn(folder: &Path, process: &mut Process, exit_with_parent: bool) -> anyhow
     }
     let child = command.spawn().with_context(|| format!("cannot start {}", process.name))?;
     process.pid = child.id();
+    // Real trays have CPUs of their own. Here, dozens of them must not starve the controllers into an election.
+    if process.grpc.is_none()
+        && let Ok(own) = rustix::process::getpriority_process(None)
+    {
+        let _ = rustix::process::setpriority_process(Some(rustix::process::Pid::from_child(&child)), own + 5);
+    }
     Ok(child)
 }
 

@@ -42,6 +42,7 @@ fn the_manuals_commands_and_files_work() {
     assert_eq!(scripts.len(), 4);
     let mut shell = std::process::Command::new("sh");
     shell.args(["-ec", &format!("rackem() {{ \"$0\" \"$@\"; }}\n{}", scripts.concat()), BINARY]);
+    shell.env("RACKEM_RETRY_FOR", "120s");
     let printed =
         Ran::of(shell.current_dir(cluster.path("")).env("RACKEM_CONFIG", cluster.path("dev/client.toml"))).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");

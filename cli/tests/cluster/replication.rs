@@ -151,10 +151,16 @@ fn a_controller_far_behind_catches_up_by_snapshot_and_can_then_lead() {
     cluster.converge();
     assert!(cluster.read("dev/logs/c3.log").contains("installed a snapshot"));
 
-    until("c3 leads", || Some(cluster.leader()).filter(|leader| leader == "c3" || (cluster.restart(leader), false).1));
+    // c2 misses an entry, so that only c3 can win once c1 is gone.
+    cluster.kill("c2");
+    cluster.submit("--hold", "true");
+    cluster.kill("c1");
+    cluster.restart("c2");
+    cluster.leader();
+    assert!(cluster.read("dev/logs/c3.log").contains("Leading"));
     cluster.rackem(&format!("release {waiting}")).ok();
     assert_eq!(cluster.rackem(&format!("logs -f {waiting}")).ok(), "kept\n");
-    assert_eq!(cluster.json("jobs --all").as_array().unwrap().len(), 9);
+    assert_eq!(cluster.json("jobs --all").as_array().unwrap().len(), 10);
 }
 
 #[test]
