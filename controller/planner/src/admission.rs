@@ -38,7 +38,7 @@ pub fn check_possible(shape: &Shape, capacity: &Capacity) -> Result<(), String> 
         return Ok(());
     }
     let (nodes, terrain) = (shape.nodes as usize, request.terrain);
-    let whose = terrain.partition.as_ref().map_or("the cluster".into(), |name| format!("partition {name}"));
+    let whose = terrain.describe();
     if nodes > terrain.size() {
         return Err(format!("the job needs {}, and {whose} has {}", count(nodes, "node"), terrain.size()));
     }

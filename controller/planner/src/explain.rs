@@ -1,6 +1,6 @@
 //! Words for how things stand with a job that has started, and with a node.
 
-use rackem_state::{Attempt, AttemptId, Job, JobState, Liveness, Node, Outcome, State};
+use rackem_state::{Attempt, Job, JobState, Liveness, Node, Outcome, State};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -49,9 +49,7 @@ fn unanswered(state: &State, job: &Job) -> Option<String> {
 
 /// Everything that keeps work off the node, or part of it.
 pub fn node_reason(state: &State, node: &Node) -> Option<String> {
-    let is_over =
-        |id: AttemptId| state.job(id.job).and_then(|job| job.live_attempt()).is_none_or(|(live, _)| live != id);
-    let leftovers = node.holds.iter().filter(|hold| is_over(hold.attempt)).map(|hold| {
+    let leftovers = node.holds.iter().filter(|hold| state.live_job(hold.attempt).is_none()).map(|hold| {
         format!(
             "the end of {} is unconfirmed, so its resources and channel {} are withheld",
             hold.attempt, hold.channel.0

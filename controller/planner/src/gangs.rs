@@ -83,7 +83,7 @@ impl Gangs {
         due.extend(self.wakes.iter().take_while(|(time, _)| *time <= now).map(|(_, job)| *job));
         for node in changed_nodes.iter().filter_map(|name| state.node(name)) {
             for id in node.holds.iter().map(|hold| hold.attempt) {
-                if state.job(id.job).and_then(|job| job.live_attempt()).is_some_and(|(live, _)| live == id) {
+                if state.live_job(id).is_some() {
                     due.insert(id.job);
                 } else if let Some(straggler) = view.freed(&node.name, id) {
                     commands.push(release(id, vec![straggler]));

@@ -111,6 +111,11 @@ impl Terrain {
         terrain
     }
 
+    /// What messages call it.
+    pub fn describe(&self) -> String {
+        self.partition.as_ref().map_or("the cluster".into(), |name| format!("partition {name}"))
+    }
+
     pub fn has_blocks(&self) -> bool {
         matches!(self.kind, Kind::Listed { .. } | Kind::Reported)
     }

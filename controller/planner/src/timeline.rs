@@ -115,8 +115,7 @@ impl Timeline {
 
     /// A hold that has outlived its attempt waits on a process that will not die, and nothing can be planned on that.
     pub fn hold_end(&self, hold: &Hold, state: &State) -> Time {
-        let is_live = |job: &&Arc<Job>| job.live_attempt().is_some_and(|(id, _)| id == hold.attempt);
-        state.job(hold.attempt.job).filter(is_live).map_or(NEVER, |job| self.end_of(job, state))
+        state.live_job(hold.attempt).map_or(NEVER, |job| self.end_of(job, state))
     }
 
     pub fn windows_on(&self, node: usize) -> impl Iterator<Item = &Window> {

@@ -11,7 +11,7 @@ use crate::queue::{self, Schedule, start_now};
 use crate::timeline::{Owner, Seeker, Timeline};
 use crate::{Capacity, explain};
 
-/// An outlook is reused for this long while the state stays the same.
+/// A forecast is reused for this long while the state stays the same.
 const FRESH_FOR: Span = Span::secs(1);
 
 /// All that is known of why a job has not started. Only `reason` is filled for a job that is not queued.
@@ -117,14 +117,7 @@ impl Explainer {
                 });
                 why.reserved_nodes =
                     reservation.nodes.iter().map(|node| capacity.spots[*node].node.name.clone()).collect();
-                let units = reservation
-                    .nodes
-                    .iter()
-                    .filter_map(|node| request.terrain.unit_of[*node])
-                    .filter(|_| shape.exclusive);
-                let beside =
-                    units.collect::<BTreeSet<_>>().into_iter().flat_map(|unit| &request.terrain.units[unit].all_nodes);
-                for node in reservation.nodes.iter().chain(beside) {
+                for node in wanted(&request, shape, &reservation.nodes) {
                     let holds = capacity.spots[*node].node.holds.iter();
                     blockers.extend(
                         holds
@@ -182,6 +175,14 @@ fn reserved_ahead(timeline: &Timeline, seeker: &Seeker) -> impl Iterator<Item = 
     ahead.filter_map(|window| job_of(&window.owner))
 }
 
+/// The nodes, then every node of their units if the job keeps those to itself.
+fn wanted<'a>(request: &Request<'a>, shape: &Shape, nodes: &'a [usize]) -> impl Iterator<Item = &'a usize> {
+    let terrain = request.terrain;
+    let units: BTreeSet<usize> =
+        nodes.iter().filter_map(|node| terrain.unit_of[*node]).filter(|_| shape.exclusive).collect();
+    nodes.iter().chain(units.into_iter().flat_map(|unit| &terrain.units[unit].all_nodes))
+}
+
 /// The first thing in the way, from the most lasting to the least.
 fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Seeker) -> String {
     let request = match check_possible(shape, capacity).and_then(|()| Request::new(shape, capacity)) {
@@ -207,10 +208,7 @@ fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Se
         Err(Some(domain)) => return format!("waiting for a free IMEX channel in {}", domain.0),
         Err(None) => {}
     }
-    let units: BTreeSet<usize> =
-        nodes.iter().filter_map(|node| request.terrain.unit_of[*node]).filter(|_| shape.exclusive).collect();
-    let wanted = nodes.iter().chain(units.iter().flat_map(|unit| &request.terrain.units[*unit].all_nodes));
-    let windows = wanted.flat_map(|node| timeline.conflicts(*node, seeker, timeline.now));
+    let windows = wanted(&request, shape, &nodes).flat_map(|node| timeline.conflicts(*node, seeker, timeline.now));
     let first = windows.min_by_key(|window| (!is_not_reservation(&window.owner), window.start));
     let shorter = |start: Time| match (start > timeline.now, seeker.has_limit()) {
         (true, true) => ", and this job's time limit does not end before then",

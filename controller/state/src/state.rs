@@ -15,7 +15,8 @@ use serde::Serialize;
 use crate::channels::Channels;
 use crate::requests::Requests;
 use crate::{
-    BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Node, NodeName, Policy, Time, Token,
+    AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Node, NodeName, Policy, Time,
+    Token,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -144,6 +145,11 @@ impl State {
 
     pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
         self.jobs.get(&id)
+    }
+
+    /// The attempt's job, if this is still its live attempt.
+    pub fn live_job(&self, id: AttemptId) -> Option<&Arc<Job>> {
+        self.job(id.job).filter(|job| job.live_attempt().is_some_and(|(live, _)| live == id))
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {

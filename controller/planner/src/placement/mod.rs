@@ -75,7 +75,7 @@ impl<'a> Request<'a> {
     /// Fails, with the reason, if the shape asks for something that its partition does not have.
     pub fn new(shape: &'a Shape, capacity: &'a Capacity) -> Result<Request<'a>, String> {
         let terrain = capacity.terrain(shape.partition.as_deref())?;
-        let whose = terrain.partition.as_ref().map_or("the cluster".into(), |name| format!("partition {name}"));
+        let whose = terrain.describe();
         if shape.segment.is_some() && !terrain.has_blocks() {
             return Err(format!("--segment needs blocks, and the topology of {whose} has none"));
         }

@@ -78,7 +78,7 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
 
 impl Relay {
     fn is_live(&self, state: &State) -> bool {
-        state.job(self.id.job).and_then(|job| job.live_attempt()).is_some_and(|(id, _)| id == self.id)
+        state.live_job(self.id).is_some()
     }
 
     /// Whether any task may have run. A follower waits until that is known.

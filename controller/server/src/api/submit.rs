@@ -16,10 +16,13 @@ use super::topology::hosts;
 use crate::controller::Controller;
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
-    let environment = request.environment.clone().unwrap_or_default();
     // A retry from another shell inherits other variables, and is still the same request.
     let own = request.environment.get_or_insert_default();
-    (own.inherited, own.umask) = (Vec::new(), None);
+    let environment = pb::Environment {
+        inherited: std::mem::take(&mut own.inherited),
+        explicit: own.explicit.clone(),
+        umask: own.umask.take(),
+    };
     let key = context.key(&request.request_id, "Submit", &request)?;
 
     let (controller, mut warnings) = (&context.controller, Vec::new());
