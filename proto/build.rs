@@ -13,6 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptors.bin"), protox::compile([PUBLIC], ["."])?.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".rackem.store.v1")
+        .btree_map(".")
         .compile_fds(protox::compile([PUBLIC].iter().chain(&INTERNAL), ["."])?)?;
     Ok(())
 }

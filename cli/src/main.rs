@@ -15,7 +15,7 @@ use rackem_client::api::JobAction;
 use rackem_text::Span;
 
 use crate::commands::{
-    cluster, config, daemons, explain, jobs, logs, nodes, placement, reservations, submit, tokens, topology,
+    chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, reservations, submit, tokens, topology,
 };
 use crate::exit::Outcome;
 
@@ -89,7 +89,7 @@ enum Command {
     /// Keep jobs from starting
     Hold(jobs::Control),
     /// Let held jobs start
-    Release(jobs::Control),
+    Release(jobs::Release),
     /// Stop jobs, if they are running, and queue them again
     Requeue(jobs::Control),
     /// List nodes
@@ -110,7 +110,7 @@ enum Command {
     /// Expand or compress hostlists such as r[1-2]t[01-18]
     #[command(subcommand)]
     Hostlist(topology::Hostlist),
-    /// Look at the controllers, or make a new cluster
+    /// Make a cluster, and look at, change, back up or restore its controllers
     #[command(subcommand)]
     Cluster(cluster::Cluster),
     /// Show or replace the cluster's configuration
@@ -123,6 +123,9 @@ enum Command {
     Demo,
     /// Run a local cluster with made-up GPUs
     Dev(local::dev::Dev),
+    /// Try the promises under injected faults
+    #[command(subcommand)]
+    Chaos(chaos::Chaos),
     /// Run a controller
     Controller(daemons::Controller),
     /// Run a compute node's daemon
@@ -147,7 +150,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Wait(wait) => block_on(wait.run()),
         Command::Cancel(control) => block_on(control.run(JobAction::Cancel)),
         Command::Hold(control) => block_on(control.run(JobAction::Hold)),
-        Command::Release(control) => block_on(control.run(JobAction::Release)),
+        Command::Release(release) => block_on(release.run()),
         Command::Requeue(control) => block_on(control.run(JobAction::Requeue)),
         Command::Nodes(reading) => block_on(nodes::list(reading)),
         Command::Node(node) => block_on(node.run()),
@@ -162,6 +165,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Hostlist(hostlist) => hostlist.run(),
         Command::Demo => block_on(local::demo::run()),
         Command::Dev(dev) => block_on(dev.run()),
+        Command::Chaos(chaos) => chaos.run(),
         Command::Controller(controller) => controller.run(),
         Command::NodeDaemon(daemon) => daemon.run(),
         Command::Supervise { folder } => daemons::supervise(&folder),

@@ -215,7 +215,13 @@ impl Client {
     /// Makes `secret`, from [`new_secret`], a token for this user, and gives its id. Only its hash is sent. For operators.
     pub async fn create_token(&self, secret: &str, user: &str, role: Role) -> Result<String, Error> {
         let sha256 = Sha256::digest(secret).to_vec();
-        let message = |request_id| CreateTokenRequest { request_id, user: user.into(), role: role.into(), sha256 };
+        let message = |request_id| CreateTokenRequest {
+            request_id,
+            user: user.into(),
+            role: role.into(),
+            sha256,
+            lifetime: None,
+        };
         Ok(self.change(message, rpc!(create_token)).await?.id)
     }
 

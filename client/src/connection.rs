@@ -29,6 +29,7 @@ pub struct Client {
 }
 
 struct Shared {
+    ca: Vec<u8>,
     dialer: Dialer,
     authorization: AsciiMetadataValue,
     route: Mutex<Route>,
@@ -65,19 +66,23 @@ impl Client {
     /// Checks the configuration. The first call connects.
     pub fn new(config: Config) -> Result<Client, Error> {
         let ca = rackem_disk::read_limited(&config.ca, 1 << 20).map_err(|error| Error::Setup(format!("{error:#}")))?;
+        Client::trusting(ca, &config.endpoints, &config.token)
+    }
+
+    pub(crate) fn trusting(ca: Vec<u8>, endpoints: &[String], token: &str) -> Result<Client, Error> {
         let dialer = Dialer::new(&ca);
-        if config.endpoints.is_empty() {
+        if endpoints.is_empty() {
             return Err(Error::Setup("the client file's `endpoints` is empty".into()));
         }
-        config.endpoints.iter().try_for_each(|address| dialer.endpoint(address).map(drop)).map_err(Error::Setup)?;
-        let authorization = format!("Bearer {}", config.token.trim()).parse::<AsciiMetadataValue>();
+        endpoints.iter().try_for_each(|address| dialer.endpoint(address).map(drop)).map_err(Error::Setup)?;
+        let authorization = format!("Bearer {}", token.trim()).parse::<AsciiMetadataValue>();
         let mut authorization =
             authorization.map_err(|_| Error::Setup("the token has characters that no token has".into()))?;
         authorization.set_sensitive(true);
-        let addresses = config.endpoints.iter().map(|address| bare(address).to_owned()).collect();
+        let addresses = endpoints.iter().map(|address| bare(address).to_owned()).collect();
         let route = Mutex::new(Route { addresses, channel: None, generation: 0 });
         Ok(Client {
-            shared: Arc::new(Shared { dialer, authorization, route }),
+            shared: Arc::new(Shared { ca, dialer, authorization, route }),
             patience: DEFAULT_PATIENCE,
             request_id: None,
         })
@@ -96,6 +101,18 @@ impl Client {
     #[must_use]
     pub fn with_request_id(&self, request_id: impl Into<String>) -> Client {
         Client { request_id: Some(request_id.into()), ..self.clone() }
+    }
+
+    pub(crate) fn ca(&self) -> &[u8] {
+        &self.shared.ca
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.patience
+    }
+
+    pub(crate) async fn addresses(&self) -> Vec<String> {
+        self.shared.route.lock().await.addresses.clone()
     }
 
     pub(crate) async fn controllers(&self) -> usize {

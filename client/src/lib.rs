@@ -27,6 +27,7 @@
 mod calls;
 mod config;
 mod connection;
+mod controllers;
 mod error;
 mod streams;
 mod submission;

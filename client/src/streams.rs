@@ -131,6 +131,9 @@ impl Client {
                 if job.attempt < next && options.attempt.is_none() {
                     return Ok(());
                 }
+                // A restore skips attempt numbers.
+                let later = job.attempts.iter().map(|attempt| attempt.attempt).find(|number| *number >= next);
+                next = options.attempt.or(later).unwrap_or(next);
                 let request = ReadOutputRequest {
                     job_id,
                     attempt: next,

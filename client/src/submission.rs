@@ -97,6 +97,13 @@ impl Submission {
         self
     }
 
+    /// A node that hears from no leader for this long stops its tasks, so that attempts never overlap.
+    #[must_use]
+    pub fn fence_after(mut self, after: Duration) -> Submission {
+        self.spec.fence_after = after.try_into().ok();
+        self
+    }
+
     /// For each attempt.
     #[must_use]
     pub fn time_limit(mut self, limit: Duration) -> Submission {

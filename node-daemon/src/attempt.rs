@@ -32,13 +32,21 @@ pub enum Start {
     Adopt,
 }
 
+/// What the daemon passes down to a supervisor.
+#[derive(Debug, Clone, Copy)]
+pub struct Orders {
+    pub goal: Goal,
+    /// Renews the fence.
+    pub confirmed_ms: u64,
+}
+
 /// Reports the attempt's progress until it is gone.
 pub async fn attend(
     host: Arc<Host>,
     cluster_id: String,
     id: Id,
     start: Start,
-    mut goals: watch::Receiver<Goal>,
+    mut goals: watch::Receiver<Orders>,
     events: mpsc::Sender<Event>,
 ) {
     let folder = host.attempt(id);
@@ -109,19 +117,19 @@ fn start_supervisor(
     spawn().with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
 }
 
-fn order(id: Id, goal: Goal, interruption: Option<&str>) -> pb::Order {
+fn order(id: Id, Orders { goal, confirmed_ms }: Orders, interruption: Option<&str>) -> pb::Order {
     let (goal, master_port, grace_ms) = match goal {
         Goal::Prepare => (wanted::Goal::Prepare, 0, 0),
         Goal::Run { master_port } => (wanted::Goal::Run, master_port, 0),
         Goal::Stop { grace_ms } => (wanted::Goal::Stop, 0, grace_ms),
     };
     let wanted = Some(pb::Wanted { id: id.into(), goal: goal.into(), master_port, grace_ms });
-    pb::Order { wanted, interruption: interruption.map(Into::into) }
+    pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms }
 }
 
 /// A supervisor that has not finished well after the grace is killed, and the sweep takes over. Never returns.
-async fn kill_if_overdue(folder: &AttemptFolder, mut goals: watch::Receiver<Goal>) {
-    let goal = goals.wait_for(|goal| matches!(goal, Goal::Stop { .. })).await.map(|goal| *goal);
+async fn kill_if_overdue(folder: &AttemptFolder, mut goals: watch::Receiver<Orders>) {
+    let goal = goals.wait_for(|orders| matches!(orders.goal, Goal::Stop { .. })).await.map(|orders| orders.goal);
     if let Ok(Goal::Stop { grace_ms }) = goal {
         tokio::time::sleep(Duration::from_millis(grace_ms) + SUPERVISOR_PATIENCE).await;
         tracing::warn!(folder = %folder.0.display(), "killing a supervisor that has not finished its stop");
@@ -135,7 +143,7 @@ async fn kill_if_overdue(folder: &AttemptFolder, mut goals: watch::Receiver<Goal
 async fn follow(
     socket: UnixStream,
     id: Id,
-    goals: &mut watch::Receiver<Goal>,
+    goals: &mut watch::Receiver<Orders>,
     known: &mut pb::Progress,
     events: &mpsc::Sender<Event>,
 ) {
@@ -143,8 +151,8 @@ async fn follow(
     let down = async {
         goals.mark_changed();
         while goals.changed().await.is_ok() {
-            let goal = *goals.borrow_and_update();
-            let _ = frames::send(&mut writer, &order(id, goal, None)).await;
+            let orders = *goals.borrow_and_update();
+            let _ = frames::send(&mut writer, &order(id, orders, None)).await;
         }
         std::future::pending().await
     };
@@ -201,8 +209,8 @@ pub async fn stop_boot(boot: &Path, why: &'static str) {
         stopping.spawn(tokio::time::timeout(HURRIED_PATIENCE, async move {
             let folder = AttemptFolder(path);
             if let Ok(Some(mut socket)) = folder.connect() {
-                let _ =
-                    frames::send(&mut socket, &order(id, Goal::Stop { grace_ms: HURRIED_GRACE_MS }, Some(why))).await;
+                let stop = Orders { goal: Goal::Stop { grace_ms: HURRIED_GRACE_MS }, confirmed_ms: 0 };
+                let _ = frames::send(&mut socket, &order(id, stop, Some(why))).await;
                 while frames::receive::<pb::Progress>(&mut socket).await.is_some() {}
             }
             let marks = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| {

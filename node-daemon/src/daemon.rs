@@ -12,7 +12,7 @@ use rackem_proto::node::{self as pb, wanted};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use crate::attempt::{self, Start};
+use crate::attempt::{self, Orders, Start};
 use crate::folder::{self, AttemptFolder};
 use crate::probe::{self, Findings};
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
@@ -64,6 +64,8 @@ impl Host {
 pub enum Event {
     Launch(Box<pb::Launch>),
     Desired(pb::Desired),
+    /// A leader with a quorum has answered the report sent at this time.
+    Confirmed(u64),
     Progress(Id, pb::Progress),
     Probed(Findings),
 }
@@ -109,13 +111,19 @@ async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
     }
 }
 
+struct Attended {
+    orders: watch::Sender<Orders>,
+    held: pb::Held,
+    is_fenced: bool,
+}
+
 struct Daemon {
     host: Arc<Host>,
     events: mpsc::Sender<Event>,
     reconciler: Reconciler,
     cluster_id: String,
     launches: BTreeMap<Id, pb::Launch>,
-    attempts: BTreeMap<Id, (watch::Sender<Goal>, pb::Progress)>,
+    attempts: BTreeMap<Id, Attended>,
     findings: Option<Findings>,
     /// `None` until the first probe, before which the node has nothing to say.
     report: watch::Sender<Option<pb::Report>>,
@@ -149,8 +157,18 @@ impl Daemon {
     }
 
     fn attend(&mut self, id: Id, start: Start) {
-        let (goal, goals) = watch::channel(Goal::Prepare);
-        self.attempts.insert(id, (goal, pb::Progress::default()));
+        let stored;
+        let launch = match &start {
+            Start::Prepare(start) => Some(&start.0),
+            Start::Adopt => {
+                stored = record::load::<pb::Plan>(&self.host.attempt(id).plan()).unwrap_or_default();
+                stored.launch.as_ref()
+            }
+        };
+        let (orders, goals) = watch::channel(Orders { goal: Goal::Prepare, confirmed_ms: 0 });
+        let held = pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share) };
+        let is_fenced = launch.is_none_or(|launch| launch.fence_after_ms > 0);
+        self.attempts.insert(id, Attended { orders, held, is_fenced });
         tokio::spawn(attempt::attend(
             self.host.clone(),
             self.cluster_id.clone(),
@@ -165,11 +183,16 @@ impl Daemon {
         match event {
             Event::Launch(launch) => drop(self.launches.insert(launch.id.into(), *launch)),
             Event::Desired(desired) => self.desire(desired)?,
+            Event::Confirmed(sent_ms) => {
+                let fenced = self.attempts.values().filter(|attempt| attempt.is_fenced);
+                fenced.for_each(|attempt| attempt.orders.send_modify(|orders| orders.confirmed_ms = sent_ms));
+                return Ok(());
+            }
             Event::Progress(id, progress) => {
                 if progress.gone {
                     self.reconciler.gone(id);
                 }
-                self.attempts.entry(id).and_modify(|(_, known)| *known = progress);
+                self.attempts.entry(id).and_modify(|attempt| attempt.held.progress = Some(progress));
             }
             Event::Probed(findings) => self.findings = Some(findings),
         }
@@ -180,9 +203,7 @@ impl Daemon {
         let report = self.findings.as_ref().map(|findings| pb::Report {
             boot_id: self.host.boot_id.clone(),
             acted_on: Some(wire_position(self.reconciler.position())),
-            held: (self.attempts.iter())
-                .map(|(id, (_, progress))| pb::Held { id: (*id).into(), progress: Some(progress.clone()) })
-                .collect(),
+            held: self.attempts.values().map(|attempt| attempt.held.clone()).collect(),
             inventory: Some(findings.inventory.clone()),
             fault: findings.fault.clone(),
         });
@@ -230,13 +251,25 @@ impl Daemon {
                 self.attend(id, start.map_or(Start::Adopt, |start| Start::Prepare(Box::new(start))));
             }
             Action::Sweep(id) => self.attend(id, Start::Adopt),
-            Action::Order(id, goal) => drop(self.attempts.get(&id).map(|(goals, _)| goals.send_replace(goal))),
+            Action::Order(id, goal) => {
+                self.attempts.entry(id).and_modify(|attempt| attempt.orders.send_modify(|orders| orders.goal = goal));
+            }
             Action::Forget(id) => {
                 self.attempts.remove(&id);
                 // If this fails, the next daemon finds the attempt over and forgets it again.
                 let _ = std::fs::remove_dir_all(self.host.attempt(id).0);
             }
         }
+    }
+}
+
+fn share(launch: &pb::Launch) -> pb::Share {
+    pb::Share {
+        gpu_minors: launch.gpus.iter().map(|gpu| gpu.minor).collect(),
+        cpus: launch.cpus,
+        memory_bytes: launch.memory_bytes,
+        bandwidth_mbit: launch.bandwidth_mbit,
+        imex_channel: launch.imex_channel,
     }
 }
 

@@ -1,6 +1,7 @@
 //! Where the daemon and its supervisors keep their files.
 //!
 //! ```text
+//! controllers
 //! boots/BOOT_ID/position
 //! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, log}
 //! output/JOB.ATTEMPT/{index, STEP.RANK.out, STEP.RANK.err}

@@ -6,15 +6,17 @@
 
 mod attempt;
 mod daemon;
+pub mod fence;
 mod folder;
 mod frames;
 mod link;
 mod output;
 mod probe;
 mod processes;
-mod reconciler;
+pub mod reconciler;
 mod sandbox;
 pub mod settings;
+pub mod stand_in;
 mod supervisor;
 mod task;
 
@@ -35,6 +37,12 @@ fn failure(kind: Kind, exit_code: Option<u32>, message: impl std::fmt::Display) 
     let unix_ms = std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
     let message = rackem_text::excerpt(&format!("{message:#}"), 1_000);
     Failure { kind: kind.into(), rank: None, exit_code, message, unix_ms }
+}
+
+/// Milliseconds since the boot. All of a node's processes share this clock, and nobody can set it.
+fn uptime_ms() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    now.tv_sec as u64 * 1_000 + now.tv_nsec as u64 / 1_000_000
 }
 
 /// This very program, even if an upgrade has replaced its file.

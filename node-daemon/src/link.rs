@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rackem_disk::{Survive, record};
 use rackem_proto::dial::{Dialer, bare};
 use rackem_proto::node::node_link_client::NodeLinkClient;
 use rackem_proto::node::to_node::Message;
@@ -19,6 +20,7 @@ use crate::daemon::{Event, Host};
 use crate::output;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
+const CONTROLLERS_FILE: &str = "controllers";
 const OUTPUT_READERS: usize = 256;
 
 struct Link {
@@ -27,6 +29,8 @@ struct Link {
     reports: watch::Receiver<Option<pb::Report>>,
     events: mpsc::Sender<Event>,
     readers: Arc<Semaphore>,
+    /// As a leader last gave them. They outlast the controllers that `node.toml` names.
+    members: pb::Controllers,
     /// Tries since the last one that got through.
     failures: u32,
 }
@@ -39,13 +43,16 @@ pub async fn run(
     events: mpsc::Sender<Event>,
 ) -> anyhow::Result<()> {
     reports.wait_for(Option::is_some).await?;
-    let mut addresses: Vec<String> = host.settings.endpoints.iter().map(|address| bare(address).to_owned()).collect();
-    let mut link =
-        Link { host, dialer, reports, events, readers: Arc::new(Semaphore::new(OUTPUT_READERS)), failures: 0 };
+    let members = record::load(&host.folder.join(CONTROLLERS_FILE)).unwrap_or_default();
+    let readers = Arc::new(Semaphore::new(OUTPUT_READERS));
+    let mut link = Link { host, dialer, reports, events, readers, members, failures: 0 };
+    let mut addresses = Vec::new();
     // Kept open, or every try during an election would cost the controllers a handshake for each node.
     let mut connections = BTreeMap::<String, Channel>::new();
     let (mut hint, mut complained) = (None::<String>, false);
     loop {
+        link.refresh(&mut addresses);
+        connections.retain(|address, _| addresses.contains(address));
         let hinted = hint.is_some();
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
         let dialled = match connections.get(&order[0]) {
@@ -85,6 +92,25 @@ pub async fn run(
 }
 
 impl Link {
+    /// Makes `addresses` those of the settings and of the members, in the order that it has.
+    fn refresh(&self, addresses: &mut Vec<String>) {
+        let known = || self.host.settings.endpoints.iter().chain(&self.members.addresses).map(|address| bare(address));
+        addresses.retain(|address| known().any(|one| one == address));
+        for address in known() {
+            if !addresses.iter().any(|one| one == address) {
+                addresses.push(address.to_owned());
+            }
+        }
+    }
+
+    fn learn(&mut self, members: pb::Controllers) {
+        if std::mem::replace(&mut self.members, members) != self.members
+            && let Err(error) = record::save(&self.host.folder.join(CONTROLLERS_FILE), Survive::PowerCut, &self.members)
+        {
+            tracing::warn!(%error, "cannot record the controllers' addresses");
+        }
+    }
+
     async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {
         let (outbound, stream) = mpsc::channel(1);
         let mut sent_inventory = None;
@@ -93,7 +119,7 @@ impl Link {
             if std::mem::replace(&mut sent_inventory, report.inventory.clone()) == report.inventory {
                 report.inventory = None;
             }
-            pb::FromNode { message: Some(from_node::Message::Report(report)) }
+            pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms: crate::uptime_ms() }
         };
         let _ = outbound.try_send(report(&mut self.reports));
         let silent = || Status::deadline_exceeded("the controller does not answer");
@@ -111,7 +137,13 @@ impl Link {
                 message = inbound.message() => {
                     heard = Instant::now();
                     match message?.ok_or_else(silent)?.message {
-                        Some(Message::Ack(ack)) => heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50)),
+                        Some(Message::Ack(ack)) => {
+                            heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
+                            if let Some(sent_ms) = ack.confirmed_ms {
+                                let _ = self.events.send(Event::Confirmed(sent_ms)).await;
+                            }
+                        }
+                        Some(Message::Controllers(members)) => self.learn(members),
                         Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
                         Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
                         Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),

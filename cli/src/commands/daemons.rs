@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum, value_parser};
+use rackem_state::FEATURE_LEVEL;
 use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
@@ -13,6 +14,8 @@ use crate::show;
 
 /// Set by a local cluster to its own process id, so that its children end with it even if it is killed.
 pub const PARENT_VARIABLE: &str = "RACKEM_EXIT_WITH_PARENT";
+
+pub const CONTROLLER_FOLDER: &str = "/var/lib/rackem/controller";
 
 #[derive(Clone, Copy, ValueEnum)]
 enum LogFormat {
@@ -53,12 +56,15 @@ fn exit_with_parent() -> Outcome {
 
 #[derive(Args)]
 pub struct Controller {
-    /// The folder that `rackem cluster init` made for this controller
-    #[arg(long, default_value = "/var/lib/rackem/controller")]
+    /// The folder that `rackem cluster init`, `add` or `restore` made for this controller
+    #[arg(long, default_value = CONTROLLER_FOLDER)]
     dir: PathBuf,
     /// Log entries between snapshots
     #[arg(long, default_value_t = 5_000, value_name = "N", value_parser = value_parser!(u64).range(10..=1_000_000))]
     snapshot_every: u64,
+    /// Keep the cluster from rising above this feature level, so that an upgrade can be undone
+    #[arg(long, default_value_t = FEATURE_LEVEL, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(FEATURE_LEVEL)))]
+    max_feature_level: u32,
     #[command(flatten)]
     logging: Logging,
 }
@@ -70,7 +76,8 @@ impl Controller {
         // Every node keeps a connection open.
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).map_err(std::io::Error::from)?;
-        Ok(rackem_server::run(&rackem_server::Options { folder: self.dir, snapshot_every: self.snapshot_every })?)
+        let Controller { dir: folder, snapshot_every, max_feature_level, .. } = self;
+        Ok(rackem_server::run(&rackem_server::Options { folder, snapshot_every, max_feature_level })?)
     }
 }
 

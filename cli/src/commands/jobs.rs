@@ -2,7 +2,7 @@
 
 use clap::Args;
 use rackem_client::JobFilter;
-use rackem_client::api::{Job, JobAction};
+use rackem_client::api::{Job, JobAction, JobState};
 use rackem_text::Span;
 
 use crate::exit::{Exit, Outcome, UNKNOWN};
@@ -119,5 +119,30 @@ impl Control {
             }
         }
         outcome
+    }
+}
+
+#[derive(Args)]
+pub struct Release {
+    #[arg(required_unless_present = "restored", value_name = "ID")]
+    ids: Vec<u64>,
+    /// Every waiting job that a restore has held, of those that are yours to release
+    #[arg(long, conflicts_with = "ids")]
+    restored: bool,
+    #[command(flatten)]
+    changing: Changing,
+}
+
+impl Release {
+    pub async fn run(mut self) -> Outcome {
+        if self.restored {
+            let jobs = show::fresh(self.changing.reach.client()?.jobs(&JobFilter::default()).await?).into_iter();
+            // Only a job's owner and operators are shown its command.
+            let is_ours = |job: &Job| job.spec.as_ref().is_some_and(|spec| !spec.command.is_empty());
+            let held = jobs.filter(|job| job.state() == JobState::Pending && job.held_by() == rackem_state::RESTORE);
+            self.ids = held.filter(is_ours).map(|job| job.id).collect();
+            show::note(format_args!("Releasing {}.", rackem_text::count(self.ids.len(), "job")));
+        }
+        Control { ids: self.ids, changing: self.changing }.run(JobAction::Release).await
     }
 }

@@ -47,6 +47,9 @@ struct JobOptions {
     /// Between SIGTERM and SIGKILL when the job is stopped [default and cap: the cluster's]
     #[arg(long, value_name = "DURATION")]
     grace: Option<Span>,
+    /// Stop the tasks on a node that hears from no leader for this long, so that attempts never overlap; 0 is never [default: the cluster's]
+    #[arg(long, value_name = "DURATION")]
+    fence_after: Option<Span>,
     /// Higher goes first
     #[arg(long, default_value_t = 0, value_name = "N", allow_negative_numbers = true)]
     priority: i32,
@@ -108,6 +111,7 @@ impl JobOptions {
             bandwidth_mbit: self.bandwidth,
             time_limit: wire(self.time),
             grace: wire(self.grace),
+            fence_after: wire(self.fence_after),
             priority: self.priority,
             no_requeue: self.no_requeue,
             ..submission.spec

@@ -54,12 +54,13 @@ impl Token {
                 let tokens = show::fresh(reading.reach.client()?.tokens().await?).into_iter().map(|token| {
                     let (role, created) =
                         (show::word(token.role().as_str_name(), "ROLE_"), show::or_dash(show::time(token.created_at)));
-                    [token.id, token.user, role, created]
+                    ([token.id, token.user, role, created], show::time(token.expires_at))
                 });
-                let object = |[id, user, role, created]: [String; 4]| json!({"id": id, "user": user, "role": role, "created_at": created});
+                let object = |([id, user, role, created], expires): ([String; 4], Option<String>)| json!({"id": id, "user": user, "role": role, "created_at": created, "expires_at": expires});
+                let row = |(cells, expires): ([String; 4], _)| [&cells[..], &[show::or_dash(expires)]].concat();
                 match reading.json {
                     true => Ok(show::json(&tokens.map(object).collect())?),
-                    false => Ok(show::table(&["ID", "USER", "ROLE", "CREATED"], tokens.map(Vec::from))?),
+                    false => Ok(show::table(&["ID", "USER", "ROLE", "CREATED", "EXPIRES"], tokens.map(row))?),
                 }
             }
             Token::Revoke { id, changing } => Ok(changing.client()?.revoke_token(&id).await?),

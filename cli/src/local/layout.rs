@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use rackem_disk::Survive;
-use rackem_server::founding::{ClusterFolder, Founder};
+use rackem_node_daemon::stand_in;
+use rackem_server::folders::{ClusterFolder, Founder, Founding};
 use rackem_server::settings::{Addresses, Listen, Settings};
 use rackem_state::NodeName;
 use rackem_topology::{Topologies, hostlist};
@@ -11,7 +12,6 @@ use serde::{Deserialize, Serialize};
 
 use super::manifest::{Manifest, Process};
 use super::ports::Ports;
-use super::trays::{self, Tray};
 use crate::commands::cluster::own_user;
 use crate::exit::{Exit, Outcome};
 
@@ -37,6 +37,12 @@ struct Size {
     controllers: u32,
     /// Each rack's name and hostlist.
     racks: Vec<(String, String)>,
+}
+
+struct Tray {
+    name: NodeName,
+    rack: u32,
+    block: String,
 }
 
 pub struct Layout {
@@ -165,7 +171,14 @@ impl Layout {
             manifest.controllers.push(process);
         }
         folder.certify_nodes(&trays.iter().map(|tray| tray.name.clone()).collect::<Vec<_>>())?;
-        let unenforced = trays::write(&folder, &trays, &endpoints, wishes.unenforced)?;
+        let made_up = trays.iter().map(|Tray { name, rack, block }| stand_in::Tray {
+            folder: folder.nodes().join(name.as_str()),
+            stand_ins: folder.0.join("trays").join(name.as_str()),
+            rack: *rack,
+            block: block.clone(),
+            imex_channels: 2_048,
+        });
+        let unenforced = stand_in::write(&made_up.collect::<Vec<_>>(), &endpoints, wishes.unenforced)?;
         for Tray { name, .. } in &trays {
             manifest.nodes.push(Process::new(name.as_str(), "node-daemon", &folder.nodes().join(name.as_str()))?);
         }
@@ -189,7 +202,10 @@ fn place_controllers(folder: &ClusterFolder, count: u32, ports: &mut Ports) -> a
         founders.push(Founder { name, host: listen.api.ip().to_string(), listen });
     }
     if !folder.is_founded() {
-        folder.found(&founders, &own_user(), &rackem_client::new_secret(), Default::default(), Default::default())?;
+        let (config, topologies) = Default::default();
+        let founding =
+            Founding { operator: own_user(), config, topologies, feature_level: rackem_state::FEATURE_LEVEL };
+        folder.found(&founders, &founding, &rackem_client::new_secret())?;
     }
     for founder in founders.iter().filter(|_| moved) {
         let now =

@@ -9,7 +9,6 @@ pub mod dev;
 mod layout;
 mod manifest;
 mod ports;
-mod trays;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};

@@ -140,7 +140,7 @@ fn secrets_are_readable_only_by_their_owner() {
     let mut found = 0;
     check(&cluster.path("dev"), &cluster.config().token, &mut found);
     // The keys of the CA, the controller and the node; the token, and the client file.
-    assert_eq!(found, 5);
+    assert_eq!(found, 6);
     for folder in ["dev/controllers/c1", "dev/nodes/r1t01", "dev/logs"] {
         assert_eq!(cluster.path(folder).metadata().unwrap().permissions().mode() & 0o077, 0);
     }

@@ -22,12 +22,6 @@ fn torchrun_finds_its_peers_with_no_flags() {
     assert!(printed.contains("the sum over 16 ranks is 136\n"), "{printed}");
 }
 
-/// The fenced blocks of this language in one of the project's pages.
-fn blocks(page: &str, language: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(format!("{}/../{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    text.split("```").filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).map(String::from).collect()
-}
-
 #[test]
 fn the_manuals_commands_and_files_work() {
     let cluster = Cluster::start("--racks 2 --controllers 3", "");
@@ -40,10 +34,6 @@ fn the_manuals_commands_and_files_work() {
     let scripts = ["README.md", "docs/placement.md", "docs/operating.md"].map(|page| blocks(page, "sh")).concat();
     let scripts: Vec<_> = scripts.into_iter().filter(|script| script.starts_with("rackem")).collect();
     assert_eq!(scripts.len(), 4);
-    let mut shell = std::process::Command::new("sh");
-    shell.args(["-ec", &format!("rackem() {{ \"$0\" \"$@\"; }}\n{}", scripts.concat()), BINARY]);
-    shell.env("RACKEM_RETRY_FOR", "120s");
-    let printed =
-        Ran::of(shell.current_dir(cluster.path("")).env("RACKEM_CONFIG", cluster.path("dev/client.toml"))).ok();
+    let printed = Ran::of(&mut cluster.shell(&scripts.concat())).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");
 }

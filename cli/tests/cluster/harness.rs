@@ -54,6 +54,12 @@ pub fn compile(fixture: &str, folder: &Path) -> PathBuf {
     library
 }
 
+/// The fenced blocks of this language in one of the project's pages.
+pub fn blocks(page: &str, language: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(format!("{}/../{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    text.split("```").filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).map(String::from).collect()
+}
+
 #[derive(Debug)]
 pub struct Ran {
     pub status: i32,
@@ -161,6 +167,14 @@ impl Cluster {
 
     pub fn rackem(&self, words: &str) -> Ran {
         Ran::of(&mut self.command(words))
+    }
+
+    /// A shell script in which `rackem` is the binary.
+    pub fn shell(&self, script: &str) -> Command {
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", &format!("rackem() {{ \"$0\" \"$@\"; }}\n{script}"), BINARY]).current_dir(self.path(""));
+        shell.env("RACKEM_CONFIG", self.path("dev/client.toml")).env("RACKEM_RETRY_FOR", "120s");
+        shell
     }
 
     /// `words`, then `-- sh -c script`.

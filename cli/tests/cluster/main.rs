@@ -3,12 +3,16 @@
 mod access;
 mod bad_input;
 mod examples;
+mod fence;
 mod gangs;
 mod harness;
 mod local;
+mod members;
 mod output;
 mod placement;
 mod probe;
 mod recovery;
 mod replication;
+mod restore;
 mod sandbox;
+mod site;

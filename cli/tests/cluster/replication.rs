@@ -213,7 +213,7 @@ fn every_controller_takes_every_kind_of_request() {
 }
 
 #[test]
-fn a_damaged_or_wiped_store_stops_only_its_controller() {
+fn a_damaged_store_stops_only_its_controller_which_can_be_replaced() {
     let cluster = Cluster::start("--controllers 3 --trays 1", "");
     let id = cluster.submit("--hold", "true");
     cluster.converge();
@@ -227,9 +227,33 @@ fn a_damaged_or_wiped_store_stops_only_its_controller() {
         std::fs::write(slab, bytes).unwrap();
     }
     start().fails(1, "store is damaged: log");
-    std::fs::remove_dir_all(store).unwrap();
-    start().fails(1, "there is no store");
-
     cluster.rackem(&format!("release {id}")).ok();
     cluster.reach(id, "completed");
+
+    cluster.rackem("cluster add c2 --dir dev/controllers/c2").fails(1, "give --replace");
+    cluster.rackem("cluster add c2 --replace --dir dev/controllers/c2").ok();
+    cluster.restart("c2");
+    cluster.converge();
+}
+
+#[test]
+fn a_hung_leader_and_a_dead_tray_at_once() {
+    let cluster = Cluster::start("--controllers 3 --racks 2", "node_timeout = '15s', grace = '1s'");
+    let script = format!("echo >> started; {}", wait_for("go"));
+    let jobs = [17, 18, 1].map(|nodes| cluster.submit(&format!("-N {nodes} --segment {nodes}"), &script));
+    let dead = jobs.map(|id| cluster.reach(id, "running"))[2]["nodes"][0]["name"].as_str().unwrap().to_owned();
+    let old = cluster.leader();
+    signal(cluster.pid(&old), Signal::STOP);
+    cluster.kill(&dead);
+
+    cluster.reach_node(&dead, "down");
+    signal(cluster.pid(&old), Signal::CONT);
+    let others = cluster.json("nodes").as_array().unwrap().iter().filter(|node| node["state"] != "down").count();
+    assert_eq!(others, 35);
+    let logs = CONTROLLERS.map(|name| cluster.read(&format!("dev/logs/{name}.log")));
+    assert_eq!(logs.concat().matches("liveness=Down").count(), 1);
+
+    cluster.write("go", "");
+    assert!(jobs[..2].iter().all(|id| cluster.reach(*id, "completed")["attempt"] == 1));
+    assert_eq!(cluster.read("started").lines().count(), 36);
 }

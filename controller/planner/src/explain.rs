@@ -44,18 +44,26 @@ fn unanswered(state: &State, job: &Job) -> Option<String> {
     let nodes = attempt.members.iter().filter_map(|member| state.node(&member.node));
     let silent = nodes.filter(|node| node.liveness != Liveness::Alive && node.hold(id).is_some());
     let names = hostlist::compress(silent.map(|node| &node.name));
-    (!names.is_empty()).then(|| format!("no answer from {}", excerpt(&names, 200)))
+    let fence =
+        job.spec.fence_after.map(|after| format!(", whose fence of {after} must close first")).unwrap_or_default();
+    (!names.is_empty()).then(|| format!("no answer from {}{fence}", excerpt(&names, 200)))
 }
 
 /// Everything that keeps work off the node, or part of it.
 pub fn node_reason(state: &State, node: &Node) -> Option<String> {
-    let leftovers = node.holds.iter().filter(|hold| state.live_job(hold.attempt).is_none()).map(|hold| {
-        format!(
-            "the end of {} is unconfirmed, so its resources and channel {} are withheld",
-            hold.attempt, hold.channel.0
-        )
-    });
+    let leftovers =
+        node.holds.iter().filter(|hold| state.live_job(hold.attempt).is_none()).map(|hold| match hold.adopted {
+            true => format!(
+                "{} began after the restored backup was taken, and keeps what it has until it ends",
+                hold.attempt
+            ),
+            false => format!(
+                "the end of {} is unconfirmed, so its resources and channel {} are withheld",
+                hold.attempt, hold.channel.0
+            ),
+        });
     let reasons: Vec<String> = ((node.liveness != Liveness::Alive).then(|| "not answering".to_owned()).into_iter())
+        .chain(node.unreported.then(|| "has not said what it runs since the restore".to_owned()))
         .chain(node.drain.clone())
         .chain(node.fault.clone())
         .chain(node.backoff.as_ref().map(|backoff| format!("backing off after {}", backoff.reason)))

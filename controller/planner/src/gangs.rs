@@ -5,16 +5,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_state::command::{Commit, Freed, MarkStarted, Release, Settle, Stop};
-use rackem_state::{Attempt, AttemptId, Command, Failure, Job, JobId, Liveness, NodeName, Outcome, Span, State, Time};
+use rackem_state::{
+    Attempt, AttemptId, Command, Failure, Hold, Job, JobId, Liveness, NodeName, Outcome, Span, State, Time,
+};
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
+use crate::liveness::Watch;
 use crate::{Blame, Progress, Report, ReportedFailure};
 
 /// Nodes that have stopped wait this long for the rest, to share their log entry.
 const GATHER: Span = Span::secs(1);
 /// How long a process gets to die after the kill, before its job goes on without that node.
 const KILL_PATIENCE: Span = Span::minutes(1);
+/// Added to a fence. It covers the age of a deposed leader's last confirmation, a step of cluster
+/// time, the second that fenced tasks get after SIGTERM, and their dying.
+const FENCE_MARGIN: Span = Span::secs(4);
 
 #[derive(Default)]
 pub(crate) struct Gangs {
@@ -25,16 +31,18 @@ pub(crate) struct Gangs {
 
 /// The state and the reports, read together.
 #[derive(Clone, Copy)]
-struct View<'a> {
-    state: &'a State,
-    reports: &'a BTreeMap<NodeName, Report>,
-    now: Time,
+pub(crate) struct View<'a> {
+    pub state: &'a State,
+    pub reports: &'a BTreeMap<NodeName, Report>,
+    pub watch: &'a Watch,
+    pub now: Time,
 }
 
 impl<'a> View<'a> {
-    /// A report from another boot says nothing about the state's holds.
+    /// A report from another boot says nothing about the state's holds, nor does one that is yet to be adopted.
     fn report(&self, node: &NodeName) -> Option<&'a Report> {
-        self.reports.get(node).filter(|report| self.state.node(node).is_some_and(|node| node.boot_id == report.boot_id))
+        let known = self.state.node(node).filter(|node| !node.unreported)?;
+        self.reports.get(node).filter(|report| known.boot_id == report.boot_id)
     }
 
     fn progress(&self, node: &NodeName, id: AttemptId) -> Option<&'a Progress> {
@@ -69,21 +77,14 @@ impl Gangs {
         self.wakes.first().map(|(time, _)| *time)
     }
 
-    pub fn plan(
-        &mut self,
-        state: &State,
-        reports: &BTreeMap<NodeName, Report>,
-        changed_jobs: &[JobId],
-        changed_nodes: &BTreeSet<NodeName>,
-        now: Time,
-    ) -> Vec<Command> {
-        let view = View { state, reports, now };
+    pub fn plan(&mut self, view: View, changed_jobs: &[JobId], changed_nodes: &BTreeSet<NodeName>) -> Vec<Command> {
+        let View { state, now, .. } = view;
         let mut commands = Vec::new();
         let mut due: BTreeSet<JobId> = changed_jobs.iter().copied().collect();
         due.extend(self.wakes.iter().take_while(|(time, _)| *time <= now).map(|(_, job)| *job));
         for node in changed_nodes.iter().filter_map(|name| state.node(name)) {
-            for id in node.holds.iter().map(|hold| hold.attempt) {
-                if state.live_job(id).is_some() {
+            for &Hold { attempt: id, adopted, .. } in &node.holds {
+                if !adopted && state.live_job(id).is_some() {
                     due.insert(id.job);
                 } else if let Some(straggler) = view.freed(&node.name, id) {
                     commands.push(release(id, vec![straggler]));
@@ -136,11 +137,23 @@ impl Gangs {
             return None;
         }
         let policy = view.state.policy();
-        let deadline = match holders().any(|node| node.liveness == Liveness::Alive) {
-            true => stopped_at + job.grace(policy) + KILL_PATIENCE,
-            false if holders().all(|node| node.liveness == Liveness::Down) => stopped_at + policy.lost_timeout,
+        let all_down = holders().all(|node| node.liveness == Liveness::Down);
+        let deadline = match job.spec.fence_after.filter(|_| attempt.committed_at.is_some()) {
+            // One part in a hundred is for clocks that run at different rates.
+            Some(after) if all_down => {
+                holders().map(|node| view.watch.last_heard(&node.name)).max()?
+                    + after
+                    + Span(after.0 / 100)
+                    + FENCE_MARGIN
+            }
+            // A node that answers keeps its fence open, so only its word will do.
+            Some(_) => return None,
+            None if holders().any(|node| node.liveness == Liveness::Alive) => {
+                stopped_at + job.grace(policy) + KILL_PATIENCE
+            }
+            None if all_down => stopped_at + policy.lost_timeout,
             // A suspect node will either answer or be declared down.
-            false => return None,
+            None => return None,
         };
         if view.now < deadline {
             return Some(deadline);

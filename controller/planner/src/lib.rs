@@ -6,11 +6,13 @@
 //! from the nodes' next reports.
 
 mod admission;
+mod adoption;
 mod capacity;
 mod explain;
 mod gangs;
 mod liveness;
 pub mod offline;
+mod orders;
 mod placement;
 mod queue;
 mod report;
@@ -25,12 +27,13 @@ pub use admission::{check_possible, fragility, rule_messages, settle_segment};
 pub use capacity::Capacity;
 pub use explain::node_reason;
 pub use liveness::{heartbeat_interval, suspect_after};
+pub use orders::{CONFIRMATION_AGE, Order, orders, pace};
 use rackem_state::{Command, NodeName, Span, State, Time};
-pub use report::{Blame, Progress, Report, ReportedFailure};
+pub use report::{Blame, Progress, Report, ReportedFailure, Share};
 pub use survey::{Fit, Survey, Tray, survey};
 pub use why::{Explainer, Why};
 
-use crate::gangs::Gangs;
+use crate::gangs::{Gangs, View};
 use crate::liveness::Watch;
 
 /// Call [`Planner::plan`] after any other call, after the state changes, and at [`Planner::next_wake`].
@@ -104,7 +107,12 @@ impl Planner {
         nodes.extend(changed_nodes);
 
         let mut commands = self.watch.plan(state, &self.reports, &nodes, now);
-        commands.extend(self.gangs.plan(state, &self.reports, &jobs, &nodes, now));
+        commands.extend(adoption::plan(state, &self.reports, &nodes));
+        commands.extend(self.gangs.plan(
+            View { state, reports: &self.reports, watch: &self.watch, now },
+            &jobs,
+            &nodes,
+        ));
         if queue_may_move || !commands.is_empty() {
             // Planning on top of this entry's other commands lets it release a node and reuse it at once.
             let mut after = state.clone();

@@ -103,7 +103,7 @@ impl Watch {
         commands
     }
 
-    fn last_heard(&self, node: &NodeName) -> Time {
+    pub fn last_heard(&self, node: &NodeName) -> Time {
         self.contacts.get(node).map_or(self.since, |contact| contact.heard)
     }
 

@@ -33,7 +33,15 @@ pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet
             changed.liveness = Liveness::Down;
         } else {
             let attempt = AttemptId { job: JobId(0), number: 1 };
-            changed.holds.push(Hold { attempt, rank: 0, resources, domain, channel: ChannelId(1), stopped_at: None });
+            changed.holds.push(Hold {
+                attempt,
+                rank: 0,
+                resources,
+                domain,
+                channel: ChannelId(1),
+                stopped_at: None,
+                adopted: false,
+            });
         }
         bench.state.restore(Part::Node(node));
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_state::{AttemptId, Failure, Inventory};
+use rackem_state::{AttemptId, ChannelId, Failure, Inventory};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Report {
@@ -29,6 +29,18 @@ pub struct Progress {
     pub failure: Option<ReportedFailure>,
     /// No process is left.
     pub gone: bool,
+    /// What it was launched with, unless the node has no record of that.
+    pub share: Option<Share>,
+}
+
+/// Only a restored cluster needs to be told this.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Share {
+    pub gpu_minors: Vec<u32>,
+    pub cpus: u32,
+    pub memory: u64,
+    pub bandwidth: u64,
+    pub channel: ChannelId,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -67,6 +67,12 @@ impl Explainer {
             return explain::after_start(state, job);
         }
         let waiting = match &job.held_by {
+            Some(user) if user == rackem_state::RESTORE => match state.adopted(job.id).next() {
+                Some((id, _)) => {
+                    format!("held by {user}: attempt {} began after the backup, and is running", id.number)
+                }
+                None => format!("held by {user}: it may have run or been cancelled since the backup"),
+            },
             Some(user) => format!("held by {user}"),
             None => self.waiting(state, now, job),
         };

@@ -5,17 +5,19 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use openraft::ReadPolicy;
+use openraft::async_runtime::WatchReceiver;
 use rackem_planner::Explainer;
 use rackem_proto::store::Identity;
 use rackem_state::command::{Action, Call};
 use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State, Time};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use crate::leader::{Leadership, Office};
-use crate::raft::{Peers, Raft};
-use crate::store::Rows;
+use crate::raft::{Metrics, Peers, Raft};
+use crate::store::{Reader, Rows};
 
 /// How long a call waits for a leader or a quorum. An election takes about a third of it.
 pub const QUORUM_PATIENCE: Duration = Duration::from_millis(1_500);
@@ -23,11 +25,19 @@ pub const QUORUM_PATIENCE: Duration = Duration::from_millis(1_500);
 pub struct Controller {
     pub identity: Identity,
     pub store_folder: PathBuf,
+    /// The highest that it lets the cluster be raised to.
+    pub max_feature_level: u32,
     pub raft: Raft,
     pub peers: Arc<Peers>,
+    pub log: Reader,
     pub rows: Rows,
     pub states: watch::Receiver<Arc<State>>,
     pub leadership: watch::Sender<Leadership>,
+    /// The term that this controller has given up, and its successor's address. Raft on a stalled disk says so late.
+    pub resigned: watch::Sender<Option<(u64, String)>>,
+    /// Shared by the clients' calls that the leader is serving, and taken whole for a handover.
+    pub calls: tokio::sync::RwLock<()>,
+    pub stopping: CancellationToken,
     /// When a leader last sent this controller anything.
     pub leader_heard: watch::Sender<std::time::Instant>,
     /// For admission and explanations. The planner has its own index.
@@ -57,6 +67,19 @@ impl Controller {
         self.states.borrow().clone()
     }
 
+    pub fn metrics(&self) -> Metrics {
+        self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// Whether this controller leads, and a quorum has said so within this time.
+    pub fn is_confirmed_within(&self, age: Duration) -> bool {
+        let receiver = self.raft.metrics();
+        let metrics = receiver.borrow_watched();
+        let is_alone = metrics.membership_config.voter_ids().eq([metrics.id]);
+        let is_recent = metrics.last_quorum_acked.is_some_and(|acked| openraft::Instant::elapsed(&*acked) < age);
+        metrics.state.is_leader() && (is_alone || is_recent)
+    }
+
     /// Cluster time, as well as this controller knows it.
     pub fn now(&self) -> Time {
         self.office().map_or_else(|_| self.state().now().max(Time(crate::raft::unix_ms())), |office| office.clock.now())
@@ -70,6 +93,7 @@ impl Controller {
     pub fn job(&self, state: &State, id: JobId) -> Result<Arc<Job>, Status> {
         state.job(id).cloned().or_else(|| self.rows.job(id).map(Arc::new)).ok_or_else(|| {
             Status::not_found(match id.0 > 0 && id <= state.last_job() {
+                true if state.was_skipped(id) => format!("job {id} is not in the restored backup"),
                 true => format!("job {id} has expired from the history"),
                 false => format!("there is no job {id}"),
             })
@@ -134,6 +158,8 @@ impl Controller {
                 return earlier(&*self.confirmed().await?).map_or(Err(status), |answer| answer.map_err(refused));
             }
         };
-        office.proposer.propose(&Command::Call(Call { caller, request, action })).await?.map_err(refused)
+        let command = Command::Call(Call { caller, request, action });
+        state.check_level(&command).map_err(refused)?;
+        office.proposer.propose(&command).await?.map_err(refused)
     }
 }

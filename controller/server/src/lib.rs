@@ -6,7 +6,7 @@
 mod api;
 mod codec;
 mod controller;
-pub mod founding;
+pub mod folders;
 mod layers;
 mod leader;
 mod link;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use rackem_proto::dial::CONTROLLER_NAME;
+use rackem_proto::dial::{CONTROLLER_NAME, Dialer};
 use rackem_state::NodeName;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
@@ -53,6 +53,16 @@ impl Credentials {
         Ok(Credentials { ca: ca?, certificate: certificate?, key: key? })
     }
 
+    /// The name in the certificate.
+    pub fn name(&self) -> Option<String> {
+        let (_, pem) = x509_parser::pem::parse_x509_pem(&self.certificate).ok()?;
+        Some(pem.parse_x509().ok()?.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
+    }
+
+    pub fn dialer(&self) -> Dialer {
+        Dialer::new(&self.ca).with_identity(&self.certificate, &self.key)
+    }
+
     /// The certificate goes last, so a folder that has it is complete.
     pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
         rackem_disk::private_folder(folder)?;
@@ -91,6 +101,19 @@ impl Authority {
     pub fn from_pem(certificate: String, key: &str) -> anyhow::Result<Authority> {
         let issuer = Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(key).context("the CA's key")?)?;
         Ok(Authority { certificate, issuer })
+    }
+
+    /// From `ca.pem` and `ca.key` in this folder.
+    pub fn load(folder: &Path) -> anyhow::Result<Authority> {
+        let read =
+            |name| Ok::<_, anyhow::Error>(String::from_utf8(rackem_disk::read_limited(&folder.join(name), 1 << 20)?)?);
+        Authority::from_pem(read("ca.pem")?, &read("ca.key")?)
+    }
+
+    pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
+        rackem_disk::private_folder(folder)?;
+        rackem_disk::replace(&folder.join("ca.key"), rackem_disk::Survive::PowerCut, self.key().as_bytes())?;
+        Ok(rackem_disk::replace(&folder.join("ca.pem"), rackem_disk::Survive::PowerCut, self.certificate.as_bytes())?)
     }
 
     pub fn key(&self) -> String {

@@ -1,4 +1,5 @@
-//! Health, for gRPC probes and at `/healthz`. A controller is healthy while it knows of a leader.
+//! Health, for gRPC probes and at `/healthz`. A controller is healthy while it knows of a leader,
+//! unless it is stopping or its disk has stalled.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,6 +29,7 @@ const LEADER_SILENCE: Duration = Duration::from_secs(2);
 
 fn is_healthy(controller: &Controller) -> bool {
     match *controller.leadership.borrow() {
+        _ if controller.stopping.is_cancelled() || controller.log.has_stalled() => false,
         Leadership::Here(_) => true,
         Leadership::Elsewhere(_) => controller.leader_heard.borrow().elapsed() < LEADER_SILENCE,
         Leadership::Unknown => false,
@@ -64,7 +66,7 @@ pub async fn serve_https(
         std::future::ready(if healthy {
             (StatusCode::OK, "ok\n")
         } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "no leader\n")
+            (StatusCode::SERVICE_UNAVAILABLE, "not serving\n")
         })
     };
     let routes = TowerToHyperService::new(Router::new().route("/healthz", get(health)));

@@ -1,7 +1,7 @@
 //! Starts a controller and runs it until it is signalled.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,6 @@ use anyhow::Context;
 use openraft::errors::{InitializeError, RaftError};
 use rackem_disk::lock::FolderLock;
 use rackem_proto::api::scheduler_server::SchedulerServer;
-use rackem_proto::dial::Dialer;
 use rackem_proto::node::node_link_server::NodeLinkServer;
 use rackem_proto::peer::peer_server::PeerServer;
 use rackem_proto::{MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES};
@@ -17,6 +16,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
@@ -30,11 +30,12 @@ use crate::link::LinkService;
 use crate::pki::Credentials;
 use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
-use crate::store::Store;
+use crate::store::{self, Store};
 use crate::{fatal, layers, probe};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
+const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -42,20 +43,27 @@ pub struct Options {
     pub folder: PathBuf,
     /// Log entries between snapshots.
     pub snapshot_every: u64,
+    /// The highest that this controller lets the cluster be raised to.
+    pub max_feature_level: u32,
 }
 
-/// Returns only if the controller cannot start. Stopping needs no ceremony, since a crash must be safe anyway.
+/// Returns only if the controller cannot start.
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let settings = Settings::load(&options.folder)?;
-    let credentials = Credentials::load(&options.folder)?;
+    let store_folder = options.folder.join(store::FOLDER);
+    let name = Credentials::load(&options.folder)
+        .context("this is not a controller's folder; `rackem cluster init` and `rackem cluster add` make those")?
+        .name();
     let _lock = FolderLock::take(&options.folder)?;
-    let store_folder = options.folder.join("store");
-    let Store { identity, log, machine, rows } = Store::open(&store_folder)?;
+    await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
+    let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
+    let Store { identity, log, machine, rows, runs } = Store::open(&store_folder)?;
+    if let Some(why) = runs.retirement() {
+        anyhow::bail!("this controller takes no part: {why}");
+    }
     // A task that died alone would leave a controller that is up and does nothing.
     std::panic::set_hook(Box::new(|panic| fatal(panic)));
 
-    let dialer = Dialer::new(&credentials.ca).with_identity(&credentials.certificate, &credentials.key);
-    let peers = Arc::new(Peers::new(identity.clone(), dialer, settings.addresses));
+    let peers = Arc::new(Peers::new(identity.clone(), runs, credentials.dialer(), settings.addresses));
     // Raft has its own threads, so that thousands of reconnecting nodes cannot cause an election.
     let raft_threads = Builder::new_multi_thread().worker_threads(2).thread_name("raft").enable_all().build()?;
     let api_threads = Builder::new_multi_thread().thread_name("api").enable_all().build()?;
@@ -64,40 +72,88 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let api_listener = api_threads.block_on(bind(settings.listen.api))?;
     let http_listener = api_threads.block_on(bind(settings.listen.http))?;
 
+    peers.runs.begin();
     let config = Arc::new(raft::config(options.snapshot_every)?);
     let raft =
         raft_threads.block_on(Raft::new(identity.controller_id, config, Network(peers.clone()), log, machine))?;
     let controller = Arc::new(Controller {
         identity,
         store_folder,
+        max_feature_level: options.max_feature_level,
         raft,
         peers,
+        log: log_reader,
         rows: rows.clone(),
         states,
         leadership: watch::Sender::new(Leadership::Unknown),
+        resigned: Default::default(),
+        calls: Default::default(),
+        stopping: Default::default(),
         leader_heard: watch::Sender::new(Instant::now()),
         explainer: Default::default(),
     });
     raft_threads.block_on(initialize(&controller))?;
     let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, server(&credentials, false)?));
+    raft_threads.spawn(raft::belonging::watch(controller.clone()));
     std::thread::Builder::new().name("scrub".into()).spawn(move || rows.scrub())?;
 
     let outcome = api_threads.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::spawn(leader::follow_raft(controller.clone()));
-        tokio::spawn(snapshot_by_size(controller.raft.clone(), move || log_reader.appended_bytes()));
+        tokio::spawn(snapshot_by_size(controller.clone()));
+        let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
+        let api =
+            serve_api(controller.clone(), api_listener, server(&credentials, true)?, slots.clone(), closing.clone());
+        let stop = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            leave(&controller, &slots, &closing).await;
+        };
         tracing::info!(name = controller.identity.name, api = %settings.listen.api, "controller started");
         tokio::select! {
-            result = serve_api(controller.clone(), api_listener, server(&credentials, true)?) => result,
+            result = api => result,
             result = probe::serve_https(controller.clone(), http_listener, &credentials) => result,
             result = peer_server => result?,
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
+            () = stop => Ok(()),
         }
     });
     outcome.unwrap_or_else(|error| fatal(format_args!("{error:#}")));
     tracing::info!("controller stopped");
     std::process::exit(0)
+}
+
+/// A controller with no store has forgotten its votes. It opens no port until it has been given a new identity.
+fn await_store(folder: &Path, name: &str) {
+    for round in (0u64..).take_while(|_| !Store::exists(folder)) {
+        if round.is_multiple_of(600) {
+            let remedy = store::remedy(folder, name);
+            tracing::error!("there is no store in {}, so this controller waits. {remedy}", folder.display());
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// A crash is safe anyway. This spares the clients an election, and lets their calls finish.
+async fn leave(controller: &Controller, slots: &layers::Slots, closing: &CancellationToken) {
+    controller.stopping.cancel();
+    controller.raft.runtime_config().elect(false);
+    if controller.office().is_ok()
+        && let Err(status) = leader::handover::hand_over(controller, None).await
+    {
+        tracing::info!(cause = status.message(), "stopping with no handover");
+    }
+    closing.cancel();
+    let _ = tokio::time::timeout(LEAVE_PATIENCE, async {
+        // Two looks in a row, so that calls on their way in and answers on their way out get through.
+        let mut quiet = 0;
+        while quiet < 2 {
+            tokio::time::sleep(Duration::from_millis(25)).await;
+            quiet = if slots.are_all_free() { quiet + 1 } else { 0 };
+        }
+    })
+    .await;
 }
 
 async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
@@ -109,7 +165,7 @@ async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 /// Every founder writes the same first entry, which openraft allows.
 async fn initialize(controller: &Controller) -> anyhow::Result<()> {
-    if controller.raft.is_initialized().await? {
+    if controller.identity.founders.is_none() || controller.raft.is_initialized().await? {
         return Ok(());
     }
     let founders = Membership::from_wire(controller.identity.founders.clone())?;
@@ -121,7 +177,8 @@ async fn initialize(controller: &Controller) -> anyhow::Result<()> {
     }
 }
 
-async fn snapshot_by_size(raft: Raft, appended_bytes: impl Fn() -> u64) {
+async fn snapshot_by_size(controller: Arc<Controller>) {
+    let (raft, appended_bytes) = (&controller.raft, || controller.log.appended_bytes());
     let mut at_last = 0;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -147,12 +204,20 @@ fn incoming(listener: TcpListener) -> TcpIncoming {
 }
 
 async fn serve_peers(controller: Arc<Controller>, listener: TcpListener, mut server: Server) -> anyhow::Result<()> {
-    let guard = PeerService::guard(&controller);
     let service = PeerServer::new(PeerService(controller)).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    Ok(server.add_service(InterceptedService::new(service, guard)).serve_with_incoming(incoming(listener)).await?)
+    Ok(server
+        .add_service(InterceptedService::new(service, PeerService::guard))
+        .serve_with_incoming(incoming(listener))
+        .await?)
 }
 
-async fn serve_api(controller: Arc<Controller>, listener: TcpListener, mut server: Server) -> anyhow::Result<()> {
+async fn serve_api(
+    controller: Arc<Controller>,
+    listener: TcpListener,
+    mut server: Server,
+    slots: layers::Slots,
+    closing: CancellationToken,
+) -> anyhow::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(probe::report_grpc_health(controller.clone(), reporter));
     let reflection = || {
@@ -166,5 +231,6 @@ async fn serve_api(controller: Arc<Controller>, listener: TcpListener, mut serve
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
-    Ok(server.add_routes(layers::wrap(routes, &controller)).serve_with_incoming(incoming(listener)).await?)
+    let server = server.add_routes(layers::wrap(routes, &controller, slots));
+    Ok(server.serve_with_incoming_shutdown(incoming(listener), closing.cancelled()).await?)
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use rackem_disk::Survive;
 use serde::{Deserialize, Serialize};
 
-const FILE: &str = "controller.toml";
+pub const FILE: &str = "controller.toml";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -8,6 +8,8 @@ use crate::{Digest, Time};
 pub enum Role {
     User,
     Operator,
+    /// May add a controller, and nothing else.
+    Joiner,
 }
 
 /// A verified identity. `user` is the Unix user that its jobs run as.
@@ -34,9 +36,15 @@ pub struct Token {
     pub hash: Digest,
     pub caller: Caller,
     pub created_at: Time,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub expires_at: Option<Time>,
 }
 
 impl Token {
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires_at.is_some_and(|end| end <= now)
+    }
+
     /// What operators call the token with this hash.
     pub fn id_of(hash: &Digest) -> String {
         format!("{hash:.16}")

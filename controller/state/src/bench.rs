@@ -48,6 +48,7 @@ pub fn spec(shape: Shape) -> JobSpec {
         grace: None,
         priority: 0,
         requeue: true,
+        fence_after: None,
     }
 }
 
@@ -72,7 +73,11 @@ pub fn found() -> Found {
         cluster: Cluster { id: "bench".into(), epoch: 1, feature_level: FEATURE_LEVEL },
         config: Config::default(),
         topologies: Default::default(),
-        operator: CreateToken { hash: Digest::of(b"secret"), caller: caller("operator", Role::Operator) },
+        operator: CreateToken {
+            hash: Digest::of(b"secret"),
+            caller: caller("operator", Role::Operator),
+            lifetime: None,
+        },
     }
 }
 

@@ -3,7 +3,7 @@
 use imbl::{OrdMap, OrdSet};
 use serde::Serialize;
 
-use crate::{ChannelId, Domain, Node};
+use crate::{ChannelId, Domain, Liveness, Node};
 
 /// When an id was last taken or given up.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -24,11 +24,15 @@ pub(crate) struct Channels {
     pools: OrdMap<Domain, Pool>,
     /// The number of holds that keep each id from being free.
     holders: OrdMap<(Domain, ChannelId), u32>,
+    /// The number of nodes that may hold any id, and are expected to say which.
+    unreported: OrdMap<Domain, u32>,
 }
 
 impl Channels {
     pub fn is_free(&self, domain: &Domain, channel: ChannelId) -> bool {
-        channel.0 != 0 && !self.holders.contains_key(&(domain.clone(), channel))
+        channel.0 != 0
+            && !self.unreported.contains_key(domain)
+            && !self.holders.contains_key(&(domain.clone(), channel))
     }
 
     /// The free ids below `limit`, the longest unused first.
@@ -60,15 +64,21 @@ impl Channels {
 
     /// Counts a node's holds in (`1`) or out (`-1`). A node that has moved blocks its ids in both domains.
     pub fn count(&mut self, node: &Node, change: i32) {
+        if node.unreported && node.liveness != Liveness::Down {
+            tally(&mut self.unreported, node.domain(), change);
+        }
         for hold in &node.holds {
             let moved_to = Some(node.domain()).filter(|domain| *domain != hold.domain);
             for domain in moved_to.into_iter().chain([hold.domain.clone()]) {
-                let key = (domain, hold.channel);
-                match self.holders.get(&key).unwrap_or(&0).saturating_add_signed(change) {
-                    0 => self.holders.remove(&key),
-                    holders => self.holders.insert(key, holders),
-                };
+                tally(&mut self.holders, (domain, hold.channel), change);
             }
         }
     }
+}
+
+fn tally<K: Ord + Clone>(counts: &mut OrdMap<K, u32>, key: K, change: i32) {
+    match counts.get(&key).unwrap_or(&0).saturating_add_signed(change) {
+        0 => counts.remove(&key),
+        count => counts.insert(key, count),
+    };
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rackem_topology::Topologies;
 
 use crate::{
-    AttemptId, Caller, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member, NodeName,
-    Outcome, RequestKey, Span, Time,
+    AttemptId, Caller, ChannelId, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member,
+    NodeName, Outcome, RequestKey, Resources, Span, Time,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,6 +22,10 @@ pub enum Command {
     Stop(Stop),
     Release(Release),
     Settle(Settle),
+    RaiseLevel(RaiseLevel),
+    Restore(Restore),
+    Adopt(Adopt),
+    Dismiss(Dismiss),
 }
 
 /// A cluster's first command.
@@ -110,6 +114,8 @@ pub enum NodeAction {
 pub struct CreateToken {
     pub hash: Digest,
     pub caller: Caller,
+    /// Join tokens have one, and no others do.
+    pub lifetime: Option<Span>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -189,4 +195,42 @@ pub struct Freed {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settle {
     pub attempt: AttemptId,
+}
+
+/// Every controller supports this feature level.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RaiseLevel {
+    pub level: u32,
+}
+
+/// The state is a backup's, and anything may have happened since it was taken.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Restore {
+    pub epoch: u64,
+    /// Ids up to this one may have been given out.
+    pub last_job: JobId,
+}
+
+/// All that a node runs, in its first report after a restore.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Adopt {
+    pub node: NodeName,
+    pub boot_id: String,
+    pub attempts: Vec<Survivor>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Survivor {
+    pub attempt: AttemptId,
+    pub resources: Resources,
+    pub channel: ChannelId,
+    /// It was stopped, or its node failed it.
+    pub interrupted: bool,
+}
+
+/// Tells these nodes to stop an adopted attempt.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Dismiss {
+    pub attempt: AttemptId,
+    pub nodes: Vec<NodeName>,
 }

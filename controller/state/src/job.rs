@@ -15,6 +15,9 @@ use serde::Serialize;
 
 use crate::{AttemptId, BlockName, ChannelId, JobId, JobSpec, NodeName, Policy, Resources, Span, Time};
 
+/// Who holds the jobs of a restored cluster. No user's name has a space.
+pub const RESTORE: &str = "the restore";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum JobState {
     Pending,
@@ -69,6 +72,9 @@ pub struct Job {
     pub ended: Option<Ended>,
     /// Oldest first.
     pub attempts: Vec<Arc<Attempt>>,
+    /// Attempt numbers up to this one may have been used before a restore.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub skipped_attempts: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -95,7 +101,8 @@ impl Job {
     }
 
     pub fn next_attempt(&self) -> AttemptId {
-        AttemptId { job: self.id, number: self.attempt().map_or(1, |attempt| attempt.number.saturating_add(1)) }
+        let last = self.attempt().map_or(0, |attempt| attempt.number).max(self.skipped_attempts);
+        AttemptId { job: self.id, number: last.saturating_add(1) }
     }
 
     pub fn is_queued(&self) -> bool {

@@ -16,6 +16,7 @@ pub mod command;
 mod config;
 mod ids;
 mod job;
+mod levels;
 pub mod limits;
 mod node;
 mod parts;
@@ -31,9 +32,10 @@ pub use channels::ChannelUse;
 pub use command::Command;
 pub use config::{Condition, Config, ConfigChange, Partition, Policy, Range, Rule, RuleAction};
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
-pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, Stopped};
+pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stopped};
+pub use levels::FEATURE_LEVEL;
 pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node};
-pub use parts::{Header, Part};
+pub use parts::{Header, Part, Skip};
 pub use rackem_text::Span;
 pub use rackem_topology::{BlockName, NodeName};
 pub use requests::{Request, RequestKey};
@@ -41,5 +43,7 @@ pub use resources::{Ask, GpuSet, Need, Resources};
 pub use spec::{JobSpec, Shape, Step};
 pub use state::{Cluster, State};
 
-/// The commands and the rules of `apply` that this release knows.
-pub const FEATURE_LEVEL: u32 = 1;
+/// For fields added after the first feature level, which the state hash skips while they are unused.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

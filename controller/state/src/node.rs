@@ -22,6 +22,9 @@ pub struct Node {
     /// Failures to prepare, in a row.
     pub strikes: u32,
     pub holds: Vec<Hold>,
+    /// It has not said what it runs since a restore, so `holds` may lack something.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub unreported: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -51,6 +54,9 @@ pub struct Hold {
     pub channel: ChannelId,
     /// The log index of the stop.
     pub stopped_at: Option<u64>,
+    /// The node reported it after a restore, and no job has a record of it.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub adopted: bool,
 }
 
 /// What a node says that it has.
@@ -124,7 +130,7 @@ impl Node {
 
     /// Whether it takes work as long as it answers.
     pub fn is_fit(&self) -> bool {
-        self.fault.is_none() && self.drain.is_none() && self.backoff.is_none()
+        self.fault.is_none() && self.drain.is_none() && self.backoff.is_none() && !self.unreported
     }
 
     pub fn domain(&self) -> Domain {

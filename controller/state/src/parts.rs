@@ -20,6 +20,15 @@ pub struct Header {
     pub config: Arc<Config>,
     pub topologies: Arc<Topologies>,
     pub last_booking: u64,
+    /// The job ids that each restore passed over.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub skipped_jobs: Vec<Skip>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Skip {
+    pub after: JobId,
+    pub through: JobId,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

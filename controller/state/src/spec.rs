@@ -20,6 +20,9 @@ pub struct JobSpec {
     pub priority: i32,
     /// Whether its code may start a second time.
     pub requeue: bool,
+    /// A node stops its tasks once it has not heard from a leader for this long.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub fence_after: Option<Span>,
 }
 
 /// All that placement looks at.
@@ -97,6 +100,9 @@ impl JobSpec {
         }
         if self.time_limit.max(self.grace) > Some(Span::MAX) {
             return Err(format!("a time limit or a grace can be at most {}", Span::MAX));
+        }
+        if self.fence_after.is_some_and(|after| !(limits::MIN_FENCE..=Span::MAX).contains(&after)) {
+            return Err(format!("--fence-after must be 0, or from {} to {}", limits::MIN_FENCE, Span::MAX));
         }
         self.account.as_deref().map(check_account).transpose()?;
         self.shape.validate()?;

@@ -43,6 +43,7 @@ pub struct State {
     pub(crate) finished: OrdMap<u64, JobId>,
     /// The number of jobs that use each stored environment.
     blobs: OrdMap<Digest, u32>,
+    adopted: OrdMap<JobId, OrdSet<(AttemptId, NodeName)>>,
     /// Over the unfinished jobs.
     pub(crate) spec_bytes: u64,
 }
@@ -66,6 +67,11 @@ impl State {
     /// The highest job id given out.
     pub fn last_job(&self) -> JobId {
         self.header.last_job
+    }
+
+    /// Whether a restore passed over this id, so that its job, if there was one, is unknown.
+    pub fn was_skipped(&self, id: JobId) -> bool {
+        self.header.skipped_jobs.iter().any(|skip| skip.after < id && id <= skip.through)
     }
 
     pub fn config(&self) -> &Arc<Config> {
@@ -169,6 +175,11 @@ impl State {
         self.queue.iter().filter_map(|(_, id)| self.job(*id))
     }
 
+    /// The job's adopted attempts, each once for every node that holds it.
+    pub fn adopted(&self, job: JobId) -> impl Iterator<Item = &(AttemptId, NodeName)> {
+        self.adopted.get(&job).into_iter().flatten()
+    }
+
     /// The domain's free channel ids below `limit`, the longest unused first.
     pub fn free_channels(&self, domain: &Domain, limit: u32) -> impl Iterator<Item = ChannelId> {
         self.channels.free(domain, limit)
@@ -176,6 +187,11 @@ impl State {
 
     pub fn uses_blob(&self, hash: &Digest) -> bool {
         self.blobs.contains_key(hash)
+    }
+
+    /// How many stored environments the jobs use.
+    pub fn blob_count(&self) -> usize {
+        self.blobs.len()
     }
 
     /// The jobs that differ from `earlier`'s, at a cost that follows their number.
@@ -229,8 +245,18 @@ impl State {
     }
 
     pub(crate) fn put_node(&mut self, node: Arc<Node>) {
+        let old = self.nodes.insert(node.name.clone(), node.clone());
+        for hold in old.iter().flat_map(|old| &old.holds).filter(|hold| hold.adopted) {
+            match self.adopted.get_mut(&hold.attempt.job) {
+                Some(places) if places.len() > 1 => drop(places.remove(&(hold.attempt, node.name.clone()))),
+                _ => drop(self.adopted.remove(&hold.attempt.job)),
+            }
+        }
+        for hold in node.holds.iter().filter(|hold| hold.adopted) {
+            self.adopted.entry(hold.attempt.job).or_default().insert((hold.attempt, node.name.clone()));
+        }
         self.channels.count(&node, 1);
-        if let Some(old) = self.nodes.insert(node.name.clone(), node.clone()) {
+        if let Some(old) = old {
             self.channels.count(&old, -1);
             if old.block == node.block {
                 return;

@@ -1,8 +1,8 @@
 //! One attempt on one node, in a process that outlives the daemon.
 //!
 //! It records the step before starting it and how it ended afterwards, so a daemon that comes back
-//! later finds out. It never stops the tasks because of its own opinion: a failure is reported, and
-//! the controller orders the stop.
+//! later finds out. A failure is reported, and the controller orders the stop. Only at a fence does
+//! the supervisor stop the tasks by itself.
 
 mod capture;
 mod environment;
@@ -27,9 +27,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use self::capture::Output;
 use self::prepare::Task;
+use crate::fence::{self, Fence};
 use crate::folder::AttemptFolder;
 use crate::sandbox::cgroup;
-use crate::{failure, frames, processes};
+use crate::{failure, frames, processes, uptime_ms};
 
 /// While running, to notice a helper process killed for memory.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -78,6 +79,7 @@ async fn run(folder: AttemptFolder, plan: pb::Plan, listener: std::os::unix::net
 
     let output = Output::new(&plan);
     let mut attempt = Attempt {
+        fence: Fence::new(plan.launch.as_ref().map_or(0, |launch| launch.fence_after_ms), uptime_ms()),
         folder,
         plan,
         output,
@@ -92,6 +94,7 @@ async fn run(folder: AttemptFolder, plan: pb::Plan, listener: std::os::unix::net
         Err(failed) => attempt.fail(failed),
     }
     loop {
+        attempt.watch_fence();
         let has_children = attempt.reap();
         if attempt.advance_stop(has_children) {
             break;
@@ -103,6 +106,8 @@ async fn run(folder: AttemptFolder, plan: pb::Plan, listener: std::os::unix::net
             Some(at) => Instant::now() + at.elapsed().clamp(KILL_INTERVAL, WATCH_INTERVAL),
             None => Instant::now() + WATCH_INTERVAL,
         };
+        let fence_left = attempt.fence.map(|fence| Duration::from_millis(fence.left_ms(uptime_ms())));
+        let wake = fence_left.map_or(wake, |left| wake.min(Instant::now() + left));
         tokio::select! {
             Some(event) = inbox.recv() => attempt.handle(event),
             _ = terminate.recv() => {
@@ -157,6 +162,8 @@ struct Attempt {
     launched: bool,
     /// Set by the stop: when the grace ends.
     kill_at: Option<Instant>,
+    /// Until it closes.
+    fence: Option<Fence>,
 }
 
 impl Attempt {
@@ -196,12 +203,16 @@ impl Attempt {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Order(pb::Order { wanted: Some(wanted), interruption }) => match wanted.goal() {
-                Goal::Run => self.launch(wanted.master_port),
-                Goal::Stop => self.stop(wanted.grace_ms, interruption),
-                Goal::Prepare | Goal::Unspecified => {}
-            },
-            Event::Order(_) => {}
+            Event::Order(pb::Order { wanted, interruption, confirmed_ms }) => {
+                self.fence.iter_mut().for_each(|fence| fence.renew(confirmed_ms, uptime_ms()));
+                self.watch_fence();
+                let wanted = wanted.unwrap_or_default();
+                match wanted.goal() {
+                    Goal::Run => self.launch(wanted.master_port),
+                    Goal::Stop => self.stop(wanted.grace_ms, interruption),
+                    Goal::Prepare | Goal::Unspecified => {}
+                }
+            }
             Event::Task(i, Some(pb::TaskReply { failure: Some(failed), .. })) => {
                 let rank = Some(self.tasks[i].rank).filter(|_| failed.kind() == Kind::Job);
                 self.fail(pb::Failure { rank, ..failed });
@@ -212,6 +223,12 @@ impl Attempt {
                 self.output.opened(self.tasks[i].rank, output_size);
             }
             Event::Task(i, None) => self.tasks[i].executed = self.launched,
+        }
+    }
+
+    fn watch_fence(&mut self) {
+        if let Some(closed) = self.fence.take_if(|fence| fence.left_ms(uptime_ms()) == 0) {
+            self.stop(fence::GRACE_MS, Some(closed.reason()));
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use openraft::async_runtime::WatchReceiver;
 use rackem_proto::api as pb;
 use rackem_state::command::Action;
 use rackem_state::{Config, ConfigChange};
@@ -17,7 +16,7 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 pub async fn status(context: Context, _: pb::GetClusterRequest) -> Result<pb::GetClusterResponse, Status> {
     let Reading { state, stale } = context.read().await?;
     let controller = &context.controller;
-    let membership = controller.raft.metrics().borrow_watched().membership_config.clone();
+    let membership = controller.metrics().membership_config;
     let describe = async |id: u64, member: &Member| {
         let described = match id == controller.identity.controller_id {
             true => Some(raft::describe(controller).await),
@@ -26,22 +25,29 @@ pub async fn status(context: Context, _: pb::GetClusterRequest) -> Result<pb::Ge
                 .ok()
                 .and_then(Result::ok),
         };
+        let mut described =
+            described.unwrap_or_else(|| pb::Controller { role: "unreachable".into(), ..Default::default() });
+        if !membership.voter_ids().any(|voter| voter == id) {
+            described.role = "learner".into();
+        }
         pb::Controller {
             name: member.name.clone(),
             address: controller.peers.api_address(member).to_owned(),
-            ..described.unwrap_or_else(|| pb::Controller { role: "unreachable".into(), ..Default::default() })
+            ..described
         }
     };
     let mut asked = Vec::new();
     for (id, member) in membership.nodes() {
         asked.push(describe(*id, member));
     }
+    let mut controllers = futures_util::future::join_all(asked).await;
+    controllers.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(pb::GetClusterResponse {
         leader: (!stale).then(|| controller.identity.name.clone()),
-        controllers: futures_util::future::join_all(asked).await,
+        controllers,
         cluster_id: controller.identity.cluster_id.clone(),
         epoch: controller.identity.epoch,
-        feature_level: state.cluster().map_or(0, |cluster| cluster.feature_level),
+        feature_level: state.feature_level(),
         stale,
     })
 }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod jobs;
+mod members;
 mod nodes;
 mod output;
 mod reservations;
@@ -80,6 +81,7 @@ impl Api {
 impl Scheduler for Api {
     type WatchJobStream = Answers<WatchJobResponse>;
     type ReadOutputStream = Answers<ReadOutputResponse>;
+    type BackupStream = Answers<BackupResponse>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
         self.answer(request, submit::submit).await
@@ -149,6 +151,25 @@ impl Scheduler for Api {
 
     async fn get_cluster(&self, request: Request<GetClusterRequest>) -> Answer<GetClusterResponse> {
         self.answer(request, cluster::status).await
+    }
+
+    async fn add_controller(&self, request: Request<AddControllerRequest>) -> Answer<AddControllerResponse> {
+        self.answer(request, members::add).await
+    }
+
+    async fn remove_controller(&self, request: Request<RemoveControllerRequest>) -> Answer<RemoveControllerResponse> {
+        self.answer(request, members::remove).await
+    }
+
+    async fn transfer_leadership(
+        &self,
+        request: Request<TransferLeadershipRequest>,
+    ) -> Answer<TransferLeadershipResponse> {
+        self.answer(request, members::transfer).await
+    }
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
+        self.answer(request, members::backup).await
     }
 
     async fn get_config(&self, request: Request<GetConfigRequest>) -> Answer<GetConfigResponse> {

@@ -50,6 +50,10 @@ fn advice(controller: &Controller, state: &State, spec: &JobSpec) -> Vec<String>
         rule_messages(state.config(), spec, RuleAction::Warn).into_iter().map(Into::into).collect();
     let cap = state.policy().grace;
     advice.extend((spec.grace > Some(cap)).then(|| format!("the cluster caps the grace at {cap}")));
+    let is_tight = spec.fence_after.is_some_and(|after| after < Span::secs(5));
+    advice.extend(
+        is_tight.then(|| "with a fence of under 5s, a failover of the controllers can stop the job".to_owned()),
+    );
     let strangers = hostlist::compress(spec.shape.exclude.iter().filter(|name| state.node(name).is_none()));
     advice.extend(
         (!strangers.is_empty())
@@ -97,6 +101,7 @@ fn resolve(
     warnings.extend(settle_segment(&mut shape));
     let time_limit =
         span("the time limit", wire.time_limit)?.or(partition.and_then(|partition| partition.default_time));
+    let fence_after = span("--fence-after", wire.fence_after)?.unwrap_or(state.policy().fence_after);
     let spec = JobSpec {
         name: if wire.name.is_empty() { excerpt(&printable(program), 64) } else { wire.name },
         account: Some(wire.account).filter(|account| !account.is_empty()),
@@ -105,6 +110,7 @@ fn resolve(
         grace: span("the grace", wire.grace)?,
         priority: wire.priority,
         requeue: !wire.no_requeue,
+        fence_after: Some(fence_after).filter(|after| *after > Span::ZERO),
         first_step: Step {
             command: wire.command,
             working_dir: wire.working_dir,

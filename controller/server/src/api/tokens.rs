@@ -15,11 +15,13 @@ pub async fn create(context: Context, request: pb::CreateTokenRequest) -> Result
     let role = match request.role() {
         pb::Role::User => Role::User,
         pb::Role::Operator => Role::Operator,
+        pb::Role::Joiner => Role::Joiner,
         pb::Role::Unspecified => return Err(Status::invalid_argument("the role is missing or unknown")),
     };
     let hash = Digest(request.sha256[..].try_into().map_err(|_| Status::invalid_argument("a SHA-256 has 32 bytes"))?);
     let key = context.key(&request.request_id, "CreateToken", &request)?;
-    let create = CreateToken { hash, caller: Caller { user: request.user.clone(), role } };
+    let lifetime = super::submit::span("the lifetime", request.lifetime).map_err(Status::invalid_argument)?;
+    let create = CreateToken { hash, caller: Caller { user: request.user.clone(), role }, lifetime };
     context.controller.call(context.caller.clone(), key, |_| Ok(Action::CreateToken(create))).await?;
     let id = Token::id_of(&hash);
     tracing::info!(id, owner = request.user, ?role, user = context.caller.user, "token created");
@@ -33,7 +35,13 @@ pub async fn list(context: Context, request: pb::ListTokensRequest) -> Result<pb
     let tokens = state.tokens().map(|token| pb::Token {
         id: Token::id_of(&token.hash),
         user: token.caller.user.clone(),
-        role: if token.caller.is_operator() { pb::Role::Operator } else { pb::Role::User }.into(),
+        role: match token.caller.role {
+            Role::User => pb::Role::User,
+            Role::Operator => pb::Role::Operator,
+            Role::Joiner => pb::Role::Joiner,
+        }
+        .into(),
+        expires_at: token.expires_at.map(views::timestamp),
         created_at: Some(views::timestamp(token.created_at)),
     });
     let tokens: Vec<_> = tokens.filter(|token| token.id > request.page_token).take(size).collect();

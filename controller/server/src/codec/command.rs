@@ -17,7 +17,7 @@ messages! {
     Submit { spec, environment, held }
     ControlJob { job, action }
     ControlNodes { nodes, action, reason }
-    CreateToken { hash, caller }
+    CreateToken { hash, caller, lifetime }
     RevokeToken { hash }
     Call { caller, request, action }
     Register { node, boot_id, inventory, fault }
@@ -30,11 +30,17 @@ messages! {
     Freed { node, acted_on, succeeded }
     Release { attempt, nodes, failure, exit_code }
     Settle { attempt }
+    RaiseLevel { level }
+    Restore { epoch, last_job }
+    Survivor { attempt, resources, channel, interrupted }
+    Adopt { node, boot_id, attempts }
+    Dismiss { attempt, nodes }
 }
 
 oneof!(Action in action {
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook
 });
 oneof!(Command in command {
-    Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle
+    Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
+    RaiseLevel, Restore, Adopt, Dismiss
 });

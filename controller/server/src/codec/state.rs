@@ -18,7 +18,7 @@ wire!(Digest as Bytes, |this| Bytes::copy_from_slice(&this.0), |stored| Digest(s
 
 enums! {
     RuleAction { Warn, Reject }
-    Role { User, Operator }
+    Role { User, Operator, Joiner }
     Liveness { Alive, Suspect, Down }
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued }
     JobState { Pending, Preparing, Running, Stopping, Completed, Failed, Cancelled, TimedOut }
@@ -26,16 +26,17 @@ enums! {
 
 messages! {
     Cluster { id, epoch, feature_level }
-    Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root }
+    Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after }
     Partition { name, nodes, topology, default, default_time }
     Range { low, high }
     Condition { segment, nodes, partition, account }
     Rule { when, action, message }
     Config { policy, partitions, rules }
     Booking { id, nodes, start, end, account, reason, by }
-    Header { cluster, index, now, last_job, sequence, config, topologies, last_booking }
+    Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs }
+    Skip { after, through }
     Caller { user, role }
-    Token { hash, caller, created_at }
+    Token { hash, caller, created_at, expires_at }
     Reply { job, booking }
     RequestKey { key, body }
     Request { id, reply, at, sequence }
@@ -44,14 +45,14 @@ messages! {
     Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated }
     Resources { gpus, cpus, memory, bandwidth }
     AttemptId { job, number }
-    Hold { attempt, rank, resources, domain, channel, stopped_at }
+    Hold { attempt, rank, resources, domain, channel, stopped_at, adopted }
     Backoff { until, reason }
-    Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds }
+    Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported }
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth }
     Shape { nodes, segment, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude }
     Step { command, working_dir, environment, output, separate_stderr, tasks_per_node }
-    JobSpec { name, account, shape, first_step, time_limit, grace, priority, requeue }
+    JobSpec { name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after }
     Member { node, block, segment, resources, channel, isolated }
     Failure { node, rank, exit_code, message }
     Stopped { outcome, at, by, released, succeeded }
@@ -59,7 +60,9 @@ messages! {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at
     }
     Ended { at, sequence }
-    Job { id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts }
+    Job {
+        id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts
+    }
 }
 
 oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking });

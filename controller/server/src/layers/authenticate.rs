@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use rackem_state::{Caller, Digest};
+use rackem_state::{Caller, Digest, Role};
 use tonic::Status;
 
 use super::{HEALTH, NODE_LINK, refuse};
@@ -22,6 +22,9 @@ pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Reque
     } else if !request.uri().path().starts_with(HEALTH) {
         let local = !request.uri().path().starts_with(super::SCHEDULER);
         match caller(&controller, request.headers(), local).await {
+            Ok(caller) if caller.role == Role::Joiner && !request.uri().path().ends_with("/AddController") => {
+                return refuse(Status::permission_denied("a join token is good only for `rackem cluster add`"));
+            }
             Ok(caller) => request.extensions_mut().insert(caller),
             Err(status) => return refuse(status),
         };
@@ -38,14 +41,20 @@ pub(super) fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
 /// A `local` call is one that a follower answers itself.
 async fn caller(controller: &Controller, headers: &http::HeaderMap, local: bool) -> Result<Caller, Status> {
     let hash = Digest::of(token(headers)?.as_bytes());
-    let find = |state: &rackem_state::State| state.token(&hash).map(|token| token.caller.clone());
+    let find = |state: &rackem_state::State| {
+        let token = state.token(&hash)?;
+        Some(match token.expires_at.is_some() && token.has_expired(controller.now()) {
+            true => Err(Status::unauthenticated("the token has expired")),
+            false => Ok(token.caller.clone()),
+        })
+    };
     let invalid = || Status::unauthenticated("the token is not valid for this cluster");
     if let Some(caller) = find(&controller.state()) {
-        return Ok(caller);
+        return caller;
     }
     if local && matches!(*controller.leadership.borrow(), Leadership::Elsewhere(_)) {
         return Err(invalid());
     }
     // This controller may only be behind, and a client gives up on a token that is called invalid.
-    find(&*controller.confirmed().await?).ok_or_else(invalid)
+    find(&*controller.confirmed().await?).ok_or_else(invalid)?
 }

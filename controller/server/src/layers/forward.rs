@@ -20,8 +20,14 @@ use super::{SCHEDULER, authenticate, refuse};
 use crate::controller::{Controller, QUORUM_PATIENCE};
 use crate::leader::Leadership;
 
-/// Keeps two controllers that each think the other leads from passing a call round for ever.
+/// Counts hops, so that two controllers that each think the other leads do not pass a call round for ever.
 const FORWARDED_HEADER: &str = "rackem-forwarded";
+/// One to the leader, and one to the successor that it has just handed over to.
+const HOPS: u16 = 2;
+/// A leader that hands over answers its calls within this time. One that hangs never does.
+const HANDOVER_PATIENCE: Duration = Duration::from_millis(250);
+/// These hand over themselves, so a handover cannot wait for them.
+const HANDING_OVER: [&str; 2] = ["TransferLeadership", "RemoveController"];
 /// A read is held in memory, so that it can be tried again.
 const READ_BYTES: usize = 16 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
@@ -33,18 +39,27 @@ pub struct GivenUp;
 pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
     let Some(method) = request.uri().path().strip_prefix(SCHEDULER) else { return next.run(request).await };
     let is_read = method.starts_with("Get") || method.starts_with("List");
-    route(&controller, is_read, request, next).await.unwrap_or_else(refuse)
+    let delays_handover = !HANDING_OVER.contains(&method);
+    route(&controller, is_read, delays_handover, request, next).await.unwrap_or_else(refuse)
 }
 
-async fn route(controller: &Controller, is_read: bool, mut request: Request, next: Next) -> Result<Response, Status> {
+async fn route(
+    controller: &Controller,
+    is_read: bool,
+    delays_handover: bool,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Status> {
     authenticate::token(request.headers())?;
-    let forwarded = request.headers().contains_key(FORWARDED_HEADER);
+    let forwarded = hops(&request) >= HOPS;
     let deadline = Instant::now() + QUORUM_PATIENCE;
     let mut leadership = controller.leadership.subscribe();
     loop {
+        let serving = controller.calls.read().await;
         let now = leadership.borrow_and_update().clone();
+        let _serving = (delays_handover && matches!(now, Leadership::Here(_))).then_some(serving);
         match now {
-            Leadership::Here(_) => break,
+            Leadership::Here(_) => return Ok(next.run(request).await),
             Leadership::Elsewhere(_) if forwarded => break,
             Leadership::Elsewhere(address) if !is_read => {
                 return relay(controller, &address, request, &mut leadership).await;
@@ -70,21 +85,30 @@ async fn route(controller: &Controller, is_read: bool, mut request: Request, nex
     Ok(next.run(request).await)
 }
 
+fn hops(request: &Request) -> u16 {
+    request.headers().get(FORWARDED_HEADER).and_then(|hops| hops.to_str().ok()?.parse().ok()).unwrap_or(0)
+}
+
 async fn relay(
     controller: &Controller,
     address: &str,
     mut request: Request,
     leadership: &mut watch::Receiver<Leadership>,
 ) -> Result<Response, Status> {
-    request.headers_mut().insert(FORWARDED_HEADER, http::HeaderValue::from_static("1"));
+    let hops = hops(&request) + 1;
+    request.headers_mut().insert(FORWARDED_HEADER, hops.into());
     request.extensions_mut().clear();
     let call = controller.peers.api_channel(address)?.oneshot(request.map(tonic::body::Body::new));
+    let replaced = async {
+        let _ = leadership.wait_for(|now| !matches!(now, Leadership::Elsewhere(leader) if leader == address)).await;
+        tokio::time::sleep(HANDOVER_PATIENCE).await;
+    };
     let mut response = tokio::select! {
         response = call => response.map_err(|error| {
             Status::unavailable(format!("the leader at {address} does not answer: {}", rackem_proto::dial::describe(&error)))
         })?,
         // A leader that hangs is replaced long before its connection fails.
-        _ = leadership.changed() => return Err(Status::unavailable("the leader changed during the call")),
+        () = replaced => return Err(Status::unavailable("the leader changed during the call")),
     };
     if let Ok(address) = address.parse() {
         response.headers_mut().entry(LEADER_HEADER).or_insert(address);

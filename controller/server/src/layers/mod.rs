@@ -9,6 +9,7 @@ use std::sync::Arc;
 use axum::middleware::from_fn_with_state;
 use axum::response::Response;
 pub use forward::GivenUp;
+pub use shed::Slots;
 use tonic::Status;
 use tonic::service::Routes;
 use tower::ServiceBuilder;
@@ -20,9 +21,9 @@ const NODE_LINK: &str = "/rackem.node.v1.NodeLink/";
 const SCHEDULER: &str = "/rackem.v1.Scheduler/";
 
 /// Outermost first. Tokens are checked after forwarding, because a follower may not know a new one yet.
-pub fn wrap(routes: Routes, controller: &Arc<Controller>) -> Routes {
+pub fn wrap(routes: Routes, controller: &Arc<Controller>, slots: Slots) -> Routes {
     let layers = ServiceBuilder::new()
-        .layer(from_fn_with_state(shed::slots(), shed::layer))
+        .layer(from_fn_with_state(slots, shed::layer))
         .layer(from_fn_with_state(controller.clone(), forward::layer))
         .layer(from_fn_with_state(controller.clone(), authenticate::layer));
     routes.into_axum_router().layer(layers).into()

@@ -15,11 +15,20 @@ const CALLS: usize = 8_192;
 /// Until the answer begins; a stream then runs for as long as it needs.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-pub fn slots() -> Arc<Semaphore> {
-    Arc::new(Semaphore::new(CALLS))
+#[derive(Clone)]
+pub struct Slots(Arc<Semaphore>);
+
+impl Slots {
+    pub fn new() -> Slots {
+        Slots(Arc::new(Semaphore::new(CALLS)))
+    }
+
+    pub fn are_all_free(&self) -> bool {
+        self.0.available_permits() == CALLS
+    }
 }
 
-pub async fn layer(State(slots): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
+pub async fn layer(State(Slots(slots)): State<Slots>, request: Request, next: Next) -> Response {
     if [HEALTH, NODE_LINK].iter().any(|service| request.uri().path().starts_with(service)) {
         return next.run(request).await;
     }

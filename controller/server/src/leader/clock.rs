@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use openraft::async_runtime::WatchReceiver;
 use rackem_state::Time;
 use tokio_util::sync::CancellationToken;
 
@@ -31,7 +30,7 @@ impl Clock {
     /// those that answered first may be the one that is behind.
     pub async fn agreed(controller: &Controller, closed: &CancellationToken) -> Arc<Clock> {
         let clock = Arc::new(Clock { origin: Instant::now(), base: AtomicU64::new(controller.state().now().0) });
-        let membership = controller.raft.metrics().borrow_watched().membership_config.clone();
+        let membership = controller.metrics().membership_config;
         let (me, origin, voters) = (controller.identity.controller_id, clock.origin, membership.voter_ids().count());
         let ask = |id| {
             let (peers, member) = (controller.peers.clone(), membership.get_node(&id).cloned().unwrap_or_default());

@@ -19,12 +19,13 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
     let mut planner = Planner::new(last_round);
     loop {
         let now = office.clock.now();
-        if now.since(last_round) > STALL {
-            planner.excuse(now.since(last_round), now);
-        }
+        let pause = Some(now.since(last_round)).filter(|pause| *pause > STALL);
+        pause.inspect(|pause| planner.excuse(*pause, now));
         last_round = now;
         for (node, news) in office.links.take_news() {
-            planner.heard(&node, news.heard, news.report);
+            // Cluster time may have stepped since the news came, and a fence must not be counted from too early.
+            let heard = pause.map_or(news.heard, |_| now.max(news.heard));
+            planner.heard(&node, heard, news.report);
             if !news.attached {
                 planner.detached(&node);
             }
@@ -73,6 +74,13 @@ fn log(command: &Command) {
         Command::Settle(c) => {
             warn!(job = c.attempt.job.0, attempt = c.attempt.number, "ended without all of its nodes")
         }
-        Command::Found(_) | Command::Call(_) | Command::EndBackoff(_) | Command::Commit(_) => {}
+        Command::Adopt(c) => info!(node = %c.node, attempts = c.attempts.len(), "node reported after the restore"),
+        Command::Dismiss(c) => info!(job = c.attempt.job.0, attempt = c.attempt.number, "stopping an adopted attempt"),
+        Command::Found(_)
+        | Command::Call(_)
+        | Command::EndBackoff(_)
+        | Command::Commit(_)
+        | Command::RaiseLevel(_)
+        | Command::Restore(_) => {}
     }
 }

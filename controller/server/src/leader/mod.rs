@@ -5,6 +5,8 @@
 
 mod clock;
 mod coordinator;
+pub mod handover;
+pub mod members;
 mod proposer;
 
 use std::sync::Arc;
@@ -37,6 +39,8 @@ pub struct Office {
     pub clock: Arc<Clock>,
     pub proposer: Proposer,
     pub links: Links,
+    /// Changes of the members and of the feature level go one at a time.
+    members: tokio::sync::Mutex<()>,
     pub closed: CancellationToken,
 }
 
@@ -55,6 +59,11 @@ fn standing(controller: &Controller) -> Standing {
         crate::fatal(format_args!("Raft has failed: {error}"));
     }
     if metrics.state == ServerState::Leader {
+        if let Some((_, address)) =
+            controller.resigned.borrow().as_ref().filter(|(term, _)| *term == metrics.current_term)
+        {
+            return Standing::Following { address: address.clone() };
+        }
         let alone = metrics.membership_config.voter_ids().count() == 1;
         let heard = metrics.last_quorum_acked.is_none_or(|acked| acked.elapsed() < QUORUM_SILENCE);
         return if alone || heard { Standing::Leading { term: metrics.current_term } } else { Standing::Leaderless };
@@ -68,7 +77,7 @@ fn standing(controller: &Controller) -> Standing {
 
 /// Keeps `controller.leadership` true, and opens and closes offices.
 pub async fn follow_raft(controller: Arc<Controller>) {
-    let mut changes = controller.raft.server_metrics();
+    let (mut changes, mut resignations) = (controller.raft.server_metrics(), controller.resigned.subscribe());
     loop {
         let now = standing(&controller);
         let closed = CancellationToken::new();
@@ -86,7 +95,10 @@ pub async fn follow_raft(controller: Arc<Controller>) {
         let changed = async {
             while standing(&controller) == now {
                 // The full metrics are published a moment after these.
-                let _ = tokio::time::timeout(CHECK_INTERVAL, changes.changed()).await;
+                tokio::select! {
+                    _ = tokio::time::timeout(CHECK_INTERVAL, changes.changed()) => {}
+                    _ = resignations.changed() => {}
+                }
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         };
@@ -114,8 +126,16 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
             retry().await;
         }
     }
-    let office = Arc::new(Office { clock, proposer, links: Links::default(), closed: closed.clone() });
+    let office = Arc::new(Office {
+        clock,
+        proposer,
+        links: Links::default(),
+        members: Default::default(),
+        closed: closed.clone(),
+    });
     tokio::spawn(closed.clone().run_until_cancelled_owned(coordinator::run(controller.clone(), office.clone())));
+    tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
+    tokio::spawn(closed.clone().run_until_cancelled_owned(handover::mind_disk(controller.clone())));
     tokio::spawn(closed.run_until_cancelled_owned(link::dispatch(controller.clone(), office.clone())));
     controller.leadership.send_replace(Leadership::Here(office));
 }

@@ -1,5 +1,6 @@
-//! What a node should hold, read from the state.
+//! What a node should hold, as it is sent.
 
+use rackem_planner::Order;
 use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
 use rackem_state::{AttemptId, Digest, Hold, Node, State};
@@ -8,20 +9,18 @@ pub fn wire_id(id: AttemptId) -> Option<pb::AttemptId> {
     Some(pb::AttemptId { job: id.job.0, attempt: id.number })
 }
 
-pub fn wanted(state: &State, hold: &Hold) -> pb::Wanted {
-    let job = state.job(hold.attempt.job);
-    let attempt = job.and_then(|job| job.attempt_numbered(hold.attempt.number)).filter(|_| hold.stopped_at.is_none());
-    let (goal, master_port, grace) = match attempt {
-        Some(attempt) if attempt.committed_at.is_some() => (Goal::Run, attempt.master_port, 0),
-        Some(_) => (Goal::Prepare, 0, 0),
-        None => (Goal::Stop, 0, job.map_or(state.policy().grace, |job| job.grace(state.policy())).0),
+pub fn wanted(id: AttemptId, order: Order) -> pb::Wanted {
+    let (goal, master_port, grace_ms) = match order {
+        Order::Prepare => (Goal::Prepare, 0, 0),
+        Order::Run { master_port } => (Goal::Run, master_port, 0),
+        Order::Stop { grace } => (Goal::Stop, 0, grace.0),
     };
-    pb::Wanted { id: wire_id(hold.attempt), goal: goal.into(), master_port, grace_ms: grace }
+    pb::Wanted { id: wire_id(id), goal: goal.into(), master_port, grace_ms }
 }
 
 /// The launch without its environment, and the environment's hash.
 pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Digest)> {
-    let job = state.job(hold.attempt.job)?;
+    let job = state.job(hold.attempt.job).filter(|_| !hold.adopted)?;
     let members = &job.attempt_numbered(hold.attempt.number)?.members;
     let member = members.get(hold.rank as usize)?;
     let step = &job.spec.first_step;
@@ -39,7 +38,9 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         gpus: gpus.map(|gpu| pb::Gpu { uuid: gpu.uuid.clone(), minor: gpu.minor }).collect(),
         cpus: hold.resources.cpus,
         memory_bytes: hold.resources.memory,
+        bandwidth_mbit: hold.resources.bandwidth,
         imex_channel: hold.channel.0,
+        fence_after_ms: job.spec.fence_after.unwrap_or_default().0,
         grace_ms: job.grace(state.policy()).0,
         first_step: Some(pb::Step {
             command: step.command.clone(),

@@ -60,11 +60,11 @@ impl Links {
         self.urgent.notified().await;
     }
 
-    /// Passes on a session's news, unless a later session has replaced it.
-    fn post(&self, node: &NodeName, session: &Arc<Session>, mut news: News) {
+    /// Passes on a session's news, unless a later session has replaced it. Gives whether it did.
+    fn post(&self, node: &NodeName, session: &Arc<Session>, mut news: News) -> bool {
         let mut tables = self.tables();
         if !tables.sessions.get(node).is_some_and(|current| Arc::ptr_eq(current, session)) {
-            return;
+            return false;
         }
         if !news.attached {
             tables.sessions.remove(node);
@@ -74,6 +74,7 @@ impl Links {
         }
         news.report = news.report.or_else(|| tables.news.remove(node)?.report);
         tables.news.insert(node.clone(), news);
+        true
     }
 
     /// Asks a node for output, which begins with the ticket. `None` if the node is not attached.

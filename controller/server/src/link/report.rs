@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use rackem_planner::{Blame, Progress, Report, ReportedFailure};
+use rackem_planner::{Blame, Progress, Report, ReportedFailure, Share};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
-use rackem_state::{AttemptId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, limits};
+use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, limits};
 use rackem_text::{excerpt, printable};
 use tonic::Status;
 
@@ -40,7 +40,7 @@ fn inventory(wire: pb::Inventory) -> Result<Inventory, Status> {
     })
 }
 
-fn progress(node: &NodeName, wire: pb::Progress) -> Progress {
+fn progress(node: &NodeName, wire: pb::Progress, share: Option<pb::Share>) -> Progress {
     let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed } = wire;
     let failure = failure.map(|failure| ReportedFailure {
         blame: match failure.kind() {
@@ -56,11 +56,22 @@ fn progress(node: &NodeName, wire: pb::Progress) -> Progress {
             message: text(&failure.message),
         },
     });
-    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone }
+    let share = share.map(|pb::Share { gpu_minors, cpus, memory_bytes, bandwidth_mbit, imex_channel }| Share {
+        gpu_minors,
+        cpus,
+        memory: memory_bytes,
+        bandwidth: bandwidth_mbit,
+        channel: ChannelId(imex_channel),
+    });
+    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, share }
 }
 
 /// `last` is the stream's report before this one.
 pub fn read(node: &NodeName, epoch: u64, wire: pb::Report, last: Option<&Report>) -> Result<Report, Status> {
+    if let Some(later) = wire.acted_on.filter(|position| position.epoch > epoch) {
+        let cause = format!("this controller is of epoch {epoch}, and the node has been in epoch {}", later.epoch);
+        return Err(Status::failed_precondition(cause));
+    }
     let inventory = match (wire.inventory, last) {
         (Some(new), _) => Arc::new(inventory(new)?),
         (None, Some(last)) => last.inventory.clone(),
@@ -68,7 +79,7 @@ pub fn read(node: &NodeName, epoch: u64, wire: pb::Report, last: Option<&Report>
     };
     let held = wire.held.into_iter().filter_map(|held| {
         let id = held.id.map(|id| AttemptId { job: JobId(id.job), number: id.attempt })?;
-        Some((id, progress(node, held.progress.unwrap_or_default())))
+        Some((id, progress(node, held.progress.unwrap_or_default(), held.share)))
     });
     Ok(Report {
         boot_id: name("the boot id", wire.boot_id)?,

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rackem_planner::{Report, heartbeat_interval, suspect_after};
+use openraft::async_runtime::WatchReceiver;
+use rackem_planner::{CONFIRMATION_AGE, Report, orders, pace, suspect_after};
 use rackem_proto::node::node_link_server::NodeLink;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::wanted::Goal;
@@ -18,6 +19,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{News, Session, desired, report};
 use crate::controller::Controller;
 use crate::leader::{Leadership, Office};
+use crate::raft::StoredMembership;
 
 /// A node that takes nothing for this long is let go; it will dial again.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,7 +43,7 @@ impl NodeLink for LinkService {
         let office = self.0.office()?;
         let mut inbound = request.into_inner();
         let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
-        let first = first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
+        let (first, sent_ms) = first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
         let first = report::read(&node, self.0.identity.epoch, first, None)?;
 
         let (output_wanted, outputs) = mpsc::channel(16);
@@ -55,8 +57,18 @@ impl NodeLink for LinkService {
         self.take_over(&office, &node, &session)?;
         let (outbound, stream) = mpsc::channel(16);
         let controller = self.0.clone();
-        let link =
-            Link { controller, office, node, session, outbound, last: first, sent: None, launched: BTreeSet::new() };
+        let link = Link {
+            controller,
+            office,
+            node,
+            session,
+            outbound,
+            last: first,
+            sent_ms,
+            sent: None,
+            launched: BTreeSet::new(),
+            members: None,
+        };
         tokio::spawn(link.run(inbound, outputs));
         Ok(Response::new(ReceiverStream::new(stream)))
     }
@@ -101,11 +113,11 @@ impl LinkService {
     }
 }
 
-async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<pb::Report, Status> {
+async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<(pb::Report, u64), Status> {
     loop {
         let message = inbound.message().await?.ok_or_else(|| Status::cancelled("the node closed its stream"))?;
         if let Some(from_node::Message::Report(report)) = message.message {
-            return Ok(report);
+            return Ok((report, message.sent_ms));
         }
     }
 }
@@ -117,8 +129,12 @@ struct Link {
     session: Arc<Session>,
     outbound: mpsc::Sender<Result<pb::ToNode, Status>>,
     last: Report,
+    /// When the node sent it, by its own clock.
+    sent_ms: u64,
     sent: Option<Vec<pb::Wanted>>,
     launched: BTreeSet<AttemptId>,
+    /// The controllers that the node has been told of.
+    members: Option<Arc<StoredMembership>>,
 }
 
 impl Link {
@@ -145,12 +161,13 @@ impl Link {
         loop {
             tokio::select! {
                 wire = next_report(&mut inbound) => {
-                    let report = report::read(&self.node, self.controller.identity.epoch, wire?, Some(&self.last))?;
+                    let (wire, sent_ms) = wire?;
+                    let report = report::read(&self.node, self.controller.identity.epoch, wire, Some(&self.last))?;
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));
                     }
                     let changed = report != self.last;
-                    self.last = report;
+                    (self.last, self.sent_ms) = (report, sent_ms);
                     self.acknowledge(changed).await?;
                 }
                 () = self.session.state_changed.notified() => self.send_desired().await?,
@@ -164,21 +181,35 @@ impl Link {
         sent.map_err(|_| Status::unavailable("the node is not reading"))
     }
 
-    async fn acknowledge(&self, changed: bool) -> Result<(), Status> {
+    async fn acknowledge(&mut self, changed: bool) -> Result<(), Status> {
         let heard = self.office.clock.now();
         *self.session.heard.lock().expect("a panic stops the process") = heard;
         let news = News { heard, report: changed.then(|| self.last.clone()), attached: true };
-        self.office.links.post(&self.node, &self.session, news);
-        self.send(Message::Ack(pb::Ack { heartbeat_ms: heartbeat_interval(self.controller.state().policy()).0 })).await
+        // The planner must know of every report that renews a fence.
+        let is_posted = self.office.links.post(&self.node, &self.session, news);
+        let is_confirmed =
+            self.controller.is_confirmed_within(CONFIRMATION_AGE.into()) && !self.office.closed.is_cancelled();
+        let state = self.controller.state();
+        let heartbeat_ms = pace(&state, state.node(&self.node).map(Arc::as_ref)).0;
+        let confirmed_ms = (is_posted && is_confirmed).then_some(self.sent_ms);
+        self.send(Message::Ack(pb::Ack { heartbeat_ms, confirmed_ms })).await?;
+        self.send_members().await
+    }
+
+    async fn send_members(&mut self) -> Result<(), Status> {
+        let members = self.controller.raft.server_metrics().borrow_watched().membership_config.clone();
+        if self.members.replace(members.clone()).is_some_and(|sent| sent.log_id() == members.log_id()) {
+            return Ok(());
+        }
+        let addresses = members.nodes().map(|(_, member)| self.controller.peers.api_address(member).to_owned());
+        self.send(Message::Controllers(pb::Controllers { addresses: addresses.collect() })).await
     }
 
     async fn send_desired(&mut self) -> Result<(), Status> {
         let state = self.controller.state();
-        // Until this boot is registered, the state's holds belong to an earlier one.
-        let Some(node) = state.node(&self.node).filter(|node| node.boot_id == self.session.boot_id) else {
-            return Ok(());
-        };
-        let attempts: Vec<_> = node.holds.iter().map(|hold| desired::wanted(&state, hold)).collect();
+        let Some(node) = state.node(&self.node) else { return Ok(()) };
+        let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
+        let attempts: Vec<_> = orders.into_iter().map(|(id, order)| desired::wanted(id, order)).collect();
         if self.sent.as_ref() == Some(&attempts) {
             return Ok(());
         }

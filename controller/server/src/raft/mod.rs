@@ -1,19 +1,23 @@
 //! openraft's types and settings.
 
+pub mod belonging;
 mod network;
+mod peers;
 mod service;
 
 use std::fmt;
 
 use bytes::Bytes;
-pub use network::{Network, Peers};
+pub use network::Network;
 use openraft::SnapshotPolicy;
+pub use peers::Peers;
 use rackem_state::{Refusal, Reply};
 pub use service::{PeerService, describe, unix_ms};
 
 openraft::declare_raft_types!(pub Types: D = Proposal, R = Vec<Result<Reply, Refusal>>, Node = Member);
 
 pub type Raft = openraft::Raft<Types, crate::store::Machine>;
+pub type Metrics = openraft::RaftMetrics<Types>;
 pub type LeaderId = openraft::impls::leader_id_adv::LeaderId<u64, u64>;
 pub type LogId = openraft::LogId<LeaderId>;
 pub type Vote = openraft::Vote<LeaderId>;

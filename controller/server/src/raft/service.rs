@@ -5,14 +5,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use openraft::ServerState;
-use openraft::async_runtime::WatchReceiver;
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
 use rackem_proto::peer::peer_server::Peer;
 use rackem_proto::{api, peer as pb};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Types;
-use super::network::ROUTE_HEADER;
+use super::{Types, Vote};
 use crate::codec::Wire;
 use crate::controller::Controller;
 use crate::pki::{self, Holder};
@@ -51,26 +49,31 @@ fn vote_response(reply: VoteResponse<Types>) -> Response<pb::VoteResponse> {
 }
 
 impl PeerService {
-    /// Lets through only controllers, and only calls meant for this one.
-    pub fn guard(controller: &Controller) -> impl Fn(Request<()>) -> Result<Request<()>, Status> + Clone + use<> {
-        let route = controller.peers.route(controller.identity.controller_id);
-        move |request| {
-            if pki::holder(request.extensions()) != Some(Holder::Controller) {
-                return Err(Status::permission_denied("this port is for controllers"));
-            }
-            if request.metadata().get(ROUTE_HEADER).is_none_or(|header| *header != route) {
-                return Err(Status::failed_precondition(format!(
-                    "the call is not for this controller, which is {route}"
-                )));
-            }
-            Ok(request)
+    /// Lets through only controllers.
+    pub fn guard(request: Request<()>) -> Result<Request<()>, Status> {
+        match pki::holder(request.extensions()) {
+            Some(Holder::Controller) => Ok(request),
+            _ => Err(Status::permission_denied("this port is for controllers")),
+        }
+    }
+
+    fn routed<T>(&self, request: Request<T>) -> Result<T, Status> {
+        self.0.peers.check_route(&request).map(|()| request.into_inner())
+    }
+
+    /// Finds a store that was rolled back under a running controller's identity, or a disk that lied about a flush.
+    fn check_memory(&self, leader: Vote, acknowledged_below: u64) {
+        let (vote, end) = self.0.log.extent();
+        // Only a later leader can have had those entries removed.
+        if acknowledged_below > end.max(self.0.state().index() + 1) && vote.is_none_or(|vote| vote <= leader) {
+            self.0.peers.runs.retire("its store has lost log entries that it had acknowledged");
         }
     }
 }
 
 /// This controller, as `cluster status` shows it.
 pub async fn describe(controller: &Controller) -> api::Controller {
-    let metrics = controller.raft.metrics().borrow_watched().clone();
+    let metrics = controller.metrics();
     let state = controller.state();
     let applied = state.index();
     let hash = tokio::task::spawn_blocking(move || state.hash().to_string()).await.ok();
@@ -90,15 +93,41 @@ pub async fn describe(controller: &Controller) -> api::Controller {
         state_hash: hash,
         snapshot: metrics.snapshot.map(|id| id.index),
         purged: metrics.purged.map(|id| id.index),
+        feature_level: Some(controller.max_feature_level),
     }
 }
 
 #[tonic::async_trait]
 impl Peer for PeerService {
+    async fn meet(&self, request: Request<pb::Greeting>) -> Answer<pb::Greeting> {
+        let greeting = request.into_inner();
+        let from = greeting.from;
+        // A caller whose store has gone back learns so from the answer.
+        self.0.peers.greeted(greeting).await?;
+        Ok(Response::new(self.0.peers.greeting(from)))
+    }
+
+    async fn ask(&self, _: Request<pb::AskRequest>) -> Answer<pb::Condition> {
+        let (controller, metrics) = (&self.0, self.0.metrics());
+        let members = &metrics.committed_membership_config;
+        Ok(Response::new(pb::Condition {
+            cluster_id: controller.identity.cluster_id.clone(),
+            epoch: controller.identity.epoch,
+            id: controller.identity.controller_id,
+            feature_level: controller.max_feature_level,
+            can_lead: !controller.stopping.is_cancelled() && !controller.log.has_stalled(),
+            last_index: metrics.last_log_index.unwrap_or(0),
+            members_index: members.log_id().map_or(0, |id| id.index),
+            members: members.nodes().map(|(id, _)| *id).collect(),
+            leads: controller.office().is_ok(),
+        }))
+    }
+
     async fn append(&self, request: Request<pb::AppendRequest>) -> Answer<pb::AppendResponse> {
         use pb::append_response::Result::{Accepted, Conflict, HigherVote};
+        let request = self.routed(request)?;
         self.0.leader_heard.send_replace(std::time::Instant::now());
-        let request = request.into_inner();
+        self.check_memory(read(request.vote)?, request.acknowledged_below);
         let request = AppendEntriesRequest {
             vote: read(request.vote)?,
             prev_log_id: read(request.previous)?,
@@ -117,15 +146,15 @@ impl Peer for PeerService {
     }
 
     async fn vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
-        self.0.raft.vote(vote_request(request.into_inner())?).await.map(vote_response).map_err(failed)
+        self.0.raft.vote(vote_request(self.routed(request)?)?).await.map(vote_response).map_err(failed)
     }
 
     async fn pre_vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
-        self.0.raft.pre_vote(vote_request(request.into_inner())?).await.map(vote_response).map_err(failed)
+        self.0.raft.pre_vote(vote_request(self.routed(request)?)?).await.map(vote_response).map_err(failed)
     }
 
     async fn install_snapshot(&self, request: Request<Streaming<pb::SnapshotChunk>>) -> Answer<pb::SnapshotResponse> {
-        let mut chunks = request.into_inner();
+        let mut chunks = self.routed(request)?;
         let mut file = tempfile::tempfile_in(&self.0.store_folder).map_err(failed)?;
         let mut vote = None;
         while let Some(chunk) = chunks.message().await? {
@@ -138,17 +167,19 @@ impl Peer for PeerService {
     }
 
     async fn transfer_leader(&self, request: Request<pb::TransferRequest>) -> Answer<pb::TransferResponse> {
-        let request = request.into_inner();
+        let request = self.routed(request)?;
         let request = TransferLeaderRequest::new(read(request.from)?, request.to, read(request.last)?);
         self.0.raft.handle_transfer_leader(request).await.map_err(failed)?.map_err(failed)?;
         Ok(Response::new(pb::TransferResponse {}))
     }
 
-    async fn read_clock(&self, _: Request<pb::ReadClockRequest>) -> Answer<pb::ReadClockResponse> {
+    async fn read_clock(&self, request: Request<pb::ReadClockRequest>) -> Answer<pb::ReadClockResponse> {
+        self.routed(request)?;
         Ok(Response::new(pb::ReadClockResponse { unix_ms: unix_ms() }))
     }
 
-    async fn describe(&self, _: Request<pb::DescribeRequest>) -> Answer<api::Controller> {
+    async fn describe(&self, request: Request<pb::DescribeRequest>) -> Answer<api::Controller> {
+        self.routed(request)?;
         Ok(Response::new(describe(&self.0).await))
     }
 }

@@ -14,13 +14,14 @@ use rackem_disk::record;
 use rackem_proto::store as pb;
 use tokio::sync::oneshot;
 
-use super::writer::{self, Write, Writer};
+use super::writer::{self, BusySince, Write, Writer};
 use super::{LOG, MARK, db};
 use crate::codec::Wire;
 use crate::raft::{Entry, LogId, Types, Vote};
 
 /// Keeps one call to a follower well under the limit on messages.
 const READ_BYTES: usize = 2 << 20;
+const STALL: std::time::Duration = std::time::Duration::from_secs(2);
 
 #[derive(Default)]
 struct Memory {
@@ -42,7 +43,7 @@ fn size(entry: &Entry) -> usize {
 }
 
 #[derive(Clone)]
-pub struct Reader(Arc<Mutex<Memory>>);
+pub struct Reader(Arc<Mutex<Memory>>, BusySince);
 
 impl Reader {
     fn memory(&self) -> MutexGuard<'_, Memory> {
@@ -52,6 +53,21 @@ impl Reader {
     /// Since this process started.
     pub fn appended_bytes(&self) -> u64 {
         self.memory().appended_bytes
+    }
+
+    /// The vote, and the index after the last entry.
+    pub fn extent(&self) -> (Option<Vote>, u64) {
+        let memory = self.memory();
+        (memory.vote, memory.last().map_or(0, |id| id.index + 1))
+    }
+
+    /// Whether one write has taken so long that another controller should lead.
+    pub fn has_stalled(&self) -> bool {
+        self.1.borrow().is_some_and(|since| since.elapsed() > STALL)
+    }
+
+    pub(super) fn entries_from(&self, index: u64) -> Vec<Entry> {
+        self.memory().entries.range(index..).map(|(_, entry)| entry.clone()).collect()
     }
 }
 
@@ -70,7 +86,8 @@ impl Log {
         memory.committed = Option::<LogId>::from_wire(mark.committed)?
             .filter(|id| memory.entries.get(&id.index).is_some_and(|entry| entry.log_id == *id));
         mark.durable_below = memory.last().map_or(0, |id| id.index + 1);
-        Ok(Log { reader: Reader(Arc::new(Mutex::new(memory))), writer: Writer::start(folder, db, mark)? })
+        let reader = Reader(Arc::new(Mutex::new(memory)), BusySince::default());
+        Ok(Log { writer: Writer::start(folder, db, mark, reader.1.clone())?, reader })
     }
 
     pub fn reader(&self) -> Reader {

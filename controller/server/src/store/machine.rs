@@ -8,19 +8,19 @@ use anyhow::Context;
 use futures_util::{Stream, StreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
-use rackem_state::{State, Time};
+use rackem_state::{Refusal, Reply, State, Time};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use super::snapshot::SnapshotFile;
-use super::{Rows, SNAPSHOT, SnapshotData, must};
+use super::{Rows, SNAPSHOT, SnapshotData, check_level, must};
 use crate::codec;
-use crate::raft::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
+use crate::raft::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 
 pub struct Machine {
     folder: PathBuf,
-    state: State,
-    meta: SnapshotMeta,
+    pub(super) state: State,
+    pub(super) meta: SnapshotMeta,
     rows: Rows,
     snapshot: Arc<SnapshotFile>,
     published: watch::Sender<Arc<State>>,
@@ -47,6 +47,28 @@ impl Machine {
     }
 }
 
+pub(super) fn apply(
+    state: &mut State,
+    meta: &mut SnapshotMeta,
+    rows: &Rows,
+    entry: Entry,
+) -> anyhow::Result<Vec<Result<Reply, Refusal>>> {
+    let index = entry.log_id.index;
+    meta.last_log_id = Some(entry.log_id);
+    let (at, commands) = match entry.payload {
+        EntryPayload::Normal(proposal) => codec::decode_batch(proposal.0).with_context(|| format!("entry {index}"))?,
+        EntryPayload::Membership(membership) => {
+            meta.last_membership = StoredMembership::new(Some(entry.log_id), membership);
+            (Time(0), Vec::new())
+        }
+        EntryPayload::Blank => (Time(0), Vec::new()),
+    };
+    let applied = state.apply(index, at, commands);
+    check_level(state)?;
+    applied.effects.into_iter().for_each(|effect| rows.write(index, effect));
+    Ok(applied.results)
+}
+
 impl RaftStateMachine<Types> for Machine {
     type SnapshotData = SnapshotData;
     type SnapshotBuilder = Builder;
@@ -61,22 +83,9 @@ impl RaftStateMachine<Types> for Machine {
     {
         let mut answers = Vec::new();
         while let Some((entry, responder)) = entries.next().await.transpose()? {
-            let index = entry.log_id.index;
-            self.meta.last_log_id = Some(entry.log_id);
-            let (at, commands) = match entry.payload {
-                EntryPayload::Normal(proposal) => {
-                    let batch = codec::decode_batch(proposal.0).with_context(|| format!("entry {index}"));
-                    must(&self.folder, "applying the log", batch)
-                }
-                EntryPayload::Membership(membership) => {
-                    self.meta.last_membership = StoredMembership::new(Some(entry.log_id), membership);
-                    (Time(0), Vec::new())
-                }
-                EntryPayload::Blank => (Time(0), Vec::new()),
-            };
-            let applied = self.state.apply(index, at, commands);
-            applied.effects.into_iter().for_each(|effect| self.rows.write(index, effect));
-            answers.extend(responder.map(|responder| (responder, applied.results)));
+            let results =
+                must(&self.folder, "applying the log", apply(&mut self.state, &mut self.meta, &self.rows, entry));
+            answers.extend(responder.map(|responder| (responder, results)));
             // A long replay must not keep heartbeats off this thread.
             tokio::task::consume_budget().await;
         }

@@ -2,30 +2,42 @@
 //!
 //! Nothing damaged is ever skipped. Whatever fails a check stops the controller with a message.
 
+pub mod backup;
 mod db;
 mod log;
 mod machine;
 mod rows;
+pub mod runs;
 mod snapshot;
+pub mod stream;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
-pub use log::Log;
+use anyhow::{Context, ensure};
+pub use log::{Log, Reader};
 pub use machine::Machine;
 use rackem_disk::{Survive, record};
 use rackem_proto::store::{Identity, Mark};
+use rackem_state::{FEATURE_LEVEL, State};
 pub use rows::Rows;
+pub use runs::Runs;
+use rustix::io::Errno;
 pub use snapshot::SnapshotData;
 
+use crate::raft::{Entry, Membership};
+
+/// Its name in a controller's folder.
+pub const FOLDER: &str = "store";
 const IDENTITY: &str = "identity";
 const MARK: &str = "mark";
 const LOG: &str = "log";
 const ROWS: &str = "rows";
+const RUNS: &str = "runs";
 const SNAPSHOT: &str = "snapshot";
 
 pub struct Store {
@@ -33,6 +45,7 @@ pub struct Store {
     pub log: Log,
     pub machine: Machine,
     pub rows: Rows,
+    pub runs: Arc<Runs>,
 }
 
 impl Store {
@@ -46,21 +59,23 @@ impl Store {
         Ok(rackem_disk::sync_parent(folder)?)
     }
 
+    pub fn exists(folder: &Path) -> bool {
+        !matches!(folder.join(IDENTITY).try_exists(), Ok(false))
+    }
+
+    /// Whether no controller has ever run on it.
+    pub fn is_unused(folder: &Path) -> bool {
+        !folder.join(RUNS).exists()
+    }
+
+    pub fn identity(folder: &Path) -> anyhow::Result<Identity> {
+        record::load(&folder.join(IDENTITY)).context(IDENTITY)
+    }
+
     pub fn open(folder: &Path) -> anyhow::Result<Store> {
-        let identity = match record::load(&folder.join(IDENTITY)) {
-            Err(error) if error.is_not_found() => bail!(
-                "there is no store in {}. `rackem cluster init` makes a new cluster's stores. A controller that has \
-                 lost its store must stay stopped, because it has forgotten its votes",
-                folder.display()
-            ),
-            Err(error @ (record::Error::Newer(_) | record::Error::Io(_))) => {
-                bail!("cannot open the store in {}: {error}", folder.display())
-            }
-            other => other.context(IDENTITY),
-        };
-        identity
-            .and_then(|identity| Self::open_parts(folder, identity))
-            .map_err(|error| anyhow::anyhow!(damaged(folder, error)))
+        ensure!(Store::exists(folder), "there is no store in {}", folder.display());
+        let opened = Store::identity(folder).and_then(|identity| Self::open_parts(folder, identity));
+        opened.map_err(|error| anyhow::anyhow!(diagnosis(folder, &error)))
     }
 
     fn open_parts(folder: &Path, identity: Identity) -> anyhow::Result<Store> {
@@ -70,20 +85,68 @@ impl Store {
         let snapshot = machine.applied_index();
         ensure!(log.purged_index() <= snapshot, "{SNAPSHOT}: it is missing or older than the start of the log");
         ensure!(snapshot <= rows.flushed_index(), "{ROWS}: it is older than the snapshot");
-        Ok(Store { identity, log, machine, rows })
+        Ok(Store { runs: Arc::new(Runs::open(folder, &identity.name)?), identity, log, machine, rows })
+    }
+
+    /// The log after the snapshot.
+    fn unapplied(&self) -> Vec<Entry> {
+        self.log.reader().entries_from(self.machine.applied_index().map_or(0, |index| index + 1))
+    }
+
+    /// The last that the log names, and the log's last index.
+    pub fn members(&self) -> (Membership, u64) {
+        let entries = self.unapplied();
+        let logged = entries.iter().rev().find_map(|entry| match &entry.payload {
+            openraft::EntryPayload::Membership(members) => Some(members.clone()),
+            _ => None,
+        });
+        let last = entries.last().map(|entry| entry.log_id.index).or(self.machine.applied_index());
+        (logged.unwrap_or_else(|| self.machine.meta.last_membership.membership().clone()), last.unwrap_or(0))
     }
 }
 
-fn damaged(folder: &Path, cause: impl Display) -> String {
-    format!("the store in {} is damaged: {cause:#}. The other controllers have their own copies", folder.display())
+#[derive(Debug)]
+struct LevelTooHigh(u32);
+
+impl std::error::Error for LevelTooHigh {}
+
+impl Display for LevelTooHigh {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "the cluster is at feature level {}, and this release knows up to {FEATURE_LEVEL}; run a newer rackem",
+            self.0
+        )
+    }
+}
+
+fn check_level(state: &State) -> Result<(), LevelTooHigh> {
+    if state.feature_level() > FEATURE_LEVEL { Err(LevelTooHigh(state.feature_level())) } else { Ok(()) }
+}
+
+/// The command that gives a controller a new identity and an empty store.
+pub fn remedy(folder: &Path, name: &str) -> String {
+    let own = folder.parent().unwrap_or(folder).display();
+    format!("To bring it back from the others' copies, run: rackem cluster add {name} --replace --dir {own}")
+}
+
+/// Tells damage, for which the controller must be replaced, from troubles that leave the store whole.
+fn diagnosis(folder: &Path, error: &anyhow::Error) -> String {
+    let (at, cause) = (folder.display(), format!("{error:#}"));
+    let is_newer = error.is::<LevelTooHigh>() || matches!(error.downcast_ref(), Some(record::Error::Newer(_)));
+    // sled passes on only the text of some errors.
+    let says = |errno: Errno| cause.contains(&format!("(os error {})", errno.raw_os_error()));
+    if says(Errno::NOSPC) || says(Errno::DQUOT) {
+        format!("the disk of {at} is full: {cause}. Make room and start the controller again")
+    } else if is_newer || [Errno::ACCESS, Errno::ROFS, Errno::MFILE].into_iter().any(says) {
+        format!("cannot use the store in {at}: {cause}")
+    } else {
+        let name = Store::identity(folder).map_or_else(|_| "NAME".into(), |identity| identity.name);
+        format!("the store in {at} is damaged: {cause}. {}", remedy(folder, &name))
+    }
 }
 
 /// What has been promised cannot be kept without the store, so any failure of it is the end.
 fn must<T>(folder: &Path, doing: &str, result: anyhow::Result<T>) -> T {
-    result.unwrap_or_else(|error| {
-        crate::fatal(format_args!(
-            "the store in {} is damaged or its disk has failed: {doing}: {error:#}",
-            folder.display()
-        ))
-    })
+    result.unwrap_or_else(|error| crate::fatal(diagnosis(folder, &error.context(doing.to_owned()))))
 }

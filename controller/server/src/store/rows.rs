@@ -169,6 +169,6 @@ impl Rows {
 
     /// For a blob that the state uses and that is not here.
     pub fn report_missing(&self, hash: &Digest) -> ! {
-        crate::fatal(super::damaged(&self.0.folder, format_args!("{ROWS}: the environment {hash} is missing")))
+        crate::fatal(super::diagnosis(&self.0.folder, &anyhow::anyhow!("{ROWS}: the environment {hash} is missing")))
     }
 }

@@ -5,21 +5,20 @@
 //! as it applies the entries that follow.
 
 use std::fs::File;
-use std::io::{self, BufReader, Seek, Write};
+use std::io::{self, BufReader, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use rackem_disk::{Survive, record};
 use rackem_proto::store::SnapshotRecord;
 use rackem_proto::store::snapshot_record::Kind;
 use rackem_state::State;
 
-use super::{Rows, SNAPSHOT, must};
+use super::stream::{self, Records};
+use super::{Rows, SNAPSHOT, check_level, must};
 use crate::codec::Wire;
 use crate::raft::{Snapshot, SnapshotMeta};
-
-const CHUNK_BYTES: usize = 1 << 20;
 
 /// An open snapshot: this controller's own, or one that has arrived with its rows inside.
 pub struct SnapshotData {
@@ -39,24 +38,13 @@ impl SnapshotData {
     /// Visits every record but the last.
     fn read(&mut self, mut visit: impl FnMut(Kind) -> anyhow::Result<()>) -> anyhow::Result<SnapshotMeta> {
         self.file.rewind()?;
-        let mut reader = BufReader::new(&self.file);
         let mut meta = None;
-        for count in 0u64.. {
-            let next = record::read_next::<SnapshotRecord>(&mut reader).with_context(|| format!("record {count}"))?;
-            match next.context("it is cut short")?.kind {
-                Some(Kind::End(expected)) => {
-                    ensure!(expected == count, "it has {count} of {expected} records");
-                    break;
-                }
-                Some(kind) => {
-                    if let Kind::Meta(stored) = &kind {
-                        meta = Some(SnapshotMeta::from_wire(stored.clone())?);
-                    }
-                    visit(kind)?;
-                }
-                None => bail!("record {count} is of a kind that this release does not know"),
+        stream::read(BufReader::new(&self.file), |kind| {
+            if let Kind::Meta(stored) = &kind {
+                meta = Some(SnapshotMeta::from_wire(stored.clone())?);
             }
-        }
+            visit(kind)
+        })?;
         let meta = meta.context("it has no header")?;
         if let Some((_, rows)) = &self.own {
             let last = meta.last_log_id.map(|id| id.index);
@@ -69,38 +57,31 @@ impl SnapshotData {
     /// Builds the state, and writes any rows to `rows`.
     pub(super) fn load(&mut self, rows: &Rows) -> anyhow::Result<(SnapshotMeta, State)> {
         let mut state = State::default();
-        let meta = self.read(|kind| {
-            match kind {
-                Kind::Part(part) => state.restore(Wire::from_wire(part)?),
-                Kind::Blob(blob) => rows.put_blob(&blob),
-                Kind::Row(row) => rows.put_row(&row),
-                Kind::Meta(_) | Kind::End(_) => {}
-            }
-            Ok(())
-        })?;
+        let meta = self.read(|kind| take_in(kind, &mut state, rows))?;
+        check_level(&state)?;
         Ok((meta, state))
     }
 
     /// Hands over the records in chunks, until `deliver` returns false. It blocks.
-    pub fn send(mut self, mut deliver: impl FnMut(Vec<u8>) -> bool) {
-        let (mut chunk, mut count, mut abandoned) = (Vec::new(), 0, false);
-        let read = self.read(|kind| {
-            chunk.extend(frame(kind));
-            count += 1;
-            abandoned = chunk.len() >= CHUNK_BYTES && !deliver(std::mem::take(&mut chunk));
-            ensure!(!abandoned, "the peer has gone");
-            Ok(())
-        });
+    pub fn send(mut self, deliver: impl FnMut(Vec<u8>) -> bool) {
+        let (mut records, mut abandoned) = (Records::new(stream::chunked(deliver)), false);
+        let read = self.read(|kind| Ok(records.push(kind).inspect_err(|_| abandoned = true)?));
         if let Some((folder, _)) = self.own.as_ref().filter(|_| !abandoned) {
             must(folder, SNAPSHOT, read);
-            chunk.extend(frame(Kind::End(count)));
-            deliver(chunk);
+            let _ = records.finish();
         }
     }
 }
 
-fn frame(kind: Kind) -> Vec<u8> {
-    record::encode(&SnapshotRecord { kind: Some(kind) })
+/// Puts a record where it belongs.
+pub(super) fn take_in(kind: Kind, state: &mut State, rows: &Rows) -> anyhow::Result<()> {
+    match kind {
+        Kind::Part(part) => state.restore(Wire::from_wire(part)?),
+        Kind::Blob(blob) => rows.put_blob(&blob),
+        Kind::Row(row) => rows.put_row(&row),
+        Kind::Meta(_) | Kind::Backup(_) | Kind::End(_) => {}
+    }
+    Ok(())
 }
 
 /// The store's one snapshot. Building one and installing one can run at the same time; the later index wins.
@@ -145,14 +126,10 @@ impl SnapshotFile {
         }
         self.rows.flush(meta.last_log_id.map_or(0, |id| id.index));
         let written = rackem_disk::replace_with(&self.folder.join(SNAPSHOT), Survive::PowerCut, |file| {
-            let mut count = 0;
-            for kind in
-                [Kind::Meta(meta.to_wire())].into_iter().chain(state.parts().map(|part| Kind::Part(part.to_wire())))
-            {
-                file.write_all(&frame(kind))?;
-                count += 1;
-            }
-            file.write_all(&frame(Kind::End(count)))
+            let mut records = Records::new(file);
+            records.push(Kind::Meta(meta.to_wire()))?;
+            state.parts().try_for_each(|part| records.push(Kind::Part(part.to_wire())))?;
+            records.finish()
         });
         must(&self.folder, "writing the snapshot", written.map_err(Into::into));
         *current() = Some(meta.clone());

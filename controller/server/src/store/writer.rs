@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use openraft::storage::IOFlushed;
 use rackem_disk::{Survive, record};
 use rackem_proto::store as pb;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::db::Db;
 use super::{MARK, must};
@@ -34,11 +34,14 @@ pub enum Write {
     Purge(LogId),
 }
 
+/// When the write now in progress began.
+pub type BusySince = watch::Sender<Option<Instant>>;
+
 /// Dropping it waits for the queue to be written.
 pub struct Writer(Option<(Sender<Write>, JoinHandle<()>)>);
 
 impl Writer {
-    pub fn start(folder: &Path, db: Db, mark: pb::Mark) -> io::Result<Writer> {
+    pub fn start(folder: &Path, db: Db, mark: pb::Mark, busy_since: BusySince) -> io::Result<Writer> {
         let (sender, queue) = mpsc::channel();
         let disk = Disk {
             folder: folder.to_owned(),
@@ -48,6 +51,7 @@ impl Writer {
             mark,
             dirty: false,
             waiting: Vec::new(),
+            busy_since,
         };
         Ok(Writer(Some((sender, std::thread::Builder::new().name("log-writer".into()).spawn(|| disk.run(queue))?))))
     }
@@ -76,6 +80,7 @@ struct Disk {
     saved_at: Instant,
     dirty: bool,
     waiting: Vec<IOFlushed<Types>>,
+    busy_since: BusySince,
 }
 
 impl Disk {
@@ -83,6 +88,7 @@ impl Disk {
         loop {
             let first = queue.recv_timeout(MARK_INTERVAL);
             let closed = matches!(first, Err(RecvTimeoutError::Disconnected));
+            self.busy_since.send_replace(Some(Instant::now()));
             let written = (|| {
                 first
                     .into_iter()
@@ -93,6 +99,7 @@ impl Disk {
                 if closed || self.saved_at.elapsed() >= MARK_INTERVAL { self.save_mark() } else { Ok(()) }
             })();
             must(&self.folder, "writing the log", written);
+            self.busy_since.send_replace(None);
             if closed {
                 return;
             }

@@ -3,7 +3,7 @@
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Effect, Refusal, Reply};
 use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
-use crate::{Caller, Job, JobId, JobState, Outcome, Request, Token, limits};
+use crate::{Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Token, limits};
 
 impl Change<'_> {
     pub(super) fn call(&mut self, Call { caller, request, action }: Call) -> Result<Reply, Refusal> {
@@ -55,13 +55,25 @@ impl Change<'_> {
             submitted_at: self.state.now(),
             ended: None,
             attempts: Vec::new(),
+            skipped_attempts: 0,
         });
         Ok(id)
     }
 
     fn control_job(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
+        let adopted = self.state.adopted(id).next().map(|(attempt, _)| *attempt);
         let Some(mut job) = self.state.job(id).map(|job| Job::clone(job)) else {
+            if adopted.is_some() && action == JobAction::Cancel && caller.is_operator() {
+                self.dismiss_everywhere(id, None);
+                return Ok(());
+            }
             return Err(match id.0 > 0 && id <= self.state.last_job() {
+                _ if adopted.is_some() => {
+                    Denied.because(format!("job {id} is not in the restored backup; an operator can cancel it"))
+                }
+                true if self.state.was_skipped(id) => {
+                    NotFound.because(format!("job {id} is not in the restored backup"))
+                }
                 true => Conflict.because(format!("job {id} finished too long ago to be changed")),
                 false => NotFound.because(format!("there is no job {id}")),
             });
@@ -70,6 +82,18 @@ impl Change<'_> {
             return Err(Denied.because(format!("job {id} belongs to {}", job.user)));
         }
         let user = || Some(caller.user.clone());
+        match (action, adopted) {
+            (JobAction::Release | JobAction::Requeue, Some(attempt)) => {
+                return Err(Conflict.because(format!("{attempt} began before the restore, and has not ended")));
+            }
+            (JobAction::Cancel, Some(_)) => {
+                self.dismiss_everywhere(id, None);
+                if job.state.is_finished() {
+                    return Ok(());
+                }
+            }
+            _ => {}
+        }
         match (action, job.state) {
             (JobAction::Cancel, JobState::Cancelled) => return Ok(()),
             (JobAction::Requeue, JobState::Pending) => return Ok(()),
@@ -110,7 +134,7 @@ impl Change<'_> {
         Ok(())
     }
 
-    pub(super) fn create_token(&mut self, CreateToken { hash, caller }: CreateToken) -> Result<(), Refusal> {
+    pub(super) fn create_token(&mut self, CreateToken { hash, caller, lifetime }: CreateToken) -> Result<(), Refusal> {
         let allowed = |c: char| !c.is_control() && !c.is_whitespace() && !"/:,".contains(c);
         if caller.user.is_empty() || caller.user.len() > limits::NAME_BYTES || !caller.user.chars().all(allowed) {
             return Err(Invalid.because(format!(
@@ -121,7 +145,20 @@ impl Change<'_> {
         if self.state.token(&hash).is_some() {
             return Err(Conflict.because("this token exists already"));
         }
-        self.state.tokens.insert(hash, Token { hash, caller, created_at: self.state.now() });
+        if lifetime.is_some() != (caller.role == Role::Joiner) {
+            return Err(Invalid.because("a join token has a lifetime, and no other token has"));
+        }
+        if lifetime.is_some_and(|span| span == Span::ZERO || span > limits::MAX_JOIN_LIFETIME) {
+            return Err(Invalid
+                .because(format!("a join token lasts for more than 0s and at most {}", limits::MAX_JOIN_LIFETIME)));
+        }
+        let now = self.state.now();
+        if lifetime.is_some() {
+            let expired: Vec<_> = self.state.tokens().filter(|old| old.has_expired(now)).map(|old| old.hash).collect();
+            expired.iter().for_each(|hash| drop(self.state.tokens.remove(hash)));
+        }
+        let expires_at = lifetime.map(|span| now + span);
+        self.state.tokens.insert(hash, Token { hash, caller, created_at: now, expires_at });
         Ok(())
     }
 

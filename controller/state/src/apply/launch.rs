@@ -31,7 +31,8 @@ impl Change<'_> {
             let Some(domain) = self.state.node(&member.node).map(|node| node.domain()) else { continue };
             self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel: member.channel, sequence });
             let (resources, channel) = (member.resources, member.channel);
-            let hold = Hold { attempt: id, rank: rank as u32, resources, domain, channel, stopped_at: None };
+            let hold =
+                Hold { attempt: id, rank: rank as u32, resources, domain, channel, stopped_at: None, adopted: false };
             self.state.edit_node(&member.node, |node| node.holds.push(hold));
         }
         if job.attempts.len() >= limits::ATTEMPTS_KEPT {

@@ -4,13 +4,14 @@ mod calls;
 mod launch;
 mod layout;
 mod nodes;
+mod restore;
 mod stop;
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::command::Found;
+use crate::command::{Found, RaiseLevel};
 use crate::{Command, Digest, Job, JobId, RequestKey, State, Time, limits};
 
 /// What a command that took effect has to say.
@@ -93,6 +94,7 @@ struct Change<'a> {
 
 impl Change<'_> {
     fn run(&mut self, command: Command) -> Result<Reply, Refusal> {
+        self.state.check_level(&command)?;
         let done = match command {
             Command::Found(found) => self.found(found),
             _ if self.state.cluster().is_none() => Err(RefusalKind::Conflict.because("the cluster is not founded yet")),
@@ -106,6 +108,10 @@ impl Change<'_> {
             Command::Stop(stop) => self.stop(stop),
             Command::Release(release) => self.release(release),
             Command::Settle(settle) => self.settle(settle),
+            Command::RaiseLevel(raise) => self.raise_level(raise),
+            Command::Restore(restore) => self.restore(restore),
+            Command::Adopt(adopt) => self.adopt(adopt),
+            Command::Dismiss(dismiss) => self.dismiss(dismiss),
         };
         done.map(|()| Reply::default())
     }
@@ -119,6 +125,13 @@ impl Change<'_> {
         self.state.header.topologies = Arc::new(topologies);
         self.state.header.cluster = Some(Arc::new(cluster));
         self.state.header.config = Arc::new(config);
+        Ok(())
+    }
+
+    fn raise_level(&mut self, RaiseLevel { level }: RaiseLevel) -> Result<(), Refusal> {
+        let cluster = self.state.header.cluster.as_mut().filter(|cluster| cluster.feature_level < level);
+        let cluster = cluster.ok_or_else(|| RefusalKind::Conflict.because(format!("level {level} is not a raise")))?;
+        Arc::make_mut(cluster).feature_level = level;
         Ok(())
     }
 

@@ -13,7 +13,7 @@ impl Change<'_> {
         self.state.node(name).cloned().ok_or_else(|| NotFound.because(format!("there is no node {name}")))
     }
 
-    fn held_on(&self, name: &NodeName) -> Vec<AttemptId> {
+    pub(super) fn held_on(&self, name: &NodeName) -> Vec<AttemptId> {
         self.state.node(name).iter().flat_map(|node| &node.holds).map(|hold| hold.attempt).collect()
     }
 
@@ -28,7 +28,10 @@ impl Change<'_> {
         let liveness = Liveness::Alive;
         let Some(old) = self.state.node(&name).cloned() else {
             let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());
-            let node = Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds };
+            // It may have joined after the backup was taken.
+            let unreported = self.state.cluster().is_some_and(|cluster| cluster.epoch > 1);
+            let node =
+                Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported };
             self.state.put_node(Arc::new(node));
             return Ok(());
         };
@@ -87,6 +90,7 @@ impl Change<'_> {
                     if action == NodeAction::DrainNow {
                         let failure = Failure::of_node(name, format!("the node was drained ({reason})"));
                         self.stop_attempts(&failure, Outcome::Requeued, Some(user), |_| true);
+                        self.held_on(name).iter().for_each(|id| self.dismiss_everywhere(id.job, Some(id.number)));
                     }
                 }
                 NodeAction::Resume => {

@@ -74,11 +74,11 @@ impl Change<'_> {
             let Some(hold) = self.state.node(name).and_then(|node| node.hold(id)).cloned() else { continue };
             self.state.channels.note_use(ChannelUse { domain: hold.domain, channel: hold.channel, sequence });
             self.state.edit_node(name, |node| node.holds.retain(|hold| hold.attempt != id));
-            released += 1;
-            succeeded += u32::from(*well);
+            released += u32::from(!hold.adopted);
+            succeeded += u32::from(!hold.adopted && *well);
         }
 
-        let Some(mut job) = self.state.job(id.job).map(|job| Job::clone(job)) else { return };
+        let Some(mut job) = self.state.job(id.job).filter(|_| released > 0).map(|job| Job::clone(job)) else { return };
         let is_last = job.attempt().is_some_and(|attempt| attempt.number == id.number);
         let Some(attempt) = job.attempts.iter_mut().find(|attempt| attempt.number == id.number) else { return };
         let attempt = Arc::make_mut(attempt);
@@ -108,9 +108,11 @@ impl Change<'_> {
         let Some((id, attempt)) = job.live_attempt() else { return };
         let Some(stopped) = &attempt.stopped else { return };
         let may_have_run = attempt.committed_at.is_some();
+        // Only the planner knows when a silent node's fence has closed.
+        let fenced = may_have_run && job.spec.fence_after.is_some();
         let awaited = attempt.members.iter().filter_map(|member| self.state.node(&member.node)).any(|node| {
             let silent = node.liveness == Liveness::Down || (node.liveness == Liveness::Suspect && !may_have_run);
-            node.hold(id).is_some() && !silent
+            node.hold(id).is_some() && (fenced || !silent)
         });
         // With no node reachable the gang may be running well behind a partition, and may yet complete.
         let could_run_twice = may_have_run

@@ -41,6 +41,9 @@ pub struct Policy {
     /// How long finished jobs stay in the history.
     pub history: Span,
     pub allow_root: bool,
+    /// The default of `--fence-after`. Zero is none.
+    #[serde(deserialize_with = "zero_or_a_second_or_more", skip_serializing_if = "crate::is_default")]
+    pub fence_after: Span,
 }
 
 impl Default for Policy {
@@ -53,15 +56,21 @@ impl Default for Policy {
             node_backoff: Span::secs(10),
             history: Span::days(90),
             allow_root: false,
+            fence_after: Span::ZERO,
         }
     }
 }
 
+fn at_least_a_second<E: de::Error>(span: Span) -> Result<Span, E> {
+    if span < Span::secs(1) { Err(E::custom(format!("{span} is below the minimum of 1s"))) } else { Ok(span) }
+}
+
 fn a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-    match Span::deserialize(deserializer)? {
-        span if span < Span::secs(1) => Err(de::Error::custom(format!("{span} is below the minimum of 1s"))),
-        span => Ok(span),
-    }
+    at_least_a_second(Span::deserialize(deserializer)?)
+}
+
+fn zero_or_a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
+    Span::deserialize(deserializer).and_then(|span| if span == Span::ZERO { Ok(span) } else { at_least_a_second(span) })
 }
 
 /// A list that is not empty, or one value that stands for a list of itself.
@@ -119,7 +128,7 @@ impl Config {
 
     /// Each table's path, its heading, and its keys with their TOML values.
     fn tables(&self) -> Vec<(String, String, Vec<Entry>)> {
-        let Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root } =
+        let Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after } =
             &self.policy;
         let policy = [
             ("grace", quoted(grace)),
@@ -129,6 +138,7 @@ impl Config {
             ("node_backoff", quoted(node_backoff)),
             ("history", quoted(history)),
             ("allow_root", allow_root.to_string()),
+            ("fence_after", quoted(fence_after)),
         ];
         let mut tables = vec![("policy".to_owned(), "[policy]".to_owned(), policy.into())];
         for Partition { name, nodes, topology, default, default_time } in &self.partitions {

@@ -1,52 +1,51 @@
-//! Made-up GB200 trays: each node's settings, and stand-ins for what the NVIDIA driver would provide.
+//! Made-up GB200 trays: a node's settings, and stand-ins for what the NVIDIA driver would provide.
 //!
 //! The device nodes have majors that no driver uses, so opening one gives ENXIO where it is allowed
 //! and EPERM where the device filter denies it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Context;
 use rackem_disk::Survive;
-use rackem_node_daemon::settings::{self, Settings};
-use rackem_server::founding::ClusterFolder;
-use rackem_state::NodeName;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-const GPUS: u32 = 4;
+use crate::settings::{self, Settings};
+
+pub const GPUS: u32 = 4;
+pub const CPUS: u32 = 144;
+pub const MEMORY_GIB: u32 = 960;
+pub const BANDWIDTH_GBIT: u32 = 1_600;
+/// Another id in this file is a reboot.
+pub const BOOT_ID: &str = "boot_id";
 const CHANNELS: &str = "dev/nvidia-caps-imex-channels";
 
 pub struct Tray {
-    pub name: NodeName,
+    /// The daemon's folder.
+    pub folder: PathBuf,
+    /// Where the driver's files go.
+    pub stand_ins: PathBuf,
+    /// Each number is an NVLink domain.
     pub rack: u32,
     pub block: String,
+    pub imex_channels: u32,
 }
 
-/// Gives the reason why isolation is not enforced, if it is not.
-pub fn write(
-    cluster: &ClusterFolder,
-    trays: &[Tray],
-    endpoints: &[String],
-    unenforced: bool,
-) -> anyhow::Result<Option<String>> {
+/// Writes every tray's files. Gives the reason why isolation is not enforced, if it is not.
+pub fn write(trays: &[Tray], endpoints: &[String], unenforced: bool) -> anyhow::Result<Option<String>> {
     let majors = unused_majors()?;
     let write_one = |tray: &Tray, enforce: bool| {
-        let (own, stand_ins) =
-            (cluster.nodes().join(tray.name.as_str()), cluster.0.join("trays").join(tray.name.as_str()));
-        write_stand_ins(&stand_ins, majors, enforce)?;
-        rackem_disk::replace(
-            &own.join(settings::FILE),
-            Survive::Crash,
-            node_settings(tray, &stand_ins, endpoints, enforce).as_bytes(),
-        )?;
-        Settings::load(&own)
+        write_stand_ins(tray, majors, enforce)?;
+        let text = node_settings(tray, endpoints, enforce);
+        rackem_disk::replace(&tray.folder.join(settings::FILE), Survive::Crash, text.as_bytes())?;
+        Settings::load(&tray.folder)
     };
     let why_not = match trays.first() {
         _ if unenforced => Some("as asked".to_owned()),
         _ if !rustix::process::geteuid().is_root() => Some("it needs root".to_owned()),
         Some(tray) => write_one(tray, true)
-            .and_then(|settings| rackem_node_daemon::check_enforcement(&settings))
+            .and_then(|settings| crate::check_enforcement(&settings))
             .err()
             .map(|error| format!("{error:#}")),
         None => None,
@@ -63,14 +62,15 @@ fn unused_majors() -> anyhow::Result<[u32; 2]> {
     free.next().zip(free.next()).map(Into::into).context("no device major is free")
 }
 
-fn write_stand_ins(folder: &Path, [gpu_major, imex_major]: [u32; 2], with_devices: bool) -> anyhow::Result<()> {
+fn write_stand_ins(tray: &Tray, [gpu_major, imex_major]: [u32; 2], with_devices: bool) -> anyhow::Result<()> {
+    let folder = &tray.stand_ins;
     fs::create_dir_all(folder.join(CHANNELS))?;
     fs::write(
         folder.join("devices"),
         format!("Character devices:\n{gpu_major} nvidia\n{imex_major} nvidia-caps-imex-channels\n"),
     )?;
-    fs::write(folder.join("params"), "ImexChannelCount: 2048\n")?;
-    fs::write(folder.join("boot_id"), fs::read("/proc/sys/kernel/random/boot_id")?)?;
+    fs::write(folder.join("params"), format!("ImexChannelCount: {}\n", tray.imex_channels))?;
+    fs::write(folder.join(BOOT_ID), fs::read("/proc/sys/kernel/random/boot_id")?)?;
     let gpus = (0..GPUS).map(|minor| (format!("dev/nvidia{minor}"), gpu_major, minor));
     // Many real images create channel 0 on the host. Jobs must not see it.
     let others = [("dev/nvidiactl".to_owned(), gpu_major, 255), (format!("{CHANNELS}/channel0"), imex_major, 0)];
@@ -84,15 +84,15 @@ fn write_stand_ins(folder: &Path, [gpu_major, imex_major]: [u32; 2], with_device
     Ok(())
 }
 
-fn node_settings(tray: &Tray, stand_ins: &Path, endpoints: &[String], enforce: bool) -> String {
-    let path = |name: &str| stand_ins.join(name).display().to_string();
+fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
+    let path = |name: &str| tray.stand_ins.join(name).display().to_string();
     let table = toml::toml! {
         endpoints = (endpoints.to_vec())
         address = "127.0.0.1"
         block = (tray.block.clone())
-        cpus = 144
-        memory = "960G"
-        bandwidth = 1600
+        cpus = CPUS
+        memory = (format!("{MEMORY_GIB}G"))
+        bandwidth = BANDWIDTH_GBIT
         unenforced = (!enforce)
         run_as_self = true
 
@@ -104,7 +104,7 @@ fn node_settings(tray: &Tray, stand_ins: &Path, endpoints: &[String], enforce: b
         devices = (path("devices"))
         driver_params = (path("params"))
         channels = (path(CHANNELS))
-        boot_id = (path("boot_id"))
+        boot_id = (path(BOOT_ID))
 
         [cgroups]
         inside_own = true

@@ -1,0 +1,81 @@
+//! P3, P6 and P7: what tasks of different attempts had at the same time.
+
+use super::Findings;
+use crate::History;
+use crate::history::Task;
+use crate::workload::TRAY;
+
+pub(super) fn overlap(a: &Task, b: &Task) -> bool {
+    a.began < b.last_seen && b.began < a.last_seen
+}
+
+/// Visits each task as it begins, with the tasks of other attempts in its rack that are still alive.
+fn each_start<'a>(history: &'a History, mut visit: impl FnMut(&'a Task, &[&'a Task])) {
+    let (mut tasks, mut alive): (Vec<_>, Vec<&Task>) = (history.tasks.iter().collect(), Vec::new());
+    tasks.sort_by_key(|task| task.began);
+    let rack = |task: &Task| history.setup.racks.get(&task.node);
+    for task in tasks {
+        alive.retain(|other| other.last_seen > task.began);
+        let is_neighbour =
+            |other: &&Task| rack(other) == rack(task) && (other.job, other.attempt) != (task.job, task.attempt);
+        visit(task, &alive.iter().copied().filter(is_neighbour).collect::<Vec<_>>());
+        alive.push(task);
+    }
+}
+
+/// What `task` and these have twice, or too much of, on its node.
+fn contention<'a>(history: &History, task: &'a Task, others: impl Iterator<Item = &'a Task>) -> Option<String> {
+    let others: Vec<_> = others.filter(|other| other.node == task.node).collect();
+    if let Some(other) = others.iter().find(|other| other.gpus.iter().any(|gpu| task.gpus.contains(gpu))) {
+        return Some(format!("{task} shares a GPU with {other}"));
+    }
+    let total = |i: usize| others.iter().chain([&task]).map(|one| history.plans[one.plan].share[i]).sum::<u32>();
+    let over = (0..TRAY.len()).find(|i| total(*i) > TRAY[*i])?;
+    Some(format!("{task} takes its node past its {}", ["CPUs", "memory", "bandwidth"][over]))
+}
+
+fn was_stopping(other: &Task, task: &Task) -> bool {
+    other.warned.is_some_and(|warned| warned <= task.began)
+}
+
+pub fn allocation(history: &History, findings: &mut Findings) {
+    each_start(history, |task, others| {
+        let plan = &history.plans[task.plan];
+        let distinct = task.gang.iter().collect::<std::collections::BTreeSet<_>>().len();
+        let is_whole = (distinct, task.gpus.len()) == (plan.nodes as usize, plan.gpus as usize)
+            && task.gang.get(task.rank as usize) == Some(&task.node);
+        findings.require(is_whole, || format!("{task} did not get {} nodes with {} GPUs", plan.nodes, plan.gpus));
+        let clash = contention(history, task, others.iter().copied().filter(|other| !was_stopping(other, task)));
+        findings.require(clash.is_none(), || clash.unwrap_or_default());
+    });
+}
+
+pub fn channels(history: &History, findings: &mut Findings) {
+    each_start(history, |task, others| {
+        let sharer = others.iter().find(|other| other.channel == task.channel);
+        findings.require(sharer.is_none() && task.channel != 0, || match sharer {
+            Some(other) => format!("{task} shares channel {} with {other}", task.channel),
+            None => format!("{task} has channel 0"),
+        });
+        if let Some(trespassed) = task.trespassed {
+            findings.require(!trespassed, || format!("{task} could open another channel"));
+        }
+    });
+}
+
+/// The cases of the other two in which the earlier holder was on its way out, or out of reach.
+pub fn reuse(history: &History, findings: &mut Findings) {
+    each_start(history, |task, others| {
+        let is_leftover = |other: &&Task| {
+            was_stopping(other, task) || super::survival::was_silenced(history, &other.node, other.began, task.began)
+        };
+        let leftovers: Vec<_> = others.iter().copied().filter(is_leftover).collect();
+        if !leftovers.is_empty() {
+            let sharer = leftovers.iter().find(|other| other.channel == task.channel);
+            let clash = sharer.map(|other| format!("{task} got channel {} from {other}", task.channel));
+            let is_here = leftovers.iter().any(|other| other.node == task.node);
+            let clash = clash.or_else(|| contention(history, task, others.iter().copied()).filter(|_| is_here));
+            findings.require(clash.is_none(), || clash.unwrap_or_default());
+        }
+    });
+}

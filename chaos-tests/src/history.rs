@@ -1,0 +1,229 @@
+//! What a run records: what clients were told, what tasks saw, and what was done to the cluster.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Since the run began, by one clock that no fault touches.
+pub type Micros = u64;
+
+pub const SECOND: Micros = 1_000_000;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct History {
+    pub setup: Setup,
+    /// Calls and tasks name these by their place.
+    pub plans: Vec<Plan>,
+    pub calls: Vec<Call>,
+    pub tasks: Vec<Task>,
+    pub faults: Vec<Fault>,
+    pub replicas: Vec<Replica>,
+    /// How often the controllers logged each sign that a fault had bitten. No checker reads these.
+    pub effects: BTreeMap<String, u32>,
+    /// When each controller began to lead.
+    pub leaders: Vec<(Micros, String)>,
+    /// Every job, once the faults had ended and the cluster had had time to finish its work.
+    pub jobs: Vec<View>,
+    pub ended: Micros,
+    /// What had not come right by then, and crashes that no fault explains.
+    pub troubles: Vec<String>,
+}
+
+/// The truth about the cluster, as it was built.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Setup {
+    /// Each node's rack, which is also its IMEX domain.
+    pub racks: BTreeMap<String, String>,
+    pub node_timeout: Micros,
+    /// How long a node may take to be heard again, once it can be.
+    pub reconnect: Micros,
+    /// How late a task may be in noting that it has begun, or that it is still there.
+    pub slack: Micros,
+}
+
+/// CPUs, GiB of memory and Gbit/s.
+pub type Share = [u32; 3];
+
+/// A job to submit.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub nodes: u32,
+    pub segment: Option<u32>,
+    pub gpus: u32,
+    pub share: Share,
+    pub run_ms: u64,
+    /// This rank fails after `run_ms`, and the others wait for it for ever.
+    pub failing_rank: Option<u32>,
+    /// Its tasks ignore SIGTERM.
+    pub stubborn: bool,
+    pub fence_ms: Option<u64>,
+    pub requeue: bool,
+}
+
+impl Plan {
+    /// Never reached, unless a wrong clock moves cluster time. The shorter one lets jobs backfill.
+    pub fn time_limit(&self) -> rackem_text::Span {
+        rackem_text::Span::minutes(if self.run_ms < 1_000 { 20 } else { 60 })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Op {
+    Submit,
+    Cancel,
+    Hold,
+    Release,
+    Read,
+}
+
+/// How a call's request id relates to an earlier call's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Key {
+    Fresh,
+    /// An acknowledged request, sent again.
+    Repeated,
+    /// An acknowledged submission's id, with another body.
+    Clashing,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    Accepted {
+        job: u64,
+    },
+    Done,
+    Seen(View),
+    /// The job has finished, or the request id has been used.
+    Conflict,
+    Missing,
+    Refused(String),
+    /// No answer, or one marked stale.
+    Unknown,
+}
+
+/// One request, from its first try to its last.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Call {
+    pub plan: usize,
+    pub op: Op,
+    pub key: Key,
+    pub begin: Micros,
+    pub end: Micros,
+    pub answer: Answer,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Pending,
+    Preparing,
+    Running,
+    Stopping,
+    Completed,
+    Failed,
+    Cancelled,
+    TimedOut,
+}
+
+impl Phase {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Phase::Completed | Phase::Failed | Phase::Cancelled | Phase::TimedOut)
+    }
+}
+
+/// A job, as a client is shown it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub job: u64,
+    /// From the job's name.
+    pub plan: usize,
+    pub phase: Phase,
+    pub held: bool,
+    pub attempt: u32,
+}
+
+/// One process of a job, in its own words.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Task {
+    pub plan: usize,
+    pub job: u64,
+    pub attempt: u32,
+    pub rank: u32,
+    pub node: String,
+    /// In rank order.
+    pub gang: Vec<String>,
+    pub gpus: Vec<String>,
+    pub channel: u32,
+    /// The gang's nodes that had not prepared when it began.
+    pub unprepared: Vec<String>,
+    /// Whether it could reach another channel. `None` where isolation is not enforced.
+    pub trespassed: Option<bool>,
+    pub began: Micros,
+    /// It was alive at least until then.
+    pub last_seen: Micros,
+    /// When it got SIGTERM.
+    pub warned: Option<Micros>,
+    /// Its status, if it exited of its own accord.
+    pub exit: Option<u8>,
+}
+
+impl std::fmt::Display for Task {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (from, to) = (seconds(self.began), seconds(self.last_seen));
+        write!(f, "job {} attempt {} on {} ({from} to {to})", self.job, self.attempt, self.node)
+    }
+}
+
+/// What a fault may cost jobs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Harm {
+    /// Nothing, as with any fault of the controllers.
+    #[default]
+    None,
+    /// These nodes may not be heard.
+    Silences(Vec<String>),
+    Reboots(String),
+    /// The state went back to a backup.
+    Restores,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Fault {
+    pub kind: String,
+    pub target: String,
+    pub harm: Harm,
+    pub begin: Micros,
+    pub end: Micros,
+}
+
+/// One controller's state at one moment.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Replica {
+    pub name: String,
+    pub epoch: u64,
+    pub applied: u64,
+    pub hash: String,
+}
+
+pub fn seconds(time: Micros) -> String {
+    format!("{}.{:03} s", time / SECOND, time % SECOND / 1_000)
+}
+
+impl History {
+    pub fn was_restored(&self) -> bool {
+        self.faults.iter().any(|fault| fault.harm == Harm::Restores)
+    }
+
+    /// The tasks of each job and attempt.
+    pub fn attempts(&self) -> BTreeMap<(u64, u32), Vec<&Task>> {
+        let mut attempts = BTreeMap::<_, Vec<_>>::new();
+        self.tasks.iter().for_each(|task| attempts.entry((task.job, task.attempt)).or_default().push(task));
+        attempts
+    }
+
+    /// The calls about each plan, by the plan's place.
+    pub fn calls_by_plan(&self) -> Vec<Vec<&Call>> {
+        let mut calls = vec![Vec::new(); self.plans.len()];
+        self.calls.iter().for_each(|call| calls[call.plan].push(call));
+        calls
+    }
+}

@@ -1,0 +1,135 @@
+//! What the jobs run: a process that writes down what it was given and for how long it lived.
+//!
+//! Its file is one line of JSON, and then lines such as `seen 1200345`.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use rustix::fs::{CWD, FileType, Mode, major, makedev, mknodat};
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::monotonic;
+use crate::history::{Micros, Plan, Task};
+use crate::workload::CHANNELS;
+
+pub const TICK: Duration = Duration::from_millis(100);
+/// Ends a task that has been abandoned, long after any checker would have found it.
+const WAIT_FOR_FAILED_RANK: Duration = Duration::from_secs(600);
+
+/// A task's one argument, as JSON.
+#[derive(Serialize, Deserialize)]
+pub struct Brief {
+    pub folder: PathBuf,
+    pub origin: Micros,
+    pub place: usize,
+    pub plan: Plan,
+}
+
+/// Each node opens a task's output file as it prepares, so these files show which nodes have.
+pub fn output_pattern(folder: &Path) -> String {
+    format!("{}/prepared/%j.%r.%N", folder.display().to_string().replace('%', "%%"))
+}
+
+fn variable<T: std::str::FromStr>(name: &str) -> anyhow::Result<T> {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).with_context(|| format!("{name} is not set"))
+}
+
+fn list(name: &str) -> anyhow::Result<Vec<String>> {
+    Ok(variable::<String>(name)?.split(',').map(String::from).collect())
+}
+
+/// Whether the kernel lets this task see or open a channel that is not its own.
+fn trespass(scratch: &Path, channel: u32) -> Option<bool> {
+    let own = PathBuf::from(std::env::var_os("RACKEM_IMEX_DEVICE")?);
+    let major = major(own.metadata().ok()?.rdev());
+    let opens = |other| {
+        let made = mknodat(CWD, scratch, FileType::CharacterDevice, Mode::RUSR, makedev(major, other));
+        // With no driver behind it, a device that may be opened gives ENXIO.
+        let opened =
+            made.is_ok() && File::open(scratch).err().is_none_or(|error| error.raw_os_error() == Some(libc::ENXIO));
+        let _ = fs::remove_file(scratch);
+        opened
+    };
+    Some(own.parent()?.read_dir().ok()?.count() != 1 || [0, channel % (CHANNELS - 1) + 1].into_iter().any(opens))
+}
+
+/// Gives the exit status.
+pub async fn run(brief: &str) -> anyhow::Result<u8> {
+    let Brief { folder, origin, place, plan } = serde_json::from_str(brief)?;
+    let (mut terminate, now) = (signal(SignalKind::terminate())?, || monotonic() - origin);
+    let (job, attempt, channel): (u64, u32, u32) =
+        (variable("RACKEM_JOB_ID")?, variable("RACKEM_ATTEMPT")?, variable("RACKEM_IMEX_CHANNEL")?);
+    let (node, gang, began): (String, _, _) = (variable("RACKEM_NODE")?, list("RACKEM_NODES")?, now());
+    let has_prepared = |node: &&String| folder.join(format!("prepared/{job}.{}.{node}", attempt - 1)).exists();
+    let path = folder.join(format!("tasks/{job}.{attempt}.{node}.{began}"));
+    let task = Task {
+        plan: place,
+        rank: variable("RANK")?,
+        gpus: list("CUDA_VISIBLE_DEVICES")?,
+        unprepared: gang.iter().filter(|node| !has_prepared(node)).cloned().collect(),
+        trespassed: trespass(&path, channel),
+        last_seen: began,
+        warned: None,
+        exit: None,
+        job,
+        attempt,
+        node,
+        gang,
+        channel,
+        began,
+    };
+    let mut file = File::create(path)?;
+    file.write_all((serde_json::to_string(&task)? + "\n").as_bytes())?;
+    let mut note = |word: &str| file.write_all(format!("{word} {}\n", now()).as_bytes());
+
+    let waits = plan.failing_rank.is_some_and(|rank| rank != task.rank);
+    let work = tokio::time::sleep(if waits { WAIT_FOR_FAILED_RANK } else { Duration::from_millis(plan.run_ms) });
+    let (mut work, mut warned) = (std::pin::pin!(work), false);
+    loop {
+        tokio::select! {
+            biased;
+            _ = terminate.recv(), if !warned => {
+                note("warned")?;
+                if !plan.stubborn {
+                    return Ok(143);
+                }
+                warned = true;
+                work.as_mut().reset(tokio::time::Instant::now() + WAIT_FOR_FAILED_RANK);
+            }
+            () = &mut work => {
+                let fails = plan.failing_rank.is_some() || warned;
+                note(if waits || warned { "seen" } else if fails { "failed" } else { "succeeded" })?;
+                return Ok(u8::from(fails));
+            }
+            () = tokio::time::sleep(TICK) => note("seen")?,
+        }
+    }
+}
+
+pub fn read_all(folder: &Path) -> anyhow::Result<Vec<Task>> {
+    let mut tasks = Vec::new();
+    for entry in
+        folder.join("tasks").read_dir()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()))
+    {
+        let text = fs::read_to_string(entry.path())?;
+        // One that was killed as it began has said nothing.
+        let Some((first, rest)) = text.split_once('\n') else { continue };
+        let mut task: Task = serde_json::from_str(first).with_context(|| entry.path().display().to_string())?;
+        for (word, time) in rest.lines().filter_map(|line| line.split_once(' ')) {
+            task.last_seen = time.parse()?;
+            match word {
+                "warned" => task.warned = Some(task.last_seen),
+                "succeeded" | "failed" => task.exit = Some(u8::from(word == "failed")),
+                _ => {}
+            }
+        }
+        tasks.push(task);
+    }
+    tasks.sort_by_key(|task| task.began);
+    Ok(tasks)
+}

@@ -1,0 +1,96 @@
+//! Clients that try again, with the same request id, until they have an answer.
+
+use std::sync::Arc;
+
+use rackem_state::bench::{caller, spec};
+use rackem_state::command::{Action, Call, ControlJob, JobAction, Submit};
+use rackem_state::{
+    Ask, Command, Job, JobId, JobSpec, JobState, Refusal, RefusalKind, Reply, RequestKey, Role, Shape, Span,
+};
+
+use super::World;
+use crate::history::{Answer, Key, Op, Phase, View};
+use crate::workload::{self, Request};
+
+pub fn view(job: &Job) -> View {
+    let phase = match job.state {
+        JobState::Pending => Phase::Pending,
+        JobState::Preparing => Phase::Preparing,
+        JobState::Running => Phase::Running,
+        JobState::Stopping => Phase::Stopping,
+        JobState::Completed => Phase::Completed,
+        JobState::Failed => Phase::Failed,
+        JobState::Cancelled => Phase::Cancelled,
+        JobState::TimedOut => Phase::TimedOut,
+    };
+    let attempt = job.attempt().map_or(0, |attempt| attempt.number);
+    View { job: job.id.0, plan: workload::plan_of(&job.spec.name), phase, held: job.held_by.is_some(), attempt }
+}
+
+fn answer(result: Result<Reply, Refusal>) -> Answer {
+    match result {
+        Ok(reply) => reply.job.map_or(Answer::Done, |job| Answer::Accepted { job: job.0 }),
+        Err(refusal) => match refusal.kind {
+            RefusalKind::Conflict => Answer::Conflict,
+            RefusalKind::NotFound => Answer::Missing,
+            _ => Answer::Refused(refusal.message),
+        },
+    }
+}
+
+impl World {
+    pub(super) fn call(&mut self) {
+        match self.workload.next(self.micros()) {
+            Some(request) => self.send(request),
+            None => self.after(200, World::call),
+        }
+    }
+
+    fn send(&mut self, request: Request) {
+        self.within(1..10, move |world| {
+            if request.op == Op::Read {
+                let job = world.controllers.leader_state().map(|state| state.job(JobId(request.job)));
+                let seen = job.map(|job| job.map_or(Answer::Missing, |job| Answer::Seen(view(job))));
+                return world.reply(request, seen);
+            }
+            let command = world.command(&request);
+            world.propose_call(command, move |world, result| world.reply(request, result.map(answer)));
+        });
+    }
+
+    fn reply(&mut self, request: Request, answer: Option<Answer>) {
+        match answer.filter(|_| !self.one_in(15)) {
+            None => self.within(20..800, move |world| world.send(request)),
+            Some(answer) => self.within(1..10, move |world| {
+                world.workload.answered(request, answer, world.micros());
+                world.within(1..300, World::call);
+            }),
+        }
+    }
+
+    fn command(&mut self, request: &Request) -> Command {
+        let control = |action| Action::ControlJob(ControlJob { job: JobId(request.job), action });
+        let action = match request.op {
+            Op::Cancel => control(JobAction::Cancel),
+            Op::Hold => control(JobAction::Hold),
+            Op::Release => control(JobAction::Release),
+            Op::Submit | Op::Read => {
+                let plan = &mut self.workload.plans[request.plan];
+                plan.fence_ms.take_if(|_| self.controllers.feature_level < 2);
+                let [cpus, memory, bandwidth] = plan.share;
+                let (memory, bandwidth) = (Some(u64::from(memory) << 30), Some(u64::from(bandwidth) * 1_000));
+                let ask = Ask { gpus: Some(plan.gpus), cpus: Some(cpus), memory, bandwidth };
+                let spec = JobSpec {
+                    name: workload::job_name(request.plan),
+                    requeue: plan.requeue,
+                    fence_after: plan.fence_ms.map(Span),
+                    time_limit: Some(plan.time_limit()),
+                    ..spec(Shape { nodes: plan.nodes, segment: plan.segment, ask, ..Shape::default() })
+                };
+                Action::Submit(Submit { spec: Arc::new(spec), environment: Arc::from([]), held: false })
+            }
+        };
+        let key = RequestKey::new("owner", &request.id, &[u8::from(request.key == Key::Clashing)]);
+        Command::Call(Call { caller: caller("owner", Role::User), request: Some(key), action })
+    }
+}

@@ -1,0 +1,342 @@
+//! Replicas of one log, and each leader's planner and node sessions.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rackem_node_daemon::reconciler::Position;
+use rackem_planner::{CONFIRMATION_AGE, Order, Planner, orders, pace};
+use rackem_state::command::{Found, Restore};
+use rackem_state::{AttemptId, Command, Config, JobId, Part, Policy, Refusal, Reply, Span, State, Time, bench};
+use rand::RngExt;
+
+use super::nodes::{Heartbeat, Launch, Message};
+use super::{NODE_TIMEOUT, World};
+use crate::history;
+
+const REPLICAS: usize = 3;
+/// Cluster time at the start.
+const ORIGIN: u64 = 1_800_000_000_000;
+
+type Results = Vec<Result<Reply, Refusal>>;
+/// Gets `None` if the outcome is unknown.
+type Waiter = Box<dyn FnOnce(&mut World, Option<Results>)>;
+
+#[derive(Default)]
+struct Replica {
+    state: State,
+    /// How much of the log it has applied.
+    applied: usize,
+    snapshot: (Vec<Part>, usize),
+}
+
+/// A node's stream, by its leader's term and a number that is never reused.
+pub type Stream = (usize, u64);
+
+struct Session {
+    stream: u64,
+    boot_id: String,
+    /// Reports that arrive out of order are dropped, as a stream would have had them superseded.
+    sequence: u64,
+    sent: Option<Vec<(AttemptId, Order)>>,
+}
+
+/// One leader's term.
+struct Office {
+    replica: usize,
+    state: State,
+    planner: Planner,
+    /// Cluster time, less the world's.
+    offset: u64,
+    sessions: BTreeMap<usize, Session>,
+    proposals: VecDeque<(Time, Vec<Command>, Waiter)>,
+    is_planning: bool,
+    wake: u64,
+    deposed_at: Option<u64>,
+}
+
+pub struct Controllers {
+    pub feature_level: u32,
+    pub log: Vec<(Time, Vec<Command>)>,
+    replicas: Vec<Replica>,
+    offices: BTreeMap<usize, Office>,
+    term: usize,
+    backup: Option<Vec<Part>>,
+}
+
+fn rebuild(parts: &[Part]) -> State {
+    let mut state = State::default();
+    parts.iter().cloned().for_each(|part| state.restore(part));
+    state
+}
+
+impl Controllers {
+    pub fn new(feature_level: u32) -> Controllers {
+        let policy = Policy {
+            grace: Span::secs(2),
+            node_timeout: NODE_TIMEOUT,
+            lost_timeout: Span::secs(12),
+            node_backoff: Span::secs(1),
+            ..Policy::default()
+        };
+        let mut found = Found { config: Config { policy, ..Config::default() }, ..bench::found() };
+        found.cluster.feature_level = feature_level;
+        let (log, replicas) =
+            (vec![(Time(ORIGIN), vec![Command::Found(found)])], (0..REPLICAS).map(|_| Replica::default()));
+        Controllers {
+            feature_level,
+            log,
+            replicas: replicas.collect(),
+            offices: BTreeMap::new(),
+            term: 0,
+            backup: None,
+        }
+    }
+
+    fn leader(&self) -> Option<&Office> {
+        self.offices.get(&self.term).filter(|office| office.deposed_at.is_none())
+    }
+
+    pub fn leader_state(&self) -> Option<&State> {
+        self.leader().map(|office| &office.state)
+    }
+
+    /// The terms whose leaders still take nodes, the deposed among them.
+    pub fn terms(&self) -> Vec<usize> {
+        self.offices.keys().copied().collect()
+    }
+
+    /// Gives the last entry's results.
+    fn catch_up(&mut self, replica: usize) -> Results {
+        let Replica { state, applied, .. } = &mut self.replicas[replica];
+        let entries = &self.log[std::mem::replace(applied, self.log.len())..];
+        entries
+            .iter()
+            .fold(Vec::new(), |_, (at, commands)| state.apply(state.index() + 1, *at, commands.clone()).results)
+    }
+}
+
+impl World {
+    fn office(&mut self, term: usize) -> Option<&mut Office> {
+        self.controllers.offices.get_mut(&term)
+    }
+
+    pub(super) fn elect(&mut self) {
+        let replica = self.random.random_range(..REPLICAS);
+        self.controllers.catch_up(replica);
+        let state = self.controllers.replicas[replica].state.clone();
+        // A majority's clocks may be behind, in which case time goes on from the log's, or a little ahead.
+        let wall = if self.one_in(4) { 0 } else { ORIGIN + self.now + self.random.random_range(0..2_000) };
+        let now = state.now().max(Time(wall));
+        let (sessions, proposals) = Default::default();
+        let planner = Planner::new(now);
+        let offset = now.0 - self.now;
+        let office = Office {
+            replica,
+            state,
+            planner,
+            offset,
+            sessions,
+            proposals,
+            is_planning: false,
+            wake: 0,
+            deposed_at: None,
+        };
+        self.controllers.term += 1;
+        self.controllers.offices.insert(self.controllers.term, office);
+        self.history.leaders.push((self.micros(), format!("c{}", replica + 1)));
+        self.plan(self.controllers.term);
+    }
+
+    /// The leader loses its quorum, and goes on talking to nodes for `linger_ms`. Gives its replica.
+    pub(super) fn depose(&mut self, linger_ms: u64) -> Option<usize> {
+        let (term, now) = (self.controllers.term, self.now);
+        let office = self.office(term).filter(|office| office.deposed_at.is_none())?;
+        office.deposed_at = Some(now);
+        let (replica, proposals) = (office.replica, std::mem::take(&mut office.proposals));
+        let committed = self.random.random_range(..=proposals.len());
+        for (i, (at, commands, waiter)) in proposals.into_iter().enumerate() {
+            self.controllers.log.extend((i < committed).then_some((at, commands)));
+            waiter(self, None);
+        }
+        self.after(linger_ms, move |world| {
+            for (node, session) in
+                world.controllers.offices.remove(&term).into_iter().flat_map(|office| office.sessions)
+            {
+                // A leader that hangs closes nothing.
+                if !world.one_in(3) {
+                    world.tell(node, (term, session.stream), &session.boot_id, Message::Closed);
+                }
+            }
+        });
+        Some(replica)
+    }
+
+    pub(super) fn take_snapshot(&mut self, replica: usize) {
+        self.controllers.catch_up(replica);
+        let Replica { state, applied, snapshot } = &mut self.controllers.replicas[replica];
+        *snapshot = (state.parts().collect(), *applied);
+    }
+
+    /// From its own snapshot, or from one that a peer sends.
+    pub(super) fn restart_replica(&mut self, replica: usize) {
+        let from = self.random.random_range(..REPLICAS);
+        let (parts, applied) = &self.controllers.replicas[from].snapshot;
+        let (state, applied) = (rebuild(parts), *applied);
+        (self.controllers.replicas[replica].state, self.controllers.replicas[replica].applied) = (state, applied);
+    }
+
+    pub(super) fn compare_replicas(&mut self) {
+        for replica in 0..REPLICAS {
+            self.controllers.catch_up(replica);
+            let state = &self.controllers.replicas[replica].state;
+            let (name, epoch) = (format!("c{}", replica + 1), state.cluster().map_or(0, |cluster| cluster.epoch));
+            self.history.replicas.push(history::Replica {
+                name,
+                epoch,
+                applied: state.index(),
+                hash: state.hash().to_string(),
+            });
+        }
+    }
+
+    pub(super) fn take_backup(&mut self) {
+        self.controllers.catch_up(0);
+        self.controllers.backup = Some(self.controllers.replicas[0].state.parts().collect());
+    }
+
+    /// There must be no leader.
+    pub(super) fn restore_backup(&mut self) {
+        let Some(parts) = self.controllers.backup.take() else { return };
+        let state = rebuild(&parts);
+        self.controllers.log.truncate(state.index() as usize);
+        let applied = self.controllers.log.len();
+        let restore = Restore { epoch: 2, last_job: JobId(state.last_job().0 + 1_000) };
+        self.controllers.log.push((state.now(), vec![Command::Restore(restore)]));
+        self.controllers.replicas.fill_with(|| Replica {
+            state: state.clone(),
+            applied,
+            snapshot: (parts.clone(), applied),
+        });
+    }
+
+    fn propose(&mut self, commands: Vec<Command>, waiter: Waiter) {
+        let (term, now) = (self.controllers.term, self.now);
+        let Some(office) = self.office(term).filter(|office| office.deposed_at.is_none()) else {
+            return waiter(self, None);
+        };
+        office.proposals.push_back((Time(office.offset + now), commands, waiter));
+        let slow = self.one_in(40);
+        self.within(if slow { 100..600 } else { 1..8 }, move |world| {
+            let Some(office) = world.office(term) else { return };
+            let (replica, Some((at, commands, waiter))) = (office.replica, office.proposals.pop_front()) else {
+                return;
+            };
+            world.controllers.log.push((at, commands));
+            let results = world.controllers.catch_up(replica);
+            let state = world.controllers.replicas[replica].state.clone();
+            world.office(term).into_iter().for_each(|office| office.state = state.clone());
+            (0..world.nodes.len()).for_each(|node| world.send_desired(term, node));
+            // A proposer may have stopped waiting.
+            let results = Some(results).filter(|_| !world.one_in(50));
+            waiter(world, results);
+            world.plan(term);
+        });
+    }
+
+    pub(super) fn propose_call(
+        &mut self,
+        command: Command,
+        waiter: impl FnOnce(&mut World, Option<Result<Reply, Refusal>>) + 'static,
+    ) {
+        self.propose(vec![command], Box::new(|world, results| waiter(world, results.and_then(|mut all| all.pop()))));
+    }
+
+    fn plan(&mut self, term: usize) {
+        let now = self.now;
+        let Some(office) = self.office(term).filter(|office| !office.is_planning && office.deposed_at.is_none()) else {
+            return;
+        };
+        let commands = office.planner.plan(&office.state, Time(office.offset + now));
+        if commands.is_empty() {
+            let wake = office.planner.next_wake().0.saturating_sub(office.offset).max(now + 1);
+            if office.wake <= now || wake < office.wake {
+                office.wake = wake;
+                self.after(wake - now, move |world| world.plan(term));
+            }
+            return;
+        }
+        office.is_planning = true;
+        let done = move |world: &mut World, is_known: bool| {
+            let Some(office) = world.office(term) else { return };
+            office.is_planning = false;
+            if !is_known {
+                office.planner.doubt();
+            }
+        };
+        // The log may refuse a write, as it does while the leader's lease has lapsed.
+        if self.one_in(60) {
+            return self.after(50, move |world| {
+                done(world, false);
+                world.plan(term);
+            });
+        }
+        self.propose(commands, Box::new(move |world, results| done(world, results.is_some())));
+    }
+
+    pub(super) fn hear(&mut self, node: usize, (term, stream): Stream, heartbeat: Heartbeat) {
+        let Heartbeat { sequence, sent_ms, epoch, mut report, changed } = heartbeat;
+        let (now, name, boot_id) = (self.now, self.nodes[node].name.clone(), report.boot_id.clone());
+        let own_epoch = |office: &Office| office.state.cluster().map_or(0, |cluster| cluster.epoch);
+        let Some(office) = self.office(term).filter(|office| own_epoch(office) >= epoch) else {
+            return self.tell(node, (term, stream), &boot_id, Message::Closed);
+        };
+        if sequence == 0 && office.sessions.get(&node).is_none_or(|old| old.stream < stream) {
+            office.sessions.insert(node, Session { stream, boot_id: boot_id.clone(), sequence, sent: None });
+        }
+        let Some(session) = office.sessions.get_mut(&node).filter(|session| session.stream == stream) else {
+            return self.tell(node, (term, stream), &boot_id, Message::Closed);
+        };
+        if sequence < session.sequence {
+            return;
+        }
+        let changed = changed || sequence != session.sequence + 1;
+        session.sequence = sequence;
+        if epoch != own_epoch(office) {
+            report.acted_on = 0;
+        }
+        office.planner.heard(&name, Time(office.offset + now), changed.then_some(report));
+        let confirmed_ms = office.deposed_at.is_none_or(|at| now < at + CONFIRMATION_AGE.0).then_some(sent_ms);
+        let pace_ms = pace(&office.state, office.state.node(&name).map(AsRef::as_ref)).0;
+        self.tell(node, (term, stream), &boot_id, Message::Ack { pace_ms, confirmed_ms });
+        if changed {
+            self.send_desired(term, node);
+            self.plan(term);
+        }
+    }
+
+    pub(super) fn hang_up(&mut self, node: usize, (term, stream): Stream) {
+        let name = self.nodes[node].name.clone();
+        if let Some(office) =
+            self.office(term).filter(|office| office.sessions.get(&node).is_some_and(|one| one.stream == stream))
+        {
+            office.sessions.remove(&node);
+            office.planner.detached(&name);
+            self.plan(term);
+        }
+    }
+
+    fn send_desired(&mut self, term: usize, node: usize) {
+        let Some(Office { state, sessions, .. }) = self.controllers.offices.get_mut(&term) else { return };
+        let Some((session, known)) = sessions.get_mut(&node).zip(state.node(&self.nodes[node].name)) else { return };
+        let Some(orders) =
+            orders(state, known, &session.boot_id).filter(|orders| session.sent.as_ref() != Some(orders))
+        else {
+            return;
+        };
+        session.sent = Some(orders.clone());
+        let preparing = known.holds.iter().zip(&orders).filter(|(_, (_, order))| *order == Order::Prepare);
+        let launches = preparing.filter_map(|(hold, _)| Some((hold.attempt, Launch::of(state, hold)?))).collect();
+        let position = Position { epoch: state.cluster().map_or(0, |cluster| cluster.epoch), index: state.index() };
+        let (stream, boot_id) = (session.stream, session.boot_id.clone());
+        self.tell(node, (term, stream), &boot_id, Message::Desired { position, orders, launches });
+    }
+}

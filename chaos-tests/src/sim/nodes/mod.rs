@@ -1,0 +1,272 @@
+//! A node's daemon around the real reconciler, and the network between it and the leaders.
+
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rackem_node_daemon::reconciler::{Action, Goal, Id, Position, Reconciler};
+use rackem_planner::{Order, Report};
+use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+
+pub use self::supervisor::Launch;
+use self::supervisor::Supervisor;
+use super::World;
+use super::controllers::Stream;
+use crate::workload::CHANNELS;
+
+#[derive(Clone)]
+pub enum Message {
+    Ack { pace_ms: u64, confirmed_ms: Option<u64> },
+    Desired { position: Position, orders: Vec<(AttemptId, Order)>, launches: Vec<(AttemptId, Launch)> },
+    Closed,
+}
+
+pub struct Heartbeat {
+    pub sequence: u64,
+    pub sent_ms: u64,
+    pub epoch: u64,
+    pub report: Report,
+    /// From the one before it.
+    pub changed: bool,
+}
+
+struct Link {
+    stream: Stream,
+    sequence: u64,
+    heard: u64,
+    spoke: u64,
+    pace_ms: u64,
+    last: Option<Report>,
+}
+
+struct Daemon {
+    reconciler: Reconciler,
+    launches: BTreeMap<Id, Launch>,
+    link: Option<Link>,
+}
+
+pub struct Node {
+    pub name: NodeName,
+    inventory: Arc<Inventory>,
+    boot: u32,
+    daemon: Option<Daemon>,
+    /// These two outlive a daemon, and not a reboot.
+    position: Position,
+    supervisors: BTreeMap<Id, Supervisor>,
+    /// How many faults block each direction, and how many lose some messages.
+    pub deaf: i32,
+    pub mute: i32,
+    pub lossy: i32,
+    /// Every attempt that has ever prepared here.
+    prepared: Vec<Id>,
+}
+
+fn id(attempt: AttemptId) -> Id {
+    Id { job: attempt.job.0, attempt: attempt.number }
+}
+
+impl Node {
+    pub fn new(name: &str, rack: u32) -> Node {
+        let tray = bench::tray(name, &format!("r{rack}"));
+        let inventory = Arc::new(Inventory { imex_channels: CHANNELS, ..Inventory::clone(&tray.inventory) });
+        let (position, supervisors, prepared) = Default::default();
+        Node {
+            name: tray.node,
+            inventory,
+            boot: 0,
+            daemon: None,
+            position,
+            supervisors,
+            deaf: 0,
+            mute: 0,
+            lossy: 0,
+            prepared,
+        }
+    }
+
+    fn boot_id(&self) -> String {
+        self.boot.to_string()
+    }
+
+    fn link(&mut self) -> Option<&mut Link> {
+        self.daemon.as_mut()?.link.as_mut()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.supervisors.is_empty()
+    }
+
+    pub fn has_daemon(&self) -> bool {
+        self.daemon.is_some()
+    }
+
+    /// Places in the history.
+    pub fn live_tasks(&self) -> impl Iterator<Item = usize> {
+        self.supervisors.values().filter_map(|supervisor| supervisor.task)
+    }
+}
+
+impl World {
+    fn latency(&mut self) -> u64 {
+        if self.one_in(25) { self.random.random_range(20..400) } else { self.random.random_range(1..6) }
+    }
+
+    pub(super) fn start_daemon(&mut self, n: usize) {
+        let node = &mut self.nodes[n];
+        let mut reconciler = Reconciler::resume(node.position, node.supervisors.keys().copied());
+        node.supervisors.iter().filter(|(_, one)| one.progress.gone).for_each(|(id, _)| reconciler.gone(*id));
+        node.daemon = Some(Daemon { reconciler, launches: BTreeMap::new(), link: None });
+        self.dial(n);
+    }
+
+    pub(super) fn kill_daemon(&mut self, n: usize) {
+        self.drop_link(n);
+        self.nodes[n].daemon = None;
+    }
+
+    pub(super) fn power_off(&mut self, n: usize) {
+        let (now, node) = (self.micros(), &mut self.nodes[n]);
+        node.live_tasks().for_each(|task| self.history.tasks[task].last_seen = now);
+        (node.boot, node.daemon, node.position, node.supervisors) =
+            (node.boot + 1, None, Position::default(), BTreeMap::new());
+    }
+
+    fn drop_link(&mut self, n: usize) {
+        let Some(link) = self.nodes[n].daemon.as_mut().and_then(|daemon| daemon.link.take()) else { return };
+        if self.nodes[n].mute == 0 {
+            self.within(1..20, move |world| world.hang_up(n, link.stream));
+        }
+        self.within(30..500, move |world| world.dial(n));
+    }
+
+    fn dial(&mut self, n: usize) {
+        let (now, term) = (self.now, self.controllers.terms().choose(&mut self.random).copied());
+        let Some(daemon) = self.nodes[n].daemon.as_mut().filter(|daemon| daemon.link.is_none()) else { return };
+        let Some(term) = term else { return self.within(100..500, move |world| world.dial(n)) };
+        let stream = (term, self.scheduled);
+        daemon.link = Some(Link { stream, sequence: 0, heard: now, spoke: now, pace_ms: 800, last: None });
+        self.report(n, true);
+        self.beat(n, stream);
+    }
+
+    fn beat(&mut self, n: usize, stream: Stream) {
+        let now = self.now;
+        let Some(link) = self.nodes[n].link().filter(|link| link.stream == stream) else { return };
+        let (pace_ms, is_due) = (link.pace_ms, now >= link.spoke + link.pace_ms);
+        let wait = if is_due { pace_ms } else { link.spoke + pace_ms - now };
+        if now >= link.heard + (pace_ms * 3).max(1_000) {
+            return self.drop_link(n);
+        }
+        if is_due {
+            self.report(n, true);
+        }
+        self.after(wait, move |world| world.beat(n, stream));
+    }
+
+    fn report(&mut self, n: usize, even_unchanged: bool) {
+        let (now, node) = (self.now, &mut self.nodes[n]);
+        let boot_id = node.boot_id();
+        let Some(Daemon { reconciler, link: Some(link), .. }) = &mut node.daemon else { return };
+        let Position { epoch, index: acted_on } = reconciler.position();
+        let held = node
+            .supervisors
+            .iter()
+            .map(|(id, one)| (AttemptId { job: JobId(id.job), number: id.attempt }, one.progress.clone()));
+        let report = Report { boot_id, acted_on, inventory: node.inventory.clone(), fault: None, held: held.collect() };
+        let changed = link.last.as_ref() != Some(&report);
+        if !changed && !even_unchanged {
+            return;
+        }
+        if changed {
+            link.last = Some(report.clone());
+        }
+        let (stream, heartbeat) =
+            (link.stream, Heartbeat { sequence: link.sequence, sent_ms: now, epoch, report, changed });
+        (link.sequence, link.spoke) = (link.sequence + 1, now);
+        if node.mute == 0 && !(node.lossy > 0 && self.one_in(4)) {
+            let latency = self.latency();
+            self.after(latency, move |world| world.hear(n, stream, heartbeat));
+        }
+    }
+
+    /// A stream loses no message and then goes on, so a loss breaks it. Any message may still turn up late.
+    pub(super) fn tell(&mut self, n: usize, stream: Stream, boot_id: &str, message: Message) {
+        let boot = self.nodes[n].boot;
+        if self.nodes[n].boot_id() != boot_id {
+            return;
+        }
+        if self.one_in(30) {
+            let copy = message.clone();
+            self.within(0..6_000, move |world| world.receive(n, boot, None, copy));
+        }
+        if self.nodes[n].deaf > 0 || (self.nodes[n].lossy > 0 && self.one_in(4)) {
+            if matches!(message, Message::Desired { .. }) {
+                self.within(0..1_000, move |world| world.hang_up(n, stream));
+            }
+            return;
+        }
+        let latency = self.latency();
+        self.after(latency, move |world| world.receive(n, boot, Some(stream), message));
+    }
+
+    fn receive(&mut self, n: usize, boot: u32, stream: Option<Stream>, message: Message) {
+        let (now, node) = (self.now, &mut self.nodes[n]);
+        let Some(daemon) = node.daemon.as_mut().filter(|_| node.boot == boot && node.deaf == 0) else { return };
+        let mut link = daemon.link.as_mut().filter(|link| Some(link.stream) == stream);
+        link.iter_mut().for_each(|link| link.heard = now);
+        match message {
+            Message::Closed if link.is_some() => self.drop_link(n),
+            Message::Closed => {}
+            Message::Ack { pace_ms, confirmed_ms } => {
+                link.into_iter().for_each(|link| link.pace_ms = pace_ms);
+                let fences = node.supervisors.values_mut().filter_map(|one| one.fence.as_mut());
+                fences.for_each(|fence| fence.renew(confirmed_ms.unwrap_or(0), now));
+            }
+            Message::Desired { position, orders, launches } => {
+                let goal = |order| match order {
+                    Order::Prepare => Goal::Prepare,
+                    Order::Run { master_port } => Goal::Run { master_port },
+                    Order::Stop { grace } => Goal::Stop { grace_ms: grace.0 },
+                };
+                if daemon
+                    .reconciler
+                    .desire(position, orders.into_iter().map(|(attempt, order)| (id(attempt), goal(order))).collect())
+                {
+                    node.position = position;
+                    daemon.launches = launches.into_iter().map(|(attempt, launch)| (id(attempt), launch)).collect();
+                }
+                self.reconcile(n);
+            }
+        }
+    }
+
+    /// After any change on the node.
+    fn reconcile(&mut self, n: usize) {
+        loop {
+            let node = &mut self.nodes[n];
+            let Some(daemon) = &mut node.daemon else { return };
+            node.supervisors
+                .iter()
+                .filter(|(_, one)| one.progress.gone)
+                .for_each(|(id, _)| daemon.reconciler.gone(*id));
+            let actions = daemon.reconciler.actions();
+            if actions.is_empty() {
+                return self.report(n, false);
+            }
+            for action in actions {
+                match action {
+                    Action::Prepare(id) => {
+                        let launch = self.nodes[n].daemon.as_mut().and_then(|daemon| daemon.launches.remove(&id));
+                        self.supervise(n, id, launch);
+                    }
+                    Action::Sweep(id) => self.supervise(n, id, None),
+                    Action::Order(id, goal) => self.order(n, id, goal),
+                    Action::Forget(id) => drop(self.nodes[n].supervisors.remove(&id)),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! A stand-in for an attempt's supervisor and its one task, which writes the history as a real task would.
+
+use rackem_node_daemon::fence::{self, Fence};
+use rackem_node_daemon::reconciler::{Goal, Id};
+use rackem_planner::{Blame, Progress, ReportedFailure, Share};
+use rackem_state::{Failure, Hold, State};
+
+use crate::history::Task;
+use crate::sim::World;
+use crate::workload;
+
+/// How long a task waits for a rank that has failed. Only a restore may leave one to wait it out.
+const WAIT_MS: [u64; 2] = [600_000, 30_000];
+
+/// What the leader tells a node of an attempt.
+#[derive(Clone)]
+pub struct Launch {
+    task: Task,
+    share: Share,
+    fence_ms: u64,
+}
+
+impl Launch {
+    pub fn of(state: &State, hold: &Hold) -> Option<Launch> {
+        let job = state.job(hold.attempt.job).filter(|_| !hold.adopted)?;
+        let members = &job.attempt_numbered(hold.attempt.number)?.members;
+        let Hold { resources, channel, rank, .. } = *hold;
+        let task = Task {
+            plan: workload::plan_of(&job.spec.name),
+            job: job.id.0,
+            attempt: hold.attempt.number,
+            rank,
+            gang: members.iter().map(|member| member.node.to_string()).collect(),
+            gpus: resources.gpus.iter().map(|gpu| gpu.to_string()).collect(),
+            channel: channel.0,
+            ..Task::default()
+        };
+        let (cpus, memory, bandwidth) = (resources.cpus, resources.memory, resources.bandwidth);
+        let share = Share { gpu_minors: resources.gpus.iter().collect(), cpus, memory, bandwidth, channel };
+        Some(Launch { task, share, fence_ms: job.spec.fence_after.unwrap_or_default().0 })
+    }
+}
+
+#[derive(Default)]
+pub struct Supervisor {
+    pub progress: Progress,
+    pub fence: Option<Fence>,
+    /// Its place in the history, while it lives.
+    pub task: Option<usize>,
+    unstarted: Option<Task>,
+    is_stopping: bool,
+}
+
+impl World {
+    fn supervisor(&mut self, n: usize, id: Id) -> Option<&mut Supervisor> {
+        self.nodes[n].supervisors.get_mut(&id)
+    }
+
+    /// Something that the supervisor does by itself, unless the node has rebooted by then.
+    fn later(&mut self, n: usize, delay_ms: std::ops::Range<u64>, event: impl FnOnce(&mut World) + 'static) {
+        let boot = self.nodes[n].boot;
+        self.within(delay_ms, move |world| {
+            if world.nodes[n].boot == boot {
+                event(world);
+                world.reconcile(n);
+            }
+        });
+    }
+
+    fn fail(&mut self, n: usize, id: Id, blame: Blame, message: &str) {
+        let failure =
+            ReportedFailure { blame, unix_ms: self.now, failure: Failure::of_node(&self.nodes[n].name, message) };
+        self.supervisor(n, id)
+            .into_iter()
+            .for_each(|one| _ = one.progress.failure.get_or_insert_with(|| failure.clone()));
+    }
+
+    pub(super) fn supervise(&mut self, n: usize, id: Id, launch: Option<Launch>) {
+        let Some(Launch { task, share, fence_ms }) = launch else {
+            let progress = Progress { gone: true, ..Progress::default() };
+            self.nodes[n].supervisors.insert(id, Supervisor { progress, ..Supervisor::default() });
+            return self.fail(n, id, Blame::Node, "the attempt lost its supervisor");
+        };
+        let (progress, fence) =
+            (Progress { share: Some(share), ..Progress::default() }, Fence::new(fence_ms, self.now));
+        self.nodes[n]
+            .supervisors
+            .insert(id, Supervisor { progress, fence, unstarted: Some(task), ..Supervisor::default() });
+        self.watch_fence(n, id);
+        let (is_slow, is_broken) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
+        self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match world.supervisor(n, id) {
+            Some(one) if one.is_stopping => {}
+            Some(_) if is_broken => world.fail(n, id, Blame::Node, "the node could not prepare"),
+            Some(one) => {
+                (one.progress.sandboxed, one.progress.prepared) = (true, true);
+                world.nodes[n].prepared.push(id);
+            }
+            None => {}
+        });
+    }
+
+    fn watch_fence(&mut self, n: usize, id: Id) {
+        let now = self.now;
+        let Some(one) = self.supervisor(n, id).filter(|one| !one.progress.gone) else { return };
+        let Some(fence) = one.fence else { return };
+        match fence.left_ms(now) {
+            0 => {
+                if !one.is_stopping && !one.progress.succeeded {
+                    self.fail(n, id, Blame::Node, &fence.reason());
+                }
+                self.order(n, id, Goal::Stop { grace_ms: fence::GRACE_MS });
+            }
+            left => self.later(n, left..left + 1, move |world| world.watch_fence(n, id)),
+        }
+    }
+
+    pub(super) fn order(&mut self, n: usize, id: Id, goal: Goal) {
+        match goal {
+            Goal::Prepare => {}
+            Goal::Run { .. } => self.launch(n, id),
+            Goal::Stop { grace_ms } => self.stop(n, id, grace_ms),
+        }
+    }
+
+    fn launch(&mut self, n: usize, id: Id) {
+        let (now, place, node) = (self.micros(), self.history.tasks.len(), self.nodes[n].name.to_string());
+        let is_ready =
+            |one: &&mut Supervisor| one.progress.prepared && one.progress.failure.is_none() && !one.is_stopping;
+        let Some(one) = self.supervisor(n, id).filter(is_ready) else { return };
+        let Some(task) = one.unstarted.take() else { return };
+        (one.task, one.progress.started) = (Some(place), true);
+        let has_prepared =
+            |name: &&String| self.nodes.iter().any(|peer| peer.name.as_str() == *name && peer.prepared.contains(&id));
+        let unprepared = task.gang.iter().filter(|name| !has_prepared(name)).cloned().collect();
+        let plan = &self.workload.plans[task.plan];
+        let (status, run_ms) = match plan.failing_rank {
+            Some(rank) if rank != task.rank => (1, WAIT_MS[usize::from(self.faults.will_restore())]),
+            failing => (u8::from(failing.is_some()), plan.run_ms),
+        };
+        self.history.tasks.push(Task { node, unprepared, began: now, last_seen: now, ..task });
+        self.later(n, run_ms..run_ms + 50, move |world| {
+            let now = world.micros();
+            let Some(one) = world.supervisor(n, id).filter(|one| one.task == Some(place) && !one.is_stopping) else {
+                return;
+            };
+            (one.task, one.progress.succeeded) = (None, status == 0);
+            (world.history.tasks[place].last_seen, world.history.tasks[place].exit) = (now, Some(status));
+            if status != 0 {
+                world.fail(n, id, Blame::Job, "exited with status 1");
+            }
+        });
+    }
+
+    fn stop(&mut self, n: usize, id: Id, grace_ms: u64) {
+        let now = self.micros();
+        let Some(one) = self.supervisor(n, id) else { return };
+        one.is_stopping = true;
+        let (task, is_fenced) =
+            (one.task.map(|place| &mut self.history.tasks[place]), self.nodes[n].supervisors[&id].fence.is_some());
+        let is_stubborn = task.is_some_and(|task| {
+            task.warned.get_or_insert(now);
+            self.workload.plans[task.plan].stubborn
+        });
+        // A process that is stuck in the kernel runs no code, so a fence need not wait for it.
+        let stuck_ms = if is_stubborn && !is_fenced && self.one_in(10) { 8_000 } else { 30 };
+        let wait_ms = if is_stubborn { grace_ms } else { 0 };
+        self.later(n, wait_ms..wait_ms + stuck_ms, move |world| {
+            let now = world.micros();
+            let Some(one) = world.supervisor(n, id).filter(|one| one.is_stopping) else { return };
+            one.progress.gone = true;
+            if let Some(place) = one.task.take() {
+                world.history.tasks[place].last_seen = now;
+                world.fail(n, id, Blame::Stop, "killed");
+            }
+        });
+    }
+}

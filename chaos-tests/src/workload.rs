@@ -1,0 +1,181 @@
+//! What the clients ask for next. It knows only what they have been told.
+
+use rackem_node_daemon::stand_in::{BANDWIDTH_GBIT, CPUS, GPUS, MEMORY_GIB};
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+
+use crate::Random;
+use crate::history::{Answer, Call, Key, Micros, Op, Plan, Share};
+
+pub const RACKS: u32 = 2;
+pub const TRAYS: u32 = 4;
+pub const TRAY: Share = [CPUS, MEMORY_GIB, BANDWIDTH_GBIT];
+/// So few that ids are reused all the time, and an early reuse meets its last holder.
+pub const CHANNELS: u32 = 7;
+/// Unfinished jobs: enough to keep a queue.
+const BACKLOG: usize = 18;
+
+/// Each node with its rack.
+pub fn nodes() -> impl Iterator<Item = (String, u32)> {
+    (1..=RACKS).flat_map(|rack| (1..=TRAYS).map(move |tray| (format!("r{rack}t{tray:02}"), rack)))
+}
+
+pub fn job_name(plan: usize) -> String {
+    format!("chaos-{plan}")
+}
+
+pub fn plan_of(job_name: &str) -> usize {
+    job_name.strip_prefix("chaos-").and_then(|plan| plan.parse().ok()).unwrap_or(usize::MAX)
+}
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub plan: usize,
+    /// Zero for a submission.
+    pub job: u64,
+    pub op: Op,
+    pub key: Key,
+    pub id: String,
+    pub begin: Micros,
+}
+
+#[derive(Clone, Copy)]
+struct Open {
+    plan: usize,
+    job: u64,
+    held: bool,
+}
+
+pub struct Workload {
+    random: Random,
+    /// The longest that a job runs.
+    longest_ms: u64,
+    pub plans: Vec<Plan>,
+    pub calls: Vec<Call>,
+    accepted: Vec<Open>,
+    /// Not yet seen to have finished.
+    open: Vec<Open>,
+    acknowledged: Vec<Request>,
+    requests: u64,
+    /// One more job is submitted, holds are released, and the rest is reading.
+    winding_down: bool,
+    owes_a_job: bool,
+}
+
+impl Workload {
+    pub fn new(random: Random, longest_ms: u64) -> Workload {
+        let (plans, calls, accepted, open, acknowledged) = Default::default();
+        Workload {
+            random,
+            longest_ms,
+            plans,
+            calls,
+            accepted,
+            open,
+            acknowledged,
+            requests: 0,
+            winding_down: false,
+            owes_a_job: false,
+        }
+    }
+
+    pub fn wind_down(&mut self) {
+        (self.winding_down, self.owes_a_job) = (true, true);
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.winding_down && !self.owes_a_job && self.open.is_empty() && self.requests == self.calls.len() as u64
+    }
+
+    /// After a restore, any job may be waiting again.
+    pub fn doubt_everything(&mut self) {
+        self.open.clone_from(&self.accepted);
+    }
+
+    fn draw_plan(&mut self) -> Plan {
+        let random = &mut self.random;
+        let shapes = [
+            (1, None),
+            (1, None),
+            (2, None),
+            (2, Some(2)),
+            (3, None),
+            (3, Some(3)),
+            (4, Some(2)),
+            (4, Some(4)),
+            (6, Some(3)),
+        ];
+        let (nodes, segment) = shapes[random.random_range(..shapes.len())];
+        // Long jobs meet many faults. They are thin, or they would leave no room for the short ones.
+        let is_long = random.random_ratio(1, 14) && !self.winding_down;
+        let gpus = if is_long { 1 } else { [1, 1, 2, 2, GPUS][random.random_range(..5usize)] };
+        let mut share = TRAY.map(|whole| whole / GPUS * gpus);
+        if !is_long && random.random_ratio(1, 4) {
+            let greedy = random.random_range(..share.len());
+            share[greedy] = TRAY[greedy] * 3 / 5;
+        }
+        Plan {
+            nodes,
+            segment,
+            gpus,
+            share,
+            run_ms: if is_long {
+                random.random_range(self.longest_ms / 4..self.longest_ms)
+            } else {
+                random.random_range(0..900)
+            },
+            failing_rank: random.random_ratio(1, 10).then(|| random.random_range(..nodes)),
+            stubborn: random.random_ratio(1, 4),
+            fence_ms: random.random_ratio(1, if is_long { 2 } else { 6 }).then(|| random.random_range(3..12) * 1_000),
+            requeue: random.random_ratio(5, 6),
+        }
+    }
+
+    /// `None` while there is nothing to ask. Every request must be passed to [`Workload::answered`].
+    pub fn next(&mut self, now: Micros) -> Option<Request> {
+        let id = format!("chaos-{}", self.requests);
+        let fresh = |plan, job, op| Request { plan, job, op, key: Key::Fresh, id, begin: now };
+        let roll = self.random.random_range(0..100);
+        let has_room = self.open.len() < BACKLOG;
+        let request = if std::mem::take(&mut self.owes_a_job) || (!self.winding_down && has_room && roll < 30) {
+            let plan = self.draw_plan();
+            self.plans.push(plan);
+            fresh(self.plans.len() - 1, 0, Op::Submit)
+        } else if !self.winding_down && roll >= 92 {
+            let earlier = self.acknowledged.choose(&mut self.random)?.clone();
+            let key = if earlier.op == Op::Submit && roll >= 97 { Key::Clashing } else { Key::Repeated };
+            Request { key, begin: now, ..earlier }
+        } else {
+            let Open { plan, job, held } = *self.open.choose(&mut self.random)?;
+            let op = match roll {
+                _ if held && roll % 2 == 0 => Op::Release,
+                31 if !self.winding_down => Op::Cancel,
+                32..38 if !self.winding_down => Op::Hold,
+                _ => Op::Read,
+            };
+            fresh(plan, job, op)
+        };
+        self.requests += 1;
+        Some(request)
+    }
+
+    pub fn answered(&mut self, request: Request, answer: Answer, now: Micros) {
+        let Request { plan, op, key, begin, .. } = request;
+        match &answer {
+            &Answer::Accepted { job } if key == Key::Fresh || self.accepted.iter().all(|open| open.job != job) => {
+                self.accepted.push(Open { plan, job, held: false });
+                self.open.push(Open { plan, job, held: false });
+            }
+            Answer::Seen(view) if view.phase.is_finished() => self.open.retain(|open| open.job != request.job),
+            Answer::Missing => self.open.retain(|open| open.job != request.job),
+            Answer::Seen(view) => {
+                self.open.iter_mut().filter(|open| open.job == view.job).for_each(|open| open.held = view.held)
+            }
+            _ => {}
+        }
+        if key == Key::Fresh && matches!(answer, Answer::Accepted { .. } | Answer::Done) {
+            self.acknowledged.push(request);
+        }
+        self.calls.push(Call { plan, op, key, begin, end: now, answer });
+    }
+}

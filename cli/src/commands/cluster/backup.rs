@@ -1,0 +1,135 @@
+//! `cluster backup`, `restore` and `recover`.
+
+use std::fs::File;
+use std::io::Seek;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::{Args, value_parser};
+use rackem_server::folders::{self, ClusterFolder, Founder, Restored};
+use rackem_text::count;
+
+use super::init::{check_free, finish, founder, own_user};
+use crate::commands::daemons::CONTROLLER_FOLDER;
+use crate::exit::{Exit, Outcome};
+use crate::{Reach, show};
+
+fn summary(backup: &folders::Backup) -> String {
+    let (state, taken_at) = (backup.state(), jiff::Timestamp::from_millisecond(backup.taken_at().0 as i64));
+    format!(
+        "cluster {} at log index {}, taken at {:.0}, with {} and {}",
+        state.cluster().map_or("", |cluster| &cluster.id),
+        state.index(),
+        taken_at.unwrap_or_default(),
+        count(state.node_count(), "node"),
+        count(state.jobs().filter(|job| !job.state.is_finished()).count(), "unfinished job"),
+    )
+}
+
+#[derive(Args)]
+pub struct Backup {
+    /// Replaced only by a whole backup. It holds the CA's key and jobs' environments
+    file: PathBuf,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+impl Backup {
+    pub async fn run(self) -> Outcome {
+        let (client, at) = (self.reach.client()?, self.file.display());
+        if self.file.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            return Err(Exit::bad_input(format!("{at} is not an ordinary file")));
+        }
+        let folder = self.file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let partial = tempfile::Builder::new().prefix(".rackem-backup-").tempfile_in(folder);
+        let mut partial = partial.map_err(|error| Exit::bad_input(format!("cannot write {at}: {error}")))?;
+        let mut stop = crate::signals::StopSignals::listen()?;
+        tokio::select! {
+            fetched = client.backup(partial.as_file_mut()) => fetched?,
+            () = stop.next() => return Err(anyhow::anyhow!("interrupted; {at} is as it was").into()),
+        }
+        partial.rewind()?;
+        let backup = folders::Backup::check(partial.as_file()).context("what arrived is not a whole backup")?;
+        partial.as_file().sync_all()?;
+        partial.persist(&self.file).with_context(|| format!("cannot write {at}"))?;
+        rackem_disk::sync_parent(&self.file)?;
+        show::note(format_args!("{at} is a backup of {}.", summary(&backup)));
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+struct Skip {
+    /// The first new job's id [default: a million past the last known, and 100 more for each second since]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..1 << 53))]
+    next_job_id: Option<u64>,
+}
+
+fn announce(Restored { epoch, next_job, held_jobs }: Restored) {
+    show::note(format_args!("The new epoch is {epoch}, and job ids go on from {next_job}."));
+    show::note(format_args!(
+        "Waiting jobs ({held_jobs}) are held, since any may have run or been cancelled. `rackem release --restored` lets them start."
+    ));
+}
+
+#[derive(Args)]
+pub struct Restore {
+    file: PathBuf,
+    /// Where to write, as for `cluster init`
+    #[arg(long, value_name = "DIR")]
+    dir: PathBuf,
+    /// Give it 1, 3 or 5 times [default: the backup's controllers]
+    #[arg(long = "controller", value_name = "NAME=HOST[:PORT]", value_parser = founder)]
+    controllers: Vec<Founder>,
+    /// The Unix user of the new operator's token [default: you]
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    #[command(flatten)]
+    skip: Skip,
+}
+
+impl Restore {
+    pub fn run(self) -> Outcome {
+        let (folder, at) = (ClusterFolder(self.dir), self.file.display());
+        let file = File::open(&self.file).map_err(|error| Exit::bad_input(format!("cannot read {at}: {error}")))?;
+        let backup = folders::Backup::check(&file)
+            .map_err(|error| Exit::bad_input(format!("{at} cannot be restored: {error:#}")))?;
+        show::note(format_args!("{at} is a backup of {}.", summary(&backup)));
+        if folder.is_founded() && folder.has_origin(&backup.origin()) {
+            show::note(format_args!(
+                "It has been restored into {} already. For a new epoch, use another --dir.",
+                folder.0.display()
+            ));
+        } else {
+            check_free(&folder)?;
+            let founders = if self.controllers.is_empty() { backup.controllers()? } else { self.controllers.clone() };
+            let (operator, token) = (self.user.unwrap_or_else(own_user), rackem_client::new_secret());
+            let restored = backup.restore(file, &folder, &founders, (&operator, &token), self.skip.next_job_id);
+            announce(restored.map_err(Exit::bad_input)?);
+        }
+        finish(&folder, &self.controllers).map(drop)
+    }
+}
+
+#[derive(Args)]
+pub struct Recover {
+    /// The folder of the survivor with the longest log
+    #[arg(long, default_value = CONTROLLER_FOLDER)]
+    dir: PathBuf,
+    #[command(flatten)]
+    skip: Skip,
+}
+
+impl Recover {
+    pub async fn run(self) -> Outcome {
+        match folders::recover(&self.dir, self.skip.next_job_id).await? {
+            None => show::note("This controller is a cluster by itself already."),
+            Some((restored, aside)) => {
+                announce(restored);
+                show::note(format_args!("The old store is now {}. It must never be put back.", aside.display()));
+            }
+        }
+        show::note("Start it, and then bring in each of the others with `rackem cluster add NAME=HOST --replace`.");
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! `cluster`, and its `status`.
+
+mod backup;
+mod init;
+mod members;
+
+use clap::Subcommand;
+pub use init::{own_user, write_client_file};
+use rackem_client::api::GetClusterResponse;
+use serde_json::json;
+
+use crate::Reading;
+use crate::exit::Outcome;
+use crate::show::{self, or_dash};
+
+#[derive(Subcommand)]
+pub enum Cluster {
+    /// Show the leader, and how far each controller has got
+    Status(Reading),
+    /// Make a new cluster's CA, first token, and a folder to copy to each controller and node
+    Init(init::Init),
+    /// Print a token with which `cluster add` needs no client file
+    JoinToken(members::JoinToken),
+    /// On a new or wiped controller's host: join the cluster, and make its folder
+    Add(members::Add),
+    /// Take a controller out of the cluster for good
+    Remove(members::Remove),
+    /// Move leadership to another controller
+    Transfer(members::Transfer),
+    /// Write the cluster's whole state to a file
+    Backup(backup::Backup),
+    /// Make controllers' folders from a backup, in a new epoch
+    Restore(backup::Restore),
+    /// On a stopped controller's host, after the others are lost: make it a cluster by itself
+    Recover(backup::Recover),
+}
+
+impl Cluster {
+    pub async fn run(self) -> Outcome {
+        match self {
+            Cluster::Status(reading) => {
+                let status = show::fresh(reading.reach.client()?.cluster().await?);
+                Ok(if reading.json { status_json(&status) } else { status_table(&status) }?)
+            }
+            Cluster::Init(init) => init.run(),
+            Cluster::JoinToken(token) => token.run().await,
+            Cluster::Add(add) => add.run().await,
+            Cluster::Remove(remove) => remove.run().await,
+            Cluster::Transfer(transfer) => transfer.run().await,
+            Cluster::Backup(backup) => backup.run().await,
+            Cluster::Restore(restore) => restore.run(),
+            Cluster::Recover(recover) => recover.run().await,
+        }
+    }
+}
+
+fn status_json(status: &GetClusterResponse) -> std::io::Result<()> {
+    let controllers = status.controllers.iter().map(|one| {
+        json!({
+            "name": one.name, "role": one.role, "version": one.version, "applied": one.applied,
+            "state_hash": one.state_hash, "address": one.address, "term": one.term, "snapshot": one.snapshot,
+            "purged": one.purged, "feature_level": one.feature_level,
+        })
+    });
+    show::json(&json!({
+        "leader": status.leader, "controllers": controllers.collect::<Vec<_>>(), "cluster_id": status.cluster_id,
+        "epoch": status.epoch, "feature_level": status.feature_level,
+    }))
+}
+
+pub fn status_table(status: &GetClusterResponse) -> std::io::Result<()> {
+    let rows = status.controllers.iter().map(|one| {
+        let hash = or_dash(one.state_hash.as_ref().map(|hash| format!("{hash:.12}")));
+        vec![
+            one.name.clone(),
+            one.role.clone(),
+            one.address.clone(),
+            or_dash(one.version.as_ref()),
+            or_dash(one.term),
+            or_dash(one.applied),
+            hash,
+        ]
+    });
+    show::table(&["CONTROLLER", "ROLE", "ADDRESS", "VERSION", "TERM", "APPLIED", "STATE HASH"], rows)?;
+    show::line(format_args!(
+        "Cluster {}, epoch {}, feature level {}",
+        status.cluster_id, status.epoch, status.feature_level
+    ))
+}

@@ -1,0 +1,281 @@
+//! Controllers come, go, restart and hand over, while jobs run.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use rackem_client::{JobFilter, Submission};
+use rustix::process::Signal;
+
+use crate::harness::*;
+use crate::site::Site;
+
+const FOUNDERS: [&str; 3] = ["c1", "c2", "c3"];
+
+/// Runs `change` under a job, which must neither stop nor start again.
+fn under_a_job(site: &mut Site, change: impl FnOnce(&mut Site)) {
+    let id = site.submit("", &format!("echo >> started; {}", wait_for("go")));
+    site.reach(id, "running");
+    change(site);
+    site.write("go", "");
+    assert_eq!(site.reach(id, "completed")["attempt"], 1);
+    assert_eq!(site.read("started"), "\n");
+}
+
+fn compact(site: &Site) {
+    until("every log has been compacted", || {
+        site.submit("--hold", "true");
+        site.json("cluster status")["controllers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|one| !one["purged"].is_null())
+            .then_some(())
+    });
+}
+
+fn copy(site: &Site, from: &str, to: &str) {
+    Ran::of(&mut site.shell(&format!("rm -rf {to}; cp -a {from} {to}"))).ok();
+}
+
+#[test]
+fn a_wiped_controller_waits_and_one_command_brings_it_back_by_snapshot() {
+    under_a_job(&mut Site::start(1, ""), |site| {
+        compact(site);
+        site.down("c2", Signal::KILL);
+        std::fs::remove_dir_all(site.path("dev/controllers/c2/store")).unwrap();
+        site.up("c2");
+        site.logs("c2", "run: rackem cluster add c2 --replace --dir dev/controllers/c2");
+        assert_eq!(site.json("cluster status")["controllers"][1]["role"], "unreachable");
+        // With its vote, c1 alone would have a quorum.
+        site.down("c3", Signal::KILL);
+        Ran::of(&mut site.script("submit --retry-for 2s", "true")).fails(3, "outcome is unknown");
+        site.up("c3");
+
+        site.runbook("add c2 --replace", "c2").ok();
+        site.settle(&FOUNDERS);
+        site.logs("c2", "installed a snapshot");
+        assert!(site.runbook("add c2 --replace", "c2").stderr.contains("nothing to do"));
+    });
+}
+
+#[test]
+fn a_store_that_is_put_back_never_votes() {
+    let mut site = Site::install(0, "", "");
+    copy(&site, "dev/controllers/c2/store", "as-founded");
+    FOUNDERS.into_iter().for_each(|name| site.up(name));
+    site.settle(&FOUNDERS);
+    let restart_from = |site: &mut Site, earlier: &str| {
+        site.down("c2", Signal::KILL);
+        copy(site, earlier, "dev/controllers/c2/store");
+        site.up("c2");
+    };
+    restart_from(&mut site, "as-founded");
+    assert_eq!(site.ended("c2"), Some(1));
+    site.logs("c2", "its store is an earlier copy");
+    site.rackem("controller --dir dev/controllers/c2").fails(1, "takes no part");
+    site.rackem("cluster add c2 --replace --dir dev/controllers/c2").ok();
+    site.up("c2");
+    site.settle(&FOUNDERS);
+
+    // A copy from the same run, as a virtual machine's snapshot is. Only the leader's memory can tell,
+    // so an election on the way means another try.
+    until("c2 is stopped", || {
+        site.rackem("cluster transfer c1").ok();
+        site.converge();
+        signal(site.pid("c2"), Signal::STOP);
+        copy(&site, "dev/controllers/c2/store", "same-run");
+        signal(site.pid("c2"), Signal::CONT);
+        site.rackem("token create --user ada").ok();
+        site.converge();
+        restart_from(&mut site, "same-run");
+        until("c2 has stopped or caught up", || {
+            let all = site.json("cluster status")["controllers"].clone();
+            (!is_running(site.pid("c2")) || all[0]["applied"] == all[1]["applied"]).then_some(())
+        });
+        (!is_running(site.pid("c2"))).then_some(())
+    });
+    assert!(site.read("dev/logs/c2.log").lines().last().unwrap().contains("rackem cluster add c2 --replace"));
+}
+
+#[test]
+fn every_controller_can_be_moved_to_a_new_host() {
+    under_a_job(&mut Site::start(1, ""), |site| {
+        site.rackem("cluster transfer c1").ok();
+        for _ in 0..2 {
+            site.runbook("join-token", "c4").ok();
+        }
+        let status = site.json("cluster status")["controllers"].clone();
+        assert_eq!((status.as_array().unwrap().len(), &status[3]["role"]), (4, &"learner".into()));
+        site.up("c4");
+        site.settle(&["c1", "c2", "c3", "c4"]);
+        for _ in 0..2 {
+            site.runbook("cluster remove", "c4").ok();
+        }
+        assert_eq!(site.ended("c1"), Some(1));
+        site.logs("c1", "it has been removed");
+
+        site.client_file("dev/client.toml", |config| config.endpoints = vec![format!("{}:7400", site.host(4))]);
+        for name in ["c2", "c3"] {
+            site.rackem(&format!("cluster remove {name}")).ok();
+            site.ended(name);
+        }
+        site.rackem("cluster remove c4").fails(1, "the only voting controller");
+        site.settle(&["c4"]);
+        // Its `node.toml` names none but the three that are gone.
+        site.reach_node("r1t01", "ready");
+        until("the tray knows of c4", || site.read("dev/logs/r1t01.log").contains(&site.host(4)).then_some(()));
+        site.down("r1t01", Signal::KILL);
+        site.up("r1t01");
+    });
+}
+
+#[test]
+fn mistakes_with_members_are_refused() {
+    let mut site = Site::start(0, "");
+    site.settle(&FOUNDERS);
+    site.rackem("cluster add c2 --replace --dir new").fails(1, "is answering");
+    site.rackem("cluster add c9 --dir new").fails(1, "needs an address");
+    site.rackem(&format!("cluster add c9={} --dir new", site.host(3))).fails(1, "c3 has that address");
+    site.rackem("cluster add c9=h:0 --dir new").fails(2, "not a port");
+    site.rackem("cluster add c9=h --dir new --token rackem-join1_cut").fails(2, "not a whole token");
+    site.rackem("cluster transfer c9").fails(1, "there are c1, c2, c3");
+    site.rackem("cluster join-token --ttl 8d").fails(1, "at most 7d");
+
+    let brief = site.rackem("cluster join-token --ttl 1ms").ok();
+    site.rackem(&format!("cluster add c9=h --dir new --token {brief}")).fails(1, "expired");
+    let joiner = rackem_client::Client::from_join_token(&site.rackem("cluster join-token").ok()).unwrap();
+    let denied = block_on(joiner.jobs(&JobFilter::default())).unwrap_err().to_string();
+    assert!(denied.contains("good only for"), "{denied}");
+    let user = site.user("ada");
+    for words in ["remove c2", "transfer", "backup b", "join-token", "add c9=h --dir new"] {
+        Ran::of(site.command(&format!("cluster {words}")).env("RACKEM_CONFIG", &user)).fails(1, "only an operator");
+    }
+
+    site.rackem("cluster transfer c1").ok();
+    site.down("c3", Signal::KILL);
+    site.rackem("cluster remove c2").fails(1, "only 1 of 2 voting controllers would answer");
+    site.rackem("cluster transfer c3").fails(1, "c3 cannot lead now");
+    site.rackem("cluster add c3 --dir new").fails(1, "give --replace");
+    site.rackem("cluster recover --dir dev/controllers/c3").fails(1, "the quorum is not lost");
+    site.rackem("cluster recover --dir dev/controllers/c2").fails(1, "stop this controller first");
+}
+
+#[test]
+fn an_interrupted_init_or_add_can_be_run_again() {
+    let mut site = Site::install(1, "", "");
+    // As a kill just before the last file leaves it.
+    for file in ["dev/endpoints", "dev/client.toml"] {
+        std::fs::remove_file(site.path(file)).unwrap();
+    }
+    std::fs::remove_dir_all(site.path("dev/nodes")).unwrap();
+    for _ in 0..2 {
+        site.rackem(&site.init_command("")).ok();
+    }
+    site.rackem(&site.init_command("--user other")).fails(2, "too late");
+    FOUNDERS.into_iter().for_each(|name| site.up(name));
+    site.settle(&FOUNDERS);
+
+    let add = format!("cluster add c4={} --dir dev/controllers/c4", site.host(4));
+    for delay_ms in (0..).step_by(15) {
+        let mut adding = Running(site.command(&add).stderr(std::process::Stdio::null()).spawn().unwrap());
+        std::thread::sleep(std::time::Duration::from_millis(delay_ms));
+        let _ = adding.0.kill();
+        if let Some(status) = adding.0.wait().unwrap().code() {
+            assert_eq!(status, 0);
+            break;
+        }
+    }
+    site.up("c4");
+    site.settle(&["c1", "c2", "c3", "c4"]);
+}
+
+#[test]
+fn a_rolling_upgrade_loses_no_request_and_raises_the_level_last() {
+    let mut site = Site::install(1, "", "--feature-level 1");
+    FOUNDERS.into_iter().for_each(|name| site.up_with(name, "--max-feature-level 1", |_| {}));
+    site.start_trays();
+    let (client, done, accepted) = (site.client(), AtomicBool::new(false), AtomicU64::new(0));
+    under_a_job(&mut site, |site| {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                block_on(async {
+                    while !done.load(SeqCst) {
+                        let mut held = Submission::new(["true"]);
+                        held.held = true;
+                        assert_eq!(client.submit(held).await.unwrap().job_id, accepted.fetch_add(1, SeqCst) + 2);
+                        tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                    }
+                });
+            });
+            let _finish = OnDrop(|| done.store(true, SeqCst));
+            for name in FOUNDERS {
+                site.rackem(&format!("cluster transfer {name}")).ok();
+                Ran::of(&mut site.script("submit --fence-after 1m", "true")).fails(1, "needs feature level 2");
+                let before = accepted.load(SeqCst);
+                assert_eq!(site.down(name, Signal::TERM), Some(0));
+                site.up(name);
+                until("it is back, and jobs are still accepted", || {
+                    let status = site.json("cluster status")["controllers"].clone();
+                    let is_back = status.as_array().unwrap().iter().all(|one| one["applied"].is_u64());
+                    (is_back && accepted.load(SeqCst) > before + 20).then_some(())
+                });
+            }
+        });
+        assert!(FOUNDERS.iter().any(|name| site.read(&format!("dev/logs/{name}.log")).contains("handing over")));
+        assert!(site.runbook("cluster transfer", "c1").ok().starts_with("c3\n"));
+    });
+    until("the level has been raised", || (site.json("cluster status")["feature_level"] == 2).then_some(()));
+    assert_eq!(site.submit("--hold --fence-after 1m", "true"), accepted.load(SeqCst) + 2);
+}
+
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+#[test]
+fn a_graceful_stop_hands_over_with_no_election_timeout() {
+    let mut site = Site::start(0, "");
+    site.settle(&FOUNDERS);
+    let leader = site.leader();
+    assert_eq!(site.down(&leader, Signal::TERM), Some(0));
+    let log = site.read(&format!("dev/logs/{leader}.log"));
+    let successor =
+        log.split("handing over leadership to=\"").nth(1).and_then(|rest| rest.split('"').next()).expect(&log);
+    // It had taken over before the old leader exited.
+    assert!(
+        site.read(&format!("dev/logs/{successor}.log")).contains("Leading") && !log.contains("no handover"),
+        "{log}"
+    );
+}
+
+#[test]
+fn a_stalled_or_full_disk_moves_leadership() {
+    let mut site = Site::install(1, "", "");
+    let (library, flags) = (compile("stalled_disk.c", &site.path("")), site.path(""));
+    let preload =
+        |command: &mut std::process::Command| _ = command.env("LD_PRELOAD", &library).env("STALLED_DISKS", &flags);
+    FOUNDERS.into_iter().for_each(|name| site.up_with(name, "", preload));
+    site.start_trays();
+    under_a_job(&mut site, |site| {
+        let stalled = site.leader();
+        site.write(&site.pid(&stalled).to_string(), "");
+        site.submit("--hold", "true");
+        until("another leads", || (site.leader() != stalled).then_some(()));
+        site.submit("--hold", "true");
+        std::fs::remove_file(site.path(&site.pid(&stalled).to_string())).unwrap();
+        site.settle(&FOUNDERS);
+
+        let full = site.leader();
+        site.write(&format!("{}.full", site.pid(&full)), "");
+        site.submit("--hold", "true");
+        assert_eq!(site.ended(&full), Some(1));
+        site.logs(&full, "is full");
+        site.submit("--hold", "true");
+        site.up(&full);
+        site.settle(&FOUNDERS);
+        assert_eq!(site.json("jobs").as_array().unwrap().len(), 5);
+    });
+}

@@ -1,0 +1,124 @@
+//! Backups, restores, and recovery from a lost quorum.
+
+use std::os::unix::fs::PermissionsExt;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::*;
+use crate::site::Site;
+
+const FOUNDERS: [&str; 3] = ["c1", "c2", "c3"];
+
+fn until_told(flag: &str) -> String {
+    format!("echo $RACKEM_JOB_ID.$RACKEM_ATTEMPT $RACKEM_IMEX_CHANNEL >> started; {}", wait_for(flag))
+}
+
+#[test]
+fn a_restore_keeps_what_runs_and_holds_what_may_have_run() {
+    let mut site = Site::start(4, "grace = '1s'");
+    Ran::of(&mut site.script("run", "echo history")).ok();
+    let [survivor, ended] = ["survivor", "ended"].map(|flag| site.submit("", &until_told(flag)));
+    let overtaken = site.submit("--hold --env WORD=kept", &format!("echo $WORD; {}", until_told("overtaken")));
+    site.rackem("node drain r1t04").ok();
+    let waiting = site.submit("--nodelist r1t04", "true");
+    site.lines("started", 2);
+    [survivor, ended].into_iter().for_each(|id| drop(site.reach(id, "running")));
+    site.runbook("cluster backup", "c1").ok();
+    assert_eq!(site.path("rackem.backup").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    site.write("ended", "");
+    site.reach(ended, "completed");
+    site.rackem(&format!("release {overtaken}")).ok();
+    let unknown = site.submit("", &until_told("never"));
+    let strangers = [overtaken, unknown].map(|id| site.reach(id, "running")["nodes"][0].clone());
+    FOUNDERS.into_iter().for_each(|name| _ = site.down(name, Signal::KILL));
+
+    for _ in 0..2 {
+        site.runbook("cluster restore", "c1").ok();
+    }
+    Ran::of(&mut site.shell("mv dev/controllers old; mv restored/controllers dev")).ok();
+    FOUNDERS.into_iter().for_each(|name| site.up(name));
+    site.settle(&FOUNDERS);
+    assert!(site.json("cluster status")["epoch"].as_u64() > Some(1));
+    assert_eq!(site.job(1)["state"], "completed");
+    for (id, node) in [overtaken, unknown].iter().zip(&strangers) {
+        let holds = || Some(site.node(node["name"].as_str().unwrap())).filter(|node| node["jobs"] == json!([id]));
+        assert_eq!(until("the node has reported", holds)["imex_channels"], json!([node["imex_channel"]]));
+    }
+    until("the survivor is no longer held", || (site.job(survivor)["held"] == false).then_some(()));
+    for id in [ended, waiting] {
+        assert_eq!(site.reach(id, "pending")["held_by"], "the restore");
+    }
+    site.rackem(&format!("job {unknown}")).fails(1, "not in the restored backup");
+    site.rackem(&format!("release {overtaken}")).fails(1, "has not ended");
+
+    // Every tray in service is taken, so this waits for the one that the cancel frees.
+    let fresh = site.submit("", "true");
+    assert!(fresh > 1_000_000 && site.job(fresh)["attempt"] == 0);
+    site.rackem(&format!("cancel {unknown}")).ok();
+    assert_eq!(site.reach(fresh, "completed")["nodes"][0]["name"], strangers[1]["name"]);
+    site.write("overtaken", "");
+    until("the adopted attempt has ended", || (site.rackem(&format!("release {overtaken}")).status == 0).then_some(()));
+    assert_eq!(site.reach(overtaken, "completed")["attempt"], 1_001);
+    assert_eq!(site.rackem(&format!("logs {overtaken}")).ok(), "kept\n");
+
+    site.rackem(&format!("cancel {ended}")).ok();
+    site.rackem("node resume r1t04").ok();
+    site.runbook("release --restored", "c1").ok();
+    site.reach(waiting, "completed");
+    site.write("survivor", "");
+    assert_eq!(site.reach(survivor, "completed")["attempt"], 1);
+    assert_eq!(site.read("started").lines().count(), 5);
+    Ran::of(site.command("token list").env("RACKEM_CONFIG", site.path("restored/client.toml"))).ok();
+
+    site.down("c1", Signal::KILL);
+    site.rackem("controller --dir old/c1").fails(1, "has been restored or recovered into epoch");
+}
+
+#[test]
+fn a_damaged_backup_is_refused_by_record() {
+    let cluster = Cluster::start("--trays 1", "");
+    cluster.submit("--hold", "true");
+    cluster.rackem("cluster backup good").ok();
+    cluster.rackem("cluster backup missing/file").fails(2, "cannot write missing/file");
+    let good = std::fs::read(cluster.path("good")).unwrap();
+    let mut flipped = good.clone();
+    flipped[good.len() / 2] ^= 1;
+    for (bytes, cause) in [(&good[..good.len() - 20], "cut short"), (&flipped, "record"), (b"", "cut short")] {
+        std::fs::write(cluster.path("bad"), bytes).unwrap();
+        cluster.rackem("cluster restore bad --dir restored").fails(2, cause);
+        assert!(!cluster.path("restored").exists());
+    }
+    cluster.rackem("cluster restore good --dir dev").fails(2, "holds a cluster already");
+    cluster.rackem("cluster restore good --dir restored --next-job-id 1").fails(2, "has job ids up to 1");
+    assert!(cluster.rackem("cluster restore good --dir restored --next-job-id 50").stderr.contains("go on from 50"));
+}
+
+#[test]
+fn one_survivor_recovers_a_lost_quorum() {
+    let mut site = Site::start(1, "");
+    let running = site.submit("", &until_told("go"));
+    site.reach(running, "running");
+    let waiting = site.submit("", "true");
+    site.converge();
+    FOUNDERS.into_iter().for_each(|name| _ = site.down(name, Signal::KILL));
+    std::fs::remove_dir_all(site.path("dev/controllers/c2")).unwrap();
+
+    site.runbook("cluster recover", "c1").ok();
+    assert!(site.runbook("cluster recover", "c1").stderr.contains("by itself already"));
+    site.up("c1");
+    site.settle(&["c1"]);
+    site.runbook("add c2=", "c2").ok();
+    site.up("c2");
+    // One that was only thought lost must not carry on the old epoch.
+    site.rackem("controller --dir dev/controllers/c3").fails(1, "rackem cluster add c3 --replace");
+    site.rackem(&format!("cluster add c3={} --replace --dir dev/controllers/c3", site.host(3))).ok();
+    site.up("c3");
+    site.settle(&FOUNDERS);
+
+    site.write("go", "");
+    assert_eq!(site.reach(running, "completed")["attempt"], 1);
+    site.rackem("release --restored").ok();
+    site.reach(waiting, "completed");
+}

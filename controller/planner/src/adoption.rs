@@ -1,0 +1,47 @@
+//! Decisions after a restore: take each node's word for what it runs, and stop adopted attempts once they are over.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_state::command::{Adopt, Dismiss, Survivor};
+use rackem_state::{AttemptId, Command, GpuSet, Node, NodeName, Resources, State};
+
+use crate::{Blame, Progress, Report};
+
+pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed: &BTreeSet<NodeName>) -> Vec<Command> {
+    let mut commands = Vec::new();
+    let mut over = BTreeMap::<AttemptId, BTreeSet<NodeName>>::new();
+    for node in changed.iter().filter_map(|name| state.node(name)) {
+        let Some(report) = reports.get(&node.name).filter(|report| report.boot_id == node.boot_id) else { continue };
+        if node.unreported {
+            let attempts = report.held.iter().filter_map(|(id, progress)| survivor(node, *id, progress)).collect();
+            commands.push(Command::Adopt(Adopt { node: node.name.clone(), boot_id: node.boot_id.clone(), attempts }));
+        }
+        for id in node.holds.iter().filter(|hold| hold.adopted && hold.stopped_at.is_none()).map(|hold| hold.attempt) {
+            let progress = report.held.get(&id);
+            // Nobody is left to commit one that has only prepared.
+            let is_broken = progress.is_none_or(|p| p.failure.is_some() || (p.prepared && !p.started) || p.gone);
+            if progress.is_some_and(|progress| progress.succeeded) {
+                over.entry(id).or_default().insert(node.name.clone());
+            } else if is_broken {
+                let gang = state.adopted(id.job).filter(|(attempt, _)| *attempt == id);
+                over.entry(id).or_default().extend(gang.map(|(_, node)| node.clone()));
+            }
+        }
+    }
+    let dismiss = |(attempt, nodes)| Command::Dismiss(Dismiss { attempt, nodes: Vec::from_iter(nodes) });
+    commands.extend(over.into_iter().map(dismiss));
+    commands
+}
+
+fn survivor(node: &Node, attempt: AttemptId, progress: &Progress) -> Option<Survivor> {
+    let share = progress.share.as_ref()?;
+    let places = node.inventory.gpus.iter().enumerate().filter(|(_, gpu)| share.gpu_minors.contains(&gpu.minor));
+    let gpus = GpuSet(places.fold(0, |set, (place, _)| set | 1 << place));
+    let by_itself = progress.succeeded || progress.failure.as_ref().is_some_and(|failure| failure.blame == Blame::Job);
+    Some(Survivor {
+        attempt,
+        resources: Resources { gpus, cpus: share.cpus, memory: share.memory, bandwidth: share.bandwidth },
+        channel: share.channel,
+        interrupted: !by_itself && (progress.failure.is_some() || progress.gone),
+    })
+}

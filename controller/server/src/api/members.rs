@@ -1,0 +1,95 @@
+//! Adding and removing controllers, moving leadership, and backups.
+
+use futures_util::StreamExt;
+use rackem_proto::store::BackupHeader;
+use rackem_proto::{api as pb, store};
+use rackem_state::{NodeName, Role};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{Answers, Context};
+use crate::codec::Wire;
+use crate::folders::Address;
+use crate::leader::handover;
+use crate::leader::members::{self, Applicant};
+use crate::pki::Authority;
+use crate::store::{backup, stream};
+
+fn authority(context: &Context) -> Result<Authority, Status> {
+    let folder = context.controller.store_folder.parent().unwrap_or(&context.controller.store_folder);
+    Authority::load(folder).map_err(|error| {
+        Status::failed_precondition(format!("the leader lacks the CA's key; copy `secrets/ca.key` to it: {error:#}"))
+    })
+}
+
+pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<pb::AddControllerResponse, Status> {
+    if context.caller.role != Role::Joiner {
+        context.require_operator()?;
+    }
+    let pb::AddControllerRequest { id, name, address, replace, feature_level } = request;
+    name.parse::<NodeName>().map_err(|error| Status::invalid_argument(error.0))?;
+    let address =
+        (!address.is_empty()).then(|| address.parse::<Address>()).transpose().map_err(Status::invalid_argument)?;
+    let addresses = address.map(|address| (address.at(0), address.at(1)));
+    let (controller, authority) = (&context.controller, authority(&context)?);
+    let (member, joined_at) =
+        members::add(controller, Applicant { id, name, addresses, replace, feature_level }).await?;
+    Ok(pb::AddControllerResponse {
+        cluster_id: controller.identity.cluster_id.clone(),
+        epoch: controller.identity.epoch,
+        address: member.api_address,
+        peer_address: member.peer_address,
+        joined_at,
+        ca_key: authority.key(),
+        ca_certificate: authority.certificate,
+    })
+}
+
+pub async fn remove(
+    context: Context,
+    request: pb::RemoveControllerRequest,
+) -> Result<pb::RemoveControllerResponse, Status> {
+    context.require_operator()?;
+    Ok(pb::RemoveControllerResponse { removed: members::remove(&context.controller, &request.name).await? })
+}
+
+pub async fn transfer(
+    context: Context,
+    pb::TransferLeadershipRequest { to, from }: pb::TransferLeadershipRequest,
+) -> Result<pb::TransferLeadershipResponse, Status> {
+    context.require_operator()?;
+    let (controller, own) = (context.controller.clone(), context.controller.identity.name.clone());
+    controller.confirmed().await?;
+    if to == own || (to.is_empty() && !from.is_empty() && from != own) {
+        return Ok(pb::TransferLeadershipResponse { leader: own });
+    }
+    // A task of its own, so that a client that hangs up does not leave it half done.
+    let handing =
+        tokio::spawn(async move { handover::hand_over(&controller, Some(&*to).filter(|to| !to.is_empty())).await });
+    Ok(pb::TransferLeadershipResponse { leader: handing.await.map_err(|error| Status::internal(error.to_string()))?? })
+}
+
+pub async fn backup(context: Context, _: pb::BackupRequest) -> Result<Answers<pb::BackupResponse>, Status> {
+    context.require_operator()?;
+    let (controller, authority) = (context.controller.clone(), authority(&context)?);
+    let state = controller.confirmed().await?;
+    let members: store::Membership = controller.metrics().membership_config.membership().to_wire();
+    let header = BackupHeader {
+        cluster: state.cluster().cloned().to_wire(),
+        index: state.index(),
+        taken_at: controller.now().0,
+        controllers: members.controllers,
+        ca_key: authority.key(),
+        ca_certificate: authority.certificate,
+    };
+    tracing::info!(user = context.caller.user, index = state.index(), "backup");
+    let (chunks, answers) = mpsc::channel(2);
+    tokio::task::spawn_blocking(move || {
+        let output = stream::chunked(|data| chunks.blocking_send(Ok(pb::BackupResponse { data })).is_ok());
+        if let Err(error) = backup::write(header, &state, &controller.rows, output) {
+            let _ = chunks.blocking_send(Err(Status::unavailable(error.to_string())));
+        }
+    });
+    Ok(ReceiverStream::new(answers).boxed())
+}

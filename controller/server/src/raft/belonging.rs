@@ -1,0 +1,41 @@
+//! Keeps a controller acquainted with its peers, and stops it once it no longer belongs among them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Member;
+use super::peers::Lane;
+use crate::controller::Controller;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub async fn watch(controller: Arc<Controller>) {
+    loop {
+        let members = controller.metrics().membership_config;
+        for (&id, member) in members.nodes().filter(|(id, _)| **id != controller.identity.controller_id) {
+            tokio::spawn(tokio::time::timeout(INTERVAL * 2, visit(controller.clone(), id, member.clone())));
+        }
+        // Followers never call each other, so this is also what has them met and connected before an election.
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+async fn visit(controller: Arc<Controller>, id: u64, member: Member) {
+    let (own, link) = (&controller.identity, controller.peers.link(Lane::Log, id, &member));
+    let Some(theirs) = controller.peers.ask_address(&member).await else { return };
+    if theirs.epoch > own.epoch {
+        // Not recorded, so that a restore rehearsed at a wrong address does no lasting harm.
+        crate::fatal(format_args!(
+            "{} has been restored or recovered into epoch {}, and this store is of epoch {}. {}",
+            member.name,
+            theirs.epoch,
+            own.epoch,
+            crate::store::remedy(&controller.store_folder, &own.name)
+        ));
+    }
+    if theirs.epoch == own.epoch && theirs.members_index > own.joined_at && !theirs.members.contains(&own.controller_id)
+    {
+        controller.peers.runs.retire("it has been removed from the cluster");
+    }
+    let _ = link.meet().await;
+}

@@ -1,0 +1,94 @@
+//! After a restore: distrust what the backup says is waiting, and learn from the nodes what runs.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::RefusalKind::Conflict;
+use super::{Change, Refusal};
+use crate::command::{Adopt, Dismiss, Restore, Survivor};
+use crate::{AttemptId, ChannelUse, Failure, Hold, Job, JobId, Liveness, NodeName, Outcome, RESTORE, Skip, limits};
+
+impl Change<'_> {
+    pub(super) fn restore(&mut self, Restore { epoch, last_job }: Restore) -> Result<(), Refusal> {
+        let header = &mut self.state.header;
+        if last_job < header.last_job {
+            return Err(Conflict.because(format!("the backup has job ids up to {}", header.last_job)));
+        }
+        let cluster = header.cluster.as_mut().filter(|cluster| cluster.epoch < epoch);
+        Arc::make_mut(cluster.ok_or_else(|| Conflict.because(format!("epoch {epoch} is not new")))?).epoch = epoch;
+        header.skipped_jobs.push(Skip { after: header.last_job, through: last_job });
+        header.last_job = last_job;
+
+        // Any of these may have run, or been cancelled, since. `adopt` lets go of those that are still running.
+        for job in self.state.jobs().cloned().collect::<Vec<_>>() {
+            let mut job = Job::clone(&job);
+            job.skipped_attempts = (job.next_attempt().number - 1).saturating_add(limits::ATTEMPTS_SKIPPED);
+            if !job.state.is_finished() {
+                job.held_by.get_or_insert_with(|| RESTORE.to_owned());
+            }
+            self.save(job);
+        }
+        for name in self.state.nodes().map(|node| node.name.clone()).collect::<Vec<_>>() {
+            // One that was down may have come back since, and gets as long as any other to say so.
+            self.state.edit_node(&name, |node| {
+                node.unreported = true;
+                if node.liveness == Liveness::Down {
+                    node.liveness = Liveness::Suspect;
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn adopt(&mut self, Adopt { node: name, boot_id, attempts }: Adopt) -> Result<(), Refusal> {
+        let node = self.known(&name)?;
+        if !node.unreported || node.boot_id != boot_id {
+            return Err(Conflict.because(format!("{name} has reported or rebooted since")));
+        }
+        let (sequence, mut known) = (self.state.next_sequence(), BTreeSet::from_iter(self.held_on(&name)));
+        for &Survivor { attempt, resources, channel, .. } in attempts.iter().filter(|one| known.insert(one.attempt)) {
+            let domain = node.domain();
+            self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel, sequence });
+            let hold = Hold { attempt, rank: 0, resources, domain, channel, stopped_at: None, adopted: true };
+            self.state.edit_node(&name, |node| node.holds.push(hold));
+        }
+        self.state.edit_node(&name, |node| node.unreported = false);
+
+        for id in node.holds.iter().map(|hold| hold.attempt) {
+            let Ok(mut job) = self.job_at(id, |attempt| attempt.stopped.is_none()) else { continue };
+            let members = job.attempt().map(|attempt| attempt.members.clone()).unwrap_or_default();
+            if !attempts.iter().any(|survivor| survivor.attempt == id && !survivor.interrupted) {
+                let failure = Failure::of_node(&name, "the attempt ended after the backup was taken");
+                self.begin_stop(&mut job, Outcome::NodeFailed, Some(failure), None);
+            } else if members.iter().all(|member| self.state.node(&member.node).is_some_and(|node| !node.unreported)) {
+                job.held_by.take_if(|holder| holder == RESTORE);
+            } else {
+                continue;
+            }
+            self.save(job);
+        }
+        Ok(())
+    }
+
+    pub(super) fn dismiss(&mut self, Dismiss { attempt, nodes }: Dismiss) -> Result<(), Refusal> {
+        match nodes.iter().filter(|name| self.dismiss_on(name, attempt)).count() {
+            0 => Err(Conflict.because(format!("none of these nodes runs {attempt} as an adopted attempt"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops the job's adopted attempts, or only the one with this number.
+    pub(super) fn dismiss_everywhere(&mut self, job: JobId, number: Option<u32>) {
+        let chosen = self.state.adopted(job).filter(|(id, _)| number.is_none_or(|number| number == id.number));
+        for (id, name) in chosen.cloned().collect::<Vec<_>>() {
+            self.dismiss_on(&name, id);
+        }
+    }
+
+    fn dismiss_on(&mut self, name: &NodeName, id: AttemptId) -> bool {
+        let is_due = |hold: &Hold| hold.attempt == id && hold.adopted && hold.stopped_at.is_none();
+        let place = self.state.node(name).and_then(|node| node.holds.iter().position(is_due));
+        let index = self.state.index();
+        place.inspect(|place| self.state.edit_node(name, |node| node.holds[*place].stopped_at = Some(index))).is_some()
+    }
+}

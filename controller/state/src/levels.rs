@@ -1,0 +1,62 @@
+//! Feature levels: which commands every controller of a cluster is known to understand.
+//!
+//! protobuf drops unknown fields, so an older replica would apply a newer command wrongly and in
+//! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
+//! every member supports more.
+
+use crate::command::Action;
+use crate::{Command, Config, Refusal, RefusalKind, Span, State};
+
+/// The highest level that this release knows.
+pub const FEATURE_LEVEL: u32 = 2;
+
+impl Command {
+    /// What in it is newer than level 1, and that thing's level.
+    fn novelty(&self) -> Option<(&'static str, u32)> {
+        let of_config = |config: &Config| (config.policy.fence_after != Span::ZERO).then_some(("fence_after", 2));
+        match self {
+            Command::Found(found) => of_config(&found.config),
+            Command::Call(call) => match &call.action {
+                Action::Submit(submit) => submit.spec.fence_after.map(|_| ("--fence-after", 2)),
+                Action::Configure(config) => of_config(config),
+                Action::CreateToken(create) => create.lifetime.map(|_| ("a join token", 2)),
+                Action::ControlJob(_)
+                | Action::ControlNodes(_)
+                | Action::RevokeToken(_)
+                | Action::ApplyTopologies(_)
+                | Action::Book(_)
+                | Action::Unbook(_) => None,
+            },
+            Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),
+            Command::RaiseLevel(_)
+            | Command::Register(_)
+            | Command::SetLiveness(_)
+            | Command::EndBackoff(_)
+            | Command::Allocate(_)
+            | Command::Commit(_)
+            | Command::MarkStarted(_)
+            | Command::Stop(_)
+            | Command::Release(_)
+            | Command::Settle(_) => None,
+        }
+    }
+}
+
+impl State {
+    /// 0 until the cluster has been founded.
+    pub fn feature_level(&self) -> u32 {
+        self.cluster().map_or(0, |cluster| cluster.feature_level)
+    }
+
+    /// Refuses a command that some member may not understand. The leader must ask before it logs one.
+    pub fn check_level(&self, command: &Command) -> Result<(), Refusal> {
+        let level =
+            if let Command::Found(found) = command { found.cluster.feature_level } else { self.feature_level() };
+        match command.novelty().filter(|(_, needed)| *needed > level) {
+            Some((what, needed)) => Err(RefusalKind::Conflict.because(format!(
+                "{what} needs feature level {needed}, and the cluster is at {level} until every controller supports more"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
