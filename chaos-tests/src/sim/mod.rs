@@ -21,7 +21,7 @@ use crate::workload::{self, Workload};
 use crate::{History, Random};
 
 const NODE_TIMEOUT: Span = Span::secs(8);
-const FAULTY_MS: u64 = 45_000;
+const FAULTY_MS: u64 = 32_000;
 /// For the work that is left once the faults have ended.
 const PATIENCE_MS: u64 = 400_000;
 const CLIENTS: usize = 2;
@@ -59,7 +59,7 @@ pub fn run(seed: u64, feature_level: u32) -> Run {
         scheduled: 0,
         controllers: Controllers::new(feature_level),
         nodes: workload::nodes().map(|(name, rack)| Node::new(&name, rack)).collect(),
-        workload: Workload::new(Random::from_rng(&mut random), 25_000),
+        workload: Workload::new(Random::from_rng(&mut random), 20_000),
         faults: faults::Faults::new(&mut random, feature_level),
         random,
         history: History { setup, ..History::default() },
@@ -109,9 +109,13 @@ impl World {
     fn troubles(&self) -> Vec<String> {
         let Some(state) = self.controllers.leader_state() else { return vec!["there is no leader".into()] };
         let busy = state.nodes().filter(|node| !node.takes_work() || !node.holds.is_empty());
-        let mut troubles: Vec<_> = busy.map(|node| format!("{} is not ready and empty", node.name)).collect();
+        let mut troubles: Vec<_> =
+            busy.map(|node| format!("{} is {:?}, and holds {:?}", node.name, node.liveness, node.holds)).collect();
         troubles.extend(
-            self.nodes.iter().filter(|node| !node.is_idle()).map(|node| format!("{} has a supervisor left", node.name)),
+            self.nodes
+                .iter()
+                .filter(|node| !node.leftovers().is_empty())
+                .map(|node| format!("{} has {:?} left", node.name, node.leftovers())),
         );
         troubles.extend(self.faults.are_active().then(|| "a fault has not ended".to_owned()));
         troubles

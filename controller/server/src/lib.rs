@@ -17,6 +17,7 @@ mod serve;
 pub mod settings;
 mod store;
 
+pub use codec::{decode_batch, encode_batch};
 pub use serve::{Options, run};
 
 /// Stops the controller with a message, running no destructor: sled flushes when it is dropped, and

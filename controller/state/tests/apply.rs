@@ -274,3 +274,39 @@ fn huge_commands_cannot_fill_the_memory() {
     let refusal = (0..10_000).find_map(|_| bench.call(caller("owner", Role::User), action.clone()).err());
     assert_eq!(refusal.unwrap().kind, RefusalKind::Full);
 }
+
+#[test]
+fn commands_wait_for_their_feature_level() {
+    let mut found = found();
+    found.cluster.feature_level = 1;
+    let mut bench = Bench::founded(found);
+    let fenced = || submit(JobSpec { fence_after: Some(Span::minutes(1)), ..spec(shape(1, None)) });
+    let refusal = bench.call(caller("owner", Role::User), fenced()).unwrap_err();
+    assert!(refusal.message.starts_with("--fence-after needs feature level 2"), "{refusal}");
+    bench.must(Command::RaiseLevel(RaiseLevel { level: 2 }));
+    assert!(bench.apply(Command::RaiseLevel(RaiseLevel { level: 1 })).is_err());
+    assert!(bench.call(caller("owner", Role::User), fenced()).is_ok());
+}
+
+#[test]
+fn after_a_restore_a_domain_has_no_channel_until_its_nodes_have_reported_or_are_down() {
+    let mut bench = Bench::with_racks(&[3]);
+    bench.must(set("r1t03", Liveness::Down));
+    bench.must(Command::Restore(Restore { epoch: 2, last_job: JobId(100) }));
+    let stranger = AttemptId { job: JobId(7), number: 1 };
+    let resources = bench.node("r1t01").inventory.total();
+    let survivor = Survivor { attempt: stranger, resources, channel: ChannelId(1), interrupted: false };
+    for (node, attempts) in [("r1t01", vec![survivor]), ("r1t02", Vec::new())] {
+        bench.must(Command::Adopt(Adopt { node: name(node), boot_id: "first".into(), attempts }));
+    }
+    assert_eq!(free_channels(&bench, "r1t02", 3), [0; 0]);
+    bench.must(set("r1t03", Liveness::Down));
+    assert_eq!(free_channels(&bench, "r1t02", 3), [2]);
+    assert_eq!(bench.node("r1t01").free().gpus.count(), 0);
+
+    assert_eq!(bench.control(JobId(7), JobAction::Cancel).unwrap_err().kind, RefusalKind::Denied);
+    bench.control_nodes("r1t01", NodeAction::DrainNow).unwrap();
+    bench.must(release(stranger, "r1t01", bench.state.index(), false));
+    assert_eq!(free_channels(&bench, "r1t02", 3), [2, 1]);
+    assert_eq!(bench.submit(one_gpu()), JobId(101));
+}

@@ -95,8 +95,8 @@ impl Node {
         self.daemon.as_mut()?.link.as_mut()
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.supervisors.is_empty()
+    pub fn leftovers(&self) -> Vec<(&Id, &rackem_planner::Progress)> {
+        self.supervisors.iter().map(|(id, one)| (id, &one.progress)).collect()
     }
 
     pub fn has_daemon(&self) -> bool {
@@ -202,14 +202,14 @@ impl World {
             let copy = message.clone();
             self.within(0..6_000, move |world| world.receive(n, boot, None, copy));
         }
-        if self.nodes[n].deaf > 0 || (self.nodes[n].lossy > 0 && self.one_in(4)) {
-            if matches!(message, Message::Desired { .. }) {
-                self.within(0..1_000, move |world| world.hang_up(n, stream));
-            }
-            return;
-        }
         let latency = self.latency();
-        self.after(latency, move |world| world.receive(n, boot, Some(stream), message));
+        self.after(latency, move |world| {
+            if world.nodes[n].deaf == 0 && !(world.nodes[n].lossy > 0 && world.one_in(4)) {
+                world.receive(n, boot, Some(stream), message);
+            } else if matches!(message, Message::Desired { .. }) {
+                world.within(0..1_000, move |world| world.hang_up(n, stream));
+            }
+        });
     }
 
     fn receive(&mut self, n: usize, boot: u32, stream: Option<Stream>, message: Message) {

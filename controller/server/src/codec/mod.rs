@@ -125,6 +125,12 @@ pub fn encode_command(command: &rackem_state::Command) -> Bytes {
     prost::Message::encode_to_vec(&Wire::<rackem_proto::store::Command>::to_wire(command)).into()
 }
 
+/// The payload of one log entry.
+pub fn encode_batch(at: rackem_state::Time, commands: &[rackem_state::Command]) -> Bytes {
+    let batch = rackem_proto::store::Batch { at: at.0, commands: commands.iter().map(encode_command).collect() };
+    prost::Message::encode_to_vec(&batch).into()
+}
+
 /// The time and the commands of one log entry.
 pub fn decode_batch(bytes: Bytes) -> anyhow::Result<(rackem_state::Time, Vec<rackem_state::Command>)> {
     use prost::Message;

@@ -7,16 +7,15 @@ use std::sync::Arc;
 use openraft::storage::{IOFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
-use prost::Message;
 use rackem_planner::{Planner, Progress, Report};
-use rackem_proto::store::Batch;
+use rackem_proto::store::BackupHeader;
 use rackem_state::bench::{caller, found, name, shape, spec, submit, tray};
-use rackem_state::command::{Action, Call, ControlJob, ControlNodes, JobAction, NodeAction};
+use rackem_state::command::{Action, Call, ControlJob, ControlNodes, JobAction, NodeAction, RaiseLevel, Restore};
 use rackem_state::{Command, Digest, JobId, JobState, RequestKey, Role, State, Time, limits};
 use tempfile::TempDir;
 
 use super::*;
-use crate::codec::encode_command;
+use crate::codec::encode_batch;
 use crate::raft::{Entry, LeaderId, LogId, Proposal, Types, Vote};
 
 fn fresh() -> (TempDir, Store) {
@@ -63,8 +62,7 @@ impl Store {
 
     /// Appends one entry, waits until it is durable, and applies it.
     async fn commit(&mut self, at: u64, commands: &[Command]) {
-        let batch = Batch { at, commands: commands.iter().map(encode_command).collect() };
-        let payload = EntryPayload::Normal(Proposal(batch.encode_to_vec().into()));
+        let payload = EntryPayload::Normal(Proposal(encode_batch(Time(at), commands)));
         let entry = Entry { log_id: log_id(self.next_index()), payload };
         let (flushed, durable) = <Types as openraft::type_config::TypeConfigExt>::oneshot();
         self.log.append([entry], IOFlushed::signal(flushed)).await.unwrap();
@@ -141,6 +139,8 @@ impl Store {
 async fn filled() -> (TempDir, Digest) {
     let (folder, mut store) = fresh();
     store.fill().await;
+    store.runs.begin();
+    store.runs.meet(2, &[rackem_proto::store::Run { number: 1, nonce: 9 }]);
     let hash = store.state().hash();
     (folder, hash)
 }
@@ -194,7 +194,8 @@ async fn damage_is_named_and_never_skipped() {
         edit(&db, db.get_lt(last).unwrap().unwrap().0.to_vec());
     }
     type Harm = fn(&Path);
-    let harms: [(Harm, &str); 10] = [
+    let harms: [(Harm, &str); 11] = [
+        (|at| flip(at.join(RUNS)), "runs: the record"),
         (|at| flip(at.join(IDENTITY)), "identity: the record"),
         (|at| flip(at.join(MARK)), "mark: the record"),
         (|at| flip(at.join(SNAPSHOT)), "snapshot: record"),
@@ -255,22 +256,69 @@ async fn history_expires_at_a_snapshot() {
     assert_eq!(store.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [3]);
 }
 
+#[tokio::test]
+async fn a_store_of_a_later_feature_level_is_refused_and_not_called_damaged() {
+    let (folder, mut store) = fresh();
+    store.commit(1, &[Command::Found(found())]).await;
+    let raise = Command::RaiseLevel(RaiseLevel { level: FEATURE_LEVEL + 1 });
+    let entry = Entry { log_id: log_id(1), payload: EntryPayload::Normal(Proposal(encode_batch(Time(2), &[raise]))) };
+    let (state, meta) = (&mut store.machine.state, &mut store.machine.meta);
+    assert!(machine::apply(state, meta, &store.rows, entry).unwrap_err().is::<LevelTooHigh>());
+    store.compact().await;
+    drop(store);
+    let message = Store::open(folder.path()).err().unwrap().to_string();
+    assert!(message.contains("run a newer rackem") && !message.contains("damaged"), "{message}");
+}
+
+/// The fixtures whose names begin with `kind`. `RACKEM_WRITE_FIXTURE=1` has `write` make the current
+/// format's and level's, if that is missing. A released one is never written again.
+fn fixtures(kind: &str, write: impl FnOnce(&Path)) -> Vec<PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures");
+    let current = folder.join(format!("{kind}-v{}-level-{FEATURE_LEVEL}", record::FORMAT_VERSION));
+    if std::env::var_os("RACKEM_WRITE_FIXTURE").is_some() && !current.exists() {
+        write(&current);
+    }
+    assert!(current.exists());
+    let entries = folder.read_dir().unwrap().map(Result::unwrap);
+    entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(kind)).map(|entry| entry.path()).collect()
+}
+
 /// Every released format must open, whole, and replay to the hash that it had.
-/// `RACKEM_WRITE_FIXTURE=1` writes the current version's fixture; a released one is never rewritten.
 #[tokio::test]
 async fn stored_fixtures_open() {
-    let fixture = |version| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/store-v{version}"));
-    if std::env::var_os("RACKEM_WRITE_FIXTURE").is_some() {
-        let ((folder, hash), current) = (filled().await, fixture(record::FORMAT_VERSION));
-        let _ = fs::remove_dir_all(&current);
-        copy(folder.path(), &current);
+    let (made, hash) = filled().await;
+    let write = |current: &Path| {
+        copy(made.path(), current);
         fs::write(current.join("state-hash"), hash.to_string()).unwrap();
-    }
-    for fixture in (1..=record::FORMAT_VERSION).map(fixture) {
+    };
+    for fixture in fixtures("store", write) {
         let folder = tempfile::tempdir().unwrap();
         copy(&fixture, folder.path());
         let mut store = Store::open(folder.path()).unwrap();
         store.assert_filled().await;
         assert_eq!(store.state().hash().to_string(), fs::read_to_string(fixture.join("state-hash")).unwrap());
+        assert_eq!(store.runs.met(2).map(|run| run.nonce), (store.state().feature_level() > 1).then_some(9));
+    }
+}
+
+#[tokio::test]
+async fn stored_backups_restore() {
+    let (_folder, mut store) = fresh();
+    store.fill().await;
+    let write = |current: &Path| {
+        let header = BackupHeader { index: store.state().index(), taken_at: 7_000, ..BackupHeader::default() };
+        backup::write(header, &store.state(), &store.rows, fs::File::create(current).unwrap()).unwrap();
+    };
+    for fixture in fixtures("backup", write) {
+        let folder = tempfile::tempdir().unwrap();
+        let fill = |rows: &_| Ok(backup::read(fs::File::open(&fixture)?, Some(rows))?.1);
+        let restore = |_: &_| vec![Command::Restore(Restore { epoch: 2, last_job: JobId(99) })];
+        Store::create_from(folder.path(), &Identity::default(), &Membership::default(), fill, restore).unwrap();
+        let restored = Store::open(folder.path()).unwrap();
+        let jobs: Vec<_> = restored.state().jobs().map(|job| (job.state, job.held_by.is_some())).collect();
+        use JobState::*;
+        assert_eq!(jobs, [(Completed, false), (Running, true), (Cancelled, false), (Pending, true)]);
+        assert_eq!(restored.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [1, 3]);
+        assert!(restored.rows.blob(&Digest::of(b"")).is_some() && restored.state().last_job() == JobId(99));
     }
 }

@@ -1,0 +1,145 @@
+//! Shows that the checkers can fail: builds a copy of the source with `seeded-bugs.toml` applied,
+//! switches on one bug at a time, and expects the named checker to object.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+const SWITCH: &str = "RACKEM_SEEDED_BUG";
+const SIMULATED_SEEDS: u64 = 2_000;
+/// Real processes are not deterministic, so one short run may miss.
+const REAL_RUNS: u64 = 4;
+
+#[derive(Deserialize)]
+struct Bugs {
+    bug: Vec<Bug>,
+}
+
+#[derive(Deserialize)]
+struct Bug {
+    name: String,
+    caught_by: String,
+    faults: Option<String>,
+    edit: Vec<Edit>,
+}
+
+#[derive(Deserialize)]
+struct Edit {
+    file: PathBuf,
+    find: String,
+    with: String,
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn bugs() -> Vec<Bug> {
+    toml::from_str::<Bugs>(include_str!("../seeded-bugs.toml")).unwrap().bug
+}
+
+/// The text of each file that some bug is in.
+fn edited() -> BTreeMap<PathBuf, String> {
+    let mut files = BTreeMap::new();
+    for Bug { name, edit, .. } in bugs() {
+        for Edit { file, find, with } in edit {
+            let text = files.entry(file.clone()).or_insert_with(|| fs::read_to_string(root().join(&file)).unwrap());
+            assert_eq!(text.matches(&find).count(), 1, "{name}: {} must have {find:?} once", file.display());
+            let is_on = format!("std::env::var({SWITCH:?}).is_ok_and(|bug| bug == {name:?})");
+            *text = text.replace(&find, &with.replace("SEEDED", &is_on));
+        }
+    }
+    files
+}
+
+#[test]
+fn every_bug_still_fits_the_source_and_every_checker_has_one() {
+    assert!(edited().values().all(|text| text.contains(SWITCH)));
+    for checker in rackem_chaos::checkers::CHECKERS {
+        assert!(bugs().iter().any(|bug| bug.caught_by == checker.name), "no bug is for {}", checker.name);
+    }
+}
+
+/// Writes only what differs, so that cargo builds only that.
+fn copy(relative: &Path, to: &Path, edited: &BTreeMap<PathBuf, String>) {
+    let (source, copy_path) = (root().join(relative), to.join(relative));
+    if source.is_dir() {
+        fs::create_dir_all(&copy_path).unwrap();
+        source.read_dir().unwrap().for_each(|entry| copy(&relative.join(entry.unwrap().file_name()), to, edited));
+    } else {
+        let bytes = edited.get(relative).map_or_else(|| fs::read(source).unwrap(), |text| text.clone().into());
+        if fs::read(&copy_path).ok().as_ref() != Some(&bytes) {
+            fs::write(copy_path, bytes).unwrap();
+        }
+    }
+}
+
+fn build() -> PathBuf {
+    let (folder, edited) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join("seeded-bugs"), edited());
+    let manifest: toml::Table = fs::read_to_string(root().join("Cargo.toml")).unwrap().parse().unwrap();
+    let members = manifest["workspace"]["members"].as_array().unwrap().iter().map(|member| member.as_str().unwrap());
+    members.chain(["Cargo.toml", "Cargo.lock"]).for_each(|part| copy(part.as_ref(), &folder, &edited));
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet", "--locked", "--package", "rackem", "--target-dir", "target"]).current_dir(&folder);
+    assert!(cargo.status().unwrap().success());
+    folder.join("target/debug/rackem")
+}
+
+fn chaos(binary: &Path, bug: &str, words: &str) -> Value {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(binary);
+    let output = command
+        .arg("chaos")
+        .args(words.split(' '))
+        .arg("--json")
+        .env(SWITCH, bug)
+        .current_dir(&folder)
+        .output()
+        .unwrap();
+    serde_json::from_slice(&output.stdout)
+        .unwrap_or_else(|_| panic!("{bug}: {}", String::from_utf8_lossy(&output.stderr)))
+}
+
+fn objection(result: &Value, checker: &str) -> Option<String> {
+    let found = result["checkers"].as_array().unwrap().iter().find(|one| one["name"] == checker).unwrap();
+    found["violations"][0].as_str().map(String::from)
+}
+
+fn catch(binary: &Path, Bug { name, caught_by, faults, .. }: &Bug) -> Option<String> {
+    if let Some(faults) = faults {
+        let run = |seed| chaos(binary, name, &format!("run --faults {faults} --for 6s --seed {seed}"));
+        return (0..REAL_RUNS).find_map(|seed| objection(&run(seed), caught_by));
+    }
+    let mut seed = 0;
+    while seed < SIMULATED_SEEDS {
+        let result = chaos(binary, name, &format!("simulate --seed {seed} --count {}", SIMULATED_SEEDS - seed));
+        // The printed command must find the same by itself.
+        let replay = result["figures"]["replay"].as_str()?.strip_prefix("rackem chaos ").unwrap();
+        let again = chaos(binary, name, replay);
+        assert_eq!(again["clean"], false, "{name}: `{replay}` does not fail");
+        seed = replay.split(' ').nth(2).unwrap().parse::<u64>().unwrap() + 1;
+        if let Some(objection) = objection(&again, caught_by) {
+            return Some(format!("seed {}: {objection}", seed - 1));
+        }
+    }
+    None
+}
+
+#[test]
+#[ignore = "needs root, libfaketime and cargo"]
+fn every_seeded_bug_is_caught() {
+    let binary = build();
+    assert_eq!(chaos(&binary, "none", "simulate --count 20")["clean"], true);
+    let mut missed = Vec::new();
+    for bug in bugs() {
+        match catch(&binary, &bug) {
+            Some(objection) => println!("{}: {}: {objection}", bug.name, bug.caught_by),
+            None => missed.push(bug.name),
+        }
+    }
+    assert_eq!(missed, [""; 0]);
+}

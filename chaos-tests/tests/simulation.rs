@@ -1,0 +1,32 @@
+//! A short share of the simulation's seeds.
+
+use rackem_chaos::checkers::Verdict;
+use rackem_chaos::{report, sim};
+use rackem_state::FEATURE_LEVEL;
+
+#[test]
+fn no_seed_breaks_a_promise_and_every_checker_has_work() {
+    let mut all = Verdict(Vec::new());
+    for seed in 0..100 {
+        let verdict = Verdict::of(&sim::run(seed, FEATURE_LEVEL).history);
+        assert!(verdict.is_clean(), "replay it: rackem chaos simulate --seed {seed} --out chaos-{seed}");
+        all.add(verdict);
+    }
+    all.rows().for_each(|(checker, findings)| assert!(findings.judged > 100, "{} judged too little", checker.name));
+}
+
+#[test]
+fn a_seed_decides_everything() {
+    let [first, second, other] =
+        [7, 7, 8].map(|seed| serde_json::to_string(&sim::run(seed, FEATURE_LEVEL).history).unwrap());
+    assert!(first == second && first != other);
+}
+
+#[test]
+fn the_report_shows_violations_as_text() {
+    let mut history = sim::run(1, FEATURE_LEVEL).history;
+    history.troubles.push("<script>".into());
+    let page = report::page("a <title>", &history, &Verdict::of(&history));
+    assert!(page.contains("Promises were broken") && page.contains("&lt;script&gt;") && !page.contains("<script"));
+    assert!(page.matches("<rect").count() >= history.tasks.len() + history.faults.len() + history.leaders.len());
+}

@@ -1,0 +1,132 @@
+//! Commands and `apply` are frozen for each feature level. These logs, one for each, must replay to
+//! the answers and the states that they had when they were recorded.
+//!
+//! `RACKEM_WRITE_FIXTURE=1` records any that is missing. A released one is never recorded again.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use rackem_disk::record;
+use rackem_server::{decode_batch, encode_batch};
+use rackem_state::bench::{caller, name, shape, spec, submit};
+use rackem_state::command::*;
+use rackem_state::*;
+
+type Log = Vec<(Time, Vec<Command>)>;
+
+const CHECKPOINT: usize = 25;
+/// What each level adds.
+const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
+    "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
+     ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
+    "Restore Adopt Dismiss",
+];
+
+fn fixture(level: u32, extension: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/log-level-{level}.{extension}"))
+}
+
+/// Gives a line for each checkpoint, and the kinds of command that took effect.
+fn replay(log: &Log) -> (String, BTreeSet<String>) {
+    let (mut state, mut answers, mut lines, mut kinds) =
+        (State::default(), String::new(), String::new(), BTreeSet::new());
+    for (index, (at, commands)) in (1..).zip(log) {
+        for (command, result) in commands.iter().zip(state.apply(index as u64, *at, commands.clone()).results) {
+            let text =
+                if let Command::Call(call) = command { format!("{:?}", call.action) } else { format!("{command:?}") };
+            kinds.extend(text.split('(').next().filter(|_| result.is_ok()).map(String::from));
+            // A refusal's words are free to change.
+            answers += &format!(
+                "{:?}",
+                result.map(|reply| (reply.job.map(|job| job.0), reply.booking)).map_err(|refusal| refusal.kind)
+            );
+        }
+        if index % CHECKPOINT == 0 || index == log.len() {
+            lines += &format!("{index} {} {:.16}\n", state.hash(), Digest::of(answers.as_bytes()));
+        }
+    }
+    (lines, kinds)
+}
+
+fn expected_kinds(level: u32) -> BTreeSet<String> {
+    COMMANDS[..level as usize].iter().flat_map(|kinds| kinds.split_whitespace()).map(String::from).collect()
+}
+
+/// What the simulation never does.
+fn operators_commands(level: u32) -> Vec<Command> {
+    let call = |action| Command::Call(Call { caller: caller("operator", Role::Operator), request: None, action });
+    let nodes =
+        |action| Action::ControlNodes(ControlNodes { nodes: vec![name("r1t01")], action, reason: "a fan".into() });
+    let token = |secret: &[u8], role, lifetime| {
+        Action::CreateToken(CreateToken { hash: Digest::of(secret), caller: caller("ada", role), lifetime })
+    };
+    let topology =
+        rackem_topology::files::parse("t", b"BlockName=a Nodes=r1t[01-04]\nBlockName=b Nodes=r2t[01-04]", &mut |_| {
+            Err(String::new())
+        });
+    let fence = if level >= 2 { "fence_after = '1m'" } else { "" };
+    let config = format!(
+        "[policy]\n{fence}\n[partitions.p]\nnodes = 'r1t[01-04]'\n[[rules]]\nwhen.segment = 3\naction = 'warn'\nmessage = 'm'"
+    );
+    let book = Book {
+        nodes: vec![name("r2t01")],
+        start: None,
+        duration: Span::days(1),
+        account: Some("nlp".into()),
+        reason: "a run".into(),
+    };
+    let mut actions = vec![
+        nodes(NodeAction::DrainNow),
+        nodes(NodeAction::Resume),
+        token(b"one", Role::User, None),
+        Action::RevokeToken(RevokeToken { hash: Digest::of(b"one") }),
+        Action::ApplyTopologies(topology.unwrap().topologies),
+        Action::Configure(Config::parse(config.as_bytes()).unwrap()),
+        Action::Book(book.clone()),
+        Action::Book(book),
+        Action::Unbook(Unbook { id: 1 }),
+        Action::ControlJob(ControlJob { job: JobId(1), action: JobAction::Requeue }),
+        submit(spec(shape(0, None))),
+    ];
+    actions.extend((level >= 2).then(|| token(b"two", Role::Joiner, Some(Span::minutes(5)))));
+    actions.into_iter().map(call).collect()
+}
+
+fn record_log(level: u32) {
+    let complete = (0..).find_map(|seed| {
+        let mut log = rackem_chaos::sim::run(seed, level).log;
+        let at = log.last()?.0;
+        log.extend(operators_commands(level).into_iter().map(|command| (at, vec![command])));
+        // Level 1 ends with its raise to level 2. Any later level's log begins one below.
+        match (level, &mut log[0].1) {
+            (1, _) => log.push((at, vec![Command::RaiseLevel(RaiseLevel { level: 2 })])),
+            (_, first) => {
+                let Command::Found(found) = &mut first[0] else { return None };
+                found.cluster.feature_level -= 1;
+                first.push(Command::RaiseLevel(RaiseLevel { level }));
+            }
+        }
+        (replay(&log).1 == expected_kinds(level)).then_some(log)
+    });
+    let log = complete.unwrap();
+    let records = log.iter().flat_map(|(at, commands)| record::encode(&encode_batch(*at, commands)));
+    fs::write(fixture(level, "records"), records.collect::<Vec<_>>()).unwrap();
+    fs::write(fixture(level, "hashes"), replay(&log).0).unwrap();
+}
+
+#[test]
+fn recorded_logs_replay_as_they_did() {
+    for level in 1..=FEATURE_LEVEL {
+        if std::env::var_os("RACKEM_WRITE_FIXTURE").is_some() && !fixture(level, "records").exists() {
+            record_log(level);
+        }
+        let bytes = fs::read(fixture(level, "records")).unwrap();
+        let mut rest = &bytes[..];
+        let batches = std::iter::from_fn(|| record::read_next::<Bytes>(&mut rest).unwrap());
+        let (hashes, kinds) = replay(&batches.map(|batch| decode_batch(batch).unwrap()).collect());
+        assert_eq!(kinds, expected_kinds(level));
+        assert_eq!(hashes, fs::read_to_string(fixture(level, "hashes")).unwrap(), "level {level}");
+    }
+}
