@@ -209,8 +209,13 @@ pub fn seconds(time: Micros) -> String {
 }
 
 impl History {
-    pub fn was_restored(&self) -> bool {
-        self.faults.iter().any(|fault| fault.harm == Harm::Restores)
+    /// For each plan, whether it was submitted before a restore, which may have undone some of its story.
+    pub fn undone(&self) -> Vec<bool> {
+        let restored = self.faults.iter().filter(|fault| fault.harm == Harm::Restores).map(|fault| fault.begin).max();
+        self.calls_by_plan()
+            .iter()
+            .map(|calls| restored.is_some_and(|at| calls.first().is_none_or(|first| first.begin <= at)))
+            .collect()
     }
 
     /// The tasks of each job and attempt.

@@ -17,11 +17,11 @@ const STYLE: &str = "body{font:14px sans-serif;margin:2em;color:#222}td,th{paddi
 const ENDINGS: [(&str, &str); 4] =
     [("succeeded", "#2e7d32"), ("failed", "#ef6c00"), ("stopped", "#607d8b"), ("killed", "#b00020")];
 
-/// From each kill of the leader, at a moment when nothing else ailed the controllers, until a call
-/// made after it had an answer that needed a quorum. Sorted.
-pub fn failovers(history: &History) -> Vec<Micros> {
+/// From each fault of this kind at the leader, while nothing else ailed the controllers, until any
+/// client next had an answer that needed a quorum. Sorted.
+fn failovers(history: &History, kind: &str) -> Vec<Micros> {
     let is_answered = |answer: &Answer| *answer != Answer::Unknown;
-    let kills = history.faults.iter().filter(|fault| fault.kind == "kill" && fault.target.starts_with("the leader"));
+    let kills = history.faults.iter().filter(|fault| fault.kind == kind && fault.target.starts_with("the leader"));
     let mut times: Vec<_> = kills
         .filter_map(|kill| {
             // An answer may have been on its way.
@@ -60,12 +60,17 @@ pub fn figures(history: &History) -> Vec<(String, String)> {
         ),
     ];
     figures.extend((!effects.is_empty()).then(|| ("Logged".into(), effects.join(", "))));
-    if let times @ [.., longest] = &failovers(history)[..] {
-        let (median, kills) = (seconds(times[times.len() / 2]), rackem_text::count(times.len(), "kill"));
-        figures.push((
-            "Failover".into(),
-            format!("median {median}, longest {}, over {kills} of the leader", seconds(*longest)),
-        ));
+    for (kind, label) in [("kill", "Kills"), ("pause", "Pauses"), ("restart", "Restarts")] {
+        if let times @ [.., longest] = &failovers(history, kind)[..] {
+            let (median, longest) = (seconds(times[times.len() / 2]), seconds(*longest));
+            figures.push((
+                label.into(),
+                format!(
+                    "{} of the leader, with the next answer after {median} (median), {longest} (longest)",
+                    times.len()
+                ),
+            ));
+        }
     }
     figures
 }

@@ -50,6 +50,8 @@ pub struct Workload {
     random: Random,
     /// The longest that a job runs.
     longest_ms: u64,
+    /// One job in this many is a long one.
+    long_odds: u32,
     pub plans: Vec<Plan>,
     pub calls: Vec<Call>,
     accepted: Vec<Open>,
@@ -63,11 +65,12 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(random: Random, longest_ms: u64) -> Workload {
+    pub fn new(random: Random, longest_ms: u64, long_odds: u32) -> Workload {
         let (plans, calls, accepted, open, acknowledged) = Default::default();
         Workload {
             random,
             longest_ms,
+            long_odds,
             plans,
             calls,
             accepted,
@@ -107,7 +110,7 @@ impl Workload {
         ];
         let (nodes, segment) = shapes[random.random_range(..shapes.len())];
         // Long jobs meet many faults. They are thin, or they would leave no room for the short ones.
-        let is_long = random.random_ratio(1, 14) && !self.winding_down;
+        let is_long = random.random_ratio(1, self.long_odds) && !self.winding_down;
         let gpus = if is_long { 1 } else { [1, 1, 2, 2, GPUS][random.random_range(..5usize)] };
         let mut share = TRAY.map(|whole| whole / GPUS * gpus);
         if !is_long && random.random_ratio(1, 4) {
@@ -126,7 +129,7 @@ impl Workload {
             },
             failing_rank: random.random_ratio(1, 10).then(|| random.random_range(..nodes)),
             stubborn: random.random_ratio(1, 4),
-            fence_ms: random.random_ratio(1, if is_long { 2 } else { 6 }).then(|| random.random_range(3..12) * 1_000),
+            fence_ms: random.random_ratio(1, if is_long { 2 } else { 6 }).then(|| random.random_range(3..17) * 1_000),
             requeue: random.random_ratio(5, 6),
         }
     }

@@ -54,3 +54,16 @@ fn bad_choices_are_refused() {
         assert!(output.status.code() == Some(2) && stderr.contains(cause), "{words}: {stderr}");
     }
 }
+
+#[test]
+fn the_manuals_commands_parse() {
+    let page = include_str!("../../docs/chaos.md");
+    let lines: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("rackem chaos ")).collect();
+    assert_eq!(lines.len(), 2);
+    for line in lines {
+        // They take minutes. The flags before `--help` are still checked.
+        let mut command = Command::new(env!("CARGO_BIN_EXE_rackem"));
+        let output = command.arg("chaos").args(line.split(' ')).arg("--help").output().unwrap();
+        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+}

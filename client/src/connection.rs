@@ -1,12 +1,14 @@
 //! Finding the leader, and trying again.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rackem_proto::api::ProbeLeaderRequest;
 use rackem_proto::api::scheduler_client::SchedulerClient;
 use rackem_proto::dial::{Dialer, bare, describe};
 use rackem_proto::{LEADER_HEADER, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 use tonic::transport::Channel;
@@ -17,6 +19,10 @@ use crate::{Config, Error};
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
 /// Longer than a controller waits for a quorum or for a commit.
 const TRY_TIMEOUT: Duration = Duration::from_secs(8);
+/// A leader that hangs is replaced long before its connection fails. So once a call has waited this
+/// long, the other controllers are asked at this interval whether one of them leads.
+const PROBE_AFTER: Duration = Duration::from_millis(400);
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) type Stub = SchedulerClient<Channel>;
 
@@ -33,6 +39,10 @@ struct Shared {
     dialer: Dialer,
     authorization: AsciiMetadataValue,
     route: Mutex<Route>,
+    /// Connections for probes, held by the one call that is probing.
+    probes: Mutex<BTreeMap<String, Channel>>,
+    /// The epoch and term of the latest leader that a probe has found.
+    found: watch::Sender<(u64, u64)>,
 }
 
 struct Route {
@@ -82,7 +92,14 @@ impl Client {
         let addresses = endpoints.iter().map(|address| bare(address).to_owned()).collect();
         let route = Mutex::new(Route { addresses, channel: None, generation: 0 });
         Ok(Client {
-            shared: Arc::new(Shared { ca, dialer, authorization, route }),
+            shared: Arc::new(Shared {
+                ca,
+                dialer,
+                authorization,
+                route,
+                probes: Mutex::default(),
+                found: watch::Sender::default(),
+            }),
             patience: DEFAULT_PATIENCE,
             request_id: None,
         })
@@ -103,7 +120,8 @@ impl Client {
         Client { request_id: Some(request_id.into()), ..self.clone() }
     }
 
-    pub(crate) fn ca(&self) -> &[u8] {
+    /// The certificate that this client trusts, as PEM.
+    pub fn ca(&self) -> &[u8] {
         &self.shared.ca
     }
 
@@ -147,6 +165,49 @@ impl Client {
         }
     }
 
+    fn authorized<M>(&self, message: M) -> Request<M> {
+        let mut request = Request::new(message);
+        request.metadata_mut().insert("authorization", self.shared.authorization.clone());
+        request
+    }
+
+    /// Returns once the route has moved to a leader that is later than any known when this began.
+    async fn superseded(&self) {
+        let mut found = self.shared.found.subscribe();
+        let probing = async {
+            sleep(PROBE_AFTER).await;
+            let mut channels = self.shared.probes.lock().await;
+            let mut probes = Vec::new();
+            for address in self.addresses().await.into_iter().skip(1) {
+                let Ok(endpoint) = self.shared.dialer.endpoint(&address) else { continue };
+                let channel = channels.entry(address.clone()).or_insert_with(|| endpoint.connect_lazy()).clone();
+                probes.push(self.probe(address, channel));
+            }
+            futures_util::future::join_all(probes).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            _ = found.changed() => {}
+            () = probing => {}
+        }
+    }
+
+    async fn probe(&self, address: String, channel: Channel) {
+        loop {
+            let answer =
+                SchedulerClient::new(channel.clone()).probe_leader(self.authorized(ProbeLeaderRequest {})).await;
+            let leader = answer.ok().map(Response::into_inner).filter(|one| one.leads).map(|one| (one.epoch, one.term));
+            if let Some(leader) = leader.filter(|leader| *leader > *self.shared.found.borrow()) {
+                let mut route = self.shared.route.lock().await;
+                let place = route.addresses.iter().position(|one| *one == address).unwrap_or(0);
+                route.addresses.rotate_left(place);
+                (route.channel, route.generation) = (Some(channel.clone()), route.generation + 1);
+                self.shared.found.send_replace(leader);
+            }
+            sleep(PROBE_INTERVAL).await;
+        }
+    }
+
     /// Makes the next call start with another controller.
     pub(crate) async fn move_on(&self) {
         let generation = self.shared.route.lock().await.generation;
@@ -162,9 +223,11 @@ impl Client {
         loop {
             let attempt = async {
                 let (stub, generation) = self.connect().await?;
-                let mut request = Request::new(message.clone());
-                request.metadata_mut().insert("authorization", self.shared.authorization.clone());
-                let answer = timeout(TRY_TIMEOUT, rpc(stub, request)).await;
+                let answer = tokio::select! {
+                    biased;
+                    answer = timeout(TRY_TIMEOUT, rpc(stub, self.authorized(message.clone()))) => answer,
+                    () = self.superseded() => return Err("the leader has changed".to_owned()),
+                };
                 match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("the controller did not answer"))) {
                     Ok(response) => {
                         self.steer(generation, response.metadata(), false).await;

@@ -206,6 +206,7 @@ impl Daemon {
             held: self.attempts.values().map(|attempt| attempt.held.clone()).collect(),
             inventory: Some(findings.inventory.clone()),
             fault: findings.fault.clone(),
+            feature_level: rackem_proto::NODE_FEATURE_LEVEL,
         });
         self.report.send_if_modified(|sent| std::mem::replace(sent, report) != *sent);
         Ok(())

@@ -33,6 +33,9 @@ mod generated {
 /// The client API's descriptors, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// The highest feature level that the node protocol here covers.
+pub const NODE_FEATURE_LEVEL: u32 = 2;
+
 /// The response header in which a controller gives the leader's address.
 pub const LEADER_HEADER: &str = "rackem-leader";
 

@@ -8,7 +8,7 @@ use crate::History;
 use crate::history::{Answer, Phase, Task, seconds};
 
 pub fn launch(history: &History, findings: &mut Findings) {
-    let attempts = history.attempts();
+    let (attempts, undone) = (history.attempts(), history.undone());
     for task in &history.tasks {
         findings.require(task.unprepared.is_empty(), || {
             format!("{task} began before {} had prepared", task.unprepared.join(", "))
@@ -19,7 +19,7 @@ pub fn launch(history: &History, findings: &mut Findings) {
         findings
             .require(ranks.len() == tasks.len(), || format!("a task of job {job} began twice in attempt {attempt}"));
         let is_first = attempts.range((job, 0)..(job, attempt)).next().is_none();
-        let may_repeat = history.plans[tasks[0].plan].requeue || history.was_restored();
+        let may_repeat = history.plans[tasks[0].plan].requeue || undone[tasks[0].plan];
         findings.require(is_first || may_repeat, || format!("job {job} ran again, in spite of --no-requeue"));
     }
     let tasks_of = |job, attempt| attempts.get(&(job, attempt)).map_or(&[][..], Vec::as_slice);
@@ -58,11 +58,9 @@ pub fn segments(history: &History, findings: &mut Findings) {
 }
 
 pub fn fences(history: &History, findings: &mut Findings) {
-    let mut jobs = BTreeMap::<u64, Vec<&Task>>::new();
+    let (mut jobs, undone) = (BTreeMap::<u64, Vec<&Task>>::new(), history.undone());
     // A restore leaves it to the operator to say when a held job may run again.
-    for task in
-        history.tasks.iter().filter(|task| history.plans[task.plan].fence_ms.is_some() && !history.was_restored())
-    {
+    for task in history.tasks.iter().filter(|task| history.plans[task.plan].fence_ms.is_some() && !undone[task.plan]) {
         jobs.entry(task.job).or_default().push(task);
     }
     for tasks in jobs.values() {

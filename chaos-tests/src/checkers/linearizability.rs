@@ -71,16 +71,13 @@ fn operation(call: &Call) -> Operation<Jobs> {
 }
 
 pub fn check(history: &History, findings: &mut Findings) {
-    if history.was_restored() {
-        return;
-    }
-    let mut calls = history.calls_by_plan();
+    let (mut calls, undone) = (history.calls_by_plan(), history.undone());
     let last_reads: Vec<_> = (history.jobs.iter().filter(|view| view.plan < calls.len()))
         .map(|view| (view.plan, Answer::Seen(*view), history.ended))
         .map(|(plan, answer, at)| Call { plan, op: Op::Read, key: Key::Fresh, begin: at, end: at, answer })
         .collect();
     last_reads.iter().for_each(|read| calls[read.plan].push(read));
-    for (plan, calls) in calls.into_iter().enumerate() {
+    for (plan, calls) in calls.into_iter().enumerate().filter(|(plan, _)| !undone[*plan]) {
         // A repeated request has no place in the order, so any effect of one shows as a contradiction.
         let counts = |call: &&Call| call.key == Key::Fresh && (call.op != Op::Read || call.answer != Answer::Unknown);
         let operations: Vec<_> = calls.into_iter().filter(counts).map(operation).collect();
@@ -96,10 +93,11 @@ pub fn check(history: &History, findings: &mut Findings) {
         .filter_map(|call| if let Answer::Accepted { job } = call.answer { Some((job, call)) } else { None })
         .collect();
     accepted.sort_by_key(|(job, _)| *job);
-    let mut latest_begin = 0;
+    let (mut latest_begin, mut last_job) = (0, 0);
     for (job, call) in accepted {
         findings
             .require(call.end >= latest_begin, || format!("job {job} was accepted before a lower id was asked for"));
+        findings.require(std::mem::replace(&mut last_job, job) != job, || format!("the id {job} was given twice"));
         latest_begin = latest_begin.max(call.begin);
     }
 }

@@ -11,8 +11,9 @@ fn accepted(call: &Call) -> Option<u64> {
 }
 
 pub fn durability(history: &History, findings: &mut Findings) {
+    let undone = history.undone();
     let plans: BTreeMap<_, _> = history.jobs.iter().map(|view| (view.job, view.plan)).collect();
-    for call in history.calls.iter().filter(|call| call.key == Key::Fresh && !history.was_restored()) {
+    for call in history.calls.iter().filter(|call| call.key == Key::Fresh && !undone[call.plan]) {
         let Some(job) = accepted(call) else { continue };
         findings.require(plans.get(&job) == Some(&call.plan), || {
             let fate = if plans.contains_key(&job) { "its id now belongs to another job" } else { "it is gone" };
@@ -22,16 +23,13 @@ pub fn durability(history: &History, findings: &mut Findings) {
 }
 
 pub fn once(history: &History, findings: &mut Findings) {
-    if history.was_restored() {
-        return;
-    }
-    let mut jobs = BTreeMap::new();
-    for view in &history.jobs {
+    let (mut jobs, undone) = (BTreeMap::new(), history.undone());
+    for view in history.jobs.iter().filter(|view| undone.get(view.plan) != Some(&true)) {
         let earlier = jobs.insert(view.plan, view.job);
         findings
             .require(earlier.is_none(), || format!("one request made jobs {} and {}", earlier.unwrap_or(0), view.job));
     }
-    for calls in history.calls_by_plan() {
+    for (calls, _) in history.calls_by_plan().into_iter().zip(undone).filter(|(_, undone)| !undone) {
         let first =
             calls.iter().find(|call| call.op == Op::Submit && call.key == Key::Fresh).and_then(|call| accepted(call));
         for call in calls.iter().filter(|call| call.key != Key::Fresh && call.answer != Answer::Unknown) {

@@ -103,6 +103,10 @@ pub fn flip_bit(store: &Path, random: &mut Random) -> anyhow::Result<String> {
     let mut all: Vec<_> =
         files(store.to_owned()).into_iter().filter_map(|path| Some((fs::read(&path).ok()?, path))).collect();
     all.retain(|(bytes, _)| bytes.iter().any(|byte| *byte != 0));
+    // Most files are sled's slabs, and much of those is free space.
+    if random.random_bool(0.5) {
+        all.retain(|(_, path)| !path.parent().is_some_and(|parent| parent.ends_with("slabs")));
+    }
     all.sort_by(|a, b| a.1.cmp(&b.1));
     let (bytes, path) = all.choose(random).context("the store is empty")?;
     let used: Vec<_> = (0..bytes.len()).filter(|at| bytes[*at] != 0).collect();

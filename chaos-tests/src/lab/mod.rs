@@ -151,7 +151,7 @@ impl Lab {
             weather,
             origin: monotonic(),
             history: Mutex::new(History { setup, ..History::default() }),
-            workload: Mutex::new(Workload::new(Random::seed_from_u64(!seed), 16_000)),
+            workload: Mutex::new(Workload::new(Random::seed_from_u64(!seed), 20_000, 14)),
             leader: Mutex::new(*FOUNDERS.start()),
             members: Mutex::default(),
             truce_until: Mutex::default(),

@@ -209,7 +209,7 @@ impl World {
         let state = rebuild(&parts);
         self.controllers.log.truncate(state.index() as usize);
         let applied = self.controllers.log.len();
-        let restore = Restore { epoch: 2, last_job: JobId(state.last_job().0 + 1_000) };
+        let restore = Restore { epoch: 2, last_job: JobId(state.last_job().0 + 1_000), skipped_attempts: 100 };
         self.controllers.log.push((state.now(), vec![Command::Restore(restore)]));
         self.controllers.replicas.fill_with(|| Replica {
             state: state.clone(),

@@ -59,7 +59,7 @@ pub fn run(seed: u64, feature_level: u32) -> Run {
         scheduled: 0,
         controllers: Controllers::new(feature_level),
         nodes: workload::nodes().map(|(name, rack)| Node::new(&name, rack)).collect(),
-        workload: Workload::new(Random::from_rng(&mut random), 20_000),
+        workload: Workload::new(Random::from_rng(&mut random), 30_000, if seed % 3 == 2 { 2 } else { 14 }),
         faults: faults::Faults::new(&mut random, feature_level),
         random,
         history: History { setup, ..History::default() },

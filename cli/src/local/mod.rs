@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 pub use layout::Wishes;
 use rackem_client::{Client, Config};
 use rackem_disk::lock::{self, FolderLock};
@@ -89,10 +89,17 @@ impl LocalCluster {
     }
 
     async fn is_ready(&mut self, client: &Client) -> anyhow::Result<bool> {
-        if let Some((name, status)) = self.reap().into_iter().next() {
+        for (name, status) in self.reap() {
             let log = std::fs::read_to_string(log_path(&self.folder, &name)).unwrap_or_default();
-            bail!("{name} ended at its start ({status}): {}", log.lines().last().unwrap_or("it said nothing"));
+            let ending =
+                format!("{name} ended at its start ({status}): {}", log.lines().last().unwrap_or("it said nothing"));
+            // What mends a removed or damaged controller needs the others running.
+            ensure!(ending.contains("rackem cluster add") && self.layout.manifest.controllers.len() > 1, ending);
+            note(ending);
         }
+        let is_child = |process: &&Process| self.children.iter().any(|(name, _)| *name == process.name);
+        let have_locks =
+            self.layout.manifest.processes().filter(is_child).all(|process| lock::holder(&process.folder()).is_some());
         let nodes = match client.with_patience(Duration::ZERO).nodes().await {
             Ok(nodes) if !nodes.stale => nodes.value,
             Ok(_) | Err(rackem_client::Error::Unavailable(_)) => return Ok(false),
@@ -102,8 +109,7 @@ impl LocalCluster {
         let answering = nodes.iter().filter(|node| {
             node.isolated == self.layout.unenforced.is_none() && !node.reason().starts_with("not answering")
         });
-        Ok(answering.count() >= self.layout.manifest.nodes.len()
-            && self.layout.manifest.processes().all(|process| lock::holder(&process.folder()).is_some()))
+        Ok(answering.count() >= self.layout.manifest.nodes.len() && have_locks)
     }
 
     /// The children that have ended since the last call.

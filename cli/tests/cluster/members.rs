@@ -105,6 +105,9 @@ fn every_controller_can_be_moved_to_a_new_host() {
         }
         let status = site.json("cluster status")["controllers"].clone();
         assert_eq!((status.as_array().unwrap().len(), &status[3]["role"]), (4, &"learner".into()));
+        site.rackem("cluster backup with-a-learner").ok();
+        site.rackem("cluster restore with-a-learner --dir restored").ok();
+        assert_eq!(site.read("restored/endpoints").lines().count(), 3);
         site.up("c4");
         site.settle(&["c1", "c2", "c3", "c4"]);
         for _ in 0..2 {
@@ -112,6 +115,7 @@ fn every_controller_can_be_moved_to_a_new_host() {
         }
         assert_eq!(site.ended("c1"), Some(1));
         site.logs("c1", "it has been removed");
+        site.rackem("cluster recover --dir dev/controllers/c1").fails(1, "recover another controller");
 
         site.client_file("dev/client.toml", |config| config.endpoints = vec![format!("{}:7400", site.host(4))]);
         for name in ["c2", "c3"] {
@@ -137,6 +141,10 @@ fn mistakes_with_members_are_refused() {
     site.rackem(&format!("cluster add c9={} --dir new", site.host(3))).fails(1, "c3 has that address");
     site.rackem("cluster add c9=h:0 --dir new").fails(2, "not a port");
     site.rackem("cluster add c9=h --dir new --token rackem-join1_cut").fails(2, "not a whole token");
+    site.rackem("cluster add c9=h --replace --dir dev/controllers/c2").fails(1, "is the folder of c2");
+    site.rackem("cluster add c2=h --replace --dir dev/controllers/c2").fails(1, "has joined as c2 at");
+    site.rackem("cluster init --dir other --controller c2=h").ok();
+    site.rackem("cluster add c2 --replace --dir other/controllers/c2").fails(1, "belongs to another cluster");
     site.rackem("cluster transfer c9").fails(1, "there are c1, c2, c3");
     site.rackem("cluster join-token --ttl 8d").fails(1, "at most 7d");
 
@@ -278,4 +286,37 @@ fn a_stalled_or_full_disk_moves_leadership() {
         site.settle(&FOUNDERS);
         assert_eq!(site.json("jobs").as_array().unwrap().len(), 5);
     });
+}
+
+#[test]
+fn a_local_cluster_starts_again_without_a_controller_that_was_removed() {
+    let mut cluster = Cluster::start("--controllers 3 --trays 1", "");
+    cluster.rackem("cluster remove c3").ok();
+    until("c3 has stopped", || (!is_running(cluster.pid("c3"))).then_some(()));
+    cluster.dev = None;
+    cluster.launch("--controllers 3 --trays 1", &[]);
+    Ran::of(&mut cluster.script("run", "true")).ok();
+}
+
+#[test]
+fn a_daemon_that_is_too_old_for_the_feature_level_gets_no_work() {
+    use rackem_proto::node::*;
+    use tokio_stream::StreamExt;
+
+    let mut site = Site::install(1, "", "");
+    FOUNDERS.into_iter().for_each(|name| site.up(name));
+    let [ca, certificate, key] = ["ca", "cert", "key"].map(|name| site.read(&format!("dev/nodes/r1t01/{name}.pem")));
+    let dialer = rackem_proto::dial::Dialer::new(ca.as_bytes()).with_identity(certificate.as_bytes(), key.as_bytes());
+    let inventory = Some(Inventory { address: "r1t01".into(), cpus: 1, ..Inventory::default() });
+    let report = Report { boot_id: "old".into(), inventory, feature_level: 1, ..Report::default() };
+    let node = until("the node has registered", || {
+        let leader = format!("{}:7400", site.host(site.leader()[1..].parse().unwrap()));
+        let first = FromNode { message: Some(from_node::Message::Report(report.clone())), sent_ms: 0 };
+        block_on(async {
+            let mut link = node_link_client::NodeLinkClient::new(dialer.endpoint(&leader).unwrap().connect_lazy());
+            let _stream = link.attach(tokio_stream::once(first).chain(tokio_stream::pending())).await.ok()?;
+            site.client().nodes().await.unwrap().value.pop()
+        })
+    });
+    assert!(node.reason().contains("its daemon is too old for feature level 2"), "{node:?}");
 }

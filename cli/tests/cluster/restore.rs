@@ -60,7 +60,7 @@ fn a_restore_keeps_what_runs_and_holds_what_may_have_run() {
     assert_eq!(site.reach(fresh, "completed")["nodes"][0]["name"], strangers[1]["name"]);
     site.write("overtaken", "");
     until("the adopted attempt has ended", || (site.rackem(&format!("release {overtaken}")).status == 0).then_some(()));
-    assert_eq!(site.reach(overtaken, "completed")["attempt"], 1_001);
+    assert!(site.reach(overtaken, "completed")["attempt"].as_u64() > Some(1_000));
     assert_eq!(site.rackem(&format!("logs {overtaken}")).ok(), "kept\n");
 
     site.rackem(&format!("cancel {ended}")).ok();
@@ -112,7 +112,7 @@ fn one_survivor_recovers_a_lost_quorum() {
     site.runbook("add c2=", "c2").ok();
     site.up("c2");
     // One that was only thought lost must not carry on the old epoch.
-    site.rackem("controller --dir dev/controllers/c3").fails(1, "rackem cluster add c3 --replace");
+    site.rackem("controller --dir dev/controllers/c3").fails(1, "rackem cluster add c3=HOST --replace");
     site.rackem(&format!("cluster add c3={} --replace --dir dev/controllers/c3", site.host(3))).ok();
     site.up("c3");
     site.settle(&FOUNDERS);

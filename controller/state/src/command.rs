@@ -209,6 +209,8 @@ pub struct Restore {
     pub epoch: u64,
     /// Ids up to this one may have been given out.
     pub last_job: JobId,
+    /// Each job may have had this many more attempts.
+    pub skipped_attempts: u32,
 }
 
 /// All that a node runs, in its first report after a restore.

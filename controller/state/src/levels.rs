@@ -54,7 +54,7 @@ impl State {
             if let Command::Found(found) = command { found.cluster.feature_level } else { self.feature_level() };
         match command.novelty().filter(|(_, needed)| *needed > level) {
             Some((what, needed)) => Err(RefusalKind::Conflict.because(format!(
-                "{what} needs feature level {needed}, and the cluster is at {level} until every controller supports more"
+                "{what} needs feature level {needed}, and the cluster is at {level} until every controller and node supports more"
             ))),
             None => Ok(()),
         }

@@ -37,5 +37,3 @@ pub const BOOKINGS: usize = 1_000;
 pub const MAX_BACKOFF: Span = Span::minutes(10);
 pub const MIN_FENCE: Span = Span::secs(1);
 pub const MAX_JOIN_LIFETIME: Span = Span::days(7);
-/// A restore takes it that a job has had at most this many attempts since the backup.
-pub const ATTEMPTS_SKIPPED: u32 = 1_000;

@@ -292,7 +292,7 @@ fn commands_wait_for_their_feature_level() {
 fn after_a_restore_a_domain_has_no_channel_until_its_nodes_have_reported_or_are_down() {
     let mut bench = Bench::with_racks(&[3]);
     bench.must(set("r1t03", Liveness::Down));
-    bench.must(Command::Restore(Restore { epoch: 2, last_job: JobId(100) }));
+    bench.must(Command::Restore(Restore { epoch: 2, last_job: JobId(100), skipped_attempts: 10 }));
     let stranger = AttemptId { job: JobId(7), number: 1 };
     let resources = bench.node("r1t01").inventory.total();
     let survivor = Survivor { attempt: stranger, resources, channel: ChannelId(1), interrupted: false };

@@ -78,7 +78,7 @@ pub struct Restore {
     /// Where to write, as for `cluster init`
     #[arg(long, value_name = "DIR")]
     dir: PathBuf,
-    /// Give it 1, 3 or 5 times [default: the backup's controllers]
+    /// Once for each [default: the controllers that voted at the time of the backup]
     #[arg(long = "controller", value_name = "NAME=HOST[:PORT]", value_parser = founder)]
     controllers: Vec<Founder>,
     /// The Unix user of the new operator's token [default: you]
@@ -113,7 +113,7 @@ impl Restore {
 
 #[derive(Args)]
 pub struct Recover {
-    /// The folder of the survivor with the longest log
+    /// The folder of the survivor with the latest log
     #[arg(long, default_value = CONTROLLER_FOLDER)]
     dir: PathBuf,
     #[command(flatten)]

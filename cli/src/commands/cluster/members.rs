@@ -67,11 +67,12 @@ impl Add {
             None => self.reach.client()?,
         };
         let ((name, address), at) = (self.controller, self.dir.display());
-        let Some(joining) = Joining::begin(&self.dir, &name, address.as_ref(), self.replace)? else {
-            show::note(format_args!("{name} is running in {at}, so there is nothing to do."));
-            return Ok(());
-        };
+        let joining = Joining::begin(&self.dir, &name, address.as_ref(), self.replace, client.ca())?;
         let answer = client.add_controller(joining.request.clone()).await.map_err(repeatable)?;
+        if joining.request.only_verify {
+            show::note(format_args!("{name} is a member and is running in {at}, so there is nothing to do."));
+            return Ok(());
+        }
         if let Some(aside) = joining.finish(answer)? {
             show::note(format_args!("The old store is now {}. It must never be put back.", aside.display()));
         }
@@ -96,7 +97,7 @@ impl Remove {
         let (client, name) = (self.reach.client()?, self.name);
         let was_member = client.remove_controller(&name).await.map_err(repeatable)?;
         show::note(match was_member {
-            true => format!("{name} has been removed. If it is running, it stops by itself."),
+            true => format!("{name} has been removed."),
             false => format!("{name} is not a member, so there is nothing to do."),
         });
         Ok(())

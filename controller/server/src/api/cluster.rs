@@ -52,6 +52,11 @@ pub async fn status(context: Context, _: pb::GetClusterRequest) -> Result<pb::Ge
     })
 }
 
+pub async fn probe_leader(context: Context, _: pb::ProbeLeaderRequest) -> Result<pb::ProbeLeaderResponse, Status> {
+    let (controller, term) = (&context.controller, context.controller.metrics().current_term);
+    Ok(pb::ProbeLeaderResponse { leads: controller.office().is_ok(), epoch: controller.identity.epoch, term })
+}
+
 pub async fn config(context: Context, _: pb::GetConfigRequest) -> Result<pb::GetConfigResponse, Status> {
     let Reading { state, stale } = context.read().await?;
     Ok(pb::GetConfigResponse { toml: state.config().to_toml(), stale })

@@ -27,14 +27,14 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
     if context.caller.role != Role::Joiner {
         context.require_operator()?;
     }
-    let pb::AddControllerRequest { id, name, address, replace, feature_level } = request;
+    let pb::AddControllerRequest { id, name, address, replace, feature_level, only_verify } = request;
     name.parse::<NodeName>().map_err(|error| Status::invalid_argument(error.0))?;
     let address =
         (!address.is_empty()).then(|| address.parse::<Address>()).transpose().map_err(Status::invalid_argument)?;
     let addresses = address.map(|address| (address.at(0), address.at(1)));
     let (controller, authority) = (&context.controller, authority(&context)?);
     let (member, joined_at) =
-        members::add(controller, Applicant { id, name, addresses, replace, feature_level }).await?;
+        members::add(controller, Applicant { id, name, addresses, replace, feature_level, only_verify }).await?;
     Ok(pb::AddControllerResponse {
         cluster_id: controller.identity.cluster_id.clone(),
         epoch: controller.identity.epoch,
@@ -74,7 +74,8 @@ pub async fn backup(context: Context, _: pb::BackupRequest) -> Result<Answers<pb
     context.require_operator()?;
     let (controller, authority) = (context.controller.clone(), authority(&context)?);
     let state = controller.confirmed().await?;
-    let members: store::Membership = controller.metrics().membership_config.membership().to_wire();
+    let mut members: store::Membership = controller.metrics().membership_config.membership().to_wire();
+    members.controllers.retain(|one| members.configs.last().is_some_and(|voters| voters.ids.contains(&one.id)));
     let header = BackupHeader {
         cluster: state.cluster().cloned().to_wire(),
         index: state.index(),

@@ -153,6 +153,10 @@ impl Scheduler for Api {
         self.answer(request, cluster::status).await
     }
 
+    async fn probe_leader(&self, request: Request<ProbeLeaderRequest>) -> Answer<ProbeLeaderResponse> {
+        self.answer(request, cluster::probe_leader).await
+    }
+
     async fn add_controller(&self, request: Request<AddControllerRequest>) -> Answer<AddControllerResponse> {
         self.answer(request, members::add).await
     }

@@ -31,7 +31,7 @@ messages! {
     Release { attempt, nodes, failure, exit_code }
     Settle { attempt }
     RaiseLevel { level }
-    Restore { epoch, last_job }
+    Restore { epoch, last_job, skipped_attempts }
     Survivor { attempt, resources, channel, interrupted }
     Adopt { node, boot_id, attempts }
     Dismiss { attempt, nodes }

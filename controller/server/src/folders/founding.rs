@@ -17,6 +17,7 @@ use rackem_topology::Topologies;
 
 use super::{Address, clear, join, rename};
 use crate::codec::Wire;
+use crate::leader::members::MAX_CONTROLLERS;
 use crate::pki::Authority;
 use crate::raft::{Member, Membership};
 use crate::settings::{Listen, Settings};
@@ -127,6 +128,7 @@ impl ClusterFolder {
 
     /// `token` becomes the first operator's.
     pub fn found(&self, founders: &[Founder], founding: &Founding, token: &str) -> anyhow::Result<()> {
+        ensure!([1, 3, 5].contains(&founders.len()), "a new cluster has 1, 3 or 5 controllers, not {}", founders.len());
         let cluster_id = hex::encode(rand::random::<[u8; 8]>());
         let found = founding.command(&cluster_id, token);
         State::default().apply(1, Time(0), [rackem_state::Command::Found(found.clone())]).results.remove(0)?;
@@ -150,7 +152,7 @@ impl ClusterFolder {
         origin: &str,
         mut make_store: impl FnMut(&Path, pb::Identity, &Membership) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        ensure!([1, 3, 5].contains(&founders.len()), "a cluster has 1, 3 or 5 controllers, not {}", founders.len());
+        ensure!((1..=MAX_CONTROLLERS).contains(&founders.len()), "a cluster has 1 to {MAX_CONTROLLERS} controllers");
         let is_free = !self.is_founded() && (self.is_begun() || !self.controllers().exists());
         ensure!(is_free, "{} holds a cluster already", self.0.display());
         for (i, (_, founder)) in founders.iter().enumerate() {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use rackem_disk::lock::{self, FolderLock};
 use rackem_disk::{Survive, private_folder, record};
 use rackem_proto::api::{AddControllerRequest, AddControllerResponse};
@@ -27,38 +27,48 @@ pub struct Joining {
 }
 
 impl Joining {
-    /// `None` if a controller of this name is running in `folder`, so that there is nothing to do.
+    /// `ca` is the certificate of the cluster to join. If the controller is running in `folder`
+    /// already, the request only verifies that it is a member, and there is nothing to finish.
     pub fn begin(
         folder: &Path,
         name: &NodeName,
         address: Option<&Address>,
         replace: bool,
-    ) -> anyhow::Result<Option<Joining>> {
-        let (store, staging) = (folder.join(store::FOLDER), folder.join(STAGING));
+        ca: &[u8],
+    ) -> anyhow::Result<Joining> {
+        let (store, staging, at) = (folder.join(store::FOLDER), folder.join(STAGING), folder.display());
+        let address = address.map(|address| address.at(0)).unwrap_or_default();
+        let mut request = AddControllerRequest {
+            name: name.to_string(),
+            address,
+            replace,
+            feature_level: FEATURE_LEVEL,
+            ..Default::default()
+        };
         let (mut earlier_id, mut held) = (record::load::<u64>(&staging.join(ID)).ok(), None);
         // A controller that waits for a store holds the lock, and needs no more than the last rename.
         if Store::exists(&store) {
-            let owner = Store::identity(&store).ok().map(|identity| identity.name);
-            if lock::holder(folder).is_some() && owner.as_deref() == Some(name.as_str()) {
-                return Ok(None);
+            let own = Store::identity(&store).ok();
+            if let Some(other) = own.as_ref().filter(|own| own.name != name.as_str()) {
+                bail!("{at} is the folder of {}; use another --dir", other.name);
+            }
+            let words = |pem: &[u8]| pem.iter().copied().filter(u8::is_ascii_graphic).collect::<Vec<_>>();
+            let is_foreign = std::fs::read(folder.join("ca.pem")).is_ok_and(|own| words(&own) != words(ca));
+            ensure!(!is_foreign, "{at} belongs to another cluster; use another --dir");
+            if let Some(running) = own.filter(|_| lock::holder(folder).is_some()) {
+                (request.id, request.only_verify) = (running.controller_id, true);
+                return Ok(Joining { folder: folder.to_owned(), request, _lock: None });
             }
             held = Some(FolderLock::take(folder)?);
             let unused = Store::is_unused(&store).then(|| record::load(&store.join(ID)).ok()).flatten();
-            ensure!(
-                replace || unused.is_some(),
-                "{} has a store. If it is damaged or out of date, give --replace",
-                folder.display()
-            );
+            ensure!(replace || unused.is_some(), "{at} has a store. If it is damaged or out of date, give --replace");
             earlier_id = earlier_id.or(unused);
         }
-        let id = earlier_id.unwrap_or_else(new_id);
+        request.id = earlier_id.unwrap_or_else(new_id);
         private_folder(&staging)?;
-        record::save(&staging.join(ID), Survive::PowerCut, &id)
-            .with_context(|| format!("cannot write in {}", folder.display()))?;
-        let address = address.map(|address| address.at(0)).unwrap_or_default();
-        let request =
-            AddControllerRequest { id, name: name.to_string(), address, replace, feature_level: FEATURE_LEVEL };
-        Ok(Some(Joining { folder: folder.to_owned(), request, _lock: held }))
+        record::save(&staging.join(ID), Survive::PowerCut, &request.id)
+            .with_context(|| format!("cannot write in {at}"))?;
+        Ok(Joining { folder: folder.to_owned(), request, _lock: held })
     }
 
     /// Writes the folder. Gives the place to which an old store has been moved.

@@ -21,10 +21,10 @@ use crate::raft::{Membership, Peers, unix_ms};
 use crate::settings::Settings;
 use crate::store::{self, Store, backup};
 
-/// Job ids skip this many, and this many more for each second since the state's last entry. The second
-/// term keeps two restores of one backup from giving out the same ids.
-const JOBS_SKIPPED: u64 = 1_000_000;
-const JOBS_SKIPPED_PER_SECOND: u64 = 100;
+/// Job ids and attempt numbers each skip a fixed amount, and more for each second since the state's
+/// last entry. The second term keeps two restores of one backup from giving out the same numbers.
+const JOBS_SKIPPED: (u64, u64) = (1_000_000, 100);
+const ATTEMPTS_SKIPPED: (u64, u64) = (1_000, 1);
 
 /// What a new epoch begins with.
 #[derive(Debug, Clone, Copy)]
@@ -49,8 +49,9 @@ fn next_epoch(after: u64) -> u64 {
 
 fn restore(state: &State, epoch: u64, next_job: Option<u64>) -> Command {
     let age = Time(unix_ms()).since(state.now()).0 / 1_000;
-    let skipped = state.last_job().0 + JOBS_SKIPPED + JOBS_SKIPPED_PER_SECOND * age;
-    Command::Restore(Restore { epoch, last_job: JobId(next_job.map_or(skipped, |next| next.saturating_sub(1))) })
+    let [jobs, attempts] = [JOBS_SKIPPED, ATTEMPTS_SKIPPED].map(|(fixed, per_second)| fixed + per_second * age);
+    let last_job = JobId(next_job.map_or(state.last_job().0.saturating_add(jobs), |next| next.saturating_sub(1)));
+    Command::Restore(Restore { epoch, last_job, skipped_attempts: attempts.min(1 << 30) as u32 })
 }
 
 /// A backup that has been read from end to end.
@@ -123,7 +124,10 @@ pub async fn recover(folder: &Path, next_job: Option<u64>) -> anyhow::Result<Opt
     let _lock = FolderLock::take(folder).context("stop this controller first")?;
     let (live, staging) = (folder.join(store::FOLDER), folder.join("store.recovering"));
     let old = Store::open(&live)?;
-    let ((members, last_index), own) = (old.members(), old.identity.clone());
+    let ((members, last), own) = (old.members(), old.identity.clone());
+    if let Some(why) = old.runs.retirement().filter(|why| why.starts_with(store::runs::REMOVED)) {
+        bail!("recover another controller, because {why}");
+    }
     if members.voter_ids().eq([own.controller_id]) {
         return Ok(None);
     }
@@ -131,22 +135,25 @@ pub async fn recover(folder: &Path, next_job: Option<u64>) -> anyhow::Result<Opt
     let me = me.context("this controller has never had the cluster's state, or has been removed; recover another")?;
 
     let peers = Arc::new(Peers::new(own.clone(), old.runs.clone(), credentials.dialer(), settings.addresses));
-    let mut answering = vec![own.controller_id];
-    for (&id, member) in members.nodes().filter(|(id, _)| **id != own.controller_id) {
-        let Some(theirs) = peers.ask_address(member).await else { continue };
-        let name = &member.name;
-        ensure!(theirs.epoch <= own.epoch, "{name} is in a later epoch already. {}", store::remedy(&live, &own.name));
-        if theirs.id == id {
-            ensure!(!theirs.leads, "{name} leads, so the quorum is not lost");
-            ensure!(theirs.last_index <= last_index, "{name} has a longer log; stop it, and recover it instead");
-            answering.push(id);
-        }
+    let others = members.nodes().filter(|(id, _)| **id != own.controller_id);
+    let peers = &peers;
+    let answers = others.map(|(id, member)| async move { Some((*id, &member.name, peers.ask_address(member).await?)) });
+    let mut answers: Vec<_> = futures_util::future::join_all(answers).await.into_iter().flatten().collect();
+    for (_, name, theirs) in &answers {
+        let remedy = store::remedy(&live, &format!("{}=HOST", own.name));
+        ensure!(theirs.epoch <= own.epoch, "{name} is in a later epoch already. {remedy}");
+        ensure!(!theirs.leads, "{name} leads, so the quorum is not lost");
     }
+    answers.retain(|(id, _, theirs)| theirs.id == *id);
+    let answering: Vec<_> = answers.iter().map(|(id, ..)| *id).chain([own.controller_id]).collect();
     let is_majority = |voters: &std::collections::BTreeSet<u64>| {
         answering.iter().filter(|id| voters.contains(id)).count() * 2 > voters.len()
     };
     if old.runs.retirement().is_none() && members.get_joint_config().iter().all(is_majority) {
         bail!("the quorum is not lost: with this controller, enough of them answer. Start it again");
+    }
+    if let Some((_, name, _)) = answers.iter().find(|(.., theirs)| (theirs.last_term, theirs.last_index) > last) {
+        bail!("{name} has a later log; stop it, and recover it instead");
     }
 
     let identity = Identity {

@@ -37,7 +37,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 pub struct GivenUp;
 
 pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
-    let Some(method) = request.uri().path().strip_prefix(SCHEDULER) else { return next.run(request).await };
+    let method = request.uri().path().strip_prefix(SCHEDULER).filter(|method| *method != "ProbeLeader");
+    let Some(method) = method else { return next.run(request).await };
     let is_read = method.starts_with("Get") || method.starts_with("List");
     let delays_handover = !HANDING_OVER.contains(&method);
     route(&controller, is_read, delays_handover, request, next).await.unwrap_or_else(refuse)

@@ -26,15 +26,18 @@ pub async fn hand_over(controller: &Controller, to: Option<&str>) -> Result<Stri
     // There is no way back: openraft takes no more writes in this term, and if the successor fails, the others elect.
     controller.raft.trigger().transfer_leader(id).await.map_err(|error| Status::unavailable(error.to_string()))?;
     controller.resigned.send_replace(Some((term, controller.peers.api_address(&member).to_owned())));
-    let succession = async {
+    let taken_over = async {
         while !controller.peers.ask(id, &member).await.is_some_and(|condition| condition.leads) {
             sleep(Duration::from_millis(2)).await;
         }
     };
-    timeout(SUCCESSION, succession)
-        .await
-        .map_err(|_| Status::unavailable(format!("{} did not take over", member.name)))?;
-    Ok(member.name)
+    let wait = controller.raft.wait(Some(SUCCESSION));
+    let elected_instead =
+        wait.metrics(|now| now.current_term > term && now.current_leader.is_some_and(|other| other != id), "election");
+    tokio::select! {
+        () = taken_over => Ok(member.name.clone()),
+        _ = elected_instead => Err(Status::unavailable(format!("{} did not take over", member.name))),
+    }
 }
 
 async fn successor(controller: &Controller, to: Option<&str>) -> Result<(u64, Member), Status> {

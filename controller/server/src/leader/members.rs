@@ -17,7 +17,7 @@ use super::{Office, handover};
 use crate::controller::Controller;
 use crate::raft::{Member, Metrics};
 
-const MAX_CONTROLLERS: usize = 9;
+pub const MAX_CONTROLLERS: usize = 9;
 const INTERVAL: Duration = Duration::from_millis(250);
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A member is level with the leader if it has answered this recently, and lacks no more entries than this.
@@ -101,11 +101,12 @@ pub struct Applicant {
     pub addresses: Option<(String, String)>,
     pub replace: bool,
     pub feature_level: u32,
+    pub only_verify: bool,
 }
 
 /// Makes the applicant a learner. Gives it as a member, and the log index of a membership that has it.
 pub async fn add(controller: &Controller, applicant: Applicant) -> Result<(Member, u64), Status> {
-    let Applicant { id, name, addresses, replace, feature_level } = applicant;
+    let Applicant { id, name, addresses, replace, feature_level, only_verify } = applicant;
     let office = controller.office()?;
     let _alone = office.members.lock().await;
     let level = controller.confirmed().await?.feature_level();
@@ -119,6 +120,9 @@ pub async fn add(controller: &Controller, applicant: Applicant) -> Result<(Membe
             format!("this store has joined as {} at {}; remove that controller first", member.name, member.api_address)
         };
         return if is_same { Ok((member.clone(), index())) } else { refuse(taken()) };
+    }
+    if only_verify {
+        return refuse(format!("the {name} that is running there is not a member; stop it, and give --replace"));
     }
     if feature_level < level {
         return refuse(format!("the cluster is at feature level {level}, and this rackem knows only {feature_level}"));
@@ -200,7 +204,8 @@ async fn tend(controller: &Controller, office: &Office) -> Result<(), Status> {
         let answers =
             futures_util::future::join_all(others.map(|(id, member)| controller.peers.ask(*id, member))).await;
         let levels = answers.into_iter().map(|answer| answer.map_or(0, |condition| condition.feature_level));
-        let level = levels.fold(controller.max_feature_level, u32::min);
+        let level =
+            levels.fold(controller.max_feature_level, u32::min).min(office.links.feature_level(&controller.state()));
         if level > current && office.proposer.propose(&Command::RaiseLevel(RaiseLevel { level })).await?.is_ok() {
             tracing::info!(level, "the feature level has been raised");
         }

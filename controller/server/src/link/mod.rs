@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rackem_planner::Report;
 use rackem_proto::node::{OutputWanted, output_part::Part};
-use rackem_state::{NodeName, Time};
+use rackem_state::{Liveness, NodeName, State, Time};
 pub use session::LinkService;
 use tokio::sync::{Notify, mpsc};
 
@@ -27,6 +27,7 @@ pub struct News {
 /// One node's open stream.
 struct Session {
     boot_id: String,
+    feature_level: u32,
     heard: Mutex<Time>,
     state_changed: Notify,
     replaced: Notify,
@@ -53,6 +54,14 @@ impl Links {
 
     pub fn take_news(&self) -> BTreeMap<NodeName, News> {
         std::mem::take(&mut self.tables().news)
+    }
+
+    /// The highest feature level that the daemon of every node that is not down is known to support.
+    pub fn feature_level(&self, state: &State) -> u32 {
+        let (tables, up) = (self.tables(), state.nodes().filter(|node| node.liveness != Liveness::Down));
+        up.map(|node| tables.sessions.get(&node.name).map_or(0, |session| session.feature_level))
+            .min()
+            .unwrap_or(u32::MAX)
     }
 
     /// Waits for news that is more than a heartbeat.

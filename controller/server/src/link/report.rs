@@ -5,9 +5,11 @@ use std::sync::Arc;
 use rackem_planner::{Blame, Progress, Report, ReportedFailure, Share};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
-use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, limits};
+use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, State, limits};
 use rackem_text::{excerpt, printable};
 use tonic::Status;
+
+const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == rackem_state::FEATURE_LEVEL);
 
 fn text(text: &str) -> String {
     printable(&excerpt(text, limits::TEXT_BYTES))
@@ -67,7 +69,8 @@ fn progress(node: &NodeName, wire: pb::Progress, share: Option<pb::Share>) -> Pr
 }
 
 /// `last` is the stream's report before this one.
-pub fn read(node: &NodeName, epoch: u64, wire: pb::Report, last: Option<&Report>) -> Result<Report, Status> {
+pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Report>) -> Result<Report, Status> {
+    let (epoch, level) = (state.cluster().map_or(0, |cluster| cluster.epoch), state.feature_level());
     if let Some(later) = wire.acted_on.filter(|position| position.epoch > epoch) {
         let cause = format!("this controller is of epoch {epoch}, and the node has been in epoch {}", later.epoch);
         return Err(Status::failed_precondition(cause));
@@ -85,7 +88,10 @@ pub fn read(node: &NodeName, epoch: u64, wire: pb::Report, last: Option<&Report>
         boot_id: name("the boot id", wire.boot_id)?,
         acted_on: wire.acted_on.filter(|position| position.epoch == epoch).map_or(0, |position| position.index),
         inventory,
-        fault: wire.fault.as_deref().map(text),
+        // It would drop in silence what it does not know of a launch, such as a fence.
+        fault: (wire.fault.as_deref().map(text)).or_else(|| {
+            (wire.feature_level.max(1) < level).then(|| format!("its daemon is too old for feature level {level}"))
+        }),
         held: held.collect(),
     })
 }

@@ -44,11 +44,13 @@ impl NodeLink for LinkService {
         let mut inbound = request.into_inner();
         let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
         let (first, sent_ms) = first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
-        let first = report::read(&node, self.0.identity.epoch, first, None)?;
+        let feature_level = first.feature_level;
+        let first = report::read(&node, &self.0.state(), first, None)?;
 
         let (output_wanted, outputs) = mpsc::channel(16);
         let session = Arc::new(Session {
             boot_id: first.boot_id.clone(),
+            feature_level,
             heard: Mutex::new(office.clock.now()),
             state_changed: Notify::new(),
             replaced: Notify::new(),
@@ -162,7 +164,7 @@ impl Link {
             tokio::select! {
                 wire = next_report(&mut inbound) => {
                     let (wire, sent_ms) = wire?;
-                    let report = report::read(&self.node, self.controller.identity.epoch, wire, Some(&self.last))?;
+                    let report = report::read(&self.node, &self.controller.state(), wire, Some(&self.last))?;
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));
                     }

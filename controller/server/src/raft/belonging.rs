@@ -30,12 +30,12 @@ async fn visit(controller: Arc<Controller>, id: u64, member: Member) {
             member.name,
             theirs.epoch,
             own.epoch,
-            crate::store::remedy(&controller.store_folder, &own.name)
+            crate::store::remedy(&controller.store_folder, &format!("{}=HOST", own.name))
         ));
     }
     if theirs.epoch == own.epoch && theirs.members_index > own.joined_at && !theirs.members.contains(&own.controller_id)
     {
-        controller.peers.runs.retire("it has been removed from the cluster");
+        controller.peers.runs.retire(crate::store::runs::REMOVED);
     }
     let _ = link.meet().await;
 }

@@ -63,7 +63,8 @@ impl PeerService {
 
     /// Finds a store that was rolled back under a running controller's identity, or a disk that lied about a flush.
     fn check_memory(&self, leader: Vote, acknowledged_below: u64) {
-        let (vote, end) = self.0.log.extent();
+        let (vote, last) = self.0.log.extent();
+        let end = last.map_or(0, |id| id.index + 1);
         // Only a later leader can have had those entries removed.
         if acknowledged_below > end.max(self.0.state().index() + 1) && vote.is_none_or(|vote| vote <= leader) {
             self.0.peers.runs.retire("its store has lost log entries that it had acknowledged");
@@ -109,14 +110,15 @@ impl Peer for PeerService {
 
     async fn ask(&self, _: Request<pb::AskRequest>) -> Answer<pb::Condition> {
         let (controller, metrics) = (&self.0, self.0.metrics());
-        let members = &metrics.committed_membership_config;
+        let (members, (_, last)) = (&metrics.committed_membership_config, controller.log.extent());
         Ok(Response::new(pb::Condition {
             cluster_id: controller.identity.cluster_id.clone(),
             epoch: controller.identity.epoch,
             id: controller.identity.controller_id,
             feature_level: controller.max_feature_level,
             can_lead: !controller.stopping.is_cancelled() && !controller.log.has_stalled(),
-            last_index: metrics.last_log_index.unwrap_or(0),
+            last_index: last.map_or(0, |id| id.index),
+            last_term: last.map_or(0, |id| id.leader_id.term),
             members_index: members.log_id().map_or(0, |id| id.index),
             members: members.nodes().map(|(id, _)| *id).collect(),
             leads: controller.office().is_ok(),

@@ -55,10 +55,10 @@ impl Reader {
         self.memory().appended_bytes
     }
 
-    /// The vote, and the index after the last entry.
-    pub fn extent(&self) -> (Option<Vote>, u64) {
+    /// The vote, and the last entry's id.
+    pub fn extent(&self) -> (Option<Vote>, Option<LogId>) {
         let memory = self.memory();
-        (memory.vote, memory.last().map_or(0, |id| id.index + 1))
+        (memory.vote, memory.last())
     }
 
     /// Whether one write has taken so long that another controller should lead.

@@ -93,15 +93,16 @@ impl Store {
         self.log.reader().entries_from(self.machine.applied_index().map_or(0, |index| index + 1))
     }
 
-    /// The last that the log names, and the log's last index.
-    pub fn members(&self) -> (Membership, u64) {
+    /// The last that the log names, and the term and index of its last entry.
+    pub fn members(&self) -> (Membership, (u64, u64)) {
         let entries = self.unapplied();
         let logged = entries.iter().rev().find_map(|entry| match &entry.payload {
             openraft::EntryPayload::Membership(members) => Some(members.clone()),
             _ => None,
         });
-        let last = entries.last().map(|entry| entry.log_id.index).or(self.machine.applied_index());
-        (logged.unwrap_or_else(|| self.machine.meta.last_membership.membership().clone()), last.unwrap_or(0))
+        let last = entries.last().map(|entry| entry.log_id).or(self.machine.meta.last_log_id);
+        let last = last.map(|id| (id.leader_id.term, id.index));
+        (logged.unwrap_or_else(|| self.machine.meta.last_membership.membership().clone()), last.unwrap_or_default())
     }
 }
 
@@ -132,7 +133,14 @@ pub fn remedy(folder: &Path, name: &str) -> String {
 
 /// Tells damage, for which the controller must be replaced, from troubles that leave the store whole.
 fn diagnosis(folder: &Path, error: &anyhow::Error) -> String {
-    let (at, cause) = (folder.display(), format!("{error:#}"));
+    let (at, mut cause) = (folder.display(), format!("{error:#}"));
+    // sled puts its own source lines before an error.
+    while let Some((before, rest)) = cause.split_once("sled:/")
+        && let Some((_, after)) = rest.split_once(" -> ")
+    {
+        cause = format!("{before}{after}");
+    }
+    let cause = cause.trim_end_matches('.');
     let is_newer = error.is::<LevelTooHigh>() || matches!(error.downcast_ref(), Some(record::Error::Newer(_)));
     // sled passes on only the text of some errors.
     let says = |errno: Errno| cause.contains(&format!("(os error {})", errno.raw_os_error()));

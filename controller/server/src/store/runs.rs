@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use super::{RUNS, must, remedy};
 
 const RUNS_KEPT: usize = 100;
+pub const REMOVED: &str = "it has been removed from the cluster";
 
 pub struct Runs {
     folder: PathBuf,
@@ -92,7 +93,9 @@ impl Runs {
 
     /// Why this store must not take part, and what to do, if it has been retired.
     pub fn retirement(&self) -> Option<String> {
-        self.current.borrow().retired.as_ref().map(|why| format!("{why}. {}", remedy(&self.folder, &self.name)))
+        let why = self.current.borrow().retired.clone()?;
+        let address = if why == REMOVED { "=HOST" } else { "" };
+        Some(format!("{why}. {}", remedy(&self.folder, &format!("{}{address}", self.name))))
     }
 
     /// Stops this controller, now and at every later start.

@@ -312,7 +312,7 @@ async fn stored_backups_restore() {
     for fixture in fixtures("backup", write) {
         let folder = tempfile::tempdir().unwrap();
         let fill = |rows: &_| Ok(backup::read(fs::File::open(&fixture)?, Some(rows))?.1);
-        let restore = |_: &_| vec![Command::Restore(Restore { epoch: 2, last_job: JobId(99) })];
+        let restore = |_: &_| vec![Command::Restore(Restore { epoch: 2, last_job: JobId(99), skipped_attempts: 10 })];
         Store::create_from(folder.path(), &Identity::default(), &Membership::default(), fill, restore).unwrap();
         let restored = Store::open(folder.path()).unwrap();
         let jobs: Vec<_> = restored.state().jobs().map(|job| (job.state, job.held_by.is_some())).collect();

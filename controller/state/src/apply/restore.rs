@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::RefusalKind::Conflict;
 use super::{Change, Refusal};
 use crate::command::{Adopt, Dismiss, Restore, Survivor};
-use crate::{AttemptId, ChannelUse, Failure, Hold, Job, JobId, Liveness, NodeName, Outcome, RESTORE, Skip, limits};
+use crate::{AttemptId, ChannelUse, Failure, Hold, Job, JobId, Liveness, NodeName, Outcome, RESTORE, Skip};
 
 impl Change<'_> {
-    pub(super) fn restore(&mut self, Restore { epoch, last_job }: Restore) -> Result<(), Refusal> {
+    pub(super) fn restore(&mut self, Restore { epoch, last_job, skipped_attempts }: Restore) -> Result<(), Refusal> {
         let header = &mut self.state.header;
         if last_job < header.last_job {
             return Err(Conflict.because(format!("the backup has job ids up to {}", header.last_job)));
@@ -22,7 +22,7 @@ impl Change<'_> {
         // Any of these may have run, or been cancelled, since. `adopt` lets go of those that are still running.
         for job in self.state.jobs().cloned().collect::<Vec<_>>() {
             let mut job = Job::clone(&job);
-            job.skipped_attempts = (job.next_attempt().number - 1).saturating_add(limits::ATTEMPTS_SKIPPED);
+            job.skipped_attempts = (job.next_attempt().number - 1).saturating_add(skipped_attempts);
             if !job.state.is_finished() {
                 job.held_by.get_or_insert_with(|| RESTORE.to_owned());
             }
