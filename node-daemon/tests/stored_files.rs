@@ -21,6 +21,7 @@ fn check<M: prost::Message + Default + PartialEq + std::fmt::Debug>(name: &str, 
 #[test]
 fn stored_fixtures_keep_their_meaning() {
     check("position", NodeMark { cluster_id: "c".into(), position: Some(Position { epoch: 1, index: 9 }) });
+    check("controllers", Controllers { addresses: vec!["c4:7400".into()] });
 
     let id = Some(AttemptId { job: 7, attempt: 2 });
     let launch = Some(Launch { id, nodes: vec!["a".into(), "b".into()], node_rank: 1, ..Default::default() });

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Findings;
 use super::isolation::overlap;
 use crate::History;
-use crate::history::{Answer, Phase, Task, seconds};
+use crate::history::{Answer, Op, Phase, Task, seconds};
 
 pub fn launch(history: &History, findings: &mut Findings) {
     let (attempts, undone) = (history.attempts(), history.undone());
@@ -27,12 +27,18 @@ pub fn launch(history: &History, findings: &mut Findings) {
         let Answer::Seen(view) = call.answer else { continue };
         if view.phase == Phase::Running {
             let (tasks, slack) = (tasks_of(view.job, view.attempt), history.setup.slack);
+            let by = call.end + slack;
             // A task that is killed at once may not have had the time to say that it began.
-            let outlasted = tasks.iter().all(|task| task.warned.unwrap_or(task.last_seen) > call.end + slack);
+            let could_be_killed = || {
+                tasks.iter().any(|task| task.warned.unwrap_or(task.last_seen) <= by)
+                    || history
+                        .calls
+                        .iter()
+                        .any(|other| (other.plan, other.op) == (call.plan, Op::Cancel) && other.begin <= by)
+                    || super::survival::was_rebooted(history, tasks[0], tasks[0].began, by)
+            };
             let is_short = tasks.len() < history.plans[call.plan].nodes as usize && !tasks.is_empty();
-            let was_rebooted = || super::survival::was_rebooted(history, tasks[0], 0, call.end + slack);
-            let is_early =
-                tasks.iter().any(|task| task.began > call.end + slack) || (is_short && outlasted && !was_rebooted());
+            let is_early = tasks.iter().any(|task| task.began > by) || (is_short && !could_be_killed());
             findings.require(!is_early, || {
                 format!("job {} was shown running at {}, before all its tasks were", view.job, seconds(call.end))
             });

@@ -171,7 +171,7 @@ pub async fn harm(mut draw: Draw<'_>) -> anyhow::Result<()> {
             }
             Kind::FullDisk => {
                 site.disk(host).fill()?;
-                within(Duration::from_secs(3), async || !site.is_running(host)).await;
+                within(Duration::from_secs(15), async || !site.is_running(host)).await;
                 site.stop(host, Signal::KILL).await;
                 // As a service manager would, before anyone has made room.
                 site.start(host)?;

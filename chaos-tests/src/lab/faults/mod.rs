@@ -127,9 +127,10 @@ impl Draw<'_> {
     }
 }
 
-/// Returns once `goes_on` is false and the last fault has ended, or once one could not be injected or mended.
+/// Returns once every kind has had its turn, `goes_on` is false and the last fault has ended; or
+/// once one could not be injected or mended.
 pub async fn run(lab: &Lab, kinds: &[Kind], seed: u64, goes_on: impl Fn() -> bool) {
-    let (mut seeds, goes_on) = (Random::seed_from_u64(seed), || goes_on() && locked(&lab.history).troubles.is_empty());
+    let mut seeds = Random::seed_from_u64(seed);
     let lanes = [Lane::Controllers, Lane::Network].into_iter().chain((0..RACKS as usize).map(Lane::Rack));
     let lanes = lanes.map(|lane| run_lane(lab, lane, kinds, Random::from_rng(&mut seeds), &goes_on));
     futures_util::future::join_all(lanes).await;
@@ -138,8 +139,8 @@ pub async fn run(lab: &Lab, kinds: &[Kind], seed: u64, goes_on: impl Fn() -> boo
 async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goes_on: &impl Fn() -> bool) {
     let mut deck: Vec<_> = kinds.iter().copied().filter(|kind| kind.runs_in(lane)).collect();
     let longest_calm_ms = if lane == Lane::Controllers { 1_500 } else { 3_500 };
-    // Each round is a shuffle, so a short run still meets every kind.
-    for round in (0..).take_while(|_| goes_on()) {
+    let is_due = |round| (round == 0 || goes_on()) && locked(&lab.history).troubles.is_empty();
+    for round in (0..).take_while(|round| is_due(*round)) {
         deck.shuffle(&mut random);
         if deck.is_empty() {
             return;
@@ -150,7 +151,7 @@ async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goe
             if !matches!(lane, Lane::Rack(_)) {
                 draw.await_truce().await;
             }
-            if !goes_on() {
+            if !is_due(round) {
                 return;
             }
             let outcome = match lane {

@@ -174,3 +174,18 @@ proptest! {
         prop_assert!(rig.bench.state.nodes().all(|node| node.holds.is_empty()));
     }
 }
+
+#[test]
+fn a_tray_that_dies_with_the_leader_is_down_one_timeout_after_the_election() {
+    let mut rig = Rig::new(&[18, 18]);
+    let jobs = [17, 18, 1].map(|nodes| rig.gang(nodes, Some(nodes)));
+    let dead = rig.bench.job(jobs[2]).attempt().unwrap().members[0].node.clone();
+    rig.silent.insert(dead.clone());
+    rig.bench.wait(Span::secs(1));
+    rig.planner = rackem_planner::Planner::new(rig.bench.now);
+    rig.pass(29);
+    assert_eq!(rig.bench.node(dead.as_str()).liveness, Liveness::Suspect);
+    rig.pass(1);
+    assert!(rig.bench.state.nodes().all(|node| (node.liveness == Liveness::Down) == (node.name == dead)));
+    assert_eq!(jobs.map(|job| rig.state(job)), [JobState::Running, JobState::Running, JobState::Stopping]);
+}
