@@ -56,9 +56,12 @@ impl World {
             self.after(at - self.now, |world| {
                 world.depose(0);
                 world.restore_backup();
-                world.workload.doubt_everything();
                 let length_ms = world.random.random_range(200..3_000);
-                world.inject("restore", "all".into(), Harm::Restores, length_ms, World::elect);
+                world.inject("restore", "all".into(), Harm::Restores, length_ms, |world| {
+                    // By now every answer from before the restore has arrived.
+                    world.workload.doubt_everything();
+                    world.elect();
+                });
             });
         }
     }

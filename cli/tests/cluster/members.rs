@@ -269,11 +269,13 @@ fn a_stalled_or_full_disk_moves_leadership() {
     site.start_trays();
     under_a_job(&mut site, |site| {
         let stalled = site.leader();
-        site.write(&site.pid(&stalled).to_string(), "");
+        let flags = ["", ".api"].map(|suffix| format!("{}{suffix}", site.pid(&stalled)));
+        site.write(&flags[0], "");
         site.submit("--hold", "true");
+        site.write(&flags[1], "");
         until("another leads", || (site.leader() != stalled).then_some(()));
         site.submit("--hold", "true");
-        std::fs::remove_file(site.path(&site.pid(&stalled).to_string())).unwrap();
+        flags.iter().for_each(|flag| std::fs::remove_file(site.path(flag)).unwrap());
         site.settle(&FOUNDERS);
 
         let full = site.leader();

@@ -21,6 +21,7 @@ use crate::store::{Reader, Rows};
 
 /// How long a call waits for a leader or a quorum. An election takes about a third of it.
 pub const QUORUM_PATIENCE: Duration = Duration::from_millis(1_500);
+const STALL: Duration = Duration::from_secs(2);
 
 pub struct Controller {
     pub identity: Identity,
@@ -69,6 +70,11 @@ impl Controller {
 
     pub fn metrics(&self) -> Metrics {
         self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// Whether one use of the store has taken so long that another controller should lead.
+    pub fn has_stalled(&self) -> bool {
+        [self.log.busy_since(), self.rows.busy_since()].iter().flatten().any(|since| since.elapsed() > STALL)
     }
 
     /// Whether this controller leads, and a quorum has said so within this time.

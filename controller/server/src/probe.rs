@@ -29,7 +29,7 @@ const LEADER_SILENCE: Duration = Duration::from_secs(2);
 
 fn is_healthy(controller: &Controller) -> bool {
     match *controller.leadership.borrow() {
-        _ if controller.stopping.is_cancelled() || controller.log.has_stalled() => false,
+        _ if controller.stopping.is_cancelled() || controller.has_stalled() => false,
         Leadership::Here(_) => true,
         Leadership::Elsewhere(_) => controller.leader_heard.borrow().elapsed() < LEADER_SILENCE,
         Leadership::Unknown => false,

@@ -63,10 +63,16 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     // A task that died alone would leave a controller that is up and does nothing.
     std::panic::set_hook(Box::new(|panic| fatal(panic)));
 
-    let peers = Arc::new(Peers::new(identity.clone(), runs, credentials.dialer(), settings.addresses));
     // Raft has its own threads, so that thousands of reconnecting nodes cannot cause an election.
     let raft_threads = Builder::new_multi_thread().worker_threads(2).thread_name("raft").enable_all().build()?;
     let api_threads = Builder::new_multi_thread().thread_name("api").enable_all().build()?;
+    let peers = Arc::new(Peers::new(
+        identity.clone(),
+        runs,
+        credentials.dialer(),
+        settings.addresses,
+        raft_threads.handle().clone(),
+    ));
     let (states, log_reader) = (machine.subscribe(), log.reader());
     let peer_listener = raft_threads.block_on(bind(settings.listen.peer))?;
     let api_listener = api_threads.block_on(bind(settings.listen.api))?;
@@ -95,6 +101,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     raft_threads.block_on(initialize(&controller))?;
     let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, server(&credentials, false)?));
     raft_threads.spawn(raft::belonging::watch(controller.clone()));
+    raft_threads.spawn(leader::handover::mind_disk(controller.clone()));
     std::thread::Builder::new().name("scrub".into()).spawn(move || rows.scrub())?;
 
     let outcome = api_threads.block_on(async {

@@ -183,7 +183,9 @@ pub async fn harm(mut draw: Draw<'_>) -> anyhow::Result<()> {
             Kind::StalledDisk => {
                 let mut frozen = site.disk(host).freeze().await?;
                 sleep(Duration::from_millis(2_500) + length).await;
+                let has_moved = within(PATIENCE / 4, async || *locked(&lab.leader) != host).await;
                 frozen.wait().await?;
+                anyhow::ensure!(has_moved, "{name} goes on leading");
             }
             Kind::ClockJump => {
                 site.set_clock(host, hours)?;

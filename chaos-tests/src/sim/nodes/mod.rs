@@ -39,7 +39,7 @@ struct Link {
     heard: u64,
     spoke: u64,
     pace_ms: u64,
-    last: Option<Report>,
+    last: Option<(u64, Report)>,
 }
 
 struct Daemon {
@@ -176,12 +176,12 @@ impl World {
             .iter()
             .map(|(id, one)| (AttemptId { job: JobId(id.job), number: id.attempt }, one.progress.clone()));
         let report = Report { boot_id, acted_on, inventory: node.inventory.clone(), fault: None, held: held.collect() };
-        let changed = link.last.as_ref() != Some(&report);
+        let changed = link.last.as_ref().is_none_or(|last| (last.0, &last.1) != (epoch, &report));
         if !changed && !even_unchanged {
             return;
         }
         if changed {
-            link.last = Some(report.clone());
+            link.last = Some((epoch, report.clone()));
         }
         let (stream, heartbeat) =
             (link.stream, Heartbeat { sequence: link.sequence, sent_ms: now, epoch, report, changed });

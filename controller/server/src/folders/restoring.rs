@@ -134,7 +134,13 @@ pub async fn recover(folder: &Path, next_job: Option<u64>) -> anyhow::Result<Opt
     let me = members.nodes().map(|(_, member)| member).find(|member| member.name == own.name);
     let me = me.context("this controller has never had the cluster's state, or has been removed; recover another")?;
 
-    let peers = Arc::new(Peers::new(own.clone(), old.runs.clone(), credentials.dialer(), settings.addresses));
+    let peers = Arc::new(Peers::new(
+        own.clone(),
+        old.runs.clone(),
+        credentials.dialer(),
+        settings.addresses,
+        tokio::runtime::Handle::current(),
+    ));
     let others = members.nodes().filter(|(id, _)| **id != own.controller_id);
     let peers = &peers;
     let answers = others.map(|(id, member)| async move { Some((*id, &member.name, peers.ask_address(member).await?)) });

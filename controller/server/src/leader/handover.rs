@@ -67,19 +67,19 @@ async fn successor(controller: &Controller, to: Option<&str>) -> Result<(u64, Me
     })
 }
 
-/// Two followers can commit without the leader's disk, so a stall there would otherwise go on unnoticed, with no spare.
+/// Heartbeats go on while the disk is stalled, so nobody else would replace this leader. It must
+/// run on Raft's threads, since the API's may all be waiting for that disk.
 pub async fn mind_disk(controller: Arc<Controller>) {
     let mut was_stalled = false;
     loop {
         sleep(DISK_CHECK).await;
-        let is_stalled = controller.log.has_stalled();
+        let is_stalled = controller.has_stalled();
         if !std::mem::replace(&mut was_stalled, is_stalled) && is_stalled {
             tracing::warn!("the store's disk has stalled");
         }
-        if is_stalled {
-            // A task of its own, since this one ends with the office.
-            let controller = controller.clone();
-            let _ = tokio::spawn(async move { hand_over(&controller, None).await }).await;
+        let term = controller.metrics().current_term;
+        if is_stalled && controller.resigned.borrow().as_ref().is_none_or(|(resigned, _)| *resigned != term) {
+            let _ = hand_over(&controller, None).await;
         }
     }
 }

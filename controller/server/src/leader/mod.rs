@@ -135,7 +135,6 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
     });
     tokio::spawn(closed.clone().run_until_cancelled_owned(coordinator::run(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
-    tokio::spawn(closed.clone().run_until_cancelled_owned(handover::mind_disk(controller.clone())));
     tokio::spawn(closed.run_until_cancelled_owned(link::dispatch(controller.clone(), office.clone())));
     controller.leadership.send_replace(Leadership::Here(office));
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rackem_proto::dial::Dialer;
 use rackem_proto::peer::peer_client::PeerClient;
 use rackem_proto::{peer as pb, store::Identity};
+use tokio::runtime::Handle;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
 
@@ -41,12 +42,20 @@ pub struct Peers {
     pub runs: Arc<Runs>,
     dialer: Dialer,
     overrides: BTreeMap<String, Addresses>,
+    /// Drives every lane but the clients', whoever opens it.
+    raft_threads: Handle,
     tables: Mutex<Tables>,
 }
 
 impl Peers {
-    pub fn new(identity: Identity, runs: Arc<Runs>, dialer: Dialer, overrides: BTreeMap<String, Addresses>) -> Peers {
-        Peers { identity, runs, dialer, overrides, tables: Mutex::default() }
+    pub fn new(
+        identity: Identity,
+        runs: Arc<Runs>,
+        dialer: Dialer,
+        overrides: BTreeMap<String, Addresses>,
+        raft_threads: Handle,
+    ) -> Peers {
+        Peers { identity, runs, dialer, overrides, raft_threads, tables: Mutex::default() }
     }
 
     fn tables(&self) -> MutexGuard<'_, Tables> {
@@ -113,6 +122,7 @@ impl Peers {
         if let Some(channel) = tables.channels.get(&key) {
             return Ok(channel.clone());
         }
+        let _context = (lane != Lane::Api).then(|| self.raft_threads.enter());
         let channel = self.dialer.endpoint(address).map_err(Status::unavailable)?.connect_lazy();
         tables.channels.insert(key, channel.clone());
         Ok(channel)

@@ -116,7 +116,7 @@ impl Peer for PeerService {
             epoch: controller.identity.epoch,
             id: controller.identity.controller_id,
             feature_level: controller.max_feature_level,
-            can_lead: !controller.stopping.is_cancelled() && !controller.log.has_stalled(),
+            can_lead: !controller.stopping.is_cancelled() && !controller.has_stalled(),
             last_index: last.map_or(0, |id| id.index),
             last_term: last.map_or(0, |id| id.leader_id.term),
             members_index: members.log_id().map_or(0, |id| id.index),

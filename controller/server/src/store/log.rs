@@ -21,7 +21,6 @@ use crate::raft::{Entry, LogId, Types, Vote};
 
 /// Keeps one call to a follower well under the limit on messages.
 const READ_BYTES: usize = 2 << 20;
-const STALL: std::time::Duration = std::time::Duration::from_secs(2);
 
 #[derive(Default)]
 struct Memory {
@@ -61,9 +60,9 @@ impl Reader {
         (memory.vote, memory.last())
     }
 
-    /// Whether one write has taken so long that another controller should lead.
-    pub fn has_stalled(&self) -> bool {
-        self.1.borrow().is_some_and(|since| since.elapsed() > STALL)
+    /// When the write now in progress began.
+    pub fn busy_since(&self) -> Option<std::time::Instant> {
+        *self.1.borrow()
     }
 
     pub(super) fn entries_from(&self, index: u64) -> Vec<Entry> {

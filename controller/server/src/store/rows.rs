@@ -6,6 +6,7 @@
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -16,6 +17,7 @@ use rackem_state::{Digest, Effect, Job, JobId, State, Time};
 use sled::InlineArray;
 
 use super::db::{self, Db};
+use super::writer::BusySince;
 use super::{ROWS, must};
 use crate::codec::Wire;
 
@@ -41,6 +43,7 @@ struct Inner {
     folder: std::path::PathBuf,
     /// One handle for all, because a handle cannot be shared and dropping one flushes. No hold of the lock is long.
     db: Mutex<Db>,
+    busy_since: BusySince,
 }
 
 #[derive(Clone)]
@@ -50,7 +53,7 @@ impl Rows {
     pub(super) fn open(folder: &Path) -> anyhow::Result<Rows> {
         let check = |db: &Db| db.scan_prefix(BLOB).try_for_each(|row| decode::<pb::Blob>(Some(row?.1)).map(drop));
         let (db, ()) = db::open(&folder.join(ROWS), check).context(ROWS)?;
-        Ok(Rows(Arc::new(Inner { folder: folder.to_owned(), db: Mutex::new(db) })))
+        Ok(Rows(Arc::new(Inner { folder: folder.to_owned(), db: Mutex::new(db), busy_since: BusySince::default() })))
     }
 
     fn must<T>(&self, result: anyhow::Result<T>) -> T {
@@ -58,7 +61,16 @@ impl Rows {
     }
 
     fn with<T>(&self, work: impl FnOnce(&Db) -> anyhow::Result<T>) -> T {
-        self.must(work(&self.0.db.lock().expect("a panic stops the process")))
+        let db = self.0.db.lock().expect("a panic stops the process");
+        self.0.busy_since.send_replace(Some(Instant::now()));
+        let result = work(&db);
+        self.0.busy_since.send_replace(None);
+        self.must(result)
+    }
+
+    /// When the read or write now in progress began.
+    pub fn busy_since(&self) -> Option<Instant> {
+        *self.0.busy_since.borrow()
     }
 
     /// The rows with keys from `from` up to but not including `to`, read a few at a time.

@@ -34,7 +34,7 @@ pub enum Write {
     Purge(LogId),
 }
 
-/// When the write now in progress began.
+/// When the use of the disk that is now in progress began.
 pub type BusySince = watch::Sender<Option<Instant>>;
 
 /// Dropping it waits for the queue to be written.
