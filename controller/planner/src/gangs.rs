@@ -138,7 +138,7 @@ impl Gangs {
         }
         let policy = view.state.policy();
         let all_down = holders().all(|node| node.liveness == Liveness::Down);
-        let deadline = match job.spec.fence_after.filter(|_| attempt.committed_at.is_some()) {
+        let deadline = match job.spec.fence_after.filter(|_| job.may_have_run()) {
             // One part in a hundred is for clocks that run at different rates.
             Some(after) if all_down => {
                 holders().map(|node| view.watch.last_heard(&node.name)).max()?

@@ -105,6 +105,11 @@ impl Job {
         AttemptId { job: self.id, number: last.saturating_add(1) }
     }
 
+    /// Whether user code may have started in the current or last attempt. A backup may be older than the commit.
+    pub fn may_have_run(&self) -> bool {
+        self.attempt().is_some_and(|attempt| attempt.committed_at.is_some() || attempt.number <= self.skipped_attempts)
+    }
+
     pub fn is_queued(&self) -> bool {
         self.state == JobState::Pending && self.held_by.is_none()
     }

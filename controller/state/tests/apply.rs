@@ -310,3 +310,15 @@ fn after_a_restore_a_domain_has_no_channel_until_its_nodes_have_reported_or_are_
     assert_eq!(free_channels(&bench, "r1t02", 3), [2, 1]);
     assert_eq!(bench.submit(one_gpu()), JobId(101));
 }
+
+#[test]
+fn an_attempt_that_was_preparing_in_a_backup_may_be_running() {
+    let mut bench = Bench::with_racks(&[2]);
+    let job = bench.submit(spec(shape(2, None)));
+    bench.must(allocation(&bench, job, &["r1t01", "r1t02"], 1));
+    bench.must(Command::Restore(Restore { epoch: 2, last_job: JobId(100), skipped_attempts: 10 }));
+    bench.must(set("r1t01", Liveness::Suspect));
+    assert_eq!(bench.job(job).state, JobState::Preparing);
+    bench.must(set("r1t01", Liveness::Down));
+    assert_eq!(bench.job(job).attempt().unwrap().stopped.as_ref().unwrap().outcome, Outcome::NodeFailed);
+}

@@ -6,7 +6,7 @@ use super::RefusalKind::{Conflict, Invalid, NotFound};
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{ControlNodes, EndBackoff, Freed, NodeAction, Register, Release, SetLiveness};
-use crate::{Attempt, AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, limits};
+use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, limits};
 
 impl Change<'_> {
     pub(super) fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
@@ -57,7 +57,7 @@ impl Change<'_> {
         match liveness {
             Liveness::Alive => {}
             // No user code has started, so there is nothing to wait out the timeout for.
-            Liveness::Suspect => self.stop_attempts(&silent, Outcome::Aborted, None, |a| a.committed_at.is_none()),
+            Liveness::Suspect => self.stop_attempts(&silent, Outcome::Aborted, None, |job| !job.may_have_run()),
             Liveness::Down => self.stop_attempts(&silent, Outcome::NodeFailed, None, |_| true),
         }
         Ok(())
@@ -106,15 +106,11 @@ impl Change<'_> {
     }
 
     /// Stops the `chosen` attempts on the failure's node, and ends those that were waiting only for it.
-    fn stop_attempts(
-        &mut self,
-        failure: &Failure,
-        outcome: Outcome,
-        by: Option<&String>,
-        chosen: fn(&Attempt) -> bool,
-    ) {
+    fn stop_attempts(&mut self, failure: &Failure, outcome: Outcome, by: Option<&String>, chosen: fn(&Job) -> bool) {
         for id in self.held_on(&failure.node) {
-            let Ok(mut job) = self.job_at(id, chosen) else { continue };
+            let Some(mut job) = self.state.live_job(id).filter(|job| chosen(job)).map(|job| Job::clone(job)) else {
+                continue;
+            };
             match job.attempt().is_some_and(|attempt| attempt.stopped.is_some()) {
                 true => {
                     if outcome == Outcome::NodeFailed {

@@ -33,10 +33,10 @@ impl Change<'_> {
 
     /// Tells every node of the job's live attempt to stop. The caller saves the job.
     pub(super) fn begin_stop(&mut self, job: &mut Job, outcome: Outcome, failure: Option<Failure>, by: Option<String>) {
-        let (job_id, index) = (job.id, self.state.index());
+        let (job_id, index, may_have_run) = (job.id, self.state.index(), job.may_have_run());
         let Some(attempt) = last_attempt(job) else { return };
         let outcome = match outcome {
-            Outcome::NodeFailed | Outcome::Aborted if attempt.committed_at.is_some() => Outcome::NodeFailed,
+            Outcome::NodeFailed | Outcome::Aborted if may_have_run => Outcome::NodeFailed,
             Outcome::NodeFailed => Outcome::Aborted,
             outcome => outcome,
         };
@@ -107,7 +107,7 @@ impl Change<'_> {
     pub(super) fn end_if_stopped(&mut self, job: &mut Job) {
         let Some((id, attempt)) = job.live_attempt() else { return };
         let Some(stopped) = &attempt.stopped else { return };
-        let may_have_run = attempt.committed_at.is_some();
+        let may_have_run = job.may_have_run();
         // Only the planner knows when a silent node's fence has closed.
         let fenced = may_have_run && job.spec.fence_after.is_some();
         let awaited = attempt.members.iter().filter_map(|member| self.state.node(&member.node)).any(|node| {
@@ -132,9 +132,9 @@ impl Change<'_> {
     }
 
     fn end_attempt(&mut self, job: &mut Job) {
+        let may_have_run = job.may_have_run();
         let Some(attempt) = last_attempt(job) else { return };
         attempt.ended_at = Some(self.state.now());
-        let may_have_run = attempt.committed_at.is_some();
         match attempt.stopped.as_ref().map(|stopped| stopped.outcome) {
             Some(Outcome::Completed) => self.finish(job, JobState::Completed),
             Some(Outcome::Failed) => self.finish(job, JobState::Failed),
