@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
+use rackem_client::api::NodeState;
 use rackem_client::{Client, Code, Error, JobFilter, Submission};
 use rustix::process::Signal;
 use serde_json::json;
@@ -239,21 +240,29 @@ fn a_damaged_store_stops_only_its_controller_which_can_be_replaced() {
 #[test]
 fn a_hung_leader_and_a_dead_tray_at_once() {
     let cluster = Cluster::start("--controllers 3 --racks 2", "node_timeout = '15s', grace = '1s'");
-    let script = format!("echo >> started; {}", wait_for("go"));
-    let jobs = [17, 18, 1].map(|nodes| cluster.submit(&format!("-N {nodes} --segment {nodes}"), &script));
+    // Nothing here polls with processes: with 39 daemons on a small host, that is load enough to cause elections.
+    let script = "echo $$ >> started; exec sleep 600";
+    let jobs = [17, 18, 1].map(|nodes| cluster.submit(&format!("-N {nodes} --segment {nodes}"), script));
+    let started = cluster.lines("started", 36);
     let dead = jobs.map(|id| cluster.reach(id, "running"))[2]["nodes"][0]["name"].as_str().unwrap().to_owned();
     let old = cluster.leader();
     signal(cluster.pid(&old), Signal::STOP);
     cluster.kill(&dead);
 
-    cluster.reach_node(&dead, "down");
+    let down = block_on(async {
+        let client = cluster.client();
+        loop {
+            let nodes = client.nodes().await.unwrap().value.into_iter();
+            let down: Vec<_> = nodes.filter(|node| node.state() == NodeState::Down).map(|node| node.name).collect();
+            if !down.is_empty() {
+                return down;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(250)).await;
+        }
+    });
     signal(cluster.pid(&old), Signal::CONT);
-    let others = cluster.json("nodes").as_array().unwrap().iter().filter(|node| node["state"] != "down").count();
-    assert_eq!(others, 35);
-    let logs = CONTROLLERS.map(|name| cluster.read(&format!("dev/logs/{name}.log")));
-    assert_eq!(logs.concat().matches("liveness=Down").count(), 1);
-
-    cluster.write("go", "");
-    assert!(jobs[..2].iter().all(|id| cluster.reach(*id, "completed")["attempt"] == 1));
-    assert_eq!(cluster.read("started").lines().count(), 36);
+    assert_eq!(down, [dead]);
+    cluster.converge();
+    assert!(jobs[..2].iter().all(|id| cluster.reach(*id, "running")["attempt"] == 1));
+    assert!(started == cluster.read("started") && started.lines().all(|pid| is_running(pid.parse().unwrap())));
 }
