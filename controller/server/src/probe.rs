@@ -27,19 +27,21 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// A follower goes on naming a dead leader until another is elected, so it also has to hear from it.
 const LEADER_SILENCE: Duration = Duration::from_secs(2);
 
-fn is_healthy(controller: &Controller) -> bool {
+/// Why the controller is not healthy, if it is not.
+fn ailment(controller: &Controller) -> Option<&'static str> {
     match *controller.leadership.borrow() {
-        _ if controller.stopping.is_cancelled() || controller.has_stalled() => false,
-        Leadership::Here(_) => true,
-        Leadership::Elsewhere(_) => controller.leader_heard.borrow().elapsed() < LEADER_SILENCE,
-        Leadership::Unknown => false,
+        _ if controller.stopping.is_cancelled() => Some("stopping\n"),
+        _ if controller.has_stalled() => Some("the disk has stalled\n"),
+        Leadership::Here(_) => None,
+        Leadership::Elsewhere(_) if controller.leader_heard.borrow().elapsed() < LEADER_SILENCE => None,
+        Leadership::Elsewhere(_) | Leadership::Unknown => Some("no leader\n"),
     }
 }
 
 pub async fn report_grpc_health(controller: Arc<Controller>, reporter: HealthReporter) {
     let (mut leadership, mut reported) = (controller.leadership.subscribe(), None);
     loop {
-        let status = if is_healthy(&controller) { ServingStatus::Serving } else { ServingStatus::NotServing };
+        let status = if ailment(&controller).is_none() { ServingStatus::Serving } else { ServingStatus::NotServing };
         if reported.replace(status) != Some(status) {
             for service in ["", rackem_proto::api::scheduler_server::SERVICE_NAME] {
                 reporter.set_service_status(service, status).await;
@@ -62,12 +64,8 @@ pub async fn serve_https(
     let tls = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let tls = TlsAcceptor::from(Arc::new(tls.with_no_client_auth().with_single_cert(chain, key)?));
     let health = move || {
-        let healthy = is_healthy(&controller);
-        std::future::ready(if healthy {
-            (StatusCode::OK, "ok\n")
-        } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "not serving\n")
-        })
+        let answer = ailment(&controller).map(|why| (StatusCode::SERVICE_UNAVAILABLE, why));
+        std::future::ready(answer.unwrap_or((StatusCode::OK, "ok\n")))
     };
     let routes = TowerToHyperService::new(Router::new().route("/healthz", get(health)));
     loop {
