@@ -1,0 +1,114 @@
+//! What happened on a cluster, real or simulated.
+
+use rackem_state::{BlockName, NodeName, Span, Time};
+
+/// Nothing in it is later than `end`, but promises and the ends of outages.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Record {
+    /// When the record was taken. Whatever was going on then is cut off here.
+    pub end: Time,
+    /// How many nodes a whole block has.
+    pub block_size: u32,
+    pub nodes: Vec<Node>,
+    /// In any order. They may overlap.
+    pub outages: Vec<Outage>,
+    /// Empty without budgets.
+    pub teams: Vec<Team>,
+    pub jobs: Vec<Job>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Node {
+    pub name: NodeName,
+    pub block: BlockName,
+    pub gpus: u32,
+    pub joined: Time,
+}
+
+/// A node took no work for `from <= t < until`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Outage {
+    /// An index into [`Record::nodes`].
+    pub node: u32,
+    pub from: Time,
+    pub until: Time,
+}
+
+/// A leaf of the budget tree.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Team {
+    pub account: String,
+    /// Its part of the cluster, from 0 to 1.
+    pub fraction: f64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Job {
+    pub id: u64,
+    /// Empty if it has none.
+    pub account: String,
+    pub user: String,
+    pub nodes: u32,
+    /// On all of its nodes together.
+    pub gpus: u32,
+    pub segment: Option<u32>,
+    /// After the cap. Zero is free and unprotected; `None` never runs out, as without budgets.
+    pub lease: Option<Span>,
+    pub submitted: Time,
+    /// When it had finished for good and its GPUs were free. `None` if it is still queued or running.
+    pub left: Option<Time>,
+    /// Oldest first.
+    pub runs: Vec<Run>,
+    /// The start first promised to its next attempt, if that had not begun by the end.
+    pub promised: Option<Time>,
+}
+
+/// One attempt, with `start <= stop <= end`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Run {
+    /// From 1.
+    pub attempt: u32,
+    pub start: Time,
+    /// When it ended or was told to.
+    pub stop: Time,
+    /// When its GPUs were free.
+    pub end: Time,
+    pub outcome: Outcome,
+    /// The start that a reservation first promised.
+    pub promised: Option<Time>,
+    /// Indices into [`Record::nodes`], in rank order.
+    pub nodes: Vec<u32>,
+    /// Spent from `start` on getting back to where the last attempt stopped. Zero if unknown.
+    pub restart: Span,
+    /// Work just before `stop` that a fault destroyed. Zero if unknown.
+    pub undone: Span,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Outcome {
+    /// It stops and ends at the record's end.
+    #[default]
+    Running,
+    Completed,
+    Preempted,
+    NodeFailed,
+    TimedOut,
+    Failed,
+    Cancelled,
+    Requeued,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Outcome::Running => "running",
+            Outcome::Completed => "completed",
+            Outcome::Preempted => "preempted",
+            Outcome::NodeFailed => "node_failed",
+            Outcome::TimedOut => "timed_out",
+            Outcome::Failed => "failed",
+            Outcome::Cancelled => "cancelled",
+            Outcome::Requeued => "requeued",
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! `jobs.csv`, the simulator's own format.
+
+use std::collections::BTreeMap;
+
+use rackem_text::count;
+
+use crate::notes::{Bad, Notes};
+use crate::table::{Row, Table};
+use crate::{Arrival, Error, NO_USER, Parsed};
+
+const REQUIRED: [&str; 4] = ["id", "submit_s", "gpus", "runtime_s"];
+const OPTIONAL: [&str; 6] = ["account", "user", "segment", "min_runtime_s", "time_limit_s", "priority"];
+
+/// `file` is the name for messages.
+pub fn read_jobs_csv(file: &str, bytes: &[u8]) -> Result<Parsed<Arrival>, Error> {
+    let notes = Notes::new(file);
+    read(&notes.decode(bytes)?, notes)
+}
+
+pub(crate) fn read(text: &str, mut notes: Notes) -> Result<Parsed<Arrival>, Error> {
+    let table = Table::open(text, &REQUIRED, &OPTIONAL, &mut notes)?;
+    let absent: Vec<&str> = OPTIONAL.into_iter().filter(|name| *name != "priority" && !table.has(name)).collect();
+    if !absent.is_empty() {
+        notes.warn(format!("these columns are missing, and are taken to be empty: {}", absent.join(", ")));
+    }
+    let mut line_of = BTreeMap::new();
+    let jobs = table.read(&mut notes, |row, notes| {
+        let job = arrival(row, notes)?;
+        match *line_of.entry(job.id).or_insert(row.line) {
+            first if first == row.line => Ok(Some(job)),
+            first => Err(row.bad("id", format!("line {first} also has the id {}", job.id))),
+        }
+    })?;
+    notes.finish_jobs(jobs)
+}
+
+fn arrival(row: &Row, notes: &mut Notes) -> Result<Arrival, Bad> {
+    let mut job = Arrival {
+        id: row.needed("id", row.number("id", 0..=u64::MAX)?)?,
+        line: row.line,
+        submit_s: row.needed("submit_s", row.seconds("submit_s")?)?,
+        account: row.name("account")?,
+        user: row.name("user")?.unwrap_or_else(|| NO_USER.into()),
+        gpus: row.needed("gpus", row.number("gpus", 1..=u32::MAX)?)?,
+        segment: row.number("segment", 0..=u32::MAX)?.filter(|segment| *segment > 0),
+        runtime_s: row.needed("runtime_s", row.seconds("runtime_s")?)?,
+        min_runtime_s: row.seconds("min_runtime_s")?,
+        time_limit_s: row.seconds("time_limit_s")?.filter(|limit| *limit > 0),
+        priority: row.number("priority", i32::MIN..=i32::MAX)?.unwrap_or(0),
+    };
+    let nodes = job.nodes();
+    if job.segment.take_if(|segment| *segment > nodes).is_some() {
+        notes.tally(row.line, "with a segment larger than the job, which means no segment");
+    }
+    match job.segment.filter(|segment| !nodes.is_multiple_of(*segment)) {
+        Some(segment) => {
+            Err(row.bad("segment", format!("{segment} does not divide the job's {}", count(nodes, "node"))))
+        }
+        None => Ok(job),
+    }
+}

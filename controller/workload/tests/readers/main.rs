@@ -1,0 +1,3 @@
+//! Each reader, on small files as their writers and spreadsheets leave them.
+
+mod native;
