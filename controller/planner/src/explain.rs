@@ -34,6 +34,7 @@ pub(crate) fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
         (Outcome::Completed, _) => "every task succeeded".into(),
         (Outcome::Cancelled, _) => format!("cancelled by {by}"),
         (Outcome::TimedOut, _) => format!("reached its time limit of {}", job.spec.time_limit.unwrap_or_default()),
+        (Outcome::Preempted, _) => format!("preempted for {by}"),
         (_, Some(failure)) => failure.to_string(),
         (_, None) => format!("requeued by {by}"),
     })

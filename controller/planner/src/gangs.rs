@@ -149,7 +149,7 @@ impl Gangs {
             // A node that answers keeps its fence open, so only its word will do.
             Some(_) => return None,
             None if holders().any(|node| node.liveness == Liveness::Alive) => {
-                stopped_at + job.grace(policy) + KILL_PATIENCE
+                stopped_at + job.notice(policy) + KILL_PATIENCE
             }
             None if all_down => stopped_at + policy.lost_timeout,
             // A suspect node will either answer or be declared down.

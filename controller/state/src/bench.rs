@@ -49,6 +49,8 @@ pub fn spec(shape: Shape) -> JobSpec {
         priority: 0,
         requeue: true,
         fence_after: None,
+        min_runtime: None,
+        warning: None,
     }
 }
 

@@ -1,5 +1,7 @@
 //! One pool of IMEX channel ids for each domain.
 
+use std::sync::Arc;
+
 use imbl::{OrdMap, OrdSet};
 use serde::Serialize;
 
@@ -49,6 +51,10 @@ impl Channels {
     }
 
     pub fn note_use(&mut self, ChannelUse { domain, channel, sequence }: ChannelUse) {
+        // A gang's nodes in one domain all say the same.
+        if self.pools.get(&domain).and_then(|pool| pool.last_used.get(&channel)) == Some(&sequence) {
+            return;
+        }
         let pool = self.pools.entry(domain).or_default();
         if let Some(before) = pool.last_used.insert(channel, sequence) {
             pool.by_age.remove(&(before, channel));
@@ -62,12 +68,20 @@ impl Channels {
         })
     }
 
-    /// Counts a node's holds in (`1`) or out (`-1`). A node that has moved blocks its ids in both domains.
-    pub fn count(&mut self, node: &Node, change: i32) {
+    /// Counts the holds of a node that is new or has changed.
+    pub fn follow(&mut self, old: Option<&Node>, new: &Node) {
+        // Mostly a hold has come or gone, and the others need no second look.
+        let is_in_place = old.is_some_and(|old| Arc::ptr_eq(&old.inventory, &new.inventory) && old.block == new.block);
+        self.count(new, old.filter(|_| is_in_place), 1);
+        old.inspect(|old| self.count(old, is_in_place.then_some(new), -1));
+    }
+
+    /// Counts in (`1`) or out (`-1`) the holds that `other` lacks. A node that has moved blocks its ids in both domains.
+    fn count(&mut self, node: &Node, other: Option<&Node>, change: i32) {
         if node.unreported && node.liveness != Liveness::Down {
             tally(&mut self.unreported, node.domain(), change);
         }
-        for hold in &node.holds {
+        for hold in node.holds.iter().filter(|hold| other.is_none_or(|other| other.hold(hold.attempt).is_none())) {
             let moved_to = Some(node.domain()).filter(|domain| *domain != hold.domain);
             for domain in moved_to.into_iter().chain([hold.domain.clone()]) {
                 tally(&mut self.holders, (domain, hold.channel), change);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rackem_topology::Topologies;
 
 use crate::{
-    AttemptId, Caller, ChannelId, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member,
-    NodeName, Outcome, RequestKey, Resources, Span, Time,
+    AttemptId, Caller, ChannelId, Claim, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member,
+    NodeName, Outcome, RequestKey, Resources, Share, Span, Time,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub enum Command {
     Restore(Restore),
     Adopt(Adopt),
     Dismiss(Dismiss),
+    Reserve(Reserve),
+    Preempt(Preempt),
 }
 
 /// A cluster's first command.
@@ -56,6 +58,19 @@ pub enum Action {
     ApplyTopologies(Topologies),
     Book(Book),
     Unbook(Unbook),
+    SetShares(SetShares),
+}
+
+/// Changes all of these budgets' shares, or none.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SetShares {
+    pub shares: Vec<NewShare>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NewShare {
+    pub account: String,
+    pub share: Share,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -235,4 +250,25 @@ pub struct Survivor {
 pub struct Dismiss {
     pub attempt: AttemptId,
     pub nodes: Vec<NodeName>,
+}
+
+/// Gives a waiting job a reservation, moves it, or with `None` takes away whatever claim it has.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Reserve {
+    pub attempt: AttemptId,
+    pub claim: Option<Claim>,
+    /// Only a job's first promise is kept.
+    pub promised: Option<Time>,
+}
+
+/// Stops attempts whose leases have ended, and gives the claimant a firm claim on the nodes; both or neither.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Preempt {
+    /// `None` if the place is needed for debug jobs or a booking.
+    pub claimant: Option<AttemptId>,
+    /// In rank order.
+    pub nodes: Arc<Vec<NodeName>>,
+    pub victims: Vec<AttemptId>,
+    /// Who or what needs the place, as the victims are told.
+    pub by: String,
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! pending -> preparing -> running -> stopping -> completed | failed | cancelled | timed_out
 //!    ^           |                       |
-//!    +-----------+-----------------------+      abort, node failure, requeue
+//!    +-----------+-----------------------+      abort, preemption, node failure, requeue
 //! ```
 //!
 //! Every way out of `preparing` and `running` passes through `stopping`.
@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{AttemptId, BlockName, ChannelId, JobId, JobSpec, NodeName, Policy, Resources, Span, Time};
+use crate::{AttemptId, BlockName, ChannelId, Claim, JobId, JobSpec, NodeName, Policy, Resources, Span, Time};
 
 /// Who holds the jobs of a restored cluster. No user's name has a space.
 pub const RESTORE: &str = "the restore";
@@ -75,6 +75,12 @@ pub struct Job {
     /// Attempt numbers up to this one may have been used before a restore.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub skipped_attempts: u32,
+    /// Only while it is queued.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub claim: Option<Claim>,
+    /// The start that a reservation first promised for its next attempt.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub promised: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -118,6 +124,22 @@ impl Job {
         self.spec.grace.map_or(policy.grace, |grace| grace.min(policy.grace))
     }
 
+    /// How long after its warning signal a preempted attempt is told to stop.
+    pub fn preemption_warning(&self, policy: &Policy) -> Span {
+        self.spec.warning.map_or(Span::ZERO, |warning| warning.lead.min(policy.max_warning()))
+    }
+
+    /// The longest that the current or last attempt takes to leave once it is stopped, or if it were preempted.
+    pub fn notice(&self, policy: &Policy) -> Span {
+        let stopped = self.attempt().and_then(|attempt| attempt.stopped.as_ref());
+        let is_warned = stopped.is_none_or(|stopped| stopped.outcome == Outcome::Preempted);
+        Span(self.grace(policy).0 + if is_warned { self.preemption_warning(policy).0 } else { 0 })
+    }
+
+    pub fn firm_claim(&self) -> Option<&Claim> {
+        self.claim.as_ref().filter(|claim| claim.firm)
+    }
+
     /// Once finished: 0 if completed, else the status of the first task to fail, else 1.
     pub fn exit_code(&self) -> Option<u32> {
         let of_task = self.attempt().and_then(|attempt| attempt.exit_code).filter(|code| *code != 0);
@@ -141,6 +163,26 @@ pub struct Attempt {
     /// Of the first task to fail, even if that was by the stop signal.
     pub exit_code: Option<u32>,
     pub ended_at: Option<Time>,
+    /// `None` if it began with no budgets configured, and so is never preempted.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub lease: Option<Span>,
+    /// The start that a reservation first promised.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub promised: Option<Time>,
+}
+
+impl Attempt {
+    /// From when it can be preempted. A lease runs from the commit, so until then there is no telling.
+    pub fn lease_end(&self) -> Option<Time> {
+        match self.lease? {
+            Span::ZERO => Some(self.allocated_at),
+            lease => Some(self.committed_at? + lease),
+        }
+    }
+
+    pub fn gpus(&self) -> u64 {
+        self.members.iter().map(|member| u64::from(member.resources.gpus.count())).sum()
+    }
 }
 
 /// One node of an attempt, and what the attempt has there.
@@ -158,12 +200,15 @@ pub struct Member {
 pub struct Stopped {
     pub outcome: Outcome,
     pub at: Time,
-    /// The user who asked, if one did.
+    /// The user who asked, if one did; for a preemption, in words, who or what needed the place.
     pub by: Option<String>,
     /// Nodes known to have no process left.
     pub released: u32,
     /// Of those, the ones whose tasks had all succeeded by themselves.
     pub succeeded: u32,
+    /// The job that it was preempted for.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub successor: Option<JobId>,
 }
 
 /// Why an attempt was told to stop.
@@ -179,6 +224,7 @@ pub enum Outcome {
     /// A node's fault, before the commit, so no user code ran.
     Aborted,
     Requeued,
+    Preempted,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

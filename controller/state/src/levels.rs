@@ -13,11 +13,26 @@ pub const FEATURE_LEVEL: u32 = 2;
 impl Command {
     /// What in it is newer than level 1, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
-        let of_config = |config: &Config| (config.policy.fence_after != Span::ZERO).then_some(("fence_after", 2));
+        let first = |things: &[(bool, &'static str)]| things.iter().find(|(used, _)| *used).map(|(_, what)| (*what, 2));
+        let of_config = |Config { policy, budgets, .. }: &Config| {
+            first(&[
+                (policy.fence_after != Span::ZERO, "fence_after"),
+                (!budgets.is_empty(), "a budget"),
+                (policy.window.is_some(), "window"),
+                (policy.max_min_runtime.is_some(), "max_min_runtime"),
+                (policy.max_warning.is_some(), "max_warning"),
+                (policy.debug_nodes.is_some(), "debug_nodes"),
+            ])
+        };
         match self {
             Command::Found(found) => of_config(&found.config),
             Command::Call(call) => match &call.action {
-                Action::Submit(submit) => submit.spec.fence_after.map(|_| ("--fence-after", 2)),
+                Action::Submit(submit) => first(&[
+                    (submit.spec.fence_after.is_some(), "--fence-after"),
+                    (submit.spec.min_runtime.is_some(), "--min-runtime"),
+                    (submit.spec.warning.is_some(), "--signal"),
+                ]),
+                Action::SetShares(_) => Some(("a budget", 2)),
                 Action::Configure(config) => of_config(config),
                 Action::CreateToken(create) => create.lifetime.map(|_| ("a join token", 2)),
                 Action::ControlJob(_)
@@ -28,6 +43,7 @@ impl Command {
                 | Action::Unbook(_) => None,
             },
             Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),
+            Command::Reserve(_) | Command::Preempt(_) => Some(("a preemption", 2)),
             Command::RaiseLevel(_)
             | Command::Register(_)
             | Command::SetLiveness(_)

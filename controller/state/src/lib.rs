@@ -12,13 +12,16 @@ mod apply;
 pub mod bench;
 mod booking;
 mod channels;
+mod claim;
 pub mod command;
 mod config;
 mod ids;
 mod job;
+mod ledger;
 mod levels;
 pub mod limits;
 mod node;
+mod outages;
 mod parts;
 mod requests;
 mod resources;
@@ -29,18 +32,23 @@ pub use access::{Caller, Role, Token};
 pub use apply::{Applied, Effect, Refusal, RefusalKind, Reply};
 pub use booking::Booking;
 pub use channels::ChannelUse;
+pub use claim::Claim;
 pub use command::Command;
-pub use config::{Condition, Config, ConfigChange, Partition, Policy, Range, Rule, RuleAction};
+pub use config::{
+    Branch, Budget, Condition, Config, ConfigChange, Fraction, Partition, Policy, Range, Rule, RuleAction, Share,
+};
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stopped};
+pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::FEATURE_LEVEL;
 pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node};
+pub use outages::Outage;
 pub use parts::{Header, Part, Skip};
 pub use rackem_text::Span;
 pub use rackem_topology::{BlockName, NodeName};
 pub use requests::{Request, RequestKey};
 pub use resources::{Ask, GpuSet, Need, Resources};
-pub use spec::{JobSpec, Shape, Step};
+pub use spec::{JobSpec, Shape, Step, Warning, is_within_account};
 pub use state::{Cluster, State};
 
 /// For fields added after the first feature level, which the state hash skips while they are unused.

@@ -33,6 +33,12 @@ pub const REQUEST_KEYS: usize = 2_000_000;
 pub const PARTITIONS: usize = 64;
 pub const RULES: usize = 1_000;
 pub const BOOKINGS: usize = 1_000;
+pub const BUDGETS: usize = 5_000;
+pub const BUDGET_DEPTH: usize = 8;
+pub const SHARE: u64 = 1_000_000_000;
+pub const DEBUG_NODES: u32 = 64;
+/// Past outages of nodes, for reports. The oldest are forgotten first.
+pub const OUTAGES: usize = 100_000;
 
 pub const MAX_BACKOFF: Span = Span::minutes(10);
 pub const MIN_FENCE: Span = Span::secs(1);

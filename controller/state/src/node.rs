@@ -25,6 +25,12 @@ pub struct Node {
     /// It has not said what it runs since a restore, so `holds` may lack something.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub unreported: bool,
+    /// Zero if it joined before feature level 2.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub joined_at: Time,
+    /// When it stopped being healthy.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub out_since: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -131,6 +137,11 @@ impl Node {
     /// Whether it takes work as long as it answers.
     pub fn is_fit(&self) -> bool {
         self.fault.is_none() && self.drain.is_none() && self.backoff.is_none() && !self.unreported
+    }
+
+    /// Whether its GPUs count as there to be had. A short silence does not change that.
+    pub fn is_healthy(&self) -> bool {
+        self.liveness != Liveness::Down && self.fault.is_none() && self.drain.is_none() && self.backoff.is_none()
     }
 
     pub fn domain(&self) -> Domain {

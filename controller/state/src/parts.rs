@@ -6,7 +6,9 @@ use rackem_topology::Topologies;
 use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
-use crate::{Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Request, State, Time, Token};
+use crate::{
+    Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, Request, State, Supply, Time, Token, Usage,
+};
 
 /// All that is not a row of some table.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -40,6 +42,9 @@ pub enum Part {
     ChannelUse(ChannelUse),
     Job(Arc<Job>),
     Booking(Arc<Booking>),
+    Supply(Supply),
+    Usage(Arc<Usage>),
+    Outage(Outage),
 }
 
 impl State {
@@ -53,6 +58,9 @@ impl State {
             .chain(self.channels.uses().map(Part::ChannelUse))
             .chain(self.jobs().cloned().map(Part::Job))
             .chain(self.bookings().cloned().map(Part::Booking))
+            .chain((!self.ledger.teams.is_empty()).then_some(Part::Supply(self.ledger.supply)))
+            .chain(self.ledger.teams.values().cloned().map(Part::Usage))
+            .chain(self.outages().cloned().map(Part::Outage))
     }
 
     /// Puts back one of [`State::parts`], into a state that began as the default.
@@ -65,6 +73,9 @@ impl State {
             Part::ChannelUse(channel_use) => self.channels.note_use(channel_use),
             Part::Job(job) => self.put_job(job),
             Part::Booking(booking) => drop(self.bookings.insert(booking.id, booking)),
+            Part::Supply(supply) => self.ledger.supply = supply,
+            Part::Usage(usage) => self.ledger.put(usage),
+            Part::Outage(outage) => self.outages.push_back(outage),
         }
     }
 

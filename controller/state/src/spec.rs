@@ -4,7 +4,7 @@ use rackem_text::quantity::show_size;
 use rackem_text::{Span, count};
 use serde::Serialize;
 
-use crate::{Ask, Digest, NodeName, limits};
+use crate::{Ask, Config, Digest, NodeName, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct JobSpec {
@@ -23,6 +23,19 @@ pub struct JobSpec {
     /// A node stops its tasks once it has not heard from a leader for this long.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub fence_after: Option<Span>,
+    /// The lease that it asks for. `None` is its time limit.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub min_runtime: Option<Span>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub warning: Option<Warning>,
+}
+
+/// A signal to every task, this long before a time limit or a preemption stops it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Warning {
+    /// Linux's number.
+    pub signal: u32,
+    pub lead: Span,
 }
 
 /// All that placement looks at.
@@ -80,7 +93,7 @@ pub(crate) fn check_account(path: &str) -> Result<(), String> {
 }
 
 /// Whether `account` is `tree` or lies below it.
-pub(crate) fn is_within_account(account: &str, tree: &str) -> bool {
+pub fn is_within_account(account: &str, tree: &str) -> bool {
     account.strip_prefix(tree).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
@@ -93,6 +106,12 @@ impl JobSpec {
         texts.chain(names).map(|text| text.len() as u64 + 32).sum()
     }
 
+    /// How long an attempt that began now could not be preempted. `None`, with no budgets, is all of it.
+    pub fn lease(&self, config: &Config) -> Option<Span> {
+        let bounds = self.min_runtime.into_iter().chain(self.time_limit);
+        (!config.budgets.is_empty()).then(|| bounds.fold(config.policy.max_min_runtime(), Span::min))
+    }
+
     pub fn validate(&self) -> Result<(), String> {
         within("the job's name", self.name.len(), limits::NAME_BYTES)?;
         if self.name.contains(char::is_control) {
@@ -103,6 +122,9 @@ impl JobSpec {
         }
         if self.fence_after.is_some_and(|after| !(limits::MIN_FENCE..=Span::MAX).contains(&after)) {
             return Err(format!("--fence-after must be 0, or from {} to {}", limits::MIN_FENCE, Span::MAX));
+        }
+        if self.warning.is_some_and(|warning| !(1..=64).contains(&warning.signal) || warning.lead > Span::MAX) {
+            return Err(format!("--signal takes a signal from 1 to 64, at most {} ahead", Span::MAX));
         }
         self.account.as_deref().map(check_account).transpose()?;
         self.shape.validate()?;

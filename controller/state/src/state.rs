@@ -8,15 +8,15 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use imbl::ordmap::DiffItem;
-use imbl::{OrdMap, OrdSet};
+use imbl::{OrdMap, OrdSet, Vector};
 use rackem_topology::{Blocks, Layout, Topologies, hostlist};
 use serde::Serialize;
 
 use crate::channels::Channels;
 use crate::requests::Requests;
 use crate::{
-    AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Node, NodeName, Policy, Time,
-    Token,
+    AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Ledger, Node, NodeName,
+    Outage, Policy, Time, Token,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -34,6 +34,8 @@ pub struct State {
     pub(crate) requests: Requests,
     pub(crate) channels: Channels,
     pub(crate) bookings: OrdMap<u64, Arc<Booking>>,
+    pub(crate) ledger: Ledger,
+    pub(crate) outages: Vector<Outage>,
     nodes: OrdMap<NodeName, Arc<Node>>,
     /// Unfinished jobs, and those that finished last.
     jobs: OrdMap<JobId, Arc<Job>>,
@@ -46,6 +48,8 @@ pub struct State {
     adopted: OrdMap<JobId, OrdSet<(AttemptId, NodeName)>>,
     /// Over the unfinished jobs.
     pub(crate) spec_bytes: u64,
+    pub(crate) firm_claims: OrdMap<NodeName, Vec<JobId>>,
+    healthy_gpus: u64,
 }
 
 impl State {
@@ -136,6 +140,10 @@ impl State {
         self.nodes.len()
     }
 
+    pub fn healthy_gpus(&self) -> u64 {
+        self.healthy_gpus
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
         self.nodes.values()
     }
@@ -217,6 +225,10 @@ impl State {
         if job.is_queued() {
             self.queue.insert((Reverse(job.spec.priority), job.id));
         }
+        for name in job.firm_claim().iter().flat_map(|claim| claim.nodes.iter()) {
+            let claimants = self.firm_claims.entry(name.clone()).or_default();
+            claimants.insert(claimants.partition_point(|id| *id < job.id), job.id);
+        }
         match job.ended {
             Some(ended) => drop(self.finished.insert(ended.sequence, job.id)),
             None => self.spec_bytes += job.spec.bytes(),
@@ -238,6 +250,12 @@ impl State {
         if job.is_queued() {
             self.queue.remove(&(Reverse(job.spec.priority), job.id));
         }
+        for name in job.firm_claim().iter().flat_map(|claim| claim.nodes.iter()) {
+            match self.firm_claims.get_mut(name) {
+                Some(claimants) if claimants.len() > 1 => claimants.retain(|id| *id != job.id),
+                _ => drop(self.firm_claims.remove(name)),
+            }
+        }
         match job.ended {
             Some(ended) => drop(self.finished.remove(&ended.sequence)),
             None => self.spec_bytes = self.spec_bytes.saturating_sub(job.spec.bytes()),
@@ -255,9 +273,10 @@ impl State {
         for hold in node.holds.iter().filter(|hold| hold.adopted) {
             self.adopted.entry(hold.attempt.job).or_default().insert((hold.attempt, node.name.clone()));
         }
-        self.channels.count(&node, 1);
+        let healthy = |node: &Node| if node.is_healthy() { node.inventory.gpus.len() as u64 } else { 0 };
+        self.healthy_gpus = (self.healthy_gpus + healthy(&node)).saturating_sub(old.as_deref().map_or(0, healthy));
+        self.channels.follow(old.as_deref(), &node);
         if let Some(old) = old {
-            self.channels.count(&old, -1);
             if old.block == node.block {
                 return;
             }
@@ -272,6 +291,7 @@ impl State {
     pub(crate) fn edit_node(&mut self, name: &NodeName, edit: impl FnOnce(&mut Node)) {
         if let Some(mut node) = self.node(name).cloned() {
             edit(Arc::make_mut(&mut node));
+            self.note_service(Arc::make_mut(&mut node));
             self.put_node(node);
         }
     }

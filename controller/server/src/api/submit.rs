@@ -111,6 +111,8 @@ fn resolve(
         priority: wire.priority,
         requeue: !wire.no_requeue,
         fence_after: Some(fence_after).filter(|after| *after > Span::ZERO),
+        min_runtime: None,
+        warning: None,
         first_step: Step {
             command: wire.command,
             working_dir: wire.working_dir,

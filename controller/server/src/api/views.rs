@@ -101,6 +101,7 @@ fn attempt(attempt: &Attempt) -> pb::Attempt {
         Some(Outcome::NodeFailed) => pb::Outcome::NodeFailed,
         Some(Outcome::Aborted) => pb::Outcome::Aborted,
         Some(Outcome::Requeued) => pb::Outcome::Requeued,
+        Some(Outcome::Preempted) => pb::Outcome::Preempted,
     };
     pb::Attempt {
         attempt: attempt.number,

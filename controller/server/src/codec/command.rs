@@ -35,12 +35,16 @@ messages! {
     Survivor { attempt, resources, channel, interrupted }
     Adopt { node, boot_id, attempts }
     Dismiss { attempt, nodes }
+    NewShare { account, share }
+    SetShares { shares }
+    Reserve { attempt, claim, promised }
+    Preempt { claimant, nodes, victims, by }
 }
 
 oneof!(Action in action {
-    Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook
+    Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
-    RaiseLevel, Restore, Adopt, Dismiss
+    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt
 });

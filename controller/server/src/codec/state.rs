@@ -11,6 +11,8 @@ wire!(ChannelId as u32, |this| this.0, |stored| ChannelId(stored));
 wire!(GpuSet as u64, |this| this.0, |stored| GpuSet(stored));
 wire!(Span as u64, |this| this.0, |stored| Span(stored));
 wire!(Time as u64, |this| this.0, |stored| Time(stored));
+wire!(Fraction as u64, |this| this.0, |stored| Fraction(stored));
+wire!(Share as Option<u64>, |this| this.0, |stored| Share(stored));
 wire!(Domain as String, |this| this.0.to_string(), |stored| Domain(stored.into()));
 wire!(NodeName as String, |this| this.to_string(), |stored| stored.parse()?);
 wire!(BlockName as String, |this| this.to_string(), |stored| stored.parse()?);
@@ -20,18 +22,22 @@ enums! {
     RuleAction { Warn, Reject }
     Role { User, Operator, Joiner }
     Liveness { Alive, Suspect, Down }
-    Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued }
+    Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted }
     JobState { Pending, Preparing, Running, Stopping, Completed, Failed, Cancelled, TimedOut }
 }
 
 messages! {
     Cluster { id, epoch, feature_level }
-    Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after }
+    Policy {
+        grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after, window,
+        max_min_runtime, max_warning, debug_nodes
+    }
+    Budget { account, share, managers, members }
     Partition { name, nodes, topology, default, default_time }
     Range { low, high }
     Condition { segment, nodes, partition, account }
     Rule { when, action, message }
-    Config { policy, partitions, rules }
+    Config { policy, partitions, rules, budgets }
     Booking { id, nodes, start, end, account, reason, by }
     Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs }
     Skip { after, through }
@@ -47,22 +53,34 @@ messages! {
     AttemptId { job, number }
     Hold { attempt, rank, resources, domain, channel, stopped_at, adopted }
     Backoff { until, reason }
-    Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported }
+    Node {
+        name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
+        out_since
+    }
+    Outage { node, from, until }
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth }
     Shape { nodes, segment, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude }
     Step { command, working_dir, environment, output, separate_stderr, tasks_per_node }
-    JobSpec { name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after }
+    JobSpec { name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning }
+    Warning { signal, lead }
     Member { node, block, segment, resources, channel, isolated }
     Failure { node, rank, exit_code, message }
-    Stopped { outcome, at, by, released, succeeded }
+    Stopped { outcome, at, by, released, succeeded, successor }
     Attempt {
-        number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at
+        number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
+        lease, promised
     }
     Ended { at, sequence }
     Job {
-        id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts
+        id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
+        claim, promised
     }
+    Claim { nodes, due, firm, spares, spares_due }
+    Meters { used, free, wanted }
+    Slot { end, used, free, owed }
+    Usage { account, fraction, rate, open, since, slots }
+    Supply { slot_end, open, since, gpus_per_node }
 }
 
-oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking });
+oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage });

@@ -76,6 +76,13 @@ fn log(command: &Command) {
         }
         Command::Adopt(c) => info!(node = %c.node, attempts = c.attempts.len(), "node reported after the restore"),
         Command::Dismiss(c) => info!(job = c.attempt.job.0, attempt = c.attempt.number, "stopping an adopted attempt"),
+        Command::Reserve(c) => {
+            let nodes = c.claim.as_ref().map_or(0, |claim| claim.nodes.len());
+            info!(job = c.attempt.job.0, attempt = c.attempt.number, nodes, "reservation changed")
+        }
+        Command::Preempt(c) => {
+            c.victims.iter().for_each(|id| info!(job = id.job.0, attempt = id.number, by = c.by, "preempted"))
+        }
         Command::Found(_)
         | Command::Call(_)
         | Command::EndBackoff(_)

@@ -14,6 +14,7 @@ impl Change<'_> {
         match action {
             Action::Submit(submit) => reply.job = Some(self.submit(&caller, submit)?),
             Action::ControlJob(control) => self.control_job(&caller, control)?,
+            Action::SetShares(set) => self.set_shares(&caller, set)?,
             _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),
             Action::ControlNodes(control) => self.control_nodes(&caller, control)?,
             Action::Configure(config) => self.configure(config)?,
@@ -56,6 +57,8 @@ impl Change<'_> {
             ended: None,
             attempts: Vec::new(),
             skipped_attempts: 0,
+            claim: None,
+            promised: None,
         });
         Ok(id)
     }
@@ -102,7 +105,10 @@ impl Change<'_> {
             }
             (JobAction::Requeue, JobState::Stopping) => {
                 let outcome = job.attempt().and_then(|attempt| attempt.stopped.as_ref()).map(|stopped| stopped.outcome);
-                let returns = matches!(outcome, Some(Outcome::Aborted | Outcome::NodeFailed | Outcome::Requeued));
+                let returns = matches!(
+                    outcome,
+                    Some(Outcome::Aborted | Outcome::NodeFailed | Outcome::Requeued | Outcome::Preempted)
+                );
                 return match returns && job.cancelled_by.is_none() {
                     true => Ok(()),
                     false => Err(Conflict.because(format!("job {id} is stopping; requeue it once it has finished"))),

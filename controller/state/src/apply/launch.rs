@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::RefusalKind::{Conflict, Invalid};
 use super::{Change, Refusal};
 use crate::command::{Allocate, Commit, MarkStarted};
-use crate::{Attempt, AttemptId, ChannelUse, Hold, Job, JobState, Member, Shape, limits};
+use crate::{Attempt, AttemptId, BlockName, ChannelUse, Hold, Job, JobState, Member, NodeName, Shape, limits};
 
 /// The job's current or last attempt, to change.
 pub(super) fn last_attempt(job: &mut Job) -> Option<&mut Attempt> {
@@ -21,10 +21,15 @@ impl Change<'_> {
         job.map(|job| Job::clone(job)).ok_or_else(|| Conflict.because(format!("{id} has moved on")))
     }
 
-    pub(super) fn allocate(&mut self, Allocate { attempt: id, members }: Allocate) -> Result<(), Refusal> {
+    /// A copy of the job, if `id` is the attempt that it waits for.
+    pub(super) fn waiting_job(&self, id: AttemptId) -> Result<Job, Refusal> {
         let job = self.state.job(id.job).filter(|job| job.is_queued() && job.next_attempt() == id);
-        let mut job = Job::clone(job.ok_or_else(|| Conflict.because(format!("{id} is not waiting to start")))?);
-        self.check_members(&job.spec.shape, &members)?;
+        job.map(|job| Job::clone(job)).ok_or_else(|| Conflict.because(format!("{id} is not waiting to start")))
+    }
+
+    pub(super) fn allocate(&mut self, Allocate { attempt: id, members }: Allocate) -> Result<(), Refusal> {
+        let mut job = self.waiting_job(id)?;
+        self.check_members(&job, &members)?;
 
         let sequence = self.state.next_sequence();
         for (rank, member) in members.iter().enumerate() {
@@ -49,17 +54,41 @@ impl Change<'_> {
             first_failure: None,
             exit_code: None,
             ended_at: None,
+            lease: job.spec.lease(self.state.config()),
+            promised: job.promised,
         }));
         job.state = JobState::Preparing;
         self.save(job);
         Ok(())
     }
 
-    fn check_members(&self, shape: &Shape, members: &[Member]) -> Result<(), Refusal> {
+    pub(super) fn check_distinct<'a>(
+        &self,
+        shape: &Shape,
+        nodes: impl ExactSizeIterator<Item = &'a NodeName>,
+    ) -> Result<(), Refusal> {
+        match nodes.len() == shape.nodes as usize && BTreeSet::from_iter(nodes).len() == shape.nodes as usize {
+            true => Ok(()),
+            false => Err(Invalid.because(format!("the gang needs {} distinct nodes", shape.nodes))),
+        }
+    }
+
+    /// `blocks` are those of the gang's nodes, in rank order.
+    pub(super) fn check_segments(&self, shape: &Shape, blocks: &[&BlockName]) -> Result<(), Refusal> {
+        let Some(size) = shape.segment.map(|size| size.max(1) as usize) else { return Ok(()) };
+        let split = blocks.chunks(size).any(|segment| segment.iter().any(|block| *block != segment[0]));
+        if split && size <= self.state.largest_block(shape.partition.as_deref()) {
+            return Err(Conflict.because("a segment that fits in one block is split"));
+        }
+        Ok(())
+    }
+
+    fn check_members(&self, job: &Job, members: &[Member]) -> Result<(), Refusal> {
+        let (shape, names) = (&job.spec.shape, || members.iter().map(|member| &member.node));
         let partition = shape.partition.as_deref();
-        let distinct: BTreeSet<_> = members.iter().map(|member| &member.node).collect();
-        if members.len() != shape.nodes as usize || distinct.len() != members.len() {
-            return Err(Invalid.because(format!("the gang needs {} distinct nodes", shape.nodes)));
+        self.check_distinct(shape, names())?;
+        if job.firm_claim().is_some_and(|claim| !claim.nodes.iter().eq(names())) {
+            return Err(Conflict.because(format!("job {} has claimed other nodes", job.id)));
         }
         for (rank, member) in members.iter().enumerate() {
             let stale = |what: &str| Err(Conflict.because(format!("{}: {what}", member.node)));
@@ -77,17 +106,18 @@ impl Change<'_> {
             if !node.free().contains(&member.resources) {
                 return stale("the resources are not free");
             }
+            if self.state.claimants(&node.name).iter().any(|id| *id != job.id)
+                && !self.state.has_room(node, job.id, &member.resources.amounts(), |_| false)
+            {
+                return stale("another job has claimed it");
+            }
             if member.channel.0 >= node.inventory.imex_channels
                 || !self.state.channels.is_free(&node.domain(), member.channel)
             {
                 return stale("the channel is not free");
             }
         }
-        let split = members.windows(2).any(|pair| pair[0].segment == pair[1].segment && pair[0].block != pair[1].block);
-        if split && shape.segment.is_some_and(|segment| segment as usize <= self.state.largest_block(partition)) {
-            return Err(Conflict.because("a segment that fits in one block is split"));
-        }
-        Ok(())
+        self.check_segments(shape, &members.iter().map(|member| &member.block).collect::<Vec<_>>())
     }
 
     pub(super) fn commit(&mut self, Commit { attempt: id, master_port }: Commit) -> Result<(), Refusal> {

@@ -1,12 +1,13 @@
-//! What operators say of the cluster's shape: its configuration, its topologies, and its bookings.
+//! What operators say of the cluster's shape: its configuration and budgets, its topologies, and its bookings.
 
 use std::sync::Arc;
 
+use rackem_text::excerpt;
 use rackem_topology::Topologies;
 
-use super::RefusalKind::{Conflict, Full, Invalid, NotFound};
+use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Refusal};
-use crate::command::{Book, Unbook};
+use crate::command::{Book, NewShare, SetShares, Unbook};
 use crate::spec::check_account;
 use crate::{Booking, Caller, Config, State, limits};
 
@@ -36,7 +37,27 @@ impl Change<'_> {
     pub(super) fn configure(&mut self, config: Config) -> Result<(), Refusal> {
         State::check_layout(&config, self.state.topologies())?;
         self.state.header.config = Arc::new(config);
+        self.state.recount();
         Ok(())
+    }
+
+    pub(super) fn set_shares(&mut self, caller: &Caller, SetShares { shares }: SetShares) -> Result<(), Refusal> {
+        let mut config = Config::clone(self.state.config());
+        for NewShare { account, share } in shares {
+            let place = config.place_of_budget(&account);
+            let place =
+                place.ok_or_else(|| NotFound.because(format!("there is no budget {}", excerpt(&account, 80))))?;
+            if !caller.is_operator() && !config.may_set_share(&caller.user, &account) {
+                return Err(Denied.because(format!(
+                    "only an operator, or a manager of a budget above {account}, may change its share"
+                )));
+            }
+            if share.0 > Some(limits::SHARE * 1_000) {
+                return Err(Invalid.because(format!("a share can be at most {}", limits::SHARE)));
+            }
+            config.budgets[place].share = share;
+        }
+        self.configure(config)
     }
 
     /// Nodes change blocks; running jobs stay as they are.

@@ -4,6 +4,7 @@ mod calls;
 mod launch;
 mod layout;
 mod nodes;
+mod preempt;
 mod restore;
 mod stop;
 
@@ -69,6 +70,8 @@ impl State {
         self.header.index = index;
         self.header.now = self.header.now.max(at);
         self.requests.expire(self.header.now);
+        let healthy = self.healthy_gpus();
+        self.ledger.advance(self.header.now, healthy, &self.header.config.policy);
         let mut change = Change { state: self, effects: Vec::new() };
         change.expire_bookings();
         let results = commands.into_iter().map(|command| change.run(command)).collect();
@@ -112,6 +115,8 @@ impl Change<'_> {
             Command::Restore(restore) => self.restore(restore),
             Command::Adopt(adopt) => self.adopt(adopt),
             Command::Dismiss(dismiss) => self.dismiss(dismiss),
+            Command::Reserve(reserve) => self.reserve(reserve),
+            Command::Preempt(preempt) => self.preempt(preempt),
         };
         done.map(|()| Reply::default())
     }
@@ -125,6 +130,7 @@ impl Change<'_> {
         self.state.header.topologies = Arc::new(topologies);
         self.state.header.cluster = Some(Arc::new(cluster));
         self.state.header.config = Arc::new(config);
+        self.state.recount();
         Ok(())
     }
 
@@ -135,8 +141,13 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// Writes a job, and keeps the history and the bound on finished jobs in step.
-    fn save(&mut self, job: Job) {
+    /// Writes a job, and keeps its claim, the ledger, the history and the bound on finished jobs in step.
+    fn save(&mut self, mut job: Job) {
+        if !job.is_queued() {
+            (job.claim, job.promised) = (None, None);
+        }
+        let old = self.state.job(job.id).cloned();
+        self.state.ledger.note(old.as_deref(), &job, &self.state.header.config);
         let job = Arc::new(job);
         if job.state.is_finished() {
             self.effects.push(Effect::Archive(job.clone()));

@@ -6,7 +6,7 @@ use super::RefusalKind::{Conflict, Invalid, NotFound};
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{ControlNodes, EndBackoff, Freed, NodeAction, Register, Release, SetLiveness};
-use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, limits};
+use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, Time, limits};
 
 impl Change<'_> {
     pub(super) fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
@@ -24,15 +24,32 @@ impl Change<'_> {
         if inventory.gpus.len() > limits::GPUS_PER_NODE {
             return Err(Invalid.because(format!("{name} has more than {} GPUs", limits::GPUS_PER_NODE)));
         }
+        let gpus = inventory.gpus.len();
         let block = inventory.block_of(&name, self.state.topologies());
         let liveness = Liveness::Alive;
         let Some(old) = self.state.node(&name).cloned() else {
             let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());
             // It may have joined after the backup was taken.
             let unreported = self.state.cluster().is_some_and(|cluster| cluster.epoch > 1);
-            let node =
-                Node { name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported };
+            let joined_at = if self.state.keeps_outages() { self.state.now() } else { Time(0) };
+            let mut node = Node {
+                name,
+                boot_id,
+                inventory,
+                block,
+                liveness,
+                fault,
+                drain,
+                backoff,
+                strikes,
+                holds,
+                unreported,
+                joined_at,
+                out_since: None,
+            };
+            self.state.note_service(&mut node);
             self.state.put_node(Arc::new(node));
+            self.count_gpus(gpus);
             return Ok(());
         };
         if old.boot_id != boot_id {
@@ -45,7 +62,15 @@ impl Change<'_> {
             (node.boot_id, node.inventory, node.block, node.liveness, node.fault) =
                 (boot_id, inventory, block, liveness, fault);
         });
+        self.count_gpus(gpus);
         Ok(())
+    }
+
+    /// A node with more GPUs than any before changes what waiting jobs count as wanting.
+    fn count_gpus(&mut self, gpus: usize) {
+        if gpus > self.state.ledger.supply.gpus_per_node as usize {
+            self.state.recount();
+        }
     }
 
     pub(super) fn set_liveness(&mut self, SetLiveness { node: name, liveness }: SetLiveness) -> Result<(), Refusal> {

@@ -14,6 +14,9 @@ impl Change<'_> {
         if outcome == Outcome::Completed && job.state != JobState::Running {
             return Err(Invalid.because(format!("{id} cannot complete before it has started")));
         }
+        if outcome == Outcome::Preempted {
+            return Err(Invalid.because("a preemption has its own command, which checks the lease"));
+        }
         for name in &blamed {
             let own = failure.as_ref().filter(|failure| failure.node == *name);
             self.back_off(name, format!("{id}: {}", own.map_or("it did not prepare", |failure| &failure.message)));
@@ -40,7 +43,8 @@ impl Change<'_> {
             Outcome::NodeFailed => Outcome::Aborted,
             outcome => outcome,
         };
-        attempt.stopped = Some(Stopped { outcome, at: self.state.now(), by, released: 0, succeeded: 0 });
+        attempt.stopped =
+            Some(Stopped { outcome, at: self.state.now(), by, released: 0, succeeded: 0, successor: None });
         attempt.exit_code = failure.as_ref().and_then(|failure| failure.exit_code);
         attempt.first_failure = failure;
         let id = AttemptId { job: job_id, number: attempt.number };
@@ -89,7 +93,7 @@ impl Change<'_> {
         attempt.first_failure = attempt.first_failure.take().or(failure);
 
         // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
-        let unaware = matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut)
+        let unaware = matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut | Outcome::Preempted)
             || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
         let done_after_all = unaware && stopped.succeeded as usize == attempt.members.len();
         if done_after_all {
@@ -117,7 +121,7 @@ impl Change<'_> {
         // With no node reachable the gang may be running well behind a partition, and may yet complete.
         let could_run_twice = may_have_run
             && stopped.released == 0
-            && matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued)
+            && matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued | Outcome::Preempted)
             && job.cancelled_by.is_none();
         if !awaited && !could_run_twice {
             self.end_attempt(job);

@@ -1,8 +1,10 @@
 //! The cluster's configuration, and its TOML form.
 
+mod budget;
 mod partition;
 mod rule;
 
+pub use budget::{Branch, Budget, Fraction, Share};
 pub use partition::Partition;
 use rackem_text::{Error, Span, settings};
 pub use rule::{Condition, Range, Rule, RuleAction};
@@ -18,6 +20,9 @@ pub struct Config {
     #[serde(deserialize_with = "partition::read")]
     pub partitions: Vec<Partition>,
     pub rules: Vec<Rule>,
+    /// Each before those below it. Without any, nothing is preempted.
+    #[serde(deserialize_with = "budget::read", skip_serializing_if = "crate::is_default")]
+    pub budgets: Vec<Budget>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +49,16 @@ pub struct Policy {
     /// The default of `--fence-after`. Zero is none.
     #[serde(deserialize_with = "zero_or_a_second_or_more", skip_serializing_if = "crate::is_default")]
     pub fence_after: Span,
+    /// This and the next two are `None` at their defaults, which the methods of the same names give.
+    #[serde(deserialize_with = "window", skip_serializing_if = "crate::is_default")]
+    pub window: Option<Span>,
+    #[serde(deserialize_with = "max_min_runtime", skip_serializing_if = "crate::is_default")]
+    pub max_min_runtime: Option<Span>,
+    #[serde(deserialize_with = "max_warning", skip_serializing_if = "crate::is_default")]
+    pub max_warning: Option<Span>,
+    /// How many nodes are kept idle for debug jobs. `None` leaves that to the cluster's size.
+    #[serde(deserialize_with = "debug_nodes", skip_serializing_if = "crate::is_default")]
+    pub debug_nodes: Option<u32>,
 }
 
 impl Default for Policy {
@@ -57,6 +72,10 @@ impl Default for Policy {
             history: Span::days(90),
             allow_root: false,
             fence_after: Span::ZERO,
+            window: None,
+            max_min_runtime: None,
+            max_warning: None,
+            debug_nodes: None,
         }
     }
 }
@@ -71,6 +90,26 @@ fn a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, 
 
 fn zero_or_a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
     Span::deserialize(deserializer).and_then(|span| if span == Span::ZERO { Ok(span) } else { at_least_a_second(span) })
+}
+
+fn window<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {
+    Ok(Some(a_second_or_more(from)?).filter(|span| *span != Policy::WINDOW))
+}
+
+fn max_min_runtime<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {
+    Ok(Some(a_second_or_more(from)?).filter(|span| *span != Policy::MAX_MIN_RUNTIME))
+}
+
+fn max_warning<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {
+    Ok(Some(Span::deserialize(from)?).filter(|span| *span != Policy::MAX_WARNING))
+}
+
+fn debug_nodes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::String(text) if text.eq_ignore_ascii_case("auto") => Ok(None),
+        toml::Value::Integer(count) if (0..=limits::DEBUG_NODES.into()).contains(&count) => Ok(Some(count as u32)),
+        _ => Err(de::Error::custom(format!("write a number from 0 to {}, or \"auto\"", limits::DEBUG_NODES))),
+    }
 }
 
 /// A list that is not empty, or one value that stands for a list of itself.
@@ -88,6 +127,25 @@ fn quoted(text: &impl ToString) -> String {
 }
 
 impl Policy {
+    const WINDOW: Span = Span::days(7);
+    const MAX_MIN_RUNTIME: Span = Span::minutes(8 * 60);
+    const MAX_WARNING: Span = Span::minutes(5);
+
+    /// How far back usage counts.
+    pub fn window(&self) -> Span {
+        self.window.unwrap_or(Policy::WINDOW)
+    }
+
+    /// The longest lease.
+    pub fn max_min_runtime(&self) -> Span {
+        self.max_min_runtime.unwrap_or(Policy::MAX_MIN_RUNTIME)
+    }
+
+    /// The longest that `--signal` can put off a preemption.
+    pub fn max_warning(&self) -> Span {
+        self.max_warning.unwrap_or(Policy::MAX_WARNING)
+    }
+
     /// The back-off after this many failures in a row.
     pub fn backoff(&self, strikes: u32) -> Span {
         let doubled = self.node_backoff.0.saturating_mul(1 << strikes.saturating_sub(1).min(20));
@@ -107,7 +165,8 @@ type Entry = (&'static str, String);
 
 impl Config {
     pub fn parse(toml: &[u8]) -> Result<Config, Error> {
-        let config: Config = settings::parse(toml, &["partitions"])?;
+        let config: Config = settings::parse(toml, &["partitions", "budgets"])?;
+        config.check_budgets().map_err(Error)?;
         if config.rules.len() > limits::RULES {
             return Err(Error(format!("there can be at most {} rules", limits::RULES)));
         }
@@ -128,19 +187,28 @@ impl Config {
 
     /// Each table's path, its heading, and its keys with their TOML values.
     fn tables(&self) -> Vec<(String, String, Vec<Entry>)> {
-        let Policy { grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after } =
-            &self.policy;
+        let own = &self.policy;
         let policy = [
-            ("grace", quoted(grace)),
-            ("node_timeout", quoted(node_timeout)),
-            ("lost_timeout", quoted(lost_timeout)),
-            ("start_timeout", quoted(start_timeout)),
-            ("node_backoff", quoted(node_backoff)),
-            ("history", quoted(history)),
-            ("allow_root", allow_root.to_string()),
-            ("fence_after", quoted(fence_after)),
+            ("grace", quoted(&own.grace)),
+            ("node_timeout", quoted(&own.node_timeout)),
+            ("lost_timeout", quoted(&own.lost_timeout)),
+            ("start_timeout", quoted(&own.start_timeout)),
+            ("node_backoff", quoted(&own.node_backoff)),
+            ("history", quoted(&own.history)),
+            ("allow_root", own.allow_root.to_string()),
+            ("fence_after", quoted(&own.fence_after)),
+            ("window", quoted(&own.window())),
+            ("max_min_runtime", quoted(&own.max_min_runtime())),
+            ("max_warning", quoted(&own.max_warning())),
+            ("debug_nodes", own.debug_nodes.map_or(quoted(&"auto"), |count| count.to_string())),
         ];
         let mut tables = vec![("policy".to_owned(), "[policy]".to_owned(), policy.into())];
+        for Budget { account, share, managers, members } in &self.budgets {
+            let lists = [("managers", managers), ("members", members)].into_iter().filter(|(_, list)| !list.is_empty());
+            let mut entries = vec![("share", if share.0.is_some() { share.to_string() } else { quoted(share) })];
+            entries.extend(lists.map(|(key, list)| (key, toml::Value::from(list.clone()).to_string())));
+            tables.push((format!("budgets.{account}"), format!("[budgets.{}]", quoted(account)), entries));
+        }
         for Partition { name, nodes, topology, default, default_time } in &self.partitions {
             let entries = [
                 ("nodes", nodes.as_ref().map(quoted)),

@@ -1,0 +1,239 @@
+//! The tree of budgets: each account's share, who manages it, and who may charge it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use rackem_text::excerpt;
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use super::Config;
+use crate::limits;
+use crate::spec::{check_account, is_within_account};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Budget {
+    #[serde(skip_deserializing)]
+    pub account: String,
+    pub share: Share,
+    /// They may change the shares below it.
+    pub managers: Vec<String>,
+    /// If empty, those of the nearest budget above that has any; with none, everyone.
+    #[serde(deserialize_with = "super::one_or_more")]
+    pub members: Vec<String>,
+}
+
+/// A weight among siblings, in thousandths. `None` is Slurm's `parent`: the account's children
+/// compete with its siblings, and if it has none it stands as well as its parent does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Share(pub Option<u64>);
+
+/// A part of the cluster.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Fraction(pub u64);
+
+impl Fraction {
+    pub const WHOLE: Fraction = Fraction(1_000_000_000_000_000_000);
+
+    pub fn of(self, amount: u64) -> u64 {
+        (u128::from(amount) * u128::from(self.0) / u128::from(Fraction::WHOLE.0)) as u64
+    }
+}
+
+/// Where a budget stands in the tree. Budgets are known by their place in [`Config::budgets`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Branch {
+    /// The budget within which it competes, past any whose share is `parent`.
+    pub parent: Option<usize>,
+    /// It has no budget below it, so jobs can charge it.
+    pub is_team: bool,
+    pub fraction: Fraction,
+}
+
+impl Default for Share {
+    fn default() -> Share {
+        Share(Some(1_000))
+    }
+}
+
+impl FromStr for Share {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Share, String> {
+        if text.trim().eq_ignore_ascii_case("parent") {
+            return Ok(Share(None));
+        }
+        let (whole, decimals) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
+        let digits = format!("{whole}{:0<3}", decimals.trim_end_matches('0'));
+        let is_plain = digits.len() == whole.len() + 3 && digits.bytes().all(|b| b.is_ascii_digit());
+        let weight = digits.parse().ok().filter(|_| is_plain && text.contains(|c: char| c.is_ascii_digit()));
+        weight.filter(|weight| *weight <= limits::SHARE * 1_000).map(|weight| Share(Some(weight))).ok_or_else(|| {
+            format!(
+                "{:?} is not a share: write a number from 0 to {} with at most 3 decimals, or \"parent\"",
+                excerpt(text, 40),
+                limits::SHARE
+            )
+        })
+    }
+}
+
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            None => f.write_str("parent"),
+            Some(weight) if weight % 1_000 == 0 => write!(f, "{}", weight / 1_000),
+            Some(weight) => f.write_str(format!("{}.{:03}", weight / 1_000, weight % 1_000).trim_end_matches('0')),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Share {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Share, D::Error> {
+        match toml::Value::deserialize(from)? {
+            toml::Value::String(text) => text.parse(),
+            other => other.to_string().parse(),
+        }
+        .map_err(de::Error::custom)
+    }
+}
+
+/// An account's path, checked where the file has it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Path(Vec<String>);
+
+impl<'de> Deserialize<'de> for Path {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Path, D::Error> {
+        let text = String::deserialize(from)?;
+        check_account(&text).map_err(de::Error::custom)?;
+        let names: Vec<String> = text.split('/').map(String::from).collect();
+        if names.len() > limits::BUDGET_DEPTH {
+            return Err(de::Error::custom(format!("budgets can be at most {} deep", limits::BUDGET_DEPTH)));
+        }
+        Ok(Path(names))
+    }
+}
+
+/// Each before those below it.
+pub(super) fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Budget>, D::Error> {
+    let tables = BTreeMap::<Path, Budget>::deserialize(from)?;
+    if tables.len() > limits::BUDGETS {
+        return Err(de::Error::custom(format!("there can be at most {} budgets", limits::BUDGETS)));
+    }
+    Ok(tables.into_iter().map(|(Path(names), table)| Budget { account: names.join("/"), ..table }).collect())
+}
+
+/// The account, then each above it.
+fn lineage(account: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(account), |account| Some(account.rsplit_once('/')?.0))
+}
+
+impl Config {
+    pub(super) fn check_budgets(&self) -> Result<(), String> {
+        for Budget { account, .. } in &self.budgets {
+            if let Some(above) = lineage(account).find(|above| self.place_of_budget(above).is_none()) {
+                return Err(format!("the budget {account} lies below {above}, which the file does not define"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn place_of_budget(&self, account: &str) -> Option<usize> {
+        self.budgets.binary_search_by(|budget| budget.account.split('/').cmp(account.split('/'))).ok()
+    }
+
+    /// Whether the budget at this place has none below it.
+    pub fn is_team(&self, place: usize) -> bool {
+        let next = self.budgets.get(place + 1).zip(self.budgets.get(place));
+        next.is_none_or(|(next, budget)| !is_within_account(&next.account, &budget.account))
+    }
+
+    /// One for each budget.
+    pub fn tree(&self) -> Vec<Branch> {
+        let weight = |place: &usize| self.budgets[*place].share.0;
+        let parent = |budget: &Budget| {
+            let above = lineage(&budget.account).skip(1).filter_map(|above| self.place_of_budget(above));
+            above.into_iter().find(|place| weight(place).is_some())
+        };
+        let parents: Vec<Option<usize>> = self.budgets.iter().map(parent).collect();
+        let mut sums = BTreeMap::<Option<usize>, u128>::new();
+        for (place, parent) in parents.iter().enumerate() {
+            *sums.entry(*parent).or_default() += u128::from(weight(&place).unwrap_or(0));
+        }
+        let mut tree: Vec<Branch> = Vec::new();
+        for (place, parent) in parents.into_iter().enumerate() {
+            let whole = parent.and_then(|parent| tree.get(parent)).map_or(Fraction::WHOLE, |above| above.fraction);
+            let part = |weight| Fraction((u128::from(whole.0) * u128::from(weight) / sums[&parent].max(1)) as u64);
+            tree.push(Branch { parent, is_team: self.is_team(place), fraction: weight(&place).map_or(whole, part) });
+        }
+        tree
+    }
+
+    fn budgets_from<'a>(&'a self, account: &'a str) -> impl Iterator<Item = &'a Budget> {
+        lineage(account).filter_map(|account| self.budgets.get(self.place_of_budget(account)?))
+    }
+
+    /// Whether the user manages a budget above this one.
+    pub fn may_set_share(&self, user: &str, account: &str) -> bool {
+        let mut above = self.budgets_from(account).filter(|budget| budget.account != account);
+        above.any(|budget| budget.managers.iter().any(|manager| manager == user))
+    }
+
+    /// Who may charge the account. Empty is everyone.
+    pub fn members<'a>(&'a self, account: &'a str) -> &'a [String] {
+        self.budgets_from(account).map(|budget| &budget.members[..]).find(|list| !list.is_empty()).unwrap_or(&[])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TREE: &str = r#"
+        [budgets."nlp/pretrain"]
+        share = 3
+        members = ["ada"]
+        [budgets.nlp]
+        share = 60
+        managers = ["ada"]
+        [budgets.nlp-x]
+        share = 40.0
+        [budgets."nlp/all"]
+        share = "Parent"
+        [budgets."nlp/all/eval"]
+        share = 0.5
+        [budgets."nlp/all/data"]
+        share = 0.5"#;
+
+    #[test]
+    fn shares_multiply_down_the_tree() {
+        let config = Config::parse(TREE.as_bytes()).unwrap();
+        let teams = config.budgets.iter().zip(config.tree()).filter(|(_, branch)| branch.is_team);
+        let teams: Vec<_> = teams.map(|(budget, branch)| (&budget.account[..], branch.fraction.of(1_000))).collect();
+        assert_eq!(teams, [("nlp/all/data", 75), ("nlp/all/eval", 75), ("nlp/pretrain", 450), ("nlp-x", 400)]);
+        assert_eq!(Config::parse(config.to_toml().as_bytes()), Ok(config));
+    }
+
+    #[test]
+    fn a_manager_rules_below_their_budget_only() {
+        let config = Config::parse(TREE.as_bytes()).unwrap();
+        let ruled = ["nlp", "nlp/pretrain", "nlp/all/eval", "nlp-x"].map(|path| config.may_set_share("ada", path));
+        assert_eq!(ruled, [false, true, true, false]);
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (text, expected) in [
+            ("[budgets.a]\nshare = -1", "line 2 (share): \"-1\" is not a share"),
+            ("[budgets.a]\nshare = 0.0001", "line 2 (share): \"0.0001\" is not a share"),
+            ("[budgets.a]\nshare = 1000000001", "line 2 (share): \"1000000001\" is not a share"),
+            ("[budgets.a]\nshare = ''", "line 2 (share): \"\" is not a share"),
+            ("[budgets.a]\nmembers = []", "line 2 (members): the list is empty"),
+            ("\n[budgets.'a b']", "line 2 ([budgets.'a b']): an account is a path"),
+            ("[budgets.'a/b']", "the budget a/b lies below a, which"),
+        ] {
+            let error = Config::parse(text.as_bytes()).unwrap_err().0;
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+}
