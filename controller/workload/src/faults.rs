@@ -6,6 +6,8 @@ use crate::notes::{Notes, quote};
 use crate::table::Table;
 use crate::{Error, Fault, Parsed};
 
+const COLUMNS: [&str; 3] = ["node", "down_s", "up_s"];
+
 /// `file` is the name for messages. Faults of one node that overlap become one.
 pub fn read_faults(file: &str, bytes: &[u8], topologies: &Topologies) -> Result<Parsed<Fault>, Error> {
     let mut notes = Notes::new(file);
@@ -14,7 +16,7 @@ pub fn read_faults(file: &str, bytes: &[u8], topologies: &Topologies) -> Result<
         return notes.finish(Vec::new());
     }
     let nodes = topologies.nodes();
-    let table = Table::open(&text, &["node", "down_s", "up_s"], &[], &mut notes)?;
+    let table = Table::open(&text, &COLUMNS, &COLUMNS, &mut notes)?;
     let mut rows = table.read(&mut notes, |row, _| {
         let name = row.needed("node", row.text("node"))?;
         let node = name.parse::<NodeName>().ok().filter(|node| nodes.contains(node));

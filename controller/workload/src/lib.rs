@@ -1,12 +1,18 @@
 //! What the simulator replays, and the logs that it is read from. Pure: it is given bytes, and opens no file.
 
 mod faults;
+mod formats;
+mod history;
+mod logged;
 mod native;
 mod notes;
 mod number;
+mod sacct;
+mod swf;
 mod table;
 
 pub use faults::read_faults;
+pub use formats::{Format, Import, read_jobs};
 pub use native::read_jobs_csv;
 use rackem_state::{Config, NodeName, Span};
 use rackem_topology::Topologies;

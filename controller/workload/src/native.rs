@@ -8,8 +8,9 @@ use crate::notes::{Bad, Notes};
 use crate::table::{Row, Table};
 use crate::{Arrival, Error, NO_USER, Parsed};
 
+pub const COLUMNS: [&str; 10] =
+    ["id", "submit_s", "account", "user", "gpus", "segment", "runtime_s", "min_runtime_s", "time_limit_s", "priority"];
 const REQUIRED: [&str; 4] = ["id", "submit_s", "gpus", "runtime_s"];
-const OPTIONAL: [&str; 6] = ["account", "user", "segment", "min_runtime_s", "time_limit_s", "priority"];
 
 /// `file` is the name for messages.
 pub fn read_jobs_csv(file: &str, bytes: &[u8]) -> Result<Parsed<Arrival>, Error> {
@@ -17,9 +18,9 @@ pub fn read_jobs_csv(file: &str, bytes: &[u8]) -> Result<Parsed<Arrival>, Error>
     read(&notes.decode(bytes)?, notes)
 }
 
-pub(crate) fn read(text: &str, mut notes: Notes) -> Result<Parsed<Arrival>, Error> {
-    let table = Table::open(text, &REQUIRED, &OPTIONAL, &mut notes)?;
-    let absent: Vec<&str> = OPTIONAL.into_iter().filter(|name| *name != "priority" && !table.has(name)).collect();
+pub fn read(text: &str, mut notes: Notes) -> Result<Parsed<Arrival>, Error> {
+    let table = Table::open(text, &COLUMNS, &REQUIRED, &mut notes)?;
+    let absent: Vec<&str> = COLUMNS.into_iter().filter(|name| *name != "priority" && !table.has(name)).collect();
     if !absent.is_empty() {
         notes.warn(format!("these columns are missing, and are taken to be empty: {}", absent.join(", ")));
     }

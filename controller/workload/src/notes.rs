@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use rackem_state::limits::NAME_BYTES;
 use rackem_text::{count, excerpt, printable};
 
 use crate::{Error, MAX_BYTES, MAX_ROWS, Parsed};
@@ -20,6 +21,15 @@ pub struct Bad {
 /// A value from a file, fit for a message.
 pub fn quote(value: &str) -> String {
     format!("{:?}", excerpt(value, 40))
+}
+
+/// An account's name or a user's.
+pub fn checked_name(name: &str) -> Result<String, String> {
+    match name {
+        _ if name.len() > NAME_BYTES => Err(format!("it is longer than {NAME_BYTES} bytes")),
+        _ if name.contains(char::is_control) => Err("it has a control character".into()),
+        _ => Ok(name.into()),
+    }
 }
 
 struct Tally {
@@ -45,6 +55,9 @@ impl<'a> Notes<'a> {
         if bytes.len() > MAX_BYTES {
             return Err(self.fatal(format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20)));
         }
+        if bytes.starts_with(b"\x1f\x8b") {
+            return Err(self.fatal("it is compressed; unpack it with gunzip"));
+        }
         rackem_text::decode(bytes).map_err(|error| self.fatal(error))
     }
 
@@ -69,6 +82,14 @@ impl<'a> Notes<'a> {
         }
     }
 
+    /// Refuses a file as soon as it has given too many rows.
+    fn check_count(&self, line: usize, rows: usize) -> Result<(), Error> {
+        if rows + self.bad_rows > MAX_ROWS {
+            return Err(self.fatal_at(line, format!("there are more than {MAX_ROWS} rows; replay a shorter period")));
+        }
+        Ok(())
+    }
+
     pub fn bad(&mut self, line: usize, Bad { column, cause }: Bad) {
         self.bad_rows += 1;
         if self.errors.len() < ERRORS_SHOWN {
@@ -82,10 +103,7 @@ impl<'a> Notes<'a> {
             Ok(row) => rows.extend(row),
             Err(bad) => self.bad(line, bad),
         }
-        if rows.len() + self.bad_rows > MAX_ROWS {
-            return Err(self.fatal_at(line, format!("there are more than {MAX_ROWS} rows; replay a shorter period")));
-        }
-        Ok(())
+        self.check_count(line, rows.len())
     }
 
     pub fn finish<T>(mut self, rows: Vec<T>) -> Result<Parsed<T>, Error> {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use crate::notes::{Bad, Notes, quote};
+use crate::notes::{Bad, Notes, checked_name, quote};
 use crate::{Error, MAX_SECONDS, number};
 
 /// Titles and comments above the header are passed over, for this many lines.
@@ -13,7 +13,7 @@ const HEADER_WITHIN: usize = 100;
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
 /// `Submit S` and `submit-s` both mean `submit_s`.
-fn same_name(a: &str, b: &str) -> bool {
+pub fn same_name(a: &str, b: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
     }
@@ -59,15 +59,14 @@ impl<'a> Table<'a> {
         best
     }
 
-    /// A table of our own, which must have the `required` columns and may have the `optional` ones.
+    /// A table of our own, which must have the `required` ones of the `known` columns.
     pub fn open(
         text: &'a str,
+        known: &[&'static str],
         required: &[&'static str],
-        optional: &[&'static str],
         notes: &mut Notes,
     ) -> Result<Table<'a>, Error> {
-        let known = [required, optional].concat();
-        let table = Table::find(text, &known)
+        let table = Table::find(text, known)
             .ok_or_else(|| notes.fatal(format!("it has no header; its first line should be {}", known.join(","))))?;
         if let Some(name) = required.iter().find(|name| !table.has(name)) {
             return Err(notes.fatal_at(table.line, format!("the header has no column {name}")));
@@ -93,8 +92,20 @@ impl<'a> Table<'a> {
         self.places.iter().find(|(known, _)| *known == name).map(|(_, place)| *place)
     }
 
+    pub fn known_columns(&self) -> usize {
+        self.places.len()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.place(name).is_some()
+    }
+
+    /// Each line below the header as a row, for a writer that quotes nothing.
+    pub fn plain_rows(&self) -> impl Iterator<Item = Row<'_>> {
+        let cells = |text: &'a str| text.split(self.delimiter as char).map(|cell| unquoted(cell.trim())).collect();
+        let rows =
+            (self.line..).zip(self.text.lines()).map(move |(line, text)| Row { table: self, line, cells: cells(text) });
+        rows.filter(|row| !row.is_filler())
     }
 
     /// Reads every row but blank ones, comments and repeats of the header.
@@ -129,7 +140,7 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
-    pub fn is_filler(&self) -> bool {
+    fn is_filler(&self) -> bool {
         let is_header = self.cells.iter().zip(&self.table.headings).all(|(cell, heading)| same_name(cell, heading));
         is_header || self.cells.iter().all(|cell| cell.is_empty()) || self.cells[0].starts_with('#')
     }
@@ -184,11 +195,6 @@ impl Row<'_> {
 
     /// An account's or a user's.
     pub fn name(&self, column: &str) -> Result<Option<String>, Bad> {
-        let limit = rackem_state::limits::NAME_BYTES;
-        match self.text(column) {
-            Some(name) if name.len() > limit => Err(self.bad(column, format!("it is longer than {limit} bytes"))),
-            Some(name) if name.contains(char::is_control) => Err(self.bad(column, "it has a control character")),
-            name => Ok(name.map(str::to_owned)),
-        }
+        self.text(column).map(checked_name).transpose().map_err(|cause| self.bad(column, cause))
     }
 }

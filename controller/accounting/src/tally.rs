@@ -1,0 +1,82 @@
+//! What a set of jobs used, and how long they waited.
+
+use rackem_state::Span;
+use serde::Serialize;
+
+use crate::{Job, Outcome, Query, Run};
+
+/// From submit to first start. A job that never started counts for as long as it waited.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Waits {
+    /// Those submitted in the period. With none, there are no percentiles.
+    pub jobs: u64,
+    pub p50_s: Option<f64>,
+    pub p90_s: Option<f64>,
+    pub p99_s: Option<f64>,
+    pub max_s: Option<f64>,
+}
+
+impl Waits {
+    /// Percentiles are by nearest rank, so each is the wait of some job.
+    pub(crate) fn of(mut waits: Vec<Span>) -> Waits {
+        waits.sort_unstable();
+        let [p50_s, p90_s, p99_s, max_s] = [50, 90, 99, 100].map(|point| {
+            let rank = (waits.len() * point).div_ceil(100);
+            Some(waits[rank.checked_sub(1)?].0 as f64 / 1_000.0)
+        });
+        Waits { jobs: waits.len() as u64, p50_s, p90_s, p99_s, max_s }
+    }
+}
+
+impl Job {
+    pub(crate) fn is_charged(&self) -> bool {
+        self.lease != Some(Span::ZERO)
+    }
+
+    pub(crate) fn is_debug(&self) -> bool {
+        self.nodes <= 2 && self.is_charged() && self.lease.is_some_and(|lease| lease <= Span::minutes(15))
+    }
+
+    pub(crate) fn is_gang(&self) -> bool {
+        self.nodes >= 32
+    }
+
+    pub(crate) fn preemptions(&self) -> impl Iterator<Item = &Run> {
+        self.runs.iter().filter(|run| run.outcome == Outcome::Preempted)
+    }
+}
+
+impl Query<'_> {
+    /// `None` for a job that was submitted outside the period.
+    pub(crate) fn wait(&self, job: &Job) -> Option<Span> {
+        let over = job.runs.first().map(|run| run.start).or(job.left).unwrap_or(self.record.end);
+        self.contains(job.submitted).then(|| over.since(job.submitted))
+    }
+}
+
+/// GPU time is in GPU-milliseconds.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Tally {
+    pub charged: f64,
+    pub free: f64,
+    /// Charged or free.
+    pub by_gangs: f64,
+    pub preemptions: u64,
+    pub waits: Vec<Span>,
+}
+
+impl Tally {
+    pub fn add(&mut self, query: &Query, job: &Job) {
+        let held: f64 = job.runs.iter().map(|run| query.gpu_ms(job, run.start, run.end)).sum();
+        *if job.is_charged() { &mut self.charged } else { &mut self.free } += held;
+        if job.is_gang() {
+            self.by_gangs += held;
+        }
+        self.preemptions += job.preemptions().filter(|run| query.contains(run.stop)).count() as u64;
+        self.waits.extend(query.wait(job));
+    }
+
+    pub fn held(&self) -> f64 {
+        self.charged + self.free
+    }
+}
