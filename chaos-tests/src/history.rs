@@ -160,8 +160,11 @@ pub struct Task {
     pub began: Micros,
     /// It was alive at least until then.
     pub last_seen: Micros,
-    /// When it got SIGTERM.
+    /// When it got its first signal: SIGTERM, or a preemption's warning.
     pub warned: Option<Micros>,
+    /// How often it got the warning, and when it got SIGTERM.
+    pub warnings: u32,
+    pub terminated: Option<Micros>,
     /// Its status, if it exited of its own accord.
     pub exit: Option<u8>,
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::Error;
-use crate::api::{Environment, JobSpec, Variable};
+use crate::api::{Environment, JobSpec, Variable, Warning};
 
 /// A job to submit. The methods set the usual options, and the fields hold all of them.
 #[derive(Debug, Clone, PartialEq)]
@@ -101,6 +101,27 @@ impl Submission {
     #[must_use]
     pub fn fence_after(mut self, after: Duration) -> Submission {
         self.spec.fence_after = after.try_into().ok();
+        self
+    }
+
+    /// The team whose budget is charged, such as `nlp/pretrain`.
+    #[must_use]
+    pub fn account(mut self, path: impl Into<String>) -> Submission {
+        self.spec.account = path.into();
+        self
+    }
+
+    /// The lease: how long each attempt cannot be preempted. Zero is free and unprotected.
+    #[must_use]
+    pub fn min_runtime(mut self, lease: Duration) -> Submission {
+        self.spec.min_runtime = lease.try_into().ok();
+        self
+    }
+
+    /// Sends each task the signal with this Linux number, `lead` before a time limit or a preemption stops it.
+    #[must_use]
+    pub fn warning(mut self, signal: u32, lead: Duration) -> Submission {
+        self.spec.warning = Some(Warning { signal, lead: lead.try_into().ok() });
         self
     }
 

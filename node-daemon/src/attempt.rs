@@ -14,6 +14,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
+use crate::countdown::Notice;
 use crate::daemon::{Event, Host};
 use crate::folder::{self, AttemptFolder};
 use crate::probe::Findings;
@@ -118,20 +119,20 @@ fn start_supervisor(
 }
 
 fn order(id: Id, Orders { goal, confirmed_ms }: Orders, interruption: Option<&str>) -> pb::Order {
-    let (goal, master_port, grace_ms) = match goal {
-        Goal::Prepare => (wanted::Goal::Prepare, 0, 0),
-        Goal::Run { master_port } => (wanted::Goal::Run, master_port, 0),
-        Goal::Stop { grace_ms } => (wanted::Goal::Stop, 0, grace_ms),
-    };
-    let wanted = Some(pb::Wanted { id: id.into(), goal: goal.into(), master_port, grace_ms });
+    let plain = |goal: wanted::Goal| pb::Wanted { id: id.into(), goal: goal.into(), ..pb::Wanted::default() };
+    let wanted = Some(match goal {
+        Goal::Prepare => plain(wanted::Goal::Prepare),
+        Goal::Run { master_port } => pb::Wanted { master_port, ..plain(wanted::Goal::Run) },
+        Goal::Stop(Notice { warning_ms, grace_ms }) => pb::Wanted { warning_ms, grace_ms, ..plain(wanted::Goal::Stop) },
+    });
     pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms }
 }
 
-/// A supervisor that has not finished well after the grace is killed, and the sweep takes over. Never returns.
+/// A supervisor that has not finished well after the warning and the grace is killed, and the sweep takes over. Never returns.
 async fn kill_if_overdue(folder: &AttemptFolder, mut goals: watch::Receiver<Orders>) {
-    let goal = goals.wait_for(|orders| matches!(orders.goal, Goal::Stop { .. })).await.map(|orders| orders.goal);
-    if let Ok(Goal::Stop { grace_ms }) = goal {
-        tokio::time::sleep(Duration::from_millis(grace_ms) + SUPERVISOR_PATIENCE).await;
+    let goal = goals.wait_for(|orders| matches!(orders.goal, Goal::Stop(_))).await.map(|orders| orders.goal);
+    if let Ok(Goal::Stop(notice)) = goal {
+        tokio::time::sleep(Duration::from_millis(notice.total_ms()) + SUPERVISOR_PATIENCE).await;
         tracing::warn!(folder = %folder.0.display(), "killing a supervisor that has not finished its stop");
         let supervisor = record::load(&folder.supervisor()).unwrap_or_default();
         processes::signal(&processes::orphans(&[supervisor], &[]), Signal::KILL);
@@ -209,7 +210,7 @@ pub async fn stop_boot(boot: &Path, why: &'static str) {
         stopping.spawn(tokio::time::timeout(HURRIED_PATIENCE, async move {
             let folder = AttemptFolder(path);
             if let Ok(Some(mut socket)) = folder.connect() {
-                let stop = Orders { goal: Goal::Stop { grace_ms: HURRIED_GRACE_MS }, confirmed_ms: 0 };
+                let stop = Orders { goal: Goal::Stop(Notice::unwarned(HURRIED_GRACE_MS)), confirmed_ms: 0 };
                 let _ = frames::send(&mut socket, &order(id, stop, Some(why))).await;
                 while frames::receive::<pb::Progress>(&mut socket).await.is_some() {}
             }

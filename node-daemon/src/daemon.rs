@@ -13,6 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use crate::attempt::{self, Orders, Start};
+use crate::countdown::Notice;
 use crate::folder::{self, AttemptFolder};
 use crate::probe::{self, Findings};
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
@@ -224,7 +225,7 @@ impl Daemon {
             let goal = match wanted.goal() {
                 wanted::Goal::Prepare => Goal::Prepare,
                 wanted::Goal::Run => Goal::Run { master_port: wanted.master_port },
-                wanted::Goal::Stop => Goal::Stop { grace_ms: wanted.grace_ms },
+                wanted::Goal::Stop => Goal::Stop(Notice { warning_ms: wanted.warning_ms, grace_ms: wanted.grace_ms }),
                 wanted::Goal::Unspecified => {
                     anyhow::bail!("the controller asks for something that this daemon is too old for")
                 }

@@ -5,6 +5,7 @@
 //! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit.
 
 mod attempt;
+pub mod countdown;
 mod daemon;
 pub mod fence;
 mod folder;

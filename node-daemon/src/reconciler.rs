@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::countdown::Notice;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id {
     pub job: u64,
@@ -23,14 +25,14 @@ pub struct Position {
 pub enum Goal {
     Prepare,
     Run { master_port: u32 },
-    Stop { grace_ms: u64 },
+    Stop(Notice),
 }
 
 impl Goal {
     fn follows(self, earlier: Goal) -> bool {
         match (earlier, self) {
-            (Goal::Prepare, Goal::Run { .. }) | (Goal::Prepare | Goal::Run { .. }, Goal::Stop { .. }) => true,
-            (Goal::Stop { grace_ms: before }, Goal::Stop { grace_ms }) => grace_ms < before,
+            (Goal::Prepare, Goal::Run { .. }) | (Goal::Prepare | Goal::Run { .. }, Goal::Stop(_)) => true,
+            (Goal::Stop(before), Goal::Stop(now)) => now.lead_ms() < before.lead_ms() || now.grace_ms < before.grace_ms,
             _ => false,
         }
     }
@@ -96,7 +98,7 @@ impl Reconciler {
                 return false;
             }
             // The controller has given an unwanted attempt's resources away, so it gets no grace.
-            let goal = wanted.get(id).copied().unwrap_or(Goal::Stop { grace_ms: 0 });
+            let goal = wanted.get(id).copied().unwrap_or(Goal::Stop(Notice::unwarned(0)));
             if goal.follows(held.ordered) {
                 held.ordered = goal;
                 actions.push(Action::Order(*id, goal));
@@ -122,7 +124,7 @@ mod tests {
     const A: Id = Id { job: 1, attempt: 1 };
     const B: Id = Id { job: 2, attempt: 1 };
     const RUN: Goal = Goal::Run { master_port: 7 };
-    const STOP: Goal = Goal::Stop { grace_ms: 5 };
+    const STOP: Goal = Goal::Stop(Notice::unwarned(5));
 
     fn tell(node: &mut Reconciler, index: u64, wanted: &[(Id, Goal)]) -> Vec<Action> {
         node.desire(Position { epoch: 1, index }, wanted.iter().copied().collect());
@@ -143,6 +145,16 @@ mod tests {
     }
 
     #[test]
+    fn a_stop_is_ordered_again_only_to_hurry_it() {
+        let warned = Goal::Stop(Notice { warning_ms: Some(60), grace_ms: 5 });
+        let mut node = Reconciler::resume(Position::default(), [A]);
+        assert_eq!(tell(&mut node, 1, &[(A, warned)]), [Action::Order(A, warned)]);
+        assert_eq!(tell(&mut node, 2, &[(A, warned)]), []);
+        assert_eq!(tell(&mut node, 3, &[(A, STOP)]), [Action::Order(A, STOP)]);
+        assert_eq!(tell(&mut node, 4, &[(A, warned)]), []);
+    }
+
+    #[test]
     fn a_deposed_leader_cannot_kill_an_adopted_job() {
         let mut node = Reconciler::resume(Position { epoch: 1, index: 9 }, [A]);
         assert_eq!(node.actions(), []);
@@ -158,7 +170,7 @@ mod tests {
     #[test]
     fn new_work_waits_until_strays_are_dead() {
         let mut node = Reconciler::resume(Position::default(), [A]);
-        assert_eq!(tell(&mut node, 5, &[(B, Goal::Prepare)]), [Action::Order(A, Goal::Stop { grace_ms: 0 })]);
+        assert_eq!(tell(&mut node, 5, &[(B, Goal::Prepare)]), [Action::Order(A, Goal::Stop(Notice::unwarned(0)))]);
         node.gone(A);
         assert_eq!(node.actions(), [Action::Forget(A), Action::Prepare(B)]);
     }

@@ -75,6 +75,8 @@ pub async fn run(brief: &str) -> anyhow::Result<u8> {
         trespassed: trespass(&path, channel),
         last_seen: began,
         warned: None,
+        warnings: 0,
+        terminated: None,
         exit: None,
         job,
         attempt,
@@ -123,7 +125,7 @@ pub fn read_all(folder: &Path) -> anyhow::Result<Vec<Task>> {
         for (word, time) in rest.lines().filter_map(|line| line.split_once(' ')) {
             task.last_seen = time.parse()?;
             match word {
-                "warned" => task.warned = Some(task.last_seen),
+                "warned" => (task.warned, task.terminated) = (Some(task.last_seen), Some(task.last_seen)),
                 "succeeded" | "failed" => task.exit = Some(u8::from(word == "failed")),
                 _ => {}
             }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 use futures_util::TryStreamExt;
-use rackem_client::api::{JobSpec, JobState};
+use rackem_client::api::{JobSpec, JobState, Warning};
 use rackem_client::{Client, OutputOptions, Submission};
 use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
@@ -23,7 +23,7 @@ struct JobOptions {
     /// [default: the default one]
     #[arg(short, long, value_name = "NAME")]
     partition: Option<String>,
-    /// A path such as nlp/pretrain, for the cluster's rules and reservations
+    /// The team to charge, such as nlp/pretrain; rules and reservations match it too [default: your one team]
     #[arg(short = 'A', long, value_name = "PATH")]
     account: Option<String>,
     /// How many times the command runs on each node
@@ -44,16 +44,22 @@ struct JobOptions {
     /// The limit for each attempt: 90s, 8h, or Slurm's forms such as 1-12:00:00 [default: the partition's, else none]
     #[arg(long, value_name = "DURATION", value_parser = time_limit, allow_negative_numbers = true)]
     time: Option<Span>,
+    /// The lease: how long each attempt cannot be preempted; 0 is free and unprotected [default: the time limit; the cluster caps it]
+    #[arg(long, value_name = "DURATION")]
+    min_runtime: Option<Span>,
+    /// Warn every task with this signal, this long before a time limit or a preemption, such as USR1@120 [default lead: 60]
+    #[arg(long, value_name = "SIG@SECONDS", value_parser = rackem_text::signal::parse_warning)]
+    signal: Option<(u32, Span)>,
     /// Between SIGTERM and SIGKILL when the job is stopped [default and cap: the cluster's]
     #[arg(long, value_name = "DURATION")]
     grace: Option<Span>,
     /// Stop the tasks on a node that hears from no leader for this long, so that attempts never overlap; 0 is never [default: the cluster's]
     #[arg(long, value_name = "DURATION")]
     fence_after: Option<Span>,
-    /// Higher goes first
+    /// Higher goes first; with budgets, only among the jobs of one team
     #[arg(long, default_value_t = 0, value_name = "N", allow_negative_numbers = true)]
     priority: i32,
-    /// Fail instead of starting again when a node is lost
+    /// Fail instead of starting again when a node is lost or the job is preempted
     #[arg(long)]
     no_requeue: bool,
     /// Stay pending until `rackem release`
@@ -112,6 +118,8 @@ impl JobOptions {
             time_limit: wire(self.time),
             grace: wire(self.grace),
             fence_after: wire(self.fence_after),
+            min_runtime: wire(self.min_runtime),
+            warning: self.signal.map(|(signal, lead)| Warning { signal, lead: wire(Some(lead)) }),
             priority: self.priority,
             no_requeue: self.no_requeue,
             ..submission.spec

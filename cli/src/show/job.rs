@@ -2,8 +2,9 @@
 
 use std::io;
 
-use rackem_client::api::{Attempt, Failure, Job, JobNode, Outcome};
+use rackem_client::api::{Attempt, Failure, Job, JobNode, JobSpec, Outcome};
 use rackem_text::quantity::{show_bandwidth, show_size};
+use rackem_text::signal::show_warning;
 use rackem_text::{Span, excerpt};
 use rackem_topology::hostlist;
 use serde_json::{Value, json};
@@ -24,8 +25,17 @@ fn span(duration: Option<prost_types::Duration>) -> Option<Span> {
     duration.and_then(|duration| std::time::Duration::try_from(duration).ok()).map(Span::from)
 }
 
+fn seconds(duration: Option<prost_types::Duration>) -> Option<u64> {
+    span(duration).map(|span| span.0.div_ceil(1_000))
+}
+
+fn signal(spec: &JobSpec) -> Option<String> {
+    spec.warning.map(|warning| show_warning(warning.signal, span(warning.lead).unwrap_or_default()))
+}
+
 pub fn to_json(job: &Job) -> Value {
     let spec = job.spec.clone().unwrap_or_default();
+    let signal = signal(&spec);
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let nodes = job.nodes.iter().map(|node| {
         json!({
@@ -41,6 +51,7 @@ pub fn to_json(job: &Job) -> Value {
         json!({
             "attempt": attempt.attempt, "outcome": outcome(attempt), "first_failure": first_failure,
             "hostlist": attempt.nodes, "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
+            "stopped_at": time(attempt.stopped_at), "lease_s": seconds(attempt.lease), "preempted_by": attempt.preempted_by,
         })
     });
     // Nothing detects stalls, so no job is flagged.
@@ -50,8 +61,10 @@ pub fn to_json(job: &Job) -> Value {
         "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
         "partition": given(spec.partition),
         "node_count": spec.nodes, "segment": spec.segment, "tasks_per_node": spec.tasks_per_node,
-        "priority": spec.priority, "time_limit_s": span(spec.time_limit).map(|limit| limit.0.div_ceil(1_000)),
-        "fence_after_s": span(spec.fence_after).map(|after| after.0.div_ceil(1_000)), "held_by": job.held_by,
+        "priority": spec.priority, "time_limit_s": seconds(spec.time_limit), "gpus_per_node": spec.gpus_per_node,
+        "min_runtime_s": seconds(spec.min_runtime), "signal": signal,
+        "lease_ends_at": time(job.lease_ends_at), "promised_by": time(job.promised_by),
+        "fence_after_s": seconds(spec.fence_after), "held_by": job.held_by,
         "command": Some(spec.command).filter(|command| !command.is_empty()),
         "chdir": given(spec.working_dir), "output": given(spec.output),
         "nodes": nodes.collect::<Vec<_>>(), "attempts": attempts.collect::<Vec<_>>(),
@@ -77,6 +90,7 @@ pub fn list(jobs: &[Job]) -> io::Result<()> {
             job.id.to_string(),
             excerpt(&spec.name, 32),
             job.user.clone(),
+            or_dash((!spec.account.is_empty()).then(|| excerpt(&spec.account, 40))),
             state(job),
             or_dash(spec.nodes),
             or_dash(spec.segment),
@@ -84,7 +98,7 @@ pub fn list(jobs: &[Job]) -> io::Result<()> {
             excerpt(&place, 160),
         ]
     });
-    table(&["ID", "NAME", "USER", "STATE", "NODES", "SEGMENT", "TIME", "WHERE OR WHY"], rows)
+    table(&["ID", "NAME", "USER", "ACCOUNT", "STATE", "NODES", "SEGMENT", "TIME", "WHERE OR WHY"], rows)
 }
 
 pub fn details(job: &Job) -> io::Result<()> {
@@ -100,6 +114,7 @@ pub fn details(job: &Job) -> io::Result<()> {
     ];
     let placement =
         options.into_iter().filter_map(|(given, option)| given.then_some(option)).collect::<Vec<_>>().join(" ");
+    let signal = signal(&spec);
     let facts = [
         ("Job", Some(format!("{} ({})", job.id, spec.name))),
         ("User", Some(job.user.clone())),
@@ -111,14 +126,19 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Partition", Some(spec.partition)),
         ("Account", Some(spec.account)),
         ("Tasks per node", spec.tasks_per_node.map(|tasks| tasks.to_string())),
+        ("GPUs per node", spec.gpus_per_node.map(|gpus| gpus.to_string())),
         ("Priority", Some(spec.priority.to_string())),
         ("Time limit", span(spec.time_limit).map(|limit| limit.to_string())),
+        ("Min runtime", span(spec.min_runtime).map(|lease| lease.to_string())),
+        ("Signal", signal),
         ("Fence after", span(spec.fence_after).map(|after| after.to_string())),
         ("Command", Some(excerpt(&spec.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "), 2_000))),
         ("Folder", Some(spec.working_dir)),
         ("Output", Some(spec.output)),
         ("Submitted", time(job.submitted_at)),
+        ("Promised by", time(job.promised_by)),
         ("Started", time(job.started_at)),
+        ("Lease ends", time(job.lease_ends_at)),
         ("Ended", time(job.ended_at)),
     ];
     table(
@@ -154,7 +174,15 @@ pub fn details(job: &Job) -> io::Result<()> {
             Some(rank) => format!("rank {rank} on {node}: {message}"),
             None => format!("{node}: {message}"),
         });
-        vec![attempt.attempt.to_string(), or_dash(outcome(attempt)), excerpt(&attempt.nodes, 60), or_dash(failure)]
+        let successor = attempt.preempted_by.map(|id| format!(" by job {id}")).unwrap_or_default();
+        vec![
+            attempt.attempt.to_string(),
+            or_dash(outcome(attempt)) + &successor,
+            or_dash(span(attempt.lease)),
+            or_dash(time(attempt.stopped_at)),
+            excerpt(&attempt.nodes, 60),
+            or_dash(failure),
+        ]
     });
-    table(&["ATTEMPT", "OUTCOME", "NODES", "FIRST FAILURE"], attempts)
+    table(&["ATTEMPT", "OUTCOME", "LEASE", "STOPPED", "NODES", "FIRST FAILURE"], attempts)
 }

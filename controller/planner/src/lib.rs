@@ -8,6 +8,7 @@
 mod admission;
 mod adoption;
 mod capacity;
+mod charging;
 mod explain;
 mod gangs;
 mod liveness;
@@ -25,9 +26,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use admission::{check_possible, fragility, rule_messages, settle_segment};
 pub use capacity::Capacity;
+pub use charging::settle_account;
 pub use explain::node_reason;
 pub use liveness::{heartbeat_interval, suspect_after};
-pub use orders::{CONFIRMATION_AGE, Order, orders, pace};
+pub use orders::{CONFIRMATION_AGE, Order, orders, pace, time_limit_warning};
 use rackem_state::{Command, NodeName, Span, State, Time};
 pub use report::{Blame, Progress, Report, ReportedFailure, Share};
 pub use survey::{Fit, Survey, Tray, survey};

@@ -1,6 +1,6 @@
 //! What the leader tells a node, read from the state.
 
-use rackem_state::{AttemptId, Hold, Node, Span, State};
+use rackem_state::{AttemptId, Hold, Job, JobSpec, Node, Outcome, Span, State};
 
 use crate::heartbeat_interval;
 
@@ -15,6 +15,8 @@ pub enum Order {
         master_port: u32,
     },
     Stop {
+        /// The job's warning signal comes first, this long before SIGTERM.
+        warning: Option<Span>,
         grace: Span,
     },
 }
@@ -33,8 +35,27 @@ fn order(state: &State, hold: &Hold) -> Order {
         _ if hold.adopted && hold.stopped_at.is_none() => Order::Prepare,
         Some(attempt) if attempt.committed_at.is_some() => Order::Run { master_port: attempt.master_port },
         Some(_) => Order::Prepare,
-        None => Order::Stop { grace: job.map_or(state.policy().grace, |job| job.grace(state.policy())) },
+        None => Order::Stop {
+            warning: job.and_then(|job| preemption_warning(state, job, hold)),
+            grace: job.map_or(state.policy().grace, |job| job.grace(state.policy())),
+        },
     }
+}
+
+/// A job that has been cancelled or has moved on has no work to save, and none runs past its time limit.
+fn preemption_warning(state: &State, job: &Job, hold: &Hold) -> Option<Span> {
+    let (_, attempt) = job.live_attempt().filter(|(id, _)| *id == hold.attempt && job.cancelled_by.is_none())?;
+    let stopped = attempt.stopped.as_ref().filter(|stopped| stopped.outcome == Outcome::Preempted)?;
+    let left = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| (start + limit).since(stopped.at));
+    job.spec.warning.map(|_| job.preemption_warning(state.policy()).min(left.unwrap_or(Span::MAX)))
+}
+
+/// How long after their start the tasks are warned of the time limit. `None` if that would be at the
+/// start, where the signal would kill a program that has yet to handle it.
+pub fn time_limit_warning(spec: &JobSpec) -> Option<Span> {
+    // With no lead at all, it would race the stop.
+    let lead = spec.warning?.lead.max(Span::secs(1));
+    spec.time_limit.filter(|limit| *limit > lead).map(|limit| Span(limit.0 - lead.0))
 }
 
 /// How often the node is to report: several times within its shortest fence.

@@ -117,14 +117,17 @@ impl JobSpec {
         if self.name.contains(char::is_control) {
             return Err("the job's name contains a control character".into());
         }
-        if self.time_limit.max(self.grace) > Some(Span::MAX) {
-            return Err(format!("a time limit or a grace can be at most {}", Span::MAX));
+        if self.time_limit.max(self.grace).max(self.min_runtime) > Some(Span::MAX) {
+            return Err(format!("a time limit, a minimum runtime or a grace can be at most {}", Span::MAX));
         }
         if self.fence_after.is_some_and(|after| !(limits::MIN_FENCE..=Span::MAX).contains(&after)) {
             return Err(format!("--fence-after must be 0, or from {} to {}", limits::MIN_FENCE, Span::MAX));
         }
-        if self.warning.is_some_and(|warning| !(1..=64).contains(&warning.signal) || warning.lead > Span::MAX) {
-            return Err(format!("--signal takes a signal from 1 to 64, at most {} ahead", Span::MAX));
+        if let Some(Warning { signal, lead }) = self.warning {
+            rackem_text::signal::check_warning(signal).map_err(|error| format!("--signal: {error}"))?;
+            if lead > Span::MAX {
+                return Err(format!("--signal can be at most {} ahead", Span::MAX));
+            }
         }
         self.account.as_deref().map(check_account).transpose()?;
         self.shape.validate()?;

@@ -3,6 +3,7 @@
 pub mod pattern;
 pub mod quantity;
 pub mod settings;
+pub mod signal;
 mod span;
 
 pub use span::Span;

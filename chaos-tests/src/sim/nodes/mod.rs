@@ -5,6 +5,7 @@ mod supervisor;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rackem_node_daemon::countdown::Notice;
 use rackem_node_daemon::reconciler::{Action, Goal, Id, Position, Reconciler};
 use rackem_planner::{Order, Report};
 use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
@@ -229,7 +230,9 @@ impl World {
                 let goal = |order| match order {
                     Order::Prepare => Goal::Prepare,
                     Order::Run { master_port } => Goal::Run { master_port },
-                    Order::Stop { grace } => Goal::Stop { grace_ms: grace.0 },
+                    Order::Stop { warning, grace } => {
+                        Goal::Stop(Notice { warning_ms: warning.map(|lead| lead.0), grace_ms: grace.0 })
+                    }
                 };
                 if daemon
                     .reconciler

@@ -1,5 +1,6 @@
 //! A stand-in for an attempt's supervisor and its one task, which writes the history as a real task would.
 
+use rackem_node_daemon::countdown::{Countdown, Due, Notice};
 use rackem_node_daemon::fence::{self, Fence};
 use rackem_node_daemon::reconciler::{Goal, Id};
 use rackem_planner::{Blame, Progress, ReportedFailure, Share};
@@ -48,7 +49,7 @@ pub struct Supervisor {
     /// Its place in the history, while it lives.
     pub task: Option<usize>,
     unstarted: Option<Task>,
-    is_stopping: bool,
+    countdown: Countdown,
 }
 
 impl World {
@@ -89,7 +90,7 @@ impl World {
         self.watch_fence(n, id);
         let (is_slow, is_broken) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
         self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match world.supervisor(n, id) {
-            Some(one) if one.is_stopping => {}
+            Some(one) if one.countdown.is_stopping() => {}
             Some(_) if is_broken => world.fail(n, id, Blame::Node, "the node could not prepare"),
             Some(one) => {
                 (one.progress.sandboxed, one.progress.prepared) = (true, true);
@@ -105,10 +106,10 @@ impl World {
         let Some(fence) = one.fence else { return };
         match fence.left_ms(now) {
             0 => {
-                if !one.is_stopping && !one.progress.succeeded {
+                if !one.countdown.is_stopping() && !one.progress.succeeded {
                     self.fail(n, id, Blame::Node, &fence.reason());
                 }
-                self.order(n, id, Goal::Stop { grace_ms: fence::GRACE_MS });
+                self.order(n, id, Goal::Stop(Notice::unwarned(fence::GRACE_MS)));
             }
             left => self.later(n, left..left + 1, move |world| world.watch_fence(n, id)),
         }
@@ -118,14 +119,15 @@ impl World {
         match goal {
             Goal::Prepare => {}
             Goal::Run { .. } => self.launch(n, id),
-            Goal::Stop { grace_ms } => self.stop(n, id, grace_ms),
+            Goal::Stop(notice) => self.stop(n, id, notice),
         }
     }
 
     fn launch(&mut self, n: usize, id: Id) {
         let (now, place, node) = (self.micros(), self.history.tasks.len(), self.nodes[n].name.to_string());
-        let is_ready =
-            |one: &&mut Supervisor| one.progress.prepared && one.progress.failure.is_none() && !one.is_stopping;
+        let is_ready = |one: &&mut Supervisor| {
+            one.progress.prepared && one.progress.failure.is_none() && !one.countdown.is_stopping()
+        };
         let Some(one) = self.supervisor(n, id).filter(is_ready) else { return };
         let Some(task) = one.unstarted.take() else { return };
         (one.task, one.progress.started) = (Some(place), true);
@@ -140,7 +142,9 @@ impl World {
         self.history.tasks.push(Task { node, unprepared, began: now, last_seen: now, ..task });
         self.later(n, run_ms..run_ms + 50, move |world| {
             let now = world.micros();
-            let Some(one) = world.supervisor(n, id).filter(|one| one.task == Some(place) && !one.is_stopping) else {
+            let Some(one) =
+                world.supervisor(n, id).filter(|one| one.task == Some(place) && !one.countdown.is_stopping())
+            else {
                 return;
             };
             (one.task, one.progress.succeeded) = (None, status == 0);
@@ -151,22 +155,35 @@ impl World {
         });
     }
 
-    fn stop(&mut self, n: usize, id: Id, grace_ms: u64) {
-        let now = self.micros();
-        let Some(one) = self.supervisor(n, id) else { return };
-        one.is_stopping = true;
-        let (task, is_fenced) =
-            (one.task.map(|place| &mut self.history.tasks[place]), self.nodes[n].supervisors[&id].fence.is_some());
-        let is_stubborn = task.is_some_and(|task| {
-            task.warned.get_or_insert(now);
-            self.workload.plans[task.plan].stubborn
-        });
+    fn stop(&mut self, n: usize, id: Id, notice: Notice) {
+        let now = self.now;
+        self.supervisor(n, id).into_iter().for_each(|one| one.countdown.stop(notice, now));
+        self.count_down(n, id);
+    }
+
+    /// Sends the signals that are due. Only a stubborn task outlives the first.
+    fn count_down(&mut self, n: usize, id: Id) {
+        let (now, micros) = (self.now, self.micros());
+        let is_stopping = |one: &&mut Supervisor| one.countdown.is_stopping() && !one.progress.gone;
+        let Some(one) = self.nodes[n].supervisors.get_mut(&id).filter(is_stopping) else { return };
+        let mut task = one.task.map(|place| &mut self.history.tasks[place]);
+        while let Some((due, task)) = one.countdown.take_due(now).zip(task.as_mut()) {
+            task.warned.get_or_insert(micros);
+            match due {
+                Due::Warning => task.warnings += 1,
+                Due::Terminate => task.terminated = Some(micros),
+            }
+        }
+        let is_stubborn = task.is_some_and(|task| self.workload.plans[task.plan].stubborn);
+        let (left, is_fenced) = (one.countdown.left_ms(now).unwrap_or(0), one.fence.is_some());
+        if is_stubborn && left > 0 {
+            return self.later(n, left..left + 1, move |world| world.count_down(n, id));
+        }
         // A process that is stuck in the kernel runs no code, so a fence need not wait for it.
         let stuck_ms = if is_stubborn && !is_fenced && self.one_in(10) { 8_000 } else { 30 };
-        let wait_ms = if is_stubborn { grace_ms } else { 0 };
-        self.later(n, wait_ms..wait_ms + stuck_ms, move |world| {
+        self.later(n, 0..stuck_ms, move |world| {
             let now = world.micros();
-            let Some(one) = world.supervisor(n, id).filter(|one| one.is_stopping) else { return };
+            let Some(one) = world.supervisor(n, id).filter(|one| one.countdown.is_stopping()) else { return };
             one.progress.gone = true;
             if let Some(place) = one.task.take() {
                 world.history.tasks[place].last_seen = now;

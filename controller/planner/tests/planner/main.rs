@@ -2,6 +2,7 @@
 
 mod backfill;
 mod brute_force;
+mod charging;
 mod lifecycle;
 mod placement;
 mod rig;

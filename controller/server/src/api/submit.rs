@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use prost::Message;
-use rackem_planner::{check_possible, fragility, rule_messages, settle_segment};
+use rackem_planner::{check_possible, fragility, rule_messages, settle_account, settle_segment};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Submit};
-use rackem_state::{Ask, Digest, JobSpec, RuleAction, Shape, Span, State, Step, limits};
-use rackem_text::{excerpt, printable};
+use rackem_state::{Ask, Digest, JobSpec, RuleAction, Shape, Span, State, Step, Warning, limits};
+use rackem_text::{excerpt, printable, signal};
 use rackem_topology::hostlist;
 use tonic::Status;
 
@@ -29,9 +29,13 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     let state = controller.state();
     let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
     let spec = resolve(request.spec.unwrap_or_default(), Digest::of(&environment), &state, &mut warnings);
-    let spec = Arc::new(spec.map_err(Status::invalid_argument)?);
+    let mut spec = spec.map_err(Status::invalid_argument)?;
+    let charged = settle_account(state.config(), &context.caller, &mut spec).map(|said| warnings.extend(said));
+    let spec = Arc::new(spec);
     warnings.extend(advice(controller, &state, &spec));
     let reply = controller.call(context.caller.clone(), key, |state| {
+        // Refused only here, so that a retry gets its first answer whatever has become of the budgets.
+        charged.map_err(Status::failed_precondition)?;
         let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);
         if !rejections.is_empty() {
             return Err(Status::failed_precondition(rejections.join(" ")));
@@ -102,6 +106,9 @@ fn resolve(
     let time_limit =
         span("the time limit", wire.time_limit)?.or(partition.and_then(|partition| partition.default_time));
     let fence_after = span("--fence-after", wire.fence_after)?.unwrap_or(state.policy().fence_after);
+    let warning = |pb::Warning { signal, lead }| {
+        span("the lead of --signal", lead).map(|lead| Warning { signal, lead: lead.unwrap_or(signal::DEFAULT_LEAD) })
+    };
     let spec = JobSpec {
         name: if wire.name.is_empty() { excerpt(&printable(program), 64) } else { wire.name },
         account: Some(wire.account).filter(|account| !account.is_empty()),
@@ -111,8 +118,8 @@ fn resolve(
         priority: wire.priority,
         requeue: !wire.no_requeue,
         fence_after: Some(fence_after).filter(|after| *after > Span::ZERO),
-        min_runtime: None,
-        warning: None,
+        min_runtime: span("--min-runtime", wire.min_runtime)?,
+        warning: wire.warning.map(warning).transpose()?,
         first_step: Step {
             command: wire.command,
             working_dir: wire.working_dir,

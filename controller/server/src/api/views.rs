@@ -38,6 +38,7 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         bandwidth_mbit: member.resources.bandwidth,
         isolated: member.isolated,
     });
+    let begun = job.attempt().filter(|_| job.state != JobState::Pending);
     pb::Job {
         id: job.id.0,
         user: job.user.clone(),
@@ -49,11 +50,9 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         reason,
         exit_code: job.exit_code(),
         submitted_at: Some(timestamp(job.submitted_at)),
-        started_at: job
-            .attempt()
-            .filter(|_| job.state != JobState::Pending)
-            .and_then(|a| a.committed_at)
-            .map(timestamp),
+        started_at: begun.and_then(|attempt| attempt.committed_at).map(timestamp),
+        lease_ends_at: job.live_attempt().and_then(|(_, attempt)| attempt.lease_end()).map(timestamp),
+        promised_by: begun.map_or(job.promised, |attempt| attempt.promised).map(timestamp),
         ended_at: job.ended.map(|ended| timestamp(ended.at)),
         nodes: nodes.collect(),
         attempts: job.attempts.iter().map(|one| attempt(one)).collect(),
@@ -78,6 +77,8 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
         time_limit: spec.time_limit.map(duration),
         grace: spec.grace.map(duration),
         fence_after: spec.fence_after.map(duration),
+        min_runtime: spec.min_runtime.map(duration),
+        warning: spec.warning.map(|warning| pb::Warning { signal: warning.signal, lead: Some(duration(warning.lead)) }),
         priority: spec.priority,
         no_requeue: !spec.requeue,
         spread_segments: spec.shape.spread,
@@ -92,7 +93,8 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
 }
 
 fn attempt(attempt: &Attempt) -> pb::Attempt {
-    let outcome = match attempt.stopped.as_ref().map(|stopped| stopped.outcome) {
+    let stopped = attempt.stopped.as_ref();
+    let outcome = match stopped.map(|stopped| stopped.outcome) {
         None => pb::Outcome::Unspecified,
         Some(Outcome::Completed) => pb::Outcome::Completed,
         Some(Outcome::Failed) => pb::Outcome::Failed,
@@ -115,6 +117,12 @@ fn attempt(attempt: &Attempt) -> pb::Attempt {
         nodes: hostlist::compress(attempt.members.iter().map(|member| &member.node)),
         started_at: attempt.committed_at.map(timestamp),
         ended_at: attempt.ended_at.map(timestamp),
+        lease: attempt.lease.map(duration),
+        // One that turns out to have finished its work first was not preempted after all.
+        preempted_by: stopped
+            .filter(|_| outcome == pb::Outcome::Preempted)
+            .and_then(|stopped| Some(stopped.successor?.0)),
+        stopped_at: stopped.map(|stopped| timestamp(stopped.at)),
     }
 }
 

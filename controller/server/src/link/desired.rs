@@ -1,6 +1,6 @@
 //! What a node should hold, as it is sent.
 
-use rackem_planner::Order;
+use rackem_planner::{Order, time_limit_warning};
 use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
 use rackem_state::{AttemptId, Digest, Hold, Node, State};
@@ -10,12 +10,14 @@ pub fn wire_id(id: AttemptId) -> Option<pb::AttemptId> {
 }
 
 pub fn wanted(id: AttemptId, order: Order) -> pb::Wanted {
-    let (goal, master_port, grace_ms) = match order {
-        Order::Prepare => (Goal::Prepare, 0, 0),
-        Order::Run { master_port } => (Goal::Run, master_port, 0),
-        Order::Stop { grace } => (Goal::Stop, 0, grace.0),
-    };
-    pb::Wanted { id: wire_id(id), goal: goal.into(), master_port, grace_ms }
+    let plain = |goal: Goal| pb::Wanted { id: wire_id(id), goal: goal.into(), ..pb::Wanted::default() };
+    match order {
+        Order::Prepare => plain(Goal::Prepare),
+        Order::Run { master_port } => pb::Wanted { master_port, ..plain(Goal::Run) },
+        Order::Stop { warning, grace } => {
+            pb::Wanted { warning_ms: warning.map(|lead| lead.0), grace_ms: grace.0, ..plain(Goal::Stop) }
+        }
+    }
 }
 
 /// The launch without its environment, and the environment's hash.
@@ -42,6 +44,8 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         imex_channel: hold.channel.0,
         fence_after_ms: job.spec.fence_after.unwrap_or_default().0,
         grace_ms: job.grace(state.policy()).0,
+        warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
+        warn_after_ms: time_limit_warning(&job.spec).unwrap_or_default().0,
         first_step: Some(pb::Step {
             command: step.command.clone(),
             working_dir: step.working_dir.clone(),
