@@ -15,7 +15,8 @@ use rackem_client::api::JobAction;
 use rackem_text::Span;
 
 use crate::commands::{
-    chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, reservations, submit, tokens, topology,
+    chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, submit, tokens,
+    topology,
 };
 use crate::exit::Outcome;
 
@@ -99,6 +100,8 @@ enum Command {
     Node(nodes::Node),
     /// Draw the racks, and show which segment sizes fit now
     Capacity(explain::Capacity),
+    /// Show usage, waits, occupancy and stranded trays over a period
+    Report(report::Report),
     /// Book nodes for maintenance or for an account
     #[command(subcommand)]
     Reservation(reservations::Reservation),
@@ -159,6 +162,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Token(token) => block_on(token.run()),
         Command::Why(why) => block_on(why.run()),
         Command::Capacity(capacity) => block_on(capacity.run()),
+        Command::Report(report) => block_on(report.run()),
         Command::Reservation(reservation) => block_on(reservation.run()),
         Command::Topology(topology) => block_on(topology.run()),
         Command::Place(place) => place.run(),

@@ -116,6 +116,12 @@ impl Client {
         .await
     }
 
+    /// Usage, waits and occupancy over a period. The default request is for the last 7 days, by account.
+    pub async fn report(&self, request: GetReportRequest) -> Result<Read<GetReportResponse>, Error> {
+        let answer = self.read(request, rpc!(get_report), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
     /// Every node, by name.
     pub async fn nodes(&self) -> Result<Read<Vec<Node>>, Error> {
         Self::pages(|page_token| async move {

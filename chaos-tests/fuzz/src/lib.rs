@@ -9,6 +9,7 @@ use rackem_server::folders::Backup;
 use rackem_server::{decode_batch, encode_batch};
 use rackem_state::{Config, State};
 use rackem_topology::{files, hostlist};
+use rackem_workload::{Arrival, Import, Parsed, read_faults, read_jobs, read_jobs_csv};
 
 pub struct Target {
     pub name: &'static str,
@@ -21,7 +22,7 @@ pub struct Target {
 const LOG: &[u8] = include_bytes!("../../../controller/server/fixtures/log-level-2.records");
 const BACKUP: &[u8] = include_bytes!("../../../controller/server/fixtures/backup-v1-level-2");
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 7] = [
     Target {
         name: "hostlist",
         run: hostlists,
@@ -45,6 +46,19 @@ pub const TARGETS: [Target; 6] = [
         seeds: || {
             texts(&[
                 "[policy]\ngrace = '1m30s'\n[partitions.p]\nnodes = 'n[1-2]'\n[[rules]]\nwhen = { nodes = ['4-'] }\naction = 'warn'\nmessage = 'm'\n",
+            ])
+        },
+    },
+    Target {
+        name: "workload",
+        run: workload,
+        seeds: || {
+            texts(&[
+                "id,submit_s,account,user,gpus,segment,runtime_s,min_runtime_s,time_limit_s\n1,0,a/b,u,32,4,60,0,\n2,5,\"a\",u,1,,9,,90\n",
+                "node;down_s;up_s\nn1;0;50\nn1;20;70\n",
+                "; MaxProcs: 8\n1 0 5 60.5 4 -1 -1 4 90 -1 2 7 2 -1 -1 -1 -1 -1\n1 -1 5 9 4 -1 -1 4 90 -1 3 7 2 -1 -1 -1 -1 -1\n",
+                "JobID|JobName|Submit|Elapsed|Timelimit|NNodes|AllocTRES\n7_1|a|b|2030-01-31T09:00:00|1-02:03:04|UNLIMITED|1K|gres/gpu:x=8\n",
+                r#"[{"id":1,"submitted_at":"2030-01-31T09:00:00Z","segment":1,"nodes":[{"gpus":[0]}],"attempts":[{"started_at":"2030-01-31T09:00:01Z"}]}]"#,
             ])
         },
     },
@@ -85,6 +99,23 @@ fn topologies(bytes: &[u8]) -> bool {
 fn configuration(bytes: &[u8]) -> bool {
     let Ok(config) = Config::parse(bytes) else { return false };
     assert_eq!(Config::parse(config.to_toml().as_bytes()), Ok(config));
+    true
+}
+
+/// Whatever a log of any format is read as, `jobs.csv` could say too.
+fn workload(bytes: &[u8]) -> bool {
+    let racks = files::parse("file", b"BlockName=a Nodes=n[1-4]", &mut |_| Err(String::new())).unwrap().topologies;
+    let Ok(Parsed { rows, .. }) = read_jobs("file", bytes, &Import::default()) else {
+        return read_faults("file", bytes, &racks).is_ok();
+    };
+    let cell = |value: Option<u64>| value.map(|value| value.to_string()).unwrap_or_default();
+    let line = |job: &Arrival| {
+        let [segment, lease, limit] = [job.segment.map(u64::from), job.min_runtime_s, job.time_limit_s].map(cell);
+        format!("{},{},{},{segment},{},{lease},{limit}\n", job.id, job.submit_s, job.gpus, job.runtime_s)
+    };
+    let lines: String = rows.iter().map(line).collect();
+    let csv = format!("id,submit_s,gpus,segment,runtime_s,min_runtime_s,time_limit_s\n{lines}");
+    assert_eq!(read_jobs_csv("file", csv.as_bytes()).unwrap().rows.iter().map(line).collect::<String>(), lines);
     true
 }
 

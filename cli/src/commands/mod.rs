@@ -9,6 +9,7 @@ pub mod jobs;
 pub mod logs;
 pub mod nodes;
 pub mod placement;
+pub mod report;
 pub mod reservations;
 pub mod submit;
 pub mod tokens;

@@ -13,6 +13,7 @@ mod placement;
 mod probe;
 mod recovery;
 mod replication;
+mod report;
 mod restore;
 mod sandbox;
 mod site;

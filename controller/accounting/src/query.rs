@@ -1,6 +1,6 @@
 //! The part of a record that is measured.
 
-use rackem_state::Time;
+use rackem_state::{Time, is_within_account};
 
 use crate::{HOUR_MS, Job, Record};
 
@@ -38,8 +38,7 @@ impl<'a> Query<'a> {
     }
 
     pub(crate) fn covers(&self, account: &str) -> bool {
-        let below = |tree| account.strip_prefix(tree).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-        self.account.is_none_or(below)
+        self.account.is_none_or(|tree| is_within_account(account, tree))
     }
 
     pub(crate) fn jobs(&self) -> impl Iterator<Item = &'a Job> {

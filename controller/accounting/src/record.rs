@@ -1,6 +1,6 @@
 //! What happened on a cluster, real or simulated.
 
-use rackem_state::{BlockName, NodeName, Span, Time};
+use rackem_state::{BlockName, Config, Fraction, NodeName, Span, Time};
 
 /// Nothing in it is later than `end`, but promises and the ends of outages.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -40,6 +40,16 @@ pub struct Team {
     pub account: String,
     /// Its part of the cluster, from 0 to 1.
     pub fraction: f64,
+}
+
+impl Team {
+    pub fn all_of(config: &Config) -> Vec<Team> {
+        let leaves = config.budgets.iter().zip(config.tree()).filter(|(_, branch)| branch.is_team);
+        let part = |fraction: Fraction| fraction.0 as f64 / Fraction::WHOLE.0 as f64;
+        leaves
+            .map(|(budget, branch)| Team { account: budget.account.clone(), fraction: part(branch.fraction) })
+            .collect()
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

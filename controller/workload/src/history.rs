@@ -68,9 +68,11 @@ fn entry(fields: &Fields, line: usize, latest: &mut i64, notes: &mut Notes) -> R
     let (mut starts, mut ran_ms, mut running_since) = (0, 0i64, None);
     for value in fields.list("attempts")? {
         let attempt = Fields { value, ..fields };
-        let (Some(start), end) = (attempt.time("started_at")?, attempt.time("ended_at")?) else { continue };
+        // The grace is no work, and the simulator adds its own.
+        let last = if value["stopped_at"].is_null() { "ended_at" } else { "stopped_at" };
+        let (Some(start), end) = (attempt.time("started_at")?, attempt.time(last)?) else { continue };
         match end {
-            Some(end) if end < start => return Err(attempt.bad("ended_at", "it is before started_at")),
+            Some(end) if end < start => return Err(attempt.bad(last, "it is before started_at")),
             Some(end) => ran_ms = ran_ms.saturating_add(end - start),
             None => running_since = Some(start),
         }

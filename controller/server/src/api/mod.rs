@@ -5,6 +5,7 @@ mod jobs;
 mod members;
 mod nodes;
 mod output;
+mod report;
 mod reservations;
 mod submit;
 mod tokens;
@@ -121,6 +122,10 @@ impl Scheduler for Api {
 
     async fn get_capacity(&self, request: Request<GetCapacityRequest>) -> Answer<GetCapacityResponse> {
         self.answer(request, topology::capacity).await
+    }
+
+    async fn get_report(&self, request: Request<GetReportRequest>) -> Answer<GetReportResponse> {
+        self.answer(request, report::get).await
     }
 
     async fn get_topology(&self, request: Request<GetTopologyRequest>) -> Answer<GetTopologyResponse> {

@@ -131,6 +131,12 @@ impl Rows {
         self.scan(&job_key(id.0.saturating_add(1))).map(|row| self.job_of(row))
     }
 
+    /// The jobs that finished at this time or later, in the order that they did.
+    pub fn ended_since(&self, time: Time) -> impl Iterator<Item = JobId> {
+        let keys = self.range([END, &time.0.to_be_bytes()].concat(), vec![END[0] + 1]);
+        keys.filter_map(|(key, _)| Some(JobId(u64::from_be_bytes(*key.last_chunk()?))))
+    }
+
     fn job_of(&self, row: pb::HistoryRow) -> Job {
         self.must(Wire::from_wire(row.job))
     }

@@ -5,7 +5,7 @@ use crate::{assert_refused, assert_said, outline, read};
 const LOG: &str = r#"[
 {"id": 4, "user": "ada", "account": "nlp/pretrain", "submitted_at": "2030-01-01T10:00:00.000Z", "segment": 2,
  "priority": -3, "time_limit_s": 600, "min_runtime_s": 0, "nodes": [{"gpus": [0, 1, 2, 3]}, {"gpus": [0, 1, 2, 3]}],
- "attempts": [{"started_at": "2030-01-01T10:00:01.000Z", "ended_at": "2030-01-01T10:01:01.000Z"},
+ "attempts": [{"started_at": "2030-01-01T10:00:01.000Z", "stopped_at": "2030-01-01T10:01:01Z", "ended_at": "2030-01-01T10:01:31Z"},
               {"started_at": null, "ended_at": "2030-01-01T10:02:00.000Z"},
               {"started_at": "2030-01-01T10:03:00.000Z", "ended_at": "2030-01-01T10:03:10.200Z"}]},
 {"id": 5, "user": "bo", "account": null, "submitted_at": "2030-01-01T10:00:30.000Z", "nodes": [{"gpus": [2]}],

@@ -1,0 +1,64 @@
+//! `report` on a cluster that has run some jobs.
+
+use rackem_client::Code;
+use rackem_client::api::{GetReportRequest, ReportGrouping};
+use serde_json::Value;
+
+use crate::harness::*;
+
+const BUDGETS: &str = "debug_nodes = 0, [budgets.nlp], share = 3, [budgets.\"nlp/pretrain\"], [budgets.vision]";
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[test]
+fn a_report_tells_what_ran_and_what_waited() {
+    let cluster = Cluster::start("--racks 2 --trays 2", BUDGETS);
+    // One busy tray in each rack strands the other two, while a job waits for a whole rack.
+    let first = cluster.submit("-N 2 --segment 1 --nodelist r[1-2]t01 --account nlp/pretrain", &wait_for("go"));
+    cluster.reach(first, "running");
+    let second = cluster.submit("-N 2 --segment 2 --account vision --min-runtime 0", "sleep 1");
+    cluster.submit("--account vision --hold", "true");
+    until("trays are stranded", || (number(&cluster.json("report")["summary"]["stranded_trays"]) > 0.5).then_some(()));
+    cluster.write("go", "");
+    cluster.reach(second, "completed");
+
+    let report = cluster.json("report");
+    let (summary, [nlp, vision]) = (&report["summary"], &report["rows"].as_array().unwrap()[..]) else {
+        panic!("{report:#}")
+    };
+    assert_eq!((&nlp["account"], &vision["account"]), (&"nlp/pretrain".into(), &"vision".into()));
+    assert!(number(&nlp["charged_gpu_hours"]) > 0.0 && nlp["free_gpu_hours"] == 0, "{report:#}");
+    assert!(
+        number(&vision["free_gpu_hours"]) >= 8.0 / 3_600.0 - 1e-4 && vision["charged_gpu_hours"] == 0,
+        "{report:#}"
+    );
+    assert!((number(&nlp["budget_gpu_hours"]) - 3.0 * number(&vision["budget_gpu_hours"])).abs() < 1e-3, "{report:#}");
+    assert!(vision["jobs"] == 1 && number(&vision["wait_max_s"]) > 0.0, "the held job does not wait: {report:#}");
+    assert!((1.0..=50.0).contains(&number(&summary["occupancy_pct"])), "{report:#}");
+
+    assert_eq!(cluster.json("report --account nlp --by size")["rows"][0]["jobs"], 1);
+    let by_hour = cluster.json("report --since 1d --by hour");
+    assert_eq!(by_hour["rows"].as_array().unwrap().iter().map(|row| number(&row["jobs"])).sum::<f64>(), 2.0);
+    let csv = cluster.rackem("report --csv").ok();
+    assert!(csv.starts_with("account,charged_gpu_hours,") && csv.lines().count() == 3, "{csv}");
+
+    // Nodes out of service are no part of the capacity.
+    cluster.rackem("node drain r[1-2]t[01-02]").ok();
+    let drained = cluster.json("report")["until"].as_str().unwrap().to_owned();
+    let after = until("time has passed", || {
+        Some(cluster.rackem(&format!("report --json --since {drained}"))).filter(|ran| ran.status == 0)
+    });
+    assert!(after.stdout.contains("\"capacity_gpu_hours\":0.0,"), "{after:?}");
+
+    let printed = Ran::of(&mut cluster.shell(&blocks("docs/reports.md", "sh").concat())).ok();
+    assert!(printed.contains("stranded") && printed.contains("nlp/pretrain"), "{printed}");
+    cluster.rackem("report --account nobody").fails(0, "has the account nobody");
+    cluster.rackem("report --until 2020-01-01").fails(0, "no record of that period");
+    cluster.rackem("report --since 1h --until 2h").fails(2, "the period is empty");
+    cluster.rackem("report --since 365d --by hour").fails(2, "more than 2400 rows");
+    let too_fine = GetReportRequest { by: ReportGrouping::Time.into(), cuts: vec![1; 2_401], ..Default::default() };
+    let refusal = block_on(async { cluster.client().report(too_fine).await }).unwrap_err();
+    assert!(matches!(refusal, rackem_client::Error::Refused { code: Code::InvalidArgument, .. }), "{refusal}");
+}

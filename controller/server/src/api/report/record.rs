@@ -1,0 +1,122 @@
+//! The record of a period, from the state and the history.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use rackem_accounting as accounting;
+use rackem_accounting::{Outage, Record, Run, Team};
+use rackem_state::{Attempt, Job, JobId, JobState, Outcome, State, Time};
+use tonic::Status;
+
+use crate::store::Rows;
+
+/// Bounds the memory of one report.
+const MAX_JOBS: usize = 3_000_000;
+/// Under the 8 s after which our client sends the call again.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Has the jobs that were in the system at some time in the period, as they are `now`.
+pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Result<Record, Status> {
+    let deadline = Instant::now() + PATIENCE;
+    let check = |jobs: usize| match jobs < MAX_JOBS && Instant::now() < deadline {
+        true => Ok(()),
+        false => Err(Status::out_of_range("the period has too many jobs for one report; ask for a shorter one")),
+    };
+    let site = Site::new(state, now);
+    let mut jobs = Vec::new();
+    // Ids are in the order of submission.
+    for job in state.jobs().take_while(|job| job.submitted_at <= until) {
+        check(jobs.len())?;
+        jobs.extend(site.job(job).filter(|job| job.left.is_none_or(|left| left >= since)));
+    }
+    let mut older: Vec<JobId> = Vec::new();
+    for id in rows.ended_since(since).filter(|id| *id <= state.last_job() && state.job(*id).is_none()) {
+        check(0)?;
+        older.push(id);
+    }
+    older.sort_unstable();
+    older.dedup();
+    for job in older.into_iter().filter_map(|id| rows.job(id)).take_while(|job| job.submitted_at <= until) {
+        check(jobs.len())?;
+        jobs.extend(site.job(&job));
+    }
+
+    let past = state.outages().map(|outage| (&outage.node, outage.from, outage.until));
+    let present = state.nodes().filter_map(|node| Some((&node.name, node.out_since?, now)));
+    let outages = past
+        .chain(present)
+        .filter_map(|(name, from, until)| Some(Outage { node: *site.places.get(name.as_str())?, from, until }));
+    let nodes = state.nodes().map(|node| accounting::Node {
+        name: node.name.clone(),
+        block: node.block.clone(),
+        gpus: node.inventory.gpus.len() as u32,
+        joined: node.joined_at,
+    });
+    Ok(Record {
+        end: now,
+        block_size: state.blocks().map(|(_, nodes)| nodes.len() as u32).max().unwrap_or(1),
+        nodes: nodes.collect(),
+        outages: outages.collect(),
+        teams: Team::all_of(state.config()),
+        jobs,
+    })
+}
+
+struct Site<'a> {
+    state: &'a State,
+    now: Time,
+    places: HashMap<&'a str, u32>,
+    /// What a job that has not run, and asks for all of each node's GPUs, is taken to ask for.
+    most_gpus: u32,
+}
+
+impl Site<'_> {
+    fn new(state: &State, now: Time) -> Site<'_> {
+        let places = state.nodes().map(|node| node.name.as_str()).zip(0..).collect();
+        let most_gpus = state.nodes().map(|node| node.inventory.gpus.len() as u32).max().unwrap_or(0);
+        Site { state, now, places, most_gpus }
+    }
+
+    /// A held job asks for nothing. The time of a hold is not kept, so it counts from when the job last ran.
+    fn job(&self, job: &Job) -> Option<accounting::Job> {
+        let (shape, last) = (&job.spec.shape, job.attempt());
+        let is_held = job.state == JobState::Pending && job.held_by.is_some();
+        let asked = || shape.nodes.saturating_mul(shape.ask.gpus.unwrap_or(self.most_gpus));
+        Some(accounting::Job {
+            id: job.id.0,
+            account: job.spec.account.clone().unwrap_or_default(),
+            user: job.user.clone(),
+            nodes: shape.nodes,
+            gpus: last.map_or_else(asked, |attempt| attempt.gpus() as u32),
+            segment: shape.segment,
+            lease: last.map_or_else(|| job.spec.lease(self.state.config()), |attempt| attempt.lease),
+            submitted: job.submitted_at,
+            left: if is_held { last?.ended_at } else { job.ended.map(|ended| ended.at) },
+            runs: job.attempts.iter().map(|attempt| self.run(attempt)).collect(),
+            promised: job.promised.filter(|_| job.is_queued()),
+        })
+    }
+
+    fn run(&self, attempt: &Attempt) -> Run {
+        let end = attempt.ended_at.unwrap_or(self.now);
+        let outcome = attempt.stopped.as_ref().map_or(accounting::Outcome::Running, |stopped| match stopped.outcome {
+            Outcome::Completed => accounting::Outcome::Completed,
+            Outcome::Failed => accounting::Outcome::Failed,
+            Outcome::Cancelled => accounting::Outcome::Cancelled,
+            Outcome::TimedOut => accounting::Outcome::TimedOut,
+            Outcome::NodeFailed | Outcome::Aborted => accounting::Outcome::NodeFailed,
+            Outcome::Requeued => accounting::Outcome::Requeued,
+            Outcome::Preempted => accounting::Outcome::Preempted,
+        });
+        Run {
+            attempt: attempt.number,
+            start: attempt.allocated_at,
+            stop: attempt.stopped.as_ref().map_or(end, |stopped| stopped.at),
+            end,
+            outcome,
+            promised: attempt.promised,
+            nodes: attempt.members.iter().filter_map(|member| self.places.get(member.node.as_str()).copied()).collect(),
+            ..Run::default()
+        }
+    }
+}
