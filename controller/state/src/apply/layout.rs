@@ -49,7 +49,7 @@ impl Change<'_> {
                 place.ok_or_else(|| NotFound.because(format!("there is no budget {}", excerpt(&account, 80))))?;
             if !caller.is_operator() && !config.may_set_share(&caller.user, &account) {
                 return Err(Denied.because(format!(
-                    "only an operator, or a manager of a budget above {account}, may change its share"
+                    "only an operator, or a manager of a budget within which {account} competes, may change its share"
                 )));
             }
             if share.0 > Some(limits::SHARE * 1_000) {

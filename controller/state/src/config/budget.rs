@@ -173,10 +173,12 @@ impl Config {
         lineage(account).filter_map(|account| self.budgets.get(self.place_of_budget(account)?))
     }
 
-    /// Whether the user manages a budget above this one.
+    /// Whether the user manages the budget within which this one competes, or one above that. The
+    /// manager of a budget whose share is `parent` could otherwise take from its siblings.
     pub fn may_set_share(&self, user: &str, account: &str) -> bool {
-        let mut above = self.budgets_from(account).filter(|budget| budget.account != account);
-        above.any(|budget| budget.managers.iter().any(|manager| manager == user))
+        let above = self.budgets_from(account).filter(|budget| budget.account != account);
+        let mut around = above.skip_while(|budget| budget.share.0.is_none());
+        around.any(|budget| budget.managers.iter().any(|manager| manager == user))
     }
 
     /// Who may charge the account. Empty is everyone.

@@ -1,51 +1,10 @@
-//! The rules of `State::apply`, one command at a time.
-
-use std::sync::Arc;
+//! Launching, stopping, nodes and calls, one command at a time.
 
 use rackem_state::bench::*;
 use rackem_state::command::*;
 use rackem_state::*;
 
-fn allocation(bench: &Bench, job: JobId, nodes: &[&str], channel: u32) -> Command {
-    let shape = &bench.job(job).spec.shape;
-    let members = nodes.iter().enumerate().map(|(rank, node)| {
-        let node = bench.node(node);
-        let total = node.inventory.total();
-        let need = shape.ask.on(&total);
-        Member {
-            node: node.name.clone(),
-            block: node.block.clone(),
-            segment: shape.segment_of(rank),
-            resources: node.free().take(&need).or(total.take(&need)).unwrap(),
-            channel: ChannelId(channel),
-            isolated: true,
-        }
-    });
-    Command::Allocate(Allocate { attempt: bench.job(job).next_attempt(), members: Arc::new(members.collect()) })
-}
-
-fn start(bench: &mut Bench, spec: JobSpec, nodes: &[&str], channel: u32) -> AttemptId {
-    let job = bench.submit(spec);
-    let attempt = bench.job(job).next_attempt();
-    bench.must(allocation(bench, job, nodes, channel));
-    bench.must(Command::Commit(Commit { attempt, master_port: 1 }));
-    assert_eq!(bench.job(job).state, JobState::Preparing);
-    bench.must(Command::MarkStarted(MarkStarted { attempt }));
-    attempt
-}
-
-fn release(attempt: AttemptId, node: &str, acted_on: u64, succeeded: bool) -> Command {
-    let nodes = vec![Freed { node: name(node), acted_on, succeeded }];
-    Command::Release(Release { attempt, nodes, failure: None, exit_code: None })
-}
-
-fn set(node: &str, liveness: Liveness) -> Command {
-    Command::SetLiveness(SetLiveness { node: name(node), liveness })
-}
-
-fn one_gpu() -> JobSpec {
-    spec(Shape { ask: Ask { gpus: Some(1), ..Ask::default() }, ..shape(1, None) })
-}
+use crate::steps::*;
 
 fn free_channels(bench: &Bench, node: &str, limit: u32) -> Vec<u32> {
     bench.state.free_channels(&bench.node(node).domain(), limit).map(|channel| channel.0).collect()
