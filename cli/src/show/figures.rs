@@ -19,7 +19,12 @@ pub fn duration(seconds: f64) -> String {
 
 /// With decimals only while they matter.
 pub fn amount(value: f64) -> String {
-    if value >= 100.0 || value.fract() == 0.0 { format!("{value:.0}") } else { format!("{value:.2}") }
+    if value < 100.0 && value.fract() != 0.0 {
+        return format!("{value:.2}");
+    }
+    let mut digits = format!("{value:.0}");
+    (1..digits.len()).rev().skip(2).step_by(3).for_each(|at| digits.insert(at, ','));
+    digits
 }
 
 pub fn percent(value: f64) -> String {
@@ -59,7 +64,7 @@ pub fn facts(of: &Summary) -> Vec<(&'static str, String)> {
         ("Occupancy", of.occupancy_pct.map(occupancy)),
         ("Owed hours", of.owed_pct.zip(of.owed_worst_team.as_ref()).map(owed)),
         ("Idle trays", of.idle_trays.zip(of.stranded_trays).map(idle)),
-        ("Preemptions", Some(of.preemptions.to_string())),
+        ("Preemptions", Some(amount(of.preemptions as f64))),
         ("Lost", of.lost_grace_pct.map(lost)),
         ("Promised starts", (of.promises > 0).then_some(promises)),
         ("Blocks used", of.blocks_ratio.map(|ratio| format!("{ratio:.3} times the fewest possible"))),
@@ -74,7 +79,7 @@ pub fn waits(of: &ClassWaits) -> Grid {
     let classes = [("all jobs", of.all), ("debug jobs", of.debug), ("gangs", of.gang), ("giants", of.giant)];
     let rows = classes.into_iter().map(|(name, waits)| {
         let times = [waits.p50_s, waits.p90_s, waits.p99_s, waits.max_s].map(|wait| or_dash(wait.map(duration)));
-        [name.into(), waits.jobs.to_string()].into_iter().chain(times).collect()
+        [name.into(), amount(waits.jobs as f64)].into_iter().chain(times).collect()
     });
     (vec!["WAITS OF", "JOBS", "P50", "P90", "P99", "MAX"], rows.collect())
 }
@@ -212,6 +217,6 @@ mod tests {
     #[test]
     fn figures_are_as_exact_as_they_need_to_be() {
         assert_eq!([0.2, 119.0, 120.0, 7_199.0, 421_200.0].map(duration), ["0 s", "119 s", "2 min", "2.0 h", "117 h"]);
-        assert_eq!([0.0, 7.0, 1.256, 1_234.6].map(amount), ["0", "7", "1.26", "1235"]);
+        assert_eq!([0.0, 7.0, 1.256, 123.4, 1_234_567.6].map(amount), ["0", "7", "1.26", "123", "1,234,568"]);
     }
 }

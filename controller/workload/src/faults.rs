@@ -13,6 +13,7 @@ pub fn read_faults(file: &str, bytes: &[u8], topologies: &Topologies) -> Result<
     let mut notes = Notes::new(file);
     let text = notes.decode(bytes)?;
     if text.trim().is_empty() {
+        notes.warn("it is empty, so no node fails");
         return notes.finish(Vec::new());
     }
     let nodes = topologies.nodes();

@@ -50,6 +50,9 @@ fn sniff(text: &str) -> Option<Format> {
 pub fn read_jobs(file: &str, bytes: &[u8], import: &Import) -> Result<Parsed<Arrival>, Error> {
     let mut notes = Notes::new(file);
     let text = notes.decode(bytes)?;
+    if text.trim().is_empty() {
+        return Err(notes.fatal("it is empty"));
+    }
     let format = import.format.or_else(|| sniff(&text)).ok_or_else(|| {
         notes.fatal(format!(
             "it is not a Standard Workload Format log, the output of sacct or of rackem jobs, or a table with the header {}",

@@ -43,7 +43,7 @@ impl<'a> Fields<'a> {
     }
 
     fn name(&self, key: &str) -> Result<Option<String>, Bad> {
-        let name = self.get(key, "text", Value::as_str)?.filter(|name| !name.is_empty());
+        let name = self.get(key, "text", Value::as_str)?.map(str::trim).filter(|name| !name.is_empty());
         name.map(checked_name).transpose().map_err(|cause| self.bad(key, cause))
     }
 

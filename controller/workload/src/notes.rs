@@ -1,11 +1,12 @@
 //! What a reader has to say about one file: its bad rows, and warnings counted by kind.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use rackem_state::limits::NAME_BYTES;
 use rackem_text::{count, excerpt, printable};
 
-use crate::{Error, MAX_BYTES, MAX_ROWS, Parsed};
+use crate::{Arrival, Error, MAX_BYTES, MAX_ROWS, Parsed};
 
 /// More than this many bad rows are only counted.
 const ERRORS_SHOWN: usize = 20;
@@ -120,8 +121,26 @@ impl<'a> Notes<'a> {
         Ok(Parsed { rows, warnings: self.warnings })
     }
 
+    /// Names are taken as they are, as a controller takes them, but a slip of the hand splits one's jobs in two.
+    fn warn_of_lookalikes<'n>(&mut self, kind: &str, names: impl Iterator<Item = (&'n str, usize)>) {
+        let mut first = BTreeMap::new();
+        for (name, line) in names {
+            let key = name.trim_matches(|c: char| !c.is_alphanumeric()).to_lowercase();
+            let other = *first.entry(key).or_insert(name);
+            if other != name {
+                return self.warn(format!(
+                    "{} (line {line}) and {} are taken for two {kind}",
+                    quote(name),
+                    quote(other)
+                ));
+            }
+        }
+    }
+
     /// As [`Notes::finish`], for a file that is of no use without rows.
-    pub fn finish_jobs<T>(self, rows: Vec<T>) -> Result<Parsed<T>, Error> {
+    pub fn finish_jobs(mut self, rows: Vec<Arrival>) -> Result<Parsed<Arrival>, Error> {
+        self.warn_of_lookalikes("users", rows.iter().map(|job| (job.user.as_str(), job.line)));
+        self.warn_of_lookalikes("accounts", rows.iter().filter_map(|job| Some((job.account.as_deref()?, job.line))));
         let none = self.fatal("it has no job to replay");
         let parsed = self.finish(rows)?;
         if parsed.rows.is_empty() {

@@ -142,7 +142,10 @@ pub struct Row<'a> {
 impl Row<'_> {
     fn is_filler(&self) -> bool {
         let is_header = self.cells.iter().zip(&self.table.headings).all(|(cell, heading)| same_name(cell, heading));
-        is_header || self.cells.iter().all(|cell| cell.is_empty()) || self.cells[0].starts_with('#')
+        // A spreadsheet's `#N/A` or `#REF!` is a bad cell, not a comment.
+        let is_error = |rest: &str| rest == "N/A" || (rest.ends_with(['!', '?']) && !rest.contains(char::is_lowercase));
+        let is_comment = self.cells[0].strip_prefix('#').is_some_and(|rest| !is_error(rest));
+        is_header || is_comment || self.cells.iter().all(|cell| cell.is_empty())
     }
 
     fn check_width(&self) -> Result<(), Bad> {

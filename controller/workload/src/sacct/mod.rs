@@ -4,6 +4,8 @@ mod cells;
 
 use std::collections::BTreeMap;
 
+use rackem_text::count;
+
 use crate::logged::{Logged, NEVER_RAN, NO_GPUS, UNFINISHED};
 use crate::notes::{Bad, Notes, quote};
 use crate::table::{Row, Table, same_name};
@@ -94,7 +96,7 @@ fn aligned(row: &Row) -> Result<Entry, Bad> {
     let (headings, cells) = (&row.table.headings, row.cells.len());
     let misfit = |what: &str| Bad {
         column: format!("column {}", cells.min(headings.len()) + 1),
-        cause: format!("the row has {cells} cells and the header {}{what}", headings.len()),
+        cause: format!("the row has {} and the header {}{what}", count(cells, "cell"), headings.len()),
     };
     let Some(extra) = cells.checked_sub(headings.len()) else { return Err(misfit("")) };
     if extra == 0 {

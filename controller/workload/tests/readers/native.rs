@@ -65,6 +65,8 @@ fn what_is_passed_over_is_said() {
     let expected = ["ignored: \"lease\"", "account, user, min_runtime_s, time_limit_s", "1 row with a segment larger"];
     assert!(warnings.iter().zip(expected).all(|(warning, part)| warning.contains(part)), "{warnings:?}");
     assert_eq!(warnings.len(), 3);
+    let warnings = read(format!("{HEADER}{}", ROWS.replace("bo", "Ada"))).unwrap().warnings;
+    assert_eq!(warnings, ["jobs.csv: \"Ada\" (line 3) and \"ada\" are taken for two users"]);
 }
 
 #[test]
@@ -86,7 +88,7 @@ fn every_bad_row_is_named_by_line_and_column() {
     for (line, part) in message.lines().zip(expected) {
         assert!(line.starts_with(&format!("jobs.csv, {part}")), "{line}");
     }
-    assert!(read(format!("{HEADER}{}", "x\n".repeat(25))).unwrap_err().0.ends_with("and 5 more bad rows"));
+    assert!(read(format!("{HEADER}{}", "#N/A\n".repeat(25))).unwrap_err().0.ends_with("and 5 more bad rows"));
 }
 
 #[test]
