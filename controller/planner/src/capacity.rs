@@ -13,17 +13,42 @@ use crate::terrain::Terrain;
 pub(crate) struct Spot {
     pub node: Arc<Node>,
     pub total: Resources,
+    /// The place of `total` in [`Capacity::classes`].
+    pub class: usize,
+    /// Free, and not claimed.
     pub free: Resources,
+    /// What will be, once the attempts that have been told to stop have left.
+    pub soon: Resources,
     pub in_service: bool,
+    pub is_claimed: bool,
+    pub holds: usize,
 }
 
 impl Spot {
-    fn of(node: &Arc<Node>) -> Spot {
-        Spot { node: node.clone(), total: node.inventory.total(), free: node.free(), in_service: node.takes_work() }
+    fn of(node: &Arc<Node>, state: &State, classes: &mut Vec<Resources>) -> Spot {
+        let (total, is_claimed) = (node.inventory.total(), !state.claimants(&node.name).is_empty());
+        let class =
+            classes.iter().position(|class| *class == total).unwrap_or_else(|| (classes.len(), classes.push(total)).0);
+        let mut free = node.free();
+        let is_changing = is_claimed || node.holds.iter().any(|hold| hold.stopped_at.is_some());
+        let soon = if is_changing { state.room(node, JobId(0), |_| false).unwrap_or_default() } else { free };
+        if is_claimed {
+            free = free.take(&free.amounts().least(&soon.amounts())).unwrap_or_default();
+        }
+        Spot {
+            node: node.clone(),
+            total,
+            class,
+            free,
+            soon,
+            in_service: node.takes_work(),
+            is_claimed,
+            holds: node.holds.len(),
+        }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.node.holds.is_empty()
+        self.holds == 0 && !self.is_claimed
     }
 }
 
@@ -31,66 +56,140 @@ impl Spot {
 pub struct Capacity {
     seen: State,
     pub(crate) spots: Vec<Spot>,
+    names: Vec<NodeName>,
+    /// The distinct sizes of node.
+    pub(crate) classes: Vec<Resources>,
     /// The nodes in service with anything free. On a busy cluster these are few, and all that a start looks at.
     pub(crate) open: BTreeSet<usize>,
+    /// The nodes in service that will soon have more free.
+    pub(crate) vacating: BTreeSet<usize>,
+    pub(crate) in_service: usize,
     /// The jobs that have nodes and keep others out of their blocks.
     pub(crate) exclusive: BTreeSet<JobId>,
     terrains: BTreeMap<Option<String>, Terrain>,
 }
 
+/// What [`Capacity::update`] found.
+pub(crate) struct Changes {
+    pub jobs: Vec<JobId>,
+    /// Nodes or budgets may have other places than before.
+    pub rearranged: bool,
+    /// A booking, an exclusive job or a reservation has changed.
+    pub windows: bool,
+    /// Some node has more free than it had.
+    pub freed: bool,
+    /// Some node has gone into or out of service.
+    pub service: bool,
+}
+
 impl Capacity {
     /// Brings the index to `state`, which may be later or earlier than the last one.
     pub fn follow(&mut self, state: &State) -> &Capacity {
-        let changed = state.nodes_changed_since(&self.seen);
-        let block =
-            |state: &State, name| state.node(name).map(|node| (node.block.clone(), node.inventory.gpus.is_empty()));
-        let rearranged = self.terrains.is_empty()
-            || state.config() != self.seen.config()
-            || state.topologies() != self.seen.topologies()
-            || changed.iter().any(|name| block(state, name) != block(&self.seen, name));
-        if rearranged {
-            self.spots = state.nodes().map(Spot::of).collect();
-            self.open.clear();
-            (0..self.spots.len()).for_each(|place| self.note_openness(place));
-            let named = state.config().partitions.iter().map(|partition| Some(partition.name.clone()));
-            let names = named.chain(state.config().partitions.is_empty().then_some(None));
-            self.terrains = names.map(|name| (name.clone(), Terrain::of(state, self, name.as_deref()))).collect();
-        } else {
-            for node in changed.iter().filter_map(|name| state.node(name)) {
-                let Some(place) = self.place_of(&node.name) else { continue };
-                self.spots[place] = Spot::of(node);
-                self.note_openness(place);
-            }
-        }
-        for id in state.jobs_changed_since(&self.seen) {
-            match state.job(id).is_some_and(|job| job.spec.shape.exclusive && job.state.has_nodes()) {
-                true => self.exclusive.insert(id),
-                false => self.exclusive.remove(&id),
-            };
-        }
-        self.seen = state.clone();
+        self.update(state);
         self
     }
 
+    pub(crate) fn update(&mut self, state: &State) -> Changes {
+        let seen = std::mem::replace(&mut self.seen, state.clone());
+        let (mut nodes, jobs) = (state.nodes_changed_since(&seen), state.jobs_changed_since(&seen));
+        let mut windows = !state.bookings().eq(seen.bookings());
+        for id in &jobs {
+            let [old, new] = [seen.job(*id), state.job(*id)];
+            windows |= match new.is_some_and(|job| job.spec.shape.exclusive && job.state.has_nodes()) {
+                true => (self.exclusive.insert(*id), true).1,
+                false => self.exclusive.remove(id),
+            };
+            let claims =
+                [old, new].map(|job| job.and_then(|job| Some((job.claim.as_ref()?, job.spec.shape.exclusive))));
+            for (claim, is_exclusive) in claims.into_iter().flatten().filter(|_| claims[0] != claims[1]) {
+                windows |= !claim.firm || is_exclusive;
+                nodes.extend(claim.nodes.iter().filter(|_| claim.firm).cloned());
+            }
+            // What an attempt has left behind is no longer about to come free.
+            let ended = new.and_then(|job| job.attempt()).filter(|attempt| attempt.ended_at.is_some());
+            let left = ended.filter(|attempt| {
+                attempt.stopped.as_ref().is_some_and(|stopped| (stopped.released as usize) < attempt.members.len())
+            });
+            nodes.extend(left.iter().flat_map(|attempt| attempt.members.iter()).map(|member| member.node.clone()));
+        }
+        let mut changes = Changes { jobs, rearranged: false, windows, freed: false, service: false };
+        let is_same =
+            !self.terrains.is_empty() && (state.config(), state.topologies()) == (seen.config(), seen.topologies());
+        let places = if is_same { self.places_of(&nodes) } else { Vec::new() };
+        if is_same
+            && places.len() == nodes.len()
+            && nodes.iter().zip(places).all(|(name, place)| self.refresh(name, place, &mut changes))
+        {
+            return changes;
+        }
+        self.classes.clear();
+        self.names = state.nodes().map(|node| node.name.clone()).collect();
+        self.spots = state.nodes().map(|node| Spot::of(node, state, &mut self.classes)).collect();
+        (self.open, self.vacating) = Default::default();
+        self.in_service = self.spots.iter().filter(|spot| spot.in_service).count();
+        (0..self.spots.len()).for_each(|place| self.note_openness(place));
+        let named = state.config().partitions.iter().map(|partition| Some(partition.name.clone()));
+        let names = named.chain(state.config().partitions.is_empty().then_some(None));
+        self.terrains = names.map(|name| (name.clone(), Terrain::of(state, self, name.as_deref()))).collect();
+        Changes { rearranged: true, windows: true, freed: true, service: true, ..changes }
+    }
+
+    /// Fails if the node has come, gone or moved.
+    fn refresh(&mut self, name: &NodeName, place: usize, changes: &mut Changes) -> bool {
+        let Some(node) = self.seen.node(name) else { return false };
+        let (old, new) = (&self.spots[place], Spot::of(node, &self.seen, &mut self.classes));
+        if old.node.block != node.block || old.node.inventory.gpus.is_empty() != node.inventory.gpus.is_empty() {
+            return false;
+        }
+        changes.service |=
+            old.in_service != new.in_service || old.node.liveness != node.liveness || old.class != new.class;
+        changes.freed |= !old.free.covers(&new.free.amounts());
+        self.in_service = self.in_service + usize::from(new.in_service) - usize::from(old.in_service);
+        self.spots[place] = new;
+        self.note_openness(place);
+        true
+    }
+
     fn note_openness(&mut self, place: usize) {
-        match self.spots[place].in_service && self.spots[place].free.cpus > 0 {
-            true => self.open.insert(place),
-            false => self.open.remove(&place),
-        };
+        let Spot { in_service, free, soon, .. } = &self.spots[place];
+        for (set, is_in) in [(&mut self.open, free.cpus > 0), (&mut self.vacating, soon.cpus > free.cpus)] {
+            _ = if *in_service && is_in { set.insert(place) } else { set.remove(&place) };
+        }
     }
 
     pub(crate) fn state(&self) -> &State {
         &self.seen
     }
 
+    /// About how many GPUs a waiting job will have.
+    pub(crate) fn gpus_of(&self, job: &rackem_state::Job) -> u64 {
+        let most = || self.classes.iter().map(|class| class.gpus.count()).max().unwrap_or(0);
+        u64::from(job.spec.shape.ask.gpus.unwrap_or_else(most)) * u64::from(job.spec.shape.nodes)
+    }
+
+    pub(crate) fn name_of(&self, node: usize) -> &NodeName {
+        &self.names[node]
+    }
+
     pub(crate) fn place_of(&self, name: &NodeName) -> Option<usize> {
-        self.spots.binary_search_by(|spot| spot.node.name.cmp(name)).ok()
+        self.names.binary_search(name).ok()
+    }
+
+    /// Of those that the cluster has. A gang's nodes mostly follow each other, so the next is tried first.
+    pub fn places_of<'a>(&self, names: impl IntoIterator<Item = &'a NodeName>) -> Vec<usize> {
+        let mut next = 0;
+        let find = |name| {
+            let place = if self.names.get(next) == Some(name) { next } else { self.place_of(name)? };
+            next = place + 1;
+            Some(place)
+        };
+        names.into_iter().filter_map(find).collect()
     }
 
     pub(crate) fn terrain(&self, partition: Option<&str>) -> Result<&Terrain, String> {
         let config = self.seen.config();
         let name = config.partition(partition).map(|found| found.name.as_str()).or(partition);
-        self.terrains.get(&name.map(String::from)).ok_or_else(|| {
+        self.terrains.values().find(|terrain| terrain.partition.as_deref() == name).ok_or_else(|| {
             let names: Vec<_> = config.partitions.iter().map(|partition| partition.name.as_str()).collect();
             let known = if names.is_empty() {
                 "the cluster has none".into()

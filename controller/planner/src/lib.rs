@@ -7,17 +7,26 @@
 
 mod admission;
 mod adoption;
+mod backlog;
+mod books;
 mod capacity;
 mod charging;
 mod explain;
 mod gangs;
+mod lane;
 mod liveness;
 pub mod offline;
 mod orders;
+mod pass;
 mod placement;
 mod queue;
 mod report;
+mod scheduler;
+mod sharing;
+mod sieve;
+mod start;
 mod survey;
+mod tenants;
 mod terrain;
 mod timeline;
 mod why;
@@ -32,6 +41,8 @@ pub use liveness::{heartbeat_interval, suspect_after};
 pub use orders::{CONFIRMATION_AGE, Order, orders, pace, time_limit_warning};
 use rackem_state::{Command, NodeName, Span, State, Time};
 pub use report::{Blame, Progress, Report, ReportedFailure, Share};
+pub use scheduler::Scheduler;
+pub use sharing::{Standing, standings};
 pub use survey::{Fit, Survey, Tray, survey};
 pub use why::{Explainer, Why};
 
@@ -42,13 +53,11 @@ use crate::liveness::Watch;
 pub struct Planner {
     /// The state at the last plan. The work of a plan follows what has changed since.
     seen: State,
-    capacity: Capacity,
+    scheduler: Scheduler,
     watch: Watch,
     gangs: Gangs,
     reports: BTreeMap<NodeName, Report>,
     reported: BTreeSet<NodeName>,
-    /// When a booking next begins or ends.
-    next_booking_edge: Option<Time>,
 }
 
 impl Planner {
@@ -56,12 +65,11 @@ impl Planner {
     pub fn new(now: Time) -> Planner {
         Planner {
             seen: State::default(),
-            capacity: Capacity::default(),
+            scheduler: Scheduler::default(),
             watch: Watch::new(now),
             gangs: Gangs::default(),
             reports: BTreeMap::new(),
             reported: BTreeSet::new(),
-            next_booking_edge: None,
         }
     }
 
@@ -96,11 +104,9 @@ impl Planner {
         let changed_nodes = state.nodes_changed_since(&self.seen);
         let queue_may_move = !jobs.is_empty()
             || !changed_nodes.is_empty()
-            || self.next_booking_edge.is_some_and(|edge| edge <= now)
+            || self.scheduler.next_wake().is_some_and(|wake| wake <= now)
             || !state.bookings().eq(self.seen.bookings())
             || (state.config(), state.topologies()) != (self.seen.config(), self.seen.topologies());
-        let edges = state.bookings().flat_map(|booking| [booking.start, booking.end]);
-        self.next_booking_edge = edges.filter(|edge| *edge > now).min();
         if state.config() != self.seen.config() {
             jobs = state.jobs().filter(|job| job.state.has_nodes()).map(|job| job.id).collect();
         }
@@ -119,15 +125,26 @@ impl Planner {
             // Planning on top of this entry's other commands lets it release a node and reuse it at once.
             let mut after = state.clone();
             after.apply(state.index() + 1, now, commands.iter().cloned());
-            commands.extend(
-                queue::schedule(&after, &mut self.capacity, now, false).starts.into_iter().map(Command::Allocate),
-            );
+            commands.extend(self.scheduler.plan(&mut after, now));
         }
         commands
     }
 
     /// When something may fall due with no other event.
     pub fn next_wake(&self) -> Time {
-        self.gangs.next_wake().into_iter().chain(self.next_booking_edge).fold(self.watch.next_wake(), Time::min)
+        self.gangs.next_wake().into_iter().chain(self.scheduler.next_wake()).fold(self.watch.next_wake(), Time::min)
     }
+}
+
+pub(crate) fn knob(name: &'static str, default: u64) -> u64 {
+    static KNOBS: std::sync::OnceLock<Vec<(String, u64)>> = std::sync::OnceLock::new();
+    let knobs = KNOBS.get_or_init(|| {
+        std::env::var("KNOBS")
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(|pair| pair.split_once('='))
+            .map(|(k, v)| (k.to_owned(), v.parse().unwrap()))
+            .collect()
+    });
+    knobs.iter().find(|(key, _)| key == name).map_or(default, |(_, value)| *value)
 }

@@ -8,7 +8,7 @@ use rackem_state::command::{Action, Found};
 use rackem_state::{AttemptId, ChannelId, Command, Hold, JobId, Liveness, NodeName, Part, Role, Shape};
 use rackem_topology::Topologies;
 
-use crate::{Capacity, Explainer, check_possible, queue};
+use crate::{Capacity, Explainer, Scheduler, check_possible};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Placement {
@@ -55,9 +55,11 @@ pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet
         Ok(reply) => reply.job.unwrap_or_default(),
         Err(refusal) => return Placement::Rejected(refusal.message),
     };
-    match queue::schedule(&bench.state, &mut capacity, bench.now, false).starts.first() {
-        Some(start) => Placement::Placed(start.members.iter().map(|member| member.node.clone()).collect()),
-        None => {
+    match Scheduler::default().plan(&mut bench.state.clone(), bench.now).first() {
+        Some(Command::Allocate(start)) => {
+            Placement::Placed(start.members.iter().map(|member| member.node.clone()).collect())
+        }
+        _ => {
             Placement::Pending(Explainer::default().reason(&bench.state, bench.now, bench.job(job)).unwrap_or_default())
         }
     }

@@ -35,7 +35,7 @@ pub struct Fit {
 /// For one segment size, or for every size up to the largest block.
 pub fn survey(capacity: &Capacity, now: Time, partition: Option<&str>, segment: Option<u32>) -> Result<Survey, String> {
     let (terrain, timeline) = (capacity.terrain(partition)?, Timeline::new(capacity, now));
-    let anyone = Seeker { rank: Default::default(), account: None, length: Span(1) };
+    let anyone = Seeker::anyone(Span(1));
     let tray = |node: &usize| match &capacity.spots[*node] {
         spot if !spot.in_service => Tray::OutOfService,
         spot if !spot.is_idle() => [Tray::Busy, Tray::Shared][usize::from(capacity.open.contains(node))],

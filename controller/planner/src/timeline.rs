@@ -1,22 +1,41 @@
-//! When nodes come free, and who has them promised: bookings, exclusive jobs, and waiting gangs.
+//! When nodes come free, and who has them promised: bookings, exclusive jobs, waiting gangs, and debug jobs.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rackem_state::{Booking, Hold, Job, JobId, Liveness, Span, State, Time};
+use rackem_state::{Booking, Hold, Job, JobId, Liveness, Policy, Span, State, Time};
 
 use crate::Capacity;
+use crate::capacity::Spot;
 use crate::placement::{Look, Outlook, Request};
+use crate::tenants::{Tenant, Tenants};
 
 /// What a running job with no time limit is planned to take. Such jobs then end in the order that they began.
 const UNLIMITED: Span = Span::days(36_500);
 /// The length of a waiting job with no time limit: far longer, so that it never seems to end before a running one.
 const ENDLESS: Span = Span::days(100 * 36_500);
-const NEVER: Time = Time(u64::MAX);
+pub(crate) const NEVER: Time = Time(u64::MAX);
 
-/// A job's place in the queue.
-pub(crate) type Rank = (Reverse<i32>, JobId);
+static LANE: Window = Window { start: Time(0), end: NEVER, owner: Owner::Lane };
+
+/// A job's place in the queue, or with budgets among its team's jobs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub priority: Reverse<i32>,
+    pub job: JobId,
+}
+
+impl Rank {
+    pub fn of(job: &Job) -> Rank {
+        Rank { priority: Reverse(job.spec.priority), job: job.id }
+    }
+}
+
+/// The longest that any preempted job takes to leave.
+pub(crate) fn longest_notice(policy: &Policy) -> Span {
+    Span(policy.grace.0 + policy.max_warning().0)
+}
 
 #[derive(Debug, Clone)]
 pub(crate) enum Owner {
@@ -25,6 +44,24 @@ pub(crate) enum Owner {
     Exclusive(JobId),
     /// A waiting job. It keeps off only those behind it.
     Reservation(Rank),
+    /// A waiting job under budgets. It keeps off every lease that would not be over in time.
+    Promise(JobId),
+    /// Kept idle for debug jobs.
+    Lane,
+}
+
+impl Owner {
+    /// Whether an exclusive job must keep clear of its whole block. The debug nodes move out of the way.
+    pub fn brings_jobs(&self) -> bool {
+        !matches!(self, Owner::Lane) && !matches!(self, Owner::Booking(booking) if booking.account.is_none())
+    }
+
+    pub fn job(&self) -> Option<JobId> {
+        match self {
+            Owner::Exclusive(job) | Owner::Reservation(Rank { job, .. }) | Owner::Promise(job) => Some(*job),
+            Owner::Booking(_) | Owner::Lane => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -39,19 +76,54 @@ pub(crate) struct Window {
 pub(crate) struct Seeker<'a> {
     pub rank: Rank,
     pub account: Option<&'a str>,
-    /// Until its nodes are free again, at the latest.
+    /// Until its nodes are free again at the latest, or with budgets until they can be taken back.
     pub length: Span,
+    pub may_use_lane: bool,
+    pub spoken: bool,
 }
 
 impl<'a> Seeker<'a> {
     pub fn of(job: &'a Job, state: &State) -> Seeker<'a> {
-        let length = job.spec.time_limit.map_or(ENDLESS, |limit| Span(limit.0 + job.grace(state.policy()).0));
-        Seeker { rank: (Reverse(job.spec.priority), job.id), account: job.spec.account.as_deref(), length }
+        let length = job.spec.lease(state.config()).unwrap_or_else(|| whole_length(job, state));
+        Seeker {
+            rank: Rank::of(job),
+            account: job.spec.account.as_deref(),
+            length,
+            may_use_lane: false,
+            spoken: crate::knob("SPOKEN", 1) == 1,
+        }
+    }
+
+    /// No job in particular.
+    pub fn anyone(length: Span) -> Seeker<'a> {
+        Seeker {
+            rank: Rank { priority: Reverse(i32::MIN), job: JobId(u64::MAX) },
+            account: None,
+            length,
+            may_use_lane: false,
+            spoken: crate::knob("SPOKEN", 1) == 1,
+        }
     }
 
     pub fn has_limit(&self) -> bool {
         self.length < ENDLESS
     }
+}
+
+/// When a booking's nodes close. With budgets that is early enough to preempt what is left there.
+pub(crate) fn closing(booking: &Booking, state: &State) -> Time {
+    let notice = if state.config().budgets.is_empty() { Span::ZERO } else { longest_notice(state.policy()) };
+    Time(booking.start.0.saturating_sub(notice.0))
+}
+
+/// From the commit of its attempt until the job's nodes are free, or with budgets until they can be taken back.
+pub(crate) fn tenure(job: &Job, state: &State) -> Span {
+    let lease = job.attempt().and_then(|attempt| attempt.lease).filter(|_| !state.config().budgets.is_empty());
+    lease.unwrap_or_else(|| whole_length(job, state).min(UNLIMITED))
+}
+
+fn whole_length(job: &Job, state: &State) -> Span {
+    job.spec.time_limit.map_or(ENDLESS, |limit| Span(limit.0 + job.grace(state.policy()).0))
 }
 
 /// Nodes set aside for a waiting gang.
@@ -61,18 +133,24 @@ pub(crate) struct Reservation {
     pub nodes: Vec<usize>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Timeline {
     pub now: Time,
     pub windows: Vec<Window>,
-    on_node: BTreeMap<usize, Vec<usize>>,
+    pub lane: Vec<usize>,
+    /// For each node, when its first promise falls due, and its windows.
+    on_node: Vec<(Time, Vec<usize>)>,
 }
 
 impl Timeline {
     pub fn new(capacity: &Capacity, now: Time) -> Timeline {
-        let mut timeline = Timeline { now, windows: Vec::new(), on_node: BTreeMap::new() };
+        let mut timeline = Timeline { now, ..Timeline::default() };
         for booking in capacity.state().bookings().filter(|booking| booking.end > now) {
-            let window = Window { start: booking.start, end: booking.end, owner: Owner::Booking(booking.clone()) };
+            let window = Window {
+                start: closing(booking, capacity.state()),
+                end: booking.end,
+                owner: Owner::Booking(booking.clone()),
+            };
             timeline.add(window, booking.nodes.iter().filter_map(|name| capacity.place_of(name)));
         }
         capacity.exclusive.iter().for_each(|job| timeline.fence(capacity, *job));
@@ -80,12 +158,34 @@ impl Timeline {
     }
 
     fn add(&mut self, window: Window, nodes: impl IntoIterator<Item = usize>) {
-        nodes.into_iter().for_each(|node| self.on_node.entry(node).or_default().push(self.windows.len()));
+        for node in nodes {
+            if self.on_node.len() <= node {
+                self.on_node.resize(node + 1, (NEVER, Vec::new()));
+            }
+            let (due, windows) = &mut self.on_node[node];
+            *due = if matches!(window.owner, Owner::Promise(_)) { window.start.min(*due) } else { *due };
+            windows.push(self.windows.len());
+        }
         self.windows.push(window);
     }
 
+    /// Sets the nodes aside for a waiting job, and for an exclusive one their whole blocks.
+    pub fn set_aside(&mut self, capacity: &Capacity, job: &Job, window: Window, nodes: impl Iterator<Item = usize>) {
+        self.add(
+            window,
+            if job.spec.shape.exclusive { with_their_units(capacity, job, nodes) } else { nodes.collect() },
+        );
+    }
+
+    /// Keeps those behind the job off the reservation's nodes.
+    pub fn reserve(&mut self, capacity: &Capacity, job: &Job, Reservation { start, nodes }: &Reservation) {
+        let end = *start + whole_length(job, capacity.state());
+        let window = Window { start: *start, end, owner: Owner::Reservation(Rank::of(job)) };
+        self.set_aside(capacity, job, window, nodes.iter().copied());
+    }
+
     /// Closes the blocks of an exclusive job that has nodes.
-    pub fn fence(&mut self, capacity: &Capacity, id: JobId) {
+    fn fence(&mut self, capacity: &Capacity, id: JobId) {
         let Some(job) = capacity.state().job(id) else { return };
         let nodes = job
             .attempt()
@@ -104,11 +204,8 @@ impl Timeline {
     /// Never in the past: a job that should be gone and is not may go at any moment.
     fn end_of(&self, job: &Job, state: &State) -> Time {
         let end = match job.attempt() {
-            Some(rackem_state::Attempt { stopped: Some(stopped), .. }) => stopped.at + job.grace(state.policy()),
-            attempt => {
-                attempt.and_then(|attempt| attempt.committed_at).unwrap_or(self.now)
-                    + Seeker::of(job, state).length.min(UNLIMITED)
-            }
+            Some(rackem_state::Attempt { stopped: Some(stopped), .. }) => stopped.at + job.notice(state.policy()),
+            attempt => attempt.and_then(|attempt| attempt.committed_at).unwrap_or(self.now) + tenure(job, state),
         };
         end.max(self.now + Span(1))
     }
@@ -118,29 +215,61 @@ impl Timeline {
         state.live_job(hold.attempt).map_or(NEVER, |job| self.end_of(job, state))
     }
 
+    /// When the first promise on the node falls due.
+    pub fn due(&self, node: usize) -> Time {
+        self.on_node.get(node).map_or(NEVER, |(due, _)| *due)
+    }
+
+    fn fixed_windows_on(&self, node: usize) -> impl Iterator<Item = &Window> {
+        self.on_node.get(node).map_or(&[][..], |(_, windows)| windows).iter().map(|i| &self.windows[*i])
+    }
+
     pub fn windows_on(&self, node: usize) -> impl Iterator<Item = &Window> {
-        self.on_node.get(&node).into_iter().flatten().map(|i| &self.windows[*i])
+        self.fixed_windows_on(node).chain(self.lane.contains(&node).then_some(&LANE))
+    }
+
+    #[inline]
+    fn keeps_off(&self, window: &Window, seeker: &Seeker, start: Time) -> bool {
+        let applies = match &window.owner {
+            Owner::Booking(booking) => !booking.admits(seeker.account),
+            // It may run on past its lease.
+            Owner::Exclusive(_) => return start <= self.now || start < window.end,
+            Owner::Reservation(rank) => *rank < seeker.rank,
+            Owner::Promise(job) => *job != seeker.rank.job,
+            Owner::Lane => !seeker.may_use_lane,
+        };
+        applies && window.start.0 < start.0.saturating_add(seeker.length.0.max(1)) && start < window.end
     }
 
     /// The windows that keep the seeker off a node if it starts at `start`.
     pub fn conflicts(&self, node: usize, seeker: &Seeker, start: Time) -> impl Iterator<Item = &Window> {
-        self.windows_on(node).filter(move |window| {
-            let applies = match &window.owner {
-                Owner::Booking(booking) => !booking.admits(seeker.account),
-                Owner::Exclusive(_) => true,
-                Owner::Reservation(rank) => *rank < seeker.rank,
-            };
-            applies && window.start < start + seeker.length && start < window.end
-        })
+        self.windows_on(node).filter(move |window| self.keeps_off(window, seeker, start))
+    }
+
+    /// Whether there are any that `heeds` picks. This is asked of every open node for every start.
+    #[inline]
+    pub fn is_barred(&self, node: usize, seeker: &Seeker, start: Time, heeds: fn(&Owner) -> bool) -> bool {
+        self.fixed_windows_on(node).any(|window| self.keeps_off(window, seeker, start) && heeds(&window.owner))
+            || (!seeker.may_use_lane && self.lane.contains(&node) && heeds(&Owner::Lane))
     }
 
     /// Whether a waiting gang or the seeker's own account has the node. It is then of less use to others, so a
     /// job that may use it goes there first.
     fn is_spoken_for(&self, node: usize, seeker: &Seeker) -> bool {
-        self.windows_on(node).any(|window| match &window.owner {
-            Owner::Booking(booking) => booking.admits(seeker.account) && window.start <= self.now,
+        self.fixed_windows_on(node).any(|window| match &window.owner {
+            Owner::Booking(booking) => booking.admits(seeker.account) && booking.start <= self.now,
             Owner::Exclusive(_) | Owner::Reservation(_) => true,
+            Owner::Promise(job) => seeker.spoken || *job == seeker.rank.job,
+            Owner::Lane => false,
         })
+    }
+
+    /// The same, but a gang's own reservation does not count: an idle node is better given up.
+    fn is_claimed_by_others(&self, node: usize, seeker: &Seeker) -> bool {
+        self.is_spoken_for(node, seeker)
+            && !self
+                .fixed_windows_on(node)
+                .all(|window| matches!(window.owner, Owner::Promise(job) if job == seeker.rank.job))
     }
 
     /// The cluster for a start right now, heeding the windows that `heeds` picks.
@@ -148,33 +277,42 @@ impl Timeline {
         Present { timeline: self, request, seeker, heeds, shunned: BTreeSet::new() }
     }
 
-    /// Finds the job's earliest start, and keeps those behind it off its nodes from then on.
-    pub fn reserve(&mut self, request: &Request, job: &Job) -> Option<Reservation> {
-        let seeker = Seeker::of(job, request.capacity.state());
-        let reservation = self.earliest(request, &seeker)?;
-        let window = Window {
-            start: reservation.start,
-            end: reservation.start + seeker.length,
-            owner: Owner::Reservation(seeker.rank),
+    /// When each node would have room for the job. `stays` picks the jobs that will not make way.
+    pub fn readiness(&self, request: &Request, tenants: &Tenants, stays: impl Fn(&Tenant) -> bool) -> Vec<Time> {
+        let Capacity { spots, .. } = request.capacity;
+        let end_of =
+            |tenant: &Tenant| if stays(tenant) { Some(NEVER) } else { Some(tenant.end?.max(self.now + Span(1))) };
+        // Most nodes are wanted whole and have only running jobs, and those are settled without looking anything up.
+        let mut last = vec![(self.now, 0); spots.len()];
+        for (tenant, end) in tenants.iter().filter_map(|tenant| Some((tenant, end_of(tenant)?))) {
+            tenant.nodes.iter().for_each(|node| last[*node] = (last[*node].0.max(end), last[*node].1 + 1));
+        }
+        let end = |hold: &Hold| {
+            let tenant = tenants.get(hold.attempt.job).filter(|tenant| tenant.id == hold.attempt);
+            tenant.and_then(end_of).unwrap_or_else(|| self.hold_end(hold, request.capacity.state()))
         };
-        let nodes = reservation.nodes.iter().copied();
-        self.add(
-            window,
-            if job.spec.shape.exclusive { with_their_units(request.capacity, job, nodes) } else { nodes.collect() },
-        );
-        Some(reservation)
+        let ready = |(node, (spot, (last, holds))): (usize, (&Spot, (Time, usize)))| {
+            let is_plain = spot.in_service && !spot.is_claimed && spot.holds == holds && request.suits(node);
+            match is_plain && request.need(node).is_some_and(|need| need.cpus == spot.total.cpus) {
+                true => last,
+                false => self.ready(request, node, end),
+            }
+        };
+        spots.iter().zip(last).enumerate().map(ready).collect()
     }
 
-    fn earliest(&self, request: &Request, seeker: &Seeker) -> Option<Reservation> {
-        let ready: Vec<Time> = (0..request.capacity.spots.len()).map(|node| self.ready(request, node)).collect();
-        let at = |start| Future { timeline: self, request, seeker, ready: &ready, start };
-        let mut times: BTreeSet<Time> =
-            ready.iter().copied().chain(self.windows.iter().map(|window| window.end)).collect();
+    /// The job's earliest start, and its nodes then.
+    pub fn earliest(&self, request: &Request, seeker: &Seeker, ready: &[Time]) -> Option<Reservation> {
+        let at = |start| Future { timeline: self, request, seeker, ready, start };
+        let mut times: Vec<Time> = ready.iter().copied().chain(self.windows.iter().map(|window| window.end)).collect();
         if request.shape.exclusive {
             let holds = request.capacity.spots.iter().flat_map(|spot| &spot.node.holds);
             times.extend(holds.map(|hold| self.hold_end(hold, request.capacity.state())));
         }
-        let times: Vec<Time> = times.range(self.now..NEVER).copied().collect();
+        times.dedup();
+        times.retain(|time| (self.now..NEVER).contains(time));
+        times.sort_unstable();
+        times.dedup();
 
         // Waiting only ever adds nodes, until the job would reach into one more window.
         let mut starts: Vec<Time> = self.windows.iter().map(|window| window.start).collect();
@@ -187,20 +325,24 @@ impl Timeline {
     }
 
     /// When enough of the node's jobs will have ended.
-    fn ready(&self, request: &Request, node: usize) -> Time {
+    fn ready(&self, request: &Request, node: usize, end: impl Fn(&Hold) -> Time) -> Time {
         let spot = &request.capacity.spots[node];
         // A node whose daemon is restarting is back in a moment, and a gang must not lose its place to that.
         let is_away = spot.node.liveness == Liveness::Suspect && spot.node.is_fit();
-        if !(spot.in_service || is_away) || !request.suits(node) {
+        let Some(need) = request.need(node).filter(|_| (spot.in_service || is_away) && request.suits(node)) else {
             return NEVER;
-        }
-        let need = request.shape.ask.on(&spot.total);
-        let mut holds: Vec<_> =
-            spot.node.holds.iter().map(|hold| (self.hold_end(hold, request.capacity.state()), hold)).collect();
+        };
+        let state = request.capacity.state();
+        let claimants = if spot.is_claimed { state.claimants(&spot.node.name) } else { &[] };
+        let leases = claimants.iter().filter_map(|id| state.job(*id)?.spec.lease(state.config()));
+        let earliest = leases
+            .max()
+            .map_or(self.now + Span(is_away.into()), |lease| self.now + longest_notice(state.policy()) + lease);
+        let mut holds: Vec<_> = spot.node.holds.iter().map(|hold| (end(hold), hold)).collect();
         holds.sort_by_key(|(end, _)| Reverse(*end));
         let mut left = spot.total;
-        let in_the_way = holds.iter().find(|(_, hold)| (left = left.without(&hold.resources), !left.covers(&need)).1);
-        in_the_way.map_or(self.now + Span(is_away.into()), |(end, _)| *end)
+        let in_the_way = holds.iter().find(|(_, hold)| (left = left.without(&hold.resources), !left.covers(need)).1);
+        in_the_way.map_or(earliest, |(end, _)| earliest.max(*end))
     }
 
     /// Whether no other job would be in the unit. What a down node may still hold does not count.
@@ -213,13 +355,12 @@ impl Timeline {
         heeds: fn(&Owner) -> bool,
     ) -> bool {
         request.terrain.units[unit].all_nodes.iter().all(|node| {
-            let own = &request.capacity.spots[*node].node;
-            (own.liveness == Liveness::Down
-                || own.holds.iter().all(|hold| self.hold_end(hold, request.capacity.state()) <= start))
-                && !self.conflicts(*node, seeker, start).any(|window| {
-                    heeds(&window.owner)
-                        && !matches!(&window.owner, Owner::Booking(booking) if booking.account.is_none())
-                })
+            let (own, state) = (&request.capacity.spots[*node].node, request.capacity.state());
+            (own.liveness == Liveness::Down || own.holds.iter().all(|hold| self.hold_end(hold, state) <= start))
+                && (start > self.now || state.claimants(&own.name).iter().all(|job| *job == seeker.rank.job))
+                && !self
+                    .conflicts(*node, seeker, start)
+                    .any(|window| heeds(&window.owner) && window.owner.brings_jobs())
         })
     }
 }
@@ -250,13 +391,14 @@ impl Outlook for Present<'_> {
         self.request.capacity.open.iter().copied()
     }
 
+    #[inline]
     fn look(&self, node: usize) -> Look {
         let spot = &self.request.capacity.spots[node];
         let usable = spot.in_service
             && !self.shunned.contains(&node)
-            && !self.timeline.conflicts(node, self.seeker, self.timeline.now).any(|window| (self.heeds)(&window.owner));
+            && !self.timeline.is_barred(node, self.seeker, self.timeline.now, self.heeds);
         Look {
-            available: usable && spot.free.covers(&self.request.shape.ask.on(&spot.total)),
+            available: usable && self.request.need(node).is_some_and(|need| spot.free.covers(need)),
             idle: usable && spot.is_idle() && !self.timeline.is_spoken_for(node, self.seeker),
             preference: u64::from(spot.free.gpus.count()) << 32 | u64::from(spot.free.cpus),
         }
@@ -281,11 +423,13 @@ impl Outlook for Future<'_> {
     }
 
     /// Nodes that come free just in time go first, which leaves the idle ones for backfill.
+    #[inline]
     fn look(&self, node: usize) -> Look {
         let available =
-            self.ready[node] <= self.start && self.timeline.conflicts(node, self.seeker, self.start).next().is_none();
-        let idle =
-            available && self.request.capacity.spots[node].is_idle() && !self.timeline.is_spoken_for(node, self.seeker);
+            self.ready[node] <= self.start && !self.timeline.is_barred(node, self.seeker, self.start, |_| true);
+        let idle = available
+            && self.request.capacity.spots[node].is_idle()
+            && !self.timeline.is_claimed_by_others(node, self.seeker);
         Look { available, idle, preference: self.start.since(self.ready[node]).0 }
     }
 

@@ -2,14 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::{Job, JobId, JobSpec, JobState, NodeName, RuleAction, Shape, Span, State, Time};
+use rackem_state::{
+    Command, Job, JobId, JobSpec, JobState, NodeName, Outcome, RuleAction, Shape, Span, State, Time, lineage,
+};
+use rackem_text::count;
 
 use crate::admission::{check_possible, rule_messages};
+use crate::backlog::cools_at;
+use crate::books::Books;
 use crate::explain::tally;
 use crate::placement::{Empty, Request};
-use crate::queue::{self, Schedule, start_now};
-use crate::timeline::{Owner, Seeker, Timeline};
-use crate::{Capacity, explain};
+use crate::sieve::DEPTH;
+use crate::start::start_now;
+use crate::timeline::{Owner, Reservation, Seeker, Timeline};
+use crate::{Capacity, Scheduler, Standing, explain};
 
 /// A forecast is reused for this long while the state stays the same.
 const FRESH_FOR: Span = Span::secs(1);
@@ -26,39 +32,57 @@ pub struct Why {
     pub would_start_with_segment: Option<u32>,
     /// The nodes that it could use now, in every block.
     pub free_by_block: Vec<(String, usize)>,
+    /// With budgets: the job's own, and each above it, from the top down. Filled for any unfinished job.
+    pub standing: Vec<Standing>,
+    /// The start that its reservation first promised, which allows for faults and warnings.
+    pub promised_by: Option<Time>,
+    /// The job that its last attempt made way for. Filled until it starts again.
+    pub preempted_by: Option<JobId>,
 }
 
 /// Explains jobs and capacity. It keeps its work between calls, so many can be asked about at little cost.
 #[derive(Debug, Default)]
 pub struct Explainer {
-    capacity: Capacity,
+    scheduler: Scheduler,
     forecast: Option<Forecast>,
 }
 
 #[derive(Debug)]
 struct Forecast {
     index: u64,
-    schedule: Schedule,
+    timeline: Timeline,
+    reservations: BTreeMap<JobId, Reservation>,
     starting: BTreeSet<JobId>,
+    standings: Vec<Standing>,
     /// By all that a reason depends on: shape, account, length, and the reservations ahead.
     reasons: BTreeMap<(Shape, Option<String>, Span, usize), String>,
 }
 
 impl Explainer {
     pub fn capacity(&mut self, state: &State) -> &Capacity {
-        self.capacity.follow(state)
+        self.scheduler.books.follow(state, state.now());
+        &self.scheduler.books.capacity
     }
 
-    fn forecast(&mut self, state: &State, now: Time) -> (&Capacity, &mut Forecast) {
-        let is_fresh = |forecast: &Forecast| {
-            forecast.index == state.index() && now.since(forecast.schedule.timeline.now) < FRESH_FOR
-        };
+    fn forecast(&mut self, state: &State, now: Time) -> (&Books, &mut Forecast) {
+        let is_fresh =
+            |forecast: &Forecast| forecast.index == state.index() && now.since(forecast.timeline.now) < FRESH_FOR;
         let forecast = self.forecast.take().filter(is_fresh).unwrap_or_else(|| {
-            let schedule = queue::schedule(state, &mut self.capacity, now, true);
-            let starting = schedule.starts.iter().map(|start| start.attempt.job).collect();
-            Forecast { index: state.index(), schedule, starting, reasons: BTreeMap::new() }
+            let commands = self.scheduler.rehearse(state, now);
+            let started =
+                |command: &Command| if let Command::Allocate(start) = command { Some(start.attempt.job) } else { None };
+            let books = &mut self.scheduler.books;
+            Forecast {
+                index: state.index(),
+                timeline: books.timeline.clone(),
+                reservations: std::mem::take(&mut books.reservations),
+                starting: commands.iter().filter_map(started).collect(),
+                standings: books.standings(now),
+                reasons: BTreeMap::new(),
+            }
         });
-        (self.capacity.follow(state), self.forecast.insert(forecast))
+        self.scheduler.books.follow(state, now);
+        (&self.scheduler.books, self.forecast.insert(forecast))
     }
 
     /// Always `Some` for a pending job.
@@ -83,28 +107,54 @@ impl Explainer {
     }
 
     fn waiting(&mut self, state: &State, now: Time, job: &Job) -> String {
-        let (capacity, forecast) = self.forecast(state, now);
+        let (books, forecast) = self.forecast(state, now);
         if forecast.starting.contains(&job.id) {
             return "about to start".into();
         }
-        let (timeline, seeker) = (&forecast.schedule.timeline, Seeker::of(job, state));
+        if let Some(claim) = &job.claim {
+            let nodes = count(claim.nodes.len(), "node");
+            return match claim.firm {
+                true => format!("it has claimed {nodes}, and waits for the jobs there to stop"),
+                false => format!("it has reserved {nodes}, and waits for the leases there to end"),
+            };
+        }
+        let (timeline, seeker) = (&forecast.timeline, books.seeker(job, false));
         let key = (
             job.spec.shape.clone(),
             job.spec.account.clone(),
             seeker.length,
             reserved_ahead(timeline, &seeker).count(),
         );
-        forecast.reasons.entry(key).or_insert_with(|| obstacle(capacity, timeline, &job.spec.shape, &seeker)).clone()
+        let obstacle = forecast
+            .reasons
+            .entry(key)
+            .or_insert_with(|| obstacle(&books.capacity, timeline, &job.spec.shape, &seeker));
+        let standing = books.has_budgets().then(|| in_words(state, now, job, &forecast.standings));
+        [obstacle.clone()].into_iter().chain(standing).collect::<Vec<_>>().join("; ")
     }
 
     pub fn why(&mut self, state: &State, now: Time, job: &Job) -> Why {
-        let mut why = Why { reason: self.reason(state, now, job), ..Why::default() };
-        if !job.is_queued() {
+        let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
+        let mut why = Why {
+            reason: self.reason(state, now, job),
+            promised_by: job.promised,
+            preempted_by: stopped
+                .filter(|stopped| stopped.outcome == Outcome::Preempted)
+                .and_then(|stopped| stopped.successor),
+            ..Why::default()
+        };
+        if job.state.is_finished() {
             return why;
         }
-        let (capacity, forecast) = self.forecast(state, now);
-        let (shape, timeline, seeker) = (&job.spec.shape, &forecast.schedule.timeline, Seeker::of(job, state));
-        let Ok(request) = Request::new(shape, capacity) else { return why };
+        let (books, forecast) = self.forecast(state, now);
+        let path = job.spec.account.iter().flat_map(|account| lineage(account));
+        why.standing = path
+            .filter_map(|account| forecast.standings.get(state.config().place_of_budget(account)?).cloned())
+            .collect();
+        why.standing.reverse();
+        let (capacity, shape, timeline, seeker) =
+            (&books.capacity, &job.spec.shape, &forecast.timeline, books.seeker(job, false));
+        let Some(request) = Request::new(shape, capacity).ok().filter(|_| job.is_queued()) else { return why };
         let free: BTreeMap<_, _> =
             request.available(&timeline.present(&request, &seeker, is_not_reservation)).into_iter().collect();
         let units = request.terrain.units.iter().filter(|unit| !unit.nodes.is_empty());
@@ -115,7 +165,13 @@ impl Explainer {
         }
 
         let mut blockers = BTreeSet::new();
-        match forecast.schedule.reservations.get(&job.id) {
+        match forecast.reservations.get(&job.id) {
+            _ if books.has_budgets() => {
+                let prospect = books.prospect(job);
+                why.starts_by = prospect.start;
+                why.reserved_nodes = job.claim.as_ref().map(|claim| claim.nodes.to_vec()).unwrap_or_default();
+                blockers = prospect.blockers;
+            }
             Some(reservation) => {
                 why.starts_by = Some(reservation.start).filter(|start| {
                     timeline.is_foreseeable(*start)
@@ -134,7 +190,7 @@ impl Explainer {
                         timeline
                             .windows_on(*node)
                             .filter(|window| window.end <= reservation.start)
-                            .filter_map(|w| job_of(&w.owner)),
+                            .filter_map(|w| w.owner.job()),
                     );
                 }
                 // It may fit nowhere else only because of nodes that it leaves to others.
@@ -143,7 +199,7 @@ impl Explainer {
                         nodes
                             .iter()
                             .flat_map(|node| timeline.conflicts(*node, &seeker, now))
-                            .filter_map(|w| job_of(&w.owner)),
+                            .filter_map(|w| w.owner.job()),
                     );
                 }
             }
@@ -165,20 +221,13 @@ impl Explainer {
 }
 
 fn is_not_reservation(owner: &Owner) -> bool {
-    !matches!(owner, Owner::Reservation(_))
-}
-
-fn job_of(owner: &Owner) -> Option<JobId> {
-    match owner {
-        Owner::Exclusive(job) | Owner::Reservation((_, job)) => Some(*job),
-        Owner::Booking(_) => None,
-    }
+    !matches!(owner, Owner::Reservation(_) | Owner::Promise(_))
 }
 
 fn reserved_ahead(timeline: &Timeline, seeker: &Seeker) -> impl Iterator<Item = JobId> {
     let ahead =
         timeline.windows.iter().filter(|window| matches!(window.owner, Owner::Reservation(rank) if rank < seeker.rank));
-    ahead.filter_map(|window| job_of(&window.owner))
+    ahead.filter_map(|window| window.owner.job())
 }
 
 /// The nodes, then every node of their units if the job keeps those to itself.
@@ -189,12 +238,28 @@ fn wanted<'a>(request: &Request<'a>, shape: &Shape, nodes: &'a [usize]) -> impl 
     nodes.iter().chain(units.into_iter().flat_map(|unit| &terrain.units[unit].all_nodes))
 }
 
+/// How the job stands under budgets.
+fn in_words(state: &State, now: Time, job: &Job, standings: &[Standing]) -> String {
+    if job.spec.lease(state.config()) == Some(Span::ZERO) {
+        return "at lease 0 it takes only nodes that nobody else wants".into();
+    }
+    let own = job.spec.account.as_deref().and_then(|account| standings.get(state.config().place_of_budget(account)?));
+    let Some((own, rank)) = own.and_then(|own| Some((own, own.rank?))) else {
+        return "it charges no team, so it comes after all that do".into();
+    };
+    let teams = standings.iter().filter(|standing| standing.rank.is_some()).count();
+    let cooling =
+        if cools_at(job) > Some(now) { "; it has just been preempted, and so preempts nobody yet" } else { "" };
+    format!("{} is number {rank} of {} in line{cooling}", own.account, count(teams, "team"))
+}
+
 /// The first thing in the way, from the most lasting to the least.
 fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Seeker) -> String {
     let request = match check_possible(shape, capacity).and_then(|()| Request::new(shape, capacity)) {
         Ok(request) => request,
         Err(reason) => return reason,
     };
+    let has_budgets = !capacity.state().config().budgets.is_empty();
     let (need, emptied) = (request.describe(), Empty { capacity, repaired: false });
     if !request.fits(&emptied) {
         return format!(
@@ -210,13 +275,15 @@ fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Se
         );
     };
     match start_now(timeline, &request, seeker) {
-        Ok(_) => return format!("behind more than {} jobs, which is as far as the planner looks", queue::DEPTH),
+        Ok(_) if has_budgets => return "about to start, unless a job that is ahead of it takes the free nodes".into(),
+        Ok(_) => return format!("behind more than {} jobs, which is as far as the planner looks", DEPTH),
         Err(Some(domain)) => return format!("waiting for a free IMEX channel in {}", domain.0),
         Err(None) => {}
     }
     let windows = wanted(&request, shape, &nodes).flat_map(|node| timeline.conflicts(*node, seeker, timeline.now));
     let first = windows.min_by_key(|window| (!is_not_reservation(&window.owner), window.start));
     let shorter = |start: Time| match (start > timeline.now, seeker.has_limit()) {
+        (true, _) if has_budgets => ", and this job's lease does not end before then",
         (true, true) => ", and this job's time limit does not end before then",
         (true, false) => ", and this job has no time limit",
         (false, _) => "",
@@ -228,7 +295,8 @@ fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Se
             format!("the free nodes are booked for {purpose} by reservation {}{}", booking.id, shorter(start))
         }
         Some((Owner::Exclusive(job), _)) => format!("the free nodes are in blocks that job {job} has to itself"),
-        Some((Owner::Reservation((_, job)), start)) => {
+        Some((Owner::Lane, _)) => "the free nodes are kept for debug jobs".into(),
+        Some((Owner::Reservation(crate::timeline::Rank { job, .. }) | Owner::Promise(job), start)) => {
             format!("the free nodes are reserved for the start of job {job}{}", shorter(start))
         }
         None => format!("waiting for resources: needs {need}"),

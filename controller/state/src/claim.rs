@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{JobId, Need, Node, NodeName, Resources, State, Time};
+use crate::{Hold, JobId, Need, Node, NodeName, Resources, State, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Claim {
@@ -25,19 +25,21 @@ impl State {
         self.firm_claims.get(node).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether `need` would still fit on the node once the attempts that are `leaving` or told to
-    /// stop have left, and its claimants other than `job` have come.
-    pub fn has_room(&self, node: &Node, job: JobId, need: &Need, leaving: impl Fn(JobId) -> bool) -> bool {
+    /// What the node will have left once the attempts that are `leaving` or told to stop have left, and
+    /// its claimants other than `job` have come. `None` if those do not fit.
+    pub fn room(&self, node: &Node, job: JobId, leaving: impl Fn(JobId) -> bool) -> Option<Resources> {
         let total = node.inventory.total();
-        let staying = node.holds.iter().filter(|hold| match self.live_job(hold.attempt) {
-            Some(_) => hold.stopped_at.is_none() && !leaving(hold.attempt.job),
-            None => true,
-        });
-        let left = staying.fold(total, |left, hold| left.without(&hold.resources));
-        let mut others = self.claimants(&node.name).iter().filter(|id| **id != job).filter_map(|id| self.job(*id));
-        let take = |left: Resources, other: &Arc<crate::Job>| {
-            Some(left.without(&left.take(&other.spec.shape.ask.on(&total))?))
+        // A hold that has outlived its attempt may stay for ever.
+        let is_going = |hold: &Hold| {
+            (hold.stopped_at.is_some() || leaving(hold.attempt.job)) && self.live_job(hold.attempt).is_some()
         };
-        others.try_fold(left, take).is_some_and(|left| left.covers(need))
+        let left =
+            node.holds.iter().filter(|hold| !is_going(hold)).fold(total, |left, hold| left.without(&hold.resources));
+        let mut others = self.claimants(&node.name).iter().filter(|id| **id != job).filter_map(|id| self.job(*id));
+        others.try_fold(left, |left, other| Some(left.without(&left.take(&other.spec.shape.ask.on(&total))?)))
+    }
+
+    pub fn has_room(&self, node: &Node, job: JobId, need: &Need, leaving: impl Fn(JobId) -> bool) -> bool {
+        self.room(node, job, leaving).is_some_and(|room| room.covers(need))
     }
 }

@@ -44,6 +44,7 @@ pub struct Time(pub u64);
 
 impl Time {
     /// Zero if `earlier` is later.
+    #[inline]
     pub fn since(self, earlier: Time) -> Span {
         Span(self.0.saturating_sub(earlier.0))
     }
@@ -52,6 +53,7 @@ impl Time {
 impl Add<Span> for Time {
     type Output = Time;
 
+    #[inline]
     fn add(self, span: Span) -> Time {
         Time(self.0.saturating_add(span.0))
     }

@@ -92,9 +92,9 @@ impl Ledger {
     pub fn total(&self, account: &str) -> Slot {
         let Some(usage) = self.teams.get(account) else { return Slot::default() };
         usage.slots.iter().fold(usage.open_slot(&self.supply), |sum, slot| Slot {
-            used: sum.used.saturating_add(slot.used),
-            free: sum.free.saturating_add(slot.free),
-            owed: sum.owed.saturating_add(slot.owed),
+            used: sum.used.wrapping_add(slot.used),
+            free: sum.free.wrapping_add(slot.free),
+            owed: sum.owed.wrapping_add(slot.owed),
             ..sum
         })
     }

@@ -36,6 +36,7 @@ pub use claim::Claim;
 pub use command::Command;
 pub use config::{
     Branch, Budget, Condition, Config, ConfigChange, Fraction, Partition, Policy, Range, Rule, RuleAction, Share,
+    lineage,
 };
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stopped};

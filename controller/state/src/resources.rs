@@ -11,6 +11,7 @@ impl GpuSet {
         GpuSet(if count >= 64 { u64::MAX } else { (1 << count) - 1 })
     }
 
+    #[inline]
     pub fn count(self) -> u32 {
         self.0.count_ones()
     }
@@ -30,6 +31,7 @@ pub struct Resources {
 }
 
 impl Resources {
+    #[inline]
     pub fn without(self, taken: &Resources) -> Resources {
         Resources {
             gpus: GpuSet(self.gpus.0 & !taken.gpus.0),
@@ -39,10 +41,12 @@ impl Resources {
         }
     }
 
+    #[inline]
     pub fn amounts(&self) -> Need {
         Need { gpus: self.gpus.count(), cpus: self.cpus, memory: self.memory, bandwidth: self.bandwidth }
     }
 
+    #[inline]
     pub fn covers(&self, need: &Need) -> bool {
         self.gpus.count() >= need.gpus
             && self.cpus >= need.cpus
@@ -77,6 +81,43 @@ pub struct Need {
     pub cpus: u32,
     pub memory: u64,
     pub bandwidth: u64,
+}
+
+impl Need {
+    #[inline]
+    pub fn covers(&self, other: &Need) -> bool {
+        self.least(other) == *other
+    }
+
+    #[inline]
+    pub fn least(&self, other: &Need) -> Need {
+        Need {
+            gpus: self.gpus.min(other.gpus),
+            cpus: self.cpus.min(other.cpus),
+            memory: self.memory.min(other.memory),
+            bandwidth: self.bandwidth.min(other.bandwidth),
+        }
+    }
+
+    #[inline]
+    pub fn minus(&self, other: &Need) -> Need {
+        Need {
+            gpus: self.gpus.saturating_sub(other.gpus),
+            cpus: self.cpus.saturating_sub(other.cpus),
+            memory: self.memory.saturating_sub(other.memory),
+            bandwidth: self.bandwidth.saturating_sub(other.bandwidth),
+        }
+    }
+
+    #[inline]
+    pub fn plus(&self, other: &Need) -> Need {
+        Need {
+            gpus: self.gpus.saturating_add(other.gpus),
+            cpus: self.cpus.saturating_add(other.cpus),
+            memory: self.memory.saturating_add(other.memory),
+            bandwidth: self.bandwidth.saturating_add(other.bandwidth),
+        }
+    }
 }
 
 impl Ask {

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::Error;
 
+#[inline]
 fn natural(a: &str, b: &str) -> Ordering {
     let (a, b) = (a.as_bytes(), b.as_bytes());
     let same = a.iter().zip(b).take_while(|(x, y)| x == y).count();

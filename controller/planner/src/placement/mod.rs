@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use knapsack::Offer;
 use layout::Layout;
-use rackem_state::Shape;
+use rackem_state::{Need, Resources, Shape};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -65,6 +65,8 @@ pub(crate) struct Request<'a> {
     pub capacity: &'a Capacity,
     pub terrain: &'a Terrain,
     layout: Layout,
+    /// For each class of node, unless the job could never use one.
+    needs: Vec<Option<Need>>,
     /// These three are sorted.
     required: Vec<usize>,
     only: Option<Vec<usize>>,
@@ -75,17 +77,17 @@ impl<'a> Request<'a> {
     /// Fails, with the reason, if the shape asks for something that its partition does not have.
     pub fn new(shape: &'a Shape, capacity: &'a Capacity) -> Result<Request<'a>, String> {
         let terrain = capacity.terrain(shape.partition.as_deref())?;
-        let whose = terrain.describe();
+        let whose = || terrain.describe();
         if shape.segment.is_some() && !terrain.has_blocks() {
-            return Err(format!("--segment needs blocks, and the topology of {whose} has none"));
+            return Err(format!("--segment needs blocks, and the topology of {} has none", whose()));
         }
         if shape.exclusive && terrain.kind == crate::terrain::Kind::Flat {
-            return Err(format!("--exclusive=topo needs blocks or switches, and the topology of {whose} is flat"));
+            return Err(format!("--exclusive=topo needs blocks or switches, and the topology of {} is flat", whose()));
         }
         let inside = |name| capacity.place_of(name).filter(|node| terrain.unit_of[*node].is_some());
-        let strangers = hostlist::compress(shape.nodelist.iter().filter(|name| inside(name).is_none()));
-        if !strangers.is_empty() {
-            return Err(format!("--nodelist names {}, which {whose} does not have", excerpt(&strangers, 200)));
+        if shape.nodelist.iter().any(|name| inside(name).is_none()) {
+            let strangers = hostlist::compress(shape.nodelist.iter().filter(|name| inside(name).is_none()));
+            return Err(format!("--nodelist names {}, which {} does not have", excerpt(&strangers, 200), whose()));
         }
         let listed: Vec<usize> = shape.nodelist.iter().filter_map(inside).collect();
         let excluded: Vec<usize> = shape.exclude.iter().filter_map(inside).collect();
@@ -96,8 +98,14 @@ impl<'a> Request<'a> {
         let (required, only) =
             if listed.len() < shape.nodes as usize { (listed, None) } else { (Vec::new(), Some(listed)) };
 
+        let need = |total: &Resources| {
+            // "All of the GPUs" does not mean none, where other nodes have some.
+            let lacks_gpus = shape.ask.gpus.is_none() && total.gpus.count() == 0 && terrain.has_gpus;
+            Some(shape.ask.on(total)).filter(|need| !lacks_gpus && total.covers(need))
+        };
+        let needs = capacity.classes.iter().map(need).collect();
         let mut request =
-            Request { shape, capacity, terrain, layout: Layout::of(shape, terrain), required, only, excluded };
+            Request { shape, capacity, terrain, layout: Layout::of(shape, terrain), needs, required, only, excluded };
         // Slurm sizes a consolidated job's aggregate as if segments packed without waste, and then rejects it.
         while request.layout.is_confined() && !request.fits(&Empty { capacity, repaired: true }) {
             request.layout.widen(terrain);
@@ -105,14 +113,17 @@ impl<'a> Request<'a> {
         Ok(request)
     }
 
+    /// What the job would take of the node, if that is large enough.
+    #[inline]
+    pub fn need(&self, node: usize) -> Option<&Need> {
+        self.needs[self.capacity.spots[node].class].as_ref()
+    }
+
     /// Whether the job could ever use this node.
+    #[inline]
     pub fn suits(&self, node: usize) -> bool {
-        let (total, ask) = (&self.capacity.spots[node].total, &self.shape.ask);
-        // "All of the GPUs" does not mean none, where other nodes have some.
-        let lacks_gpus = ask.gpus.is_none() && total.gpus.count() == 0 && self.terrain.has_gpus;
         self.terrain.unit_of[node].is_some_and(|unit| self.shape.nodes == 1 || Some(unit) != self.terrain.loose)
-            && !lacks_gpus
-            && total.covers(&ask.on(total))
+            && self.need(node).is_some()
             && self.excluded.binary_search(&node).is_err()
             && self.only.as_ref().is_none_or(|only| only.binary_search(&node).is_ok())
     }

@@ -72,8 +72,9 @@ impl Change<'_> {
             in_the_way.extend(node.holds.iter().map(|hold| hold.attempt));
             blocks.push(self.state.block_in(shape.partition.as_deref(), &node));
         }
-        // An exclusive job also clears the rest of its blocks.
-        if let Some(id) = victims.iter().find(|id| !shape.exclusive && !in_the_way.contains(id)) {
+        // Where either is exclusive, the whole block is at stake.
+        let is_exclusive = |id: &AttemptId| self.state.job(id.job).is_some_and(|victim| victim.spec.shape.exclusive);
+        if let Some(id) = victims.iter().find(|id| !shape.exclusive && !in_the_way.contains(id) && !is_exclusive(id)) {
             return Err(Conflict.because(format!("{id} is not on the claimed nodes")));
         }
         self.check_segments(shape, &blocks.iter().collect::<Vec<_>>())

@@ -124,7 +124,7 @@ pub(super) fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Budget>, D:
 }
 
 /// The account, then each above it.
-fn lineage(account: &str) -> impl Iterator<Item = &str> {
+pub fn lineage(account: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(account), |account| Some(account.rsplit_once('/')?.0))
 }
 
@@ -139,7 +139,9 @@ impl Config {
     }
 
     pub fn place_of_budget(&self, account: &str) -> Option<usize> {
-        self.budgets.binary_search_by(|budget| budget.account.split('/').cmp(account.split('/'))).ok()
+        // The order of the names, level by level, is that of the bytes with `/` as the lowest.
+        let key = |byte: u8| if byte == b'/' { 0 } else { byte };
+        self.budgets.binary_search_by(|budget| budget.account.bytes().map(key).cmp(account.bytes().map(key))).ok()
     }
 
     /// Whether the budget at this place has none below it.

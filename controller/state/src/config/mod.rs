@@ -4,7 +4,7 @@ mod budget;
 mod partition;
 mod rule;
 
-pub use budget::{Branch, Budget, Fraction, Share};
+pub use budget::{Branch, Budget, Fraction, Share, lineage};
 pub use partition::Partition;
 use rackem_text::{Error, Span, settings};
 pub use rule::{Condition, Range, Rule, RuleAction};

@@ -1,0 +1,65 @@
+//! Decides who runs where. The controller and the simulator both drive this.
+
+use rackem_state::{Command, State, Time};
+
+use crate::books::Books;
+use crate::pass::Pass;
+use crate::sharing::{self, Pace};
+use crate::{lane, queue};
+
+/// Call [`Scheduler::plan`] whenever the state has changed, and at [`Scheduler::next_wake`].
+#[derive(Debug, Default)]
+pub struct Scheduler {
+    pub(crate) books: Books,
+    pace: Pace,
+    never_reserves: bool,
+    wake: Option<Time>,
+}
+
+impl Scheduler {
+    /// One that makes no reservations under budgets, to measure what they bring.
+    pub fn without_reservations() -> Scheduler {
+        Scheduler { never_reserves: true, ..Scheduler::default() }
+    }
+
+    /// Applies its decisions to `state`, and gives them in order.
+    pub fn plan(&mut self, state: &mut State, now: Time) -> Vec<Command> {
+        self.pass(state, now, false)
+    }
+
+    /// Brings the books to `state` for an explanation. With no budgets reservations are not in the state, so
+    /// this goes through a whole pass to make them, and gives its commands.
+    pub(crate) fn rehearse(&mut self, state: &State, now: Time) -> Vec<Command> {
+        if state.config().budgets.is_empty() {
+            return self.pass(&mut state.clone(), now, true);
+        }
+        self.books.reservations.clear();
+        self.books.follow(state, now);
+        self.books.timeline.lane = lane::choose(&self.books, lane::size(&self.books.capacity), &[]).nodes;
+        Vec::new()
+    }
+
+    fn pass(&mut self, state: &mut State, now: Time, thorough: bool) -> Vec<Command> {
+        let had_reservations = !std::mem::take(&mut self.books.reservations).is_empty();
+        self.books.follow(state, now);
+        if had_reservations || !self.books.capacity.exclusive.is_empty() {
+            self.books.redraw();
+        }
+        let (has_budgets, lane_size) = (self.books.has_budgets(), lane::size(&self.books.capacity));
+        let mut pass = Pass::new(&mut self.books, state, now, lane_size);
+        match has_budgets {
+            true => sharing::run(&mut pass, &mut self.pace, !self.never_reserves),
+            false => queue::run(&mut pass, thorough),
+        }
+        let (is_full, commands) = (pass.is_full(), pass.commands);
+        let edges = state.bookings().flat_map(|booking| [booking.start, booking.end]).filter(|edge| *edge > now);
+        let next = self.pace.next_wake(&self.books, now).filter(|_| has_budgets);
+        self.wake = edges.chain(next).chain(is_full.then_some(now)).min();
+        commands
+    }
+
+    /// When it may have more to decide with no other event.
+    pub fn next_wake(&self) -> Option<Time> {
+        self.wake
+    }
+}

@@ -1,0 +1,100 @@
+//! The made-up cluster that a workload runs on, and its jobs as a controller would take them.
+
+use rackem_accounting::{Node, Outage, Record, Team};
+use rackem_planner::{Capacity, check_possible, rule_messages, settle_account, settle_segment};
+use rackem_state::bench::{self, Bench};
+use rackem_state::command::Found;
+use rackem_state::{Ask, Command, Fraction, JobSpec, Role, RuleAction, Span, State, Time};
+use rackem_workload::{Arrival, GPUS_PER_NODE, Workload};
+
+use crate::Policy;
+
+pub fn time(seconds: u64) -> Time {
+    Time(0) + Span::secs(seconds)
+}
+
+/// The founded cluster with every node in service, or why it cannot be founded.
+pub fn found(workload: &Workload, policy: Policy) -> Result<State, String> {
+    let mut config = workload.config.clone();
+    if policy != Policy::Budgets {
+        config.policy.debug_nodes = Some(0);
+    }
+    if policy == Policy::Priority {
+        config.budgets.clear();
+    }
+    let mut bench = Bench { state: State::default(), now: time(0), effects: Vec::new() };
+    let found = Found { config, topologies: workload.topologies.clone(), ..bench::found() };
+    let trays = workload.topologies.nodes().into_iter().map(|name| Command::Register(bench::tray(name.as_str(), "")));
+    for command in [Command::Found(found)].into_iter().chain(trays) {
+        bench.apply(command).map_err(|refusal| refusal.message)?;
+    }
+    Ok(bench.state)
+}
+
+/// The record of a run in which no job has come yet. Nodes are in name order.
+pub fn blank_record(workload: &Workload, state: &State) -> Record {
+    let node = |node: &std::sync::Arc<rackem_state::Node>| Node {
+        name: node.name.clone(),
+        block: node.block.clone(),
+        gpus: GPUS_PER_NODE,
+        joined: time(0),
+    };
+    let nodes: Vec<Node> = state.nodes().map(node).collect();
+    let outages = workload.faults.iter().filter_map(|fault| {
+        let node = nodes.binary_search_by(|node| node.name.cmp(&fault.node)).ok()? as u32;
+        Some(Outage { node, from: time(fault.down_s), until: time(fault.up_s) })
+    });
+    let teams = workload.config.budgets.iter().zip(workload.config.tree()).filter(|(_, branch)| branch.is_team);
+    let teams = teams.map(|(budget, branch)| Team {
+        account: budget.account.clone(),
+        fraction: branch.fraction.0 as f64 / Fraction::WHOLE.0 as f64,
+    });
+    Record {
+        end: time(workload.end_s()),
+        block_size: state.largest_block(None) as u32,
+        outages: outages.collect(),
+        teams: teams.collect(),
+        nodes,
+        jobs: Vec::new(),
+    }
+}
+
+/// Makes the checks of a submission. What depends on the nodes is asked once for each shape.
+#[derive(Default)]
+pub struct Door {
+    pub capacity: Capacity,
+    shapes: std::collections::BTreeMap<rackem_state::Shape, Result<(), String>>,
+}
+
+impl Door {
+    pub fn new(state: &State) -> Door {
+        let mut door = Door::default();
+        door.capacity.follow(state);
+        door
+    }
+
+    pub fn admit(&mut self, arrival: &Arrival, workload: &Workload, policy: Policy) -> Result<JobSpec, String> {
+        let (config, partition) = (&workload.config, workload.config.partition(None));
+        let mut spec = JobSpec {
+            account: arrival.account.clone(),
+            time_limit: arrival.time_limit_s.map(Span::secs).or(partition.and_then(|partition| partition.default_time)),
+            min_runtime: arrival.min_runtime_s.map(Span::secs),
+            priority: arrival.priority,
+            ..bench::spec(bench::shape(arrival.nodes(), arrival.segment))
+        };
+        spec.shape.ask = Ask { gpus: Some(arrival.gpus).filter(|gpus| *gpus < GPUS_PER_NODE), ..Ask::default() };
+        spec.shape.partition = partition.map(|partition| partition.name.clone());
+        settle_segment(&mut spec.shape);
+        spec.validate()?;
+        settle_account(config, &bench::caller(&arrival.user, Role::User), &mut spec)?;
+        let rejections = rule_messages(config, &spec, RuleAction::Reject);
+        if !rejections.is_empty() {
+            return Err(rejections.join(" "));
+        }
+        if policy == Policy::Blind && workload.topologies.blocks().is_some() {
+            spec.shape.segment = Some(1);
+        }
+        self.shapes.entry(spec.shape.clone()).or_insert_with(|| check_possible(&spec.shape, &self.capacity)).clone()?;
+        Ok(spec)
+    }
+}
