@@ -15,8 +15,8 @@ use rackem_client::api::JobAction;
 use rackem_text::Span;
 
 use crate::commands::{
-    chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, submit, tokens,
-    topology,
+    chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, simulate, submit,
+    tokens, topology,
 };
 use crate::exit::Outcome;
 
@@ -110,6 +110,8 @@ enum Command {
     Topology(topology::Topology),
     /// Try a placement on a topology file, with no cluster
     Place(placement::Place),
+    /// Replay a workload or a job log under a policy, with no cluster
+    Simulate(simulate::Simulate),
     /// Expand or compress hostlists such as r[1-2]t[01-18]
     #[command(subcommand)]
     Hostlist(topology::Hostlist),
@@ -166,6 +168,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Reservation(reservation) => block_on(reservation.run()),
         Command::Topology(topology) => block_on(topology.run()),
         Command::Place(place) => place.run(),
+        Command::Simulate(simulate) => simulate.run(),
         Command::Hostlist(hostlist) => hostlist.run(),
         Command::Demo => block_on(local::demo::run()),
         Command::Dev(dev) => block_on(dev.run()),

@@ -11,6 +11,7 @@ pub mod nodes;
 pub mod placement;
 pub mod report;
 pub mod reservations;
+pub mod simulate;
 pub mod submit;
 pub mod tokens;
 pub mod topology;

@@ -3,6 +3,7 @@
 pub mod figures;
 pub mod job;
 pub mod node;
+pub mod page;
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};

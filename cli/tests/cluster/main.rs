@@ -16,4 +16,5 @@ mod replication;
 mod report;
 mod restore;
 mod sandbox;
+mod simulate;
 mod site;

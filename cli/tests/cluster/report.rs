@@ -1,7 +1,8 @@
-//! `report` on a cluster that has run some jobs.
+//! `report` on a cluster that has run some jobs, and `simulate` on its history.
 
-use rackem_client::Code;
+use futures_util::{StreamExt, stream};
 use rackem_client::api::{GetReportRequest, ReportGrouping};
+use rackem_client::{Code, Submission};
 use serde_json::Value;
 
 use crate::harness::*;
@@ -44,6 +45,16 @@ fn a_report_tells_what_ran_and_what_waited() {
     let csv = cluster.rackem("report --csv").ok();
     assert!(csv.starts_with("account,charged_gpu_hours,") && csv.lines().count() == 3, "{csv}");
 
+    // A replay ends at the last submit, which this puts at least a second after the first.
+    cluster.reach(cluster.submit("--account vision --gpus-per-node 1", "true"), "completed");
+    let export = blocks("docs/simulation.md", "sh").into_iter().find(|script| script.contains("history.json")).unwrap();
+    let replay = Ran::of(&mut cluster.shell(&export)).ok();
+    assert!(replay.contains("history.json: 3 jobs; 4 nodes"), "{replay}");
+    let replay = cluster.json("simulate last-month --runs runs.csv");
+    assert_eq!((&replay["accounts"][1]["account"], &replay["refused"]), (&"vision".into(), &Value::Array(Vec::new())));
+    let runs = cluster.read("runs.csv");
+    assert!(runs.lines().any(|run| run.starts_with("1,1,0,") && run.split(' ').count() == 2), "{runs}");
+
     // Nodes out of service are no part of the capacity.
     cluster.rackem("node drain r[1-2]t[01-02]").ok();
     let drained = cluster.json("report")["until"].as_str().unwrap().to_owned();
@@ -61,4 +72,25 @@ fn a_report_tells_what_ran_and_what_waited() {
     let too_fine = GetReportRequest { by: ReportGrouping::Time.into(), cuts: vec![1; 2_401], ..Default::default() };
     let refusal = block_on(async { cluster.client().report(too_fine).await }).unwrap_err();
     assert!(matches!(refusal, rackem_client::Error::Refused { code: Code::InvalidArgument, .. }), "{refusal}");
+}
+
+#[test]
+fn jobs_that_have_left_the_state_are_counted_once_from_the_history() {
+    let cluster = Cluster::start("--trays 1", "");
+    cluster.reach(cluster.submit("--account first", "sleep 1"), "completed");
+    let between = cluster.json("report")["until"].as_str().unwrap().to_owned();
+    let later = rackem_state::limits::FINISHED_JOBS + 10;
+    block_on(async {
+        let client = cluster.client();
+        let come_and_go = |_| async {
+            let mut submission = Submission::new(["true"]);
+            (submission.held, submission.spec.working_dir) = (true, "/".into());
+            client.cancel(client.submit(submission).await.unwrap().job_id).await.unwrap();
+        };
+        stream::iter(0..later).for_each_concurrent(64, come_and_go).await;
+    });
+    let jobs = |period: &str| cluster.json(&format!("report {period}"))["summary"]["waits"]["all"]["jobs"].clone();
+    assert_eq!(jobs(""), later + 1);
+    assert_eq!([jobs(&format!("--until {between}")), jobs(&format!("--since {between}"))], [1, later]);
+    assert!(number(&cluster.json("report --account first")["rows"][0]["charged_gpu_hours"]) >= 0.001);
 }

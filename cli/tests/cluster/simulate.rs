@@ -1,0 +1,93 @@
+//! `simulate` as its users meet it: files in, files and messages out. It needs no cluster.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+/// A folder with a copy of the shipped workload where the manual expects it.
+fn desk() -> Cluster {
+    let desk = Cluster::unstarted("");
+    fs::create_dir_all(desk.path("examples/workload")).unwrap();
+    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/workload")).unwrap().flatten() {
+        fs::copy(file.path(), desk.path("examples/workload").join(file.file_name())).unwrap();
+    }
+    desk
+}
+
+#[test]
+fn the_manuals_example_gives_the_same_files_each_time() {
+    let (desk, script) = (desk(), blocks("docs/simulation.md", "sh").remove(0));
+    let run = || (Ran::of(&mut desk.shell(&script)), desk.read("runs.csv"), desk.read("report.html"));
+    let ((first, runs, page), second) = (run(), run());
+    assert!(first.stderr.contains("simulated 100%") && !first.stderr.contains("warning"), "{first:?}");
+    assert!(runs.starts_with("job,attempt,start_s,stop_s,end_s,outcome,promised_s,nodes\n1,1,0,"), "{runs}");
+    assert!(runs.contains(",preempted,") && page.contains("Usage against budget") && page.contains("nlp/pretrain"));
+    assert_eq!((first.ok(), runs, page), (second.0.ok(), second.1, second.2));
+
+    let summary = |policy: &str| desk.json(&format!("simulate examples/workload --policy {policy}"))["summary"].take();
+    assert_eq!((summary("fifo"), &summary("priority")["preemptions"]), (summary("priority"), &0.into()));
+    assert_eq!(summary("leases")["promises"], 0);
+    assert_ne!(summary("blind"), summary("budgets"));
+}
+
+#[test]
+fn a_slurm_log_is_replayed_under_our_budgets() {
+    let desk = desk();
+    desk.write(
+        "examples/workload/march.log",
+        "JobID|User|Account|Submit|Elapsed|AllocTRES\n\
+         7|ada|pretrain|2030-03-01T00:00:00|02:00:00|gres/gpu=8\n\
+         7.batch||pretrain|2030-03-01T00:00:00|02:00:00|gres/gpu=4\n\
+         8|bo|physics|2030-03-01T00:10:00|00:05:00|gres/gpu=4\n\
+         9|bo|vision|2030-03-01T01:00:00|00:05:00|gres/gpu=4\n",
+    );
+    let ran = desk.rackem("simulate examples/workload/march.log --json");
+    ran.fails(0, "1 row skipped: job steps (line 3)");
+    ran.fails(0, "march.log, line 4: job 8 is refused");
+    let replay: Value = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!(
+        (&replay["accounts"][1]["account"], &replay["accounts"][1]["charged_gpu_hours"]),
+        (&"nlp/pretrain".into(), &7.2.into())
+    );
+    assert_eq!(desk.json("simulate examples/workload --jobs examples/workload/march.log --format sacct"), replay);
+
+    // With no budgets, no account is unknown.
+    assert_eq!(
+        desk.json("simulate examples/workload/march.log --config config.toml")["refused"],
+        Value::Array(Vec::new())
+    );
+    desk.rackem("simulate examples/workload/march.log --format swf").fails(2, "line 1, column 2");
+}
+
+#[test]
+fn bad_input_and_unwritable_output_are_refused_before_the_run() {
+    let desk = desk();
+    desk.write("runs.csv", "kept");
+    desk.write("bad.csv", "id,submit_s,gpus,runtime_s\n1,0,four,5\n2,0,4,\n");
+    desk.write("huge.csv", "id,submit_s,account,gpus,runtime_s\n1,0,vision,4000,5\n");
+    let jobs = desk.read("examples/workload/jobs.csv");
+    for (arguments, message) in [
+        ("nowhere", "cannot read nowhere"),
+        ("examples", "none of jobs.csv"),
+        ("bad.csv", "name one with --topology"),
+        (
+            "examples/workload --jobs bad.csv",
+            "bad.csv, line 2, column 3 (gpus): \"four\" is not a whole number\nrackem: bad.csv, line 3",
+        ),
+        ("examples/workload --faults bad.csv", "bad.csv: it has no header"),
+        ("examples/workload --gpus-per-processor 2", "counts GPUs itself"),
+        ("examples/workload --report no/such.html", "cannot write no/such.html"),
+        ("examples/workload --report examples", "cannot write examples"),
+        ("examples/workload --report ./runs.csv", "another of this simulation's files"),
+        ("examples/workload --report examples/workload/jobs.csv", "another of this simulation's files"),
+    ] {
+        let ran = desk.rackem(&format!("simulate {arguments} --runs runs.csv"));
+        ran.fails(2, message);
+        assert!(!ran.stderr.contains("simulated") && ran.stdout.is_empty(), "{ran:?}");
+    }
+    desk.rackem("simulate examples/workload --jobs huge.csv --runs runs.csv").fails(2, "would refuse every job");
+    assert_eq!((desk.read("runs.csv"), desk.read("examples/workload/jobs.csv")), ("kept".into(), jobs));
+    assert!(desk.rackem("simulate examples/workload --runs /dev/stdout").ok().starts_with("job,attempt,"));
+}
