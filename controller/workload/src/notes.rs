@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use rackem_state::limits::NAME_BYTES;
 use rackem_text::{count, excerpt, printable};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::{Arrival, Error, MAX_BYTES, MAX_ROWS, Parsed};
 
@@ -125,7 +126,7 @@ impl<'a> Notes<'a> {
     fn warn_of_lookalikes<'n>(&mut self, kind: &str, names: impl Iterator<Item = (&'n str, usize)>) {
         let mut first = BTreeMap::new();
         for (name, line) in names {
-            let key = name.trim_matches(|c: char| !c.is_alphanumeric()).to_lowercase();
+            let key = name.nfkc().collect::<String>().trim_matches(|c: char| !c.is_alphanumeric()).to_lowercase();
             let other = *first.entry(key).or_insert(name);
             if other != name {
                 return self.warn(format!(

@@ -67,6 +67,8 @@ fn what_is_passed_over_is_said() {
     assert_eq!(warnings.len(), 3);
     let warnings = read(format!("{HEADER}{}", ROWS.replace("bo", "Ada"))).unwrap().warnings;
     assert_eq!(warnings, ["jobs.csv: \"Ada\" (line 3) and \"ada\" are taken for two users"]);
+    let accents = ROWS.replace("ada", "zo\u{eb}").replace("bo", "zoe\u{308}");
+    assert!(read(format!("{HEADER}{accents}")).unwrap().warnings[0].ends_with("two users"));
 }
 
 #[test]
