@@ -1,6 +1,6 @@
 //! What a run records: what clients were told, what tasks saw, and what was done to the cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,7 @@ pub struct History {
     pub tasks: Vec<Task>,
     pub faults: Vec<Fault>,
     pub replicas: Vec<Replica>,
+    pub preemptions: Vec<Preemption>,
     /// How often the controllers logged each sign that a fault had bitten. No checker reads these.
     pub effects: BTreeMap<String, u32>,
     /// When each controller began to lead.
@@ -39,6 +40,7 @@ pub struct Setup {
     pub reconnect: Micros,
     /// How late a task may be in noting that it has begun, or that it is still there.
     pub slack: Micros,
+    pub has_budgets: bool,
 }
 
 /// CPUs, GiB of memory and Gbit/s.
@@ -58,9 +60,30 @@ pub struct Plan {
     pub stubborn: bool,
     pub fence_ms: Option<u64>,
     pub requeue: bool,
+    /// Only on a cluster with budgets.
+    pub sharing: Option<Sharing>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharing {
+    pub account: String,
+    pub min_runtime_ms: Option<u64>,
+    /// The lead of its SIGUSR1, on which a task that is not stubborn exits with 0.
+    pub warning_ms: Option<u64>,
 }
 
 impl Plan {
+    /// `None` if it must never be preempted.
+    pub fn lease_ms(&self) -> Option<u64> {
+        let cap = crate::workload::LONGEST_LEASE_MS;
+        self.sharing.as_ref().map(|sharing| sharing.min_runtime_ms.map_or(cap, |asked| asked.min(cap)))
+    }
+
+    /// A job that can be preempted keeps half of its work each time, or two might take turns for ever.
+    pub fn run_ms_in(&self, attempt: u32) -> u64 {
+        if self.sharing.is_some() { self.run_ms >> attempt.saturating_sub(1).min(63) } else { self.run_ms }
+    }
+
     /// Never reached, unless a wrong clock moves cluster time. The shorter one lets jobs backfill.
     pub fn time_limit(&self) -> rackem_text::Span {
         rackem_text::Span::minutes(if self.run_ms < 1_000 { 20 } else { 60 })
@@ -176,6 +199,47 @@ impl std::fmt::Display for Task {
     }
 }
 
+/// An attempt that the controllers say they preempted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Preemption {
+    pub plan: usize,
+    pub job: u64,
+    pub attempt: u32,
+    pub nodes: Vec<String>,
+    /// From its commit, by cluster time.
+    pub ran_ms: Option<u64>,
+    pub at: Micros,
+    /// `None` if the place was needed for debug jobs.
+    pub successor: Option<Successor>,
+}
+
+/// The job that an attempt was preempted for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Successor {
+    pub plan: usize,
+    /// `None` where the log cannot be read.
+    pub claim: Option<Claim>,
+    /// The nodes that it was given at the end of its wait, if it was given any, and when that was.
+    pub started_on: Option<Vec<String>>,
+    pub until: Micros,
+}
+
+/// What the entry that evicted also claimed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Claim {
+    pub nodes: Vec<String>,
+    /// For each of them, the plans of the other jobs that stay there or have claimed it.
+    pub neighbours: Vec<Vec<usize>>,
+    /// One of them was out of service while the claim lasted.
+    pub node_failed: bool,
+}
+
+impl std::fmt::Display for Preemption {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "job {} attempt {} was preempted at {}", self.job, self.attempt, seconds(self.at))
+    }
+}
+
 /// What a fault may cost jobs.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Harm {
@@ -226,6 +290,11 @@ impl History {
         let mut attempts = BTreeMap::<_, Vec<_>>::new();
         self.tasks.iter().for_each(|task| attempts.entry((task.job, task.attempt)).or_default().push(task));
         attempts
+    }
+
+    /// Each is a job and an attempt.
+    pub fn preempted(&self) -> BTreeSet<(u64, u32)> {
+        self.preemptions.iter().map(|one| (one.job, one.attempt)).collect()
     }
 
     /// The calls about each plan, by the plan's place.

@@ -59,6 +59,15 @@ pub fn figures(history: &History) -> Vec<(String, String)> {
             ),
         ),
     ];
+    let preemptions = match history.setup.has_budgets {
+        true => format!(
+            "{}, with {} tasks warned",
+            history.preemptions.len(),
+            history.tasks.iter().filter(|task| task.warnings > 0).count()
+        ),
+        false => "0: an even seed has no budgets".into(),
+    };
+    figures.push(("Preemptions".into(), preemptions));
     figures.extend((!effects.is_empty()).then(|| ("Logged".into(), effects.join(", "))));
     for (kind, label) in [("kill", "Kills"), ("pause", "Pauses"), ("restart", "Restarts")] {
         if let times @ [.., longest] = &failovers(history, kind)[..] {

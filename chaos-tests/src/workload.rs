@@ -5,7 +5,7 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use crate::Random;
-use crate::history::{Answer, Call, Key, Micros, Op, Plan, Share};
+use crate::history::{Answer, Call, Key, Micros, Op, Plan, Share, Sharing};
 
 pub const RACKS: u32 = 2;
 pub const TRAYS: u32 = 4;
@@ -14,6 +14,24 @@ pub const TRAY: Share = [CPUS, MEMORY_GIB, BANDWIDTH_GBIT];
 pub const CHANNELS: u32 = 7;
 /// Unfinished jobs: enough to keep a queue.
 const BACKLOG: usize = 18;
+
+/// What every run has in its `[policy]` table.
+pub const POLICY: &str = "lost_timeout = '12s'\ngrace = '2s'\nnode_backoff = '1s'\n";
+pub const TEAMS: [&str; 3] = ["a", "b/x", "b/y"];
+pub const LONGEST_LEASE_MS: u64 = 6_000;
+/// SIGUSR1.
+pub const WARNING_SIGNAL: u32 = 10;
+
+/// The end of a configuration that is in its `[policy]` table. Odd seeds have budgets.
+pub fn budgets(seed: u64) -> Option<String> {
+    let debug_nodes = u8::from(seed % 8 == 7);
+    (seed % 2 == 1).then(|| {
+        format!(
+            "window = '20s'\nmax_min_runtime = '{LONGEST_LEASE_MS}ms'\ndebug_nodes = {debug_nodes}\n\
+             [budgets.a]\nshare = 2\n[budgets.b]\nshare = 3\n[budgets.'b/x']\n[budgets.'b/y']\nshare = 4\n"
+        )
+    })
+}
 
 /// Each node with its rack.
 pub fn nodes() -> impl Iterator<Item = (String, u32)> {
@@ -52,6 +70,7 @@ pub struct Workload {
     longest_ms: u64,
     /// One job in this many is a long one.
     long_odds: u32,
+    has_budgets: bool,
     pub plans: Vec<Plan>,
     pub calls: Vec<Call>,
     accepted: Vec<Open>,
@@ -65,12 +84,13 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(random: Random, longest_ms: u64, long_odds: u32) -> Workload {
+    pub fn new(random: Random, longest_ms: u64, long_odds: u32, has_budgets: bool) -> Workload {
         let (plans, calls, accepted, open, acknowledged) = Default::default();
         Workload {
             random,
             longest_ms,
             long_odds,
+            has_budgets,
             plans,
             calls,
             accepted,
@@ -131,6 +151,12 @@ impl Workload {
             stubborn: random.random_ratio(1, 4),
             fence_ms: random.random_ratio(1, if is_long { 2 } else { 6 }).then(|| random.random_range(3..17) * 1_000),
             requeue: random.random_ratio(5, 6),
+            sharing: self.has_budgets.then(|| Sharing {
+                account: TEAMS[random.random_range(..TEAMS.len())].into(),
+                min_runtime_ms: [Some(0), Some(0), Some(300), Some(2_500), Some(9_000), None]
+                    [random.random_range(..6usize)],
+                warning_ms: [None, None, Some(0), Some(400), Some(3_000)][random.random_range(..5usize)],
+            }),
         }
     }
 

@@ -30,6 +30,12 @@ fn the_promises_hold_behind_proxies() {
     let figures = clean_run(&format!("--proxy --seed 1 --for 20s --faults {}", kinds.replace(' ', "")));
     assert_has(&figures["faults"], kinds);
     assert_has(&figures["logged"], "learners promoted");
+    assert!(!figures["preemptions"].as_str().unwrap().starts_with('0'), "{figures}");
+}
+
+#[test]
+fn the_promises_hold_without_budgets() {
+    assert_has(&clean_run("--proxy --seed 2 --for 5s --faults kill")["preemptions"], "no budgets");
 }
 
 #[test]

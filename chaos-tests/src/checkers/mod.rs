@@ -3,6 +3,7 @@
 mod gangs;
 mod isolation;
 mod linearizability;
+mod preemption;
 mod replication;
 mod survival;
 
@@ -16,7 +17,7 @@ pub struct Checker {
     check: fn(&History, &mut Findings),
 }
 
-pub const CHECKERS: [Checker; 12] = [
+pub const CHECKERS: [Checker; 14] = [
     Checker { name: "linearizable", promise: "The clients' history is linearizable", check: linearizability::check },
     Checker { name: "P1", promise: "No acknowledged job is lost", check: replication::durability },
     Checker { name: "P2", promise: "A retried request takes effect once", check: replication::once },
@@ -34,8 +35,18 @@ pub const CHECKERS: [Checker; 12] = [
     },
     Checker { name: "P7", promise: "Nothing is reused until the old processes are gone", check: isolation::reuse },
     Checker { name: "P8", promise: "Losing controllers, or a daemon briefly, costs no job", check: survival::check },
+    Checker {
+        name: "P9",
+        promise: "No lease is broken, and a preemptor gets the place that it cleared",
+        check: preemption::leases,
+    },
     Checker { name: "P10", promise: "Replicas at one index have one state", check: replication::agreement },
     Checker { name: "fence", promise: "A fenced job's attempts never overlap", check: gangs::fences },
+    Checker {
+        name: "warning",
+        promise: "A preempted task is warned once, and has its lead",
+        check: preemption::warnings,
+    },
     Checker { name: "progress", promise: "Once the faults end, all work is finished", check: survival::progress },
 ];
 

@@ -8,7 +8,12 @@ use crate::history::{Call, Harm, Micros, Op, Phase, SECOND, Task};
 const PREPARATION: Micros = 30 * SECOND;
 
 /// Whether these faults, and reconnecting after each, add up to an outage of this length at some time in the span.
-fn was_outage(history: &History, counts: impl Fn(&Harm) -> bool, length: Micros, (from, to): (Micros, Micros)) -> bool {
+pub(super) fn was_outage(
+    history: &History,
+    counts: impl Fn(&Harm) -> bool,
+    length: Micros,
+    (from, to): (Micros, Micros),
+) -> bool {
     let faults = history.faults.iter().filter(|fault| counts(&fault.harm));
     let mut spans: Vec<_> = faults.map(|fault| (fault.begin, fault.end + history.setup.reconnect)).collect();
     spans.sort_unstable();
@@ -20,7 +25,7 @@ fn was_outage(history: &History, counts: impl Fn(&Harm) -> bool, length: Micros,
     spans.iter().any(|&(begin, end)| end - begin >= length && begin <= to && end >= from)
 }
 
-fn silences(harm: &Harm, node: &String) -> bool {
+pub(super) fn silences(harm: &Harm, node: &String) -> bool {
     matches!(harm, Harm::Silences(nodes) if nodes.contains(node)) || matches!(harm, Harm::Reboots(one) if one == node)
 }
 
@@ -34,14 +39,20 @@ pub(super) fn was_rebooted(history: &History, task: &Task, from: Micros, to: Mic
 }
 
 /// What happened to the task's job and nodes, from its attempt's allocation until `at`.
-struct Causes {
+pub(super) struct Causes {
     cancelled: bool,
     rebooted: bool,
     silenced: bool,
     fenced: bool,
 }
 
-fn causes(history: &History, calls: &[&Call], task: &Task, at: Micros) -> Causes {
+impl Causes {
+    pub fn any(&self) -> bool {
+        self.cancelled || self.rebooted || self.silenced || self.fenced
+    }
+}
+
+pub(super) fn causes(history: &History, calls: &[&Call], task: &Task, at: Micros) -> Causes {
     let submitted = calls.iter().map(|call| call.begin).min().unwrap_or(0);
     let from = submitted.max(task.began.saturating_sub(PREPARATION));
     let is_unheard_for = |node, length| {
@@ -64,6 +75,8 @@ fn causes(history: &History, calls: &[&Call], task: &Task, at: Micros) -> Causes
 
 pub fn check(history: &History, findings: &mut Findings) {
     let (calls, attempts, undone) = (history.calls_by_plan(), history.attempts(), history.undone());
+    // P9 judges these.
+    let preempted = history.preempted();
     for tasks in attempts.values() {
         let plan = &history.plans[tasks[0].plan];
         let has_failed = tasks.iter().any(|task| task.exit.is_some_and(|status| status != 0));
@@ -71,10 +84,8 @@ pub fn check(history: &History, findings: &mut Findings) {
         let is_torn = undone[tasks[0].plan] && tasks.len() < plan.nodes as usize;
         for task in tasks.iter().filter(|_| !has_failed && !is_torn) {
             let at = task.warned.unwrap_or(task.last_seen + history.setup.slack);
-            let is_excused = || {
-                let Causes { cancelled, rebooted, silenced, fenced } = causes(history, &calls[task.plan], task, at);
-                cancelled || rebooted || silenced || fenced
-            };
+            let is_excused =
+                || preempted.contains(&(task.job, task.attempt)) || causes(history, &calls[task.plan], task, at).any();
             findings.require(task.exit.is_some() || is_excused(), || {
                 format!("{task} was stopped, and no fault allows that")
             });

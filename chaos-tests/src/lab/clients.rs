@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::site::{CONTROLLER_HOSTS, Site};
 use super::{Lab, locked, task};
-use crate::history::{Answer, Key, Op, Phase, Replica, View};
+use crate::history::{Answer, Key, Op, Phase, Replica, Sharing, View};
 use crate::workload::{self, Request};
 
 /// What a controller logs when a fault has bitten, and what to call that.
@@ -25,7 +25,7 @@ const EFFECTS: [(&str, &str); 7] = [
     ("liveness=Down", "nodes declared down"),
 ];
 
-fn view(job: &Job) -> View {
+pub fn view(job: &Job) -> View {
     let phase = match job.state() {
         JobState::Pending | JobState::Unspecified => Phase::Pending,
         JobState::Preparing => Phase::Preparing,
@@ -51,6 +51,13 @@ fn submission(lab: &Lab, request: &Request) -> Submission {
         .gpus_per_node(plan.gpus)
         .time_limit(plan.time_limit().into())
         .fence_after(Duration::from_millis(plan.fence_ms.unwrap_or(0)));
+    if let Some(Sharing { account, min_runtime_ms, warning_ms }) = plan.sharing.clone() {
+        submission = submission.account(account);
+        submission = min_runtime_ms.map(Duration::from_millis).into_iter().fold(submission, Submission::min_runtime);
+        if let Some(lead) = warning_ms.map(Duration::from_millis) {
+            submission = submission.warning(workload::WARNING_SIGNAL, lead);
+        }
+    }
     let (spec, [cpus, memory, bandwidth]) = (&mut submission.spec, plan.share);
     (spec.segment, spec.no_requeue, spec.output) =
         (plan.segment, !plan.requeue, task::output_pattern(&lab.site.folder));
@@ -128,10 +135,10 @@ pub async fn troubles(lab: &Lab) -> Vec<String> {
     troubles
 }
 
-pub async fn all_jobs(lab: &Lab) -> Result<Vec<View>, Error> {
+pub async fn all_jobs(lab: &Lab) -> Result<Vec<Job>, Error> {
     let mut filter = JobFilter::default();
     filter.all = true;
-    Ok(lab.client.with_patience(Duration::from_secs(10)).jobs(&filter).await?.value.iter().map(view).collect())
+    Ok(lab.client.with_patience(Duration::from_secs(10)).jobs(&filter).await?.value)
 }
 
 /// Follows the controllers' logs, for who leads and for signs that faults have bitten.

@@ -7,6 +7,7 @@ mod clients;
 mod disk;
 mod faults;
 mod network;
+mod preemptions;
 mod site;
 pub mod task;
 
@@ -125,7 +126,7 @@ pub fn run(
             variables: options.variables.clone(),
             processes: Mutex::default(),
         };
-        if let Some(why) = site.install().await? {
+        if let Some(why) = site.install(&workload::budgets(options.seed).unwrap_or_default()).await? {
             let why = if options.proxied { "the proxies' run has no sandbox".into() } else { why };
             tell(Progress::Note(format!("Isolation is not enforced ({why}), so no task tries another's channel.")));
         }
@@ -144,14 +145,21 @@ pub fn run(
 impl Lab {
     fn new(site: Site, weather: Weather, seed: u64) -> anyhow::Result<Lab> {
         let racks = workload::nodes().map(|(node, rack)| (node, format!("r{rack}"))).collect();
-        let setup = Setup { racks, node_timeout: NODE_TIMEOUT.0 * 1_000, reconnect: 4 * SECOND, slack: 3 * SECOND };
+        let has_budgets = workload::budgets(seed).is_some();
+        let setup = Setup {
+            racks,
+            node_timeout: NODE_TIMEOUT.0 * 1_000,
+            reconnect: 4 * SECOND,
+            slack: 3 * SECOND,
+            has_budgets,
+        };
         Ok(Lab {
             client: site.client(0)?,
             site,
             weather,
             origin: monotonic(),
             history: Mutex::new(History { setup, ..History::default() }),
-            workload: Mutex::new(Workload::new(Random::seed_from_u64(!seed), 20_000, 14)),
+            workload: Mutex::new(Workload::new(Random::seed_from_u64(!seed), 20_000, 14, has_budgets)),
             leader: Mutex::new(*FOUNDERS.start()),
             members: Mutex::default(),
             truce_until: Mutex::default(),
@@ -235,6 +243,7 @@ impl Lab {
         let workload = locked(&self.workload);
         ensure!(!workload.plans.is_empty(), "no job was submitted");
         let (plans, calls) = (workload.plans.clone(), workload.calls.clone());
-        Ok(History { plans, calls, tasks: task::read_all(&self.site.folder)?, jobs, ended, ..history })
+        let (preemptions, jobs) = (preemptions::among(&jobs, self.now()), jobs.iter().map(clients::view).collect());
+        Ok(History { plans, calls, preemptions, tasks: task::read_all(&self.site.folder)?, jobs, ended, ..history })
     }
 }

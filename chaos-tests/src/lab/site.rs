@@ -111,15 +111,10 @@ impl Site {
     }
 
     /// Gives the reason why isolation is not enforced, if it is not.
-    pub async fn install(&self) -> anyhow::Result<Option<String>> {
+    pub async fn install(&self, budgets: &str) -> anyhow::Result<Option<String>> {
         ["logs", "tasks", "prepared"].iter().try_for_each(|name| fs::create_dir(self.folder.join(name)))?;
         let (cluster, config) = (self.folder.join("cluster"), self.folder.join("config.toml"));
-        fs::write(
-            &config,
-            format!(
-                "[policy]\nnode_timeout = '{NODE_TIMEOUT}'\nlost_timeout = '12s'\ngrace = '2s'\nnode_backoff = '1s'\n"
-            ),
-        )?;
+        fs::write(&config, format!("[policy]\nnode_timeout = '{NODE_TIMEOUT}'\n{}{budgets}", workload::POLICY))?;
         let founders = FOUNDERS.map(|host| format!("--controller={}={}", Site::name(host), self.network.address(host)));
         let nodes = format!("--nodes={}", NODE_HOSTS.map(Site::name).collect::<Vec<_>>().join(","));
         let words: Vec<_> = ["cluster".into(), "init".into(), nodes].into_iter().chain(founders).collect();

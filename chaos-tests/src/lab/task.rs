@@ -61,6 +61,8 @@ fn trespass(scratch: &Path, channel: u32) -> Option<bool> {
 /// Gives the exit status.
 pub async fn run(brief: &str) -> anyhow::Result<u8> {
     let Brief { folder, origin, place, plan } = serde_json::from_str(brief)?;
+    // Before SIGTERM's, so that a task which notes that cannot have missed this.
+    let mut warning = signal(SignalKind::user_defined1())?;
     let (mut terminate, now) = (signal(SignalKind::terminate())?, || monotonic() - origin);
     let (job, attempt, channel): (u64, u32, u32) =
         (variable("RACKEM_JOB_ID")?, variable("RACKEM_ATTEMPT")?, variable("RACKEM_IMEX_CHANNEL")?);
@@ -90,13 +92,23 @@ pub async fn run(brief: &str) -> anyhow::Result<u8> {
     let mut note = |word: &str| file.write_all(format!("{word} {}\n", now()).as_bytes());
 
     let waits = plan.failing_rank.is_some_and(|rank| rank != task.rank);
-    let work = tokio::time::sleep(if waits { WAIT_FOR_FAILED_RANK } else { Duration::from_millis(plan.run_ms) });
+    let work =
+        tokio::time::sleep(if waits { WAIT_FOR_FAILED_RANK } else { Duration::from_millis(plan.run_ms_in(attempt)) });
     let (mut work, mut warned) = (std::pin::pin!(work), false);
     loop {
         tokio::select! {
             biased;
-            _ = terminate.recv(), if !warned => {
+            _ = warning.recv() => {
                 note("warned")?;
+                // It has saved its work and has not finished it, whatever its status says.
+                if !plan.stubborn {
+                    return Ok(0);
+                }
+                warned = true;
+                work.as_mut().reset(tokio::time::Instant::now() + WAIT_FOR_FAILED_RANK);
+            }
+            _ = terminate.recv() => {
+                note("terminated")?;
                 if !plan.stubborn {
                     return Ok(143);
                 }
@@ -125,7 +137,11 @@ pub fn read_all(folder: &Path) -> anyhow::Result<Vec<Task>> {
         for (word, time) in rest.lines().filter_map(|line| line.split_once(' ')) {
             task.last_seen = time.parse()?;
             match word {
-                "warned" => (task.warned, task.terminated) = (Some(task.last_seen), Some(task.last_seen)),
+                "warned" => (task.warned, task.warnings) = (task.warned.or(Some(task.last_seen)), task.warnings + 1),
+                "terminated" => {
+                    task.terminated.get_or_insert(task.last_seen);
+                    task.warned.get_or_insert(task.last_seen);
+                }
                 "succeeded" | "failed" => task.exit = Some(u8::from(word == "failed")),
                 _ => {}
             }

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use rackem_state::bench::{caller, spec};
-use rackem_state::command::{Action, Call, ControlJob, JobAction, Submit};
+use rackem_state::command::{Action, Call, ControlJob, JobAction, NewShare, SetShares, Submit};
 use rackem_state::{
-    Ask, Command, Job, JobId, JobSpec, JobState, Refusal, RefusalKind, Reply, RequestKey, Role, Shape, Span,
+    Ask, Command, Job, JobId, JobSpec, JobState, Refusal, RefusalKind, Reply, RequestKey, Role, Shape, Share, Span,
+    Warning,
 };
+
+use rand::RngExt;
 
 use super::World;
 use crate::history::{Answer, Key, Op, Phase, View};
@@ -46,6 +49,14 @@ impl World {
         }
     }
 
+    pub(super) fn change_a_share(&mut self) {
+        let account = workload::TEAMS[self.random.random_range(..workload::TEAMS.len())].into();
+        let share = Share([Some(0), Some(500), Some(50_000), None][self.random.random_range(..4usize)]);
+        let action = Action::SetShares(SetShares { shares: vec![NewShare { account, share }] });
+        let call = Call { caller: caller("operator", Role::Operator), request: None, action };
+        self.propose_call(Command::Call(call), |_, _| ());
+    }
+
     fn send(&mut self, request: Request) {
         self.within(1..10, move |world| {
             if request.op == Op::Read {
@@ -80,11 +91,16 @@ impl World {
                 let [cpus, memory, bandwidth] = plan.share;
                 let (memory, bandwidth) = (Some(u64::from(memory) << 30), Some(u64::from(bandwidth) * 1_000));
                 let ask = Ask { gpus: Some(plan.gpus), cpus: Some(cpus), memory, bandwidth };
+                let sharing = plan.sharing.as_ref();
+                let lead = sharing.and_then(|sharing| sharing.warning_ms).map(Span);
                 let spec = JobSpec {
                     name: workload::job_name(request.plan),
                     requeue: plan.requeue,
                     fence_after: plan.fence_ms.map(Span),
                     time_limit: Some(plan.time_limit()),
+                    account: sharing.map(|sharing| sharing.account.clone()),
+                    min_runtime: sharing.and_then(|sharing| sharing.min_runtime_ms).map(Span),
+                    warning: lead.map(|lead| Warning { signal: workload::WARNING_SIGNAL, lead }),
                     ..spec(Shape { nodes: plan.nodes, segment: plan.segment, ask, ..Shape::default() })
                 };
                 Action::Submit(Submit { spec: Arc::new(spec), environment: Arc::from([]), held: false })

@@ -1,16 +1,16 @@
-//! Replicas of one log, and each leader's planner and node sessions.
+//! Replicas of one log, and each leader's planner.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rackem_node_daemon::reconciler::Position;
-use rackem_planner::{CONFIRMATION_AGE, Order, Planner, orders, pace};
-use rackem_state::command::{Found, Restore};
-use rackem_state::{AttemptId, Command, Config, JobId, Part, Policy, Refusal, Reply, Span, State, Time, bench};
+use rackem_planner::Planner;
+use rackem_state::command::{Action, Call, Found, Restore};
+use rackem_state::{Command, Config, JobId, Part, Refusal, Reply, Role, State, Time, bench};
 use rand::RngExt;
 
-use super::nodes::{Heartbeat, Launch, Message};
-use super::{NODE_TIMEOUT, World};
-use crate::history;
+use super::nodes::Message;
+use super::sessions::Session;
+use super::{NODE_TIMEOUT, World, witness};
+use crate::history::{self, Micros};
 
 const REPLICAS: usize = 3;
 /// Cluster time at the start.
@@ -28,36 +28,27 @@ struct Replica {
     snapshot: (Vec<Part>, usize),
 }
 
-/// A node's stream, by its leader's term and a number that is never reused.
-pub type Stream = (usize, u64);
-
-struct Session {
-    stream: u64,
-    boot_id: String,
-    /// Reports that arrive out of order are dropped, as a stream would have had them superseded.
-    sequence: u64,
-    sent: Option<Vec<(AttemptId, Order)>>,
-}
-
 /// One leader's term.
-struct Office {
+pub struct Office {
     replica: usize,
-    state: State,
-    planner: Planner,
+    pub state: State,
+    pub planner: Planner,
     /// Cluster time, less the world's.
-    offset: u64,
-    sessions: BTreeMap<usize, Session>,
+    pub offset: u64,
+    pub sessions: BTreeMap<usize, Session>,
     proposals: VecDeque<(Time, Vec<Command>, Waiter)>,
     is_planning: bool,
     wake: u64,
-    deposed_at: Option<u64>,
+    pub deposed_at: Option<u64>,
 }
 
 pub struct Controllers {
     pub feature_level: u32,
     pub log: Vec<(Time, Vec<Command>)>,
+    /// When each entry was committed.
+    times: Vec<Micros>,
     replicas: Vec<Replica>,
-    offices: BTreeMap<usize, Office>,
+    pub offices: BTreeMap<usize, Office>,
     term: usize,
     backup: Option<Vec<Part>>,
 }
@@ -69,22 +60,19 @@ fn rebuild(parts: &[Part]) -> State {
 }
 
 impl Controllers {
-    pub fn new(feature_level: u32) -> Controllers {
-        let policy = Policy {
-            grace: Span::secs(2),
-            node_timeout: NODE_TIMEOUT,
-            lost_timeout: Span::secs(12),
-            node_backoff: Span::secs(1),
-            ..Policy::default()
-        };
-        let mut found = Found { config: Config { policy, ..Config::default() }, ..bench::found() };
+    pub fn new(feature_level: u32, budgets: Option<String>) -> Controllers {
+        let policy = format!("[policy]\nnode_timeout = '{NODE_TIMEOUT}'\n{}", crate::workload::POLICY);
+        let config = |rest: &str| Config::parse((policy.clone() + rest).as_bytes()).expect("a valid configuration");
+        let mut found = Found { config: config(""), ..bench::found() };
         found.cluster.feature_level = feature_level;
-        let (log, replicas) =
-            (vec![(Time(ORIGIN), vec![Command::Found(found)])], (0..REPLICAS).map(|_| Replica::default()));
+        let caller = bench::caller("operator", Role::Operator);
+        let budgets =
+            budgets.map(|rest| Command::Call(Call { caller, request: None, action: Action::Configure(config(&rest)) }));
         Controllers {
             feature_level,
-            log,
-            replicas: replicas.collect(),
+            log: vec![(Time(ORIGIN), [Command::Found(found)].into_iter().chain(budgets).collect())],
+            times: vec![0],
+            replicas: (0..REPLICAS).map(|_| Replica::default()).collect(),
             offices: BTreeMap::new(),
             term: 0,
             backup: None,
@@ -115,8 +103,21 @@ impl Controllers {
 }
 
 impl World {
-    fn office(&mut self, term: usize) -> Option<&mut Office> {
+    pub(super) fn office(&mut self, term: usize) -> Option<&mut Office> {
         self.controllers.offices.get_mut(&term)
+    }
+
+    fn commit(&mut self, at: Time, commands: Vec<Command>) {
+        self.controllers.log.push((at, commands));
+        self.controllers.times.push(self.micros());
+    }
+
+    /// Those of the log's entries from `first` on.
+    pub(super) fn note_preemptions(&mut self, first: usize) {
+        let Controllers { log, times, .. } = &self.controllers;
+        if log.iter().flat_map(|(_, commands)| commands).any(|command| matches!(command, Command::Preempt(_))) {
+            self.history.preemptions.extend(witness::preemptions(log, times, first));
+        }
     }
 
     pub(super) fn elect(&mut self) {
@@ -154,7 +155,9 @@ impl World {
         let (replica, proposals) = (office.replica, std::mem::take(&mut office.proposals));
         let committed = self.random.random_range(..=proposals.len());
         for (i, (at, commands, waiter)) in proposals.into_iter().enumerate() {
-            self.controllers.log.extend((i < committed).then_some((at, commands)));
+            if i < committed {
+                self.commit(at, commands);
+            }
             waiter(self, None);
         }
         self.after(linger_ms, move |world| {
@@ -207,10 +210,12 @@ impl World {
     pub(super) fn restore_backup(&mut self) {
         let Some(parts) = self.controllers.backup.take() else { return };
         let state = rebuild(&parts);
-        self.controllers.log.truncate(state.index() as usize);
-        let applied = self.controllers.log.len();
+        let applied = state.index() as usize;
+        self.note_preemptions(applied);
+        self.controllers.log.truncate(applied);
+        self.controllers.times.truncate(applied);
         let restore = Restore { epoch: 2, last_job: JobId(state.last_job().0 + 1_000), skipped_attempts: 100 };
-        self.controllers.log.push((state.now(), vec![Command::Restore(restore)]));
+        self.commit(state.now(), vec![Command::Restore(restore)]);
         self.controllers.replicas.fill_with(|| Replica {
             state: state.clone(),
             applied,
@@ -230,7 +235,7 @@ impl World {
             let (replica, Some((at, commands, waiter))) = (office.replica, office.proposals.pop_front()) else {
                 return;
             };
-            world.controllers.log.push((at, commands));
+            world.commit(at, commands);
             let results = world.controllers.catch_up(replica);
             let state = world.controllers.replicas[replica].state.clone();
             world.office(term).into_iter().for_each(|office| office.state = state.clone());
@@ -250,7 +255,7 @@ impl World {
         self.propose(vec![command], Box::new(|world, results| waiter(world, results.and_then(|mut all| all.pop()))));
     }
 
-    fn plan(&mut self, term: usize) {
+    pub(super) fn plan(&mut self, term: usize) {
         let now = self.now;
         let Some(office) = self.office(term).filter(|office| !office.is_planning && office.deposed_at.is_none()) else {
             return;
@@ -280,63 +285,5 @@ impl World {
             });
         }
         self.propose(commands, Box::new(move |world, results| done(world, results.is_some())));
-    }
-
-    pub(super) fn hear(&mut self, node: usize, (term, stream): Stream, heartbeat: Heartbeat) {
-        let Heartbeat { sequence, sent_ms, epoch, mut report, changed } = heartbeat;
-        let (now, name, boot_id) = (self.now, self.nodes[node].name.clone(), report.boot_id.clone());
-        let own_epoch = |office: &Office| office.state.cluster().map_or(0, |cluster| cluster.epoch);
-        let Some(office) = self.office(term).filter(|office| own_epoch(office) >= epoch) else {
-            return self.tell(node, (term, stream), &boot_id, Message::Closed);
-        };
-        if sequence == 0 && office.sessions.get(&node).is_none_or(|old| old.stream < stream) {
-            office.sessions.insert(node, Session { stream, boot_id: boot_id.clone(), sequence, sent: None });
-        }
-        let Some(session) = office.sessions.get_mut(&node).filter(|session| session.stream == stream) else {
-            return self.tell(node, (term, stream), &boot_id, Message::Closed);
-        };
-        if sequence < session.sequence {
-            return;
-        }
-        let changed = changed || sequence != session.sequence + 1;
-        session.sequence = sequence;
-        if epoch != own_epoch(office) {
-            report.acted_on = 0;
-        }
-        office.planner.heard(&name, Time(office.offset + now), changed.then_some(report));
-        let confirmed_ms = office.deposed_at.is_none_or(|at| now < at + CONFIRMATION_AGE.0).then_some(sent_ms);
-        let pace_ms = pace(&office.state, office.state.node(&name).map(AsRef::as_ref)).0;
-        self.tell(node, (term, stream), &boot_id, Message::Ack { pace_ms, confirmed_ms });
-        if changed {
-            self.send_desired(term, node);
-            self.plan(term);
-        }
-    }
-
-    pub(super) fn hang_up(&mut self, node: usize, (term, stream): Stream) {
-        let name = self.nodes[node].name.clone();
-        if let Some(office) =
-            self.office(term).filter(|office| office.sessions.get(&node).is_some_and(|one| one.stream == stream))
-        {
-            office.sessions.remove(&node);
-            office.planner.detached(&name);
-            self.plan(term);
-        }
-    }
-
-    fn send_desired(&mut self, term: usize, node: usize) {
-        let Some(Office { state, sessions, .. }) = self.controllers.offices.get_mut(&term) else { return };
-        let Some((session, known)) = sessions.get_mut(&node).zip(state.node(&self.nodes[node].name)) else { return };
-        let Some(orders) =
-            orders(state, known, &session.boot_id).filter(|orders| session.sent.as_ref() != Some(orders))
-        else {
-            return;
-        };
-        session.sent = Some(orders.clone());
-        let preparing = known.holds.iter().zip(&orders).filter(|(_, (_, order))| *order == Order::Prepare);
-        let launches = preparing.filter_map(|(hold, _)| Some((hold.attempt, Launch::of(state, hold)?))).collect();
-        let position = Position { epoch: state.cluster().map_or(0, |cluster| cluster.epoch), index: state.index() };
-        let (stream, boot_id) = (session.stream, session.boot_id.clone());
-        self.tell(node, (term, stream), &boot_id, Message::Desired { position, orders, launches });
     }
 }

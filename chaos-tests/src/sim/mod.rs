@@ -8,6 +8,8 @@ mod clients;
 mod controllers;
 mod faults;
 mod nodes;
+mod sessions;
+mod witness;
 
 use std::collections::BTreeMap;
 
@@ -52,14 +54,16 @@ pub struct Run {
 pub fn run(seed: u64, feature_level: u32) -> Run {
     let mut random = Random::seed_from_u64(seed);
     let racks = workload::nodes().map(|(node, rack)| (node, format!("r{rack}"))).collect();
-    let setup = Setup { racks, node_timeout: NODE_TIMEOUT.0 * 1_000, reconnect: 4 * SECOND, slack: 0 };
+    let budgets = workload::budgets(seed).filter(|_| feature_level >= 2);
+    let has_budgets = budgets.is_some();
+    let setup = Setup { racks, node_timeout: NODE_TIMEOUT.0 * 1_000, reconnect: 4 * SECOND, slack: 0, has_budgets };
     let mut world = World {
         now: 0,
         events: BTreeMap::new(),
         scheduled: 0,
-        controllers: Controllers::new(feature_level),
+        controllers: Controllers::new(feature_level, budgets),
         nodes: workload::nodes().map(|(name, rack)| Node::new(&name, rack)).collect(),
-        workload: Workload::new(Random::from_rng(&mut random), 30_000, if seed % 3 == 2 { 2 } else { 14 }),
+        workload: Workload::new(Random::from_rng(&mut random), 30_000, if seed % 3 == 2 { 2 } else { 14 }, has_budgets),
         faults: faults::Faults::new(&mut random, feature_level),
         random,
         history: History { setup, ..History::default() },
@@ -68,6 +72,9 @@ pub fn run(seed: u64, feature_level: u32) -> Run {
     (0..world.nodes.len()).for_each(|node| world.start_daemon(node));
     (0..CLIENTS).for_each(|_| world.after(2_000, World::call));
     world.after(2_000, World::begin_faults);
+    if has_budgets {
+        world.within(2_000..FAULTY_MS, World::change_a_share);
+    }
     world.after(FAULTY_MS, |world| world.workload.wind_down());
 
     let mut next_look = FAULTY_MS;
@@ -125,6 +132,7 @@ impl World {
         let (troubles, ended) = (self.troubles(), self.micros() + 1);
         self.history.troubles.extend(troubles);
         self.compare_replicas();
+        self.note_preemptions(0);
         self.nodes.iter().flat_map(Node::live_tasks).for_each(|task| self.history.tasks[task].last_seen = ended);
         let jobs =
             self.controllers.leader_state().into_iter().flat_map(|state| state.jobs()).map(|job| clients::view(job));

@@ -118,7 +118,7 @@ pub struct Run {
     /// Inject at least this many
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     count: Option<u32>,
-    /// [default: at random]
+    /// An odd one has budgets, and so preemption [default: at random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Use loopback and proxies, as without root
@@ -234,7 +234,7 @@ impl Simulate {
         }
         let (count, start, ticker) = (self.count.unwrap_or(1_000), Instant::now(), Ticker::new());
         let (next, failed, totals) =
-            (AtomicU64::new(0), AtomicU64::new(u64::MAX), Mutex::new((Verdict(Vec::new()), [0; 3])));
+            (AtomicU64::new(0), AtomicU64::new(u64::MAX), Mutex::new((Verdict(Vec::new()), [0; 4])));
         let work = || {
             while let done = next.fetch_add(1, Relaxed)
                 && done < count
@@ -251,19 +251,22 @@ impl Simulate {
                 if !verdict.is_clean() {
                     failed.fetch_min(seed, Relaxed);
                 }
-                let (all, [seeds, faults, tasks]) = &mut *totals.lock().expect("no holder of the lock panics");
+                let (all, [seeds, faults, tasks, preemptions]) =
+                    &mut *totals.lock().expect("no holder of the lock panics");
                 all.add(verdict);
                 (*seeds, *faults, *tasks) = (*seeds + 1, *faults + history.faults.len(), *tasks + history.tasks.len());
+                *preemptions += history.preemptions.len();
                 ticker.tick(|| format!("{seeds} of {count} seeds"));
             }
         };
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
-        let (verdict, [seeds, faults, tasks]) = totals.into_inner().expect("no holder of the lock panics");
+        let (verdict, [seeds, faults, tasks, preemptions]) = totals.into_inner().expect("no holder of the lock panics");
         let rate = seeds as f64 * 60.0 / start.elapsed().as_secs_f64();
         let mut figures = vec![
             ("Seeds".into(), format!("{seeds}, at {rate:.0} a minute on {}", rackem_text::count(threads, "thread"))),
             ("Work".into(), format!("{faults} faults, {tasks} tasks")),
+            ("Preemptions".into(), preemptions.to_string()),
         ];
         figures.extend((!verdict.is_clean()).then(|| ("Replay".into(), replay(failed.into_inner()))));
         show_verdict(&verdict, figures, self.json)

@@ -21,7 +21,7 @@ const CHECKPOINT: usize = 25;
 const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
-    "Restore Adopt Dismiss",
+    "Restore Adopt Dismiss Reserve Preempt SetShares",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -105,7 +105,7 @@ fn record_log(level: u32) {
             (_, first) => {
                 let Command::Found(found) = &mut first[0] else { return None };
                 found.cluster.feature_level -= 1;
-                first.push(Command::RaiseLevel(RaiseLevel { level }));
+                first.insert(1, Command::RaiseLevel(RaiseLevel { level }));
             }
         }
         (replay(&log).1 == expected_kinds(level)).then_some(log)

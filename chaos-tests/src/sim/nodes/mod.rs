@@ -15,7 +15,7 @@ use rand::seq::IndexedRandom;
 pub use self::supervisor::Launch;
 use self::supervisor::Supervisor;
 use super::World;
-use super::controllers::Stream;
+use super::sessions::Stream;
 use crate::workload::CHANNELS;
 
 #[derive(Clone)]

@@ -137,7 +137,7 @@ impl World {
         let plan = &self.workload.plans[task.plan];
         let (status, run_ms) = match plan.failing_rank {
             Some(rank) if rank != task.rank => (1, WAIT_MS[usize::from(self.faults.will_restore())]),
-            failing => (u8::from(failing.is_some()), plan.run_ms),
+            failing => (u8::from(failing.is_some()), plan.run_ms_in(task.attempt)),
         };
         self.history.tasks.push(Task { node, unprepared, began: now, last_seen: now, ..task });
         self.later(n, run_ms..run_ms + 50, move |world| {

@@ -1,0 +1,80 @@
+//! A leader's end of the nodes' streams.
+
+use rackem_node_daemon::reconciler::Position;
+use rackem_planner::{CONFIRMATION_AGE, Order, orders, pace};
+use rackem_state::{AttemptId, Time};
+
+use super::World;
+use super::controllers::Office;
+use super::nodes::{Heartbeat, Launch, Message};
+
+/// A node's stream, by its leader's term and a number that is never reused.
+pub type Stream = (usize, u64);
+
+pub struct Session {
+    pub stream: u64,
+    pub boot_id: String,
+    /// Reports that arrive out of order are dropped, as a stream would have had them superseded.
+    sequence: u64,
+    sent: Option<Vec<(AttemptId, Order)>>,
+}
+
+impl World {
+    pub(super) fn hear(&mut self, node: usize, (term, stream): Stream, heartbeat: Heartbeat) {
+        let Heartbeat { sequence, sent_ms, epoch, mut report, changed } = heartbeat;
+        let (now, name, boot_id) = (self.now, self.nodes[node].name.clone(), report.boot_id.clone());
+        let own_epoch = |office: &Office| office.state.cluster().map_or(0, |cluster| cluster.epoch);
+        let Some(office) = self.office(term).filter(|office| own_epoch(office) >= epoch) else {
+            return self.tell(node, (term, stream), &boot_id, Message::Closed);
+        };
+        if sequence == 0 && office.sessions.get(&node).is_none_or(|old| old.stream < stream) {
+            office.sessions.insert(node, Session { stream, boot_id: boot_id.clone(), sequence, sent: None });
+        }
+        let Some(session) = office.sessions.get_mut(&node).filter(|session| session.stream == stream) else {
+            return self.tell(node, (term, stream), &boot_id, Message::Closed);
+        };
+        if sequence < session.sequence {
+            return;
+        }
+        let changed = changed || sequence != session.sequence + 1;
+        session.sequence = sequence;
+        if epoch != own_epoch(office) {
+            report.acted_on = 0;
+        }
+        office.planner.heard(&name, Time(office.offset + now), changed.then_some(report));
+        let confirmed_ms = office.deposed_at.is_none_or(|at| now < at + CONFIRMATION_AGE.0).then_some(sent_ms);
+        let pace_ms = pace(&office.state, office.state.node(&name).map(AsRef::as_ref)).0;
+        self.tell(node, (term, stream), &boot_id, Message::Ack { pace_ms, confirmed_ms });
+        if changed {
+            self.send_desired(term, node);
+            self.plan(term);
+        }
+    }
+
+    pub(super) fn hang_up(&mut self, node: usize, (term, stream): Stream) {
+        let name = self.nodes[node].name.clone();
+        if let Some(office) =
+            self.office(term).filter(|office| office.sessions.get(&node).is_some_and(|one| one.stream == stream))
+        {
+            office.sessions.remove(&node);
+            office.planner.detached(&name);
+            self.plan(term);
+        }
+    }
+
+    pub(super) fn send_desired(&mut self, term: usize, node: usize) {
+        let Some(Office { state, sessions, .. }) = self.controllers.offices.get_mut(&term) else { return };
+        let Some((session, known)) = sessions.get_mut(&node).zip(state.node(&self.nodes[node].name)) else { return };
+        let Some(orders) =
+            orders(state, known, &session.boot_id).filter(|orders| session.sent.as_ref() != Some(orders))
+        else {
+            return;
+        };
+        session.sent = Some(orders.clone());
+        let preparing = known.holds.iter().zip(&orders).filter(|(_, (_, order))| *order == Order::Prepare);
+        let launches = preparing.filter_map(|(hold, _)| Some((hold.attempt, Launch::of(state, hold)?))).collect();
+        let position = Position { epoch: state.cluster().map_or(0, |cluster| cluster.epoch), index: state.index() };
+        let (stream, boot_id) = (session.stream, session.boot_id.clone());
+        self.tell(node, (term, stream), &boot_id, Message::Desired { position, orders, launches });
+    }
+}
