@@ -1,12 +1,10 @@
 //! Gangs from start to end, and nodes that fail under them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use rackem_planner::*;
 use rackem_state::bench::*;
-use rackem_state::command::{JobAction, NodeAction};
+use rackem_state::command::JobAction;
 use rackem_state::*;
 
 use crate::rig::*;
@@ -121,58 +119,6 @@ fn a_process_that_will_not_die_withholds_only_its_node() {
     rig.stuck.clear();
     rig.settle();
     assert!(rig.bench.node("r1t02").holds.is_empty());
-}
-
-/// No GPU and no channel has two holders, and no segment is split.
-fn check_promises(state: &State) {
-    let mut channels = BTreeMap::new();
-    for node in state.nodes() {
-        let gpus: Vec<u32> = node.holds.iter().flat_map(|hold| hold.resources.gpus.iter()).collect();
-        assert_eq!(gpus.len(), gpus.iter().collect::<BTreeSet<_>>().len());
-        assert!(node.holds.iter().map(|hold| hold.resources.cpus).sum::<u32>() <= node.inventory.cpus);
-        for hold in &node.holds {
-            assert_eq!(*channels.entry((node.domain(), hold.channel)).or_insert(hold.attempt), hold.attempt);
-        }
-    }
-    for job in state.jobs().filter(|job| job.spec.shape.segment.is_some()) {
-        let members = job.attempt().map_or(&[][..], |attempt| &attempt.members);
-        for segment in members.chunks(job.spec.shape.segment.unwrap() as usize) {
-            assert!(segment.iter().all(|member| member.block == segment[0].block));
-        }
-    }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-    #[test]
-    fn any_history_keeps_the_promises_and_drains(
-        events in proptest::collection::vec((0..9u32, 1..=3u32, 0..=3u32, 1..=4u32), 1..40)
-    ) {
-        let mut rig = Rig::new(&[4, 4, 3]);
-        for (kind, a, b, gpus) in events {
-            let (job, node) = (JobId((a * 3 + b - 2).into()), format!("r{a}t0{}", b.max(1)));
-            match kind {
-                0..=2 => drop(rig.submit(with_gpus(gpus, shape(a * b.max(1), (b > 0).then_some(b))))),
-                3 => rig.finish(job),
-                4 => drop(rig.bench.control(job, if gpus > 2 { JobAction::Cancel } else { JobAction::Requeue })),
-                5 => rig.silence(&node),
-                6 => drop(rig.bench.control_nodes(&node, NodeAction::DrainNow)),
-                7 => rig.planner = Planner::new(rig.bench.now),
-                _ => rig.pass(u64::from(gpus) * 10),
-            }
-            rig.settle();
-            check_promises(&rig.bench.state);
-            let mut restored = State::default();
-            rig.bench.state.parts().for_each(|part| restored.restore(part));
-            prop_assert!(restored == rig.bench.state);
-        }
-        rig.silent.clear();
-        rig.bench.control_nodes("r[1-3]t[01-03]", NodeAction::Resume).unwrap();
-        rig.finished.extend((1..=40).map(JobId));
-        rig.pass(3);
-        prop_assert!(rig.bench.state.jobs().all(|job| job.state.is_finished()));
-        prop_assert!(rig.bench.state.nodes().all(|node| node.holds.is_empty()));
-    }
 }
 
 #[test]

@@ -3,6 +3,8 @@
 mod backfill;
 mod brute_force;
 mod charging;
+mod histories;
 mod lifecycle;
 mod placement;
 mod rig;
+mod warnings;

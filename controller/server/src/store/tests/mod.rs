@@ -1,5 +1,7 @@
 //! The store against openraft's suite, across restarts, under damage, and against stored fixtures.
 
+mod filling;
+
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,20 +12,16 @@ use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
 use rackem_planner::{Planner, Progress, Report};
 use rackem_proto::store::BackupHeader;
 use rackem_state::bench::{caller, found, name, shape, spec, submit, tray};
-use rackem_state::command::{Action, Call, ControlJob, ControlNodes, JobAction, NodeAction, RaiseLevel, Restore};
-use rackem_state::{Command, Digest, JobId, JobState, RequestKey, Role, State, Time, limits};
+use rackem_state::command::*;
+use rackem_state::{
+    AttemptId, Config, Digest, JobId, JobSpec, JobState, RequestKey, Role, Share, Span, State, Time, Warning, limits,
+};
 use tempfile::TempDir;
 
+use self::filling::*;
 use super::*;
 use crate::codec::encode_batch;
 use crate::raft::{Entry, LeaderId, LogId, Proposal, Types, Vote};
-
-fn fresh() -> (TempDir, Store) {
-    let folder = tempfile::tempdir().unwrap();
-    Store::create(folder.path(), &Identity { cluster_id: "test".into(), ..Identity::default() }).unwrap();
-    let store = Store::open(folder.path()).unwrap();
-    (folder, store)
-}
 
 struct Builder;
 
@@ -37,112 +35,6 @@ impl StoreBuilder<Types, Log, Machine, TempDir> for Builder {
 #[tokio::test]
 async fn passes_openrafts_storage_suite() {
     Suite::test_all(Builder).await.unwrap();
-}
-
-fn log_id(index: u64) -> LogId {
-    LogId::new(LeaderId { term: 1, node_id: 1 }, index)
-}
-
-fn call(action: Action) -> Command {
-    Command::Call(Call { caller: caller("owner", Role::Operator), request: None, action })
-}
-
-fn cancel(job: u64) -> Command {
-    call(Action::ControlJob(ControlJob { job: JobId(job), action: JobAction::Cancel }))
-}
-
-impl Store {
-    fn state(&self) -> Arc<State> {
-        self.machine.subscribe().borrow().clone()
-    }
-
-    fn next_index(&self) -> u64 {
-        self.machine.applied_index().map_or(0, |index| index + 1)
-    }
-
-    /// Appends one entry, waits until it is durable, and applies it.
-    async fn commit(&mut self, at: u64, commands: &[Command]) {
-        let payload = EntryPayload::Normal(Proposal(encode_batch(Time(at), commands)));
-        let entry = Entry { log_id: log_id(self.next_index()), payload };
-        let (flushed, durable) = <Types as openraft::type_config::TypeConfigExt>::oneshot();
-        self.log.append([entry], IOFlushed::signal(flushed)).await.unwrap();
-        durable.await.unwrap().unwrap();
-        self.replay().await;
-    }
-
-    async fn replay(&mut self) {
-        let entries = self.log.reader().try_get_log_entries(self.next_index()..).await.unwrap();
-        self.machine
-            .apply(futures_util::stream::iter(entries.into_iter().map(|entry| Ok((entry, None)))))
-            .await
-            .unwrap();
-    }
-
-    async fn compact(&mut self) {
-        let snapshot = self.machine.get_snapshot_builder().await.build_snapshot().await.unwrap();
-        self.log.purge(snapshot.meta.last_log_id.unwrap()).await.unwrap();
-    }
-
-    /// Lets the planner act until it has nothing to do, with nodes that do at once what they are asked.
-    async fn settle(&mut self, at: u64, succeeded: bool) {
-        loop {
-            let (state, mut planner) = (self.state(), Planner::new(Time(at)));
-            for node in state.nodes() {
-                let done =
-                    Progress { prepared: true, master_port: 20_000, started: true, succeeded, ..Progress::default() };
-                let held = node
-                    .holds
-                    .iter()
-                    .map(|hold| (hold.attempt, Progress { gone: hold.stopped_at.is_some(), ..done.clone() }));
-                let (boot_id, inventory) = (node.boot_id.clone(), node.inventory.clone());
-                let report = Report { boot_id, acted_on: state.index(), inventory, fault: None, held: held.collect() };
-                planner.heard(&node.name, Time(at), Some(report));
-            }
-            match planner.plan(&state, Time(at)) {
-                commands if commands.is_empty() => return,
-                commands => self.commit(at, &commands).await,
-            }
-        }
-    }
-
-    /// Leaves a snapshot and a log after it, with job 1 completed, 2 running, 3 cancelled and 4 pending.
-    async fn fill(&mut self) {
-        self.log.save_vote(&Vote::new_committed(1, 1)).await.unwrap();
-        let trays = ["r1t01", "r1t02", "r1t03"].map(|node| Command::Register(tray(node, "r1")));
-        self.commit(1_000, &[&[Command::Found(found())], &trays[..]].concat()).await;
-        let request = Some(RequestKey::new("owner", "key", b"body"));
-        let action = submit(spec(shape(2, Some(2))));
-        self.commit(2_000, &[Command::Call(Call { caller: caller("owner", Role::User), request, action })]).await;
-        self.settle(3_000, true).await;
-        self.compact().await;
-        self.commit(4_000, &[2, 3, 3].map(|nodes| call(submit(spec(shape(nodes, None)))))).await;
-        self.settle(5_000, false).await;
-        let drain = ControlNodes { nodes: vec![name("r1t03")], action: NodeAction::Drain, reason: "a fan".into() };
-        self.commit(6_000, &[cancel(3), call(Action::ControlNodes(drain))]).await;
-    }
-
-    async fn assert_filled(&mut self) {
-        self.replay().await;
-        let state = self.state();
-        let states: Vec<_> = state.jobs().map(|job| job.state).collect();
-        assert_eq!(states, [JobState::Completed, JobState::Running, JobState::Cancelled, JobState::Pending]);
-        assert_eq!(self.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [1, 3]);
-        assert!(self.rows.blob(&Digest::of(b"")).is_some());
-        assert_eq!(
-            state.earlier_answer(&RequestKey::new("owner", "key", b"body")).unwrap().unwrap().job,
-            Some(JobId(1))
-        );
-        assert_eq!(self.log.reader().read_vote().await.unwrap(), Some(Vote::new_committed(1, 1)));
-    }
-}
-
-async fn filled() -> (TempDir, Digest) {
-    let (folder, mut store) = fresh();
-    store.fill().await;
-    store.runs.begin();
-    store.runs.meet(2, &[rackem_proto::store::Run { number: 1, nonce: 9 }]);
-    let hash = store.state().hash();
-    (folder, hash)
 }
 
 fn copy(from: &Path, to: &Path) {
@@ -312,7 +204,10 @@ async fn stored_backups_restore() {
     for fixture in fixtures("backup", write) {
         let folder = tempfile::tempdir().unwrap();
         let fill = |rows: &_| Ok(backup::read(fs::File::open(&fixture)?, Some(rows))?.1);
-        let restore = |_: &_| vec![Command::Restore(Restore { epoch: 2, last_job: JobId(99), skipped_attempts: 10 })];
+        let restore = |state: &State| {
+            assert_shared(state);
+            vec![Command::Restore(Restore { epoch: 2, last_job: JobId(99), skipped_attempts: 10 })]
+        };
         Store::create_from(folder.path(), &Identity::default(), &Membership::default(), fill, restore).unwrap();
         let restored = Store::open(folder.path()).unwrap();
         let jobs: Vec<_> = restored.state().jobs().map(|job| (job.state, job.held_by.is_some())).collect();

@@ -1,0 +1,151 @@
+//! A store with some of everything in it, and what must be found there again.
+
+use super::*;
+
+pub fn fresh() -> (TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    Store::create(folder.path(), &Identity { cluster_id: "test".into(), ..Identity::default() }).unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    (folder, store)
+}
+
+pub fn log_id(index: u64) -> LogId {
+    LogId::new(LeaderId { term: 1, node_id: 1 }, index)
+}
+
+pub fn call(action: Action) -> Command {
+    Command::Call(Call { caller: caller("owner", Role::Operator), request: None, action })
+}
+
+pub fn cancel(job: u64) -> Command {
+    call(Action::ControlJob(ControlJob { job: JobId(job), action: JobAction::Cancel }))
+}
+
+impl Store {
+    pub(super) fn state(&self) -> Arc<State> {
+        self.machine.subscribe().borrow().clone()
+    }
+
+    fn next_index(&self) -> u64 {
+        self.machine.applied_index().map_or(0, |index| index + 1)
+    }
+
+    /// Appends one entry, waits until it is durable, and applies it.
+    pub(super) async fn commit(&mut self, at: u64, commands: &[Command]) {
+        let payload = EntryPayload::Normal(Proposal(encode_batch(Time(at), commands)));
+        let entry = Entry { log_id: log_id(self.next_index()), payload };
+        let (flushed, durable) = <Types as openraft::type_config::TypeConfigExt>::oneshot();
+        self.log.append([entry], IOFlushed::signal(flushed)).await.unwrap();
+        durable.await.unwrap().unwrap();
+        self.replay().await;
+    }
+
+    async fn replay(&mut self) {
+        let entries = self.log.reader().try_get_log_entries(self.next_index()..).await.unwrap();
+        self.machine
+            .apply(futures_util::stream::iter(entries.into_iter().map(|entry| Ok((entry, None)))))
+            .await
+            .unwrap();
+    }
+
+    pub(super) async fn compact(&mut self) {
+        let snapshot = self.machine.get_snapshot_builder().await.build_snapshot().await.unwrap();
+        self.log.purge(snapshot.meta.last_log_id.unwrap()).await.unwrap();
+    }
+
+    /// Lets the planner act until it has nothing to do, with nodes that do at once what they are asked.
+    async fn settle(&mut self, at: u64, succeeded: bool) {
+        loop {
+            let (state, mut planner) = (self.state(), Planner::new(Time(at)));
+            for node in state.nodes() {
+                let done =
+                    Progress { prepared: true, master_port: 20_000, started: true, succeeded, ..Progress::default() };
+                let held = node
+                    .holds
+                    .iter()
+                    .map(|hold| (hold.attempt, Progress { gone: hold.stopped_at.is_some(), ..done.clone() }));
+                let (boot_id, inventory) = (node.boot_id.clone(), node.inventory.clone());
+                let report = Report { boot_id, acted_on: state.index(), inventory, fault: None, held: held.collect() };
+                planner.heard(&node.name, Time(at), Some(report));
+            }
+            match planner.plan(&state, Time(at)) {
+                commands if commands.is_empty() => return,
+                commands => self.commit(at, &commands).await,
+            }
+        }
+    }
+
+    /// Leaves a snapshot and a log after it, with job 1 completed, 2 running, 3 preempted and cancelled,
+    /// and 4 pending with a claim on its place.
+    pub(super) async fn fill(&mut self) {
+        let of = |team: &str, shape| JobSpec { account: Some(team.into()), ..spec(shape) };
+        let nodes = |node, action| {
+            call(Action::ControlNodes(ControlNodes { nodes: vec![name(node)], action, reason: "a fan".into() }))
+        };
+        self.log.save_vote(&Vote::new_committed(1, 1)).await.unwrap();
+        let trays = ["r1t01", "r1t02", "r1t03"].map(|node| Command::Register(tray(node, "r1")));
+        let budgets =
+            b"[policy]\nwindow = '168s'\n[budgets.a]\nshare = 2.5\nmanagers = ['m']\n[budgets.b]\nmembers = 'owner'";
+        let found = Command::Found(Found { config: Config::parse(budgets).unwrap(), ..found() });
+        self.commit(1_000, &[&[found], &trays[..], &[nodes("r1t01", NodeAction::Drain)]].concat()).await;
+        let request = Some(RequestKey::new("owner", "key", b"body"));
+        let first = Call { caller: caller("owner", Role::User), request, action: submit(of("a", shape(2, Some(2)))) };
+        self.commit(2_000, &[Command::Call(first), nodes("r1t01", NodeAction::Resume)]).await;
+        self.settle(3_000, true).await;
+        self.compact().await;
+
+        let warning = Some(Warning { signal: 10, lead: Span::secs(5) });
+        let filler = JobSpec { min_runtime: Some(Span::ZERO), warning, ..of("a", shape(1, None)) };
+        self.commit(4_000, &[of("a", shape(2, None)), filler].map(|spec| call(submit(spec)))).await;
+        self.settle(5_000, false).await;
+        let [victim, claimant] = [3, 4].map(|job| AttemptId { job: JobId(job), number: 1 });
+        let node = self.state().job(victim.job).unwrap().attempt().unwrap().members[0].node.clone();
+        let (place, by) = (Arc::new(vec![node.clone()]), "job 4".into());
+        let freed = vec![Freed { node, acted_on: u64::MAX, succeeded: false }];
+        let commands = [
+            call(submit(of("b", shape(1, None)))),
+            Command::Reserve(Reserve { attempt: claimant, claim: None, promised: Some(Time(9_000)) }),
+            Command::Preempt(Preempt { claimant: Some(claimant), nodes: place, victims: vec![victim], by }),
+            Command::Release(Release { attempt: victim, nodes: freed, failure: None, exit_code: None }),
+            cancel(3),
+            nodes("r1t03", NodeAction::Drain),
+        ];
+        self.commit(6_000, &commands).await;
+    }
+
+    pub(super) async fn assert_filled(&mut self) {
+        self.replay().await;
+        let state = self.state();
+        let states: Vec<_> = state.jobs().map(|job| job.state).collect();
+        assert_eq!(states, [JobState::Completed, JobState::Running, JobState::Cancelled, JobState::Pending]);
+        assert_eq!(self.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [1, 3]);
+        assert!(self.rows.blob(&Digest::of(b"")).is_some());
+        assert_eq!(
+            state.earlier_answer(&RequestKey::new("owner", "key", b"body")).unwrap().unwrap().job,
+            Some(JobId(1))
+        );
+        assert_eq!(self.log.reader().read_vote().await.unwrap(), Some(Vote::new_committed(1, 1)));
+        if state.feature_level() > 1 {
+            assert_shared(&state);
+        }
+    }
+}
+
+/// What `fill` leaves that is newer than feature level 1.
+pub fn assert_shared(state: &State) {
+    let (job, total) = (|id| state.job(JobId(id)).unwrap(), state.ledger(state.now()).total("a"));
+    assert_eq!((state.config().budgets[0].share, total.used, total.free), (Share(Some(2_500)), 8_000, 4_000));
+    assert_eq!(job(3).attempt().unwrap().stopped.as_ref().unwrap().successor, Some(JobId(4)));
+    assert!(job(4).firm_claim().is_some() && job(4).promised == Some(Time(9_000)));
+    assert!(state.outages().map(|outage| (outage.from, outage.until)).eq([(Time(1_000), Time(2_000))]));
+    assert_eq!(state.node(&name("r1t03")).unwrap().out_since, Some(Time(6_000)));
+}
+
+pub async fn filled() -> (TempDir, Digest) {
+    let (folder, mut store) = fresh();
+    store.fill().await;
+    store.runs.begin();
+    store.runs.meet(2, &[rackem_proto::store::Run { number: 1, nonce: 9 }]);
+    let hash = store.state().hash();
+    (folder, hash)
+}
