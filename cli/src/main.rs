@@ -15,8 +15,8 @@ use rackem_client::api::JobAction;
 use rackem_text::Span;
 
 use crate::commands::{
-    chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, simulate, submit,
-    tokens, topology,
+    budgets, chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, simulate,
+    submit, tokens, topology,
 };
 use crate::exit::Outcome;
 
@@ -100,6 +100,8 @@ enum Command {
     Node(nodes::Node),
     /// Draw the racks, and show which segment sizes fit now
     Capacity(explain::Capacity),
+    /// Show what each team has used and is owed, or change shares
+    Budgets(budgets::Budgets),
     /// Show usage, waits, occupancy and stranded trays over a period
     Report(report::Report),
     /// Book nodes for maintenance or for an account
@@ -164,6 +166,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Token(token) => block_on(token.run()),
         Command::Why(why) => block_on(why.run()),
         Command::Capacity(capacity) => block_on(capacity.run()),
+        Command::Budgets(budgets) => block_on(budgets.run()),
         Command::Report(report) => block_on(report.run()),
         Command::Reservation(reservation) => block_on(reservation.run()),
         Command::Topology(topology) => block_on(topology.run()),

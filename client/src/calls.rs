@@ -181,6 +181,21 @@ impl Client {
         .await
     }
 
+    /// Every budget, or one and those below it, with what each has used and been owed.
+    pub async fn budgets(&self, account: Option<&str>) -> Result<Read<ListBudgetsResponse>, Error> {
+        let request = ListBudgetsRequest { account: account.unwrap_or_default().into() };
+        let answer = self.read(request, rpc!(list_budgets), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
+    /// Gives each account its share, a number or `parent`: all of them, or none. For operators and managers.
+    pub async fn set_shares(&self, shares: impl IntoIterator<Item = (&str, impl ToString)>) -> Result<(), Error> {
+        let new =
+            |(account, share): (&str, _)| NewShare { account: account.into(), share: ToString::to_string(&share) };
+        let shares = shares.into_iter().map(new).collect();
+        self.change(|request_id| SetSharesRequest { request_id, shares }, rpc!(set_shares)).await.map(drop)
+    }
+
     /// Books nodes. The request's own `request_id` is replaced by this client's. For operators.
     pub async fn create_reservation(
         &self,

@@ -25,6 +25,9 @@ impl Why {
             reserved_nodes,
             would_start_with_segment,
             free_by_block,
+            standing,
+            promised_by,
+            preempted_by,
             ..
         } = &why;
         let state = show::word(why.state().as_str_name(), "JOB_STATE_");
@@ -34,6 +37,8 @@ impl Why {
             return Ok(show::json(&json!({
                 "id": self.id, "state": state, "reason": reason, "blocking_jobs": blocking_jobs, "starts_by": show::time(*starts_by),
                 "would_start_with_segment": would_start_with_segment, "reserved_nodes": reserved_nodes, "free_by_block": free,
+                "standing": standing.iter().map(show::budget::to_json).collect::<Vec<_>>(),
+                "promised_by": show::time(*promised_by), "preempted_by": preempted_by,
             }))?);
         }
         let list = |items: Vec<String>| (!items.is_empty()).then(|| excerpt(&items.join(", "), 600));
@@ -49,13 +54,20 @@ impl Why {
         let facts = [
             ("Job", Some(format!("{} ({state})", self.id))),
             ("Reason", Some(reason)),
+            ("Preempted by", preempted_by.map(|id| format!("job {id}"))),
             ("Free nodes", list(fullest.iter().map(|one| format!("{} in {}", one.free, one.block)).collect())),
             ("Blocking jobs", list(blocking_jobs.iter().map(u64::to_string).collect())),
             ("Reserved nodes", reserved_nodes.as_ref().map(|nodes| excerpt(nodes, 600))),
             ("Starts by", start.or(unknown)),
+            ("Promised by", show::moment(*promised_by).map(|at| format!("{at:.0}"))),
             ("Would start now", would_start_with_segment.map(|size| format!("with --segment {size}"))),
         ];
-        Ok(show::table(&[], facts.into_iter().filter_map(|(label, fact)| Some(vec![label.into(), fact?])))?)
+        show::table(&[], facts.into_iter().filter_map(|(label, fact)| Some(vec![label.into(), fact?])))?;
+        if !standing.is_empty() {
+            show::line("")?;
+            show::budget::tree(standing)?;
+        }
+        Ok(())
     }
 }
 

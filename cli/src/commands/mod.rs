@@ -1,5 +1,6 @@
 //! One module for each family of commands: its arguments, and what it does with them.
 
+pub mod budgets;
 pub mod chaos;
 pub mod cluster;
 pub mod config;

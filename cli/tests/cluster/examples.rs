@@ -27,13 +27,21 @@ fn the_manuals_commands_and_files_work() {
     let cluster = Cluster::start("--racks 2 --controllers 3", "");
     cluster.write("topology.yaml", &blocks("docs/topology.md", "yaml").concat());
     let tables = [blocks("docs/topology.md", "toml"), blocks("docs/operating.md", "toml")].concat();
-    cluster.write("config.toml", &tables.into_iter().filter(|block| block.starts_with('[')).collect::<String>());
+    // Budgets change the order of the queue, so they come last.
+    let (budgets, tables): (Vec<_>, Vec<_>) =
+        tables.into_iter().filter(|block| block.starts_with('[')).partition(|block| block.starts_with("[budgets"));
+    cluster.write("config.toml", &tables.concat());
     cluster.rackem("topology apply topology.yaml").ok();
     assert!(cluster.rackem("config apply config.toml").ok().contains("+ rules.2.action"));
 
     let scripts = ["README.md", "docs/placement.md", "docs/operating.md"].map(|page| blocks(page, "sh")).concat();
-    let scripts: Vec<_> = scripts.into_iter().filter(|script| script.starts_with("rackem")).collect();
+    let (on_budgets, scripts): (Vec<_>, Vec<_>) = (scripts.into_iter().filter(|script| script.starts_with("rackem")))
+        .partition(|script| script.starts_with("rackem budgets"));
     assert_eq!(scripts.len(), 4);
     let printed = Ran::of(&mut cluster.shell(&scripts.concat())).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");
+
+    cluster.write("config.toml", &budgets.concat());
+    cluster.rackem("config apply config.toml").ok();
+    assert!(Ran::of(&mut cluster.shell(&on_budgets.concat())).ok().contains("nlp/eval      0.5"));
 }

@@ -16,5 +16,6 @@ mod replication;
 mod report;
 mod restore;
 mod sandbox;
+mod sharing;
 mod simulate;
 mod site;

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Answers, Context, bad_page_token, page_size, views};
+use super::{Answers, Context, bad_page_token, budgets, page_size, views};
 use crate::controller::Reading;
 
 const PAGE_JOBS: usize = 1_000;
@@ -75,6 +75,9 @@ pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::Get
             .into_iter()
             .map(|(block, free)| pb::FreeNodes { block, free: free as u32 })
             .collect(),
+        standing: why.standing.iter().map(|one| budgets::view(state.config(), one)).collect(),
+        promised_by: why.promised_by.map(views::timestamp),
+        preempted_by: why.preempted_by.map(|id| id.0),
         stale,
     })
 }

@@ -1,5 +1,6 @@
 //! The client API. Each call is one line here and a function in the module for its subject.
 
+mod budgets;
 mod cluster;
 mod jobs;
 mod members;
@@ -134,6 +135,14 @@ impl Scheduler for Api {
 
     async fn apply_topology(&self, request: Request<ApplyTopologyRequest>) -> Answer<ApplyTopologyResponse> {
         self.answer(request, topology::apply).await
+    }
+
+    async fn list_budgets(&self, request: Request<ListBudgetsRequest>) -> Answer<ListBudgetsResponse> {
+        self.answer(request, budgets::list).await
+    }
+
+    async fn set_shares(&self, request: Request<SetSharesRequest>) -> Answer<SetSharesResponse> {
+        self.answer(request, budgets::set_shares).await
     }
 
     async fn create_reservation(

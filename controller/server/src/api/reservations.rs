@@ -65,12 +65,12 @@ fn overlap(state: &State, booking: &Booking, now: Time) -> Option<String> {
         job.state.has_nodes() && !ends_before && !booking.admits(job.spec.account.as_deref())
     });
     let ids: Vec<String> = jobs.map(|job| job.id).collect::<BTreeSet<_>>().iter().map(ToString::to_string).collect();
-    (!ids.is_empty()).then(|| {
-        format!(
-            "these jobs may still be running when it begins, and will not be stopped: {}",
-            excerpt(&ids.join(", "), 300)
-        )
-    })
+    let fate = match state.config().budgets.is_empty() {
+        true => "will not be stopped",
+        false => "will be preempted only once their leases have ended",
+    };
+    let ids = excerpt(&ids.join(", "), 300);
+    (!ids.is_empty()).then(|| format!("these jobs may still be running when it begins, and {fate}: {ids}"))
 }
 
 pub async fn list(context: Context, _: pb::ListReservationsRequest) -> Result<pb::ListReservationsResponse, Status> {

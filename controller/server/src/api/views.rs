@@ -8,7 +8,7 @@ pub fn timestamp(time: Time) -> prost_types::Timestamp {
     prost_types::Timestamp { seconds: (time.0 / 1_000) as i64, nanos: (time.0 % 1_000) as i32 * 1_000_000 }
 }
 
-fn duration(span: Span) -> prost_types::Duration {
+pub fn duration(span: Span) -> prost_types::Duration {
     let prost_types::Timestamp { seconds, nanos } = timestamp(Time(span.0));
     prost_types::Duration { seconds, nanos }
 }
