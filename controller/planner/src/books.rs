@@ -15,7 +15,8 @@ use crate::timeline::{Owner, Reservation, Timeline, Window, longest_notice};
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct News {
     pub any: bool,
-    pub freed: bool,
+    /// How many nodes have more free.
+    pub freed: usize,
     pub service: bool,
 }
 
@@ -85,11 +86,12 @@ impl Books {
         }
         let has_time_told = self.tenants.expire(now) | self.backlog.cool(&self.capacity, now);
         self.news.any |=
-            has_time_told || changes.service || changes.windows || changes.freed || !changes.jobs.is_empty();
-        self.news.freed |= changes.freed;
+            has_time_told || changes.service || changes.windows || changes.freed > 0 || !changes.jobs.is_empty();
+        self.news.freed += changes.freed;
         self.news.service |= changes.service;
-        self.openings +=
-            u64::from(changes.freed || changes.service || changes.windows || renumberings != self.backlog.renumberings);
+        self.openings += u64::from(
+            changes.freed > 0 || changes.service || changes.windows || renumberings != self.backlog.renumberings,
+        );
 
         self.claimed.retain(|id, (claim, _)| state.job(*id).is_some_and(|job| job.claim.as_ref() == Some(claim)));
         for job in self.backlog.claimants.iter().filter_map(|id| state.job(*id)) {

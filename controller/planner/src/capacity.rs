@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_state::{JobId, Node, NodeName, Resources, State};
+use rackem_state::{Domain, JobId, Node, NodeName, Resources, State};
 
 use crate::terrain::Terrain;
 
@@ -15,6 +15,7 @@ pub(crate) struct Spot {
     pub total: Resources,
     /// The place of `total` in [`Capacity::classes`].
     pub class: usize,
+    pub domain: Domain,
     /// Free, and not claimed.
     pub free: Resources,
     /// What will be, once the attempts that have been told to stop have left.
@@ -25,10 +26,13 @@ pub(crate) struct Spot {
 }
 
 impl Spot {
-    fn of(node: &Arc<Node>, state: &State, classes: &mut Vec<Resources>) -> Spot {
+    /// `old` is the node as it was, in the same block.
+    fn of(node: &Arc<Node>, old: Option<&Spot>, state: &State, classes: &mut Vec<Resources>) -> Spot {
         let (total, is_claimed) = (node.inventory.total(), !state.claimants(&node.name).is_empty());
         let class =
             classes.iter().position(|class| *class == total).unwrap_or_else(|| (classes.len(), classes.push(total)).0);
+        let old = old.filter(|old| Arc::ptr_eq(&old.node.inventory, &node.inventory));
+        let domain = old.map_or_else(|| node.domain(), |old| old.domain.clone());
         let mut free = node.free();
         let is_changing = is_claimed || node.holds.iter().any(|hold| hold.stopped_at.is_some());
         let soon = if is_changing { state.room(node, JobId(0), |_| false).unwrap_or_default() } else { free };
@@ -39,6 +43,7 @@ impl Spot {
             node: node.clone(),
             total,
             class,
+            domain,
             free,
             soon,
             in_service: node.takes_work(),
@@ -76,8 +81,8 @@ pub(crate) struct Changes {
     pub rearranged: bool,
     /// A booking, an exclusive job or a reservation has changed.
     pub windows: bool,
-    /// Some node has more free than it had.
-    pub freed: bool,
+    /// How many nodes have more free than they had.
+    pub freed: usize,
     /// Some node has gone into or out of service.
     pub service: bool,
 }
@@ -112,7 +117,7 @@ impl Capacity {
             });
             nodes.extend(left.iter().flat_map(|attempt| attempt.members.iter()).map(|member| member.node.clone()));
         }
-        let mut changes = Changes { jobs, rearranged: false, windows, freed: false, service: false };
+        let mut changes = Changes { jobs, rearranged: false, windows, freed: 0, service: false };
         let is_same =
             !self.terrains.is_empty() && (state.config(), state.topologies()) == (seen.config(), seen.topologies());
         let places = if is_same { self.places_of(&nodes) } else { Vec::new() };
@@ -124,26 +129,26 @@ impl Capacity {
         }
         self.classes.clear();
         self.names = state.nodes().map(|node| node.name.clone()).collect();
-        self.spots = state.nodes().map(|node| Spot::of(node, state, &mut self.classes)).collect();
+        self.spots = state.nodes().map(|node| Spot::of(node, None, state, &mut self.classes)).collect();
         (self.open, self.vacating) = Default::default();
         self.in_service = self.spots.iter().filter(|spot| spot.in_service).count();
         (0..self.spots.len()).for_each(|place| self.note_openness(place));
         let named = state.config().partitions.iter().map(|partition| Some(partition.name.clone()));
         let names = named.chain(state.config().partitions.is_empty().then_some(None));
         self.terrains = names.map(|name| (name.clone(), Terrain::of(state, self, name.as_deref()))).collect();
-        Changes { rearranged: true, windows: true, freed: true, service: true, ..changes }
+        Changes { rearranged: true, windows: true, freed: self.spots.len(), service: true, ..changes }
     }
 
     /// Fails if the node has come, gone or moved.
     fn refresh(&mut self, name: &NodeName, place: usize, changes: &mut Changes) -> bool {
         let Some(node) = self.seen.node(name) else { return false };
-        let (old, new) = (&self.spots[place], Spot::of(node, &self.seen, &mut self.classes));
+        let (old, new) = (&self.spots[place], Spot::of(node, Some(&self.spots[place]), &self.seen, &mut self.classes));
         if old.node.block != node.block || old.node.inventory.gpus.is_empty() != node.inventory.gpus.is_empty() {
             return false;
         }
         changes.service |=
             old.in_service != new.in_service || old.node.liveness != node.liveness || old.class != new.class;
-        changes.freed |= !old.free.covers(&new.free.amounts());
+        changes.freed += usize::from(!old.free.covers(&new.free.amounts()));
         self.in_service = self.in_service + usize::from(new.in_service) - usize::from(old.in_service);
         self.spots[place] = new;
         self.note_openness(place);

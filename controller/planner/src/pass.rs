@@ -11,7 +11,7 @@ use crate::books::Books;
 use crate::lane;
 use crate::placement::Request;
 use crate::start::{equip, start_now};
-use crate::timeline::{Owner, Seeker};
+use crate::timeline::{Owner, Seeker, longest_notice};
 
 /// Bound one log entry, and the time until the planner next listens.
 const NODES_PER_PLAN: usize = 4_096;
@@ -75,6 +75,9 @@ impl<'a> Pass<'a> {
 
     /// Stops the victims. With a claimant, the nodes are its own from then on.
     pub fn preempt(&mut self, claimant: Result<&Job, String>, nodes: &[usize], victims: &[JobId]) -> bool {
+        if claimant.as_ref().is_ok_and(|job| self.books.short_of_channels(&job.spec.shape, nodes, victims).is_some()) {
+            return false;
+        }
         let victims = victims.iter().filter_map(|job| Some(self.books.tenants.get(*job)?.id)).collect();
         self.nodes_given += nodes.len();
         let (claimant, nodes, by) = match claimant {
@@ -139,7 +142,13 @@ impl<'a> Pass<'a> {
                 is_ready = false;
             }
         }
-        is_ready.then(|| equip(&request, nodes, |spot| spot.node.free()).map_err(drop)).transpose()
+        let Some(members) = is_ready.then(|| equip(&request, nodes, |spot| spot.node.free())) else { return Ok(None) };
+        // Others may have had its channels first, on their way out.
+        let may_wait = job
+            .claim
+            .as_ref()
+            .is_some_and(|claim| self.now < claim.due + longest_notice(state.policy()) + state.policy().start_timeout);
+        members.map(Some).or(if may_wait { Ok(None) } else { Err(()) })
     }
 }
 
@@ -148,14 +157,14 @@ impl Books {
     pub fn gang(&self, job: &Job, is_debug: bool, lane_size: usize) -> Option<Vec<Member>> {
         let request = Request::new(&job.spec.shape, &self.capacity).ok()?;
         let seeker = self.seeker(job, is_debug);
-        start_now(&self.timeline, &request, &seeker).ok().or_else(|| {
+        start_now(self, &self.timeline, &request, &seeker).ok().or_else(|| {
             // The lane may be in the way only because of where it lies.
             let can_move = self.capacity.open.len() >= job.spec.shape.nodes as usize + self.timeline.lane.len();
             let seeker = Seeker {
                 may_use_lane: true,
                 ..Some(seeker).filter(|seeker| can_move && !seeker.may_use_lane && !self.timeline.lane.is_empty())?
             };
-            let members = start_now(&self.timeline, &request, &seeker).ok()?;
+            let members = start_now(self, &self.timeline, &request, &seeker).ok()?;
             let mut taken: Vec<_> = members.iter().filter_map(|member| self.capacity.place_of(&member.node)).collect();
             taken.sort_unstable();
             (lane::choose(self, lane_size, &taken).worth >= lane::choose(self, lane_size, &[]).worth).then_some(members)

@@ -75,7 +75,7 @@ pub(crate) fn run(pass: &mut Pass, thorough: bool) {
     let mut reserver = Reserver { queue: before.queue().take(DEPTH).peekable(), unreservable: BTreeSet::new() };
     let (mut failures, mut room) = (Failures::new(pass.books), Room::of(pass.books));
     while !pass.is_full()
-        && let Some((head, _)) =
+        && let Some(head) =
             pass.books.head(pass.books.backlog.lines((false, NO_TEAM)), |line| room.admits(line) && !failures.has(line))
     {
         let is_debug = pass.books.is_debug_turn(&head.job, pass.lane_size);

@@ -20,9 +20,12 @@ pub(crate) struct Head {
 
 impl Books {
     /// The first in order of the lines that `is_hopeful` picks.
-    pub fn head<'a>(&self, lines: &'a [Line], is_hopeful: impl Fn(&Line) -> bool) -> Option<(Head, &'a Line)> {
-        let line = lines.iter().filter(|line| is_hopeful(line)).min_by_key(|line| line.first)?;
-        Some((Head { job: self.job(line.first.job)?, shape: line.shape, length: line.length }, line))
+    pub fn head(&self, lines: &[Line], is_hopeful: impl Fn(&Line) -> bool) -> Option<Head> {
+        self.head_of(lines.iter().filter(|line| is_hopeful(line)).min_by_key(|line| line.first)?)
+    }
+
+    pub fn head_of(&self, line: &Line) -> Option<Head> {
+        Some(Head { job: self.job(line.first.job)?, shape: line.shape, length: line.length })
     }
 }
 

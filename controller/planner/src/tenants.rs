@@ -44,6 +44,7 @@ pub(crate) struct Tenants {
     /// Those past their leases: guests, and the others by team.
     pub guests: BTreeSet<JobId>,
     pub expired: BTreeMap<usize, BTreeSet<JobId>>,
+    by_size: BTreeSet<(u64, JobId)>,
     /// How many debug jobs each user has within their leases.
     debuggers: BTreeMap<String, usize>,
 }
@@ -64,6 +65,11 @@ impl Tenants {
     /// Whether it is a debug job within its lease.
     pub fn is_debug(&self, job: JobId) -> bool {
         self.get(job).is_some_and(|tenant| tenant.debugger.is_some() && !self.guests.contains(&job))
+    }
+
+    /// Those past their leases, the largest first.
+    pub fn largest_expired(&self) -> impl Iterator<Item = &Tenant> {
+        self.by_size.iter().rev().filter_map(|(_, job)| self.get(*job))
     }
 
     pub fn has_expired(&self, job: JobId) -> bool {
@@ -90,6 +96,7 @@ impl Tenants {
                 true => self.guests.insert(job),
                 false => self.expired.entry(tenant.team).or_default().insert(job),
             };
+            self.by_size.insert((tenant.gpus, job));
             self.all.insert(job, Tenant { lease_end: None, is_lease_known: false, ..tenant });
             any = true;
         }
@@ -139,6 +146,7 @@ impl Tenants {
     fn remove(&mut self, job: JobId) -> Option<Tenant> {
         let tenant = self.all.remove(&job)?;
         if self.guests.remove(&job) || self.expired.get_mut(&tenant.team).is_some_and(|jobs| jobs.remove(&job)) {
+            self.by_size.remove(&(tenant.gpus, job));
             return Some(tenant);
         }
         if let Some((end, leases)) = tenant.lease_end.zip(self.leases.get_mut(&tenant.team)) {

@@ -23,12 +23,16 @@ static LANE: Window = Window { start: Time(0), end: NEVER, owner: Owner::Lane };
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     pub priority: Reverse<i32>,
+    /// A job at lease 0 that has had a turn goes behind those that have not.
+    pub has_had_turn: bool,
     pub job: JobId,
 }
 
 impl Rank {
     pub fn of(job: &Job) -> Rank {
-        Rank { priority: Reverse(job.spec.priority), job: job.id }
+        let has_had_turn =
+            job.attempts.first().is_some_and(|first| first.lease == Some(Span::ZERO) && first.ended_at.is_some());
+        Rank { priority: Reverse(job.spec.priority), has_had_turn, job: job.id }
     }
 }
 
@@ -97,7 +101,7 @@ impl<'a> Seeker<'a> {
     /// No job in particular.
     pub fn anyone(length: Span) -> Seeker<'a> {
         Seeker {
-            rank: Rank { priority: Reverse(i32::MIN), job: JobId(u64::MAX) },
+            rank: Rank { priority: Reverse(i32::MIN), has_had_turn: true, job: JobId(u64::MAX) },
             account: None,
             length,
             may_use_lane: false,
@@ -304,13 +308,28 @@ impl Timeline {
     /// The job's earliest start, and its nodes then.
     pub fn earliest(&self, request: &Request, seeker: &Seeker, ready: &[Time]) -> Option<Reservation> {
         let at = |start| Future { timeline: self, request, seeker, ready, start };
+        let past_windows = |(node, ready): (usize, &Time)| {
+            let mut time = *ready;
+            while time < NEVER && self.is_barred(node, seeker, time, |_| true) {
+                time = self
+                    .conflicts(node, seeker, time)
+                    .map(|window| window.end.max(time + Span(1)))
+                    .max()
+                    .unwrap_or(NEVER);
+            }
+            time
+        };
+        let bound = request.lower_bound(&Vec::from_iter(ready.iter().enumerate().map(past_windows))).unwrap_or(NEVER);
+        if let Some(nodes) = (bound < NEVER).then(|| request.place(&at(bound)))? {
+            return Some(Reservation { start: bound, nodes });
+        }
         let mut times: Vec<Time> = ready.iter().copied().chain(self.windows.iter().map(|window| window.end)).collect();
         if request.shape.exclusive {
             let holds = request.capacity.spots.iter().flat_map(|spot| &spot.node.holds);
             times.extend(holds.map(|hold| self.hold_end(hold, request.capacity.state())));
         }
         times.dedup();
-        times.retain(|time| (self.now..NEVER).contains(time));
+        times.retain(|time| (bound..NEVER).contains(time));
         times.sort_unstable();
         times.dedup();
 

@@ -125,10 +125,8 @@ impl Explainer {
             seeker.length,
             reserved_ahead(timeline, &seeker).count(),
         );
-        let obstacle = forecast
-            .reasons
-            .entry(key)
-            .or_insert_with(|| obstacle(&books.capacity, timeline, &job.spec.shape, &seeker));
+        let obstacle =
+            forecast.reasons.entry(key).or_insert_with(|| obstacle(books, timeline, &job.spec.shape, &seeker));
         let standing = books.has_budgets().then(|| in_words(state, now, job, &forecast.standings));
         [obstacle.clone()].into_iter().chain(standing).collect::<Vec<_>>().join("; ")
     }
@@ -214,7 +212,7 @@ impl Explainer {
             let spec = JobSpec { shape: Shape { segment: Some(*size), ..shape.clone() }, ..JobSpec::clone(&job.spec) };
             rule_messages(state.config(), &spec, RuleAction::Reject).is_empty()
                 && Request::new(&spec.shape, capacity)
-                    .is_ok_and(|request| start_now(timeline, &request, &seeker).is_ok())
+                    .is_ok_and(|request| start_now(books, timeline, &request, &seeker).is_ok())
         });
         why
     }
@@ -254,12 +252,13 @@ fn in_words(state: &State, now: Time, job: &Job, standings: &[Standing]) -> Stri
 }
 
 /// The first thing in the way, from the most lasting to the least.
-fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Seeker) -> String {
+fn obstacle(books: &Books, timeline: &Timeline, shape: &Shape, seeker: &Seeker) -> String {
+    let capacity = &books.capacity;
     let request = match check_possible(shape, capacity).and_then(|()| Request::new(shape, capacity)) {
         Ok(request) => request,
         Err(reason) => return reason,
     };
-    let has_budgets = !capacity.state().config().budgets.is_empty();
+    let has_budgets = books.has_budgets();
     let (need, emptied) = (request.describe(), Empty { capacity, repaired: false });
     if !request.fits(&emptied) {
         return format!(
@@ -274,7 +273,7 @@ fn obstacle(capacity: &Capacity, timeline: &Timeline, shape: &Shape, seeker: &Se
             tally(request.available(&heeding(is_not_reservation)))
         );
     };
-    match start_now(timeline, &request, seeker) {
+    match start_now(books, timeline, &request, seeker) {
         Ok(_) if has_budgets => return "about to start, unless a job that is ahead of it takes the free nodes".into(),
         Ok(_) => return format!("behind more than {} jobs, which is as far as the planner looks", DEPTH),
         Err(Some(domain)) => return format!("waiting for a free IMEX channel in {}", domain.0),

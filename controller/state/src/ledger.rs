@@ -47,6 +47,8 @@ pub struct Usage {
 /// The cluster's side of the open slot.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 pub struct Supply {
+    /// When the first budgets were configured.
+    pub began: Time,
     pub slot_end: Time,
     /// Healthy GPU time, up to `since`.
     pub open: u64,
@@ -97,6 +99,11 @@ impl Ledger {
             owed: sum.owed.wrapping_add(slot.owed),
             ..sum
         })
+    }
+
+    /// How much of a window it has seen.
+    pub fn span(&self, policy: &Policy) -> Span {
+        self.supply.since.since(self.supply.began).min(policy.window())
     }
 
     /// The GPUs that the team holds and waits for now.
@@ -183,8 +190,11 @@ impl State {
         let gpus_per_node = self.nodes().map(|node| node.inventory.gpus.len() as u32).max().unwrap_or(0);
         let latest = now + slot_length(&config.policy);
         let slot_end = if old.teams.is_empty() { latest } else { latest.min(old.supply.slot_end) };
-        let mut ledger =
-            Ledger { supply: Supply { slot_end, since: now, gpus_per_node, ..old.supply }, teams: OrdMap::new() };
+        let began = if old.teams.is_empty() { now } else { old.supply.began };
+        let mut ledger = Ledger {
+            supply: Supply { began, slot_end, since: now, gpus_per_node, ..old.supply },
+            teams: OrdMap::new(),
+        };
         for (budget, branch) in config.budgets.iter().zip(config.tree()).filter(|(_, branch)| branch.is_team) {
             let past = old.teams.get(&budget.account).cloned().unwrap_or_default();
             ledger.put(Arc::new(Usage {

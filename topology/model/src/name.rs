@@ -9,7 +9,6 @@ use serde::Serialize;
 
 use crate::Error;
 
-#[inline]
 fn natural(a: &str, b: &str) -> Ordering {
     let (a, b) = (a.as_bytes(), b.as_bytes());
     let same = a.iter().zip(b).take_while(|(x, y)| x == y).count();
@@ -21,11 +20,28 @@ fn natural(a: &str, b: &str) -> Ordering {
     by_width.then_with(|| a[same..].cmp(&b[same..]))
 }
 
+/// The start of a name, in a form whose order agrees with [`natural`]. Most comparisons need no more.
+type Prefix = [u64; 2];
+
+/// Each number is led by its length, which sorts where a digit would.
+fn prefix(text: &str) -> Prefix {
+    let mut bytes = Vec::new();
+    for run in text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+        bytes.extend(run[0].is_ascii_digit().then_some(b'0' + run.len().min(9) as u8));
+        if run[0].is_ascii_digit() && run.len() >= 9 {
+            break;
+        }
+        bytes.extend(run);
+    }
+    let word = |start: usize| u64::from_be_bytes(std::array::from_fn(|i| bytes.get(start + i).copied().unwrap_or(0)));
+    [word(0), word(8)]
+}
+
 macro_rules! name {
     ($(#[$doc:meta])* $type:ident, $what:literal, $max:literal, $extra:literal) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-        pub struct $type(Arc<str>);
+        #[derive(Clone, PartialEq, Eq)]
+        pub struct $type(Arc<str>, Prefix);
 
         impl $type {
             pub fn as_str(&self) -> &str {
@@ -47,17 +63,34 @@ macro_rules! name {
                         $extra
                     )));
                 }
-                Ok($type(text.into()))
+                Ok($type(text.into(), prefix(text)))
             }
         }
 
         impl Ord for $type {
+            #[inline]
             fn cmp(&self, other: &Self) -> Ordering {
-                natural(&self.0, &other.0)
+                self.1.cmp(&other.1).then_with(|| match Arc::ptr_eq(&self.0, &other.0) {
+                    true => Ordering::Equal,
+                    false => natural(&self.0, &other.0),
+                })
+            }
+        }
+
+        impl Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.0)
+            }
+        }
+
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($type)).field(&self.0).finish()
             }
         }
 
         impl PartialOrd for $type {
+            #[inline]
             fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
                 Some(self.cmp(other))
             }
@@ -93,7 +126,7 @@ name!(
 
 impl From<&NodeName> for BlockName {
     fn from(node: &NodeName) -> BlockName {
-        BlockName(node.0.clone())
+        BlockName(node.0.clone(), node.1)
     }
 }
 
@@ -119,6 +152,11 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #[test]
+        fn a_prefix_never_disagrees(a in "[a-b0-2._]{1,22}|a[0-1]{7,11}", b in "[a-b0-2._]{1,22}|a[0-1]{7,11}") {
+            prop_assert!([natural(&a, &b), Ordering::Equal].contains(&prefix(&a).cmp(&prefix(&b))));
+        }
+
         #[test]
         fn the_order_is_total(mut names in proptest::collection::vec("[a0-2.]{0,4}", 3..8)) {
             names.sort_by(|a, b| natural(a, b));

@@ -121,6 +121,15 @@ impl Layout {
         self.form != Form::Whole && self.reach.run != ALL
     }
 
+    /// The nodes come in runs of this many, each within one unit.
+    pub fn piece(&self) -> usize {
+        match self.form {
+            Form::Segments { size } => size,
+            Form::Whole if (self.reach.part, self.reach.parts) == (1, 1) => self.nodes,
+            Form::Whole | Form::Wide { .. } => 1,
+        }
+    }
+
     pub fn widen(&mut self, terrain: &Terrain) {
         self.reach.run = aggregates(terrain).1.iter().copied().find(|width| *width > self.reach.run).unwrap_or(ALL);
     }

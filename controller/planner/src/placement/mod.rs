@@ -170,6 +170,20 @@ impl<'a> Request<'a> {
         self.enough(outlook).is_some_and(|offers| self.layout.fits(&offers, self.terrain))
     }
 
+    /// Given when each node comes free, a time before which the job cannot fit. Mostly it does fit then.
+    pub fn lower_bound<T: Ord + Copy>(&self, ready: &[T]) -> Option<T> {
+        let piece = self.layout.piece();
+        let (mut slots, mut times) = (Vec::new(), Vec::new());
+        for unit in &self.terrain.units {
+            times.clear();
+            times.extend(unit.nodes.iter().map(|node| ready[*node]));
+            times.sort_unstable();
+            slots.extend(times.iter().skip(piece - 1).step_by(piece));
+        }
+        let last = (self.shape.nodes as usize / piece).checked_sub(1).filter(|last| *last < slots.len())?;
+        Some(*slots.select_nth_unstable(last).1)
+    }
+
     /// The nodes, in rank order.
     pub fn place(&self, outlook: &impl Outlook) -> Option<Vec<usize>> {
         let takes = self.layout.choose(&self.enough(outlook)?, self.terrain)?;

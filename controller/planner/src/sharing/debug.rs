@@ -18,7 +18,7 @@ impl Sharing<'_, '_> {
             }
             is_used |= self.pass.start(&job, true) || {
                 let is_due = self.is_round || self.pace.tried_debug.insert(job.id);
-                let eviction = is_due.then(|| self.search(&self.small_fry(), &job, true, u64::MAX)).flatten();
+                let eviction = is_due.then(|| self.search(&self.small_fry(), &job, true)).flatten();
                 self.claim(&job, eviction) && (self.pass.draw_lane(), true).1
             };
         }
@@ -53,7 +53,7 @@ impl Sharing<'_, '_> {
             return false;
         };
         let seeker = Seeker { may_use_lane: true, ..Seeker::anyone(DEBUG_LEASE) };
-        let eviction = self.small_fry().search(books, &request, &seeker, u64::MAX, &lane.sound);
+        let eviction = self.small_fry().search(books, &request, &seeker, &lane.sound);
         let Some(eviction) = eviction.filter(|eviction| !eviction.victims.is_empty()) else { return false };
         let has_evicted = self.pass.preempt(Err("debug jobs".into()), &[], &eviction.victims);
         self.pass.draw_lane();

@@ -29,7 +29,7 @@ pub(crate) struct Prospect {
 impl Books {
     fn is_large(&self, nodes: usize, job: &Job) -> bool {
         let block = self.capacity.terrain(job.spec.shape.partition.as_deref()).map_or(0, |terrain| terrain.largest);
-        nodes > block.max(knob("LARGE", LARGE as u64) as usize)
+        nodes > block.max(LARGE).max(self.capacity.in_service * knob("LARGE", 4) as usize / 100)
     }
 
     /// Picks the running jobs that keep their places against the gang's reservation even after their leases:
@@ -153,19 +153,18 @@ impl Sharing<'_, '_> {
         for (due, job) in jobs {
             let (books, now) = (&*self.pass.books, self.pass.now);
             let may_fit =
-                books.capacity.open.len() >= job.spec.shape.nodes as usize && (self.news.freed || self.is_round);
+                books.capacity.open.len() >= job.spec.shape.nodes as usize && (self.news.freed > 0 || self.is_round);
             if may_fit && self.pass.start(&job, false) {
                 continue;
             }
             let books = &*self.pass.books;
             let is_sound = |node: &usize| books.capacity.spots[*node].node.is_healthy();
             let is_broken = self.news.service && !books.claimed(job.id)[0].iter().all(is_sound);
-            if due <= now && (self.is_round || due > self.pace.last_pass) && self.take_place(&job) {
+            let is_late = due <= now && self.is_round;
+            if is_late && self.take_place(&job) {
                 continue;
             }
-            let is_late = due <= now && (self.is_round || due > self.pace.last_pass);
-            let is_time = self.pace.replans.get(&job.id).is_none_or(|time| *time <= now);
-            if is_broken || is_late || (is_time && self.is_round) {
+            if is_broken || is_late {
                 self.replan(&job, is_broken || is_late);
             }
         }
@@ -182,7 +181,7 @@ impl Sharing<'_, '_> {
         }
         let resists = self.pass.books.resisters(&self.order, job);
         let field = self.pass.books.field(|_| true, |tenant| (!resists(tenant)).then(|| self.price(tenant)));
-        let eviction = self.search(&field, job, false, u64::MAX);
+        let eviction = self.search(&field, job, false);
         self.claim(job, eviction)
     }
 
@@ -190,7 +189,7 @@ impl Sharing<'_, '_> {
     fn replan(&mut self, job: &Job, must: bool) -> bool {
         let (books, now) = (&*self.pass.books, self.pass.now);
         let policy = books.state().policy();
-        let pause = Span(super::Pace::interval(books).0 * knob("REPLAN", 10));
+        let pause = Span(super::Pace::interval(books).0 * knob("REPLAN", 5));
         self.pace.replans.insert(job.id, now + pause);
         let margin = Span(longest_notice(policy).0 + policy.start_timeout.0);
         let mut plan = books.plan_promise(&self.order, job, false);
@@ -296,21 +295,27 @@ impl Sharing<'_, '_> {
 
     /// Large gangs do not wait for their team's smaller jobs. The one that has waited the most node-hours goes first.
     pub(super) fn promise_to_large_gangs(&mut self) {
-        let is_due = self.is_round
-            || !self.pass.commands.is_empty()
-            || self.pass.books.capacity.open.len() > LARGE && self.news.freed;
+        let is_due = self.is_round;
         while self.reserves && is_due && !self.pass.is_full() {
             let this = &*self;
             let (books, promised) = (&*self.pass.books, self.promised_teams(true));
-            if promised.len() >= knob("K", 2) as usize {
+            if promised.len() >= knob("K", 1) as usize {
                 return;
             }
+            let reserved: usize = books
+                .claimants()
+                .filter(|(_, claim)| !claim.firm && claim.nodes.len() > LARGE)
+                .map(|(_, claim)| claim.nodes.len())
+                .sum();
+            let room = (books.capacity.in_service * knob("CAP", 60) as usize / 100).saturating_sub(reserved);
+            let is_slack = books.capacity.open.len() * 1000 > books.capacity.in_service * knob("SLACK", 1000) as usize;
             let teams = books.backlog.groups.iter().filter(|((is_free, team), _)| {
                 !is_free && promised.iter().filter(|one| *one == team).count() < knob("KT", 1) as usize
             });
             let gangs = teams
                 .filter(|((_, team), lines)| {
-                    lines.iter().any(|line| line.nodes > LARGE) && self.is_entitled(*team, knob("GATE", 110))
+                    lines.iter().any(|line| line.nodes > LARGE)
+                        && (is_slack || self.is_entitled(*team, knob("GATE", 110)))
                 })
                 .flat_map(|(_, lines)| {
                     let top = lines.iter().map(|line| line.first.priority).min();
@@ -321,21 +326,109 @@ impl Sharing<'_, '_> {
             let gangs = gangs
                 .filter_map(|line| Some((line, books.state().job(line.first.job)?)))
                 .filter(|(line, job)| books.is_large(line.nodes, job));
-            let score = |(line, job): &(&Line, &Arc<Job>)| {
-                let waited = (self.pass.now.since(if knob("AGE", 0) == 1 { job.submitted_at } else { line.since }).0
-                    / 1000
-                    + knob("BASE", 3600)) as f64;
-                let fresh = if job.attempts.is_empty() { knob("FIRST", 1) as f64 } else { 1.0 };
-                let team = team_of(job, books.state().config());
-                (
-                    self.order.is_short(team) && knob("SHORT1", 1) == 1,
-                    ((job.spec.shape.nodes as f64).powf(knob("POW", 100) as f64 / 100.0) * waited * fresh) as u128,
-                )
+            let score = |(line, job): &(&Line, &Arc<Job>)| self.score(line, job);
+            let fits = |line: &Line| reserved == 0 || line.nodes <= room;
+            let skip = knob("SKIP", 0) == 1;
+            let Some(job) = gangs
+                .filter(|(line, _)| !skip || fits(line))
+                .max_by_key(score)
+                .filter(|(line, _)| fits(line))
+                .map(|(_, job)| job.clone())
+            else {
+                return;
             };
-            let Some(job) = gangs.max_by_key(score).map(|(_, job)| job.clone()) else { return };
             if self.replan(&job, false) {
                 self.pass.draw_lane();
                 self.order.rerank(self.pass.books, self.pass.now);
+            }
+        }
+    }
+
+    fn score(&self, line: &Line, job: &Job) -> (bool, u128) {
+        let waited = (self.pass.now.since(if knob("AGE", 0) == 1 { job.submitted_at } else { line.since }).0 / 1000
+            + knob("BASE", 3600)) as f64;
+        let fresh = if job.attempts.is_empty() { knob("FIRST", 10) as f64 } else { 1.0 };
+        let team = team_of(job, self.pass.books.state().config());
+        (
+            self.order.is_short(team) && knob("SHORT1", 1) == 1,
+            ((job.spec.shape.nodes as f64).powf(knob("POW", 200) as f64 / 100.0) * waited * fresh) as u128,
+        )
+    }
+
+    /// Where many nodes lie idle, a gang that would fill them goes ahead whatever its standing.
+    pub(super) fn fill_idle_nodes(&mut self) {
+        while self.reserves && self.is_round && !self.pass.is_full() {
+            let books = &*self.pass.books;
+            let is_idle = |node: &&usize| books.capacity.spots[**node].is_idle();
+            let idle = books.capacity.open.iter().filter(is_idle).count();
+            let ratio = knob("FILL", 3) as usize;
+            if idle <= LARGE || ratio == 0 {
+                return;
+            }
+            let mut gangs: Vec<_> = books
+                .claimants()
+                .filter(|(_, claim)| {
+                    !claim.firm && claim.nodes.len() > LARGE && claim.nodes.len() <= idle * knob("HOLDFILL", 8) as usize
+                })
+                .map(|(job, _)| ((2, (true, 0)), job.clone(), None))
+                .collect();
+            for team in &self.order.teams {
+                let lines = books.backlog.lines((false, *team));
+                let (top, entitled) =
+                    (lines.iter().map(|line| line.first.priority).min(), self.is_entitled(*team, knob("GATE", 110)));
+                let lines = lines.iter().filter(|line| {
+                    line.nodes > LARGE
+                        && line.nodes <= idle * ratio
+                        && !line.is_cooling
+                        && Some(line.first.priority) == top
+                        && (entitled || idle * 1000 > books.capacity.in_service * knob("ANY", 20) as usize)
+                });
+                gangs.extend(lines.filter_map(|line| {
+                    let job = books.job(line.first.job)?;
+                    Some(((i32::from(entitled), self.score(line, &job)), job, Some(line)))
+                }));
+            }
+            if gangs.is_empty() {
+                return;
+            }
+            gangs.sort_by_key(|(key, ..)| std::cmp::Reverse(*key));
+            let field = books.field(|_| true, |tenant| (tenant.nodes.len() <= LARGE).then(|| self.price(tenant)));
+            let mut failures = crate::sieve::Failures::new(books);
+            let found = gangs.into_iter().find_map(|(_, job, line)| {
+                if line.is_some_and(|line| failures.has(line) || !field.room.admits(line)) {
+                    return None;
+                }
+                let eviction = self.search(&field, &job, false).filter(|eviction| {
+                    line.is_none() || eviction.nodes.iter().filter(is_idle).count() * ratio >= eviction.nodes.len()
+                });
+                if eviction.is_none() {
+                    line.and_then(|line| books.head_of(line)).inspect(|head| failures.add(head));
+                }
+                Some((job, eviction?))
+            });
+            let Some((job, eviction)) = found else { return };
+            if !self.pass.start(&job, false) && !self.claim(&job, Some(eviction)) {
+                return;
+            }
+            self.pass.draw_lane();
+            self.order.rerank(self.pass.books, self.pass.now);
+        }
+    }
+
+    pub(super) fn improve_promises(&mut self) {
+        let mut jobs: Vec<_> = self
+            .pass
+            .books
+            .claimants()
+            .filter(|(_, claim)| !claim.firm && self.is_round)
+            .map(|(job, claim)| (claim.due, job.clone()))
+            .collect();
+        jobs.sort_by_key(|(due, job)| (*due, job.id));
+        for (_, job) in jobs {
+            if (self.news.freed > LARGE || self.pace.replans.get(&job.id).is_none_or(|time| *time <= self.pass.now))
+                && self.replan(&job, false)
+            {
+                self.pass.draw_lane();
             }
         }
     }
@@ -363,7 +456,8 @@ impl Sharing<'_, '_> {
             return false;
         };
         let promised = self.promised_teams(false);
-        let is_granted = promised.len() < knob("KS", 2) as usize
+        let is_granted = (promised.len() < knob("KS", 4) as usize
+            || self.order.credit.get(team).is_some_and(|credit| *credit < -(knob("LIGHT", 50) as i64)))
             && !promised.contains(&team)
             && self.is_entitled(team, knob("GATES", 100))
             && self.replan(&job, false);

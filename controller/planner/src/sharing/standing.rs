@@ -40,6 +40,7 @@ pub(crate) struct Order {
     /// For each team: how far what it has used and has under lease is ahead of what it has been owed, in thousandths of its budget.
     pub credit: Vec<i64>,
     supply: u64,
+    seen: f64,
     /// The most deserving first, and last the jobs with no team.
     pub teams: Vec<usize>,
 }
@@ -50,7 +51,14 @@ impl Order {
         let ledger = state.ledger(now);
         let totals = budgets.iter().map(|budget| ledger.total(&budget.account)).collect();
         let supply = state.healthy_gpus().saturating_mul(state.policy().window().0);
-        let mut order = Order { usage: Vec::new(), totals, credit: Vec::new(), supply, teams: Vec::new() };
+        let mut order = Order {
+            usage: Vec::new(),
+            totals,
+            credit: Vec::new(),
+            supply,
+            seen: ledger.span(state.policy()).0 as f64 / state.policy().window().0 as f64,
+            teams: Vec::new(),
+        };
         order.rerank(books, now);
         order
     }
@@ -58,14 +66,16 @@ impl Order {
     /// After a start or a claim.
     pub fn rerank(&mut self, books: &Books, now: Time) {
         (self.usage, self.credit) = (vec![0; self.totals.len()], vec![0; self.totals.len()]);
-        let alpha = crate::knob("ALPHA", 50);
+        let alpha = crate::knob("ALPHA", 0);
+        let beta = crate::knob("BETA", 150);
         for (team, leased) in
             books.leased(now).into_iter().enumerate().filter(|(team, _)| books.tree.branches[*team].is_team)
         {
             let Slot { used, owed, .. } = self.totals[team];
             books.tree.charge(&mut self.usage, team, used.saturating_add(leased));
             let budget = (self.supply as f64 * books.tree.branches[team].fraction.0 as f64 / 1e18).max(1.0);
-            self.credit[team] = (((used + leased / 100 * alpha) as f64 - owed as f64) * 1000.0 / budget) as i64;
+            let owed = (owed as f64 * beta as f64 / 100.0).min((budget * self.seen).max(owed as f64));
+            self.credit[team] = (((used + leased / 100 * alpha) as f64 - owed) * 1000.0 / budget) as i64;
         }
         self.teams = books.tree.rank(&self.usage).into_iter().map(|(team, _)| team).chain([NO_TEAM]).collect();
         let mut teams = std::mem::take(&mut self.teams);
@@ -75,7 +85,7 @@ impl Order {
     }
 
     pub fn is_short(&self, team: usize) -> bool {
-        self.credit.get(team).is_some_and(|credit| *credit < -(crate::knob("SHORT", 5) as i64))
+        self.credit.get(team).is_some_and(|credit| *credit < -(crate::knob("SHORT", 2) as i64))
     }
 
     /// Whether the first may have the place of the second's jobs once their leases are over.

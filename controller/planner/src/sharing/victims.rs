@@ -22,7 +22,6 @@ pub(crate) struct Eviction {
 #[derive(Debug, Clone, Copy)]
 struct Victim {
     job: JobId,
-    gpus: u64,
     nodes: usize,
     cost: u64,
 }
@@ -56,7 +55,7 @@ impl Field {
         for (tenant, price) in &tenants {
             let cost = tenant.gpus.max(1) * price;
             places.extend(tenant.nodes.iter().map(|node| (*node as u32, field.victims.len() as u32)));
-            field.victims.push(Victim { job: tenant.id.job, gpus: tenant.gpus, nodes: tenant.nodes.len(), cost });
+            field.victims.push(Victim { job: tenant.id.job, nodes: tenant.nodes.len(), cost });
         }
         places.extend(capacity.open.union(&capacity.vacating).map(|node| (*node as u32, u32::MAX)));
         places.sort_unstable();
@@ -86,15 +85,8 @@ impl Field {
         self.victims.binary_search_by_key(&job, |victim| victim.job).ok()
     }
 
-    /// The cheapest eviction that lets the job start, sparing jobs of more than `largest` GPUs and the `barred` nodes.
-    pub fn search(
-        &self,
-        books: &Books,
-        request: &Request,
-        seeker: &Seeker,
-        largest: u64,
-        barred: &[usize],
-    ) -> Option<Eviction> {
+    /// The cheapest eviction that lets the job start, sparing the `barred` nodes.
+    pub fn search(&self, books: &Books, request: &Request, seeker: &Seeker, barred: &[usize]) -> Option<Eviction> {
         let mut auction = Auction {
             field: self,
             books,
@@ -105,7 +97,7 @@ impl Field {
             wanted: Vec::new(),
             chosen: Vec::new(),
         };
-        self.lots.iter().filter(|lot| !barred.contains(&lot.node)).for_each(|lot| auction.bid(lot, largest));
+        self.lots.iter().filter(|lot| !barred.contains(&lot.node)).for_each(|lot| auction.bid(lot));
         if auction.bids.len() < request.shape.nodes as usize {
             return None;
         }
@@ -171,11 +163,10 @@ struct Clearing {
 }
 
 impl Auction<'_> {
-    fn bid(&mut self, lot: &Lot, largest: u64) {
+    fn bid(&mut self, lot: &Lot) {
         let Some(need) = self.request.need(lot.node).filter(|_| self.request.suits(lot.node)) else { return };
         let (field, first) = (self.field, self.wanted.len());
-        let holds =
-            || field.holds[lot.holds.clone()].iter().filter(|(victim, _)| field.victims[*victim].gpus <= largest);
+        let holds = || field.holds[lot.holds.clone()].iter();
         let spot = &self.books.capacity.spots[lot.node];
         let mut room = holds().fold(spot.soon.amounts(), |room, (_, held)| room.plus(held));
         let Books { timeline, capacity, .. } = self.books;

@@ -80,7 +80,7 @@ messages! {
     Meters { used, free, wanted }
     Slot { end, used, free, owed }
     Usage { account, fraction, rate, open, since, slots }
-    Supply { slot_end, open, since, gpus_per_node }
+    Supply { began, slot_end, open, since, gpus_per_node }
 }
 
 oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage });
