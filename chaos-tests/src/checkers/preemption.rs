@@ -89,6 +89,13 @@ fn check_start(
         .filter(|call| matches!(call.op, Op::Cancel | Op::Hold))
         .any(|call| call.begin <= to && (call.end >= from || call.answer == Answer::Unknown));
     let was_restored = was_outage(history, |harm| *harm == Harm::Restores, 0, (from, to));
+    // A silent node may bring the news that an earlier attempt had done the work after all.
+    let is_done = |tasks: &Vec<&Task>| {
+        let succeeded =
+            tasks.iter().filter(|task| task.plan == successor.plan && task.exit == Some(0) && task.last_seen <= to);
+        succeeded.count() == history.plans[successor.plan].nodes as usize
+    };
+    let had_finished = || successor.started_on.is_none() && history.attempts().values().any(is_done);
     let started_on = successor.started_on.as_deref().unwrap_or(&[]);
     let (is_kept, node_failed) = match &successor.claim {
         Some(claim) => (started_on == claim.nodes, claim.node_failed),
@@ -98,7 +105,7 @@ fn check_start(
             was_disturbed(history, &Vec::from_iter(history.setup.racks.keys().cloned()), (from, to)),
         ),
     };
-    if is_kept || !(was_withdrawn || was_restored || node_failed) {
+    if is_kept || !(was_withdrawn || was_restored || node_failed || had_finished()) {
         findings.require(is_kept, || {
             format!("{preemption} for plan {}, which then started on [{}]", successor.plan, started_on.join(", "))
         });
