@@ -34,6 +34,8 @@ pub(crate) struct Books {
     pub news: News,
     /// Grows whenever a line that failed to start might now succeed.
     pub openings: u64,
+    /// How often the timeline has been made anew.
+    pub drawings: u64,
 }
 
 impl Books {
@@ -116,11 +118,7 @@ impl Books {
         for (id, (claim, [nodes, spares])) in &self.claimed {
             let Some(job) = state.job(*id).filter(|job| !claim.firm || job.spec.shape.exclusive) else { continue };
             let length = Span(longest_notice(state.policy()).0 + job.spec.lease(state.config()).unwrap_or_default().0);
-            let end = if crate::knob("STACK", 1) == 1 {
-                claim.due.max(claim.spares_due) + length
-            } else {
-                crate::timeline::NEVER
-            };
+            let end = claim.due.max(claim.spares_due) + length;
             for (start, nodes) in [(claim.due, nodes), (claim.spares_due, spares)] {
                 timeline.set_aside(
                     capacity,
@@ -130,6 +128,6 @@ impl Books {
                 );
             }
         }
-        self.timeline = timeline;
+        (self.timeline, self.drawings) = (timeline, self.drawings + 1);
     }
 }

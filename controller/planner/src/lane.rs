@@ -79,7 +79,7 @@ pub(crate) fn choose(books: &Books, size: usize, taken: &[usize]) -> Lane {
     nodes.sort_unstable();
     nodes.dedup();
     let mut units: Vec<&[(usize, Readiness, usize)]> = nodes.chunk_by(|a, b| a.0 == b.0).collect();
-    let pref = crate::knob("PREF", 0) == 1;
+
     let slot = 1 << terrain.largest.max(1).ilog2();
     while lane.nodes.len() < size {
         let want = DEBUG_NODES.min(size - lane.nodes.len());
@@ -90,7 +90,7 @@ pub(crate) fn choose(books: &Books, size: usize, taken: &[usize]) -> Lane {
                 Reverse(pair.len()),
                 pair.last().map(|(_, readiness, _)| *readiness),
                 pair[0].1,
-                (timeline.due(pair[0].2) == crate::timeline::NEVER) == pref,
+                Reverse(timeline.due(pair[0].2) == crate::timeline::NEVER),
                 breaks_slot,
                 unit.len(),
             )
@@ -109,7 +109,7 @@ pub(crate) fn choose(books: &Books, size: usize, taken: &[usize]) -> Lane {
     let shared = nodes.iter().filter(|(_, readiness, node)| {
         *readiness == Readiness::Debugging && capacity.open.contains(node) && !lane.nodes.contains(node)
     });
-    let shared: Vec<usize> = shared.map(|(_, _, node)| *node).take(crate::knob("KEEP", 1) as usize).collect();
+    let shared: Vec<usize> = shared.map(|(_, _, node)| *node).take(size.div_ceil(DEBUG_NODES)).collect();
     lane.nodes.extend(shared);
     // Until all of its new nodes are idle, it keeps those that were.
     let old = nodes.iter().filter(|(_, readiness, node)| {

@@ -25,11 +25,12 @@ pub(crate) struct Pass<'a> {
     pub lane_size: usize,
     state: &'a mut State,
     nodes_given: usize,
+    lane_drawn: u64,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(books: &'a mut Books, state: &'a mut State, now: Time, lane_size: usize) -> Pass<'a> {
-        Pass { books, now, commands: Vec::new(), lane_size, state, nodes_given: 0 }
+        Pass { books, now, commands: Vec::new(), lane_size, state, nodes_given: 0, lane_drawn: 0 }
     }
 
     pub fn is_full(&self) -> bool {
@@ -56,9 +57,17 @@ impl<'a> Pass<'a> {
     }
 
     pub fn draw_lane(&mut self) {
+        self.lane_drawn = self.books.drawings;
         let lane = lane::choose(self.books, self.lane_size, &[]).nodes;
         self.books.openings += u64::from(self.books.timeline.lane.iter().any(|node| !lane.contains(node)));
         self.books.timeline.lane = lane;
+    }
+
+    /// A new reservation may need the lane's nodes.
+    pub fn check_lane(&mut self) {
+        if self.lane_drawn != self.books.drawings {
+            self.draw_lane();
+        }
     }
 
     /// Starts the job if it fits on free nodes and delays nobody.
@@ -90,8 +99,8 @@ impl<'a> Pass<'a> {
         self.issue(Command::Preempt(Preempt { claimant, nodes, victims, by }))
     }
 
-    pub fn drop_claim(&mut self, job: &Job) {
-        self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: None, promised: None }));
+    pub fn drop_claim(&mut self, job: &Job) -> bool {
+        self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: None, promised: None }))
     }
 
     /// Starts the jobs whose victims have left. Gives those whose claims can no longer be met.

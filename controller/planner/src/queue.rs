@@ -58,7 +58,7 @@ pub(crate) fn run(pass: &mut Pass, thorough: bool) {
     // Claims are left over from when there were budgets.
     let mut leftovers = pass.start_claimants();
     leftovers.extend(pass.books.claimants().filter(|(_, claim)| !claim.firm).map(|(job, _)| job.clone()));
-    leftovers.iter().for_each(|job| pass.drop_claim(job));
+    leftovers.iter().for_each(|job| _ = pass.drop_claim(job));
 
     pass.draw_lane();
     for job in pass.books.debug_jobs(pass.lane_size) {

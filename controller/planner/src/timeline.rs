@@ -83,19 +83,12 @@ pub(crate) struct Seeker<'a> {
     /// Until its nodes are free again at the latest, or with budgets until they can be taken back.
     pub length: Span,
     pub may_use_lane: bool,
-    pub spoken: bool,
 }
 
 impl<'a> Seeker<'a> {
     pub fn of(job: &'a Job, state: &State) -> Seeker<'a> {
         let length = job.spec.lease(state.config()).unwrap_or_else(|| whole_length(job, state));
-        Seeker {
-            rank: Rank::of(job),
-            account: job.spec.account.as_deref(),
-            length,
-            may_use_lane: false,
-            spoken: crate::knob("SPOKEN", 1) == 1,
-        }
+        Seeker { rank: Rank::of(job), account: job.spec.account.as_deref(), length, may_use_lane: false }
     }
 
     /// No job in particular.
@@ -105,7 +98,6 @@ impl<'a> Seeker<'a> {
             account: None,
             length,
             may_use_lane: false,
-            spoken: crate::knob("SPOKEN", 1) == 1,
         }
     }
 
@@ -262,8 +254,7 @@ impl Timeline {
     fn is_spoken_for(&self, node: usize, seeker: &Seeker) -> bool {
         self.fixed_windows_on(node).any(|window| match &window.owner {
             Owner::Booking(booking) => booking.admits(seeker.account) && booking.start <= self.now,
-            Owner::Exclusive(_) | Owner::Reservation(_) => true,
-            Owner::Promise(job) => seeker.spoken || *job == seeker.rank.job,
+            Owner::Exclusive(_) | Owner::Reservation(_) | Owner::Promise(_) => true,
             Owner::Lane => false,
         })
     }

@@ -4,10 +4,12 @@ use rackem_state::Shape;
 
 use super::Sharing;
 use super::victims::Field;
-use crate::knob;
 use crate::lane::{self, DEBUG_LEASE, DEBUG_NODES};
 use crate::placement::Request;
 use crate::timeline::Seeker;
+
+/// The largest job, in nodes, that makes way for debug jobs.
+const SMALL: usize = 8;
 
 impl Sharing<'_, '_> {
     pub(super) fn serve_debug_jobs(&mut self) {
@@ -23,7 +25,7 @@ impl Sharing<'_, '_> {
             };
         }
         if is_used {
-            self.order.rerank(self.pass.books, self.pass.now);
+            self.moved();
         }
         if is_used || self.is_round || self.news.service || !self.pass.commands.is_empty() {
             while self.refill() {}
@@ -36,9 +38,8 @@ impl Sharing<'_, '_> {
         books.field(
             |_| true,
             |tenant| {
-                let most = if tenant.is_guest { knob("FRYG", 8) } else { knob("FRY", 8) } as usize;
                 // One that only fits by using the lane would be back on it at once.
-                (tenant.nodes.len() <= most && tenant.nodes.len() + lane_size <= books.capacity.in_service)
+                (tenant.nodes.len() <= SMALL && tenant.nodes.len() + lane_size <= books.capacity.in_service)
                     .then(|| self.price(tenant))
             },
         )

@@ -90,7 +90,7 @@ impl FairTree {
             (Some(1..), Some(0)) => true,
             (Some(own_share), Some(its_share)) => {
                 u128::from(usage[its]) * u128::from(own_share) * 100
-                    > u128::from(usage[own]) * u128::from(its_share) * crate::knob("MARGIN", MARGIN as u64) as u128
+                    > u128::from(usage[own]) * u128::from(its_share) * MARGIN
             }
             _ => false,
         }

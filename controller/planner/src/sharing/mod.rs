@@ -6,6 +6,9 @@
 
 mod debug;
 mod fair_tree;
+mod gangs;
+mod order;
+mod plans;
 mod promises;
 mod standing;
 mod teams;
@@ -14,25 +17,29 @@ mod victims;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use fair_tree::FairTree;
+use order::Order;
 use rackem_state::{Job, JobId, Span, Time};
-pub(crate) use standing::Order;
 pub use standing::{Standing, standings};
 use teams::Reach;
 use victims::{Eviction, Field};
 
 use crate::books::{Books, News};
-use crate::knob;
 use crate::pass::Pass;
 use crate::placement::Request;
 use crate::sieve::Failures;
 use crate::tenants::Tenant;
 use crate::timeline::closing;
 
+/// More nodes than this are many: a segment's worth in an NVL72 rack.
+const MANY: usize = 16;
+
 /// What lasts from pass to pass. A new leader does without it at no cost but a little work.
 #[derive(Debug, Default)]
 pub(crate) struct Pace {
     last_round: Time,
     last_pass: Time,
+    /// As of the last round, and of the starts since.
+    order: Option<Order>,
     /// Something has happened since then.
     is_stale: bool,
     /// When the standings will have moved enough for another look.
@@ -50,10 +57,13 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// Rounds cost more on a larger cluster, and have more to gather.
+    /// Rounds cost more on a larger cluster, and have more to gather. On a small one, every pass is a round.
     fn interval(books: &Books) -> Span {
-        Span((books.capacity.spots.len() as u64).saturating_sub(32) * knob("ROUND", 100))
-            .min(Span::secs(knob("MAXROUND", 120)))
+        Span((books.capacity.spots.len() as u64).saturating_sub(32) * 100).min(Span::minutes(2))
+    }
+
+    fn may_plan(&self, job: JobId, now: Time) -> bool {
+        self.replans.get(&job).is_none_or(|time| *time <= now)
     }
 
     pub fn next_wake(&self, books: &Books, now: Time) -> Option<Time> {
@@ -88,24 +98,33 @@ pub(crate) fn run(pass: &mut Pass, pace: &mut Pace, reserves: bool) {
     let (now, news) = (pass.now, std::mem::take(&mut pass.books.news));
     pace.is_stale |= news.any || pace.review.is_some_and(|review| review <= now);
     let is_due = deadlines(pass.books).any(|time| pace.last_pass < time && time <= now);
-    let is_round = is_due || news.freed > 16 || (pace.is_stale && now >= pace.last_round + Pace::interval(pass.books));
-    let mut sharing = Sharing { order: Order::of(pass.books, now), pass, pace, news, is_round, reserves };
+    let is_round = is_due
+        || news.service
+        || news.freed > MANY
+        || (pace.is_stale && now >= pace.last_round + Pace::interval(pass.books));
+    let order = pace.order.take().filter(|_| !is_round).unwrap_or_else(|| Order::of(pass.books, now));
+    let mut sharing = Sharing { order, pass, pace, news, is_round, reserves };
     let broken = sharing.pass.start_claimants();
     sharing.pass.draw_lane();
     sharing.keep_promises(&broken);
+    sharing.serve_debug_jobs();
     if is_round {
         sharing.clear_bookings();
     }
-    sharing.serve_debug_jobs();
-    sharing.fill_idle_nodes();
-    sharing.improve_promises();
-    sharing.promise_to_large_gangs();
+    if is_round && reserves {
+        sharing.fill_idle_nodes();
+        sharing.review_promises();
+        sharing.promise_to_large_gangs();
+    }
     sharing.serve_teams();
     sharing.serve_guests();
 
     let Sharing { order, .. } = sharing;
+    let order = pace.order.insert(order);
     pace.last_pass = now;
     if pass.is_full() {
+        // The next pass takes up where this one has stopped.
+        pass.books.news = News { any: true, service: true, ..news };
         return;
     }
     pass.books.backlog.fresh.clear();
@@ -130,15 +149,20 @@ impl Books {
 }
 
 impl Sharing<'_, '_> {
-    /// Guests go first, and then the teams that stand worst.
+    /// After a start, a claim or a reservation.
+    fn moved(&mut self) {
+        self.order.rerank(self.pass.books, self.pass.now);
+        self.pass.check_lane();
+    }
+
+    /// What it costs to preempt one of the job's GPUs. Guests go first, then the teams that stand worst, and
+    /// those that are behind go last.
     fn price(&self, tenant: &Tenant) -> u64 {
-        let behind = self.order.teams.iter().rev().position(|team| *team == tenant.team).unwrap_or(0);
-        if tenant.is_guest {
-            knob("GUEST", 8)
-        } else if self.order.is_short(tenant.team) {
-            knob("SHORTP", 400)
-        } else {
-            64 + knob("RANKP", 32) * behind as u64 / self.order.teams.len() as u64
+        let below = || self.order.teams.iter().rev().position(|team| *team == tenant.team).unwrap_or(0);
+        match (tenant.is_guest, self.order.is_behind(tenant.team)) {
+            (true, _) => 8,
+            (false, true) => 400,
+            (false, false) => 64 + (32 * below() / self.order.teams.len()) as u64,
         }
     }
 

@@ -7,9 +7,9 @@ use rackem_state::{Job, Span};
 use super::Sharing;
 use super::victims::{Eviction, Field};
 use crate::backlog::{Line, NO_TEAM};
-use crate::knob;
 use crate::sieve::{Failures, Room};
 use crate::tenants::Tenant;
+use crate::timeline::Rank;
 
 /// What a preemption is taken to cost its victim: the grace, and getting back to work.
 const RESTART: Span = Span::secs(150);
@@ -50,7 +50,7 @@ impl Sharing<'_, '_> {
             && let Some(&team) = self.order.teams.iter().find(|team| !done.contains(*team))
         {
             if self.serve_team(team, &room, &mut fields) {
-                self.order.rerank(self.pass.books, self.pass.now);
+                self.moved();
                 room.shrink(self.pass.books);
                 fields.clear();
             } else {
@@ -77,7 +77,7 @@ impl Sharing<'_, '_> {
             if let Some(head) =
                 (may_start && !self.pace.cannot_start.1.has(line)).then(|| self.pass.books.head_of(line)).flatten()
             {
-                if self.promise_ahead_of(team, &head.job) || self.pass.start(&head.job, false) {
+                if self.promise_to_first(team, Some(Rank::of(&head.job))) || self.pass.start(&head.job, false) {
                     return true;
                 }
                 self.pace.cannot_start.1.add(&head);
@@ -89,7 +89,7 @@ impl Sharing<'_, '_> {
                 }
             }
         }
-        self.promise_in_order(team)
+        self.is_round && self.promise_to_first(team, None)
     }
 
     fn evict_for(&mut self, team: usize, place: usize, prey: &Prey, fields: &mut BTreeMap<Reach, Field>) -> bool {
@@ -148,7 +148,7 @@ impl Sharing<'_, '_> {
     fn reach(&self, team: usize, line: &Line, prey: &Prey) -> Reach {
         // A small job stops a much larger one only once its own wait has cost as much.
         let (gpus, waited) = (line.all_gpus.max(1), self.pass.now.since(line.since));
-        let largest = gpus * 2 + gpus.saturating_mul(waited.0) / RESTART.0 / knob("PATIENCE", 1);
+        let largest = gpus * 2 + gpus.saturating_mul(waited.0) / RESTART.0;
         let lower = prey.own_priorities.partition_point(|priority| *priority < line.first.priority.0);
         Reach {
             teams: prey.teams.clone(),
