@@ -1,7 +1,7 @@
 //! Commands and `apply` are frozen for each feature level. These logs, one for each, must replay to
 //! the answers and the states that they had when they were recorded.
 //!
-//! `RACKEM_WRITE_FIXTURE=1` records any that is missing. A released one is never recorded again.
+//! `RACKEM_WRITE_FIXTURE=1` writes any log or list of hashes that is missing. A released one is never written again.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -113,19 +113,23 @@ fn record_log(level: u32) {
     let log = complete.unwrap();
     let records = log.iter().flat_map(|(at, commands)| record::encode(&encode_batch(*at, commands)));
     fs::write(fixture(level, "records"), records.collect::<Vec<_>>()).unwrap();
-    fs::write(fixture(level, "hashes"), replay(&log).0).unwrap();
 }
 
 #[test]
 fn recorded_logs_replay_as_they_did() {
     for level in 1..=FEATURE_LEVEL {
-        if std::env::var_os("RACKEM_WRITE_FIXTURE").is_some() && !fixture(level, "records").exists() {
+        let is_due =
+            |extension| std::env::var_os("RACKEM_WRITE_FIXTURE").is_some() && !fixture(level, extension).exists();
+        if is_due("records") {
             record_log(level);
         }
         let bytes = fs::read(fixture(level, "records")).unwrap();
         let mut rest = &bytes[..];
         let batches = std::iter::from_fn(|| record::read_next::<Bytes>(&mut rest).unwrap());
         let (hashes, kinds) = replay(&batches.map(|batch| decode_batch(batch).unwrap()).collect());
+        if is_due("hashes") {
+            fs::write(fixture(level, "hashes"), &hashes).unwrap();
+        }
         assert_eq!(kinds, expected_kinds(level));
         assert_eq!(hashes, fs::read_to_string(fixture(level, "hashes")).unwrap(), "level {level}");
     }
