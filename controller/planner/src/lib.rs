@@ -135,16 +135,3 @@ impl Planner {
         self.gangs.next_wake().into_iter().chain(self.scheduler.next_wake()).fold(self.watch.next_wake(), Time::min)
     }
 }
-
-pub(crate) fn knob(name: &'static str, default: u64) -> u64 {
-    static KNOBS: std::sync::OnceLock<Vec<(String, u64)>> = std::sync::OnceLock::new();
-    let knobs = KNOBS.get_or_init(|| {
-        std::env::var("KNOBS")
-            .unwrap_or_default()
-            .split(',')
-            .filter_map(|pair| pair.split_once('='))
-            .map(|(k, v)| (k.to_owned(), v.parse().unwrap()))
-            .collect()
-    });
-    knobs.iter().find(|(key, _)| key == name).map_or(default, |(_, value)| *value)
-}

@@ -7,6 +7,7 @@
 mod debug;
 mod fair_tree;
 mod gangs;
+mod idle;
 mod order;
 mod plans;
 mod promises;
@@ -46,6 +47,8 @@ pub(crate) struct Pace {
     review: Option<Time>,
     /// When each reservation is next planned again, or each job that got none may next try.
     replans: BTreeMap<JobId, Time>,
+    /// When each team may next have a reservation for a gang that is not large.
+    grants: BTreeMap<usize, Time>,
     /// Whose turn it is at lease 0: the team after this one.
     last_guest: usize,
     /// The debug jobs that have looked for victims since the last round.
@@ -59,7 +62,7 @@ pub(crate) struct Pace {
 impl Pace {
     /// Rounds cost more on a larger cluster, and have more to gather. On a small one, every pass is a round.
     fn interval(books: &Books) -> Span {
-        Span((books.capacity.spots.len() as u64).saturating_sub(32) * 100).min(Span::minutes(2))
+        Span((books.capacity.spots.len() as u64).saturating_sub(32) * 100).min(Span::minutes(4))
     }
 
     fn may_plan(&self, job: JobId, now: Time) -> bool {

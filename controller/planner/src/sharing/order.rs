@@ -7,11 +7,10 @@ use rackem_state::{Slot, Span, Time};
 
 use crate::backlog::{NO_TEAM, team_of};
 use crate::books::Books;
-use crate::knob;
 
 /// Shortfalls are in thousandths of a team's budget for a whole window. With more than this it is behind.
-const BEHIND: u64 = 2;
-const FAR_BEHIND: u64 = 50;
+const BEHIND: i64 = 2;
+const FAR_BEHIND: i64 = 50;
 /// A team that is behind may preempt one whose shortfall is less by this much.
 const GAP: i64 = 20;
 
@@ -22,6 +21,8 @@ pub(crate) struct Order {
     used: Vec<u64>,
     /// Negative for a team that has had more than its due.
     shortfall: Vec<i64>,
+    /// Nearly all GPU time has been held over the window, so what is left idle now is not made up later.
+    pub is_saturated: bool,
     /// The most deserving first, and last the jobs with no team.
     pub teams: Vec<usize>,
 }
@@ -30,16 +31,19 @@ impl Order {
     pub fn of(books: &Books, now: Time) -> Order {
         let (state, policy) = (books.state(), books.state().policy());
         let ledger = state.ledger(now);
+        let mut held = 0u64;
         let measure = |(budget, branch): (&rackem_state::Budget, &rackem_state::Branch)| {
-            let Slot { used, owed, .. } = ledger.total(&budget.account);
+            let Slot { used, free, owed, .. } = ledger.total(&budget.account);
             let part_of = |span: Span| branch.fraction.of(state.healthy_gpus().saturating_mul(span.0));
             // Work comes in bursts, and what a burst wants beyond the team's part is not owed. Half as much again covers it.
-            let due = owed.saturating_add(owed / 100 * knob("BETA", 50)).min(part_of(ledger.span(policy)).max(owed));
+            let due = owed.saturating_add(owed / 2).min(part_of(ledger.span(policy)).max(owed));
             let shortfall = (i128::from(due) - i128::from(used)) * 1_000 / i128::from(part_of(policy.window()).max(1));
+            held = held.saturating_add(used).saturating_add(free);
             (used, shortfall.clamp(-1_000_000, 1_000_000) as i64)
         };
         let (used, shortfall) = state.config().budgets.iter().zip(&books.tree.branches).map(measure).unzip();
-        let mut order = Order { usage: Vec::new(), used, shortfall, teams: Vec::new() };
+        let is_saturated = held / 95 >= state.healthy_gpus().saturating_mul(ledger.span(policy).0) / 100;
+        let mut order = Order { usage: Vec::new(), used, shortfall, is_saturated, teams: Vec::new() };
         order.rerank(books, now);
         order
     }
@@ -58,11 +62,11 @@ impl Order {
     }
 
     pub fn is_behind(&self, team: usize) -> bool {
-        self.shortfall.get(team).is_some_and(|shortfall| *shortfall > knob("SHORT", BEHIND) as i64)
+        self.shortfall.get(team).is_some_and(|shortfall| *shortfall > BEHIND)
     }
 
     pub fn is_far_behind(&self, team: usize) -> bool {
-        self.shortfall.get(team).is_some_and(|shortfall| *shortfall > knob("FAR", FAR_BEHIND) as i64)
+        self.shortfall.get(team).is_some_and(|shortfall| *shortfall > FAR_BEHIND)
     }
 
     /// Whether the first may have the place of the second's jobs once their leases are over.

@@ -12,7 +12,7 @@ use crate::placement::Request;
 use crate::tenants::Tenant;
 use crate::timeline::{NEVER, Rank, Reservation, Seeker, longest_notice};
 
-/// A job is a gang's peer if it has more than this part of the gang's nodes.
+/// A job is a gang's peer if it has more than one in this many of the gang's nodes.
 const PEER: usize = 4;
 /// How long a node is taken to run between faults.
 const NODE_LIFE: Span = Span::days(200);
@@ -32,11 +32,15 @@ pub(crate) struct Prospect {
 
 impl Books {
     /// Picks the running jobs that keep their places against the gang's reservation even after their leases:
-    /// its peers that are ahead of it, unless they are on nodes that it has reserved already.
+    /// its peers that are ahead of it, unless they are on nodes that it has reserved already. Only a large gang
+    /// wins against a team that stands as well as its own.
     pub(super) fn resisters(&self, order: &Order, job: &Job) -> impl Fn(&Tenant) -> bool + use<> {
         let (team, rank, least) =
             (team_of(job, self.state().config()), Rank::of(job), job.spec.shape.nodes as usize / PEER);
-        let better = Vec::from_iter((0..self.tree.branches.len()).map(|other| order.outranks(self, other, team)));
+        let is_large = self.is_large(job);
+        let resists =
+            |other| if is_large { order.outranks(self, other, team) } else { !order.outranks(self, team, other) };
+        let better = Vec::from_iter((0..self.tree.branches.len()).map(resists));
         let holds = self.claimed(job.id).into_iter().flatten().flat_map(|node| &self.capacity.spots[*node].node.holds);
         let mut on_claim: Vec<JobId> = holds.map(|hold| hold.attempt.job).collect();
         on_claim.dedup();
@@ -54,8 +58,21 @@ impl Books {
     /// The gang's earliest start. With `insists`, nobody resists. There is none while it waits for a
     /// repair, or for a job that began with no lease.
     pub(super) fn plan(&self, order: &Order, job: &Job, insists: bool) -> Option<Plan> {
+        self.plan_around(order, job, insists, &[], Time(0))
+    }
+
+    /// The same, as if another job had the `taken` nodes `until` then.
+    pub(super) fn plan_around(
+        &self,
+        order: &Order,
+        job: &Job,
+        insists: bool,
+        taken: &[usize],
+        until: Time,
+    ) -> Option<Plan> {
         let (request, resists) = (Request::new(&job.spec.shape, &self.capacity).ok()?, self.resisters(order, job));
-        let ready = self.timeline.readiness(&request, &self.tenants, |tenant| !insists && resists(tenant));
+        let mut ready = self.timeline.readiness(&request, &self.tenants, |tenant| !insists && resists(tenant));
+        taken.iter().for_each(|node| ready[*node] = until.max(ready[*node]));
         let reservation = self.timeline.earliest(&request, &self.seeker_ahead(job), &ready)?;
         self.timeline.is_foreseeable(reservation.start).then_some(Plan { reservation, ready })
     }

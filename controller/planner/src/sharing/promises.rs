@@ -10,10 +10,13 @@ use rackem_state::{Claim, Command, Job, Span};
 
 use super::plans::Plan;
 use super::{MANY, Pace, Sharing};
+use crate::books::Books;
 use crate::timeline::{Reservation, longest_notice};
 
 /// A reservation moves, at the same time, to give up at least this many idle nodes.
 const WORTH_FREEING: usize = 8;
+/// An idle node-hour weighs as much as this many node-hours of a gang's wait.
+const IDLE_WEIGHT: u64 = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Occasion {
@@ -94,8 +97,7 @@ impl Sharing<'_, '_> {
         let (books, now) = (&*self.pass.books, self.pass.now);
         let pause = Span(Pace::interval(books).0 * 5 + 1);
         self.pace.replans.insert(job.id, now + pause);
-        // The victims take their notice, and a lease that began late in preparing ends late.
-        let margin = Span(longest_notice(books.state().policy()).0 + books.state().policy().start_timeout.0);
+        let margin = margin(books);
         let is_forced = matches!(occasion, Occasion::Late | Occasion::Broken);
         let mut plan = books.plan(&self.order, job, false);
         let misses = |promised| plan.as_ref().is_none_or(|plan| plan.reservation.start + margin > promised);
@@ -110,7 +112,18 @@ impl Sharing<'_, '_> {
         if is_now && (is_better || job.claim.is_some()) && self.take_place(job) {
             return true;
         }
-        is_better && self.log(job, plan, margin)
+        if !is_better {
+            return false;
+        }
+        let claim = self.pass.books.claim_for(job, plan);
+        // On a full cluster, a large gang's promise leaves room to let one other go first.
+        let slack = if self.order.is_saturated && self.pass.books.is_large(job) {
+            self.pass.books.state().policy().max_min_runtime()
+        } else {
+            Span::ZERO
+        };
+        let promised = Some(claim.spares_due + slack + margin);
+        self.pass.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: Some(claim), promised }))
     }
 
     fn is_worth_logging(
@@ -138,12 +151,35 @@ impl Sharing<'_, '_> {
         }
     }
 
-    fn log(&mut self, job: &Job, plan: Plan, margin: Span) -> bool {
-        let (books, due) = (&*self.pass.books, plan.reservation.start);
-        let nodes = books.names(&plan.reservation.nodes);
-        let spares = books.spares(job, plan).unwrap_or(Reservation { start: due, nodes: Vec::new() });
-        let claim = Claim { nodes, due, firm: false, spares: books.names(&spares.nodes), spares_due: spares.start };
-        let promised = Some(spares.start + margin);
-        self.pass.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: Some(claim), promised }))
+    /// Moves the holder's reservation off these nodes for the length of another gang's lease, if that keeps its promise
+    /// and the idle time saved is worth its delay.
+    pub(super) fn postpone(&mut self, holder: &Job, nodes: &[usize], lease: Span) -> bool {
+        let (books, now) = (&*self.pass.books, self.pass.now);
+        let until = now + longest_notice(books.state().policy()) + lease;
+        let Some((old, plan)) = holder.claim.as_ref().zip(books.plan_around(&self.order, holder, false, nodes, until))
+        else {
+            return false;
+        };
+        let idle = nodes.iter().filter(|node| books.capacity.spots[**node].is_idle()).count() as u64;
+        let (saved, delay) =
+            (idle * old.due.since(now).0, old.nodes.len() as u64 * plan.reservation.start.since(old.due).0);
+        let claim = (saved * IDLE_WEIGHT >= delay).then(|| books.claim_for(holder, plan));
+        let claim = claim.filter(|claim| Some(claim.spares_due + margin(books)) <= holder.promised);
+        claim.is_some()
+            && self.pass.issue(Command::Reserve(Reserve { attempt: holder.next_attempt(), claim, promised: None }))
+    }
+}
+
+/// From when a reservation is due until the gang has started: the victims take their notice, and a lease that
+/// began late in preparing ends late.
+fn margin(books: &Books) -> Span {
+    Span(longest_notice(books.state().policy()).0 + books.state().policy().start_timeout.0)
+}
+
+impl Books {
+    fn claim_for(&self, job: &Job, plan: Plan) -> Claim {
+        let (nodes, due) = (self.names(&plan.reservation.nodes), plan.reservation.start);
+        let spares = self.spares(job, plan).unwrap_or(Reservation { start: due, nodes: Vec::new() });
+        Claim { nodes, due, firm: false, spares: self.names(&spares.nodes), spares_due: spares.start }
     }
 }

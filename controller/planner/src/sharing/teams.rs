@@ -112,7 +112,7 @@ impl Sharing<'_, '_> {
         let Some(head) = books.head_of(line) else { return false };
         let eviction = reach.teams.is_empty().then(|| self.swap_with_a_guest(&head.job)).flatten().or_else(|| {
             let field = fields.entry(reach.clone()).or_insert_with(|| self.field_within(&reach));
-            self.search(field, &head.job, false)
+            field.room.admits(line).then(|| self.search(field, &head.job, false))?
         });
         let has_claimed = self.claim(&head.job, eviction);
         if !has_claimed {
