@@ -33,7 +33,7 @@ pub fn settle_segment(shape: &mut Shape) -> Vec<String> {
 
 /// Refuses, with the reason, a job that could not run even on the empty cluster with every node in service.
 pub fn check_possible(shape: &Shape, capacity: &Capacity) -> Result<(), String> {
-    let (request, ideal) = (Request::new(shape, capacity)?, Empty { capacity, repaired: true });
+    let (request, ideal) = (Request::new(shape, capacity)?, Empty { capacity, repaired: true, but: &[] });
     if request.fits(&ideal) {
         return Ok(());
     }

@@ -93,6 +93,10 @@ impl Backlog {
         self.groups.get(&group).map_or(&[], Vec::as_slice)
     }
 
+    pub fn is_debug(&self, job: JobId) -> bool {
+        self.tickets.get(&job).is_some_and(|ticket| ticket.is_debug)
+    }
+
     pub fn next_cooled(&self) -> Option<Time> {
         self.cooling.first().map(|(time, _)| *time)
     }

@@ -10,10 +10,13 @@ use rackem_state::{Job, JobSpec, Span};
 
 use crate::Capacity;
 use crate::books::Books;
+use crate::placement::{Empty, Request};
 use crate::timeline::{Owner, Seeker};
 
 pub(crate) const DEBUG_LEASE: Span = Span::minutes(15);
 pub(crate) const DEBUG_NODES: usize = 2;
+/// The largest job, in nodes, that makes way for debug jobs.
+pub(crate) const SMALL: usize = 8;
 
 pub(crate) fn is_debug(spec: &JobSpec, lease: Option<Span>) -> bool {
     spec.shape.nodes as usize <= DEBUG_NODES
@@ -121,6 +124,29 @@ pub(crate) fn choose(books: &Books, size: usize, taken: &[usize]) -> Lane {
 }
 
 impl Books {
+    /// Whether its partition has too few nodes for it and the lane together.
+    pub fn crowds_lane(&self, job: &Job) -> bool {
+        let (nodes, lane) = (job.spec.shape.nodes as usize, size(&self.capacity));
+        let all = || self.capacity.terrain(job.spec.shape.partition.as_deref()).map_or(0, |terrain| terrain.size());
+        lane > 0 && nodes + lane > self.capacity.in_service.min(all())
+    }
+
+    /// Whether the job would wait for ever if it kept off the lane.
+    pub fn needs_lane(&self, job: &Job) -> bool {
+        let (Books { capacity, timeline, .. }, shape) = (self, &job.spec.shape);
+        let is_hemmed_in = |request: Request| {
+            (shape.nodes as usize * 4 >= request.terrain.size() || shape.spread || shape.exclusive)
+                && !request.fits(&Empty { capacity, repaired: false, but: &timeline.lane })
+        };
+        // Naming the lane's nodes is no quick way onto them, and a small guest would be preempted at once to refill it.
+        let has_waited = || timeline.now.since(job.submitted_at) >= self.state().policy().max_min_runtime();
+        self.crowds_lane(job)
+            || (!shape.nodelist.is_empty() && job.spec.min_runtime != Some(Span::ZERO) && has_waited())
+            || (shape.nodes as usize > SMALL
+                && !timeline.lane.is_empty()
+                && Request::new(shape, capacity).is_ok_and(is_hemmed_in))
+    }
+
     /// Each user's first debug job, unless they have one running. Oldest first.
     pub fn debug_jobs(&self, lane_size: usize) -> Vec<Arc<Job>> {
         let users = self.backlog.debug.iter().filter(|(user, _)| !self.tenants.is_debugging(user));

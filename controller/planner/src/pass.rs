@@ -181,8 +181,6 @@ impl Books {
     }
 
     pub fn seeker<'a>(&self, job: &'a Job, is_debug: bool) -> Seeker<'a> {
-        // A gang that needs the whole cluster must not wait for ever.
-        let needs_lane = job.spec.shape.nodes as usize + lane::size(&self.capacity) > self.capacity.in_service;
-        Seeker { may_use_lane: is_debug || needs_lane, ..Seeker::of(job, self.state()) }
+        Seeker { may_use_lane: is_debug || self.needs_lane(job), ..Seeker::of(job, self.state()) }
     }
 }

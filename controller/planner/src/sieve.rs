@@ -89,7 +89,8 @@ impl Room {
     /// Of the nodes that have something free now.
     pub fn of(books: &Books) -> Room {
         let Books { capacity, timeline, .. } = books;
-        let could_need_lane = capacity.open.len() + crate::lane::size(capacity) > capacity.in_service;
+        let could_need_lane = (capacity.open.len() + crate::lane::size(capacity)) * 4 > capacity.in_service
+            || !capacity.state().config().partitions.is_empty();
         let mut room = Room::default();
         for node in capacity.open.iter().filter(|node| could_need_lane || !timeline.lane.contains(node)) {
             let spot = &capacity.spots[*node];

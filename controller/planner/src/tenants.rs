@@ -6,7 +6,7 @@ use rackem_state::{AttemptId, Job, JobId, Need, Span, Time};
 
 use crate::Capacity;
 use crate::backlog::team_of;
-use crate::lane::is_debug;
+use crate::lane::{self, is_debug};
 use crate::timeline::{Rank, tenure};
 
 #[derive(Debug, Clone)]
@@ -112,7 +112,7 @@ impl Tenants {
         }
         let config = capacity.state().config();
         let places = || capacity.places_of(attempt.members.iter().map(|member| &member.node));
-        let is_debug = job.attempts.len() == 1 && is_debug(&job.spec, attempt.lease);
+        let is_debug = job.attempts.len() == 1 && is_debug(&job.spec, attempt.lease) && lane::size(capacity) > 0;
         let tenant = Tenant {
             id,
             rank: Rank::of(job),

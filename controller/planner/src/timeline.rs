@@ -83,12 +83,20 @@ pub(crate) struct Seeker<'a> {
     /// Until its nodes are free again at the latest, or with budgets until they can be taken back.
     pub length: Span,
     pub may_use_lane: bool,
+    /// On its reserved nodes, the reservations that come after its own must wait for it.
+    pub insists: bool,
 }
 
 impl<'a> Seeker<'a> {
     pub fn of(job: &'a Job, state: &State) -> Seeker<'a> {
         let length = job.spec.lease(state.config()).unwrap_or_else(|| whole_length(job, state));
-        Seeker { rank: Rank::of(job), account: job.spec.account.as_deref(), length, may_use_lane: false }
+        Seeker {
+            rank: Rank::of(job),
+            account: job.spec.account.as_deref(),
+            length,
+            may_use_lane: false,
+            insists: false,
+        }
     }
 
     /// No job in particular.
@@ -98,6 +106,7 @@ impl<'a> Seeker<'a> {
             account: None,
             length,
             may_use_lane: false,
+            insists: false,
         }
     }
 
@@ -225,27 +234,33 @@ impl Timeline {
     }
 
     #[inline]
-    fn keeps_off(&self, window: &Window, seeker: &Seeker, start: Time) -> bool {
+    fn keeps_off(&self, node: usize, window: &Window, seeker: &Seeker, start: Time) -> bool {
         let applies = match &window.owner {
             Owner::Booking(booking) => !booking.admits(seeker.account),
             // It may run on past its lease.
             Owner::Exclusive(_) => return start <= self.now || start < window.end,
             Owner::Reservation(rank) => *rank < seeker.rank,
-            Owner::Promise(job) => *job != seeker.rank.job,
+            Owner::Promise(job) => {
+                *job != seeker.rank.job && !(seeker.insists && self.comes_before(node, seeker, window))
+            }
             Owner::Lane => !seeker.may_use_lane,
         };
         applies && window.start.0 < start.0.saturating_add(seeker.length.0.max(1)) && start < window.end
     }
 
+    fn comes_before(&self, node: usize, seeker: &Seeker, other: &Window) -> bool {
+        self.fixed_windows_on(node).any(|own| own.owner.job() == Some(seeker.rank.job) && own.start <= other.start)
+    }
+
     /// The windows that keep the seeker off a node if it starts at `start`.
     pub fn conflicts(&self, node: usize, seeker: &Seeker, start: Time) -> impl Iterator<Item = &Window> {
-        self.windows_on(node).filter(move |window| self.keeps_off(window, seeker, start))
+        self.windows_on(node).filter(move |window| self.keeps_off(node, window, seeker, start))
     }
 
     /// Whether there are any that `heeds` picks. This is asked of every open node for every start.
     #[inline]
     pub fn is_barred(&self, node: usize, seeker: &Seeker, start: Time, heeds: fn(&Owner) -> bool) -> bool {
-        self.fixed_windows_on(node).any(|window| self.keeps_off(window, seeker, start) && heeds(&window.owner))
+        self.fixed_windows_on(node).any(|window| self.keeps_off(node, window, seeker, start) && heeds(&window.owner))
             || (!seeker.may_use_lane && self.lane.contains(&node) && heeds(&Owner::Lane))
     }
 

@@ -201,7 +201,7 @@ impl Explainer {
                     );
                 }
             }
-            None if request.fits(&Empty { capacity, repaired: false }) => {
+            None if request.fits(&Empty { capacity, repaired: false, but: &[] }) => {
                 blockers.extend(reserved_ahead(timeline, &seeker))
             }
             None => {}
@@ -259,7 +259,7 @@ fn obstacle(books: &Books, timeline: &Timeline, shape: &Shape, seeker: &Seeker) 
         Err(reason) => return reason,
     };
     let has_budgets = books.has_budgets();
-    let (need, emptied) = (request.describe(), Empty { capacity, repaired: false });
+    let (need, emptied) = (request.describe(), Empty { capacity, repaired: false, but: &[] });
     if !request.fits(&emptied) {
         return format!(
             "waiting for nodes to return to service: needs {need}; in service: {}",

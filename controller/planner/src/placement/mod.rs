@@ -42,6 +42,8 @@ pub(crate) struct Empty<'a> {
     pub capacity: &'a Capacity,
     /// Whether nodes that are out of service count too.
     pub repaired: bool,
+    /// Nodes to leave out.
+    pub but: &'a [usize],
 }
 
 impl Outlook for Empty<'_> {
@@ -50,7 +52,7 @@ impl Outlook for Empty<'_> {
     }
 
     fn look(&self, node: usize) -> Look {
-        let there = self.repaired || self.capacity.spots[node].in_service;
+        let there = (self.repaired || self.capacity.spots[node].in_service) && !self.but.contains(&node);
         Look { available: there, idle: there, preference: 0 }
     }
 
@@ -107,7 +109,7 @@ impl<'a> Request<'a> {
         let mut request =
             Request { shape, capacity, terrain, layout: Layout::of(shape, terrain), needs, required, only, excluded };
         // Slurm sizes a consolidated job's aggregate as if segments packed without waste, and then rejects it.
-        while request.layout.is_confined() && !request.fits(&Empty { capacity, repaired: true }) {
+        while request.layout.is_confined() && !request.fits(&Empty { capacity, repaired: true, but: &[] }) {
             request.layout.widen(terrain);
         }
         Ok(request)

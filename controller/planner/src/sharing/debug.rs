@@ -4,12 +4,10 @@ use rackem_state::Shape;
 
 use super::Sharing;
 use super::victims::Field;
-use crate::lane::{self, DEBUG_LEASE, DEBUG_NODES};
+use crate::lane::{self, DEBUG_LEASE, DEBUG_NODES, SMALL};
 use crate::placement::Request;
+use crate::tenants::Tenant;
 use crate::timeline::Seeker;
-
-/// The largest job, in nodes, that makes way for debug jobs.
-const SMALL: usize = 8;
 
 impl Sharing<'_, '_> {
     pub(super) fn serve_debug_jobs(&mut self) {
@@ -34,15 +32,13 @@ impl Sharing<'_, '_> {
 
     /// Small jobs past their leases, whatever their standing.
     fn small_fry(&self) -> Field {
-        let (books, lane_size) = (&*self.pass.books, self.pass.lane_size);
-        books.field(
-            |_| true,
-            |tenant| {
-                // One that only fits by using the lane would be back on it at once.
-                (tenant.nodes.len() <= SMALL && tenant.nodes.len() + lane_size <= books.capacity.in_service)
-                    .then(|| self.price(tenant))
-            },
-        )
+        let books = &*self.pass.books;
+        // One that only fits by using the lane would be back on it at once.
+        let is_roomy =
+            books.capacity.in_service >= SMALL + self.pass.lane_size && books.state().config().partitions.is_empty();
+        let leaves_room =
+            |tenant: &Tenant| is_roomy || books.state().job(tenant.id.job).is_some_and(|job| !books.crowds_lane(job));
+        books.field(|_| true, |tenant| (tenant.nodes.len() <= SMALL && leaves_room(tenant)).then(|| self.price(tenant)))
     }
 
     /// Makes one more pair of the lane whole.

@@ -18,8 +18,6 @@ use crate::timeline::Rank;
 const LARGE: usize = 25;
 /// For gangs that are not large: one for each team and this many in all, or this many for a team that is far behind.
 const RESERVATIONS: usize = 4;
-/// How far above the waiting teams' mean, in hundredths, a team may be and still have a large gang go first.
-pub(super) const TOLERANCE: u64 = 150;
 /// How many times as much the wait of a gang counts if it has never run.
 const FIRST_START: u128 = 30;
 
@@ -61,7 +59,7 @@ impl Sharing<'_, '_> {
             if taken.len() >= books.state().config().partitions.len().max(1) {
                 return;
             }
-            let teams = self.order.teams.iter().filter(|team| self.order.is_entitled(books, **team, TOLERANCE));
+            let teams = self.order.teams.iter().filter(|team| self.order.may_go_first(books, **team));
             let gangs =
                 teams.flat_map(|team| books.gangs(*team).map(move |(line, job)| (this.urgency(*team, line, job), job)));
             let may_ask = |job: &Job| {
@@ -94,7 +92,12 @@ impl Sharing<'_, '_> {
                 && limit.is_none_or(|limit| line.first < limit)
                 && self.pace.may_plan(line.first.job, self.pass.now)
         });
-        let Some(job) = first.and_then(|line| books.job(line.first.job)) else { return false };
+        // A reservation would take a debug job out of the line for the lane.
+        let has_lane =
+            |job: &Arc<Job>| job.spec.shape.nodes as usize <= self.pass.lane_size && books.backlog.is_debug(job.id);
+        let Some(job) = first.and_then(|line| books.job(line.first.job)).filter(|job| !has_lane(job)) else {
+            return false;
+        };
         let rivals = books.holders(false).filter(|other| other.spec.shape.partition == job.spec.shape.partition);
         let teams = Vec::from_iter(rivals.map(|other| team_of(other, books.state().config())));
         let own = teams.iter().filter(|other| **other == team).count();

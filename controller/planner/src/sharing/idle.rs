@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use rackem_state::{Job, JobId, Span};
 
-use super::gangs::TOLERANCE;
 use super::victims::{Eviction, Field};
 use super::{MANY, Sharing};
 use crate::backlog::Line;
@@ -18,6 +17,8 @@ use crate::timeline::{Rank, Seeker};
 
 /// A gang fills idle nodes if it finds one in this many of its nodes among them.
 const FILLS: usize = 3;
+/// The same for a gang that has a reservation.
+const EARLY: usize = 8;
 /// With more than one in this many nodes idle, a gang may fill them whatever its standing.
 const SLACK: usize = 50;
 /// A reservation that keeps more than one in this many nodes idle may be asked to wait.
@@ -41,15 +42,18 @@ impl Sharing<'_, '_> {
     fn fill_once(&mut self) -> bool {
         let books = &*self.pass.books;
         let idle = books.count_idle(&books.capacity.open);
-        let holders =
-            books.claimants().filter(|(_, claim)| !claim.firm && (MANY + 1..=idle * 8).contains(&claim.nodes.len()));
+        let holders = books
+            .claimants()
+            .filter(|(_, claim)| !claim.firm && (MANY + 1..=idle * EARLY).contains(&claim.nodes.len()));
         let holders = Vec::from_iter(holders.map(|(job, _)| job.clone()));
         let gangs = self.fillers(idle);
         if idle <= MANY || (holders.is_empty() && gangs.is_empty()) {
             return false;
         }
         let field = books.field(|_| true, |tenant| (tenant.nodes.len() <= MANY).then(|| self.price(tenant)));
-        let found = holders.iter().find_map(|job| Some((job.clone(), self.search(&field, job, false)?)));
+        let found = holders.iter().find_map(|job| {
+            Some((job.clone(), self.search(&field, job, false).filter(|found| self.does_fill(job, found, EARLY))?))
+        });
         if let Some((job, eviction)) = found.or_else(|| self.fills(&gangs, &field, None).next()) {
             return self.pass.start(&job, false) || self.claim(&job, Some(eviction));
         }
@@ -67,11 +71,20 @@ impl Sharing<'_, '_> {
         })
     }
 
+    /// Whether one in `part` of its nodes is idle, and no victim is a peer that is ahead of it.
+    fn does_fill(&self, job: &Job, Eviction { nodes, victims }: &Eviction, part: usize) -> bool {
+        let books = &*self.pass.books;
+        books.count_idle(nodes) * part >= nodes.len() && {
+            let resists = books.resisters_anywhere(&self.order, job);
+            !victims.iter().filter_map(|victim| books.tenants.get(*victim)).any(resists)
+        }
+    }
+
     /// The lines that might fill so many idle nodes, the most urgent first.
     fn fillers(&self, idle: usize) -> Vec<&Line> {
         let (books, mut gangs) = (&*self.pass.books, Vec::new());
         for &team in self.order.teams.iter().filter(|_| idle > MANY) {
-            let is_entitled = self.order.is_entitled(books, team, TOLERANCE);
+            let is_entitled = self.order.may_go_first(books, team);
             let may_fill = is_entitled || idle * SLACK > books.capacity.in_service;
             let own = books.gangs(team).filter(|(line, _)| may_fill && line.nodes <= idle * FILLS);
             gangs.extend(own.map(|(line, job)| (Reverse((is_entitled, self.urgency(team, line, job))), line)));
@@ -92,11 +105,11 @@ impl Sharing<'_, '_> {
         lines.iter().filter_map(move |line| {
             let head =
                 books.head_of(line).filter(|_| !failures.has(line) && (past.is_some() || field.room.admits(line)))?;
-            let seeker = books.seeker(&head.job, false);
+            let seeker = books.seeker_ahead(&head.job, false);
             let seeker = Seeker { rank: Rank { job: past.unwrap_or(head.job.id), ..seeker.rank }, ..seeker };
             let eviction =
                 field.search(books, &Request::new(&head.job.spec.shape, &books.capacity).ok()?, &seeker, &[]);
-            let eviction = eviction.filter(|found| books.count_idle(&found.nodes) * FILLS >= line.nodes);
+            let eviction = eviction.filter(|found| self.does_fill(&head.job, found, FILLS));
             if eviction.is_none() {
                 failures.add(&head);
             }

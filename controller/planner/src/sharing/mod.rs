@@ -29,7 +29,7 @@ use crate::pass::Pass;
 use crate::placement::Request;
 use crate::sieve::Failures;
 use crate::tenants::Tenant;
-use crate::timeline::closing;
+use crate::timeline::{Seeker, closing};
 
 /// More nodes than this are many: a segment's worth in an NVL72 rack.
 const MANY: usize = 16;
@@ -117,6 +117,8 @@ pub(crate) fn run(pass: &mut Pass, pace: &mut Pace, reserves: bool) {
     if is_round && reserves {
         sharing.fill_idle_nodes();
         sharing.review_promises();
+    }
+    if reserves && (is_round || !sharing.pass.books.backlog.fresh.is_empty()) {
         sharing.promise_to_large_gangs();
     }
     sharing.serve_teams();
@@ -171,7 +173,9 @@ impl Sharing<'_, '_> {
 
     fn search(&self, field: &Field, job: &Job, is_debug: bool) -> Option<Eviction> {
         let books = &*self.pass.books;
-        field.search(books, &Request::new(&job.spec.shape, &books.capacity).ok()?, &books.seeker(job, is_debug), &[])
+        let insists = job.claim.as_ref().is_some_and(|claim| claim.due <= self.pass.now + Span(1));
+        let seeker = Seeker { insists, ..books.seeker_ahead(job, is_debug) };
+        field.search(books, &Request::new(&job.spec.shape, &books.capacity).ok()?, &seeker, &[])
     }
 
     fn claim(&mut self, job: &Job, eviction: Option<Eviction>) -> bool {

@@ -92,6 +92,11 @@ impl Order {
         self.is_behind(team) || (part(team) > 0 && is_modest())
     }
 
+    /// Whether its large gangs may go out of turn. On a full cluster that is at the others' expense.
+    pub fn may_go_first(&self, books: &Books, team: usize) -> bool {
+        self.is_entitled(books, team, if self.is_saturated { 110 } else { 150 })
+    }
+
     /// How long the order can be trusted while no job changes: until some team's usage has grown by a fiftieth.
     pub fn holds_for(&self, books: &Books) -> Span {
         let (state, budgets) = (books.state(), &books.state().config().budgets);

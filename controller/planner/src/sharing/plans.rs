@@ -31,31 +31,33 @@ pub(crate) struct Prospect {
 }
 
 impl Books {
-    /// Picks the running jobs that keep their places against the gang's reservation even after their leases:
-    /// its peers that are ahead of it, unless they are on nodes that it has reserved already. Only a large gang
-    /// wins against a team that stands as well as its own.
-    pub(super) fn resisters(&self, order: &Order, job: &Job) -> impl Fn(&Tenant) -> bool + use<> {
+    /// Picks the running jobs that keep their places against the gang even after their leases: its peers that
+    /// are ahead of it. Only a large gang wins against a team that stands as well as its own.
+    pub(super) fn resisters_anywhere(&self, order: &Order, job: &Job) -> impl Fn(&Tenant) -> bool + use<> {
         let (team, rank, least) =
             (team_of(job, self.state().config()), Rank::of(job), job.spec.shape.nodes as usize / PEER);
         let is_large = self.is_large(job);
         let resists =
             |other| if is_large { order.outranks(self, other, team) } else { !order.outranks(self, team, other) };
         let better = Vec::from_iter((0..self.tree.branches.len()).map(resists));
+        move |tenant| {
+            let is_ahead =
+                || if tenant.team == team { tenant.rank < rank } else { better.get(tenant.team) == Some(&true) };
+            tenant.nodes.len() > least && !tenant.is_guest && is_ahead()
+        }
+    }
+
+    /// The same, but for those on nodes that it has reserved: a promise holds whatever the standings have become.
+    pub(super) fn resisters(&self, order: &Order, job: &Job) -> impl Fn(&Tenant) -> bool + use<> {
+        let resists = self.resisters_anywhere(order, job);
         let holds = self.claimed(job.id).into_iter().flatten().flat_map(|node| &self.capacity.spots[*node].node.holds);
         let mut on_claim: Vec<JobId> = holds.map(|hold| hold.attempt.job).collect();
         on_claim.dedup();
         on_claim.sort_unstable();
-        move |tenant| {
-            let is_ahead =
-                || if tenant.team == team { tenant.rank < rank } else { better.get(tenant.team) == Some(&true) };
-            tenant.nodes.len() > least
-                && !tenant.is_guest
-                && is_ahead()
-                && on_claim.binary_search(&tenant.id.job).is_err()
-        }
+        move |tenant| resists(tenant) && on_claim.binary_search(&tenant.id.job).is_err()
     }
 
-    /// The gang's earliest start. With `insists`, nobody resists. There is none while it waits for a
+    /// The gang's earliest start. With `insists`, nobody resists, and later reservations give way. There is none while it waits for a
     /// repair, or for a job that began with no lease.
     pub(super) fn plan(&self, order: &Order, job: &Job, insists: bool) -> Option<Plan> {
         self.plan_around(order, job, insists, &[], Time(0))
@@ -73,13 +75,14 @@ impl Books {
         let (request, resists) = (Request::new(&job.spec.shape, &self.capacity).ok()?, self.resisters(order, job));
         let mut ready = self.timeline.readiness(&request, &self.tenants, |tenant| !insists && resists(tenant));
         taken.iter().for_each(|node| ready[*node] = until.max(ready[*node]));
-        let reservation = self.timeline.earliest(&request, &self.seeker_ahead(job), &ready)?;
+        let reservation =
+            self.timeline.earliest(&request, &Seeker { insists, ..self.seeker_ahead(job, false) }, &ready)?;
         self.timeline.is_foreseeable(reservation.start).then_some(Plan { reservation, ready })
     }
 
     /// Its lease will begin only once its victims have left.
-    fn seeker_ahead<'a>(&self, job: &'a Job) -> Seeker<'a> {
-        let seeker = self.seeker(job, false);
+    pub(super) fn seeker_ahead<'a>(&self, job: &'a Job, is_debug: bool) -> Seeker<'a> {
+        let seeker = self.seeker(job, is_debug);
         Seeker { length: Span(seeker.length.0 + longest_notice(self.state().policy()).0), ..seeker }
     }
 
@@ -93,8 +96,11 @@ impl Books {
         let spare = Shape { nodes, segment: Some(piece), consolidate: false, nodelist: Vec::new(), ..shape.clone() };
         reservation.nodes.iter().for_each(|node| ready[*node] = NEVER);
         ready.iter_mut().for_each(|time| *time = start.max(*time));
-        let spares =
-            self.timeline.earliest(&Request::new(&spare, &self.capacity).ok()?, &self.seeker_ahead(job), &ready)?;
+        let spares = self.timeline.earliest(
+            &Request::new(&spare, &self.capacity).ok()?,
+            &self.seeker_ahead(job, false),
+            &ready,
+        )?;
         (spares.start <= start + self.state().policy().max_min_runtime()).then_some(spares)
     }
 

@@ -22,7 +22,7 @@ pub(super) struct Reach {
     teams: Vec<usize>,
     /// Those of its own team up to this priority.
     own: Option<(usize, i32)>,
-    /// In GPUs.
+    /// In GPUs. Zero is nobody.
     largest: u64,
 }
 
@@ -65,7 +65,7 @@ impl Sharing<'_, '_> {
         let has_fresh = backlog.fresh.values().any(|own| *own == team);
         let hopeful = backlog.lines((false, team)).iter().enumerate().filter_map(|(place, line)| {
             let may_evict =
-                !line.is_cooling && (self.is_round || (has_fresh && backlog.fresh.contains_key(&line.first.job)));
+                team != NO_TEAM && (self.is_round || (has_fresh && backlog.fresh.contains_key(&line.first.job)));
             let may_start = room.admits(line) && !self.pace.cannot_start.1.has(line);
             (may_start || may_evict).then_some((line.first, place, may_start, may_evict))
         });
@@ -89,11 +89,16 @@ impl Sharing<'_, '_> {
                 }
             }
         }
-        self.is_round && self.promise_to_first(team, None)
+        (self.is_round || has_fresh) && self.promise_to_first(team, None)
     }
 
     fn evict_for(&mut self, team: usize, place: usize, prey: &Prey, fields: &mut BTreeMap<Reach, Field>) -> bool {
         let line = &self.pass.books.backlog.lines((false, team))[place];
+        // It may still claim nodes that are being left, or it would lose its place in line.
+        if line.is_cooling {
+            return !self.pass.books.capacity.vacating.is_empty()
+                && self.evict_within(Reach::default(), team, place, fields);
+        }
         let reach = self.reach(team, line, prey);
         // Guests go first, and among them alone a search is much quicker.
         let guests = Reach { largest: MODEST, ..Reach::default() };
@@ -110,10 +115,13 @@ impl Sharing<'_, '_> {
             return false;
         }
         let Some(head) = books.head_of(line) else { return false };
-        let eviction = reach.teams.is_empty().then(|| self.swap_with_a_guest(&head.job)).flatten().or_else(|| {
-            let field = fields.entry(reach.clone()).or_insert_with(|| self.field_within(&reach));
-            field.room.admits(line).then(|| self.search(field, &head.job, false))?
-        });
+        let eviction = (reach.teams.is_empty() && reach.largest > 0)
+            .then(|| self.swap_with_a_guest(&head.job))
+            .flatten()
+            .or_else(|| {
+                let field = fields.entry(reach.clone()).or_insert_with(|| self.field_within(&reach));
+                field.room.admits(line).then(|| self.search(field, &head.job, false))?
+            });
         let has_claimed = self.claim(&head.job, eviction);
         if !has_claimed {
             self.pace.cannot_evict.1.entry(reach).or_insert_with(|| Failures::new(self.pass.books)).add(&head);
@@ -135,7 +143,7 @@ impl Sharing<'_, '_> {
         let (books, tenants) = (&*self.pass.books, &self.pass.books.tenants);
         let with_expired = tenants.expired.iter().filter(|(_, jobs)| !jobs.is_empty()).map(|(other, _)| *other);
         let teams: Vec<usize> = with_expired.filter(|other| self.order.outranks(books, team, *other)).collect();
-        let own = tenants.expired.get(&team).filter(|_| team != NO_TEAM).into_iter().flatten();
+        let own = tenants.expired.get(&team).into_iter().flatten();
         let mut own_priorities: Vec<i32> = own.filter_map(|job| Some(tenants.get(*job)?.rank.priority.0)).collect();
         own_priorities.sort_unstable();
         let large = tenants.largest_expired().take_while(|tenant| tenant.gpus > MODEST);
@@ -164,7 +172,7 @@ impl Sharing<'_, '_> {
         let gives_way = |tenant: &Tenant| tenant.is_guest || reach.teams.contains(&tenant.team) || is_lower(tenant);
         self.pass.books.field(
             |team| reach.teams.contains(&team) || reach.own.is_some_and(|(own, _)| own == team),
-            |tenant| (tenant.gpus <= reach.largest && gives_way(tenant)).then(|| self.price(tenant)),
+            |tenant| (tenant.gpus.max(1) <= reach.largest && gives_way(tenant)).then(|| self.price(tenant)),
         )
     }
 

@@ -41,13 +41,6 @@ fn without_grace(racks: &[u32]) -> Rig {
     rig
 }
 
-fn pass_minutes(rig: &mut Rig, minutes: u64) {
-    for _ in 0..minutes {
-        rig.bench.wait(Span::minutes(1));
-        rig.settle();
-    }
-}
-
 #[test]
 fn a_large_gang_is_not_starved() {
     let mut rig = without_grace(&[18]);
@@ -59,7 +52,7 @@ fn a_large_gang_is_not_starved() {
         assert_eq!(rig.why(gang).starts_by, Some(start + Span::minutes(60)));
         long.push(rig.timed(1, 120));
         short.push(rig.timed(1, 10));
-        pass_minutes(&mut rig, 1);
+        rig.pass_minutes(1);
     }
     assert_eq!(rig.state(gang), JobState::Running);
     assert!(long.iter().all(|job| rig.bench.job(*job).attempts.is_empty()));
@@ -79,7 +72,7 @@ fn a_waiting_job_has_a_start_time_that_moves_earlier() {
     let outlook =
         |rig: &Rig, job| (rig.why(job).starts_by.unwrap().since(start).0 / 60_000, rig.why(job).blocking_jobs);
     assert_eq!([outlook(&rig, first), outlook(&rig, second)], [(40, vec![running]), (100, vec![running, first])]);
-    pass_minutes(&mut rig, 10);
+    rig.pass_minutes(10);
     rig.finish(running);
     assert_eq!((rig.state(first), outlook(&rig, second)), (JobState::Running, (70, vec![first])));
 }
@@ -140,9 +133,9 @@ fn no_job_reaches_into_maintenance() {
         rig.reason(long)
             .starts_with("the free nodes are booked for maintenance by reservation 1, and this job's time limit")
     );
-    pass_minutes(&mut rig, 89);
+    rig.pass_minutes(89);
     assert_eq!(rig.state(long), JobState::Pending);
-    pass_minutes(&mut rig, 1);
+    rig.pass_minutes(1);
     assert_eq!((rig.state(long), rig.bench.state.bookings().count()), (JobState::Running, 0));
 }
 
@@ -211,11 +204,11 @@ proptest! {
             }
             match twist {
                 1 => rig.finish(JobId(step / 2)),
-                2 | 3 => pass_minutes(&mut rig, 1),
+                2 | 3 => rig.pass_minutes(1),
                 _ => {}
             }
         }
-        pass_minutes(&mut rig, 180);
+        rig.pass_minutes(180);
         for (job, by) in promised {
             prop_assert!(rig.bench.job(job).attempt().unwrap().allocated_at <= by, "job {job}");
         }

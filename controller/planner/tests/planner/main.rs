@@ -6,5 +6,7 @@ mod charging;
 mod histories;
 mod lifecycle;
 mod placement;
+mod preemption;
+mod promises;
 mod rig;
 mod warnings;

@@ -132,3 +132,41 @@ pub fn with_gpus(gpus: u32, shape: Shape) -> JobSpec {
 pub fn names(hostlist: &str) -> Vec<NodeName> {
     rackem_topology::hostlist::nodes(hostlist).unwrap()
 }
+
+impl Rig {
+    /// With the teams `a`, `b` and `c` at equal shares, and these further lines under `[policy]`.
+    pub fn shared(racks: &[u32], policy: &str) -> Rig {
+        let mut rig = Rig::new(racks);
+        rig.configure(&format!("[policy]\n{policy}\n[budgets.a]\n[budgets.b]\n[budgets.c]"));
+        rig
+    }
+
+    pub fn configure(&mut self, config: &str) {
+        let action = command::Action::Configure(Config::parse(config.as_bytes()).unwrap());
+        self.bench.call(caller("operator", Role::Operator), action).unwrap();
+        self.settle();
+    }
+
+    pub fn lease(&mut self, account: &str, nodes: u32, minutes: u64) -> JobId {
+        self.submit(leased(account, shape(nodes, None), minutes))
+    }
+
+    pub fn pass_minutes(&mut self, minutes: u64) {
+        for _ in 0..minutes {
+            self.bench.wait(Span::minutes(1));
+            self.settle();
+        }
+    }
+
+    /// The jobs that have been preempted, each once for every time.
+    pub fn victims(&self) -> Vec<JobId> {
+        let attempts = self.bench.state.jobs().flat_map(|job| job.attempts.iter().map(|attempt| (job.id, attempt)));
+        let is_preempted =
+            |attempt: &Attempt| attempt.stopped.as_ref().is_some_and(|stopped| stopped.outcome == Outcome::Preempted);
+        attempts.filter(|(_, attempt)| is_preempted(attempt)).map(|(job, _)| job).collect()
+    }
+}
+
+pub fn leased(account: &str, shape: Shape, minutes: u64) -> JobSpec {
+    JobSpec { account: Some(account.into()), min_runtime: Some(Span::minutes(minutes)), ..spec(shape) }
+}
