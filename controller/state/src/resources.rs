@@ -129,7 +129,10 @@ impl Ask {
             0 => (self.cpus.unwrap_or(if self.gpus.is_some() { 1 } else { total.cpus }), total.cpus),
             _ => (gpus, total.gpus.count()),
         };
-        let share = |amount: u64| (u128::from(amount) * u128::from(part.min(whole)) / u128::from(whole.max(1))) as u64;
+        let share = |amount: u64| match part >= whole && whole > 0 {
+            true => amount,
+            false => (u128::from(amount) * u128::from(part.min(whole)) / u128::from(whole.max(1))) as u64,
+        };
         Need {
             gpus,
             cpus: self.cpus.unwrap_or((share(total.cpus.into()) as u32).max(1)),

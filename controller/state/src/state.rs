@@ -121,7 +121,8 @@ impl State {
 
     /// Those that are not over, oldest first.
     pub fn bookings(&self) -> impl Iterator<Item = &Arc<Booking>> {
-        self.bookings.values()
+        // Mostly there are none, and even an empty walk allocates.
+        (!self.bookings.is_empty()).then(|| self.bookings.values()).into_iter().flatten()
     }
 
     pub fn token(&self, hash: &Digest) -> Option<&Token> {
