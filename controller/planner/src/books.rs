@@ -27,7 +27,7 @@ pub(crate) struct Books {
     pub tenants: Tenants,
     pub timeline: Timeline,
     pub tree: FairTree,
-    /// With no budgets: the reservations that this pass has made so far.
+    /// With no budgets: the reservations that have been made so far.
     pub reservations: BTreeMap<JobId, Reservation>,
     /// The places of each claim's nodes and spares.
     claimed: BTreeMap<JobId, (Claim, [Vec<usize>; 2])>,
@@ -78,7 +78,7 @@ impl Books {
             changes.jobs.iter().for_each(|id| self.backlog.update(*id, &self.capacity, now));
         }
         if changes.rearranged {
-            (self.tenants, self.claimed, self.timeline.lane) = Default::default();
+            (self.tenants, self.claimed, self.reservations, self.timeline.lane) = Default::default();
             unfinished().for_each(|job| self.tenants.update(job.id, Some(job), &self.capacity));
         } else {
             changes

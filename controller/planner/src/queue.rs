@@ -34,7 +34,10 @@ impl<'a, I: Iterator<Item = &'a Arc<Job>>> Reserver<'a, I> {
             && let Some(job) = self.queue.next_if(|job| limit.is_none_or(|limit| Rank::of(job) < limit))
         {
             let kind = (&job.spec.shape, job.spec.account.as_deref());
-            if self.unreservable.contains(&kind) || !books.state().job(job.id).is_some_and(|job| job.is_queued()) {
+            if self.unreservable.contains(&kind)
+                || books.reservations.contains_key(&job.id)
+                || !books.state().job(job.id).is_some_and(|job| job.is_queued())
+            {
                 continue;
             }
             let found = Request::new(&job.spec.shape, &books.capacity).ok().and_then(|request| {
@@ -51,6 +54,23 @@ impl<'a, I: Iterator<Item = &'a Arc<Job>>> Reserver<'a, I> {
         }
         false
     }
+}
+
+/// How long reservations may serve before they are made anew. They stay good, but may miss an earlier start.
+pub(crate) fn shelf_life(books: &Books) -> Span {
+    Span((books.capacity.spots.len() as u64).saturating_sub(512) * 50).min(Span::minutes(4))
+}
+
+/// Drops the reservations of jobs that have left the queue. Returns whether the rest are still the first in
+/// line, with no fault and no gang's end since.
+pub(crate) fn may_keep(books: &mut Books) -> bool {
+    if books.has_budgets() {
+        return false;
+    }
+    let (news, state) = (std::mem::take(&mut books.news), books.capacity.state());
+    books.reservations.retain(|id, _| state.job(*id).is_some_and(|job| job.is_queued()));
+    let mut first = state.queue().take(books.reservations.len());
+    !news.service && news.freed <= 16 && first.all(|job| books.reservations.contains_key(&job.id))
 }
 
 /// With `thorough`, reservations are made even if no start depends on them.

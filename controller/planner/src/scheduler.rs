@@ -5,6 +5,7 @@ use rackem_state::{Command, State, Time};
 use crate::books::Books;
 use crate::pass::Pass;
 use crate::sharing::{self, Pace};
+use crate::timeline::Owner;
 use crate::{lane, queue};
 
 /// Call [`Scheduler::plan`] whenever the state has changed, and at [`Scheduler::next_wake`].
@@ -13,6 +14,8 @@ pub struct Scheduler {
     pub(crate) books: Books,
     pace: Pace,
     never_reserves: bool,
+    /// With no budgets: when the reservations were last made anew.
+    reserved_at: Time,
     wake: Option<Time>,
 }
 
@@ -33,16 +36,22 @@ impl Scheduler {
         if state.config().budgets.is_empty() {
             return self.pass(&mut state.clone(), now, true);
         }
-        self.books.reservations.clear();
         self.books.follow(state, now);
         self.books.timeline.lane = lane::choose(&self.books, lane::size(&self.books.capacity), &[]).nodes;
         Vec::new()
     }
 
     fn pass(&mut self, state: &mut State, now: Time, thorough: bool) -> Vec<Command> {
-        let had_reservations = !std::mem::take(&mut self.books.reservations).is_empty();
+        let drawings = self.books.drawings;
         self.books.follow(state, now);
-        if had_reservations || !self.books.capacity.exclusive.is_empty() {
+        let until = self.reserved_at + queue::shelf_life(&self.books);
+        let keeps = !thorough && now < until && drawings == self.books.drawings && queue::may_keep(&mut self.books);
+        if !keeps {
+            self.books.reservations.clear();
+            self.reserved_at = now;
+        }
+        let drawn = self.books.timeline.windows.iter().filter(|window| matches!(window.owner, Owner::Reservation(_)));
+        if drawn.count() != self.books.reservations.len() || !self.books.capacity.exclusive.is_empty() {
             self.books.redraw();
         }
         let (has_budgets, lane_size) = (self.books.has_budgets(), lane::size(&self.books.capacity));
@@ -54,7 +63,7 @@ impl Scheduler {
         let (is_full, commands) = (pass.is_full(), pass.commands);
         let edges = state.bookings().flat_map(|booking| [booking.start, booking.end]).filter(|edge| *edge > now);
         let next = self.pace.next_wake(&self.books, now).filter(|_| has_budgets);
-        self.wake = edges.chain(next).chain(is_full.then_some(now)).min();
+        self.wake = edges.chain(next).chain(keeps.then_some(until)).chain(is_full.then_some(now)).min();
         commands
     }
 

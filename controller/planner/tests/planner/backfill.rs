@@ -78,6 +78,29 @@ fn a_waiting_job_has_a_start_time_that_moves_earlier() {
 }
 
 #[test]
+fn one_explainer_forgets_its_old_reservations() {
+    let mut rig = without_grace(&[2]);
+    rig.timed(1, 60);
+    let [gang, long] = [(2, 60), (1, 600)].map(|(nodes, minutes)| rig.timed(nodes, minutes));
+    let mut explainer = rackem_planner::Explainer::default();
+    let mut reason = |bench: &Bench| explainer.reason(&bench.state, bench.now, bench.job(long)).unwrap();
+    assert!(reason(&rig.bench).contains(&format!("reserved for the start of job {gang}")));
+    rig.bench.control(gang, rackem_state::command::JobAction::Cancel).unwrap();
+    assert_eq!(reason(&rig.bench), "about to start");
+}
+
+#[test]
+fn a_large_cluster_keeps_its_reservations_between_passes() {
+    let mut rig = without_grace(&[18; 40]);
+    let running = rig.timed(702, 60);
+    let [gang, long, short] = [(720, 60), (1, 600), (1, 30)].map(|(nodes, minutes)| rig.timed(nodes, minutes));
+    assert_eq!([long, short].map(|job| rig.state(job)), [JobState::Pending, JobState::Running]);
+    rig.bench.control(gang, rackem_state::command::JobAction::Cancel).unwrap();
+    rig.settle();
+    assert_eq!([running, long].map(|job| rig.state(job)), [JobState::Running; 2]);
+}
+
+#[test]
 fn the_grace_counts_towards_a_jobs_length() {
     let mut rig = Rig::new(&[2]);
     rig.timed(1, 10);
