@@ -10,7 +10,8 @@ use rackem_workload::{Arrival, Fault, Workload};
 const HOUR: u64 = 3_600;
 
 fn workload(racks: u32, config: &str, mut jobs: Vec<Arrival>, end_s: u64) -> Workload {
-    let topology: String = (1..=racks).map(|rack| format!("BlockName=r{rack} Nodes=r{rack}t[01-18]\n")).collect();
+    let blocks: String = (1..=racks).map(|rack| format!("BlockName=r{rack} Nodes=r{rack}t[01-18]\n")).collect();
+    let topology = blocks + "BlockSizes=18";
     let topologies =
         rackem_topology::files::parse("t", topology.as_bytes(), &mut |_| Err(String::new())).unwrap().topologies;
     // The run ends at the last submit.
@@ -103,6 +104,46 @@ fn what_a_controller_would_refuse_is_left_out() {
     let simulation = simulate(&workload(1, "[budgets.a]", jobs, 100), Policy::Budgets, &mut |_, _| {});
     assert_eq!(Vec::from_iter(simulation.refused.iter().map(|(place, _)| *place)), [0, 1]);
     assert_eq!((simulation.record.jobs[0].id, simulation.record.jobs[0].runs.len()), (3, 1));
+}
+
+#[test]
+fn a_victims_grace_delays_no_promise() {
+    let rows = [
+        ("b", 47, 4, None, 200_000, 28_800, Some(600)),
+        ("a", 69, 72, Some(18), 5_000, 0, None),
+        ("b", 108, 72, Some(1), 1_000, 0, None),
+        ("a", 167, 8, None, 5_000, 28_800, Some(600)),
+        ("b", 207, 56, Some(2), 5_000, 0, Some(600)),
+        ("a", 239, 16, Some(4), 30_000, 28_800, None),
+        ("b", 240, 16, Some(2), 5_000, 28_800, None),
+        ("b", 254, 12, None, 1_000, 7_200, None),
+        ("b", 304, 2, None, 30_000, 0, None),
+        ("b", 318, 216, None, 5_000, 1, None),
+        ("a", 635, 72, None, 5_000, 60, Some(40_000)),
+        ("a", 692, 32, Some(1), 30_000, 28_800, Some(600)),
+    ];
+    let jobs = rows.map(|(team, submit_s, gpus, segment, runtime_s, lease_s, time_limit_s)| Arrival {
+        gpus,
+        segment,
+        time_limit_s,
+        ..job(team, submit_s, 0, runtime_s, lease_s)
+    });
+    let config = "policy.grace = '300s'\nbudgets = { a.share = 1, b.share = 3 }";
+    let record = run(&workload(4, config, jobs.into(), 100_000), Policy::Budgets);
+    let summary = Query::new(&record, Time(0), record.end).summary();
+    assert!(summary.promises > 0 && summary.promises_missed == 0, "{summary:?}");
+}
+
+#[test]
+fn a_gang_that_fills_idle_nodes_does_not_trade_places_with_a_better_team() {
+    let rows = [("a", 0, 16, 16, 8 * HOUR), ("a", 1, 4, 4, 8 * HOUR), ("a", 2, 18, 2, 300), ("b", 1_000, 16, 16, 300)];
+    let jobs = rows.map(|(team, submit_s, nodes, segment, lease_s)| Arrival {
+        segment: Some(segment),
+        ..job(team, submit_s, nodes, 900_000, lease_s)
+    });
+    let config = "policy.debug_nodes = 2\n[budgets.a]\n[budgets.b]";
+    let record = run(&workload(3, config, jobs.into(), 28_000), Policy::Budgets);
+    assert!(record.jobs[..4].iter().all(|job| (1..=2).contains(&job.runs.len())), "{:?}", record.jobs);
 }
 
 fn arrival() -> impl Strategy<Value = Arrival> {
