@@ -18,14 +18,16 @@ use crate::folder::{self, AttemptFolder};
 use crate::probe::{self, Findings};
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
 use crate::settings::Settings;
-use crate::{link, output};
+use crate::{activity, link, output};
 
-/// What never changes while a daemon runs.
+/// What all parts of a daemon share.
 pub struct Host {
     pub name: String,
     pub folder: PathBuf,
     pub boot_id: String,
     pub settings: Settings,
+    /// The probe's latest samples, in percent by UUID. A GPU that could not be sampled is left out.
+    pub utilisation: watch::Sender<BTreeMap<String, u32>>,
 }
 
 impl Host {
@@ -42,7 +44,7 @@ impl Host {
             Some(pem.parse_x509().ok()?.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
         });
         let name = name.with_context(|| format!("{} is not a node's certificate", path.display()))?;
-        Ok(Host { name, folder: folder.canonicalize()?, boot_id, settings })
+        Ok(Host { name, folder: folder.canonicalize()?, boot_id, settings, utilisation: watch::Sender::default() })
     }
 
     pub fn boots(&self) -> PathBuf {
@@ -68,6 +70,7 @@ pub enum Event {
     /// A leader with a quorum has answered the report sent at this time.
     Confirmed(u64),
     Progress(Id, pb::Progress),
+    Activity(Id, pb::Activity),
     Probed(Findings),
 }
 
@@ -167,7 +170,11 @@ impl Daemon {
             }
         };
         let (orders, goals) = watch::channel(Orders { goal: Goal::Prepare, confirmed_ms: 0 });
-        let held = pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share) };
+        if let Some(launch) = launch.filter(|launch| launch.stall_timeout_ms > 0) {
+            tokio::spawn(activity::watch(self.host.clone(), launch.clone(), goals.clone(), self.events.clone()));
+        }
+        let held =
+            pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share), activity: None };
         let is_fenced = launch.is_none_or(|launch| launch.fence_after_ms > 0);
         self.attempts.insert(id, Attended { orders, held, is_fenced });
         tokio::spawn(attempt::attend(
@@ -195,6 +202,9 @@ impl Daemon {
                 }
                 self.attempts.entry(id).and_modify(|attempt| attempt.held.progress = Some(progress));
             }
+            Event::Activity(id, activity) => {
+                self.attempts.entry(id).and_modify(|attempt| attempt.held.activity = Some(activity));
+            }
             Event::Probed(findings) => self.findings = Some(findings),
         }
         for action in self.reconciler.actions() {
@@ -208,6 +218,7 @@ impl Daemon {
             inventory: Some(findings.inventory.clone()),
             fault: findings.fault.clone(),
             feature_level: rackem_proto::NODE_FEATURE_LEVEL,
+            ..pb::Report::default()
         });
         self.report.send_if_modified(|sent| std::mem::replace(sent, report) != *sent);
         Ok(())

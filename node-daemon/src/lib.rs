@@ -4,6 +4,7 @@
 //! - a supervisor ([`supervise`]) for each attempt builds the sandbox, and waits for the tasks;
 //! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit.
 
+mod activity;
 mod attempt;
 pub mod countdown;
 mod daemon;
@@ -37,7 +38,7 @@ use rackem_proto::node::{Failure, failure::Kind};
 fn failure(kind: Kind, exit_code: Option<u32>, message: impl std::fmt::Display) -> Failure {
     let unix_ms = std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
     let message = rackem_text::excerpt(&format!("{message:#}"), 1_000);
-    Failure { kind: kind.into(), rank: None, exit_code, message, unix_ms }
+    Failure { kind: kind.into(), rank: None, exit_code, message, unix_ms, output: String::new() }
 }
 
 /// Milliseconds since the boot. All of a node's processes share this clock, and nobody can set it.

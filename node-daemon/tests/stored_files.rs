@@ -30,7 +30,14 @@ fn stored_fixtures_keep_their_meaning() {
     check("plan", Plan { launch, sandbox, cluster_id: "c".into(), ..Default::default() });
 
     let kind = failure::Kind::Job.into();
-    let failure = Some(Failure { kind, rank: Some(3), exit_code: Some(7), message: "exited".into(), unix_ms: 5 });
+    let failure = Some(Failure {
+        kind,
+        rank: Some(3),
+        exit_code: Some(7),
+        message: "exited".into(),
+        unix_ms: 5,
+        ..Failure::default()
+    });
     let progress = Progress {
         prepared: true,
         master_port: 20_000,

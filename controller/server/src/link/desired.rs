@@ -46,6 +46,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         grace_ms: job.grace(state.policy()).0,
         warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
         warn_after_ms: time_limit_warning(&job.spec).unwrap_or_default().0,
+        stall_timeout_ms: 0,
         first_step: Some(pb::Step {
             command: step.command.clone(),
             working_dir: step.working_dir.clone(),

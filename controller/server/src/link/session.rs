@@ -231,6 +231,7 @@ impl Link {
             cluster_id: identity.cluster_id.clone(),
             position,
             attempts: attempts.clone(),
+            repair: None,
         }))
         .await?;
         self.sent = Some(attempts);
