@@ -103,6 +103,7 @@ async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
     let mut daemon = Daemon::resume(host.clone(), events.clone()).await?;
     let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
     tokio::spawn(probe::watch(host.clone(), events));
+    tokio::spawn(probe::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(output::expire(host.clone()));
     tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
     loop {
@@ -121,6 +122,14 @@ struct Attended {
     is_fenced: bool,
 }
 
+impl Attended {
+    fn uses_gpus(&self) -> bool {
+        self.held.share.as_ref().is_some_and(|share| !share.gpu_minors.is_empty())
+            && self.held.progress.as_ref().is_some_and(|progress| progress.started && !progress.gone)
+            && !matches!(self.orders.borrow().goal, Goal::Stop(_))
+    }
+}
+
 struct Daemon {
     host: Arc<Host>,
     events: mpsc::Sender<Event>,
@@ -129,6 +138,7 @@ struct Daemon {
     launches: BTreeMap<Id, pb::Launch>,
     attempts: BTreeMap<Id, Attended>,
     findings: Option<Findings>,
+    uses_gpus: watch::Sender<bool>,
     /// `None` until the first probe, before which the node has nothing to say.
     report: watch::Sender<Option<pb::Report>>,
 }
@@ -154,6 +164,7 @@ impl Daemon {
             launches: BTreeMap::new(),
             attempts: BTreeMap::new(),
             findings: None,
+            uses_gpus: watch::Sender::new(false),
             report: watch::Sender::new(None),
         };
         found.into_iter().for_each(|id| daemon.attend(id, Start::Adopt));
@@ -211,6 +222,8 @@ impl Daemon {
             tracing::info!(?action, "reconciling");
             self.act(action);
         }
+        let uses_gpus = self.attempts.values().any(Attended::uses_gpus);
+        self.uses_gpus.send_if_modified(|known| std::mem::replace(known, uses_gpus) != uses_gpus);
         let report = self.findings.as_ref().map(|findings| pb::Report {
             boot_id: self.host.boot_id.clone(),
             acted_on: Some(wire_position(self.reconciler.position())),

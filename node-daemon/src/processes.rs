@@ -1,6 +1,8 @@
 //! Finds an attempt's processes through `/proc`. A cgroup does this better, and the unenforced mode has none.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rackem_proto::node::Process;
@@ -54,6 +56,20 @@ pub fn orphans(tasks: &[Process], marks: &[String]) -> Vec<i32> {
             && marks.iter().all(|mark| environment.split(|b| *b == 0).any(|entry| entry == mark.as_bytes()))
     };
     all().filter(|pid| (is_task(*pid) || is_marked(*pid)) && stat(*pid).is_some_and(|stat| !stat.zombie)).collect()
+}
+
+/// The supervisors and other helpers that a daemon has started for its `folder`.
+pub fn helpers_in(folder: &Path) -> Vec<i32> {
+    let is_helper = |pid: &i32| {
+        let words = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        let words: Vec<&[u8]> = words.split(|b| *b == 0).collect();
+        matches!(words[..], [b"rackem", _, path, b""] if Path::new(OsStr::from_bytes(path)).starts_with(folder))
+    };
+    all().filter(is_helper).collect()
+}
+
+pub fn living_children(parents: &[i32]) -> Vec<i32> {
+    all().filter(|pid| stat(*pid).is_some_and(|stat| !stat.zombie && parents.contains(&stat.parent))).collect()
 }
 
 pub fn signal(pids: &[i32], signal: Signal) {

@@ -67,6 +67,8 @@ pub struct Cgroups {
 pub struct MadeUp {
     pub gpus: u8,
     pub cluster_uuid: Option<String>,
+    /// A folder whose files say how busy the GPUs are, and what is wrong with them.
+    pub state: Option<PathBuf>,
 }
 
 impl Default for Settings {

@@ -206,23 +206,7 @@ impl Site {
     /// Ends every process of the node at once, and gives it a new boot id.
     pub async fn power_off(&self, host: Host) -> anyhow::Result<()> {
         self.stop(host, Signal::KILL).await;
-        // Supervisors are stopped first, so that none lives to report a task's death.
-        loop {
-            let supervisors = processes(|pid| is_supervisor(pid, &self.own_folder(host)));
-            if supervisors.is_empty() {
-                break;
-            }
-            supervisors.iter().for_each(|pid| _ = kill_process(*pid, Signal::STOP));
-            while let children = processes(|pid| live_parent(pid).is_some_and(|parent| supervisors.contains(&parent)))
-                && !children.is_empty()
-            {
-                children.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
-                tokio::time::sleep(Duration::from_millis(2)).await;
-            }
-            supervisors.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
-        Ok(fs::write(self.disk(host).0.join(stand_in::BOOT_ID), format!("boot-{}", rand::random::<u64>()))?)
+        stand_in::power_off(&self.own_folder(host), &self.disk(host).0).await
     }
 
     pub fn last_words(&self, host: Host) -> String {
@@ -239,26 +223,4 @@ impl Site {
             let _ = self.disk(host).unmount().await;
         }
     }
-}
-
-fn processes(chosen: impl Fn(Pid) -> bool) -> Vec<Pid> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
-        .filter(|pid| chosen(*pid))
-        .collect()
-}
-
-/// The folder is this run's own, so such a process was started by a daemon that this run started.
-fn is_supervisor(pid: Pid, node: &Path) -> bool {
-    let expected = format!("rackem\0{}\0{}/", rackem_node_daemon::SUPERVISE_COMMAND, node.display());
-    fs::read(format!("/proc/{}/cmdline", pid.as_raw_pid())).is_ok_and(|words| words.starts_with(expected.as_bytes()))
-}
-
-/// `None` for a process that has ended.
-fn live_parent(pid: Pid) -> Option<Pid> {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    fields.next().filter(|state| *state != "Z")?;
-    Pid::from_raw(fields.next()?.parse().ok()?)
 }

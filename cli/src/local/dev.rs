@@ -1,4 +1,4 @@
-//! `dev`, `dev kill` and `dev restart`.
+//! `dev`, and the commands that harm a running one.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{LocalCluster, Wishes, crash};
+use super::fault::Fault;
+use super::{LocalCluster, Wishes, crash, power_off, tray};
 use crate::commands::{config, topology};
 use crate::exit::{Exit, Outcome};
 use crate::show::{self, note};
@@ -49,24 +50,53 @@ enum Action {
     Kill(Target),
     /// Start a controller or a node daemon again, killing it first if it runs
     Restart(Target),
+    /// Give a tray a fault, or clear its faults
+    Fault {
+        /// Such as r1t01
+        node: String,
+        #[command(subcommand)]
+        fault: Fault,
+        #[command(flatten)]
+        place: Place,
+    },
 }
 
 #[derive(Args)]
 struct Target {
     /// Such as c1 or r1t01
     name: String,
+    /// For a tray: end its jobs too, and give it a new boot id
+    #[arg(long)]
+    power_off: bool,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(Args)]
+struct Place {
     /// The cluster's folder [default: that of RACKEM_CONFIG]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", global = true)]
     dir: Option<PathBuf>,
+}
+
+impl Place {
+    fn folder(self) -> Outcome<PathBuf> {
+        let beside_client_file = || Some(PathBuf::from(std::env::var_os("RACKEM_CONFIG")?).parent()?.to_owned());
+        let folder = self.dir.or_else(beside_client_file);
+        folder.ok_or_else(|| Exit::bad_input("give --dir, or the `export` line that `rackem dev` printed"))
+    }
 }
 
 impl Target {
     async fn crash(self, restart: bool) -> Outcome {
-        let beside_client_file = || Some(PathBuf::from(std::env::var_os("RACKEM_CONFIG")?).parent()?.to_owned());
-        let folder = self.dir.or_else(beside_client_file);
-        let folder =
-            folder.ok_or_else(|| Exit::bad_input("give --dir, or the `export` line that `rackem dev` printed"))?;
-        Ok(crash(&folder, &self.name, restart).await?)
+        let folder = self.place.folder()?;
+        if self.power_off {
+            power_off(&folder, &self.name).await?;
+        }
+        if restart || !self.power_off {
+            crash(&folder, &self.name, restart).await?;
+        }
+        Ok(())
     }
 }
 
@@ -75,6 +105,7 @@ impl Dev {
         match self.action {
             Some(Action::Kill(target)) => return target.crash(false).await,
             Some(Action::Restart(target)) => return target.crash(true).await,
+            Some(Action::Fault { node, fault, place }) => return fault.inject(&tray(&place.folder()?, &node)?.0),
             None => {}
         }
         let config = self.config.as_deref().map(config::read).transpose()?;

@@ -77,6 +77,10 @@ pub fn process_folders(folder: &Path) -> Vec<PathBuf> {
     entries.map(|entry| entry.path()).collect()
 }
 
+pub fn stand_ins(folder: &Path, tray: &str) -> PathBuf {
+    folder.join("trays").join(tray)
+}
+
 fn racks_of(topologies: &Topologies) -> Vec<(String, String)> {
     let mut racks = std::collections::BTreeMap::<_, Vec<_>>::new();
     for node in topologies.nodes() {
@@ -173,7 +177,7 @@ impl Layout {
         folder.certify_nodes(&trays.iter().map(|tray| tray.name.clone()).collect::<Vec<_>>())?;
         let made_up = trays.iter().map(|Tray { name, rack, block }| stand_in::Tray {
             folder: folder.nodes().join(name.as_str()),
-            stand_ins: folder.0.join("trays").join(name.as_str()),
+            stand_ins: stand_ins(&folder.0, name.as_str()),
             rack: *rack,
             block: block.clone(),
             imex_channels: 2_048,

@@ -6,6 +6,7 @@
 
 pub mod demo;
 pub mod dev;
+mod fault;
 mod layout;
 mod manifest;
 mod ports;
@@ -189,6 +190,20 @@ async fn stop_holders(folders: &[PathBuf]) {
     if !signal_holders(folders, &[Signal::TERM, Signal::CONT]).await {
         signal_holders(folders, &[Signal::KILL]).await;
     }
+}
+
+/// The stand-in files of a tray of the running cluster in `folder`, and its daemon's folder.
+fn tray(folder: &Path, name: &str) -> anyhow::Result<(PathBuf, PathBuf)> {
+    let node = Manifest::load(folder)?.nodes.into_iter().find(|node| node.name == name);
+    let node = node.with_context(|| format!("the cluster has no tray named {name}"))?;
+    Ok((layout::stand_ins(folder, name), node.folder()))
+}
+
+/// Ends a tray's daemon and its jobs at once. It starts again with a new boot id.
+async fn power_off(folder: &Path, name: &str) -> anyhow::Result<()> {
+    let (stand_ins, own) = tray(folder, name)?;
+    ensure!(signal_holders(std::slice::from_ref(&own), &[Signal::KILL]).await, "{name} does not die");
+    rackem_node_daemon::stand_in::power_off(&own, &stand_ins).await
 }
 
 /// Kills the named process of the running cluster in `folder` as a crash would, and perhaps starts it again.

@@ -1,7 +1,9 @@
 //! Finds out what the node has, and whether it is fit for work.
 
 mod driver;
+pub mod made_up;
 mod nvml;
+pub mod utilisation;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,5 +1,6 @@
 //! Asks NVML, loaded at run time, for the GPUs and their NVLink domain.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -35,6 +36,12 @@ impl Library {
             found.fabric = fabric;
         }
         Ok(found)
+    }
+
+    /// In percent, by UUID, for the GPUs that say.
+    pub fn utilisation(&self) -> BTreeMap<String, u32> {
+        let devices = (0..self.0.device_count().unwrap_or(0)).filter_map(|index| self.0.device_by_index(index).ok());
+        devices.filter_map(|device| Some((device.uuid().ok()?, device.utilization_rates().ok()?.gpu))).collect()
     }
 
     /// `None` is no fault: it is a GPU without multi-node NVLink.

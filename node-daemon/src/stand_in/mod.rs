@@ -3,11 +3,15 @@
 //! The device nodes have majors that no driver uses, so opening one gives ENXIO where it is allowed
 //! and EPERM where the device filter denies it.
 
+pub mod faults;
+mod power;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+pub use power::power_off;
 use rackem_disk::Survive;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
@@ -18,7 +22,8 @@ pub const CPUS: u32 = 144;
 pub const MEMORY_GIB: u32 = 960;
 pub const BANDWIDTH_GBIT: u32 = 1_600;
 /// Another id in this file is a reboot.
-pub const BOOT_ID: &str = "boot_id";
+const BOOT_ID: &str = "boot_id";
+const GPU_STATE: &str = "gpus";
 const CHANNELS: &str = "dev/nvidia-caps-imex-channels";
 
 pub struct Tray {
@@ -70,7 +75,8 @@ fn write_stand_ins(tray: &Tray, [gpu_major, imex_major]: [u32; 2], with_devices:
         format!("Character devices:\n{gpu_major} nvidia\n{imex_major} nvidia-caps-imex-channels\n"),
     )?;
     fs::write(folder.join("params"), format!("ImexChannelCount: {}\n", tray.imex_channels))?;
-    fs::write(folder.join(BOOT_ID), fs::read("/proc/sys/kernel/random/boot_id")?)?;
+    fs::create_dir_all(folder.join(GPU_STATE))?;
+    boot(folder, &fs::read_to_string("/proc/sys/kernel/random/boot_id")?)?;
     let gpus = (0..GPUS).map(|minor| (format!("dev/nvidia{minor}"), gpu_major, minor));
     // Many real images create channel 0 on the host. Jobs must not see it.
     let others = [("dev/nvidiactl".to_owned(), gpu_major, 255), (format!("{CHANNELS}/channel0"), imex_major, 0)];
@@ -82,6 +88,10 @@ fn write_stand_ins(tray: &Tray, [gpu_major, imex_major]: [u32; 2], with_devices:
         fs::set_permissions(&path, PermissionsExt::from_mode(0o666))?;
     }
     Ok(())
+}
+
+fn boot(stand_ins: &Path, id: &str) -> std::io::Result<()> {
+    fs::write(stand_ins.join(BOOT_ID), id)
 }
 
 fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
@@ -99,6 +109,7 @@ fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
         [made_up]
         gpus = GPUS
         cluster_uuid = (format!("00000000-0000-4000-8000-{:012}", tray.rack))
+        state = (path(GPU_STATE))
 
         [paths]
         devices = (path("devices"))

@@ -1,0 +1,35 @@
+//! Cuts a made-up tray's power.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::processes;
+
+const POLL: Duration = Duration::from_millis(2);
+/// For processes that cannot be killed.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Ends at once every process that the stopped daemon in `folder` has left, and gives the tray a new boot id.
+pub async fn power_off(folder: &Path, stand_ins: &Path) -> anyhow::Result<()> {
+    let folder = folder.canonicalize()?;
+    let kill_all = async {
+        // Supervisors are stopped first, so that none lives to report a task's death.
+        while let helpers = processes::helpers_in(&folder)
+            && !helpers.is_empty()
+        {
+            processes::signal(&helpers, Signal::STOP);
+            while let children = processes::living_children(&helpers)
+                && !children.is_empty()
+            {
+                processes::signal(&children, Signal::KILL);
+                tokio::time::sleep(POLL).await;
+            }
+            processes::signal(&helpers, Signal::KILL);
+            tokio::time::sleep(POLL).await;
+        }
+    };
+    anyhow::ensure!(tokio::time::timeout(PATIENCE, kill_all).await.is_ok(), "a process of the tray does not die");
+    Ok(super::boot(stand_ins, &format!("boot-{}", rand::random::<u64>()))?)
+}
