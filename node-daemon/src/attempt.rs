@@ -100,6 +100,7 @@ fn start_supervisor(
         run_as_self: settings.run_as_self,
         output_folder: host.output().join(id.to_string()).display().to_string(),
         output_limit: settings.output_limit,
+        heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
         cluster_id: cluster_id.to_owned(),
     };
     let folder = host.attempt(id);
@@ -192,6 +193,7 @@ async fn sweep(
         }
         tokio::time::sleep(Duration::from_millis((round * 5).min(1_000))).await;
     }
+    crate::heartbeat::remove(&record::load(&folder.plan()).unwrap_or_default());
     if !progress.succeeded && progress.failure.is_none() {
         let log = std::fs::read_to_string(folder.log()).unwrap_or_default();
         let last_words = log.lines().next().map(|line| format!(" ({line})")).unwrap_or_default();

@@ -11,6 +11,7 @@ mod daemon;
 pub mod fence;
 mod folder;
 mod frames;
+mod heartbeat;
 mod link;
 mod output;
 mod probe;

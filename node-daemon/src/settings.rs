@@ -47,6 +47,8 @@ pub struct Paths {
     pub devices: PathBuf,
     pub driver_params: PathBuf,
     pub channels: PathBuf,
+    /// Holds the tasks' heartbeat files, so every user must be able to enter it.
+    pub heartbeats: PathBuf,
     pub boot_id: PathBuf,
     pub mounts: PathBuf,
     pub network: PathBuf,
@@ -99,6 +101,7 @@ impl Default for Paths {
             devices: "/proc/devices".into(),
             driver_params: "/proc/driver/nvidia/params".into(),
             channels: "/dev/nvidia-caps-imex-channels".into(),
+            heartbeats: "/dev/shm".into(),
             boot_id: "/proc/sys/kernel/random/boot_id".into(),
             mounts: "/proc/self/mounts".into(),
             network: "/sys/class/net".into(),
@@ -149,6 +152,7 @@ impl Settings {
         let settings: Settings = rackem_disk::read_settings(&path, &[])?;
         ensure!(!settings.endpoints.is_empty(), "{}: `endpoints` must list the controllers", path.display());
         ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());
+        ensure!(settings.paths.heartbeats.is_absolute(), "{}: `paths.heartbeats` must be absolute", path.display());
         Ok(settings)
     }
 

@@ -1,15 +1,91 @@
 //! Watches a running attempt for signs that it has stalled.
+//!
+//! A flag can kill a job, so whatever is in doubt counts as progress. Nothing is stored: a daemon
+//! that restarts reads the output again, and every wait begins anew.
+
+mod communicators;
+mod follow;
+mod idle;
+mod nccl;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use rackem_disk::record;
 use rackem_proto::node as pb;
+use rackem_text::pattern;
 use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
 
+use self::idle::Idleness;
 use crate::attempt::Orders;
 use crate::daemon::{Event, Host};
+use crate::folder::OUTPUT_INDEX;
+use crate::heartbeat::Pulses;
+use crate::reconciler::{Goal, Id};
+
+const TICK_FASTEST: Duration = Duration::from_millis(50);
+const TICK_SLOWEST: Duration = Duration::from_secs(1);
 
 /// Tells the daemon of each change, until the attempt is told to stop.
-pub async fn watch(host: Arc<Host>, launch: pb::Launch, _: watch::Receiver<Orders>, events: mpsc::Sender<Event>) {
-    let _ = host.utilisation.borrow().len();
-    let _ = events.send(Event::Activity(launch.id.into(), pb::Activity::default())).await;
+pub async fn watch(
+    host: Arc<Host>,
+    launch: pb::Launch,
+    mut orders: watch::Receiver<Orders>,
+    events: mpsc::Sender<Event>,
+) {
+    let mut told = pb::Activity::default();
+    tokio::select! {
+        () = observe(&host, &launch, &mut told, &events) => {}
+        _ = orders.wait_for(|orders| matches!(orders.goal, Goal::Stop(_))) => {}
+    }
+    if told != pb::Activity::default() {
+        let _ = events.send(Event::Activity(launch.id.into(), pb::Activity::default())).await;
+    }
+}
+
+async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, events: &mpsc::Sender<Event>) {
+    let id = Id::from(launch.id);
+    let timeout = Duration::from_millis(launch.stall_timeout_ms);
+    let tick = (timeout / 4).clamp(TICK_FASTEST, TICK_SLOWEST);
+    // The supervisor writes the index as it starts the tasks.
+    let mut files = loop {
+        match record::load::<pb::OutputIndex>(&host.output().join(id.to_string()).join(OUTPUT_INDEX)) {
+            Ok(index) => break index.files,
+            Err(_) => tokio::time::sleep(tick).await,
+        }
+    };
+    // A file that all nodes share has every rank's lines, and one reader is enough.
+    let output = launch.first_step.as_ref().map_or("", |step| &step.output);
+    if launch.node_rank > 0 && !output.is_empty() && pattern::is_shared_by_nodes(output) {
+        files.clear();
+    }
+    let communicators = follow::start(files, timeout, tick);
+    let plan: pb::Plan = record::load(&host.attempt(id).plan()).unwrap_or_default();
+    let mut pulses = Pulses::new(&plan);
+    let (mut samples, mut idleness) = (host.utilisation.subscribe(), Idleness::default());
+    loop {
+        if let Ok(Ok(())) = tokio::time::timeout(tick, samples.changed()).await {
+            let samples = samples.borrow_and_update();
+            idleness.sampled(launch.gpus.iter().map(|gpu| samples.get(&gpu.uuid).copied()), Instant::now());
+        }
+        let Ok((looked, silent_ranks)) = spawn_blocking(move || {
+            let silent = pulses.silent(timeout, Instant::now());
+            (pulses, silent)
+        })
+        .await
+        else {
+            return;
+        };
+        pulses = looked;
+        let activity = pb::Activity {
+            gpus_idle: idleness.has_lasted(timeout, Instant::now()),
+            silent_ranks,
+            communicators: communicators.borrow().clone(),
+        };
+        if activity != *told {
+            let _ = events.send(Event::Activity(id, activity.clone())).await;
+            *told = activity;
+        }
+    }
 }

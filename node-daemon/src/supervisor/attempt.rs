@@ -17,7 +17,7 @@ use crate::countdown::{Countdown, Due, Notice};
 use crate::fence::{self, Fence};
 use crate::folder::AttemptFolder;
 use crate::sandbox::cgroup;
-use crate::{failure, processes, uptime_ms};
+use crate::{failure, heartbeat, processes, uptime_ms};
 
 /// While killing, to catch processes forked in the meantime.
 const KILL_INTERVAL_MS: u64 = 20;
@@ -85,6 +85,7 @@ impl Attempt {
 
     pub async fn finish(mut self) {
         self.output.finish().await;
+        heartbeat::remove(&self.plan);
         self.progress.gone = true;
         self.record();
     }
@@ -93,7 +94,11 @@ impl Attempt {
         self.plan.sandbox.as_ref()?.cgroups.as_ref()
     }
 
-    fn fail(&mut self, failure: pb::Failure) {
+    fn fail(&mut self, mut failure: pb::Failure) {
+        let is_first_crash = self.launched && self.progress.failure.is_none() && failure.kind() == Kind::Job;
+        if let Some(rank) = failure.rank.filter(|_| is_first_crash) {
+            failure.output = self.output.last_lines(rank);
+        }
         self.progress.failure.get_or_insert(failure);
     }
 
@@ -260,6 +265,7 @@ impl Attempt {
         let stopping = self.countdown.is_stopping();
         // A task that exits 0 on the stop signal, or on a preemption's warning, has not finished its work.
         (task.ended, task.executed, task.succeeded) = (true, self.launched, self.launched && code == 0 && !stopping);
+        heartbeat::retire(&self.plan, task.rank);
         let rank = Some(task.rank);
         match (self.launched, stopping) {
             (true, _) if code == 0 => {}

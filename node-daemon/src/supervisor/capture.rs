@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -15,22 +16,26 @@ use rackem_disk::{Survive, record};
 use rackem_proto::node::{Account, Launch, OutputFile, OutputIndex, Plan, Step};
 use rackem_text::pattern;
 use rustix::fs::{FallocateFlags, Uid, fallocate, fchown};
-use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::last_lines;
 use crate::folder::OUTPUT_INDEX;
 use crate::sandbox::account;
 
 /// For a pipe that has leaked out of the job, or a file system that hangs.
 const FINISH_PATIENCE: Duration = Duration::from_secs(2);
+/// A failure is reported without its last lines, rather than later than this.
+const LAST_LINES_PATIENCE: Duration = Duration::from_millis(500);
+const CHUNK_BYTES: usize = 64 << 10;
 const PUNCH_BYTES: u64 = 1 << 20;
 
 pub struct Output {
     folder: PathBuf,
     limit: u64,
     index: OutputIndex,
+    streams: Vec<Arc<Stream>>,
     copies: JoinSet<()>,
 }
 
@@ -40,6 +45,7 @@ impl Output {
             folder: plan.output_folder.clone().into(),
             limit: plan.output_limit,
             index: OutputIndex::default(),
+            streams: Vec::new(),
             copies: JoinSet::new(),
         }
     }
@@ -95,7 +101,10 @@ impl Output {
         let (reader, writer) = io::pipe()?;
         // Or `echo > /dev/stderr` would be denied.
         fchown(&writer, owner.map(|owner| Uid::from_raw(owner.uid)), None)?;
-        self.copies.spawn(copy(pipe::Receiver::from_owned_fd(reader.into())?, file, self.limit));
+        let sink = Mutex::new(Sink { file, limit: self.limit, size: 0, punched: 0 });
+        let stream = Arc::new(Stream { rank, pipe: pipe::Receiver::from_owned_fd(reader.into())?, sink });
+        self.copies.spawn(stream.clone().copy());
+        self.streams.push(stream);
         self.index.files.push(OutputFile {
             ranks: vec![rank],
             stderr,
@@ -108,6 +117,14 @@ impl Output {
     /// The rank's file had this size before the attempt wrote to it.
     pub fn opened(&mut self, rank: u32, size: u64) {
         self.index.files.iter_mut().filter(|file| file.ranks.contains(&rank)).for_each(|file| file.start = size);
+    }
+
+    pub fn last_lines(&self, rank: u32) -> String {
+        self.streams.iter().filter(|stream| stream.rank == rank).for_each(|stream| stream.flush());
+        let files: Vec<_> = self.index.files.iter().filter(|file| file.ranks.contains(&rank)).cloned().collect();
+        let (found, lines) = mpsc::channel();
+        let _ = std::thread::Builder::new().spawn(move || found.send(last_lines::read(&files)));
+        lines.recv_timeout(LAST_LINES_PATIENCE).unwrap_or_default()
     }
 
     pub fn save_index(&self) -> io::Result<()> {
@@ -133,17 +150,58 @@ impl Output {
     }
 }
 
-/// Keeps the last `limit` bytes, at their true offsets. A full disk loses output and never blocks the task.
-async fn copy(mut pipe: pipe::Receiver, file: File, limit: u64) {
-    let (mut buffer, mut size, mut punched) = (vec![0; 64 << 10], 0u64, 0);
-    while let Ok(length @ 1..) = pipe.read(&mut buffer).await {
-        if file.write_all_at(&buffer[..length], size).is_ok() {
-            size += length as u64;
+/// One pipe and the file that it is copied to.
+struct Stream {
+    rank: u32,
+    pipe: pipe::Receiver,
+    sink: Mutex<Sink>,
+}
+
+impl Stream {
+    async fn copy(self: Arc<Self>) {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while self.pipe.readable().await.is_ok() {
+            match self.pipe.try_read(&mut buffer) {
+                Ok(length @ 1..) => self.write(&buffer[..length]),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                _ => return,
+            }
+            // A pipe that is never empty must not hold up the supervisor's one thread.
+            tokio::task::yield_now().await;
         }
-        let excess = size.saturating_sub(limit) / PUNCH_BYTES * PUNCH_BYTES;
-        if excess > punched {
-            let _ = fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, punched, excess - punched);
-            punched = excess;
+    }
+
+    /// Copies what the pipe holds now, without waiting for the runtime to notice it.
+    fn flush(&self) {
+        let mut buffer = vec![0; rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0) as usize];
+        if let Ok(length) = rustix::io::read(&self.pipe, &mut buffer[..]) {
+            self.write(&buffer[..length]);
+        }
+    }
+
+    fn write(&self, bytes: &[u8]) {
+        self.sink.lock().unwrap_or_else(PoisonError::into_inner).write(bytes);
+    }
+}
+
+/// Keeps the last `limit` bytes, at their true offsets. A full disk loses output and never blocks the task.
+struct Sink {
+    file: File,
+    limit: u64,
+    size: u64,
+    punched: u64,
+}
+
+impl Sink {
+    fn write(&mut self, bytes: &[u8]) {
+        if self.file.write_all_at(bytes, self.size).is_ok() {
+            self.size += bytes.len() as u64;
+        }
+        let excess = self.size.saturating_sub(self.limit) / PUNCH_BYTES * PUNCH_BYTES;
+        if excess > self.punched {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.file, flags, self.punched, excess - self.punched);
+            self.punched = excess;
         }
     }
 }

@@ -2,6 +2,7 @@
 //! for by name, and `RACKEM_*`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::Context;
 use prost::Message;
@@ -100,10 +101,11 @@ impl Variables {
         Ok(Variables { under, over, umask: umask.unwrap_or(0o022) })
     }
 
-    pub fn of_task(&self, rank: u32, local_rank: u32) -> Vec<Variable> {
+    pub fn of_task(&self, rank: u32, local_rank: u32, heartbeat: Option<PathBuf>) -> Vec<Variable> {
         let mut all = self.under.clone();
         all.extend(layer([("RANK", rank.to_string()), ("LOCAL_RANK", local_rank.to_string())]));
         all.extend(self.over.clone());
+        all.extend(layer(heartbeat.map(|path| ("RACKEM_HEARTBEAT_FILE", path.display().to_string()))));
         all.into_iter().map(|(name, value)| Variable { name, value }).collect()
     }
 }

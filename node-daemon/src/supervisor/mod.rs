@@ -7,6 +7,7 @@
 mod attempt;
 mod capture;
 mod environment;
+mod last_lines;
 mod prepare;
 
 use std::path::Path;

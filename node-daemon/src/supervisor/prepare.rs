@@ -14,7 +14,7 @@ use super::Event;
 use super::capture::Output;
 use super::environment::Variables;
 use crate::sandbox::{self, account};
-use crate::{failure, frames, processes};
+use crate::{failure, frames, heartbeat, processes};
 
 /// Below the range from which Linux gives ports to outgoing connections.
 const MASTER_PORTS: std::ops::Range<u32> = 20_000..32_000;
@@ -50,6 +50,7 @@ pub fn prepare(
     let mut start = || {
         let variables = Variables::new(&plan.cluster_id, launch, step, &run_as, device.as_deref())?;
         output.create_folder()?;
+        heartbeat::create(plan, run_as.account.as_ref())?;
         if let Some(sandbox) = &plan.sandbox {
             sandbox::build(sandbox, launch, plan.channel_folder.as_deref())?;
         }
@@ -59,7 +60,7 @@ pub fn prepare(
             let setup = pb::TaskSetup {
                 command: step.command.clone(),
                 working_dir: step.working_dir.clone(),
-                variables: variables.of_task(rank, local_rank),
+                variables: variables.of_task(rank, local_rank, heartbeat::path(plan, rank)),
                 umask: variables.umask,
                 account: run_as.account.clone(),
                 cgroups: plan.sandbox.as_ref().and_then(|sandbox| sandbox.cgroups.clone()),
