@@ -45,7 +45,7 @@ pub fn to_json(job: &Job) -> Value {
         })
     });
     let attempts = job.attempts.iter().map(|attempt| {
-        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message }| {
+        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message, .. }| {
             json!({"node": node, "rank": rank, "exit_code": exit_code, "message": message})
         });
         json!({

@@ -1,6 +1,6 @@
 //! What a submission is told: whether it could ever run, what the rules say, and whether its segment is fragile.
 
-use rackem_state::{Config, JobSpec, Resources, RuleAction, Shape};
+use rackem_state::{Config, JobSpec, Resources, RuleAction, Shape, limits};
 use rackem_text::count;
 use rackem_text::quantity::{show_bandwidth, show_size};
 
@@ -29,6 +29,25 @@ pub fn settle_segment(shape: &mut Shape) -> Vec<String> {
         warnings.push(format!("{name} does nothing without a segment"));
     }
     warnings
+}
+
+/// The shape with its spares. They must be in the block of the nodes that they stand in for, so a job with no
+/// segment becomes one.
+pub fn add_spares(shape: &Shape, spares: u32, capacity: &Capacity) -> Result<Shape, String> {
+    if spares > limits::SPARES {
+        return Err(format!("--spares is {spares}; it can be at most {}", limits::SPARES));
+    }
+    let blocks = capacity.terrain(shape.partition.as_deref()).ok().filter(|terrain| terrain.has_blocks() && spares > 0);
+    let Some(largest) = blocks.map(|terrain| terrain.largest) else { return Ok(shape.with_spares(spares)) };
+    if (shape.piece() + spares) as usize > largest {
+        let what = if shape.segment.is_some() { "a segment" } else { "a job with no --segment" };
+        return Err(format!(
+            "{what} must fit in one block with its spares: it would have {} and {}, and the largest block has {largest}",
+            count(shape.piece(), "node"),
+            count(spares, "spare")
+        ));
+    }
+    Ok(Shape { segment: Some(shape.piece()), ..shape.clone() }.with_spares(spares))
 }
 
 /// Refuses, with the reason, a job that could not run even on the empty cluster with every node in service.
@@ -64,7 +83,7 @@ pub fn check_possible(shape: &Shape, capacity: &Capacity) -> Result<(), String> 
 
 /// Warns of a segment size that a few trays out of service make hard to place.
 pub fn fragility(shape: &Shape, capacity: &Capacity) -> Option<String> {
-    let size = shape.segment? as usize;
+    let size = shape.segment.filter(|_| shape.spares == 0)? as usize;
     let terrain =
         capacity.terrain(shape.partition.as_deref()).ok().filter(|terrain| (4..=terrain.largest).contains(&size))?;
     let blocks = terrain.units.iter().enumerate().filter(|(unit, _)| Some(*unit) != terrain.loose).map(|(_, unit)| {

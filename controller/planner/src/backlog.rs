@@ -7,11 +7,11 @@ use rackem_state::{Config, Job, JobId, Outcome, Shape, Span, Time};
 
 use crate::Capacity;
 use crate::lane::is_debug;
-use crate::timeline::{Rank, Seeker};
+use crate::timeline::{NEVER, Rank, Seeker};
 
 /// The team of a job that charges none, and of every job where there are no budgets.
 pub(crate) const NO_TEAM: usize = usize::MAX;
-/// A preempted job evicts nobody for this long, which stops cascades.
+/// A job that was preempted or failed quickly evicts nobody for this long, which stops cascades.
 const COOLING: Span = Span::minutes(10);
 
 pub(crate) fn team_of(job: &Job, config: &Config) -> usize {
@@ -28,7 +28,7 @@ pub(crate) struct Line {
     /// On each node. `None` is all of them.
     pub gpus: Option<u32>,
     pub length: Span,
-    /// Its jobs have just been preempted.
+    /// Its jobs may evict nobody.
     pub is_cooling: bool,
     pub first: Rank,
     /// Since when the first has been in the queue.
@@ -66,6 +66,8 @@ pub(crate) struct Backlog {
     pub debug: BTreeMap<String, BTreeSet<Rank>>,
     /// Jobs with a claim, which are in no line.
     pub claimants: BTreeSet<JobId>,
+    /// Jobs that keep nodes after a fault, queued or still stopping. They are in no line either.
+    pub kept: BTreeSet<JobId>,
     /// Jobs that have come to the front of a line since this was last cleared, with their teams.
     pub fresh: BTreeMap<JobId, usize>,
 }
@@ -85,7 +87,12 @@ fn queued_at(job: &Job) -> Time {
 /// Until when the job may evict nobody.
 pub(crate) fn cools_at(job: &Job) -> Option<Time> {
     let stopped = job.attempt()?.stopped.as_ref()?;
-    (stopped.outcome == Outcome::Preempted).then_some(stopped.at + COOLING)
+    match stopped.outcome {
+        _ if job.strikes.is_looping() => Some(NEVER),
+        Outcome::Preempted => Some(stopped.at + COOLING),
+        Outcome::Failed | Outcome::Stalled if job.strikes.quick > 0 => Some(stopped.at + COOLING),
+        _ => None,
+    }
 }
 
 impl Backlog {
@@ -115,9 +122,10 @@ impl Backlog {
     pub fn update(&mut self, id: JobId, capacity: &Capacity, now: Time) {
         let state = capacity.state();
         self.remove(id);
+        self.kept.extend(state.job(id).and_then(|job| job.kept.as_ref()).map(|_| id));
         let Some(job) = state.job(id).filter(|job| job.is_queued()) else { return };
-        if job.claim.is_some() {
-            self.claimants.insert(id);
+        self.claimants.extend(job.claim.as_ref().map(|_| id));
+        if job.claim.is_some() || job.kept.is_some() {
             return;
         }
         let (config, rank, next) = (state.config(), Rank::of(job), self.shapes.len());
@@ -168,6 +176,7 @@ impl Backlog {
 
     fn remove(&mut self, id: JobId) {
         self.claimants.remove(&id);
+        self.kept.remove(&id);
         let Some(ticket) = self.tickets.remove(&id) else { return };
         let (job, rank) = (&ticket.job, Rank::of(&ticket.job));
         let lines = self.groups.entry(ticket.group).or_default();

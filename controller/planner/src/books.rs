@@ -51,6 +51,11 @@ impl Books {
         self.state().job(id).cloned()
     }
 
+    /// Of a job that has or keeps nodes: whether it is on its way off them.
+    pub fn is_leaving(&self, job: JobId) -> bool {
+        self.tenants.get(job).is_none() && !self.backlog.kept.contains(&job)
+    }
+
     /// The queued jobs with a claim.
     pub fn claimants(&self) -> impl Iterator<Item = (&Arc<Job>, &Claim)> {
         let jobs = self.backlog.claimants.iter().filter_map(|id| self.state().job(*id));

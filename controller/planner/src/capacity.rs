@@ -69,7 +69,7 @@ pub struct Capacity {
     /// The nodes in service that will soon have more free.
     pub(crate) vacating: BTreeSet<usize>,
     pub(crate) in_service: usize,
-    /// The jobs that have nodes and keep others out of their blocks.
+    /// The jobs that have or keep nodes, and keep others out of their blocks.
     pub(crate) exclusive: BTreeSet<JobId>,
     terrains: BTreeMap<Option<String>, Terrain>,
 }
@@ -100,7 +100,9 @@ impl Capacity {
         let mut windows = !state.bookings().eq(seen.bookings());
         for id in &jobs {
             let [old, new] = [seen.job(*id), state.job(*id)];
-            windows |= match new.is_some_and(|job| job.spec.shape.exclusive && job.state.has_nodes()) {
+            windows |= match new
+                .is_some_and(|job| job.spec.shape.exclusive && (job.state.has_nodes() || job.kept.is_some()))
+            {
                 true => (self.exclusive.insert(*id), true).1,
                 false => self.exclusive.remove(id),
             };
@@ -110,6 +112,10 @@ impl Capacity {
                 windows |= !claim.firm || is_exclusive;
                 nodes.extend(claim.nodes.iter().filter(|_| claim.firm).cloned());
             }
+            let kept = [old, new].map(|job| job.and_then(|job| job.kept.as_ref()));
+            nodes.extend(
+                kept.into_iter().flatten().filter(|_| kept[0] != kept[1]).flat_map(|kept| kept.iter().cloned()),
+            );
             // What an attempt has left behind is no longer about to come free.
             let ended = new.and_then(|job| job.attempt()).filter(|attempt| attempt.ended_at.is_some());
             let left = ended.filter(|attempt| {
@@ -146,11 +152,15 @@ impl Capacity {
         if old.node.block != node.block || old.node.inventory.gpus.is_empty() != node.inventory.gpus.is_empty() {
             return false;
         }
-        changes.service |=
-            old.in_service != new.in_service || old.node.liveness != node.liveness || old.class != new.class;
+        let has_other_vote = old.node.liveness != node.liveness || old.node.inventory.fabric != node.inventory.fabric;
+        changes.service |= old.in_service != new.in_service || has_other_vote || old.class != new.class;
         changes.freed += usize::from(!old.free.covers(&new.free.amounts()));
         self.in_service = self.in_service + usize::from(new.in_service) - usize::from(old.in_service);
         self.spots[place] = new;
+        for terrain in self.terrains.values_mut().filter(|_| has_other_vote) {
+            let unit = terrain.units.iter().position(|unit| unit.all_nodes.binary_search(&place).is_ok());
+            unit.inspect(|unit| terrain.find_strays(*unit, &self.spots));
+        }
         self.note_openness(place);
         true
     }
@@ -170,6 +180,15 @@ impl Capacity {
     pub(crate) fn gpus_of(&self, job: &rackem_state::Job) -> u64 {
         let most = || self.classes.iter().map(|class| class.gpus.count()).max().unwrap_or(0);
         u64::from(job.spec.shape.ask.gpus.unwrap_or_else(most)) * u64::from(job.spec.shape.nodes)
+    }
+
+    /// If the node's NVLink domain is not its block's: that block, and a node that has the block's domain.
+    pub(crate) fn stray(&self, name: &NodeName) -> Option<(&str, &Node)> {
+        let node = self.place_of(name)?;
+        self.terrains.values().find_map(|terrain| {
+            let typical = *terrain.strays.get(&node)?;
+            Some((terrain.units[terrain.unit_of[node]?].name.as_str(), &*self.spots[typical].node))
+        })
     }
 
     pub(crate) fn name_of(&self, node: usize) -> &NodeName {

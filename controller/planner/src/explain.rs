@@ -1,6 +1,6 @@
-//! Words for how things stand with a job that has started, and with a node.
+//! Words for how things stand with a job that has started.
 
-use rackem_state::{Attempt, Job, JobState, Liveness, Node, Outcome, State};
+use rackem_state::{Attempt, Job, JobState, Liveness, NodeName, Outcome, State};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -8,11 +8,48 @@ use rackem_topology::hostlist;
 pub(crate) fn after_start(state: &State, job: &Job) -> Option<String> {
     let ending = || job.attempt().and_then(|attempt| ending(job, attempt));
     match job.state {
-        JobState::Pending | JobState::Preparing | JobState::Running | JobState::Completed => None,
+        JobState::Pending | JobState::Preparing | JobState::Completed => None,
+        JobState::Running => job.stall().map(|stall| format!("stalled: {}", stall.reason)),
         JobState::Stopping => Some(ending().into_iter().chain(unanswered(state, job)).collect::<Vec<_>>().join("; ")),
         JobState::Cancelled => job.cancelled_by.as_ref().map(|user| format!("cancelled by {user}")),
-        JobState::Failed | JobState::TimedOut => ending(),
+        JobState::Failed | JobState::TimedOut => Some(ending()? + &given_up(job).unwrap_or_default()),
     }
+}
+
+/// Why a job that asked to be restarted was not.
+fn given_up(job: &Job) -> Option<String> {
+    let retry = job.spec.retry;
+    job.attempt()?.stopped.as_ref().filter(|stopped| retry.covers(stopped.outcome))?;
+    Some(match retry.max_attempts {
+        Some(most) => format!("; it has used up --max-attempts {most}"),
+        None => format!("; given up after {} in a row", count(job.strikes.quick, "quick failure")),
+    })
+}
+
+/// Why a pending job is in no line of the queue, if that is its own doing or a fault's.
+pub(crate) fn between_attempts(state: &State, job: &Job) -> Option<String> {
+    let attempt = job.attempt()?;
+    if let Some(time) = job.not_before {
+        let pause = time.since(attempt.ended_at?);
+        return Some(match job.strikes.is_looping() {
+            true => format!("backing off for {pause} after {} in a row", count(job.strikes.quick, "quick failure")),
+            false => format!("backing off for {pause}"),
+        });
+    }
+    let kept = job.kept.as_ref().filter(|_| job.claim.is_none())?;
+    let is_lost = |name: &&NodeName| {
+        state
+            .node(name)
+            .is_none_or(|node| !node.takes_work() || !node.holds.iter().all(|hold| hold.attempt.job != job.id))
+    };
+    let lost = hostlist::compress(attempt.members.iter().map(|member| &member.node).filter(is_lost));
+    let wanted =
+        if lost.is_empty() { "to restart".into() } else { format!("for a replacement for {}", excerpt(&lost, 200)) };
+    Some(format!(
+        "it keeps {} for up to {}, and waits {wanted}",
+        count(kept.iter().filter(|name| !is_lost(name)).count(), "node"),
+        state.config().health.keep_gang
+    ))
 }
 
 /// Such as `18 in r2, 14 in r1`, for the fullest few.
@@ -35,6 +72,7 @@ pub(crate) fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
         (Outcome::Cancelled, _) => format!("cancelled by {by}"),
         (Outcome::TimedOut, _) => format!("reached its time limit of {}", job.spec.time_limit.unwrap_or_default()),
         (Outcome::Preempted, _) => format!("preempted for {by}"),
+        (Outcome::Stalled, Some(failure)) => format!("stalled: {}", failure.message),
         (_, Some(failure)) => failure.to_string(),
         (_, None) => format!("requeued by {by}"),
     })
@@ -48,27 +86,4 @@ fn unanswered(state: &State, job: &Job) -> Option<String> {
     let fence =
         job.spec.fence_after.map(|after| format!(", whose fence of {after} must close first")).unwrap_or_default();
     (!names.is_empty()).then(|| format!("no answer from {}{fence}", excerpt(&names, 200)))
-}
-
-/// Everything that keeps work off the node, or part of it.
-pub fn node_reason(state: &State, node: &Node) -> Option<String> {
-    let leftovers =
-        node.holds.iter().filter(|hold| state.live_job(hold.attempt).is_none()).map(|hold| match hold.adopted {
-            true => format!(
-                "{} began after the restored backup was taken, and keeps what it has until it ends",
-                hold.attempt
-            ),
-            false => format!(
-                "the end of {} is unconfirmed, so its resources and channel {} are withheld",
-                hold.attempt, hold.channel.0
-            ),
-        });
-    let reasons: Vec<String> = ((node.liveness != Liveness::Alive).then(|| "not answering".to_owned()).into_iter())
-        .chain(node.unreported.then(|| "has not said what it runs since the restore".to_owned()))
-        .chain(node.drain.clone())
-        .chain(node.fault.clone())
-        .chain(node.backoff.as_ref().map(|backoff| format!("backing off after {}", backoff.reason)))
-        .chain(leftovers.take(4))
-        .collect();
-    (!reasons.is_empty()).then(|| reasons.join("; "))
 }

@@ -1,23 +1,25 @@
-//! Decisions about attempts that have nodes: commit, mark started, stop, release and settle.
+//! Decisions about attempts that have nodes: commit, mark started, flag, stop, release and settle.
 //!
 //! Each waits for the whole gang, so a gang costs a few log entries however many nodes it has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::command::{Commit, Freed, MarkStarted, Release, Settle, Stop};
+use rackem_state::command::{Commit, Flag, Freed, MarkStarted, Release, Settle, Stop, Wake};
 use rackem_state::{
-    Attempt, AttemptId, Command, Failure, Hold, Job, JobId, Liveness, NodeName, Outcome, Span, State, Time,
+    Attempt, AttemptId, Command, Failure, Hold, Job, JobId, Liveness, Node, NodeName, Outcome, Span, State, Time,
 };
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
 use crate::liveness::Watch;
-use crate::{Blame, Progress, Report, ReportedFailure};
+use crate::{Blame, Progress, Report, ReportedFailure, stalls};
 
 /// Nodes that have stopped wait this long for the rest, to share their log entry.
 const GATHER: Span = Span::secs(1);
 /// How long a process gets to die after the kill, before its job goes on without that node.
-const KILL_PATIENCE: Span = Span::minutes(1);
+pub(crate) const KILL_PATIENCE: Span = Span::minutes(1);
+/// The same on a failed node, where tasks are killed at once and are likely to be stuck in the driver.
+const FAILED_PATIENCE: Span = Span::secs(2);
 /// Added to a fence. It covers the age of a deposed leader's last confirmation, a step of cluster
 /// time, the second that fenced tasks get after SIGTERM, and their dying.
 const FENCE_MARGIN: Span = Span::secs(4);
@@ -40,13 +42,19 @@ pub(crate) struct View<'a> {
 
 impl<'a> View<'a> {
     /// A report from another boot says nothing about the state's holds, nor does one that is yet to be adopted.
-    fn report(&self, node: &NodeName) -> Option<&'a Report> {
+    pub fn report(&self, node: &NodeName) -> Option<&'a Report> {
         let known = self.state.node(node).filter(|node| !node.unreported)?;
         self.reports.get(node).filter(|report| known.boot_id == report.boot_id)
     }
 
     fn progress(&self, node: &NodeName, id: AttemptId) -> Option<&'a Progress> {
         self.report(node)?.held.get(&id)
+    }
+
+    /// Whether it is a failed node that has acted on the stop.
+    fn has_killed(&self, node: &Node, id: AttemptId) -> bool {
+        let stopped_at = node.hold(id).and_then(|hold| hold.stopped_at).filter(|_| node.has_failed());
+        stopped_at.zip(self.report(&node.name)).is_some_and(|(stop, report)| report.acted_on >= stop)
     }
 
     /// The node's word that the attempt is gone, if it gave it knowing of the stop.
@@ -97,10 +105,18 @@ impl Gangs {
             }
             let gathering_since = self.gathering_since.remove(&job_id);
             let Some(job) = state.job(job_id) else { continue };
-            let Some((id, attempt)) = job.live_attempt() else { continue };
-            let wake = match &attempt.stopped {
-                None => advance(view, job, id, attempt, &mut commands),
-                Some(stopped) => self.wind_down(view, job, (id, attempt), stopped.at, gathering_since, &mut commands),
+            let wake = match job.live_attempt() {
+                Some((id, attempt)) => match &attempt.stopped {
+                    None => advance(view, job, id, attempt, &mut commands),
+                    Some(stopped) => {
+                        self.wind_down(view, job, (id, attempt), stopped.at, gathering_since, &mut commands)
+                    }
+                },
+                None if job.not_before.is_some_and(|time| time <= now) => {
+                    commands.push(Command::Wake(Wake { job: job_id }));
+                    None
+                }
+                None => job.not_before,
             };
             if let Some(time) = wake {
                 self.wakes.insert((time, job_id));
@@ -148,6 +164,9 @@ impl Gangs {
             }
             // A node that answers keeps its fence open, so only its word will do.
             Some(_) => return None,
+            None if !all_down && holders().all(|node| node.liveness == Liveness::Down || view.has_killed(node, id)) => {
+                stopped_at + FAILED_PATIENCE
+            }
             None if holders().any(|node| node.liveness == Liveness::Alive) => {
                 stopped_at + job.notice(policy) + KILL_PATIENCE
             }
@@ -196,7 +215,7 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
         return None;
     }
 
-    let start_timeout = view.state.policy().start_timeout;
+    let start_timeout = job.spec.start_timeout(view.state.config());
     let start_by = (!started).then_some(attempt.allocated_at + start_timeout);
     let end_by = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| start + limit);
     // A new leader judges nothing late before the nodes have told it how far they are.
@@ -221,8 +240,24 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
         let names = excerpt(&hostlist::compress(&late), 500);
         let failure =
             late.first().map(|node| Failure::of_node(node, format!("not ready within {start_timeout}: {names}")));
-        commands.push(stop(Outcome::NodeFailed, failure, late));
+        // A limit of the job's own that no node meets says nothing about the nodes.
+        let is_hasty =
+            start_timeout < view.state.policy().start_timeout && late.len() == attempt.members.len() && !committed;
+        commands.push(if is_hasty {
+            stop(Outcome::Aborted, failure, Vec::new())
+        } else {
+            stop(Outcome::NodeFailed, failure, late)
+        });
         return None;
+    }
+    if let Some(progress) = progress().collect::<Option<Vec<_>>>().filter(|_| attempt.started) {
+        let stall = stalls::judge(attempt, &progress, job.spec.stall_timeout(view.state.config()));
+        let reason = stall.as_ref().map(|stall| stall.message.clone());
+        if stall.is_some() && job.spec.retry.stall {
+            commands.push(stop(Outcome::Stalled, stall, Vec::new()));
+        } else if reason.as_ref() != attempt.stall.as_ref().map(|flagged| &flagged.reason) {
+            commands.push(Command::Flag(Flag { attempt: id, reason }));
+        }
     }
     start_by.into_iter().chain(end_by).filter(|deadline| *deadline > view.now).min()
 }

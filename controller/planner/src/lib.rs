@@ -11,19 +11,24 @@ mod backlog;
 mod books;
 mod capacity;
 mod charging;
+mod conditions;
 mod explain;
 mod gangs;
 mod lane;
 mod liveness;
+mod mending;
 pub mod offline;
 mod orders;
 mod pass;
 mod placement;
 mod queue;
+mod repairs;
 mod report;
 mod scheduler;
 mod sharing;
 mod sieve;
+mod spares;
+mod stalls;
 mod start;
 mod survey;
 mod tenants;
@@ -33,14 +38,14 @@ mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use admission::{check_possible, fragility, rule_messages, settle_segment};
+pub use admission::{add_spares, check_possible, fragility, rule_messages, settle_segment};
 pub use capacity::Capacity;
 pub use charging::settle_account;
-pub use explain::node_reason;
+pub use conditions::{Condition, conditions, node_reason};
 pub use liveness::{heartbeat_interval, suspect_after};
-pub use orders::{CONFIRMATION_AGE, Order, orders, pace, time_limit_warning};
+pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, repair_order, time_limit_warning};
 use rackem_state::{Command, NodeName, Span, State, Time};
-pub use report::{Blame, Progress, Report, ReportedFailure, Share};
+pub use report::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share};
 pub use scheduler::Scheduler;
 pub use sharing::{Standing, standings};
 pub use survey::{Fit, Survey, Tray, survey};
@@ -48,6 +53,7 @@ pub use why::{Explainer, Why};
 
 use crate::gangs::{Gangs, View};
 use crate::liveness::Watch;
+use crate::repairs::Repairs;
 
 /// Call [`Planner::plan`] after any other call, after the state changes, and at [`Planner::next_wake`].
 pub struct Planner {
@@ -56,6 +62,7 @@ pub struct Planner {
     scheduler: Scheduler,
     watch: Watch,
     gangs: Gangs,
+    repairs: Repairs,
     reports: BTreeMap<NodeName, Report>,
     reported: BTreeSet<NodeName>,
 }
@@ -68,6 +75,7 @@ impl Planner {
             scheduler: Scheduler::default(),
             watch: Watch::new(now),
             gangs: Gangs::default(),
+            repairs: Repairs::default(),
             reports: BTreeMap::new(),
             reported: BTreeSet::new(),
         }
@@ -116,11 +124,9 @@ impl Planner {
 
         let mut commands = self.watch.plan(state, &self.reports, &nodes, now);
         commands.extend(adoption::plan(state, &self.reports, &nodes));
-        commands.extend(self.gangs.plan(
-            View { state, reports: &self.reports, watch: &self.watch, now },
-            &jobs,
-            &nodes,
-        ));
+        let view = View { state, reports: &self.reports, watch: &self.watch, now };
+        commands.extend(self.repairs.plan(view, &nodes, &commands));
+        commands.extend(self.gangs.plan(view, &jobs, &nodes));
         if queue_may_move || !commands.is_empty() {
             // Planning on top of this entry's other commands lets it release a node and reuse it at once.
             let mut after = state.clone();
@@ -132,6 +138,9 @@ impl Planner {
 
     /// When something may fall due with no other event.
     pub fn next_wake(&self) -> Time {
-        self.gangs.next_wake().into_iter().chain(self.scheduler.next_wake()).fold(self.watch.next_wake(), Time::min)
+        [self.gangs.next_wake(), self.repairs.next_wake(), self.scheduler.next_wake()]
+            .into_iter()
+            .flatten()
+            .fold(self.watch.next_wake(), Time::min)
     }
 }

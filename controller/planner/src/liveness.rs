@@ -136,12 +136,13 @@ fn registration(state: &State, name: &NodeName, report: &Report) -> Option<Regis
     let (mut inventory, mut fault) = (report.inventory.clone(), report.fault.clone());
     if let Some(node) = state.node(name) {
         let same_boot = node.boot_id == report.boot_id;
-        if same_boot && node.inventory.gpus != inventory.gpus && !node.holds.is_empty() {
+        let has_failed = report.troubles.iter().any(|trouble| trouble.fatal);
+        if same_boot && node.inventory.gpus != inventory.gpus && !node.holds.is_empty() && !has_failed {
             fault =
                 fault.or_else(|| Some("its GPUs have changed; it takes work again once its jobs have ended".into()));
         }
         // A faulty node cannot see all that it has. It keeps its block, or jobs would be refused as impossible.
-        if fault.is_some() {
+        if fault.is_some() || has_failed {
             inventory = node.inventory.clone();
         }
         if same_boot && node.inventory == inventory && node.fault == fault {

@@ -41,6 +41,7 @@ pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet
                 channel: ChannelId(1),
                 stopped_at: None,
                 adopted: false,
+                spare: false,
             });
         }
         bench.state.restore(Part::Node(node));

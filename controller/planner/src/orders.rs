@@ -1,6 +1,6 @@
 //! What the leader tells a node, read from the state.
 
-use rackem_state::{AttemptId, Hold, Job, JobSpec, Node, Outcome, Span, State};
+use rackem_state::{AttemptId, Hold, Job, JobSpec, Node, Outcome, Phase, Span, State};
 
 use crate::heartbeat_interval;
 
@@ -21,20 +21,36 @@ pub enum Order {
     },
 }
 
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RepairOrder {
+    pub number: u64,
+    /// An operator vouches for the node, so its hook is not run.
+    pub only_check: bool,
+    pub cause: String,
+}
+
+/// It stands until the repair ends, since a node that was away may not have had it yet.
+pub fn repair_order(node: &Node) -> Option<RepairOrder> {
+    let repair = node.repair.as_ref().filter(|repair| !matches!(repair.phase, Phase::Draining | Phase::Quarantined))?;
+    Some(RepairOrder { number: repair.order, only_check: repair.only_check, cause: repair.cause.clone() })
+}
+
 /// All that this boot of the node should hold. `None` while the leader must leave it as it is:
 /// the holds may be an earlier boot's, or lack what a restored backup does not know.
 pub fn orders(state: &State, node: &Node, boot_id: &str) -> Option<Vec<(AttemptId, Order)>> {
     let is_known = node.boot_id == boot_id && !node.unreported;
-    is_known.then(|| node.holds.iter().map(|hold| (hold.attempt, order(state, hold))).collect())
+    is_known.then(|| node.working_holds().map(|hold| (hold.attempt, order(state, node, hold))).collect())
 }
 
-fn order(state: &State, hold: &Hold) -> Order {
+fn order(state: &State, node: &Node, hold: &Hold) -> Order {
     let job = state.job(hold.attempt.job);
     let attempt = job.and_then(|job| job.attempt_numbered(hold.attempt.number)).filter(|_| hold.stopped_at.is_none());
     match attempt {
         _ if hold.adopted && hold.stopped_at.is_none() => Order::Prepare,
         Some(attempt) if attempt.committed_at.is_some() => Order::Run { master_port: attempt.master_port },
         Some(_) => Order::Prepare,
+        // There is no work to save on a failed node, and the gang waits for it.
+        None if node.has_failed() => Order::Stop { warning: None, grace: Span::ZERO },
         None => Order::Stop {
             warning: job.and_then(|job| preemption_warning(state, job, hold)),
             grace: job.map_or(state.policy().grace, |job| job.grace(state.policy())),

@@ -51,9 +51,11 @@ impl<'a> Pass<'a> {
         took_effect
     }
 
-    fn allocate(&mut self, job: &Job, members: Vec<Member>) -> bool {
-        self.nodes_given += members.len();
-        self.issue(Command::Allocate(Allocate { attempt: job.next_attempt(), members: Arc::new(members) }))
+    /// `gang` is of the job's next shape.
+    pub fn allocate(&mut self, job: &Job, gang: Vec<Member>) -> bool {
+        self.nodes_given += gang.len();
+        let [members, spares] = self.books.with_spares(job, gang).map(Arc::new);
+        self.issue(Command::Allocate(Allocate { attempt: job.next_attempt(), members, spares }))
     }
 
     pub fn draw_lane(&mut self) {
@@ -84,7 +86,8 @@ impl<'a> Pass<'a> {
 
     /// Stops the victims. With a claimant, the nodes are its own from then on.
     pub fn preempt(&mut self, claimant: Result<&Job, String>, nodes: &[usize], victims: &[JobId]) -> bool {
-        if claimant.as_ref().is_ok_and(|job| self.books.short_of_channels(&job.spec.shape, nodes, victims).is_some()) {
+        if claimant.as_ref().is_ok_and(|job| self.books.short_of_channels(&job.next_shape(), nodes, victims).is_some())
+        {
             return false;
         }
         let victims = victims.iter().filter_map(|job| Some(self.books.tenants.get(*job)?.id)).collect();
@@ -103,7 +106,8 @@ impl<'a> Pass<'a> {
         self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: None, promised: None }))
     }
 
-    /// Starts the jobs whose victims have left. Gives those whose claims can no longer be met.
+    /// Starts the jobs whose victims have left. Gives those whose claims can no longer be met,
+    /// but for kept gangs, which only lose the claim.
     pub fn start_claimants(&mut self) -> Vec<Arc<Job>> {
         let firm: Vec<_> = self.books.claimants().filter(|(_, claim)| claim.firm).map(|(job, _)| job.clone()).collect();
         let mut broken = Vec::new();
@@ -114,13 +118,14 @@ impl<'a> Pass<'a> {
                 Err(()) => broken.push(job),
             }
         }
+        broken.retain(|job| job.kept.is_none() || (self.drop_claim(job), false).1);
         broken
     }
 
     fn claimed_gang(&self, job: &Job) -> Result<Option<Vec<Member>>, ()> {
         let Books { capacity, timeline, .. } = &*self.books;
-        let (request, [nodes, _]) =
-            (Request::new(&job.spec.shape, capacity).map_err(drop)?, self.books.claimed(job.id));
+        let shape = job.next_shape();
+        let (request, [nodes, _]) = (Request::new(&shape, capacity).map_err(drop)?, self.books.claimed(job.id));
         let (state, seeker, mut is_ready) = (capacity.state(), Seeker::of(job, capacity.state()), true);
         for node in nodes {
             let (spot, need) =
@@ -132,7 +137,7 @@ impl<'a> Pass<'a> {
             }
             for window in timeline.conflicts(*node, &seeker, self.now) {
                 match window.owner {
-                    Owner::Exclusive(other) if self.books.tenants.get(other).is_none() => is_ready = false,
+                    Owner::Exclusive(other) if self.books.is_leaving(other) => is_ready = false,
                     Owner::Exclusive(_) => return Err(()),
                     _ => {}
                 }

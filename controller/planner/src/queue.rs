@@ -36,7 +36,7 @@ impl<'a, I: Iterator<Item = &'a Arc<Job>>> Reserver<'a, I> {
             let kind = (&job.spec.shape, job.spec.account.as_deref());
             if self.unreservable.contains(&kind)
                 || books.reservations.contains_key(&job.id)
-                || !books.state().job(job.id).is_some_and(|job| job.is_queued())
+                || !books.state().job(job.id).is_some_and(|job| is_in_line(job))
             {
                 continue;
             }
@@ -56,6 +56,10 @@ impl<'a, I: Iterator<Item = &'a Arc<Job>>> Reserver<'a, I> {
     }
 }
 
+fn is_in_line(job: &Job) -> bool {
+    job.is_queued() && job.kept.is_none()
+}
+
 /// How long reservations may serve before they are made anew. They stay good, but may miss an earlier start.
 pub(crate) fn shelf_life(books: &Books) -> Span {
     Span((books.capacity.spots.len() as u64).saturating_sub(512) * 50).min(Span::minutes(4))
@@ -68,8 +72,8 @@ pub(crate) fn may_keep(books: &mut Books) -> bool {
         return false;
     }
     let (news, state) = (std::mem::take(&mut books.news), books.capacity.state());
-    books.reservations.retain(|id, _| state.job(*id).is_some_and(|job| job.is_queued()));
-    let mut first = state.queue().take(books.reservations.len());
+    books.reservations.retain(|id, _| state.job(*id).is_some_and(|job| is_in_line(job)));
+    let mut first = state.queue().filter(|job| is_in_line(job)).take(books.reservations.len());
     !news.service && news.freed <= 16 && first.all(|job| books.reservations.contains_key(&job.id))
 }
 
@@ -79,6 +83,8 @@ pub(crate) fn run(pass: &mut Pass, thorough: bool) {
     let mut leftovers = pass.start_claimants();
     leftovers.extend(pass.books.claimants().filter(|(_, claim)| !claim.firm).map(|(job, _)| job.clone()));
     leftovers.iter().for_each(|job| _ = pass.drop_claim(job));
+
+    crate::mending::run(pass, &|_, _| None);
 
     pass.draw_lane();
     for job in pass.books.debug_jobs(pass.lane_size) {

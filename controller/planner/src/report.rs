@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_state::{AttemptId, ChannelId, Failure, Inventory};
+use rackem_state::{AttemptId, ChannelId, Failure, Inventory, Trouble};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Report {
@@ -13,6 +13,16 @@ pub struct Report {
     pub inventory: Arc<Inventory>,
     pub fault: Option<String>,
     pub held: BTreeMap<AttemptId, Progress>,
+    pub troubles: Vec<Trouble>,
+    pub repaired: Option<Repaired>,
+}
+
+/// The node has carried out the repair order with this number, and has checked itself since.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Repaired {
+    pub order: u64,
+    /// The hook failed, or there is none.
+    pub failure: Option<String>,
 }
 
 /// How far an attempt has got on one node.
@@ -31,6 +41,29 @@ pub struct Progress {
     pub gone: bool,
     /// What it was launched with, unless the node has no record of that.
     pub share: Option<Share>,
+    pub activity: Activity,
+}
+
+/// Signs of a stall. The node does the timing.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// All of the attempt's GPUs here, for the stall timeout.
+    pub gpus_idle: bool,
+    /// They have stopped touching their heartbeat files.
+    pub silent_ranks: Vec<u32>,
+    pub communicators: Vec<Communicator>,
+}
+
+/// An NCCL communicator, as one node's tasks have logged it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Communicator {
+    pub id: String,
+    pub size: u32,
+    pub joined: Vec<u32>,
+    /// Those of `joined` whose init is not complete.
+    pub waiting: Vec<u32>,
+    /// One of them has waited for the stall timeout.
+    pub overdue: bool,
 }
 
 /// Only a restored cluster needs to be told this.

@@ -6,7 +6,7 @@ use crate::books::Books;
 use crate::pass::Pass;
 use crate::sharing::{self, Pace};
 use crate::timeline::Owner;
-use crate::{lane, queue};
+use crate::{lane, mending, queue};
 
 /// Call [`Scheduler::plan`] whenever the state has changed, and at [`Scheduler::next_wake`].
 #[derive(Debug, Default)]
@@ -63,6 +63,7 @@ impl Scheduler {
         let (is_full, commands) = (pass.is_full(), pass.commands);
         let edges = state.bookings().flat_map(|booking| [booking.start, booking.end]).filter(|edge| *edge > now);
         let next = self.pace.next_wake(&self.books, now).filter(|_| has_budgets);
+        let next = next.into_iter().chain(mending::next_deadline(&self.books).filter(|time| *time > now));
         self.wake = edges.chain(next).chain(keeps.then_some(until)).chain(is_full.then_some(now)).min();
         commands
     }

@@ -87,14 +87,27 @@ pub(crate) fn equip(request: &Request, nodes: &[usize], free: fn(&Spot) -> Resou
         }
     }
     let members = spots().filter_map(|(rank, spot)| {
-        Some(Member {
-            node: spot.node.name.clone(),
-            block: state.block_in(shape.partition.as_deref(), &spot.node),
-            segment: shape.segment_of(rank),
-            resources: free(spot).take(request.need(nodes[rank])?)?,
-            channel: *channels.get(&(spot.domain.clone(), sharer(shape, rank)))?,
-            isolated: spot.node.inventory.isolated,
-        })
+        let channel = *channels.get(&(spot.domain.clone(), sharer(shape, rank)))?;
+        member(request, nodes[rank], free(spot), shape.segment_of(rank), channel)
     });
     Ok(members.collect())
+}
+
+/// Takes what the job needs of the node out of `free`.
+pub(crate) fn member(
+    request: &Request,
+    node: usize,
+    free: Resources,
+    segment: u32,
+    channel: ChannelId,
+) -> Option<Member> {
+    let own = &request.capacity.spots[node].node;
+    Some(Member {
+        node: own.name.clone(),
+        block: request.capacity.state().block_in(request.shape.partition.as_deref(), own),
+        segment,
+        resources: free.take(request.need(node)?)?,
+        channel,
+        isolated: own.inventory.isolated,
+    })
 }

@@ -111,19 +111,21 @@ impl Tenants {
             return;
         }
         let config = capacity.state().config();
-        let places = || capacity.places_of(attempt.members.iter().map(|member| &member.node));
+        let places = || capacity.places_of(attempt.with_spares().map(|member| &member.node));
         let is_debug = job.attempts.len() == 1 && is_debug(&job.spec, attempt.lease) && lane::size(capacity) > 0;
         let tenant = Tenant {
             id,
             rank: Rank::of(job),
             team: team_of(job, config),
-            nodes: old.filter(|old| old.id == id).map_or_else(places, |old| old.nodes),
+            nodes: old
+                .filter(|old| old.id == id && old.nodes.len() == attempt.with_spares().count())
+                .map_or_else(places, |old| old.nodes),
             gpus: attempt.gpus(),
             each: attempt
                 .members
                 .first()
                 .map(|first| first.resources.amounts())
-                .filter(|first| attempt.members.iter().all(|member| member.resources.amounts() == *first)),
+                .filter(|first| attempt.with_spares().all(|member| member.resources.amounts() == *first)),
             end: attempt.committed_at.map(|start| start + tenure(job, capacity.state())),
             is_guest: is_debug || attempt.lease == Some(Span::ZERO),
 

@@ -1,11 +1,13 @@
 //! One partition's nodes as its topology arranges them.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::State;
+use rackem_state::{Liveness, State};
 use rackem_topology::{Blocks, Layout, Tree, hostlist};
 
 use crate::Capacity;
+use crate::capacity::Spot;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -54,6 +56,8 @@ pub(crate) struct Terrain {
     /// A segment up to this size is never split.
     pub largest: usize,
     pub has_gpus: bool,
+    /// The nodes whose NVLink domain is not their block's, each with one whose is. They take no multi-node work.
+    pub strays: BTreeMap<usize, usize>,
 }
 
 impl Terrain {
@@ -95,6 +99,7 @@ impl Terrain {
             loose,
             unit_of: vec![None; is_member.len()],
             near: Vec::new(),
+            strays: BTreeMap::new(),
             largest: state.largest_block(partition),
             has_gpus: capacity
                 .spots
@@ -108,6 +113,7 @@ impl Terrain {
             terrain.units.push(Unit { name, nodes, all_nodes, group: usize::MAX, order });
         }
         terrain.find_neighbours(fabric.as_ref());
+        (0..terrain.units.len()).for_each(|unit| terrain.find_strays(unit, &capacity.spots));
         terrain
     }
 
@@ -122,6 +128,28 @@ impl Terrain {
 
     pub fn size(&self) -> usize {
         self.units.iter().map(|unit| unit.nodes.len()).sum()
+    }
+
+    /// A block's domain is the one that most of its GPU nodes report, leaving out those that are down.
+    pub fn find_strays(&mut self, unit: usize, spots: &[Spot]) {
+        if !self.has_blocks() || Some(unit) == self.loose {
+            return;
+        }
+        let domain =
+            |node: usize| spots[node].node.inventory.fabric.as_ref().map(|own| (&own.cluster_uuid, own.clique));
+        let nodes = || self.units[unit].all_nodes.iter().copied().filter(|node| spots[*node].total.gpus.count() > 0);
+        let mut votes = BTreeMap::new();
+        for node in nodes().filter(|node| spots[*node].node.liveness != Liveness::Down) {
+            votes.entry(domain(node)).or_insert((0, node)).0 += 1;
+        }
+        let winner = votes.iter().max_by_key(|(domain, (count, first))| (*count, domain.is_some(), Reverse(*first)));
+        let typical = winner.map(|(_, (_, first))| *first);
+        for node in nodes() {
+            match typical.filter(|typical| domain(*typical) != domain(node)) {
+                Some(typical) => self.strays.insert(node, typical),
+                None => self.strays.remove(&node),
+            };
+        }
     }
 
     fn find_neighbours(&mut self, fabric: Option<&Fabric>) {

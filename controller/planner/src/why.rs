@@ -98,7 +98,7 @@ impl Explainer {
                 None => format!("held by {user}: it may have run or been cancelled since the backup"),
             },
             Some(user) => format!("held by {user}"),
-            None => self.waiting(state, now, job),
+            None => explain::between_attempts(state, job).unwrap_or_else(|| self.waiting(state, now, job)),
         };
         Some(match job.attempt().and_then(|attempt| Some((attempt.number, explain::ending(job, attempt)?))) {
             Some((number, ending)) => format!("{waiting}; attempt {number} ended: {ending}"),
@@ -152,6 +152,9 @@ impl Explainer {
         why.standing.reverse();
         let (capacity, shape, timeline, seeker) =
             (&books.capacity, &job.spec.shape, &forecast.timeline, books.seeker(job, false));
+        if let Some(kept) = &job.kept {
+            return Why { reserved_nodes: job.claim.as_ref().map_or(kept, |claim| &claim.nodes).to_vec(), ..why };
+        }
         let Some(request) = Request::new(shape, capacity).ok().filter(|_| job.is_queued()) else { return why };
         let free: BTreeMap<_, _> =
             request.available(&timeline.present(&request, &seeker, is_not_reservation)).into_iter().collect();
@@ -207,9 +210,11 @@ impl Explainer {
             None => {}
         }
         why.blocking_jobs = blockers.into_iter().collect();
-        let smaller = (1..shape.segment.unwrap_or(shape.nodes)).rev().filter(|size| shape.nodes.is_multiple_of(*size));
+        let asked = shape.ranked();
+        let smaller = (1..asked.piece()).rev().filter(|size| asked.nodes.is_multiple_of(*size));
         why.would_start_with_segment = smaller.into_iter().find(|size| {
-            let spec = JobSpec { shape: Shape { segment: Some(*size), ..shape.clone() }, ..JobSpec::clone(&job.spec) };
+            let shape = Shape { segment: Some(*size), ..Shape::clone(&asked) }.with_spares(shape.spares);
+            let spec = JobSpec { shape, ..JobSpec::clone(&job.spec) };
             rule_messages(state.config(), &spec, RuleAction::Reject).is_empty()
                 && Request::new(&spec.shape, capacity)
                     .is_ok_and(|request| start_now(books, timeline, &request, &seeker).is_ok())
@@ -246,8 +251,11 @@ fn in_words(state: &State, now: Time, job: &Job, standings: &[Standing]) -> Stri
         return "it charges no team, so it comes after all that do".into();
     };
     let teams = standings.iter().filter(|standing| standing.rank.is_some()).count();
-    let cooling =
-        if cools_at(job) > Some(now) { "; it has just been preempted, and so preempts nobody yet" } else { "" };
+    let cooling = match (cools_at(job) > Some(now), job.strikes.quick) {
+        (false, _) => "",
+        (true, 0) => "; it has just been preempted, and so preempts nobody yet",
+        (true, _) => "; it has failed soon after its start, and so preempts nobody",
+    };
     format!("{} is number {rank} of {} in line{cooling}", own.account, count(teams, "team"))
 }
 

@@ -157,7 +157,7 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn launch(&mut self, Allocate { attempt: id, members }: Allocate) {
+    fn launch(&mut self, Allocate { attempt: id, members, .. }: Allocate) {
         let Some(job) = self.state.job(id.job).cloned() else { return };
         let nodes = self
             .door

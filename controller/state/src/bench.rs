@@ -51,6 +51,9 @@ pub fn spec(shape: Shape) -> JobSpec {
         fence_after: None,
         min_runtime: None,
         warning: None,
+        retry: Default::default(),
+        start_timeout: None,
+        stall_timeout: None,
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Claim {
 }
 
 impl State {
-    /// The jobs with a firm claim on the node.
+    /// The jobs that have a firm claim on the node, or keep it.
     pub fn claimants(&self, node: &NodeName) -> &[JobId] {
         self.firm_claims.get(node).map_or(&[], Vec::as_slice)
     }

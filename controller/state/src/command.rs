@@ -6,7 +6,7 @@ use rackem_topology::Topologies;
 
 use crate::{
     AttemptId, Caller, ChannelId, Claim, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member,
-    NodeName, Outcome, RequestKey, Resources, Share, Span, Time,
+    NodeName, Outcome, Phase, RequestKey, Resources, Share, Span, Time, Trouble,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,6 +28,11 @@ pub enum Command {
     Dismiss(Dismiss),
     Reserve(Reserve),
     Preempt(Preempt),
+    Diagnose(Diagnose),
+    SetPhase(SetPhase),
+    Keep(Keep),
+    Flag(Flag),
+    Wake(Wake),
 }
 
 /// A cluster's first command.
@@ -163,6 +168,8 @@ pub struct EndBackoff {
 pub struct Allocate {
     pub attempt: AttemptId,
     pub members: Arc<Vec<Member>>,
+    /// Their channels are 0.
+    pub spares: Arc<Vec<Member>>,
 }
 
 /// Every node has prepared: user code may start.
@@ -183,7 +190,7 @@ pub struct Stop {
     pub attempt: AttemptId,
     pub outcome: Outcome,
     pub failure: Option<Failure>,
-    /// Nodes to back off from.
+    /// Nodes to back off from. An outcome of `Aborted` with none backs off the job instead.
     pub blamed: Vec<NodeName>,
 }
 
@@ -264,11 +271,48 @@ pub struct Reserve {
 /// Stops attempts whose leases have ended, and gives the claimant a firm claim on the nodes; both or neither.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Preempt {
-    /// `None` if the place is needed for debug jobs or a booking.
+    /// `None` if the place is needed for debug jobs, a booking or a repair.
     pub claimant: Option<AttemptId>,
     /// In rank order.
     pub nodes: Arc<Vec<NodeName>>,
     pub victims: Vec<AttemptId>,
     /// Who or what needs the place, as the victims are told.
     pub by: String,
+}
+
+/// All that the node's checks find now. A fatal trouble stops its attempts and begins a repair.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Diagnose {
+    pub node: NodeName,
+    pub troubles: Vec<Trouble>,
+}
+
+/// Begins a node's repair or takes it a step further.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SetPhase {
+    pub node: NodeName,
+    /// `None` returns the node to service.
+    pub phase: Option<Phase>,
+    pub note: String,
+}
+
+/// Adds replacements to the nodes that a job keeps. With none, it lets go of them all.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Keep {
+    /// The one that it keeps them for.
+    pub attempt: AttemptId,
+    pub nodes: Vec<NodeName>,
+}
+
+/// Says why a running attempt is stalled, or with `None` that it no longer is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Flag {
+    pub attempt: AttemptId,
+    pub reason: Option<String>,
+}
+
+/// Queues a job whose `not_before` has come.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Wake {
+    pub job: JobId,
 }

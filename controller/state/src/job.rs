@@ -8,12 +8,15 @@
 //!
 //! Every way out of `preparing` and `running` passes through `stopping`.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{AttemptId, BlockName, ChannelId, Claim, JobId, JobSpec, NodeName, Policy, Resources, Span, Time};
+use crate::{
+    AttemptId, BlockName, ChannelId, Claim, JobId, JobSpec, NodeName, Policy, Resources, Shape, Span, Strikes, Time,
+};
 
 /// Who holds the jobs of a restored cluster. No user's name has a space.
 pub const RESTORE: &str = "the restore";
@@ -81,6 +84,14 @@ pub struct Job {
     /// The start that a reservation first promised for its next attempt.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub promised: Option<Time>,
+    /// Nodes that nobody else may take between a node's fault and the restart: its own, and replacements. Sorted.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub kept: Option<Arc<Vec<NodeName>>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub strikes: Strikes,
+    /// It is pending, and joins the queue only then.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub not_before: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -117,7 +128,7 @@ impl Job {
     }
 
     pub fn is_queued(&self) -> bool {
-        self.state == JobState::Pending && self.held_by.is_none()
+        self.state == JobState::Pending && self.held_by.is_none() && self.not_before.is_none()
     }
 
     pub fn grace(&self, policy: &Policy) -> Span {
@@ -138,6 +149,29 @@ impl Job {
 
     pub fn firm_claim(&self) -> Option<&Claim> {
         self.claim.as_ref().filter(|claim| claim.firm)
+    }
+
+    /// The nodes on which nobody else may take its part. One may come twice.
+    pub fn claimed_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.firm_claim().map(|claim| &claim.nodes).into_iter().chain(&self.kept).flat_map(|nodes| nodes.iter())
+    }
+
+    /// What its next attempt must have. A kept gang restarts with whatever spares are left.
+    pub fn next_shape(&self) -> Cow<'_, Shape> {
+        let shape = &self.spec.shape;
+        if self.kept.is_none() || shape.spares == 0 {
+            return Cow::Borrowed(shape);
+        }
+        let mut ranked = shape.with_spares(0);
+        // A spare stands in even for a node that the job must have.
+        if shape.nodelist.len() < shape.nodes as usize {
+            ranked.nodelist.clear();
+        }
+        Cow::Owned(ranked)
+    }
+
+    pub fn stall(&self) -> Option<&Stall> {
+        self.attempt().filter(|attempt| attempt.stopped.is_none())?.stall.as_ref()
     }
 
     /// Once finished: 0 if completed, else the status of the first task to fail, else 1.
@@ -169,6 +203,21 @@ pub struct Attempt {
     /// The start that a reservation first promised.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub promised: Option<Time>,
+    /// Those that are still of use.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub spares: Arc<Vec<Member>>,
+    /// It began on the nodes that the job had kept.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub mended: bool,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub stall: Option<Stall>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Stall {
+    /// When it was first flagged.
+    pub since: Time,
+    pub reason: String,
 }
 
 impl Attempt {
@@ -180,8 +229,13 @@ impl Attempt {
         }
     }
 
+    /// The members, then the spares.
+    pub fn with_spares(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().chain(self.spares.iter())
+    }
+
     pub fn gpus(&self) -> u64 {
-        self.members.iter().map(|member| u64::from(member.resources.gpus.count())).sum()
+        self.with_spares().map(|member| u64::from(member.resources.gpus.count())).sum()
     }
 }
 
@@ -209,6 +263,9 @@ pub struct Stopped {
     /// The job that it was preempted for.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub successor: Option<JobId>,
+    /// No node is to blame for the abort, so the job waits a little before it tries again.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub pauses: bool,
 }
 
 /// Why an attempt was told to stop.
@@ -225,6 +282,8 @@ pub enum Outcome {
     Aborted,
     Requeued,
     Preempted,
+    /// It had stalled, and its job asks for a restart then.
+    Stalled,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -233,11 +292,14 @@ pub struct Failure {
     pub rank: Option<u32>,
     pub exit_code: Option<u32>,
     pub message: String,
+    /// What the task wrote last. It is its owner's to read.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub last_lines: String,
 }
 
 impl Failure {
     pub fn of_node(node: &NodeName, message: impl Into<String>) -> Failure {
-        Failure { node: node.clone(), rank: None, exit_code: None, message: message.into() }
+        Failure { node: node.clone(), rank: None, exit_code: None, message: message.into(), last_lines: String::new() }
     }
 }
 

@@ -139,6 +139,18 @@ impl Ledger {
         teams.into_iter().flatten().for_each(|usage| self.put(Arc::new(usage)));
     }
 
+    /// Takes this much off what the team has used, the latest first.
+    pub(crate) fn refund(&mut self, account: &str, mut amount: u64) {
+        let now = self.supply.since;
+        let Some(usage) = self.teams.get_mut(account).map(Arc::make_mut) else { return };
+        (usage.open, usage.since) = (usage.open_at(now), now);
+        let earlier = Arc::make_mut(&mut usage.slots).iter_mut().rev().map(|slot| &mut slot.used);
+        for used in [&mut usage.open.used].into_iter().chain(earlier) {
+            let part = amount.min(*used);
+            (*used, amount) = (*used - part, amount - part);
+        }
+    }
+
     pub(crate) fn put(&mut self, usage: Arc<Usage>) {
         self.teams.insert(usage.account.clone(), usage);
     }

@@ -5,7 +5,7 @@
 //! every member supports more.
 
 use crate::command::Action;
-use crate::{Command, Config, Refusal, RefusalKind, Span, State};
+use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Span, State};
 
 /// The highest level that this release knows.
 pub const FEATURE_LEVEL: u32 = 2;
@@ -14,7 +14,7 @@ impl Command {
     /// What in it is newer than level 1, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
         let first = |things: &[(bool, &'static str)]| things.iter().find(|(used, _)| *used).map(|(_, what)| (*what, 2));
-        let of_config = |Config { policy, budgets, .. }: &Config| {
+        let of_config = |Config { policy, budgets, health, .. }: &Config| {
             first(&[
                 (policy.fence_after != Span::ZERO, "fence_after"),
                 (!budgets.is_empty(), "a budget"),
@@ -22,8 +22,10 @@ impl Command {
                 (policy.max_min_runtime.is_some(), "max_min_runtime"),
                 (policy.max_warning.is_some(), "max_warning"),
                 (policy.debug_nodes.is_some(), "debug_nodes"),
+                (*health != Health::default(), "[health]"),
             ])
         };
+        let has_lines = |failure: &Option<Failure>| failure.as_ref().is_some_and(|one| !one.last_lines.is_empty());
         match self {
             Command::Found(found) => of_config(&found.config),
             Command::Call(call) => match &call.action {
@@ -31,6 +33,10 @@ impl Command {
                     (submit.spec.fence_after.is_some(), "--fence-after"),
                     (submit.spec.min_runtime.is_some(), "--min-runtime"),
                     (submit.spec.warning.is_some(), "--signal"),
+                    (submit.spec.shape.spares > 0, "--spares"),
+                    (submit.spec.retry != Retry::default(), "--requeue-on"),
+                    (submit.spec.start_timeout.is_some(), "--start-timeout"),
+                    (submit.spec.stall_timeout.is_some(), "--stall-timeout"),
                 ]),
                 Action::SetShares(_) => Some(("a budget", 2)),
                 Action::Configure(config) => of_config(config),
@@ -44,6 +50,13 @@ impl Command {
             },
             Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),
             Command::Reserve(_) | Command::Preempt(_) => Some(("a preemption", 2)),
+            Command::Diagnose(_) | Command::SetPhase(_) => Some(("a repair", 2)),
+            Command::Keep(_) | Command::Wake(_) => Some(("a restart", 2)),
+            Command::Flag(_) => Some(("a stall", 2)),
+            Command::Stop(stop) => {
+                first(&[(stop.outcome == Outcome::Stalled, "a stall"), (has_lines(&stop.failure), "output")])
+            }
+            Command::Release(release) => first(&[(has_lines(&release.failure), "output")]),
             Command::RaiseLevel(_)
             | Command::Register(_)
             | Command::SetLiveness(_)
@@ -51,8 +64,6 @@ impl Command {
             | Command::Allocate(_)
             | Command::Commit(_)
             | Command::MarkStarted(_)
-            | Command::Stop(_)
-            | Command::Release(_)
             | Command::Settle(_) => None,
         }
     }
@@ -62,6 +73,11 @@ impl State {
     /// 0 until the cluster has been founded.
     pub fn feature_level(&self) -> u32 {
         self.cluster().map_or(0, |cluster| cluster.feature_level)
+    }
+
+    /// Whether it repairs nodes, keeps gangs and flags stalls.
+    pub fn handles_faults(&self) -> bool {
+        self.feature_level() >= 2
     }
 
     /// Refuses a command that some member may not understand. The leader must ask before it logs one.

@@ -15,6 +15,7 @@ mod channels;
 mod claim;
 pub mod command;
 mod config;
+mod health;
 mod ids;
 mod job;
 mod ledger;
@@ -25,6 +26,7 @@ mod outages;
 mod parts;
 mod requests;
 mod resources;
+mod restarts;
 mod spec;
 mod state;
 
@@ -35,20 +37,22 @@ pub use channels::ChannelUse;
 pub use claim::Claim;
 pub use command::Command;
 pub use config::{
-    Branch, Budget, Condition, Config, ConfigChange, Fraction, Partition, Policy, Range, Rule, RuleAction, Share,
-    lineage,
+    Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Partition, Policy, Range, Rule, RuleAction,
+    Share, lineage,
 };
+pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
-pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stopped};
+pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stall, Stopped};
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::FEATURE_LEVEL;
-pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node};
+pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node, Since};
 pub use outages::Outage;
 pub use parts::{Header, Part, Skip};
 pub use rackem_text::Span;
 pub use rackem_topology::{BlockName, NodeName};
 pub use requests::{Request, RequestKey};
 pub use resources::{Ask, GpuSet, Need, Resources};
+pub use restarts::{Retry, Strikes};
 pub use spec::{JobSpec, Shape, Step, Warning, is_within_account};
 pub use state::{Cluster, State};
 

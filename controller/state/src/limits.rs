@@ -39,6 +39,18 @@ pub const SHARE: u64 = 1_000_000_000;
 pub const DEBUG_NODES: u32 = 64;
 /// Past outages of nodes, for reports. The oldest are forgotten first.
 pub const OUTAGES: usize = 100_000;
+/// Past repairs, for reports.
+pub const PAST_REPAIRS: usize = 100_000;
+/// The repairs that a node remembers, to tell a repeat offender.
+pub const REPAIRS_COUNTED: u32 = 100;
+/// For each node.
+pub const TROUBLES: usize = 16;
+/// A failed task's last lines.
+pub const LAST_LINES_BYTES: usize = 2_048;
+/// For each segment.
+pub const SPARES: u32 = 64;
+pub const MAX_ATTEMPTS: u32 = 1_000_000;
+pub const MAX_START_TIMEOUT: Span = Span::minutes(8 * 60);
 
 pub const MAX_BACKOFF: Span = Span::minutes(10);
 pub const MIN_FENCE: Span = Span::secs(1);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{AttemptId, BlockName, ChannelId, Domain, GpuSet, NodeName, Resources, Time};
+use crate::{AttemptId, BlockName, ChannelId, Diagnosis, Domain, GpuSet, NodeName, Repair, Resources, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Node {
@@ -31,6 +31,27 @@ pub struct Node {
     /// When it stopped being healthy.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub out_since: Option<Time>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub since: Since,
+    /// What its checks say now.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub troubles: Vec<Diagnosis>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub repair: Option<Repair>,
+    /// When its hook was told to run, since it was last resumed. Oldest first.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub repaired_at: Vec<Time>,
+}
+
+/// When each of a node's conditions began, from feature level 2 on.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Since {
+    pub silence: Option<Time>,
+    pub fault: Option<Time>,
+    pub drain: Option<Time>,
+    pub backoff: Option<Time>,
+    /// Its NVLink domain or its block last changed.
+    pub moved: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -63,6 +84,9 @@ pub struct Hold {
     /// The node reported it after a restore, and no job has a record of it.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub adopted: bool,
+    /// Nothing runs, and the node is not told. It has no rank and no channel, and ends with the stop.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub spare: bool,
 }
 
 /// What a node says that it has.
@@ -130,18 +154,27 @@ impl Node {
         self.holds.iter().find(|hold| hold.attempt == attempt)
     }
 
+    /// The holds that the node is told of.
+    pub fn working_holds(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.iter().filter(|hold| !hold.spare)
+    }
+
     pub fn takes_work(&self) -> bool {
         self.liveness == Liveness::Alive && self.is_fit()
     }
 
     /// Whether it takes work as long as it answers.
     pub fn is_fit(&self) -> bool {
-        self.fault.is_none() && self.drain.is_none() && self.backoff.is_none() && !self.unreported
+        !self.is_set_aside() && !self.unreported
+    }
+
+    fn is_set_aside(&self) -> bool {
+        self.fault.is_some() || self.drain.is_some() || self.backoff.is_some() || self.repair.is_some()
     }
 
     /// Whether its GPUs count as there to be had. A short silence does not change that.
     pub fn is_healthy(&self) -> bool {
-        self.liveness != Liveness::Down && self.fault.is_none() && self.drain.is_none() && self.backoff.is_none()
+        self.liveness != Liveness::Down && !self.is_set_aside()
     }
 
     pub fn domain(&self) -> Domain {

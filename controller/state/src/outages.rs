@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Node, NodeName, State, Time, limits};
+use crate::{Liveness, Node, NodeName, State, Time, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Outage {
@@ -17,15 +17,24 @@ impl State {
         self.outages.iter()
     }
 
-    pub(crate) fn keeps_outages(&self) -> bool {
-        self.feature_level() >= 2
+    /// The time, for what feature level 1 did not date.
+    pub(crate) fn stamp(&self) -> Option<Time> {
+        self.handles_faults().then(|| self.now())
     }
 
-    /// Begins or ends the outage of a node that may have changed.
+    /// Begins or ends the outage of a node that may have changed, and dates its conditions.
     pub(crate) fn note_service(&mut self, node: &mut Node) {
-        let now = self.now();
+        let (now, stamp) = (self.now(), self.stamp());
+        for (since, holds) in [
+            (&mut node.since.silence, node.liveness != Liveness::Alive),
+            (&mut node.since.fault, node.fault.is_some()),
+            (&mut node.since.drain, node.drain.is_some()),
+            (&mut node.since.backoff, node.backoff.is_some()),
+        ] {
+            *since = since.or(stamp).filter(|_| holds);
+        }
         if !node.is_healthy() {
-            node.out_since = node.out_since.or(self.keeps_outages().then_some(now));
+            node.out_since = node.out_since.or(stamp);
         } else if let Some(from) = node.out_since.take() {
             self.outages.push_back(Outage { node: node.name.clone(), from, until: now });
             let history = self.policy().history;

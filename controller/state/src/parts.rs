@@ -7,7 +7,8 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::{
-    Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, Request, State, Supply, Time, Token, Usage,
+    Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, PastRepair, Request, State, Supply, Time,
+    Token, Usage,
 };
 
 /// All that is not a row of some table.
@@ -45,6 +46,7 @@ pub enum Part {
     Supply(Supply),
     Usage(Arc<Usage>),
     Outage(Outage),
+    PastRepair(PastRepair),
 }
 
 impl State {
@@ -61,6 +63,7 @@ impl State {
             .chain((!self.ledger.teams.is_empty()).then_some(Part::Supply(self.ledger.supply)))
             .chain(self.ledger.teams.values().cloned().map(Part::Usage))
             .chain(self.outages().cloned().map(Part::Outage))
+            .chain(self.past_repairs().cloned().map(Part::PastRepair))
     }
 
     /// Puts back one of [`State::parts`], into a state that began as the default.
@@ -76,6 +79,7 @@ impl State {
             Part::Supply(supply) => self.ledger.supply = supply,
             Part::Usage(usage) => self.ledger.put(usage),
             Part::Outage(outage) => self.outages.push_back(outage),
+            Part::PastRepair(repair) => self.past_repairs.push_back(repair),
         }
     }
 

@@ -1,10 +1,12 @@
 //! What a job asks for, and the checks that need no knowledge of the cluster.
 
+use std::borrow::Cow;
+
 use rackem_text::quantity::show_size;
 use rackem_text::{Span, count};
 use serde::Serialize;
 
-use crate::{Ask, Config, Digest, NodeName, limits};
+use crate::{Ask, Config, Digest, NodeName, Retry, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct JobSpec {
@@ -28,6 +30,14 @@ pub struct JobSpec {
     pub min_runtime: Option<Span>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub warning: Option<Warning>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub retry: Retry,
+    /// This and the next are `None` for the cluster's.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub start_timeout: Option<Span>,
+    /// Zero is none.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub stall_timeout: Option<Span>,
 }
 
 /// A signal to every task, this long before a time limit or a preemption stops it.
@@ -41,9 +51,13 @@ pub struct Warning {
 /// All that placement looks at.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Shape {
+    /// This and `segment` count the spares too, so that they are placed, charged and preempted with the rest.
     pub nodes: u32,
     /// Divides `nodes`.
     pub segment: Option<u32>,
+    /// How many of each segment's nodes have no rank. With no segment, how many of all.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub spares: u32,
     pub ask: Ask,
     /// No two segments share a block.
     pub spread: bool,
@@ -112,6 +126,14 @@ impl JobSpec {
         (!config.budgets.is_empty()).then(|| bounds.fold(config.policy.max_min_runtime(), Span::min))
     }
 
+    pub fn start_timeout(&self, config: &Config) -> Span {
+        self.start_timeout.unwrap_or(config.policy.start_timeout)
+    }
+
+    pub fn stall_timeout(&self, config: &Config) -> Span {
+        self.stall_timeout.unwrap_or(config.health.stall_timeout)
+    }
+
     pub fn validate(&self) -> Result<(), String> {
         within("the job's name", self.name.len(), limits::NAME_BYTES)?;
         if self.name.contains(char::is_control) {
@@ -129,6 +151,18 @@ impl JobSpec {
                 return Err(format!("--signal can be at most {} ahead", Span::MAX));
             }
         }
+        if self.start_timeout.is_some_and(|span| !(Span::secs(1)..=limits::MAX_START_TIMEOUT).contains(&span)) {
+            return Err(format!("--start-timeout must be from 1s to {}", limits::MAX_START_TIMEOUT));
+        }
+        if self.stall_timeout.is_some_and(|span| span != Span::ZERO && !(Span::secs(1)..=Span::MAX).contains(&span)) {
+            return Err(format!("--stall-timeout must be 0, or from 1s to {}", Span::MAX));
+        }
+        self.retry.max_attempts.map(|most| in_range("--max-attempts", most, limits::MAX_ATTEMPTS)).transpose()?;
+        if !self.requeue && (self.retry != Retry::default() || self.shape.spares > 0) {
+            return Err(
+                "--no-requeue rules out --requeue-on, --max-attempts and --spares, which restart the job".into()
+            );
+        }
         self.account.as_deref().map(check_account).transpose()?;
         self.shape.validate()?;
         self.first_step.validate()
@@ -144,6 +178,9 @@ impl Shape {
                 count(self.nodes, "node")
             ));
         }
+        if self.spares > limits::SPARES || self.spares >= self.piece() {
+            return Err(format!("--spares can be at most {}, and a segment needs a node with a rank", limits::SPARES));
+        }
         if self.nodelist.len().max(self.exclude.len()) > limits::NODES_PER_JOB as usize {
             return Err(format!("--nodelist and --exclude can each name at most {} nodes", limits::NODES_PER_JOB));
         }
@@ -158,9 +195,30 @@ impl Shape {
         }
     }
 
-    /// The segment of the node with this rank.
-    pub fn segment_of(&self, rank: usize) -> u32 {
-        self.segment.and_then(|size| (rank as u32).checked_div(size)).unwrap_or(0)
+    /// The nodes of one segment, or with none of the whole job.
+    pub fn piece(&self) -> u32 {
+        self.segment.unwrap_or(self.nodes)
+    }
+
+    pub fn pieces(&self) -> u32 {
+        self.nodes.checked_div(self.piece()).unwrap_or(0)
+    }
+
+    /// This shape with so many spares to each segment.
+    pub fn with_spares(&self, spares: u32) -> Shape {
+        let piece = self.piece().saturating_sub(self.spares).saturating_add(spares);
+        let segment = self.segment.map(|_| piece);
+        Shape { nodes: self.pieces().saturating_mul(piece), segment, spares, ..self.clone() }
+    }
+
+    /// The nodes that have ranks.
+    pub fn ranked(&self) -> Cow<'_, Shape> {
+        if self.spares == 0 { Cow::Borrowed(self) } else { Cow::Owned(self.with_spares(0)) }
+    }
+
+    /// The segment of the node at this place.
+    pub fn segment_of(&self, place: usize) -> u32 {
+        self.segment.and_then(|size| (place as u32).checked_div(size)).unwrap_or(0)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::channels::Channels;
 use crate::requests::Requests;
 use crate::{
     AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Ledger, Node, NodeName,
-    Outage, Policy, Time, Token,
+    Outage, PastRepair, Policy, Time, Token,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -36,6 +36,7 @@ pub struct State {
     pub(crate) bookings: OrdMap<u64, Arc<Booking>>,
     pub(crate) ledger: Ledger,
     pub(crate) outages: Vector<Outage>,
+    pub(crate) past_repairs: Vector<PastRepair>,
     nodes: OrdMap<NodeName, Arc<Node>>,
     /// Unfinished jobs, and those that finished last.
     jobs: OrdMap<JobId, Arc<Job>>,
@@ -137,6 +138,11 @@ impl State {
         self.nodes.get(name)
     }
 
+    /// In name order.
+    pub fn nodes_of(&self, block: &BlockName) -> impl Iterator<Item = &Arc<Node>> {
+        self.blocks.get(block).into_iter().flatten().filter_map(|name| self.node(name))
+    }
+
     pub fn node_count(&self) -> usize {
         self.nodes.len()
     }
@@ -179,7 +185,7 @@ impl State {
         self.jobs.len().saturating_sub(self.finished.len())
     }
 
-    /// Pending jobs that are not held, by priority and then age.
+    /// Pending jobs that are not held or backing off, by priority and then age.
     pub fn queue(&self) -> impl Iterator<Item = &Arc<Job>> {
         self.queue.iter().filter_map(|(_, id)| self.job(*id))
     }
@@ -226,9 +232,11 @@ impl State {
         if job.is_queued() {
             self.queue.insert((Reverse(job.spec.priority), job.id));
         }
-        for name in job.firm_claim().iter().flat_map(|claim| claim.nodes.iter()) {
+        for name in job.claimed_nodes() {
             let claimants = self.firm_claims.entry(name.clone()).or_default();
-            claimants.insert(claimants.partition_point(|id| *id < job.id), job.id);
+            if let Err(place) = claimants.binary_search(&job.id) {
+                claimants.insert(place, job.id);
+            }
         }
         match job.ended {
             Some(ended) => drop(self.finished.insert(ended.sequence, job.id)),
@@ -251,9 +259,9 @@ impl State {
         if job.is_queued() {
             self.queue.remove(&(Reverse(job.spec.priority), job.id));
         }
-        for name in job.firm_claim().iter().flat_map(|claim| claim.nodes.iter()) {
+        for name in job.claimed_nodes() {
             match self.firm_claims.get_mut(name) {
-                Some(claimants) if claimants.len() > 1 => claimants.retain(|id| *id != job.id),
+                Some(claimants) if claimants[..] != [job.id] => claimants.retain(|id| *id != job.id),
                 _ => drop(self.firm_claims.remove(name)),
             }
         }

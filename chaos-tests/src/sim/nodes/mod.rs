@@ -176,7 +176,15 @@ impl World {
             .supervisors
             .iter()
             .map(|(id, one)| (AttemptId { job: JobId(id.job), number: id.attempt }, one.progress.clone()));
-        let report = Report { boot_id, acted_on, inventory: node.inventory.clone(), fault: None, held: held.collect() };
+        let report = Report {
+            boot_id,
+            acted_on,
+            inventory: node.inventory.clone(),
+            fault: None,
+            troubles: Vec::new(),
+            repaired: None,
+            held: held.collect(),
+        };
         let changed = link.last.as_ref().is_none_or(|last| (last.0, &last.1) != (epoch, &report));
         if !changed && !even_unchanged {
             return;

@@ -35,6 +35,10 @@ pub(crate) trait Outlook {
     fn look(&self, node: usize) -> Look;
     /// Whether no other job is in the unit. Asked only for an exclusive job.
     fn is_clear(&self, unit: usize) -> bool;
+    /// Whether every node is taken to be in its block's NVLink domain.
+    fn is_repaired(&self) -> bool {
+        false
+    }
 }
 
 /// The cluster with no job on it.
@@ -58,6 +62,10 @@ impl Outlook for Empty<'_> {
 
     fn is_clear(&self, _: usize) -> bool {
         true
+    }
+
+    fn is_repaired(&self) -> bool {
+        self.repaired
     }
 }
 
@@ -115,15 +123,26 @@ impl<'a> Request<'a> {
         Ok(request)
     }
 
+    /// The same, with only these sorted nodes to choose from.
+    pub fn within(self, nodes: Vec<usize>) -> Request<'a> {
+        Request { only: Some(nodes), ..self }
+    }
+
     /// What the job would take of the node, if that is large enough.
     #[inline]
     pub fn need(&self, node: usize) -> Option<&Need> {
         self.needs[self.capacity.spots[node].class].as_ref()
     }
 
-    /// Whether the job could ever use this node.
+    /// Whether the job could use this node, if it were free and in service.
     #[inline]
     pub fn suits(&self, node: usize) -> bool {
+        self.could_suit(node)
+            && (self.shape.nodes == 1 || self.terrain.strays.is_empty() || !self.terrain.strays.contains_key(&node))
+    }
+
+    #[inline]
+    fn could_suit(&self, node: usize) -> bool {
         self.terrain.unit_of[node].is_some_and(|unit| self.shape.nodes == 1 || Some(unit) != self.terrain.loose)
             && self.need(node).is_some()
             && self.excluded.binary_search(&node).is_err()
@@ -141,7 +160,7 @@ impl<'a> Request<'a> {
             let Some(unit) = self.terrain.unit_of[node] else { continue };
             let (offer, look) = (&mut offers[unit], outlook.look(node));
             offer.idle += usize::from(look.idle);
-            if look.available && self.suits(node) {
+            if look.available && if outlook.is_repaired() { self.could_suit(node) } else { self.suits(node) } {
                 (offer.unit, offer.size) = (unit, self.terrain.units[unit].nodes.len());
                 offer.fitting += 1;
                 offer.shared += usize::from(!look.idle);
@@ -210,6 +229,9 @@ impl<'a> Request<'a> {
     /// Such as `2 segments of 16 nodes, each in a block of its own`.
     pub fn describe(&self) -> String {
         let mut text = self.layout.describe();
+        if self.shape.spares > 0 {
+            text += &format!(", counting {} in each", count(self.shape.spares, "spare"));
+        }
         if self.shape.exclusive {
             text += ", with no other job beside it";
         }

@@ -38,7 +38,10 @@ impl Sharing<'_, '_> {
             books.capacity.in_service >= SMALL + self.pass.lane_size && books.state().config().partitions.is_empty();
         let leaves_room =
             |tenant: &Tenant| is_roomy || books.state().job(tenant.id.job).is_some_and(|job| !books.crowds_lane(job));
-        books.field(|_| true, |tenant| (tenant.nodes.len() <= SMALL && leaves_room(tenant)).then(|| self.price(tenant)))
+        books.field(
+            |_| true,
+            |tenant| (tenant.nodes.len() <= SMALL && leaves_room(tenant)).then(|| self.order.price(tenant)),
+        )
     }
 
     /// Makes one more pair of the lane whole.

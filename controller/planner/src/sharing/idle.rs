@@ -50,7 +50,7 @@ impl Sharing<'_, '_> {
         if idle <= MANY || (holders.is_empty() && gangs.is_empty()) {
             return false;
         }
-        let field = books.field(|_| true, |tenant| (tenant.nodes.len() <= MANY).then(|| self.price(tenant)));
+        let field = books.field(|_| true, |tenant| (tenant.nodes.len() <= MANY).then(|| self.order.price(tenant)));
         let found = holders.iter().find_map(|job| {
             Some((job.clone(), self.search(&field, job, false).filter(|found| self.does_fill(job, found, EARLY))?))
         });

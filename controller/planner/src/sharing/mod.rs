@@ -1,6 +1,6 @@
 //! With budgets: the pass that shares the cluster. `docs/sharing.md` gives the policy to its users.
 //!
-//! In order: claims whose victims have left, reservations, debug jobs, the teams by their standing,
+//! In order: claims whose victims have left, kept gangs, reservations, debug jobs, the teams by their standing,
 //! and last the jobs at lease 0. Starts on free nodes are tried at every event. The search for
 //! victims and for reservations costs more, so it is made in rounds, and at once for a job that is new.
 
@@ -22,7 +22,7 @@ use order::Order;
 use rackem_state::{Job, JobId, Span, Time};
 pub use standing::{Standing, standings};
 use teams::Reach;
-use victims::{Eviction, Field};
+pub(crate) use victims::{Eviction, Field};
 
 use crate::books::{Books, News};
 use crate::pass::Pass;
@@ -73,6 +73,7 @@ impl Pace {
         let round = self.last_round + Pace::interval(books);
         let is_wanted = books.backlog.groups.keys().any(|(is_free, _)| !is_free)
             || !books.backlog.claimants.is_empty()
+            || !books.backlog.kept.is_empty()
             || books.state().bookings().next().is_some()
             || crate::lane::size(&books.capacity) > 0;
         let changes =
@@ -109,6 +110,7 @@ pub(crate) fn run(pass: &mut Pass, pace: &mut Pace, reserves: bool) {
     let mut sharing = Sharing { order, pass, pace, news, is_round, reserves };
     let broken = sharing.pass.start_claimants();
     sharing.pass.draw_lane();
+    sharing.mend_gangs();
     sharing.keep_promises(&broken);
     sharing.serve_debug_jobs();
     if is_round {
@@ -160,14 +162,18 @@ impl Sharing<'_, '_> {
         self.pass.check_lane();
     }
 
-    /// What it costs to preempt one of the job's GPUs. Guests go first, then the teams that stand worst, and
-    /// those that are behind go last.
-    fn price(&self, tenant: &Tenant) -> u64 {
-        let below = || self.order.teams.iter().rev().position(|team| *team == tenant.team).unwrap_or(0);
-        match (tenant.is_guest, self.order.is_behind(tenant.team)) {
-            (true, _) => 8,
-            (false, true) => 400,
-            (false, false) => 64 + (32 * below() / self.order.teams.len()) as u64,
+    /// A kept gang may preempt what is past its lease and no larger than itself, except a peer that is ahead of it.
+    fn mend_gangs(&mut self) {
+        let order = &self.order;
+        let victims = |books: &Books, job: &Job| {
+            let may_evict = job.spec.lease(books.state().config()) > Some(Span::ZERO) && !job.strikes.is_looping();
+            let resists = may_evict.then(|| books.resisters_anywhere(order, job))?;
+            let gives_way = |tenant: &Tenant| tenant.nodes.len() <= job.spec.shape.nodes as usize && !resists(tenant);
+            Some(books.field(|_| true, |tenant| gives_way(tenant).then(|| order.price(tenant))))
+        };
+        if crate::mending::run(self.pass, &victims) {
+            self.moved();
+            self.pass.draw_lane();
         }
     }
 

@@ -7,6 +7,7 @@ use rackem_state::{Slot, Span, Time};
 
 use crate::backlog::{NO_TEAM, team_of};
 use crate::books::Books;
+use crate::tenants::Tenant;
 
 /// Shortfalls are in thousandths of a team's budget for a whole window. With more than this it is behind.
 const BEHIND: i64 = 2;
@@ -67,6 +68,17 @@ impl Order {
 
     pub fn is_far_behind(&self, team: usize) -> bool {
         self.shortfall.get(team).is_some_and(|shortfall| *shortfall > FAR_BEHIND)
+    }
+
+    /// What it costs to preempt one of the job's GPUs. Guests go first, then the teams that stand worst, and
+    /// those that are behind go last.
+    pub fn price(&self, tenant: &Tenant) -> u64 {
+        let below = || self.teams.iter().rev().position(|team| *team == tenant.team).unwrap_or(0);
+        match (tenant.is_guest, self.is_behind(tenant.team)) {
+            (true, _) => 8,
+            (false, true) => 400,
+            (false, false) => 64 + (32 * below() / self.teams.len()) as u64,
+        }
     }
 
     /// Whether the first may have the place of the second's jobs once their leases are over.

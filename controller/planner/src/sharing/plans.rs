@@ -10,7 +10,7 @@ use crate::backlog::{cools_at, team_of};
 use crate::books::Books;
 use crate::placement::Request;
 use crate::tenants::Tenant;
-use crate::timeline::{NEVER, Rank, Reservation, Seeker, longest_notice};
+use crate::timeline::{NEVER, Rank, Reservation, Seeker};
 
 /// A job is a gang's peer if it has more than one in this many of the gang's nodes.
 const PEER: usize = 4;
@@ -80,10 +80,8 @@ impl Books {
         self.timeline.is_foreseeable(reservation.start).then_some(Plan { reservation, ready })
     }
 
-    /// Its lease will begin only once its victims have left.
     pub(super) fn seeker_ahead<'a>(&self, job: &'a Job, is_debug: bool) -> Seeker<'a> {
-        let seeker = self.seeker(job, is_debug);
-        Seeker { length: Span(seeker.length.0 + longest_notice(self.state().policy()).0), ..seeker }
+        self.seeker(job, is_debug).ahead(self.state())
     }
 
     /// Further segments, for twice the faults that the plan's nodes can expect during the wait.

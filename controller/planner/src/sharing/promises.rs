@@ -87,7 +87,7 @@ impl Sharing<'_, '_> {
             return true;
         }
         let resists = self.pass.books.resisters(&self.order, job);
-        let field = self.pass.books.field(|_| true, |tenant| (!resists(tenant)).then(|| self.price(tenant)));
+        let field = self.pass.books.field(|_| true, |tenant| (!resists(tenant)).then(|| self.order.price(tenant)));
         let eviction = self.search(&field, job, false);
         self.claim(job, eviction)
     }

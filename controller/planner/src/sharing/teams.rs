@@ -172,7 +172,7 @@ impl Sharing<'_, '_> {
         let gives_way = |tenant: &Tenant| tenant.is_guest || reach.teams.contains(&tenant.team) || is_lower(tenant);
         self.pass.books.field(
             |team| reach.teams.contains(&team) || reach.own.is_some_and(|(own, _)| own == team),
-            |tenant| (tenant.gpus.max(1) <= reach.largest && gives_way(tenant)).then(|| self.price(tenant)),
+            |tenant| (tenant.gpus.max(1) <= reach.largest && gives_way(tenant)).then(|| self.order.price(tenant)),
         )
     }
 

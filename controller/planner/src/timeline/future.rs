@@ -83,10 +83,10 @@ impl Timeline {
         };
         let state = request.capacity.state();
         let claimants = if spot.is_claimed { state.claimants(&spot.node.name) } else { &[] };
-        let leases = claimants.iter().filter_map(|id| state.job(*id)?.spec.lease(state.config()));
-        let earliest = leases
+        let lengths = claimants.iter().filter_map(|id| Some(Seeker::of(state.job(*id)?, state).length));
+        let earliest = lengths
             .max()
-            .map_or(self.now + Span(is_away.into()), |lease| self.now + longest_notice(state.policy()) + lease);
+            .map_or(self.now + Span(is_away.into()), |length| self.now + longest_notice(state.policy()) + length);
         let mut holds: Vec<_> = spot.node.holds.iter().map(|hold| (end(hold), hold)).collect();
         holds.sort_by_key(|(end, _)| Reverse(*end));
         let mut left = spot.total;

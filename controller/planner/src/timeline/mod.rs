@@ -111,6 +111,11 @@ impl<'a> Seeker<'a> {
         }
     }
 
+    /// For a lease that will begin only once victims have left.
+    pub fn ahead(self, state: &State) -> Seeker<'a> {
+        Seeker { length: Span(self.length.0 + longest_notice(state.policy()).0), ..self }
+    }
+
     pub fn has_limit(&self) -> bool {
         self.length < ENDLESS
     }
@@ -190,7 +195,7 @@ impl Timeline {
         self.set_aside(capacity, job, window, nodes.iter().copied());
     }
 
-    /// Closes the blocks of an exclusive job that has nodes.
+    /// Closes the blocks of an exclusive job that has or keeps nodes.
     fn fence(&mut self, capacity: &Capacity, id: JobId) {
         let Some(job) = capacity.state().job(id) else { return };
         let nodes = job
@@ -239,7 +244,7 @@ impl Timeline {
         let applies = match &window.owner {
             Owner::Booking(booking) => !booking.admits(seeker.account),
             // It may run on past its lease.
-            Owner::Exclusive(_) => return start <= self.now || start < window.end,
+            Owner::Exclusive(job) => return *job != seeker.rank.job && (start <= self.now || start < window.end),
             Owner::Reservation(rank) => *rank < seeker.rank,
             Owner::Promise(job) => {
                 *job != seeker.rank.job && !(seeker.insists && self.comes_before(node, seeker, window))

@@ -113,7 +113,7 @@ fn a_process_that_will_not_die_withholds_only_its_node() {
     assert!(rig.bench.node("r1t01").holds.is_empty());
     rig.pass(90);
     assert_eq!(rig.state(job), JobState::Cancelled);
-    assert!(node_reason(&rig.bench.state, rig.bench.node("r1t02")).unwrap().contains("channel 1 are withheld"));
+    assert!(rig.node_reason("r1t02").contains("channel 1 are withheld"));
     let [whole, small] = [2, 1].map(|nodes| rig.gang(nodes, None));
     assert_eq!([whole, small].map(|job| rig.state(job)), [JobState::Pending, JobState::Running]);
     rig.stuck.clear();

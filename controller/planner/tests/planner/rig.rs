@@ -1,6 +1,6 @@
 //! A planner, a state, and made-up nodes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_planner::*;
 use rackem_state::bench::*;
@@ -14,13 +14,28 @@ pub struct Rig {
     /// They answer, but never prepare and never stop.
     pub stuck: BTreeSet<NodeName>,
     pub finished: BTreeSet<JobId>,
+    /// A task of each crashes on its first node, in every attempt.
+    pub crashing: BTreeSet<JobId>,
+    pub troubles: BTreeMap<NodeName, Vec<Trouble>>,
+    pub repaired: BTreeMap<NodeName, Repaired>,
+    pub activity: BTreeMap<NodeName, Activity>,
 }
 
 impl Rig {
     pub fn new(racks: &[u32]) -> Rig {
         let bench = Bench::with_racks(racks);
         let planner = Planner::new(bench.now);
-        Rig { bench, planner, silent: BTreeSet::new(), stuck: BTreeSet::new(), finished: BTreeSet::new() }
+        Rig {
+            bench,
+            planner,
+            silent: BTreeSet::new(),
+            stuck: BTreeSet::new(),
+            finished: BTreeSet::new(),
+            crashing: BTreeSet::new(),
+            troubles: BTreeMap::new(),
+            repaired: BTreeMap::new(),
+            activity: BTreeMap::new(),
+        }
     }
 
     pub fn report(&self, node: &Node) -> Report {
@@ -37,6 +52,14 @@ impl Rig {
                     started,
                     succeeded,
                     gone,
+                    failure: (started && hold.rank == 0 && self.crashing.contains(&hold.attempt.job)).then(|| {
+                        ReportedFailure {
+                            blame: Blame::Job,
+                            unix_ms: 0,
+                            failure: Failure::of_node(&node.name, "exited with 1"),
+                        }
+                    }),
+                    activity: self.activity.get(&node.name).cloned().unwrap_or_default(),
                     ..Progress::default()
                 },
             )
@@ -46,7 +69,9 @@ impl Rig {
             acted_on: self.bench.state.index(),
             inventory: node.inventory.clone(),
             fault: None,
-            held: node.holds.iter().map(progress).collect(),
+            held: node.working_holds().map(progress).collect(),
+            troubles: self.troubles.get(&node.name).cloned().unwrap_or_default(),
+            repaired: self.repaired.get(&node.name).cloned(),
         }
     }
 
@@ -104,6 +129,11 @@ impl Rig {
 
     pub fn why(&self, job: JobId) -> Why {
         Explainer::default().why(&self.bench.state, self.bench.now, self.bench.job(job))
+    }
+
+    pub fn node_reason(&self, node: &str) -> String {
+        node_reason(&conditions(Capacity::default().follow(&self.bench.state), self.bench.node(node)))
+            .unwrap_or_default()
     }
 
     /// A hostlist in rank order.

@@ -78,6 +78,7 @@ pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::Get
         standing: why.standing.iter().map(|one| budgets::view(state.config(), one)).collect(),
         promised_by: why.promised_by.map(views::timestamp),
         preempted_by: why.preempted_by.map(|id| id.0),
+        stalled_since: job.stall().map(|stall| views::timestamp(stall.since)),
         stale,
     })
 }

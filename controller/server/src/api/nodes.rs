@@ -18,15 +18,18 @@ pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb:
         (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose().map_err(bad_page_token)?;
     let Reading { state, stale } = context.read().await?;
     let (mut page, mut bytes) = (pb::ListNodesResponse { stale, ..Default::default() }, 0);
-    for node in state.nodes_after(after) {
-        let view = views::node(&state, node);
-        bytes += view.encoded_len();
-        page.nodes.push(view);
-        if page.nodes.len() >= page_size(request.page_size, PAGE_NODES) || bytes >= PAGE_BYTES {
-            page.next_page_token = node.name.to_string();
-            break;
+    context.controller.explain(|explainer, _| {
+        let capacity = explainer.capacity(&state);
+        for node in state.nodes_after(after) {
+            let view = views::node(capacity, node);
+            bytes += view.encoded_len();
+            page.nodes.push(view);
+            if page.nodes.len() >= page_size(request.page_size, PAGE_NODES) || bytes >= PAGE_BYTES {
+                page.next_page_token = node.name.to_string();
+                break;
+            }
         }
-    }
+    });
     Ok(page)
 }
 

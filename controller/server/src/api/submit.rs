@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use prost::Message;
-use rackem_planner::{check_possible, fragility, rule_messages, settle_account, settle_segment};
+use rackem_planner::{add_spares, check_possible, fragility, rule_messages, settle_account, settle_segment};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Submit};
-use rackem_state::{Ask, Digest, JobSpec, RuleAction, Shape, Span, State, Step, Warning, limits};
+use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Step, Warning, limits};
 use rackem_text::{excerpt, printable, signal};
 use rackem_topology::hostlist;
 use tonic::Status;
@@ -28,14 +28,19 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     let (controller, mut warnings) = (&context.controller, Vec::new());
     let state = controller.state();
     let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
+    let spares = request.spec.as_ref().map_or(0, |spec| spec.spares);
     let spec = resolve(request.spec.unwrap_or_default(), Digest::of(&environment), &state, &mut warnings);
     let mut spec = spec.map_err(Status::invalid_argument)?;
     let charged = settle_account(state.config(), &context.caller, &mut spec).map(|said| warnings.extend(said));
+    let spared = (spares > 0)
+        .then(|| controller.explain(|explainer, _| add_spares(&spec.shape, spares, explainer.capacity(&state))));
+    let spared = spared.transpose().map(|shape| shape.into_iter().for_each(|shape| spec.shape = shape));
+    spec.validate().map_err(Status::invalid_argument)?;
     let spec = Arc::new(spec);
     warnings.extend(advice(controller, &state, &spec));
     let reply = controller.call(context.caller.clone(), key, |state| {
-        // Refused only here, so that a retry gets its first answer whatever has become of the budgets.
-        charged.map_err(Status::failed_precondition)?;
+        // Refused only here, so that a retry gets its first answer whatever has become of the budgets and blocks.
+        charged.and(spared).map_err(Status::failed_precondition)?;
         let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);
         if !rejections.is_empty() {
             return Err(Status::failed_precondition(rejections.join(" ")));
@@ -58,6 +63,10 @@ fn advice(controller: &Controller, state: &State, spec: &JobSpec) -> Vec<String>
     advice.extend(
         is_tight.then(|| "with a fence of under 5s, a failover of the controllers can stop the job".to_owned()),
     );
+    let is_unwatched = spec.retry.stall && spec.stall_timeout(state.config()) == Span::ZERO;
+    advice.extend(is_unwatched.then(|| "--requeue-on stall does nothing with a stall timeout of 0".to_owned()));
+    let is_untimed = spec.retry.timeout && spec.time_limit.is_none();
+    advice.extend(is_untimed.then(|| "--requeue-on timeout does nothing with no time limit".to_owned()));
     let strangers = hostlist::compress(spec.shape.exclude.iter().filter(|name| state.node(name).is_none()));
     advice.extend(
         (!strangers.is_empty())
@@ -74,6 +83,20 @@ pub fn span(what: &str, duration: Option<prost_types::Duration>) -> Result<Optio
     Ok(duration.map_err(|_| format!("{what} cannot be negative"))?.map(Span::from))
 }
 
+fn retry(wire: &pb::JobSpec) -> Result<Retry, String> {
+    let is_implied = wire.max_attempts.is_some() && wire.requeue_on.is_empty();
+    let mut retry = Retry { max_attempts: wire.max_attempts, failure: is_implied, ..Retry::default() };
+    for cause in &wire.requeue_on {
+        match pb::RequeueOn::try_from(*cause) {
+            Ok(pb::RequeueOn::Failure) => retry.failure = true,
+            Ok(pb::RequeueOn::Timeout) => retry.timeout = true,
+            Ok(pb::RequeueOn::Stall) => retry.stall = true,
+            _ => return Err(format!("{cause} is not a known cause for --requeue-on")),
+        }
+    }
+    Ok(retry)
+}
+
 fn resolve(
     wire: pb::JobSpec,
     environment: Digest,
@@ -82,6 +105,7 @@ fn resolve(
 ) -> Result<JobSpec, String> {
     let asked = Some(wire.partition.as_str()).filter(|name| !name.is_empty());
     let partition = state.config().partition(asked);
+    let retry = retry(&wire)?;
     let program = wire.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
     let ask = Ask {
         gpus: wire.gpus_per_node,
@@ -93,6 +117,7 @@ fn resolve(
     let mut shape = Shape {
         nodes: wire.nodes.unwrap_or(nodelist.len().max(1) as u32),
         segment: wire.segment,
+        spares: 0,
         ask,
         spread: wire.spread_segments,
         consolidate: wire.consolidate_segments,
@@ -120,6 +145,9 @@ fn resolve(
         fence_after: Some(fence_after).filter(|after| *after > Span::ZERO),
         min_runtime: span("--min-runtime", wire.min_runtime)?,
         warning: wire.warning.map(warning).transpose()?,
+        retry,
+        start_timeout: span("--start-timeout", wire.start_timeout)?,
+        stall_timeout: span("--stall-timeout", wire.stall_timeout)?,
         first_step: Step {
             command: wire.command,
             working_dir: wire.working_dir,

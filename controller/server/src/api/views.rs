@@ -1,7 +1,8 @@
 //! The state's jobs and nodes, as clients see them.
 
+use rackem_planner::{Capacity, Condition, conditions, node_reason};
 use rackem_proto::api as pb;
-use rackem_state::{Attempt, Caller, Job, JobSpec, JobState, Liveness, Node, Outcome, Resources, Span, State, Time};
+use rackem_state::{Attempt, Caller, Job, JobSpec, JobState, Liveness, Member, Node, Outcome, Resources, Span, Time};
 use rackem_topology::hostlist;
 
 pub fn timestamp(time: Time) -> prost_types::Timestamp {
@@ -26,8 +27,8 @@ pub fn job_state(state: JobState) -> pb::JobState {
     }
 }
 
-pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
-    let nodes = job.attempt().into_iter().flat_map(|attempt| attempt.members.iter()).map(|member| pb::JobNode {
+fn member(member: &Member) -> pb::JobNode {
+    pb::JobNode {
         name: member.node.to_string(),
         block: member.block.to_string(),
         segment: member.segment,
@@ -37,12 +38,16 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         memory_bytes: member.resources.memory,
         bandwidth_mbit: member.resources.bandwidth,
         isolated: member.isolated,
-    });
+    }
+}
+
+pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
+    let own = caller.acts_for(&job.user);
     let begun = job.attempt().filter(|_| job.state != JobState::Pending);
     pb::Job {
         id: job.id.0,
         user: job.user.clone(),
-        spec: Some(spec(&job.spec, caller.acts_for(&job.user))),
+        spec: Some(spec(&job.spec, own)),
         state: job_state(job.state).into(),
         held: job.held_by.is_some(),
         held_by: job.held_by.clone(),
@@ -54,22 +59,36 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         lease_ends_at: job.live_attempt().and_then(|(_, attempt)| attempt.lease_end()).map(timestamp),
         promised_by: begun.map_or(job.promised, |attempt| attempt.promised).map(timestamp),
         ended_at: job.ended.map(|ended| timestamp(ended.at)),
-        nodes: nodes.collect(),
-        attempts: job.attempts.iter().map(|one| attempt(one)).collect(),
+        nodes: job.attempt().iter().flat_map(|last| last.members.iter()).map(member).collect(),
+        spares: job.attempt().iter().flat_map(|last| last.spares.iter()).map(member).collect(),
+        attempts: job.attempts.iter().map(|one| attempt(one, own)).collect(),
+        stalled_since: job.stall().map(|stall| timestamp(stall.since)),
+        kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
+        not_before: job.not_before.map(timestamp),
     }
 }
 
 fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
-    let step = Some(&spec.first_step).filter(|_| own);
+    let (step, ranked, retry) = (Some(&spec.first_step).filter(|_| own), spec.shape.ranked(), spec.retry);
+    let causes = [
+        (retry.failure, pb::RequeueOn::Failure),
+        (retry.timeout, pb::RequeueOn::Timeout),
+        (retry.stall, pb::RequeueOn::Stall),
+    ];
     pb::JobSpec {
         name: spec.name.clone(),
         command: step.map(|step| step.command.clone()).unwrap_or_default(),
         working_dir: step.map(|step| step.working_dir.clone()).unwrap_or_default(),
         output: step.and_then(|step| step.output.clone()).unwrap_or_default(),
         separate_stderr: spec.first_step.separate_stderr,
-        nodes: Some(spec.shape.nodes),
+        nodes: Some(ranked.nodes),
         tasks_per_node: Some(spec.first_step.tasks_per_node),
-        segment: spec.shape.segment,
+        segment: ranked.segment,
+        spares: spec.shape.spares,
+        requeue_on: causes.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, cause)| cause.into()).collect(),
+        max_attempts: retry.max_attempts,
+        start_timeout: spec.start_timeout.map(duration),
+        stall_timeout: spec.stall_timeout.map(duration),
         gpus_per_node: spec.shape.ask.gpus,
         cpus_per_node: spec.shape.ask.cpus,
         memory_bytes: spec.shape.ask.memory,
@@ -92,7 +111,7 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
     }
 }
 
-fn attempt(attempt: &Attempt) -> pb::Attempt {
+fn attempt(attempt: &Attempt, own: bool) -> pb::Attempt {
     let stopped = attempt.stopped.as_ref();
     let outcome = match stopped.map(|stopped| stopped.outcome) {
         None => pb::Outcome::Unspecified,
@@ -104,6 +123,7 @@ fn attempt(attempt: &Attempt) -> pb::Attempt {
         Some(Outcome::Aborted) => pb::Outcome::Aborted,
         Some(Outcome::Requeued) => pb::Outcome::Requeued,
         Some(Outcome::Preempted) => pb::Outcome::Preempted,
+        Some(Outcome::Stalled) => pb::Outcome::Stalled,
     };
     pb::Attempt {
         attempt: attempt.number,
@@ -113,6 +133,7 @@ fn attempt(attempt: &Attempt) -> pb::Attempt {
             rank: failure.rank,
             exit_code: failure.exit_code,
             message: failure.message.clone(),
+            last_lines: if own { failure.last_lines.clone() } else { String::new() },
         }),
         nodes: hostlist::compress(attempt.members.iter().map(|member| &member.node)),
         started_at: attempt.committed_at.map(timestamp),
@@ -131,11 +152,12 @@ fn resources(resources: Resources) -> Option<pb::Resources> {
     Some(pb::Resources { gpus: gpus.count(), cpus, memory_bytes: memory, bandwidth_mbit: bandwidth })
 }
 
-pub fn node(state: &State, node: &Node) -> pb::Node {
-    let condition = match (node.liveness, &node.drain) {
+pub fn node(capacity: &Capacity, node: &Node) -> pb::Node {
+    let conditions = conditions(capacity, node);
+    let state = match (node.liveness, node.drain.is_some() || node.repair.is_some()) {
         (Liveness::Down, _) => pb::NodeState::Down,
-        (_, Some(_)) if node.holds.is_empty() => pb::NodeState::Drained,
-        (_, Some(_)) => pb::NodeState::Draining,
+        (_, true) if node.holds.is_empty() => pb::NodeState::Drained,
+        (_, true) => pb::NodeState::Draining,
         _ if node.takes_work() => pb::NodeState::Ready,
         _ => pb::NodeState::Suspect,
     };
@@ -145,13 +167,22 @@ pub fn node(state: &State, node: &Node) -> pb::Node {
     pb::Node {
         name: node.name.to_string(),
         block: node.block.to_string(),
-        state: condition.into(),
-        reason: rackem_planner::node_reason(state, node),
+        state: state.into(),
+        reason: node_reason(&conditions),
+        conditions: conditions
+            .into_iter()
+            .map(|Condition { kind, text, since }| pb::NodeCondition {
+                kind: kind.into(),
+                text,
+                since: since.map(timestamp),
+            })
+            .collect(),
+        spare_for: node.holds.iter().filter(|hold| hold.spare).map(|hold| hold.attempt.job.0).collect(),
         jobs,
         isolated: node.inventory.isolated,
         total: resources(node.inventory.total()),
         free: resources(node.free()),
         nvlink_domain: node.inventory.fabric.as_ref().map(|fabric| fabric.name()),
-        imex_channels: node.holds.iter().map(|hold| hold.channel.0).collect(),
+        imex_channels: node.working_holds().map(|hold| hold.channel.0).collect(),
     }
 }

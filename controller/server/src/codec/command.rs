@@ -23,7 +23,7 @@ messages! {
     Register { node, boot_id, inventory, fault }
     SetLiveness { node, liveness }
     EndBackoff { node }
-    Allocate { attempt, members }
+    Allocate { attempt, members, spares }
     Commit { attempt, master_port }
     MarkStarted { attempt }
     Stop { attempt, outcome, failure, blamed }
@@ -39,6 +39,11 @@ messages! {
     SetShares { shares }
     Reserve { attempt, claim, promised }
     Preempt { claimant, nodes, victims, by }
+    Diagnose { node, troubles }
+    SetPhase { node, phase, note }
+    Keep { attempt, nodes }
+    Flag { attempt, reason }
+    Wake { job }
 }
 
 oneof!(Action in action {
@@ -46,5 +51,5 @@ oneof!(Action in action {
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
-    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt
+    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake
 });

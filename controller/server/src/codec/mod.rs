@@ -42,15 +42,29 @@ macro_rules! required {
     };
 }
 
+/// For a message that was added later: at its default it is left out, and it is read as that if it is missing.
+macro_rules! defaulted {
+    ($type:ty as $wire:ty) => {
+        $crate::codec::wire!(
+            $type as Option<$wire>,
+            |this| (*this != <$type>::default()).then(|| Wire::<$wire>::to_wire(this)),
+            |stored| stored.map(Wire::<$wire>::from_wire).transpose()?.unwrap_or_default()
+        );
+    };
+}
+
 /// Structs whose fields have the same names on both sides.
 macro_rules! messages {
-    ($($name:ident { $($field:ident),* })*) => {$(
+    ($($name:ident { $($field:ident),* })*) => {
+        $crate::codec::messages!(required: $($name { $($field),* })*);
+    };
+    ($presence:ident: $($name:ident { $($field:ident),* })*) => {$(
         $crate::codec::wire!(
             $name as pb::$name,
             |this| pb::$name { $($field: this.$field.to_wire()),* },
             |stored| $name { $($field: Wire::from_wire(stored.$field)?),* }
         );
-        $crate::codec::required!($name as pb::$name);
+        $crate::codec::$presence!($name as pb::$name);
     )*};
 }
 
@@ -85,7 +99,7 @@ macro_rules! oneof {
     };
 }
 
-use {enums, messages, oneof, required, wire};
+use {defaulted, enums, messages, oneof, required, wire};
 
 wire!(bool as bool, |this| *this, |stored| stored);
 wire!(i32 as i32, |this| *this, |stored| stored);

@@ -18,11 +18,14 @@ wire!(NodeName as String, |this| this.to_string(), |stored| stored.parse()?);
 wire!(BlockName as String, |this| this.to_string(), |stored| stored.parse()?);
 wire!(Digest as Bytes, |this| Bytes::copy_from_slice(&this.0), |stored| Digest(stored[..].try_into()?));
 
+wire!(Vec<NodeName> as pb::Kept, |this| pb::Kept { nodes: this.to_wire() }, |stored| Wire::from_wire(stored.nodes)?);
+
 enums! {
     RuleAction { Warn, Reject }
     Role { User, Operator, Joiner }
     Liveness { Alive, Suspect, Down }
-    Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted }
+    Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
+    Phase { Draining, Running, Checking, NeedsPerson, Quarantined }
     JobState { Pending, Preparing, Running, Stopping, Completed, Failed, Cancelled, TimedOut }
 }
 
@@ -37,7 +40,7 @@ messages! {
     Range { low, high }
     Condition { segment, nodes, partition, account }
     Rule { when, action, message }
-    Config { policy, partitions, rules, budgets }
+    Config { policy, partitions, rules, budgets, health }
     Booking { id, nodes, start, end, account, reason, by }
     Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs }
     Skip { after, through }
@@ -51,30 +54,40 @@ messages! {
     Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated }
     Resources { gpus, cpus, memory, bandwidth }
     AttemptId { job, number }
-    Hold { attempt, rank, resources, domain, channel, stopped_at, adopted }
+    Hold { attempt, rank, resources, domain, channel, stopped_at, adopted, spare }
     Backoff { until, reason }
     Node {
         name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
-        out_since
+        out_since, since, troubles, repair, repaired_at
     }
+    Trouble { check, fatal, message }
+    Diagnosis { trouble, since }
+    Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person }
+    PastRepair { node, cause, from, until, needed_person }
     Outage { node, from, until }
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth }
-    Shape { nodes, segment, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude }
+    Shape {
+        nodes, segment, spares, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude
+    }
     Step { command, working_dir, environment, output, separate_stderr, tasks_per_node }
-    JobSpec { name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning }
+    JobSpec {
+        name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
+        retry, start_timeout, stall_timeout
+    }
     Warning { signal, lead }
     Member { node, block, segment, resources, channel, isolated }
-    Failure { node, rank, exit_code, message }
-    Stopped { outcome, at, by, released, succeeded, successor }
+    Failure { node, rank, exit_code, message, last_lines }
+    Stopped { outcome, at, by, released, succeeded, successor, pauses }
+    Stall { since, reason }
     Attempt {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
-        lease, promised
+        lease, promised, spares, mended, stall
     }
     Ended { at, sequence }
     Job {
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
-        claim, promised
+        claim, promised, kept, strikes, not_before
     }
     Claim { nodes, due, firm, spares, spares_due }
     Meters { used, free, wanted }
@@ -83,4 +96,12 @@ messages! {
     Supply { began, slot_end, open, since, gpus_per_node }
 }
 
-oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage });
+messages! {
+    defaulted:
+    Health { drains_per_block, drains_percent, max_repairs, repair_window, repair_timeout, keep_gang, stall_timeout }
+    Since { silence, fault, drain, backoff, moved }
+    Retry { failure, timeout, stall, max_attempts }
+    Strikes { all, quick }
+}
+
+oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair });

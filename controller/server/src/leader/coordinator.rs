@@ -83,7 +83,19 @@ fn log(command: &Command) {
         Command::Preempt(c) => {
             c.victims.iter().for_each(|id| info!(job = id.job.0, attempt = id.number, by = c.by, "preempted"))
         }
-        Command::Found(_)
+        Command::Diagnose(c) if c.troubles.is_empty() => info!(node = %c.node, "its checks pass"),
+        Command::Diagnose(c) => c
+            .troubles
+            .iter()
+            .for_each(|one| warn!(node = %c.node, one.fatal, one.check, cause = one.message, "trouble")),
+        Command::SetPhase(c) => info!(node = %c.node, phase = ?c.phase, note = c.note, "repair changed"),
+        Command::Keep(c) if c.nodes.is_empty() => info!(job = c.attempt.job.0, "let go of its kept nodes"),
+        Command::Flag(c) => {
+            info!(job = c.attempt.job.0, attempt = c.attempt.number, stalled = c.reason, "flag changed")
+        }
+        Command::Keep(_)
+        | Command::Wake(_)
+        | Command::Found(_)
         | Command::Call(_)
         | Command::EndBackoff(_)
         | Command::Commit(_)

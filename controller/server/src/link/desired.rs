@@ -1,6 +1,6 @@
 //! What a node should hold, as it is sent.
 
-use rackem_planner::{Order, time_limit_warning};
+use rackem_planner::{Order, RepairOrder, repair_order, time_limit_warning};
 use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
 use rackem_state::{AttemptId, Digest, Hold, Node, State};
@@ -18,6 +18,14 @@ pub fn wanted(id: AttemptId, order: Order) -> pb::Wanted {
             pb::Wanted { warning_ms: warning.map(|lead| lead.0), grace_ms: grace.0, ..plain(Goal::Stop) }
         }
     }
+}
+
+pub fn repair(node: &Node) -> Option<pb::RepairOrder> {
+    repair_order(node).map(|RepairOrder { number, only_check, cause }| pb::RepairOrder {
+        id: number,
+        only_check,
+        cause,
+    })
 }
 
 /// The launch without its environment, and the environment's hash.
@@ -46,7 +54,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         grace_ms: job.grace(state.policy()).0,
         warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
         warn_after_ms: time_limit_warning(&job.spec).unwrap_or_default().0,
-        stall_timeout_ms: 0,
+        stall_timeout_ms: job.spec.stall_timeout(state.config()).0,
         first_step: Some(pb::Step {
             command: step.command.clone(),
             working_dir: step.working_dir.clone(),

@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use rackem_planner::{Blame, Progress, Report, ReportedFailure, Share};
+use rackem_planner::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
-use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, State, limits};
+use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, State, Trouble, limits};
 use rackem_text::{excerpt, printable};
 use tonic::Status;
 
 const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == rackem_state::FEATURE_LEVEL);
 
+const COMMUNICATORS: usize = 32;
+const MAX_RANKS: u32 = limits::NODES_PER_JOB * limits::GPUS_PER_NODE as u32;
+
 fn text(text: &str) -> String {
-    printable(&excerpt(text, limits::TEXT_BYTES))
+    excerpt(&printable(&excerpt(text, limits::TEXT_BYTES)), limits::TEXT_BYTES)
 }
 
 fn name(what: &str, name: String) -> Result<String, Status> {
@@ -42,8 +45,42 @@ fn inventory(wire: pb::Inventory) -> Result<Inventory, Status> {
     })
 }
 
-fn progress(node: &NodeName, wire: pb::Progress, share: Option<pb::Share>) -> Progress {
-    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed } = wire;
+/// The last lines that fit.
+fn last_lines(output: &str) -> String {
+    let mut room = limits::LAST_LINES_BYTES + 1;
+    let lines = output.lines().rev().map(text);
+    let mut lines =
+        Vec::from_iter(lines.take_while(|line| room.checked_sub(line.len() + 1).map(|left| room = left).is_some()));
+    lines.reverse();
+    lines.join("\n")
+}
+
+fn activity(pb::Activity { gpus_idle, mut silent_ranks, communicators }: pb::Activity) -> Activity {
+    silent_ranks.truncate(limits::TASKS_PER_NODE as usize);
+    // The size is whatever a job has printed.
+    let plausible = communicators.into_iter().filter(|one| (1..=MAX_RANKS).contains(&one.size)).take(COMMUNICATORS);
+    let read =
+        |pb::Communicator { id, size, joined, waiting, overdue }| Communicator { id, size, joined, waiting, overdue };
+    Activity { gpus_idle, silent_ranks, communicators: plausible.map(read).collect() }
+}
+
+/// The worst first, and otherwise in an order that does not depend on the node's.
+fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
+    let read = |one: pb::Trouble| Trouble {
+        fatal: one.severity() == pb::trouble::Severity::Fatal,
+        check: text(&one.check),
+        message: text(&one.message),
+    };
+    let mut troubles = Vec::from_iter(wire.into_iter().map(read));
+    troubles.sort_by(|a, b| (!a.fatal, &a.check).cmp(&(!b.fatal, &b.check)));
+    troubles.truncate(limits::TROUBLES);
+    troubles
+}
+
+/// Unless `is_full`, it leaves out what feature level 1 cannot log.
+fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: pb::Held, is_full: bool) -> Progress {
+    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed } =
+        progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
         blame: match failure.kind() {
             Kind::Job => Blame::Job,
@@ -56,6 +93,7 @@ fn progress(node: &NodeName, wire: pb::Progress, share: Option<pb::Share>) -> Pr
             rank: failure.rank,
             exit_code: failure.exit_code,
             message: text(&failure.message),
+            last_lines: if is_full { last_lines(&failure.output) } else { String::new() },
         },
     });
     let share = share.map(|pb::Share { gpu_minors, cpus, memory_bytes, bandwidth_mbit, imex_channel }| Share {
@@ -65,7 +103,8 @@ fn progress(node: &NodeName, wire: pb::Progress, share: Option<pb::Share>) -> Pr
         bandwidth: bandwidth_mbit,
         channel: ChannelId(imex_channel),
     });
-    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, share }
+    let activity = signs.filter(|_| is_full).map(activity).unwrap_or_default();
+    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, share, activity }
 }
 
 /// `last` is the stream's report before this one.
@@ -82,16 +121,22 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
     };
     let held = wire.held.into_iter().filter_map(|held| {
         let id = held.id.map(|id| AttemptId { job: JobId(id.job), number: id.attempt })?;
-        Some((id, progress(node, held.progress.unwrap_or_default(), held.share)))
+        Some((id, progress(node, held, state.handles_faults())))
     });
+    let mut troubles = troubles(wire.troubles);
+    // Below that level, all that can be done is to give it no work.
+    let unhandled =
+        (!state.handles_faults()).then(|| std::mem::take(&mut troubles)).and_then(|all| all.into_iter().next());
     Ok(Report {
         boot_id: name("the boot id", wire.boot_id)?,
         acted_on: wire.acted_on.filter(|position| position.epoch == epoch).map_or(0, |position| position.index),
         inventory,
         // It would drop in silence what it does not know of a launch, such as a fence.
-        fault: (wire.fault.as_deref().map(text)).or_else(|| {
+        fault: (wire.fault.as_deref().map(text)).or(unhandled.map(|trouble| trouble.message)).or_else(|| {
             (wire.feature_level.max(1) < level).then(|| format!("its daemon is too old for feature level {level}"))
         }),
         held: held.collect(),
+        troubles,
+        repaired: wire.repaired.map(|done| Repaired { order: done.id, failure: done.failure.as_deref().map(text) }),
     })
 }

@@ -133,7 +133,7 @@ struct Link {
     last: Report,
     /// When the node sent it, by its own clock.
     sent_ms: u64,
-    sent: Option<Vec<pb::Wanted>>,
+    sent: Option<(Vec<pb::Wanted>, Option<pb::RepairOrder>)>,
     launched: BTreeSet<AttemptId>,
     /// The controllers that the node has been told of.
     members: Option<Arc<StoredMembership>>,
@@ -212,11 +212,12 @@ impl Link {
         let Some(node) = state.node(&self.node) else { return Ok(()) };
         let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
         let attempts: Vec<_> = orders.into_iter().map(|(id, order)| desired::wanted(id, order)).collect();
-        if self.sent.as_ref() == Some(&attempts) {
+        let wishes = (attempts, desired::repair(node));
+        if self.sent.as_ref() == Some(&wishes) {
             return Ok(());
         }
         self.launched.retain(|id| node.hold(*id).is_some());
-        for (hold, wanted) in node.holds.iter().zip(&attempts) {
+        for (hold, wanted) in node.working_holds().zip(&wishes.0) {
             if wanted.goal() == Goal::Prepare
                 && self.launched.insert(hold.attempt)
                 && let Some((mut launch, environment)) = desired::launch(&state, node, hold)
@@ -230,11 +231,11 @@ impl Link {
         self.send(Message::Desired(pb::Desired {
             cluster_id: identity.cluster_id.clone(),
             position,
-            attempts: attempts.clone(),
-            repair: None,
+            attempts: wishes.0.clone(),
+            repair: wishes.1.clone(),
         }))
         .await?;
-        self.sent = Some(attempts);
+        self.sent = Some(wishes);
         Ok(())
     }
 

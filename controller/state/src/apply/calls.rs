@@ -3,7 +3,7 @@
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Effect, Refusal, Reply};
 use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
-use crate::{Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Token, limits};
+use crate::{Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Strikes, Token, limits};
 
 impl Change<'_> {
     pub(super) fn call(&mut self, Call { caller, request, action }: Call) -> Result<Reply, Refusal> {
@@ -59,6 +59,9 @@ impl Change<'_> {
             skipped_attempts: 0,
             claim: None,
             promised: None,
+            kept: None,
+            strikes: Strikes::default(),
+            not_before: None,
         });
         Ok(id)
     }
@@ -99,7 +102,11 @@ impl Change<'_> {
         }
         match (action, job.state) {
             (JobAction::Cancel, JobState::Cancelled) => return Ok(()),
-            (JobAction::Requeue, JobState::Pending) => return Ok(()),
+            (JobAction::Requeue, JobState::Pending) if job.strikes.quick == 0 && job.not_before.is_none() => {
+                return Ok(());
+            }
+            // Whoever asks has seen to the cause.
+            (JobAction::Requeue, JobState::Pending) => (job.not_before, job.strikes.quick) = (None, 0),
             (JobAction::Requeue, _) if !job.spec.requeue => {
                 return Err(Conflict.because(format!("job {id} was submitted with --no-requeue")));
             }
@@ -116,6 +123,7 @@ impl Change<'_> {
             }
             (JobAction::Requeue, state) if state.is_finished() => {
                 (job.state, job.ended, job.cancelled_by) = (JobState::Pending, None, None);
+                job.strikes = Strikes::default();
             }
             (JobAction::Requeue, _) => self.begin_stop(&mut job, Outcome::Requeued, None, user()),
             (_, state) if state.is_finished() => {

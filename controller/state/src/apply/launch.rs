@@ -1,12 +1,14 @@
-//! From the queue to running: allocate, commit, started.
+//! From the queue to running: allocate, commit, started, and perhaps stalled.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::RefusalKind::{Conflict, Invalid};
 use super::{Change, Refusal};
-use crate::command::{Allocate, Commit, MarkStarted};
-use crate::{Attempt, AttemptId, BlockName, ChannelUse, Hold, Job, JobState, Member, NodeName, Shape, limits};
+use crate::command::{Allocate, Commit, Flag, MarkStarted};
+use crate::{
+    Attempt, AttemptId, BlockName, ChannelUse, Claim, Hold, Job, JobState, Member, NodeName, Shape, Stall, limits,
+};
 
 /// The job's current or last attempt, to change.
 pub(super) fn last_attempt(job: &mut Job) -> Option<&mut Attempt> {
@@ -27,17 +29,27 @@ impl Change<'_> {
         job.map(|job| Job::clone(job)).ok_or_else(|| Conflict.because(format!("{id} is not waiting to start")))
     }
 
-    pub(super) fn allocate(&mut self, Allocate { attempt: id, members }: Allocate) -> Result<(), Refusal> {
+    pub(super) fn allocate(&mut self, Allocate { attempt: id, members, spares }: Allocate) -> Result<(), Refusal> {
         let mut job = self.waiting_job(id)?;
-        self.check_members(&job, &members)?;
+        self.check_members(&job, &members, &spares)?;
 
         let sequence = self.state.next_sequence();
-        for (rank, member) in members.iter().enumerate() {
+        for (place, member) in members.iter().chain(spares.iter()).enumerate() {
             let Some(domain) = self.state.node(&member.node).map(|node| node.domain()) else { continue };
-            self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel: member.channel, sequence });
-            let (resources, channel) = (member.resources, member.channel);
-            let hold =
-                Hold { attempt: id, rank: rank as u32, resources, domain, channel, stopped_at: None, adopted: false };
+            let (resources, channel, spare) = (member.resources, member.channel, place >= members.len());
+            if !spare {
+                self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel, sequence });
+            }
+            let hold = Hold {
+                attempt: id,
+                rank: place as u32,
+                resources,
+                domain,
+                channel,
+                stopped_at: None,
+                adopted: false,
+                spare,
+            };
             self.state.edit_node(&member.node, |node| node.holds.push(hold));
         }
         if job.attempts.len() >= limits::ATTEMPTS_KEPT {
@@ -56,6 +68,9 @@ impl Change<'_> {
             ended_at: None,
             lease: job.spec.lease(self.state.config()),
             promised: job.promised,
+            spares,
+            mended: job.kept.is_some(),
+            stall: None,
         }));
         job.state = JobState::Preparing;
         self.save(job);
@@ -83,14 +98,23 @@ impl Change<'_> {
         Ok(())
     }
 
-    fn check_members(&self, job: &Job, members: &[Member]) -> Result<(), Refusal> {
-        let (shape, names) = (&job.spec.shape, || members.iter().map(|member| &member.node));
+    fn check_members(&self, job: &Job, members: &[Member], spares: &[Member]) -> Result<(), Refusal> {
+        let (shape, names) = (&*job.spec.shape.ranked(), || members.iter().map(|member| &member.node));
         let partition = shape.partition.as_deref();
         self.check_distinct(shape, names())?;
-        if job.firm_claim().is_some_and(|claim| !claim.nodes.iter().eq(names())) {
+        self.check_spares(job, members, spares)?;
+        let is_as_claimed = |claim: &Claim| match job.next_shape().spares {
+            0 => claim.nodes.iter().eq(names()),
+            _ => {
+                BTreeSet::from_iter(claim.nodes.iter())
+                    == names().chain(spares.iter().map(|spare| &spare.node)).collect()
+            }
+        };
+        if job.firm_claim().is_some_and(|claim| !is_as_claimed(claim)) {
             return Err(Conflict.because(format!("job {} has claimed other nodes", job.id)));
         }
-        for (rank, member) in members.iter().enumerate() {
+        for (rank, member) in members.iter().chain(spares).enumerate() {
+            let is_spare = rank >= members.len();
             let stale = |what: &str| Err(Conflict.because(format!("{}: {what}", member.node)));
             let Some(node) = self.state.node(&member.node).filter(|node| node.takes_work()) else {
                 return stale("it takes no work");
@@ -98,7 +122,7 @@ impl Change<'_> {
             if self.state.block_in(partition, node) != member.block || node.inventory.isolated != member.isolated {
                 return stale("it has changed");
             }
-            if member.segment != shape.segment_of(rank)
+            if (!is_spare && member.segment != shape.segment_of(rank))
                 || member.resources.amounts() != shape.ask.on(&node.inventory.total())
             {
                 return stale("this is not what the job asks for");
@@ -111,13 +135,36 @@ impl Change<'_> {
             {
                 return stale("another job has claimed it");
             }
-            if member.channel.0 >= node.inventory.imex_channels
-                || !self.state.channels.is_free(&node.domain(), member.channel)
+            if !is_spare
+                && (member.channel.0 >= node.inventory.imex_channels
+                    || !self.state.channels.is_free(&node.domain(), member.channel))
             {
                 return stale("the channel is not free");
             }
         }
         self.check_segments(shape, &members.iter().map(|member| &member.block).collect::<Vec<_>>())
+    }
+
+    /// Only a kept gang may have fewer than it asks for.
+    fn check_spares(&self, job: &Job, members: &[Member], spares: &[Member]) -> Result<(), Refusal> {
+        let shape = &job.spec.shape;
+        if shape.spares == 0 && spares.is_empty() {
+            return Ok(());
+        }
+        let mut counts = vec![0; shape.pieces() as usize];
+        let mut taken = BTreeSet::from_iter(members.iter().map(|member| &member.node));
+        for spare in spares {
+            let first = members.get(spare.segment as usize * shape.ranked().piece() as usize);
+            let is_beside = first.is_some_and(|first| shape.segment.is_none() || first.block == spare.block);
+            match counts.get_mut(spare.segment as usize) {
+                Some(count) if is_beside && spare.channel.0 == 0 && taken.insert(&spare.node) => *count += 1,
+                _ => return Err(Invalid.because(format!("{} cannot be a spare of that segment", spare.node))),
+            }
+        }
+        match counts.iter().all(|count| (job.next_shape().spares..=shape.spares).contains(count)) {
+            true => Ok(()),
+            false => Err(Invalid.because(format!("each segment needs {} spares", shape.spares))),
+        }
     }
 
     pub(super) fn commit(&mut self, Commit { attempt: id, master_port }: Commit) -> Result<(), Refusal> {
@@ -140,6 +187,16 @@ impl Change<'_> {
             attempt.started = true;
         }
         job.state = JobState::Running;
+        self.save(job);
+        Ok(())
+    }
+
+    pub(super) fn flag(&mut self, Flag { attempt: id, reason }: Flag) -> Result<(), Refusal> {
+        let mut job = self.job_at(id, |attempt| attempt.started && attempt.stopped.is_none())?;
+        if let Some(attempt) = last_attempt(&mut job) {
+            let since = attempt.stall.as_ref().map_or(self.state.now(), |stall| stall.since);
+            attempt.stall = reason.map(|reason| Stall { since, reason });
+        }
         self.save(job);
         Ok(())
     }

@@ -67,7 +67,8 @@ impl Change<'_> {
         for node in self.state.clone().nodes() {
             let block = node.inventory.block_of(&node.name, self.state.topologies());
             if block != node.block {
-                self.state.edit_node(&node.name, |node| node.block = block);
+                let stamp = self.state.stamp();
+                self.state.edit_node(&node.name, |node| (node.block, node.since.moved) = (block, stamp));
             }
         }
         Ok(())

@@ -5,6 +5,8 @@ mod launch;
 mod layout;
 mod nodes;
 mod preempt;
+mod repair;
+mod restart;
 mod restore;
 mod stop;
 
@@ -13,7 +15,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::command::{Found, RaiseLevel};
-use crate::{Command, Digest, Job, JobId, RequestKey, State, Time, limits};
+use crate::{Command, Digest, Job, JobId, JobState, RequestKey, State, Time, limits};
 
 /// What a command that took effect has to say.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -117,6 +119,11 @@ impl Change<'_> {
             Command::Dismiss(dismiss) => self.dismiss(dismiss),
             Command::Reserve(reserve) => self.reserve(reserve),
             Command::Preempt(preempt) => self.preempt(preempt),
+            Command::Diagnose(diagnose) => self.diagnose(diagnose),
+            Command::SetPhase(set) => self.set_phase(set),
+            Command::Keep(keep) => self.keep(keep),
+            Command::Flag(flag) => self.flag(flag),
+            Command::Wake(wake) => self.wake(wake),
         };
         done.map(|()| Reply::default())
     }
@@ -146,6 +153,13 @@ impl Change<'_> {
         if !job.is_queued() {
             (job.claim, job.promised) = (None, None);
         }
+        if !matches!(job.state, JobState::Stopping | JobState::Pending)
+            || job.held_by.is_some()
+            || job.cancelled_by.is_some()
+        {
+            job.kept = None;
+        }
+        job.not_before.take_if(|_| job.state != JobState::Pending);
         let old = self.state.job(job.id).cloned();
         self.state.ledger.note(old.as_deref(), &job, &self.state.header.config);
         let job = Arc::new(job);

@@ -6,7 +6,7 @@ use super::RefusalKind::{Conflict, Invalid, NotFound};
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{ControlNodes, EndBackoff, Freed, NodeAction, Register, Release, SetLiveness};
-use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, Time, limits};
+use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, Since, limits};
 
 impl Change<'_> {
     pub(super) fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
@@ -14,7 +14,7 @@ impl Change<'_> {
     }
 
     pub(super) fn held_on(&self, name: &NodeName) -> Vec<AttemptId> {
-        self.state.node(name).iter().flat_map(|node| &node.holds).map(|hold| hold.attempt).collect()
+        self.state.node(name).iter().flat_map(|node| node.working_holds()).map(|hold| hold.attempt).collect()
     }
 
     pub(super) fn register(
@@ -31,7 +31,7 @@ impl Change<'_> {
             let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());
             // It may have joined after the backup was taken.
             let unreported = self.state.cluster().is_some_and(|cluster| cluster.epoch > 1);
-            let joined_at = if self.state.keeps_outages() { self.state.now() } else { Time(0) };
+            let joined_at = self.state.stamp().unwrap_or_default();
             let mut node = Node {
                 name,
                 boot_id,
@@ -46,6 +46,10 @@ impl Change<'_> {
                 unreported,
                 joined_at,
                 out_since: None,
+                since: Since::default(),
+                troubles: Vec::new(),
+                repair: None,
+                repaired_at: Vec::new(),
             };
             self.state.note_service(&mut node);
             self.state.put_node(Arc::new(node));
@@ -58,7 +62,9 @@ impl Change<'_> {
             // Holds name GPUs by their place in the list.
             return Err(Conflict.because(format!("the GPUs of {name} cannot change while jobs hold them")));
         }
+        let moved = self.state.stamp().filter(|_| old.inventory.fabric != inventory.fabric || old.block != block);
         self.state.edit_node(&name, |node| {
+            node.since.moved = moved.or(node.since.moved);
             (node.boot_id, node.inventory, node.block, node.liveness, node.fault) =
                 (boot_id, inventory, block, liveness, fault);
         });
@@ -83,7 +89,7 @@ impl Change<'_> {
             Liveness::Alive => {}
             // No user code has started, so there is nothing to wait out the timeout for.
             Liveness::Suspect => self.stop_attempts(&silent, Outcome::Aborted, None, |job| !job.may_have_run()),
-            Liveness::Down => self.stop_attempts(&silent, Outcome::NodeFailed, None, |_| true),
+            Liveness::Down => self.lose_attempts(&silent),
         }
         Ok(())
     }
@@ -112,14 +118,16 @@ impl Change<'_> {
             match action {
                 NodeAction::Drain | NodeAction::DrainNow => {
                     self.state.edit_node(name, |node| node.drain = Some(reason.clone()));
+                    self.drop_spares(name);
                     if action == NodeAction::DrainNow {
                         let failure = Failure::of_node(name, format!("the node was drained ({reason})"));
                         self.stop_attempts(&failure, Outcome::Requeued, Some(user), |_| true);
-                        self.held_on(name).iter().for_each(|id| self.dismiss_everywhere(id.job, Some(id.number)));
+                        self.dismiss_all_on(name);
                     }
                 }
                 NodeAction::Resume => {
                     self.state.edit_node(name, |node| (node.drain, node.backoff, node.strikes) = (None, None, 0));
+                    self.vouch_for(name);
                 }
                 NodeAction::ConfirmDead => {
                     self.state.edit_node(name, |node| node.liveness = Liveness::Down);
@@ -128,6 +136,12 @@ impl Change<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The node can no longer run anything.
+    pub(super) fn lose_attempts(&mut self, failure: &Failure) {
+        self.drop_spares(&failure.node);
+        self.stop_attempts(failure, Outcome::NodeFailed, None, |_| true);
     }
 
     /// Stops the `chosen` attempts on the failure's node, and ends those that were waiting only for it.
@@ -139,7 +153,7 @@ impl Change<'_> {
             match job.attempt().is_some_and(|attempt| attempt.stopped.is_some()) {
                 true => {
                     if outcome == Outcome::NodeFailed {
-                        excuse_failure(&mut job, failure);
+                        excuse_failure(&mut job, failure, self.state.handles_faults());
                     }
                     self.end_if_stopped(&mut job);
                 }
@@ -151,7 +165,7 @@ impl Change<'_> {
 
     /// Every process on the node is known to have ended.
     fn lose_everything(&mut self, name: &NodeName, why: &str) {
-        self.stop_attempts(&Failure::of_node(name, why), Outcome::NodeFailed, None, |_| true);
+        self.lose_attempts(&Failure::of_node(name, why));
         for attempt in self.held_on(name) {
             let nodes = vec![Freed { node: name.clone(), acted_on: self.state.index(), succeeded: false }];
             self.free(Release { attempt, nodes, failure: None, exit_code: None });
@@ -159,11 +173,12 @@ impl Change<'_> {
     }
 }
 
-/// When a tray dies, its peers crash long before it is declared down. That is the node's fault, not the job's.
-fn excuse_failure(job: &mut Job, lost: &Failure) {
+/// When a tray dies, tasks crash or hang long before it is declared failed. That is the node's fault, not the job's.
+fn excuse_failure(job: &mut Job, lost: &Failure, even_there: bool) {
     let Some(attempt) = last_attempt(job).filter(|attempt| attempt.committed_at.is_some()) else { return };
-    if let Some(stopped) = attempt.stopped.as_mut().filter(|stopped| stopped.outcome == Outcome::Failed)
-        && attempt.first_failure.as_ref().is_some_and(|first| first.node != lost.node)
+    if let Some(stopped) =
+        attempt.stopped.as_mut().filter(|stopped| matches!(stopped.outcome, Outcome::Failed | Outcome::Stalled))
+        && attempt.first_failure.as_ref().is_some_and(|first| even_there || first.node != lost.node)
     {
         stopped.outcome = Outcome::NodeFailed;
         attempt.first_failure = Some(lost.clone());

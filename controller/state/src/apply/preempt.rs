@@ -43,6 +43,9 @@ impl Change<'_> {
         }
         for mut job in evicted {
             self.begin_stop(&mut job, Outcome::Preempted, None, Some(by.clone()));
+            if claimant.is_none() && self.has_node_in_repair(&job) {
+                self.keep_gang(&mut job);
+            }
             if let Some(stopped) = last_attempt(&mut job).and_then(|attempt| attempt.stopped.as_mut()) {
                 stopped.successor = claimant.map(|id| id.job);
             }
@@ -58,7 +61,7 @@ impl Change<'_> {
         victims: &[AttemptId],
         leaving: &BTreeSet<JobId>,
     ) -> Result<(), Refusal> {
-        let (shape, mut in_the_way, mut blocks) = (&job.spec.shape, BTreeSet::new(), Vec::new());
+        let (shape, mut in_the_way, mut blocks) = (&*job.next_shape(), BTreeSet::new(), Vec::new());
         if job.firm_claim().is_some() {
             return Err(Conflict.because(format!("job {} has claimed its nodes already", job.id)));
         }

@@ -49,12 +49,13 @@ impl Change<'_> {
         for &Survivor { attempt, resources, channel, .. } in attempts.iter().filter(|one| known.insert(one.attempt)) {
             let domain = node.domain();
             self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel, sequence });
-            let hold = Hold { attempt, rank: 0, resources, domain, channel, stopped_at: None, adopted: true };
+            let hold =
+                Hold { attempt, rank: 0, resources, domain, channel, stopped_at: None, adopted: true, spare: false };
             self.state.edit_node(&name, |node| node.holds.push(hold));
         }
         self.state.edit_node(&name, |node| node.unreported = false);
 
-        for id in node.holds.iter().map(|hold| hold.attempt) {
+        for id in node.working_holds().map(|hold| hold.attempt) {
             let Ok(mut job) = self.job_at(id, |attempt| attempt.stopped.is_none()) else { continue };
             let members = job.attempt().map(|attempt| attempt.members.clone()).unwrap_or_default();
             if !attempts.iter().any(|survivor| survivor.attempt == id && !survivor.interrupted) {
@@ -83,6 +84,11 @@ impl Change<'_> {
         for (id, name) in chosen.cloned().collect::<Vec<_>>() {
             self.dismiss_on(&name, id);
         }
+    }
+
+    /// Stops the node's adopted attempts, on their other nodes too.
+    pub(super) fn dismiss_all_on(&mut self, name: &NodeName) {
+        self.held_on(name).iter().for_each(|id| self.dismiss_everywhere(id.job, Some(id.number)));
     }
 
     fn dismiss_on(&mut self, name: &NodeName, id: AttemptId) -> bool {

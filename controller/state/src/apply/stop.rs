@@ -22,6 +22,9 @@ impl Change<'_> {
             self.back_off(name, format!("{id}: {}", own.map_or("it did not prepare", |failure| &failure.message)));
         }
         self.begin_stop(&mut job, outcome, failure, None);
+        if let Some(attempt) = last_attempt(&mut job).filter(|_| outcome == Outcome::Aborted && blamed.is_empty()) {
+            attempt.stopped.iter_mut().for_each(|stopped| stopped.pauses = self.state.handles_faults());
+        }
         self.save(job);
         Ok(())
     }
@@ -43,8 +46,15 @@ impl Change<'_> {
             Outcome::NodeFailed => Outcome::Aborted,
             outcome => outcome,
         };
-        attempt.stopped =
-            Some(Stopped { outcome, at: self.state.now(), by, released: 0, succeeded: 0, successor: None });
+        attempt.stopped = Some(Stopped {
+            outcome,
+            at: self.state.now(),
+            by,
+            released: 0,
+            succeeded: 0,
+            successor: None,
+            pauses: false,
+        });
         attempt.exit_code = failure.as_ref().and_then(|failure| failure.exit_code);
         attempt.first_failure = failure;
         let id = AttemptId { job: job_id, number: attempt.number };
@@ -52,6 +62,19 @@ impl Change<'_> {
             self.state.edit_node(&member.node, |node| {
                 node.holds.iter_mut().filter(|hold| hold.attempt == id).for_each(|hold| hold.stopped_at = Some(index));
             });
+        }
+        for spare in attempt.spares.iter() {
+            self.state.edit_node(&spare.node, |node| node.holds.retain(|hold| hold.attempt != id));
+        }
+        // A task's failure or a stall may yet turn out to be a node's. A first start that is aborted has no place to keep.
+        let may_be_mended = match outcome {
+            Outcome::NodeFailed | Outcome::Failed | Outcome::Stalled => may_have_run,
+            Outcome::Aborted => attempt.mended || !attempt.spares.is_empty(),
+            Outcome::Requeued => attempt.first_failure.is_some() && may_have_run,
+            Outcome::Completed | Outcome::Cancelled | Outcome::TimedOut | Outcome::Preempted => false,
+        };
+        if may_be_mended {
+            self.keep_gang(job);
         }
         job.state = JobState::Stopping;
         self.end_if_stopped(job);
@@ -93,8 +116,9 @@ impl Change<'_> {
         attempt.first_failure = attempt.first_failure.take().or(failure);
 
         // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
-        let unaware = matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut | Outcome::Preempted)
-            || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
+        let unaware =
+            matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut | Outcome::Preempted | Outcome::Stalled)
+                || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
         let done_after_all = unaware && stopped.succeeded as usize == attempt.members.len();
         if done_after_all {
             (stopped.outcome, attempt.first_failure) = (Outcome::Completed, None);
@@ -121,7 +145,8 @@ impl Change<'_> {
         // With no node reachable the gang may be running well behind a partition, and may yet complete.
         let could_run_twice = may_have_run
             && stopped.released == 0
-            && matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued | Outcome::Preempted)
+            && (matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued | Outcome::Preempted)
+                || job.spec.retry.covers(stopped.outcome))
             && job.cancelled_by.is_none();
         if !awaited && !could_run_twice {
             self.end_attempt(job);
@@ -139,9 +164,12 @@ impl Change<'_> {
         let may_have_run = job.may_have_run();
         let Some(attempt) = last_attempt(job) else { return };
         attempt.ended_at = Some(self.state.now());
-        match attempt.stopped.as_ref().map(|stopped| stopped.outcome) {
+        let outcome = attempt.stopped.as_ref().map(|stopped| stopped.outcome);
+        let tries_again = self.reckon(job);
+        match outcome {
+            _ if tries_again => job.state = JobState::Pending,
             Some(Outcome::Completed) => self.finish(job, JobState::Completed),
-            Some(Outcome::Failed) => self.finish(job, JobState::Failed),
+            Some(Outcome::Failed | Outcome::Stalled) => self.finish(job, JobState::Failed),
             Some(Outcome::TimedOut) => self.finish(job, JobState::TimedOut),
             Some(Outcome::Cancelled) => self.finish(job, JobState::Cancelled),
             _ if job.cancelled_by.is_some() => self.finish(job, JobState::Cancelled),

@@ -1,10 +1,12 @@
 //! The cluster's configuration, and its TOML form.
 
 mod budget;
+mod health;
 mod partition;
 mod rule;
 
 pub use budget::{Branch, Budget, Fraction, Share, lineage};
+pub use health::Health;
 pub use partition::Partition;
 use rackem_text::{Error, Span, settings};
 pub use rule::{Condition, Range, Rule, RuleAction};
@@ -23,6 +25,8 @@ pub struct Config {
     /// Each before those below it. Without any, nothing is preempted.
     #[serde(deserialize_with = "budget::read", skip_serializing_if = "crate::is_default")]
     pub budgets: Vec<Budget>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub health: Health,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -203,6 +207,7 @@ impl Config {
             ("debug_nodes", own.debug_nodes.map_or(quoted(&"auto"), |count| count.to_string())),
         ];
         let mut tables = vec![("policy".to_owned(), "[policy]".to_owned(), policy.into())];
+        tables.push(("health".to_owned(), "[health]".to_owned(), self.health.entries()));
         for Budget { account, share, managers, members } in &self.budgets {
             let lists = [("managers", managers), ("members", members)].into_iter().filter(|(_, list)| !list.is_empty());
             let mut entries = vec![("share", if share.0.is_some() { share.to_string() } else { quoted(share) })];
@@ -257,11 +262,11 @@ mod tests {
 
     #[test]
     fn what_is_shown_can_be_applied() {
-        let config = Config::parse(b"[policy]\ngrace = '90s'\nallow_root = true").unwrap();
+        let config = Config::parse(b"[policy]\ngrace = '90s'\nallow_root = true\n[health]\nkeep_gang = '0s'").unwrap();
         assert_eq!(Config::parse(config.to_toml().as_bytes()), Ok(config.clone()));
         assert_eq!(Config::parse(b""), Ok(Config::default()));
         let keys: Vec<_> = Config::default().changes_to(&config).into_iter().map(|change| change.key).collect();
-        assert_eq!(keys, ["policy.allow_root", "policy.grace"]);
+        assert_eq!(keys, ["health.keep_gang", "policy.allow_root", "policy.grace"]);
     }
 
     #[test]
@@ -293,6 +298,7 @@ mod tests {
             ("[[rules]]\nwhen.nodes = ['9-1']", "line 2 (when.nodes): 9-1 is not a number"),
             ("[[rules]]\naction = 'deny'", "line 2 (action): the action is"),
             ("[[rules]]\nwhen.partition = 'x'\naction = 'warn'\nmessage = 'm'", "rule 1 is for the partition x"),
+            ("[health]\ndrains_percent = 101", "line 2 (drains_percent): 101 is above the maximum of 100"),
             ("[polcy]", "line 1 ([polcy]): unknown field"),
         ] {
             let error = Config::parse(text.as_bytes()).unwrap_err().0;

@@ -54,9 +54,9 @@ impl Condition {
         fn any<T>(values: &[T], test: impl Fn(&T) -> bool) -> bool {
             values.is_empty() || values.iter().any(test)
         }
-        let account = spec.account.as_deref();
-        any(&self.segment, |range| (range.low..=range.high).contains(&spec.shape.segment.unwrap_or(0)))
-            && any(&self.nodes, |range| (range.low..=range.high).contains(&spec.shape.nodes))
+        let (account, shape) = (spec.account.as_deref(), spec.shape.ranked());
+        any(&self.segment, |range| (range.low..=range.high).contains(&shape.segment.unwrap_or(0)))
+            && any(&self.nodes, |range| (range.low..=range.high).contains(&shape.nodes))
             && any(&self.partition, |name| spec.shape.partition.as_ref() == Some(name))
             && any(&self.account, |tree| account.map_or(tree.is_empty(), |account| is_within_account(account, tree)))
     }

@@ -21,7 +21,11 @@ pub fn allocation(bench: &Bench, job: JobId, nodes: &[&str], channel: u32) -> Co
             isolated: true,
         }
     });
-    Command::Allocate(Allocate { attempt: bench.job(job).next_attempt(), members: Arc::new(members.collect()) })
+    Command::Allocate(Allocate {
+        attempt: bench.job(job).next_attempt(),
+        members: Arc::new(members.collect()),
+        spares: Arc::default(),
+    })
 }
 
 pub fn start(bench: &mut Bench, spec: JobSpec, nodes: &[&str], channel: u32) -> AttemptId {

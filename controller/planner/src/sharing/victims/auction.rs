@@ -106,7 +106,7 @@ impl Auction<'_> {
             .flatten()
         {
             match window.owner {
-                Owner::Exclusive(job) if self.books.tenants.get(job).is_none() => {}
+                Owner::Exclusive(job) if self.books.is_leaving(job) => {}
                 Owner::Exclusive(job) if field.victim_of(job).is_some() => self.wanted.extend(field.victim_of(job)),
                 _ => return self.wanted.truncate(first),
             }
@@ -276,10 +276,10 @@ impl Outlook for Auction<'_> {
     }
 
     fn is_clear(&self, unit: usize) -> bool {
-        let Books { capacity, timeline, tenants, .. } = self.books;
+        let Books { capacity, timeline, .. } = self.books;
         let gives_way = |job: JobId| {
             self.field.victim_of(job).is_some()
-                || (tenants.get(job).is_none() && capacity.state().job(job).is_some_and(|job| job.state.has_nodes()))
+                || (self.books.is_leaving(job) && capacity.state().job(job).is_some_and(|job| job.state.has_nodes()))
         };
         self.request.terrain.units[unit].all_nodes.iter().all(|node| {
             let spot = &capacity.spots[*node];

@@ -87,7 +87,10 @@ impl Site<'_> {
             account: job.spec.account.clone().unwrap_or_default(),
             user: job.user.clone(),
             nodes: shape.nodes,
-            gpus: last.map_or_else(asked, |attempt| attempt.gpus() as u32),
+            // With all of its spares, though some may have been used up.
+            gpus: last.map_or_else(asked, |attempt| {
+                (attempt.gpus() * u64::from(shape.nodes) / attempt.with_spares().count() as u64) as u32
+            }),
             segment: shape.segment,
             lease: last.map_or_else(|| job.spec.lease(self.state.config()), |attempt| attempt.lease),
             submitted: job.submitted_at,
@@ -101,7 +104,7 @@ impl Site<'_> {
         let end = attempt.ended_at.unwrap_or(self.now);
         let outcome = attempt.stopped.as_ref().map_or(accounting::Outcome::Running, |stopped| match stopped.outcome {
             Outcome::Completed => accounting::Outcome::Completed,
-            Outcome::Failed => accounting::Outcome::Failed,
+            Outcome::Failed | Outcome::Stalled => accounting::Outcome::Failed,
             Outcome::Cancelled => accounting::Outcome::Cancelled,
             Outcome::TimedOut => accounting::Outcome::TimedOut,
             Outcome::NodeFailed | Outcome::Aborted => accounting::Outcome::NodeFailed,
@@ -115,7 +118,7 @@ impl Site<'_> {
             end,
             outcome,
             promised: attempt.promised,
-            nodes: attempt.members.iter().filter_map(|member| self.places.get(member.node.as_str()).copied()).collect(),
+            nodes: attempt.with_spares().filter_map(|member| self.places.get(member.node.as_str()).copied()).collect(),
             ..Run::default()
         }
     }

@@ -65,7 +65,15 @@ impl Store {
                     .iter()
                     .map(|hold| (hold.attempt, Progress { gone: hold.stopped_at.is_some(), ..done.clone() }));
                 let (boot_id, inventory) = (node.boot_id.clone(), node.inventory.clone());
-                let report = Report { boot_id, acted_on: state.index(), inventory, fault: None, held: held.collect() };
+                let report = Report {
+                    boot_id,
+                    acted_on: state.index(),
+                    inventory,
+                    fault: None,
+                    troubles: Vec::new(),
+                    repaired: None,
+                    held: held.collect(),
+                };
                 planner.heard(&node.name, Time(at), Some(report));
             }
             match planner.plan(&state, Time(at)) {

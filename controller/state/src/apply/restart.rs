@@ -1,0 +1,103 @@
+//! Between two attempts: the nodes that a gang keeps, its spares, its strikes and its refund.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::RefusalKind::Conflict;
+use super::launch::last_attempt;
+use super::{Change, Refusal};
+use crate::command::{Keep, Wake};
+use crate::{Job, NodeName, Outcome, Span, Strikes};
+
+/// Nobody knows when a job last saved its work, so a node's fault is taken to have undone up to this much.
+const REFUND: Span = Span::minutes(30);
+
+impl Change<'_> {
+    /// Keeps the nodes of the attempt that has just been stopped. The caller saves the job.
+    pub(super) fn keep_gang(&mut self, job: &mut Job) {
+        let nodes = job.attempt().into_iter().flat_map(|attempt| attempt.with_spares()).map(|one| one.node.clone());
+        let mut nodes: Vec<NodeName> = nodes.collect();
+        nodes.sort_unstable();
+        job.kept = (self.state.handles_faults() && job.spec.requeue && nodes.len() > 1).then(|| Arc::new(nodes));
+    }
+
+    pub(super) fn has_node_in_repair(&self, job: &Job) -> bool {
+        let members = job.attempt().into_iter().flat_map(|attempt| attempt.members.iter());
+        members.filter_map(|member| self.state.node(&member.node)).any(|node| node.repair.is_some())
+    }
+
+    pub(super) fn keep(&mut self, Keep { attempt: id, nodes }: Keep) -> Result<(), Refusal> {
+        let job = self.state.job(id.job).filter(|job| job.next_attempt() == id && job.firm_claim().is_none());
+        let Some((job, kept)) = job.and_then(|job| Some((job, job.kept.as_ref()?))) else {
+            return Err(Conflict.because(format!("no nodes are kept for {id}")));
+        };
+        for name in &nodes {
+            let node = self.known(name)?;
+            let need = job.spec.shape.ask.on(&node.inventory.total());
+            if !node.takes_work() || !self.state.has_room(&node, job.id, &need, |_| false) {
+                return Err(Conflict.because(format!("{name}: job {} would not fit there", job.id)));
+            }
+        }
+        let all = (!nodes.is_empty()).then(|| BTreeSet::from_iter(kept.iter().cloned().chain(nodes)));
+        self.save(Job { kept: all.map(|all| Arc::new(Vec::from_iter(all))), ..Job::clone(job) });
+        Ok(())
+    }
+
+    /// The node is of no more use as a spare. Its jobs run on without it.
+    pub(super) fn drop_spares(&mut self, name: &NodeName) {
+        let holds = self.state.node(name).into_iter().flat_map(|node| &node.holds).filter(|hold| hold.spare);
+        for id in holds.map(|hold| hold.attempt).collect::<Vec<_>>() {
+            self.state.edit_node(name, |node| node.holds.retain(|hold| hold.attempt != id));
+            let Ok(mut job) = self.job_at(id, |_| true) else { continue };
+            if let Some(attempt) = last_attempt(&mut job) {
+                Arc::make_mut(&mut attempt.spares).retain(|spare| spare.node != *name);
+            }
+            self.save(job);
+        }
+    }
+
+    /// Books the attempt that has just ended against its job, or refunds it. Returns whether the job is to
+    /// try again after a fault of its own.
+    pub(super) fn reckon(&mut self, job: &mut Job) -> bool {
+        let Some(attempt) = job.attempts.last().cloned() else { return false };
+        let Some(stopped) = attempt.stopped.as_ref().filter(|_| self.state.handles_faults()) else { return false };
+        let (now, ran) = (self.state.now(), attempt.committed_at.map_or(Span::ZERO, |start| stopped.at.since(start)));
+        if stopped.outcome == Outcome::NodeFailed
+            && attempt.lease > Some(Span::ZERO)
+            && let Some(account) = &job.spec.account
+        {
+            self.state.ledger.refund(account, attempt.gpus().saturating_mul(ran.min(REFUND).0));
+        }
+        // A stall takes its timeout to show, and that was no work.
+        let wasted =
+            if stopped.outcome == Outcome::Stalled { job.spec.stall_timeout(self.state.config()).0 } else { 0 };
+        let is_quick = Span(ran.0.saturating_sub(wasted)) < Strikes::QUICK;
+        if !is_quick {
+            job.strikes.quick = 0;
+        }
+        if stopped.pauses {
+            (job.not_before, job.kept) = (Some(now + Strikes::FIRST_PAUSE), None);
+        }
+        if matches!(stopped.outcome, Outcome::Failed | Outcome::Stalled | Outcome::TimedOut) {
+            // Through the queue, or failing in time would be a way to a new lease for ever.
+            job.kept = None;
+        }
+        if !job.spec.retry.covers(stopped.outcome) || job.cancelled_by.is_some() {
+            return false;
+        }
+        job.strikes.all = job.strikes.all.saturating_add(1);
+        job.strikes.quick = match is_quick && stopped.outcome != Outcome::TimedOut {
+            true => job.strikes.quick.saturating_add(1),
+            false => 0,
+        };
+        job.not_before = job.strikes.pause().map(|pause| now + pause);
+        !job.spec.retry.is_spent(job.strikes)
+    }
+
+    pub(super) fn wake(&mut self, Wake { job: id }: Wake) -> Result<(), Refusal> {
+        let job = self.state.job(id).filter(|job| job.not_before.is_some_and(|time| time <= self.state.now()));
+        let job = job.ok_or_else(|| Conflict.because(format!("job {id} is not due to join the queue")))?;
+        self.save(Job { not_before: None, ..Job::clone(job) });
+        Ok(())
+    }
+}
