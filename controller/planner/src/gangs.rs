@@ -251,7 +251,7 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
         return None;
     }
     if let Some(progress) = progress().collect::<Option<Vec<_>>>().filter(|_| attempt.started) {
-        let stall = stalls::judge(attempt, &progress, job.spec.stall_timeout(view.state.config()));
+        let stall = stalls::judge(job, attempt, &progress, job.spec.stall_timeout(view.state.config()));
         let reason = stall.as_ref().map(|stall| stall.message.clone());
         if stall.is_some() && job.spec.retry.stall {
             commands.push(stop(Outcome::Stalled, stall, Vec::new()));

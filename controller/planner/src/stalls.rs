@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::{Attempt, Failure, Span};
+use rackem_state::{Attempt, Failure, Job, Span};
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
@@ -12,59 +12,68 @@ use crate::{Communicator, Progress};
 const NAMED: usize = 16;
 
 /// The failure names the first rank at fault, if there is one. `progress` has an entry for each member.
-pub(crate) fn judge(attempt: &Attempt, progress: &[&Progress], timeout: Span) -> Option<Failure> {
+pub(crate) fn judge(job: &Job, attempt: &Attempt, progress: &[&Progress], timeout: Span) -> Option<Failure> {
     let working = || progress.iter().enumerate().filter(|(_, progress)| !progress.succeeded);
     let with_gpus = || working().filter(|(place, _)| attempt.members[*place].resources.gpus.count() > 0);
     let is_idle = with_gpus().next().is_some() && with_gpus().all(|(_, progress)| progress.activity.gpus_idle);
     let silent =
         working().flat_map(|(place, own)| own.activity.silent_ranks.iter().map(move |rank| (*rank, Some(place))));
     let silent = Vec::from_iter(silent);
-    let open = working().flat_map(|(_, progress)| &progress.activity.communicators);
-    let open = open.filter(|one| !one.waiting.is_empty()).max_by_key(|one| (one.overdue, one.size));
-    let is_overdue = open.is_some_and(|one| one.overdue);
-    if !is_idle && !is_overdue && silent.is_empty() {
+    let has_sign = is_idle || !silent.is_empty();
+    let parts = || progress.iter().flat_map(|progress| &progress.activity.communicators);
+    if !has_sign && !parts().any(|part| part.overdue) {
         return None;
     }
+    // A line can be lost or sit in a buffer, but no rank completes its init before all have joined.
+    let complete = BTreeSet::from_iter(parts().filter(|part| part.waiting.len() < part.joined.len()).map(identity));
+    // Whichever sign shows first, a rank that is missing is the likely cause.
+    let open = parts().filter(|part| (has_sign || part.overdue) && !complete.contains(&identity(part)));
+    let open = BTreeSet::from_iter(open.map(identity));
+    let missing = open
+        .into_iter()
+        .rev()
+        .map(|one| (one.0, absent(job, attempt, one, progress)))
+        .find(|(_, ranks)| !ranks.is_empty());
 
     let mut signs = Vec::new();
-    // Whichever sign shows first, a rank that is missing is the likely cause.
-    let missing = open.map(|open| (open.size, missing_from(open, progress)));
-    match &missing {
-        Some((size, (absent, _))) if !absent.is_empty() => {
-            signs.push(format!("{} never joined NCCL's communicator of {size}", ranks(attempt, absent)));
-        }
-        Some((_, (_, waiting))) if is_overdue => {
-            signs.push(format!("NCCL's init has not finished in {timeout} for {}", ranks(attempt, waiting)));
-        }
-        _ => {}
-    }
+    signs.extend(
+        missing
+            .as_ref()
+            .map(|(size, absent)| format!("{} never joined NCCL's communicator of {size}", ranks(attempt, absent))),
+    );
     signs.extend((!silent.is_empty()).then(|| format!("no heartbeat for {timeout} from {}", ranks(attempt, &silent))));
     signs.extend(is_idle.then(|| format!("all of its GPUs have been idle for {timeout}")));
-    let culprit = missing.as_ref().and_then(|(_, (absent, _))| absent.first()).or(silent.first());
+    let culprit = missing.as_ref().and_then(|(_, absent)| absent.first()).or(silent.first());
     let node = &attempt.members.get(culprit.and_then(|(_, place)| *place).unwrap_or(0))?.node;
     let rank = culprit.and_then(|(rank, place)| place.map(|_| *rank));
-    Some(Failure { rank, ..Failure::of_node(node, signs.join("; ")) })
+    (!signs.is_empty()).then(|| Failure { rank, ..Failure::of_node(node, signs.join("; ")) })
 }
 
 /// Ranks, each with the place of its node among the members if that is known.
 type Ranks = Vec<(u32, Option<usize>)>;
 
-/// The ranks that no node has seen join, and those that have joined and still wait.
-fn missing_from(open: &Communicator, progress: &[&Progress]) -> (Ranks, Ranks) {
-    let (mut joined, mut waiting) = (BTreeMap::new(), Vec::new());
+fn identity(part: &Communicator) -> (u32, &str) {
+    (part.size, &part.id)
+}
+
+/// The communicator's ranks that no node has seen join.
+fn absent(job: &Job, attempt: &Attempt, (size, id): (u32, &str), progress: &[&Progress]) -> Ranks {
+    let mut joined = BTreeMap::new();
     for (place, own) in progress.iter().enumerate() {
-        for part in own.activity.communicators.iter().filter(|part| (&part.id, part.size) == (&open.id, open.size)) {
-            joined.extend(part.joined.iter().map(|rank| (*rank, place)));
-            waiting.extend(part.waiting.iter().map(|rank| (*rank, Some(place))));
-        }
+        let parts = own.activity.communicators.iter().filter(|part| identity(part) == (size, id));
+        joined.extend(parts.flat_map(|part| &part.joined).map(|rank| (*rank, place)));
     }
-    // Launchers give each node an equal run of ranks. That is assumed only if those that have joined bear it out.
-    let each = Some(open.size as usize / progress.len()).filter(|each| {
-        each * progress.len() == open.size as usize
-            && joined.iter().all(|(rank, place)| *rank as usize / each == *place)
+    // Launchers give each node a run of ranks, one for each task or GPU. Any other communicator numbers its own.
+    let runs = [job.spec.first_step.tasks_per_node, attempt.members[0].resources.gpus.count()];
+    let each = runs.into_iter().map(|each| each as usize).find(|each| {
+        // The first node reads an output file that all share.
+        each * progress.len() == size as usize
+            && joined.iter().all(|(rank, place)| [0, *rank as usize / each].contains(place))
     });
-    let absent = (0..open.size).filter(|rank| !joined.contains_key(rank));
-    (absent.map(|rank| (rank, each.map(|each| rank as usize / each))).collect(), waiting)
+    (0..size)
+        .filter(|rank| !joined.contains_key(rank))
+        .map(|rank| (rank, each.map(|each| rank as usize / each)))
+        .collect()
 }
 
 /// Such as `ranks 4, 5 (r1t02)`.

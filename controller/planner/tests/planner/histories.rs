@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rackem_planner::Planner;
+use rackem_planner::{Planner, repair_order};
 use rackem_state::bench::*;
 use rackem_state::command::*;
 use rackem_state::*;
@@ -69,13 +69,13 @@ fn check_promises(state: &State) {
         let gpus: Vec<u32> = node.holds.iter().flat_map(|hold| hold.resources.gpus.iter()).collect();
         assert_eq!(gpus.len(), gpus.iter().collect::<BTreeSet<_>>().len());
         assert!(node.holds.iter().map(|hold| hold.resources.cpus).sum::<u32>() <= node.inventory.cpus);
-        for hold in &node.holds {
+        for hold in node.working_holds() {
             assert_eq!(*channels.entry((node.domain(), hold.channel)).or_insert(hold.attempt), hold.attempt);
         }
     }
     for job in state.jobs().filter(|job| job.spec.shape.segment.is_some()) {
         let members = job.attempt().map_or(&[][..], |attempt| &attempt.members);
-        for segment in members.chunks(job.spec.shape.segment.unwrap() as usize) {
+        for segment in members.chunks(job.spec.shape.ranked().piece() as usize) {
             assert!(segment.iter().all(|member| member.block == segment[0].block));
         }
     }
@@ -86,7 +86,7 @@ proptest! {
     #[test]
     fn any_history_keeps_the_promises_and_drains(
         has_budgets in any::<bool>(),
-        events in proptest::collection::vec((0..13u32, 1..=3u32, 0..=3u32, 1..=4u32, 0..12usize), 1..40),
+        events in proptest::collection::vec((0..16u32, 1..=3u32, 0..=3u32, 1..=4u32, 0..12usize), 1..40),
     ) {
         let mut rig = Rig::new(&[4, 4, 3]);
         if has_budgets {
@@ -98,7 +98,8 @@ proptest! {
             match kind {
                 0..=2 | 9 => {
                     let min_runtime = [None, Some(0), Some(0), Some(10)][c / 3].map(Span::secs);
-                    let spec = with_gpus(gpus, shape(a * b.max(1), (b > 0).then_some(b)));
+                    let spares = u32::from(kind == 9 && (1..3).contains(&b));
+                    let spec = with_gpus(gpus, shape(a * b.max(1), (b > 0).then_some(b)).with_spares(spares));
                     rig.submit(JobSpec { account: Some(team), min_runtime, ..spec });
                 }
                 3 => rig.finish(job),
@@ -116,6 +117,7 @@ proptest! {
                     let shares = vec![NewShare { account: team, share }];
                     as_operator(&mut rig.bench, Action::SetShares(SetShares { shares }));
                 }
+                13 | 14 => rig.sicken(&node, kind == 13),
                 _ => rig.pass(u64::from(gpus) * 10),
             }
             rig.settle();
@@ -128,7 +130,13 @@ proptest! {
         rig.silent.clear();
         rig.bench.control_nodes("r[1-3]t[01-03]", NodeAction::Resume).unwrap();
         rig.finished.extend((1..=40).map(JobId));
-        rig.pass(3);
+        rig.troubles.clear();
+        for _ in 0..5 {
+            for node in rig.bench.state.clone().nodes().filter(|node| repair_order(node).is_some()) {
+                rig.repair(node.name.as_str(), None);
+            }
+            rig.pass(1);
+        }
         prop_assert!(rig.bench.state.jobs().all(|job| job.state.is_finished()));
         prop_assert!(rig.bench.state.nodes().all(|node| node.holds.is_empty()));
     }

@@ -13,6 +13,8 @@ pub struct Rig {
     pub silent: BTreeSet<NodeName>,
     /// They answer, but never prepare and never stop.
     pub stuck: BTreeSet<NodeName>,
+    /// Stuck nodes have done their own part of preparing.
+    pub hangs_on_files: bool,
     pub finished: BTreeSet<JobId>,
     /// A task of each crashes on its first node, in every attempt.
     pub crashing: BTreeSet<JobId>,
@@ -30,6 +32,7 @@ impl Rig {
             planner,
             silent: BTreeSet::new(),
             stuck: BTreeSet::new(),
+            hangs_on_files: true,
             finished: BTreeSet::new(),
             crashing: BTreeSet::new(),
             troubles: BTreeMap::new(),
@@ -47,7 +50,7 @@ impl Rig {
             (
                 hold.attempt,
                 Progress {
-                    sandboxed: true,
+                    sandboxed: working || started || self.hangs_on_files,
                     prepared: working || started,
                     started,
                     succeeded,
@@ -148,6 +151,26 @@ impl Rig {
 
     pub fn silence(&mut self, hostlist: &str) {
         self.silent.extend(rackem_topology::hostlist::nodes(hostlist).unwrap());
+    }
+
+    /// The nodes' checks find one trouble.
+    pub fn sicken(&mut self, hostlist: &str, fatal: bool) {
+        let trouble = Trouble { check: "xid".into(), fatal, message: "Xid 79".into() };
+        self.troubles.extend(names(hostlist).into_iter().map(|node| (node, vec![trouble.clone()])));
+        self.pass(1);
+    }
+
+    /// The node carries out its repair order. Its troubles end unless the hook has a `failure`.
+    pub fn repair(&mut self, node: &str, failure: Option<&str>) {
+        let order = repair_order(self.bench.node(node)).expect("it has been told to repair itself").number;
+        self.repaired.insert(name(node), Repaired { order, failure: failure.map(Into::into) });
+        self.troubles.retain(|sick, _| *sick != name(node) || failure.is_some());
+        self.pass(1);
+    }
+
+    /// How each attempt has ended.
+    pub fn outcomes(&self, job: JobId) -> Vec<Outcome> {
+        self.bench.job(job).attempts.iter().filter_map(|attempt| Some(attempt.stopped.as_ref()?.outcome)).collect()
     }
 
     pub fn count(&self, liveness: Liveness) -> usize {

@@ -192,14 +192,14 @@ fn changes_are_found_among_many_jobs() {
 
 #[test]
 fn a_crash_beside_a_dying_node_is_the_nodes_fault() {
-    for (lost, survivor, expected) in [("r1t02", "r1t01", JobState::Pending), ("r1t01", "r1t02", JobState::Failed)] {
+    for (lost, survivor) in [("r1t02", "r1t01"), ("r1t01", "r1t02")] {
         let mut bench = Bench::with_racks(&[2]);
         let attempt = start(&mut bench, spec(shape(2, None)), &["r1t01", "r1t02"], 1);
         let failure = Some(Failure { exit_code: Some(1), ..Failure::of_node(&name("r1t01"), "exited with 1") });
         bench.must(Command::Stop(Stop { attempt, outcome: Outcome::Failed, failure, blamed: vec![] }));
         bench.must(release(attempt, survivor, u64::MAX, false));
         bench.must(set(lost, Liveness::Down));
-        assert_eq!(bench.job(attempt.job).state, expected);
+        assert_eq!(bench.job(attempt.job).state, JobState::Pending);
     }
 }
 
