@@ -59,6 +59,7 @@ pub fn facts(of: &Summary) -> Vec<(&'static str, String)> {
     );
     let idle =
         |(idle, stranded)| format!("{} on average while jobs waited; {} stranded", amount(idle), amount(stranded));
+    let repairs = format!("{} begun, {} of them needing a person", of.repairs, of.repairs_needing_person);
     let facts = [
         ("GPU hours", Some(format!("{charged} charged and {free} free, of {capacity}"))),
         ("Occupancy", of.occupancy_pct.map(occupancy)),
@@ -67,6 +68,7 @@ pub fn facts(of: &Summary) -> Vec<(&'static str, String)> {
         ("Preemptions", Some(amount(of.preemptions as f64))),
         ("Lost", of.lost_grace_pct.map(lost)),
         ("Promised starts", (of.promises > 0).then_some(promises)),
+        ("Repairs", (of.repairs > 0).then_some(repairs)),
         ("Blocks used", of.blocks_ratio.map(|ratio| format!("{ratio:.3} times the fewest possible"))),
     ];
     facts.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()
@@ -121,9 +123,11 @@ const BUDGET: [Column; 3] = [
     ("owed_gpu_hours", "OWED", amount, |row| row.owed_gpu_hours),
     ("delivered_gpu_hours", "DELIVERED", amount, |row| row.delivered_gpu_hours),
 ];
-const TRAYS: [Column; 2] = [
+const TRAYS: [Column; 4] = [
     ("idle_trays", "IDLE TRAYS", amount, |row| row.idle_trays),
     ("stranded_trays", "STRANDED", amount, |row| row.stranded_trays),
+    ("repairs", "REPAIRS", amount, |row| row.repairs.map(|count| count as f64)),
+    ("repairs_needing_person", "NEEDED A PERSON", amount, |row| row.repairs_needing_person.map(|count| count as f64)),
 ];
 const JOBS: [Column; 6] = [
     ("jobs", "JOBS", amount, |row| Some(row.waits.jobs as f64)),

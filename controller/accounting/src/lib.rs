@@ -14,7 +14,7 @@ mod tally;
 mod trays;
 
 pub use query::Query;
-pub use record::{Job, Node, Outage, Outcome, Record, Run, Team};
+pub use record::{Job, Node, Outage, Outcome, Record, Repair, Run, Team};
 pub use rows::{Grouping, Row};
 pub use runs::write_runs;
 pub use summary::{ClassWaits, Summary};

@@ -2,7 +2,7 @@
 
 use rackem_state::{Time, is_within_account};
 
-use crate::{HOUR_MS, Job, Record};
+use crate::{HOUR_MS, Job, Record, Repair};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Query<'a> {
@@ -43,6 +43,11 @@ impl<'a> Query<'a> {
 
     pub(crate) fn jobs(&self) -> impl Iterator<Item = &'a Job> {
         self.record.jobs.iter().filter(|job| self.covers(&job.account))
+    }
+
+    /// Those that began in the period, whatever the account.
+    pub(crate) fn repairs(&self) -> impl Iterator<Item = &'a Repair> {
+        self.record.repairs.iter().filter(|repair| self.contains(repair.from))
     }
 
     /// Adjacent periods count an event once. The last one takes all that is left.

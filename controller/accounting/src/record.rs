@@ -12,6 +12,8 @@ pub struct Record {
     pub nodes: Vec<Node>,
     /// In any order. They may overlap.
     pub outages: Vec<Outage>,
+    /// In any order, whether over or not.
+    pub repairs: Vec<Repair>,
     /// Empty without budgets.
     pub teams: Vec<Team>,
     pub jobs: Vec<Job>,
@@ -32,6 +34,12 @@ pub struct Outage {
     pub node: u32,
     pub from: Time,
     pub until: Time,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Repair {
+    pub from: Time,
+    pub needed_person: bool,
 }
 
 /// A leaf of the budget tree.

@@ -46,9 +46,11 @@ pub struct Row {
     pub budget_gpu_hours: Option<f64>,
     pub owed_gpu_hours: Option<f64>,
     pub delivered_gpu_hours: Option<f64>,
-    /// These two only for a stretch of time.
+    /// These four only for a stretch of time.
     pub idle_trays: Option<f64>,
     pub stranded_trays: Option<f64>,
+    pub repairs: Option<u64>,
+    pub repairs_needing_person: Option<u64>,
 }
 
 impl Row {
@@ -137,8 +139,16 @@ impl<'a> Query<'a> {
         let rows = tallies.zip(trays::sweep(self.record, edges)).zip(edges).map(|((tally, supply), since)| Row {
             idle_trays: supply.idle_trays(),
             stranded_trays: supply.stranded_trays(),
+            repairs: Some(0),
+            repairs_needing_person: Some(0),
             ..Row::new("", *since, tally, &supply)
         });
-        rows.collect()
+        let mut rows: Vec<Row> = rows.collect();
+        for repair in self.repairs() {
+            let row = &mut rows[bin_of(edges, repair.from)];
+            *row.repairs.get_or_insert(0) += 1;
+            *row.repairs_needing_person.get_or_insert(0) += u64::from(repair.needed_person);
+        }
+        rows
     }
 }

@@ -42,6 +42,9 @@ pub struct Summary {
     pub idle_trays: Option<f64>,
     /// Those of them in a block with too few for the smallest piece that a waiting job needed.
     pub stranded_trays: Option<f64>,
+    /// Of nodes, begun in the period.
+    pub repairs: u64,
+    pub repairs_needing_person: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
@@ -103,6 +106,8 @@ impl Query<'_> {
             blocks_ratio: self.blocks_ratio(),
             idle_trays: supply.idle_trays(),
             stranded_trays: supply.stranded_trays(),
+            repairs: self.repairs().count() as u64,
+            repairs_needing_person: self.repairs().filter(|repair| repair.needed_person).count() as u64,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rackem_accounting::{Grouping, Job, Node, Outage, Outcome, Query, Record, Run, Team};
+use rackem_accounting::{Grouping, Job, Node, Outage, Outcome, Query, Record, Repair, Run, Team};
 use rackem_state::{Span, Time};
 
 fn hour(hours: u64) -> Time {
@@ -26,6 +26,7 @@ fn record(jobs: Vec<Job>) -> Record {
         outages: Vec::new(),
         teams: teams.into(),
         jobs,
+        repairs: Vec::new(),
     }
 }
 
@@ -190,4 +191,16 @@ proptest! {
         }
         prop_assert_eq!(rows.iter().map(|row| row.charged_gpu_hours).sum::<f64>(), whole(&record).summary().charged_gpu_hours);
     }
+}
+
+#[test]
+fn repairs_count_where_they_began() {
+    let repairs = [(1, true), (4, true), (5, false), (6, true), (8, false)];
+    let repairs = repairs.map(|(at, needed_person)| Repair { from: hour(at), needed_person });
+    let record = Record { repairs: repairs.into(), ..record(Vec::new()) };
+    let query = Query::new(&record, hour(2), hour(8));
+    assert_eq!((query.summary().repairs, query.summary().repairs_needing_person), (3, 2));
+    let rows = query.rows(&Grouping::Time(vec![hour(3), hour(6)]));
+    let counts: Vec<_> = rows.iter().map(|row| row.repairs.zip(row.repairs_needing_person).unwrap()).collect();
+    assert_eq!(counts, [(0, 0), (2, 1), (1, 1)]);
 }

@@ -56,6 +56,7 @@ pub fn blank_record(workload: &Workload, state: &State) -> Record {
         teams: teams.collect(),
         nodes,
         jobs: Vec::new(),
+        repairs: Vec::new(),
     }
 }
 

@@ -126,6 +126,8 @@ fn summary(of: ReportSummary) -> Summary {
         blocks_ratio: of.blocks_ratio,
         idle_trays: of.idle_trays,
         stranded_trays: of.stranded_trays,
+        repairs: of.repairs,
+        repairs_needing_person: of.repairs_needing_person,
         waits: ClassWaits {
             all: waits(of.all_waits),
             debug: waits(of.debug_waits),
@@ -155,5 +157,7 @@ fn row(of: ReportRow) -> Row {
         delivered_gpu_hours: of.delivered_gpu_hours,
         idle_trays: of.idle_trays,
         stranded_trays: of.stranded_trays,
+        repairs: of.repairs,
+        repairs_needing_person: of.repairs_needing_person,
     }
 }

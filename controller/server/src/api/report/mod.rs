@@ -104,7 +104,7 @@ fn report(
     Ok(pb::GetReportResponse {
         since: Some(views::timestamp(query.since())),
         until: Some(views::timestamp(query.until())),
-        summary: Some(summary(query.summary(), &repairs(state, query.since(), query.until()))),
+        summary: Some(summary(query.summary())),
         rows: rows.into_iter().map(row).collect(),
         warnings,
         stale: false,
@@ -115,18 +115,8 @@ fn waits(Waits { jobs, p50_s, p90_s, p99_s, max_s }: Waits) -> Option<pb::Report
     Some(pb::ReportWaits { jobs, p50_s, p90_s, p99_s, max_s })
 }
 
-/// For each repair that began in the period, whether it has needed a person.
-fn repairs(state: &State, since: Time, until: Time) -> Vec<bool> {
-    let past = state.past_repairs().map(|repair| (repair.from, repair.needed_person));
-    let present =
-        state.nodes().filter_map(|node| node.repair.as_ref()).map(|repair| (repair.since, repair.needed_person));
-    past.chain(present).filter(|(from, _)| (since..=until).contains(from)).map(|(_, needed)| needed).collect()
-}
-
-fn summary(of: Summary, repairs: &[bool]) -> pb::ReportSummary {
+fn summary(of: Summary) -> pb::ReportSummary {
     pb::ReportSummary {
-        repairs: repairs.len() as u64,
-        repairs_needing_person: repairs.iter().filter(|needed| **needed).count() as u64,
         capacity_gpu_hours: of.capacity_gpu_hours,
         charged_gpu_hours: of.charged_gpu_hours,
         free_gpu_hours: of.free_gpu_hours,
@@ -144,6 +134,8 @@ fn summary(of: Summary, repairs: &[bool]) -> pb::ReportSummary {
         blocks_ratio: of.blocks_ratio,
         idle_trays: of.idle_trays,
         stranded_trays: of.stranded_trays,
+        repairs: of.repairs,
+        repairs_needing_person: of.repairs_needing_person,
         all_waits: waits(of.waits.all),
         debug_waits: waits(of.waits.debug),
         gang_waits: waits(of.waits.gang),
@@ -167,5 +159,7 @@ fn row(of: Row) -> pb::ReportRow {
         delivered_gpu_hours: of.delivered_gpu_hours,
         idle_trays: of.idle_trays,
         stranded_trays: of.stranded_trays,
+        repairs: of.repairs,
+        repairs_needing_person: of.repairs_needing_person,
     }
 }

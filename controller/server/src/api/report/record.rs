@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use rackem_accounting as accounting;
-use rackem_accounting::{Outage, Record, Run, Team};
+use rackem_accounting::{Outage, Record, Repair, Run, Team};
 use rackem_state::{Attempt, Job, JobId, JobState, Outcome, State, Time};
 use tonic::Status;
 
@@ -46,6 +46,9 @@ pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Re
     let outages = past
         .chain(present)
         .filter_map(|(name, from, until)| Some(Outage { node: *site.places.get(name.as_str())?, from, until }));
+    let past = state.past_repairs().map(|repair| Repair { from: repair.from, needed_person: repair.needed_person });
+    let present = state.nodes().filter_map(|node| node.repair.as_ref());
+    let repairs = past.chain(present.map(|repair| Repair { from: repair.since, needed_person: repair.needed_person }));
     let nodes = state.nodes().map(|node| accounting::Node {
         name: node.name.clone(),
         block: node.block.clone(),
@@ -57,6 +60,7 @@ pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Re
         block_size: state.blocks().map(|(_, nodes)| nodes.len() as u32).max().unwrap_or(1),
         nodes: nodes.collect(),
         outages: outages.collect(),
+        repairs: repairs.collect(),
         teams: Team::all_of(state.config()),
         jobs,
     })
