@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::Error;
-use crate::api::{Environment, JobSpec, Variable, Warning};
+use crate::api::{Environment, JobSpec, RequeueOn, Variable, Warning};
 
 /// A job to submit. The methods set the usual options, and the fields hold all of them.
 #[derive(Debug, Clone, PartialEq)]
@@ -122,6 +122,41 @@ impl Submission {
     #[must_use]
     pub fn warning(mut self, signal: u32, lead: Duration) -> Submission {
         self.spec.warning = Some(Warning { signal, lead: lead.try_into().ok() });
+        self
+    }
+
+    /// Holds this many more nodes in each segment's block, to take the place of nodes that fail.
+    #[must_use]
+    pub fn spares(mut self, per_segment: u32) -> Submission {
+        self.spec.spares = per_segment;
+        self
+    }
+
+    /// Starts the job again after these faults of its own, as it is after a preemption or a node's fault.
+    #[must_use]
+    pub fn requeue_on(mut self, faults: impl IntoIterator<Item = RequeueOn>) -> Submission {
+        self.spec.requeue_on = faults.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Ends the job once this many attempts have ended by its own fault. Alone, it requeues on failure.
+    #[must_use]
+    pub fn max_attempts(mut self, attempts: u32) -> Submission {
+        self.spec.max_attempts = Some(attempts);
+        self
+    }
+
+    /// Aborts an attempt whose tasks have not all started this long after its nodes were allocated.
+    #[must_use]
+    pub fn start_timeout(mut self, timeout: Duration) -> Submission {
+        self.spec.start_timeout = timeout.try_into().ok();
+        self
+    }
+
+    /// Flags the job once a rank is absent, a heartbeat silent or every GPU idle for this long. Zero is never.
+    #[must_use]
+    pub fn stall_timeout(mut self, timeout: Duration) -> Submission {
+        self.spec.stall_timeout = timeout.try_into().ok();
         self
     }
 

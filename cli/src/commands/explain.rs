@@ -28,6 +28,7 @@ impl Why {
             standing,
             promised_by,
             preempted_by,
+            stalled_since,
             ..
         } = &why;
         let state = show::word(why.state().as_str_name(), "JOB_STATE_");
@@ -39,6 +40,7 @@ impl Why {
                 "would_start_with_segment": would_start_with_segment, "reserved_nodes": reserved_nodes, "free_by_block": free,
                 "standing": standing.iter().map(show::budget::to_json).collect::<Vec<_>>(),
                 "promised_by": show::time(*promised_by), "preempted_by": preempted_by,
+                "stalled": stalled_since.is_some(), "stalled_since": show::time(*stalled_since),
             }))?);
         }
         let list = |items: Vec<String>| (!items.is_empty()).then(|| excerpt(&items.join(", "), 600));
@@ -54,6 +56,7 @@ impl Why {
         let facts = [
             ("Job", Some(format!("{} ({state})", self.id))),
             ("Reason", Some(reason)),
+            ("Stalled since", show::moment(*stalled_since).map(|at| format!("{at:.0}"))),
             ("Preempted by", preempted_by.map(|id| format!("job {id}"))),
             ("Free nodes", list(fullest.iter().map(|one| format!("{} in {}", one.free, one.block)).collect())),
             ("Blocking jobs", list(blocking_jobs.iter().map(u64::to_string).collect())),

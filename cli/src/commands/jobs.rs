@@ -70,7 +70,10 @@ impl Wait {
             }
         };
         match wait.await {
-            Ok(Some(job)) => status_of(&job),
+            Ok(Some(job)) => {
+                show::job::quote_last_lines(&job).into_iter().for_each(show::note);
+                status_of(&job)
+            }
             Ok(None) => {
                 Err(Exit::new(UNKNOWN, format!("job {id} has not finished after {}", self.timeout.unwrap_or_default())))
             }

@@ -66,7 +66,7 @@ pub enum Printed {
 
 pub async fn print(client: &Client, id: u64, options: OutputOptions, style: Style) -> Outcome<Printed> {
     let mut printer = Printer { style, unfinished: BTreeMap::new(), in_rank_order: !options.follow };
-    let (mut attempts, mut data, mut gaps) = (0, false, false);
+    let (mut attempt, mut data, mut gaps) = (None, false, false);
     let mut output = client.output(id, options);
     while let Some(piece) = output.try_next().await? {
         match piece {
@@ -76,8 +76,8 @@ pub async fn print(client: &Client, id: u64, options: OutputOptions, style: Styl
             }
             Output::Attempt(number) => {
                 printer.finish().await?;
-                attempts += 1;
-                if attempts > 1 {
+                if let Some(previous) = attempt.replace(number) {
+                    say_how_it_ended(client, id, previous).await;
                     show::note(format_args!("rackem: job {id}, attempt {number}"));
                 }
             }
@@ -90,6 +90,14 @@ pub async fn print(client: &Client, id: u64, options: OutputOptions, style: Styl
     }
     printer.finish().await?;
     Ok(if gaps && !data { Printed::Nothing } else { Printed::All })
+}
+
+/// The output matters more, so a call that fails is passed over.
+async fn say_how_it_ended(client: &Client, id: u64, number: u32) {
+    let attempts = client.job(id).await.map(|job| job.value.attempts).unwrap_or_default();
+    if let Some(attempt) = attempts.iter().find(|attempt| attempt.attempt == number) {
+        show::note(format_args!("rackem: job {id}, attempt {number} ended: {}", show::job::ending(attempt)));
+    }
 }
 
 struct Printer {

@@ -37,7 +37,7 @@ pub enum Node {
         #[arg(long)]
         now: bool,
     },
-    /// End a drain or a back-off
+    /// End a drain or a back-off; a node under repair checks itself, and returns if it passes
     Resume(Target),
     /// Vouch that nothing runs on silent nodes, which frees their resources and IMEX channels
     ConfirmDead(Target),

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use futures_util::TryStreamExt;
-use rackem_client::api::{JobSpec, JobState, Warning};
+use rackem_client::api::{JobSpec, JobState, RequeueOn, Warning};
 use rackem_client::{Client, OutputOptions, Submission};
 use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
@@ -59,8 +59,23 @@ struct JobOptions {
     /// Higher goes first; with budgets, only among the jobs of one team
     #[arg(long, default_value_t = 0, value_name = "N", allow_negative_numbers = true)]
     priority: i32,
+    /// More nodes for each segment, in its block: charged, unranked, and swapped in when a node fails
+    #[arg(long, value_name = "N")]
+    spares: Option<u32>,
+    /// Also start again after these faults of the job's own, with commas between them
+    #[arg(long, value_name = "FAULTS", value_delimiter = ',', ignore_case = true)]
+    requeue_on: Vec<OwnFault>,
+    /// End once this many attempts have ended by the job's own fault; alone, it means --requeue-on failure [default: after 10 quick failures in a row]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max_attempts: Option<u32>,
+    /// Abort an attempt whose tasks have not all started this long after it got its nodes [default: the cluster's]
+    #[arg(long, value_name = "DURATION")]
+    start_timeout: Option<Span>,
+    /// Flag the job once a rank is absent, a heartbeat silent or every GPU idle for this long; 0 is never [default: the cluster's]
+    #[arg(long, value_name = "DURATION")]
+    stall_timeout: Option<Span>,
     /// Fail instead of starting again when a node is lost or the job is preempted
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["requeue_on", "max_attempts"])]
     no_requeue: bool,
     /// Stay pending until `rackem release`
     #[arg(long)]
@@ -84,6 +99,26 @@ struct JobOptions {
     command: Vec<String>,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum OwnFault {
+    /// A task exits with a status other than 0
+    Failure,
+    /// The time limit passes
+    Timeout,
+    /// The job is flagged as stalled
+    Stall,
+}
+
+impl From<OwnFault> for RequeueOn {
+    fn from(fault: OwnFault) -> RequeueOn {
+        match fault {
+            OwnFault::Failure => RequeueOn::Failure,
+            OwnFault::Timeout => RequeueOn::Timeout,
+            OwnFault::Stall => RequeueOn::Stall,
+        }
+    }
+}
+
 /// Zero stands for no limit.
 fn time_limit(text: &str) -> Result<Span, rackem_text::Error> {
     Span::parse_time_limit(text).map(Option::unwrap_or_default)
@@ -103,6 +138,7 @@ impl JobOptions {
         let wire = |span: Option<Span>| span.and_then(|span| std::time::Duration::from(span).try_into().ok());
         let mut submission = Submission::new(self.command).inherit_environment().working_dir(&self.chdir)?;
         submission = self.env.into_iter().fold(submission, |submission, (name, value)| submission.env(name, value));
+        submission = submission.requeue_on(self.requeue_on.into_iter().map(Into::into));
         submission.held = self.hold;
         submission.spec = self.placement.to_spec(JobSpec {
             partition: self.partition.unwrap_or_default(),
@@ -121,6 +157,10 @@ impl JobOptions {
             min_runtime: wire(self.min_runtime),
             warning: self.signal.map(|(signal, lead)| Warning { signal, lead: wire(Some(lead)) }),
             priority: self.priority,
+            spares: self.spares.unwrap_or(0),
+            max_attempts: self.max_attempts,
+            start_timeout: wire(self.start_timeout),
+            stall_timeout: wire(self.stall_timeout),
             no_requeue: self.no_requeue,
             ..submission.spec
         });
@@ -184,7 +224,14 @@ impl Run {
                     if status == 0 { (128 + 13, "its output was closed".into()) } else { (status, message) };
                 return Err(Exit::new(status, format!("job {id} {cancelled}: {cause}")));
             }
-            jobs::status_of(&client.wait(id).await?)
+            let job = client.wait(id).await?;
+            // Its last lines have been printed already, but among those of the other ranks.
+            if let Some((attempt, rank, _)) = show::job::last_lines(&job).filter(|_| !single) {
+                show::note(format_args!(
+                    "rackem: `rackem logs {id} --attempt {attempt} --rank {rank}` prints the output of the rank that failed first"
+                ));
+            }
+            jobs::status_of(&job)
         };
         let cancel_on_signal = async {
             if !cancel_at_once {
@@ -201,16 +248,19 @@ impl Run {
         tokio::select! {
             outcome = attend => outcome,
             outcome = cancel_on_signal => outcome,
-            () = say_why_it_waits(&client, id) => Ok(()),
+            () = narrate(&client, id) => Ok(()),
         }
     }
 }
 
-/// Never returns. A job that starts at once says nothing.
-async fn say_why_it_waits(client: &Client, id: u64) {
+/// Says why the job waits or has stalled. Never returns. A job that starts at once says nothing.
+async fn narrate(client: &Client, id: u64) {
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    let (mut changes, mut told) = (client.watch(id), None);
+    let (mut changes, mut told, mut stalled_since) = (client.watch(id), None, None);
     while let Ok(Some(job)) = changes.try_next().await {
+        if std::mem::replace(&mut stalled_since, job.stalled_since) != stalled_since && stalled_since.is_some() {
+            show::note(format_args!("rackem: job {id}: {}", job.reason()));
+        }
         if job.state() == JobState::Pending && told.replace(job.attempt) != Some(job.attempt) {
             show::note(format_args!("rackem: job {id} is pending: {}", job.reason()));
         }

@@ -5,7 +5,7 @@ use std::io;
 use rackem_client::api::{Attempt, Failure, Job, JobNode, JobSpec, Outcome};
 use rackem_text::quantity::{show_bandwidth, show_size};
 use rackem_text::signal::show_warning;
-use rackem_text::{Span, excerpt};
+use rackem_text::{Span, excerpt, printable};
 use rackem_topology::hostlist;
 use serde_json::{Value, json};
 
@@ -33,9 +33,40 @@ fn signal(spec: &JobSpec) -> Option<String> {
     spec.warning.map(|warning| show_warning(warning.signal, span(warning.lead).unwrap_or_default()))
 }
 
+fn requeue_on(spec: &JobSpec) -> Vec<String> {
+    spec.requeue_on().map(|fault| word(fault.as_str_name(), "REQUEUE_ON_")).collect()
+}
+
+fn first_failure(attempt: &Attempt) -> Option<String> {
+    attempt.first_failure.as_ref().map(|Failure { node, rank, message, .. }| match rank {
+        Some(rank) => format!("rank {rank} on {node}: {message}"),
+        None => format!("{node}: {message}"),
+    })
+}
+
+/// An attempt's outcome with its cause.
+pub fn ending(attempt: &Attempt) -> String {
+    let cause = first_failure(attempt).map(|cause| format!(" ({cause})"));
+    or_dash(outcome(attempt)).replace('_', " ") + &cause.unwrap_or_default()
+}
+
+/// The attempt, the rank and the lines of the first failure, if the last attempt to stop has failed.
+pub fn last_lines(job: &Job) -> Option<(u32, u32, &str)> {
+    let attempt = job.attempts.iter().rfind(|attempt| attempt.outcome() != Outcome::Unspecified)?;
+    let failure = attempt.first_failure.as_ref().filter(|_| attempt.outcome() == Outcome::Failed)?;
+    Some((attempt.attempt, failure.rank?, failure.last_lines.as_str())).filter(|(.., lines)| !lines.is_empty())
+}
+
+/// Those lines under a heading, indented so that none can pass for rackem's own.
+pub fn quote_last_lines(job: &Job) -> Vec<String> {
+    let Some((attempt, rank, lines)) = last_lines(job) else { return Vec::new() };
+    let heading = format!("The last lines of rank {rank} in attempt {attempt}:");
+    [heading].into_iter().chain(lines.lines().map(|text| format!("    {}", printable(text)))).collect()
+}
+
 pub fn to_json(job: &Job) -> Value {
     let spec = job.spec.clone().unwrap_or_default();
-    let signal = signal(&spec);
+    let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let nodes = job.nodes.iter().map(|node| {
         json!({
@@ -44,9 +75,11 @@ pub fn to_json(job: &Job) -> Value {
             "bandwidth_mbit": node.bandwidth_mbit, "isolation": isolation(node.isolated),
         })
     });
+    let spares = job.spares.iter().map(|node| json!({"name": node.name, "block": node.block, "segment": node.segment}));
     let attempts = job.attempts.iter().map(|attempt| {
-        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message, .. }| {
-            json!({"node": node, "rank": rank, "exit_code": exit_code, "message": message})
+        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message, last_lines }| {
+            let last_lines: Vec<&str> = last_lines.lines().collect();
+            json!({"node": node, "rank": rank, "exit_code": exit_code, "message": message, "last_lines": last_lines})
         });
         json!({
             "attempt": attempt.attempt, "outcome": outcome(attempt), "first_failure": first_failure,
@@ -54,10 +87,10 @@ pub fn to_json(job: &Job) -> Value {
             "stopped_at": time(attempt.stopped_at), "lease_s": seconds(attempt.lease), "preempted_by": attempt.preempted_by,
         })
     });
-    // Nothing detects stalls, so no job is flagged.
     json!({
         "id": job.id, "name": spec.name, "user": job.user, "account": given(spec.account), "state": state(job),
-        "attempt": job.attempt, "reason": job.reason, "exit_code": job.exit_code, "stalled": false, "held": job.held,
+        "attempt": job.attempt, "reason": job.reason, "exit_code": job.exit_code, "held": job.held,
+        "stalled": job.stalled_since.is_some(), "stalled_since": time(job.stalled_since),
         "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
         "partition": given(spec.partition),
         "node_count": spec.nodes, "segment": spec.segment, "tasks_per_node": spec.tasks_per_node,
@@ -65,6 +98,9 @@ pub fn to_json(job: &Job) -> Value {
         "min_runtime_s": seconds(spec.min_runtime), "signal": signal,
         "lease_ends_at": time(job.lease_ends_at), "promised_by": time(job.promised_by),
         "fence_after_s": seconds(spec.fence_after), "held_by": job.held_by,
+        "spares_per_segment": spec.spares, "requeue_on": requeue_on, "max_attempts": spec.max_attempts,
+        "start_timeout_s": seconds(spec.start_timeout), "stall_timeout_s": seconds(spec.stall_timeout),
+        "not_before": time(job.not_before), "kept_nodes": job.kept_nodes, "spares": spares.collect::<Vec<_>>(),
         "command": Some(spec.command).filter(|command| !command.is_empty()),
         "chdir": given(spec.working_dir), "output": given(spec.output),
         "nodes": nodes.collect::<Vec<_>>(), "attempts": attempts.collect::<Vec<_>>(),
@@ -77,22 +113,32 @@ fn runtime(job: &Job) -> Option<Span> {
     Some(Span::secs((ended.as_second() - moment(job.started_at)?.as_second()).max(0) as u64))
 }
 
+fn segment_count(spec: &JobSpec) -> u32 {
+    spec.nodes().checked_div(spec.segment()).unwrap_or(1)
+}
+
 fn names(nodes: &[JobNode]) -> String {
     hostlist::compress(nodes.iter().map(|node| &node.name))
+}
+
+/// The state for people, among which a stall must catch the eye.
+fn marked_state(job: &Job) -> String {
+    state(job) + if job.stalled_since.is_some() { " (STALLED)" } else { "" }
 }
 
 pub fn list(jobs: &[Job]) -> io::Result<()> {
     let rows = jobs.iter().map(|job| {
         let spec = job.spec.clone().unwrap_or_default();
         let unenforced = if job.nodes.iter().all(|node| node.isolated) { "" } else { " (isolation: none)" };
+        let spares = if spec.spares > 0 { format!("+{}", spec.spares * segment_count(&spec)) } else { String::new() };
         let place = job.reason.clone().unwrap_or_else(|| format!("{}{unenforced}", excerpt(&names(&job.nodes), 100)));
         vec![
             job.id.to_string(),
             excerpt(&spec.name, 32),
             job.user.clone(),
             or_dash((!spec.account.is_empty()).then(|| excerpt(&spec.account, 40))),
-            state(job),
-            or_dash(spec.nodes),
+            marked_state(job),
+            or_dash(spec.nodes) + &spares,
             or_dash(spec.segment),
             or_dash(runtime(job)),
             excerpt(&place, 160),
@@ -114,14 +160,20 @@ pub fn details(job: &Job) -> io::Result<()> {
     ];
     let placement =
         options.into_iter().filter_map(|(given, option)| given.then_some(option)).collect::<Vec<_>>().join(" ");
-    let signal = signal(&spec);
+    let spares = (spec.spares > 0).then(|| {
+        let left = (!job.spares.is_empty() && job.ended_at.is_none()).then(|| excerpt(&names(&job.spares), 600));
+        format!("{} for each segment{}", spec.spares, left.map(|names| format!(": {names}")).unwrap_or_default())
+    });
+    let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));
     let facts = [
         ("Job", Some(format!("{} ({})", job.id, spec.name))),
         ("User", Some(job.user.clone())),
-        ("State", Some(state(job) + if job.held { " (held)" } else { "" })),
+        ("State", Some(marked_state(job) + if job.held { " (held)" } else { "" })),
         ("Reason", job.reason.clone()),
         ("Exit status", job.exit_code.map(|code| code.to_string())),
         ("Nodes", Some(format!("{}{segments}", or_dash(spec.nodes)))),
+        ("Spares", spares),
+        ("Kept nodes", job.kept_nodes.as_ref().map(|nodes| excerpt(nodes, 600))),
         ("Placement", Some(placement)),
         ("Partition", Some(spec.partition)),
         ("Account", Some(spec.account)),
@@ -132,12 +184,18 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Min runtime", span(spec.min_runtime).map(|lease| lease.to_string())),
         ("Signal", signal),
         ("Fence after", span(spec.fence_after).map(|after| after.to_string())),
+        ("Requeue on", Some(requeue_on.join(", "))),
+        ("Max attempts", spec.max_attempts.map(|attempts| attempts.to_string())),
+        ("Start timeout", span(spec.start_timeout).map(|timeout| timeout.to_string())),
+        ("Stall timeout", span(spec.stall_timeout).map(|timeout| timeout.to_string())),
         ("Command", Some(excerpt(&spec.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "), 2_000))),
         ("Folder", Some(spec.working_dir)),
         ("Output", Some(spec.output)),
         ("Submitted", time(job.submitted_at)),
+        ("Not before", time(job.not_before)),
         ("Promised by", time(job.promised_by)),
         ("Started", time(job.started_at)),
+        ("Stalled since", time(job.stalled_since)),
         ("Lease ends", time(job.lease_ends_at)),
         ("Ended", time(job.ended_at)),
     ];
@@ -170,10 +228,6 @@ pub fn details(job: &Job) -> io::Result<()> {
 
     line("")?;
     let attempts = job.attempts.iter().map(|attempt| {
-        let failure = attempt.first_failure.as_ref().map(|Failure { node, rank, message, .. }| match rank {
-            Some(rank) => format!("rank {rank} on {node}: {message}"),
-            None => format!("{node}: {message}"),
-        });
         let successor = attempt.preempted_by.map(|id| format!(" by job {id}")).unwrap_or_default();
         vec![
             attempt.attempt.to_string(),
@@ -181,8 +235,12 @@ pub fn details(job: &Job) -> io::Result<()> {
             or_dash(span(attempt.lease)),
             or_dash(time(attempt.stopped_at)),
             excerpt(&attempt.nodes, 60),
-            or_dash(failure),
+            or_dash(first_failure(attempt)),
         ]
     });
-    table(&["ATTEMPT", "OUTCOME", "LEASE", "STOPPED", "NODES", "FIRST FAILURE"], attempts)
+    table(&["ATTEMPT", "OUTCOME", "LEASE", "STOPPED", "NODES", "FIRST FAILURE"], attempts)?;
+    match quote_last_lines(job).join("\n") {
+        quote if quote.is_empty() => Ok(()),
+        quote => line(format_args!("\n{quote}")),
+    }
 }

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use rackem_client::api::{Node, NodeState, Resources};
+use rackem_client::api::{Node, NodeCondition, NodeState, Resources};
 use rackem_topology::hostlist;
 use serde_json::{Value, json};
 
-use super::{isolation, line, or_dash, table, word};
+use super::{isolation, line, moment, or_dash, table, time, word};
 
 fn state(node: &Node) -> String {
     word(node.state().as_str_name(), "NODE_STATE_")
 }
 
-fn joined(jobs: &[u64], separator: &str) -> Option<String> {
-    (!jobs.is_empty()).then(|| jobs.iter().map(u64::to_string).collect::<Vec<_>>().join(separator))
+fn joined(jobs: &[u64]) -> Option<String> {
+    (!jobs.is_empty()).then(|| jobs.iter().map(u64::to_string).collect::<Vec<_>>().join("+"))
 }
 
 pub fn to_json(node: &Node) -> Value {
@@ -22,28 +22,42 @@ pub fn to_json(node: &Node) -> Value {
         let Resources { gpus, cpus, memory_bytes, bandwidth_mbit } = resources.unwrap_or_default();
         json!({"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "bandwidth_mbit": bandwidth_mbit})
     };
+    let conditions =
+        node.conditions.iter().map(|one| json!({"kind": one.kind, "text": one.text, "since": time(one.since)}));
     json!({
         "name": node.name, "block": node.block, "state": state(node), "reason": node.reason, "jobs": node.jobs,
         "isolation": isolation(node.isolated), "nvlink_domain": node.nvlink_domain,
+        "conditions": conditions.collect::<Vec<_>>(), "spare_for": node.spare_for,
         "imex_channels": node.imex_channels, "total": resources(node.total), "free": resources(node.free),
     })
 }
 
-/// Neighbours that are alike share a row.
+/// A node's cells but for its name: a row for each of its conditions.
+fn rows(node: &Node) -> Vec<Vec<String>> {
+    let job = |id: &u64| if node.spare_for.contains(id) { format!("{id} (spare)") } else { id.to_string() };
+    let mut facts = [
+        node.block.clone(),
+        state(node),
+        format!("{}/{}", node.free.unwrap_or_default().gpus, node.total.unwrap_or_default().gpus),
+        or_dash((!node.jobs.is_empty()).then(|| node.jobs.iter().map(job).collect::<Vec<_>>().join(","))),
+        isolation(node.isolated).into(),
+    ];
+    let since = |condition: &NodeCondition| or_dash(moment(condition.since).map(|at| format!("{at:.0}")));
+    let mut reasons: Vec<_> = node.conditions.iter().map(|one| [since(one), one.text.clone()]).collect();
+    if reasons.is_empty() {
+        reasons.push([String::new(), node.reason.clone().unwrap_or_default()]);
+    }
+    reasons.into_iter().map(|reason| facts.iter_mut().map(std::mem::take).chain(reason).collect()).collect()
+}
+
+/// Neighbours that look alike share their rows.
 pub fn list(nodes: &[Node]) -> io::Result<()> {
-    let rows = nodes.chunk_by(|a, b| *a == Node { name: a.name.clone(), ..b.clone() }).map(|alike| {
-        let node = &alike[0];
-        vec![
-            hostlist::compress(alike.iter().map(|node| &node.name)),
-            node.block.clone(),
-            state(node),
-            format!("{}/{}", node.free.unwrap_or_default().gpus, node.total.unwrap_or_default().gpus),
-            or_dash(joined(&node.jobs, ",")),
-            isolation(node.isolated).into(),
-            node.reason.clone().unwrap_or_default(),
-        ]
+    let nodes: Vec<_> = nodes.iter().map(|node| (&node.name, rows(node))).collect();
+    let rows = nodes.chunk_by(|a, b| a.1 == b.1).flat_map(|alike| {
+        let mut names = hostlist::compress(alike.iter().map(|(name, _)| *name));
+        alike[0].1.iter().map(move |row| [&[std::mem::take(&mut names)], &row[..]].concat())
     });
-    table(&["NODES", "BLOCK", "STATE", "FREE GPUS", "JOBS", "ISOLATION", "REASON"], rows)
+    table(&["NODES", "BLOCK", "STATE", "FREE GPUS", "JOBS", "ISOLATION", "SINCE", "REASON"], rows)
 }
 
 /// A line for each block and a cell for each tray: its jobs, `.` if it is idle, `x` if it is out of service.
@@ -51,7 +65,7 @@ pub fn racks(nodes: &[Node]) -> io::Result<()> {
     let mut blocks = BTreeMap::<&str, String>::new();
     for node in nodes {
         let cell =
-            joined(&node.jobs, "+").unwrap_or_else(|| if node.state() == NodeState::Ready { "." } else { "x" }.into());
+            joined(&node.jobs).unwrap_or_else(|| if node.state() == NodeState::Ready { "." } else { "x" }.into());
         *blocks.entry(&node.block).or_default() += &format!("{cell:^3} ");
     }
     blocks.into_iter().try_for_each(|(block, trays)| line(format_args!("{block} [ {trays}]")))
