@@ -141,6 +141,8 @@ enum Command {
     Supervise { folder: PathBuf },
     #[command(name = rackem_node_daemon::TASK_INIT_COMMAND, hide = true)]
     TaskInit,
+    #[command(name = rackem_node_daemon::HOOK_COMMAND, hide = true)]
+    RunHook { file: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -180,6 +182,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::NodeDaemon(daemon) => daemon.run(),
         Command::Supervise { folder } => daemons::supervise(&folder),
         Command::TaskInit => Ok(rackem_node_daemon::task_init()?),
+        Command::RunHook { file } => Ok(rackem_node_daemon::run_hook(&file)?),
     }
 }
 

@@ -11,13 +11,14 @@ use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{self as pb, wanted};
 use rustix::process::Signal;
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
 
 use crate::countdown::Notice;
 use crate::daemon::{Event, Host};
 use crate::folder::{self, AttemptFolder};
-use crate::probe::Findings;
+use crate::health::{self, attempts as vetting};
 use crate::reconciler::{Goal, Id};
 use crate::sandbox::{self, cgroup};
 use crate::{failure, frames, processes, supervisor};
@@ -26,9 +27,11 @@ use crate::{failure, frames, processes, supervisor};
 const HURRIED_GRACE_MS: u64 = 1_000;
 const HURRIED_PATIENCE: Duration = Duration::from_secs(5);
 const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(10);
+/// How the tasks ended is reported apart from `gone` only if what comes between takes longer than this.
+const MOMENT: Duration = Duration::from_millis(50);
 
 pub enum Start {
-    Prepare(Box<(pb::Launch, Findings)>),
+    Prepare(Box<pb::Launch>),
     /// Follow the supervisor that there is, and start none.
     Adopt,
 }
@@ -41,6 +44,40 @@ pub struct Orders {
     pub confirmed_ms: u64,
 }
 
+/// Tells the daemon of an attempt's progress.
+struct Reporter {
+    host: Arc<Host>,
+    id: Id,
+    events: mpsc::Sender<Event>,
+    known: pb::Progress,
+    /// Why the node could not prepare, which outranks whatever the supervisor says.
+    refusal: Option<pb::Failure>,
+}
+
+impl Reporter {
+    async fn tell(&self, gone: bool) {
+        let mut progress = pb::Progress { gone, ..self.known.clone() };
+        if self.refusal.is_some() {
+            (progress.failure, progress.prepared) = (self.refusal.clone(), false);
+        }
+        // The Xid that explains a crash goes in the same report.
+        if progress.failure.is_some() {
+            health::read_log(&self.host);
+        }
+        let _ = self.events.send(Event::Progress(self.id, progress)).await;
+    }
+
+    /// Runs `work`, and says what is known already if that takes a while.
+    async fn during<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        if let Ok(done) = tokio::time::timeout(MOMENT, &mut work).await {
+            return done;
+        }
+        self.tell(false).await;
+        work.await
+    }
+}
+
 /// Reports the attempt's progress until it is gone.
 pub async fn attend(
     host: Arc<Host>,
@@ -51,48 +88,71 @@ pub async fn attend(
     events: mpsc::Sender<Event>,
 ) {
     let folder = host.attempt(id);
-    let mut known = pb::Progress::default();
-    if let Start::Prepare(start) = start
-        && let Err(error) = start_supervisor(&host, &cluster_id, id, start.0, &start.1)
+    let mut reporter = Reporter { host: host.clone(), id, events, known: Default::default(), refusal: None };
+    if let Start::Prepare(launch) = start
+        && let Err(error) = prepare(&host, &cluster_id, *launch).await
     {
-        known.failure = Some(failure(Kind::Node, None, error));
+        reporter.refusal = Some(failure(Kind::Node, None, error));
+        reporter.known.failure = reporter.refusal.clone();
     }
-    while !known.gone {
-        match folder.connect() {
-            Ok(Some(socket)) => {
-                let backstop = kill_if_overdue(&folder, goals.clone());
-                tokio::select! {
-                    () = follow(socket, id, &mut goals, &mut known, &events) => {}
-                    () = backstop => {}
+    let (sweeping, stops) = (Notify::new(), goals.clone());
+    let killed = async {
+        tokio::select! {
+            () = grace_ends(stops) => {}
+            () = sweeping.notified() => {}
+        }
+    };
+    let until_gone = async {
+        while !reporter.known.gone {
+            match folder.connect() {
+                Ok(Some(socket)) => {
+                    let backstop = kill_if_overdue(&folder, goals.clone());
+                    tokio::select! {
+                        () = follow(socket, &mut goals, &mut reporter) => {}
+                        () = backstop => {}
+                    }
+                }
+                Ok(None) => {
+                    sweeping.notify_one();
+                    let by_name = cgroup::Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
+                    let cgroups = by_name.map(|parents| parents.child(&cgroup::name(&cluster_id, &host.name, id)));
+                    reporter.known = last_word(&folder, std::mem::take(&mut reporter.known));
+                    let marks = supervisor::marks(&cluster_id, &host.name, id);
+                    reporter.known = reporter.during(sweep(&folder, reporter.known.clone(), cgroups, &marks)).await;
+                }
+                // The daemon's own trouble, such as too many open files, is no reason to kill a job.
+                Err(error) => {
+                    tracing::warn!(attempt = %id, %error, "cannot reach the supervisor");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
                 }
             }
-            Ok(None) => {
-                let by_name = cgroup::Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
-                let cgroups = by_name.map(|parents| parents.child(&cgroup::name(&cluster_id, &host.name, id)));
-                known = sweep(&folder, known, cgroups, &supervisor::marks(&cluster_id, &host.name, id)).await;
-                let _ = events.send(Event::Progress(id, known.clone())).await;
-            }
-            // The daemon's own trouble, such as too many open files, is no reason to kill a job.
-            Err(error) => {
-                tracing::warn!(attempt = %id, %error, "cannot reach the supervisor");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
         }
-    }
+        if let Some(made_up) = &host.settings.made_up {
+            reporter.during(made_up.release_processes()).await;
+        }
+    };
+    vetting::watch_leftovers(&host, id, killed, until_gone).await;
+    reporter.during(vetting::conclude(&host, id, reporter.known.succeeded)).await;
+    reporter.tell(true).await;
 }
 
-fn start_supervisor(
-    host: &Host,
-    cluster_id: &str,
-    id: Id,
-    launch: pb::Launch,
-    findings: &Findings,
-) -> anyhow::Result<()> {
+async fn prepare(host: &Arc<Host>, cluster_id: &str, launch: pb::Launch) -> anyhow::Result<()> {
+    let id = launch.id.into();
+    vetting::ensure_fit(host)?;
+    write_plan(host, cluster_id, id, launch.clone())?;
+    vetting::prolog(host, &launch).await?;
+    start_supervisor(&host.attempt(id))?;
+    // The supervisor builds the sandbox meanwhile, so this adds nothing to a launch.
+    vetting::look(host).await;
+    vetting::ensure_fit(host)
+}
+
+fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyhow::Result<()> {
     let settings = &host.settings;
     let name = cgroup::name(cluster_id, &host.name, id);
     // The driver is asked afresh, because its majors change when it is reloaded.
     let driver = crate::probe::Driver::read(&settings.paths)?;
-    driver.check_imex(findings.inventory.cluster_uuid.is_some())?;
+    driver.check_imex(host.health.board.borrow().is_in_domain())?;
     let plan = pb::Plan {
         sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch)).transpose()?,
         channel_folder: driver.imex_major.map(|_| settings.paths.channels.display().to_string()),
@@ -105,8 +165,12 @@ fn start_supervisor(
     };
     let folder = host.attempt(id);
     rackem_disk::private_folder(&folder.0)?;
+    let saved = record::save(&folder.plan(), Survive::Crash, &plan);
+    saved.with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
+}
+
+fn start_supervisor(folder: &AttemptFolder) -> anyhow::Result<()> {
     let spawn = || {
-        record::save(&folder.plan(), Survive::Crash, &plan)?;
         let mut command = crate::own_program(crate::SUPERVISE_COMMAND);
         command.arg(&folder.0).current_dir("/").stdin(std::os::fd::OwnedFd::from(folder.listen()?));
         command.stdout(Stdio::null()).stderr(std::fs::File::create(folder.log())?);
@@ -129,27 +193,34 @@ fn order(id: Id, Orders { goal, confirmed_ms }: Orders, interruption: Option<&st
     pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms }
 }
 
-/// A supervisor that has not finished well after the warning and the grace is killed, and the sweep takes over. Never returns.
-async fn kill_if_overdue(folder: &AttemptFolder, mut goals: watch::Receiver<Orders>) {
-    let goal = goals.wait_for(|orders| matches!(orders.goal, Goal::Stop(_))).await.map(|orders| orders.goal);
-    if let Ok(Goal::Stop(notice)) = goal {
-        tokio::time::sleep(Duration::from_millis(notice.total_ms()) + SUPERVISOR_PATIENCE).await;
-        tracing::warn!(folder = %folder.0.display(), "killing a supervisor that has not finished its stop");
-        let supervisor = record::load(&folder.supervisor()).unwrap_or_default();
-        processes::signal(&processes::orphans(&[supervisor], &[]), Signal::KILL);
+/// Returns when SIGKILL is due, which a later order may bring forward.
+async fn grace_ends(mut goals: watch::Receiver<Orders>) {
+    let mut end: Option<Instant> = None;
+    loop {
+        if let Goal::Stop(notice) = goals.borrow_and_update().goal {
+            end = end.into_iter().chain([Instant::now() + Duration::from_millis(notice.total_ms())]).min();
+        }
+        tokio::select! {
+            () = sleep_until(end.unwrap_or_else(Instant::now)), if end.is_some() => return,
+            Ok(()) = goals.changed() => {}
+            else => return std::future::pending().await,
+        }
     }
+}
+
+/// A supervisor that has not finished well after the warning and the grace is killed, and the sweep takes over. Never returns.
+async fn kill_if_overdue(folder: &AttemptFolder, goals: watch::Receiver<Orders>) {
+    grace_ends(goals).await;
+    tokio::time::sleep(SUPERVISOR_PATIENCE).await;
+    tracing::warn!(folder = %folder.0.display(), "killing a supervisor that has not finished its stop");
+    let supervisor = record::load(&folder.supervisor()).unwrap_or_default();
+    processes::signal(&processes::orphans(&[supervisor], &[]), Signal::KILL);
     std::future::pending().await
 }
 
 /// Passes goals down and progress up, until the supervisor closes its end.
-async fn follow(
-    socket: UnixStream,
-    id: Id,
-    goals: &mut watch::Receiver<Orders>,
-    known: &mut pb::Progress,
-    events: &mpsc::Sender<Event>,
-) {
-    let (mut reader, mut writer) = socket.into_split();
+async fn follow(socket: UnixStream, goals: &mut watch::Receiver<Orders>, reporter: &mut Reporter) {
+    let ((mut reader, mut writer), id) = (socket.into_split(), reporter.id);
     let down = async {
         goals.mark_changed();
         while goals.changed().await.is_ok() {
@@ -160,8 +231,11 @@ async fn follow(
     };
     let up = async {
         while let Some(progress) = frames::receive(&mut reader).await {
-            *known = progress;
-            let _ = events.send(Event::Progress(id, known.clone())).await;
+            reporter.known = progress;
+            if reporter.known.gone {
+                break;
+            }
+            reporter.tell(false).await;
         }
     };
     tokio::select! {
@@ -170,19 +244,29 @@ async fn follow(
     }
 }
 
-/// The last word on an attempt that has no supervisor. Unless that had finished its work, this
-/// kills what is left, and returns only when nothing is.
+/// How an attempt that has no supervisor ended.
+fn last_word(folder: &AttemptFolder, known: pb::Progress) -> pb::Progress {
+    let mut progress =
+        record::load::<pb::Status>(&folder.status()).ok().and_then(|status| status.progress).unwrap_or(known);
+    if !progress.gone && !progress.succeeded && progress.failure.is_none() {
+        let log = std::fs::read_to_string(folder.log()).unwrap_or_default();
+        let last_words = log.lines().next().map(|line| format!(" ({line})")).unwrap_or_default();
+        progress.failure = Some(failure(Kind::Node, None, format!("the attempt lost its supervisor{last_words}")));
+    }
+    progress
+}
+
+/// Unless the supervisor had finished its work, this kills what is left, and returns only when nothing is.
 async fn sweep(
     folder: &AttemptFolder,
-    known: pb::Progress,
+    mut progress: pb::Progress,
     by_name: Option<pb::Cgroups>,
     marks: &[String],
 ) -> pb::Progress {
-    let mut status: pb::Status = record::load(&folder.status()).unwrap_or_default();
-    let mut progress = status.progress.take().unwrap_or(known);
     if progress.gone {
         return progress;
     }
+    let status: pb::Status = record::load(&folder.status()).unwrap_or_default();
     let planned = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| plan.sandbox?.cgroups);
     let cgroups = planned.or(by_name);
     for round in 0u64.. {
@@ -194,11 +278,6 @@ async fn sweep(
         tokio::time::sleep(Duration::from_millis((round * 5).min(1_000))).await;
     }
     crate::heartbeat::remove(&record::load(&folder.plan()).unwrap_or_default());
-    if !progress.succeeded && progress.failure.is_none() {
-        let log = std::fs::read_to_string(folder.log()).unwrap_or_default();
-        let last_words = log.lines().next().map(|line| format!(" ({line})")).unwrap_or_default();
-        progress.failure = Some(failure(Kind::Node, None, format!("the attempt lost its supervisor{last_words}")));
-    }
     progress.gone = true;
     // If this fails, the next daemon sweeps again.
     let _ = record::save(&folder.status(), Survive::Crash, &pb::Status { progress: Some(progress.clone()), ..status });
@@ -220,7 +299,7 @@ pub async fn stop_boot(boot: &Path, why: &'static str) {
                 let launch = plan.launch?;
                 Some(supervisor::marks(&plan.cluster_id, launch.nodes.get(launch.node_rank as usize)?, id))
             });
-            sweep(&folder, pb::Progress::default(), None, &marks.unwrap_or_default()).await;
+            sweep(&folder, last_word(&folder, pb::Progress::default()), None, &marks.unwrap_or_default()).await;
         }));
     }
     stopping.join_all().await;

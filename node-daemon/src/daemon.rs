@@ -1,4 +1,4 @@
-//! The daemon's main loop: the one owner of the reconciler, fed by the leader, the probe and the attempts.
+//! The daemon's main loop: the one owner of the reconciler, fed by the leader, the health checks and the attempts.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -15,10 +15,12 @@ use tokio::sync::{mpsc, watch};
 use crate::attempt::{self, Orders, Start};
 use crate::countdown::Notice;
 use crate::folder::{self, AttemptFolder};
-use crate::probe::{self, Findings};
+use crate::health::board::{Condition, Source};
+use crate::health::{self, Health};
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
+use crate::repair::{Mechanic, Wish};
 use crate::settings::Settings;
-use crate::{activity, link, output};
+use crate::{activity, link, output, probe};
 
 /// What all parts of a daemon share.
 pub struct Host {
@@ -26,6 +28,7 @@ pub struct Host {
     pub folder: PathBuf,
     pub boot_id: String,
     pub settings: Settings,
+    pub health: Health,
     /// The probe's latest samples, in percent by UUID. A GPU that could not be sampled is left out.
     pub utilisation: watch::Sender<BTreeMap<String, u32>>,
 }
@@ -44,14 +47,16 @@ impl Host {
             Some(pem.parse_x509().ok()?.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
         });
         let name = name.with_context(|| format!("{} is not a node's certificate", path.display()))?;
-        Ok(Host { name, folder: folder.canonicalize()?, boot_id, settings, utilisation: watch::Sender::default() })
+        let folder = folder.canonicalize()?;
+        let health = Health::new(&name, &settings, &folder.join("boots").join(&boot_id));
+        Ok(Host { name, folder, boot_id, settings, health, utilisation: watch::Sender::default() })
     }
 
     pub fn boots(&self) -> PathBuf {
         self.folder.join("boots")
     }
 
-    fn this_boot(&self) -> PathBuf {
+    pub fn this_boot(&self) -> PathBuf {
         self.boots().join(&self.boot_id)
     }
 
@@ -71,7 +76,6 @@ pub enum Event {
     Confirmed(u64),
     Progress(Id, pb::Progress),
     Activity(Id, pb::Activity),
-    Probed(Findings),
 }
 
 /// Runs the daemon whose `node.toml` and certificates are in `folder`, until it is signalled. Its jobs go on.
@@ -102,13 +106,17 @@ async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
     let (events, mut inbox) = mpsc::channel(256);
     let mut daemon = Daemon::resume(host.clone(), events.clone()).await?;
     let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
-    tokio::spawn(probe::watch(host.clone(), events));
+    let mut board = host.health.board.subscribe();
+    tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
+    let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(probe::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(output::expire(host.clone()));
     tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
     loop {
         tokio::select! {
             Some(event) = inbox.recv() => daemon.handle(event)?,
+            Ok(()) = board.changed() => daemon.publish(),
+            () = &mut checks => {}
             ended = &mut link => return ended?,
             _ = terminate.recv() => return Ok(()),
             _ = interrupt.recv() => return Ok(()),
@@ -137,7 +145,10 @@ struct Daemon {
     cluster_id: String,
     launches: BTreeMap<Id, pb::Launch>,
     attempts: BTreeMap<Id, Attended>,
-    findings: Option<Findings>,
+    /// As last logged.
+    condition: Condition,
+    wish: watch::Sender<Wish>,
+    repair_order: Option<pb::RepairOrder>,
     uses_gpus: watch::Sender<bool>,
     /// `None` until the first probe, before which the node has nothing to say.
     report: watch::Sender<Option<pb::Report>>,
@@ -163,7 +174,9 @@ impl Daemon {
             cluster_id: mark.cluster_id,
             launches: BTreeMap::new(),
             attempts: BTreeMap::new(),
-            findings: None,
+            condition: Condition::default(),
+            wish: watch::Sender::default(),
+            repair_order: None,
             uses_gpus: watch::Sender::new(false),
             report: watch::Sender::new(None),
         };
@@ -174,7 +187,7 @@ impl Daemon {
     fn attend(&mut self, id: Id, start: Start) {
         let stored;
         let launch = match &start {
-            Start::Prepare(start) => Some(&start.0),
+            Start::Prepare(launch) => Some(&**launch),
             Start::Adopt => {
                 stored = record::load::<pb::Plan>(&self.host.attempt(id).plan()).unwrap_or_default();
                 stored.launch.as_ref()
@@ -216,25 +229,45 @@ impl Daemon {
             Event::Activity(id, activity) => {
                 self.attempts.entry(id).and_modify(|attempt| attempt.held.activity = Some(activity));
             }
-            Event::Probed(findings) => self.findings = Some(findings),
         }
         for action in self.reconciler.actions() {
             tracing::info!(?action, "reconciling");
             self.act(action);
         }
-        let uses_gpus = self.attempts.values().any(Attended::uses_gpus);
-        self.uses_gpus.send_if_modified(|known| std::mem::replace(known, uses_gpus) != uses_gpus);
-        let report = self.findings.as_ref().map(|findings| pb::Report {
+        self.publish();
+        Ok(())
+    }
+
+    /// Brings the report up to date, and what the daemon's other parts know.
+    fn publish(&mut self) {
+        update(&self.uses_gpus, self.attempts.values().any(Attended::uses_gpus));
+        let board = self.host.health.board.borrow();
+        let condition = board.condition(crate::uptime_ms(), self.host.settings.health.settle_time.0);
+        let is_over = |(id, attempt): (&Id, &Attended)| {
+            attempt.held.progress.as_ref().is_some_and(|progress| progress.gone) || board.has(Source::Leftover(*id))
+        };
+        update(&self.wish, Wish { order: self.repair_order.clone(), is_empty: self.attempts.iter().all(is_over) });
+        if !board.is_ready {
+            return;
+        }
+        if std::mem::replace(&mut self.condition, condition) != self.condition {
+            let troubles: Vec<&str> = self.condition.troubles.iter().map(|trouble| &*trouble.message).collect();
+            match &self.condition.fault {
+                None if troubles.is_empty() => tracing::info!("the node is well"),
+                fault => tracing::warn!(fault, ?troubles, "the node is not well"),
+            }
+        }
+        let report = pb::Report {
             boot_id: self.host.boot_id.clone(),
             acted_on: Some(wire_position(self.reconciler.position())),
             held: self.attempts.values().map(|attempt| attempt.held.clone()).collect(),
-            inventory: Some(findings.inventory.clone()),
-            fault: findings.fault.clone(),
+            inventory: Some(board.inventory.clone()),
+            fault: self.condition.fault.clone(),
             feature_level: rackem_proto::NODE_FEATURE_LEVEL,
-            ..pb::Report::default()
-        });
-        self.report.send_if_modified(|sent| std::mem::replace(sent, report) != *sent);
-        Ok(())
+            troubles: self.condition.troubles.clone(),
+            repaired: board.repaired.clone(),
+        };
+        update(&self.report, Some(report));
     }
 
     fn desire(&mut self, desired: pb::Desired) -> anyhow::Result<()> {
@@ -260,7 +293,7 @@ impl Daemon {
         let to_prepare: Vec<Id> = goals.iter().filter(|(_, goal)| **goal == Goal::Prepare).map(|(id, _)| *id).collect();
         if self.reconciler.desire(position(desired.position), goals) {
             self.launches.retain(|id, _| to_prepare.contains(id));
-            self.cluster_id = desired.cluster_id;
+            (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };
             // On a full disk the node must still stop and release its jobs. It cannot prepare any.
             if let Err(error) = record::save(&self.host.this_boot().join("position"), Survive::Crash, &mark) {
@@ -273,8 +306,8 @@ impl Daemon {
     fn act(&mut self, action: Action) {
         match action {
             Action::Prepare(id) => {
-                let start = self.launches.remove(&id).zip(self.findings.clone());
-                self.attend(id, start.map_or(Start::Adopt, |start| Start::Prepare(Box::new(start))));
+                let start = self.launches.remove(&id).map_or(Start::Adopt, |launch| Start::Prepare(Box::new(launch)));
+                self.attend(id, start);
             }
             Action::Sweep(id) => self.attend(id, Start::Adopt),
             Action::Order(id, goal) => {
@@ -287,6 +320,11 @@ impl Daemon {
             }
         }
     }
+}
+
+/// Wakes those who watch only if the value is new.
+fn update<T: PartialEq>(watched: &watch::Sender<T>, value: T) {
+    watched.send_if_modified(|known| std::mem::replace(known, value) != *known);
 }
 
 fn share(launch: &pb::Launch) -> pb::Share {

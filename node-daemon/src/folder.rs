@@ -1,9 +1,9 @@
 //! Where the daemon and its supervisors keep their files.
 //!
 //! ```text
-//! controllers
-//! boots/BOOT_ID/position
-//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, log}
+//! controllers  gpus  repairs
+//! boots/BOOT_ID/{position, latched, repair/ID}
+//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, log, prolog, epilog}
 //! output/JOB.ATTEMPT/{index, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
@@ -67,6 +67,14 @@ impl AttemptFolder {
 
     pub fn supervisor(&self) -> PathBuf {
         self.0.join("supervisor")
+    }
+
+    pub fn prolog(&self) -> PathBuf {
+        self.0.join("prolog")
+    }
+
+    pub fn epilog(&self) -> PathBuf {
+        self.0.join("epilog")
     }
 
     /// The supervisor's standard error.

@@ -1,8 +1,9 @@
-//! What runs on a compute tray. Three kinds of process, all the one binary:
+//! What runs on a compute tray. Four kinds of process, all the one binary:
 //!
 //! - the daemon ([`run`]) talks to the leader and reconciles. It can die at any time without harm;
 //! - a supervisor ([`supervise`]) for each attempt builds the sandbox, and waits for the tasks;
-//! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit.
+//! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit;
+//! - a helper ([`run_hook`]) runs a prolog, an epilog or a repair hook, and records how it ended.
 
 mod activity;
 mod attempt;
@@ -11,12 +12,15 @@ mod daemon;
 pub mod fence;
 mod folder;
 mod frames;
+mod health;
 mod heartbeat;
+mod hooks;
 mod link;
 mod output;
 mod probe;
 mod processes;
 pub mod reconciler;
+pub mod repair;
 mod sandbox;
 pub mod settings;
 pub mod stand_in;
@@ -25,14 +29,17 @@ mod task;
 
 pub use attempt::stop_all;
 pub use daemon::run;
-pub use probe::inspect;
+pub use health::board::severity_word;
+pub use health::inspect;
+pub use hooks::once::run_hook;
 pub use sandbox::check_enforcement;
 pub use supervisor::supervise;
 pub use task::task_init;
 
-/// The hidden subcommands under which the binary must call [`supervise`] and [`task_init`].
+/// The hidden subcommands under which the binary must call [`supervise`], [`task_init`] and [`run_hook`].
 pub const SUPERVISE_COMMAND: &str = "supervise";
 pub const TASK_INIT_COMMAND: &str = "task-init";
+pub const HOOK_COMMAND: &str = "run-hook";
 
 use rackem_proto::node::{Failure, failure::Kind};
 

@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 
 struct Stat {
     parent: i32,
+    group: i32,
     start_ticks: u64,
     zombie: bool,
 }
@@ -21,6 +22,7 @@ fn stat(pid: i32) -> Option<Stat> {
     let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
     Some(Stat {
         parent: fields.get(1)?.parse().ok()?,
+        group: fields.get(2)?.parse().ok()?,
         start_ticks: fields.get(19)?.parse().ok()?,
         zombie: fields[0] == "Z",
     })
@@ -70,6 +72,10 @@ pub fn helpers_in(folder: &Path) -> Vec<i32> {
 
 pub fn living_children(parents: &[i32]) -> Vec<i32> {
     all().filter(|pid| stat(*pid).is_some_and(|stat| !stat.zombie && parents.contains(&stat.parent))).collect()
+}
+
+pub fn group_lives(group: Pid) -> bool {
+    all().any(|pid| stat(pid).is_some_and(|stat| !stat.zombie && stat.group == group.as_raw_pid()))
 }
 
 pub fn signal(pids: &[i32], signal: Signal) {

@@ -1,11 +1,14 @@
 //! `node.toml`: where the controllers are, and anything about the node that should not be probed.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde::{Deserialize, Deserializer, de};
+
+use crate::health::settings::{self as health, Check, Health, Hook, Imex, XidAction};
 
 pub const FILE: &str = "node.toml";
 
@@ -18,8 +21,8 @@ pub struct Settings {
     pub address: Option<String>,
     /// Default: the NVLink domain.
     pub block: Option<String>,
-    /// With any other number the node takes no work.
-    pub gpus: Option<usize>,
+    /// With any other number the node takes no work. Default: the most that it has had.
+    pub gpus: Option<u32>,
     pub cpus: Option<std::num::NonZeroU32>,
     #[serde(deserialize_with = "some_size")]
     pub memory: Option<u64>,
@@ -36,6 +39,14 @@ pub struct Settings {
     pub output_retention: Span,
     pub paths: Paths,
     pub cgroups: Cgroups,
+    pub health: Health,
+    /// Overrides the built-in table.
+    pub xids: BTreeMap<u32, XidAction>,
+    pub imex: Imex,
+    pub checks: Vec<Check>,
+    pub prolog: Option<Hook<60>>,
+    pub epilog: Option<Hook<300>>,
+    pub repair: Option<Hook<1_200>>,
     /// Replaces NVML.
     pub made_up: Option<MadeUp>,
 }
@@ -53,6 +64,9 @@ pub struct Paths {
     pub mounts: PathBuf,
     pub network: PathBuf,
     pub pci: PathBuf,
+    pub kernel_log: PathBuf,
+    /// Where this does not exist, the service is not checked.
+    pub imex_ctl: PathBuf,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -89,6 +103,13 @@ impl Default for Settings {
             output_retention: Span::days(7),
             paths: Paths::default(),
             cgroups: Cgroups::default(),
+            health: Health::default(),
+            xids: BTreeMap::new(),
+            imex: Imex::default(),
+            checks: Vec::new(),
+            prolog: None,
+            epilog: None,
+            repair: None,
             made_up: None,
         }
     }
@@ -106,6 +127,8 @@ impl Default for Paths {
             mounts: "/proc/self/mounts".into(),
             network: "/sys/class/net".into(),
             pci: "/sys/bus/pci/devices".into(),
+            kernel_log: "/dev/kmsg".into(),
+            imex_ctl: "/usr/bin/nvidia-imex-ctl".into(),
         }
     }
 }
@@ -153,6 +176,8 @@ impl Settings {
         ensure!(!settings.endpoints.is_empty(), "{}: `endpoints` must list the controllers", path.display());
         ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());
         ensure!(settings.paths.heartbeats.is_absolute(), "{}: `paths.heartbeats` must be absolute", path.display());
+        ensure!(settings.paths.imex_ctl.is_absolute(), "{}: `paths.imex_ctl` must be absolute", path.display());
+        health::validate(&settings).with_context(|| path.display().to_string())?;
         Ok(settings)
     }
 

@@ -54,3 +54,22 @@ fn stored_fixtures_keep_their_meaning() {
         OutputFile { step: 0, ranks: vec![2, 3], stderr: true, path: "/o".into(), owner, start: 5, end: Some(8) };
     check("index", OutputIndex { files: vec![file] });
 }
+
+#[test]
+fn stored_health_keeps_its_meaning() {
+    check("gpus", GpuCount { most: 4, boot_id: "b".into(), most_this_boot: 3 });
+    let latched = Latched {
+        cursor: Some(LogCursor { inode: 5, offset: 6, sequence: 7 }),
+        xids: vec!["NVRM: Xid (PCI:0008:01:00): 79, gone".into()],
+        prolog_failures: 2,
+        prolog_failure: "p".into(),
+        epilog_failure: Some("e".into()),
+    };
+    check("latched", latched);
+    let order = Some(RepairOrder { id: 9, only_check: true, cause: "c".into() });
+    let taken = vec![RepairRecord { order, boot_id: "b".into(), finished: true, failure: Some("f".into()) }];
+    check("repairs", Repairs { taken });
+    let variables = vec![rackem_proto::api::Variable { name: "A".into(), value: "b".into() }];
+    let script = Some(Script { path: "/e".into(), arguments: vec!["-q".into()], variables, timeout_ms: 8 });
+    check("epilog", ScriptRun { script, outcome: Some(ScriptOutcome { status: Some(1), message: "m".into() }) });
+}

@@ -86,7 +86,7 @@ pub struct NodeDaemon {
     /// The folder that `rackem cluster init` made for this node
     #[arg(long, default_value = "/var/lib/rackem/node")]
     dir: PathBuf,
-    /// Print what the node has, as JSON, and exit; the status is 1 if it could take no work
+    /// Run every check once, print what the node has and what is wrong as JSON, and exit with 1 if anything is
     #[arg(long)]
     probe: bool,
     #[command(flatten)]
@@ -105,16 +105,20 @@ impl NodeDaemon {
 }
 
 fn probe(folder: &Path) -> Outcome {
-    let (name, findings) = rackem_node_daemon::inspect(folder)?;
-    let found = &findings.inventory;
+    let (name, found, condition) = rackem_node_daemon::inspect(folder)?;
+    let troubles = condition.troubles.iter().map(|trouble| {
+        json!({"severity": rackem_node_daemon::severity_word(trouble), "check": trouble.check, "message": trouble.message})
+    });
     show::json(&json!({
-        "name": name, "address": found.address, "block": found.block, "fault": findings.fault,
+        "name": name, "address": found.address, "block": found.block, "fault": condition.fault,
+        "troubles": troubles.collect::<Vec<_>>(),
         "gpus": found.gpus.iter().map(|gpu| json!({"uuid": gpu.uuid, "minor": gpu.minor})).collect::<Vec<_>>(),
         "nvlink_domain": found.cluster_uuid.as_ref().map(|uuid| format!("{uuid}.{}", found.clique)),
         "imex_channels": found.imex_channels, "cpus": found.cpus, "memory_bytes": found.memory_bytes,
         "bandwidth_mbit": found.bandwidth_mbit, "isolation": show::isolation(found.isolated),
     }))?;
-    findings.fault.map_or(Ok(()), |fault| Err(anyhow::anyhow!(fault).into()))
+    let worst = condition.fault.or_else(|| condition.troubles.into_iter().next().map(|trouble| trouble.message));
+    worst.map_or(Ok(()), |worst| Err(anyhow::anyhow!(worst).into()))
 }
 
 pub fn supervise(folder: &Path) -> Outcome {

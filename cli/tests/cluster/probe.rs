@@ -1,34 +1,80 @@
 //! The real probe code, against a stand-in NVML library and stand-in driver files.
 
+use std::os::unix::fs::PermissionsExt;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
 const DOMAIN: &str = "a0a1a2a3-a4a5-a6a7-a8a9-aaabacadaeaf.32766";
 const DRIVER: &str = "Character devices:\n195 nvidia\n236 nvidia-caps\n234 nvidia-caps-imex-channels\n";
+const SETTINGS: &str = "dev/nodes/r1t01/node.toml";
 
 /// Settings for r1t01 with no made-up GPUs, in a form that an editor on Windows might save.
 fn use_nvml(cluster: &Cluster, endpoints: &[String]) {
     let library = compile("nvml.c", cluster.folder.path());
     cluster.write("devices", DRIVER);
     cluster.write("params", "ImexChannelCount: 128\n");
-    let (devices, params) = (cluster.path("devices"), cluster.path("params"));
-    let pci = cluster.path("pci");
-    let settings = format!(
-        "\u{feff}Endpoints = {endpoints:?}\r\nunenforced = true\r\nrun-as-self = true\r\n\r\n[Paths]\r\n\
-         nvml = {library:?}\r\ndevices = {devices:?}\r\ndriver_params = {params:?}\r\npci = {pci:?}"
+    cluster.write("kernel_log", "");
+    cluster.write("nvml", "healthy");
+    let mut settings = format!(
+        "\u{feff}Endpoints = {endpoints:?}\r\nunenforced = true\r\nrun-as-self = true\r\n\r\n[Paths]\r\nnvml = {library:?}\r\n"
     );
-    cluster.write("dev/nodes/r1t01/node.toml", &settings);
+    for (key, file) in [("devices", "devices"), ("driver_params", "params"), ("pci", "pci")].into_iter().chain([
+        ("kernel_log", "kernel_log"),
+        ("imex_ctl", "imex-ctl"),
+        ("boot_id", "boot_id"),
+    ]) {
+        settings += &format!("{key} = {:?}\r\n", cluster.path(file));
+    }
+    cluster.write("boot_id", "first");
+    cluster.write(SETTINGS, &settings);
+}
+
+fn configure(cluster: &Cluster, tables: &str) {
+    cluster.write(SETTINGS, &(cluster.read(SETTINGS) + tables));
+}
+
+pub fn write_program(cluster: &Cluster, name: &str, body: &str) {
+    // By another process, since a program cannot run while one of this process's children has it open for writing.
+    let mut write = cluster.shell(r#"printf '#!/bin/sh\n%s\n' "$BODY" > "$NAME""#);
+    Ran::of(write.env("BODY", body).env("NAME", name)).ok();
+    std::fs::set_permissions(cluster.path(name), PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+fn lone_node() -> Cluster {
+    let cluster = Cluster::unstarted("");
+    cluster.rackem("cluster init --dir dev --controller c1=127.0.0.1:9 --nodes r1t01").ok();
+    use_nvml(&cluster, &["127.0.0.1:9".into()]);
+    cluster
+}
+
+fn with_nvml(cluster: &Cluster, words: &str, state: &str) -> Ran {
+    cluster.write("nvml", state);
+    Ran::of(cluster.command(words).env("NVML_STATE", cluster.path("nvml")))
+}
+
+fn probe(cluster: &Cluster, state: &str) -> Ran {
+    with_nvml(cluster, "node-daemon --probe --dir dev/nodes/r1t01", state)
+}
+
+/// The fault, then each trouble's severity and check.
+fn verdict(cluster: &Cluster, state: &str) -> String {
+    let ran = probe(cluster, state);
+    let found: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
+    let word = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    let troubles = found["troubles"].as_array().unwrap().iter();
+    let troubles = troubles.map(|one| format!(" | {} {}", word(&one["severity"]), word(&one["check"])));
+    let verdict = word(&found["fault"]) + &troubles.collect::<String>();
+    assert_eq!(ran.status, i32::from(verdict != "-"));
+    verdict
 }
 
 #[test]
 fn the_probe_reads_gpus_and_their_domain() {
-    let cluster = Cluster::unstarted("");
-    cluster.rackem("cluster init --dir dev --controller c1=127.0.0.1:9 --nodes r1t01").ok();
-    use_nvml(&cluster, &["127.0.0.1:9".into()]);
-    let probe =
-        |fabric: &str| Ran::of(cluster.command("node-daemon --probe --dir dev/nodes/r1t01").env("FABRIC", fabric));
-    let found = |fabric: &str| serde_json::from_str::<Value>(&probe(fabric).ok()).unwrap();
+    let cluster = lone_node();
+    let probe = |state| probe(&cluster, state);
+    let found = |state| serde_json::from_str::<Value>(&probe(state).ok()).unwrap();
 
     let healthy = found("healthy");
     assert_eq!(healthy["gpus"], json!([{"uuid": "GPU-1", "minor": 3}, {"uuid": "GPU-2", "minor": 2}]));
@@ -38,9 +84,6 @@ fn the_probe_reads_gpus_and_their_domain() {
     {
         assert_eq!(found(fabric)["nvlink_domain"].as_str(), domain, "{fabric}");
     }
-    probe("joining").fails(1, "GPU 0: it has not finished joining");
-    probe("failed").fails(1, "failed to join the NVLink fabric (status 999)");
-    probe("split").fails(1, "different NVLink domains");
 
     cluster.write("devices", "Character devices:\n195 nvidia\n236 nvidia-caps\n");
     probe("healthy").fails(1, "no nvidia-caps-imex-channels device");
@@ -48,8 +91,7 @@ fn the_probe_reads_gpus_and_their_domain() {
     probe("healthy").fails(1, "NVML");
     cluster.write("devices", "Character devices:\n1 mem\n");
     assert_eq!(found("healthy")["gpus"], json!([]));
-    let settings = cluster.read("dev/nodes/r1t01/node.toml");
-    cluster.write("dev/nodes/r1t01/node.toml", &settings.replace("unenforced", "gpus = 4\nunenforced"));
+    cluster.write(SETTINGS, &cluster.read(SETTINGS).replace("unenforced", "gpus = 4\nunenforced"));
     probe("healthy").fails(1, "0 of the 4 GPUs");
     std::fs::create_dir_all(cluster.path("pci/gpu")).unwrap();
     cluster.write("pci/gpu/vendor", "0x10de\n");
@@ -58,19 +100,110 @@ fn the_probe_reads_gpus_and_their_domain() {
 }
 
 #[test]
+fn each_thing_that_nvml_says_has_its_severity() {
+    let cluster = lone_node();
+    for (state, expected) in [
+        ("lost", "GPU 1: it has fallen off the bus | fatal gpu"),
+        ("reset", "GPU 1: it needs a reset | fatal gpu"),
+        ("odd", "GPU 1: NVML cannot read it: an internal driver error occurred"),
+        ("remap-pending", "- | warning memory"),
+        ("remap-failed", "GPU 0: it failed to remap a row of its memory | warning memory"),
+        ("joining", "GPU 0: it has not finished joining the NVLink fabric"),
+        ("failed", "GPU 0: it failed to join the NVLink fabric (status 999)"),
+        ("split", "GPU 1: it and GPU 0 report different NVLink domains"),
+        ("unhealthy", "GPU 0: its NVLink fabric is unhealthy"),
+        ("no-route", "GPU 0: its NVLink fabric is unhealthy"),
+        ("recovering", "GPU 0: its NVLink fabric is recovering"),
+        ("degraded", "- | warning fabric"),
+        ("limited", "- | warning fabric"),
+    ] {
+        assert_eq!(verdict(&cluster, state), expected);
+    }
+    configure(&cluster, "[health]\ndriver_timeout = '100ms'");
+    assert_eq!(verdict(&cluster, "hung"), "the GPU driver does not answer");
+}
+
+#[test]
+fn the_kernel_log_the_imex_tool_and_scripts_are_read() {
+    let cluster = lone_node();
+    let verdict = |state| verdict(&cluster, state);
+    cluster.write("kernel_log", include_str!("fixtures/kern.log"));
+    assert!(verdict("healthy").ends_with("Link 05 (0x00000006 0x00000000) | fatal xid 149 | warning xid 154"));
+    configure(&cluster, "[xids]\n31 = 'warning'\n149 = 'ignore'\n154 = 'ignore'\n");
+    assert_eq!(verdict("healthy"), "- | warning xid 31");
+    std::fs::remove_file(cluster.path("kernel_log")).unwrap();
+    assert!(verdict("healthy").starts_with("cannot read the kernel log"));
+    cluster.write("kernel_log", "");
+
+    write_program(&cluster, "imex-ctl", "echo a note >&2; [ \"$*\" = -q ] && echo READY");
+    assert_eq!(verdict("healthy"), "-");
+    write_program(&cluster, "imex-ctl", "echo WAITING_FOR_PEERS");
+    assert_eq!(verdict("healthy"), "nvidia-imex is not ready: WAITING_FOR_PEERS");
+    assert_eq!(verdict("zero-uuid"), "-");
+    write_program(&cluster, "imex-ctl", "sleep 600");
+    configure(&cluster, "[imex]\ntimeout = '100ms'\n");
+    assert_eq!(verdict("healthy"), "nvidia-imex is not ready: it did not finish within 100ms");
+    configure(&cluster, "check = false\n");
+
+    std::fs::create_dir(cluster.path("ib")).unwrap();
+    configure(
+        &cluster,
+        &format!("[[checks]]\nname = 'ib'\nseverity = 'fatal'\nfailures = 1\nrun = {:?}\n", cluster.path("ib")),
+    );
+    write_program(&cluster, "ib/1-cards~", "echo a backup; exit 1");
+    write_program(&cluster, "ib/2-cards", "echo fine");
+    assert_eq!(verdict("healthy"), "-");
+    write_program(&cluster, "ib/3-links", "echo a link of $RACKEM_NODE is down; echo more; exit 1");
+    assert_eq!(verdict("healthy"), "ib: a link of r1t01 is down | fatal check ib");
+    std::fs::remove_dir_all(cluster.path("ib")).unwrap();
+    assert!(verdict("healthy").ends_with("No such file or directory (os error 2) | warning check ib"));
+}
+
+#[test]
+fn health_settings_are_checked_and_the_manual_has_good_ones() {
+    let cluster = lone_node();
+    let good = cluster.read(SETTINGS);
+    for (tables, error) in [
+        ("[xids]\n79 = 'deadly'", "expected one of `ignore`, `warning`, `fatal`"),
+        ("[xids]\nlost = 'fatal'", "(lost)"),
+        ("[health]\ninterval = '0'", "`health.interval` must be from 100ms to 1d"),
+        ("[prolog]\nrun = 'prolog.sh'", "`prolog.run` must be the absolute path"),
+        ("[repair]\ntimeout = '1m'", "missing field `run`"),
+        ("[[checks]]\nname = 'a'\nrun = '/a'\nfailures = 0", "`checks.a.failures` must be from 1 to 100"),
+        ("[[checks]]\nname = 'a'\nrun = '/a'\n[[checks]]\nname = 'a'\nrun = '/b'", "two checks are named a"),
+    ] {
+        cluster.write(SETTINGS, &(good.clone() + tables));
+        let ran = probe(&cluster, "healthy");
+        assert!(ran.status != 0 && ran.stderr.contains("node.toml") && ran.stderr.contains(error), "{ran:?}");
+    }
+    let example = blocks("docs/health.md", "toml").remove(0).replace("/etc/rackem", cluster.path("").to_str().unwrap());
+    cluster.write(SETTINGS, &(good + &example));
+    assert!(verdict(&cluster, "healthy").starts_with("infiniband: cannot run"));
+}
+
+#[test]
 fn a_probed_node_joins_the_block_of_its_domain_and_keeps_it_through_a_fault() {
     let cluster = Cluster::start("--trays 1", "");
     use_nvml(&cluster, &cluster.config().endpoints);
-    Ran::of(cluster.command("dev restart r1t01").env("FABRIC", "healthy")).ok();
+    configure(&cluster, "[health]\ninterval = '100ms'\n");
+    with_nvml(&cluster, "dev restart r1t01", "healthy").ok();
     until("the node is in its new block", || (cluster.node("r1t01")["block"] == DOMAIN).then_some(()));
     assert_eq!(
         Ran::of(&mut cluster.script("run --gpus-per-node 2", "echo $CUDA_VISIBLE_DEVICES")).ok(),
         "GPU-1,GPU-2\n"
     );
+    let says = |text: &str| {
+        until(text, || Some(cluster.node("r1t01")).filter(|node| node["reason"].to_string().contains(text)))
+    };
 
-    Ran::of(cluster.command("dev restart r1t01").env("FABRIC", "joining")).ok();
-    let node = until("the fault shows", || {
-        Some(cluster.node("r1t01")).filter(|node| node["reason"].to_string().contains("joining"))
-    });
+    cluster.write("nvml", "joining");
+    let node = says("joining");
     assert_eq!((&node["state"], &node["block"]), (&json!("suspect"), &json!(DOMAIN)));
+
+    cluster.write("nvml", "missing");
+    says("1 of the 2 GPUs that it has had since it booted");
+    cluster.kill("r1t01");
+    assert!(verdict(&cluster, "missing").ends_with("fatal gpu count"));
+    cluster.write("boot_id", "second");
+    assert_eq!(verdict(&cluster, "missing"), "the node has 1 of the 2 GPUs that it once had | warning gpu count");
 }

@@ -1,19 +1,79 @@
-//! Made-up GPUs. They are idle, unless a file in their `state` folder says otherwise.
+//! Made-up GPUs. They are well and idle, unless a file in their `state` folder says otherwise.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use nvml_wrapper::error::NvmlError;
+use rackem_proto::node::Gpu;
+
+use super::readings::*;
 use crate::settings::MadeUp;
 
 /// Holds a percentage.
 pub const BUSY: &str = "busy";
+/// Holds `lost`, `missing`, `remap-pending` or `remap-failed`, which befalls the last GPU.
+pub const GPU: &str = "gpu";
+/// Holds `joining`, `failed`, `unhealthy`, `degraded`, `split` or `zero-uuid`.
+pub const FABRIC: &str = "fabric";
+/// Holds a number.
+pub const CLIQUE: &str = "clique";
+/// While it exists, the driver does not answer.
+pub const DRIVER: &str = "driver";
+/// While it exists, the driver keeps a process of each attempt that ends.
+pub const UNKILLABLE: &str = "unkillable";
+
+const POLL: Duration = Duration::from_millis(100);
+
+fn gpu(node: &str, minor: u8) -> Gpu {
+    Gpu { uuid: format!("GPU-{node}-{minor}"), minor: minor.into() }
+}
 
 impl MadeUp {
     fn state(&self, name: &str) -> Option<String> {
         Some(std::fs::read_to_string(self.state.as_ref()?.join(name)).ok()?.trim().to_owned())
     }
 
+    fn number(&self, name: &str) -> Option<u32> {
+        self.state(name)?.parse().ok()
+    }
+
     pub(super) fn utilisation(&self, node: &str) -> BTreeMap<String, u32> {
-        let percent = self.state(BUSY).and_then(|text| text.parse().ok()).unwrap_or(0);
-        (0..self.gpus).map(|minor| (format!("GPU-{node}-{minor}"), percent)).collect()
+        let (percent, gpus) =
+            (self.number(BUSY).unwrap_or(0), if self.state(DRIVER).is_some() { 0 } else { self.gpus });
+        (0..gpus).map(|minor| (gpu(node, minor).uuid, percent)).collect()
+    }
+
+    pub(super) fn readings(&self, node: &str) -> Vec<Result<Reading, NvmlError>> {
+        while self.state(DRIVER).is_some() {
+            std::thread::sleep(POLL);
+        }
+        let (harm, trouble) = (self.state(GPU).unwrap_or_default(), self.state(FABRIC).unwrap_or_default());
+        let mut fabric = self.cluster_uuid.clone().map_or_else(Fabric::default, |cluster_uuid| {
+            let clique = self.number(CLIQUE).unwrap_or(1);
+            Fabric { state: FABRIC_COMPLETED, cluster_uuid, clique, ..Fabric::default() }
+        });
+        match trouble.as_str() {
+            "joining" => fabric.state = FABRIC_IN_PROGRESS,
+            "failed" => fabric.status = 999,
+            "unhealthy" => fabric.health_summary = SUMMARY_UNHEALTHY,
+            "degraded" => fabric.health_summary = SUMMARY_LIMITED,
+            "zero-uuid" => fabric.cluster_uuid = "00000000-0000-0000-0000-000000000000".into(),
+            _ => {}
+        }
+        let read = |minor| Ok(Reading { gpu: gpu(node, minor), fabric: fabric.clone(), ..Reading::default() });
+        let mut readings: Vec<Result<Reading, NvmlError>> = (0..self.gpus).map(read).collect();
+        if let Some(Ok(mut last)) = readings.pop().filter(|_| harm != "missing") {
+            (last.remap_pending, last.remap_failed) = (harm == "remap-pending", harm == "remap-failed");
+            last.fabric.clique ^= u32::from(trouble == "split");
+            readings.push(if harm == "lost" { Err(NvmlError::GpuLost) } else { Ok(last) });
+        }
+        readings
+    }
+
+    /// Returns once the driver has let go of an attempt's processes.
+    pub(crate) async fn release_processes(&self) {
+        while self.state(UNKILLABLE).is_some() {
+            tokio::time::sleep(POLL).await;
+        }
     }
 }

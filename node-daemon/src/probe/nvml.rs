@@ -1,17 +1,15 @@
-//! Asks NVML, loaded at run time, for the GPUs and their NVLink domain.
+//! Asks NVML, loaded at run time, for the GPUs, their NVLink domain and their health.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
+use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings as sys;
 use rackem_proto::node::Gpu;
 
-use super::Gpus;
-
-const FABRIC_UNSUPPORTED: u8 = 0;
-const FABRIC_COMPLETED: u8 = 3;
+use super::readings::{Fabric, Reading};
 
 pub struct Library(Nvml);
 
@@ -23,19 +21,14 @@ impl Library {
             .with_context(|| format!("the NVIDIA driver is loaded, and NVML ({}) does not work", path.display()))
     }
 
-    pub(super) fn gpus(&self) -> anyhow::Result<Gpus> {
-        let mut found = Gpus::default();
-        for index in 0..self.0.device_count().context("NVML cannot count the GPUs")? {
-            let read = || {
-                let device = self.0.device_by_index(index)?;
-                anyhow::Ok((Gpu { uuid: device.uuid()?, minor: device.minor_number()? }, self.fabric(&device)?))
-            };
-            let (gpu, fabric) = read().with_context(|| format!("GPU {index}"))?;
-            ensure!(index == 0 || fabric == found.fabric, "GPU {index} and GPU 0 report different NVLink domains");
-            found.gpus.push(gpu);
-            found.fabric = fabric;
-        }
-        Ok(found)
+    pub(super) fn readings(&self) -> anyhow::Result<Vec<Result<Reading, NvmlError>>> {
+        let read = |index| {
+            let device = self.0.device_by_index(index)?;
+            let gpu = Gpu { uuid: device.uuid()?, minor: device.minor_number()? };
+            let (remap_pending, remap_failed) = self.remapping(&device)?;
+            Ok(Reading { gpu, fabric: self.fabric(&device)?, remap_pending, remap_failed })
+        };
+        Ok((0..self.0.device_count().context("NVML cannot count the GPUs")?).map(read).collect())
     }
 
     /// In percent, by UUID, for the GPUs that say.
@@ -44,47 +37,55 @@ impl Library {
         devices.filter_map(|device| Some((device.uuid().ok()?, device.utilization_rates().ok()?.gpu))).collect()
     }
 
-    /// `None` is no fault: it is a GPU without multi-node NVLink.
-    fn fabric(&self, device: &Device) -> anyhow::Result<Option<(String, u32)>> {
-        let Some(info) = self.fabric_info(device)?.filter(|info| info.state != FABRIC_UNSUPPORTED) else {
-            return Ok(None);
-        };
-        ensure!(info.state == FABRIC_COMPLETED, "it has not finished joining the NVLink fabric");
-        ensure!(
-            info.status == sys::nvmlReturn_enum_NVML_SUCCESS,
-            "it failed to join the NVLink fabric (status {})",
-            info.status
-        );
-        let hex = hex::encode(info.clusterUuid);
-        let uuid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
-        Ok((info.clusterUuid != [0; 16]).then_some((uuid, info.cliqueId)))
+    /// Whether one is pending, and whether one has failed. nvml-wrapper has no call for this.
+    #[expect(unsafe_code, reason = "a call into the driver's library")]
+    fn remapping(&self, device: &Device) -> Result<(bool, bool), NvmlError> {
+        let Ok(call) = &self.0.lib().nvmlDeviceGetRemappedRows else { return Ok((false, false)) };
+        let [mut corrected, mut uncorrected, mut pending, mut failed] = [0; 4];
+        // SAFETY: the handle is from this library, and the call writes one integer through each pointer.
+        match nvml_try(unsafe { call(device.handle(), &mut corrected, &mut uncorrected, &mut pending, &mut failed) }) {
+            Err(NvmlError::NotSupported | NvmlError::NoPermission) => Ok((false, false)),
+            called => called.map(|()| (pending != 0, failed != 0)),
+        }
     }
 
-    /// nvml-wrapper has no call for this. Version 3 of the structure is version 2 and one more field.
+    /// Nor for this. Version 3 of the structure is version 2 and one more field.
     #[expect(unsafe_code, reason = "a call into the driver's library")]
-    fn fabric_info(&self, device: &Device) -> anyhow::Result<Option<sys::nvmlGpuFabricInfoV_t>> {
+    fn fabric(&self, device: &Device) -> Result<Fabric, NvmlError> {
         // A driver without the function predates GB200.
-        let Ok(call) = &self.0.lib().nvmlDeviceGetGpuFabricInfoV else { return Ok(None) };
-        for (version, size) in
-            [(2, size_of::<sys::nvmlGpuFabricInfo_v2_t>()), (3, size_of::<sys::nvmlGpuFabricInfo_v3_t>())]
-        {
-            let mut info = sys::nvmlGpuFabricInfo_v3_t {
-                version: size as u32 | version << 24,
-                clusterUuid: [0; 16],
-                status: 0,
-                cliqueId: 0,
-                state: 0,
-                healthMask: 0,
-                healthSummary: 0,
-            };
+        let Ok(call) = &self.0.lib().nvmlDeviceGetGpuFabricInfoV else { return Ok(Fabric::default()) };
+        let mut info = sys::nvmlGpuFabricInfo_v3_t {
+            version: 0,
+            clusterUuid: [0; 16],
+            status: 0,
+            cliqueId: 0,
+            state: 0,
+            healthMask: 0,
+            healthSummary: 0,
+        };
+        let mut ask = |version: u32, size: usize| {
+            info.version = size as u32 | version << 24;
             // SAFETY: the handle is from this library, and `info` is at least as large as its version says.
-            match unsafe { call(device.handle(), &mut info) } {
-                sys::nvmlReturn_enum_NVML_SUCCESS => return Ok(Some(info)),
-                sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED => return Ok(None),
-                sys::nvmlReturn_enum_NVML_ERROR_ARGUMENT_VERSION_MISMATCH => {}
-                code => bail!("NVML cannot read its fabric state (error {code})"),
+            unsafe { call(device.handle(), &mut info) }
+        };
+        let code = match ask(3, size_of::<sys::nvmlGpuFabricInfo_v3_t>()) {
+            sys::nvmlReturn_enum_NVML_ERROR_ARGUMENT_VERSION_MISMATCH => {
+                ask(2, size_of::<sys::nvmlGpuFabricInfo_v2_t>())
             }
+            code => code,
+        };
+        if code == sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED {
+            return Ok(Fabric::default());
         }
-        bail!("NVML takes neither version 2 nor version 3 of the fabric information")
+        nvml_try(code)?;
+        let hex = hex::encode(info.clusterUuid);
+        Ok(Fabric {
+            state: info.state,
+            status: info.status,
+            cluster_uuid: [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"),
+            clique: info.cliqueId,
+            health_mask: info.healthMask,
+            health_summary: info.healthSummary,
+        })
     }
 }

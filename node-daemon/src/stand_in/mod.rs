@@ -15,6 +15,7 @@ pub use power::power_off;
 use rackem_disk::Survive;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
+use self::faults::{GPU_STATE, IMEX_CTL, KERNEL_LOG, REPAIR_HOOK};
 use crate::settings::{self, Settings};
 
 pub const GPUS: u32 = 4;
@@ -23,7 +24,6 @@ pub const MEMORY_GIB: u32 = 960;
 pub const BANDWIDTH_GBIT: u32 = 1_600;
 /// Another id in this file is a reboot.
 const BOOT_ID: &str = "boot_id";
-const GPU_STATE: &str = "gpus";
 const CHANNELS: &str = "dev/nvidia-caps-imex-channels";
 
 pub struct Tray {
@@ -75,7 +75,7 @@ fn write_stand_ins(tray: &Tray, [gpu_major, imex_major]: [u32; 2], with_devices:
         format!("Character devices:\n{gpu_major} nvidia\n{imex_major} nvidia-caps-imex-channels\n"),
     )?;
     fs::write(folder.join("params"), format!("ImexChannelCount: {}\n", tray.imex_channels))?;
-    fs::create_dir_all(folder.join(GPU_STATE))?;
+    faults::install(folder)?;
     boot(folder, &fs::read_to_string("/proc/sys/kernel/random/boot_id")?)?;
     let gpus = (0..GPUS).map(|minor| (format!("dev/nvidia{minor}"), gpu_major, minor));
     // Many real images create channel 0 on the host. Jobs must not see it.
@@ -91,20 +91,51 @@ fn write_stand_ins(tray: &Tray, [gpu_major, imex_major]: [u32; 2], with_devices:
 }
 
 fn boot(stand_ins: &Path, id: &str) -> std::io::Result<()> {
+    let log = fs::File::options().create(true).append(true).open(stand_ins.join(KERNEL_LOG))?;
+    if fs::read_to_string(stand_ins.join(BOOT_ID)).is_ok_and(|old| old != id) {
+        log.set_len(0)?;
+    }
     fs::write(stand_ins.join(BOOT_ID), id)
 }
 
 fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
     let path = |name: &str| tray.stand_ins.join(name).display().to_string();
+    let checks = ["fault", "warning", "fatal"].map(|severity| {
+        let run = path(&format!("checks/{severity}"));
+        toml::toml! { name = (format!("made-up-{severity}")) run = run severity = severity interval = "1s" }
+    });
+    // Times are short, so that a fault plays out while someone watches.
     let table = toml::toml! {
         endpoints = (endpoints.to_vec())
         address = "127.0.0.1"
         block = (tray.block.clone())
+        gpus = GPUS
         cpus = CPUS
         memory = (format!("{MEMORY_GIB}G"))
         bandwidth = BANDWIDTH_GBIT
         unenforced = (!enforce)
         run_as_self = true
+        checks = (checks.to_vec())
+
+        [health]
+        interval = "1s"
+        driver_timeout = "5s"
+        settle_time = "5s"
+        unkillable_fault = "3s"
+        unkillable_warning = "1m"
+
+        [imex]
+        interval = "1s"
+        timeout = "2s"
+
+        [prolog]
+        run = (path("prolog"))
+
+        [epilog]
+        run = (path("epilog"))
+
+        [repair]
+        run = (path(REPAIR_HOOK))
 
         [made_up]
         gpus = GPUS
@@ -116,6 +147,8 @@ fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
         driver_params = (path("params"))
         channels = (path(CHANNELS))
         boot_id = (path(BOOT_ID))
+        kernel_log = (path(KERNEL_LOG))
+        imex_ctl = (path(IMEX_CTL))
 
         [cgroups]
         inside_own = true

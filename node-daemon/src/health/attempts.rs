@@ -1,0 +1,104 @@
+//! The node's health around one attempt: the checks and the prolog before it, the checks and the
+//! epilog after it, and processes that will not die.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rackem_disk::record;
+use rackem_proto::node as pb;
+use rackem_text::{Span, printable};
+use tokio::time::{sleep, timeout};
+
+use super::board::{Source, Verdict};
+use super::{condition, latch, look_at_gpus, read_log};
+use crate::daemon::Host;
+use crate::hooks::{self, once, script};
+use crate::reconciler::Id;
+
+/// The most that a slow driver adds to a launch or a stop.
+const LOOK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The controller may not have heard yet of what the node knows.
+pub fn ensure_fit(host: &Host) -> anyhow::Result<()> {
+    read_log(host);
+    condition(host).fault.map_or(Ok(()), |fault| Err(anyhow::anyhow!(fault)))
+}
+
+/// Asks the driver afresh.
+pub async fn look(host: &Arc<Host>) {
+    let _ = timeout(LOOK_PATIENCE, look_at_gpus(host)).await;
+    read_log(host);
+}
+
+/// Not the cluster's id, with which the script would be taken for one of the job's processes.
+fn variables(host: &Host, launch: &pb::Launch) -> Vec<(&'static str, String)> {
+    let id = Id::from(launch.id);
+    let gpus = |field: fn(&pb::Gpu) -> String| launch.gpus.iter().map(field).collect::<Vec<_>>().join(",");
+    vec![
+        ("RACKEM_NODE", host.name.clone()),
+        ("RACKEM_JOB_ID", id.job.to_string()),
+        ("RACKEM_ATTEMPT", id.attempt.to_string()),
+        ("RACKEM_JOB_NAME", printable(&launch.job_name)),
+        ("RACKEM_JOB_USER", printable(&launch.user)),
+        ("RACKEM_NODES", launch.nodes.join(",")),
+        ("RACKEM_NODE_RANK", launch.node_rank.to_string()),
+        ("RACKEM_GPUS", gpus(|gpu| gpu.uuid.clone())),
+        ("RACKEM_GPU_MINORS", gpus(|gpu| gpu.minor.to_string())),
+        ("RACKEM_IMEX_CHANNEL", launch.imex_channel.to_string()),
+    ]
+}
+
+pub async fn prolog(host: &Host, launch: &pb::Launch) -> anyhow::Result<()> {
+    let Some(hook) = host.settings.prolog.as_ref().filter(|hook| !script::is_empty(&hook.run)) else { return Ok(()) };
+    let script = hooks::describe(&hook.run, hook.timeout, variables(host, launch));
+    let pb::ScriptOutcome { status, message } = once::run(&host.attempt(launch.id.into()).prolog(), script).await;
+    latch(host, |latches| match status {
+        Some(0) => (latches.now.prolog_failures, latches.now.prolog_failure) = Default::default(),
+        _ => {
+            latches.now.prolog_failures = latches.now.prolog_failures.saturating_add(1);
+            latches.now.prolog_failure = message.clone();
+        }
+    });
+    anyhow::ensure!(status == Some(0), "the prolog failed: {message}");
+    Ok(())
+}
+
+/// All that comes between the end of an attempt's processes and saying so.
+pub async fn conclude(host: &Arc<Host>, id: Id, succeeded: bool) {
+    // A task usually crashes before the next probe would see why.
+    if !succeeded {
+        look(host).await;
+    }
+    let folder = host.attempt(id);
+    // An earlier daemon may have died while it ran.
+    once::wait(&folder.prolog()).await;
+    let Some(hook) = host.settings.epilog.as_ref().filter(|hook| !script::is_empty(&hook.run)) else { return };
+    // With no plan, the attempt never came as far as its prolog.
+    let Some(launch) = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| plan.launch) else { return };
+    let variables = variables(host, &launch).into_iter().chain([("RACKEM_SUCCEEDED", u8::from(succeeded).to_string())]);
+    let outcome = once::run(&folder.epilog(), hooks::describe(&hook.run, hook.timeout, variables)).await;
+    if outcome.status != Some(0) {
+        let failure = format!("the epilog of job {} failed: {}", id.job, outcome.message);
+        latch(host, |latches| latches.now.epilog_failure = Some(failure));
+    }
+}
+
+/// Runs `until_gone`, and withholds the node for as long as that goes on well after `killed`.
+pub async fn watch_leftovers(host: &Host, id: Id, killed: impl Future, until_gone: impl Future<Output = ()>) {
+    let (health, source) = (&host.settings.health, Source::Leftover(id));
+    let complain = async {
+        killed.await;
+        let rest = Span(health.unkillable_warning.0.saturating_sub(health.unkillable_fault.0));
+        for (wait, verdict) in [(health.unkillable_fault, Verdict::Fault), (rest, Verdict::Unfit)] {
+            sleep(wait.into()).await;
+            let message = format!("a process of job {} has outlived SIGKILL", id.job);
+            host.health.post(source, [verdict.of("unkillable", message)]);
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = until_gone => {}
+        () = complain => {}
+    }
+    host.health.post(source, []);
+}

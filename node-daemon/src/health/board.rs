@@ -1,0 +1,156 @@
+//! What every check has last found, and what that adds up to in a report. Pure.
+
+use std::collections::BTreeMap;
+
+use rackem_proto::node::trouble::Severity;
+use rackem_proto::node::{Inventory, Repaired, Trouble};
+use rackem_text::{excerpt, printable};
+
+use crate::reconciler::Id;
+
+const MAX_TROUBLES: usize = 16;
+const MESSAGE_BYTES: usize = 300;
+
+/// From the mildest to the worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    /// The node works, and should be repaired when that is convenient.
+    Warning,
+    /// No new work. A repair would not help.
+    Fault,
+    /// No new work. It often passes by itself, so it is `Unfit` only once it has lasted.
+    Unsettled,
+    /// No new work, and a repair once the jobs have ended.
+    Unfit,
+    /// The jobs cannot go on.
+    Fatal,
+}
+
+impl Verdict {
+    pub fn of(self, check: impl Into<String>, message: impl std::fmt::Display) -> Finding {
+        let message = excerpt(&printable(&format!("{message:#}")), MESSAGE_BYTES);
+        Finding { verdict: self, check: check.into(), message }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Finding {
+    pub verdict: Verdict,
+    pub check: String,
+    pub message: String,
+}
+
+/// Of equally bad findings, that of the earliest source is the node's fault.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Repair,
+    /// A process of this attempt has outlived SIGKILL.
+    Leftover(Id),
+    Latches,
+    Driver,
+    Gpus,
+    KernelLog,
+    Imex,
+    Check(usize),
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Condition {
+    /// Why the node can take no new work.
+    pub fault: Option<String>,
+    pub troubles: Vec<Trouble>,
+}
+
+pub fn severity_word(trouble: &Trouble) -> &'static str {
+    if trouble.severity() == Severity::Fatal { "fatal" } else { "warning" }
+}
+
+#[derive(Debug, Default)]
+pub struct Board {
+    /// Each with the time since which its check has found something.
+    posts: BTreeMap<Source, Vec<(Finding, u64)>>,
+    pub inventory: Inventory,
+    pub repaired: Option<Repaired>,
+    /// Until then the node has nothing to say.
+    pub is_ready: bool,
+}
+
+impl Board {
+    /// Replaces what the source has found. Returns whether it has found anything, now or last time.
+    pub fn post(&mut self, source: Source, findings: impl IntoIterator<Item = Finding>, now_ms: u64) -> bool {
+        let old = self.posts.remove(&source).unwrap_or_default();
+        let since = |new: &Finding| {
+            let same = old.iter().find(|(old, _)| (&old.check, old.verdict) == (&new.check, new.verdict));
+            same.map_or(now_ms, |(_, since)| *since)
+        };
+        let new: Vec<_> = findings.into_iter().map(|finding| (finding.clone(), since(&finding))).collect();
+        if !new.is_empty() {
+            self.posts.insert(source, new);
+        }
+        !old.is_empty() || self.has(source)
+    }
+
+    pub fn has(&self, source: Source) -> bool {
+        self.posts.contains_key(&source)
+    }
+
+    pub fn is_in_domain(&self) -> bool {
+        self.inventory.cluster_uuid.is_some()
+    }
+
+    pub fn condition(&self, now_ms: u64, settle_ms: u64) -> Condition {
+        // Outside an NVLink domain nobody needs the service.
+        let posts = self.posts.iter().filter(|(source, _)| **source != Source::Imex || self.is_in_domain());
+        let mut all: Vec<(Verdict, &Finding)> = posts
+            .flat_map(|(_, findings)| findings)
+            .map(|(finding, since)| match finding.verdict {
+                Verdict::Unsettled if now_ms.saturating_sub(*since) >= settle_ms => (Verdict::Unfit, finding),
+                verdict => (verdict, finding),
+            })
+            .collect();
+        all.sort_by_key(|(verdict, _)| std::cmp::Reverse(*verdict));
+        let fault = all.first().filter(|(verdict, _)| *verdict > Verdict::Warning);
+        let mut condition = Condition { fault: fault.map(|(_, worst)| worst.message.clone()), troubles: Vec::new() };
+        for (verdict, Finding { check, message, .. }) in all {
+            let severity = match verdict {
+                Verdict::Fault | Verdict::Unsettled => continue,
+                Verdict::Warning | Verdict::Unfit => Severity::Warning,
+                Verdict::Fatal => Severity::Fatal,
+            };
+            let troubles = &mut condition.troubles;
+            if troubles.len() < MAX_TROUBLES && troubles.iter().all(|known| known.check != *check) {
+                troubles.push(Trouble { severity: severity.into(), check: check.clone(), message: message.clone() });
+            }
+        }
+        condition
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unsettled_check_asks_for_a_repair_only_if_it_fails_without_a_break() {
+        let mut board = Board::default();
+        let troubles = |board: &Board, now| board.condition(now, 100).troubles.len();
+        board.post(Source::Gpus, [Verdict::Unsettled.of("fabric", "a")], 0);
+        board.post(Source::Gpus, [], 50);
+        board.post(Source::Gpus, [Verdict::Unsettled.of("fabric", "b")], 60);
+        board.post(Source::Gpus, [Verdict::Unsettled.of("fabric", "c")], 150);
+        assert_eq!((troubles(&board, 159), troubles(&board, 160)), (0, 1));
+        assert_eq!(board.condition(159, 100).fault.as_deref(), Some("c"));
+    }
+
+    #[test]
+    fn the_worst_troubles_are_kept_and_a_warning_alone_is_no_fault() {
+        let mut board = Board::default();
+        board.post(Source::Latches, (0..20).map(|n| Verdict::Warning.of(format!("xid {n}"), "mild")), 0);
+        assert_eq!(board.condition(0, 100).fault, None);
+        board.post(Source::Check(0), [Verdict::Fatal.of("xid 3", "bad\x1b")], 0);
+        let Condition { fault, troubles } = board.condition(0, 100);
+        assert_eq!((fault.as_deref(), troubles.len()), (Some("bad\\u{1b}"), MAX_TROUBLES));
+        let third: Vec<_> = troubles.iter().filter(|trouble| trouble.check == "xid 3").map(Trouble::severity).collect();
+        assert_eq!(third, [Severity::Fatal]);
+    }
+}

@@ -1,0 +1,97 @@
+//! The checks that are other programs: `nvidia-imex-ctl`, and the operator's own.
+
+use rackem_proto::node::{Script, ScriptOutcome};
+use rackem_text::Span;
+
+use super::board::{Finding, Source, Verdict};
+use super::settings::{Check, CheckSeverity};
+use crate::hooks::script::Runner;
+use crate::settings::Settings;
+
+pub struct Checker {
+    pub source: Source,
+    pub interval: Span,
+    script: Script,
+    /// `None` for IMEX.
+    own: Option<Check>,
+    runner: Runner,
+    /// In a row: runs that did not pass, and runs that said so themselves.
+    missed: u32,
+    refused: u32,
+}
+
+pub fn all(node: &str, settings: &Settings) -> Vec<Checker> {
+    let checker = |source, interval, script, own| Checker {
+        source,
+        interval,
+        script,
+        own,
+        runner: Runner::default(),
+        missed: 0,
+        refused: 0,
+    };
+    let describe = |path, timeout| crate::hooks::describe(path, timeout, [("RACKEM_NODE", node.to_owned())]);
+    let query = Script { arguments: vec!["-q".into()], ..describe(&settings.paths.imex_ctl, settings.imex.timeout) };
+    let imex = settings.imex.check.then(|| checker(Source::Imex, settings.imex.interval, query, None));
+    let own = settings.checks.iter().enumerate().map(|(place, check)| {
+        checker(Source::Check(place), check.interval, describe(&check.run, check.timeout), Some(check.clone()))
+    });
+    imex.into_iter().chain(own).collect()
+}
+
+impl Checker {
+    fn name(&self) -> String {
+        self.own.as_ref().map_or("imex".into(), |check| format!("check {}", check.name))
+    }
+
+    /// What holds until it has run.
+    pub fn unknown(&self) -> Finding {
+        let what = self.own.as_ref().map_or("nvidia-imex".into(), |check| check.name.clone());
+        Verdict::Fault.of(self.name(), format_args!("{what} has not been checked yet"))
+    }
+
+    pub async fn run(&mut self) -> Option<Finding> {
+        if self.own.is_none() && !std::path::Path::new(&self.script.path).exists() {
+            return None;
+        }
+        let outcome = self.runner.run(&self.script).await;
+        self.judge(outcome)
+    }
+
+    fn judge(&mut self, ScriptOutcome { status, message }: ScriptOutcome) -> Option<Finding> {
+        let Some(check) = &self.own else {
+            let is_ready = status == Some(0) && message == "READY";
+            return (!is_ready).then(|| Verdict::Unsettled.of("imex", format!("nvidia-imex is not ready: {message}")));
+        };
+        (self.missed, self.refused) = match status {
+            Some(0) => (0, 0),
+            Some(_) => (self.missed.saturating_add(1), self.refused.saturating_add(1)),
+            None => (self.missed.saturating_add(1), self.refused),
+        };
+        let verdict = match check.severity {
+            _ if self.missed == 0 => return None,
+            _ if self.missed < check.failures => Verdict::Fault,
+            CheckSeverity::Fault => Verdict::Fault,
+            CheckSeverity::Warning => Verdict::Warning,
+            // A script that is slow or missing has found nothing, and that is no reason to kill a job.
+            CheckSeverity::Fatal if self.refused < check.failures => Verdict::Unfit,
+            CheckSeverity::Fatal => Verdict::Fatal,
+        };
+        Some(verdict.of(self.name(), format_args!("{}: {message}", check.name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_check_that_says_so_twice_in_a_row_is_fatal() {
+        let text = b"imex.check = false\n[[checks]]\nname = 'ib'\nrun = '/ib'\nseverity = 'fatal'";
+        let mut checker = all("n", &rackem_text::settings::parse(text, &[]).unwrap()).remove(0);
+        let statuses = [Some(1), Some(0), None, None, Some(1), Some(1), None, Some(0)];
+        let judge = |status| checker.judge(ScriptOutcome { status, message: String::new() }).map(|one| one.verdict);
+        let (fault, unfit, fatal) = (Some(Verdict::Fault), Some(Verdict::Unfit), Some(Verdict::Fatal));
+        assert_eq!(statuses.map(judge), [fault, None, fault, unfit, unfit, fatal, fatal, None]);
+    }
+}

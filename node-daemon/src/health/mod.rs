@@ -1,0 +1,201 @@
+//! Whether the node is fit for work: runs every check on its schedule or on demand, and keeps their board.
+//!
+//! A check posts before it returns, and the daemon reads the board for each report. So whatever waits
+//! for a check and then tells the daemon something is reported with the check's findings or after them.
+
+pub mod attempts;
+pub mod board;
+mod checks;
+mod kernel_log;
+mod latches;
+pub mod settings;
+mod xid;
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use rackem_proto::node as pb;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
+
+use self::board::{Board, Condition, Finding, Source, Verdict};
+use self::checks::Checker;
+use self::latches::Latches;
+use crate::daemon::Host;
+use crate::probe::{self, Prober};
+use crate::settings::Settings;
+use crate::uptime_ms;
+
+/// Between reads of the kernel log while attempts run, and otherwise.
+const LOG_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// The first report waits this long for the checks. A slower one keeps work away until it has run.
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Health {
+    pub board: watch::Sender<Board>,
+    prober: Arc<Mutex<Prober>>,
+    checkers: Vec<Mutex<Checker>>,
+    latches: std::sync::Mutex<Latches>,
+    /// A node without GPUs has no use for the kernel log.
+    has_gpus: AtomicBool,
+    /// Only the daemon writes files.
+    is_daemon: AtomicBool,
+}
+
+impl Health {
+    pub fn new(node: &str, settings: &Settings, this_boot: &Path) -> Health {
+        let (mut board, checkers) = (Board::default(), checks::all(node, settings));
+        checkers.iter().for_each(|checker| _ = board.post(checker.source, [checker.unknown()], 0));
+        Health {
+            board: watch::Sender::new(board),
+            prober: Arc::default(),
+            checkers: checkers.into_iter().map(Mutex::new).collect(),
+            latches: Latches::load(this_boot.join("latched")).into(),
+            has_gpus: AtomicBool::new(false),
+            is_daemon: AtomicBool::new(false),
+        }
+    }
+
+    pub fn post(&self, source: Source, findings: impl IntoIterator<Item = Finding>) {
+        self.board.send_if_modified(|board| board.post(source, findings, uptime_ms()));
+    }
+}
+
+pub fn condition(host: &Host) -> Condition {
+    host.health.board.borrow().condition(uptime_ms(), host.settings.health.settle_time.0)
+}
+
+/// Takes in the kernel log's new lines, and makes a change to the latches.
+fn latch(host: &Host, change: impl FnOnce(&mut Latches)) {
+    let (health, settings) = (&host.health, &host.settings);
+    let mut latches = health.latches.lock().unwrap_or_else(PoisonError::into_inner);
+    let read = if health.has_gpus.load(Relaxed) { latches.read_log(settings) } else { Ok(()) };
+    // Many hosts let only root read it, and a daemon that is not root promises less in any case.
+    let error = read.err().filter(|error| settings.enforces() || error.kind() != std::io::ErrorKind::PermissionDenied);
+    let unread = |error| format!("cannot read the kernel log {}: {error}", settings.paths.kernel_log.display());
+    health.post(Source::KernelLog, error.map(|error| Verdict::Fault.of("kernel log", unread(error))));
+    change(&mut latches);
+    if health.is_daemon.load(Relaxed) {
+        latches.save_changes();
+    }
+    health.post(Source::Latches, latches.findings(settings));
+}
+
+pub fn read_log(host: &Host) {
+    latch(host, |_| {});
+}
+
+/// Returns after a look at the GPUs that began after the call. However many wait, one thread is in the driver.
+async fn look_at_gpus(host: &Arc<Host>) {
+    let (asked, host) = (Instant::now(), host.clone());
+    let mut prober = host.health.prober.clone().lock_owned().await;
+    if prober.began.is_some_and(|began| began >= asked) {
+        return;
+    }
+    let looking = tokio::task::spawn_blocking(move || {
+        let probed = prober.probe(&host, host.health.is_daemon.load(Relaxed));
+        host.health.has_gpus.fetch_or(probed.has_gpus, Relaxed);
+        host.health.board.send_if_modified(|board| {
+            let is_new = std::mem::replace(&mut board.inventory, probed.inventory) != board.inventory;
+            is_new | board.post(Source::Driver, [], 0) | board.post(Source::Gpus, probed.findings, uptime_ms())
+        });
+    });
+    let _ = looking.await;
+}
+
+/// [`look_at_gpus`], for as long as a driver may take.
+async fn check_gpus(host: &Arc<Host>) {
+    if timeout(host.settings.health.driver_timeout.into(), look_at_gpus(host)).await.is_err() {
+        host.health.has_gpus.store(true, Relaxed);
+        host.health.post(Source::Driver, [Verdict::Unsettled.of("driver", "the GPU driver does not answer")]);
+    }
+}
+
+/// Gives the time until it is due again.
+async fn run_checker(host: &Host, checker: &Mutex<Checker>) -> Duration {
+    let (mut checker, brisk) = (checker.lock().await, host.settings.health.interval);
+    if checker.source == Source::Imex && !host.health.board.borrow().is_in_domain() {
+        return brisk.into();
+    }
+    let finding = checker.run().await;
+    // A node that is out of service should not wait long to be found well, or to be found worse.
+    let is_out = finding.as_ref().is_some_and(|finding| finding.verdict != Verdict::Warning);
+    host.health.post(checker.source, finding);
+    if is_out { checker.interval.min(brisk).into() } else { checker.interval.into() }
+}
+
+pub async fn check_all(host: &Arc<Host>) {
+    check_gpus(host).await;
+    join_all(host.health.checkers.iter().map(|checker| run_checker(host, checker))).await;
+    read_log(host);
+}
+
+/// Runs `work` with no check running and NVML closed, since a GPU that is open cannot be reset.
+pub async fn without_checks<T>(host: &Arc<Host>, work: impl Future<Output = T>) -> T {
+    let _checkers = join_all(host.health.checkers.iter().map(Mutex::lock)).await;
+    let close = async {
+        let mut prober = host.health.prober.clone().lock_owned().await;
+        let closing = tokio::task::spawn_blocking(move || {
+            prober.close();
+            prober
+        });
+        closing.await
+    };
+    // A driver that does not answer is what the work is for.
+    let _prober = timeout(host.settings.health.driver_timeout.into(), close).await;
+    work.await
+}
+
+/// Forgets past events. With `vouched`, also that the node once had more GPUs.
+pub async fn forgive(host: &Host, vouched: bool) {
+    latch(host, Latches::forgive);
+    if vouched && let Ok(mut prober) = timeout(FIRST_PATIENCE, host.health.prober.lock()).await {
+        prober.forget_count();
+    }
+}
+
+/// Checks for ever.
+pub async fn watch(host: Arc<Host>, is_running: watch::Receiver<bool>) {
+    let (host, health) = (&host, &host.health);
+    health.is_daemon.store(true, Relaxed);
+    health.board.send_modify(|board| board.inventory = probe::plain(host));
+    check_gpus(host).await;
+    read_log(host);
+    let gpus = async {
+        loop {
+            sleep(host.settings.health.interval.into()).await;
+            check_gpus(host).await;
+        }
+    };
+    let log = async {
+        loop {
+            let idle = !*is_running.borrow();
+            sleep(LOG_INTERVALS[usize::from(idle)]).await;
+            read_log(host);
+        }
+    };
+    let checkers = join_all(health.checkers.iter().map(async |checker| {
+        loop {
+            sleep(run_checker(host, checker).await).await;
+        }
+    }));
+    // Each checker holds its lock from the moment that it is first polled until it has posted.
+    let open = async {
+        let _ = timeout(FIRST_PATIENCE, join_all(health.checkers.iter().map(async |one| drop(one.lock().await)))).await;
+        health.board.send_modify(|board| board.is_ready = true);
+    };
+    tokio::join!(biased; checkers, gpus, log, open);
+}
+
+/// Checks everything once, as the daemon in `folder` would, and changes no file. Gives the node's name too.
+pub fn inspect(folder: &Path) -> anyhow::Result<(String, pb::Inventory, Condition)> {
+    let host = Arc::new(Host::open(folder)?);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(check_all(&host));
+    runtime.shutdown_background();
+    let inventory = host.health.board.borrow().inventory.clone();
+    Ok((host.name.clone(), inventory, condition(&host)))
+}

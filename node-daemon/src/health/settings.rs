@@ -1,0 +1,153 @@
+//! The tables of `node.toml` that say how the node is checked and repaired, and their limits.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use rackem_text::Span;
+use serde::Deserialize;
+
+use crate::settings::Settings;
+
+const MAX_CHECKS: usize = 32;
+const MAX_NAME_BYTES: usize = 40;
+const MAX_FAILURES: u32 = 100;
+const SHORTEST: Span = Span(100);
+const LONGEST: Span = Span::days(1);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Health {
+    /// Between looks at the GPUs. Cliques change at run time, and a fabric comes up some time after boot.
+    pub interval: Span,
+    /// A call into a wedged driver may never return.
+    pub driver_timeout: Span,
+    /// How long something that often passes by itself may last before the node asks for a repair.
+    pub settle_time: Span,
+    /// How long a process may outlive SIGKILL before the node takes no new work.
+    pub unkillable_fault: Span,
+    /// And before it asks for a repair.
+    pub unkillable_warning: Span,
+    /// This many in a row are a warning.
+    pub prolog_failures: u32,
+}
+
+impl Default for Health {
+    fn default() -> Health {
+        Health {
+            interval: Span::secs(5),
+            driver_timeout: Span::secs(10),
+            settle_time: Span::minutes(5),
+            unkillable_fault: Span::secs(10),
+            unkillable_warning: Span::minutes(10),
+            prolog_failures: 3,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum XidAction {
+    Ignore,
+    Warning,
+    Fatal,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Imex {
+    /// Off where the service runs only during jobs.
+    pub check: bool,
+    pub interval: Span,
+    pub timeout: Span,
+}
+
+impl Default for Imex {
+    fn default() -> Imex {
+        Imex { check: true, interval: Span::secs(10), timeout: Span::secs(10) }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CheckSeverity {
+    Fault,
+    #[default]
+    Warning,
+    Fatal,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Check {
+    pub name: String,
+    /// A program, or a folder of them.
+    pub run: PathBuf,
+    #[serde(default = "seconds::<60>")]
+    pub interval: Span,
+    #[serde(default = "seconds::<30>")]
+    pub timeout: Span,
+    #[serde(default)]
+    pub severity: CheckSeverity,
+    /// The severity applies from this many in a row. Fewer are a fault.
+    #[serde(default = "twice")]
+    pub failures: u32,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Hook<const TIMEOUT_SECONDS: u64> {
+    /// A program, or a folder of them.
+    pub run: PathBuf,
+    #[serde(default = "seconds::<TIMEOUT_SECONDS>")]
+    pub timeout: Span,
+}
+
+fn seconds<const N: u64>() -> Span {
+    Span::secs(N)
+}
+
+fn twice() -> u32 {
+    2
+}
+
+fn span(key: &str, span: Span) -> anyhow::Result<()> {
+    ensure!((SHORTEST..=LONGEST).contains(&span), "`{key}` must be from {SHORTEST} to {LONGEST}");
+    Ok(())
+}
+
+fn failures(key: &str, count: u32) -> anyhow::Result<()> {
+    ensure!((1..=MAX_FAILURES).contains(&count), "`{key}` must be from 1 to {MAX_FAILURES}");
+    Ok(())
+}
+
+fn script(table: &str, run: &std::path::Path, timeout: Span) -> anyhow::Result<()> {
+    ensure!(run.is_absolute(), "`{table}.run` must be the absolute path of a program or a folder");
+    span(&format!("{table}.timeout"), timeout)
+}
+
+pub fn validate(Settings { health, imex, checks, prolog, epilog, repair, .. }: &Settings) -> anyhow::Result<()> {
+    span("health.interval", health.interval)?;
+    span("health.driver_timeout", health.driver_timeout)?;
+    span("health.settle_time", health.settle_time)?;
+    span("health.unkillable_fault", health.unkillable_fault)?;
+    span("health.unkillable_warning", health.unkillable_warning)?;
+    failures("health.prolog_failures", health.prolog_failures)?;
+    span("imex.interval", imex.interval)?;
+    span("imex.timeout", imex.timeout)?;
+    prolog.iter().try_for_each(|hook| script("prolog", &hook.run, hook.timeout))?;
+    epilog.iter().try_for_each(|hook| script("epilog", &hook.run, hook.timeout))?;
+    repair.iter().try_for_each(|hook| script("repair", &hook.run, hook.timeout))?;
+    ensure!(checks.len() <= MAX_CHECKS, "there can be at most {MAX_CHECKS} checks");
+    for (place, check @ Check { name, .. }) in checks.iter().enumerate() {
+        ensure!(
+            (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_graphic()),
+            "the name of check {} must be 1 to {MAX_NAME_BYTES} plain characters with no space",
+            place + 1
+        );
+        ensure!(checks[..place].iter().all(|other| other.name != *name), "two checks are named {name}");
+        script(&format!("checks.{name}"), &check.run, check.timeout)?;
+        span(&format!("checks.{name}.interval"), check.interval)?;
+        failures(&format!("checks.{name}.failures"), check.failures)?;
+    }
+    Ok(())
+}
