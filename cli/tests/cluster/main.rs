@@ -6,6 +6,7 @@ mod examples;
 mod fence;
 mod gangs;
 mod harness;
+mod health;
 mod local;
 mod members;
 mod output;

@@ -185,7 +185,9 @@ fn health_settings_are_checked_and_the_manual_has_good_ones() {
 fn a_probed_node_joins_the_block_of_its_domain_and_keeps_it_through_a_fault() {
     let cluster = Cluster::start("--trays 1", "");
     use_nvml(&cluster, &cluster.config().endpoints);
-    configure(&cluster, "[health]\ninterval = '100ms'\n");
+    std::fs::remove_file(cluster.path("dev/nodes/r1t01/gpus")).unwrap();
+    write_program(&cluster, "repair", "cat \"$NVML_STATE.open\" > \"$NVML_STATE.seen\"; echo no spare part; exit 1");
+    configure(&cluster, &format!("[health]\ninterval = '100ms'\n[repair]\nrun = {:?}\n", cluster.path("repair")));
     with_nvml(&cluster, "dev restart r1t01", "healthy").ok();
     until("the node is in its new block", || (cluster.node("r1t01")["block"] == DOMAIN).then_some(()));
     assert_eq!(
@@ -196,14 +198,28 @@ fn a_probed_node_joins_the_block_of_its_domain_and_keeps_it_through_a_fault() {
         until(text, || Some(cluster.node("r1t01")).filter(|node| node["reason"].to_string().contains(text)))
     };
 
+    let id = cluster.submit("--stall-timeout 1s", &wait_for("go"));
+    cluster.write("nvml", "idle");
+    until("the job is flagged", || (cluster.job(id)["stalled"] == true).then_some(()));
+    cluster.write("nvml", "healthy");
+    until("the job is busy", || (cluster.job(id)["stalled"] == false).then_some(()));
+    cluster.write("go", "");
+    cluster.reach(id, "completed");
+
     cluster.write("nvml", "joining");
     let node = says("joining");
     assert_eq!((&node["state"], &node["block"]), (&json!("suspect"), &json!(DOMAIN)));
 
     cluster.write("nvml", "missing");
     says("1 of the 2 GPUs that it has had since it booted");
+    says("needs a person: the repair hook failed: no spare part");
+    assert_eq!(cluster.read("nvml.seen"), "0\n", "NVML is closed for the hook");
     cluster.kill("r1t01");
     assert!(verdict(&cluster, "missing").ends_with("fatal gpu count"));
     cluster.write("boot_id", "second");
     assert_eq!(verdict(&cluster, "missing"), "the node has 1 of the 2 GPUs that it once had | warning gpu count");
+    with_nvml(&cluster, "dev restart r1t01", "missing").ok();
+    says("once had");
+    cluster.rackem("node resume r1t01").ok();
+    assert_eq!(cluster.reach_node("r1t01", "ready")["total"]["gpus"], 1);
 }
