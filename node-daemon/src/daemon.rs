@@ -20,7 +20,7 @@ use crate::health::{self, Health};
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
 use crate::repair::{Mechanic, Wish};
 use crate::settings::Settings;
-use crate::{activity, link, output, probe};
+use crate::{activity, link, output};
 
 /// What all parts of a daemon share.
 pub struct Host {
@@ -109,7 +109,7 @@ async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
     let mut board = host.health.board.subscribe();
     tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
     let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
-    tokio::spawn(probe::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
+    tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(output::expire(host.clone()));
     tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
     loop {

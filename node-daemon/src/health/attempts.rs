@@ -66,8 +66,9 @@ pub async fn prolog(host: &Host, launch: &pb::Launch) -> anyhow::Result<()> {
 /// All that comes between the end of an attempt's processes and saying so.
 pub async fn conclude(host: &Arc<Host>, id: Id, succeeded: bool) {
     // A task usually crashes before the next probe would see why.
-    if !succeeded {
-        look(host).await;
+    match succeeded {
+        true => read_log(host),
+        false => look(host).await,
     }
     let folder = host.attempt(id);
     // An earlier daemon may have died while it ran.

@@ -9,6 +9,7 @@ mod checks;
 mod kernel_log;
 mod latches;
 pub mod settings;
+pub mod utilisation;
 mod xid;
 
 use std::path::Path;

@@ -5,8 +5,8 @@ mod driver;
 pub mod made_up;
 mod nvml;
 mod readings;
-pub mod utilisation;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
@@ -52,6 +52,12 @@ impl Prober {
         let set_up = driver.check_imex(inventory.cluster_uuid.is_some()).and_then(|()| self.enforce(&host.settings));
         findings.extend(set_up.err().map(|error| Verdict::Fault.of("set-up", error)));
         Probed { inventory, findings, has_gpus: !readings.is_empty() }
+    }
+
+    /// In percent, by UUID.
+    pub fn utilisation(&self, host: &Host) -> BTreeMap<String, u32> {
+        let made_up = host.settings.made_up.as_ref().map(|made_up| made_up.utilisation(&host.name));
+        made_up.or_else(|| self.nvml.as_ref().map(nvml::Library::utilisation)).unwrap_or_default()
     }
 
     pub fn close(&mut self) {
