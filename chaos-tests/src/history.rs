@@ -19,6 +19,10 @@ pub struct History {
     pub faults: Vec<Fault>,
     pub replicas: Vec<Replica>,
     pub preemptions: Vec<Preemption>,
+    /// Each job and attempt that began on nodes which the gang had kept.
+    pub kept: Vec<(u64, u32)>,
+    pub hooks: Vec<Hook>,
+    pub resumes: Vec<Resume>,
     /// How often the controllers logged each sign that a fault had bitten. No checker reads these.
     pub effects: BTreeMap<String, u32>,
     /// When each controller began to lead.
@@ -60,6 +64,10 @@ pub struct Plan {
     pub stubborn: bool,
     pub fence_ms: Option<u64>,
     pub requeue: bool,
+    /// For each segment.
+    pub spares: u32,
+    /// It is requeued on failure, until it has failed this often.
+    pub max_attempts: Option<u32>,
     /// Only on a cluster with budgets.
     pub sharing: Option<Sharing>,
 }
@@ -190,6 +198,8 @@ pub struct Task {
     pub terminated: Option<Micros>,
     /// Its status, if it exited of its own accord.
     pub exit: Option<u8>,
+    /// It exited with 1 because a GPU of its gang broke.
+    pub crashed: bool,
 }
 
 impl std::fmt::Display for Task {
@@ -197,6 +207,25 @@ impl std::fmt::Display for Task {
         let (from, to) = (seconds(self.began), seconds(self.last_seen));
         write!(f, "job {} attempt {} on {} ({from} to {to})", self.job, self.attempt, self.node)
     }
+}
+
+/// One run of a node's repair hook.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Hook {
+    pub node: String,
+    pub order: u64,
+    pub began: Micros,
+    pub ended: Micros,
+    /// The node still needed a reboot or an operator.
+    pub left_unwell: bool,
+}
+
+/// An operator's `node resume`, which took effect at some time in this span.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Resume {
+    pub node: String,
+    pub begin: Micros,
+    pub end: Micros,
 }
 
 /// An attempt that the controllers say they preempted.
@@ -209,7 +238,7 @@ pub struct Preemption {
     /// From its commit, by cluster time.
     pub ran_ms: Option<u64>,
     pub at: Micros,
-    /// `None` if the place was needed for debug jobs.
+    /// `None` if the place was needed for debug jobs or a repair.
     pub successor: Option<Successor>,
 }
 
@@ -228,6 +257,8 @@ pub struct Successor {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Claim {
     pub nodes: Vec<String>,
+    /// How many of each segment's are spares. A gang that restarts claims none.
+    pub spares: u32,
     /// For each of them, the plans of the other jobs that stay there or have claimed it.
     pub neighbours: Vec<Vec<usize>>,
     /// One of them was out of service while the claim lasted.
@@ -249,6 +280,11 @@ pub enum Harm {
     /// These nodes may not be heard.
     Silences(Vec<String>),
     Reboots(String),
+    /// The node has a trouble. Only a fatal one may stop jobs within their leases.
+    Sickens {
+        node: String,
+        fatal: bool,
+    },
     /// The state went back to a backup.
     Restores,
 }

@@ -17,6 +17,7 @@ const BACKLOG: usize = 18;
 
 /// What every run has in its `[policy]` table.
 pub const POLICY: &str = "lost_timeout = '12s'\ngrace = '2s'\nnode_backoff = '1s'\n";
+pub const KEEP_GANG_MS: u64 = 8_000;
 pub const TEAMS: [&str; 3] = ["a", "b/x", "b/y"];
 pub const LONGEST_LEASE_MS: u64 = 6_000;
 /// SIGUSR1.
@@ -31,6 +32,37 @@ pub fn budgets(seed: u64) -> Option<String> {
              [budgets.a]\nshare = 2\n[budgets.b]\nshare = 3\n[budgets.'b/x']\n[budgets.'b/y']\nshare = 4\n"
         )
     })
+}
+
+/// The `[health]` table. It goes before the others.
+pub fn health() -> String {
+    format!(
+        "[health]\ndrains_per_block = 1\ndrains_percent = 25\nrepair_timeout = '15s'\nkeep_gang = '{KEEP_GANG_MS}ms'\n"
+    )
+}
+
+/// What a node's repair hook does about a trouble.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Remedy {
+    Mends,
+    Fails,
+    Reboots,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Sickness {
+    pub fatal: bool,
+    /// The gangs on the node exit with 1 before anyone has told them to stop.
+    pub crashes: bool,
+    pub remedy: Remedy,
+}
+
+impl Sickness {
+    pub fn draw(random: &mut Random) -> Sickness {
+        let fatal = random.random_ratio(2, 3);
+        let remedy = [Remedy::Mends, Remedy::Mends, Remedy::Fails, Remedy::Reboots][random.random_range(..4usize)];
+        Sickness { fatal, crashes: fatal && random.random_ratio(2, 3), remedy }
+    }
 }
 
 /// Each node with its rack.
@@ -137,9 +169,14 @@ impl Workload {
             let greedy = random.random_range(..share.len());
             share[greedy] = TRAY[greedy] * 3 / 5;
         }
+        let (requeue, piece) = (random.random_ratio(5, 6), segment.unwrap_or(nodes));
+        let spares =
+            u32::from(requeue && piece < TRAYS && nodes < 6 && random.random_ratio(1, if is_long { 2 } else { 6 }));
         Plan {
             nodes,
-            segment,
+            segment: segment.or((spares > 0).then_some(nodes)),
+            spares,
+            max_attempts: (requeue && random.random_ratio(1, 3)).then(|| random.random_range(1..=3)),
             gpus,
             share,
             run_ms: if is_long {
@@ -150,7 +187,7 @@ impl Workload {
             failing_rank: random.random_ratio(1, 10).then(|| random.random_range(..nodes)),
             stubborn: random.random_ratio(1, 4),
             fence_ms: random.random_ratio(1, if is_long { 2 } else { 6 }).then(|| random.random_range(3..17) * 1_000),
-            requeue: random.random_ratio(5, 6),
+            requeue,
             sharing: self.has_budgets.then(|| Sharing {
                 account: TEAMS[random.random_range(..TEAMS.len())].into(),
                 min_runtime_ms: [Some(0), Some(0), Some(300), Some(2_500), Some(9_000), None]

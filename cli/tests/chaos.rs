@@ -26,7 +26,7 @@ fn assert_has(figure: &Value, words: &str) {
 
 #[test]
 fn the_promises_hold_behind_proxies() {
-    let kinds = "kill, pause, restart, partition, loss, delay, reboot, membership, snapshot, bit-flip";
+    let kinds = "kill, pause, restart, partition, loss, delay, reboot, trouble, membership, snapshot, bit-flip";
     let figures = clean_run(&format!("--proxy --seed 1 --for 20s --faults {}", kinds.replace(' ', "")));
     assert_has(&figures["faults"], kinds);
     assert_has(&figures["logged"], "learners promoted");
@@ -35,7 +35,7 @@ fn the_promises_hold_behind_proxies() {
 
 #[test]
 fn the_promises_hold_without_budgets() {
-    assert_has(&clean_run("--proxy --seed 2 --for 5s --faults kill")["preemptions"], "no budgets");
+    assert_has(&clean_run("--proxy --seed 2 --for 5s --faults kill,trouble")["preemptions"], "no budgets");
 }
 
 #[test]

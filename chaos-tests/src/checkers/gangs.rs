@@ -36,6 +36,7 @@ pub fn launch(history: &History, findings: &mut Findings) {
                         .iter()
                         .any(|other| (other.plan, other.op) == (call.plan, Op::Cancel) && other.begin <= by)
                     || super::survival::was_rebooted(history, tasks[0], tasks[0].began, by)
+                    || super::survival::was_broken(history, tasks[0], tasks[0].began, by)
             };
             let is_short = tasks.len() < history.plans[call.plan].nodes as usize && !tasks.is_empty();
             let is_early = tasks.iter().any(|task| task.began > by) || (is_short && !could_be_killed());

@@ -6,6 +6,7 @@ mod linearizability;
 mod preemption;
 mod replication;
 mod survival;
+mod trays;
 
 use serde::Serialize;
 
@@ -17,7 +18,7 @@ pub struct Checker {
     check: fn(&History, &mut Findings),
 }
 
-pub const CHECKERS: [Checker; 14] = [
+pub const CHECKERS: [Checker; 18] = [
     Checker { name: "linearizable", promise: "The clients' history is linearizable", check: linearizability::check },
     Checker { name: "P1", promise: "No acknowledged job is lost", check: replication::durability },
     Checker { name: "P2", promise: "A retried request takes effect once", check: replication::once },
@@ -47,6 +48,10 @@ pub const CHECKERS: [Checker; 14] = [
         promise: "A preempted task is warned once, and has its lead",
         check: preemption::warnings,
     },
+    Checker { name: "ranks", promise: "The survivors of a kept gang keep their ranks", check: trays::ranks },
+    Checker { name: "blame", promise: "A node's fault never counts against a job", check: trays::blame },
+    Checker { name: "repair", promise: "No task begins on a node under repair", check: trays::repairs },
+    Checker { name: "hook", promise: "A repair hook runs once, and beside no task", check: trays::hooks },
     Checker { name: "progress", promise: "Once the faults end, all work is finished", check: survival::progress },
 ];
 

@@ -15,8 +15,11 @@ const DELIVERY: Micros = 3 * SECOND / 2;
 
 /// Whether a fault touched the controllers or these nodes in the span.
 fn was_disturbed(history: &History, nodes: &[String], span: (Micros, Micros)) -> bool {
-    let counts =
-        |harm: &Harm| matches!(harm, Harm::None | Harm::Restores) || nodes.iter().any(|one| silences(harm, one));
+    let counts = |harm: &Harm| match harm {
+        Harm::None | Harm::Restores => true,
+        Harm::Sickens { node, .. } => nodes.contains(node),
+        _ => nodes.iter().any(|one| silences(harm, one)),
+    };
     was_outage(history, counts, 0, span)
 }
 
@@ -56,8 +59,11 @@ fn check_claim(
     let (plan, nodes) = (&history.plans[successor.plan], &claim.nodes);
     let racks =
         |nodes: &[String]| nodes.iter().map(|node| history.setup.racks.get(node)).collect::<BTreeSet<_>>().len();
-    let is_whole = BTreeSet::from_iter(nodes).len() == plan.nodes as usize
-        && plan.segment.is_none_or(|size| nodes.chunks(size as usize).all(|segment| racks(segment) == 1));
+    let spares = plan.segment.map_or(0, |size| plan.nodes / size * claim.spares);
+    let is_whole = BTreeSet::from_iter(nodes).len() == (plan.nodes + spares) as usize
+        && plan
+            .segment
+            .is_none_or(|size| nodes.chunks((size + claim.spares) as usize).all(|segment| racks(segment) == 1));
     let has_room = claim.neighbours.iter().all(|others| {
         let plans = || others.iter().map(|other| &history.plans[*other]).chain([plan]);
         let sum = |amount: &dyn Fn(&Plan) -> u32| plans().map(amount).sum::<u32>();
@@ -98,8 +104,12 @@ fn check_start(
     let had_finished = || successor.started_on.is_none() && history.attempts().values().any(is_done);
     let started_on = successor.started_on.as_deref().unwrap_or(&[]);
     let (is_kept, node_failed) = match &successor.claim {
-        Some(claim) => (started_on == claim.nodes, claim.node_failed),
-        // From outside, the claim could have been on any node.
+        Some(claim) if claim.spares > 0 => {
+            (BTreeSet::from_iter(started_on) == BTreeSet::from_iter(&claim.nodes), claim.node_failed)
+        }
+        Some(claim) => (started_on.starts_with(&claim.nodes), claim.node_failed),
+        // From outside, the claim could have been on any node, and a spare's is not to be seen.
+        None if history.plans[successor.plan].spares + history.plans[preemption.plan].spares > 0 => return,
         None => (
             preemption.nodes.iter().any(|node| started_on.contains(node)),
             was_disturbed(history, &Vec::from_iter(history.setup.racks.keys().cloned()), (from, to)),

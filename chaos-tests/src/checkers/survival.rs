@@ -38,17 +38,23 @@ pub(super) fn was_rebooted(history: &History, task: &Task, from: Micros, to: Mic
     was_outage(history, |harm| matches!(harm, Harm::Reboots(node) if task.gang.contains(node)), 0, (from, to))
 }
 
+pub(super) fn was_broken(history: &History, task: &Task, from: Micros, to: Micros) -> bool {
+    let breaks = |harm: &Harm| matches!(harm, Harm::Sickens { node, fatal: true } if task.gang.contains(node));
+    was_outage(history, breaks, 0, (from, to))
+}
+
 /// What happened to the task's job and nodes, from its attempt's allocation until `at`.
 pub(super) struct Causes {
     cancelled: bool,
     rebooted: bool,
+    broken: bool,
     silenced: bool,
     fenced: bool,
 }
 
 impl Causes {
     pub fn any(&self) -> bool {
-        self.cancelled || self.rebooted || self.silenced || self.fenced
+        self.cancelled || self.rebooted || self.broken || self.silenced || self.fenced
     }
 }
 
@@ -66,6 +72,7 @@ pub(super) fn causes(history: &History, calls: &[&Call], task: &Task, at: Micros
     Causes {
         cancelled: calls.iter().any(|call| call.op == Op::Cancel && call.begin <= at),
         rebooted: was_rebooted(history, task, from, at),
+        broken: was_broken(history, task, from, at),
         silenced: task.gang.iter().any(|node| was_silenced(history, node, from, at)),
         fenced: history.plans[task.plan]
             .fence_ms
@@ -101,9 +108,10 @@ pub fn check(history: &History, findings: &mut Findings) {
         let succeeded =
             |tasks: &[&Task]| tasks.iter().filter(|task| task.exit == Some(0)).count() == plan.nodes as usize;
         for (&(_, attempt), tasks) in own().filter(|(_, tasks)| succeeded(tasks)) {
-            let Causes { cancelled, rebooted, silenced, .. } =
+            let Causes { cancelled, rebooted, broken, silenced, .. } =
                 causes(history, &calls[view.plan], tasks[0], history.ended);
-            let is_settled = if view.attempt == attempt { view.phase == Phase::Completed } else { silenced };
+            // A gang does not wait long to hear from a node that has failed.
+            let is_settled = if view.attempt == attempt { view.phase == Phase::Completed } else { silenced || broken };
             findings.require(is_settled || cancelled || rebooted, || {
                 format!(
                     "every task of job {job} attempt {attempt} succeeded, and it ended {:?} at attempt {}",

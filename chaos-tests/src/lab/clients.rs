@@ -49,6 +49,7 @@ fn submission(lab: &Lab, request: &Request) -> Submission {
         .name(workload::job_name(place))
         .nodes(plan.nodes)
         .gpus_per_node(plan.gpus)
+        .spares(plan.spares)
         .time_limit(plan.time_limit().into())
         .fence_after(Duration::from_millis(plan.fence_ms.unwrap_or(0)));
     if let Some(Sharing { account, min_runtime_ms, warning_ms }) = plan.sharing.clone() {
@@ -63,6 +64,7 @@ fn submission(lab: &Lab, request: &Request) -> Submission {
         (plan.segment, !plan.requeue, task::output_pattern(&lab.site.folder));
     (spec.cpus_per_node, spec.memory_bytes, spec.bandwidth_mbit) =
         (Some(cpus), Some(u64::from(memory) << 30), Some(u64::from(bandwidth) * 1_000));
+    spec.max_attempts = plan.max_attempts;
     spec.priority = i32::from(request.key == Key::Clashing);
     submission
 }

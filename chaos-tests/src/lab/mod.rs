@@ -8,9 +8,11 @@ mod disk;
 mod faults;
 mod network;
 mod preemptions;
+mod restarts;
 mod site;
 pub mod task;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -66,6 +68,8 @@ struct Lab {
     workload: Mutex<Workload>,
     leader: Mutex<Host>,
     members: Mutex<faults::Members>,
+    /// Held by the fault that has a tray's daemon in hand.
+    trays: BTreeMap<Host, tokio::sync::Mutex<()>>,
     /// Until then, the controllers are left alone.
     truce_until: Mutex<Micros>,
 }
@@ -162,6 +166,7 @@ impl Lab {
             workload: Mutex::new(Workload::new(Random::seed_from_u64(!seed), 20_000, 14, has_budgets)),
             leader: Mutex::new(*FOUNDERS.start()),
             members: Mutex::default(),
+            trays: NODE_HOSTS.map(|host| (host, Default::default())).collect(),
             truce_until: Mutex::default(),
         })
     }
@@ -242,8 +247,9 @@ impl Lab {
         history.troubles.extend(troubles);
         let workload = locked(&self.workload);
         ensure!(!workload.plans.is_empty(), "no job was submitted");
-        let (plans, calls) = (workload.plans.clone(), workload.calls.clone());
+        (history.plans, history.calls) = (workload.plans.clone(), workload.calls.clone());
+        let (kept, hooks) = (restarts::kept(&jobs, &history), faults::hooks(self));
         let (preemptions, jobs) = (preemptions::among(&jobs, self.now()), jobs.iter().map(clients::view).collect());
-        Ok(History { plans, calls, preemptions, tasks: task::read_all(&self.site.folder)?, jobs, ended, ..history })
+        Ok(History { preemptions, kept, hooks, tasks: task::read_all(&self.site.folder)?, jobs, ended, ..history })
     }
 }

@@ -11,7 +11,7 @@ fn nodes(attempt: &Attempt) -> Vec<String> {
 }
 
 /// When it was committed and when it was told to stop, in microseconds of cluster time.
-fn times(attempt: &Attempt) -> [Option<i64>; 2] {
+pub fn times(attempt: &Attempt) -> [Option<i64>; 2] {
     [attempt.started_at, attempt.stopped_at]
         .map(|time| time.map(|at| at.seconds * 1_000_000 + i64::from(at.nanos) / 1_000))
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cluster/    what `cluster init` wrote       hosts/NAME/    a controller's disk, or a tray's driver
-//! logs/       tasks/       prepared/
+//! logs/       tasks/       prepared/      broken/
 //! ```
 
 use std::collections::BTreeMap;
@@ -112,9 +112,10 @@ impl Site {
 
     /// Gives the reason why isolation is not enforced, if it is not.
     pub async fn install(&self, budgets: &str) -> anyhow::Result<Option<String>> {
-        ["logs", "tasks", "prepared"].iter().try_for_each(|name| fs::create_dir(self.folder.join(name)))?;
+        ["logs", "tasks", "prepared", "broken"].iter().try_for_each(|name| fs::create_dir(self.folder.join(name)))?;
         let (cluster, config) = (self.folder.join("cluster"), self.folder.join("config.toml"));
-        fs::write(&config, format!("[policy]\nnode_timeout = '{NODE_TIMEOUT}'\n{}{budgets}", workload::POLICY))?;
+        let policy = format!("[policy]\nnode_timeout = '{NODE_TIMEOUT}'\n{}{budgets}", workload::POLICY);
+        fs::write(&config, workload::health() + &policy)?;
         let founders = FOUNDERS.map(|host| format!("--controller={}={}", Site::name(host), self.network.address(host)));
         let nodes = format!("--nodes={}", NODE_HOSTS.map(Site::name).collect::<Vec<_>>().join(","));
         let words: Vec<_> = ["cluster".into(), "init".into(), nodes].into_iter().chain(founders).collect();
@@ -147,7 +148,9 @@ impl Site {
             imex_channels: CHANNELS,
         });
         // Nodes are told only of the founders, and must learn of the others.
-        stand_in::write(&trays.collect::<Vec<_>>(), &self.endpoints(FOUNDERS), !self.has_disks())
+        let unenforced = stand_in::write(&trays.collect::<Vec<_>>(), &self.endpoints(FOUNDERS), !self.has_disks())?;
+        NODE_HOSTS.into_iter().try_for_each(|host| super::faults::wrap_hook(&self.disk(host).0))?;
+        Ok(unenforced)
     }
 
     pub fn start(&self, host: Host) -> anyhow::Result<()> {

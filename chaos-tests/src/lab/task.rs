@@ -58,6 +58,16 @@ fn trespass(scratch: &Path, channel: u32) -> Option<bool> {
     Some(own.parent()?.read_dir().ok()?.count() != 1 || [0, channel % (CHANNELS - 1) + 1].into_iter().any(opens))
 }
 
+/// The tasks that began before `at` in gangs on this node crash.
+pub(super) fn break_gpus(folder: &Path, node: &str, at: Micros) -> std::io::Result<()> {
+    rackem_disk::replace(&folder.join("broken").join(node), rackem_disk::Survive::Crash, at.to_string().as_bytes())
+}
+
+fn has_broken_gpu(folder: &Path, task: &Task) -> bool {
+    let broken_at = |node: &String| fs::read_to_string(folder.join("broken").join(node)).ok()?.parse::<Micros>().ok();
+    task.gang.iter().any(|node| broken_at(node) > Some(task.began))
+}
+
 /// Gives the exit status.
 pub async fn run(brief: &str) -> anyhow::Result<u8> {
     let Brief { folder, origin, place, plan } = serde_json::from_str(brief)?;
@@ -80,6 +90,7 @@ pub async fn run(brief: &str) -> anyhow::Result<u8> {
         warnings: 0,
         terminated: None,
         exit: None,
+        crashed: false,
         job,
         attempt,
         node,
@@ -120,7 +131,13 @@ pub async fn run(brief: &str) -> anyhow::Result<u8> {
                 note(if waits || warned { "seen" } else if fails { "failed" } else { "succeeded" })?;
                 return Ok(u8::from(fails));
             }
-            () = tokio::time::sleep(TICK) => note("seen")?,
+            () = tokio::time::sleep(TICK) => {
+                if !warned && has_broken_gpu(&folder, &task) {
+                    note("crashed")?;
+                    return Ok(1);
+                }
+                note("seen")?;
+            }
         }
     }
 }
@@ -143,6 +160,7 @@ pub fn read_all(folder: &Path) -> anyhow::Result<Vec<Task>> {
                     task.warned.get_or_insert(task.last_seen);
                 }
                 "succeeded" | "failed" => task.exit = Some(u8::from(word == "failed")),
+                "crashed" => task.crashed = true,
                 _ => {}
             }
         }

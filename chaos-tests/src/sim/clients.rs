@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use rackem_state::bench::{caller, spec};
-use rackem_state::command::{Action, Call, ControlJob, JobAction, NewShare, SetShares, Submit};
+use rackem_state::command::{
+    Action, Call, ControlJob, ControlNodes, JobAction, NewShare, NodeAction, SetShares, Submit,
+};
 use rackem_state::{
-    Ask, Command, Job, JobId, JobSpec, JobState, Refusal, RefusalKind, Reply, RequestKey, Role, Shape, Share, Span,
-    Warning,
+    Ask, Command, Job, JobId, JobSpec, JobState, Refusal, RefusalKind, Reply, RequestKey, Retry, Role, Shape, Share,
+    Span, Warning,
 };
 
 use rand::RngExt;
 
 use super::World;
-use crate::history::{Answer, Key, Op, Phase, View};
+use crate::history::{Answer, Key, Op, Phase, Resume, SECOND, View};
 use crate::workload::{self, Request};
 
 pub fn view(job: &Job) -> View {
@@ -57,6 +59,26 @@ impl World {
         self.propose_call(Command::Call(call), |_, _| ());
     }
 
+    /// The operator resumes the nodes that wait for a person.
+    pub(super) fn tend_nodes(&mut self) {
+        use rackem_state::Phase::{NeedsPerson, Quarantined};
+        self.within(500..6_000, World::tend_nodes);
+        let nodes = self.controllers.leader_state().into_iter().flat_map(|state| state.nodes());
+        let waiting =
+            nodes.filter(|node| node.repair.as_ref().is_some_and(|one| matches!(one.phase, NeedsPerson | Quarantined)));
+        for node in Vec::from_iter(waiting.map(|node| node.name.clone())) {
+            let begin = self.micros();
+            self.history.resumes.push(Resume { node: node.to_string(), begin, end: begin + 2 * SECOND });
+            let resume = ControlNodes { nodes: vec![node], action: NodeAction::Resume, reason: String::new() };
+            let call = Call {
+                caller: caller("operator", Role::Operator),
+                request: None,
+                action: Action::ControlNodes(resume),
+            };
+            self.propose_call(Command::Call(call), |_, _| ());
+        }
+    }
+
     fn send(&mut self, request: Request) {
         self.within(1..10, move |world| {
             if request.op == Op::Read {
@@ -87,7 +109,9 @@ impl World {
             Op::Release => control(JobAction::Release),
             Op::Submit | Op::Read => {
                 let plan = &mut self.workload.plans[request.plan];
-                plan.fence_ms.take_if(|_| self.controllers.feature_level < 2);
+                if self.controllers.feature_level < 2 {
+                    (plan.fence_ms, plan.spares, plan.max_attempts) = (None, 0, None);
+                }
                 let [cpus, memory, bandwidth] = plan.share;
                 let (memory, bandwidth) = (Some(u64::from(memory) << 30), Some(u64::from(bandwidth) * 1_000));
                 let ask = Ask { gpus: Some(plan.gpus), cpus: Some(cpus), memory, bandwidth };
@@ -96,12 +120,20 @@ impl World {
                 let spec = JobSpec {
                     name: workload::job_name(request.plan),
                     requeue: plan.requeue,
+                    retry: Retry {
+                        failure: plan.max_attempts.is_some(),
+                        max_attempts: plan.max_attempts,
+                        ..Retry::default()
+                    },
                     fence_after: plan.fence_ms.map(Span),
                     time_limit: Some(plan.time_limit()),
                     account: sharing.map(|sharing| sharing.account.clone()),
                     min_runtime: sharing.and_then(|sharing| sharing.min_runtime_ms).map(Span),
                     warning: lead.map(|lead| Warning { signal: workload::WARNING_SIGNAL, lead }),
-                    ..spec(Shape { nodes: plan.nodes, segment: plan.segment, ask, ..Shape::default() })
+                    ..spec(
+                        Shape { nodes: plan.nodes, segment: plan.segment, ask, ..Shape::default() }
+                            .with_spares(plan.spares),
+                    )
                 };
                 Action::Submit(Submit { spec: Arc::new(spec), environment: Arc::from([]), held: false })
             }

@@ -62,15 +62,19 @@ fn rebuild(parts: &[Part]) -> State {
 impl Controllers {
     pub fn new(feature_level: u32, budgets: Option<String>) -> Controllers {
         let policy = format!("[policy]\nnode_timeout = '{NODE_TIMEOUT}'\n{}", crate::workload::POLICY);
-        let config = |rest: &str| Config::parse((policy.clone() + rest).as_bytes()).expect("a valid configuration");
-        let mut found = Found { config: config(""), ..bench::found() };
+        let config = |text: &str| Config::parse(text.as_bytes()).expect("a valid configuration");
+        let mut found = Found { config: config(&policy), ..bench::found() };
         found.cluster.feature_level = feature_level;
         let caller = bench::caller("operator", Role::Operator);
-        let budgets =
-            budgets.map(|rest| Command::Call(Call { caller, request: None, action: Action::Configure(config(&rest)) }));
+        let whole = config(&(crate::workload::health() + &policy + &budgets.unwrap_or_default()));
+        let configure = (feature_level >= 2).then_some(Command::Call(Call {
+            caller,
+            request: None,
+            action: Action::Configure(whole),
+        }));
         Controllers {
             feature_level,
-            log: vec![(Time(ORIGIN), [Command::Found(found)].into_iter().chain(budgets).collect())],
+            log: vec![(Time(ORIGIN), [Command::Found(found)].into_iter().chain(configure).collect())],
             times: vec![0],
             replicas: (0..REPLICAS).map(|_| Replica::default()).collect(),
             offices: BTreeMap::new(),

@@ -6,7 +6,7 @@ use super::nodes::Node;
 use super::{FAULTY_MS, World};
 use crate::Random;
 use crate::history::{Fault, Harm};
-use crate::workload::TRAYS;
+use crate::workload::{Sickness, TRAYS};
 
 /// Nodes are left alone for this long around a restore. One that is silent through it may share a channel.
 const TRUCE_MS: u64 = 10_000;
@@ -15,6 +15,8 @@ const LONGEST_MS: u64 = 22_000;
 pub struct Faults {
     /// The longest calm between two faults of the controllers, and of the nodes.
     calm_ms: [u64; 2],
+    /// The same for troubles, on a cluster that knows of them.
+    well_ms: Option<u64>,
     restore_at: Option<u64>,
     active: usize,
 }
@@ -27,7 +29,8 @@ impl Faults {
         ];
         let restore_at =
             (feature_level >= 2 && random.random_ratio(1, 8)).then(|| random.random_range(10_000..FAULTY_MS));
-        Faults { calm_ms, restore_at, active: 0 }
+        let well_ms = (feature_level >= 2).then(|| [3_000, 8_000, 60_000][random.random_range(..3usize)]);
+        Faults { calm_ms, well_ms, restore_at, active: 0 }
     }
 
     pub fn are_drawn(&self, now: u64) -> bool {
@@ -51,6 +54,7 @@ impl World {
     pub(super) fn begin_faults(&mut self) {
         self.within(0..self.faults.calm_ms[0], World::harm_controllers);
         self.within(0..self.faults.calm_ms[1], World::harm_nodes);
+        self.await_trouble();
         if let Some(at) = self.faults.restore_at {
             self.within(0..at - self.now, World::take_backup);
             self.after(at - self.now, |world| {
@@ -115,6 +119,32 @@ impl World {
         });
     }
 
+    /// If the node's daemon is away, the fault that took it brings it back.
+    pub(super) fn reboot(&mut self, n: usize, length_ms: u64) {
+        let (name, had_daemon) = (self.nodes[n].name.to_string(), self.nodes[n].has_daemon());
+        self.power_off(n);
+        self.inject("reboot", name.clone(), Harm::Reboots(name), length_ms, move |world| {
+            if had_daemon {
+                world.start_daemon(n);
+            }
+        });
+    }
+
+    fn await_trouble(&mut self) {
+        let Some(well_ms) = self.faults.well_ms else { return };
+        self.within(1..well_ms, |world| {
+            if !world.faults.are_drawn(world.now) {
+                return;
+            }
+            let (n, sickness) = (world.random.random_range(..world.nodes.len()), Sickness::draw(&mut world.random));
+            // Its repair may reboot the node.
+            if !world.nodes[n].health.is_sick() && !world.faults.clashes_with_restore(world.now, TRUCE_MS) {
+                world.sicken(n, sickness);
+            }
+            world.await_trouble();
+        });
+    }
+
     fn harm_nodes(&mut self) {
         if !self.faults.are_drawn(self.now) {
             return;
@@ -132,10 +162,7 @@ impl World {
                 self.kill_daemon(n);
                 return self.inject("kill", name.clone(), Harm::Silences(vec![name]), length_ms, restart);
             }
-            2 | 3 => {
-                self.power_off(n);
-                return self.inject("reboot", name.clone(), Harm::Reboots(name), length_ms, restart);
-            }
+            2 | 3 => return self.reboot(n, length_ms),
             4 => ("one-way partition", n..n + 1, |node, by| node.deaf += by),
             5 => ("one-way partition", n..n + 1, |node, by| node.mute += by),
             6 => ("loss", n..n + 1, |node, by| node.lossy += by),

@@ -1,4 +1,4 @@
-//! The real state machine, planner, reconciler and fence, on a virtual clock. A seed decides everything.
+//! The real state machine, planner, reconciler, fence and repair ledger, on a virtual clock. A seed decides everything.
 //!
 //! Raft is not simulated but assumed: there is one committed log, and a leader's last proposals may
 //! or may not be in it. Around that, messages are lost, late, doubled and out of order, deposed
@@ -72,6 +72,7 @@ pub fn run(seed: u64, feature_level: u32) -> Run {
     (0..world.nodes.len()).for_each(|node| world.start_daemon(node));
     (0..CLIENTS).for_each(|_| world.after(2_000, World::call));
     world.after(2_000, World::begin_faults);
+    world.after(2_000, World::tend_nodes);
     if has_budgets {
         world.within(2_000..FAULTY_MS, World::change_a_share);
     }
@@ -124,6 +125,8 @@ impl World {
                 .filter(|node| !node.leftovers().is_empty())
                 .map(|node| format!("{} has {:?} left", node.name, node.leftovers())),
         );
+        let sick = self.nodes.iter().filter(|node| node.health.is_sick());
+        troubles.extend(sick.map(|node| format!("{} has not been repaired", node.name)));
         troubles.extend(self.faults.are_active().then(|| "a fault has not ended".to_owned()));
         troubles
     }
@@ -133,6 +136,8 @@ impl World {
         self.history.troubles.extend(troubles);
         self.compare_replicas();
         self.note_preemptions(0);
+        self.history.kept = self.controllers.leader_state().map(witness::kept).unwrap_or_default();
+        self.history.faults.iter_mut().for_each(|fault| fault.end = fault.end.min(ended));
         self.nodes.iter().flat_map(Node::live_tasks).for_each(|task| self.history.tasks[task].last_seen = ended);
         let jobs =
             self.controllers.leader_state().into_iter().flat_map(|state| state.jobs()).map(|job| clients::view(job));

@@ -1,7 +1,7 @@
 //! A leader's end of the nodes' streams.
 
 use rackem_node_daemon::reconciler::Position;
-use rackem_planner::{CONFIRMATION_AGE, Order, orders, pace};
+use rackem_planner::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, repair_order};
 use rackem_state::{AttemptId, Time};
 
 use super::World;
@@ -17,6 +17,7 @@ pub struct Session {
     /// Reports that arrive out of order are dropped, as a stream would have had them superseded.
     sequence: u64,
     sent: Option<Vec<(AttemptId, Order)>>,
+    repair: Option<RepairOrder>,
 }
 
 impl World {
@@ -28,7 +29,9 @@ impl World {
             return self.tell(node, (term, stream), &boot_id, Message::Closed);
         };
         if sequence == 0 && office.sessions.get(&node).is_none_or(|old| old.stream < stream) {
-            office.sessions.insert(node, Session { stream, boot_id: boot_id.clone(), sequence, sent: None });
+            office
+                .sessions
+                .insert(node, Session { stream, boot_id: boot_id.clone(), sequence, sent: None, repair: None });
         }
         let Some(session) = office.sessions.get_mut(&node).filter(|session| session.stream == stream) else {
             return self.tell(node, (term, stream), &boot_id, Message::Closed);
@@ -65,16 +68,14 @@ impl World {
     pub(super) fn send_desired(&mut self, term: usize, node: usize) {
         let Some(Office { state, sessions, .. }) = self.controllers.offices.get_mut(&term) else { return };
         let Some((session, known)) = sessions.get_mut(&node).zip(state.node(&self.nodes[node].name)) else { return };
-        let Some(orders) =
-            orders(state, known, &session.boot_id).filter(|orders| session.sent.as_ref() != Some(orders))
-        else {
-            return;
-        };
-        session.sent = Some(orders.clone());
-        let preparing = known.holds.iter().zip(&orders).filter(|(_, (_, order))| *order == Order::Prepare);
+        let repair = repair_order(known);
+        let is_new = |orders: &Vec<_>| (session.sent.as_ref(), &session.repair) != (Some(orders), &repair);
+        let Some(orders) = orders(state, known, &session.boot_id).filter(is_new) else { return };
+        (session.sent, session.repair) = (Some(orders.clone()), repair.clone());
+        let preparing = known.working_holds().zip(&orders).filter(|(_, (_, order))| *order == Order::Prepare);
         let launches = preparing.filter_map(|(hold, _)| Some((hold.attempt, Launch::of(state, hold)?))).collect();
         let position = Position { epoch: state.cluster().map_or(0, |cluster| cluster.epoch), index: state.index() };
         let (stream, boot_id) = (session.stream, session.boot_id.clone());
-        self.tell(node, (term, stream), &boot_id, Message::Desired { position, orders, launches });
+        self.tell(node, (term, stream), &boot_id, Message::Desired { position, orders, launches, repair });
     }
 }

@@ -1,4 +1,4 @@
-//! Reads a committed log back, for each preemption in it and for what became of its claim.
+//! Reads a committed log back, for each preemption in it, what became of its claim, and the gangs that were kept.
 
 use rackem_state::{Command, Job, JobId, NodeName, Outcome, State, Time};
 
@@ -10,7 +10,7 @@ fn names<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> Vec<String> {
 }
 
 fn nodes_of(job: &Job) -> Option<Vec<String>> {
-    job.live_attempt().map(|(_, attempt)| names(attempt.members.iter().map(|member| &member.node)))
+    job.live_attempt().map(|(_, attempt)| names(attempt.with_spares().map(|member| &member.node)))
 }
 
 fn claim(state: &State, job: &Job) -> Claim {
@@ -21,7 +21,12 @@ fn claim(state: &State, job: &Job) -> Claim {
         let others = holds.filter_map(|hold| state.job(hold.attempt.job)).chain(claimants);
         others.filter(|other| other.id != job.id).map(|other| plan_of(&other.spec.name)).collect()
     };
-    Claim { nodes: names(nodes), neighbours: nodes.iter().map(neighbours).collect(), node_failed: false }
+    Claim {
+        nodes: names(nodes),
+        spares: job.next_shape().spares,
+        neighbours: nodes.iter().map(neighbours).collect(),
+        node_failed: false,
+    }
 }
 
 /// The job's preemption, and the job that it was for, if that came between the two states.
@@ -41,7 +46,7 @@ fn preemption(before: &State, state: &State, id: JobId, at: Micros) -> Option<(P
         plan: plan_of(&job.spec.name),
         job: id.0,
         attempt: attempt.number,
-        nodes: names(attempt.members.iter().map(|member| &member.node)),
+        nodes: names(attempt.with_spares().map(|member| &member.node)),
         ran_ms: attempt.committed_at.map(|start| stopped.at.since(start).0),
         at,
         successor,
@@ -78,4 +83,10 @@ pub fn preemptions(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize)
         }
     }
     found
+}
+
+/// The attempts that began on nodes which their gangs had kept.
+pub fn kept(state: &State) -> Vec<(u64, u32)> {
+    let of = |job: &Job| Vec::from_iter(job.attempts.iter().filter(|one| one.mended).map(|one| (job.id.0, one.number)));
+    state.jobs().flat_map(|job| of(job)).collect()
 }

@@ -13,11 +13,11 @@ use crate::probe::made_up;
 pub(super) const GPU_STATE: &str = "gpus";
 pub(super) const KERNEL_LOG: &str = "kmsg";
 pub(super) const IMEX_CTL: &str = "nvidia-imex-ctl";
-pub(super) const REPAIR_HOOK: &str = "repair";
+pub const REPAIR_HOOK: &str = "repair";
 /// Folders of scripts, which cost no process while they are empty.
 pub(super) const SCRIPTS: [&str; 5] = ["prolog", "epilog", "checks/fault", "checks/warning", "checks/fatal"];
 const INJECTED: &str = "injected";
-const REPAIR_MODE: &str = "repair-mode";
+pub const REPAIR_MODE: &str = "repair-mode";
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault<'a> {
@@ -39,7 +39,7 @@ pub enum Fault<'a> {
     ImexHangs,
     /// A script in this one of the folders fails.
     Script(&'a str),
-    /// `fails`, `useless` or `reboots`.
+    /// `fails`, `useless` or `reboots`. With any other word the hook mends.
     Repair(&'a str),
 }
 

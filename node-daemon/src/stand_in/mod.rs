@@ -23,7 +23,7 @@ pub const CPUS: u32 = 144;
 pub const MEMORY_GIB: u32 = 960;
 pub const BANDWIDTH_GBIT: u32 = 1_600;
 /// Another id in this file is a reboot.
-const BOOT_ID: &str = "boot_id";
+pub const BOOT_ID: &str = "boot_id";
 const CHANNELS: &str = "dev/nvidia-caps-imex-channels";
 
 pub struct Tray {

@@ -1,9 +1,10 @@
 //! The kinds of fault, and the lanes in which they are drawn.
 //!
 //! Lanes run at the same time, so their faults overlap: one for the controllers' processes and
-//! disks, one for the network, and one for each rack. Within a lane, a fault ends before the next.
+//! disks, one for the network, and two for each rack, of which one is for troubles. Within a lane, a fault ends before the next.
 
 mod controllers;
+mod health;
 mod network;
 mod nodes;
 
@@ -14,10 +15,13 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 
 pub use self::controllers::{Members, mend};
+pub use self::health::{hooks, wrap_hook};
+use super::network::Host;
+use super::site::NODE_HOSTS;
 use super::{Lab, locked};
 use crate::Random;
 use crate::history::{Fault, Harm};
-use crate::workload::RACKS;
+use crate::workload::{RACKS, TRAYS};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -28,6 +32,7 @@ pub enum Kind {
     Loss,
     Delay,
     Reboot,
+    Trouble,
     Membership,
     Snapshot,
     BitFlip,
@@ -38,7 +43,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [(Kind, &str); 14] = [
+    pub const ALL: [(Kind, &str); 15] = [
         (Kind::Kill, "kill"),
         (Kind::Pause, "pause"),
         (Kind::Restart, "restart"),
@@ -46,6 +51,7 @@ impl Kind {
         (Kind::Loss, "loss"),
         (Kind::Delay, "delay"),
         (Kind::Reboot, "reboot"),
+        (Kind::Trouble, "trouble"),
         (Kind::Membership, "membership"),
         (Kind::Snapshot, "snapshot"),
         (Kind::BitFlip, "bit-flip"),
@@ -65,7 +71,8 @@ impl Kind {
 
     fn runs_in(self, lane: Lane) -> bool {
         match self {
-            Kind::Kill | Kind::Pause => lane != Lane::Network,
+            Kind::Kill | Kind::Pause => matches!(lane, Lane::Controllers | Lane::Rack(_)),
+            Kind::Trouble => matches!(lane, Lane::Health(_)),
             Kind::Partition | Kind::Loss | Kind::Delay => lane == Lane::Network,
             Kind::Reboot => matches!(lane, Lane::Rack(_)),
             _ => lane == Lane::Controllers,
@@ -78,6 +85,7 @@ enum Lane {
     Controllers,
     Network,
     Rack(usize),
+    Health(usize),
 }
 
 /// One fault in the making.
@@ -92,6 +100,10 @@ struct Draw<'a> {
 impl Draw<'_> {
     fn between(&mut self, from_ms: u64, to_ms: u64) -> Duration {
         Duration::from_millis(self.random.random_range(from_ms..to_ms))
+    }
+
+    fn tray(&mut self, rack: usize) -> Host {
+        NODE_HOSTS.start() + rack * TRAYS as usize + self.random.random_range(..TRAYS as usize)
     }
 
     /// For a fault of nodes: mostly well within `node_timeout`, and sometimes past it.
@@ -131,7 +143,9 @@ impl Draw<'_> {
 /// once one could not be injected or mended.
 pub async fn run(lab: &Lab, kinds: &[Kind], seed: u64, goes_on: impl Fn() -> bool) {
     let mut seeds = Random::seed_from_u64(seed);
-    let lanes = [Lane::Controllers, Lane::Network].into_iter().chain((0..RACKS as usize).map(Lane::Rack));
+    let lanes = [Lane::Controllers, Lane::Network]
+        .into_iter()
+        .chain([Lane::Rack, Lane::Health].into_iter().flat_map(|lane| (0..RACKS as usize).map(lane)));
     let lanes = lanes.map(|lane| run_lane(lab, lane, kinds, Random::from_rng(&mut seeds), &goes_on));
     futures_util::future::join_all(lanes).await;
 }
@@ -148,7 +162,7 @@ async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goe
         for &kind in &deck {
             let mut draw = Draw { lab, kind, random: &mut random, round };
             sleep(draw.between(300, longest_calm_ms)).await;
-            if !matches!(lane, Lane::Rack(_)) {
+            if matches!(lane, Lane::Controllers | Lane::Network) {
                 draw.await_truce().await;
             }
             if !is_due(round) {
@@ -158,6 +172,7 @@ async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goe
                 Lane::Controllers => controllers::harm(draw).await,
                 Lane::Network => network::harm(draw).await,
                 Lane::Rack(rack) => nodes::harm(draw, rack).await,
+                Lane::Health(rack) => health::harm(draw, rack).await,
             };
             locked(&lab.history).troubles.extend(outcome.err().map(|error| format!("{}: {error:#}", kind.name())));
         }

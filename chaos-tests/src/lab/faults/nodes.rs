@@ -1,17 +1,23 @@
 //! Faults of one node: its daemon dies or hangs, or it reboots.
 
-use rand::RngExt;
+use std::time::Duration;
+
 use rustix::process::Signal;
 use tokio::time::sleep;
 
 use super::{Draw, Kind};
 use crate::history::Harm;
-use crate::lab::site::{NODE_HOSTS, Site};
-use crate::workload::TRAYS;
+use crate::lab::network::Host;
+use crate::lab::site::Site;
 
 pub async fn harm(mut draw: Draw<'_>, rack: usize) -> anyhow::Result<()> {
-    let host = NODE_HOSTS.start() + rack * TRAYS as usize + draw.random.random_range(..TRAYS as usize);
-    let (site, name, length, kind) = (&draw.lab.site, Site::name(host), draw.silence(), draw.kind);
+    let (host, length) = (draw.tray(rack), draw.silence());
+    strike(&draw, host, length).await
+}
+
+pub async fn strike(draw: &Draw<'_>, host: Host, length: Duration) -> anyhow::Result<()> {
+    let (site, name, kind) = (&draw.lab.site, Site::name(host), draw.kind);
+    let _tray = draw.lab.trays[&host].lock().await;
     anyhow::ensure!(site.is_running(host), "{name} has ended by itself: {}", site.last_words(host));
     let harm = if kind == Kind::Reboot { Harm::Reboots(name.clone()) } else { Harm::Silences(vec![name.clone()]) };
     let body = async {

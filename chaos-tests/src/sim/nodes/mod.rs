@@ -1,5 +1,6 @@
 //! A node's daemon around the real reconciler, and the network between it and the leaders.
 
+mod health;
 mod supervisor;
 
 use std::collections::BTreeMap;
@@ -7,11 +8,13 @@ use std::sync::Arc;
 
 use rackem_node_daemon::countdown::Notice;
 use rackem_node_daemon::reconciler::{Action, Goal, Id, Position, Reconciler};
-use rackem_planner::{Order, Report};
+use rackem_planner::{Order, RepairOrder, Report};
+use rackem_proto::node as pb;
 use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
+use self::health::Health;
 pub use self::supervisor::Launch;
 use self::supervisor::Supervisor;
 use super::World;
@@ -20,8 +23,16 @@ use crate::workload::CHANNELS;
 
 #[derive(Clone)]
 pub enum Message {
-    Ack { pace_ms: u64, confirmed_ms: Option<u64> },
-    Desired { position: Position, orders: Vec<(AttemptId, Order)>, launches: Vec<(AttemptId, Launch)> },
+    Ack {
+        pace_ms: u64,
+        confirmed_ms: Option<u64>,
+    },
+    Desired {
+        position: Position,
+        orders: Vec<(AttemptId, Order)>,
+        launches: Vec<(AttemptId, Launch)>,
+        repair: Option<RepairOrder>,
+    },
     Closed,
 }
 
@@ -46,6 +57,7 @@ struct Link {
 struct Daemon {
     reconciler: Reconciler,
     launches: BTreeMap<Id, Launch>,
+    order: Option<pb::RepairOrder>,
     link: Option<Link>,
 }
 
@@ -57,6 +69,7 @@ pub struct Node {
     /// These two outlive a daemon, and not a reboot.
     position: Position,
     supervisors: BTreeMap<Id, Supervisor>,
+    pub health: Health,
     /// How many faults block each direction, and how many lose some messages.
     pub deaf: i32,
     pub mute: i32,
@@ -81,6 +94,7 @@ impl Node {
             daemon: None,
             position,
             supervisors,
+            health: Health::default(),
             deaf: 0,
             mute: 0,
             lossy: 0,
@@ -119,7 +133,8 @@ impl World {
         let node = &mut self.nodes[n];
         let mut reconciler = Reconciler::resume(node.position, node.supervisors.keys().copied());
         node.supervisors.iter().filter(|(_, one)| one.progress.gone).for_each(|(id, _)| reconciler.gone(*id));
-        node.daemon = Some(Daemon { reconciler, launches: BTreeMap::new(), link: None });
+        node.daemon = Some(Daemon { reconciler, launches: BTreeMap::new(), order: None, link: None });
+        self.repair(n);
         self.dial(n);
     }
 
@@ -129,6 +144,7 @@ impl World {
     }
 
     pub(super) fn power_off(&mut self, n: usize) {
+        self.lose_power_in_repair(n);
         let (now, node) = (self.micros(), &mut self.nodes[n]);
         node.live_tasks().for_each(|task| self.history.tasks[task].last_seen = now);
         (node.boot, node.daemon, node.position, node.supervisors) =
@@ -170,7 +186,7 @@ impl World {
     fn report(&mut self, n: usize, even_unchanged: bool) {
         let (now, node) = (self.now, &mut self.nodes[n]);
         let boot_id = node.boot_id();
-        let Some(Daemon { reconciler, link: Some(link), .. }) = &mut node.daemon else { return };
+        let Some(Daemon { reconciler, order, link: Some(link), .. }) = &mut node.daemon else { return };
         let Position { epoch, index: acted_on } = reconciler.position();
         let held = node
             .supervisors
@@ -180,9 +196,9 @@ impl World {
             boot_id,
             acted_on,
             inventory: node.inventory.clone(),
-            fault: None,
-            troubles: Vec::new(),
-            repaired: None,
+            fault: node.health.fault(),
+            troubles: node.health.troubles(),
+            repaired: node.health.repaired(order.as_ref()),
             held: held.collect(),
         };
         let changed = link.last.as_ref().is_none_or(|last| (last.0, &last.1) != (epoch, &report));
@@ -234,7 +250,7 @@ impl World {
                 let fences = node.supervisors.values_mut().filter_map(|one| one.fence.as_mut());
                 fences.for_each(|fence| fence.renew(confirmed_ms.unwrap_or(0), now));
             }
-            Message::Desired { position, orders, launches } => {
+            Message::Desired { position, orders, launches, repair } => {
                 let goal = |order| match order {
                     Order::Prepare => Goal::Prepare,
                     Order::Run { master_port } => Goal::Run { master_port },
@@ -247,6 +263,11 @@ impl World {
                     .desire(position, orders.into_iter().map(|(attempt, order)| (id(attempt), goal(order))).collect())
                 {
                     node.position = position;
+                    daemon.order = repair.map(|RepairOrder { number, only_check, cause }| pb::RepairOrder {
+                        id: number,
+                        only_check,
+                        cause,
+                    });
                     daemon.launches = launches.into_iter().map(|(attempt, launch)| (id(attempt), launch)).collect();
                 }
                 self.reconcile(n);
@@ -265,6 +286,7 @@ impl World {
                 .for_each(|(id, _)| daemon.reconciler.gone(*id));
             let actions = daemon.reconciler.actions();
             if actions.is_empty() {
+                self.repair(n);
                 return self.report(n, false);
             }
             for action in actions {

@@ -58,7 +58,7 @@ impl World {
     }
 
     /// Something that the supervisor does by itself, unless the node has rebooted by then.
-    fn later(&mut self, n: usize, delay_ms: std::ops::Range<u64>, event: impl FnOnce(&mut World) + 'static) {
+    pub(super) fn later(&mut self, n: usize, delay_ms: std::ops::Range<u64>, event: impl FnOnce(&mut World) + 'static) {
         let boot = self.nodes[n].boot;
         self.within(delay_ms, move |world| {
             if world.nodes[n].boot == boot {
@@ -88,7 +88,8 @@ impl World {
             .supervisors
             .insert(id, Supervisor { progress, fence, unstarted: Some(task), ..Supervisor::default() });
         self.watch_fence(n, id);
-        let (is_slow, is_broken) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
+        let (is_slow, is_unlucky) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
+        let is_broken = is_unlucky || self.nodes[n].health.fault().is_some();
         self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match world.supervisor(n, id) {
             Some(one) if one.countdown.is_stopping() => {}
             Some(_) if is_broken => world.fail(n, id, Blame::Node, "the node could not prepare"),
@@ -153,6 +154,22 @@ impl World {
                 world.fail(n, id, Blame::Job, "exited with status 1");
             }
         });
+    }
+
+    /// The node's tasks exit with 1 at once, and their peers a moment later.
+    pub(super) fn crash_tasks(&mut self, broken: usize) {
+        let live = self.nodes[broken].supervisors.iter().filter(|(_, one)| one.task.is_some());
+        for id in Vec::from_iter(live.map(|(id, _)| *id)) {
+            self.crash(broken, id);
+            (0..self.nodes.len()).for_each(|n| self.later(n, 0..300, move |world| world.crash(n, id)));
+        }
+    }
+
+    fn crash(&mut self, n: usize, id: Id) {
+        let one = self.supervisor(n, id).filter(|one| !one.countdown.is_stopping());
+        let Some(place) = one.and_then(|one| one.task.take()) else { return };
+        (self.history.tasks[place].last_seen, self.history.tasks[place].crashed) = (self.micros(), true);
+        self.fail(n, id, Blame::Job, "exited with status 1");
     }
 
     fn stop(&mut self, n: usize, id: Id, notice: Notice) {
