@@ -38,7 +38,7 @@ impl Books {
             capacity.places_of(members.iter().map(|one| &one.node)),
             self.timeline.present(&request, &seeker, |_| true),
         );
-        let mut pool = self.kept_nodes(job, &request, &seeker, |_| true);
+        let mut pool = self.kept_nodes(job, &request, &seeker);
         pool.retain(|node| request.need(*node).is_some_and(|need| capacity.spots[*node].node.free().covers(need)));
         let free = present
             .nodes()

@@ -30,6 +30,8 @@ pub struct Slot {
     pub free: u64,
     /// The lesser of the team's part of the healthy GPU time, and what it wanted.
     pub owed: u64,
+    /// Of what it has used, in this slot or before, the part that nodes' faults have undone.
+    pub refunded: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -40,6 +42,8 @@ pub struct Usage {
     /// The open slot, up to `since`.
     pub open: Meters,
     pub since: Time,
+    /// In the open slot.
+    pub refunded: u64,
     /// Oldest first. Those in which nothing happened are left out.
     pub slots: Arc<Vec<Slot>>,
 }
@@ -78,6 +82,12 @@ impl Meters {
     }
 }
 
+impl Slot {
+    pub fn charged(&self) -> u64 {
+        self.used.saturating_sub(self.refunded)
+    }
+}
+
 impl Usage {
     fn open_at(&self, now: Time) -> Meters {
         self.open.combine(self.rate, |open, rate| open.saturating_add(rate.saturating_mul(now.since(self.since).0)))
@@ -85,7 +95,7 @@ impl Usage {
 
     fn open_slot(&self, supply: &Supply) -> Slot {
         let Meters { used, free, wanted } = self.open_at(supply.since);
-        Slot { end: supply.since, used, free, owed: wanted.min(self.fraction.of(supply.open)) }
+        Slot { end: supply.since, used, free, owed: wanted.min(self.fraction.of(supply.open)), refunded: self.refunded }
     }
 }
 
@@ -97,6 +107,7 @@ impl Ledger {
             used: sum.used.wrapping_add(slot.used),
             free: sum.free.wrapping_add(slot.free),
             owed: sum.owed.wrapping_add(slot.owed),
+            refunded: sum.refunded.wrapping_add(slot.refunded),
             ..sum
         })
     }
@@ -132,22 +143,16 @@ impl Ledger {
                 let slots = Arc::make_mut(&mut usage.slots);
                 slots.extend((slot != Slot { end: slot.end, ..Slot::default() }).then_some(slot));
                 slots.drain(..slots.partition_point(|slot| slot.end <= forgotten));
-                (usage.open, usage.since) = (Meters::default(), until);
+                (usage.open, usage.since, usage.refunded) = (Meters::default(), until, 0);
             }
             (self.supply.open, self.supply.slot_end) = (0, until + length);
         }
         teams.into_iter().flatten().for_each(|usage| self.put(Arc::new(usage)));
     }
 
-    /// Takes this much off what the team has used, the latest first.
-    pub(crate) fn refund(&mut self, account: &str, mut amount: u64) {
-        let now = self.supply.since;
-        let Some(usage) = self.teams.get_mut(account).map(Arc::make_mut) else { return };
-        (usage.open, usage.since) = (usage.open_at(now), now);
-        let earlier = Arc::make_mut(&mut usage.slots).iter_mut().rev().map(|slot| &mut slot.used);
-        for used in [&mut usage.open.used].into_iter().chain(earlier) {
-            let part = amount.min(*used);
-            (*used, amount) = (*used - part, amount - part);
+    pub(crate) fn refund(&mut self, account: &str, amount: u64) {
+        if let Some(usage) = self.teams.get_mut(account).map(Arc::make_mut) {
+            usage.refunded = usage.refunded.saturating_add(amount);
         }
     }
 
@@ -216,6 +221,7 @@ impl State {
                 open: past.open_at(now),
                 since: now,
                 slots: past.slots.clone(),
+                refunded: past.refunded,
             }));
         }
         self.jobs().for_each(|job| ledger.note(None, job, &config));

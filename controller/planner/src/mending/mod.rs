@@ -13,7 +13,7 @@ use crate::pass::Pass;
 use crate::placement::Request;
 use crate::sharing::{Eviction, Field};
 use crate::start::equip;
-use crate::timeline::{Owner, Seeker};
+use crate::timeline::Seeker;
 
 /// `victims` gives those whom a gang may preempt, if it may preempt at all. Returns whether anything changed.
 pub(crate) fn run(pass: &mut Pass, victims: &dyn Fn(&Books, &Job) -> Option<Field>) -> bool {
@@ -66,14 +66,14 @@ fn mend(pass: &mut Pass, job: &Job, victims: &dyn Fn(&Books, &Job) -> Option<Fie
 
 impl Books {
     /// The kept nodes that the job could run on once its own tasks have left them. Sorted.
-    pub fn kept_nodes(&self, job: &Job, request: &Request, seeker: &Seeker, heeds: fn(&Owner) -> bool) -> Vec<usize> {
+    pub fn kept_nodes(&self, job: &Job, request: &Request, seeker: &Seeker) -> Vec<usize> {
         let mut nodes = self.capacity.places_of(job.kept.iter().flat_map(|kept| kept.iter()));
         nodes.retain(|node| {
             let spot = &self.capacity.spots[*node];
             spot.in_service
                 && request.suits(*node)
                 && request.need(*node).is_some_and(|need| self.state().has_room(&spot.node, job.id, need, |_| false))
-                && !self.timeline.is_barred(*node, seeker, self.timeline.now, heeds)
+                && !self.timeline.is_barred(*node, seeker, self.timeline.now, |_| true)
         });
         nodes
     }

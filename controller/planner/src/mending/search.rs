@@ -11,7 +11,7 @@ use rackem_state::{Job, JobId, Liveness, Shape};
 use crate::books::Books;
 use crate::placement::{Look, Outlook, Request};
 use crate::sharing::{Eviction, Field};
-use crate::timeline::{Owner, Seeker};
+use crate::timeline::Seeker;
 
 pub(super) struct Search<'a> {
     books: &'a Books,
@@ -21,8 +21,8 @@ pub(super) struct Search<'a> {
     old: Vec<usize>,
     /// The kept nodes that are of use. Sorted.
     own: Vec<usize>,
-    /// Its lease had not ended, so it goes before the gangs to which nodes are promised.
-    is_protected: bool,
+    /// It may take nodes that are promised to others, if nothing else will do.
+    is_in_turn: bool,
 }
 
 /// A gang as far as it has been put together.
@@ -33,23 +33,25 @@ struct Draft {
     victims: BTreeSet<JobId>,
 }
 
-fn is_not_promise(owner: &Owner) -> bool {
-    !matches!(owner, Owner::Promise(_) | Owner::Reservation(_))
+/// Whether it was stopped within the lease with which it left the queue. Each restart begins a lease, and a
+/// large gang may fail so often that none of them would end.
+fn is_in_turn(job: &Job) -> bool {
+    let first = job.attempts.iter().rev().find(|attempt| !attempt.mended).or(job.attempts.first());
+    let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
+    first.and_then(|first| first.lease_end()).zip(stopped).is_none_or(|(end, stopped)| stopped.at < end)
 }
 
 impl<'a> Search<'a> {
-    /// `None` if its lease was over and its nodes are promised to another gang.
+    /// `None` if its turn is over and its nodes are promised to another gang.
     pub fn new(books: &'a Books, job: &'a Job, request: Request<'a>) -> Option<Search<'a>> {
-        let attempt = job.attempt()?;
-        let is_protected =
-            attempt.lease_end().is_none_or(|end| attempt.stopped.as_ref().is_some_and(|stop| stop.at < end));
-        let seeker = books.seeker(job, is_protected);
-        let own = books.kept_nodes(job, &request, &seeker, is_not_promise);
-        if !is_protected && own.len() > books.kept_nodes(job, &request, &seeker, |_| true).len() {
+        let (attempt, is_in_turn) = (job.attempt()?, is_in_turn(job));
+        let seeker = books.seeker(job, is_in_turn);
+        let own = books.kept_nodes(job, &request, &Seeker { is_resuming: true, ..seeker });
+        if !is_in_turn && own.len() > books.kept_nodes(job, &request, &seeker).len() {
             return None;
         }
         let old = books.capacity.places_of(attempt.members.iter().map(|member| &member.node));
-        Some(Search { books, request, seeker, old, own, is_protected })
+        Some(Search { books, request, seeker, old, own, is_in_turn })
     }
 
     fn is_own(&self, node: usize) -> bool {
@@ -125,7 +127,7 @@ impl<'a> Search<'a> {
                     segment: self.request.terrain.has_blocks().then_some(1),
                     ..self.bare_shape()
                 };
-                let Some(found) = self.find(shape, draft, is_there, field, self.is_protected) else { return false };
+                let Some(found) = self.find(shape, draft, is_there, field) else { return false };
                 nodes.extend(found.nodes);
                 draft.victims.extend(found.victims);
             }
@@ -141,7 +143,7 @@ impl<'a> Search<'a> {
         let shape = Shape { nodes: size, segment: Some(size), exclusive: whole.exclusive, ..self.bare_shape() };
         let used = BTreeSet::from_iter(draft.ranks.iter().flatten().map(|node| self.block_of(*node)));
         let is_there = |node: usize| !whole.spread || !used.contains(&self.block_of(node));
-        let Some(found) = self.find(shape, draft, is_there, field, false) else { return false };
+        let Some(found) = self.find(shape, draft, is_there, field) else { return false };
         for (rank, node) in piece.iter().zip(found.nodes) {
             draft.pool.extend(draft.ranks[*rank].replace(node));
         }
@@ -153,27 +155,26 @@ impl<'a> Search<'a> {
         Shape { ask: self.request.shape.ask, partition: self.request.shape.partition.clone(), ..Shape::default() }
     }
 
-    /// Nodes that the gang does not have: free ones, else by preemption, else if it `insists` free ones promised to others.
+    /// Nodes that the gang does not have: free ones, else by preemption; and promised ones last.
     fn find<'f>(
         &self,
         shape: Shape,
         draft: &Draft,
         is_there: impl Fn(usize) -> bool,
         field: &dyn Fn() -> Option<&'f Field>,
-        insists: bool,
     ) -> Option<Eviction> {
         let Books { capacity, timeline, .. } = self.books;
         let taken = BTreeSet::from_iter(draft.ranks.iter().flatten());
         let is_open =
             |node: &usize| is_there(*node) && self.request.suits(*node) && !self.is_own(*node) && !taken.contains(node);
         let request = Request::new(&shape, capacity).ok()?.within((0..capacity.spots.len()).filter(is_open).collect());
-        let free = |heeds| {
-            let nodes = request.place(&timeline.present(&request, &self.seeker, heeds))?;
-            Some(Eviction { nodes, victims: Vec::new() })
-        };
-        free(|_| true)
-            .or_else(|| field()?.search(self.books, &request, &self.seeker.ahead(capacity.state()), &[]))
-            .or_else(|| insists.then(|| free(is_not_promise))?)
+        let seekers = [Some(self.seeker), self.is_in_turn.then_some(Seeker { is_resuming: true, ..self.seeker })];
+        seekers.into_iter().flatten().find_map(|seeker| {
+            match request.place(&timeline.present(&request, &seeker, |_| true)) {
+                Some(nodes) => Some(Eviction { nodes, victims: Vec::new() }),
+                None => field()?.search(self.books, &request, &seeker.ahead(capacity.state()), &[]),
+            }
+        })
     }
 }
 

@@ -171,7 +171,9 @@ impl Sharing<'_, '_> {
             let gives_way = |tenant: &Tenant| tenant.nodes.len() <= job.spec.shape.nodes as usize && !resists(tenant);
             Some(books.field(|_| true, |tenant| gives_way(tenant).then(|| order.price(tenant))))
         };
+        let gangs = self.pass.books.backlog.kept.clone();
         if crate::mending::run(self.pass, &victims) {
+            self.make_way_for(&gangs);
             self.moved();
             self.pass.draw_lane();
         }

@@ -34,13 +34,14 @@ impl Order {
         let ledger = state.ledger(now);
         let mut held = 0u64;
         let measure = |(budget, branch): (&rackem_state::Budget, &rackem_state::Branch)| {
-            let Slot { used, free, owed, .. } = ledger.total(&budget.account);
+            let total @ Slot { used, free, owed, .. } = ledger.total(&budget.account);
             let part_of = |span: Span| branch.fraction.of(state.healthy_gpus().saturating_mul(span.0));
             // Work comes in bursts, and what a burst wants beyond the team's part is not owed. Half as much again covers it.
             let due = owed.saturating_add(owed / 2).min(part_of(ledger.span(policy)).max(owed));
             let shortfall = (i128::from(due) - i128::from(used)) * 1_000 / i128::from(part_of(policy.window()).max(1));
             held = held.saturating_add(used).saturating_add(free);
-            (used, shortfall.clamp(-1_000_000, 1_000_000) as i64)
+            // A refund improves its rank, but does not put it ahead of a team that has had less than its own part.
+            (total.charged(), shortfall.clamp(-1_000_000, 1_000_000) as i64)
         };
         let (used, shortfall) = state.config().budgets.iter().zip(&books.tree.branches).map(measure).unzip();
         let is_saturated = held / 95 >= state.healthy_gpus().saturating_mul(ledger.span(policy).0) / 100;

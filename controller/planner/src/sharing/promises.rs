@@ -3,10 +3,11 @@
 //! Every lease ends at a known time, so a gang's nodes can be chosen now and taken back then. Until
 //! that time they go only to jobs whose leases end before it, and what is past its lease runs on.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rackem_state::command::Reserve;
-use rackem_state::{Claim, Command, Job, Span};
+use rackem_state::{Claim, Command, Job, JobId, Span};
 
 use super::plans::Plan;
 use super::{MANY, Pace, Sharing};
@@ -27,7 +28,7 @@ pub(super) enum Occasion {
     Review,
     /// Its time has come, and it cannot start.
     Late,
-    /// Some of its nodes are out of service.
+    /// Some of its nodes are out of service, or have gone to a gang that lost one.
     Broken,
 }
 
@@ -67,6 +68,22 @@ impl Sharing<'_, '_> {
         }
         if self.pass.commands.len() > commands {
             self.moved();
+        }
+    }
+
+    /// Plans anew the reservations on whose nodes these kept gangs have restarted, or are about to.
+    pub(super) fn make_way_for(&mut self, gangs: &BTreeSet<JobId>) {
+        for job in self.holders() {
+            let books = &*self.pass.books;
+            let is_taken = |node: &usize| {
+                let node = &books.capacity.spots[*node].node;
+                let has_claimed = |id: &JobId| books.backlog.claimants.contains(id) && gangs.contains(id);
+                node.holds.iter().any(|hold| hold.stopped_at.is_none() && gangs.contains(&hold.attempt.job))
+                    || books.state().claimants(&node.name).iter().any(has_claimed)
+            };
+            if books.claimed(job.id)[0].iter().any(is_taken) {
+                self.reserve(&job, Occasion::Broken);
+            }
         }
     }
 

@@ -13,7 +13,7 @@ pub struct Standing {
     pub fraction: Fraction,
     /// Its part of a whole window, at the GPUs that are healthy now.
     pub budget: u64,
-    /// Held under a lease within the window.
+    /// Held under a lease within the window, less refunds.
     pub used: u64,
     /// What its leases, granted or reserved, have yet to run. It is ranked by this and `used` together.
     pub leased: u64,
@@ -58,12 +58,12 @@ impl Books {
                 None => short + by_tree[..ahead].iter().filter(|(other, _)| !order.is_behind(*other)).count(),
             };
             let account = config.budgets[team].account.as_str();
-            let Slot { used, free, owed, .. } = ledger.total(account);
+            let total @ Slot { free, owed, .. } = ledger.total(account);
             standings[team].rank = Some(ahead + 1);
             for place in rackem_state::lineage(account).filter_map(|account| config.place_of_budget(account)) {
                 let sum = &mut standings[place];
                 for (sum, part) in [
-                    (&mut sum.used, used),
+                    (&mut sum.used, total.charged()),
                     (&mut sum.leased, leased[team]),
                     (&mut sum.free, free),
                     (&mut sum.owed, owed),

@@ -86,6 +86,8 @@ pub(crate) struct Seeker<'a> {
     pub may_use_lane: bool,
     /// On its reserved nodes, the reservations that come after its own must wait for it.
     pub insists: bool,
+    /// It is a gang that restarts within its turn, and so goes before those to which nodes are promised.
+    pub is_resuming: bool,
 }
 
 impl<'a> Seeker<'a> {
@@ -97,6 +99,7 @@ impl<'a> Seeker<'a> {
             length,
             may_use_lane: false,
             insists: false,
+            is_resuming: false,
         }
     }
 
@@ -108,6 +111,7 @@ impl<'a> Seeker<'a> {
             length,
             may_use_lane: false,
             insists: false,
+            is_resuming: false,
         }
     }
 
@@ -245,6 +249,7 @@ impl Timeline {
             Owner::Booking(booking) => !booking.admits(seeker.account),
             // It may run on past its lease.
             Owner::Exclusive(job) => return *job != seeker.rank.job && (start <= self.now || start < window.end),
+            Owner::Reservation(_) | Owner::Promise(_) if seeker.is_resuming => false,
             Owner::Reservation(rank) => *rank < seeker.rank,
             Owner::Promise(job) => {
                 *job != seeker.rank.job && !(seeker.insists && self.comes_before(node, seeker, window))

@@ -109,7 +109,7 @@ fn spares_are_charged_and_lost_work_is_refunded() {
     let mut rig = Rig::shared(&[4], "");
     rig.submit(leased("a", spared(&rig, shape(2, None), 1), 480));
     rig.pass_minutes(100);
-    let used = |rig: &Rig| rig.bench.state.ledger(rig.bench.now).total("a").used / 60_000;
+    let used = |rig: &Rig| rig.bench.state.ledger(rig.bench.now).total("a").charged() / 60_000;
     assert_eq!(used(&rig), 12 * 100);
     rig.sicken("r1t01", true);
     assert_eq!(used(&rig), 12 * 70);
@@ -164,6 +164,22 @@ fn an_exclusive_gang_keeps_its_whole_block_meanwhile() {
     rig.bench.control_nodes("r1t04", NodeAction::Resume).unwrap();
     rig.settle();
     assert_eq!((rig.nodes(gang).as_str(), rig.state(other)), ("r1t[04,02-03]", JobState::Pending));
+}
+
+#[test]
+fn a_gang_goes_before_a_promise_only_within_its_first_lease() {
+    let mut rig = Rig::shared(&[7], "max_min_runtime = '1h'");
+    let gang = rig.lease("a", 4, 60);
+    let waiting = rig.lease("b", 5, 60);
+    let due = |rig: &Rig| rig.bench.job(waiting).claim.as_ref().unwrap().due;
+    let first = due(&rig);
+    rig.pass_minutes(20);
+    rig.sicken("r1t01", true);
+    assert_eq!(rig.state(gang), JobState::Running);
+    assert!(due(&rig) >= first + Span::minutes(20));
+    rig.pass_minutes(50);
+    rig.sicken("r1t02", true);
+    assert_eq!([gang, waiting].map(|job| rig.state(job)), [JobState::Pending, JobState::Running]);
 }
 
 #[test]

@@ -91,8 +91,8 @@ messages! {
     }
     Claim { nodes, due, firm, spares, spares_due }
     Meters { used, free, wanted }
-    Slot { end, used, free, owed }
-    Usage { account, fraction, rate, open, since, slots }
+    Slot { end, used, free, owed, refunded }
+    Usage { account, fraction, rate, open, since, refunded, slots }
     Supply { began, slot_end, open, since, gpus_per_node }
 }
 
