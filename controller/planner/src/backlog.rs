@@ -90,7 +90,7 @@ pub(crate) fn cools_at(job: &Job) -> Option<Time> {
     match stopped.outcome {
         _ if job.strikes.is_looping() => Some(NEVER),
         Outcome::Preempted => Some(stopped.at + COOLING),
-        Outcome::Failed | Outcome::Stalled if job.strikes.quick > 0 => Some(stopped.at + COOLING),
+        Outcome::Failed | Outcome::Stalled | Outcome::Aborted if job.strikes.quick > 0 => Some(stopped.at + COOLING),
         _ => None,
     }
 }

@@ -263,7 +263,7 @@ pub struct Stopped {
     /// The job that it was preempted for.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub successor: Option<JobId>,
-    /// No node is to blame for the abort, so the job waits a little before it tries again.
+    /// No node is to blame for the abort, so it is a quick failure of the job, which waits before it tries again.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub pauses: bool,
 }

@@ -71,3 +71,17 @@ fn a_jobs_own_start_timeout_blames_late_nodes_only_if_others_were_in_time() {
         assert_eq!(rig.state(job), JobState::Running);
     }
 }
+
+#[test]
+fn a_start_timeout_that_no_node_meets_backs_off_like_a_crash_loop() {
+    let mut rig = Rig::new(&[1]);
+    rig.hangs_on_files = false;
+    let job = rig.bench.submit(JobSpec { start_timeout: Some(Span::secs(1)), ..spec(shape(1, None)) });
+    while rig.outcomes(job).len() < 4 {
+        rig.stuck = names("r1t01").into_iter().filter(|_| rig.state(job) != JobState::Stopping).collect();
+        rig.pass(1);
+    }
+    rig.stuck.clear();
+    rig.settle();
+    assert!(rig.reason(job).starts_with("backing off for 20s after 4 quick failures"), "{}", rig.reason(job));
+}

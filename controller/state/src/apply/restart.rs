@@ -76,7 +76,8 @@ impl Change<'_> {
             job.strikes.quick = 0;
         }
         if stopped.pauses {
-            (job.not_before, job.kept) = (Some(now + Strikes::FIRST_PAUSE), None);
+            job.strikes.quick = job.strikes.quick.saturating_add(1);
+            (job.not_before, job.kept) = (Some(now + job.strikes.pause().unwrap_or(Strikes::FIRST_PAUSE)), None);
         }
         if matches!(stopped.outcome, Outcome::Failed | Outcome::Stalled | Outcome::TimedOut) {
             // Through the queue, or failing in time would be a way to a new lease for ever.
