@@ -23,6 +23,35 @@ fn torchrun_finds_its_peers_with_no_flags() {
 }
 
 #[test]
+#[ignore = "needs torchrun on PATH"]
+fn torchrun_survives_a_dead_tray_with_the_same_result() {
+    let cluster = Cluster::start("--trays 3", "node_timeout = '6s'");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/torchrun/train.py");
+    let train = |options: &str, arguments: &str| {
+        let words = format!("submit {options} --env GLOO_SOCKET_IFNAME=lo -- torchrun");
+        let id = Ran::of(cluster.command(&words).arg(script).args(arguments.split(' '))).ok();
+        id.trim().parse::<u64>().unwrap()
+    };
+    let logs = |id: u64| cluster.rackem(&format!("logs {id} --rank 0")).stdout;
+    let result = |id| {
+        cluster.reach(id, "completed");
+        logs(id).lines().find(|line| line.starts_with("finished")).unwrap().to_owned()
+    };
+    let undisturbed = train("-N 1 --gpus-per-node 2", "calm.pt --steps 60");
+    // It pauses between two checkpoints, so that the tray dies with work unsaved.
+    let id = train("-N 2 --gpus-per-node 1 --spares 1", "hit.pt --steps 60 --pause-at 25");
+    until("the job has paused", || logs(id).contains("pausing").then_some(()));
+    let before = cluster.job(id);
+    cluster.rackem(&format!("dev kill {} --power-off", before["nodes"][1]["name"].as_str().unwrap())).ok();
+
+    assert_eq!(result(id), result(undisturbed));
+    assert!(logs(id).contains("resuming after step 20\n"), "{}", logs(id));
+    let after = cluster.job(id);
+    assert_eq!(after["attempts"][0]["outcome"], "node_failed");
+    assert_eq!(after["nodes"][1]["name"], before["spares"][0]["name"]);
+}
+
+#[test]
 fn the_manuals_commands_and_files_work() {
     let cluster = Cluster::start("--racks 2 --controllers 3", "");
     cluster.write("topology.yaml", &blocks("docs/topology.md", "yaml").concat());
@@ -40,6 +69,9 @@ fn the_manuals_commands_and_files_work() {
     assert_eq!(scripts.len(), 4);
     let printed = Ran::of(&mut cluster.shell(&scripts.concat())).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");
+
+    let resilient = Ran::of(&mut cluster.shell(&blocks("docs/failures.md", "sh").concat())).ok();
+    assert_eq!(cluster.job(resilient.trim().parse().unwrap())["requeue_on"], serde_json::json!(["failure", "stall"]));
 
     cluster.write("config.toml", &budgets.concat());
     cluster.rackem("config apply config.toml").ok();
