@@ -75,7 +75,7 @@ struct JobOptions {
     #[arg(long, value_name = "DURATION")]
     stall_timeout: Option<Span>,
     /// Fail instead of starting again when a node is lost or the job is preempted
-    #[arg(long, conflicts_with_all = ["requeue_on", "max_attempts"])]
+    #[arg(long, conflicts_with_all = ["spares", "requeue_on", "max_attempts"])]
     no_requeue: bool,
     /// Stay pending until `rackem release`
     #[arg(long)]

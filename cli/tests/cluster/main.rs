@@ -3,6 +3,7 @@
 mod access;
 mod bad_input;
 mod examples;
+mod failures;
 mod fence;
 mod gangs;
 mod harness;
@@ -20,3 +21,4 @@ mod sandbox;
 mod sharing;
 mod simulate;
 mod site;
+mod stalls;
