@@ -20,6 +20,8 @@ enum HookState {
 pub struct Health {
     /// With its place in the history. A reboot ends it.
     sickness: Option<(Sickness, usize)>,
+    /// The kernel has logged nothing, and NVML has not been asked yet.
+    is_hidden: bool,
     /// For the unfinished order. It outlives a daemon, and not a reboot.
     hook: Option<HookState>,
     /// It outlives both.
@@ -31,15 +33,20 @@ impl Health {
         self.sickness.is_some()
     }
 
+    /// The daemon asks NVML.
+    pub fn look(&mut self) {
+        self.is_hidden = false;
+    }
+
     pub fn troubles(&self) -> Vec<Trouble> {
         let trouble =
             |(one, _): &(Sickness, _)| Trouble { check: "xid".into(), fatal: one.fatal, message: "an Xid".into() };
-        self.sickness.iter().map(trouble).collect()
+        self.sickness.iter().filter(|_| !self.is_hidden).map(trouble).collect()
     }
 
     /// While there is one, no attempt can prepare.
     pub fn fault(&self) -> Option<String> {
-        let is_fatal = self.sickness.is_some_and(|(sickness, _)| sickness.fatal);
+        let is_fatal = self.sickness.is_some_and(|(sickness, _)| sickness.fatal && !self.is_hidden);
         (is_fatal || self.ledger.unfinished().is_some()).then(|| "it is not well".into())
     }
 
@@ -54,6 +61,8 @@ impl World {
         self.nodes[n].health.sickness = Some((sickness, self.history.faults.len()));
         let harm = Harm::Sickens { node: name.clone(), fatal: sickness.fatal };
         self.history.faults.push(Fault { kind: "trouble".into(), target: name, harm, begin, end: u64::MAX / 2 });
+        self.nodes[n].health.is_hidden = self.one_in(2);
+        self.later(n, 0..5_000, move |world| world.nodes[n].health.look());
         if sickness.crashes {
             self.crash_tasks(n);
         }
@@ -103,6 +112,7 @@ impl World {
     fn run_hook(&mut self, n: usize, order: u64) {
         let (began, place, node) = (self.micros(), self.history.hooks.len(), &mut self.nodes[n]);
         let remedy = node.health.sickness.map_or(Remedy::Mends, |(sickness, _)| sickness.remedy);
+        node.health.look();
         node.health.hook = Some(HookState::Running(place));
         let left_unwell = remedy != Remedy::Mends;
         self.history.hooks.push(Hook { node: node.name.to_string(), order, began, ended: began, left_unwell });

@@ -89,6 +89,7 @@ impl World {
             .insert(id, Supervisor { progress, fence, unstarted: Some(task), ..Supervisor::default() });
         self.watch_fence(n, id);
         let (is_slow, is_unlucky) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
+        self.nodes[n].health.look();
         let is_broken = is_unlucky || self.nodes[n].health.fault().is_some();
         self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match world.supervisor(n, id) {
             Some(one) if one.countdown.is_stopping() => {}
@@ -202,7 +203,11 @@ impl World {
             let now = world.micros();
             let Some(one) = world.supervisor(n, id).filter(|one| one.countdown.is_stopping()) else { return };
             one.progress.gone = true;
-            if let Some(place) = one.task.take() {
+            let (task, succeeded) = (one.task.take(), one.progress.succeeded);
+            if !succeeded {
+                world.nodes[n].health.look();
+            }
+            if let Some(place) = task {
                 world.history.tasks[place].last_seen = now;
                 world.fail(n, id, Blame::Stop, "killed");
             }
