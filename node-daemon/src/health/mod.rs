@@ -42,6 +42,8 @@ pub struct Health {
     latches: std::sync::Mutex<Latches>,
     /// A node without GPUs has no use for the kernel log.
     has_gpus: AtomicBool,
+    /// The driver is left alone, so its silence means nothing.
+    is_paused: AtomicBool,
     /// Only the daemon writes files.
     is_daemon: AtomicBool,
 }
@@ -56,6 +58,7 @@ impl Health {
             checkers: checkers.into_iter().map(Mutex::new).collect(),
             latches: Latches::load(this_boot.join("latched")).into(),
             has_gpus: AtomicBool::new(false),
+            is_paused: AtomicBool::new(false),
             is_daemon: AtomicBool::new(false),
         }
     }
@@ -91,12 +94,13 @@ pub fn read_log(host: &Host) {
 
 /// Returns after a look at the GPUs that began after the call. However many wait, one thread is in the driver.
 async fn look_at_gpus(host: &Arc<Host>) {
-    let (asked, host) = (Instant::now(), host.clone());
+    let (asked, own) = (Instant::now(), host.clone());
     let mut prober = host.health.prober.clone().lock_owned().await;
     if prober.began.is_some_and(|began| began >= asked) {
         return;
     }
     let looking = tokio::task::spawn_blocking(move || {
+        let host = own;
         let probed = prober.probe(&host, host.health.is_daemon.load(Relaxed));
         host.health.has_gpus.fetch_or(probed.has_gpus, Relaxed);
         host.health.board.send_if_modified(|board| {
@@ -104,12 +108,15 @@ async fn look_at_gpus(host: &Arc<Host>) {
             is_new | board.post(Source::Driver, [], 0) | board.post(Source::Gpus, probed.findings, uptime_ms())
         });
     });
-    let _ = looking.await;
+    if let Err(error) = looking.await {
+        host.health.post(Source::Driver, [Verdict::Fault.of("driver", format_args!("the probe failed: {error}"))]);
+    }
 }
 
 /// [`look_at_gpus`], for as long as a driver may take.
 async fn check_gpus(host: &Arc<Host>) {
-    if timeout(host.settings.health.driver_timeout.into(), look_at_gpus(host)).await.is_err() {
+    let looked = timeout(host.settings.health.driver_timeout.into(), look_at_gpus(host)).await;
+    if looked.is_err() && !host.health.is_paused.load(Relaxed) {
         host.health.has_gpus.store(true, Relaxed);
         host.health.post(Source::Driver, [Verdict::Unsettled.of("driver", "the GPU driver does not answer")]);
     }
@@ -146,8 +153,11 @@ pub async fn without_checks<T>(host: &Arc<Host>, work: impl Future<Output = T>) 
         closing.await
     };
     // A driver that does not answer is what the work is for.
-    let _prober = timeout(host.settings.health.driver_timeout.into(), close).await;
-    work.await
+    let prober = timeout(host.settings.health.driver_timeout.into(), close).await;
+    host.health.is_paused.store(prober.is_ok(), Relaxed);
+    let done = work.await;
+    host.health.is_paused.store(false, Relaxed);
+    done
 }
 
 /// Forgets past events. With `vouched`, also that the node once had more GPUs.

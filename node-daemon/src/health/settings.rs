@@ -141,7 +141,7 @@ pub fn validate(Settings { health, imex, checks, prolog, epilog, repair, .. }: &
     for (place, check @ Check { name, .. }) in checks.iter().enumerate() {
         ensure!(
             (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_graphic()),
-            "the name of check {} must be 1 to {MAX_NAME_BYTES} plain characters with no space",
+            "the name of check {} must be 1 to {MAX_NAME_BYTES} ASCII letters, digits or signs",
             place + 1
         );
         ensure!(checks[..place].iter().all(|other| other.name != *name), "two checks are named {name}");
