@@ -176,7 +176,7 @@ impl Workload {
             nodes,
             segment: segment.or((spares > 0).then_some(nodes)),
             spares,
-            max_attempts: (requeue && random.random_ratio(1, 3)).then(|| random.random_range(1..=3)),
+            max_attempts: (requeue && random.random_ratio(1, 3)).then(|| random.random_range(1..=4)),
             gpus,
             share,
             run_ms: if is_long {

@@ -48,7 +48,7 @@ pub(crate) fn between_attempts(state: &State, job: &Job) -> Option<String> {
     Some(format!(
         "it keeps {} for up to {}, and waits {wanted}",
         count(kept.iter().filter(|name| !is_lost(name)).count(), "node"),
-        state.config().health.keep_gang
+        crate::mending::patience(job, state)
     ))
 }
 

@@ -1,4 +1,4 @@
-//! Commands and `apply` are frozen for each feature level. These logs, one for each, must replay to
+//! Commands and `apply` are frozen for each feature level. These logs, a file for each, must replay to
 //! the answers and the states that they had when they were recorded.
 //!
 //! `RACKEM_WRITE_FIXTURE=1` writes any log or list of hashes that is missing. A released one is never written again.
@@ -21,7 +21,7 @@ const CHECKPOINT: usize = 25;
 const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
-    "Restore Adopt Dismiss Reserve Preempt SetShares",
+    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -29,7 +29,7 @@ fn fixture(level: u32, extension: &str) -> PathBuf {
 }
 
 /// Gives a line for each checkpoint, and the kinds of command that took effect.
-fn replay(log: &Log) -> (String, BTreeSet<String>) {
+fn replay(log: &[(Time, Vec<Command>)]) -> (String, BTreeSet<String>) {
     let (mut state, mut answers, mut lines, mut kinds) =
         (State::default(), String::new(), String::new(), BTreeSet::new());
     for (index, (at, commands)) in (1..).zip(log) {
@@ -94,24 +94,43 @@ fn operators_commands(level: u32) -> Vec<Command> {
     actions.into_iter().map(call).collect()
 }
 
+fn simulated_log(level: u32, seed: u64) -> Option<Log> {
+    let mut log = rackem_chaos::sim::run(seed, level).log;
+    let at = log.last()?.0;
+    log.extend(operators_commands(level).into_iter().map(|command| (at, vec![command])));
+    // Level 1 ends with its raise to level 2. Any later level's log begins one below.
+    if level == 1 {
+        log.push((at, vec![Command::RaiseLevel(RaiseLevel { level: 2 })]));
+        return Some(log);
+    }
+    let Command::Found(found) = &mut log[0].1[0] else { return None };
+    found.cluster.feature_level -= 1;
+    log[0].1.insert(1, Command::RaiseLevel(RaiseLevel { level }));
+    // Simulated tasks never stall.
+    for (_, commands) in &mut log {
+        let started = commands
+            .iter()
+            .find_map(|one| if let Command::MarkStarted(mark) = one { Some(mark.attempt) } else { None });
+        commands.extend(started.map(|attempt| Command::Flag(Flag { attempt, reason: Some("idle".into()) })));
+    }
+    Some(log)
+}
+
+/// Few runs have every kind of command, so the file has as many clusters' logs as it takes.
 fn record_log(level: u32) {
-    let complete = (0..).find_map(|seed| {
-        let mut log = rackem_chaos::sim::run(seed, level).log;
-        let at = log.last()?.0;
-        log.extend(operators_commands(level).into_iter().map(|command| (at, vec![command])));
-        // Level 1 ends with its raise to level 2. Any later level's log begins one below.
-        match (level, &mut log[0].1) {
-            (1, _) => log.push((at, vec![Command::RaiseLevel(RaiseLevel { level: 2 })])),
-            (_, first) => {
-                let Command::Found(found) = &mut first[0] else { return None };
-                found.cluster.feature_level -= 1;
-                first.insert(1, Command::RaiseLevel(RaiseLevel { level }));
-            }
+    let (mut entries, mut missing) = (Log::new(), expected_kinds(level));
+    // Odd seeds have budgets.
+    let mut logs = (1..100).step_by(2).filter_map(|seed| simulated_log(level, seed));
+    while !missing.is_empty()
+        && let Some(log) = logs.next()
+    {
+        let kinds = replay(&log).1;
+        if !missing.is_disjoint(&kinds) {
+            missing = &missing - &kinds;
+            entries.extend(log);
         }
-        (replay(&log).1 == expected_kinds(level)).then_some(log)
-    });
-    let log = complete.unwrap();
-    let records = log.iter().flat_map(|(at, commands)| record::encode(&encode_batch(*at, commands)));
+    }
+    let records = entries.iter().flat_map(|(at, commands)| record::encode(&encode_batch(*at, commands)));
     fs::write(fixture(level, "records"), records.collect::<Vec<_>>()).unwrap();
 }
 
@@ -126,7 +145,14 @@ fn recorded_logs_replay_as_they_did() {
         let bytes = fs::read(fixture(level, "records")).unwrap();
         let mut rest = &bytes[..];
         let batches = std::iter::from_fn(|| record::read_next::<Bytes>(&mut rest).unwrap());
-        let (hashes, kinds) = replay(&batches.map(|batch| decode_batch(batch).unwrap()).collect());
+        let entries: Log = batches.map(|batch| decode_batch(batch).unwrap()).collect();
+        let (mut hashes, mut kinds) = (String::new(), BTreeSet::new());
+        for (lines, more) in
+            entries.chunk_by(|_, (_, next)| !matches!(next.first(), Some(Command::Found(_)))).map(replay)
+        {
+            hashes += &lines;
+            kinds.extend(more);
+        }
         if is_due("hashes") {
             fs::write(fixture(level, "hashes"), &hashes).unwrap();
         }

@@ -1,6 +1,6 @@
 //! Restarts the gangs that keep their nodes after a fault, ahead of the queue.
 //!
-//! A gang that finds no replacement keeps its nodes for `keep_gang`, and is then queued like any other.
+//! A gang that finds no replacement keeps its nodes for up to `keep_gang`, and is then queued like any other.
 
 mod search;
 
@@ -14,6 +14,9 @@ use crate::placement::Request;
 use crate::sharing::{Eviction, Field};
 use crate::start::equip;
 use crate::timeline::Seeker;
+
+/// A gang with more nodes than this waits less in proportion, since they all lie idle.
+const FULL_WAIT_NODES: u64 = 256;
 
 /// `victims` gives those whom a gang may preempt, if it may preempt at all. Returns whether anything changed.
 pub(crate) fn run(pass: &mut Pass, victims: &dyn Fn(&Books, &Job) -> Option<Field>) -> bool {
@@ -36,8 +39,23 @@ fn deadline(job: &Job, state: &State) -> Option<Time> {
     let (attempt, policy) = (job.attempt()?, state.policy());
     // Only a fenced attempt can take longer than this to end.
     let ended = attempt.ended_at.unwrap_or(attempt.stopped.as_ref()?.at + job.notice(policy) + policy.lost_timeout);
-    // At lease 0 it has no right to keep anyone waiting.
-    Some(ended + if attempt.lease == Some(Span::ZERO) { Span::ZERO } else { state.config().health.keep_gang })
+    Some(ended + patience(job, state))
+}
+
+/// How long the gang waits for a replacement.
+pub(crate) fn patience(job: &Job, state: &State) -> Span {
+    let whole = if is_in_turn(job) { state.config().health.keep_gang.0 } else { 0 };
+    Span(whole.min(whole.saturating_mul(FULL_WAIT_NODES) / u64::from(job.spec.shape.nodes)))
+}
+
+/// Whether it was stopped in the first three quarters of the lease with which it left the queue. A restart begins
+/// a new lease, so later it would delay others by far more than it had left; and a large gang may fail so often
+/// that none of its leases would end.
+fn is_in_turn(job: &Job) -> bool {
+    let first = job.attempts.iter().rev().find(|attempt| !attempt.mended).or(job.attempts.first());
+    let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
+    let lease = first.and_then(|first| first.lease_end().zip(first.lease));
+    lease.zip(stopped).is_none_or(|((end, lease), stopped)| stopped.at + Span(lease.0 / 4) < end)
 }
 
 /// Returns whether the job is to go on keeping its nodes, or has restarted.

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 
 use rackem_state::{Job, JobId, Liveness, Shape};
 
+use super::is_in_turn;
 use crate::books::Books;
 use crate::placement::{Look, Outlook, Request};
 use crate::sharing::{Eviction, Field};
@@ -31,14 +32,6 @@ struct Draft {
     /// Kept nodes with no rank.
     pool: Vec<usize>,
     victims: BTreeSet<JobId>,
-}
-
-/// Whether it was stopped within the lease with which it left the queue. Each restart begins a lease, and a
-/// large gang may fail so often that none of them would end.
-fn is_in_turn(job: &Job) -> bool {
-    let first = job.attempts.iter().rev().find(|attempt| !attempt.mended).or(job.attempts.first());
-    let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
-    first.and_then(|first| first.lease_end()).zip(stopped).is_none_or(|(end, stopped)| stopped.at < end)
 }
 
 impl<'a> Search<'a> {

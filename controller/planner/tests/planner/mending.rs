@@ -167,7 +167,7 @@ fn an_exclusive_gang_keeps_its_whole_block_meanwhile() {
 }
 
 #[test]
-fn a_gang_goes_before_a_promise_only_within_its_first_lease() {
+fn a_gang_goes_before_a_promise_only_early_in_its_first_lease() {
     let mut rig = Rig::shared(&[7], "max_min_runtime = '1h'");
     let gang = rig.lease("a", 4, 60);
     let waiting = rig.lease("b", 5, 60);
@@ -177,9 +177,20 @@ fn a_gang_goes_before_a_promise_only_within_its_first_lease() {
     rig.sicken("r1t01", true);
     assert_eq!(rig.state(gang), JobState::Running);
     assert!(due(&rig) >= first + Span::minutes(20));
-    rig.pass_minutes(50);
+    rig.pass_minutes(26);
     rig.sicken("r1t02", true);
     assert_eq!([gang, waiting].map(|job| rig.state(job)), [JobState::Pending, JobState::Running]);
+}
+
+#[test]
+fn a_very_large_gang_waits_less() {
+    let mut rig = Rig::new(&[16; 32]);
+    let gang = rig.gang(512, Some(16));
+    rig.sicken("r1t01", true);
+    assert!(rig.reason(gang).starts_with("it keeps 511 nodes for up to 5m"));
+    rig.bench.wait(Span::minutes(5));
+    rig.settle();
+    assert_eq!(rig.bench.job(gang).kept, None);
 }
 
 #[test]
