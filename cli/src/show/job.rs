@@ -2,7 +2,7 @@
 
 use std::io;
 
-use rackem_client::api::{Attempt, Failure, Job, JobNode, JobSpec, Outcome};
+use rackem_client::api::{Attempt, Failure, Job, JobNode, JobSpec, JobState, Outcome};
 use rackem_text::quantity::{show_bandwidth, show_size};
 use rackem_text::signal::show_warning;
 use rackem_text::{Span, excerpt, printable};
@@ -161,7 +161,8 @@ pub fn details(job: &Job) -> io::Result<()> {
     let placement =
         options.into_iter().filter_map(|(given, option)| given.then_some(option)).collect::<Vec<_>>().join(" ");
     let spares = (spec.spares > 0).then(|| {
-        let left = (!job.spares.is_empty() && job.ended_at.is_none()).then(|| excerpt(&names(&job.spares), 600));
+        let left = if job.spares.is_empty() { "none is left".into() } else { excerpt(&names(&job.spares), 600) };
+        let left = (job.state() == JobState::Running).then_some(left);
         format!("{} for each segment{}", spec.spares, left.map(|names| format!(": {names}")).unwrap_or_default())
     });
     let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));

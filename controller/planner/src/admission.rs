@@ -37,6 +37,13 @@ pub fn add_spares(shape: &Shape, spares: u32, capacity: &Capacity) -> Result<Sha
     if spares > limits::SPARES {
         return Err(format!("--spares is {spares}; it can be at most {}", limits::SPARES));
     }
+    // Placement does not tell spares from the rest, so it could not see to it that each named node gets a rank.
+    let (named, all) = (shape.nodelist.len() as u32, shape.with_spares(spares).nodes);
+    if spares > 0 && (2..all).contains(&named) && (shape.pieces() > 1 || named > shape.nodes) {
+        return Err(format!(
+            "with --spares, --nodelist must name at least {all} nodes to choose from, or only ranked nodes of a job with one segment"
+        ));
+    }
     let blocks = capacity.terrain(shape.partition.as_deref()).ok().filter(|terrain| terrain.has_blocks() && spares > 0);
     let Some(largest) = blocks.map(|terrain| terrain.largest) else { return Ok(shape.with_spares(spares)) };
     if (shape.piece() + spares) as usize > largest {

@@ -27,10 +27,20 @@ pub fn conditions(capacity: &Capacity, node: &Node) -> Vec<Condition> {
     all.extend(node.drain.as_ref().map(|reason| condition("drain", reason, since.drain)));
     all.extend(node.troubles.iter().map(|found| trouble(node, found)));
     all.extend(node.repair.as_ref().map(|own| repair(node, own)));
-    all.extend(node.fault.as_ref().map(|fault| condition("fault", fault, since.fault)));
+    let fault = node.fault.as_ref().filter(|fault| node.troubles.iter().all(|found| found.trouble.message != **fault));
+    all.extend(fault.map(|fault| condition("fault", fault, since.fault)));
     let backoff = node.backoff.as_ref().map(|backoff| format!("backing off after {}", backoff.reason));
     all.extend(backoff.map(|text| condition("backoff", text, since.backoff)));
     all.extend(stray(capacity, node));
+    let keepers = state
+        .claimants(&node.name)
+        .iter()
+        .filter_map(|id| state.job(*id))
+        .filter(|job| job.kept.is_some() && node.takes_work());
+    all.extend(keepers.map(|job| {
+        let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
+        condition("kept", format!("kept for the restart of job {}", job.id), stopped.map(|stopped| stopped.at))
+    }));
     let leftovers = node.holds.iter().filter(|hold| state.live_job(hold.attempt).is_none());
     all.extend(leftovers.take(LEFTOVERS).map(|hold| leftover(state, hold)));
     all
@@ -43,7 +53,7 @@ pub fn node_reason(conditions: &[Condition]) -> Option<String> {
 
 fn trouble(node: &Node, Diagnosis { trouble, since }: &Diagnosis) -> Condition {
     let kind = if trouble.fatal { "fatal" } else { "warning" };
-    let waits = if node.repair.is_none() { " (it takes work until the limits on drains give it a turn)" } else { "" };
+    let waits = if node.repair.is_none() { " (the limits on drains have yet to give it a turn)" } else { "" };
     condition(kind, format!("{kind}: {}{waits}", trouble.message), Some(*since))
 }
 

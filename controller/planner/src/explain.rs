@@ -43,8 +43,13 @@ pub(crate) fn between_attempts(state: &State, job: &Job) -> Option<String> {
             .is_none_or(|node| !node.takes_work() || !node.holds.iter().all(|hold| hold.attempt.job != job.id))
     };
     let lost = hostlist::compress(attempt.members.iter().map(|member| &member.node).filter(is_lost));
-    let wanted =
-        if lost.is_empty() { "to restart".into() } else { format!("for a replacement for {}", excerpt(&lost, 200)) };
+    let shape = job.next_shape();
+    let is_named = shape.nodelist.len() <= shape.nodes as usize && shape.nodelist.iter().any(|name| is_lost(&name));
+    let wanted = match excerpt(&lost, 200) {
+        lost if lost.is_empty() => "to restart".into(),
+        lost if is_named => format!("for {lost} to return, as --nodelist allows no other"),
+        lost => format!("for a replacement for {lost}"),
+    };
     Some(format!(
         "it keeps {} for up to {}, and waits {wanted}",
         count(kept.iter().filter(|name| !is_lost(name)).count(), "node"),
@@ -83,7 +88,18 @@ fn unanswered(state: &State, job: &Job) -> Option<String> {
     let nodes = attempt.members.iter().filter_map(|member| state.node(&member.node));
     let silent = nodes.filter(|node| node.liveness != Liveness::Alive && node.hold(id).is_some());
     let names = hostlist::compress(silent.map(|node| &node.name));
-    let fence =
-        job.spec.fence_after.map(|after| format!(", whose fence of {after} must close first")).unwrap_or_default();
-    (!names.is_empty()).then(|| format!("no answer from {}{fence}", excerpt(&names, 200)))
+    let is_cut_off = attempt
+        .members
+        .iter()
+        .filter_map(|member| state.node(&member.node))
+        .all(|node| node.liveness == Liveness::Down);
+    let wait = match job.spec.fence_after {
+        Some(after) => format!(", whose fence of {after} must close first"),
+        None if is_cut_off => format!(
+            ", where it may still be running; it waits {}, or for `node confirm-dead`",
+            state.policy().lost_timeout
+        ),
+        None => String::new(),
+    };
+    (!names.is_empty()).then(|| format!("no answer from {}{wait}", excerpt(&names, 200)))
 }

@@ -63,10 +63,16 @@ fn gist(trouble: &Trouble) -> (&str, bool) {
 }
 
 /// Drains the nodes with the oldest warnings, while their blocks and the cluster can spare them.
+/// One that needs a person keeps its slot, or a false warning could empty the cluster a few nodes at a time.
 fn drains(view: View, sick: &[&Node]) -> Vec<Command> {
     let limits = &view.state.config().health;
     let most = (view.state.node_count() * limits.drains_percent as usize).div_ceil(100);
-    let (out, mut waiting): (Vec<&Node>, Vec<&Node>) = sick.iter().partition(|node| node.repair.is_some());
+    let out = Vec::from_iter(sick.iter().filter(|node| node.repair.as_ref().is_some_and(|repair| !repair.fatal)));
+    // Nothing is lost with a node that has no work and takes none.
+    let (free, mut waiting): (Vec<&Node>, Vec<&Node>) = sick
+        .iter()
+        .filter(|node| node.repair.is_none())
+        .partition(|node| node.fault.is_some() && node.holds.iter().all(|hold| hold.stopped_at.is_some()));
     let mut by_block = BTreeMap::<BlockName, u32>::new();
     out.iter().for_each(|node| *by_block.entry(node.block.clone()).or_default() += 1);
     waiting.sort_by_key(|node| node.troubles.iter().map(|found| found.since).min());
@@ -76,7 +82,7 @@ fn drains(view: View, sick: &[&Node]) -> Vec<Command> {
         *in_block <= limits.drains_per_block
     };
     let chosen = waiting.into_iter().filter(has_turn).take(most.saturating_sub(out.len()));
-    chosen.map(|node| set_phase(node, Some(Phase::Draining), String::new())).collect()
+    chosen.chain(free).map(|node| set_phase(node, Some(Phase::Draining), String::new())).collect()
 }
 
 /// Preempts what is past its lease on draining nodes, whatever its standing.

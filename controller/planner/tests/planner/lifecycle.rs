@@ -69,7 +69,7 @@ fn a_gang_with_no_reachable_node_waits_out_the_lost_timeout() {
     let job = rig.gang(1, None);
     rig.silence("r1t01");
     rig.pass(30 + 299);
-    assert_eq!(rig.reason(job), "r1t01: the node stopped answering; no answer from r1t01");
+    assert!(rig.reason(job).starts_with("r1t01: the node stopped answering; no answer from r1t01, where"));
     rig.pass(1);
     assert_eq!(rig.bench.job(job).attempt().unwrap().members[0].node, name("r1t02"));
 }

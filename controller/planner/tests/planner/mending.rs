@@ -74,6 +74,7 @@ fn spares_cover_two_failures_and_the_third_requeues() {
     rig.sicken("r1t01", true);
     let reason = rig.reason(gang);
     assert!(reason.starts_with("it keeps 33 nodes for up to 10m, and waits for a replacement for r1t01"), "{reason}");
+    assert_eq!(rig.node_reason("r1t02"), "kept for the restart of job 1");
     rig.pass_minutes(9);
     assert_eq!(rig.state(other), JobState::Pending);
     rig.pass_minutes(1);
@@ -124,6 +125,28 @@ fn named_nodes_get_the_ranks_and_a_spare_stands_in_for_them() {
     assert_eq!((ranks(&rig, gang), spares(&rig, gang)), (vec!["r1t01".into(), "r1t04".into()], "r1t02".into()));
     let refusal = add_spares(&shape(4, None), 1, Capacity::default().follow(&rig.bench.state)).unwrap_err();
     assert!(refusal.ends_with("4 nodes and 1 spare, and the largest block has 4"), "{refusal}");
+}
+
+#[test]
+fn a_nodelist_that_spares_could_break_is_refused_and_one_that_bars_a_swap_is_named() {
+    let mut rig = Rig::new(&[4]);
+    let named = Shape { nodelist: names("r1t[01-02]"), ..shape(2, Some(1)) };
+    let refusal = add_spares(&named, 1, Capacity::default().follow(&rig.bench.state)).unwrap_err();
+    assert!(refusal.contains("--nodelist must name at least 4 nodes"), "{refusal}");
+    let gang = rig.submit(spec(named));
+    rig.sicken("r1t01", true);
+    assert!(rig.reason(gang).contains("waits for r1t01 to return, as --nodelist allows no other"));
+}
+
+#[test]
+fn a_job_with_no_node_that_answers_says_how_long_its_spare_must_wait() {
+    let mut rig = Rig::new(&[2]);
+    let job = rig.submit(spec(spared(&rig, shape(1, None), 1)));
+    rig.silence("r1t01");
+    rig.pass(31);
+    assert!(rig.reason(job).ends_with("it waits 5m, or for `node confirm-dead`"), "{}", rig.reason(job));
+    rig.pass_minutes(5);
+    assert_eq!(ranks(&rig, job), ["r1t02"]);
 }
 
 #[test]

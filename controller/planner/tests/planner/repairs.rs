@@ -54,12 +54,20 @@ fn warnings_wait_for_their_turn_in_the_block_and_the_cluster() {
         )
     };
     assert_eq!(out(&rig), "r1t[01-02],r2t01");
-    assert!(rig.node_reason("r1t03").contains("until the limits on drains give it a turn"));
+    assert!(rig.node_reason("r1t03").contains("the limits on drains have yet to give it a turn"));
     rig.repair("r1t01", None);
     rig.pass(1);
     assert_eq!(out(&rig), "r1t[02-03],r2t01");
     rig.sicken("r1t09", true);
     assert_eq!(out(&rig), "r1t[02-03,09],r2t01");
+    rig.repair("r1t02", None);
+    rig.pass(1);
+    assert_eq!(out(&rig), "r1t[03-04,09],r2t01");
+
+    rig.faulty.insert(name("r1t10"));
+    rig.sicken("r1t10", false);
+    rig.pass(2);
+    assert_eq!(rig.node_reason("r1t10"), "warning: Xid 79; being repaired");
 }
 
 #[test]

@@ -18,6 +18,8 @@ pub struct Rig {
     pub finished: BTreeSet<JobId>,
     /// A task of each crashes on its first node, in every attempt.
     pub crashing: BTreeSet<JobId>,
+    /// They say that they can take no work.
+    pub faulty: BTreeSet<NodeName>,
     pub troubles: BTreeMap<NodeName, Vec<Trouble>>,
     pub repaired: BTreeMap<NodeName, Repaired>,
     pub activity: BTreeMap<NodeName, Activity>,
@@ -35,6 +37,7 @@ impl Rig {
             hangs_on_files: true,
             finished: BTreeSet::new(),
             crashing: BTreeSet::new(),
+            faulty: BTreeSet::new(),
             troubles: BTreeMap::new(),
             repaired: BTreeMap::new(),
             activity: BTreeMap::new(),
@@ -71,7 +74,7 @@ impl Rig {
             boot_id: node.boot_id.clone(),
             acted_on: self.bench.state.index(),
             inventory: node.inventory.clone(),
-            fault: None,
+            fault: self.faulty.contains(&node.name).then(|| "Xid 79".into()),
             held: node.working_holds().map(progress).collect(),
             troubles: self.troubles.get(&node.name).cloned().unwrap_or_default(),
             repaired: self.repaired.get(&node.name).cloned(),
