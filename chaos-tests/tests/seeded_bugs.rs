@@ -24,6 +24,8 @@ struct Bug {
     name: String,
     caught_by: String,
     faults: Option<String>,
+    #[serde(default)]
+    first_seed: u64,
     edit: Vec<Edit>,
 }
 
@@ -78,13 +80,34 @@ fn copy(relative: &Path, to: &Path, edited: &BTreeMap<PathBuf, String>) {
     }
 }
 
+/// Links in what cargo has built of other people's crates, which would take minutes to build again.
+fn borrow(from: &Path, to: &Path) {
+    let name = from.file_name().unwrap().to_string_lossy();
+    if name.trim_start_matches("lib").starts_with("rackem") {
+        return;
+    }
+    if from.is_dir() {
+        fs::create_dir_all(to).unwrap();
+        from.read_dir().unwrap().flatten().for_each(|entry| borrow(&entry.path(), &to.join(entry.file_name())));
+    } else {
+        // Whatever is missing gets built.
+        let _ = fs::hard_link(from, to);
+    }
+}
+
 fn build() -> PathBuf {
     let (folder, edited) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join("seeded-bugs"), edited());
     let manifest: toml::Table = fs::read_to_string(root().join("Cargo.toml")).unwrap().parse().unwrap();
     let members = manifest["workspace"]["members"].as_array().unwrap().iter().map(|member| member.as_str().unwrap());
     members.chain(["Cargo.toml", "Cargo.lock"]).for_each(|part| copy(part.as_ref(), &folder, &edited));
+    let (ours, theirs) = (Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("debug"), folder.join("target/debug"));
+    if !theirs.exists() && ours.exists() {
+        [".fingerprint", "build", "deps"].iter().for_each(|part| borrow(&ours.join(part), &theirs.join(part)));
+    }
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--quiet", "--locked", "--package", "rackem", "--target-dir", "target"]).current_dir(&folder);
+    // With a test among the targets, dependencies get the features that they have under `cargo test`.
+    cargo.args(["build", "--quiet", "--locked", "--bin", "rackem", "--test", "seeded_bugs", "--target-dir", "target"]);
+    cargo.env("CARGO_INCREMENTAL", "0").current_dir(&folder);
     assert!(cargo.status().unwrap().success());
     folder.join("target/debug/rackem")
 }
@@ -109,12 +132,12 @@ fn objection(result: &Value, checker: &str) -> Option<String> {
     found["violations"][0].as_str().map(String::from)
 }
 
-fn catch(binary: &Path, Bug { name, caught_by, faults, .. }: &Bug) -> Option<String> {
+fn catch(binary: &Path, Bug { name, caught_by, faults, first_seed, .. }: &Bug) -> Option<String> {
     if let Some(faults) = faults {
         let run = |seed| chaos(binary, name, &format!("run --faults {faults} --for 6s --seed {seed}"));
         return (0..REAL_RUNS).find_map(|seed| objection(&run(seed), caught_by));
     }
-    let mut seed = 0;
+    let mut seed = *first_seed;
     while seed < SIMULATED_SEEDS {
         let result = chaos(binary, name, &format!("simulate --seed {seed} --count {}", SIMULATED_SEEDS - seed));
         // The printed command must find the same by itself.
