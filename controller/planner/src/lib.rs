@@ -116,7 +116,11 @@ impl Planner {
             || !state.bookings().eq(self.seen.bookings())
             || (state.config(), state.topologies()) != (self.seen.config(), self.seen.topologies());
         if state.config() != self.seen.config() {
-            jobs = state.jobs().filter(|job| job.state.has_nodes()).map(|job| job.id).collect();
+            jobs = state
+                .jobs()
+                .filter(|job| job.state.has_nodes() || job.not_before.is_some())
+                .map(|job| job.id)
+                .collect();
         }
         self.seen = state.clone();
         let mut nodes = std::mem::take(&mut self.reported);

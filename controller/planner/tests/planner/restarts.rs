@@ -14,8 +14,9 @@ fn crashing(rig: &mut Rig, spec: JobSpec, max_attempts: Option<u32>) -> JobId {
 }
 
 #[test]
-fn a_crash_loop_backs_off_and_is_given_up() {
+fn a_crash_loop_backs_off_through_an_election_and_is_given_up() {
     let mut rig = Rig::new(&[2]);
+    rig.configure("[policy]\ngrace = '5s'");
     let job = crashing(&mut rig, spec(shape(2, None)), None);
     assert!(rig.reason(job).starts_with("backing off for 10s after 3 quick failures in a row"));
     rig.planner = rackem_planner::Planner::new(rig.bench.now);
