@@ -1,0 +1,5 @@
+//! Slurm's `topology.conf` and `topology.yaml`.
+
+use super::Open;
+
+pub const ALL: &[(&str, Open)] = &[];

@@ -1,0 +1,39 @@
+//! Where the topology comes from: the trait, and every provider by name.
+
+pub mod cloud;
+mod fabric;
+mod kubernetes;
+mod simulated;
+
+use async_trait::async_trait;
+
+use crate::{Credentials, Instance, Member, Nudge, Params, Result};
+
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// At least the instances of `wanted` that it knows; others are dropped later. With none wanted, all.
+    ///
+    /// A failure of any part is a failure of the whole, since half a topology would be published as the truth.
+    async fn discover(&self, wanted: &[Member]) -> Result<Vec<Instance>>;
+
+    /// The cloud whose ids it knows instances by, if not by their host names.
+    fn cloud(&self) -> Option<cloud::Cloud> {
+        None
+    }
+
+    /// Whether its list is the node set, unless the request or the settings give another.
+    fn lists_nodes(&self) -> bool {
+        false
+    }
+
+    /// Calls `nudge` whenever its answer may have changed, until it is dropped. It outlasts failures.
+    async fn watch(&self, _nudge: Nudge) {}
+}
+
+/// Checks the parameters, and calls nobody.
+pub type Open = fn(&Params, &Credentials) -> Result<Box<dyn Provider>>;
+
+/// Every provider's name, and how to open it.
+pub fn all() -> impl Iterator<Item = (&'static str, Open)> {
+    [cloud::ALL, fabric::ALL, kubernetes::ALL, simulated::ALL].into_iter().flatten().copied()
+}

@@ -1,0 +1,200 @@
+//! The HTTP client that providers share: timeouts, retries, throttling, and limits on answers and pages.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode, header};
+use rackem_text::{excerpt, printable};
+use reqwest::{Certificate, Client, RequestBuilder, Url};
+use serde::de::DeserializeOwned;
+
+use crate::error::may_pass;
+use crate::{Error, Params, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const ATTEMPTS: u32 = 5;
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
+const MAX_ANSWER_BYTES: usize = 256 << 20;
+const MAX_PAGES: usize = 20_000;
+
+/// Makes ring the process's TLS provider, which reqwest and kube look for.
+pub fn choose_tls_provider() {
+    #[allow(deprecated, reason = "tonic uses ring too, and the alternative needs more than a C compiler to build")]
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+}
+
+/// How long a call may take, and how long to wait before another: the parameters `timeout` and `retryDelay`.
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    pub timeout: Duration,
+    first_wait: Duration,
+}
+
+impl Patience {
+    pub fn from_params(params: &Params) -> Result<Patience> {
+        let (timeout, first_wait) = (params.duration("timeout")?, params.duration("retryDelay")?);
+        Ok(Patience { timeout: timeout.unwrap_or(TIMEOUT), first_wait: first_wait.unwrap_or(FIRST_WAIT) })
+    }
+
+    /// Waits after failure number `failures` (from 1), for as long as the server `asked` if it did. False after the last.
+    pub async fn wait(&self, failures: u32, asked: Option<Duration>) -> bool {
+        if failures < ATTEMPTS {
+            let own = self.first_wait.min(LONGEST_WAIT).mul_f64(rand::random_range(0.75..1.25)) * (1 << (failures - 1));
+            tokio::time::sleep(asked.unwrap_or(own).min(LONGEST_WAIT)).await;
+        }
+        failures < ATTEMPTS
+    }
+}
+
+#[derive(Clone)]
+pub struct Web {
+    client: Client,
+    patience: Patience,
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// The method and the URL without its query, for messages.
+    pub call: String,
+}
+
+impl Web {
+    /// Reads the parameters of [`Patience`], and `caCert`: a PEM file to trust in place of the system's roots.
+    pub fn from_params(params: &Params) -> Result<Web> {
+        Web::build(params, |builder| builder)
+    }
+
+    /// For metadata services, which no proxy can reach.
+    pub fn without_proxy(params: &Params) -> Result<Web> {
+        Web::build(params, reqwest::ClientBuilder::no_proxy)
+    }
+
+    fn build(params: &Params, adjust: fn(reqwest::ClientBuilder) -> reqwest::ClientBuilder) -> Result<Web> {
+        choose_tls_provider();
+        let patience = Patience::from_params(params)?;
+        // A redirect would take the call to a URL that the operator has not configured.
+        let builder = || {
+            let builder = Client::builder().timeout(patience.timeout).redirect(reqwest::redirect::Policy::none());
+            adjust(builder.user_agent(concat!("rackem/", env!("CARGO_PKG_VERSION"))))
+        };
+        let client = match params.path("caCert")? {
+            Some(path) => {
+                let pem = rackem_disk::read_limited(&path, 4 << 20).map_err(Error::invalid)?;
+                let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+                let roots = roots.ok_or_else(|| Error::invalid(format!("{} has no certificate", path.display())))?;
+                builder().tls_certs_only(roots).build()
+            }
+            // A machine with no roots can still make plain calls.
+            None => builder().build().or_else(|_| builder().tls_certs_only([]).build()),
+        };
+        Ok(Web { client: client.map_err(|error| Error::internal(innermost(&error)))?, patience })
+    }
+
+    /// The first answer that is not a passing failure, or the last. `build` runs for each try, so it can sign afresh.
+    pub async fn answer(&self, build: impl Fn(&Client) -> Result<RequestBuilder>) -> Result<Answer> {
+        for failures in 1.. {
+            let request = build(&self.client)?.build().map_err(|error| Error::invalid(innermost(&error)))?;
+            let answer = self.once(request).await;
+            let asked = answer.as_ref().ok().and_then(|answer| retry_after(&answer.headers));
+            let may_pass = answer.as_ref().map_or_else(Error::may_pass, |answer| may_pass(answer.status));
+            if !may_pass || !self.patience.wait(failures, asked).await {
+                return answer;
+            }
+        }
+        unreachable!("the tries end")
+    }
+
+    /// The JSON of a successful answer.
+    pub async fn json<T: DeserializeOwned>(&self, build: impl Fn(&Client) -> Result<RequestBuilder>) -> Result<T> {
+        self.answer(build).await?.success()?.json()
+    }
+
+    async fn once(&self, request: reqwest::Request) -> Result<Answer> {
+        let call =
+            format!("{} {}{}", request.method(), request.url().origin().ascii_serialization(), request.url().path());
+        let broken = |error: reqwest::Error| match error.is_timeout() {
+            true => {
+                Error::upstream(format!("{call}: no answer within {}", rackem_text::Span::from(self.patience.timeout)))
+            }
+            false => Error::upstream(format!("{call}: {}", innermost(&error))),
+        };
+        let (mut response, mut body) = (self.client.execute(request).await.map_err(broken)?, Vec::new());
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            body.extend(chunk);
+            if body.len() > MAX_ANSWER_BYTES {
+                return Err(Error::invalid(format!("{call}: the answer is over {} MiB", MAX_ANSWER_BYTES >> 20)));
+            }
+        }
+        Ok(Answer { status: response.status(), headers: response.headers().clone(), body: body.into(), call })
+    }
+}
+
+impl Answer {
+    /// Refuses any status but 2xx, quoting the start of the body. Use [`Answer::quiet_success`] if that may hold a secret.
+    pub fn success(self) -> Result<Answer> {
+        let said = excerpt(&printable(String::from_utf8_lossy(&self.body).trim()), 300);
+        self.quiet_success().map_err(|error| Error::upstream(format!("{error}: {said}")))
+    }
+
+    pub fn quiet_success(self) -> Result<Answer> {
+        match self.status.is_success() {
+            true => Ok(self),
+            false => Err(Error::upstream(format!("{} answered {}", self.call, self.status))),
+        }
+    }
+
+    /// The message gives the place and quotes nothing, since the answer may hold a token.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.body).map_err(|error| {
+            let text = error.to_string();
+            let cause = match text.starts_with("missing field") || !error.is_data() {
+                true => text,
+                false => format!("a value of the wrong type at line {} column {}", error.line(), error.column()),
+            };
+            Error::upstream(format!("{}: the answer is not the JSON expected: {cause}", self.call))
+        })
+    }
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let until = || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    text.parse().ok().map(Duration::from_secs).or_else(until)
+}
+
+/// The cause that says what happened. Outer ones quote the whole URL.
+pub fn innermost(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// `base` with more path segments, each escaped.
+pub fn below(base: &Url, segments: &[&str]) -> Url {
+    let mut url = base.clone();
+    url.path_segments_mut().expect("it is an http URL").pop_if_empty().extend(segments);
+    url
+}
+
+/// Follows one listing's page tokens, and stops a listing that would never end.
+#[derive(Default)]
+pub struct Pages(BTreeSet<String>);
+
+impl Pages {
+    /// The token for the next call, or `None` at the end.
+    pub fn next(&mut self, token: Option<String>) -> Result<Option<String>> {
+        let Some(token) = token.filter(|token| !token.is_empty()) else { return Ok(None) };
+        if !self.0.insert(token.clone()) {
+            return Err(Error::upstream(format!("page {} repeats an earlier page's token", self.0.len() + 1)));
+        }
+        if self.0.len() >= MAX_PAGES {
+            return Err(Error::upstream(format!("the listing has more than the limit of {MAX_PAGES} pages")));
+        }
+        Ok(Some(token))
+    }
+}

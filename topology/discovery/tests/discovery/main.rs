@@ -1,0 +1,8 @@
+//! Providers against loopback servers and stand-in programs, engines against their targets, and the service.
+
+mod cloud;
+mod fabric;
+mod kubernetes;
+mod simulated;
+mod site;
+mod slurm;
