@@ -6,13 +6,14 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
 use rackem_text::{excerpt, printable};
-use reqwest::{Certificate, Client, RequestBuilder, Url};
+use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
 
 use crate::error::may_pass;
 use crate::{Error, Params, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
@@ -65,17 +66,18 @@ pub struct Answer {
 impl Web {
     /// Reads the parameters of [`Patience`], and `caCert`: a PEM file to trust in place of the system's roots.
     pub fn from_params(params: &Params) -> Result<Web> {
-        Web::build(params, |builder| builder)
+        Web::build(params, Patience::from_params(params)?, |builder| builder)
     }
 
-    /// For metadata services, which no proxy can reach.
-    pub fn without_proxy(params: &Params) -> Result<Web> {
-        Web::build(params, reqwest::ClientBuilder::no_proxy)
-    }
-
-    fn build(params: &Params, adjust: fn(reqwest::ClientBuilder) -> reqwest::ClientBuilder) -> Result<Web> {
-        choose_tls_provider();
+    /// For metadata services, which no proxy can reach, and which answer at once unless they are not there.
+    pub fn for_metadata(params: &Params) -> Result<Web> {
         let patience = Patience::from_params(params)?;
+        let timeout = patience.timeout.min(METADATA_TIMEOUT);
+        Web::build(params, Patience { timeout, ..patience }, ClientBuilder::no_proxy)
+    }
+
+    fn build(params: &Params, patience: Patience, adjust: fn(ClientBuilder) -> ClientBuilder) -> Result<Web> {
+        choose_tls_provider();
         // A redirect would take the call to a URL that the operator has not configured.
         let builder = || {
             let builder = Client::builder().timeout(patience.timeout).redirect(reqwest::redirect::Policy::none());

@@ -5,6 +5,7 @@ mod kubernetes;
 mod listings;
 mod output;
 mod slurm;
+pub mod slurm_nodes;
 
 use async_trait::async_trait;
 

@@ -1,5 +1,9 @@
 //! Providers that ask a cloud's API.
 
+mod metadata;
+
+pub use metadata::Identity;
+
 use super::Open;
 
 pub const ALL: &[(&str, Open)] = &[];
