@@ -8,6 +8,7 @@ mod error;
 mod exec;
 mod generate;
 mod identity;
+mod kubernetes;
 mod model;
 mod params;
 pub mod providers;

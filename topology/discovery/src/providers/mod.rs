@@ -3,6 +3,7 @@
 pub mod cloud;
 mod fabric;
 mod kubernetes;
+mod numbering;
 mod simulated;
 
 use async_trait::async_trait;

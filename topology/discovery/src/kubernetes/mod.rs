@@ -1,0 +1,3 @@
+//! What the Kubernetes providers and engines share: the client, the objects that it reads, and the rules for names.
+
+pub mod names;
