@@ -12,7 +12,7 @@ mod yaml_tree;
 use std::fmt;
 use std::rc::Rc;
 
-pub use write::{to_conf, to_yaml};
+pub use write::{scalar, to_conf, to_yaml};
 
 use crate::{Error, Topologies};
 

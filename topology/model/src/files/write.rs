@@ -4,7 +4,7 @@ use crate::hostlist::compress;
 use crate::{Error, Layout, Topology};
 
 /// Quoted unless YAML could only take it for this text.
-fn scalar(text: &str) -> String {
+pub fn scalar(text: &str) -> String {
     let plain = text.starts_with(|c: char| c.is_ascii_alphabetic())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-,[]/".contains(c))
         && !["true", "false", "yes", "no", "y", "n", "on", "off", "null"].contains(&text.to_ascii_lowercase().as_str());

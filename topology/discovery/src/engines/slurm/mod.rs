@@ -1,5 +1,120 @@
-//! Slurm's `topology.conf` and `topology.yaml`.
+//! The engine that writes Slurm's `topology.conf` or `topology.yaml`, and has Slurm read it.
 
-use super::Open;
+mod blocks;
+mod domains;
+mod kept;
+mod names;
+mod plan;
+mod previous;
+mod tree;
+mod write;
 
-pub const ALL: &[(&str, Open)] = &[];
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+pub use plan::{Lookup, Plan, Rendered};
+
+use super::output::Output;
+use super::slurm_nodes::SlurmNodes;
+use super::{Engine, Open, Published};
+use crate::providers::cloud::Cloud;
+use crate::{Error, Member, Model, Params, Result};
+
+pub const ALL: &[(&str, Open)] = &[("slurm", open)];
+
+const BANNER: &str = "
+#
+# Written by rackem from the discovered topology.
+# The next run keeps the blocks' names and order, and reads the comments below. Other edits are lost.
+#
+";
+
+struct Slurm {
+    plan: Plan,
+    output: Output,
+    slurm: SlurmNodes,
+    /// With `reconfigure`: a file that exists from before a change until Slurm has read it. A run that fails can have
+    /// nothing remembered, and the next may be another process's.
+    unread_mark: Option<PathBuf>,
+}
+
+fn open(params: &Params) -> Result<Box<dyn Engine>> {
+    let plan = Plan::from_params(params)?;
+    let reconfigures = params.guarded("reconfigure")?.unwrap_or(false);
+    let file = params.path("topologyConfigPath")?.filter(|_| reconfigures);
+    let unread_mark = file.map(|file| format!("{}.unread", file.display()).into());
+    let (output, slurm) = (Output::from_params(params)?, SlurmNodes::from_params(params)?);
+    Ok(Box::new(Slurm { plan, output, slurm, unread_mark }))
+}
+
+fn cannot_change(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::internal(format!("cannot change {}: {error}", path.display()))
+}
+
+impl Slurm {
+    async fn partitions(&self) -> Result<BTreeMap<String, Vec<String>>> {
+        let mut found = BTreeMap::new();
+        for (topology, lookup) in self.plan.partitions() {
+            let Lookup::Partition(partition) = lookup else {
+                return Err(Error::invalid(format!("topology {topology}: only the slinky engine takes a podSelector")));
+            };
+            found.insert(topology.into(), self.slurm.partition(partition).await?);
+        }
+        Ok(found)
+    }
+}
+
+#[async_trait]
+impl Engine for Slurm {
+    async fn publish(&self, model: &Model, remembered: Option<&str>) -> Result<Published> {
+        let (partitions, current) = (self.partitions().await?, self.output.current()?);
+        // A person's comments may be in any encoding.
+        let decode =
+            |bytes: &[u8]| rackem_text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into());
+        let in_file = current.as_deref().map(decode);
+        let Rendered { text, warnings, .. } =
+            self.plan.render(model, in_file.as_deref().or(remembered), &partitions, false)?;
+
+        let whole = if self.output.is_file() { format!("{BANNER}{text}") } else { text.clone() };
+        if let Some(mark) = self.unread_mark.as_ref().filter(|_| current.as_deref() != Some(whole.as_bytes())) {
+            fs::write(mark, "").map_err(cannot_change(mark))?;
+        }
+        let published = self.output.deliver(whole)?;
+        if let Some(mark) = self.unread_mark.as_ref().filter(|mark| mark.exists()) {
+            self.slurm.reconfigure().await?;
+            fs::remove_file(mark).map_err(cannot_change(mark))?;
+        }
+        Ok(Published { remember: Some(text), warnings, ..published })
+    }
+
+    async fn nodes(&self, cloud: Option<Cloud>) -> Result<Option<Vec<Member>>> {
+        self.slurm.members(cloud).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_skeleton_has_the_names_that_the_paths_use() {
+        let tiers = json!([{"id": "l", "name": "leaf"}, {"id": "s", "name": "spine"}]);
+        let model = json!({"version": 1, "instances": [{"node": "n1", "tiers": tiers, "domain": "a"}]});
+        let model = Model::from_json(&model.to_string()).unwrap();
+        let render = |params: serde_json::Value| {
+            let plan = Plan::from_params(&Params::trusted(params.as_object().unwrap(), Path::new("/"))).unwrap();
+            let found = plan.partitions().map(|(topology, _)| (topology.into(), vec!["n1".into()])).collect();
+            let Rendered { text, paths, .. } = plan.render(&model, None, &found, true).unwrap();
+            (text, paths["n1"].join(","))
+        };
+        assert_eq!(render(json!({})), ("# spine=s\nSwitchName=spine\n".into(), "default:spine:leaf".into()));
+        let by_pods = json!({"plugin": "topology/block", "podSelector": {"matchLabels": {"a": "b"}}});
+        let (text, paths) = render(json!({"topologies": {"b": by_pods, "t": {"plugin": "topology/tree"}}}));
+        assert_eq!(paths, "b:block1,t:s:l");
+        assert!(text.contains("- block: block1\n") && text.ends_with("- switch: s\n") && !text.contains("n1"));
+    }
+}
