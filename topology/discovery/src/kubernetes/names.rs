@@ -1,11 +1,11 @@
 //! The label and annotation keys that Topograph uses, and how any text becomes a name that Kubernetes accepts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hasher;
 
 use rackem_text::excerpt;
 
-use crate::{Error, Instance, Result};
+use crate::{Error, Instance, Params, Result};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -47,6 +47,31 @@ pub fn check_key(key: &str) -> Result<()> {
     }
 }
 
+pub fn check_distinct_keys<'a>(keys: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    keys.into_iter().try_for_each(|key| match seen.insert(key) {
+        true => check_key(key),
+        false => Err(Error::invalid(format!("the key {key} is used twice"))),
+    })
+}
+
+/// A parameter that names a namespace or an object, which only the operator may choose.
+pub fn guarded_name(params: &Params, key: &str) -> Result<Option<String>> {
+    match params.guarded::<String>(key)?.filter(|name| !name.is_empty()) {
+        Some(name) if !is_name(&name) => {
+            Err(Error::invalid(format!("{key}: {:?} is not a name that Kubernetes allows", excerpt(&name, 100))))
+        }
+        name => Ok(name),
+    }
+}
+
+/// A parameter that names a label to read.
+pub fn label_key(params: &Params, key: &str) -> Result<Option<String>> {
+    let label = params.text(key)?;
+    label.as_deref().map(check_key).transpose().map_err(|error| error.within(key))?;
+    Ok(label)
+}
+
 /// At most `limit` bytes: the runs of letters and digits, in lower case, joined by dashes.
 pub fn slug(text: &str, limit: usize) -> String {
     let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
@@ -55,7 +80,7 @@ pub fn slug(text: &str, limit: usize) -> String {
     slug.trim_end_matches('-').into()
 }
 
-fn hash(text: &str) -> u64 {
+pub fn hash(text: &str) -> u64 {
     let mut hasher = fnv::FnvHasher::default();
     hasher.write(text.as_bytes());
     hasher.finish()

@@ -34,8 +34,7 @@ impl Shape {
             }
             capacity.insert(key.into(), amount);
         }
-        let gpu = params.text("gpu-resource-name")?.unwrap_or_else(|| "nvidia.com/gpu".into());
-        names::check_key(&gpu).map_err(|error| error.within("gpu-resource-name"))?;
+        let gpu = names::label_key(params, "gpu-resource-name")?.unwrap_or_else(|| "nvidia.com/gpu".into());
         capacity.extend(params.get::<u32>("gpus")?.filter(|gpus| *gpus > 0).map(|gpus| (gpu, gpus.to_string())));
         Ok(Shape { capacity, has_topology_labels: params.get("topologyLabels")?.unwrap_or(false) })
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use async_trait::async_trait;
 use http::StatusCode;
 
-use super::kubernetes::crusoe_tiers;
+use super::kubernetes::{crusoe_tiers, tell_switches_apart};
 use super::numbering::number_switches;
 use super::{Open, Provider};
 use crate::{Error, Instance, Member, Params, Result};
@@ -74,6 +74,7 @@ fn as_oci(instances: &mut [Instance]) {
 
 fn as_crusoe(instances: &mut [Instance]) {
     instances.iter_mut().for_each(|instance| instance.tiers = crusoe_tiers(&instance.labels));
+    tell_switches_apart(instances);
     as_cloud(instances);
 }
 
