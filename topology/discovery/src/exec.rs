@@ -125,3 +125,59 @@ impl Program {
         failure.filter(|_| outputs.is_empty()).map_or(Ok(outputs), Err)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shell(text: &str) -> Program {
+        Program { words: ["sh", "-c", text, "sh"].map(Into::into).into(), timeout: TIMEOUT }
+    }
+
+    #[tokio::test]
+    async fn input_and_arguments_arrive_as_they_are_however_large() {
+        let input = "line\r\n".repeat(100_000);
+        let output = shell(r#"echo "$1"; cat"#).output(&["$HOME; x"], input.as_bytes()).await.unwrap();
+        assert_eq!(output, format!("$HOME; x\n{}", "line\n".repeat(100_000)));
+        assert_eq!(shell("true").output(&[], input.as_bytes()).await, Ok(String::new()));
+    }
+
+    #[tokio::test]
+    async fn a_failure_gives_the_last_complaint() {
+        let error = shell("echo first >&2; echo last >&2; echo >&2; exit 3").output(&[], &[]).await.unwrap_err();
+        assert_eq!(error, Error::upstream("sh failed (exit status: 3): last"));
+        let missing = Program { words: vec!["/no/such/program".into()], timeout: TIMEOUT };
+        assert!(!missing.is_installed() && shell("").is_installed());
+        assert!(missing.output(&[], &[]).await.unwrap_err().message.starts_with("cannot run /no/such/program"));
+    }
+
+    #[tokio::test]
+    async fn a_program_that_is_late_is_given_up_on() {
+        let late = Program { timeout: Duration::from_millis(20), ..shell("sleep 600") };
+        assert_eq!(late.output(&[], &[]).await, Err(Error::upstream("sh: it did not end within 20ms")));
+    }
+
+    #[tokio::test]
+    async fn a_program_that_is_dropped_takes_its_children_with_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let pipe = folder.path().join("pipe").display().to_string();
+        shell(r#"mkfifo "$1""#).output(&[&pipe], &[]).await.unwrap();
+        let (parent, arguments) = (shell(r#"sleep 600 > "$1" & wait"#), [pipe.as_str()]);
+        let path = pipe.clone();
+        // The pipe opens once the child has started, and ends once the child has.
+        let mut reader = tokio::select! {
+            ended = parent.output(&arguments, &[]) => panic!("{ended:?}"),
+            opened = tokio::task::spawn_blocking(|| std::fs::File::open(path)) => opened.unwrap().unwrap(),
+        };
+        assert_eq!(std::io::Read::read(&mut reader, &mut [0]).unwrap(), 0);
+    }
+
+    #[tokio::test]
+    async fn pdshs_lines_go_to_their_nodes() {
+        let pdsh = shell(r"printf 'n1: a\nn2:   b: c\nn1: d\nn10: stranger\nnoise\n'; echo down >&2");
+        let outputs = pdsh.on_nodes(&["n1", "n2.example.org", "n3"], "true").await.unwrap();
+        assert_eq!(outputs, [("n1".into(), "a\nd\n".into()), ("n2.example.org".into(), "  b: c\n".into())].into());
+        assert!(pdsh.on_nodes(&["n3"], "true").await.unwrap_err().message.ends_with("down"));
+        assert_eq!(pdsh.on_nodes(&["^/etc/hosts"], "true").await.unwrap_err().status, 400);
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, HeaderValue, StatusCode, header};
 use rackem_text::{excerpt, printable};
 use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
@@ -17,8 +17,10 @@ const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
 const ATTEMPTS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
-const MAX_ANSWER_BYTES: usize = 256 << 20;
+pub const MAX_ANSWER_BYTES: usize = 256 << 20;
 const MAX_PAGES: usize = 20_000;
+/// Hiding a shorter part of a credential would garble a message and protect nothing.
+const SHORTEST_SECRET: usize = 6;
 
 /// Makes ring the process's TLS provider, which reqwest and kube look for.
 pub fn choose_tls_provider() {
@@ -53,6 +55,7 @@ impl Patience {
 pub struct Web {
     client: Client,
     patience: Patience,
+    is_throttled: fn(&Answer) -> bool,
 }
 
 pub struct Answer {
@@ -83,17 +86,18 @@ impl Web {
             let builder = Client::builder().timeout(patience.timeout).redirect(reqwest::redirect::Policy::none());
             adjust(builder.user_agent(concat!("rackem/", env!("CARGO_PKG_VERSION"))))
         };
-        let client = match params.path("caCert")? {
-            Some(path) => {
-                let pem = rackem_disk::read_limited(&path, 4 << 20).map_err(Error::invalid)?;
-                let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
-                let roots = roots.ok_or_else(|| Error::invalid(format!("{} has no certificate", path.display())))?;
-                builder().tls_certs_only(roots).build()
-            }
+        let client = match ca_pem(params)? {
+            Some(pem) => builder().tls_certs_only(Certificate::from_pem_bundle(&pem).unwrap_or_default()).build(),
             // A machine with no roots can still make plain calls.
             None => builder().build().or_else(|_| builder().tls_certs_only([]).build()),
         };
-        Ok(Web { client: client.map_err(|error| Error::internal(innermost(&error)))?, patience })
+        let client = client.map_err(|error| Error::internal(innermost(&error)))?;
+        Ok(Web { client, patience, is_throttled: |_| false })
+    }
+
+    /// For a service that throttles with a status that is otherwise final.
+    pub fn throttled_if(self, is_throttled: fn(&Answer) -> bool) -> Web {
+        Web { is_throttled, ..self }
     }
 
     /// The first answer that is not a passing failure, or the last. `build` runs for each try, so it can sign afresh.
@@ -102,8 +106,8 @@ impl Web {
             let request = build(&self.client)?.build().map_err(|error| Error::invalid(innermost(&error)))?;
             let answer = self.once(request).await;
             let asked = answer.as_ref().ok().and_then(|answer| retry_after(&answer.headers));
-            let may_pass = answer.as_ref().map_or_else(Error::may_pass, |answer| may_pass(answer.status));
-            if !may_pass || !self.patience.wait(failures, asked).await {
+            let is_passing = |answer: &Answer| may_pass(answer.status) || (self.is_throttled)(answer);
+            if !answer.as_ref().map_or_else(Error::may_pass, is_passing) || !self.patience.wait(failures, asked).await {
                 return answer;
             }
         }
@@ -124,12 +128,16 @@ impl Web {
             }
             false => Error::upstream(format!("{call}: {}", innermost(&error))),
         };
+        let sent = request.headers().clone();
         let (mut response, mut body) = (self.client.execute(request).await.map_err(broken)?, Vec::new());
         while let Some(chunk) = response.chunk().await.map_err(broken)? {
             body.extend(chunk);
             if body.len() > MAX_ANSWER_BYTES {
                 return Err(Error::invalid(format!("{call}: the answer is over {} MiB", MAX_ANSWER_BYTES >> 20)));
             }
+        }
+        if !response.status().is_success() {
+            body = hide_credentials(&String::from_utf8_lossy(&body), &sent).into();
         }
         Ok(Answer { status: response.status(), headers: response.headers().clone(), body: body.into(), call })
     }
@@ -160,6 +168,33 @@ impl Answer {
             Error::upstream(format!("{}: the answer is not the JSON expected: {cause}", self.call))
         })
     }
+}
+
+/// The file that the parameter `caCert` names, if it has a certificate.
+pub fn ca_pem(params: &Params) -> Result<Option<Vec<u8>>> {
+    let Some(path) = params.path("caCert")? else { return Ok(None) };
+    let pem = rackem_disk::read_limited(&path, 4 << 20).map_err(Error::invalid)?;
+    let pem = rackem_text::decode(&pem).unwrap_or_default().into_bytes();
+    match Certificate::from_pem_bundle(&pem) {
+        Ok(roots) if !roots.is_empty() => Ok(Some(pem)),
+        _ => Err(Error::invalid(format!("{} has no certificate", path.display()))),
+    }
+}
+
+/// A refusal less the credentials that were `sent`, which some services echo.
+pub fn hide_credentials(said: &str, sent: &HeaderMap) -> String {
+    let values = sent.values().filter(|value| value.is_sensitive()).filter_map(|value| value.to_str().ok());
+    let without_scheme = values.map(|value| value.split_once(' ').map_or(value, |(_, rest)| rest));
+    let secrets = without_scheme.flat_map(|value| value.split(['"', '$'])).filter(|part| part.len() >= SHORTEST_SECRET);
+    secrets.fold(said.to_owned(), |said, secret| said.replace(secret, "[hidden]"))
+}
+
+/// A header's value that is kept out of logs and messages.
+pub fn sensitive(value: &str) -> Result<HeaderValue> {
+    let mut value = HeaderValue::try_from(value.trim())
+        .map_err(|_| Error::invalid("a credential has a character that no header can hold"))?;
+    value.set_sensitive(true);
+    Ok(value)
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
@@ -198,5 +233,49 @@ impl Pages {
             return Err(Error::upstream(format!("the listing has more than the limit of {MAX_PAGES} pages")));
         }
         Ok(Some(token))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let asked = |text: &str| retry_after(&HeaderMap::from_iter([(header::RETRY_AFTER, text.parse().unwrap())]));
+        assert_eq!(asked(" 7"), Some(Duration::from_secs(7)));
+        assert_eq!(asked("Sun, 06 Nov 1994 08:49:37 GMT"), Some(Duration::ZERO));
+        assert!(asked("Fri, 01 Jan 2100 00:00:00 GMT") > Some(LONGEST_WAIT));
+        assert_eq!([asked("-1"), asked("soon")], [None, None]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn waits_grow_and_a_server_cannot_ask_for_ever() {
+        let (patience, start) = (Patience::from_params(&Params::default()).unwrap(), tokio::time::Instant::now());
+        assert!(patience.wait(1, Some(Duration::MAX)).await);
+        assert_eq!(start.elapsed(), LONGEST_WAIT);
+        assert!(patience.wait(4, None).await && !patience.wait(ATTEMPTS, None).await);
+        assert!((FIRST_WAIT * 6..=FIRST_WAIT * 10).contains(&(start.elapsed() - LONGEST_WAIT)));
+    }
+
+    #[test]
+    fn a_segment_stays_one_segment() {
+        let url = below(&"http://example.org/api/".parse().unwrap(), &["a/b?c", "d"]);
+        assert_eq!(url.as_str(), "http://example.org/api/a%2Fb%3Fc/d");
+    }
+
+    #[test]
+    fn a_listing_with_ever_new_tokens_ends() {
+        let mut pages = Pages::default();
+        let error = (0..).find_map(|page: u32| pages.next(Some(page.to_string())).err()).unwrap();
+        assert_eq!(error.message, "the listing has more than the limit of 20000 pages");
+    }
+
+    #[test]
+    fn a_session_token_inside_a_signature_is_hidden() {
+        let sent = sensitive(r#"Signature keyId="ST$session-token",version="1""#).unwrap();
+        let said =
+            hide_credentials("session-token has expired", &HeaderMap::from_iter([(header::AUTHORIZATION, sent)]));
+        assert_eq!(said, "[hidden] has expired");
     }
 }

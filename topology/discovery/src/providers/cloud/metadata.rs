@@ -1,10 +1,11 @@
 //! The clouds' metadata services, asked from this machine or by `curl` on another.
 
-use reqwest::Url;
+use reqwest::{Method, Url};
 use serde_json::Value;
 
 use super::Cloud;
-use crate::web::{Web, below};
+use super::listing::{is_word, url};
+use crate::web::{Answer, Web, below};
 use crate::{Error, Params, Result};
 
 const LINK_LOCAL: &str = "http://169.254.169.254";
@@ -13,7 +14,6 @@ const AWS_TOKEN_HEADER: &str = "X-aws-ec2-metadata-token";
 const AWS_TOKEN_LIFE: (&str, &str) = ("X-aws-ec2-metadata-token-ttl-seconds", "60");
 /// The line that a remote command prints between two answers.
 const DIVIDER: &str = "-----";
-const MAX_ID_BYTES: usize = 255;
 
 /// What a cloud calls an instance, and where it is.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,22 +35,31 @@ impl Metadata {
         Ok(Metadata { cloud, address: params.url("imdsUrl")?, web: Web::for_metadata(params)? })
     }
 
-    /// An error never quotes the answer, which may be a key.
-    pub async fn text(&self, path: &str) -> Result<String> {
-        let ask = async |method: http::Method, path: &str, header: Option<(&str, &str)>| {
-            let url = self.cloud.url(self.address.as_ref(), path);
-            let answer = self.web.answer(|client| {
-                let request = client.request(method.clone(), url.clone());
-                Ok(header.into_iter().fold(request, |request, (name, value)| request.header(name, value)))
-            });
-            Ok(String::from_utf8_lossy(&answer.await?.quiet_success()?.body).trim().to_owned())
-        };
+    pub async fn get(&self, path: &str) -> Result<Answer> {
         if self.cloud == Cloud::Aws {
-            let token = ask(http::Method::PUT, AWS_TOKEN_PATH, Some(AWS_TOKEN_LIFE)).await?;
-            return ask(http::Method::GET, path, Some((AWS_TOKEN_HEADER, &token))).await;
+            let token = text_of(&self.ask(Method::PUT, AWS_TOKEN_PATH, Some(AWS_TOKEN_LIFE)).await?);
+            return self.ask(Method::GET, path, Some((AWS_TOKEN_HEADER, &token))).await;
         }
-        ask(http::Method::GET, path, self.cloud.header()).await
+        self.ask(Method::GET, path, self.cloud.header()).await
     }
+
+    pub async fn text(&self, path: &str) -> Result<String> {
+        Ok(text_of(&self.get(path).await?))
+    }
+
+    /// An error never quotes the answer, which may be a key.
+    async fn ask(&self, method: Method, path: &str, header: Option<(&str, &str)>) -> Result<Answer> {
+        let url = self.cloud.url(self.address.as_ref(), path);
+        let answer = self.web.answer(|client| {
+            let request = client.request(method.clone(), url.clone());
+            Ok(header.into_iter().fold(request, |request, (name, value)| request.header(name, value)))
+        });
+        answer.await?.quiet_success()
+    }
+}
+
+fn text_of(answer: &Answer) -> String {
+    String::from_utf8_lossy(&answer.body).trim().into()
 }
 
 impl Cloud {
@@ -92,7 +101,7 @@ impl Cloud {
             Cloud::Nebius => "http://metadata.nebius.internal",
             Cloud::Aws | Cloud::Nscale | Cloud::Oci => LINK_LOCAL,
         };
-        match address.cloned().unwrap_or_else(|| usual.parse().expect("it is a URL")) {
+        match address.cloned().unwrap_or_else(|| url(usual)) {
             // Nscale has one document, and Topograph's settings may name it in full.
             whole if self == Cloud::Nscale && whole.path().ends_with(".json") => whole,
             base => below(&base, &Vec::from_iter(path.split('/'))),
@@ -135,11 +144,4 @@ impl Cloud {
         };
         Ok(Identity { id: read(0, "instance id")?, region: read(1, "region")? })
     }
-}
-
-/// Whether it can stand as one segment of a path, or in a header.
-pub(super) fn is_word(text: &str) -> bool {
-    text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text.len() <= MAX_ID_BYTES
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c))
 }

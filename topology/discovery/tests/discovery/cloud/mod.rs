@@ -1,1 +1,152 @@
-//! Tests.
+//! The cloud providers, against stand-ins that check each request. Here is what all of them must do.
+
+mod aws;
+mod bearer;
+mod gcp;
+mod identity;
+mod nebius;
+mod oci;
+mod signatures;
+mod stand_in;
+
+use rackem_discovery::{Member, Params};
+use serde_json::{Value, json};
+
+use self::stand_in::{Fault, REGION, StandIn, Vendor, assert_refused, assert_site, members, object};
+use crate::site::{Scene, TRAYS};
+
+const VENDORS: [&Vendor; 7] =
+    [&aws::AWS, &bearer::DSX, &gcp::GCP, &bearer::LAMBDA, &nebius::NEBIUS, &bearer::NSCALE, &oci::OCI];
+
+pub async fn scenes() -> Vec<(&'static str, Scene)> {
+    let scene = |provider, nodes, props| Scene { provider, nodes, has_tiers: true, has_domains: true, _props: props };
+    let nodes = |id: fn(&str) -> String| json!([{"region": REGION, "instances": Value::from_iter(TRAYS.map(|(node, _)| (id(node), node)))}]);
+    let mut scenes = Vec::new();
+    for vendor in VENDORS {
+        let cloud = StandIn::start(vendor).await;
+        let provider = json!({"name": vendor.name, "params": cloud.params, "creds": cloud.credentials});
+        scenes.push((vendor.name, scene(provider, nodes(stand_in::id), Box::new(cloud))));
+    }
+    let cloud = StandIn::start(&oci::IMDS).await;
+    let provider = json!({"name": "oci-imds", "params": identity::through_pdsh(&cloud, "n1 n2 n3 n4 n5 n6")});
+    scenes.push(("oci-imds", scene(provider, nodes(str::to_owned), Box::new(cloud))));
+    scenes
+}
+
+#[tokio::test]
+async fn every_cloud_has_a_scene_in_which_it_finds_the_site() {
+    let scenes = scenes().await;
+    let names = rackem_discovery::providers::cloud::ALL.iter().map(|(name, _)| *name);
+    assert_eq!(Vec::from_iter(scenes.iter().map(|(name, _)| *name)), Vec::from_iter(names));
+    for (name, Scene { provider, .. }) in scenes.iter().filter(|(name, _)| *name != "oci-imds") {
+        let params = Params::trusted(&object(&provider["params"]), "/".as_ref());
+        let provider = stand_in::open(name, &params, &provider["creds"]).unwrap();
+        assert_site(provider.discover(&members()).await);
+    }
+}
+
+#[tokio::test]
+async fn with_no_members_the_region_parameter_lists_everything() {
+    for vendor in VENDORS {
+        assert_site(StandIn::start(vendor).await.with(json!({"region": REGION})).discover_of(&[]).await);
+    }
+}
+
+#[tokio::test]
+async fn a_region_is_needed_and_checked_before_any_call() {
+    for vendor in [&aws::AWS, &gcp::GCP, &bearer::LAMBDA, &bearer::NSCALE, &oci::OCI] {
+        let cloud = StandIn::start(vendor).await;
+        assert_refused(cloud.discover_of(&[Member::named("n1")]).await, 400, "no node has a region");
+        for region in ["../other", "example.org/", "a b", ".."] {
+            let member = Member { region: Some(region.into()), ..Member::named("n1") };
+            assert_refused(cloud.discover_of(&[member]).await, 400, "is not a region");
+        }
+        assert_eq!(cloud.calls().len(), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_listing_that_goes_round_is_stopped() {
+    for vendor in VENDORS {
+        let outcome = StandIn::start(vendor).await.failing(Fault::SamePage).discover().await;
+        assert_refused(outcome, 502, "page 2 repeats an earlier page's token");
+    }
+}
+
+#[tokio::test]
+async fn throttling_is_waited_out_for_as_long_as_the_server_says() {
+    for vendor in VENDORS {
+        // gRPC has no Retry-After. Elsewhere, our own wait would outlast the test.
+        let wait = if vendor.name == "nebius" { "1ms" } else { "5m" };
+        let cloud = StandIn::start(vendor).await.with(json!({"retryDelay": wait})).failing(Fault::Throttle(4));
+        assert_site(tokio::time::timeout(std::time::Duration::from_secs(60), cloud.discover()).await.unwrap());
+        assert_refused(
+            cloud.failing(Fault::Throttle(5)).discover().await,
+            502,
+            if vendor.name == "nebius" { "ResourceExhausted" } else { "429" },
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_silent_server_is_given_up_on() {
+    let wait = async |vendor| {
+        let cloud = StandIn::start(vendor).await.with(json!({"timeout": "40ms"})).failing(Fault::Silence);
+        assert_refused(cloud.discover().await, 502, "no answer within 40ms");
+    };
+    futures_util::future::join_all(VENDORS.map(wait)).await;
+}
+
+#[tokio::test]
+async fn a_refusal_is_final_and_its_echo_of_the_credentials_is_hidden() {
+    for vendor in VENDORS {
+        let cloud = StandIn::start(vendor).await.failing(Fault::Refusal);
+        let expected = if vendor.name == "nebius" { "Unauthenticated" } else { "401 Unauthorized" };
+        assert_refused(cloud.discover().await, 502, expected);
+        assert_eq!(cloud.pages_asked(), 1, "{}", vendor.name);
+    }
+}
+
+#[tokio::test]
+async fn a_second_page_that_is_not_one_fails_the_whole() {
+    for vendor in VENDORS {
+        for garbage in ["<html><body>Sign in</body></html>", "", "{\"items\": [", "[7]"] {
+            let outcome = StandIn::start(vendor).await.failing(Fault::Garbage(garbage)).discover().await;
+            assert_refused(outcome, 502, if vendor.name == "nebius" { "List: " } else { "the answer is not the" });
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_redirect_is_not_followed() {
+    let cloud = StandIn::start(&bearer::NSCALE).await.failing(Fault::Redirect);
+    assert_refused(cloud.discover().await, 502, "307 Temporary Redirect");
+    assert_eq!(cloud.calls().len(), 1);
+}
+
+#[tokio::test]
+async fn opening_calls_nobody_and_a_caller_chooses_no_address_file_or_program() {
+    let more =
+        [("aws", "credentialsFile profile"), ("gcp", "credentialsFile"), ("oci", "credentialsFile profile openssl")];
+    for vendor in VENDORS {
+        let cloud = StandIn::start(vendor).await;
+        let own = object(&cloud.params);
+        let addresses = own.iter().filter(|(_, value)| value.as_str().is_some_and(|url| url.starts_with("http")));
+        let more = more.iter().filter(|(name, _)| *name == vendor.name).flat_map(|(_, keys)| keys.split(' '));
+        let environment = own.contains_key("imdsUrl").then_some("environment");
+        for key in addresses.map(|(key, _)| key.as_str()).chain(more).chain(environment).chain(["caCert"]) {
+            let params = cloud.trusted().with_callers(&object(&json!({key: format!("{}/other", cloud.url)})), None);
+            assert_refused(stand_in::open(vendor.name, &params, &cloud.credentials).map(drop), 403, key);
+        }
+        stand_in::open(vendor.name, &cloud.trusted(), &cloud.credentials).unwrap();
+        assert_eq!(cloud.calls().len(), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_page_size_is_brought_within_what_the_api_allows() {
+    let cloud = StandIn::start(&gcp::GCP).await.with(json!({"pageSize": 5_000}));
+    assert_site(cloud.discover().await);
+    assert_eq!(cloud.calls().last().unwrap().value("maxResults").unwrap(), "500");
+    assert_refused(cloud.with(json!({"pageSize": 0})).discover().await, 400, "pageSize is 0");
+}

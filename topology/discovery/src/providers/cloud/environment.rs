@@ -1,0 +1,71 @@
+//! Where the vendors' tools leave credentials: environment variables, and files in the home folder.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::{Credentials, Error, Params, Result};
+
+const MAX_FILE_BYTES: usize = 1 << 20;
+
+pub struct Environment {
+    /// The parameter `environment`, which stands in for all of the process's variables.
+    given: Option<Credentials>,
+}
+
+impl Environment {
+    pub fn from_params(params: &Params) -> Result<Environment> {
+        let given = match params.guarded("environment")? {
+            Some(Value::Object(variables)) => Some(Credentials::new(&variables)),
+            Some(_) => return Err(Error::invalid("environment must map names to values")),
+            None => None,
+        };
+        Ok(Environment { given })
+    }
+
+    pub fn get(&self, name: &str) -> Option<String> {
+        let value =
+            self.given.as_ref().map_or_else(|| std::env::var(name).ok(), |given| given.get(name).map(Into::into));
+        value.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    pub fn home(&self) -> Option<PathBuf> {
+        self.get("HOME").map(Into::into)
+    }
+
+    /// The file that `variable` names, else the `usual` one below the home folder if it is there.
+    pub fn file(&self, variable: &str, usual: &str) -> Option<PathBuf> {
+        self.get(variable).map(Into::into).or_else(|| Some(self.home()?.join(usual)).filter(|path| path.is_file()))
+    }
+}
+
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    let bytes = rackem_disk::read_limited(path.as_ref(), MAX_FILE_BYTES).map_err(Error::invalid)?;
+    let text = rackem_text::decode(&bytes).map_err(|error| Error::invalid(error).within(path.as_ref().display()))?;
+    Ok(text.trim_end().into())
+}
+
+/// The sections of an INI file, by name. An error never quotes a line.
+pub fn read_profiles(path: &Path) -> Result<BTreeMap<String, Map<String, Value>>> {
+    let (mut profiles, mut name) = (BTreeMap::<String, Map<String, Value>>::new(), None);
+    for (line, number) in read_text(path)?.lines().map(str::trim).zip(1..) {
+        let heading = line.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+        match (heading, line.split_once('='), &name) {
+            _ if line.is_empty() || line.starts_with(['#', ';']) => {}
+            (Some((heading, _)), ..) => {
+                let heading = Vec::from_iter(heading.split_whitespace()).join(" ");
+                profiles.entry(heading.clone()).or_default();
+                name = Some(heading);
+            }
+            (None, Some((key, value)), Some(name)) => {
+                profiles.entry(name.clone()).or_default().insert(key.trim().to_lowercase(), value.trim().into());
+            }
+            _ => {
+                let cause = format!("line {number}: expected [PROFILE], or KEY=VALUE below one");
+                return Err(Error::invalid(cause).within(path.display()));
+            }
+        }
+    }
+    Ok(profiles)
+}
