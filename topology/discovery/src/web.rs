@@ -41,7 +41,7 @@ impl Patience {
         Ok(Patience { timeout: timeout.unwrap_or(TIMEOUT), first_wait: first_wait.unwrap_or(FIRST_WAIT) })
     }
 
-    /// Waits after failure number `failures` (from 1), for as long as the server `asked` if it did. False after the last.
+    /// Waits after failure number `failures` (from 1), or for as long as the server `asked`. False after the last.
     pub async fn wait(&self, failures: u32, asked: Option<Duration>) -> bool {
         if failures < ATTEMPTS {
             let own = self.first_wait.min(LONGEST_WAIT).mul_f64(rand::random_range(0.75..1.25)) * (1 << (failures - 1));
@@ -144,10 +144,11 @@ impl Web {
 }
 
 impl Answer {
-    /// Refuses any status but 2xx, quoting the start of the body. Use [`Answer::quiet_success`] if that may hold a secret.
+    /// Refuses any status but 2xx, quoting the start of the body. For secrets, use [`Answer::quiet_success`].
     pub fn success(self) -> Result<Answer> {
-        let said = excerpt(&printable(String::from_utf8_lossy(&self.body).trim()), 300);
-        self.quiet_success().map_err(|error| Error::upstream(format!("{error}: {said}")))
+        let body = self.body.clone();
+        let said = || excerpt(&printable(String::from_utf8_lossy(&body).trim()), 300);
+        self.quiet_success().map_err(|error| Error::upstream(format!("{error}: {}", said())))
     }
 
     pub fn quiet_success(self) -> Result<Answer> {

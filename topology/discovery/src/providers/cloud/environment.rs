@@ -1,13 +1,36 @@
-//! Where the vendors' tools leave credentials: environment variables, and files in the home folder.
+//! Where the vendors' tools leave credentials: environment variables, files in the home folder, and the instance.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::Cloud;
+use super::metadata::Metadata;
 use crate::{Credentials, Error, Params, Result};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// Where to look, for a cloud whose tools keep a file of credentials.
+pub struct Sources {
+    pub given: Credentials,
+    /// The parameter `credentialsFile`.
+    pub file: Option<PathBuf>,
+    pub environment: Environment,
+    pub metadata: Metadata,
+}
+
+impl Sources {
+    pub fn new(cloud: Cloud, params: &Params, given: &Credentials) -> Result<Sources> {
+        let (file, environment) = (params.path("credentialsFile")?, Environment::from_params(params)?);
+        Ok(Sources { given: given.clone(), file, environment, metadata: Metadata::new(cloud, params)? })
+    }
+
+    /// The parameter's file, else as [`Environment::file`].
+    pub fn file(&self, variable: &str, usual: &str) -> Option<PathBuf> {
+        self.file.clone().or_else(|| self.environment.file(variable, usual))
+    }
+}
 
 pub struct Environment {
     /// The parameter `environment`, which stands in for all of the process's variables.

@@ -7,6 +7,7 @@ use crate::web::Web;
 use crate::{Error, Result};
 
 pub const JWT: &str = "urn:ietf:params:oauth:token-type:jwt";
+const MAX_CODE_BYTES: usize = 32;
 
 #[derive(Deserialize)]
 pub struct Grant {
@@ -20,11 +21,8 @@ pub async fn grant(web: &Web, url: &Url, form: &[(&str, &str)]) -> Result<String
         error: String,
     }
     let answer = web.answer(|client| Ok(client.post(url.clone()).form(form))).await?;
-    let is_code = |code: &String| {
-        ["invalid_", "unauthorized_", "unsupported_", "access_"].iter().any(|start| {
-            code.strip_prefix(start).is_some_and(|rest| rest.chars().all(|c| c.is_ascii_lowercase() || c == '_'))
-        })
-    };
+    let is_code =
+        |code: &String| code.len() <= MAX_CODE_BYTES && code.chars().all(|c| c.is_ascii_lowercase() || c == '_');
     let code = answer.json::<Refusal>().ok().map(|refusal| refusal.error).filter(is_code);
     let explain = |error: Error| code.map_or(error.clone(), |code| Error::upstream(format!("{error}: {code}")));
     Ok(answer.quiet_success().map_err(explain)?.json::<Grant>()?.access_token)

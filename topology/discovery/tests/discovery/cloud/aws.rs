@@ -61,8 +61,9 @@ fn answer(call: &Call) -> Reply {
             ];
             call.require_values(&form)?;
             reply(format!(
-                "<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Audience>sts</Audience><Credentials>
-                <SessionToken>{TOKEN}</SessionToken><SecretAccessKey>{SECRET}</SecretAccessKey><AccessKeyId>ASIAWEB</AccessKeyId>
+                "<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Audience>sts</Audience>
+                <Credentials><SessionToken>{TOKEN}</SessionToken>
+                <SecretAccessKey>{SECRET}</SecretAccessKey><AccessKeyId>ASIAWEB</AccessKeyId>
                 </Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"
             ))
         }
@@ -129,7 +130,8 @@ async fn each_source_of_keys_comes_before_the_last_one_added() {
     cloud = cloud.with_variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "/v2/credentials/task");
     assert_eq!(key_used(&cloud).await, "ASIATASK");
     cloud = cloud.with_variable("AWS_ROLE_ARN", ROLE).with_variable_file("AWS_WEB_IDENTITY_TOKEN_FILE", POD_TOKEN);
-    cloud.file(".aws/config", &format!("[default]\nregion = {REGION}\ns3 =\n  x = 1\n[profile  lab]\naws_access_key_id=AKIALAB\naws_secret_access_key={SECRET}"));
+    let lab = format!("[profile  lab]\naws_access_key_id=AKIALAB\naws_secret_access_key={SECRET}");
+    cloud.file(".aws/config", &format!("[default]\nregion = {REGION}\ns3 =\n  x = 1\n{lab}"));
     assert_eq!(key_used(&cloud).await, "ASIAWEB");
     cloud.file(
         ".aws/credentials",

@@ -33,7 +33,10 @@ fn nscale(call: &Call) -> Reply {
     )?;
     call.require_values(&[("limit", "100")])?;
     let (trays, _) = call.page(call.value("offset"))?;
-    let server = |(node, rack): Tray| json!({"server_id": id(node), "network_node_path": root_first(rack), "block_id": domain(rack)});
+    let server = |(node, rack): Tray| {
+        let (id, path) = (id(node), root_first(rack));
+        json!({"server_id": id, "network_node_path": path, "block_id": domain(rack)})
+    };
     reply(json!({"results": Some(Vec::from_iter(trays.into_iter().map(server))).filter(|servers| !servers.is_empty())}))
 }
 
@@ -86,7 +89,10 @@ fn dsx(call: &Call) -> Reply {
             call.require_bearer(TOKEN)?;
             call.require_values(&[("page_size", "1000")])?;
             let (trays, next) = call.page(call.value("page_token"))?;
-            let leaf = |(node, rack): Tray| json!({domain(rack): {"nodes": [{"node_id": id(node), "accelerated_network_id": domain(rack)}]}});
+            let leaf = |(node, rack): Tray| {
+                let node = json!({"node_id": id(node), "accelerated_network_id": domain(rack)});
+                json!({domain(rack): {"nodes": [node]}})
+            };
             let mut page: Vec<Value> = trays.into_iter().map(leaf).collect();
             if next.is_none() {
                 page.extend(switches(&[("core", &["spine"]), ("spine", &[&domain("a"), &domain("b")])]));

@@ -18,7 +18,10 @@ pub const GCP: Vendor =
     Vendor { name: "gcp", answer, addresses: &["endpoint", "tokenUrl", "imdsUrl"], credentials: service_account };
 
 fn service_account() -> Value {
-    json!({"type": "service_account", "project_id": "lab", "client_email": EMAIL, "private_key_id": "k1", "private_key": KEY})
+    json!({
+        "type": "service_account", "project_id": "lab", "client_email": EMAIL,
+        "private_key_id": "k1", "private_key": KEY,
+    })
 }
 
 fn answer(call: &Call) -> Reply {
@@ -32,7 +35,8 @@ fn answer(call: &Call) -> Reply {
             Ok((StatusCode::FORBIDDEN, r#"{"error": {"errors": [{"reason": "rateLimitExceeded"}]}}"#).into_response())
         }
         ("GET", "/compute/v1/projects/busy/zones/us-east-1/instances") => reply("{}"),
-        ("GET", "/compute/v1/projects/lab/zones/us-east-1/instances") => list(call),
+        ("GET", "/compute/v1/projects/lab/zones/us-east-1/instances") => list(call, "a4x-highgpu-4g"),
+        ("GET", "/compute/v1/projects/b200/zones/us-east-1/instances") => list(call, "a4-highgpu-8g"),
         _ => metadata(
             call,
             &[
@@ -69,7 +73,7 @@ fn grant(call: &Call) -> Reply {
     reply(json!({"access_token": TOKEN, "expires_in": 3599, "token_type": "Bearer"}))
 }
 
-fn list(call: &Call) -> Reply {
+fn list(call: &Call, machine: &str) -> Reply {
     call.require_bearer(TOKEN)?;
     call.require(
         call.value("maxResults").is_some()
@@ -78,8 +82,10 @@ fn list(call: &Call) -> Reply {
     let (trays, next) = call.page(call.value("pageToken"))?;
     let item = |(node, rack): Tray| {
         let place = json!({"cluster": "core", "block": "spine", "subblock": domain(rack), "host": node});
-        let machine_type = "https://www.googleapis.com/compute/v1/projects/lab/zones/z/machineTypes/a4x-highgpu-4g";
-        json!({"id": id(node), "name": node, "machineType": machine_type, "resourceStatus": {"physicalHostTopology": place}})
+        json!({
+            "id": id(node), "name": node, "resourceStatus": {"physicalHostTopology": place},
+            "machineType": format!("https://www.googleapis.com/compute/v1/projects/p/zones/z/machineTypes/{machine}"),
+        })
     };
     let items =
         Vec::from_iter(trays.into_iter().map(item).chain([json!({"id": "7", "name": "login", "resourceStatus": {}})]));
@@ -101,11 +107,10 @@ async fn instances_have_their_host_names() {
 
 #[tokio::test]
 async fn a_subblock_is_a_domain_only_on_machines_with_nvlink() {
-    let found = StandIn::start(&GCP).await.with(json!({"nvlinkMachineTypes": ["a4-"]})).discover().await.unwrap();
-    assert_eq!(
-        Vec::from_iter(found.iter().map(|instance| (instance.tiers.len(), instance.domain.is_some()))),
-        [(3, false); 6]
-    );
+    let cloud = StandIn::start(&GCP).await.with(json!({"project_id": "b200"}));
+    let found = cloud.discover().await.unwrap();
+    assert_eq!(Vec::from_iter(found.iter().map(|one| (one.tiers.len(), one.domain.is_some()))), [(3, false); 6]);
+    assert_site(cloud.with(json!({"nvlinkMachineTypes": ["A4-"]})).discover().await);
 }
 
 #[tokio::test]

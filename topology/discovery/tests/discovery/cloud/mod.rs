@@ -20,7 +20,10 @@ const VENDORS: [&Vendor; 7] =
 
 pub async fn scenes() -> Vec<(&'static str, Scene)> {
     let scene = |provider, nodes, props| Scene { provider, nodes, has_tiers: true, has_domains: true, _props: props };
-    let nodes = |id: fn(&str) -> String| json!([{"region": REGION, "instances": Value::from_iter(TRAYS.map(|(node, _)| (id(node), node)))}]);
+    let nodes = |id: fn(&str) -> String| {
+        let instances = Value::from_iter(TRAYS.map(|(node, _)| (id(node), node)));
+        json!([{"region": REGION, "instances": instances}])
+    };
     let mut scenes = Vec::new();
     for vendor in VENDORS {
         let cloud = StandIn::start(vendor).await;

@@ -21,7 +21,7 @@ pub const NEBIUS: Vendor = Vendor {
     name: "nebius",
     answer,
     addresses: &["tokenUrl", "imdsUrl"],
-    credentials: || json!({"serviceAccountId": "account-1", "publicKeyId": "key-1", "privateKey": KEY, "projectId": "lab"}),
+    credentials: || json!({"serviceAccountId": "me", "publicKeyId": "key-1", "privateKey": KEY, "projectId": "lab"}),
 };
 
 /// Serves `routes` over HTTP/2 until the test ends.
@@ -70,7 +70,7 @@ fn answer(call: &Call) -> Reply {
                 ("subject_token_type", "urn:ietf:params:oauth:token-type:jwt"),
             ])?;
             let claims = claims(&call.value("subject_token").unwrap_or_default(), "key-1").unwrap_or_default();
-            call.require(claims["iss"] == "account-1" && claims["sub"] == "account-1")?;
+            call.require(claims["iss"] == "me" && claims["sub"] == "me")?;
             reply(json!({"access_token": TOKEN, "expires_in": 43_200}))
         }
         _ => metadata(
@@ -123,6 +123,7 @@ async fn a_key_that_is_refused_or_incomplete_is_explained() {
     assert_refused(cloud.discover().await, 502, "401 Unauthorized: invalid_grant");
     cloud.credentials["publicKeyId"].take();
     assert_refused(cloud.discover().await, 400, "no publicKeyId");
+    assert_refused(cloud.with_credentials(json!({"token": TOKEN})).discover().await, 400, "no serviceAccountId");
 }
 
 #[tokio::test]

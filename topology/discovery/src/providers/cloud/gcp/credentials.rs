@@ -6,10 +6,9 @@ use reqwest::Url;
 use serde_json::{Value, json};
 
 use crate::providers::cloud::Cloud;
-use crate::providers::cloud::environment::{Environment, read_text};
+use crate::providers::cloud::environment::{Sources, read_text};
 use crate::providers::cloud::keys::Key;
 use crate::providers::cloud::listing::url;
-use crate::providers::cloud::metadata::Metadata;
 use crate::providers::cloud::oauth::{self, Grant};
 use crate::web::Web;
 use crate::{Credentials, Error, Params, Result};
@@ -18,11 +17,8 @@ const READ_COMPUTE: &str = "https://www.googleapis.com/auth/compute.readonly";
 const WHOLE_PLATFORM: &str = "https://www.googleapis.com/auth/cloud-platform";
 
 pub struct Chain {
-    given: Credentials,
-    environment: Environment,
-    file: Option<PathBuf>,
+    sources: Sources,
     token_url: Option<Url>,
-    metadata: Metadata,
 }
 
 pub enum Account {
@@ -43,21 +39,15 @@ impl Account {
 
 impl Chain {
     pub fn new(params: &Params, credentials: &Credentials) -> Result<Chain> {
-        Ok(Chain {
-            given: credentials.clone(),
-            environment: Environment::from_params(params)?,
-            file: params.path("credentialsFile")?,
-            token_url: params.url("tokenUrl")?,
-            metadata: Metadata::new(Cloud::Gcp, params)?,
-        })
+        Ok(Chain { sources: Sources::new(Cloud::Gcp, params, credentials)?, token_url: params.url("tokenUrl")? })
     }
 
     pub fn account(&self) -> Result<Account> {
-        if !self.given.is_empty() {
-            return Ok(Account::Given(self.given.clone()));
+        if !self.sources.given.is_empty() {
+            return Ok(Account::Given(self.sources.given.clone()));
         }
         let usual = ".config/gcloud/application_default_credentials.json";
-        let path = self.file.clone().or_else(|| self.environment.file("GOOGLE_APPLICATION_CREDENTIALS", usual));
+        let path = self.sources.file("GOOGLE_APPLICATION_CREDENTIALS", usual);
         let Some(path) = path else { return Ok(Account::Instance) };
         // An error in the syntax quotes nothing, unlike one in a type.
         let json = serde_json::from_str::<Value>(&read_text(&path)?);
@@ -66,9 +56,10 @@ impl Chain {
     }
 
     pub async fn own_project(&self) -> Result<String> {
-        match self.environment.get("GOOGLE_CLOUD_PROJECT") {
+        match self.sources.environment.get("GOOGLE_CLOUD_PROJECT") {
             Some(project) => Ok(project),
             None => self
+                .sources
                 .metadata
                 .text("computeMetadata/v1/project/project-id")
                 .await
@@ -84,7 +75,8 @@ impl Chain {
             },
             Account::File(path, keys) => self.of_file(web, keys).await.map_err(|error| error.within(path.display())),
             Account::Instance => {
-                let answer = self.metadata.get("computeMetadata/v1/instance/service-accounts/default/token").await;
+                let answer =
+                    self.sources.metadata.get("computeMetadata/v1/instance/service-accounts/default/token").await;
                 let answer =
                     answer.map_err(|error| error.within("no Google credentials were found; the instance's"))?;
                 Ok(answer.json::<Grant>()?.access_token)

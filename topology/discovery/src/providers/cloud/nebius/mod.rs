@@ -96,7 +96,9 @@ impl Provider for Nebius {
 
 impl Nebius {
     async fn token(&self) -> Result<String> {
-        if KEY_PARTS.iter().any(|part| self.credentials.get(part).is_some()) {
+        // Credentials that we do not understand must not be replaced by the machine's own.
+        let is_odd = !self.credentials.is_empty() && self.credentials.get("projectId").is_none();
+        if is_odd || KEY_PARTS.iter().any(|part| self.credentials.get(part).is_some()) {
             let [account, key_id, pem] = KEY_PARTS.map(|part| self.credentials.need(part).map(str::trim));
             let (account, key_id) = (account?, key_id?);
             let jwt = Key::from_pem(pem?)?.jwt(Some(key_id), json!({"iss": account, "sub": account}))?;

@@ -2,7 +2,7 @@
 //!
 //! ring can neither decrypt an RSA key nor make one, so `openssl` does those.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -15,42 +15,35 @@ use super::REALM;
 use super::signer::Signer;
 use crate::exec::Program;
 use crate::providers::cloud::Cloud;
-use crate::providers::cloud::environment::{Environment, read_profiles, read_text};
+use crate::providers::cloud::environment::{Sources, read_profiles, read_text};
 use crate::providers::cloud::keys::{Key, pem_blocks};
 use crate::providers::cloud::listing::{is_word, regional_url};
-use crate::providers::cloud::metadata::Metadata;
 use crate::web::{Web, below};
 use crate::{Credentials, Error, Params, Result};
 
 pub struct Chain {
-    given: Credentials,
-    environment: Environment,
-    file: Option<PathBuf>,
+    sources: Sources,
     profile: Option<String>,
     auth_endpoint: Option<Url>,
     openssl: Program,
-    metadata: Metadata,
 }
 
 impl Chain {
     pub fn new(params: &Params, credentials: &Credentials) -> Result<Chain> {
         Ok(Chain {
-            given: credentials.clone(),
-            environment: Environment::from_params(params)?,
-            file: params.path("credentialsFile")?,
+            sources: Sources::new(Cloud::Oci, params, credentials)?,
             profile: params.guarded("profile")?.filter(|name: &String| !name.is_empty()),
             auth_endpoint: params.url("authEndpoint")?,
             openssl: Program::from_params(params, "openssl", &["openssl"])?,
-            metadata: Metadata::new(Cloud::Oci, params)?,
         })
     }
 
     pub async fn signer(&self, web: &Web) -> Result<Signer> {
-        if !self.given.is_empty() {
-            let (names, pem) = (["tenancyId", "userId", "fingerprint"], self.given.need("privateKey")?);
-            return self.of_user(&self.given, names, pem).await;
+        if !self.sources.given.is_empty() {
+            let (names, pem) = (["tenancyId", "userId", "fingerprint"], self.sources.given.need("privateKey")?);
+            return self.of_user(&self.sources.given, names, pem).await;
         }
-        match self.file.clone().or_else(|| self.environment.file("OCI_CONFIG_FILE", ".oci/config")) {
+        match self.sources.file("OCI_CONFIG_FILE", ".oci/config") {
             Some(path) => self.of_file(&path).await,
             None if self.profile.is_some() => Err(Error::invalid("profile is set, but there is no OCI config file")),
             None => self
@@ -67,7 +60,7 @@ impl Chain {
         let signer = async {
             let own = section(name).ok_or_else(|| Error::invalid("there is no such profile"))?;
             let keys = Credentials::new(&section("DEFAULT").into_iter().flatten().chain(own).collect());
-            let key_file = match (keys.need("key_file")?, self.environment.home()) {
+            let key_file = match (keys.need("key_file")?, self.sources.environment.home()) {
                 (written, Some(home)) if written.starts_with("~/") => home.join(&written[2..]),
                 (written, _) => path.with_file_name("").join(written),
             };
@@ -104,26 +97,25 @@ impl Chain {
             token: String,
         }
         let fetch = |name: &str| format!("opc/v2/identity/{name}.pem");
-        let leaf = pem_blocks(&self.metadata.text(&fetch("cert")).await?, "CERTIFICATE")
-            .into_iter()
-            .next()
-            .unwrap_or_default();
+        let metadata = &self.sources.metadata;
+        let leaf = pem_blocks(&metadata.text(&fetch("cert")).await?, "CERTIFICATE");
+        let leaf = leaf.into_iter().next().unwrap_or_default();
         let tenancy = tenancy_of(&leaf).ok_or_else(|| Error::upstream("its certificate names no tenancy"))?;
         let fingerprint = Vec::from_iter(Sha256::digest(&leaf).iter().map(|byte| format!("{byte:02x}"))).join(":");
-        let key = Key::from_pem(&self.metadata.text(&fetch("key")).await?)?;
+        let key = Key::from_pem(&metadata.text(&fetch("key")).await?)?;
         let instance = Signer { key_id: format!("{tenancy}/fed-x509-sha256/{fingerprint}"), tenancy, key };
 
         let session =
             self.openssl.output(&["genpkey", "-algorithm", "RSA", "-pkeyopt", "rsa_keygen_bits:2048"], &[]).await?;
         let public = rcgen::KeyPair::from_pem(&session).map_err(|_| Error::internal("openssl gave no key"))?;
-        let intermediates = pem_blocks(&self.metadata.text(&fetch("intermediate")).await?, "CERTIFICATE");
+        let intermediates = pem_blocks(&metadata.text(&fetch("intermediate")).await?, "CERTIFICATE");
         let body = json!({
             "certificate": BASE64_STANDARD.encode(leaf),
             "intermediateCertificates": Vec::from_iter(intermediates.iter().map(|der| BASE64_STANDARD.encode(der))),
             "publicKey": BASE64_STANDARD.encode(public.subject_public_key_info()),
             "fingerprintAlgorithm": "SHA256",
         });
-        let region = self.metadata.text("opc/v2/instance/canonicalRegionName").await?;
+        let region = metadata.text("opc/v2/instance/canonicalRegionName").await?;
         let url = below(&regional_url(self.auth_endpoint.as_ref(), "auth", &region, REALM)?, &["v1", "x509"]);
         let Federated { token } = web.json(|client| instance.sign(client.post(url.clone()).json(&body))).await?;
         Ok(Signer { key_id: format!("ST${token}"), key: Key::from_pem(&session)?, ..instance })
