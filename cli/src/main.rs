@@ -107,7 +107,7 @@ enum Command {
     /// Book nodes for maintenance or for an account
     #[command(subcommand)]
     Reservation(reservations::Reservation),
-    /// Show, convert or apply Slurm's topology files
+    /// Discover the topology, and show, convert or apply Slurm's topology files
     #[command(subcommand)]
     Topology(topology::Topology),
     /// Try a placement on a topology file, with no cluster
@@ -186,7 +186,7 @@ fn dispatch(command: Command) -> Outcome {
     }
 }
 
-fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+fn block_on<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(command);
     // A name lookup that hangs must not hold up the exit.

@@ -172,13 +172,32 @@ impl Client {
         self.change(message, rpc!(apply_topology)).await
     }
 
-    /// Goes back to the blocks that the nodes report. For operators.
+    /// Goes back to what discovery finds. For operators.
     pub async fn reset_topology(&self) -> Result<ApplyTopologyResponse, Error> {
         self.change(
             |request_id| ApplyTopologyRequest { request_id, reset: true, ..Default::default() },
             rpc!(apply_topology),
         )
         .await
+    }
+
+    /// The versions that discovery has found for a source, by default the configured one, and how it is doing.
+    pub async fn topology_history(&self, source: Option<&str>) -> Result<Read<GetTopologyHistoryResponse>, Error> {
+        let request = GetTopologyHistoryRequest { source: source.unwrap_or_default().into() };
+        let answer = self.read(request, rpc!(get_topology_history), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
+    /// One of those versions, in the model's JSON form.
+    pub async fn topology_model(&self, source: Option<&str>, number: u64) -> Result<Read<String>, Error> {
+        let request = GetTopologyModelRequest { source: source.unwrap_or_default().into(), number };
+        let answer = self.read(request, rpc!(get_topology_model), |answer| answer.stale).await?;
+        Ok(Read { value: answer.json, stale: answer.stale })
+    }
+
+    /// Begins a discovery. [`Client::topology_history`] says when it is over. For operators.
+    pub async fn refresh_topology(&self, accept_shrink: bool) -> Result<RefreshTopologyResponse, Error> {
+        self.call(RefreshTopologyRequest { accept_shrink }, rpc!(refresh_topology)).await
     }
 
     /// Every budget, or one and those below it, with what each has used and been owed.

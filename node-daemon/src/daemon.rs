@@ -79,8 +79,15 @@ pub enum Event {
 }
 
 /// Runs the daemon whose `node.toml` and certificates are in `folder`, until it is signalled. Its jobs go on.
-pub fn run(folder: &Path) -> anyhow::Result<()> {
-    let host = Arc::new(Host::open(folder)?);
+///
+/// `cloud` is its instance id and its region, which count unless `node.toml` gives them.
+pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()> {
+    let mut host = Host::open(folder)?;
+    if let Some((instance, region)) = cloud {
+        host.settings.instance.get_or_insert(instance);
+        host.settings.region.get_or_insert(region);
+    }
+    let host = Arc::new(host);
     let _lock = FolderLock::take(folder)?;
     let [ca, certificate, key] =
         ["ca.pem", "cert.pem", "key.pem"].map(|name| rackem_disk::read_limited(&folder.join(name), 1 << 20));

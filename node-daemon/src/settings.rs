@@ -19,8 +19,11 @@ pub struct Settings {
     pub endpoints: Vec<String>,
     /// What other nodes' tasks connect to. Default: the node's name.
     pub address: Option<String>,
-    /// Default: the NVLink domain.
+    /// Its block's name. Default: the NVLink domain.
     pub block: Option<String>,
+    /// Its cloud's id for it, by which topology providers know it.
+    pub instance: Option<String>,
+    pub region: Option<String>,
     /// With any other number the node takes no work. Default: the most that it has had.
     pub gpus: Option<u32>,
     pub cpus: Option<std::num::NonZeroU32>,
@@ -93,6 +96,8 @@ impl Default for Settings {
             endpoints: Vec::new(),
             address: None,
             block: None,
+            instance: None,
+            region: None,
             gpus: None,
             cpus: None,
             memory: None,

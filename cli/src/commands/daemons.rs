@@ -4,6 +4,8 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum, value_parser};
+use rackem_discovery::Params;
+use rackem_discovery::providers::cloud::Cloud;
 use rackem_state::FEATURE_LEVEL;
 use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
 use serde_json::json;
@@ -24,7 +26,7 @@ enum LogFormat {
 }
 
 #[derive(Args)]
-struct Logging {
+pub struct Logging {
     /// The form of the log, which goes to standard error
     #[arg(long, env = "RACKEM_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
@@ -35,7 +37,7 @@ struct Logging {
 }
 
 impl Logging {
-    fn start(&self) -> Outcome {
+    pub fn start(&self) -> Outcome {
         let filter = EnvFilter::try_new(&self.log).map_err(|error| Exit::bad_input(format!("--log: {error}")))?;
         let builder =
             tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
@@ -65,6 +67,9 @@ pub struct Controller {
     /// Keep the cluster from rising above this feature level, so that an upgrade can be undone
     #[arg(long, default_value_t = FEATURE_LEVEL, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(FEATURE_LEVEL)))]
     max_feature_level: u32,
+    /// The settings of topology discovery [default: discovery.toml in --dir, if there is one]
+    #[arg(long, value_name = "FILE")]
+    discovery: Option<PathBuf>,
     #[command(flatten)]
     logging: Logging,
 }
@@ -76,8 +81,8 @@ impl Controller {
         // Every node keeps a connection open.
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).map_err(std::io::Error::from)?;
-        let Controller { dir: folder, snapshot_every, max_feature_level, .. } = self;
-        Ok(rackem_server::run(&rackem_server::Options { folder, snapshot_every, max_feature_level })?)
+        let Controller { dir: folder, snapshot_every, max_feature_level, discovery, .. } = self;
+        Ok(rackem_server::run(&rackem_server::Options { folder, snapshot_every, max_feature_level, discovery })?)
     }
 }
 
@@ -89,6 +94,12 @@ pub struct NodeDaemon {
     /// Run every check once, print what the node has and what is wrong as JSON, and exit with 1 if anything is
     #[arg(long)]
     probe: bool,
+    /// Ask this cloud's metadata service for the node's instance id and region
+    #[arg(long, env = "RACKEM_CLOUD", value_parser = ["aws", "gcp", "nebius", "nscale", "oci"])]
+    cloud: Option<String>,
+    /// That service's address, if not the cloud's usual one
+    #[arg(long, env = "RACKEM_METADATA_URL", value_name = "URL", requires = "cloud")]
+    metadata_url: Option<String>,
     #[command(flatten)]
     logging: Logging,
 }
@@ -100,7 +111,17 @@ impl NodeDaemon {
             return probe(&self.dir);
         }
         exit_with_parent()?;
-        Ok(rackem_node_daemon::run(&self.dir)?)
+        Ok(rackem_node_daemon::run(&self.dir, self.identify()?)?)
+    }
+
+    fn identify(&self) -> Outcome<Option<(String, String)>> {
+        let Some(cloud) = &self.cloud else { return Ok(None) };
+        let cloud: Cloud = serde_json::from_value(json!(cloud)).map_err(Exit::bad_input)?;
+        let params = [("imdsUrl".into(), json!(self.metadata_url)), ("timeout".into(), json!("3s"))];
+        let params = Params::trusted(&params.into_iter().collect(), &self.dir);
+        let identity =
+            crate::block_on(async { Ok(cloud.identify(&params).await.map_err(|error| error.within("--cloud"))?) })?;
+        Ok(Some((identity.id, identity.region)))
     }
 }
 

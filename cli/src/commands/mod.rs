@@ -5,6 +5,7 @@ pub mod chaos;
 pub mod cluster;
 pub mod config;
 pub mod daemons;
+pub mod discovery;
 pub mod explain;
 pub mod jobs;
 pub mod logs;

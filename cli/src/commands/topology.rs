@@ -8,6 +8,7 @@ use rackem_client::api::ApplyTopologyResponse;
 use rackem_topology::{Layout, Topologies, files, hostlist};
 use serde_json::json;
 
+use super::discovery::Discovery;
 use crate::exit::{Exit, Outcome};
 use crate::{Changing, Reading, show};
 
@@ -48,8 +49,10 @@ pub enum Topology {
         #[command(flatten)]
         changing: Changing,
     },
-    /// Go back to the blocks that the nodes report
+    /// Go back to what discovery finds
     Reset(Changing),
+    #[command(flatten)]
+    Discovery(Discovery),
 }
 
 #[derive(Args)]
@@ -69,6 +72,7 @@ impl Topology {
     pub async fn run(self) -> Outcome {
         let (ApplyTopologyResponse { warnings, changed }, dry_run) = match self {
             Topology::Show(show) => return show.run().await,
+            Topology::Discovery(discovery) => return discovery.run().await,
             Topology::Apply { file, dry_run, changing } => {
                 let yaml = files::to_yaml(&read(&file)?.list);
                 (changing.client()?.apply_topology(yaml.as_bytes(), dry_run).await?, dry_run)

@@ -36,6 +36,9 @@ pub struct Dev {
     /// The cluster's configuration, as for `rackem config apply`
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// A discovery.toml for the controllers [default: blocks follow the trays' NVLink domains]
+    #[arg(long, value_name = "FILE")]
+    discovery: Option<PathBuf>,
     /// Run jobs without a sandbox, even as root
     #[arg(long)]
     unenforced: bool,
@@ -110,6 +113,8 @@ impl Dev {
         }
         let config = self.config.as_deref().map(config::read).transpose()?;
         let topologies = self.topology.as_deref().map(topology::read).transpose()?;
+        rackem_discovery::Settings::load(self.discovery.as_deref(), None)?;
+        let discovery = self.discovery.map(std::path::absolute).transpose()?;
         let Dev { racks, trays, controllers, snapshot_every, unenforced, .. } = self;
         let mut stop = StopSignals::listen()?;
         let (folder, _temporary) = match self.dir {
@@ -121,7 +126,7 @@ impl Dev {
         };
         let mut cluster = LocalCluster::prepare(
             &folder,
-            &Wishes { racks, trays, controllers, snapshot_every, unenforced, topologies },
+            &Wishes { racks, trays, controllers, snapshot_every, unenforced, discovery, topologies },
         )
         .await?;
         let outcome = tokio::select! {

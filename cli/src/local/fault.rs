@@ -34,6 +34,8 @@ pub enum Fault {
         #[arg(default_value_t = 2)]
         id: u32,
     },
+    /// The GPUs report the NVLink domain of the rack with this number
+    Rack { number: u32 },
     /// nvidia-imex is down, or its tool hangs
     Imex {
         #[arg(default_value = "down", value_parser = ["down", "hangs"])]
@@ -72,6 +74,7 @@ impl Fault {
             Fault::Driver => Injected::DriverHangs,
             Fault::Fabric { trouble } => Injected::Fabric(trouble),
             Fault::Clique { id } => Injected::Clique(*id),
+            Fault::Rack { number } => Injected::Rack(*number),
             Fault::Imex { how } if how == "hangs" => Injected::ImexHangs,
             Fault::Imex { .. } => Injected::ImexDown,
             Fault::Check { severity } => Injected::Script(&format!("checks/{severity}")),

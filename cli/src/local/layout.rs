@@ -26,6 +26,8 @@ pub struct Wishes {
     pub controllers: Option<u32>,
     pub snapshot_every: Option<u64>,
     pub unenforced: bool,
+    /// The controllers' `discovery.toml`, as an absolute path.
+    pub discovery: Option<PathBuf>,
     /// Gives the trays their names and blocks, in place of `racks` and `trays`.
     pub topologies: Option<Topologies>,
 }
@@ -170,6 +172,9 @@ impl Layout {
             process.argv.extend(
                 wishes.snapshot_every.into_iter().flat_map(|every| ["--snapshot-every".into(), every.to_string()]),
             );
+            process
+                .argv
+                .extend(wishes.discovery.iter().flat_map(|file| ["--discovery".into(), file.display().to_string()]));
             (process.grpc, process.http) =
                 (Some(founder.api_address()), Some(format!("https://{}", founder.listen.http)));
             manifest.controllers.push(process);

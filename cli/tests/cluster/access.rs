@@ -60,22 +60,14 @@ fn only_health_is_open_and_a_certificate_is_good_only_for_its_role() {
 }
 
 #[test]
-#[ignore = "needs curl"]
 fn healthz_answers_over_https() {
     let cluster = Cluster::start("--controllers 3 --trays 1", "");
-    let url = format!("{}/healthz", cluster.process("c1")["http"].as_str().unwrap());
-    let get = || {
-        Ran::of(
-            std::process::Command::new("curl")
-                .args(["-sS", "--noproxy", "*", "--cacert"])
-                .arg(cluster.path("dev/ca.pem"))
-                .arg(&url),
-        )
-        .ok()
-    };
-    until("c1 is healthy", || (get() == "ok\n").then_some(()));
+    let get = || cluster.https("c1", "").call("HEAD /healthz", "").0;
+    until("c1 is healthy", || (get() == 200).then_some(()));
+    assert_eq!(cluster.https("c1", "").call("GET /healthz", ""), (200, "OK\n".into()));
     ["c2", "c3"].into_iter().for_each(|name| cluster.kill(name));
-    until("c1 is not healthy", || (get() == "no leader\n").then_some(()));
+    until("c1 is not healthy", || (get() == 503).then_some(()));
+    assert_eq!(cluster.https("c1", "").call("GET /healthz", "").1, "no leader\n");
 }
 
 #[test]

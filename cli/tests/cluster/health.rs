@@ -264,6 +264,9 @@ fn scripts_enclose_a_job_and_a_leftover_withholds_its_tray() {
 #[test]
 fn a_tray_outside_its_racks_domain_gets_no_gang() {
     let cluster = &Cluster::start("--trays 3", POLICY);
+    // Without a file, discovery would give it a block of its own.
+    cluster.write("topology.conf", "BlockName=r1 Nodes=r1t[01-03]");
+    cluster.rackem("topology apply topology.conf").ok();
     let tray = Tray { cluster, name: "r1t01".into() };
     tray.fault("clique 7");
     tray.says("no multi-node work: it reports the NVLink domain 00000000-0000-4000-8000-000000000001.7");

@@ -2,12 +2,14 @@
 
 mod access;
 mod bad_input;
+mod discovery;
 mod examples;
 mod failures;
 mod fence;
 mod gangs;
 mod harness;
 mod health;
+mod https;
 mod local;
 mod members;
 mod output;

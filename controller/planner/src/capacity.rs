@@ -124,8 +124,7 @@ impl Capacity {
             nodes.extend(left.iter().flat_map(|attempt| attempt.members.iter()).map(|member| member.node.clone()));
         }
         let mut changes = Changes { jobs, rearranged: false, windows, freed: 0, service: false };
-        let is_same =
-            !self.terrains.is_empty() && (state.config(), state.topologies()) == (seen.config(), seen.topologies());
+        let is_same = !self.terrains.is_empty() && state.is_arranged_like(&seen);
         let places = if is_same { self.places_of(&nodes) } else { Vec::new() };
         if is_same
             && places.len() == nodes.len()

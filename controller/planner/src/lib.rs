@@ -114,7 +114,7 @@ impl Planner {
             || !changed_nodes.is_empty()
             || self.scheduler.next_wake().is_some_and(|wake| wake <= now)
             || !state.bookings().eq(self.seen.bookings())
-            || (state.config(), state.topologies()) != (self.seen.config(), self.seen.topologies());
+            || !state.is_arranged_like(&self.seen);
         if state.config() != self.seen.config() {
             jobs = state
                 .jobs()

@@ -13,7 +13,7 @@ use crate::capacity::Spot;
 pub(crate) enum Kind {
     /// A topology's blocks, under Slurm's rules. A unit's place is its block's place in the file.
     Listed { base: usize, widths: Vec<usize> },
-    /// Blocks as the nodes report them.
+    /// Blocks as discovery or the nodes report them.
     Reported,
     /// A unit is the nodes below one leaf switch, or below one set of them.
     Tree,
@@ -68,7 +68,7 @@ impl Terrain {
         listed.iter().flatten().filter_map(|name| capacity.place_of(name)).for_each(|node| is_member[node] = true);
 
         let layout = state.layout(partition);
-        let tree = if let Some(Layout::Tree(own)) = layout { Some(own) } else { state.topologies().tree() };
+        let tree = if let Some(Layout::Tree(own)) = layout { Some(own) } else { state.tree() };
         let fabric = tree.map(|tree| Fabric::of(tree, capacity));
         let (mut kind, mut groups) = match (layout, &fabric) {
             (Some(Layout::Blocks(blocks)), _) => {

@@ -6,7 +6,9 @@
 mod api;
 mod codec;
 mod controller;
+pub mod discovery;
 pub mod folders;
+mod https;
 mod layers;
 mod leader;
 mod link;

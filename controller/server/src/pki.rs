@@ -127,6 +127,13 @@ impl Authority {
         self.issue(parameters)
     }
 
+    /// For a topology service, which has an authority of its own.
+    pub fn service(&self, hosts: Vec<String>) -> anyhow::Result<Credentials> {
+        let mut parameters = parameters("service", "topology", hosts)?;
+        parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        self.issue(parameters)
+    }
+
     pub fn node(&self, name: &NodeName) -> anyhow::Result<Credentials> {
         self.issue(parameters(NODE, name.as_str(), Vec::new())?)
     }

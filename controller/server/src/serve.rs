@@ -31,7 +31,7 @@ use crate::pki::Credentials;
 use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
 use crate::store::{self, Store};
-use crate::{fatal, layers, probe};
+use crate::{fatal, https, layers, probe};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
@@ -45,6 +45,8 @@ pub struct Options {
     pub snapshot_every: u64,
     /// The highest that this controller lets the cluster be raised to.
     pub max_feature_level: u32,
+    /// In place of the folder's `discovery.toml`.
+    pub discovery: Option<PathBuf>,
 }
 
 /// Returns only if the controller cannot start.
@@ -56,6 +58,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let _lock = FolderLock::take(&options.folder)?;
     await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
     let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
+    let discovery = rackem_discovery::Settings::load(options.discovery.as_deref(), Some(&options.folder))?;
+    let tls = https::acceptor(&credentials.certificate, &credentials.key)?;
     let Store { identity, log, machine, rows, runs } = Store::open(&store_folder)?;
     if let Some(why) = runs.retirement() {
         anyhow::bail!("this controller takes no part: {why}");
@@ -86,6 +90,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         identity,
         store_folder,
         max_feature_level: options.max_feature_level,
+        discovery,
         raft,
         peers,
         log: log_reader,
@@ -111,6 +116,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
         let api =
             serve_api(controller.clone(), api_listener, server(&credentials, true)?, slots.clone(), closing.clone());
+        let routes = probe::routes(controller.clone()).merge(crate::discovery::routes(controller.clone()));
         let stop = async {
             tokio::select! {
                 _ = terminate.recv() => {}
@@ -121,7 +127,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         tracing::info!(name = controller.identity.name, api = %settings.listen.api, "controller started");
         tokio::select! {
             result = api => result,
-            result = probe::serve_https(controller.clone(), http_listener, &credentials) => result,
+            () = https::serve(http_listener, tls, routes) => Ok(()),
             result = peer_server => result?,
             () = stop => Ok(()),
         }

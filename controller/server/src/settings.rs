@@ -25,7 +25,7 @@ pub struct Listen {
     pub api: SocketAddr,
     /// Raft.
     pub peer: SocketAddr,
-    /// HTTPS, for `/healthz`.
+    /// HTTPS, for `/healthz`, `/metrics` and Topograph's API.
     pub http: SocketAddr,
 }
 

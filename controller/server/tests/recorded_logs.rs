@@ -21,7 +21,7 @@ const CHECKPOINT: usize = 25;
 const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
-    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake",
+    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -66,6 +66,7 @@ fn operators_commands(level: u32) -> Vec<Command> {
         rackem_topology::files::parse("t", b"BlockName=a Nodes=r1t[01-04]\nBlockName=b Nodes=r2t[01-04]", &mut |_| {
             Err(String::new())
         });
+    let topologies = topology.unwrap().topologies;
     let fence = if level >= 2 { "fence_after = '1m'" } else { "" };
     let config = format!(
         "[policy]\n{fence}\n[partitions.p]\nnodes = 'r1t[01-04]'\n[[rules]]\nwhen.segment = 3\naction = 'warn'\nmessage = 'm'"
@@ -82,7 +83,7 @@ fn operators_commands(level: u32) -> Vec<Command> {
         nodes(NodeAction::Resume),
         token(b"one", Role::User, None),
         Action::RevokeToken(RevokeToken { hash: Digest::of(b"one") }),
-        Action::ApplyTopologies(topology.unwrap().topologies),
+        Action::ApplyTopologies(topologies.clone()),
         Action::Configure(Config::parse(config.as_bytes()).unwrap()),
         Action::Book(book.clone()),
         Action::Book(book),
@@ -91,7 +92,13 @@ fn operators_commands(level: u32) -> Vec<Command> {
         submit(spec(shape(0, None))),
     ];
     actions.extend((level >= 2).then(|| token(b"two", Role::Joiner, Some(Span::minutes(5)))));
-    actions.into_iter().map(call).collect()
+    let records = ["a", "b"].map(|key| Record { key: key.into(), bytes: key.as_bytes().into() });
+    let discovery = [
+        Command::Archive(Archive { put: records.into(), remove: Vec::new() }),
+        Command::Archive(Archive { put: Vec::new(), remove: vec!["a".into()] }),
+        Command::Redraw(Redraw { discovered: topologies }),
+    ];
+    discovery.into_iter().filter(|_| level >= 2).chain(actions.into_iter().map(call)).collect()
 }
 
 fn simulated_log(level: u32, seed: u64) -> Option<Log> {

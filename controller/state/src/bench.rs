@@ -69,6 +69,8 @@ pub fn tray(node: &str, block: &str) -> Register {
         fabric: None,
         imex_channels: 2048,
         isolated: true,
+        instance: None,
+        region: None,
     };
     Register { node: name(node), boot_id: "first".into(), inventory: Arc::new(inventory), fault: None }
 }

@@ -6,7 +6,7 @@ use rackem_topology::Topologies;
 
 use crate::{
     AttemptId, Caller, ChannelId, Claim, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member,
-    NodeName, Outcome, Phase, RequestKey, Resources, Share, Span, Time, Trouble,
+    NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time, Trouble,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +33,8 @@ pub enum Command {
     Keep(Keep),
     Flag(Flag),
     Wake(Wake),
+    Archive(Archive),
+    Redraw(Redraw),
 }
 
 /// A cluster's first command.
@@ -315,4 +317,17 @@ pub struct Flag {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Wake {
     pub job: JobId,
+}
+
+/// Changes discovery's records.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Archive {
+    pub put: Vec<Record>,
+    pub remove: Vec<String>,
+}
+
+/// Gives nodes the blocks and switches that discovery has found. Running jobs stay as they are.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Redraw {
+    pub discovered: Topologies,
 }

@@ -4,7 +4,7 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::Action;
+use crate::command::{Action, Register};
 use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Span, State};
 
 /// The highest level that this release knows.
@@ -53,12 +53,15 @@ impl Command {
             Command::Diagnose(_) | Command::SetPhase(_) => Some(("a repair", 2)),
             Command::Keep(_) | Command::Wake(_) => Some(("a restart", 2)),
             Command::Flag(_) => Some(("a stall", 2)),
+            Command::Archive(_) | Command::Redraw(_) => Some(("discovery", 2)),
+            Command::Register(Register { inventory, .. }) => {
+                first(&[(inventory.instance.is_some() || inventory.region.is_some(), "an instance id")])
+            }
             Command::Stop(stop) => {
                 first(&[(stop.outcome == Outcome::Stalled, "a stall"), (has_lines(&stop.failure), "output")])
             }
             Command::Release(release) => first(&[(has_lines(&release.failure), "output")]),
             Command::RaiseLevel(_)
-            | Command::Register(_)
             | Command::SetLiveness(_)
             | Command::EndBackoff(_)
             | Command::Allocate(_)

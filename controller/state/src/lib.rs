@@ -15,6 +15,7 @@ mod channels;
 mod claim;
 pub mod command;
 mod config;
+mod discovery;
 mod health;
 mod ids;
 mod job;
@@ -40,6 +41,7 @@ pub use config::{
     Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Partition, Policy, Range, Rule, RuleAction,
     Share, lineage,
 };
+pub use discovery::Record;
 pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stall, Stopped};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{AttemptId, BlockName, ChannelId, Diagnosis, Domain, GpuSet, NodeName, Repair, Resources, Time};
+use crate::{AttemptId, BlockName, ChannelId, Diagnosis, Domain, GpuSet, NodeName, Repair, Resources, State, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Node {
@@ -104,6 +104,11 @@ pub struct Inventory {
     /// Its channel ids are below this.
     pub imex_channels: u32,
     pub isolated: bool,
+    /// Its cloud's id for it.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub instance: Option<String>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub region: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -135,9 +140,11 @@ impl Inventory {
         }
     }
 
-    /// The topology's word, else the node's own setting, else its NVLink domain. A node with none is a block by itself.
-    pub(crate) fn block_of(&self, node: &NodeName, topologies: &rackem_topology::Topologies) -> BlockName {
-        if let Some(blocks) = topologies.blocks() {
+    /// The applied topology's word, else discovery's, else the node's own setting, else its NVLink domain. A node with
+    /// none is a block by itself.
+    pub(crate) fn block_of(&self, node: &NodeName, state: &State) -> BlockName {
+        let discovered = state.discovered().blocks().filter(|blocks| blocks.place_of(node).is_some());
+        if let Some(blocks) = state.topologies().blocks().or(discovered) {
             return blocks.name_for(node);
         }
         let reported = || self.fabric.as_ref()?.name().parse().ok();

@@ -7,8 +7,8 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::{
-    Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, PastRepair, Request, State, Supply, Time,
-    Token, Usage,
+    Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, PastRepair, Record, Request, State, Supply,
+    Time, Token, Usage,
 };
 
 /// All that is not a row of some table.
@@ -26,6 +26,8 @@ pub struct Header {
     /// The job ids that each restore passed over.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub skipped_jobs: Vec<Skip>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub discovered: Arc<Topologies>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -47,6 +49,7 @@ pub enum Part {
     Usage(Arc<Usage>),
     Outage(Outage),
     PastRepair(PastRepair),
+    Record(Record),
 }
 
 impl State {
@@ -64,6 +67,7 @@ impl State {
             .chain(self.ledger.teams.values().cloned().map(Part::Usage))
             .chain(self.outages().cloned().map(Part::Outage))
             .chain(self.past_repairs().cloned().map(Part::PastRepair))
+            .chain(self.records().cloned().map(Part::Record))
     }
 
     /// Puts back one of [`State::parts`], into a state that began as the default.
@@ -80,6 +84,7 @@ impl State {
             Part::Usage(usage) => self.ledger.put(usage),
             Part::Outage(outage) => self.outages.push_back(outage),
             Part::PastRepair(repair) => self.past_repairs.push_back(repair),
+            Part::Record(record) => drop(self.records.insert(record.key.clone(), record)),
         }
     }
 

@@ -16,7 +16,7 @@ use crate::channels::Channels;
 use crate::requests::Requests;
 use crate::{
     AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Ledger, Node, NodeName,
-    Outage, PastRepair, Policy, Time, Token,
+    Outage, PastRepair, Policy, Record, Time, Token,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -37,6 +37,7 @@ pub struct State {
     pub(crate) ledger: Ledger,
     pub(crate) outages: Vector<Outage>,
     pub(crate) past_repairs: Vector<PastRepair>,
+    pub(crate) records: OrdMap<String, Record>,
     nodes: OrdMap<NodeName, Arc<Node>>,
     /// Unfinished jobs, and those that finished last.
     jobs: OrdMap<JobId, Arc<Job>>,
@@ -87,7 +88,7 @@ impl State {
         &self.header.config.policy
     }
 
-    /// Empty until an operator applies some. Until then, blocks are as the nodes report them.
+    /// Empty until an operator applies some. Until then, blocks are as discovered.
     pub fn topologies(&self) -> &Arc<Topologies> {
         &self.header.topologies
     }
@@ -113,11 +114,13 @@ impl State {
         let members: Option<BTreeSet<NodeName>> =
             list.and_then(|list| hostlist::nodes(list).ok()).map(BTreeSet::from_iter);
         let is_member = |node: &&NodeName| members.as_ref().is_none_or(|members| members.contains(*node));
-        let largest = match self.listed_blocks(partition) {
-            Some(blocks) => blocks.blocks().iter().map(|block| block.nodes.iter().filter(is_member).count()).max(),
-            None => self.blocks.values().map(|nodes| nodes.iter().filter(is_member).count()).max(),
-        };
-        largest.unwrap_or(0)
+        if let Some(blocks) = self.listed_blocks(partition) {
+            return blocks.blocks().iter().map(|block| block.nodes.iter().filter(is_member).count()).max().unwrap_or(0);
+        }
+        let largest = self.blocks.values().map(|nodes| nodes.iter().filter(is_member).count()).max().unwrap_or(0);
+        // A tray that leaves its rack must not let a whole rack's segment be split.
+        let has_whole_block = |_: &&Blocks| self.blocks.values().all(|nodes| nodes.len() <= largest);
+        self.discovered().blocks().filter(has_whole_block).map_or(0, Blocks::base).max(largest)
     }
 
     /// Those that are not over, oldest first.
@@ -136,11 +139,6 @@ impl State {
 
     pub fn node(&self, name: &NodeName) -> Option<&Arc<Node>> {
         self.nodes.get(name)
-    }
-
-    /// In name order.
-    pub fn nodes_of(&self, block: &BlockName) -> impl Iterator<Item = &Arc<Node>> {
-        self.blocks.get(block).into_iter().flatten().filter_map(|name| self.node(name))
     }
 
     pub fn node_count(&self) -> usize {

@@ -17,6 +17,8 @@ pub const GPU: &str = "gpu";
 pub const FABRIC: &str = "fabric";
 /// Holds a number.
 pub const CLIQUE: &str = "clique";
+/// Holds a ClusterUUID, in place of the settings'.
+pub const CLUSTER: &str = "cluster";
 /// While it exists, the driver does not answer.
 pub const DRIVER: &str = "driver";
 /// While it exists, the driver keeps a process of each attempt that ends.
@@ -48,10 +50,11 @@ impl MadeUp {
             std::thread::sleep(POLL);
         }
         let (harm, trouble) = (self.state(GPU).unwrap_or_default(), self.state(FABRIC).unwrap_or_default());
-        let mut fabric = self.cluster_uuid.clone().map_or_else(Fabric::default, |cluster_uuid| {
-            let clique = self.number(CLIQUE).unwrap_or(1);
-            Fabric { state: FABRIC_COMPLETED, cluster_uuid, clique, ..Fabric::default() }
-        });
+        let mut fabric =
+            self.state(CLUSTER).or_else(|| self.cluster_uuid.clone()).map_or_else(Fabric::default, |cluster_uuid| {
+                let clique = self.number(CLIQUE).unwrap_or(1);
+                Fabric { state: FABRIC_COMPLETED, cluster_uuid, clique, ..Fabric::default() }
+            });
         match trouble.as_str() {
             "joining" => fabric.state = FABRIC_IN_PROGRESS,
             "failed" => fabric.status = 999,

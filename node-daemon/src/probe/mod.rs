@@ -118,6 +118,8 @@ pub fn plain(host: &Host) -> pb::Inventory {
     pb::Inventory {
         address: settings.address.clone().unwrap_or_else(|| host.name.clone()),
         block: settings.block.clone(),
+        instance: settings.instance.clone(),
+        region: settings.region.clone(),
         cpus: settings.cpus.map_or_else(cpus, Into::into),
         memory_bytes: settings.memory.unwrap_or(memory),
         bandwidth_mbit: settings.bandwidth.unwrap_or_else(|| bandwidth(settings)),

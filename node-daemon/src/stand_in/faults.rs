@@ -33,6 +33,8 @@ pub enum Fault<'a> {
     /// See [`made_up::FABRIC`].
     Fabric(&'a str),
     Clique(u32),
+    /// It joins the NVLink fabric of the rack with this number.
+    Rack(u32),
     DriverHangs,
     Unkillable,
     ImexDown,
@@ -84,6 +86,7 @@ pub fn inject(stand_ins: &Path, fault: Fault) -> io::Result<()> {
         Fault::Gpu(harm) => state(made_up::GPU, harm),
         Fault::Fabric(trouble) => state(made_up::FABRIC, trouble),
         Fault::Clique(clique) => state(made_up::CLIQUE, &clique.to_string()),
+        Fault::Rack(rack) => state(made_up::CLUSTER, &super::cluster_uuid(rack)),
         Fault::DriverHangs => state(made_up::DRIVER, ""),
         Fault::Unkillable => state(made_up::UNKILLABLE, ""),
         Fault::ImexDown => write_script(&stand_ins.join(IMEX_CTL), "echo UNAVAILABLE"),

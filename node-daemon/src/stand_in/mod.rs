@@ -98,6 +98,10 @@ fn boot(stand_ins: &Path, id: &str) -> std::io::Result<()> {
     fs::write(stand_ins.join(BOOT_ID), id)
 }
 
+fn cluster_uuid(rack: u32) -> String {
+    format!("00000000-0000-4000-8000-{rack:012}")
+}
+
 fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
     let path = |name: &str| tray.stand_ins.join(name).display().to_string();
     let checks = ["fault", "warning", "fatal"].map(|severity| {
@@ -139,7 +143,7 @@ fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
 
         [made_up]
         gpus = GPUS
-        cluster_uuid = (format!("00000000-0000-4000-8000-{:012}", tray.rack))
+        cluster_uuid = (cluster_uuid(tray.rack))
         state = (path(GPU_STATE))
 
         [paths]

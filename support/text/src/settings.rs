@@ -12,6 +12,7 @@ pub const MAX_BYTES: usize = 1 << 20;
 /// Parses TOML whose keys may be in any letter case, with `-` for `_`.
 ///
 /// The keys directly inside the top-level tables in `named` are names that people chose, and stay as written.
+/// With `TABLE.*`, all that is below the table does.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], named: &[&str]) -> Result<T, Error> {
     if bytes.len() > MAX_BYTES {
         return Err(Error("the file is larger than the limit of 1 MiB".into()));
@@ -46,7 +47,9 @@ fn fold_keys(table: &mut DeTable<'_>, named: &[&str], keep: bool) -> Result<(), 
     for (key, mut value) in std::mem::take(table) {
         let span = key.span();
         let name = if keep { key.get_ref().to_string() } else { key.get_ref().to_lowercase().replace('-', "_") };
-        fold_value(value.get_mut(), named.contains(&name.as_str()))?;
+        if !named.iter().any(|table| table.strip_suffix(".*") == Some(&name)) {
+            fold_value(value.get_mut(), named.contains(&name.as_str()))?;
+        }
         if let Some(other) = table.insert(Spanned::new(span.clone(), name.into()), value) {
             return Err(span.start.max(other.span().start));
         }

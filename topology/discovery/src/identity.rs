@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::Instance;
 
 /// A node that an engine wants to know about.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct Member {
     pub node: String,
     /// Its cloud's id for it. Without one, it is found by name.
@@ -17,6 +17,10 @@ pub struct Member {
 impl Member {
     pub fn named(node: impl Into<String>) -> Member {
         Member { node: node.into(), ..Member::default() }
+    }
+
+    pub(crate) fn of(Instance { id, node, region, .. }: &Instance) -> Member {
+        Member { node: node.clone(), instance: (id != node).then(|| id.clone()), region: region.clone() }
     }
 
     pub fn id(&self) -> &str {

@@ -1,26 +1,35 @@
 //! Finds out how the nodes are connected, and tells whoever schedules on them.
 //!
 //! A [`providers::Provider`] reports instances. `identity` names them as nodes, which gives the one [`Model`], and an
-//! [`engines::Engine`] publishes that.
+//! [`engines::Engine`] publishes that. `job` opens these for a request, and [`service`] runs jobs, keeps their
+//! versions and answers Topograph's API.
 
+mod changes;
+mod cluster;
 pub mod engines;
 mod error;
 mod exec;
-mod generate;
 mod identity;
+mod job;
 mod kubernetes;
 mod model;
 mod params;
 pub mod providers;
 mod request;
+pub mod service;
+mod settings;
 mod web;
 
+pub use changes::{Change, changes};
+pub use cluster::{Cluster, Scheduler, Tray};
 pub use error::{Error, Result};
-pub use generate::generate;
 pub use identity::Member;
 pub use model::{Instance, Model, Tier};
 pub use params::{Credentials, Params};
-pub use request::Request;
+pub use request::{MAX_REQUEST_BYTES, Request};
+pub use service::generate;
+pub use settings::Settings;
+pub use web::choose_tls_provider;
 
 /// Tells the service that the topology may have changed, and why.
 pub type Nudge = std::sync::Arc<dyn Fn(&str) + Send + Sync>;

@@ -86,8 +86,16 @@ struct Document<T> {
 }
 
 impl Instance {
+    pub fn has_switch(&self) -> bool {
+        !self.tiers.is_empty()
+    }
+
+    pub fn has_domain(&self) -> bool {
+        self.domain.is_some()
+    }
+
     pub fn is_placed(&self) -> bool {
-        !self.tiers.is_empty() || self.domain.is_some()
+        self.has_switch() || self.has_domain()
     }
 
     /// The instances of a model's JSON form, as yet unchecked.

@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rackem_text::{Span, excerpt};
 use reqwest::Url;
@@ -21,7 +23,10 @@ pub(crate) fn fold(key: &str) -> String {
 
 #[derive(Debug, Clone)]
 struct Param {
+    /// As written.
+    key: String,
     value: Value,
+    was_read: Arc<AtomicBool>,
     /// Where the operator's relative paths start. `None` for a caller's value.
     folder: Option<PathBuf>,
 }
@@ -56,14 +61,28 @@ impl Params {
     fn add(&mut self, values: &Map<String, Value>, folder: Option<&Path>) {
         for (key, value) in values.iter().filter(|(_, value)| !value.is_null()) {
             if folder.is_some() || self.all.get(&fold(key)).is_none_or(|known| known.value != *value) {
-                self.all.insert(fold(key), Param { value: value.clone(), folder: folder.map(Into::into) });
+                let (key, value, folder) = (key.clone(), value.clone(), folder.map(Into::into));
+                self.all.insert(fold(&key), Param { key, value, folder, was_read: Arc::default() });
             }
         }
+    }
+
+    /// The keys that nothing has asked for.
+    pub(crate) fn unread(&self) -> impl Iterator<Item = &str> {
+        self.all.values().filter(|param| !param.was_read.load(Ordering::Relaxed)).map(|param| param.key.as_str())
+    }
+
+    /// All of them, as JSON with one spelling.
+    pub(crate) fn to_json(&self) -> Value {
+        let mut json = Value::from_iter(self.all.values().map(|param| (param.key.clone(), param.value.clone())));
+        json.sort_all_objects();
+        if self.all.is_empty() { Value::Null } else { json }
     }
 
     /// A value that is only data.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let read = |param: &Param| {
+            param.was_read.store(true, Ordering::Relaxed);
             // Templates and environment variables give numbers and flags as text.
             let unquoted = || serde_json::from_str(param.value.as_str()?).ok();
             T::deserialize(&param.value).or_else(|error| unquoted().ok_or(error))
@@ -96,7 +115,7 @@ impl Params {
     fn folder(&self, key: &str) -> Result<Option<&Path>> {
         match self.all.get(&fold(key)) {
             // These choose nothing, and clients that serialise a whole struct send them.
-            Some(Param { folder: None, value }) if *value != "" && *value != false => {
+            Some(Param { folder: None, value, .. }) if *value != "" && *value != false => {
                 Err(Error::forbidden(format!("a request cannot choose {key}; only the service's settings can")))
             }
             param => Ok(param.and_then(|param| param.folder.as_deref())),
@@ -153,7 +172,7 @@ impl Params {
 }
 
 /// Secrets by name. They cannot be printed or serialised.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Credentials(BTreeMap<String, String>);
 
 impl Credentials {
@@ -177,10 +196,30 @@ impl Credentials {
 
     /// `text` less any secret that a service has echoed.
     pub fn scrub(&self, text: &str) -> String {
-        let is_secret = |key: &str| ["secret", "token", "pass", "privatekey"].iter().any(|part| key.contains(part));
-        let secrets = self.0.iter().filter(|(key, _)| is_secret(key));
+        let secrets = self.0.iter().filter(|(key, secret)| is_secret(key) && !secret.trim().is_empty());
         secrets.fold(text.to_owned(), |text, (_, secret)| text.replace(secret.trim(), "[hidden]"))
     }
+
+    /// The parts that say whose they are, such as a user's name.
+    pub(crate) fn account(&self) -> Vec<&str> {
+        self.0.iter().filter(|(key, _)| !is_secret(key)).map(|(_, value)| value.as_str()).collect()
+    }
+
+    /// A YAML or JSON map.
+    pub(crate) fn load(path: &Path) -> Result<Credentials> {
+        let bytes = rackem_disk::read_limited(path, 1 << 20).map_err(Error::invalid)?;
+        let text = rackem_text::decode(&bytes).map_err(|error| Error::invalid(error).within(path.display()))?;
+        // The parser's own message would quote the line.
+        let values: BTreeMap<String, Option<String>> = serde_saphyr::from_str(&text).map_err(|error| {
+            let line = error.location().map(|place| format!(", line {}", place.line())).unwrap_or_default();
+            Error::invalid(format!("{}{line}: credentials are a YAML map of names to text", path.display()))
+        })?;
+        Ok(Credentials::new(&values.into_iter().map(|(key, value)| (key, value.into())).collect()))
+    }
+}
+
+fn is_secret(key: &str) -> bool {
+    ["secret", "token", "pass", "privatekey"].iter().any(|part| key.contains(part))
 }
 
 impl fmt::Debug for Credentials {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::{Credentials, Error, Member, Result};
 
-pub const MAX_BYTES: usize = 32 << 20;
+pub const MAX_REQUEST_BYTES: usize = 32 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Request {
@@ -17,6 +17,8 @@ pub struct Request {
     pub engine: Choice,
     /// Empty if the service is to find the nodes.
     pub nodes: Vec<Member>,
+    /// Take the result even if it is empty or much smaller than the last.
+    pub accept_shrink: bool,
 }
 
 /// A provider or an engine. With no name it is the service's own.
@@ -34,6 +36,8 @@ struct Body {
     domains: Option<WrittenChoice>,
     engine: Option<WrittenChoice>,
     nodes: Option<Vec<Region>>,
+    #[serde(rename = "acceptShrink")]
+    accept_shrink: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,9 +59,13 @@ struct Region {
 impl Request {
     pub fn parse(body: &[u8]) -> Result<Request> {
         let wrong = |cause: String| Error::invalid(format!("the request: {}", rackem_text::excerpt(&cause, 300)));
+        if body.len() > MAX_REQUEST_BYTES {
+            return Err(wrong(format!("it is larger than the limit of {} MiB", MAX_REQUEST_BYTES >> 20)));
+        }
         let text = rackem_text::decode(body).map_err(|error| wrong(error.0))?.replace('\u{a0}', " ");
         let body = if text.trim().is_empty() { Ok(Body::default()) } else { serde_json::from_str(&text) };
-        let Body { provider, domains, engine, nodes } = body.map_err(|error| wrong(error.to_string()))?;
+        let Body { provider, domains, engine, nodes, accept_shrink } =
+            body.map_err(|error| wrong(error.to_string()))?;
         let choice = |written: Option<WrittenChoice>| {
             let WrittenChoice { name, params, creds } = written.unwrap_or_default();
             let credentials = match &creds {
@@ -74,6 +82,12 @@ impl Request {
             instances.into_iter().flatten().map(member)
         });
         let nodes = members.collect();
-        Ok(Request { provider: choice(provider)?, domains: choice(domains)?, engine: choice(engine)?, nodes })
+        Ok(Request {
+            provider: choice(provider)?,
+            domains: choice(domains)?,
+            engine: choice(engine)?,
+            nodes,
+            accept_shrink,
+        })
     }
 }

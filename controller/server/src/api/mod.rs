@@ -2,6 +2,7 @@
 
 mod budgets;
 mod cluster;
+mod discovery;
 mod jobs;
 mod members;
 mod nodes;
@@ -135,6 +136,21 @@ impl Scheduler for Api {
 
     async fn apply_topology(&self, request: Request<ApplyTopologyRequest>) -> Answer<ApplyTopologyResponse> {
         self.answer(request, topology::apply).await
+    }
+
+    async fn get_topology_history(
+        &self,
+        request: Request<GetTopologyHistoryRequest>,
+    ) -> Answer<GetTopologyHistoryResponse> {
+        self.answer(request, discovery::history).await
+    }
+
+    async fn get_topology_model(&self, request: Request<GetTopologyModelRequest>) -> Answer<GetTopologyModelResponse> {
+        self.answer(request, discovery::model).await
+    }
+
+    async fn refresh_topology(&self, request: Request<RefreshTopologyRequest>) -> Answer<RefreshTopologyResponse> {
+        self.answer(request, discovery::refresh).await
     }
 
     async fn list_budgets(&self, request: Request<ListBudgetsRequest>) -> Answer<ListBudgetsResponse> {

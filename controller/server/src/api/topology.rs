@@ -5,13 +5,13 @@ use rackem_proto::api as pb;
 use rackem_state::command::Action;
 use rackem_state::{NodeName, State, limits};
 use rackem_text::excerpt;
-use rackem_topology::{Block, Blocks, Layout, Topologies, Topology, files, hostlist};
+use rackem_topology::{Block, Blocks, Layout, Topologies, Topology, Tree, files, hostlist};
 use tonic::Status;
 
 use super::Context;
 use crate::controller::Reading;
 
-/// The blocks that nodes report, as a topology that could be applied.
+/// The blocks that nodes are in and the switches that were discovered, as topologies that could be applied.
 fn reported(state: &State) -> Topologies {
     let blocks: Vec<_> =
         state.blocks().map(|(name, nodes)| Block { name: name.clone(), nodes: nodes.cloned().collect() }).collect();
@@ -19,7 +19,10 @@ fn reported(state: &State) -> Topologies {
         true => Layout::Flat(()),
         false => Layout::Blocks(Blocks::new(vec![state.largest_block(None) as u32], blocks)),
     };
-    Topologies { list: vec![Topology { name: "default".into(), default: true, layout }] }
+    let switches =
+        |tree: &Tree| Topology { name: "switches".into(), default: false, layout: Layout::Tree(tree.clone()) };
+    let blocks = Topology { name: "default".into(), default: true, layout };
+    Topologies { list: [blocks].into_iter().chain(state.tree().map(switches)).collect() }
 }
 
 /// The nodes of a hostlist, which may name the cluster's blocks and switches.

@@ -183,6 +183,8 @@ pub fn node(capacity: &Capacity, node: &Node) -> pb::Node {
         total: resources(node.inventory.total()),
         free: resources(node.free()),
         nvlink_domain: node.inventory.fabric.as_ref().map(|fabric| fabric.name()),
+        instance: node.inventory.instance.clone(),
+        region: node.inventory.region.clone(),
         imex_channels: node.working_holds().map(|hold| hold.channel.0).collect(),
     }
 }

@@ -44,6 +44,8 @@ messages! {
     Keep { attempt, nodes }
     Flag { attempt, reason }
     Wake { job }
+    Archive { put, remove }
+    Redraw { discovered }
 }
 
 oneof!(Action in action {
@@ -51,5 +53,5 @@ oneof!(Action in action {
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
-    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake
+    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw
 });

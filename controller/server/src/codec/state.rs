@@ -42,7 +42,8 @@ messages! {
     Rule { when, action, message }
     Config { policy, partitions, rules, budgets, health }
     Booking { id, nodes, start, end, account, reason, by }
-    Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs }
+    Record { key, bytes }
+    Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered }
     Skip { after, through }
     Caller { user, role }
     Token { hash, caller, created_at, expires_at }
@@ -51,7 +52,7 @@ messages! {
     Request { id, reply, at, sequence }
     Gpu { uuid, minor }
     Fabric { cluster_uuid, clique }
-    Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated }
+    Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated, instance, region }
     Resources { gpus, cpus, memory, bandwidth }
     AttemptId { job, number }
     Hold { attempt, rank, resources, domain, channel, stopped_at, adopted, spare }
@@ -104,4 +105,6 @@ messages! {
     Strikes { all, quick }
 }
 
-oneof!(Part in part { Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair });
+oneof!(Part in part {
+    Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record
+});

@@ -18,7 +18,14 @@ messages! {
     Switch { name, nodes, switches }
     Tree { switches }
     Topology { name, default, layout }
-    Topologies { list }
 }
+
+wire!(Topologies as pb::Topologies, |this| pb::Topologies { list: this.list.to_wire() }, |stored| Topologies {
+    list: Wire::from_wire(stored.list)?
+});
+// Always written, since feature level 1 requires it where it has it, and none where it is missing.
+wire!(Topologies as Option<pb::Topologies>, |this| Some(this.to_wire()), |stored| Wire::<pb::Topologies>::from_wire(
+    stored.unwrap_or_default()
+)?);
 
 oneof!(Layout in layout { Blocks, Tree, Flat });

@@ -13,6 +13,8 @@ use crate::controller::Controller;
 use crate::leader::Leadership;
 use crate::pki::{self, Holder};
 
+pub const JOINER: &str = "a join token is good only for `rackem cluster add`";
+
 pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Request, next: Next) -> Response {
     if request.uri().path().starts_with(NODE_LINK) {
         let Some(Holder::Node(node)) = pki::holder(request.extensions()) else {
@@ -21,9 +23,10 @@ pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Reque
         request.extensions_mut().insert(node);
     } else if !request.uri().path().starts_with(HEALTH) {
         let local = !request.uri().path().starts_with(super::SCHEDULER);
-        match caller(&controller, request.headers(), local).await {
+        let (headers, controller) = (request.headers(), &controller);
+        match async move { caller(controller, token(headers)?, local).await }.await {
             Ok(caller) if caller.role == Role::Joiner && !request.uri().path().ends_with("/AddController") => {
-                return refuse(Status::permission_denied("a join token is good only for `rackem cluster add`"));
+                return refuse(Status::permission_denied(JOINER));
             }
             Ok(caller) => request.extensions_mut().insert(caller),
             Err(status) => return refuse(status),
@@ -39,8 +42,8 @@ pub(super) fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
 }
 
 /// A `local` call is one that a follower answers itself.
-async fn caller(controller: &Controller, headers: &http::HeaderMap, local: bool) -> Result<Caller, Status> {
-    let hash = Digest::of(token(headers)?.as_bytes());
+pub async fn caller(controller: &Controller, token: &str, local: bool) -> Result<Caller, Status> {
+    let hash = Digest::of(token.as_bytes());
     let find = |state: &rackem_state::State| {
         let token = state.token(&hash)?;
         Some(match token.expires_at.is_some() && token.has_expired(controller.now()) {

@@ -10,6 +10,7 @@ use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
+use http::HeaderName;
 use rackem_proto::LEADER_HEADER;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -21,7 +22,7 @@ use crate::controller::{Controller, QUORUM_PATIENCE};
 use crate::leader::Leadership;
 
 /// Counts hops, so that two controllers that each think the other leads do not pass a call round for ever.
-const FORWARDED_HEADER: &str = "rackem-forwarded";
+pub const FORWARDED: HeaderName = HeaderName::from_static("rackem-forwarded");
 /// One to the leader, and one to the successor that it has just handed over to.
 const HOPS: u16 = 2;
 /// A leader that hands over answers its calls within this time. One that hangs never does.
@@ -52,7 +53,7 @@ async fn route(
     next: Next,
 ) -> Result<Response, Status> {
     authenticate::token(request.headers())?;
-    let forwarded = hops(&request) >= HOPS;
+    let forwarded = !may_relay(&request);
     let deadline = Instant::now() + QUORUM_PATIENCE;
     let mut leadership = controller.leadership.subscribe();
     loop {
@@ -87,17 +88,21 @@ async fn route(
 }
 
 fn hops(request: &Request) -> u16 {
-    request.headers().get(FORWARDED_HEADER).and_then(|hops| hops.to_str().ok()?.parse().ok()).unwrap_or(0)
+    request.headers().get(FORWARDED).and_then(|hops| hops.to_str().ok()?.parse().ok()).unwrap_or(0)
 }
 
-async fn relay(
+pub fn may_relay(request: &Request) -> bool {
+    hops(request) < HOPS
+}
+
+pub async fn relay(
     controller: &Controller,
     address: &str,
     mut request: Request,
     leadership: &mut watch::Receiver<Leadership>,
 ) -> Result<Response, Status> {
     let hops = hops(&request) + 1;
-    request.headers_mut().insert(FORWARDED_HEADER, hops.into());
+    request.headers_mut().insert(FORWARDED, hops.into());
     request.extensions_mut().clear();
     let call = controller.peers.api_channel(address)?.oneshot(request.map(tonic::body::Body::new));
     let replaced = async {

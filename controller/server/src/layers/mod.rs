@@ -1,7 +1,7 @@
 //! The layers around the API port's services, assembled in one place.
 
-mod authenticate;
-mod forward;
+pub mod authenticate;
+pub mod forward;
 mod shed;
 
 use std::sync::Arc;
@@ -26,7 +26,8 @@ pub fn wrap(routes: Routes, controller: &Arc<Controller>, slots: Slots) -> Route
         .layer(from_fn_with_state(slots, shed::layer))
         .layer(from_fn_with_state(controller.clone(), forward::layer))
         .layer(from_fn_with_state(controller.clone(), authenticate::layer));
-    routes.into_axum_router().layer(layers).into()
+    // Followers pass Topograph's API on to this port. It has its own answers for all that the layers do.
+    routes.into_axum_router().layer(layers).merge(crate::discovery::routes(controller.clone())).into()
 }
 
 fn refuse(status: Status) -> Response {

@@ -95,6 +95,8 @@ fn log(command: &Command) {
         }
         Command::Keep(_)
         | Command::Wake(_)
+        | Command::Archive(_)
+        | Command::Redraw(_)
         | Command::Found(_)
         | Command::Call(_)
         | Command::EndBackoff(_)

@@ -15,7 +15,8 @@ use std::time::Duration;
 pub use clock::Clock;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, ReadPolicy, ServerState};
-use proposer::Proposer;
+pub use proposer::Proposer;
+use rackem_discovery::service::Service;
 use rackem_state::Command;
 use tokio_util::sync::CancellationToken;
 
@@ -37,7 +38,8 @@ pub enum Leadership {
 
 pub struct Office {
     pub clock: Arc<Clock>,
-    pub proposer: Proposer,
+    pub proposer: Arc<Proposer>,
+    pub discovery: Arc<Service>,
     pub links: Links,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
@@ -117,7 +119,7 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
         retry().await;
     }
     let clock = Clock::agreed(controller, &closed).await;
-    let proposer = Proposer::start(controller.raft.clone(), clock.clone(), &closed);
+    let proposer = Arc::new(Proposer::start(controller.raft.clone(), clock.clone(), &closed));
     while controller.state().cluster().is_none() {
         let found = Wire::from_wire(controller.identity.found.clone());
         let found =
@@ -128,6 +130,7 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
     }
     let office = Arc::new(Office {
         clock,
+        discovery: crate::discovery::open(controller, proposer.clone(), &closed),
         proposer,
         links: Links::default(),
         members: Default::default(),

@@ -25,7 +25,8 @@ fn name(what: &str, name: String) -> Result<String, Status> {
     }
 }
 
-fn inventory(wire: pb::Inventory) -> Result<Inventory, Status> {
+/// Unless `is_full`, it leaves out what feature level 1 cannot log.
+fn inventory(wire: pb::Inventory, is_full: bool) -> Result<Inventory, Status> {
     if wire.gpus.len() > limits::GPUS_PER_NODE {
         return Err(Status::invalid_argument(format!("a node can have at most {} GPUs", limits::GPUS_PER_NODE)));
     }
@@ -42,6 +43,8 @@ fn inventory(wire: pb::Inventory) -> Result<Inventory, Status> {
         fabric: cluster_uuid.map(|cluster_uuid| Fabric { cluster_uuid, clique: wire.clique }),
         imex_channels: wire.imex_channels,
         isolated: wire.isolated,
+        instance: wire.instance.filter(|_| is_full).map(|id| name("the instance id", id)).transpose()?,
+        region: wire.region.filter(|_| is_full).map(|region| name("the region", region)).transpose()?,
     })
 }
 
@@ -115,7 +118,7 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
         return Err(Status::failed_precondition(cause));
     }
     let inventory = match (wire.inventory, last) {
-        (Some(new), _) => Arc::new(inventory(new)?),
+        (Some(new), _) => Arc::new(inventory(new, state.handles_faults())?),
         (None, Some(last)) => last.inventory.clone(),
         (None, None) => return Err(Status::invalid_argument("the first report must carry the inventory")),
     };

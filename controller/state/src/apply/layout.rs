@@ -1,4 +1,4 @@
-//! What operators say of the cluster's shape: its configuration and budgets, its topologies, and its bookings.
+//! What operators and discovery say of the cluster's shape: its configuration and budgets, its topologies, and its bookings.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use rackem_topology::Topologies;
 
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Refusal};
-use crate::command::{Book, NewShare, SetShares, Unbook};
+use crate::command::{Archive, Book, NewShare, Redraw, SetShares, Unbook};
 use crate::spec::check_account;
 use crate::{Booking, Caller, Config, State, limits};
 
@@ -64,13 +64,29 @@ impl Change<'_> {
     pub(super) fn apply_topologies(&mut self, topologies: Topologies) -> Result<(), Refusal> {
         State::check_layout(self.state.config(), &topologies)?;
         self.state.header.topologies = Arc::new(topologies);
+        self.follow_blocks();
+        Ok(())
+    }
+
+    pub(super) fn redraw(&mut self, Redraw { discovered }: Redraw) -> Result<(), Refusal> {
+        self.state.header.discovered = Arc::new(discovered);
+        self.follow_blocks();
+        Ok(())
+    }
+
+    fn follow_blocks(&mut self) {
         for node in self.state.clone().nodes() {
-            let block = node.inventory.block_of(&node.name, self.state.topologies());
+            let block = node.inventory.block_of(&node.name, self.state);
             if block != node.block {
                 let stamp = self.state.stamp();
                 self.state.edit_node(&node.name, |node| (node.block, node.since.moved) = (block, stamp));
             }
         }
+    }
+
+    pub(super) fn archive(&mut self, Archive { put, remove }: Archive) -> Result<(), Refusal> {
+        remove.iter().for_each(|key| drop(self.state.records.remove(key)));
+        self.state.records.extend(put.into_iter().map(|record| (record.key.clone(), record)));
         Ok(())
     }
 

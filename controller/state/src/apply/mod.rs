@@ -124,6 +124,8 @@ impl Change<'_> {
             Command::Keep(keep) => self.keep(keep),
             Command::Flag(flag) => self.flag(flag),
             Command::Wake(wake) => self.wake(wake),
+            Command::Archive(archive) => self.archive(archive),
+            Command::Redraw(redraw) => self.redraw(redraw),
         };
         done.map(|()| Reply::default())
     }

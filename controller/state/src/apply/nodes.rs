@@ -25,7 +25,7 @@ impl Change<'_> {
             return Err(Invalid.because(format!("{name} has more than {} GPUs", limits::GPUS_PER_NODE)));
         }
         let gpus = inventory.gpus.len();
-        let block = inventory.block_of(&name, self.state.topologies());
+        let block = inventory.block_of(&name, self.state);
         let liveness = Liveness::Alive;
         let Some(old) = self.state.node(&name).cloned() else {
             let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());

@@ -1,5 +1,6 @@
 //! Where the topology goes: the trait, and every engine by name.
 
+pub(crate) mod blocks;
 mod heirs;
 mod kubernetes;
 mod listings;
@@ -42,7 +43,7 @@ pub struct Published {
 /// Checks the parameters, and calls nobody.
 pub type Open = fn(&Params) -> Result<Box<dyn Engine>>;
 
-/// Every engine's name, and how to open it.
+/// Every engine's name, and how to open it; but for `rackem`, which needs a cluster.
 pub fn all() -> impl Iterator<Item = (&'static str, Open)> {
     [slurm::ALL, kubernetes::ALL, listings::ALL].into_iter().flatten().copied()
 }

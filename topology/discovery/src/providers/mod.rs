@@ -1,9 +1,11 @@
 //! Where the topology comes from: the trait, and every provider by name.
 
 pub mod cloud;
+pub(crate) mod daemons;
 mod fabric;
 mod kubernetes;
 mod numbering;
+mod program;
 mod simulated;
 
 use async_trait::async_trait;
@@ -27,6 +29,11 @@ pub trait Provider: Send + Sync {
         false
     }
 
+    /// Whether a node that has no place is left out of the model, as one that is not on its fabric.
+    fn drops_unknown(&self) -> bool {
+        false
+    }
+
     /// Calls `nudge` whenever its answer may have changed, until it is dropped. It outlasts failures.
     async fn watch(&self, _nudge: Nudge) {}
 }
@@ -34,7 +41,11 @@ pub trait Provider: Send + Sync {
 /// Checks the parameters, and calls nobody.
 pub type Open = fn(&Params, &Credentials) -> Result<Box<dyn Provider>>;
 
-/// Every provider's name, and how to open it.
+/// Every provider's name, and how to open it; but for `rackem`, which needs a cluster.
 pub fn all() -> impl Iterator<Item = (&'static str, Open)> {
-    [cloud::ALL, fabric::ALL, kubernetes::ALL, simulated::ALL].into_iter().flatten().copied()
+    [cloud::ALL, fabric::ALL, kubernetes::ALL, simulated::ALL]
+        .into_iter()
+        .flatten()
+        .copied()
+        .chain([("program", program::open as Open)])
 }

@@ -3,6 +3,7 @@
 mod cloud;
 mod fabric;
 mod kubernetes;
+mod service;
 mod simulated;
 mod site;
 mod slurm;

@@ -100,6 +100,11 @@ impl Store {
         let first = Call { caller: caller("owner", Role::User), request, action: submit(of("a", shape(2, Some(2)))) };
         self.commit(2_000, &[Command::Call(first), nodes("r1t01", NodeAction::Resume)]).await;
         self.settle(3_000, true).await;
+        let block =
+            rackem_topology::files::parse("t", b"BlockName=r1 Nodes=r1t01\nBlockSizes=4", &mut |_| Err(String::new()));
+        let put = vec![rackem_state::Record { key: "key".into(), bytes: b"bytes"[..].into() }];
+        let redraw = Command::Redraw(Redraw { discovered: block.unwrap().topologies });
+        self.commit(3_000, &[Command::Archive(Archive { put, remove: Vec::new() }), redraw]).await;
         self.compact().await;
 
         let warning = Some(Warning { signal: 10, lead: Span::secs(5) });
@@ -147,6 +152,7 @@ pub fn assert_shared(state: &State) {
     assert!(job(4).firm_claim().is_some() && job(4).promised == Some(Time(9_000)));
     assert!(state.outages().map(|outage| (outage.from, outage.until)).eq([(Time(1_000), Time(2_000))]));
     assert_eq!(state.node(&name("r1t03")).unwrap().out_since, Some(Time(6_000)));
+    assert!(state.records().map(|record| &*record.bytes).eq([b"bytes"]) && state.largest_block(None) == 4);
 }
 
 pub async fn filled() -> (TempDir, Digest) {

@@ -49,6 +49,19 @@ fn open(params: &Params) -> Result<Box<dyn Engine>> {
     Ok(Box::new(Slurm { plan, output, slurm, unread_mark }))
 }
 
+/// The tree of the nodes that have switches, which go by their ids. `None` if no node has any.
+pub fn switches(model: &Model) -> Result<Option<rackem_topology::Tree>> {
+    let wired = Vec::from_iter(model.instances().iter().filter(|instance| instance.has_switch()));
+    let switch = |tree::Switch { name, nodes, switches, .. }| {
+        let nodes = nodes.iter().map(|node| node.parse()).collect::<Result<_, _>>()?;
+        let switches = switches.iter().map(|switch| switch.parse()).collect::<Result<_, _>>()?;
+        Ok(rackem_topology::Switch { name: name.parse()?, nodes, switches })
+    };
+    let switches: Result<Vec<_>, rackem_topology::Error> =
+        tree::Tree::new(&wired, false, &[]).switches.into_iter().map(switch).collect();
+    Ok(Some(rackem_topology::Tree { switches: switches.map_err(Error::invalid)? }).filter(|_| !wired.is_empty()))
+}
+
 fn cannot_change(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |error| Error::internal(format!("cannot change {}: {error}", path.display()))
 }

@@ -1,0 +1,137 @@
+//! Topology discovery on a live cluster, and by itself.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, Ran, Running, blocks, until, wait_for};
+use crate::https::Https;
+
+const DOMAIN: &str = "00000000-0000-4000-8000-00000000000";
+
+fn reach_block(cluster: &Cluster, node: &str, block: &str) {
+    until(&format!("{node} is in {block}"), || (cluster.node(node)["block"] == block).then_some(()));
+}
+
+#[test]
+fn a_tray_with_a_new_clique_changes_block_across_a_leader_kill() {
+    let cluster = Cluster::start("--controllers 3 --racks 2 --trays 3", "");
+    cluster.rackem("topology refresh").ok();
+    let jobs = ["-N 2 --nodelist r1t[01-02]", "-N 3 --segment 3"].map(|shape| cluster.submit(shape, &wait_for("go")));
+    let before = jobs.map(|id| cluster.reach(id, "running"));
+
+    // The report finds no leader, and then one that has never run a discovery.
+    let leader = cluster.leader();
+    cluster.kill(&leader);
+    cluster.rackem("dev fault r1t03 clique 2").ok();
+    reach_block(&cluster, "r1t03", "r1.2");
+    let moved =
+        json!({"change": "domain", "nodes": ["r1t03"], "from": format!("{DOMAIN}1.1"), "to": format!("{DOMAIN}1.2")});
+    assert_eq!(cluster.json("topology diff")["changes"], json!([moved]));
+    let conf =
+        "BlockName=r1 Nodes=r1t[01-02]\nBlockName=r1.2 Nodes=r1t03\nBlockName=r2 Nodes=r2t[01-03]\nBlockSizes=3\n";
+    assert_eq!(cluster.rackem("topology show --format conf").ok(), conf);
+
+    // The leader dies once it has the report, perhaps before it has acted on it.
+    cluster.restart(&leader);
+    cluster.rackem("dev fault r1t03 clique 1").ok();
+    cluster.rackem("dev fault r1t03 rack 2").ok();
+    until("the report is in", || (cluster.node("r1t03")["nvlink_domain"] == format!("{DOMAIN}2.1")).then_some(()));
+    let leader = cluster.leader();
+    cluster.kill(&leader);
+    reach_block(&cluster, "r1t03", "r2");
+    assert_eq!(jobs.map(|id| cluster.job(id)), before);
+
+    cluster.write("go", "");
+    let wide = cluster.reach(cluster.submit("-N 4 --segment 4", "true"), "completed");
+    assert!(wide["nodes"].as_array().unwrap().iter().all(|node| node["block"] == "r2"), "{wide}");
+    assert_eq!(jobs.map(|id| cluster.reach(id, "completed")["attempt"].clone()), [1, 1]);
+    cluster.restart(&leader);
+    cluster.converge();
+}
+
+#[test]
+fn any_controller_serves_topographs_api() {
+    let cluster = Cluster::start("--controllers 3 --trays 2", "");
+    let (operator, user) = (cluster.config().token, cluster.rackem("token create --user ada").ok());
+    let body = r#"{"engine": {"name": "slurm", "params": {"plugin": "topology/block"}}}"#;
+    let expected = format!("# block001={DOMAIN}1.1\nBlockName=block001 Nodes=r1t[01-02]\nBlockSizes=2\n");
+    for name in ["c1", "c2", "c3"] {
+        assert_eq!(cluster.https(name, &operator).generate(body), (200, expected.clone()));
+        for (token, status) in [("", 401), ("rackem_wrong", 401), (&user, 403)] {
+            assert_eq!(cluster.https(name, token).generate(body).0, status, "{name} {token}");
+        }
+        assert_eq!(cluster.https(name, "").call("GET /metrics", "").0, 401);
+        let metrics = || cluster.https(name, &user).call("GET /metrics", "").1;
+        until("it has the age", || metrics().contains("last_success_age_seconds{origin=\"service\"}").then_some(()));
+    }
+    let chosen = r#"{"engine": {"name": "slurm", "params": {"topologyConfigPath": "/tmp/x"}}}"#;
+    assert_eq!(cluster.https("c1", &operator).generate(chosen).0, 403);
+    Ran::of(cluster.command("topology refresh").env("RACKEM_CONFIG", cluster.user("bob"))).fails(1, "only an operator");
+    // The same provider from outside, with another engine.
+    assert!(cluster.rackem("topology generate --provider rackem --engine kwok").ok().contains("name: r1t02"));
+}
+
+/// Racks 1 and 3 share a spine, and the instances have ids that only `node.toml` ties to the trays.
+fn fabric(racks: &[u32]) -> Value {
+    let tray = |rack: u32, n| json!({"id": format!("i-{rack}{n}"), "tiers": [format!("leaf{rack}"), format!("spine{}", rack % 2)]});
+    json!({"version": 1, "instances": Vec::from_iter(racks.iter().flat_map(|rack| [1, 2].map(|n| tray(*rack, n))))})
+}
+
+#[test]
+fn a_providers_switches_steer_placement_and_a_shrunken_fabric_does_not() {
+    let mut cluster = Cluster::unstarted("");
+    cluster.write("fabric.json", &fabric(&[1, 2, 3]).to_string());
+    let command = json!(["cat", cluster.path("fabric.json")]);
+    cluster.write(
+        "discovery.toml",
+        &format!("provider = 'program'\ndomains = 'rackem'\n[providers.program]\ncommand = {command}"),
+    );
+    cluster.launch("--racks 3 --trays 2 --discovery discovery.toml", &[]);
+    for (rack, n) in (1..=3).flat_map(|rack| [(rack, 1), (rack, 2)]) {
+        let (node, file) = (format!("r{rack}t0{n}"), format!("dev/nodes/r{rack}t0{n}/node.toml"));
+        cluster.write(&file, &format!("instance = 'i-{rack}{n}'\n{}", cluster.read(&file)));
+        cluster.restart(&node);
+    }
+    let leaves = || cluster.rackem("topology show --name switches --format conf").stdout.matches("t[01-02]").count();
+    until("every tray is below its leaf", || (leaves() == 3).then_some(()));
+    let near = || Ran::of(&mut cluster.script("run -N 4 --segment 2", "[ $RANK != 0 ] || echo $RACKEM_NODES")).ok();
+    assert_eq!(near(), "r1t01,r1t02,r3t01,r3t02\n");
+
+    cluster.write("fabric.json", &fabric(&[2]).to_string());
+    cluster.rackem("topology refresh").fails(1, "a switch for 2 nodes, down from 6");
+    assert!(cluster.rackem("topology history").ok().contains("ALARM since"));
+    assert_eq!(leaves(), 3);
+    cluster.rackem("topology refresh --accept-shrink").fails(0, "4 nodes with other switches");
+    assert_eq!((leaves(), &cluster.json("topology history")["alarm"]), (1, &Value::Null));
+    cluster.rackem("topology diff 1 999").fails(1, "there is no version 999");
+}
+
+#[test]
+fn the_service_runs_with_no_controller_as_the_manual_says() {
+    let place = Cluster::unstarted("");
+    let page =
+        |language| blocks("docs/discovery.md", language).into_iter().find(|block| block.contains("site")).unwrap();
+    place.write("site.yaml", &page("yaml"));
+    place.write("request.json", &page("json"));
+    let expected = place.rackem("topology generate --request request.json").ok();
+    assert!(expected.contains("BlockName=block002 Nodes=r2t[01-18]\n"), "{expected}");
+
+    place.write("discovery.toml", "inputs = '.'\ndelay = '1ms'");
+    let mut serve = place.command("topology serve --dir service --config discovery.toml --listen 127.0.0.1:0");
+    let mut serve = Running(serve.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let url = BufReader::new(serve.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let client = |file: &str| Https {
+        url: url.clone(),
+        ca: place.path("service/ca.pem"),
+        token: place.read(file).trim().into(),
+    };
+    assert_eq!(client("service/token").generate(&page("json")), (200, expected));
+    assert_eq!(client("service/read-token").generate(&page("json")).0, 403);
+    assert_eq!(client("service/read-token").call("POST /v1/lookup", &page("json")).0, 200);
+    assert_eq!([client("none").call("GET /metrics", "").0, client("none").call("GET /healthz", "").0], [401, 200]);
+    assert_eq!(place.json("topology history --dir service")["versions"][0]["changes"], "36 nodes added");
+    place.rackem("topology generate --request request.json --dir service").fails(1, "in use");
+    place.rackem("topology generate --provider test --engine slum").fails(2, "there is no engine \"slum\"");
+}

@@ -1,0 +1,46 @@
+//! A client for the HTTPS ports, which sends its token in the URL as Topograph's clients would.
+
+use std::path::PathBuf;
+
+use crate::harness::{Cluster, block_on, until};
+
+pub struct Https {
+    pub url: String,
+    pub ca: PathBuf,
+    pub token: String,
+}
+
+impl Cluster {
+    pub fn https(&self, controller: &str, token: &str) -> Https {
+        let url = self.process(controller)["http"].as_str().unwrap().into();
+        Https { url, ca: self.path("dev/ca.pem"), token: token.trim().into() }
+    }
+}
+
+impl Https {
+    /// `call` is a method and a path.
+    pub fn call(&self, call: &str, body: &str) -> (u16, String) {
+        rackem_discovery::choose_tls_provider();
+        let ca = reqwest::Certificate::from_pem(&std::fs::read(&self.ca).unwrap()).unwrap();
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([ca]).build().unwrap();
+        let (method, path) = call.split_once(' ').unwrap();
+        let user = if self.token.is_empty() { "//".into() } else { format!("//any:{}@", self.token) };
+        let request = client.request(method.parse().unwrap(), self.url.replace("//", &user) + path);
+        block_on(async {
+            let answer = request.body(body.to_owned()).send().await.unwrap();
+            (answer.status().as_u16(), answer.text().await.unwrap())
+        })
+    }
+
+    /// Asks again if the leader changes, since results are in its memory.
+    pub fn generate(&self, body: &str) -> (u16, String) {
+        until("the request has a result", || match self.call("POST /v1/generate", body) {
+            (202, id) => {
+                let poll =
+                    || Some(self.call(&format!("GET /v1/topology?uid={id}"), "")).filter(|(status, _)| *status != 202);
+                Some(until("the request is done", poll)).filter(|(status, _)| ![404, 503].contains(status))
+            }
+            other => Some(other).filter(|(status, _)| *status != 503),
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Topograph's API on a controller. The leader answers; the others pass calls to its API port.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use axum::routing::any;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH};
+use http::{StatusCode, Version};
+use rackem_discovery::service::{Access, PATHS, refusal, token};
+use rackem_discovery::{Error, Result};
+use rackem_state::Role;
+use tonic::{Code, Status};
+
+use crate::controller::{Controller, QUORUM_PATIENCE};
+use crate::layers::{authenticate, forward};
+use crate::leader::Leadership;
+
+pub fn routes(controller: Arc<Controller>) -> Router {
+    let answer =
+        async |State(controller): State<Arc<Controller>>, call| route(&controller, call).await.unwrap_or_else(refusal);
+    PATHS.into_iter().fold(Router::new(), |routes, path| routes.route(path, any(answer))).with_state(controller)
+}
+
+fn from_grpc(status: Status) -> Error {
+    let is_refusal = status.code() == Code::Unauthenticated;
+    Error::new(if is_refusal { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE }, status.message())
+}
+
+async fn access(controller: &Controller, token: Result<String>) -> Result<Access> {
+    match authenticate::caller(controller, &token?, false).await.map_err(from_grpc)?.role {
+        Role::Operator => Ok(Access::Generate),
+        Role::User => Ok(Access::Read),
+        Role::Joiner => Err(Error::forbidden(authenticate::JOINER)),
+    }
+}
+
+async fn route(controller: &Controller, mut call: Request) -> Result<Response> {
+    let (mut leadership, token) = (controller.leadership.subscribe(), token(call.headers()));
+    if token.is_ok() {
+        let _ =
+            tokio::time::timeout(QUORUM_PATIENCE, leadership.wait_for(|now| !matches!(now, Leadership::Unknown))).await;
+    }
+    let now = leadership.borrow_and_update().clone();
+    match now {
+        Leadership::Here(office) => Ok(office.discovery.answer(call, access(controller, token).await).await),
+        Leadership::Elsewhere(address) if token.is_ok() && forward::may_relay(&call) => {
+            // HTTP/2 refuses some of HTTP/1's headers.
+            let headers = std::mem::take(call.headers_mut());
+            let kept =
+                headers.iter().filter(|(name, _)| [AUTHORIZATION, CONTENT_LENGTH, forward::FORWARDED].contains(name));
+            call.headers_mut().extend(kept.map(|(name, value)| (name.clone(), value.clone())));
+            let version = std::mem::replace(call.version_mut(), Version::HTTP_2);
+            let mut response = forward::relay(controller, &address, call, &mut leadership).await.map_err(from_grpc)?;
+            *response.version_mut() = version;
+            Ok(response)
+        }
+        _ => Err(token.err().unwrap_or_else(|| from_grpc(Status::unavailable("the controllers have no leader")))),
+    }
+}
