@@ -118,7 +118,7 @@ pub(super) fn cause(error: &kube::Error) -> String {
 }
 
 impl Cluster {
-    /// Reads `kubeconfig`, `context`, `concurrency`, `qps` and the parameters of [`Patience`]. It connects on first use.
+    /// Reads `kubeconfig`, `context`, `concurrency`, `qps` and the parameters of [`Patience`]. Calls nobody.
     pub fn from_params(params: &Params) -> Result<Cluster> {
         let concurrency = params.get("concurrency")?.unwrap_or(CONCURRENCY);
         if !(1..=MAX_CONCURRENCY).contains(&concurrency) {

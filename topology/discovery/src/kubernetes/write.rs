@@ -33,12 +33,12 @@ impl Cluster {
         let answer = match write {
             Write::Create(collection, object) => {
                 let path = format!("{collection}/{}", object["metadata"]["name"].as_str().unwrap_or_default());
-                match self.change(Method::POST, &collection, Some(&object)).await? {
-                    // Someone was quicker, or the answer to an earlier try was lost.
-                    taken if taken.status == StatusCode::CONFLICT => self.change(Method::PATCH, &path, Some(&object)),
-                    answer => return Ok(Some(answer)),
+                let answer = self.change(Method::POST, &collection, Some(&object)).await?;
+                if answer.status != StatusCode::CONFLICT {
+                    return Ok(Some(answer));
                 }
-                .await?
+                // Someone was quicker, or the answer to an earlier try was lost.
+                self.change(Method::PATCH, &path, Some(&object)).await?
             }
             Write::Patch(path, patch) => self.change(Method::PATCH, &path, Some(&patch)).await?,
             Write::Delete(path) => self.change(Method::DELETE, &path, None).await?,
@@ -64,7 +64,7 @@ impl Cluster {
             return Ok(done);
         }
         failures.sort();
-        let ending = if outages == MAX_OUTAGES { " in a row, so the rest were not tried" } else { "" };
+        let ending = if outages == MAX_OUTAGES { ", so the rest were not tried" } else { "" };
         let (failed, quoted) = (failures.len(), failures[..failures.len().min(FAILURES_QUOTED)].join("; "));
         Err(Error::upstream(format!(
             "{done} of {} succeeded and {failed} failed{ending}: {quoted}",

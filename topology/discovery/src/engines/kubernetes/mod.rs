@@ -39,10 +39,9 @@ impl Nodes {
     /// Every node, with its instance in the model or else an empty one.
     async fn placed_by(&self, model: &Model) -> Result<Vec<(Object, Instance)>> {
         let mut pairs = pair(self.cluster.list(NODES, &self.selector, Detail::Metadata).await?, model);
+        let matched = pairs.iter().filter(|(_, instance)| !instance.node.is_empty()).count();
         // Only a cloud's id can match what is left over on both sides, and that is not in the metadata.
-        if pairs.iter().filter(|(_, instance)| !instance.node.is_empty()).count()
-            < pairs.len().min(model.instances().len())
-        {
+        if matched < pairs.len().min(model.instances().len()) {
             pairs = pair(self.cluster.nodes(&self.selector).await?, model);
         }
         match pairs.iter().any(|(node, instance)| instance.is_placed() || self.source_domain(node).is_some()) {

@@ -213,7 +213,13 @@ impl Engine for Slinky {
             Update::None => None,
         };
         // The ConfigMap goes first, so that no node claims a block that it lacks.
-        let mut writes = cluster.write_all(Vec::from_iter(change)).await?;
+        let mut writes = usize::from(change.is_some());
+        if cluster.write_all(Vec::from_iter(change)).await? < writes {
+            return Err(Error::upstream(format!(
+                "ConfigMap {} was deleted while it was being written",
+                self.config_map
+            )));
+        }
         if self.has_dynamic_nodes {
             writes += cluster.write_all(annotate(&pairs, &hosts, &rendered)).await?;
         }

@@ -76,7 +76,8 @@ pub async fn nfd_objects_follow_the_model(server: &Server) {
     );
     assert_eq!(server.get(&n1).await["metadata"]["labels"]["nfd.node.kubernetes.io/node-name"], "n1");
     let group = server.get(&format!("{GROUPS}/topograph-accelerator-domain-a-ca978112")).await;
-    let term = json!({"feature": "topograph.network", "matchExpressions": {"accelerator-domain": {"op": "In", "value": ["a"]}}});
+    let expressions = json!({"accelerator-domain": {"op": "In", "value": ["a"]}});
+    let term = json!({"feature": "topograph.network", "matchExpressions": expressions});
     assert_eq!(
         group["spec"]["featureGroupRules"],
         json!([{"name": "accelerator-domain equals a", "matchFeatures": [term]}])

@@ -82,6 +82,14 @@ async fn an_object_that_someone_else_made_first_is_taken_over() {
 }
 
 #[tokio::test]
+async fn a_config_map_that_vanishes_is_a_failure() {
+    let server = StandIn::with_site().await;
+    server.create(CONFIG_MAPS, json!({"metadata": {"name": "topology"}})).await;
+    server.on_call(|call| call.starts_with("PATCH").then(|| refusal(404, "not found")));
+    assert_fails(server.publish("slinky", json!({}), &whole()).await, 502, "was deleted while");
+}
+
+#[tokio::test]
 async fn wrong_parameters_are_named() {
     let server = StandIn::with_site().await;
     std::fs::write(server.folder.path().join("broken"), "users:\n- user: {token: hush}}\n").unwrap();

@@ -50,7 +50,7 @@ pub async fn scenes() -> Vec<(&'static str, Scene)> {
     let mut scenes = Vec::new();
     for name in ["crusoe", "dra", "k8s-node-labels"] {
         let server = StandIn::with_site().await;
-        let provider = json!({"name": name, "params": server.provider_params(json!({}))});
+        let provider = json!({"name": name, "params": server.provider_params(name, json!({}))});
         let _props = Box::new(server);
         scenes
             .push((name, Scene { provider, nodes: Value::Null, has_tiers: name != "dra", has_domains: true, _props }));
@@ -59,8 +59,11 @@ pub async fn scenes() -> Vec<(&'static str, Scene)> {
 }
 
 impl Server {
-    fn provider_params(&self, extra: Value) -> Value {
-        let mut params = json!({"context": "providers", "topologyLabels": ["site/leaf", "site/spine"]});
+    fn provider_params(&self, provider: &str, extra: Value) -> Value {
+        let mut params = json!({"context": "providers"});
+        if provider == "k8s-node-labels" {
+            params["topologyLabels"] = json!(["site/leaf", "site/spine"]);
+        }
         server::merge(&mut params, &extra);
         self.params(params)
     }

@@ -6,7 +6,7 @@ use crate::site;
 /// Each node's tiers and domain.
 async fn places(server: &Server, name: &str, extra: Value) -> Result<Vec<String>> {
     let body =
-        json!({"provider": {"name": name, "params": server.provider_params(extra)}, "engine": {"name": "model"}});
+        json!({"provider": {"name": name, "params": server.provider_params(name, extra)}, "engine": {"name": "model"}});
     let model = Model::from_json(&site::generate(&body, Path::new("/")).await?.answer)?;
     let place = |instance: &Instance| {
         let tiers = instance.tiers.iter().map(|tier| &*tier.id);

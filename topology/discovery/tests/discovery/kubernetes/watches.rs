@@ -44,8 +44,8 @@ impl Nudges {
 }
 
 pub async fn a_provider_watches_its_labels(server: &Server) {
-    let (_, open) = rackem_discovery::providers::all().find(|(name, _)| *name == "k8s-node-labels").unwrap();
-    let provider = open(&trusted(&server.provider_params(json!({}))), &Credentials::default()).unwrap();
+    let (name, open) = rackem_discovery::providers::all().find(|(name, _)| *name == "k8s-node-labels").unwrap();
+    let provider = open(&trusted(&server.provider_params(name, json!({}))), &Credentials::default()).unwrap();
     let mut nudges = Nudges::from(|nudge| async move { provider.watch(nudge).await }).await;
     let mut heartbeat = readiness(true);
     heartbeat["conditions"][0]["lastHeartbeatTime"] = "2030-01-01T00:00:00Z".into();

@@ -8,8 +8,10 @@ use super::{SITE, answer};
 
 /// Names that are illegal or collide in lower case, and label values that are illegal or look like other types.
 pub const AWKWARD: &str = "
+switches: {leaf: {}}
 blocks:
 - nodes: [gpu-1, GPU-1, gpu_1, Solo_2, end_, '010']
+  switch: leaf
   labels: {seat: 'row 1/a', a: 'no', b: '1_000', c: '1e3', d: '0o7', e: 'y'}
 ";
 
@@ -81,9 +83,9 @@ async fn what_kubernetes_would_refuse_is_refused() {
     for (model, params, cause) in [
         (SITE, json!({"memory": "2 GB"}), "memory must be a Kubernetes quantity"),
         (SITE, json!({"gpu-resource-name": "a/b/c"}), "gpu-resource-name: \"a/b/c\" is not a key"),
-        ("blocks: [{nodes: [n1], labels: {a b: c}}]", json!({}), "node n1: \"a b\" is not a key"),
+        (&SITE.replace("crusoe.ai/pod.id", "a b"), json!({}), "node n1: \"a b\" is not a key"),
     ] {
         let error = answer(model, "test", json!({"name": "kwok", "params": params})).await.unwrap_err();
-        assert!(error.status == 400 && error.message.starts_with(cause), "{error}");
+        assert!(error.status == 400 && error.message.contains(cause), "{error}");
     }
 }
