@@ -107,12 +107,12 @@ pub fn pad(slots: &mut Vec<Slot>, length: usize) -> Result<()> {
 }
 
 impl Rules {
-    /// `None` if there are no domains, and were none. A block's number has at least `digits` digits.
+    /// `None` if there are no domains, and were none.
     pub fn lay_out(
         &self,
         instances: &[&Instance],
         old: Option<Blocks>,
-        digits: usize,
+        is_yaml: bool,
         warnings: &mut Vec<String>,
     ) -> Result<Option<Blocks>> {
         let has_sub_domains = instances.iter().any(|instance| instance.sub_domain.is_some());
@@ -142,13 +142,13 @@ impl Rules {
             sizes,
         };
         // Topograph's topology.conf numbers plain blocks by their domains' names, whatever their order.
-        let numbers_follow_keys = is_plain && old.is_none() && digits > 1;
+        let numbers_follow_keys = is_plain && old.is_none() && !is_yaml;
         let mut slots = match old {
             Some(old) => kept::carry_over(old.slots, &domains, &shape, warnings)?,
             None => afresh(&domains, &shape)?,
         };
         self.name_by_nodes(&mut slots)?;
-        number(&mut slots, digits, numbers_follow_keys);
+        number(&mut slots, if is_yaml { 1 } else { 3 }, numbers_follow_keys);
         Ok(Some(Blocks { sizes: shape.sizes, slots }))
     }
 

@@ -41,9 +41,12 @@ struct Slurm {
 }
 
 fn open(params: &Params) -> Result<Box<dyn Engine>> {
-    let plan = Plan::from_params(params)?;
+    let mut plan = Plan::from_params(params)?;
     let reconfigures = params.guarded("reconfigure")?.unwrap_or(false);
     let file = params.path("topologyConfigPath")?.filter(|_| reconfigures);
+    if reconfigures && file.is_none() {
+        plan.warnings.push("reconfigure has no effect without topologyConfigPath".into());
+    }
     let unread_mark = file.map(|file| format!("{}.unread", file.display()).into());
     let (output, slurm) = (Output::from_params(params)?, SlurmNodes::from_params(params)?);
     Ok(Box::new(Slurm { plan, output, slurm, unread_mark }))

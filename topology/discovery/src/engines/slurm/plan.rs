@@ -25,7 +25,8 @@ pub struct Plan {
     topologies: BTreeMap<String, Topology>,
     is_yaml: bool,
     starts_afresh: bool,
-    warnings: Vec<String>,
+    /// About the parameters. Every run repeats them.
+    pub(super) warnings: Vec<String>,
 }
 
 struct Topology {
@@ -251,8 +252,7 @@ impl Plan {
                 (!nodes.is_empty()).then(|| Layout::Tree(Tree::new(nodes, !self.is_yaml, &known)))
             }
             Plugin::Block(rules) => {
-                let digits = if self.is_yaml { 1 } else { 3 };
-                rules.lay_out(nodes, previous.blocks(name), digits, warnings)?.map(Layout::Blocks)
+                rules.lay_out(nodes, previous.blocks(name), self.is_yaml, warnings)?.map(Layout::Blocks)
             }
         };
         Ok(layout.unwrap_or_else(|| {

@@ -53,11 +53,11 @@ impl Tree {
                 let vertex = vertices.entry(&tier.id).or_insert_with(|| Vertex { shown, ..Vertex::default() });
                 match level {
                     0 => vertex.nodes.push(node.clone()),
-                    _ => drop(vertex.children.insert(&tiers[level - 1].id)),
+                    _ => vertex.children.extend([tiers[level - 1].id.as_str()]),
                 }
             }
             match tiers.last() {
-                Some(root) => drop(roots.insert(root.id.as_str())),
+                Some(root) => roots.extend([root.id.as_str()]),
                 None => unplaced.push(node.clone()),
             }
         }

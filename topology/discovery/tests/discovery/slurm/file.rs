@@ -53,6 +53,15 @@ async fn a_partition_is_asked_for_its_nodes() {
     assert!(text(&params, &["n[1-4] - leaf"], None).await.ends_with("- switch: leaf\n          nodes: n[2-3]\n"));
 }
 
+#[tokio::test]
+async fn parameters_with_no_effect_are_warned_of() {
+    let params = json!({"reconfigure": true, "blockSizes": [2], "scontrol": "/nonexistent"});
+    let warnings = publish(&params, instances(&["n1 - leaf"]), None).await.unwrap().warnings;
+    assert!(
+        warnings[0].starts_with("blockSizes has no effect") && warnings[1].starts_with("reconfigure has no effect")
+    );
+}
+
 #[test]
 fn a_caller_cannot_have_slurm_reconfigured() {
     let (_, open) = engines::all().find(|(name, _)| *name == "slurm").unwrap();

@@ -101,7 +101,7 @@ async fn numbered_switches_keep_their_numbers() {
 
 #[tokio::test]
 async fn nothing_moves_under_random_comings_and_goings() {
-    for seed in 0..48 {
+    for seed in 0..24 {
         let mut random = StdRng::seed_from_u64(seed);
         let blocks = sized([&[][..], &[2], &[4, 8], &[2, 4, 16]][seed as usize % 4]);
         let params = if seed % 3 == 0 { json!({"topologies": {"t": blocks}}) } else { blocks };

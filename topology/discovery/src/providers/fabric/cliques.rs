@@ -1,0 +1,88 @@
+//! Where the InfiniBand providers get NVLink domains: `accelerator.source`, and what `nvidia-smi` prints.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_text::excerpt;
+
+use crate::kubernetes::table;
+use crate::{Error, Params, Result};
+
+pub const QUERY: [&str; 2] = ["--query-gpu=fabric.clusterUuid,fabric.cliqueId", "--format=csv,noheader"];
+
+pub const NVIDIA_SMI: &str = "nvidia-smi";
+pub const KUBERNETES_LABEL: &str = "kubernetes-label";
+
+/// `accelerator.source`, which is `none` or one of the provider's `offered`.
+pub fn source(params: &Params, offered: &[&'static str]) -> Result<Option<&'static str>> {
+    let written = table(params, "accelerator")?.text("source")?.unwrap_or("none".into()).trim().to_lowercase();
+    let source = offered.iter().copied().find(|source| *source == written);
+    if source.is_none() && written != "none" {
+        let takes = [&["none"], offered].concat().join(", ");
+        return Err(Error::invalid(format!(
+            "accelerator.source: this provider takes {takes}, not {:?}",
+            excerpt(&written, 80)
+        )));
+    }
+    Ok(source)
+}
+
+/// GPUs that are in no NVLink cluster report one of all zeros.
+pub fn is_cluster(uuid: &str) -> bool {
+    !uuid.bytes().all(|byte| b"0-".contains(&byte))
+}
+
+/// The domain in one node's answer to [`QUERY`].
+fn domain(output: &str) -> Result<Option<String>> {
+    let is_missing = |field: &str| ["n/a", "not supported"].contains(&&*field.trim_matches(['[', ']']).to_lowercase());
+    let is_word = |field: &str| (1..=64).contains(&field.len()) && field.bytes().all(|byte| byte.is_ascii_graphic());
+    let row = |line: &str| match line.split(',').map(str::trim).collect::<Vec<_>>()[..] {
+        [uuid, clique] if is_missing(uuid) || is_missing(clique) => Ok(None),
+        [uuid, clique] if is_word(uuid) && is_word(clique) => Ok(is_cluster(uuid).then(|| format!("{uuid}.{clique}"))),
+        _ => Err(Error::upstream(format!("{:?} is not a cluster and a clique", excerpt(line, 120)))),
+    };
+    let mut domains =
+        output.lines().filter(|line| !line.trim().is_empty()).map(row).collect::<Result<BTreeSet<_>>>()?;
+    match (domains.pop_first(), domains.is_empty()) {
+        (None, _) => Err(Error::upstream("it printed nothing")),
+        (_, false) => Err(Error::upstream("its GPUs are in different cliques")),
+        (Some(domain), true) => Ok(domain),
+    }
+}
+
+/// The domains in each node's output. An odd node has none, but it is an error if every node is odd.
+pub fn domains(outputs: impl IntoIterator<Item = (String, Result<String>)>) -> Result<BTreeMap<String, String>> {
+    let (mut domains, mut failures, mut any_answered) = (BTreeMap::new(), Vec::new(), false);
+    for (node, output) in outputs {
+        match output.and_then(|output| domain(&output)) {
+            Ok(domain) => {
+                any_answered = true;
+                domains.extend(domain.map(|domain| (node, domain)));
+            }
+            Err(error) => failures.push(error.within(format!("nvidia-smi on {node}"))),
+        }
+    }
+    match failures.first() {
+        Some(first) if !any_answered => return Err(first.clone().within("no node gave its clique")),
+        Some(first) => {
+            tracing::warn!("no clique from {}; the first: {first}", rackem_text::count(failures.len(), "node"))
+        }
+        None => {}
+    }
+    Ok(domains)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_real_cluster_is_a_domain() {
+        assert_eq!(domain("ab-1, 3\r\n\r\n ab-1 ,3\n"), Ok(Some("ab-1.3".into())));
+        for none in ["N/A, 3", "ab, [N/A]", "[Not Supported], [Not Supported]", "0000-00, 0"] {
+            assert_eq!(domain(none), Ok(None), "{none}");
+        }
+        for odd in ["", ", 3", "ab,", "ab", "ab, 3\nab, 4", "ab, 3\nN/A, N/A", "It has failed, sorry"] {
+            assert!(domain(odd).is_err(), "{odd}");
+        }
+    }
+}
