@@ -28,8 +28,7 @@ pub struct Controller {
     pub store_folder: PathBuf,
     /// The highest that it lets the cluster be raised to.
     pub max_feature_level: u32,
-    /// For whenever it leads.
-    pub discovery: rackem_discovery::Settings,
+    pub discovery: crate::discovery::Host,
     pub raft: Raft,
     pub peers: Arc<Peers>,
     pub log: Reader,

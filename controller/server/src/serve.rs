@@ -31,7 +31,7 @@ use crate::pki::Credentials;
 use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
 use crate::store::{self, Store};
-use crate::{fatal, https, layers, probe};
+use crate::{discovery, fatal, https, layers, probe};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
@@ -58,14 +58,18 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let _lock = FolderLock::take(&options.folder)?;
     await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
     let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
-    let discovery = rackem_discovery::Settings::load(options.discovery.as_deref(), Some(&options.folder))?;
+    let discovery = discovery::Host::new(options.discovery.as_deref(), &options.folder)?;
     let tls = https::acceptor(&credentials.certificate, &credentials.key)?;
     let Store { identity, log, machine, rows, runs } = Store::open(&store_folder)?;
     if let Some(why) = runs.retirement() {
         anyhow::bail!("this controller takes no part: {why}");
     }
-    // A task that died alone would leave a controller that is up and does nothing.
-    std::panic::set_hook(Box::new(|panic| fatal(panic)));
+    // A task that died alone would leave a controller that is up and does nothing. Discovery raises its own alarm,
+    // and the same input would stop every leader in turn.
+    std::panic::set_hook(Box::new(|panic| match std::thread::current().name() {
+        Some(discovery::THREAD) => tracing::error!("topology discovery: {panic}"),
+        _ => fatal(panic),
+    }));
 
     // Raft has its own threads, so that thousands of reconnecting nodes cannot cause an election.
     let raft_threads = Builder::new_multi_thread().worker_threads(2).thread_name("raft").enable_all().build()?;
@@ -116,7 +120,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
         let api =
             serve_api(controller.clone(), api_listener, server(&credentials, true)?, slots.clone(), closing.clone());
-        let routes = probe::routes(controller.clone()).merge(crate::discovery::routes(controller.clone()));
+        let routes = probe::routes(controller.clone()).merge(discovery::routes(controller.clone()));
         let stop = async {
             tokio::select! {
                 _ = terminate.recv() => {}

@@ -111,6 +111,8 @@ impl Site {
         let is_own_provider = Some(provider) == self.own_provider();
         let own_domains = self.settings.domains.as_deref().filter(|_| is_own_provider);
         let domains = request.domains.name.as_deref().or(own_domains);
+        let is_trial = matches!(sender, Sender::Caller)
+            && ![provider].into_iter().chain(domains).all(|name| self.has_provider(name));
         let mut credentials = Vec::new();
         let provider = self.provider(provider, &request.provider, sender, &mut credentials);
         let domains = domains.map(|name| self.provider(name, &request.domains, sender, &mut credentials)).transpose();
@@ -124,7 +126,10 @@ impl Site {
                 && domains.as_ref().map(|part| part.name.as_str()) == own_domains)
             && request.nodes.is_empty()
             && !has_credentials;
-        let engines = engines.iter().map(|name| self.engine(name, &request.engine.params, sender, is_default));
+        let engines = engines.iter().map(|name| match is_trial {
+            true => self.trial_engine(name, &request.engine.params),
+            false => self.engine(name, &request.engine.params, sender, is_default),
+        });
         let engines = engines.collect::<Result<Vec<_>>>();
         // A refusal is given at once and a mistake only later, so the one must not hide behind the other.
         let errors = [provider.as_ref().err(), domains.as_ref().err(), engines.as_ref().err()].into_iter().flatten();
@@ -167,6 +172,10 @@ impl Site {
         }
     }
 
+    fn has_provider(&self, name: &str) -> bool {
+        (name == OWN && self.is_controller()) || self.settings.provider_names().any(|known| known == name)
+    }
+
     fn cluster(&self) -> Result<Arc<dyn Cluster>> {
         let missing = || Error::invalid("there is no cluster to ask; set RACKEM_CONFIG to its client file");
         self.cluster.clone().ok_or_else(missing)
@@ -180,8 +189,7 @@ impl Site {
         used: &mut Vec<Credentials>,
     ) -> Result<Part<dyn Provider>> {
         // A simulated provider reads only the inputs that the operator has laid out.
-        let is_harmless = name == "test" || name.ends_with("-sim") || (name == OWN && self.is_controller());
-        permit("provider", name, sender, is_harmless || self.settings.provider_names().any(|known| known == name))?;
+        permit("provider", name, sender, name == "test" || name.ends_with("-sim") || self.has_provider(name))?;
         let params = self.params(&self.settings.providers, name, &choice.params, sender);
         let mut open = || -> Result<Box<dyn Provider>> {
             let credentials = match params.path("credentialsPath")? {
@@ -201,7 +209,22 @@ impl Site {
     fn engine(&self, name: &str, given: &Map<String, Value>, sender: Sender, steers: bool) -> Result<Part<dyn Engine>> {
         let is_known = HARMLESS_ENGINES.contains(&name) || self.settings.engine_names().any(|known| known == name);
         permit("engine", name, sender, is_known)?;
-        let params = self.params(&self.settings.engines, name, given, sender);
+        self.open_engine(name, self.params(&self.settings.engines, name, given, sender), steers)
+    }
+
+    /// For a provider that the settings do not name. A trial with made-up nodes must not replace a site's real files.
+    fn trial_engine(&self, name: &str, given: &Map<String, Value>) -> Result<Part<dyn Engine>> {
+        let engine = match HARMLESS_ENGINES.contains(&name) {
+            true => self.open_engine(name, Params::default().with_callers(given, None), false),
+            false => Err(Error::forbidden(format!("a request cannot choose the engine {name}"))),
+        };
+        engine.map_err(|error| match error.status {
+            StatusCode::FORBIDDEN => error.within("a provider that is not in the settings can only give an answer"),
+            _ => error,
+        })
+    }
+
+    fn open_engine(&self, name: &str, params: Params, steers: bool) -> Result<Part<dyn Engine>> {
         let inner = match name {
             OWN => {
                 let cluster = self.cluster.clone().filter(|_| self.is_controller());
@@ -238,7 +261,7 @@ fn scrub(credentials: &[Credentials], error: Error) -> Error {
 
 impl Job {
     /// Empty if the provider is to give all that it has.
-    async fn members(&self, settings: &Settings) -> Result<Vec<Member>> {
+    async fn members(&self, settings: &Settings, last: &Model) -> Result<Vec<Member>> {
         if !self.nodes.is_empty() {
             return Ok(self.nodes.clone());
         }
@@ -257,19 +280,25 @@ impl Job {
             }
             None => ids.keys().map(|node| Member::named(*node)).collect(),
         };
+        // A node that is down cannot say who it is, and is still in its rack.
+        let known = last.instances().iter().filter(|_| self.provider.inner.cloud().is_some());
+        let known: BTreeMap<&String, &Instance> = known.map(|instance| (&instance.node, instance)).collect();
         for member in &mut members {
+            if let Some(instance) = known.get(&member.node).filter(|_| member.instance.is_none()) {
+                *member = Member::of(instance);
+            }
             member.instance = ids.get(&member.node).map(|id| id.to_string()).or(member.instance.take());
         }
         Ok(members)
     }
 
-    /// Asks the providers. No secret is in an error.
-    pub async fn discover(&self, settings: &Settings) -> Result<Model> {
+    /// Asks the providers. `last` is the last good version. No secret is in an error.
+    pub async fn discover(&self, settings: &Settings, last: &Model) -> Result<Model> {
         let ask = async |part: &Part<dyn Provider>, members: &[Member]| {
             let found = part.inner.discover(members).await;
             found.map_err(|error| scrub(&self.credentials, error.within(format_args!("provider {}", part.name))))
         };
-        let members = self.members(settings).await?;
+        let members = self.members(settings, last).await?;
         let mut instances = join(&ask(&self.provider, &members).await?, &members);
         for instance in &mut instances {
             instance.tiers.retain(|tier| !tier.id.is_empty());

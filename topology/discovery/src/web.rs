@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use rackem_text::{excerpt, printable};
-use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, Url};
+use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
 
 use crate::error::may_pass;
@@ -69,7 +69,7 @@ pub struct Answer {
 impl Web {
     /// Reads the parameters of [`Patience`], and `caCert`: a PEM file to trust in place of the system's roots.
     pub fn from_params(params: &Params) -> Result<Web> {
-        Web::build(params, Patience::from_params(params)?, |builder| builder)
+        Web::build(params, Patience::from_params(params)?, with_proxies)
     }
 
     /// For metadata services, which no proxy can reach, and which answer at once unless they are not there.
@@ -169,6 +169,14 @@ impl Answer {
             Error::upstream(format!("{}: the answer is not the JSON expected: {cause}", self.call))
         })
     }
+}
+
+/// Those of the usual variables. As in Go, and so in Topograph, calls to this machine never take one.
+fn with_proxies(builder: ClientBuilder) -> ClientBuilder {
+    let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_lowercase())).unwrap_or_default();
+    let direct = NoProxy::from_string(&format!("localhost,127.0.0.0/8,::1,{}", variable("NO_PROXY")));
+    let proxies = [Proxy::https(variable("HTTPS_PROXY")), Proxy::http(variable("HTTP_PROXY"))].into_iter().flatten();
+    proxies.fold(builder.no_proxy(), |builder, proxy| builder.proxy(proxy.no_proxy(direct.clone())))
 }
 
 /// The file that the parameter `caCert` names, if it has a certificate.

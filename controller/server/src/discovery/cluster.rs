@@ -28,9 +28,9 @@ struct Leader {
 pub fn open(controller: &Controller, proposer: Arc<Proposer>, closed: &CancellationToken) -> Arc<Service> {
     let mut states = controller.states.clone();
     let leader = Arc::new(Leader { states: states.clone(), opened: controller.state(), proposer });
-    let service = Service::new(controller.discovery.clone(), Some(leader.clone()), leader, closed.clone());
+    let service = Service::new(controller.discovery.settings.clone(), Some(leader.clone()), leader, closed.clone());
     let started = service.clone();
-    tokio::spawn(closed.clone().run_until_cancelled_owned(async move {
+    controller.discovery.threads.spawn(closed.clone().run_until_cancelled_owned(async move {
         let can_log = |state: &Arc<State>| state.check_level(&Command::Archive(Archive::default())).is_ok();
         if states.wait_for(can_log).await.is_ok() {
             started.start();

@@ -44,7 +44,11 @@ async fn route(controller: &Controller, mut call: Request) -> Result<Response> {
     }
     let now = leadership.borrow_and_update().clone();
     match now {
-        Leadership::Here(office) => Ok(office.discovery.answer(call, access(controller, token).await).await),
+        Leadership::Here(office) => {
+            let access = access(controller, token).await;
+            let answer = async move { office.discovery.answer(call, access).await };
+            controller.discovery.threads.spawn(answer).await.map_err(Error::internal)
+        }
         Leadership::Elsewhere(address) if token.is_ok() && forward::may_relay(&call) => {
             // HTTP/2 refuses some of HTTP/1's headers.
             let headers = std::mem::take(call.headers_mut());

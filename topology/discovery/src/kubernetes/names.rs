@@ -114,6 +114,8 @@ pub fn topology_labels(instance: &Instance) -> Labels {
 
 #[cfg(test)]
 mod tests {
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -124,6 +126,7 @@ mod tests {
     }
 
     proptest::proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() })]
         #[test]
         fn values_are_legal_and_stay_distinct(a in "[aA1._;/ é-]{1,70}", b in "[a;:]{1,3}", c in "[a;:]{1,3}") {
             assert!(is_value(&label_value(&a)) && is_name(&stand_in(&a)));

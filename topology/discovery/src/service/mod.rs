@@ -9,12 +9,14 @@ mod store;
 mod trigger;
 
 use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 pub use api::{Access, PATHS, refusal, token};
 pub use archive::Archive;
+use futures_util::FutureExt;
 use http::StatusCode;
 use rackem_proto::api::DiscoveryStatus;
 use serde_json::json;
@@ -38,6 +40,12 @@ const LONGEST_RUN: Duration = Duration::from_secs(30 * 60);
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Much of what a run reads is other people's, so a bug that it meets is an alarm and not the service's end.
+async fn contained<T>(run: impl Future<Output = Result<T>>) -> Result<T> {
+    let broken = |_| Error::internal("discovery met a bug in rackem, which the log describes");
+    AssertUnwindSafe(run).catch_unwind().await.map_err(broken).flatten()
 }
 
 pub struct Service {
@@ -137,7 +145,7 @@ impl Service {
                 let job = self.site.own_job()?;
                 self.run(&job, &cause, due.is_some_and(|due| due.accept_shrink), Origin::Service).await
             };
-            let outcome = run.await.map(|published| published.warnings);
+            let outcome = contained(run).await.map(|published| published.warnings);
             let wait = if outcome.is_ok() {
                 (cause, failures) = ("the timer".into(), 0);
                 self.site.settings.interval.into()
@@ -202,8 +210,8 @@ impl Service {
         accept_shrink: bool,
         origin: Origin,
     ) -> Result<Option<Arc<Model>>> {
-        let model = Arc::new(job.discover(&self.site.settings).await?);
         let last = self.archive().last_model(&job.source)?.unwrap_or_default();
+        let model = Arc::new(job.discover(&self.site.settings, &last).await?);
         let is_bare = |model: &Model| !model.instances().iter().any(Instance::is_placed);
         // A new cluster has no nodes, and one without multi-node NVLink has no domains. Neither is a fault.
         if matches!(origin, Origin::Service) && job.provider.name == OWN && is_bare(&last) && is_bare(&model) {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::status::Origin;
 use super::trigger::Trigger;
-use super::{Service, locked};
+use super::{Service, contained, locked};
 use crate::job::{Sender, fingerprint};
 use crate::request::Choice;
 use crate::{Error, Request, Result};
@@ -111,7 +111,7 @@ impl Service {
                 let run = async {
                     self.run(&self.site.job(&request, Sender::Caller)?, CAUSE, accept_shrink, Origin::Api).await
                 };
-                let outcome = run.await;
+                let outcome = contained(run).await;
                 drop(turn);
                 failures += 1;
                 match outcome {

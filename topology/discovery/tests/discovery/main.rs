@@ -7,3 +7,4 @@ mod service;
 mod simulated;
 mod site;
 mod slurm;
+mod table;

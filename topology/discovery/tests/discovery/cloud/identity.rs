@@ -103,6 +103,7 @@ async fn a_node_learns_who_it_is_on_each_cloud() {
 }
 
 #[tokio::test]
+#[ignore = "needs curl"]
 async fn slurms_nodes_are_asked_who_they_are_and_those_that_are_down_stay() {
     let slurm = slurm_with_nodes("n1").await;
     let expected = [member("n1", Some("i-n1"), Some(REGION)), member("n2", Some("i-known"), None), Member::named("n3")];
@@ -121,6 +122,7 @@ async fn with_a_region_a_node_whose_id_slurm_knows_is_not_visited() {
 }
 
 #[tokio::test]
+#[ignore = "needs curl"]
 async fn no_nodes_or_no_ids_at_all_is_a_failure() {
     let cases = [
         ("echo NodeName=n3", "no node gave its instance id: sh failed"),

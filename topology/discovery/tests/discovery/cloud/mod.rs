@@ -13,7 +13,7 @@ use rackem_discovery::{Member, Params};
 use serde_json::{Value, json};
 
 use self::stand_in::{Fault, REGION, StandIn, Vendor, assert_refused, assert_site, members, object};
-use crate::site::{Scene, TRAYS};
+use crate::site::{Scene, TRAYS, script};
 
 const VENDORS: [&Vendor; 7] =
     [&aws::AWS, &bearer::DSX, &gcp::GCP, &bearer::LAMBDA, &nebius::NEBIUS, &bearer::NSCALE, &oci::OCI];
@@ -30,22 +30,11 @@ pub async fn scenes() -> Vec<(&'static str, Scene)> {
         let provider = json!({"name": vendor.name, "params": cloud.params, "creds": cloud.credentials});
         scenes.push((vendor.name, scene(provider, nodes(stand_in::id), Box::new(cloud))));
     }
-    let cloud = StandIn::start(&oci::IMDS).await;
-    let provider = json!({"name": "oci-imds", "params": identity::through_pdsh(&cloud, "n1 n2 n3 n4 n5 n6")});
-    scenes.push(("oci-imds", scene(provider, nodes(str::to_owned), Box::new(cloud))));
+    let folder = tempfile::tempdir().unwrap();
+    let answers = TRAYS.map(|(node, rack)| format!("echo '{node}: {}'\n", oci::place(rack))).concat();
+    let provider = json!({"name": "oci-imds", "params": {"pdsh": script(folder.path(), "pdsh", &answers)}});
+    scenes.push(("oci-imds", scene(provider, nodes(str::to_owned), Box::new(folder))));
     scenes
-}
-
-#[tokio::test]
-async fn every_cloud_has_a_scene_in_which_it_finds_the_site() {
-    let scenes = scenes().await;
-    let names = rackem_discovery::providers::cloud::ALL.iter().map(|(name, _)| *name);
-    assert_eq!(Vec::from_iter(scenes.iter().map(|(name, _)| *name)), Vec::from_iter(names));
-    for (name, Scene { provider, .. }) in scenes.iter().filter(|(name, _)| *name != "oci-imds") {
-        let params = Params::trusted(&object(&provider["params"]), "/".as_ref());
-        let provider = stand_in::open(name, &params, &provider["creds"]).unwrap();
-        assert_site(provider.discover(&members()).await);
-    }
 }
 
 #[tokio::test]

@@ -21,8 +21,7 @@ pub struct Server {
 impl Server {
     /// Writes a kubeconfig, which trusts `certificate` if there is one.
     pub fn new(url: String, certificate: Option<&Path>, folder: TempDir) -> Server {
-        #[allow(deprecated, reason = "the crate itself uses ring")]
-        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+        rackem_discovery::choose_tls_provider();
         let roots = certificate.map(|path| reqwest::Certificate::from_pem(&std::fs::read(path).unwrap()).unwrap());
         let client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap();
         let server = Server { url, client, folder, secret: format!("{:032x}", rand::random::<u128>()) };

@@ -103,7 +103,7 @@ async fn waiting_requests_are_bounded() {
 
 #[tokio::test]
 async fn a_caller_chooses_no_file_program_or_url() {
-    let settings = "inputs = 'models'\nnodes = 'provider'\n[providers.netq]\napiUrl = 'http://127.0.0.1:1'\n\
+    let settings = "inputs = 'models'\nnodes = 'provider'\n[providers.test]\n[providers.netq]\napiUrl = 'http://127.0.0.1:1'\n\
                     [engines.slurm]\ntopologyConfigPath = 'topology.conf'\n";
     let rig = Rig::new(&format!("{settings}{PROGRAM}"));
     std::fs::create_dir(rig.folder.path().join("models")).unwrap();
@@ -127,6 +127,7 @@ async fn a_caller_chooses_no_file_program_or_url() {
         (body("program", json!({"command": "true"}), "graph", none()), "command"),
         (body("netq", json!({"apiUrl": "http://127.0.0.1:2"}), "graph", none()), "apiUrl"),
         (body("infiniband-bm", none(), "graph", none()), "add [providers.infiniband-bm]"),
+        (body("aws-sim", none(), "slurm", json!({"topologyConfigPath": "topology.conf"})), "can only give an answer"),
         (body("test", none(), "k8s", none()), "add [engines.k8s]"),
         (
             json!({"provider": {"name": "test"}, "domains": {"name": "aws"}, "engine": {"name": "graph"}}),
@@ -135,6 +136,9 @@ async fn a_caller_chooses_no_file_program_or_url() {
     ] {
         assert_answer(rig.post("/v1/generate", &body).await, 403, cause);
     }
+    let trial = body("aws-sim", json!({"modelFileName": "site.yaml"}), "slurm", none());
+    assert_answer(rig.generate(trial).await, 200, "SwitchName=l Nodes=n1\n");
+    assert_eq!(rig.read("topology.conf"), "");
     let same_path = json!({"topologyConfigPath": "topology.conf", "reconfigure": false});
     let allowed = body("test", json!({"modelFileName": "tests/site.yaml"}), "slurm", same_path);
     assert_eq!(rig.generate(allowed).await, (200, "OK\n".into()));

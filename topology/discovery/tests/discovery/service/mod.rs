@@ -3,4 +3,4 @@
 mod api;
 mod files;
 mod regeneration;
-mod rig;
+pub mod rig;

@@ -3,12 +3,11 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use rackem_discovery::{Cluster, Member, Nudge, Result, Tray};
+use rackem_discovery::{Member, Tray};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::rig::{PROGRAM, Rig, racks, until};
+use super::rig::{PROGRAM, Rig, Trays, racks, until};
 
 const SLURM: &str = "[engines.slurm]\nplugin = 'topology/block'\ntopologyConfigPath = 'topology.conf'\n";
 
@@ -100,23 +99,6 @@ async fn an_answer_that_is_written_nowhere_keeps_its_names_across_a_restart() {
     assert!(rig.generate(body).await.1.contains("BlockName=block001 Nodes=b[1-4]"));
 }
 
-struct Trays(watch::Sender<Vec<Tray>>);
-
-#[async_trait]
-impl Cluster for Trays {
-    async fn trays(&self) -> Result<Vec<Tray>> {
-        Ok(self.0.borrow().clone())
-    }
-
-    async fn watch(&self, nudge: Nudge) {
-        let mut trays = self.0.subscribe();
-        nudge("the watch began");
-        while trays.changed().await.is_ok() {
-            nudge("a tray changed");
-        }
-    }
-}
-
 #[tokio::test]
 async fn one_provider_gives_the_switches_and_a_watched_one_the_domains() {
     let tray = |node: &str| Tray { member: Member::named(node), domain: Some("u.1".into()), ..Tray::default() };
@@ -136,4 +118,30 @@ async fn one_provider_gives_the_switches_and_a_watched_one_the_domains() {
     ]});
     assert_eq!(model, format!("{expected}\n"));
     assert_eq!(rig.versions()[1], "1 node with another domain");
+
+    // A panic is an alarm like any other.
+    let known = trays.0.send_replace(Vec::new());
+    assert!(rig.refresh(false).await.unwrap().contains("met a bug"));
+    trays.0.send_replace(known);
+    assert_eq!(rig.refresh(false).await, None);
+}
+
+#[tokio::test]
+async fn a_node_that_can_no_longer_say_who_it_is_keeps_its_place() {
+    let scenes = crate::cloud::scenes().await;
+    let (_, cloud) = scenes.iter().find(|(name, _)| *name == "aws").unwrap();
+    let tray = |(id, node): (&String, &serde_json::Value)| {
+        let region = cloud.nodes[0]["region"].as_str().map(Into::into);
+        Tray {
+            member: Member { node: node.as_str().unwrap().into(), instance: Some(id.clone()), region },
+            ..Tray::default()
+        }
+    };
+    let trays = cloud.nodes[0]["instances"].as_object().unwrap().iter().map(tray).collect();
+    let trays = Arc::new(Trays(watch::Sender::new(trays)));
+    let rig = Rig::open(tempfile::tempdir().unwrap(), "nodes = 'rackem'", Some(trays.clone()));
+    let body = json!({"provider": cloud.provider, "engine": {"name": "model"}});
+    let before = rig.run(&body).await.unwrap().answer;
+    trays.0.send_modify(|trays| trays[0].member = Member::named("n1"));
+    assert_eq!(rig.run(&body).await.unwrap().answer, before);
 }

@@ -4,11 +4,14 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use axum::body::{Body, to_bytes};
+use rackem_discovery::engines::Published;
 use rackem_discovery::service::{Access, Archive, DEFAULT_SOURCE, Files, Service, Store};
-use rackem_discovery::{Cluster, Settings};
+use rackem_discovery::{Cluster, Nudge, Request, Result, Settings, Tray};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 const QUICK: &str = "delay = '1ms'\nretry_delay = '1ms'\n";
@@ -67,6 +70,11 @@ impl Rig {
         fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
     }
 
+    /// As `rackem topology generate --dir` would.
+    pub async fn run(&self, body: &Value) -> Result<Published> {
+        self.service.generate(&Request::parse(body.to_string().as_bytes())?, self.folder.path()).await
+    }
+
     /// `call` is a method and a path.
     pub async fn call_as(&self, access: Access, call: &str, body: impl Into<Body>) -> (u16, String) {
         let (method, path) = call.split_once(' ').unwrap();
@@ -110,5 +118,25 @@ impl Rig {
     pub fn versions(&self) -> Vec<String> {
         let history = Archive(Files::open(self.folder.path()).unwrap().records()).history(DEFAULT_SOURCE).unwrap();
         history.versions.into_iter().map(|version| version.summary).collect()
+    }
+}
+
+/// A cluster whose trays a test can change. With none, it panics.
+pub struct Trays(pub watch::Sender<Vec<Tray>>);
+
+#[async_trait]
+impl Cluster for Trays {
+    async fn trays(&self) -> Result<Vec<Tray>> {
+        let trays = self.0.borrow().clone();
+        assert!(!trays.is_empty(), "a made-up bug");
+        Ok(trays)
+    }
+
+    async fn watch(&self, nudge: Nudge) {
+        let mut trays = self.0.subscribe();
+        nudge("the watch began");
+        while trays.changed().await.is_ok() {
+            nudge("a tray changed");
+        }
     }
 }
