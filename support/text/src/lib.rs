@@ -32,6 +32,11 @@ pub fn decode(bytes: &[u8]) -> Result<String, Error> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// [`decode`], for text in which a stray byte does no harm.
+pub fn decode_lossy(bytes: &[u8]) -> String {
+    decode(bytes).unwrap_or_else(|_| decode(String::from_utf8_lossy(bytes).as_bytes()).unwrap_or_default())
+}
+
 /// `1 node`, `2 nodes`.
 pub fn count(n: impl TryInto<u64>, noun: &str) -> String {
     match n.try_into().unwrap_or(u64::MAX) {
@@ -65,6 +70,7 @@ mod tests {
             assert_eq!(decode(bytes).unwrap(), "a\né\n");
         }
         assert!(decode(b"a\n\xe9\n").unwrap_err().0.starts_with("line 2:"));
+        assert_eq!(decode_lossy(b"\xef\xbb\xbfa\r\n\xe9"), "a\n\u{fffd}");
     }
 
     #[test]

@@ -44,7 +44,7 @@ async fn drain(stream: Option<impl AsyncRead + Unpin>) -> std::io::Result<String
     {
         return Err(std::io::Error::other(format!("it printed more than the limit of {} MiB", MAX_OUTPUT_BYTES >> 20)));
     }
-    Ok(rackem_text::decode(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into()))
+    Ok(rackem_text::decode_lossy(&bytes))
 }
 
 impl Program {

@@ -1,7 +1,6 @@
 //! Joins a request to the settings: which providers and engines it uses, whether its sender may, and what they find.
 
 use std::collections::BTreeMap;
-use std::hash::Hasher;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -57,11 +56,8 @@ pub struct Job {
     credentials: Vec<Credentials>,
 }
 
-/// FNV-1a over compact JSON, as Topograph makes its request ids.
 pub fn fingerprint(json: &Value) -> String {
-    let mut hasher = fnv::FnvHasher::default();
-    hasher.write(json.to_string().as_bytes());
-    format!("{:x}", hasher.finish())
+    format!("{:x}", crate::hash(&json.to_string()))
 }
 
 impl Site {
@@ -215,7 +211,7 @@ impl Site {
     /// For a provider that the settings do not name. A trial with made-up nodes must not replace a site's real files.
     fn trial_engine(&self, name: &str, given: &Map<String, Value>) -> Result<Part<dyn Engine>> {
         let engine = match HARMLESS_ENGINES.contains(&name) {
-            true => self.open_engine(name, Params::default().with_callers(given, None), false),
+            true => self.open_engine(name, Params::nested(given), false),
             false => Err(Error::forbidden(format!("a request cannot choose the engine {name}"))),
         };
         engine.map_err(|error| match error.status {

@@ -33,3 +33,10 @@ pub use web::choose_tls_provider;
 
 /// Tells the service that the topology may have changed, and why.
 pub type Nudge = std::sync::Arc<dyn Fn(&str) + Send + Sync>;
+
+/// FNV-1a 64, with which Topograph makes its request ids and shortens labels.
+fn hash(text: &str) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    std::hash::Hasher::write(&mut hasher, text.as_bytes());
+    std::hash::Hasher::finish(&hasher)
+}

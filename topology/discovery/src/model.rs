@@ -78,6 +78,11 @@ impl<T: Into<String>> From<T> for Tier {
     }
 }
 
+/// GPUs that are in no NVLink cluster report a UUID of all zeros.
+pub(crate) fn is_cluster(uuid: &str) -> bool {
+    !uuid.bytes().all(|byte| b"0-".contains(&byte))
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document<T> {

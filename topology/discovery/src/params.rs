@@ -96,6 +96,16 @@ impl Params {
         Ok(self.get::<String>(key)?.filter(|text| !text.is_empty()))
     }
 
+    /// The values of a table inside a parameter, whose keys are as forgiving. All are only data.
+    pub fn nested(values: &Map<String, Value>) -> Params {
+        Params::default().with_callers(values, None)
+    }
+
+    /// A parameter that is such a table.
+    pub fn table(&self, key: &str) -> Result<Params> {
+        Ok(Params::nested(&self.get(key)?.unwrap_or_default()))
+    }
+
     /// A duration such as `30s`.
     pub fn duration(&self, key: &str) -> Result<Option<std::time::Duration>> {
         Ok(self.get::<Span>(key)?.map(Into::into))

@@ -1,6 +1,7 @@
 //! The HTTP client that providers share: timeouts, retries, throttling, and limits on answers and pages.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -8,6 +9,7 @@ use http::{HeaderMap, HeaderValue, StatusCode, header};
 use rackem_text::{excerpt, printable};
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use crate::error::may_pass;
 use crate::{Error, Params, Result};
@@ -21,6 +23,13 @@ pub const MAX_ANSWER_BYTES: usize = 256 << 20;
 const MAX_PAGES: usize = 20_000;
 /// Hiding a shorter part of a credential would garble a message and protect nothing.
 const SHORTEST_SECRET: usize = 6;
+
+/// The system's roots are read once, since that takes longer than most calls. With none, plain calls still work.
+static SYSTEM_TLS: LazyLock<ClientConfig> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()
+});
 
 /// Makes ring the process's TLS provider, which reqwest and kube look for.
 pub fn choose_tls_provider() {
@@ -82,14 +91,11 @@ impl Web {
     fn build(params: &Params, patience: Patience, adjust: fn(ClientBuilder) -> ClientBuilder) -> Result<Web> {
         choose_tls_provider();
         // A redirect would take the call to a URL that the operator has not configured.
-        let builder = || {
-            let builder = Client::builder().timeout(patience.timeout).redirect(reqwest::redirect::Policy::none());
-            adjust(builder.user_agent(concat!("rackem/", env!("CARGO_PKG_VERSION"))))
-        };
+        let builder = Client::builder().timeout(patience.timeout).redirect(reqwest::redirect::Policy::none());
+        let builder = adjust(builder.user_agent(concat!("rackem/", env!("CARGO_PKG_VERSION"))));
         let client = match ca_pem(params)? {
-            Some(pem) => builder().tls_certs_only(Certificate::from_pem_bundle(&pem).unwrap_or_default()).build(),
-            // A machine with no roots can still make plain calls.
-            None => builder().build().or_else(|_| builder().tls_certs_only([]).build()),
+            Some(pem) => builder.tls_certs_only(Certificate::from_pem_bundle(&pem).unwrap_or_default()).build(),
+            None => builder.tls_backend_preconfigured(SYSTEM_TLS.clone()).build(),
         };
         let client = client.map_err(|error| Error::internal(innermost(&error)))?;
         Ok(Web { client, patience, is_throttled: |_| false })

@@ -49,7 +49,7 @@ impl PodSet {
 async fn drain(stream: Option<impl AsyncRead + Unpin>) -> Result<String, String> {
     let (mut stream, mut bytes) = (stream.expect("it was asked for").take(MAX_ANSWER_BYTES as u64 + 1), Vec::new());
     match stream.read_to_end(&mut bytes).await.map_err(|error| error.to_string())? {
-        ..=MAX_ANSWER_BYTES => Ok(String::from_utf8_lossy(&bytes).into()),
+        ..=MAX_ANSWER_BYTES => Ok(rackem_text::decode_lossy(&bytes)),
         _ => Err(format!("it printed more than the limit of {} MiB", MAX_ANSWER_BYTES >> 20)),
     }
 }

@@ -13,10 +13,3 @@ pub use exec::PodSet;
 pub use object::Object;
 pub use selector::Selector;
 pub use write::Write;
-
-use crate::{Params, Result};
-
-/// A parameter that is itself a table, whose keys may be spelled as freely as the parameters' are.
-pub fn table(params: &Params, key: &str) -> Result<Params> {
-    Ok(Params::default().with_callers(&params.get(key)?.unwrap_or_default(), None))
-}

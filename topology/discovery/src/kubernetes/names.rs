@@ -1,11 +1,10 @@
 //! The label and annotation keys that Topograph uses, and how any text becomes a name that Kubernetes accepts.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::Hasher;
 
 use rackem_text::excerpt;
 
-use crate::{Error, Instance, Params, Result};
+use crate::{Error, Instance, Params, Result, hash};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -72,18 +71,18 @@ pub fn label_key(params: &Params, key: &str) -> Result<Option<String>> {
     Ok(label)
 }
 
+/// The label that has a node's NVLink domain.
+pub fn clique_key(params: &Params) -> Result<String> {
+    let key = label_key(&params.table("accelerator")?.table("kubernetesLabel")?, "key");
+    Ok(key.map_err(|error| error.within("accelerator.kubernetesLabel"))?.unwrap_or("nvidia.com/gpu.clique".into()))
+}
+
 /// At most `limit` bytes: the runs of letters and digits, in lower case, joined by dashes.
 pub fn slug(text: &str, limit: usize) -> String {
     let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let mut slug = if words.is_empty() { "value".into() } else { words.join("-").to_lowercase() };
     slug.truncate(limit);
     slug.trim_end_matches('-').into()
-}
-
-pub fn hash(text: &str) -> u64 {
-    let mut hasher = fnv::FnvHasher::default();
-    hasher.write(text.as_bytes());
-    hasher.finish()
 }
 
 /// A legal name and label value that resembles `text`, and differs for texts that differ.

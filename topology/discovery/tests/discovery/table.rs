@@ -59,34 +59,37 @@ fn in_list(items: &Value, name: &str, key: &str) -> Vec<String> {
 }
 
 /// The groups of trays that an engine has published, as hostlists.
-async fn published(engine: &str, by: By, answer: &str, server: &StandIn) -> Vec<String> {
+async fn published(engine: &str, by: By, answer: &str, server: Option<&StandIn>) -> Vec<String> {
     let label = by.pick("fabric.topograph.run~1tier-0", "accelerator.topograph.run~1domain");
     let by_label = |nodes: &Value| in_list(nodes, "/metadata/name", &format!("/metadata/labels/{label}"));
     let instances = || answer.parse::<Value>().unwrap()["instances"].take();
     match engine {
         "rackem" | "slurm" => in_slurms_file(answer, by),
-        "slinky" => in_slurms_file(&server.slurm_config().await, by),
-        "k8s" => by_label(&server.list(NODES).await.into()),
+        "slinky" => in_slurms_file(&server.unwrap().slurm_config().await, by),
+        "k8s" => by_label(&server.unwrap().list(NODES).await.into()),
         "kwok" => by_label(&serde_saphyr::from_str::<Value>(answer).unwrap()["items"]),
         "model" => in_list(&instances(), "/node", by.pick("/tiers/0/id", "/domain")),
         "graph" => in_list(&instances(), "/id", by.pick("/network_layers/0", &format!("/labels/{label}"))),
         _ => {
             let attribute = by.pick("fabric-tier-0", "accelerator-domain");
             let key = format!("/spec/features/attributes/topograph.network/elements/{attribute}");
-            in_list(&server.list(FEATURES).await.into(), "/metadata/annotations/topograph.run~1node-name", &key)
+            in_list(
+                &server.unwrap().list(FEATURES).await.into(),
+                "/metadata/annotations/topograph.run~1node-name",
+                &key,
+            )
         }
     }
 }
 
 async fn try_pair((provider, scene): &(&str, Scene), engine: &str, by: By, rig: &Rig) {
-    let (server, plugin) = (StandIn::with_site().await, json!({"plugin": by.pick("topology/tree", "topology/block")}));
-    let params = match engine {
-        "k8s" | "nfd" => server.engine_params(engine, json!({})),
-        "slinky" => server.engine_params(engine, plugin),
-        "slurm" => plugin,
+    let own = match engine {
+        "slinky" | "slurm" => json!({"plugin": by.pick("topology/tree", "topology/block")}),
         "kwok" => json!({"topologyLabels": true}),
         _ => json!({}),
     };
+    let server = if ["k8s", "nfd", "slinky"].contains(&engine) { Some(StandIn::with_site().await) } else { None };
+    let params = server.as_ref().map_or(own.clone(), |server| server.engine_params(engine, own));
     let mut body =
         json!({"provider": scene.provider, "engine": {"name": engine, "params": params}, "nodes": scene.nodes});
     if by == By::Domain && !scene.has_domains {
@@ -94,7 +97,7 @@ async fn try_pair((provider, scene): &(&str, Scene), engine: &str, by: By, rig: 
     }
     let pair = format!("{provider} through {engine}, by {by:?}");
     let first = rig.run(&body).await.unwrap_or_else(|error| panic!("{pair}: {error}"));
-    let mut groups = published(engine, by, &first.answer, &server).await;
+    let mut groups = published(engine, by, &first.answer, server.as_ref()).await;
     groups.retain(|nodes| !nodes.is_empty());
     groups.sort();
     assert_eq!(groups, ["n[1-3]", "n[4-6]"], "{pair}");

@@ -36,7 +36,7 @@ pub fn open(params: &Params) -> Result<Box<dyn Engine>> {
 }
 
 fn seal(labels: &Labels) -> Option<String> {
-    (!labels.is_empty()).then(|| format!("{:016x}", names::hash(&json!(labels).to_string())))
+    (!labels.is_empty()).then(|| format!("{:016x}", crate::hash(&json!(labels).to_string())))
 }
 
 impl Labeller {

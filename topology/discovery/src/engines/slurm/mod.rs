@@ -87,9 +87,7 @@ impl Engine for Slurm {
     async fn publish(&self, model: &Model, remembered: Option<&str>) -> Result<Published> {
         let (partitions, current) = (self.partitions().await?, self.output.current()?);
         // A person's comments may be in any encoding.
-        let decode =
-            |bytes: &[u8]| rackem_text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into());
-        let in_file = current.as_deref().map(decode);
+        let in_file = current.as_deref().map(rackem_text::decode_lossy);
         let Rendered { text, warnings, .. } =
             self.plan.render(model, in_file.as_deref().or(remembered), &partitions, false)?;
 

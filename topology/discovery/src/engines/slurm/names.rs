@@ -1,7 +1,6 @@
 //! Turns a provider's text into names that Slurm takes and comments that stay on their line.
 
 use std::collections::BTreeSet;
-use std::hash::Hasher;
 
 const MAX_NAME_BYTES: usize = 63;
 /// Slurm reads a name's trailing digits as one integer.
@@ -22,11 +21,9 @@ pub fn legal(name: &str) -> String {
 
 /// A legal name that starts as `name` does, and ends with a hash of `id`.
 pub fn likeness(name: &str, id: &str) -> String {
-    let mut hasher = fnv::FnvHasher::default();
-    hasher.write(id.as_bytes());
     let start = name.trim_start_matches(|c: char| !c.is_ascii_alphanumeric()).chars().take(44);
     let start: String = start.map(|c| if is_allowed(c) { c } else { '_' }).collect();
-    format!("{start}_{:08x}", hasher.finish() as u32)
+    format!("{start}_{:08x}", crate::hash(id) as u32)
 }
 
 /// Takes `name`, or `name` with the first free number after it.

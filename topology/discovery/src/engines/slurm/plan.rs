@@ -79,11 +79,6 @@ fn joined(params: &Params, key: &str) -> Result<Option<String>> {
     }))
 }
 
-/// The parameters inside another, so that their keys are as forgiving.
-fn nested(values: &Map<String, Value>) -> Params {
-    Params::default().with_callers(values, None)
-}
-
 fn block_sizes(params: &Params) -> Result<Vec<usize>> {
     let (list, mut sizes) = (joined(params, "blockSizes")?.unwrap_or_default(), Vec::<usize>::new());
     for text in list.split([',', ' ', '[', ']']).filter(|text| !text.is_empty()) {
@@ -114,7 +109,7 @@ fn naming(params: &Params) -> Result<(Regex, String)> {
 impl Plugin {
     fn from_params(params: &Params, warnings: &mut Vec<String>) -> Result<Plugin> {
         let block_name = params.get::<Map<_, _>>("blockName")?.filter(|values| !values.is_empty());
-        let naming = block_name.map(|values| naming(&nested(&values))).transpose();
+        let naming = block_name.map(|values| naming(&Params::nested(&values))).transpose();
         let rules = Rules { sizes: block_sizes(params)?, naming: naming.map_err(|error| error.within("blockName"))? };
         let name = params.text("plugin")?.unwrap_or("tree".into()).trim().to_lowercase();
         let plugin = match name.strip_prefix("topology/").unwrap_or(&name) {
@@ -176,7 +171,7 @@ impl Plan {
             let place = format!("topology {}", excerpt(&rackem_text::printable(&name), 80));
             name.parse::<NodeName>()
                 .map_err(|_| Error::invalid("a name has only letters, digits and any of ._-").within(&place))?;
-            let topology = Topology::from_params(&nested(&values), &mut warnings);
+            let topology = Topology::from_params(&Params::nested(&values), &mut warnings);
             topologies.insert(name, topology.map_err(|error| error.within(&place))?);
         }
         if topologies.values().filter(|topology| topology.is_default).count() > 1 {

@@ -70,8 +70,7 @@ impl Nvlink {
     fn domain(self) -> Option<String> {
         let clique =
             self.clique_id.as_u64().map(|number| number.to_string()).or(self.clique_id.as_str().map(Into::into));
-        // GPUs that are on no fabric report a UUID of zeros.
-        let domain = self.domain_id.filter(|id| id.contains(|c| c != '0' && c != '-'))?;
+        let domain = self.domain_id.filter(|id| crate::model::is_cluster(id))?;
         Some(format!("{domain}.{}", present(clique)?))
     }
 }

@@ -8,7 +8,6 @@ use regex::RegexSet;
 
 use super::clos;
 use crate::identity::Directory;
-use crate::kubernetes::table;
 use crate::{Error, Instance, Member, Params, Result};
 
 const MAX_PATTERN_BYTES: usize = 16 << 10;
@@ -38,7 +37,7 @@ pub struct SwitchSelector {
 
 impl SwitchSelector {
     pub fn from_params(params: &Params) -> Result<SwitchSelector> {
-        let selector = table(params, "switchSelector")?;
+        let selector = params.table("switchSelector")?;
         let patterns = |key: &str| {
             let one = |_| selector.text(key).map(|pattern| Some(Vec::from_iter(pattern)));
             let patterns: Vec<String> = selector.get(key).or_else(one)?.unwrap_or_default();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_text::excerpt;
 
-use crate::kubernetes::table;
+use crate::model::is_cluster;
 use crate::{Error, Params, Result};
 
 pub const QUERY: [&str; 2] = ["--query-gpu=fabric.clusterUuid,fabric.cliqueId", "--format=csv,noheader"];
@@ -14,7 +14,7 @@ pub const KUBERNETES_LABEL: &str = "kubernetes-label";
 
 /// `accelerator.source`, which is `none` or one of the provider's `offered`.
 pub fn source(params: &Params, offered: &[&'static str]) -> Result<Option<&'static str>> {
-    let written = table(params, "accelerator")?.text("source")?.unwrap_or("none".into()).trim().to_lowercase();
+    let written = params.table("accelerator")?.text("source")?.unwrap_or("none".into()).trim().to_lowercase();
     let source = offered.iter().copied().find(|source| *source == written);
     if source.is_none() && written != "none" {
         let takes = [&["none"], offered].concat().join(", ");
@@ -24,11 +24,6 @@ pub fn source(params: &Params, offered: &[&'static str]) -> Result<Option<&'stat
         )));
     }
     Ok(source)
-}
-
-/// GPUs that are in no NVLink cluster report one of all zeros.
-pub fn is_cluster(uuid: &str) -> bool {
-    !uuid.bytes().all(|byte| b"0-".contains(&byte))
 }
 
 /// The domain in one node's answer to [`QUERY`].

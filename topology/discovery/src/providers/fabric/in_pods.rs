@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use super::cables::SwitchSelector;
 use super::cliques::{self, KUBERNETES_LABEL, NVIDIA_SMI};
 use super::infiniband::{clique_query, remote_words, survey, with_domains};
-use crate::kubernetes::{Cluster, NODES, Object, PodSet, Selector, names, table};
+use crate::kubernetes::{Cluster, NODES, Object, PodSet, Selector, names};
 use crate::providers::Provider;
 use crate::{Credentials, Error, Instance, Member, Nudge, Params, Result};
 
@@ -30,7 +30,6 @@ pub fn open(params: &Params, _: &Credentials) -> Result<Box<dyn Provider>> {
     let (source, pods) = (cliques::source(params, &[NVIDIA_SMI, KUBERNETES_LABEL])?, PodSet::from_params(params)?);
     let gpu_pods = params.guarded("gpuPods")?.map(|own| params.clone().with_trusted(&own, Path::new("")));
     let gpu_pods = PodSet::from_params(gpu_pods.as_ref().unwrap_or(params)).map_err(|error| error.within("gpuPods"))?;
-    let label = names::label_key(&table(&table(params, "accelerator")?, "kubernetesLabel")?, "key")?;
     Ok(Box::new(InPods {
         cluster: Cluster::from_params(params)?,
         nodes: Selector::from_params(params, "nodeSelector")?,
@@ -38,7 +37,7 @@ pub fn open(params: &Params, _: &Credentials) -> Result<Box<dyn Provider>> {
         selector: SwitchSelector::from_params(params)?,
         ibnetdiscover: remote_words(params, "ibnetdiscover", &["ibnetdiscover"])?,
         clique_query: (source == Some(NVIDIA_SMI)).then_some((gpu_pods, clique_query(params)?)),
-        clique_label: (source == Some(KUBERNETES_LABEL)).then_some(label.unwrap_or("nvidia.com/gpu.clique".into())),
+        clique_label: (source == Some(KUBERNETES_LABEL)).then_some(names::clique_key(params)?),
     }))
 }
 

@@ -150,7 +150,7 @@ impl Provider for File {
     async fn discover(&self, wanted: &[Member]) -> Result<Vec<Instance>> {
         let bytes = rackem_disk::read_limited(&self.path, MAX_FILE_BYTES).map_err(Error::invalid)?;
         // A card's description may hold any bytes.
-        let text = rackem_text::decode(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
+        let text = rackem_text::decode_lossy(&bytes);
         let fabric = dump::parse(&text).map_err(|cause| Error::invalid(cause).within(self.path.display()))?;
         fabric.instances(&self.selector, wanted)
     }

@@ -8,7 +8,7 @@ use rackem_topology::NodeName;
 use reqwest::Url;
 use serde::Deserialize;
 
-use super::cliques::is_cluster;
+use crate::model::is_cluster;
 use crate::providers::Provider;
 use crate::web::{Answer, Web, below};
 use crate::{Credentials, Error, Instance, Member, Params, Result};

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::{Open, Provider};
 use crate::kubernetes::names::{self, Labels};
-use crate::kubernetes::{Cluster, NODES, Object, Selector, table};
+use crate::kubernetes::{Cluster, NODES, Object, Selector};
 use crate::{Error, Instance, Member, Nudge, Params, Result, Tier};
 
 pub const ALL: &[(&str, Open)] = &[
@@ -21,7 +21,6 @@ pub const ALL: &[(&str, Open)] = &[
     }),
 ];
 
-const CLIQUE_LABEL: &str = "nvidia.com/gpu.clique";
 const CRUSOE_LABELS: [&str; 2] = ["crusoe.ai/pod.id", "crusoe.ai/ib.partition.id"];
 
 /// Where the tiers come from.
@@ -58,14 +57,12 @@ fn tier_keys(params: &Params, key: &str) -> Result<Option<Vec<String>>> {
 }
 
 fn open(params: &Params, fabric: Fabric, tier_keys: Vec<String>) -> Result<Box<dyn Provider>> {
-    let domain_key = names::label_key(&table(&table(params, "accelerator")?, "kubernetesLabel")?, "key");
-    let domain_key = domain_key.map_err(|error| error.within("accelerator.kubernetesLabel"))?;
     Ok(Box::new(NodeLabels {
         cluster: Cluster::from_params(params)?,
         selector: Selector::from_params(params, "nodeSelector")?,
         fabric,
         tier_keys,
-        domain_key: domain_key.unwrap_or_else(|| CLIQUE_LABEL.into()),
+        domain_key: names::clique_key(params)?,
         requires_ready: params.get("requireReady")?.unwrap_or(false),
     }))
 }

@@ -25,8 +25,11 @@ impl Server {
         let roots = certificate.map(|path| reqwest::Certificate::from_pem(&std::fs::read(path).unwrap()).unwrap());
         let client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap();
         let server = Server { url, client, folder, secret: format!("{:032x}", rand::random::<u128>()) };
+        // With none, kube would need the system's roots even for plain HTTP.
+        let unused = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/discovery/cloud/keys/instance.pem");
+        let authority = certificate.unwrap_or(unused.as_ref());
         let config = json!({
-            "clusters": [{"name": "test", "cluster": {"server": server.url, "certificate-authority": certificate}}],
+            "clusters": [{"name": "test", "cluster": {"server": server.url, "certificate-authority": authority}}],
             "users": USERS.map(|user| json!({"name": user, "user": {"token": server.token(user)}})),
             "contexts": USERS.map(|user| json!({"name": user, "context": {"cluster": "test", "user": user}})),
             "current-context": "admin",
