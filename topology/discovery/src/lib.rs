@@ -1,7 +1,7 @@
 //! Finds out how the nodes are connected, and tells whoever schedules on them.
 //!
 //! A [`providers::Provider`] reports instances. `identity` names them as nodes, which gives the one [`Model`], and an
-//! [`engines::Engine`] publishes that. `job` opens these for a request, and [`service`] runs jobs, keeps their
+//! [`engines::Engine`] publishes that. `site` opens these as a `job` for a request, and [`service`] runs jobs, keeps their
 //! versions and answers Topograph's API.
 
 mod changes;
@@ -18,6 +18,7 @@ pub mod providers;
 mod request;
 pub mod service;
 mod settings;
+mod site;
 mod web;
 
 pub use changes::{Change, changes};

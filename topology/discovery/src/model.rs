@@ -19,6 +19,8 @@ const MAX_LABELS: usize = 64;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Model {
     instances: Vec<Instance>,
+    /// It is for the nodes that a request named, and says nothing of any others. This is not stored.
+    pub is_partial: bool,
 }
 
 /// A machine and its place. A node of which no provider knows has neither tiers nor a domain.
@@ -162,7 +164,7 @@ impl Model {
                 return Err(Error::invalid(format!("two instances, {ids}, are both named {name}")));
             }
         }
-        let model = Model { instances: by_name.into_values().collect() };
+        let model = Model { instances: by_name.into_values().collect(), is_partial: false };
         model.check_parents()?;
         Ok(model)
     }

@@ -27,6 +27,8 @@ struct Param {
     key: String,
     value: Value,
     was_read: Arc<AtomicBool>,
+    /// It is a request's, and not the settings'.
+    is_override: bool,
     /// Where the operator's relative paths start. `None` for a caller's value.
     folder: Option<PathBuf>,
 }
@@ -41,8 +43,8 @@ pub struct Params {
 impl Params {
     /// The operator's, with paths that start from `folder`.
     pub fn trusted(values: &Map<String, Value>, folder: &Path) -> Params {
-        let mut params = Params::default();
-        params.add(values, Some(folder));
+        let mut params = Params::default().with_trusted(values, folder);
+        params.all.values_mut().for_each(|param| param.is_override = false);
         params
     }
 
@@ -60,16 +62,27 @@ impl Params {
 
     fn add(&mut self, values: &Map<String, Value>, folder: Option<&Path>) {
         for (key, value) in values.iter().filter(|(_, value)| !value.is_null()) {
-            if folder.is_some() || self.all.get(&fold(key)).is_none_or(|known| known.value != *value) {
+            let is_override = self.all.get(&fold(key)).is_none_or(|known| known.value != *value);
+            if is_override || folder.is_some() {
                 let (key, value, folder) = (key.clone(), value.clone(), folder.map(Into::into));
-                self.all.insert(fold(&key), Param { key, value, folder, was_read: Arc::default() });
+                self.all.insert(fold(&key), Param { key, value, folder, was_read: Arc::default(), is_override });
             }
         }
+    }
+
+    /// Whether a request has changed any that has been read.
+    pub(crate) fn are_overridden(&self) -> bool {
+        self.all.values().any(|param| param.is_override && param.was_read.load(Ordering::Relaxed))
     }
 
     /// The keys that nothing has asked for.
     pub(crate) fn unread(&self) -> impl Iterator<Item = &str> {
         self.all.values().filter(|param| !param.was_read.load(Ordering::Relaxed)).map(|param| param.key.as_str())
+    }
+
+    /// A value, without counting it as read.
+    pub(crate) fn peek(&self, key: &str) -> Option<&Value> {
+        self.all.get(&fold(key)).map(|param| &param.value)
     }
 
     /// All of them, as JSON with one spelling.
@@ -149,7 +162,7 @@ impl Params {
             })),
             (Err(refusal), None) => Err(refusal),
             (Err(_), Some(inputs)) => last_part(inputs).map(Some).ok_or_else(|| {
-                Error::forbidden(format!("{key}: the service's inputs have no file {:?}", excerpt(&written, 80)))
+                Error::invalid(format!("{key}: the service's inputs have no file {:?}", excerpt(&written, 80)))
             }),
         }
     }

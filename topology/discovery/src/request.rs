@@ -19,6 +19,8 @@ pub struct Request {
     pub nodes: Vec<Member>,
     /// Take the result even if it is empty or much smaller than the last.
     pub accept_shrink: bool,
+    /// Those that mean nothing. Topograph passes over them, so they are only warned of.
+    pub unknown_keys: Vec<String>,
 }
 
 /// A provider or an engine. With no name it is the service's own.
@@ -29,30 +31,44 @@ pub struct Choice {
     pub credentials: Credentials,
 }
 
+/// Go, and so Topograph, takes its keys in any letter case.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Body {
+    #[serde(alias = "Provider", alias = "PROVIDER")]
     provider: Option<WrittenChoice>,
+    #[serde(alias = "Domains", alias = "DOMAINS")]
     domains: Option<WrittenChoice>,
+    #[serde(alias = "Engine", alias = "ENGINE")]
     engine: Option<WrittenChoice>,
+    #[serde(alias = "Nodes", alias = "NODES")]
     nodes: Option<Vec<Region>>,
-    #[serde(rename = "acceptShrink")]
+    #[serde(alias = "acceptShrink", alias = "AcceptShrink", alias = "ACCEPTSHRINK")]
     accept_shrink: bool,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct WrittenChoice {
+    #[serde(alias = "Name", alias = "NAME")]
     name: Option<String>,
+    #[serde(alias = "Params", alias = "PARAMS")]
     params: Option<Map<String, Value>>,
     /// Any value, so that a message about its type cannot quote it.
+    #[serde(alias = "Creds", alias = "CREDS")]
     creds: Value,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Region {
+    #[serde(alias = "Region", alias = "REGION")]
     region: Option<String>,
+    #[serde(alias = "Instances", alias = "INSTANCES")]
     instances: Option<BTreeMap<String, String>>,
 }
 
@@ -64,10 +80,13 @@ impl Request {
         }
         let text = rackem_text::decode(body).map_err(|error| wrong(error.0))?.replace('\u{a0}', " ");
         let body = if text.trim().is_empty() { Ok(Body::default()) } else { serde_json::from_str(&text) };
-        let Body { provider, domains, engine, nodes, accept_shrink } =
+        let Body { provider, domains, engine, nodes, accept_shrink, unknown } =
             body.map_err(|error| wrong(error.to_string()))?;
+        let inner = [&provider, &domains, &engine].into_iter().flatten().map(|choice| &choice.unknown);
+        let unknown_keys =
+            inner.chain([&unknown]).flat_map(Map::keys).map(|key| rackem_text::excerpt(key, 80)).collect();
         let choice = |written: Option<WrittenChoice>| {
-            let WrittenChoice { name, params, creds } = written.unwrap_or_default();
+            let WrittenChoice { name, params, creds, .. } = written.unwrap_or_default();
             let credentials = match &creds {
                 Value::Null => Credentials::default(),
                 Value::Object(values) => Credentials::new(values),
@@ -88,6 +107,7 @@ impl Request {
             engine: choice(engine)?,
             nodes,
             accept_shrink,
+            unknown_keys,
         })
     }
 }

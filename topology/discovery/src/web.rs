@@ -28,7 +28,9 @@ const SHORTEST_SECRET: usize = 6;
 static SYSTEM_TLS: LazyLock<ClientConfig> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()
+    #[allow(deprecated, reason = "`choose_tls_provider` has said which it is")]
+    let builder = ClientConfig::builder();
+    builder.with_root_certificates(roots).with_no_client_auth()
 });
 
 /// Makes ring the process's TLS provider, which reqwest and kube look for.

@@ -16,9 +16,8 @@ pub struct Remote(OnceCell<Client>);
 
 fn tray(node: Node) -> Tray {
     let is_down = node.state() == NodeState::Down;
-    let Node { name, block, nvlink_domain: domain, instance, region, .. } = node;
-    // A node with no block is one by itself.
-    Tray { block: (block != name).then_some(block), member: Member { node: name, instance, region }, domain, is_down }
+    let Node { name, nvlink_domain: domain, instance, region, .. } = node;
+    Tray { member: Member { node: name, instance, region }, domain, block: None, is_down }
 }
 
 #[async_trait::async_trait]

@@ -43,6 +43,10 @@ impl Engine for OwnBlocks {
         Ok(published)
     }
 
+    fn has_target(&self) -> bool {
+        self.steers
+    }
+
     async fn nodes(&self, _: Option<Cloud>) -> Result<Option<Vec<Member>>> {
         let Some(cluster) = &self.cluster else { return Ok(None) };
         Ok(Some(cluster.trays().await?.into_iter().map(|tray| tray.member).collect()))
@@ -163,7 +167,7 @@ mod tests {
         assert_eq!(redraw(now, "a1:u.1:a a2:u.1:a b1:v.1:b b2:v.1:b"), "a=a[1-2] b=b[1-2] BlockSizes=2");
         assert_eq!(redraw(now, "a1:u.0:a a2:u.1:a b1:v.1:b b2:v.1:b"), "a=a1 a.1=a2 b=b[1-2] BlockSizes=2");
         assert_eq!(redraw(now, "a1:u.1:a a2:v.1:a b1:v.1:b b2:v.1:b"), "a=a1 b=a2,b[1-2] BlockSizes=2");
-        assert_eq!(redraw(now, "a1:w.9:a a2::a b1::b b2::b"), "a=a1 b=b[1-2] BlockSizes=2");
+        assert_eq!(redraw(now, "a1:w.9:a a2::a b1::b b2::b"), "a=a1 BlockSizes=1");
     }
 
     #[test]

@@ -20,6 +20,11 @@ pub trait Engine: Send + Sync {
     /// `remembered` is what it last asked to have kept for this request.
     async fn publish(&self, model: &Model, remembered: Option<&str>) -> Result<Published>;
 
+    /// Whether it writes somewhere, and does not only answer.
+    fn has_target(&self) -> bool {
+        true
+    }
+
     /// The nodes that its scheduler has, with their ids in `cloud` if the provider needs those. `None` if it cannot say.
     async fn nodes(&self, _cloud: Option<Cloud>) -> Result<Option<Vec<Member>>> {
         Ok(None)

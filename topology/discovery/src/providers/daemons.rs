@@ -1,6 +1,5 @@
 //! The provider `rackem`: the NVLink domains that our own node daemons report.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -10,14 +9,12 @@ use crate::{Cluster, Instance, Member, Nudge, Result, Tray};
 
 pub struct Daemons(pub Arc<dyn Cluster>);
 
-/// Where no tray of a named block has multi-node NVLink, the operator's word is all that there is.
 pub fn instances(trays: &[Tray]) -> Vec<Instance> {
-    let linked: BTreeSet<_> = trays.iter().filter(|tray| tray.domain.is_some()).map(|tray| &tray.block).collect();
-    let instance = |Tray { member, domain, block, .. }: &Tray| Instance {
+    let instance = |Tray { member, domain, .. }: &Tray| Instance {
         id: member.id().into(),
         node: member.node.clone(),
         region: member.region.clone(),
-        domain: domain.clone().or_else(|| block.clone().filter(|_| !linked.contains(block))),
+        domain: domain.clone(),
         ..Instance::default()
     };
     trays.iter().map(instance).collect()

@@ -11,7 +11,7 @@ use rackem_proto::store::{EngineMemory, ModelVersion};
 
 use super::store::Records;
 use crate::changes::{changes, summary};
-use crate::job::DEFAULT_SOURCE;
+use crate::site::DEFAULT_SOURCE;
 use crate::{Error, Model, Result};
 
 /// For each source.
@@ -50,7 +50,7 @@ fn version_key(source: &str, number: u64) -> String {
 impl Archive {
     fn read<M: Message + Default>(&self, key: &str) -> Result<Option<M>> {
         let decoded = self.0.get(key).map(|bytes| record::decode(bytes)).transpose();
-        decoded.map_err(|error| Error::internal(format!("the history's record {key}: {error}")))
+        decoded.map_err(|error| Error::internal(format!("history/{key}: {error}; restore that file, or remove it")))
     }
 
     /// Each source's version numbers, rising.

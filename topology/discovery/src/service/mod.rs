@@ -29,9 +29,10 @@ use self::requests::Requests;
 use self::status::{Origin, Status};
 use self::trigger::Trigger;
 use crate::engines::{Engine, Published};
-pub use crate::job::DEFAULT_SOURCE;
-use crate::job::{Job, Part, Sender, Site, fingerprint};
+use crate::job::{Job, Part};
 use crate::settings::OWN;
+pub use crate::site::DEFAULT_SOURCE;
+use crate::site::{Sender, Site, fingerprint};
 use crate::{Cluster, Error, Instance, Model, Request, Result, Settings};
 
 /// Of requests to the API. The service's own regenerations never wait for a turn.
@@ -180,7 +181,7 @@ impl Service {
         };
         let (_turn, began) = (source.lock().await, Instant::now());
         let run = async {
-            let mut all = Published { warnings: job.warnings(), ..Published::default() };
+            let mut all = Published { warnings: job.warnings.clone(), ..Published::default() };
             let Some(model) = self.discover(job, cause, accept_shrink, origin).await? else { return Ok(all) };
             let mut failure = None;
             for engine in &job.engines {
@@ -220,7 +221,7 @@ impl Service {
         if !accept_shrink {
             guard::check(&last, &model, &job.nodes, self.site.settings.max_shrink_percent)?;
         }
-        if *model != last {
+        if model.instances() != last.instances() {
             let (put, remove) = self.archive().with_version(&job.source, &job.provider.name, cause, [&last, &model])?;
             self.store.change(put, remove).await?;
             tracing::info!(
@@ -234,7 +235,9 @@ impl Service {
                 self.refresh(cause, false);
             }
         }
-        self.status.note_model(&job.provider.name, model.clone());
+        if job.source == DEFAULT_SOURCE || self.site.own_provider().is_none() {
+            self.status.note_model(&job.provider.name, model.clone());
+        }
         Ok(Some(model))
     }
 

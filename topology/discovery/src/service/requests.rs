@@ -11,8 +11,8 @@ use tokio::time::timeout;
 use super::status::Origin;
 use super::trigger::Trigger;
 use super::{Service, contained, locked};
-use crate::job::{Sender, fingerprint};
 use crate::request::Choice;
+use crate::site::{Sender, fingerprint};
 use crate::{Error, Request, Result};
 
 /// Those that wait, and those whose results are kept.
@@ -113,6 +113,7 @@ impl Service {
                 };
                 let outcome = contained(run).await;
                 drop(turn);
+                self.status.note_outcome(Origin::Api, began, outcome.clone().map(|published| published.warnings));
                 failures += 1;
                 match outcome {
                     Err(error) if error.may_pass() && failures < ATTEMPTS => {
@@ -121,7 +122,6 @@ impl Service {
                     outcome => break outcome,
                 }
             };
-            self.status.note_outcome(Origin::Api, began, outcome.clone().map(|published| published.warnings));
             let mut tickets = locked(&self.requests.tickets);
             if !trigger.is_pulled() {
                 let ticket = tickets.iter_mut().find(|ticket| ticket.ids.own == id);

@@ -146,7 +146,7 @@ impl Status {
             alarm(&[("origin", origin)], health.alarm.is_some().into());
         }
         let number = gauges("rackem_topology_version", "The number of the last good version");
-        version.inspect(|version| number(&[("source", crate::job::DEFAULT_SOURCE)], *version as f64));
+        version.inspect(|version| number(&[("source", crate::site::DEFAULT_SOURCE)], *version as f64));
         let nodes = gauges("rackem_topology_nodes", "Nodes in the last good discovery");
         let missing = gauges("topograph_missing_topology", "1 for a node that has neither a switch nor a domain");
         if let Some((provider, model)) = &*locked(&self.found) {

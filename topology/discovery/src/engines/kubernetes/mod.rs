@@ -36,7 +36,7 @@ impl Nodes {
         Ok(self.cluster.nodes(&self.selector).await?.iter().map(Object::member).collect())
     }
 
-    /// Every node, with its instance in the model or else an empty one.
+    /// Every node that the model speaks for, with its instance there or else an empty one.
     async fn placed_by(&self, model: &Model) -> Result<Vec<(Object, Instance)>> {
         let mut pairs = pair(self.cluster.list(NODES, &self.selector, Detail::Metadata).await?, model);
         let matched = pairs.iter().filter(|(_, instance)| !instance.node.is_empty()).count();
@@ -44,6 +44,7 @@ impl Nodes {
         if matched < pairs.len().min(model.instances().len()) {
             pairs = pair(self.cluster.nodes(&self.selector).await?, model);
         }
+        pairs.retain(|(_, instance)| !model.is_partial || !instance.node.is_empty());
         match pairs.iter().any(|(node, instance)| instance.is_placed() || self.source_domain(node).is_some()) {
             true => Ok(pairs),
             false => Err(Error::upstream(format!(

@@ -111,7 +111,7 @@ impl Nfd {
         Ok([features, groups])
     }
 
-    async fn writes(&self, Wanted { kind, mut objects }: Wanted) -> Result<Vec<Write>> {
+    async fn writes(&self, Wanted { kind, mut objects }: Wanted, cleans_up: bool) -> Result<Vec<Write>> {
         let path = format!("/apis/{API}/namespaces/{}/{}s", self.namespace, kind.to_lowercase());
         let ours = Selector(OURS.map(|(key, value)| format!("{key}={value}")).join(","));
         let listed = self.nodes.cluster.list(&path, &ours, Detail::Whole).await;
@@ -120,7 +120,7 @@ impl Nfd {
             let path = format!("{path}/{}", old.name());
             writes.extend(match objects.remove(old.name()) {
                 Some(new) => patch(&old, &new).map(|patch| Write::Patch(path, patch)),
-                None => self.cleans_up.then_some(Write::Delete(path)),
+                None => cleans_up.then_some(Write::Delete(path)),
             });
         }
         writes.extend(objects.into_values().map(|object| Write::Create(path.clone(), object)));
@@ -140,8 +140,9 @@ impl Engine for Nfd {
             )));
         }
         let answer = format!("OK nodeFeatures={} nodeFeatureGroups={}\n", features.objects.len(), groups.objects.len());
-        let mut writes = self.writes(features).await?;
-        writes.extend(self.writes(groups).await?);
+        let cleans_up = self.cleans_up && !model.is_partial;
+        let mut writes = self.writes(features, cleans_up).await?;
+        writes.extend(self.writes(groups, cleans_up).await?);
         Ok(Published { answer, writes: self.nodes.cluster.write_all(writes).await?, warnings, remember: None })
     }
 

@@ -33,6 +33,10 @@ fn listing(params: &Params, form: Form) -> Result<Box<dyn Engine>> {
 
 #[async_trait]
 impl Engine for Listing {
+    fn has_target(&self) -> bool {
+        self.output.is_file()
+    }
+
     async fn publish(&self, model: &Model, _remembered: Option<&str>) -> Result<Published> {
         self.output.deliver(match &self.form {
             Form::Graph => graph(model),

@@ -103,6 +103,10 @@ impl Engine for Slurm {
         Ok(Published { remember: Some(text), warnings, ..published })
     }
 
+    fn has_target(&self) -> bool {
+        self.output.is_file()
+    }
+
     async fn nodes(&self, cloud: Option<Cloud>) -> Result<Option<Vec<Member>>> {
         self.slurm.members(cloud).await
     }

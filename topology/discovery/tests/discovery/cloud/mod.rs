@@ -9,10 +9,10 @@ mod oci;
 mod signatures;
 mod stand_in;
 
-use rackem_discovery::{Member, Params};
+use rackem_discovery::Member;
 use serde_json::{Value, json};
 
-use self::stand_in::{Fault, REGION, StandIn, Vendor, assert_refused, assert_site, members, object};
+use self::stand_in::{Fault, REGION, StandIn, Vendor, assert_refused, assert_site, object};
 use crate::site::{Scene, TRAYS, script};
 
 const VENDORS: [&Vendor; 7] =

@@ -5,6 +5,7 @@ use rackem_discovery::service::{Access, token};
 use serde_json::{Value, json};
 
 use super::rig::{PROGRAM, Rig, racks};
+use crate::kubernetes::{FEATURES, StandIn};
 
 fn test(params: Value) -> Value {
     json!({"provider": {"name": "test", "params": params}, "engine": {"name": "slurm"}})
@@ -114,8 +115,6 @@ async fn a_caller_chooses_no_file_program_or_url() {
     let body = |provider: &str, own: Value, engine: &str, engines: Value| json!({"provider": {"name": provider, "params": own}, "engine": {"name": engine, "params": engines}});
     let none = || Value::Null;
     for (body, cause) in [
-        (body("test", json!({"modelFileName": private}), "graph", none()), "no file"),
-        (body("test", json!({"modelFileName": "../private.yaml"}), "graph", none()), "no file"),
         (body("test", json!({"credentialsPath": private}), "graph", none()), "credentialsPath"),
         (body("test", none(), "slurm", json!({"topology_config_path": "other.conf"})), "topologyConfigPath"),
         (
@@ -136,6 +135,13 @@ async fn a_caller_chooses_no_file_program_or_url() {
     ] {
         assert_answer(rig.post("/v1/generate", &body).await, 403, cause);
     }
+    for name in [json!(private), json!("../private.yaml")] {
+        assert_answer(
+            rig.generate(body("test", json!({"modelFileName": name}), "graph", none())).await,
+            400,
+            "no file",
+        );
+    }
     let trial = body("aws-sim", json!({"modelFileName": "site.yaml"}), "slurm", none());
     assert_answer(rig.generate(trial).await, 200, "SwitchName=l Nodes=n1\n");
     assert_eq!(rig.read("topology.conf"), "");
@@ -143,6 +149,56 @@ async fn a_caller_chooses_no_file_program_or_url() {
     let allowed = body("test", json!({"modelFileName": "tests/site.yaml"}), "slurm", same_path);
     assert_eq!(rig.generate(allowed).await, (200, "OK\n".into()));
     assert!(rig.read("topology.conf").contains("SwitchName=l Nodes=n1\n"));
+}
+
+#[tokio::test]
+async fn what_the_service_publishes_no_variation_replaces() {
+    let server = StandIn::with_site().await;
+    let kubeconfig = &server.params(json!({}))["kubeconfig"];
+    let engines =
+        format!("[engines.slurm]\ntopologyConfigPath = 'topology.conf'\n[engines.k8s]\nkubeconfig = {kubeconfig}\n");
+    let rig =
+        Rig::new(&format!("provider = 'program'\nnodes = 'provider'\npublish = ['slurm', 'k8s']\n{engines}{PROGRAM}"));
+    rig.write("model.json", racks("n"));
+    assert_eq!(rig.generate(json!({"Provider": {"Params": {"unused": 1}}})).await, (200, "OK\n".into()));
+    let (published, some) = (rig.read("topology.conf"), json!([{"instances": {"n1": "n1"}}]));
+    for (body, part) in [
+        (json!({"nodes": some}), "Nodes=n1\n"),
+        (json!({"provider": {"params": {"trimTiers": 1}}}), "SwitchName=leaf-n"),
+        (json!({"engine": {"params": {"plugin": "topology/block"}}}), "BlockSizes=4"),
+        (json!({"PROVIDER": {"NAME": "test"}}), "SwitchName=S1"),
+    ] {
+        assert_answer(rig.generate(body).await, 200, part);
+    }
+    assert_answer(rig.generate(json!({"engine": {"name": "k8s"}, "nodes": some})).await, 403, "publishes there itself");
+    assert_eq!(rig.read("topology.conf"), published);
+    assert_answer(rig.get("/metrics").await, 200, "rackem_topology_nodes{with=\"domain\"} 4");
+}
+
+#[tokio::test]
+async fn a_file_is_guarded_whatever_the_parameters() {
+    let rig = Rig::new(&format!("nodes = 'provider'\n[engines.graph]\ntopologyConfigPath = 'graph.json'\n{PROGRAM}"));
+    let body =
+        |trim| json!({"provider": {"name": "program", "params": {"trimTiers": trim}}, "engine": {"name": "graph"}});
+    rig.write("model.json", racks("abc"));
+    assert_eq!(rig.generate(body(0)).await.0, 200);
+    rig.write("model.json", racks("a"));
+    assert_answer(rig.generate(body(1)).await, 502, "down from 12");
+}
+
+#[tokio::test]
+async fn a_request_for_some_nodes_leaves_the_others_as_they_are() {
+    let (server, rig) = (StandIn::with_site().await, Rig::new(PROGRAM));
+    rig.write("model.json", racks("n"));
+    for nodes in [Value::Null, json!([{"instances": {"n1": "n1"}}])] {
+        for name in ["k8s", "nfd"] {
+            let engine = json!({"name": name, "params": server.engine_params(name, json!({}))});
+            let body = json!({"provider": {"name": "program"}, "engine": engine, "nodes": nodes, "engin": 1});
+            assert!(rig.run(&body).await.unwrap().warnings.contains(&"a request has no key engin".into()));
+        }
+        assert_eq!(server.column("labels", "accelerator.topograph.run/domain").await, "n n n n - -");
+        assert_eq!(server.list(FEATURES).await.len(), 4);
+    }
 }
 
 #[tokio::test]
