@@ -6,9 +6,12 @@ use rackem_state::FEATURE_LEVEL;
 
 #[test]
 fn no_seed_breaks_a_promise_and_every_checker_has_work() {
+    let judge = |seeds: std::ops::Range<u64>| {
+        Vec::from_iter(seeds.map(|seed| (seed, Verdict::of(&sim::run(seed, FEATURE_LEVEL).history))))
+    };
+    let halves = [0..50, 50..100].map(|seeds| std::thread::spawn(move || judge(seeds)));
     let mut all = Verdict(Vec::new());
-    for seed in 0..100 {
-        let verdict = Verdict::of(&sim::run(seed, FEATURE_LEVEL).history);
+    for (seed, verdict) in halves.into_iter().flat_map(|half| half.join().unwrap()) {
         assert!(verdict.is_clean(), "replay it: rackem chaos simulate --seed {seed} --out chaos-{seed}");
         all.add(verdict);
     }

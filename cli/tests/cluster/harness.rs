@@ -23,7 +23,8 @@ pub fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         assert!(start.elapsed() < PATIENCE, "this never came true: {what}");
-        std::thread::sleep(Duration::from_millis(25));
+        // Most probes start a process, so a long wait must not keep a core from the other tests.
+        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(25), Duration::from_millis(250)));
     }
 }
 
