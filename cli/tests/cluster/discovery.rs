@@ -1,6 +1,6 @@
 //! Topology discovery on a live cluster, and by itself.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -108,6 +108,14 @@ fn a_providers_switches_steer_placement_and_a_shrunken_fabric_does_not() {
     cluster.rackem("topology diff 1 999").fails(1, "there is no version 999");
 }
 
+/// A service in the folder `service`, and its URL.
+fn serve(place: &Cluster, flags: &str) -> (Running, String) {
+    let mut command = place.command(&format!("topology serve --dir service --listen 127.0.0.1:0 {flags}"));
+    let mut service = Running(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let url = BufReader::new(service.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    (service, url)
+}
+
 #[test]
 fn the_service_runs_with_no_controller_as_the_manual_says() {
     let place = Cluster::unstarted("");
@@ -119,9 +127,7 @@ fn the_service_runs_with_no_controller_as_the_manual_says() {
     assert!(expected.contains("BlockName=block002 Nodes=r2t[01-18]\n"), "{expected}");
 
     place.write("discovery.toml", "inputs = '.'\ndelay = '1ms'");
-    let mut serve = place.command("topology serve --dir service --config discovery.toml --listen 127.0.0.1:0");
-    let mut serve = Running(serve.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
-    let url = BufReader::new(serve.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let (_service, url) = serve(&place, "--config discovery.toml");
     let client = |file: &str| Https {
         url: url.clone(),
         ca: place.path("service/ca.pem"),
@@ -134,4 +140,74 @@ fn the_service_runs_with_no_controller_as_the_manual_says() {
     assert_eq!(place.json("topology history --dir service")["versions"][0]["changes"], "36 nodes added");
     place.rackem("topology generate --request request.json --dir service").fails(1, "in use");
     place.rackem("topology generate --provider test --engine slum").fails(2, "there is no engine \"slum\"");
+}
+
+#[test]
+fn the_service_takes_an_operators_own_certificate_and_tokens() {
+    let place = Cluster::unstarted("");
+    let rcgen::CertifiedKey { cert, signing_key } = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let (writer, reader) = ("the-token-that-writes", "the-token-that-reads");
+    for (name, text) in [("cert", &*cert.pem()), ("key", &signing_key.serialize_pem()), ("r", reader), ("short", "x")] {
+        place.write(name, text);
+    }
+    place.write("w", &format!("\u{feff}{writer}\r\n"));
+    for (flags, cause) in [("--token-file short", "at least 16"), ("--cert key --key key", "key and key")] {
+        place.rackem(&format!("topology serve --dir other --listen 127.0.0.1:0 {flags}")).fails(1, cause);
+    }
+    let (_service, url) = serve(&place, "--cert cert --key key --token-file w --read-token-file r");
+    let post = |token: &str| {
+        let client = Https { url: url.clone(), ca: place.path("cert"), token: token.into() };
+        client.call("POST /v1/generate", r#"{"provider": {"name": "test"}, "engine": {"name": "graph"}}"#).0
+    };
+    assert_eq!([writer, reader, "another"].map(post), [202, 403, 401]);
+    assert!(!place.path("service/token").exists() && !place.path("service/ca.pem").exists());
+}
+
+#[test]
+#[ignore = "needs curl"]
+fn the_manuals_calls_work_with_curl() {
+    let place = Cluster::unstarted("");
+    let (_service, url) = serve(&place, "--host topology.example");
+    let port = url.rsplit(':').next().unwrap();
+    let curl = format!("curl() {{ command curl --noproxy '*' --resolve topology.example:{port}:127.0.0.1 \"$@\"; }}");
+    let page = blocks("docs/discovery-api.md", "sh").remove(1).replace("/var/lib/rackem/topology", "service");
+    let script = format!("{curl}\n{}", page.replace("localhost:49021", &format!("topology.example:{port}")));
+    assert!(Ran::of(&mut place.shell(&script)).ok().contains("SwitchName=S2 Nodes=Node[201-202,205]\n"));
+}
+
+#[test]
+fn generate_keeps_a_history_in_a_folder() {
+    let place = Cluster::unstarted("");
+    place.write(
+        "discovery.toml",
+        "provider = 'program'\nnodes = 'provider'\nproviders.program.command = ['cat', 'fabric.json']",
+    );
+    let generate = |racks: &[u32], flags: &str| {
+        place.write("fabric.json", &fabric(racks).to_string());
+        Ran::of(&mut place.shell(&format!("echo {{}} | rackem topology generate --request - --engine slurm {flags}")))
+    };
+    assert!(generate(&[1, 2, 3], "--dir .").ok().contains("SwitchName=leaf3 Nodes=i-[31-32]\n"));
+    generate(&[1], "--dir .").fails(1, "down from 6");
+    generate(&[], "--config discovery.toml").fails(1, "no switch and no NVLink domain");
+    generate(&[1], "--dir . --accept-shrink").ok();
+    assert!(place.rackem("topology diff --dir .").ok().contains("removed  i-[21-22]  leaf2 < spine0  -"));
+    assert_eq!(place.json("topology history 1 --dir .")["instances"].as_array().unwrap().len(), 6);
+}
+
+#[test]
+fn a_daemon_asks_its_cloud_who_it_is() {
+    let metadata = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", metadata.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut call in metadata.incoming().flatten() {
+            let lines = BufReader::new(&call).lines().map_while(Result::ok);
+            let head = String::from_iter(lines.take_while(|line| !line.is_empty()));
+            let body = if head.contains("/instance/zone") { "projects/1/zones/west-b" } else { "4711" };
+            write!(call, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{body}").unwrap();
+        }
+    });
+    let mut cluster = Cluster::unstarted("");
+    cluster.launch("--trays 1", &[("RACKEM_CLOUD", "gcp".as_ref()), ("RACKEM_METADATA_URL", url.as_ref())]);
+    let node = cluster.node("r1t01");
+    assert_eq!([&node["instance"], &node["region"]], ["4711", "west-b"]);
 }

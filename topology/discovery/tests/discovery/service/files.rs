@@ -107,3 +107,16 @@ async fn a_history_of_format_1_opens_and_keeps_its_names() {
     let (status, text) = Rig::open(rig.folder, &settings, None).generate(body).await;
     assert!(status == 500 && text.contains("version.default.0000000002"), "{text}");
 }
+
+#[test]
+fn the_manuals_settings_and_model_are_valid() {
+    let block = |start: &str| {
+        let (_, rest) = include_str!("../../../../../docs/discovery.md").rsplit_once(start).unwrap();
+        rest.split("```").next().unwrap()
+    };
+    let rig = Rig::new(block("```toml"));
+    assert!(rig.service.check().unwrap_err().message.contains("aws.yaml"));
+    rig.write("aws.yaml", "accessKeyId: a\nsecretAccessKey: b");
+    assert!(rig.service.check().unwrap_err().message.starts_with("provider rackem: there is no cluster"));
+    assert_eq!(Model::from_json(block("```json")).unwrap().instances()[0].tiers[1].name.as_deref(), Some("spine"));
+}
