@@ -24,6 +24,10 @@ pub struct JobFilter {
     pub all: bool,
     /// Only this user's.
     pub user: Option<String>,
+    /// Only the tasks of the array with this id; or, if it is no array's, only that job.
+    pub array: Option<u64>,
+    /// Leaves out the jobs that finished before this.
+    pub ended_after: Option<std::time::SystemTime>,
 }
 
 /// A random secret for [`Client::create_token`].
@@ -86,8 +90,24 @@ impl Client {
 
     /// Cancels, holds, releases or requeues a job. It does not wait for tasks to stop.
     pub async fn control_job(&self, job_id: u64, action: JobAction) -> Result<(), Error> {
-        let message = |request_id| ControlJobRequest { request_id, job_id, action: action.into() };
+        let message = |request_id| ControlJobRequest { request_id, job_id, action: action.into(), whole_array: false };
         self.change(message, rpc!(control_job)).await.map(drop)
+    }
+
+    /// [`Client::control_job`], for all the tasks of the array with this id if it is an array's.
+    pub async fn control_array(&self, job_id: u64, action: JobAction) -> Result<(), Error> {
+        let message = |request_id| ControlJobRequest { request_id, job_id, action: action.into(), whole_array: true };
+        self.change(message, rpc!(control_job)).await.map(drop)
+    }
+
+    /// Changes what a job asks for, and gives any warnings. The request's own `request_id` is replaced by this client's.
+    pub async fn update_job(&self, request: UpdateJobRequest) -> Result<Vec<String>, Error> {
+        Ok(self.change(|request_id| UpdateJobRequest { request_id, ..request }, rpc!(update_job)).await?.warnings)
+    }
+
+    /// Signals a running job's tasks. The request's own `request_id` is replaced by this client's.
+    pub async fn signal_job(&self, request: SignalJobRequest) -> Result<SignalJobResponse, Error> {
+        self.change(|request_id| SignalJobRequest { request_id, ..request }, rpc!(signal_job)).await
     }
 
     /// [`Client::control_job`] with [`JobAction::Cancel`].
@@ -109,6 +129,8 @@ impl Client {
                 user: filter.user.clone().unwrap_or_default(),
                 page_size: 0,
                 page_token,
+                array: filter.array,
+                ended_after: filter.ended_after.map(Into::into),
             };
             let page = self.read(request, rpc!(list_jobs), |page| page.stale).await?;
             Ok((page.jobs, page.next_page_token, page.stale))
@@ -130,6 +152,12 @@ impl Client {
             Ok((page.nodes, page.next_page_token, page.stale))
         })
         .await
+    }
+
+    /// The partitions. With none configured there is one, whose name is empty.
+    pub async fn partitions(&self) -> Result<Read<Vec<Partition>>, Error> {
+        let answer = self.read(ListPartitionsRequest {}, rpc!(list_partitions), |answer| answer.stale).await?;
+        Ok(Read { value: answer.partitions, stale: answer.stale })
     }
 
     /// Drains, resumes or confirms dead all of the nodes in a hostlist, or none. For operators.

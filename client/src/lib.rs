@@ -36,7 +36,7 @@ pub use calls::{JobFilter, Read, new_secret};
 pub use config::Config;
 pub use connection::Client;
 pub use error::Error;
-pub use rackem_proto::api;
+pub use rackem_proto::{api, slurm};
 pub use streams::{Output, OutputOptions};
 pub use submission::Submission;
 pub use tonic::Code;

@@ -121,7 +121,7 @@ impl Submission {
     /// Sends each task the signal with this Linux number, `lead` before a time limit or a preemption stops it.
     #[must_use]
     pub fn warning(mut self, signal: u32, lead: Duration) -> Submission {
-        self.spec.warning = Some(Warning { signal, lead: lead.try_into().ok() });
+        self.spec.warning = Some(Warning { signal, lead: lead.try_into().ok(), script: false });
         self
     }
 

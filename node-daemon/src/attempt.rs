@@ -162,6 +162,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         output_limit: settings.output_limit,
         heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
         cluster_id: cluster_id.to_owned(),
+        ..Default::default()
     };
     let folder = host.attempt(id);
     rackem_disk::private_folder(&folder.0)?;

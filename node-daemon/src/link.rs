@@ -147,10 +147,7 @@ impl Link {
                         Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
                         Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
                         Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),
-                        None => {}
-                    }
-                }
-                () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
+                        Some(Message::TunnelWanted(_)) | None => {} } } () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
                 Ok(slot) = outbound.reserve(), if due => {
                     slot.send(report(&mut self.reports));
                     (spoke, due) = (Instant::now(), false);

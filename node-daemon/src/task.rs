@@ -37,7 +37,7 @@ pub fn task_init() -> anyhow::Result<()> {
     let failed = match prepared {
         Err(failed) => failed,
         Ok((program, output_size)) => {
-            frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size })?;
+            frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size, error_size: 0 })?;
             let Some(go) = frames::receive_blocking::<TaskGo>(&mut socket) else { return Ok(()) };
             let variables = go.variables.iter().chain(&setup.variables);
             let error = Command::new(&program)

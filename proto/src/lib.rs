@@ -2,6 +2,7 @@
 //! the one way to dial a controller.
 
 pub mod dial;
+pub mod slurm;
 
 pub use generated::node::v1 as node;
 pub use generated::peer::v1 as peer;

@@ -129,7 +129,7 @@ impl World {
                     time_limit: Some(plan.time_limit()),
                     account: sharing.map(|sharing| sharing.account.clone()),
                     min_runtime: sharing.and_then(|sharing| sharing.min_runtime_ms).map(Span),
-                    warning: lead.map(|lead| Warning { signal: workload::WARNING_SIGNAL, lead }),
+                    warning: lead.map(|lead| Warning { signal: workload::WARNING_SIGNAL, lead, script: false }),
                     ..spec(
                         Shape { nodes: plan.nodes, segment: plan.segment, ask, ..Shape::default() }
                             .with_spares(plan.spares),

@@ -155,7 +155,7 @@ impl JobOptions {
             grace: wire(self.grace),
             fence_after: wire(self.fence_after),
             min_runtime: wire(self.min_runtime),
-            warning: self.signal.map(|(signal, lead)| Warning { signal, lead: wire(Some(lead)) }),
+            warning: self.signal.map(|(signal, lead)| Warning { signal, lead: wire(Some(lead)), script: false }),
             priority: self.priority,
             spares: self.spares.unwrap_or(0),
             max_attempts: self.max_attempts,

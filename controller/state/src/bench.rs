@@ -38,6 +38,10 @@ pub fn spec(shape: Shape) -> JobSpec {
         output: None,
         separate_stderr: false,
         tasks_per_node: 1,
+        kind: None,
+        error: None,
+        open_mode: None,
+        container: None,
     };
     JobSpec {
         name: "train".into(),

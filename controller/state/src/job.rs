@@ -127,6 +127,14 @@ impl Job {
         self.attempt().is_some_and(|attempt| attempt.committed_at.is_some() || attempt.number <= self.skipped_attempts)
     }
 
+    /// How many attempts before the current one started user code. Forgotten ones are taken to have.
+    pub fn restarts(&self) -> u32 {
+        let current = self.attempt().filter(|_| self.state != JobState::Pending);
+        let number = current.map_or(self.next_attempt().number, |attempt| attempt.number);
+        let aborted = self.attempts.iter().filter(|one| one.number < number && one.committed_at.is_none());
+        number.saturating_sub(1 + aborted.count() as u32)
+    }
+
     pub fn is_queued(&self) -> bool {
         self.state == JobState::Pending && self.held_by.is_none() && self.not_before.is_none()
     }

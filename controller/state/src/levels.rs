@@ -37,7 +37,8 @@ impl Command {
                     (submit.spec.retry != Retry::default(), "--requeue-on"),
                     (submit.spec.start_timeout.is_some(), "--start-timeout"),
                     (submit.spec.stall_timeout.is_some(), "--stall-timeout"),
-                ]),
+                ])
+                .or(submit.spec.first_step.novelty().map(|what| (what, 2))),
                 Action::SetShares(_) => Some(("a budget", 2)),
                 Action::Configure(config) => of_config(config),
                 Action::CreateToken(create) => create.lifetime.map(|_| ("a join token", 2)),

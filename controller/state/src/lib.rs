@@ -30,6 +30,7 @@ mod resources;
 mod restarts;
 mod spec;
 mod state;
+mod step;
 
 pub use access::{Caller, Role, Token};
 pub use apply::{Applied, Effect, Refusal, RefusalKind, Reply};
@@ -55,8 +56,9 @@ pub use rackem_topology::{BlockName, NodeName};
 pub use requests::{Request, RequestKey};
 pub use resources::{Ask, GpuSet, Need, Resources};
 pub use restarts::{Retry, Strikes};
-pub use spec::{JobSpec, Shape, Step, Warning, is_within_account};
+pub use spec::{JobSpec, Shape, Warning, is_within_account};
 pub use state::{Cluster, State};
+pub use step::{Container, Kind, OpenMode, Step};
 
 /// For fields added after the first feature level, which the state hash skips while they are unused.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

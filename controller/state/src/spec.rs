@@ -6,7 +6,7 @@ use rackem_text::quantity::show_size;
 use rackem_text::{Span, count};
 use serde::Serialize;
 
-use crate::{Ask, Config, Digest, NodeName, Retry, limits};
+use crate::{Ask, Config, Kind, NodeName, Retry, Step, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct JobSpec {
@@ -46,6 +46,9 @@ pub struct Warning {
     /// Linux's number.
     pub signal: u32,
     pub lead: Span,
+    /// To the batch script, in place of its steps' tasks.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub script: bool,
 }
 
 /// All that placement looks at.
@@ -74,24 +77,11 @@ pub struct Shape {
     pub exclude: Vec<NodeName>,
 }
 
-/// A set of tasks inside an attempt.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Step {
-    pub command: Vec<String>,
-    pub working_dir: String,
-    /// The variables themselves stay out of memory, under this hash.
-    pub environment: Digest,
-    /// A file name pattern.
-    pub output: Option<String>,
-    pub separate_stderr: bool,
-    pub tasks_per_node: u32,
-}
-
-fn within(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
+pub(crate) fn within(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
     if bytes > limit { Err(format!("{what} has {bytes} bytes, and the limit is {limit}")) } else { Ok(()) }
 }
 
-fn in_range(flag: &str, value: u32, limit: u32) -> Result<(), String> {
+pub(crate) fn in_range(flag: &str, value: u32, limit: u32) -> Result<(), String> {
     if (1..=limit).contains(&value) { Ok(()) } else { Err(format!("{flag} is {value}; it must be from 1 to {limit}")) }
 }
 
@@ -114,10 +104,8 @@ pub fn is_within_account(account: &str, tree: &str) -> bool {
 impl JobSpec {
     /// Roughly the memory that its parts of no fixed size take.
     pub(crate) fn bytes(&self) -> u64 {
-        let Step { command, working_dir, output, .. } = &self.first_step;
         let names = self.shape.nodelist.iter().chain(&self.shape.exclude).map(NodeName::as_str);
-        let texts = command.iter().chain([working_dir]).chain(output).map(String::as_str);
-        texts.chain(names).map(|text| text.len() as u64 + 32).sum()
+        self.first_step.texts().chain(names).map(|text| text.len() as u64 + 32).sum()
     }
 
     /// How long an attempt that began now could not be preempted. `None`, with no budgets, is all of it.
@@ -145,7 +133,10 @@ impl JobSpec {
         if self.fence_after.is_some_and(|after| !(limits::MIN_FENCE..=Span::MAX).contains(&after)) {
             return Err(format!("--fence-after must be 0, or from {} to {}", limits::MIN_FENCE, Span::MAX));
         }
-        if let Some(Warning { signal, lead }) = self.warning {
+        if let Some(Warning { signal, lead, script }) = self.warning {
+            if script && self.first_step.kind != Some(Kind::Batch) {
+                return Err("--signal=B: is for a batch script, and this job has none".into());
+            }
             rackem_text::signal::check_warning(signal).map_err(|error| format!("--signal: {error}"))?;
             if lead > Span::MAX {
                 return Err(format!("--signal can be at most {} ahead", Span::MAX));
@@ -219,31 +210,5 @@ impl Shape {
     /// The segment of the node at this place.
     pub fn segment_of(&self, place: usize) -> u32 {
         self.segment.and_then(|size| (place as u32).checked_div(size)).unwrap_or(0)
-    }
-}
-
-impl Step {
-    fn validate(&self) -> Result<(), String> {
-        in_range("--tasks-per-node", self.tasks_per_node, limits::TASKS_PER_NODE)?;
-        if self.command.first().is_none_or(String::is_empty) {
-            return Err("the job has no command".into());
-        }
-        // Linux counts a pointer and a terminator for each argument.
-        within("the command", self.command.iter().map(|word| word.len() + 9).sum(), limits::COMMAND_BYTES)?;
-        for (i, word) in self.command.iter().enumerate() {
-            within(&format!("argument {i}"), word.len(), limits::ARGUMENT_BYTES)?;
-        }
-        within("the working folder's path", self.working_dir.len(), limits::PATH_BYTES)?;
-        if !self.working_dir.starts_with('/') {
-            return Err(format!("the working folder {:?} is not an absolute path", self.working_dir));
-        }
-        if self.command.iter().chain([&self.working_dir]).chain(&self.output).any(|text| text.contains('\0')) {
-            return Err("the command, the working folder or the output pattern contains a NUL byte".into());
-        }
-        if let Some(pattern) = &self.output {
-            within("the output pattern", pattern.len(), limits::PATH_BYTES)?;
-            rackem_text::pattern::check(pattern).map_err(|error| error.0)?;
-        }
-        Ok(())
     }
 }

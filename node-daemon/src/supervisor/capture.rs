@@ -78,6 +78,7 @@ impl Output {
             node_rank: launch.node_rank,
             rank,
             restarts: id.attempt.saturating_sub(1),
+            ..Default::default()
         };
         let path = Path::new(&step.working_dir).join(pattern::expand(&step.output, &values)?).display().to_string();
         match self.index.files.iter_mut().find(|file| file.path == path) {

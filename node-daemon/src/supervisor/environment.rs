@@ -55,7 +55,7 @@ impl Variables {
         run_as: &RunAs,
         device: Option<&str>,
     ) -> anyhow::Result<Variables> {
-        let Environment { inherited, explicit, umask } = Environment::decode(&step.environment[..])?;
+        let Environment { inherited, explicit, umask, .. } = Environment::decode(&step.environment[..])?;
         let given = |variables: Vec<Variable>| variables.into_iter().map(|variable| (variable.name, variable.value));
         let node = launch.nodes.get(launch.node_rank as usize).context("the launch does not list this node")?;
         let (nodes, node_rank) = (launch.nodes.len() as u32, launch.node_rank.to_string());

@@ -66,6 +66,7 @@ pub fn prepare(
                 cgroups: plan.sandbox.as_ref().and_then(|sandbox| sandbox.cgroups.clone()),
                 output: output.connect(&mut command, launch, step, rank, run_as.account.as_ref())?,
                 channel_device: device.clone().filter(|_| plan.sandbox.is_some()),
+                ..Default::default()
             };
             let (ours, theirs) = UnixStream::pair()?;
             // The supervisor reaps all of its descendants itself.

@@ -30,6 +30,15 @@ fn digits(text: &str) -> Option<u32> {
     text.parse().ok().filter(|_| text.bytes().all(|b| b.is_ascii_digit()))
 }
 
+/// Reads `USR1`, `sigterm` or `10`.
+pub fn parse(text: &str) -> Result<u32, Error> {
+    let upper = text.trim().to_ascii_uppercase();
+    let bare = upper.strip_prefix("SIG").unwrap_or(&upper);
+    let number = digits(&upper).or_else(|| (1..).zip(NAMES).find(|(_, name)| *name == bare).map(|(number, _)| number));
+    let number = number.ok_or_else(|| Error(format!("{:?} is not a signal; write such as USR1", excerpt(text, 40))))?;
+    name(number).map(|_| number).ok_or_else(|| Error(format!("a signal is from 1 to {}, not {number}", NAMES.len())))
+}
+
 /// Reads `USR1@120`, `sigterm@2m` or `10`, and gives the signal's number and the lead.
 pub fn parse_warning(text: &str) -> Result<(u32, Span), Error> {
     let (signal, lead) = text.split_once('@').map_or((text, None), |(signal, lead)| (signal, Some(lead.trim())));
@@ -37,10 +46,7 @@ pub fn parse_warning(text: &str) -> Result<(u32, Span), Error> {
     if upper.split_once(':').is_some_and(|(prefix, _)| ["B", "R", "BR", "RB"].contains(&prefix)) {
         return Err(Error("leave out Slurm's B: and R:; the signal goes to the process of every task".into()));
     }
-    let bare = upper.strip_prefix("SIG").unwrap_or(&upper);
-    let number = digits(&upper).or_else(|| (1..).zip(NAMES).find(|(_, name)| *name == bare).map(|(number, _)| number));
-    let number =
-        number.ok_or_else(|| Error(format!("{:?} is not a signal; write such as USR1@120", excerpt(signal, 40))))?;
+    let number = parse(signal)?;
     check_warning(number)?;
     let lead = match lead {
         None => DEFAULT_LEAD,

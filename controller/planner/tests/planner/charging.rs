@@ -78,7 +78,7 @@ fn a_lease_that_is_cut_says_so() {
 #[test]
 fn options_that_will_not_do_what_they_seem_to_are_named() {
     let said = |config, lease: u64, limit: Option<Span>, lead: u64, requeue| {
-        let warning = Some(Warning { signal: 10, lead: Span::minutes(lead) });
+        let warning = Some(Warning { signal: 10, lead: Span::minutes(lead), script: false });
         let min_runtime = Some(Span::minutes(lease)).filter(|_| config == TREE);
         let edit =
             |job: &mut JobSpec| *job = JobSpec { min_runtime, time_limit: limit, warning, requeue, ..job.clone() };

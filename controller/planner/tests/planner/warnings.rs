@@ -10,7 +10,7 @@ use rackem_state::*;
 use crate::rig::*;
 
 fn warned(lead: Option<u64>, limit: Option<u64>) -> JobSpec {
-    let warning = lead.map(|lead| Warning { signal: 10, lead: Span::secs(lead) });
+    let warning = lead.map(|lead| Warning { signal: 10, lead: Span::secs(lead), script: false });
     JobSpec { warning, time_limit: limit.map(Span::secs), min_runtime: Some(Span::ZERO), ..spec(shape(1, None)) }
 }
 

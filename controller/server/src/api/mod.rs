@@ -10,6 +10,7 @@ mod output;
 mod report;
 mod reservations;
 mod submit;
+mod tasks;
 mod tokens;
 mod topology;
 mod views;
@@ -85,6 +86,7 @@ impl Scheduler for Api {
     type WatchJobStream = Answers<WatchJobResponse>;
     type ReadOutputStream = Answers<ReadOutputResponse>;
     type BackupStream = Answers<BackupResponse>;
+    type RunStepStream = Answers<RunStepResponse>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
         self.answer(request, submit::submit).await
@@ -92,6 +94,10 @@ impl Scheduler for Api {
 
     async fn control_job(&self, request: Request<ControlJobRequest>) -> Answer<ControlJobResponse> {
         self.answer(request, jobs::control).await
+    }
+
+    async fn update_job(&self, _: Request<UpdateJobRequest>) -> Answer<UpdateJobResponse> {
+        Err(Status::unimplemented("UpdateJob"))
     }
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Answer<GetJobResponse> {
@@ -106,12 +112,24 @@ impl Scheduler for Api {
         self.answer(request, jobs::watch).await
     }
 
+    async fn signal_job(&self, _: Request<SignalJobRequest>) -> Answer<SignalJobResponse> {
+        Err(Status::unimplemented("SignalJob"))
+    }
+
+    async fn run_step(&self, _: Request<tonic::Streaming<RunStepRequest>>) -> Answer<Self::RunStepStream> {
+        Err(Status::unimplemented("RunStep"))
+    }
+
     async fn read_output(&self, request: Request<ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {
         self.answer(request, output::read).await
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Answer<ListNodesResponse> {
         self.answer(request, nodes::list).await
+    }
+
+    async fn list_partitions(&self, request: Request<ListPartitionsRequest>) -> Answer<ListPartitionsResponse> {
+        self.answer(request, nodes::partitions).await
     }
 
     async fn control_nodes(&self, request: Request<ControlNodesRequest>) -> Answer<ControlNodesResponse> {

@@ -1,6 +1,8 @@
 //! Listing and draining nodes.
 
 use prost::Message;
+use std::collections::BTreeSet;
+
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, ControlNodes, NodeAction};
 use rackem_state::{NodeName, State};
@@ -64,4 +66,31 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
     context.controller.call(context.caller.clone(), key, decide).await?;
     tracing::info!(nodes = named, user = context.caller.user, ?action, "nodes changed");
     Ok(pb::ControlNodesResponse {})
+}
+
+pub async fn partitions(context: Context, _: pb::ListPartitionsRequest) -> Result<pb::ListPartitionsResponse, Status> {
+    let Reading { state, stale } = context.read().await?;
+    let whole = [rackem_state::Partition { default: true, ..Default::default() }];
+    let configured = &state.config().partitions;
+    let partitions = if configured.is_empty() { &whole[..] } else { configured }.iter().map(|partition| {
+        let nodes: Vec<_> = match partition.nodes.as_deref().and_then(|list| hostlist::nodes(list).ok()) {
+            Some(names) => BTreeSet::from_iter(names).iter().filter_map(|name| state.node(name)).collect(),
+            None => state.nodes().collect(),
+        };
+        let totals = nodes.iter().map(|node| node.inventory.total());
+        let largest = totals.fold(pb::Resources::default(), |most, one| pb::Resources {
+            gpus: most.gpus.max(one.gpus.count()),
+            cpus: most.cpus.max(one.cpus),
+            memory_bytes: most.memory_bytes.max(one.memory),
+            bandwidth_mbit: most.bandwidth_mbit.max(one.bandwidth),
+        });
+        pb::Partition {
+            name: partition.name.clone(),
+            nodes: hostlist::compress(nodes.iter().map(|node| &node.name)),
+            default: partition.default,
+            default_time: partition.default_time.map(views::duration),
+            largest: Some(largest),
+        }
+    });
+    Ok(pb::ListPartitionsResponse { partitions: partitions.collect(), stale })
 }

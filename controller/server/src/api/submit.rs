@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use prost::Message;
 use rackem_planner::{add_spares, check_possible, fragility, rule_messages, settle_account, settle_segment};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Submit};
-use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Step, Warning, limits};
+use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Warning};
 use rackem_text::{excerpt, printable, signal};
 use rackem_topology::hostlist;
 use tonic::Status;
 
-use super::Context;
 use super::topology::hosts;
+use super::{Context, tasks};
 use crate::controller::Controller;
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
@@ -22,12 +21,14 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
         inherited: std::mem::take(&mut own.inherited),
         explicit: own.explicit.clone(),
         umask: own.umask.take(),
+        slurm: own.slurm,
+        script: own.script.clone(),
     };
     let key = context.key(&request.request_id, "Submit", &request)?;
 
     let (controller, mut warnings) = (&context.controller, Vec::new());
     let state = controller.state();
-    let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
+    let environment = tasks::stored_environment(environment).map_err(Status::invalid_argument)?;
     let spares = request.spec.as_ref().map_or(0, |spec| spec.spares);
     let spec = resolve(request.spec.unwrap_or_default(), Digest::of(&environment), &state, &mut warnings);
     let mut spec = spec.map_err(Status::invalid_argument)?;
@@ -106,6 +107,7 @@ fn resolve(
     let asked = Some(wire.partition.as_str()).filter(|name| !name.is_empty());
     let partition = state.config().partition(asked);
     let retry = retry(&wire)?;
+    let first_step = tasks::first_step(&wire, environment)?;
     let program = wire.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
     let ask = Ask {
         gpus: wire.gpus_per_node,
@@ -131,8 +133,12 @@ fn resolve(
     let time_limit =
         span("the time limit", wire.time_limit)?.or(partition.and_then(|partition| partition.default_time));
     let fence_after = span("--fence-after", wire.fence_after)?.unwrap_or(state.policy().fence_after);
-    let warning = |pb::Warning { signal, lead }| {
-        span("the lead of --signal", lead).map(|lead| Warning { signal, lead: lead.unwrap_or(signal::DEFAULT_LEAD) })
+    let warning = |pb::Warning { signal, lead, script }| {
+        span("the lead of --signal", lead).map(|lead| Warning {
+            signal,
+            lead: lead.unwrap_or(signal::DEFAULT_LEAD),
+            script,
+        })
     };
     let spec = JobSpec {
         name: if wire.name.is_empty() { excerpt(&printable(program), 64) } else { wire.name },
@@ -148,43 +154,8 @@ fn resolve(
         retry,
         start_timeout: span("--start-timeout", wire.start_timeout)?,
         stall_timeout: span("--stall-timeout", wire.stall_timeout)?,
-        first_step: Step {
-            command: wire.command,
-            working_dir: wire.working_dir,
-            environment,
-            // To a task, these two are its ordinary output.
-            output: Some(wire.output).filter(|pattern| !["", "/dev/stdout", "/dev/stderr"].contains(&pattern.as_str())),
-            separate_stderr: wire.separate_stderr,
-            tasks_per_node: wire.tasks_per_node.unwrap_or(1),
-        },
+        first_step,
     };
     spec.validate()?;
     Ok(spec)
-}
-
-/// Sorted, so that equal environments are stored once.
-fn stored_environment(mut environment: pb::Environment) -> Result<Vec<u8>, String> {
-    let mut total = 0;
-    for pb::Variable { name, value } in environment.inherited.iter().chain(&environment.explicit) {
-        let shown = || excerpt(&String::from_utf8_lossy(name), 60);
-        if name.is_empty() || name.contains(&b'=') || name.contains(&0) || value.contains(&0) {
-            return Err(format!("the variable {:?} has no name, or an = in its name, or a NUL byte", shown()));
-        }
-        if name.len() + 1 + value.len() > limits::ARGUMENT_BYTES {
-            return Err(format!(
-                "the variable {} is longer than the limit of {} bytes",
-                shown(),
-                limits::ARGUMENT_BYTES
-            ));
-        }
-        total += name.len() + value.len() + 10;
-    }
-    if total > limits::ENVIRONMENT_BYTES {
-        return Err(format!("the environment has {total} bytes, and the limit is {}", limits::ENVIRONMENT_BYTES));
-    }
-    if environment.umask > Some(0o777) {
-        return Err("the umask is above 0777".into());
-    }
-    environment.inherited.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(environment.encode_to_vec())
 }

@@ -65,11 +65,13 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         stalled_since: job.stall().map(|stall| timestamp(stall.since)),
         kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
         not_before: job.not_before.map(timestamp),
+        restarts: job.restarts(),
+        ..pb::Job::default()
     }
 }
 
 fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
-    let (step, ranked, retry) = (Some(&spec.first_step).filter(|_| own), spec.shape.ranked(), spec.retry);
+    let (ranked, retry) = (spec.shape.ranked(), spec.retry);
     let causes = [
         (retry.failure, pb::RequeueOn::Failure),
         (retry.timeout, pb::RequeueOn::Timeout),
@@ -77,12 +79,8 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
     ];
     pb::JobSpec {
         name: spec.name.clone(),
-        command: step.map(|step| step.command.clone()).unwrap_or_default(),
-        working_dir: step.map(|step| step.working_dir.clone()).unwrap_or_default(),
-        output: step.and_then(|step| step.output.clone()).unwrap_or_default(),
-        separate_stderr: spec.first_step.separate_stderr,
         nodes: Some(ranked.nodes),
-        tasks_per_node: Some(spec.first_step.tasks_per_node),
+
         segment: ranked.segment,
         spares: spec.shape.spares,
         requeue_on: causes.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, cause)| cause.into()).collect(),
@@ -97,7 +95,11 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
         grace: spec.grace.map(duration),
         fence_after: spec.fence_after.map(duration),
         min_runtime: spec.min_runtime.map(duration),
-        warning: spec.warning.map(|warning| pb::Warning { signal: warning.signal, lead: Some(duration(warning.lead)) }),
+        warning: spec.warning.map(|warning| pb::Warning {
+            signal: warning.signal,
+            lead: Some(duration(warning.lead)),
+            script: warning.script,
+        }),
         priority: spec.priority,
         no_requeue: !spec.requeue,
         spread_segments: spec.shape.spread,
@@ -108,6 +110,7 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
         exclude: hostlist::compress(&spec.shape.exclude),
         partition: spec.shape.partition.clone().unwrap_or_default(),
         account: spec.account.clone().unwrap_or_default(),
+        ..super::tasks::view(&spec.first_step, own)
     }
 }
 

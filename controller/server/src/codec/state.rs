@@ -22,6 +22,8 @@ wire!(Vec<NodeName> as pb::Kept, |this| pb::Kept { nodes: this.to_wire() }, |sto
 
 enums! {
     RuleAction { Warn, Reject }
+    Kind { Batch, Allocation, Session }
+    OpenMode { Truncate, TruncateFirst }
     Role { User, Operator, Joiner }
     Liveness { Alive, Suspect, Down }
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
@@ -71,12 +73,13 @@ messages! {
     Shape {
         nodes, segment, spares, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude
     }
-    Step { command, working_dir, environment, output, separate_stderr, tasks_per_node }
+    Step { command, working_dir, environment, output, separate_stderr, tasks_per_node, kind, error, open_mode, container }
+    Container { image, mounts, workdir, name, mount_home, remap_root, read_only, keep_variables }
     JobSpec {
         name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
         retry, start_timeout, stall_timeout
     }
-    Warning { signal, lead }
+    Warning { signal, lead, script }
     Member { node, block, segment, resources, channel, isolated }
     Failure { node, rank, exit_code, message, last_lines }
     Stopped { outcome, at, by, released, succeeded, successor, pauses }

@@ -62,7 +62,9 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
             output: step.output.clone().unwrap_or_default(),
             separate_stderr: step.separate_stderr,
             tasks_per_node: step.tasks_per_node,
+            ..Default::default()
         }),
+        ..Default::default()
     };
     Some((launch, step.environment))
 }

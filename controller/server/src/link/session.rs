@@ -35,6 +35,11 @@ fn speaker<T>(request: &Request<T>) -> Result<NodeName, Status> {
 #[tonic::async_trait]
 impl NodeLink for LinkService {
     type AttachStream = ReceiverStream<Result<pb::ToNode, Status>>;
+    type TunnelStream = ReceiverStream<Result<pb::ToSupervisor, Status>>;
+
+    async fn tunnel(&self, _: Request<Streaming<pb::FromSupervisor>>) -> Result<Response<Self::TunnelStream>, Status> {
+        Err(Status::unimplemented("Tunnel"))
+    }
 
     async fn attach(&self, request: Request<Streaming<pb::FromNode>>) -> Result<Response<Self::AttachStream>, Status> {
         let node = speaker(&request)?;

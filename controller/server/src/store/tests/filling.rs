@@ -107,7 +107,7 @@ impl Store {
         self.commit(3_000, &[Command::Archive(Archive { put, remove: Vec::new() }), redraw]).await;
         self.compact().await;
 
-        let warning = Some(Warning { signal: 10, lead: Span::secs(5) });
+        let warning = Some(Warning { signal: 10, lead: Span::secs(5), script: false });
         let filler = JobSpec { min_runtime: Some(Span::ZERO), warning, ..of("a", shape(1, None)) };
         self.commit(4_000, &[of("a", shape(2, None)), filler].map(|spec| call(submit(spec)))).await;
         self.settle(5_000, false).await;
