@@ -3,6 +3,7 @@
 mod commands;
 mod exit;
 mod local;
+mod moment;
 mod show;
 mod signals;
 

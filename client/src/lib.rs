@@ -24,6 +24,7 @@
 
 #![warn(missing_docs)]
 
+mod arrays;
 mod calls;
 mod config;
 mod connection;
@@ -37,6 +38,7 @@ pub use config::Config;
 pub use connection::Client;
 pub use error::Error;
 pub use rackem_proto::{api, slurm};
+pub use rackem_text::array::JobRef;
 pub use streams::{Output, OutputOptions};
 pub use submission::Submission;
 pub use tonic::Code;

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::Error;
-use crate::api::{Environment, JobSpec, RequeueOn, Variable, Warning};
+use crate::api::moment::When;
+use crate::api::{Environment, JobSpec, Moment, RequeueOn, Variable, Warning};
 
 /// A job to submit. The methods set the usual options, and the fields hold all of them.
 #[derive(Debug, Clone, PartialEq)]
@@ -164,6 +165,42 @@ impl Submission {
     #[must_use]
     pub fn time_limit(mut self, limit: Duration) -> Submission {
         self.spec.time_limit = limit.try_into().ok();
+        self
+    }
+
+    /// Makes a job for each index of a list such as `0-15:2,99`. With `%4` after it, 4 run at once.
+    #[must_use]
+    pub fn array(mut self, indexes: impl Into<String>) -> Submission {
+        self.spec.array = indexes.into();
+        self
+    }
+
+    /// Keeps it out of the queue until conditions such as `afterok:7:8,singleton` are met.
+    #[must_use]
+    pub fn dependency(mut self, conditions: impl Into<String>) -> Submission {
+        self.spec.dependency = conditions.into();
+        self
+    }
+
+    /// Keeps it out of the queue until this time.
+    #[must_use]
+    pub fn begin_at(mut self, time: SystemTime) -> Submission {
+        self.spec.begin = Some(Moment { when: Some(When::At(time.into())) });
+        self
+    }
+
+    /// Keeps it out of the queue for this long after the controller takes it.
+    #[must_use]
+    pub fn begin_after(mut self, delay: Duration) -> Submission {
+        let longest = prost_types::Duration { seconds: i64::MAX, nanos: 0 };
+        self.spec.begin = Some(Moment { when: Some(When::After(delay.try_into().unwrap_or(longest))) });
+        self
+    }
+
+    /// A note that everyone who lists jobs can read.
+    #[must_use]
+    pub fn comment(mut self, text: impl Into<String>) -> Submission {
+        self.spec.comment = text.into();
         self
     }
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 use clap::Subcommand;
 use rackem_client::api::CreateReservationRequest;
 use rackem_client::api::create_reservation_request::Start;
+use rackem_client::api::moment::When;
 use rackem_text::{Span, excerpt};
 use rackem_topology::hostlist;
 use serde_json::json;
 
 use super::placement::hosts;
 use crate::exit::Outcome;
-use crate::{Changing, Reading, show};
+use crate::{Changing, Reading, moment, show};
 
 #[derive(Subcommand)]
 pub enum Reservation {
@@ -49,20 +50,12 @@ fn wire(span: Span) -> prost_types::Duration {
     Duration::from(span).try_into().unwrap_or_default()
 }
 
-/// A relative start stays relative, so that a retry is the same request.
 fn start(text: &str) -> Result<Start, String> {
-    let lower = text.trim().to_lowercase();
-    let relative = lower.strip_prefix("now").unwrap_or(&lower).trim_start().trim_start_matches('+');
-    if let Some(after) = if lower == "now" { Some(Span::ZERO) } else { relative.parse().ok() } {
-        return Ok(Start::After(wire(after)));
-    }
-    let local = |_| jiff::tz::TimeZone::system().to_timestamp(text.trim().parse()?);
-    let at = text
-        .trim()
-        .parse::<jiff::Timestamp>()
-        .or_else(local)
-        .map_err(|_| "write now, +2h, or a time such as 2030-01-31T09:00:00Z")?;
-    Ok(Start::At(prost_types::Timestamp { seconds: at.as_second(), nanos: at.subsec_nanosecond() }))
+    Ok(match moment::parse(text)?.when {
+        Some(When::At(at)) => Start::At(at),
+        Some(When::After(after)) => Start::After(after),
+        None => Start::After(wire(Span::ZERO)),
+    })
 }
 
 impl Reservation {
