@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::Error;
 use crate::api::moment::When;
-use crate::api::{Environment, JobSpec, Moment, RequeueOn, Variable, Warning};
+use crate::api::{Container, Environment, JobSpec, Moment, RequeueOn, Variable, Warning};
 
 /// A job to submit. The methods set the usual options, and the fields hold all of them.
 #[derive(Debug, Clone, PartialEq)]
@@ -67,6 +67,13 @@ impl Submission {
     #[must_use]
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Submission {
         self.environment.explicit.push(variable(name, value));
+        self
+    }
+
+    /// Runs the tasks in a container. Only its `image` is required.
+    #[must_use]
+    pub fn container(mut self, container: Container) -> Submission {
+        self.spec.container = Some(container);
         self
     }
 

@@ -4,6 +4,7 @@ pub mod budgets;
 pub mod chaos;
 pub mod cluster;
 pub mod config;
+pub mod container;
 pub mod daemons;
 pub mod discovery;
 pub mod explain;

@@ -10,6 +10,7 @@ use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde_json::json;
 
+use super::container::ContainerOptions;
 use super::placement::Where;
 use super::{jobs, logs};
 use crate::exit::{Exit, Outcome};
@@ -97,6 +98,8 @@ struct JobOptions {
     /// The program and its arguments; they never pass through a shell
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
+    #[command(flatten)]
+    container: ContainerOptions,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -162,6 +165,7 @@ impl JobOptions {
             start_timeout: wire(self.start_timeout),
             stall_timeout: wire(self.stall_timeout),
             no_requeue: self.no_requeue,
+            container: self.container.into_spec(),
             ..submission.spec
         });
         let accepted = self.changing.client()?.submit(submission).await?;

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use rackem_client::api::{Attempt, Failure, Job, JobNode, JobSpec, JobState, Outcome};
+use rackem_client::api::{Attempt, Container, Failure, Job, JobNode, JobSpec, JobState, Outcome};
 use rackem_text::quantity::{show_bandwidth, show_size};
 use rackem_text::signal::show_warning;
 use rackem_text::{Span, excerpt, printable};
@@ -64,6 +64,15 @@ pub fn quote_last_lines(job: &Job) -> Vec<String> {
     [heading].into_iter().chain(lines.lines().map(|text| format!("    {}", printable(text)))).collect()
 }
 
+fn container(container: &Container) -> Value {
+    let given = |text: &'_ String| Some(text.clone()).filter(|text| !text.is_empty());
+    json!({
+        "image": container.image, "mounts": container.mounts, "workdir": given(&container.workdir),
+        "name": given(&container.name), "env": container.keep_variables, "mount_home": container.mount_home,
+        "remap_root": container.remap_root, "readonly": container.read_only,
+    })
+}
+
 pub fn to_json(job: &Job) -> Value {
     let spec = job.spec.clone().unwrap_or_default();
     let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));
@@ -103,6 +112,7 @@ pub fn to_json(job: &Job) -> Value {
         "not_before": time(job.not_before), "kept_nodes": job.kept_nodes, "spares": spares.collect::<Vec<_>>(),
         "command": Some(spec.command).filter(|command| !command.is_empty()),
         "chdir": given(spec.working_dir), "output": given(spec.output),
+        "container": spec.container.as_ref().map(container),
         "nodes": nodes.collect::<Vec<_>>(), "attempts": attempts.collect::<Vec<_>>(),
     })
 }
@@ -191,6 +201,8 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Stall timeout", span(spec.stall_timeout).map(|timeout| timeout.to_string())),
         ("Command", Some(excerpt(&spec.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "), 2_000))),
         ("Folder", Some(spec.working_dir)),
+        ("Image", spec.container.as_ref().map(|container| container.image.clone())),
+        ("Mounts", spec.container.map(|container| excerpt(&container.mounts.join(","), 2_000))),
         ("Output", Some(spec.output)),
         ("Submitted", time(job.submitted_at)),
         ("Not before", time(job.not_before)),

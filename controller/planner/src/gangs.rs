@@ -228,6 +228,15 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
         return None;
     }
     if informed && start_by.is_some_and(|deadline| deadline <= view.now) {
+        // A slow registry is no fault of the nodes that did not have the image yet.
+        if let Some(container) = job.spec.first_step.container.as_ref().filter(|_| all(|progress| progress.sandboxed))
+            && let Some(late) = nodes_where(&|progress| !progress.is_some_and(|progress| progress.prepared)).first()
+        {
+            let image = excerpt(&container.image, 300);
+            let cause = format!("the image {image} was not ready within {start_timeout}; --start-timeout allows more");
+            commands.push(stop(Outcome::Failed, Some(Failure::of_node(late, cause)), Vec::new()));
+            return None;
+        }
         // What hangs on every node is the job's, and would hang on the next nodes too.
         if let Some(first) =
             attempt.members.first().filter(|_| all(|progress| progress.sandboxed && !progress.prepared))

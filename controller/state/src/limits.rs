@@ -17,6 +17,9 @@ pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 pub const COMMAND_BYTES: usize = 512 << 10;
 pub const ENVIRONMENT_BYTES: usize = 1 << 20;
 pub const SCRIPT_BYTES: usize = 1 << 20;
+pub const CONTAINER_MOUNTS: usize = 256;
+/// Names in `--container-env`.
+pub const CONTAINER_VARIABLES: usize = 1_024;
 
 /// Unfinished jobs.
 pub const LIVE_JOBS: usize = 2_000_000;

@@ -156,6 +156,9 @@ impl JobSpec {
         }
         self.account.as_deref().map(check_account).transpose()?;
         self.shape.validate()?;
+        if self.first_step.container.as_ref().is_some_and(|container| container.image.is_empty()) {
+            return Err("the options of a job's container need --container-image".into());
+        }
         self.first_step.validate()
     }
 }

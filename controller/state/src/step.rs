@@ -59,6 +59,36 @@ pub struct Container {
     pub keep_variables: Vec<String>,
 }
 
+impl Container {
+    /// In a step, the image may be that of a container that exists.
+    pub fn validate(&self) -> Result<(), String> {
+        use rackem_text::container::{image, mount, name};
+        within("--container-image", self.image.len(), limits::PATH_BYTES)?;
+        within("--container-workdir", self.workdir.len(), limits::PATH_BYTES)?;
+        let lists = [
+            ("--container-mounts", &self.mounts, limits::CONTAINER_MOUNTS, limits::PATH_BYTES),
+            ("--container-env", &self.keep_variables, limits::CONTAINER_VARIABLES, limits::NAME_BYTES),
+        ];
+        for (flag, list, most, bytes) in lists {
+            if list.len() > most {
+                return Err(format!("{flag} has {} entries, and the limit is {most}", list.len()));
+            }
+            list.iter().try_for_each(|entry| within(&format!("an entry of {flag}"), entry.len(), bytes))?;
+        }
+        if !self.image.is_empty() {
+            image(&self.image).map_err(|error| error.0)?;
+        }
+        if !self.name.is_empty() {
+            name(&self.name).map_err(|error| error.0)?;
+        }
+        self.mounts.iter().try_for_each(|text| mount(text).map(drop)).map_err(|error| error.0)?;
+        match self.keep_variables.iter().find(|name| name.is_empty() || name.contains('=')) {
+            Some(name) => Err(format!("--container-env takes the names of variables, and {name:?} is not one")),
+            None => Ok(()),
+        }
+    }
+}
+
 impl Step {
     /// Its parts of no fixed size.
     pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
@@ -111,6 +141,6 @@ impl Step {
             within("the output pattern", pattern.len(), limits::PATH_BYTES)?;
             rackem_text::pattern::check(pattern).map_err(|error| error.0)?;
         }
-        Ok(())
+        self.container.as_deref().map_or(Ok(()), Container::validate)
     }
 }

@@ -74,6 +74,20 @@ fn a_jobs_own_start_timeout_blames_late_nodes_only_if_others_were_in_time() {
 }
 
 #[test]
+fn a_slow_image_is_no_fault_of_the_node_that_lacked_it() {
+    let mut rig = Rig::new(&[2]);
+    rig.stuck = names("r1t02").into_iter().collect();
+    let mut slow = JobSpec { start_timeout: Some(Span::secs(5)), ..spec(shape(2, None)) };
+    slow.first_step.container = Some(Container { image: "./big.sqsh".into(), ..Container::default() }.into());
+    let job = rig.submit(slow);
+    rig.pass(5);
+    rig.stuck.clear();
+    rig.settle();
+    assert!(rig.reason(job).contains("the image ./big.sqsh was not ready within 5s"), "{}", rig.reason(job));
+    assert_eq!((rig.outcomes(job), rig.bench.node("r1t02").backoff.is_some()), (vec![Outcome::Failed], false));
+}
+
+#[test]
 fn a_start_timeout_that_no_node_meets_backs_off_like_a_crash_loop() {
     let mut rig = Rig::new(&[1]);
     rig.hangs_on_files = false;
