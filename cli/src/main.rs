@@ -17,7 +17,7 @@ use rackem_text::Span;
 
 use crate::commands::{
     budgets, chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, simulate,
-    submit, tokens, topology,
+    submit, tokens, topology, update,
 };
 use crate::exit::Outcome;
 
@@ -94,6 +94,8 @@ enum Command {
     Release(jobs::Release),
     /// Stop jobs, if they are running, and queue them again
     Requeue(jobs::Control),
+    /// Change what a job asks for
+    Update(update::Update),
     /// List nodes
     Nodes(Reading),
     /// Take nodes out of service, and put them back
@@ -162,6 +164,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Hold(control) => block_on(control.run(JobAction::Hold)),
         Command::Release(release) => block_on(release.run()),
         Command::Requeue(control) => block_on(control.run(JobAction::Requeue)),
+        Command::Update(update) => block_on(update.run()),
         Command::Nodes(reading) => block_on(nodes::list(reading)),
         Command::Node(node) => block_on(node.run()),
         Command::Cluster(cluster) => block_on(cluster.run()),

@@ -1,10 +1,11 @@
-//! Finding the tasks of arrays.
+//! Finding the tasks of arrays, and waiting for them.
 
 use std::cmp::Ordering;
 
 use tonic::Code;
 
-use crate::{Client, Error, JobRef};
+use crate::api::Job;
+use crate::{Client, Error, JobFilter, JobRef};
 
 impl Client {
     /// The job id of a task such as `12_3`. A plain id is given back, with no call.
@@ -27,5 +28,15 @@ impl Client {
             place = low.midpoint(high);
         }
         Err(missing(format!("array {} has no task {index}", job.id)))
+    }
+
+    /// Waits until every task of the array has finished, and gives them. An id that is no array's gives that one job.
+    pub async fn wait_array(&self, id: u64) -> Result<Vec<Job>, Error> {
+        loop {
+            let tasks = self.jobs(&JobFilter { all: true, array: Some(id), ..JobFilter::default() }).await?.value;
+            // Tasks start in order, so after the last there are few left to wait for.
+            let Some(last) = tasks.iter().rfind(|task| !task.state().is_finished()) else { return Ok(tasks) };
+            self.wait(last.id).await?;
+        }
     }
 }

@@ -1,11 +1,7 @@
 //! Clients that try again, with the same request id, until they have an answer.
 
-use std::sync::Arc;
-
-use rackem_state::bench::{caller, spec};
-use rackem_state::command::{
-    Action, Call, ControlJob, ControlNodes, JobAction, NewShare, NodeAction, SetShares, Submit,
-};
+use rackem_state::bench::{caller, spec, submit};
+use rackem_state::command::{Action, Call, ControlJob, ControlNodes, JobAction, NewShare, NodeAction, SetShares};
 use rackem_state::{
     Ask, Command, Job, JobId, JobSpec, JobState, Refusal, RefusalKind, Reply, RequestKey, Retry, Role, Shape, Share,
     Span, Warning,
@@ -135,7 +131,7 @@ impl World {
                             .with_spares(plan.spares),
                     )
                 };
-                Action::Submit(Submit { spec: Arc::new(spec), environment: Arc::from([]), held: false })
+                submit(spec)
             }
         };
         let key = RequestKey::new("owner", &request.id, &[u8::from(request.key == Key::Clashing)]);

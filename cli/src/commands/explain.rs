@@ -1,6 +1,7 @@
 //! `why` and `capacity`.
 
 use clap::{Args, value_parser};
+use rackem_client::JobRef;
 use rackem_client::api::{BlockCapacity, GetWhyResponse, TrayState};
 use rackem_text::{Span, excerpt};
 use serde_json::json;
@@ -10,14 +11,16 @@ use crate::{Reading, show};
 
 #[derive(Args)]
 pub struct Why {
-    id: u64,
+    id: JobRef,
     #[command(flatten)]
     reading: Reading,
 }
 
 impl Why {
     pub async fn run(self) -> Outcome {
-        let why = show::fresh(self.reading.reach.client()?.why(self.id).await?);
+        let client = self.reading.reach.client()?;
+        let id = client.job_id(self.id).await?;
+        let why = show::fresh(client.why(id).await?);
         let GetWhyResponse {
             reason,
             blocking_jobs,
@@ -36,7 +39,7 @@ impl Why {
         if self.reading.json {
             let free: Vec<_> = free_by_block.iter().map(|one| json!({"block": one.block, "free": one.free})).collect();
             return Ok(show::json(&json!({
-                "id": self.id, "state": state, "reason": reason, "blocking_jobs": blocking_jobs, "starts_by": show::time(*starts_by),
+                "id": id, "state": state, "reason": reason, "blocking_jobs": blocking_jobs, "starts_by": show::time(*starts_by),
                 "would_start_with_segment": would_start_with_segment, "reserved_nodes": reserved_nodes, "free_by_block": free,
                 "standing": standing.iter().map(show::budget::to_json).collect::<Vec<_>>(),
                 "promised_by": show::time(*promised_by), "preempted_by": preempted_by,

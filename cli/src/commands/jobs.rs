@@ -1,8 +1,9 @@
 //! `jobs`, `job`, `wait`, `cancel`, `hold`, `release` and `requeue`.
 
 use clap::Args;
-use rackem_client::JobFilter;
+
 use rackem_client::api::{Job, JobAction, JobState};
+use rackem_client::{JobFilter, JobRef};
 use rackem_text::Span;
 
 use crate::exit::{Exit, Outcome, UNKNOWN};
@@ -16,6 +17,9 @@ pub struct List {
     /// Only this user's jobs
     #[arg(short, long, value_name = "NAME")]
     user: Option<String>,
+    /// Only this array's tasks, each on a line of its own
+    #[arg(long, value_name = "ID")]
+    array: Option<u64>,
     #[command(flatten)]
     reading: Reading,
 }
@@ -23,33 +27,35 @@ pub struct List {
 impl List {
     pub async fn run(self) -> Outcome {
         let mut filter = JobFilter::default();
-        (filter.all, filter.user) = (self.all, self.user);
+        (filter.all, filter.user, filter.array) = (self.all, self.user, self.array);
         let jobs = show::fresh(self.reading.reach.client()?.jobs(&filter).await?);
         Ok(if self.reading.json {
             show::json(&jobs.iter().map(show::job::to_json).collect())
         } else {
-            show::job::list(&jobs)
+            show::job::list(&jobs, self.array.is_none())
         }?)
     }
 }
 
 #[derive(Args)]
 pub struct Show {
-    id: u64,
+    id: JobRef,
     #[command(flatten)]
     reading: Reading,
 }
 
 impl Show {
     pub async fn run(self) -> Outcome {
-        let job = show::fresh(self.reading.reach.client()?.job(self.id).await?);
+        let client = self.reading.reach.client()?;
+        let job = show::fresh(client.job(client.job_id(self.id).await?).await?);
         Ok(if self.reading.json { show::json(&show::job::to_json(&job)) } else { show::job::details(&job) }?)
     }
 }
 
 #[derive(Args)]
 pub struct Wait {
-    id: u64,
+    /// A job, an array, or one of its tasks, such as 12_3
+    id: JobRef,
     /// Give up after this long, with status 3; the job goes on
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -59,24 +65,40 @@ pub struct Wait {
 
 impl Wait {
     pub async fn run(self) -> Outcome {
-        let (client, id) = (self.reach.client()?, self.id);
+        let (client, name) = (self.reach.client()?, self.id);
         let wait = async {
             // The limit runs from the first answer, so that even `--timeout 0` tells a finished job's status.
-            let job = client.wait_for(id, |_| true).await?;
+            let id = client.job_id(name).await?;
+            let mut jobs = vec![client.wait_for(id, |_| true).await?];
+            let is_array = name.index.is_none() && jobs[0].array.is_some_and(|task| task.job_id == id);
+            if is_array {
+                let mut filter = JobFilter::default();
+                (filter.all, filter.array) = (true, Some(id));
+                jobs = client.jobs(&filter).await?.value;
+            }
             let limit = self.timeout.map_or(std::time::Duration::MAX, Into::into);
-            match job.state().is_finished() {
-                true => Ok(Some(job)),
-                false => tokio::time::timeout(limit, client.with_patience(limit).wait(id)).await.ok().transpose(),
+            let patient = client.with_patience(limit);
+            let rest =
+                async { if is_array { patient.wait_array(id).await } else { Ok(vec![patient.wait(id).await?]) } };
+            match jobs.iter().all(|job| job.state().is_finished()) {
+                true => Ok(Some(jobs)),
+                false => tokio::time::timeout(limit, rest).await.ok().transpose(),
             }
         };
         match wait.await {
-            Ok(Some(job)) => {
-                show::job::quote_last_lines(&job).into_iter().for_each(show::note);
-                status_of(&job)
+            Ok(Some(jobs)) => {
+                let failed = || jobs.iter().filter(|job| job.exit_code() != 0);
+                let Some(first) = failed().min_by_key(|job| show::moment(job.ended_at)) else { return Ok(()) };
+                if jobs.len() > 1 {
+                    show::note(format_args!("rackem: {} of {} tasks did not complete", failed().count(), jobs.len()));
+                }
+                show::job::quote_last_lines(first).into_iter().for_each(show::note);
+                status_of(first)
             }
-            Ok(None) => {
-                Err(Exit::new(UNKNOWN, format!("job {id} has not finished after {}", self.timeout.unwrap_or_default())))
-            }
+            Ok(None) => Err(Exit::new(
+                UNKNOWN,
+                format!("job {name} has not finished after {}", self.timeout.unwrap_or_default()),
+            )),
             Err(error @ rackem_client::Error::Unavailable(_)) => Err(Exit::new(UNKNOWN, error)),
             Err(error) => Err(error.into()),
         }
@@ -88,7 +110,8 @@ pub fn status_of(job: &Job) -> Outcome {
     match job.exit_code() {
         0 => Ok(()),
         code => {
-            let message = format!("job {} {}: {}", job.id, show::job::state(job).replace('_', " "), job.reason());
+            let message =
+                format!("job {} {}: {}", show::job::label(job), show::job::state(job).replace('_', " "), job.reason());
             Err(Exit::new(code.min(255) as u8, message))
         }
     }
@@ -96,8 +119,9 @@ pub fn status_of(job: &Job) -> Outcome {
 
 #[derive(Args)]
 pub struct Control {
+    /// Jobs, arrays, or their tasks, such as 12_3
     #[arg(required = true, value_name = "ID")]
-    ids: Vec<u64>,
+    ids: Vec<JobRef>,
     #[command(flatten)]
     changing: Changing,
 }
@@ -109,7 +133,14 @@ impl Control {
         let key = self.changing.request_id.unwrap_or_else(|| hex::encode(rand::random::<[u8; 12]>()));
         let mut outcome = Ok(());
         for id in self.ids {
-            match client.with_request_id(format!("{key}/{id}")).control_job(id, action).await {
+            let client = client.with_request_id(format!("{key}/{id}"));
+            let control = async {
+                match id.index {
+                    None => client.control_array(id.id, action).await,
+                    Some(_) => client.control_job(client.job_id(id).await?, action).await,
+                }
+            };
+            match control.await {
                 Ok(()) => {}
                 Err(rackem_client::Error::OutcomeUnknown { cause, .. }) => {
                     return Err(rackem_client::Error::OutcomeUnknown { request_id: key, cause }.into());
@@ -128,7 +159,7 @@ impl Control {
 #[derive(Args)]
 pub struct Release {
     #[arg(required_unless_present = "restored", value_name = "ID")]
-    ids: Vec<u64>,
+    ids: Vec<JobRef>,
     /// Every waiting job that a restore has held, of those that are yours to release
     #[arg(long, conflicts_with = "ids")]
     restored: bool,
@@ -143,7 +174,12 @@ impl Release {
             // Only a job's owner and operators are shown its command.
             let is_ours = |job: &Job| job.spec.as_ref().is_some_and(|spec| !spec.command.is_empty());
             let held = jobs.filter(|job| job.state() == JobState::Pending && job.held_by() == rackem_state::RESTORE);
-            self.ids = held.filter(is_ours).map(|job| job.id).collect();
+            // An array's id would mean all of its tasks, so its first goes by its index.
+            let name = |job: Job| match job.array {
+                Some(task) if task.job_id == job.id => show::job::label(&job),
+                _ => job.id.into(),
+            };
+            self.ids = held.filter(is_ours).map(name).collect();
             show::note(format_args!("Releasing {}.", rackem_text::count(self.ids.len(), "job")));
         }
         Control { ids: self.ids, changing: self.changing }.run(JobAction::Release).await

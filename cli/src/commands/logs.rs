@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use clap::Args;
 use futures_util::TryStreamExt;
-use rackem_client::{Client, Output, OutputOptions};
+use rackem_client::{Client, JobRef, Output, OutputOptions};
 
 use crate::exit::{Exit, Outcome, REFUSED};
 use crate::{Reach, show};
@@ -15,7 +15,7 @@ const LINE_BYTES: usize = 64 << 10;
 
 #[derive(Args)]
 pub struct Logs {
-    id: u64,
+    id: JobRef,
     /// Go on until the job has finished
     #[arg(short, long)]
     follow: bool,
@@ -35,7 +35,7 @@ pub struct Logs {
 impl Logs {
     pub async fn run(self) -> Outcome {
         let client = self.reach.client()?;
-        let job = show::fresh(client.job(self.id).await?);
+        let job = show::fresh(client.job(client.job_id(self.id).await?).await?);
         if job.attempt == 0 && !self.follow {
             show::note(format_args!("rackem: job {} has not started: {}", job.id, job.reason()));
         }
@@ -43,7 +43,7 @@ impl Logs {
             self.rank.is_some() || job.spec.is_some_and(|spec| spec.nodes() == 1 && spec.tasks_per_node() == 1);
         let mut options = OutputOptions::default();
         (options.attempt, options.rank, options.follow) = (self.attempt, self.rank, self.follow);
-        match print(&client, self.id, options, Style { label: self.label, whole_lines: !single }).await? {
+        match print(&client, job.id, options, Style { label: self.label, whole_lines: !single }).await? {
             Printed::All => Ok(()),
             Printed::Nothing => Err(Exit::new(REFUSED, "")),
         }

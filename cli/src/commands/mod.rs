@@ -18,3 +18,4 @@ pub mod simulate;
 pub mod submit;
 pub mod tokens;
 pub mod topology;
+pub mod update;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 use futures_util::TryStreamExt;
-use rackem_client::api::{JobSpec, JobState, RequeueOn, Warning};
+use rackem_client::api::{JobSpec, JobState, Moment, RequeueOn, Warning};
 use rackem_client::{Client, OutputOptions, Submission};
 use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
@@ -78,6 +78,18 @@ struct JobOptions {
     /// Fail instead of starting again when a node is lost or the job is preempted
     #[arg(long, conflicts_with_all = ["spares", "requeue_on", "max_attempts"])]
     no_requeue: bool,
+    /// Make a job for each index, such as 0-15 or 1,3,7 or 0-15:2; with %4 after it, 4 run at once
+    #[arg(short, long, value_name = "INDEXES", value_parser = array)]
+    array: Option<String>,
+    /// Wait for other jobs: afterok:ID, afternotok:ID, afterany:ID, after:ID or singleton, joined by , for all or ? for any
+    #[arg(short, long, value_name = "CONDITIONS", value_parser = dependency)]
+    dependency: Option<String>,
+    /// Join the queue only then: +2h, 16:00, tomorrow, or such as 2030-01-31T09:00; local if it has no offset
+    #[arg(short, long, value_name = "TIME", value_parser = crate::moment::parse)]
+    begin: Option<Moment>,
+    /// A note that everyone who lists jobs can read
+    #[arg(long, value_name = "TEXT")]
+    comment: Option<String>,
     /// Stay pending until `rackem release`
     #[arg(long)]
     hold: bool,
@@ -123,12 +135,20 @@ impl From<OwnFault> for RequeueOn {
 }
 
 /// Zero stands for no limit.
-fn time_limit(text: &str) -> Result<Span, rackem_text::Error> {
+pub fn time_limit(text: &str) -> Result<Span, rackem_text::Error> {
     Span::parse_time_limit(text).map(Option::unwrap_or_default)
 }
 
 fn output_pattern(text: &str) -> Result<String, rackem_text::Error> {
     rackem_text::pattern::check(text).map(|()| text.to_owned())
+}
+
+fn array(text: &str) -> Result<String, rackem_text::Error> {
+    text.parse::<rackem_text::array::Array>().map(|_| text.to_owned())
+}
+
+pub fn dependency(text: &str) -> Result<String, rackem_text::Error> {
+    text.parse::<rackem_text::dependency::Dependency>().map(|_| text.to_owned())
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {
@@ -166,6 +186,10 @@ impl JobOptions {
             stall_timeout: wire(self.stall_timeout),
             no_requeue: self.no_requeue,
             container: self.container.into_spec(),
+            array: self.array.unwrap_or_default(),
+            dependency: self.dependency.unwrap_or_default(),
+            begin: self.begin,
+            comment: self.comment.unwrap_or_default(),
             ..submission.spec
         });
         let accepted = self.changing.client()?.submit(submission).await?;
@@ -201,6 +225,9 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self) -> Outcome {
+        if self.options.array.is_some() {
+            return Err(Exit::bad_input("`run` follows one job; use `submit --array`, and then `wait`"));
+        }
         let client = self.options.changing.reach.client()?;
         let single = self.options.placement.is_one_node() && self.options.tasks_per_node == 1;
         // Listening starts before the job exists, so that no moment leaves it running unwatched.

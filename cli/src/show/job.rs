@@ -2,7 +2,12 @@
 
 use std::io;
 
-use rackem_client::api::{Attempt, Container, Failure, Job, JobNode, JobSpec, JobState, Outcome};
+use rackem_client::JobRef;
+use rackem_client::api::moment::When;
+use rackem_client::api::{
+    ArrayTask, Attempt, Container, Failure, Gate, Job, JobNode, JobSpec, JobState, Moment, Outcome,
+};
+use rackem_text::array::Array;
 use rackem_text::quantity::{show_bandwidth, show_size};
 use rackem_text::signal::show_warning;
 use rackem_text::{Span, excerpt, printable};
@@ -13,6 +18,15 @@ use super::{isolation, line, moment, or_dash, quoted, table, time, word};
 
 pub fn state(job: &Job) -> String {
     word(job.state().as_str_name(), "JOB_STATE_")
+}
+
+/// `12`, or `12_3`.
+pub fn label(job: &Job) -> JobRef {
+    job.array.map_or(job.id.into(), |task| JobRef { id: task.job_id, index: Some(task.index) })
+}
+
+fn begin(moment: Moment) -> Option<String> {
+    if let When::At(at) = moment.when? { time(Some(at)) } else { None }
 }
 
 fn outcome(attempt: &Attempt) -> Option<String> {
@@ -96,7 +110,7 @@ pub fn to_json(job: &Job) -> Value {
             "stopped_at": time(attempt.stopped_at), "lease_s": seconds(attempt.lease), "preempted_by": attempt.preempted_by,
         })
     });
-    json!({
+    let mut all = json!({
         "id": job.id, "name": spec.name, "user": job.user, "account": given(spec.account), "state": state(job),
         "attempt": job.attempt, "reason": job.reason, "exit_code": job.exit_code, "held": job.held,
         "stalled": job.stalled_since.is_some(), "stalled_since": time(job.stalled_since),
@@ -114,7 +128,16 @@ pub fn to_json(job: &Job) -> Value {
         "chdir": given(spec.working_dir), "output": given(spec.output),
         "container": spec.container.as_ref().map(container),
         "nodes": nodes.collect::<Vec<_>>(), "attempts": attempts.collect::<Vec<_>>(),
-    })
+    });
+    // The macro takes only so many fields at once.
+    all["array"] = json!(job.array.map(|ArrayTask { job_id, index, count, throttle, .. }| {
+        json!({"id": job_id, "index": index, "count": count, "throttle": throttle})
+    }));
+    all["gate"] = json!((job.gate() != Gate::Unspecified).then(|| word(job.gate().as_str_name(), "GATE_")));
+    all["begin"] = json!(spec.begin.and_then(begin));
+    all["dependency"] = json!(given(spec.dependency));
+    all["comment"] = json!(given(spec.comment));
+    all
 }
 
 /// How long the current or last attempt has run, to the second.
@@ -136,14 +159,30 @@ fn marked_state(job: &Job) -> String {
     state(job) + if job.stalled_since.is_some() { " (STALLED)" } else { "" }
 }
 
-pub fn list(jobs: &[Job]) -> io::Result<()> {
-    let rows = jobs.iter().map(|job| {
+/// With `folded`, an array's tasks that wait alike share a line.
+pub fn list(jobs: &[Job], folded: bool) -> io::Result<()> {
+    let is_fresh_task = |job: &Job| job.array.is_some() && job.state() == JobState::Pending && job.attempt == 0;
+    let alike = |a: &Job, b: &Job| {
+        folded
+            && is_fresh_task(a)
+            && is_fresh_task(b)
+            && (label(a).id, &a.reason, &a.spec) == (label(b).id, &b.reason, &b.spec)
+    };
+    let rows = jobs.chunk_by(alike).map(|run| {
+        let job = &run[0];
+        let id = job.array.filter(|_| run.len() > 1).map_or(
+            label(job).to_string(),
+            |ArrayTask { job_id, throttle, .. }| {
+                let indexes = run.iter().filter_map(|job| label(job).index).collect();
+                format!("{job_id}_[{}]", excerpt(&Array { indexes, throttle }.to_string(), 40))
+            },
+        );
         let spec = job.spec.clone().unwrap_or_default();
         let unenforced = if job.nodes.iter().all(|node| node.isolated) { "" } else { " (isolation: none)" };
         let spares = if spec.spares > 0 { format!("+{}", spec.spares * segment_count(&spec)) } else { String::new() };
         let place = job.reason.clone().unwrap_or_else(|| format!("{}{unenforced}", excerpt(&names(&job.nodes), 100)));
         vec![
-            job.id.to_string(),
+            id,
             excerpt(&spec.name, 32),
             job.user.clone(),
             or_dash((!spec.account.is_empty()).then(|| excerpt(&spec.account, 40))),
@@ -176,11 +215,18 @@ pub fn details(job: &Job) -> io::Result<()> {
         format!("{} for each segment{}", spec.spares, left.map(|names| format!(": {names}")).unwrap_or_default())
     });
     let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));
+    let array = job.array.map(|task| {
+        let throttle = task.throttle.map(|most| format!(", {most} at once")).unwrap_or_default();
+        format!("{}, one of {}{throttle}", label(job), rackem_text::count(task.count, "task"))
+    });
     let facts = [
         ("Job", Some(format!("{} ({})", job.id, spec.name))),
+        ("Array task", array),
+        ("Comment", Some(spec.comment)),
         ("User", Some(job.user.clone())),
         ("State", Some(marked_state(job) + if job.held { " (held)" } else { "" })),
         ("Reason", job.reason.clone()),
+        ("Dependency", Some(excerpt(&spec.dependency, 600))),
         ("Exit status", job.exit_code.map(|code| code.to_string())),
         ("Nodes", Some(format!("{}{segments}", or_dash(spec.nodes)))),
         ("Spares", spares),

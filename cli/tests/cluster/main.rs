@@ -1,6 +1,7 @@
 //! The built binary, tried from outside on local clusters of real processes.
 
 mod access;
+mod arrays;
 mod bad_input;
 mod discovery;
 mod examples;

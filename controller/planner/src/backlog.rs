@@ -81,7 +81,7 @@ impl Line {
 
 /// Since when the job has been in the queue.
 fn queued_at(job: &Job) -> Time {
-    job.attempt().and_then(|attempt| attempt.ended_at).unwrap_or(job.submitted_at)
+    job.attempt().and_then(|attempt| attempt.ended_at).unwrap_or(job.eligible_at())
 }
 
 /// Until when the job may evict nobody.

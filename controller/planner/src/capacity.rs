@@ -79,7 +79,7 @@ pub(crate) struct Changes {
     pub jobs: Vec<JobId>,
     /// Nodes or budgets may have other places than before.
     pub rearranged: bool,
-    /// A booking, an exclusive job or a reservation has changed.
+    /// A booking, an exclusive job, a reservation or what a job asks for has changed.
     pub windows: bool,
     /// How many nodes have more free than they had.
     pub freed: usize,
@@ -100,6 +100,8 @@ impl Capacity {
         let mut windows = !state.bookings().eq(seen.bookings());
         for id in &jobs {
             let [old, new] = [seen.job(*id), state.job(*id)];
+            // Reservations rest on what jobs ask for, and on their time limits.
+            windows |= old.zip(new).is_some_and(|(old, new)| old.spec != new.spec);
             windows |= match new
                 .is_some_and(|job| job.spec.shape.exclusive && (job.state.has_nodes() || job.kept.is_some()))
             {

@@ -139,7 +139,7 @@ impl Books {
                 && !request.fits(&Empty { capacity, repaired: false, but: &timeline.lane })
         };
         // Naming the lane's nodes is no quick way onto them, and a small guest would be preempted at once to refill it.
-        let has_waited = || timeline.now.since(job.submitted_at) >= self.state().policy().max_min_runtime();
+        let has_waited = || timeline.now.since(job.eligible_at()) >= self.state().policy().max_min_runtime();
         self.crowds_lane(job)
             || (!shape.nodelist.is_empty() && job.spec.min_runtime != Some(Span::ZERO) && has_waited())
             || (shape.nodes as usize > SMALL

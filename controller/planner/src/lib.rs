@@ -14,6 +14,7 @@ mod charging;
 mod conditions;
 mod explain;
 mod gangs;
+mod gates;
 mod lane;
 mod liveness;
 mod mending;

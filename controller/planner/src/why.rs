@@ -15,16 +15,16 @@ use crate::placement::{Empty, Request};
 use crate::sieve::DEPTH;
 use crate::start::start_now;
 use crate::timeline::{Owner, Reservation, Seeker, Timeline};
-use crate::{Capacity, Scheduler, Standing, explain};
+use crate::{Capacity, Scheduler, Standing, explain, gates};
 
 /// A forecast is reused for this long while the state stays the same.
 const FRESH_FOR: Span = Span::secs(1);
 
-/// All that is known of why a job has not started. Only `reason` is filled for a job that is not queued.
+/// All that is known of why a job has not started. Little but `reason` is filled for a job that is not queued.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Why {
     pub reason: Option<String>,
-    /// Those that hold its reserved nodes, or have them reserved first.
+    /// Those that hold its reserved nodes, or have them reserved first; or those that it depends on.
     pub blocking_jobs: Vec<JobId>,
     pub starts_by: Option<Time>,
     pub reserved_nodes: Vec<NodeName>,
@@ -98,7 +98,9 @@ impl Explainer {
                 None => format!("held by {user}: it may have run or been cancelled since the backup"),
             },
             Some(user) => format!("held by {user}"),
-            None => explain::between_attempts(state, job).unwrap_or_else(|| self.waiting(state, now, job)),
+            None => gates::reason(state, job)
+                .or_else(|| explain::between_attempts(state, job))
+                .unwrap_or_else(|| self.waiting(state, now, job)),
         };
         Some(match job.attempt().and_then(|attempt| Some((attempt.number, explain::ending(job, attempt)?))) {
             Some((number, ending)) => format!("{waiting}; attempt {number} ended: {ending}"),
@@ -150,6 +152,7 @@ impl Explainer {
             .filter_map(|account| forecast.standings.get(state.config().place_of_budget(account)?).cloned())
             .collect();
         why.standing.reverse();
+        why.blocking_jobs = gates::awaited(state, job);
         let (capacity, shape, timeline, seeker) =
             (&books.capacity, &job.spec.shape, &forecast.timeline, books.seeker(job, false));
         if let Some(kept) = &job.kept {

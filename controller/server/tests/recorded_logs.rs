@@ -6,11 +6,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rackem_disk::record;
 use rackem_server::{decode_batch, encode_batch};
-use rackem_state::bench::{caller, name, shape, spec, submit};
+use rackem_state::bench::{caller, name, shape, spec, submission, submit};
 use rackem_state::command::*;
 use rackem_state::*;
 
@@ -21,7 +22,7 @@ const CHECKPOINT: usize = 25;
 const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
-    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw",
+    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -101,6 +102,55 @@ fn operators_commands(level: u32) -> Vec<Command> {
     discovery.into_iter().filter(|_| level >= 2).chain(actions.into_iter().map(call)).collect()
 }
 
+/// Nor does it submit such jobs as these. `first` is the id that the first will get.
+fn users_commands(first: JobId, now: Time) -> Vec<Command> {
+    let mut batch = JobSpec { comment: "a sweep".into(), begin: Some(now), ..spec(shape(1, None)) };
+    batch.warning = Some(Warning { signal: 10, lead: Span::secs(5), script: true });
+    let container = Container { image: "/a.sqsh".into(), mounts: vec!["/a:/b".into()], ..Container::default() };
+    batch.first_step = Step {
+        kind: Some(Kind::Batch),
+        error: Some("%A_%a.err".into()),
+        open_mode: Some(OpenMode::TruncateFirst),
+        container: Some(Arc::new(container)),
+        ..batch.first_step
+    };
+    let on = |after, whole_array, singleton| {
+        let open = vec![Prerequisite { after, target: Target { job: first, whole_array }, array: None, index: None }];
+        NewDependency { dependency: Some(Dependency { open, singleton, any: singleton, unmet: None }), as_of: 0 }
+    };
+    let dependent = |dependency| Action::Submit(Submit { dependency, ..submission(spec(shape(1, None))) });
+    let array = Update { job: first, whole_array: true, ..Update::default() };
+    let everything = Update {
+        job: JobId(first.0 + 3),
+        name: Some("renamed".into()),
+        comment: Some(String::new()),
+        priority: Some(-2),
+        time_limit: Some(Span::days(1)),
+        min_runtime: Some(Span::ZERO),
+        partition: Some("p".into()),
+        account: Some("nlp".into()),
+        nodelist: Some(Vec::new()),
+        exclude: Some(vec![name("r1t01")]),
+        dependency: Some(on(After::Any, false, false)),
+        begin: Some(now + Span::days(1)),
+        ..Update::default()
+    };
+    let control = |action| ControlJob { job: first, action };
+    let actions = [
+        Action::Submit(Submit { array: "1-9:2%2".parse().ok(), ..submission(batch) }),
+        dependent(on(After::Ok, true, false)),
+        dependent(on(After::NotOk, true, false)),
+        dependent(on(After::Start, true, true)),
+        Action::Update(Update { dependency: Some(on(After::Ok, false, false)), ..array.clone() }),
+        Action::Update(Update { throttle: Some(1), ..array }),
+        Action::Update(everything),
+        Action::ControlArray(control(JobAction::Hold)),
+        Action::ControlJob(control(JobAction::Cancel)),
+        Action::ControlArray(control(JobAction::Release)),
+    ];
+    actions.map(|action| Command::Call(Call { caller: caller("ada", Role::User), request: None, action })).into()
+}
+
 fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     let mut log = rackem_chaos::sim::run(seed, level).log;
     let at = log.last()?.0;
@@ -113,6 +163,9 @@ fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     let Command::Found(found) = &mut log[0].1[0] else { return None };
     found.cluster.feature_level -= 1;
     log[0].1.insert(1, Command::RaiseLevel(RaiseLevel { level }));
+    let mut state = State::default();
+    (1..).zip(&log).for_each(|(index, (at, commands))| _ = state.apply(index, *at, commands.clone()));
+    log.extend(users_commands(JobId(state.last_job().0 + 1), at).into_iter().map(|command| (at, vec![command])));
     // Simulated tasks never stall.
     for (_, commands) in &mut log {
         let started = commands

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::command::{
-    Action, Call, ControlJob, ControlNodes, CreateToken, Found, JobAction, NodeAction, Register, Submit,
+    Action, Call, ControlJob, ControlNodes, CreateToken, Found, JobAction, NewDependency, NodeAction, Register, Submit,
 };
 use crate::{
-    Caller, Cluster, Command, Config, Digest, Effect, FEATURE_LEVEL, Gpu, Inventory, Job, JobId, JobSpec, Node,
-    NodeName, Refusal, Reply, Role, Shape, Span, State, Step, Time,
+    Caller, Cluster, Command, Config, Dependency, Digest, Effect, FEATURE_LEVEL, Gpu, Inventory, Job, JobId, JobSpec,
+    Node, NodeName, Prerequisite, Refusal, Reply, Role, Shape, Span, State, Step, Target, Time,
 };
 
 /// A state with its own log index and clock.
@@ -58,6 +58,8 @@ pub fn spec(shape: Shape) -> JobSpec {
         retry: Default::default(),
         start_timeout: None,
         stall_timeout: None,
+        begin: None,
+        comment: String::new(),
     }
 }
 
@@ -92,8 +94,18 @@ pub fn found() -> Found {
     }
 }
 
+pub fn submission(spec: JobSpec) -> Submit {
+    Submit {
+        spec: Arc::new(spec),
+        environment: Arc::from([]),
+        held: false,
+        array: None,
+        dependency: Default::default(),
+    }
+}
+
 pub fn submit(spec: JobSpec) -> Action {
-    Action::Submit(Submit { spec: Arc::new(spec), environment: Arc::from([]), held: false })
+    Action::Submit(submission(spec))
 }
 
 impl Bench {
@@ -139,6 +151,35 @@ impl Bench {
     pub fn submit(&mut self, spec: JobSpec) -> JobId {
         let reply = self.call(caller("owner", Role::User), submit(spec));
         reply.expect("the job is accepted").job.expect("a submission makes a job")
+    }
+
+    /// Submits as the user `owner`, with an `--array` and a `--dependency`, either of which may be empty.
+    pub fn submit_gated(&mut self, spec: JobSpec, array: &str, dependency: &str) -> Result<JobId, Refusal> {
+        let array = (!array.is_empty()).then(|| array.parse().expect("a valid array"));
+        let submit = Submit { array, dependency: self.dependency(dependency), ..submission(spec) };
+        Ok(self.call(caller("owner", Role::User), Action::Submit(submit))?.job.expect("a submission makes a job"))
+    }
+
+    /// On jobs that are in the state.
+    pub fn dependency(&self, text: &str) -> NewDependency {
+        let written: rackem_text::dependency::Dependency = text.parse().expect("a valid dependency");
+        let open = written.jobs.iter().map(|&(after, name)| {
+            let (id, mut tasks) = (JobId(name.id), self.state.tasks(JobId(name.id)));
+            let target = match name.index {
+                None => Target { job: id, whole_array: tasks.next().is_some() },
+                _ => Target {
+                    job: tasks.find(|job| job.label() == name).expect("the task exists").id,
+                    whole_array: false,
+                },
+            };
+            Prerequisite { after, target, array: name.index.map(|_| id), index: name.index }
+        });
+        let dependency =
+            Dependency { open: open.collect(), singleton: written.singleton, any: written.any, unmet: None };
+        dependency.learn(|_| None).map_or_else(Default::default, |dependency| NewDependency {
+            dependency: Some(dependency),
+            as_of: self.state.sequence(),
+        })
     }
 
     pub fn control(&mut self, job: JobId, action: JobAction) -> Result<Reply, Refusal> {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+pub use rackem_text::array::Array;
 use rackem_topology::Topologies;
 
 use crate::{
-    AttemptId, Caller, ChannelId, Claim, Cluster, Config, Digest, Failure, Inventory, JobId, JobSpec, Liveness, Member,
-    NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time, Trouble,
+    AttemptId, Caller, ChannelId, Claim, Cluster, Config, Dependency, Digest, Failure, Inventory, JobId, JobSpec,
+    Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time, Trouble,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -66,6 +67,9 @@ pub enum Action {
     Book(Book),
     Unbook(Unbook),
     SetShares(SetShares),
+    /// For each of the array's tasks to which the action applies.
+    ControlArray(ControlJob),
+    Update(Update),
 }
 
 /// Changes all of these budgets' shares, or none.
@@ -101,6 +105,39 @@ pub struct Submit {
     /// The bytes whose hash the spec holds.
     pub environment: Arc<[u8]>,
     pub held: bool,
+    /// Makes a job for each index.
+    pub array: Option<Array>,
+    pub dependency: NewDependency,
+}
+
+/// A dependency, less what its writer found decided. Only the writer can look in the history.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct NewDependency {
+    pub dependency: Option<Dependency>,
+    /// The [`crate::State::sequence`] at which it looked.
+    pub as_of: u64,
+}
+
+/// What is `None` stays as it is.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Update {
+    pub job: JobId,
+    /// If `job` is an array's id: each of its tasks that can take the change.
+    pub whole_array: bool,
+    pub name: Option<String>,
+    pub comment: Option<String>,
+    pub priority: Option<i32>,
+    /// Zero is none.
+    pub time_limit: Option<Span>,
+    pub min_runtime: Option<Span>,
+    pub partition: Option<String>,
+    pub account: Option<String>,
+    pub nodelist: Option<Vec<NodeName>>,
+    pub exclude: Option<Vec<NodeName>>,
+    pub dependency: Option<NewDependency>,
+    pub begin: Option<Time>,
+    /// Always for the whole array. Zero is none.
+    pub throttle: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

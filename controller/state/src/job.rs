@@ -15,7 +15,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::{
-    AttemptId, BlockName, ChannelId, Claim, JobId, JobSpec, NodeName, Policy, Resources, Shape, Span, Strikes, Time,
+    ArrayTask, AttemptId, BlockName, ChannelId, Claim, Dependency, JobId, JobSpec, NodeName, Policy, Resources, Shape,
+    Span, Strikes, Time,
 };
 
 /// Who holds the jobs of a restored cluster. No user's name has a space.
@@ -92,6 +93,17 @@ pub struct Job {
     /// It is pending, and joins the queue only then.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub not_before: Option<Time>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub task: Option<Arc<ArrayTask>>,
+    /// Until it is met.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub dependency: Option<Arc<Dependency>>,
+    /// It is pending, and has no place under its array's throttle.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub throttled: bool,
+    /// When the last of its gates opened, or it was cancelled behind one, before its first attempt.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub ungated_at: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -136,7 +148,16 @@ impl Job {
     }
 
     pub fn is_queued(&self) -> bool {
-        self.state == JobState::Pending && self.held_by.is_none() && self.not_before.is_none()
+        self.state == JobState::Pending
+            && self.held_by.is_none()
+            && self.not_before.is_none()
+            && self.dependency.is_none()
+            && !self.throttled
+    }
+
+    /// Roughly the memory that its parts of no fixed size take.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.spec.bytes() + self.dependency.as_ref().map_or(0, |dependency| dependency.open.len() as u64 * 96)
     }
 
     pub fn grace(&self, policy: &Policy) -> Span {

@@ -176,12 +176,24 @@ impl Ledger {
 
     /// A job has changed from `old` to `new`.
     pub(crate) fn note(&mut self, old: Option<&Job>, new: &Job, config: &Config) {
-        let Some(account) = new.spec.account.as_deref().filter(|account| self.teams.contains_key(*account)) else {
+        if self.teams.is_empty() {
             return;
-        };
+        }
         let (before, after) = (old.map(|old| self.rate_of(old, config)).unwrap_or_default(), self.rate_of(new, config));
+        match old.filter(|old| old.spec.account != new.spec.account) {
+            Some(old) => {
+                self.shift(old, before, Meters::default());
+                self.shift(new, Meters::default(), after);
+            }
+            None => self.shift(new, before, after),
+        }
+    }
+
+    /// Changes the job's part of its team's rate.
+    fn shift(&mut self, job: &Job, before: Meters, after: Meters) {
         let now = self.supply.since;
         if before != after
+            && let Some(account) = &job.spec.account
             && let Some(usage) = self.teams.get_mut(account).map(Arc::make_mut)
         {
             (usage.open, usage.since) = (usage.open_at(now), now);

@@ -16,6 +16,7 @@ mod claim;
 pub mod command;
 mod config;
 mod discovery;
+mod gates;
 mod health;
 mod ids;
 mod job;
@@ -31,9 +32,10 @@ mod restarts;
 mod spec;
 mod state;
 mod step;
+mod waits;
 
 pub use access::{Caller, Role, Token};
-pub use apply::{Applied, Effect, Refusal, RefusalKind, Reply};
+pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply};
 pub use booking::Booking;
 pub use channels::ChannelUse;
 pub use claim::Claim;
@@ -43,6 +45,7 @@ pub use config::{
     Share, lineage,
 };
 pub use discovery::Record;
+pub use gates::{After, ArrayTask, Dependency, Fate, Prerequisite, Target, Unmet};
 pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stall, Stopped};

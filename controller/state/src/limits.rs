@@ -25,6 +25,12 @@ pub const CONTAINER_VARIABLES: usize = 1_024;
 pub const LIVE_JOBS: usize = 2_000_000;
 /// The commands, paths and node lists of the unfinished jobs.
 pub const SPEC_BYTES: u64 = 4 << 30;
+/// The same, over the tasks that one command makes or changes.
+pub const ARRAY_BYTES: u64 = 256 << 20;
+/// An array's tasks, times the jobs that it depends on.
+pub const CONDITIONS: usize = 100_000;
+/// The steps of the search for a cycle that an update would make.
+pub const CYCLE_SEARCH: usize = 200_000;
 /// Finished jobs that stay in the state, where they can be requeued. Older ones are only history.
 pub const FINISHED_JOBS: usize = 2_000;
 /// A job's older attempts are forgotten.

@@ -6,7 +6,7 @@ use rackem_text::quantity::show_size;
 use rackem_text::{Span, count};
 use serde::Serialize;
 
-use crate::{Ask, Config, Kind, NodeName, Retry, Step, limits};
+use crate::{Ask, Config, Kind, NodeName, Retry, Step, Time, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct JobSpec {
@@ -38,6 +38,11 @@ pub struct JobSpec {
     /// Zero is none.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub stall_timeout: Option<Span>,
+    /// It joins the queue no sooner.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub begin: Option<Time>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub comment: String,
 }
 
 /// A signal to every task, this long before a time limit or a preemption stops it.
@@ -105,7 +110,7 @@ impl JobSpec {
     /// Roughly the memory that its parts of no fixed size take.
     pub(crate) fn bytes(&self) -> u64 {
         let names = self.shape.nodelist.iter().chain(&self.shape.exclude).map(NodeName::as_str);
-        self.first_step.texts().chain(names).map(|text| text.len() as u64 + 32).sum()
+        self.first_step.texts().chain(names).map(|text| text.len() as u64 + 32).sum::<u64>() + self.comment.len() as u64
     }
 
     /// How long an attempt that began now could not be preempted. `None`, with no budgets, is all of it.
@@ -127,6 +132,7 @@ impl JobSpec {
         if self.name.contains(char::is_control) {
             return Err("the job's name contains a control character".into());
         }
+        within("the comment", self.comment.len(), limits::TEXT_BYTES)?;
         if self.time_limit.max(self.grace).max(self.min_runtime) > Some(Span::MAX) {
             return Err(format!("a time limit, a minimum runtime or a grace can be at most {}", Span::MAX));
         }

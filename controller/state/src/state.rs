@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use crate::channels::Channels;
 use crate::requests::Requests;
+use crate::waits::Waits;
 use crate::{
     AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Ledger, Node, NodeName,
     Outage, PastRepair, Policy, Record, Time, Token,
@@ -52,6 +53,7 @@ pub struct State {
     pub(crate) spec_bytes: u64,
     pub(crate) firm_claims: OrdMap<NodeName, Vec<JobId>>,
     healthy_gpus: u64,
+    pub(crate) waits: Waits,
 }
 
 impl State {
@@ -68,6 +70,11 @@ impl State {
     /// The time of the last log entry.
     pub fn now(&self) -> Time {
         self.header.now
+    }
+
+    /// Grows with every job that finishes, among other events.
+    pub fn sequence(&self) -> u64 {
+        self.header.sequence
     }
 
     /// The highest job id given out.
@@ -183,7 +190,7 @@ impl State {
         self.jobs.len().saturating_sub(self.finished.len())
     }
 
-    /// Pending jobs that are not held or backing off, by priority and then age.
+    /// Pending jobs that are not held, gated or backing off, by priority and then age.
     pub fn queue(&self) -> impl Iterator<Item = &Arc<Job>> {
         self.queue.iter().filter_map(|(_, id)| self.job(*id))
     }
@@ -223,7 +230,9 @@ impl State {
     }
 
     pub(crate) fn put_job(&mut self, job: Arc<Job>) {
-        match self.jobs.insert(job.id, job.clone()) {
+        let old = self.jobs.insert(job.id, job.clone());
+        self.waits.follow(job.id, old.as_deref(), Some(&job));
+        match old {
             Some(old) => self.unindex_job(&old),
             None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
         }
@@ -238,12 +247,13 @@ impl State {
         }
         match job.ended {
             Some(ended) => drop(self.finished.insert(ended.sequence, job.id)),
-            None => self.spec_bytes += job.spec.bytes(),
+            None => self.spec_bytes += job.bytes(),
         }
     }
 
     pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
         let job = self.jobs.remove(&id)?;
+        self.waits.follow(id, Some(&job), None);
         self.unindex_job(&job);
         let hash = job.spec.first_step.environment;
         match self.blobs.get_mut(&hash) {
@@ -265,7 +275,7 @@ impl State {
         }
         match job.ended {
             Some(ended) => drop(self.finished.remove(&ended.sequence)),
-            None => self.spec_bytes = self.spec_bytes.saturating_sub(job.spec.bytes()),
+            None => self.spec_bytes = self.spec_bytes.saturating_sub(job.bytes()),
         }
     }
 

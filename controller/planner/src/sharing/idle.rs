@@ -61,7 +61,7 @@ impl Sharing<'_, '_> {
             |job: &&Arc<Job>| books.count_idle(books.claimed(job.id)[0]) * WASTE > books.capacity.in_service;
         // One that has never run, and has waited for two leases, has waited enough.
         let patience = Span(books.state().policy().max_min_runtime().0 * 2);
-        let can_wait = |job: &&Arc<Job>| !job.attempts.is_empty() || self.pass.now.since(job.submitted_at) < patience;
+        let can_wait = |job: &&Arc<Job>| !job.attempts.is_empty() || self.pass.now.since(job.eligible_at()) < patience;
         let mut large = holders.iter().filter(|job| self.order.is_saturated && books.is_large(job));
         let Some(holder) = large.find(|job| can_wait(job) && is_wasteful(job)) else { return false };
         let asks = Vec::from_iter(self.fills(&gangs, &field, Some(holder.id)).take(ASKS));

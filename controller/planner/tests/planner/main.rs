@@ -3,6 +3,7 @@
 mod backfill;
 mod brute_force;
 mod charging;
+mod gates;
 mod histories;
 mod lifecycle;
 mod mending;

@@ -7,13 +7,13 @@ use futures_util::StreamExt;
 use prost::Message;
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, ControlJob, JobAction};
-use rackem_state::{Job, JobId, JobState, State};
+use rackem_state::{Job, JobId, JobState, State, Time};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Answers, Context, bad_page_token, budgets, page_size, views};
+use super::{Answers, Context, bad_page_token, budgets, gates, page_size, views};
 use crate::controller::Reading;
 
 const PAGE_JOBS: usize = 1_000;
@@ -39,18 +39,26 @@ pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result
     };
     let key = context.key(&request.request_id, "ControlJob", &request)?;
     let control = ControlJob { job: JobId(request.job_id), action };
-    context.controller.call(context.caller.clone(), key, |_| Ok(Action::ControlJob(control))).await?;
+    let decide = |state: &State| match request.whole_array && state.tasks(control.job).next().is_some() {
+        true => Ok(Action::ControlArray(control)),
+        false => Ok(Action::ControlJob(control)),
+    };
+    context.controller.call(context.caller.clone(), key, decide).await?;
     tracing::info!(job = request.job_id, user = context.caller.user, ?action, "job changed");
     Ok(pb::ControlJobResponse {})
 }
 
 /// A stale copy cannot say that there is no such job.
-async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Status> {
-    let reading = context.read().await?;
-    let job = context.controller.job(&reading.state, JobId(id)).map_err(|status| match reading.stale {
+fn unseen(status: Status, stale: bool, id: u64) -> Status {
+    match stale {
         true => Status::unavailable(format!("there is no quorum, and this controller has not seen job {id}")),
         false => status,
-    })?;
+    }
+}
+
+async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Status> {
+    let reading = context.read().await?;
+    let job = context.controller.job(&reading.state, JobId(id)).map_err(|status| unseen(status, reading.stale, id))?;
     Ok((reading, job))
 }
 
@@ -87,10 +95,20 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
     let after =
         JobId(if request.page_token.is_empty() { 0 } else { request.page_token.parse().map_err(bad_page_token)? });
     let Reading { state, stale } = context.read().await?;
+    let (after, last) = match request.array.map(JobId) {
+        Some(id) => {
+            let array = gates::array(&state, id, &|id| context.controller.job(&state, id));
+            let count = array.map_err(|status| unseen(status, stale, id.0))?.map_or(1, |array| array.count);
+            (after.max(JobId(id.0 - 1)), JobId(id.0 + u64::from(count) - 1))
+        }
+        None => (after, state.last_job()),
+    };
+    let ended_after = request.ended_after.map(views::time);
     let page = move || {
-        let mut recent = state.jobs_after(after).cloned().peekable();
-        let history = request.all.then(|| context.controller.rows.jobs_after(after)).into_iter().flatten();
-        let older = history.take_while(|job| job.id <= state.last_job()).filter(|job| state.job(job.id).is_none());
+        let mut recent = state.jobs_after(after).take_while(|job| job.id <= last).cloned().peekable();
+        let start = || after.max(history_start(&context, ended_after, last));
+        let history = request.all.then(|| context.controller.rows.jobs_after(start())).into_iter().flatten();
+        let older = history.take_while(|job| job.id <= last).filter(|job| state.job(job.id).is_none());
         let mut older = older.map(Arc::new).peekable();
         let merged = std::iter::from_fn(|| {
             older.next_if(|old| recent.peek().is_none_or(|new| old.id < new.id)).or_else(|| recent.next())
@@ -99,7 +117,8 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
         let (mut chosen, mut bytes, mut next_page_token) = (Vec::new(), 0, String::new());
         for (scanned, job) in (1..).zip(merged) {
             let id = job.id;
-            if (request.all || !job.state.is_finished()) && (request.user.is_empty() || request.user == job.user) {
+            let is_shown = job.ended.is_none_or(|ended| request.all && Some(ended.at) >= ended_after);
+            if is_shown && (request.user.is_empty() || request.user == job.user) {
                 let view = views::job(&job, None, &context.caller);
                 bytes += view.encoded_len();
                 chosen.push((job, view));
@@ -118,6 +137,13 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
         pb::ListJobsResponse { jobs, next_page_token, stale }
     };
     tokio::task::spawn_blocking(page).await.map_err(|error| Status::internal(error.to_string()))
+}
+
+/// An id up to which no job has finished since this time. It spares a listing of the last day a scan of every month.
+fn history_start(context: &Context, since: Option<Time>, last: JobId) -> JobId {
+    let Some(since) = since else { return JobId(0) };
+    let ids = Vec::from_iter(context.controller.rows.ended_since(since).take(PAGE_SCAN));
+    if ids.len() == PAGE_SCAN { JobId(0) } else { ids.into_iter().min().map_or(last, |first| JobId(first.0 - 1)) }
 }
 
 pub async fn watch(context: Context, request: pb::WatchJobRequest) -> Result<Answers<pb::WatchJobResponse>, Status> {

@@ -3,6 +3,7 @@
 mod budgets;
 mod cluster;
 mod discovery;
+mod gates;
 mod jobs;
 mod members;
 mod nodes;
@@ -13,6 +14,7 @@ mod submit;
 mod tasks;
 mod tokens;
 mod topology;
+mod update;
 mod views;
 
 use std::sync::Arc;
@@ -96,8 +98,8 @@ impl Scheduler for Api {
         self.answer(request, jobs::control).await
     }
 
-    async fn update_job(&self, _: Request<UpdateJobRequest>) -> Answer<UpdateJobResponse> {
-        Err(Status::unimplemented("UpdateJob"))
+    async fn update_job(&self, request: Request<UpdateJobRequest>) -> Answer<UpdateJobResponse> {
+        self.answer(request, update::update).await
     }
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Answer<GetJobResponse> {

@@ -21,12 +21,7 @@ pub async fn create(
     let span = |what, duration| submit::span(what, duration).map_err(Status::invalid_argument);
     let now = context.controller.office()?.clock.now();
     let start = match request.start {
-        Some(pb::create_reservation_request::Start::At(at)) => Some(
-            Time(0)
-                + Span(
-                    (at.seconds.max(0) as u64).saturating_mul(1_000).saturating_add(at.nanos.max(0) as u64 / 1_000_000),
-                ),
-        ),
+        Some(pb::create_reservation_request::Start::At(at)) => Some(views::time(at)),
         Some(pb::create_reservation_request::Start::After(after)) => {
             span("the start", Some(after))?.map(|after| now + after)
         }

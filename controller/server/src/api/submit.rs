@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use rackem_planner::{add_spares, check_possible, fragility, rule_messages, settle_account, settle_segment};
 use rackem_proto::api as pb;
-use rackem_state::command::{Action, Submit};
-use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Warning};
+use rackem_state::command::{Action, Array, Submit};
+use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Time, Warning};
 use rackem_text::{excerpt, printable, signal};
 use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::topology::hosts;
-use super::{Context, tasks};
+use super::{Context, gates, tasks};
 use crate::controller::Controller;
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
@@ -29,8 +29,11 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     let (controller, mut warnings) = (&context.controller, Vec::new());
     let state = controller.state();
     let environment = tasks::stored_environment(environment).map_err(Status::invalid_argument)?;
-    let spares = request.spec.as_ref().map_or(0, |spec| spec.spares);
-    let spec = resolve(request.spec.unwrap_or_default(), Digest::of(&environment), &state, &mut warnings);
+    let wire = request.spec.unwrap_or_default();
+    let (spares, array) = (wire.spares, (!wire.array.is_empty()).then(|| wire.array.parse::<Array>()));
+    let array = array.transpose().map_err(|error| Status::invalid_argument(format!("--array: {error}")))?;
+    let dependency = gates::dependency(controller, &wire.dependency).await;
+    let spec = resolve(wire, Digest::of(&environment), &state, controller.now(), &mut warnings);
     let mut spec = spec.map_err(Status::invalid_argument)?;
     let charged = settle_account(state.config(), &context.caller, &mut spec).map(|said| warnings.extend(said));
     let spared = (spares > 0)
@@ -48,14 +51,21 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
         }
         let possible = controller.explain(|explainer, _| check_possible(&spec.shape, explainer.capacity(state)));
         possible.map_err(Status::failed_precondition)?;
-        Ok(Action::Submit(Submit { spec, environment: environment.into(), held: request.held }))
+        Ok(Action::Submit(Submit {
+            spec,
+            environment: environment.into(),
+            held: request.held,
+            array,
+            dependency: dependency?,
+        }))
     });
     let job = reply.await?.job.ok_or_else(|| Status::internal("the submission made no job"))?;
     tracing::debug!(job = job.0, user = context.caller.user, "submitted");
+    warnings.extend(gates::advice(&controller.state(), job));
     Ok(pb::SubmitResponse { job_id: job.0, warnings })
 }
 
-fn advice(controller: &Controller, state: &State, spec: &JobSpec) -> Vec<String> {
+pub fn advice(controller: &Controller, state: &State, spec: &JobSpec) -> Vec<String> {
     let mut advice: Vec<String> =
         rule_messages(state.config(), spec, RuleAction::Warn).into_iter().map(Into::into).collect();
     let cap = state.policy().grace;
@@ -102,6 +112,7 @@ fn resolve(
     wire: pb::JobSpec,
     environment: Digest,
     state: &State,
+    now: Time,
     warnings: &mut Vec<String>,
 ) -> Result<JobSpec, String> {
     let asked = Some(wire.partition.as_str()).filter(|name| !name.is_empty());
@@ -154,6 +165,8 @@ fn resolve(
         retry,
         start_timeout: span("--start-timeout", wire.start_timeout)?,
         stall_timeout: span("--stall-timeout", wire.stall_timeout)?,
+        begin: gates::begin(wire.begin, now)?,
+        comment: wire.comment,
         first_step,
     };
     spec.validate()?;

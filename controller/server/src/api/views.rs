@@ -2,11 +2,18 @@
 
 use rackem_planner::{Capacity, Condition, conditions, node_reason};
 use rackem_proto::api as pb;
-use rackem_state::{Attempt, Caller, Job, JobSpec, JobState, Liveness, Member, Node, Outcome, Resources, Span, Time};
+use rackem_state::{
+    ArrayTask, Attempt, Caller, Job, JobSpec, JobState, Liveness, Member, Node, Outcome, Resources, Span, Time,
+};
 use rackem_topology::hostlist;
 
 pub fn timestamp(time: Time) -> prost_types::Timestamp {
     prost_types::Timestamp { seconds: (time.0 / 1_000) as i64, nanos: (time.0 % 1_000) as i32 * 1_000_000 }
+}
+
+/// No earlier than 1970.
+pub fn time(at: prost_types::Timestamp) -> Time {
+    Time((at.seconds.max(0) as u64).saturating_mul(1_000).saturating_add(at.nanos.max(0) as u64 / 1_000_000))
 }
 
 pub fn duration(span: Span) -> prost_types::Duration {
@@ -47,7 +54,10 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
     pb::Job {
         id: job.id.0,
         user: job.user.clone(),
-        spec: Some(spec(&job.spec, own)),
+        spec: Some(pb::JobSpec {
+            dependency: job.dependency.as_ref().map(ToString::to_string).unwrap_or_default(),
+            ..spec(&job.spec, own)
+        }),
         state: job_state(job.state).into(),
         held: job.held_by.is_some(),
         held_by: job.held_by.clone(),
@@ -66,7 +76,25 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
         not_before: job.not_before.map(timestamp),
         restarts: job.restarts(),
-        ..pb::Job::default()
+        array: job.task.as_deref().map(|&ArrayTask { array, index, count, min, max, step, throttle }| pb::ArrayTask {
+            job_id: array.0,
+            index,
+            count,
+            min,
+            max,
+            step,
+            throttle,
+        }),
+        gate: gate(job).into(),
+    }
+}
+
+fn gate(job: &Job) -> pb::Gate {
+    match job.dependency.as_ref().filter(|_| job.is_gated()) {
+        Some(dependency) if dependency.hopeless().is_some() => pb::Gate::DependencyNeverMet,
+        Some(_) => pb::Gate::Dependency,
+        None if job.awaits_turn() => pb::Gate::Throttle,
+        None => pb::Gate::Unspecified,
     }
 }
 
@@ -110,6 +138,8 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
         exclude: hostlist::compress(&spec.shape.exclude),
         partition: spec.shape.partition.clone().unwrap_or_default(),
         account: spec.account.clone().unwrap_or_default(),
+        begin: spec.begin.map(|time| pb::Moment { when: Some(pb::moment::When::At(timestamp(time))) }),
+        comment: spec.comment.clone(),
         ..super::tasks::view(&spec.first_step, own)
     }
 }

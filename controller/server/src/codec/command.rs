@@ -14,7 +14,12 @@ messages! {
     Found { cluster, config, topologies, operator }
     Book { nodes, start, duration, account, reason }
     Unbook { id }
-    Submit { spec, environment, held }
+    Submit { spec, environment, held, array, dependency }
+    Array { indexes, throttle }
+    Update {
+        job, whole_array, name, comment, priority, time_limit, min_runtime, partition, account, nodelist, exclude,
+        dependency, begin, throttle
+    }
     ControlJob { job, action }
     ControlNodes { nodes, action, reason }
     CreateToken { hash, caller, lifetime }
@@ -48,8 +53,14 @@ messages! {
     Redraw { discovered }
 }
 
+messages! {
+    defaulted:
+    NewDependency { dependency, as_of }
+}
+
 oneof!(Action in action {
-    Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares
+    Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
+    ControlArray, Update
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,

@@ -24,6 +24,7 @@ enums! {
     RuleAction { Warn, Reject }
     Kind { Batch, Allocation, Session }
     OpenMode { Truncate, TruncateFirst }
+    After { Start, Any, Ok, NotOk }
     Role { User, Operator, Joiner }
     Liveness { Alive, Suspect, Down }
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
@@ -77,7 +78,7 @@ messages! {
     Container { image, mounts, workdir, name, mount_home, remap_root, read_only, keep_variables }
     JobSpec {
         name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
-        retry, start_timeout, stall_timeout
+        retry, start_timeout, stall_timeout, begin, comment
     }
     Warning { signal, lead, script }
     Member { node, block, segment, resources, channel, isolated }
@@ -91,8 +92,13 @@ messages! {
     Ended { at, sequence }
     Job {
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
-        claim, promised, kept, strikes, not_before
+        claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at
     }
+    ArrayTask { array, index, count, min, max, step, throttle }
+    Target { job, whole_array }
+    Prerequisite { after, target, array, index }
+    Unmet { prerequisite, ending }
+    Dependency { open, singleton, any, unmet }
     Claim { nodes, due, firm, spares, spares_due }
     Meters { used, free, wanted }
     Slot { end, used, free, owed, refunded }

@@ -1,9 +1,13 @@
 //! What people ask for: their rights, their request keys, and their commands on jobs and tokens.
 
+use std::sync::Arc;
+
+use rackem_text::array;
+
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Effect, Refusal, Reply};
 use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
-use crate::{Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Strikes, Token, limits};
+use crate::{ArrayTask, Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Strikes, Token, limits};
 
 impl Change<'_> {
     pub(super) fn call(&mut self, Call { caller, request, action }: Call) -> Result<Reply, Refusal> {
@@ -14,6 +18,8 @@ impl Change<'_> {
         match action {
             Action::Submit(submit) => reply.job = Some(self.submit(&caller, submit)?),
             Action::ControlJob(control) => self.control_job(&caller, control)?,
+            Action::ControlArray(control) => self.control_array(&caller, control)?,
+            Action::Update(update) => self.update(&caller, update)?,
             Action::SetShares(set) => self.set_shares(&caller, set)?,
             _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),
             Action::ControlNodes(control) => self.control_nodes(&caller, control)?,
@@ -31,22 +37,19 @@ impl Change<'_> {
         Ok(reply)
     }
 
-    fn submit(&mut self, caller: &Caller, Submit { spec, environment, held }: Submit) -> Result<JobId, Refusal> {
+    fn submit(&mut self, caller: &Caller, submit: Submit) -> Result<JobId, Refusal> {
+        let Submit { spec, environment, held, array, dependency } = submit;
         spec.validate().map_err(|cause| Invalid.because(cause))?;
-        if self.state.live_jobs() >= limits::LIVE_JOBS {
+        let count = array.as_ref().map_or(1, |array| array.indexes.len());
+        let is_sound = |array: &array::Array| array.indexes.is_sorted_by(|a, b| a < b) && array.throttle != Some(0);
+        if !(1..=array::MAX_TASKS).contains(&count) || !array.as_ref().is_none_or(is_sound) {
+            return Err(Invalid.because(format!("an array has 1 to {} indexes, in order", array::MAX_TASKS)));
+        }
+        if self.state.live_jobs() + count > limits::LIVE_JOBS {
             return Err(Full.because(format!("the cluster holds its limit of {} unfinished jobs", limits::LIVE_JOBS)));
         }
-        if self.state.spec_bytes + spec.bytes() > limits::SPEC_BYTES {
-            return Err(Full
-                .because(format!("the jobs' commands have reached their limit of {} GiB", limits::SPEC_BYTES >> 30)));
-        }
-        if !self.state.uses_blob(&spec.first_step.environment) {
-            self.effects.push(Effect::StoreBlob(spec.first_step.environment, environment));
-        }
-        self.state.header.last_job.0 += 1;
-        let id = self.state.last_job();
-        self.save(Job {
-            id,
+        let job = Job {
+            id: JobId(self.state.last_job().0 + 1),
             user: caller.user.clone(),
             spec,
             state: JobState::Pending,
@@ -62,8 +65,54 @@ impl Change<'_> {
             kept: None,
             strikes: Strikes::default(),
             not_before: None,
-        });
+            task: None,
+            dependency: self.take_dependency(&dependency, count)?,
+            throttled: false,
+            ungated_at: None,
+        };
+        self.check_bytes(job.bytes() * count as u64)?;
+        if !self.state.uses_blob(&job.spec.first_step.environment) {
+            self.effects.push(Effect::StoreBlob(job.spec.first_step.environment, environment));
+        }
+        self.state.header.last_job.0 += count as u64;
+        let id = job.id;
+        let Some(array::Array { indexes, throttle }) = array else {
+            self.save(job);
+            return Ok(id);
+        };
+        let (min, max, step) = (indexes[0], indexes[count - 1], array::step(&indexes).unwrap_or(1));
+        let first = ArrayTask { array: id, index: min, count: count as u32, min, max, step, throttle };
+        for (id, index) in first.ids().zip(indexes) {
+            self.save(Job { id, task: Some(Arc::new(ArrayTask { index, ..first })), ..job.clone() });
+        }
         Ok(id)
+    }
+
+    /// Whether the unfinished jobs may grow by so much.
+    pub(super) fn check_bytes(&self, more: u64) -> Result<(), Refusal> {
+        if more > limits::ARRAY_BYTES {
+            return Err(Invalid.because(format!(
+                "an array's tasks times its command and node lists can be at most {} MiB",
+                limits::ARRAY_BYTES >> 20
+            )));
+        }
+        if more > 0 && self.state.spec_bytes + more > limits::SPEC_BYTES {
+            return Err(Full
+                .because(format!("the jobs' commands have reached their limit of {} GiB", limits::SPEC_BYTES >> 30)));
+        }
+        Ok(())
+    }
+
+    /// Takes effect if it does for any task.
+    fn control_array(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
+        let is_concerned = |job: &&Arc<Job>| action == JobAction::Requeue || !job.state.is_finished();
+        let mut tasks = Vec::from_iter(self.state.tasks(id).filter(is_concerned).map(|job| job.id));
+        if tasks.is_empty() {
+            // For the answer that one job would get.
+            tasks.push(self.state.tasks(id).last().map_or(id, |job| job.id));
+        }
+        let results = Vec::from_iter(tasks.into_iter().map(|job| self.control_job(caller, ControlJob { job, action })));
+        results.into_iter().reduce(|first, next| if next.is_ok() { next } else { first }).unwrap_or(Ok(()))
     }
 
     fn control_job(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
@@ -73,19 +122,14 @@ impl Change<'_> {
                 self.dismiss_everywhere(id, None);
                 return Ok(());
             }
-            return Err(match id.0 > 0 && id <= self.state.last_job() {
-                _ if adopted.is_some() => {
-                    Denied.because(format!("job {id} is not in the restored backup; an operator can cancel it"))
-                }
-                true if self.state.was_skipped(id) => {
-                    NotFound.because(format!("job {id} is not in the restored backup"))
-                }
-                true => Conflict.because(format!("job {id} finished too long ago to be changed")),
-                false => NotFound.because(format!("there is no job {id}")),
+            return Err(match adopted {
+                Some(_) => Denied.because(format!("job {id} is not in the restored backup; an operator can cancel it")),
+                None => self.state.missing(id),
             });
         };
+        let name = job.label();
         if !caller.acts_for(&job.user) {
-            return Err(Denied.because(format!("job {id} belongs to {}", job.user)));
+            return Err(Denied.because(format!("job {name} belongs to {}", job.user)));
         }
         let user = || Some(caller.user.clone());
         match (action, adopted) {
@@ -106,9 +150,11 @@ impl Change<'_> {
                 return Ok(());
             }
             // Whoever asks has seen to the cause.
-            (JobAction::Requeue, JobState::Pending) => (job.not_before, job.strikes.quick) = (None, 0),
+            (JobAction::Requeue, JobState::Pending) => {
+                (job.not_before, job.strikes.quick) = (job.spec.begin.filter(|begin| *begin > self.state.now()), 0);
+            }
             (JobAction::Requeue, _) if !job.spec.requeue => {
-                return Err(Conflict.because(format!("job {id} was submitted with --no-requeue")));
+                return Err(Conflict.because(format!("job {name} was submitted with --no-requeue")));
             }
             (JobAction::Requeue, JobState::Stopping) => {
                 let outcome = job.attempt().and_then(|attempt| attempt.stopped.as_ref()).map(|stopped| stopped.outcome);
@@ -118,7 +164,7 @@ impl Change<'_> {
                 );
                 return match returns && job.cancelled_by.is_none() {
                     true => Ok(()),
-                    false => Err(Conflict.because(format!("job {id} is stopping; requeue it once it has finished"))),
+                    false => Err(Conflict.because(format!("job {name} is stopping; requeue it once it has finished"))),
                 };
             }
             (JobAction::Requeue, state) if state.is_finished() => {
@@ -127,7 +173,7 @@ impl Change<'_> {
             }
             (JobAction::Requeue, _) => self.begin_stop(&mut job, Outcome::Requeued, None, user()),
             (_, state) if state.is_finished() => {
-                return Err(Conflict.because(format!("job {id} has already finished ({state})")));
+                return Err(Conflict.because(format!("job {name} has already finished ({state})")));
             }
             (JobAction::Cancel, state) => {
                 job.cancelled_by = job.cancelled_by.or_else(user);
@@ -140,7 +186,9 @@ impl Change<'_> {
             (JobAction::Hold, _) if job.held_by_operator => return Ok(()),
             (JobAction::Hold, _) => (job.held_by, job.held_by_operator) = (user(), caller.user != job.user),
             (JobAction::Release, _) if job.held_by_operator && !caller.is_operator() => {
-                return Err(Denied.because(format!("an operator holds job {id}, and only an operator can release it")));
+                return Err(
+                    Denied.because(format!("an operator holds job {name}, and only an operator can release it"))
+                );
             }
             (JobAction::Release, _) => (job.held_by, job.held_by_operator) = (None, false),
         }

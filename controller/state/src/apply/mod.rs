@@ -1,6 +1,7 @@
 //! The one entry to changing the state. Each command checks first and writes after, so a refusal changes nothing.
 
 mod calls;
+mod gates;
 mod launch;
 mod layout;
 mod nodes;
@@ -9,10 +10,12 @@ mod repair;
 mod restart;
 mod restore;
 mod stop;
+mod update;
 
 use std::sync::Arc;
 
 use serde::Serialize;
+pub use update::Reach;
 
 use crate::command::{Found, RaiseLevel};
 use crate::{Command, Digest, Job, JobId, JobState, RequestKey, State, Time, limits};
@@ -74,10 +77,26 @@ impl State {
         self.requests.expire(self.header.now);
         let healthy = self.healthy_gpus();
         self.ledger.advance(self.header.now, healthy, &self.header.config.policy);
-        let mut change = Change { state: self, effects: Vec::new() };
+        let mut change = Change { state: self, effects: Vec::new(), news: Default::default() };
         change.expire_bookings();
-        let results = commands.into_iter().map(|command| change.run(command)).collect();
+        let run = |command| {
+            let result = change.run(command);
+            change.open_gates();
+            result
+        };
+        let results = commands.into_iter().map(run).collect();
         Applied { results, effects: change.effects }
+    }
+
+    /// For a job that is not in the state.
+    fn missing(&self, id: JobId) -> Refusal {
+        match id.0 > 0 && id <= self.last_job() {
+            true if self.was_skipped(id) => {
+                RefusalKind::NotFound.because(format!("job {id} is not in the restored backup"))
+            }
+            true => RefusalKind::Conflict.because(format!("job {id} finished too long ago to be changed")),
+            false => RefusalKind::NotFound.because(format!("there is no job {id}")),
+        }
     }
 
     /// The answer that this request has had before, if it has.
@@ -95,6 +114,7 @@ impl State {
 struct Change<'a> {
     state: &'a mut State,
     effects: Vec<Effect>,
+    news: gates::News,
 }
 
 impl Change<'_> {
@@ -150,25 +170,28 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// Writes a job, and keeps its claim, the ledger, the history and the bound on finished jobs in step.
+    /// Writes a job, and keeps its gates, its claim, the ledger, the history and the bound on finished jobs in step.
     fn save(&mut self, mut job: Job) {
+        let old = self.state.job(job.id).cloned();
+        self.close_gates(old.as_deref(), &mut job);
         if !job.is_queued() {
             (job.claim, job.promised) = (None, None);
         }
         if !matches!(job.state, JobState::Stopping | JobState::Pending)
             || job.held_by.is_some()
             || job.cancelled_by.is_some()
+            || job.is_gated()
         {
             job.kept = None;
         }
         job.not_before.take_if(|_| job.state != JobState::Pending);
-        let old = self.state.job(job.id).cloned();
         self.state.ledger.note(old.as_deref(), &job, &self.state.header.config);
         let job = Arc::new(job);
         if job.state.is_finished() {
             self.effects.push(Effect::Archive(job.clone()));
         }
-        self.state.put_job(job);
+        self.state.put_job(job.clone());
+        self.note_news(old.as_deref(), &job);
         if self.state.finished.len() > limits::FINISHED_JOBS
             && let Some(&(_, oldest)) = self.state.finished.get_min()
             && let Some(gone) = self.state.remove_job(oldest)

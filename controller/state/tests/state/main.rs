@@ -2,6 +2,9 @@
 
 mod apply;
 mod discovery;
+mod gates;
+mod gates_at_random;
 mod ledger;
 mod preemption;
 mod steps;
+mod update;

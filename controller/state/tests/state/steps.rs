@@ -62,3 +62,37 @@ pub fn rebuilt(state: &State) -> State {
     state.parts().for_each(|part| copy.restore(part));
     copy
 }
+
+/// Starts a waiting job of one node on the first that has room.
+pub fn launch(bench: &mut Bench, job: JobId) {
+    let (attempt, ask) = (bench.job(job).next_attempt(), bench.job(job).spec.shape.ask);
+    let node = bench.state.nodes().find(|node| node.free().covers(&ask.on(&node.inventory.total()))).unwrap().clone();
+    let channel = bench.state.free_channels(&node.domain(), 2_048).next().unwrap();
+    bench.must(allocation(bench, job, &[node.name.as_str()], channel.0));
+    bench.must(Command::Commit(Commit { attempt, master_port: 1 }));
+    bench.must(Command::MarkStarted(MarkStarted { attempt }));
+}
+
+/// Ends the attempt of a job of one node. One that has been told to stop keeps the outcome that it has.
+pub fn conclude(bench: &mut Bench, job: JobId, outcome: Outcome) {
+    let (attempt, node) = bench.job(job).live_attempt().map(|(id, it)| (id, it.members[0].node.clone())).unwrap();
+    let _ = bench.apply(Command::Stop(Stop { attempt, outcome, failure: None, blamed: Vec::new() }));
+    bench.must(release(attempt, node.as_str(), u64::MAX, false));
+}
+
+pub fn update(bench: &mut Bench, update: Update) -> Result<Reply, Refusal> {
+    bench.call(caller("owner", Role::User), Action::Update(update))
+}
+
+/// An update of the job or array that changes nothing yet.
+pub fn patch(job: JobId) -> Update {
+    Update { job, whole_array: true, ..Update::default() }
+}
+
+pub fn control_array(bench: &mut Bench, job: JobId, action: JobAction) -> Result<Reply, Refusal> {
+    bench.call(caller("owner", Role::User), Action::ControlArray(ControlJob { job, action }))
+}
+
+pub fn queued(bench: &Bench) -> Vec<u64> {
+    bench.state.queue().map(|job| job.id.0).collect()
+}

@@ -41,6 +41,8 @@ pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Re
         jobs.extend(site.job(&job));
     }
 
+    jobs.retain(|job| job.submitted <= until);
+
     let past = state.outages().map(|outage| (&outage.node, outage.from, outage.until));
     let present = state.nodes().filter_map(|node| Some((&node.name, node.out_since?, now)));
     let outages = past
@@ -81,10 +83,13 @@ impl Site<'_> {
         Site { state, now, places, most_gpus }
     }
 
-    /// A held job asks for nothing. The time of a hold is not kept, so it counts from when the job last ran.
+    /// A held or gated job asks for nothing. The time of a hold is not kept, so it counts from when the job last ran.
     fn job(&self, job: &Job) -> Option<accounting::Job> {
         let (shape, last) = (&job.spec.shape, job.attempt());
-        let is_held = job.state == JobState::Pending && job.held_by.is_some();
+        let is_held = job.is_gated() || (job.state == JobState::Pending && job.held_by.is_some());
+        if last.is_none() && job.ended.is_some_and(|ended| job.ungated_at == Some(ended.at)) {
+            return None;
+        }
         let asked = || shape.nodes.saturating_mul(shape.ask.gpus.unwrap_or(self.most_gpus));
         Some(accounting::Job {
             id: job.id.0,
@@ -97,7 +102,7 @@ impl Site<'_> {
             }),
             segment: shape.segment,
             lease: last.map_or_else(|| job.spec.lease(self.state.config()), |attempt| attempt.lease),
-            submitted: job.submitted_at,
+            submitted: job.eligible_at(),
             left: if is_held { last?.ended_at } else { job.ended.map(|ended| ended.at) },
             runs: job.attempts.iter().map(|attempt| self.run(attempt)).collect(),
             promised: job.promised.filter(|_| job.is_queued()),

@@ -21,6 +21,19 @@ pub fn cancel(job: u64) -> Command {
     call(Action::ControlJob(ControlJob { job: JobId(job), action: JobAction::Cancel }))
 }
 
+fn batch() -> JobSpec {
+    let plain = spec(shape(1, None));
+    let first_step = Step {
+        kind: Some(Kind::Batch),
+        error: Some("%A_%a.err".into()),
+        open_mode: Some(OpenMode::Truncate),
+        container: Some(Arc::new(Container { image: "/a.sqsh".into(), read_only: true, ..Container::default() })),
+        ..plain.first_step
+    };
+    let warning = Some(Warning { signal: 10, lead: Span::secs(5), script: true });
+    JobSpec { first_step, warning, comment: "a sweep".into(), begin: Some(Time(5_000)), ..plain }
+}
+
 impl Store {
     pub(super) fn state(&self) -> Arc<State> {
         self.machine.subscribe().borrow().clone()
@@ -84,7 +97,7 @@ impl Store {
     }
 
     /// Leaves a snapshot and a log after it, with job 1 completed, 2 running, 3 preempted and cancelled,
-    /// and 4 pending with a claim on its place.
+    /// 4 pending with a claim on its place, and others behind gates.
     pub(super) async fn fill(&mut self) {
         let of = |team: &str, shape| JobSpec { account: Some(team.into()), ..spec(shape) };
         let nodes = |node, action| {
@@ -124,12 +137,27 @@ impl Store {
             nodes("r1t03", NodeAction::Drain),
         ];
         self.commit(6_000, &commands).await;
+
+        let after = |after, job, whole_array| {
+            let target = Target { job: JobId(job), whole_array };
+            let open = vec![Prerequisite { after, target, array: None, index: None }];
+            let dependency = NewDependency { dependency: Some(Dependency { open, ..Dependency::default() }), as_of: 0 };
+            call(Action::Submit(Submit { dependency, ..submission(spec(shape(1, None))) }))
+        };
+        let throttle = Update { job: JobId(5), whole_array: true, throttle: Some(1), ..Update::default() };
+        let commands = [
+            call(Action::Submit(Submit { array: "3,7".parse().ok(), ..submission(batch()) })),
+            call(Action::Update(throttle)),
+            after(After::NotOk, 5, true),
+            after(After::Ok, 3, false),
+        ];
+        self.commit(6_000, &commands).await;
     }
 
     pub(super) async fn assert_filled(&mut self) {
         self.replay().await;
         let state = self.state();
-        let states: Vec<_> = state.jobs().map(|job| job.state).collect();
+        let states: Vec<_> = state.jobs().take(4).map(|job| job.state).collect();
         assert_eq!(states, [JobState::Completed, JobState::Running, JobState::Cancelled, JobState::Pending]);
         assert_eq!(self.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [1, 3]);
         assert!(self.rows.blob(&Digest::of(b"")).is_some());
@@ -153,6 +181,9 @@ pub fn assert_shared(state: &State) {
     assert!(state.outages().map(|outage| (outage.from, outage.until)).eq([(Time(1_000), Time(2_000))]));
     assert_eq!(state.node(&name("r1t03")).unwrap().out_since, Some(Time(6_000)));
     assert!(state.records().map(|record| &*record.bytes).eq([b"bytes"]) && state.largest_block(None) == 4);
+    assert!(*job(6).spec == batch() && job(6).awaits_turn() && job(6).label().to_string() == "5_7");
+    let dependency = |id| job(id).dependency.as_ref().map(|left| (left.to_string(), left.hopeless().is_some()));
+    assert_eq!([7, 8].map(dependency), [Some(("afternotok:5".into(), false)), Some(("afterok:3".into(), true))]);
 }
 
 pub async fn filled() -> (TempDir, Digest) {

@@ -11,10 +11,11 @@ use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
 use rackem_planner::{Planner, Progress, Report};
 use rackem_proto::store::BackupHeader;
-use rackem_state::bench::{caller, found, name, shape, spec, submit, tray};
+use rackem_state::bench::{caller, found, name, shape, spec, submission, submit, tray};
 use rackem_state::command::*;
 use rackem_state::{
-    AttemptId, Config, Digest, JobId, JobSpec, JobState, RequestKey, Role, Share, Span, State, Time, Warning, limits,
+    After, AttemptId, Config, Container, Dependency, Digest, JobId, JobSpec, JobState, Kind, OpenMode, Prerequisite,
+    RequestKey, Role, Share, Span, State, Step, Target, Time, Warning, limits,
 };
 use tempfile::TempDir;
 
@@ -210,7 +211,7 @@ async fn stored_backups_restore() {
         };
         Store::create_from(folder.path(), &Identity::default(), &Membership::default(), fill, restore).unwrap();
         let restored = Store::open(folder.path()).unwrap();
-        let jobs: Vec<_> = restored.state().jobs().map(|job| (job.state, job.held_by.is_some())).collect();
+        let jobs: Vec<_> = restored.state().jobs().take(4).map(|job| (job.state, job.held_by.is_some())).collect();
         use JobState::*;
         assert_eq!(jobs, [(Completed, false), (Running, true), (Cancelled, false), (Pending, true)]);
         assert_eq!(restored.rows.jobs_after(JobId(0)).map(|job| job.id.0).collect::<Vec<_>>(), [1, 3]);

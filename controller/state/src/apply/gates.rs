@@ -1,0 +1,122 @@
+//! Opening and closing gates. What a command's changes mean for other jobs is worked out at its end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::RefusalKind::{Conflict, Invalid};
+use super::{Change, Refusal};
+use crate::command::NewDependency;
+use crate::waits::Name;
+use crate::{After, Dependency, Fate, Job, JobId, JobState, Target, limits};
+
+/// What has changed that other jobs may be waiting for.
+#[derive(Default)]
+pub(super) struct News {
+    /// Taken at once, because a job may leave the state within the command that finishes it.
+    fates: BTreeMap<Target, Fate>,
+    names: BTreeSet<Name>,
+    throttles: BTreeSet<JobId>,
+}
+
+impl Change<'_> {
+    /// Checks a dependency for so many jobs, and takes in what has happened since it was written.
+    pub(super) fn take_dependency(&self, new: &NewDependency, jobs: usize) -> Result<Option<Arc<Dependency>>, Refusal> {
+        let Some(dependency) = &new.dependency else { return Ok(None) };
+        if dependency.open.len().saturating_mul(jobs) > limits::CONDITIONS {
+            return Err(Invalid.because(format!(
+                "an array's tasks times the jobs that it depends on can be at most {}",
+                limits::CONDITIONS
+            )));
+        }
+        // Jobs leave the state in the order that they finished, and the writer knew of all up to `as_of`.
+        let may_have_missed = self.state.finished.get_min().is_some_and(|(oldest, _)| *oldest > new.as_of);
+        let is_lost = |target| self.state.fate(target).is_none() || (may_have_missed && !self.state.has_all_of(target));
+        match dependency.open.iter().find(|one| is_lost(one.target)) {
+            Some(lost) => Err(Conflict.because(format!("job {} has only just finished; try again", lost.name()))),
+            None => Ok(dependency.learn(|target| self.state.fate(target)).map(Arc::new)),
+        }
+    }
+
+    /// Closes the gates that apply to a job that is about to be saved.
+    pub(super) fn close_gates(&self, old: Option<&Job>, job: &mut Job) {
+        let is_entering = job.state == JobState::Pending && old.is_none_or(|old| old.state.is_finished());
+        if is_entering {
+            job.not_before = job.spec.begin.filter(|begin| *begin > self.state.now());
+        }
+        job.throttled = job.state == JobState::Pending
+            && job.task.as_ref().is_some_and(|task| task.throttle.is_some())
+            && (job.throttled || is_entering || !job.wants_turn());
+        if old.is_some_and(Job::is_gated) && !job.is_gated() && job.attempts.is_empty() {
+            job.ungated_at = Some(self.state.now());
+        }
+    }
+
+    /// After the job has been saved.
+    pub(super) fn note_news(&mut self, old: Option<&Job>, job: &Job) {
+        let (waits, news) = (&self.state.waits, &mut self.news);
+        news.throttles.extend(job.task.as_ref().filter(|task| task.throttle.is_some()).map(|task| task.array));
+        if waits.singletons > 0 {
+            news.names.extend(old.filter(|old| old.spec.name != job.spec.name).into_iter().chain([job]).map(Name::of));
+        }
+        if !waits.has_conditions() {
+            return;
+        }
+        let fate = job.fate();
+        if old.is_some_and(|old| old.fate() != fate) {
+            news.fates.insert(Target { job: job.id, whole_array: false }, fate);
+            if let Some(task) = &job.task {
+                let array = news.fates.entry(Target { job: task.array, whole_array: true }).or_insert(Fate::DONE);
+                array.failure = array.failure.or(fate.failure);
+            }
+        }
+    }
+
+    /// Opening a gate changes no job's fate, so one round of each kind is enough.
+    pub(super) fn open_gates(&mut self) {
+        if !self.news.fates.is_empty() {
+            self.tell_dependents();
+        }
+        while let Some(name) = self.news.names.pop_first() {
+            let foremost = self.state.waits.foremost(name).and_then(|id| self.state.job(id));
+            if let Some(job) = foremost.filter(|job| job.dependency.as_ref().is_some_and(|it| it.turns_on_namesakes()))
+            {
+                self.save(Job { dependency: None, ..Job::clone(job) });
+            }
+        }
+        while let Some(array) = self.news.throttles.pop_first() {
+            // Saving it brings the array up again.
+            if let Some(job) = self.turn(array) {
+                self.save(job);
+            }
+        }
+        self.news.names.clear();
+    }
+
+    fn tell_dependents(&mut self) {
+        let (mut fates, mut dependents) = (std::mem::take(&mut self.news.fates), BTreeSet::new());
+        for (target, fate) in &mut fates {
+            *fate = fate.join(self.state.fate(*target).filter(|_| target.whole_array).unwrap_or(Fate::DONE));
+            for after in After::ALL.into_iter().filter(|after| fate.tells(*after)) {
+                dependents.extend(self.state.waits.dependents(*target, after));
+            }
+        }
+        for id in dependents {
+            let Some(mut job) = self.state.job(id).map(|job| Job::clone(job)) else { continue };
+            job.dependency = job.dependency.and_then(|it| it.learn(|target| fates.get(&target).copied())).map(Arc::new);
+            self.save(job);
+        }
+    }
+
+    /// The next task to let through the array's throttle, or to take back, with that done.
+    fn turn(&self, array: JobId) -> Option<Job> {
+        let tally = self.state.waits.arrays.get(&array)?;
+        let with_throttle = |id: Option<&JobId>| {
+            let job = self.state.job(*id?)?;
+            Some((job, job.task.as_ref()?.throttle?))
+        };
+        let excess = with_throttle(tally.let_through.get_max()).filter(|(_, most)| tally.active > *most);
+        let (job, _) =
+            excess.or_else(|| with_throttle(tally.next.get_min()).filter(|(_, most)| tally.active < *most))?;
+        Some(Job { throttled: !job.throttled, ..Job::clone(job) })
+    }
+}
