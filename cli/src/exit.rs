@@ -7,7 +7,7 @@ use rackem_client::Error;
 use crate::show::note;
 
 pub const HELP: &str = "Exit status: 0 done, 1 refused, 2 bad usage or input, 3 outcome unknown. \
-    `run` and `wait` exit with the job's status.\n\
+    `run` and `wait` exit with the job's status, and `exec` with the command's.\n\
     The client file is the one named by RACKEM_CONFIG, else ~/.config/rackem/client.toml, else /etc/rackem/client.toml.";
 
 pub const REFUSED: u8 = 1;

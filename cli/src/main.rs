@@ -1,5 +1,6 @@
 //! The `rackem` binary: arguments in, tables out.
 
+mod attend;
 mod commands;
 mod exit;
 mod local;
@@ -16,8 +17,8 @@ use rackem_client::api::JobAction;
 use rackem_text::Span;
 
 use crate::commands::{
-    budgets, chaos, cluster, config, daemons, explain, jobs, logs, nodes, placement, report, reservations, simulate,
-    submit, tokens, topology, update,
+    budgets, chaos, cluster, config, daemons, exec, explain, jobs, logs, nodes, placement, report, reservations,
+    simulate, submit, tokens, topology, update,
 };
 use crate::exit::Outcome;
 
@@ -86,6 +87,10 @@ enum Command {
     Logs(logs::Logs),
     /// Wait until a job has finished, and exit with its status
     Wait(jobs::Wait),
+    /// Run a command inside a running job, in its sandbox
+    Exec(exec::Exec),
+    /// Send a signal to a running job's tasks
+    Signal(exec::Signal),
     /// Cancel jobs
     Cancel(jobs::Control),
     /// Keep jobs from starting
@@ -160,6 +165,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Job(show) => block_on(show.run()),
         Command::Logs(logs) => block_on(logs.run()),
         Command::Wait(wait) => block_on(wait.run()),
+        Command::Exec(exec) => block_on(exec.run()),
+        Command::Signal(signal) => block_on(signal.run()),
         Command::Cancel(control) => block_on(control.run(JobAction::Cancel)),
         Command::Hold(control) => block_on(control.run(JobAction::Hold)),
         Command::Release(release) => block_on(release.run()),

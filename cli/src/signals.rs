@@ -19,6 +19,11 @@ impl StopSignals {
     }
 
     pub async fn next(&mut self) {
-        futures_util::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+        self.next_is_interrupt().await;
+    }
+
+    /// Waits for the next, and says whether it is SIGINT.
+    pub async fn next_is_interrupt(&mut self) -> bool {
+        futures_util::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await.1 == 0
     }
 }

@@ -25,6 +25,12 @@ pub struct Config {
     pub token: String,
 }
 
+const OF_ATTEMPT: &str = "RACKEM_ATTEMPT_CONFIG";
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
 impl Config {
     /// A configuration that comes from no file.
     pub fn new(endpoints: Vec<String>, ca: PathBuf, token: String) -> Config {
@@ -32,17 +38,25 @@ impl Config {
     }
 
     /// The file named by `RACKEM_CONFIG`, else `~/.config/rackem/client.toml`, else `/etc/rackem/client.toml`.
+    ///
+    /// Inside a job on a node that has none of those, the attempt's own.
     pub fn find() -> Result<PathBuf, Error> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let user = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
         let usual = user.into_iter().chain(["/etc".into()]).map(|folder| folder.join("rackem/client.toml"));
-        variable("RACKEM_CONFIG").or_else(|| usual.into_iter().find(|path| path.exists())).ok_or_else(|| {
+        let found = variable("RACKEM_CONFIG").or_else(|| usual.into_iter().find(|path| path.exists()));
+        let is_usable = found.as_ref().is_some_and(|path| std::fs::File::open(path).is_ok());
+        variable(OF_ATTEMPT).filter(|_| !is_usable).or(found).ok_or_else(|| {
             Error::Setup(
                 "there is no client file: set RACKEM_CONFIG, or write ~/.config/rackem/client.toml \
                  (`rackem dev` starts a local cluster and prints the line to use)"
                     .into(),
             )
         })
+    }
+
+    /// The attempt's own client file, if this process is inside that job.
+    pub fn of_job(job_id: u64) -> Option<PathBuf> {
+        variable(OF_ATTEMPT).filter(|_| variable("RACKEM_JOB_ID") == Some(job_id.to_string().into()))
     }
 
     /// Reads a client file.

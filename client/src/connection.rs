@@ -73,6 +73,15 @@ impl Client {
         Client::new(Config::load(&Config::find()?)?)
     }
 
+    /// For calls about one job. Inside that job it has the attempt's own token, and waits through any
+    /// outage of the controllers, so that a script does not fail for one. Elsewhere it is [`Client::from_env`].
+    pub fn for_job(job_id: u64) -> Result<Client, Error> {
+        match Config::of_job(job_id) {
+            Some(path) => Ok(Client::new(Config::load(&path)?)?.with_patience(Duration::MAX)),
+            None => Client::from_env(),
+        }
+    }
+
     /// Checks the configuration. The first call connects.
     pub fn new(config: Config) -> Result<Client, Error> {
         let ca = rackem_disk::read_limited(&config.ca, 1 << 20).map_err(|error| Error::Setup(format!("{error:#}")))?;

@@ -30,6 +30,7 @@ mod config;
 mod connection;
 mod controllers;
 mod error;
+mod steps;
 mod streams;
 mod submission;
 
@@ -39,6 +40,7 @@ pub use connection::Client;
 pub use error::Error;
 pub use rackem_proto::{api, slurm};
 pub use rackem_text::array::JobRef;
+pub use steps::{Step, StepEvent};
 pub use streams::{Output, OutputOptions};
 pub use submission::Submission;
 pub use tonic::Code;

@@ -13,7 +13,7 @@ use crate::calls::rpc;
 use crate::connection::{Stub, is_transient, refused};
 use crate::{Client, Error};
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
 
 /// Which output [`Client::output`] reads. The default is all that there is now.
 #[derive(Debug, Clone, Default)]
@@ -47,7 +47,7 @@ pub enum Output {
 }
 
 /// Turns a producer into a stream. The producer runs only while the stream is polled, and ends with it.
-fn produce<T: Send + 'static, F>(producer: impl FnOnce(Sink<T>) -> F) -> BoxStream<'static, Result<T, Error>>
+pub(crate) fn produce<T: Send + 'static, F>(producer: impl FnOnce(Sink<T>) -> F) -> BoxStream<'static, Result<T, Error>>
 where
     F: Future<Output = Result<(), Error>> + Send + 'static,
 {
@@ -62,10 +62,10 @@ where
     futures_util::stream::select(items, ending.filter_map(|()| std::future::ready(None))).boxed()
 }
 
-struct Sink<T>(mpsc::Sender<Result<T, Error>>);
+pub(crate) struct Sink<T>(mpsc::Sender<Result<T, Error>>);
 
 impl<T> Sink<T> {
-    async fn send(&self, item: T) {
+    pub(crate) async fn send(&self, item: T) {
         let _ = self.0.send(Ok(item)).await;
     }
 }

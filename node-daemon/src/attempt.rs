@@ -21,7 +21,7 @@ use crate::folder::{self, AttemptFolder};
 use crate::health::{self, attempts as vetting};
 use crate::reconciler::{Goal, Id};
 use crate::sandbox::{self, cgroup};
-use crate::{failure, frames, processes, supervisor};
+use crate::{failure, first_step, frames, processes, supervisor};
 
 /// For a stop that nobody can wait for: the host or a local cluster is going away.
 const HURRIED_GRACE_MS: u64 = 1_000;
@@ -42,6 +42,14 @@ pub struct Orders {
     pub goal: Goal,
     /// Renews the fence.
     pub confirmed_ms: u64,
+    /// Follows the time limit.
+    pub warn_after_ms: Option<u64>,
+}
+
+impl Orders {
+    pub fn plain(goal: Goal) -> Orders {
+        Orders { goal, confirmed_ms: 0, warn_after_ms: None }
+    }
 }
 
 /// Tells the daemon of an attempt's progress.
@@ -132,7 +140,9 @@ pub async fn attend(
         }
     };
     vetting::watch_leftovers(&host, id, killed, until_gone).await;
-    reporter.during(vetting::conclude(&host, id, reporter.known.succeeded)).await;
+    // A node that only hosts steps is not told how the job ended.
+    let succeeded = reporter.known.succeeded && !only_hosts(&folder);
+    reporter.during(vetting::conclude(&host, id, succeeded)).await;
     reporter.tell(true).await;
 }
 
@@ -162,7 +172,9 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         output_limit: settings.output_limit,
         heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
         cluster_id: cluster_id.to_owned(),
-        ..Default::default()
+        ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,
+        hosts_file: settings.made_up.as_ref().and_then(|made_up| Some(made_up.hosts.as_ref()?.display().to_string())),
+        containers: None,
     };
     let folder = host.attempt(id);
     rackem_disk::private_folder(&folder.0)?;
@@ -184,11 +196,11 @@ fn start_supervisor(folder: &AttemptFolder) -> anyhow::Result<()> {
     spawn().with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
 }
 
-fn order(id: Id, Orders { goal, confirmed_ms }: Orders, interruption: Option<&str>) -> pb::Order {
+fn order(id: Id, Orders { goal, confirmed_ms, warn_after_ms }: Orders, interruption: Option<&str>) -> pb::Order {
     let plain = |goal: wanted::Goal| pb::Wanted { id: id.into(), goal: goal.into(), ..pb::Wanted::default() };
     let wanted = Some(match goal {
         Goal::Prepare => plain(wanted::Goal::Prepare),
-        Goal::Run { master_port } => pb::Wanted { master_port, ..plain(wanted::Goal::Run) },
+        Goal::Run { master_port } => pb::Wanted { master_port, warn_after_ms, ..plain(wanted::Goal::Run) },
         Goal::Stop(Notice { warning_ms, grace_ms }) => pb::Wanted { warning_ms, grace_ms, ..plain(wanted::Goal::Stop) },
     });
     pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms }
@@ -245,11 +257,15 @@ async fn follow(socket: UnixStream, goals: &mut watch::Receiver<Orders>, reporte
     }
 }
 
+fn only_hosts(folder: &AttemptFolder) -> bool {
+    record::load::<pb::Plan>(&folder.plan()).is_ok_and(|plan| plan.launch.as_ref().is_some_and(first_step::only_hosts))
+}
+
 /// How an attempt that has no supervisor ended.
 fn last_word(folder: &AttemptFolder, known: pb::Progress) -> pb::Progress {
     let mut progress =
         record::load::<pb::Status>(&folder.status()).ok().and_then(|status| status.progress).unwrap_or(known);
-    if !progress.gone && !progress.succeeded && progress.failure.is_none() {
+    if !progress.gone && (!progress.succeeded || only_hosts(folder)) && progress.failure.is_none() {
         let log = std::fs::read_to_string(folder.log()).unwrap_or_default();
         let last_words = log.lines().next().map(|line| format!(" ({line})")).unwrap_or_default();
         progress.failure = Some(failure(Kind::Node, None, format!("the attempt lost its supervisor{last_words}")));
@@ -292,7 +308,7 @@ pub async fn stop_boot(boot: &Path, why: &'static str) {
         stopping.spawn(tokio::time::timeout(HURRIED_PATIENCE, async move {
             let folder = AttemptFolder(path);
             if let Ok(Some(mut socket)) = folder.connect() {
-                let stop = Orders { goal: Goal::Stop(Notice::unwarned(HURRIED_GRACE_MS)), confirmed_ms: 0 };
+                let stop = Orders::plain(Goal::Stop(Notice::unwarned(HURRIED_GRACE_MS)));
                 let _ = frames::send(&mut socket, &order(id, stop, Some(why))).await;
                 while frames::receive::<pb::Progress>(&mut socket).await.is_some() {}
             }

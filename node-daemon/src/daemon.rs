@@ -89,6 +89,7 @@ pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()>
     }
     let host = Arc::new(host);
     let _lock = FolderLock::take(folder)?;
+    crate::raise_file_limit();
     let [ca, certificate, key] =
         ["ca.pem", "cert.pem", "key.pem"].map(|name| rackem_disk::read_limited(&folder.join(name), 1 << 20));
     let dialer = Dialer::new(&ca?).with_identity(&certificate?, &key?);
@@ -200,7 +201,7 @@ impl Daemon {
                 stored.launch.as_ref()
             }
         };
-        let (orders, goals) = watch::channel(Orders { goal: Goal::Prepare, confirmed_ms: 0 });
+        let (orders, goals) = watch::channel(Orders::plain(Goal::Prepare));
         if let Some(launch) = launch.filter(|launch| launch.stall_timeout_ms > 0) {
             tokio::spawn(activity::watch(self.host.clone(), launch.clone(), goals.clone(), self.events.clone()));
         }
@@ -300,6 +301,12 @@ impl Daemon {
         let to_prepare: Vec<Id> = goals.iter().filter(|(_, goal)| **goal == Goal::Prepare).map(|(id, _)| *id).collect();
         if self.reconciler.desire(position(desired.position), goals) {
             self.launches.retain(|id, _| to_prepare.contains(id));
+            for pb::Wanted { id, warn_after_ms, .. } in desired.attempts {
+                let Some(attempt) = self.attempts.get(&id.into()) else { continue };
+                attempt.orders.send_if_modified(|orders| {
+                    std::mem::replace(&mut orders.warn_after_ms, warn_after_ms) != warn_after_ms
+                });
+            }
             (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };
             // On a full disk the node must still stop and release its jobs. It cannot prepare any.

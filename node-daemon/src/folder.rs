@@ -3,7 +3,7 @@
 //! ```text
 //! controllers  gpus  repairs
 //! boots/BOOT_ID/{position, latched, repair/ID}
-//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, log, prolog, epilog}
+//! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, steps, log, prolog, epilog}
 //! output/JOB.ATTEMPT/{index, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
@@ -82,22 +82,40 @@ impl AttemptFolder {
         self.0.join("log")
     }
 
-    /// A socket's path can have only 107 bytes, so it is reached through the open folder.
-    fn at_socket<T>(&self, act: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+    /// A socket's path can have only 107 bytes, so it is reached through the folder, while that is open.
+    fn socket(&self, name: &str) -> io::Result<(File, String)> {
         let folder = File::open(&self.0)?;
-        act(format!("/proc/self/fd/{}/socket", folder.as_raw_fd()))
+        let path = format!("/proc/self/fd/{}/{name}", folder.as_raw_fd());
+        Ok((folder, path))
     }
 
     pub fn listen(&self) -> io::Result<UnixListener> {
-        self.at_socket(UnixListener::bind)
+        self.socket("socket").and_then(|(_folder, path)| UnixListener::bind(path))
     }
 
     /// `None` means that the supervisor is dead. Unlike a stored process id, this cannot be fooled by reuse.
     pub fn connect(&self) -> io::Result<Option<tokio::net::UnixStream>> {
-        use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
-        match self.at_socket(UnixStream::connect) {
-            Err(error) if matches!(error.kind(), ConnectionRefused | NotFound | NotADirectory) => Ok(None),
-            connected => crate::frames::into_async(connected?).map(Some),
-        }
+        let connected = self.socket("socket").and_then(|(_folder, path)| UnixStream::connect(path));
+        unless_dead(connected.and_then(crate::frames::into_async))
+    }
+
+    pub fn listen_for_steps(&self) -> io::Result<tokio::net::UnixListener> {
+        self.socket("steps").and_then(|(_folder, path)| tokio::net::UnixListener::bind(path))
+    }
+
+    pub async fn connect_for_steps(&self) -> io::Result<Option<tokio::net::UnixStream>> {
+        let connect = async {
+            let (_folder, path) = self.socket("steps")?;
+            tokio::net::UnixStream::connect(path).await
+        };
+        unless_dead(connect.await)
+    }
+}
+
+fn unless_dead<T>(connected: io::Result<T>) -> io::Result<Option<T>> {
+    use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
+    match connected {
+        Err(error) if matches!(error.kind(), ConnectionRefused | NotFound | NotADirectory) => Ok(None),
+        connected => connected.map(Some),
     }
 }

@@ -1,8 +1,13 @@
 //! Messages on the sockets between a node's processes: a length, then protobuf.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
 
 use prost::Message;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 fn encode(message: &impl Message) -> Vec<u8> {
@@ -43,8 +48,30 @@ pub fn receive_blocking<M: Message + Default>(socket: &mut impl Read) -> Option<
 }
 
 /// Takes the socket that the parent passed as standard input, so that no child inherits it.
-pub fn take_stdin() -> io::Result<std::os::fd::OwnedFd> {
-    let socket = std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?;
+pub fn take_stdin() -> io::Result<OwnedFd> {
+    let socket = io::stdin().as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
     Ok(socket)
+}
+
+/// Sends one byte, which carries the file if there is one.
+pub fn send_file(socket: impl AsFd, file: Option<OwnedFd>) -> io::Result<()> {
+    let files = Vec::from_iter(file.iter().map(AsFd::as_fd));
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(&files));
+    }
+    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    Ok(())
+}
+
+pub fn receive_file(socket: impl AsFd) -> io::Result<Option<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    Ok(control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    }))
 }

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use rackem_proto::node as pb;
 
+use crate::first_step;
+
 /// A name that nobody can have taken first in a folder that is open to all.
 pub fn choose_folder(parent: &Path) -> String {
     parent.join(format!("rackem-heartbeats-{:016x}", rand::random::<u64>())).display().to_string()
@@ -21,10 +23,7 @@ pub fn path(plan: &pb::Plan, rank: u32) -> Option<PathBuf> {
 }
 
 fn files(plan: &pb::Plan) -> impl Iterator<Item = (u32, PathBuf)> {
-    let tasks = |launch: &pb::Launch| launch.first_step.as_ref().map_or(0, |step| step.tasks_per_node);
-    let (first, count) =
-        plan.launch.as_ref().map_or((0, 0), |launch| (launch.node_rank * tasks(launch), tasks(launch)));
-    (first..first + count).filter_map(|rank| Some((rank, path(plan, rank)?)))
+    plan.launch.iter().flat_map(first_step::seats).filter_map(|rank| Some((rank, path(plan, rank)?)))
 }
 
 pub fn create(plan: &pb::Plan, owner: Option<&pb::Account>) -> anyhow::Result<()> {
@@ -45,6 +44,13 @@ pub fn create(plan: &pb::Plan, owner: Option<&pb::Account>) -> anyhow::Result<()
 /// A task that has ended is not silent.
 pub fn retire(plan: &pb::Plan, rank: u32) {
     let _ = path(plan, rank).map(fs::remove_file);
+}
+
+/// The steps that shared the node's file have ended, so it counts as untouched again.
+pub fn reset(plan: &pb::Plan) {
+    for (_, path) in files(plan) {
+        let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));
+    }
 }
 
 pub fn remove(plan: &pb::Plan) {

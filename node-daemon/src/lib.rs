@@ -10,6 +10,7 @@ mod attempt;
 pub mod countdown;
 mod daemon;
 pub mod fence;
+mod first_step;
 mod folder;
 mod frames;
 mod health;
@@ -26,6 +27,7 @@ pub mod settings;
 pub mod stand_in;
 mod supervisor;
 mod task;
+mod tunnel;
 
 pub use attempt::stop_all;
 pub use daemon::run;
@@ -53,6 +55,14 @@ fn failure(kind: Kind, exit_code: Option<u32>, message: impl std::fmt::Display) 
 fn uptime_ms() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     now.tv_sec as u64 * 1_000 + now.tv_nsec as u64 / 1_000_000
+}
+
+/// A supervisor takes several descriptors for each task, and a daemon one for each step. Tasks
+/// inherit the limit, and collectives need many too.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(most.unwrap_or(u64::MAX).min(1 << 20)), maximum: most });
 }
 
 /// This very program, even if an upgrade has replaced its file.

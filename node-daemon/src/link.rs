@@ -17,11 +17,12 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use crate::daemon::{Event, Host};
-use crate::output;
+use crate::{output, tunnel};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
 const CONTROLLERS_FILE: &str = "controllers";
 const OUTPUT_READERS: usize = 256;
+const TUNNELS: usize = 8_192;
 
 struct Link {
     host: Arc<Host>,
@@ -29,6 +30,9 @@ struct Link {
     reports: watch::Receiver<Option<pb::Report>>,
     events: mpsc::Sender<Event>,
     readers: Arc<Semaphore>,
+    tunnels: Arc<Semaphore>,
+    /// The tunnels' own connection to this leader. Each has its own flow control.
+    for_tunnels: Option<Channel>,
     /// As a leader last gave them. They outlast the controllers that `node.toml` names.
     members: pb::Controllers,
     /// Tries since the last one that got through.
@@ -45,7 +49,8 @@ pub async fn run(
     reports.wait_for(Option::is_some).await?;
     let members = record::load(&host.folder.join(CONTROLLERS_FILE)).unwrap_or_default();
     let readers = Arc::new(Semaphore::new(OUTPUT_READERS));
-    let mut link = Link { host, dialer, reports, events, readers, members, failures: 0 };
+    let tunnels = Arc::new(Semaphore::new(TUNNELS));
+    let mut link = Link { host, dialer, reports, events, readers, tunnels, for_tunnels: None, members, failures: 0 };
     let mut addresses = Vec::new();
     // Kept open, or every try during an election would cost the controllers a handshake for each node.
     let mut connections = BTreeMap::<String, Channel>::new();
@@ -126,36 +131,52 @@ impl Link {
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
         let mut inbound = attach.await.map_err(|_| silent())??.into_inner();
-        self.failures = 0;
+        (self.failures, self.for_tunnels) = (0, None);
         tracing::info!(leader = address, "attached");
 
         let mut heartbeat = Duration::from_secs(1);
         let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
         loop {
             tokio::select! {
-                biased;
-                message = inbound.message() => {
-                    heard = Instant::now();
-                    match message?.ok_or_else(silent)?.message {
-                        Some(Message::Ack(ack)) => {
-                            heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
-                            if let Some(sent_ms) = ack.confirmed_ms {
-                                let _ = self.events.send(Event::Confirmed(sent_ms)).await;
-                            }
-                        }
-                        Some(Message::Controllers(members)) => self.learn(members),
-                        Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
-                        Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
-                        Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),
-                        Some(Message::TunnelWanted(_)) | None => {} } } () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
-                Ok(slot) = outbound.reserve(), if due => {
-                    slot.send(report(&mut self.reports));
-                    (spoke, due) = (Instant::now(), false);
-                }
-                _ = self.reports.changed(), if !due => due = true,
-                () = sleep_until(spoke + heartbeat), if !due => due = true,
-            }
+                           biased;
+                           message = inbound.message() => {
+                               heard = Instant::now();
+                               match message?.ok_or_else(silent)?.message {
+                                   Some(Message::Ack(ack)) => {
+                                       heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
+                                       if let Some(sent_ms) = ack.confirmed_ms {
+                                           let _ = self.events.send(Event::Confirmed(sent_ms)).await;
+                                       }
+                                   }
+                                   Some(Message::Controllers(members)) => self.learn(members),
+                                   Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
+                                   Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
+                                   Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),
+                                   Some(Message::TunnelWanted(wanted)) => self.open_tunnel(address, wanted),
+            None => {} } } () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
+                           Ok(slot) = outbound.reserve(), if due => {
+                               slot.send(report(&mut self.reports));
+                               (spoke, due) = (Instant::now(), false);
+                           }
+                           _ = self.reports.changed(), if !due => due = true,
+                           () = sleep_until(spoke + heartbeat), if !due => due = true,
+                       }
         }
+    }
+
+    fn open_tunnel(&mut self, address: &str, wanted: pb::TunnelWanted) {
+        if self.for_tunnels.is_none() {
+            self.for_tunnels = self.dialer.endpoint(address).ok().map(|endpoint| endpoint.connect_lazy());
+        }
+        let (Some(channel), Ok(slot)) = (self.for_tunnels.clone(), self.tunnels.clone().try_acquire_owned()) else {
+            tracing::warn!(limit = TUNNELS, "too many calls for steps");
+            return;
+        };
+        let run = tunnel::run(self.host.clone(), channel, wanted);
+        tokio::spawn(async move {
+            run.await;
+            drop(slot);
+        });
     }
 
     /// On a connection of its own, so that a chatty job or a slow reader cannot delay a heartbeat.

@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 struct Stat {
     parent: i32,
     group: i32,
+    session: i32,
     start_ticks: u64,
     zombie: bool,
 }
@@ -23,6 +24,7 @@ fn stat(pid: i32) -> Option<Stat> {
     Some(Stat {
         parent: fields.get(1)?.parse().ok()?,
         group: fields.get(2)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
         start_ticks: fields.get(19)?.parse().ok()?,
         zombie: fields[0] == "Z",
     })
@@ -38,14 +40,28 @@ pub fn identify(pid: i32) -> Process {
 
 /// Everything below this process. A supervisor is a subreaper, so nothing gets out from below it.
 pub fn descendants() -> Vec<i32> {
-    let mut children = BTreeMap::<i32, Vec<i32>>::new();
-    all().for_each(|pid| children.entry(stat(pid).map_or(0, |stat| stat.parent)).or_default().push(pid));
+    below(|_, _| true)
+}
+
+/// Those of the descendants that are alive and in the sessions of these leaders, or below one that is.
+pub fn in_sessions(leaders: &[i32]) -> Vec<i32> {
+    let mut found = below(|pid, stat| leaders.contains(&pid) || leaders.contains(&stat.session));
+    found.retain(|pid| stat(*pid).is_some_and(|stat| !stat.zombie));
+    found
+}
+
+/// The `chosen` descendants and their own, parents first.
+fn below(chosen: impl Fn(i32, &Stat) -> bool) -> Vec<i32> {
+    let mut children = BTreeMap::<i32, Vec<(i32, bool)>>::new();
+    for (pid, stat) in all().filter_map(|pid| Some((pid, stat(pid)?))) {
+        children.entry(stat.parent).or_default().push((pid, chosen(pid, &stat)));
+    }
     let (mut found, mut next) = (children.remove(&getpid().as_raw_pid()).unwrap_or_default(), 0);
-    while let Some(pid) = found.get(next) {
-        found.extend(children.remove(pid).unwrap_or_default());
+    while let Some(&(pid, is_chosen)) = found.get(next) {
+        found.extend(children.remove(&pid).into_iter().flatten().map(|(child, itself)| (child, itself || is_chosen)));
         next += 1;
     }
-    found
+    found.into_iter().filter_map(|(pid, is_chosen)| is_chosen.then_some(pid)).collect()
 }
 
 /// For an attempt whose supervisor is dead: its recorded tasks, and any process that has all of its `marks`
@@ -83,4 +99,14 @@ pub fn signal(pids: &[i32], signal: Signal) {
         // It may have ended by itself.
         let _ = kill_process(pid, signal);
     }
+}
+
+pub fn signal_by_number(pids: &[i32], number: u32) {
+    Signal::from_named_raw(number as i32).into_iter().for_each(|known| signal(pids, known));
+}
+
+/// A stopped process would not act on SIGTERM.
+pub fn terminate(pids: &[i32]) {
+    signal(pids, Signal::TERM);
+    signal(pids, Signal::CONT);
 }

@@ -88,6 +88,8 @@ pub struct MadeUp {
     pub cluster_uuid: Option<String>,
     /// A folder whose files say how busy the GPUs are, and what is wrong with them.
     pub state: Option<PathBuf>,
+    /// A hosts file for the tasks, who also get the node's name as their host's.
+    pub hosts: Option<PathBuf>,
 }
 
 impl Default for Settings {

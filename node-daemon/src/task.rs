@@ -18,6 +18,7 @@ use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{Failure, TaskGo, TaskReply, TaskSetup};
 use rustix::fs::{Access, Mode, access};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use crate::sandbox::{account, cgroup};
 use crate::{failure, frames};
@@ -29,6 +30,9 @@ const NOT_EXECUTABLE: u32 = 126;
 /// Returns only if the program is not to be run, or cannot be.
 pub fn task_init() -> anyhow::Result<()> {
     let mut socket = UnixStream::from(frames::take_stdin()?);
+    if let Some(input) = frames::receive_file(&socket)? {
+        rustix::stdio::dup2_stdin(input)?;
+    }
     let Some(setup) = frames::receive_blocking::<TaskSetup>(&mut socket) else { return Ok(()) };
     let prepared = enter_sandbox(&setup)
         .and_then(|()| Ok(frames::send_blocking(&mut socket, &TaskReply::default())?))
@@ -36,13 +40,13 @@ pub fn task_init() -> anyhow::Result<()> {
         .and_then(|()| prepare(&setup));
     let failed = match prepared {
         Err(failed) => failed,
-        Ok((program, output_size)) => {
-            frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size, error_size: 0 })?;
+        Ok((Program { path: program, words }, [output_size, error_size])) => {
+            frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size, error_size })?;
             let Some(go) = frames::receive_blocking::<TaskGo>(&mut socket) else { return Ok(()) };
             let variables = go.variables.iter().chain(&setup.variables);
             let error = Command::new(&program)
-                .arg0(&setup.command[0])
-                .args(&setup.command[1..])
+                .arg0(&words[0])
+                .args(&words[1..])
                 .env_clear()
                 .envs(variables.map(|variable| (OsStr::from_bytes(&variable.name), OsStr::from_bytes(&variable.value))))
                 .exec();
@@ -57,6 +61,9 @@ pub fn task_init() -> anyhow::Result<()> {
 
 fn enter_sandbox(setup: &TaskSetup) -> anyhow::Result<()> {
     rustix::process::setsid()?;
+    if setup.terminal {
+        rustix::process::ioctl_tiocsctty(std::io::stdin()).context("cannot take the terminal")?;
+    }
     let closed = close_inherited_files();
     if let Some(cgroups) = &setup.cgroups {
         // A device that was opened before the filter applied would stay usable.
@@ -71,6 +78,10 @@ fn enter_sandbox(setup: &TaskSetup) -> anyhow::Result<()> {
             Err(error) if error.raw_os_error() != Some(libc::ENXIO) => anyhow::bail!("cannot open {path}: {error}"),
             _ => {}
         }
+    }
+    if let Some((name, hosts)) = setup.host_name.as_ref().zip(setup.hosts_file.as_ref()) {
+        // Most jobs have no use for it, so they run where the host does not allow it.
+        let _ = crate::stand_in::hosts::pose_as(name, hosts);
     }
     // RDMA pins memory. Only root can raise the limit, and jobs can run without.
     let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
@@ -87,25 +98,59 @@ fn close_inherited_files() -> std::io::Result<()> {
     if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Gives the program's path and the size of the output file. What goes wrong here is the job's fault.
-fn prepare(setup: &TaskSetup) -> Result<(PathBuf, u64), Failure> {
-    let cannot = |what: String, error: std::io::Error| failure(Kind::Job, Some(1), format!("cannot {what}: {error}"));
+struct Program {
+    path: PathBuf,
+    /// Its arguments, from the name that it is called by.
+    words: Vec<String>,
+}
+
+fn cannot(what: String, error: std::io::Error) -> Failure {
+    failure(Kind::Job, Some(1), format!("cannot {what}: {error}"))
+}
+
+/// Also gives the sizes of the output and error files. What goes wrong here is the job's fault.
+fn prepare(setup: &TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
     rustix::process::umask(Mode::from_raw_mode(setup.umask));
     let folder = &setup.working_dir;
     std::env::set_current_dir(folder).map_err(|error| cannot(format!("enter the working folder {folder}"), error))?;
-    let search = setup.variables.iter().rfind(|variable| variable.name == b"PATH").map_or(&[][..], |path| &path.value);
-    let program = find_program(setup.command.first().map_or("", String::as_str), OsStr::from_bytes(search))?;
-
-    let Some(path) = &setup.output else { return Ok((program, 0)) };
-    let redirect = || {
-        // A named pipe with no reader would block for ever.
-        let file = File::options().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND)?;
-        rustix::stdio::dup2_stdout(&file)?;
-        rustix::stdio::dup2_stderr(&file)?;
-        Ok(file.metadata()?.len())
+    let words = match &setup.script {
+        Some(script) => interpret(script, &setup.command)?,
+        None => setup.command.clone(),
     };
-    Ok((program, redirect().map_err(|error| cannot(format!("open the output file {path}"), error))?))
+    let search = setup.variables.iter().rfind(|variable| variable.name == b"PATH").map_or(&[][..], |path| &path.value);
+    let path = find_program(words.first().map_or("", String::as_str), OsStr::from_bytes(search))?;
+    Ok((Program { path, words }, redirect(setup)?))
+}
+
+fn redirect(setup: &TaskSetup) -> Result<[u64; 2], Failure> {
+    let open = |path: Option<&String>, onto: &dyn Fn(&File) -> rustix::io::Result<()>| {
+        let Some(path) = path else { return Ok(0) };
+        let open = || {
+            // A named pipe with no reader would block for ever.
+            let flags = libc::O_NONBLOCK | if setup.truncates { libc::O_TRUNC } else { 0 };
+            let file = File::options().append(true).create(true).custom_flags(flags).open(path)?;
+            rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND)?;
+            onto(&file)?;
+            Ok(file.metadata()?.len())
+        };
+        open().map_err(|error| cannot(format!("open the output file {path}"), error))
+    };
+    let output = open(setup.output.as_ref(), &|file| dup2_stdout(file).and_then(|()| dup2_stderr(file)))?;
+    Ok([output, open(setup.error.as_ref(), &|file| dup2_stderr(file))?])
+}
+
+/// The command that Linux would make of the script, whose folder may be mounted `noexec`.
+fn interpret(script: &str, command: &[String]) -> Result<Vec<String>, Failure> {
+    let mut start = Vec::new();
+    let read = File::open(script).and_then(|file| file.take(256).read_to_end(&mut start));
+    read.map_err(|error| cannot("read the job's script".into(), error))?;
+    let start = String::from_utf8_lossy(&start);
+    let line = start.lines().next().unwrap_or_default().trim_start_matches("#!").trim();
+    if line.is_empty() {
+        return Err(failure(Kind::Job, Some(NOT_FOUND), "the script's first line names no interpreter"));
+    }
+    let words = line.splitn(2, [' ', '\t']).map(str::trim).chain([script]);
+    Ok(words.chain(command.iter().skip(1).map(String::as_str)).map(Into::into).collect())
 }
 
 fn find_program(name: &str, search: &OsStr) -> Result<PathBuf, Failure> {

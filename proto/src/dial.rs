@@ -18,8 +18,8 @@ const HEAD_START: Duration = Duration::from_millis(150);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// Far apart, so that streams which nobody is reading cannot stall the others on their connection.
-const STREAM_WINDOW: u32 = 256 << 10;
-const CONNECTION_WINDOW: u32 = 1 << 30;
+pub const STREAM_WINDOW: u32 = 256 << 10;
+pub const CONNECTION_WINDOW: u32 = 1 << 30;
 
 /// Whom to trust, and who we are.
 #[derive(Clone)]

@@ -43,6 +43,12 @@ pub const LEADER_HEADER: &str = "rackem-leader";
 /// The largest request that a controller takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 2 << 20;
 
+/// How far a step's input may get ahead of its tasks.
+pub const INPUT_WINDOW_BYTES: usize = 256 << 10;
+
+/// How many of its latest signals a step's caller repeats.
+pub const STEP_SIGNALS: usize = 16;
+
 /// The largest message of any other kind.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 

@@ -7,6 +7,9 @@ pub const CLUSTER_NAME: &str = "rackem";
 /// What Slurm's commands call the one partition of a cluster that configures none.
 pub const PARTITION: &str = "default";
 
+/// How far off Slurm puts the end of a job with no time limit.
+pub const UNLIMITED_SECONDS: i64 = 365 * 86_400;
+
 /// Such as `4(x3),1`.
 pub fn run_lengths(counts: impl IntoIterator<Item = u32>) -> String {
     let counts = Vec::from_iter(counts);
@@ -26,7 +29,6 @@ fn variables<'a>(entries: impl IntoIterator<Item = (&'a str, Option<String>)>) -
 
 /// For a job that has nodes. The two times are left out until it has started.
 pub fn job_variables(job: &Job) -> Vec<Variable> {
-    const YEAR: i64 = 365 * 86_400;
     let Some(spec) = &job.spec else { return Vec::new() };
     let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     let (array, start) = (job.array.as_ref(), job.started_at.map(|time| time.seconds));
@@ -41,7 +43,10 @@ pub fn job_variables(job: &Job) -> Vec<Variable> {
         ("JOB_ACCOUNT", given(&spec.account)),
         ("CLUSTER_NAME", Some(CLUSTER_NAME.into())),
         ("JOB_START_TIME", start.map(|start| start.to_string())),
-        ("JOB_END_TIME", start.map(|start| (start + spec.time_limit.map_or(YEAR, |limit| limit.seconds)).to_string())),
+        (
+            "JOB_END_TIME",
+            start.map(|start| (start + spec.time_limit.map_or(UNLIMITED_SECONDS, |limit| limit.seconds)).to_string()),
+        ),
         ("RESTART_COUNT", (job.restarts > 0).then(|| job.restarts.to_string())),
         ("ARRAY_JOB_ID", array.map(|task| task.job_id.to_string())),
         ("ARRAY_TASK_ID", array.map(|task| task.index.to_string())),

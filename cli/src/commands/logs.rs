@@ -1,17 +1,13 @@
 //! `logs`, and the printing of output that `run` shares.
 
-use std::collections::BTreeMap;
-use std::io::{self, Write};
-
 use clap::Args;
 use futures_util::TryStreamExt;
+use rackem_client::api::JobKind;
 use rackem_client::{Client, JobRef, Output, OutputOptions};
 
 use crate::exit::{Exit, Outcome, REFUSED};
+use crate::show::output::{Printer, Style};
 use crate::{Reach, show};
-
-/// A longer line is printed in pieces.
-const LINE_BYTES: usize = 64 << 10;
 
 #[derive(Args)]
 pub struct Logs {
@@ -39,8 +35,10 @@ impl Logs {
         if job.attempt == 0 && !self.follow {
             show::note(format_args!("rackem: job {} has not started: {}", job.id, job.reason()));
         }
-        let single =
-            self.rank.is_some() || job.spec.is_some_and(|spec| spec.nodes() == 1 && spec.tasks_per_node() == 1);
+        let single = self.rank.is_some()
+            || job
+                .spec
+                .is_some_and(|spec| (spec.nodes() == 1 && spec.tasks_per_node() == 1) || spec.kind() == JobKind::Batch);
         let mut options = OutputOptions::default();
         (options.attempt, options.rank, options.follow) = (self.attempt, self.rank, self.follow);
         match print(&client, job.id, options, Style { label: self.label, whole_lines: !single }).await? {
@@ -48,13 +46,6 @@ impl Logs {
             Printed::Nothing => Err(Exit::new(REFUSED, "")),
         }
     }
-}
-
-#[derive(Clone, Copy)]
-pub struct Style {
-    pub label: bool,
-    /// Keeps different ranks' text off one line. A single task's bytes pass through untouched.
-    pub whole_lines: bool,
 }
 
 pub enum Printed {
@@ -65,7 +56,7 @@ pub enum Printed {
 }
 
 pub async fn print(client: &Client, id: u64, options: OutputOptions, style: Style) -> Outcome<Printed> {
-    let mut printer = Printer { style, unfinished: BTreeMap::new(), in_rank_order: !options.follow };
+    let mut printer = Printer::new(style, !options.follow);
     let (mut attempt, mut data, mut gaps) = (None, false, false);
     let mut output = client.output(id, options);
     while let Some(piece) = output.try_next().await? {
@@ -97,51 +88,5 @@ async fn say_how_it_ended(client: &Client, id: u64, number: u32) {
     let attempts = client.job(id).await.map(|job| job.value.attempts).unwrap_or_default();
     if let Some(attempt) = attempts.iter().find(|attempt| attempt.attempt == number) {
         show::note(format_args!("rackem: job {id}, attempt {number} ended: {}", show::job::ending(attempt)));
-    }
-}
-
-struct Printer {
-    style: Style,
-    /// Each task's last line, until it is whole.
-    unfinished: BTreeMap<(u32, bool), Vec<u8>>,
-    /// One task's output is over when the next one's begins.
-    in_rank_order: bool,
-}
-
-impl Printer {
-    async fn add(&mut self, rank: u32, stderr: bool, bytes: &[u8]) -> io::Result<()> {
-        if !self.style.whole_lines && !self.style.label {
-            return self.emit(rank, stderr, bytes).await;
-        }
-        if self.in_rank_order && !self.unfinished.contains_key(&(rank, stderr)) {
-            self.finish().await?;
-        }
-        let text = self.unfinished.entry((rank, stderr)).or_default();
-        text.extend(bytes);
-        // A progress bar ends its lines with a carriage return.
-        let whole = text.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |last| last + 1);
-        let ready: Vec<u8> = text.drain(..if text.len() - whole > LINE_BYTES { text.len() } else { whole }).collect();
-        self.emit(rank, stderr, &ready).await
-    }
-
-    async fn emit(&self, rank: u32, stderr: bool, text: &[u8]) -> io::Result<()> {
-        let label = if self.style.label { format!("{rank}: ") } else { String::new() };
-        let lines = text.split_inclusive(|byte| *byte == b'\n').flat_map(|line| [label.as_bytes(), line]);
-        let bytes = lines.collect::<Vec<_>>().concat();
-        // On another thread, so that Ctrl-C still works while a pager is not reading.
-        let write = move || match stderr {
-            true => io::stderr().write_all(&bytes),
-            false => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
-        };
-        tokio::task::spawn_blocking(write).await?
-    }
-
-    async fn finish(&mut self) -> io::Result<()> {
-        for ((rank, stderr), text) in std::mem::take(&mut self.unfinished) {
-            if !text.is_empty() {
-                self.emit(rank, stderr, &[&text[..], b"\n"].concat()).await?;
-            }
-        }
-        Ok(())
     }
 }

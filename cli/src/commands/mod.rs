@@ -7,6 +7,7 @@ pub mod config;
 pub mod container;
 pub mod daemons;
 pub mod discovery;
+pub mod exec;
 pub mod explain;
 pub mod jobs;
 pub mod logs;

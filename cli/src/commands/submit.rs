@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
-use futures_util::TryStreamExt;
-use rackem_client::api::{JobSpec, JobState, Moment, RequeueOn, Warning};
-use rackem_client::{Client, OutputOptions, Submission};
+
+use rackem_client::api::{JobSpec, Moment, RequeueOn, Warning};
+use rackem_client::{OutputOptions, Submission};
 use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde_json::json;
@@ -13,7 +13,9 @@ use serde_json::json;
 use super::container::ContainerOptions;
 use super::placement::Where;
 use super::{jobs, logs};
+use crate::attend::{narrate, submit_unless_interrupted};
 use crate::exit::{Exit, Outcome};
+use crate::show::output::Style;
 use crate::signals::StopSignals;
 use crate::{Changing, show};
 
@@ -139,7 +141,7 @@ pub fn time_limit(text: &str) -> Result<Span, rackem_text::Error> {
     Span::parse_time_limit(text).map(Option::unwrap_or_default)
 }
 
-fn output_pattern(text: &str) -> Result<String, rackem_text::Error> {
+pub fn output_pattern(text: &str) -> Result<String, rackem_text::Error> {
     rackem_text::pattern::check(text).map(|()| text.to_owned())
 }
 
@@ -151,7 +153,7 @@ pub fn dependency(text: &str) -> Result<String, rackem_text::Error> {
     text.parse::<rackem_text::dependency::Dependency>().map(|_| text.to_owned())
 }
 
-fn variable(text: &str) -> Result<(String, String), &'static str> {
+pub fn variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write NAME=VALUE")?;
     Ok((name.into(), value.into()))
 }
@@ -232,21 +234,12 @@ impl Run {
         let single = self.options.placement.is_one_node() && self.options.tasks_per_node == 1;
         // Listening starts before the job exists, so that no moment leaves it running unwatched.
         let mut signals = StopSignals::listen()?;
-        let (mut submitting, mut cancel_at_once) = (std::pin::pin!(self.options.submit(true)), false);
-        let id = loop {
-            tokio::select! {
-                id = &mut submitting => break id?,
-                () = signals.next() => if std::mem::replace(&mut cancel_at_once, true) {
-                    return Err(Exit::new(crate::exit::UNKNOWN, "interrupted; `rackem jobs` shows whether the job was accepted"));
-                },
-            }
-        };
+        let (id, cancel_at_once) = submit_unless_interrupted(self.options.submit(true), &mut signals).await?;
 
         let mut options = OutputOptions::default();
         options.follow = true;
         let attend = async {
-            let printed =
-                logs::print(&client, id, options, logs::Style { label: self.label, whole_lines: !single }).await;
+            let printed = logs::print(&client, id, options, Style { label: self.label, whole_lines: !single }).await;
             if let Err(Exit { status, message }) = printed {
                 let cancelled =
                     if client.cancel(id).await.is_ok() { "was cancelled" } else { "could not be cancelled" };
@@ -279,22 +272,7 @@ impl Run {
         tokio::select! {
             outcome = attend => outcome,
             outcome = cancel_on_signal => outcome,
-            () = narrate(&client, id) => Ok(()),
+            () = narrate(&client, id, "rackem") => Ok(()),
         }
     }
-}
-
-/// Says why the job waits or has stalled. Never returns. A job that starts at once says nothing.
-async fn narrate(client: &Client, id: u64) {
-    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    let (mut changes, mut told, mut stalled_since) = (client.watch(id), None, None);
-    while let Ok(Some(job)) = changes.try_next().await {
-        if std::mem::replace(&mut stalled_since, job.stalled_since) != stalled_since && stalled_since.is_some() {
-            show::note(format_args!("rackem: job {id}: {}", job.reason()));
-        }
-        if job.state() == JobState::Pending && told.replace(job.attempt) != Some(job.attempt) {
-            show::note(format_args!("rackem: job {id} is pending: {}", job.reason()));
-        }
-    }
-    std::future::pending().await
 }

@@ -4,6 +4,7 @@ pub mod budget;
 pub mod figures;
 pub mod job;
 pub mod node;
+pub mod output;
 pub mod page;
 
 use std::fmt::Display;

@@ -25,3 +25,5 @@ mod sharing;
 mod simulate;
 mod site;
 mod stalls;
+mod steps;
+mod terminal;

@@ -13,7 +13,9 @@ const NAMED: usize = 16;
 
 /// The failure names the first rank at fault, if there is one. `progress` has an entry for each member.
 pub(crate) fn judge(job: &Job, attempt: &Attempt, progress: &[&Progress], timeout: Span) -> Option<Failure> {
-    let working = || progress.iter().enumerate().filter(|(_, progress)| !progress.succeeded);
+    // A node that only hosts steps says from the start that it has succeeded.
+    let has_steps = job.spec.first_step.kind.is_some();
+    let working = || progress.iter().enumerate().filter(move |(_, progress)| has_steps || !progress.succeeded);
     let with_gpus = || working().filter(|(place, _)| attempt.members[*place].resources.gpus.count() > 0);
     let is_idle = with_gpus().next().is_some() && with_gpus().all(|(_, progress)| progress.activity.gpus_idle);
     let silent =

@@ -26,6 +26,7 @@ const STALL: Duration = Duration::from_secs(2);
 pub struct Controller {
     pub identity: Identity,
     pub store_folder: PathBuf,
+    pub attempt_tokens: crate::attempt_tokens::AttemptTokens,
     /// The highest that it lets the cluster be raised to.
     pub max_feature_level: u32,
     pub discovery: crate::discovery::Host,

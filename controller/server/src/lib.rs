@@ -4,6 +4,7 @@
 //! the log again, and `link`.
 
 mod api;
+mod attempt_tokens;
 mod codec;
 mod controller;
 pub mod discovery;

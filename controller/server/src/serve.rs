@@ -9,6 +9,7 @@ use anyhow::Context;
 use openraft::errors::{InitializeError, RaftError};
 use rackem_disk::lock::FolderLock;
 use rackem_proto::api::scheduler_server::SchedulerServer;
+use rackem_proto::dial::{CONNECTION_WINDOW, STREAM_WINDOW};
 use rackem_proto::node::node_link_server::NodeLinkServer;
 use rackem_proto::peer::peer_server::PeerServer;
 use rackem_proto::{MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES};
@@ -23,6 +24,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 
 use crate::api::Api;
+use crate::attempt_tokens::AttemptTokens;
 use crate::codec::Wire;
 use crate::controller::Controller;
 use crate::leader::{self, Leadership};
@@ -93,6 +95,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let controller = Arc::new(Controller {
         identity,
         store_folder,
+        attempt_tokens: AttemptTokens::load(&options.folder),
         max_feature_level: options.max_feature_level,
         discovery,
         raft,
@@ -248,6 +251,8 @@ async fn serve_api(
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
+    // A step whose caller is not reading must not stall the others of its node.
+    server = server.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     let server = server.add_routes(layers::wrap(routes, &controller, slots));
     Ok(server.serve_with_incoming_shutdown(incoming(listener), closing.cancelled()).await?)
 }

@@ -140,6 +140,18 @@ fn limit(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
     }
 }
 
+/// A cgroup below the attempt's, by which a step's processes are found. The attempt's limits and filter cover it.
+pub fn create_for_step(attempt: &Cgroups, step: u32) -> anyhow::Result<Cgroups> {
+    let unified = format!("{}/step-{step}", attempt.unified);
+    fs::create_dir(&unified).with_context(|| format!("cannot create {unified}"))?;
+    Ok(Cgroups { unified, memory_v1: None, cpu_v1: None })
+}
+
+pub fn processes(cgroups: &Cgroups) -> Vec<i32> {
+    let text = fs::read_to_string(Path::new(&cgroups.unified).join("cgroup.procs")).unwrap_or_default();
+    text.lines().filter_map(|line| line.parse().ok()).collect()
+}
+
 /// Moves the calling process in.
 pub fn join(cgroups: &Cgroups) -> anyhow::Result<()> {
     folders(cgroups).try_for_each(|folder| write(folder, "cgroup.procs", 0))

@@ -4,6 +4,7 @@
 //! and EPERM where the device filter denies it.
 
 pub mod faults;
+pub(crate) mod hosts;
 mod power;
 
 use std::fs;
@@ -40,6 +41,7 @@ pub struct Tray {
 /// Writes every tray's files. Gives the reason why isolation is not enforced, if it is not.
 pub fn write(trays: &[Tray], endpoints: &[String], unenforced: bool) -> anyhow::Result<Option<String>> {
     let majors = unused_majors()?;
+    hosts::write(trays)?;
     let write_one = |tray: &Tray, enforce: bool| {
         write_stand_ins(tray, majors, enforce)?;
         let text = node_settings(tray, endpoints, enforce);
@@ -145,6 +147,7 @@ fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
         gpus = GPUS
         cluster_uuid = (cluster_uuid(tray.rack))
         state = (path(GPU_STATE))
+        hosts = (hosts::path(tray).display().to_string())
 
         [paths]
         devices = (path("devices"))

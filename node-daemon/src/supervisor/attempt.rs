@@ -4,23 +4,26 @@ use std::io;
 use std::time::Duration;
 
 use rackem_disk::{Survive, record};
+use rackem_proto::api::{JobKind, SignalJobRequest, SignalTarget, StepEnd};
 use rackem_proto::node::failure::Kind;
+use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, wanted::Goal};
 use rackem_text::quantity::show_size;
 use rustix::process::{Signal, WaitOptions, WaitStatus};
 use tokio::sync::{mpsc, watch};
 
 use super::capture::Output;
-use super::prepare::{self, Task};
-use super::{Event, WATCH_INTERVAL, environment};
+use super::steps::{Line, Steps};
+use super::task::{self, Task};
+use super::{Event, WATCH_INTERVAL, environment, prepare};
 use crate::countdown::{Countdown, Due, Notice};
 use crate::fence::{self, Fence};
 use crate::folder::AttemptFolder;
 use crate::sandbox::cgroup;
-use crate::{failure, heartbeat, processes, uptime_ms};
+use crate::{failure, first_step, heartbeat, processes, uptime_ms};
 
 /// While killing, to catch processes forked in the meantime.
-const KILL_INTERVAL_MS: u64 = 20;
+pub const KILL_INTERVAL_MS: u64 = 20;
 
 pub struct Attempt {
     folder: AttemptFolder,
@@ -29,8 +32,13 @@ pub struct Attempt {
     tasks: Vec<Task>,
     progress: pb::Progress,
     told: watch::Sender<pb::Progress>,
+    /// Absent if the attempt could not even begin to prepare.
+    steps: Option<Steps>,
     /// The tasks have been told to execute.
     launched: bool,
+    /// When, and how long after that they are warned of the time limit.
+    launched_ms: u64,
+    warn_after_ms: u64,
     countdown: Countdown,
     /// Until it closes.
     fence: Option<Fence>,
@@ -51,10 +59,18 @@ impl Attempt {
             tasks: Vec::new(),
             progress: Default::default(),
             told,
+            steps: None,
             launched: false,
+            launched_ms: 0,
+            warn_after_ms: 0,
             countdown: Countdown::default(),
         };
-        match prepare::prepare(&attempt.plan, &mut attempt.output, &mut attempt.tasks, events) {
+        let prepared = prepare::stage(&attempt.plan, events).and_then(|stage| {
+            let port = prepare::prepare(&stage, &mut attempt.output, &mut attempt.tasks);
+            attempt.steps = Some(Steps::new(stage));
+            port
+        });
+        match prepared {
             Ok(port) => attempt.progress.master_port = port,
             Err(failed) => attempt.fail(failed),
         }
@@ -66,6 +82,10 @@ impl Attempt {
         self.watch_fence();
         let has_children = self.reap();
         self.send_signals(has_children);
+        let steps_left_ms = self.steps.as_mut().and_then(Steps::advance);
+        if let Some(end) = self.steps.as_mut().and_then(Steps::take_verdict) {
+            self.end_session(end);
+        }
         if self.advance_stop(has_children) {
             return None;
         }
@@ -73,7 +93,8 @@ impl Attempt {
         let now = uptime_ms();
         // A process stuck in the kernel may stay for hours.
         let killing = self.countdown.overdue_ms(now).map(|overdue| overdue.max(KILL_INTERVAL_MS));
-        let waits = [killing.or(self.countdown.left_ms(now)), self.fence.map(|fence| fence.left_ms(now))];
+        let waits =
+            [killing.or(self.countdown.left_ms(now)), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms];
         Some(waits.into_iter().flatten().map(Duration::from_millis).fold(WATCH_INTERVAL, Duration::min))
     }
 
@@ -83,8 +104,13 @@ impl Attempt {
         self.stop(Notice::unwarned(grace_ms), Some("the attempt's supervisor was told to terminate".into()));
     }
 
-    pub async fn finish(mut self) {
+    pub async fn finish(mut self, until_calls_end: impl Future<Output = ()>) {
+        let steps = self.steps.take().map(Steps::finish);
         self.output.finish().await;
+        if self.launched {
+            until_calls_end.await;
+        }
+        drop(steps);
         heartbeat::remove(&self.plan);
         self.progress.gone = true;
         self.record();
@@ -92,6 +118,27 @@ impl Attempt {
 
     fn cgroups(&self) -> Option<&pb::Cgroups> {
         self.plan.sandbox.as_ref()?.cgroups.as_ref()
+    }
+
+    fn only_hosts(&self) -> bool {
+        self.plan.launch.as_ref().is_some_and(first_step::only_hosts)
+    }
+
+    /// Nothing that happens here can fail the attempt any more.
+    fn is_done(&self) -> bool {
+        self.progress.succeeded && !self.only_hosts()
+    }
+
+    fn end_session(&mut self, StepEnd { status, failure: cause }: StepEnd) {
+        match status {
+            _ if self.countdown.is_stopping() => {}
+            0 => self.progress.succeeded = self.progress.failure.is_none(),
+            _ => self.fail(failure(
+                Kind::Job,
+                Some(status),
+                cause.unwrap_or(format!("its step ended with status {status}")),
+            )),
+        }
     }
 
     fn fail(&mut self, mut failure: pb::Failure) {
@@ -119,7 +166,7 @@ impl Attempt {
         self.progress.sandboxed |= sandboxed;
         self.progress.prepared |= prepared && !self.countdown.is_stopping();
         self.progress.started |= self.launched && self.tasks.iter().all(|task| task.executed);
-        self.progress.succeeded |= self.launched && succeeded;
+        self.progress.succeeded |= self.launched && succeeded && (self.only_hosts() || !self.tasks.is_empty());
         if *self.told.borrow() != self.progress {
             if let Err(error) = self.save() {
                 tracing::error!(%error, "cannot record the attempt's status");
@@ -135,21 +182,64 @@ impl Attempt {
                 self.watch_fence();
                 let wanted @ pb::Wanted { warning_ms, grace_ms, .. } = wanted.unwrap_or_default();
                 match wanted.goal() {
-                    Goal::Run => self.launch(wanted.master_port),
+                    Goal::Run => {
+                        self.launch(wanted.master_port);
+                        wanted.warn_after_ms.into_iter().for_each(|after| self.move_warning(after));
+                    }
                     Goal::Stop => self.stop(Notice { warning_ms, grace_ms }, interruption),
                     Goal::Prepare | Goal::Unspecified => {}
                 }
             }
-            Event::Task(i, Some(pb::TaskReply { failure: Some(failed), .. })) => {
+            Event::Task((None, i), Some(pb::TaskReply { failure: Some(failed), .. })) => {
                 let rank = Some(self.tasks[i].rank).filter(|_| failed.kind() == Kind::Job);
                 self.fail(pb::Failure { rank, ..failed });
             }
-            Event::Task(i, Some(pb::TaskReply { ready: false, .. })) => self.tasks[i].sandboxed = true,
-            Event::Task(i, Some(pb::TaskReply { output_size, .. })) => {
+            Event::Task((None, i), Some(pb::TaskReply { ready: false, .. })) => self.tasks[i].sandboxed = true,
+            Event::Task((None, i), Some(pb::TaskReply { output_size, error_size, .. })) => {
                 self.tasks[i].ready = true;
-                self.output.opened(self.tasks[i].rank, output_size);
+                self.output.opened(self.tasks[i].rank, [output_size, error_size]);
             }
-            Event::Task(i, None) => self.tasks[i].executed = self.launched,
+            Event::Task((None, i), None) => self.tasks[i].executed = self.launched,
+            Event::Task((Some(step), i), reply) => self.with_steps(|steps| steps.heard(step, i, reply)),
+            Event::Call(message, line) => match *message {
+                Message::Signal(request) => self.signal(request, line),
+                message => self.with_steps(|steps| steps.answer(message, line)),
+            },
+            Event::Steer(step, message) => self.with_steps(|steps| steps.steer(step, *message)),
+        }
+    }
+
+    fn with_steps(&mut self, act: impl FnOnce(&mut Steps)) {
+        let _ = self.steps.as_mut().map(act);
+    }
+
+    /// The processes of the tasks that a signal is for.
+    fn targets(&self, target: SignalTarget) -> Vec<i32> {
+        let is_script = self.plan.launch.as_ref().is_some_and(|launch| first_step::kind(launch) == JobKind::Batch);
+        let (own, steps) = match target {
+            SignalTarget::Unspecified => (!is_script, true),
+            SignalTarget::Script => (is_script, false),
+            SignalTarget::All => (true, true),
+        };
+        let of_steps = self.steps.iter().filter(|_| steps).flat_map(|steps| steps.living(None));
+        task::living(&self.tasks).filter(|_| own && self.launched).chain(of_steps).collect()
+    }
+
+    fn signal(&mut self, request: SignalJobRequest, line: Line) {
+        let targets = match request.step {
+            Some(step) => self.steps.iter().flat_map(|steps| steps.living(Some(step))).collect(),
+            None => self.targets(request.target()),
+        };
+        self.with_steps(|steps| steps.signal_once(request, &targets, line));
+    }
+
+    /// The time limit may have changed. Tasks that have had their warning get none for a time that is past too.
+    fn move_warning(&mut self, after_ms: u64) {
+        let (before_ms, elapsed) =
+            (std::mem::replace(&mut self.warn_after_ms, after_ms), uptime_ms() - self.launched_ms);
+        let are_both_past = [before_ms, after_ms].iter().all(|after| (1..=elapsed).contains(after));
+        if self.launched && before_ms != after_ms && !are_both_past && !self.countdown.is_stopping() {
+            self.countdown.start(after_ms, self.launched_ms);
         }
     }
 
@@ -168,29 +258,31 @@ impl Attempt {
             self.launched = false;
             return self.fail(failure(Kind::Node, None, format!("cannot record the start: {error}")));
         }
-        self.countdown.start(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms), uptime_ms());
-        let go = pb::TaskGo { variables: environment::after_commit(master_port) };
-        for task in self.tasks.iter_mut().filter_map(|task| task.go.take()) {
-            // A task that has died is found by `reap`.
-            let _ = task.send(go.clone());
-        }
+        self.launched_ms = uptime_ms();
+        self.move_warning(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms));
+        let variables = self.steps.as_mut().map(|steps| {
+            steps.begin();
+            environment::after_commit(&steps.stage, master_port)
+        });
+        self.tasks.iter_mut().for_each(|task| task.go(variables.as_deref().unwrap_or_default()));
     }
 
     fn stop(&mut self, notice: Notice, interruption: Option<String>) {
         // What has ended by now has ended by itself.
         self.reap();
         self.record();
-        if let Some(why) = interruption.filter(|_| !self.countdown.is_stopping() && !self.progress.succeeded) {
+        if let Some(why) = interruption.filter(|_| !self.countdown.is_stopping() && !self.is_done()) {
             self.fail(failure(Kind::Node, None, why));
         }
+        self.with_steps(Steps::close);
         self.countdown.stop(if self.launched { notice } else { Notice::unwarned(0) }, uptime_ms());
     }
 
     fn send_signals(&mut self, has_children: bool) {
-        let (now, living) = (uptime_ms(), self.tasks.iter().filter(|task| !task.ended));
-        let living: Vec<i32> = living.map(|task| task.process.pid).collect();
+        let warns_script = self.plan.launch.as_ref().is_some_and(|launch| launch.warns_script);
+        let now = uptime_ms();
         // What they leave behind was never warned, so it has no use for the lead.
-        if living.is_empty() {
+        if self.countdown.is_stopping() && self.targets(SignalTarget::All).is_empty() {
             self.countdown.skip_lead(now);
         }
         while let Some(due) = self.countdown.take_due(now) {
@@ -199,14 +291,12 @@ impl Attempt {
                 // A launcher passes it on as it sees fit, and its helpers might die of it.
                 Due::Warning => {
                     let number = self.plan.launch.as_ref().map_or(0, |launch| launch.warning_signal);
-                    Signal::from_named_raw(number as i32)
-                        .into_iter()
-                        .for_each(|signal| processes::signal(&living, signal));
+                    let target = if warns_script { SignalTarget::Script } else { SignalTarget::Unspecified };
+                    processes::signal_by_number(&self.targets(target), number);
                 }
                 Due::Terminate => {
-                    let all = processes::descendants();
-                    processes::signal(&all, Signal::TERM);
-                    processes::signal(&all, Signal::CONT);
+                    processes::terminate(&processes::descendants());
+                    self.with_steps(Steps::note_terminated);
                 }
             }
         }
@@ -235,10 +325,7 @@ impl Attempt {
             }
         };
         // Asked after the wait, since the kernel counts the kill before the process dies.
-        if !self.countdown.is_stopping()
-            && !self.progress.succeeded
-            && self.cgroups().is_some_and(cgroup::ran_out_of_memory)
-        {
+        if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_memory) {
             let limit = show_size(self.plan.launch.as_ref().map_or(0, |launch| launch.memory_bytes));
             let killed = ended.iter().filter(|(_, status)| status.terminating_signal() == Some(libc::SIGKILL));
             let rank = killed
@@ -253,15 +340,10 @@ impl Attempt {
     }
 
     fn task_ended(&mut self, pid: i32, status: WaitStatus) {
-        let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else { return };
-        let (code, how) = match (status.exit_status(), status.terminating_signal()) {
-            (Some(code), _) => (code as u32, format!("exited with status {code}")),
-            (None, signal) => {
-                let signal = signal.unwrap_or(0);
-                let name = nix::sys::signal::Signal::try_from(signal).map_or("signal", |known| known.as_str());
-                (128 + signal as u32, format!("killed by {name} ({signal})"))
-            }
+        let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else {
+            return self.with_steps(|steps| steps.reaped(pid, status));
         };
+        let (code, how) = task::ending(status);
         let stopping = self.countdown.is_stopping();
         // A task that exits 0 on the stop signal, or on a preemption's warning, has not finished its work.
         (task.ended, task.executed, task.succeeded) = (true, self.launched, self.launched && code == 0 && !stopping);

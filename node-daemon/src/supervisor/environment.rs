@@ -2,19 +2,21 @@
 //! for by name, and `RACKEM_*`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
-use anyhow::Context;
-use prost::Message;
-use rackem_proto::api::{Environment, Variable};
-use rackem_proto::node::{Launch, Step};
+use rackem_proto::api::{Environment, JobKind, Variable};
+use rackem_proto::node::Gpu;
 
+use super::slurm;
+use super::stage::{Part, Stage};
 use crate::reconciler::Id;
-use crate::sandbox::account::RunAs;
+use crate::{first_step, heartbeat};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The port is known only at the commit, and then gives way to a value that is set already.
 const PORT_NAMES: [&str; 2] = ["MASTER_PORT", "PET_MASTER_PORT"];
+/// Not every task has these, and none must keep those of the task that submitted it.
+const OCCASIONAL: [&str; 5] =
+    ["RACKEM_IMEX_DEVICE", "RACKEM_STEP", "RACKEM_ARRAY_JOB_ID", "RACKEM_ARRAY_TASK_ID", "RACKEM_ATTEMPT_CONFIG"];
 
 fn identity(cluster_id: &str, node: &str, id: Id) -> [(&'static str, String); 4] {
     [
@@ -30,82 +32,140 @@ pub fn marks(cluster_id: &str, node: &str, id: Id) -> Vec<String> {
     identity(cluster_id, node, id).map(|(name, value)| format!("{name}={value}")).into()
 }
 
-pub fn after_commit(master_port: u32) -> Vec<Variable> {
-    PORT_NAMES.map(|name| Variable { name: name.into(), value: master_port.to_string().into() }).into()
-}
+pub type Layer = BTreeMap<Vec<u8>, Vec<u8>>;
 
-type Layer = BTreeMap<Vec<u8>, Vec<u8>>;
-
-fn layer<'a>(entries: impl IntoIterator<Item = (&'a str, String)>) -> Layer {
+pub fn layer<'a>(entries: impl IntoIterator<Item = (&'a str, String)>) -> Layer {
     entries.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-pub struct Variables {
-    /// Those that a task's rank overrides, and those that override it.
+pub fn given(variables: &[Variable]) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
+    variables.iter().map(|variable| (variable.name.clone(), variable.value.clone()))
+}
+
+fn listed(layer: Layer) -> Vec<Variable> {
+    layer.into_iter().map(|(name, value)| Variable { name, value }).collect()
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// For the attempt's own tasks: what is known only at the commit.
+pub fn after_commit(stage: &Stage, master_port: u32) -> Vec<Variable> {
+    listed(match stage.environment.slurm {
+        true => slurm::times(&stage.launch),
+        false => layer(PORT_NAMES.map(|name| (name, master_port.to_string()))),
+    })
+}
+
+pub struct Variables<'a> {
+    stage: &'a Stage,
+    part: &'a Part,
+    inherited: Layer,
+    /// Those that a task's own override, and those that override them.
     under: Layer,
     over: Layer,
     pub umask: u32,
+    pub is_slurm: bool,
+    /// Slurm sets none of PyTorch's, and its scripts set their own.
+    is_torch: bool,
 }
 
-impl Variables {
-    pub fn new(
-        cluster_id: &str,
-        launch: &Launch,
-        step: &Step,
-        run_as: &RunAs,
-        device: Option<&str>,
-    ) -> anyhow::Result<Variables> {
-        let Environment { inherited, explicit, umask, .. } = Environment::decode(&step.environment[..])?;
-        let given = |variables: Vec<Variable>| variables.into_iter().map(|variable| (variable.name, variable.value));
-        let node = launch.nodes.get(launch.node_rank as usize).context("the launch does not list this node")?;
-        let (nodes, node_rank) = (launch.nodes.len() as u32, launch.node_rank.to_string());
+impl<'a> Variables<'a> {
+    pub fn new(stage: &'a Stage, part: &'a Part) -> Variables<'a> {
+        let (launch, open) = (&stage.launch, &part.open);
+        let sources = part.spec.job_environment.then_some(&stage.environment).into_iter().chain(&part.spec.environment);
+        let sources: Vec<&Environment> = sources.collect();
+        let is_slurm = sources.iter().any(|source| source.slurm);
+        let is_torch = !is_slurm || first_step::kind(launch) == JobKind::Unspecified;
 
-        let mut under = layer([("PATH", DEFAULT_PATH.to_owned())]);
-        if let Some((name, home)) = &run_as.login {
-            under.extend(layer([("USER", name.clone()), ("LOGNAME", name.clone()), ("HOME", home.clone())]));
+        let mut inherited = layer([("PATH", DEFAULT_PATH.to_owned())]);
+        if let Some((name, home)) = &stage.run_as.login {
+            inherited.extend(layer([("USER", name.clone()), ("LOGNAME", name.clone()), ("HOME", home.clone())]));
         }
-        under.extend(given(inherited));
-        // A job submitted from inside another must not keep that one's.
-        for name in PORT_NAMES.iter().chain(&["RACKEM_IMEX_DEVICE"]) {
-            under.remove(name.as_bytes());
-        }
-        under.extend(layer([
-            ("PWD", step.working_dir.clone()),
-            // UUIDs, because indexes shift under a device filter and between boots.
-            ("CUDA_VISIBLE_DEVICES", launch.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(",")),
-            ("MASTER_ADDR", launch.master_address.clone()),
-            ("WORLD_SIZE", (nodes * step.tasks_per_node).to_string()),
-            ("LOCAL_WORLD_SIZE", step.tasks_per_node.to_string()),
-            // torchrun reads each of its flags from PET_<FLAG>.
-            ("PET_NNODES", nodes.to_string()),
-            ("PET_NODE_RANK", node_rank.clone()),
-            ("PET_NPROC_PER_NODE", launch.gpus.len().max(1).to_string()),
-            ("PET_MASTER_ADDR", launch.master_address.clone()),
-        ]));
+        inherited.extend(sources.iter().flat_map(|source| given(&source.inherited)));
+        let stale = OCCASIONAL.iter().chain(PORT_NAMES.iter().filter(|_| is_torch));
+        stale
+            .chain(slurm::OCCASIONAL.iter().filter(|_| is_slurm))
+            .for_each(|name| _ = inherited.remove(name.as_bytes()));
+        inherited.extend(layer([("PWD", stage.working_dir(&part.spec).to_owned())]));
 
-        let mut over: Layer = given(explicit).collect();
-        for name in ["MASTER_ADDR", "MASTER_PORT"] {
-            if let Some(value) = over.get(name.as_bytes()).cloned() {
-                over.entry(format!("PET_{name}").into()).or_insert(value);
+        let mut over: Layer = sources.iter().flat_map(|source| given(&source.explicit)).collect();
+        let mut under = if is_slurm { slurm::of_node(stage, part) } else { Layer::new() };
+        if is_torch {
+            under.extend(layer([
+                ("MASTER_ADDR", open.master_address.clone()),
+                ("WORLD_SIZE", open.tasks.to_string()),
+                ("LOCAL_WORLD_SIZE", part.ranks().len().to_string()),
+                // torchrun reads each of its flags from PET_<FLAG>.
+                ("PET_NNODES", open.nodes.to_string()),
+                ("PET_NODE_RANK", open.place.to_string()),
+                ("PET_MASTER_ADDR", open.master_address.clone()),
+            ]));
+            under.extend(layer(
+                part.number.iter().flat_map(|_| PORT_NAMES).map(|name| (name, open.master_port.to_string())),
+            ));
+            for name in ["MASTER_ADDR", "MASTER_PORT"] {
+                if let Some(value) = over.get(name.as_bytes()).cloned() {
+                    over.entry(format!("PET_{name}").into()).or_insert(value);
+                }
             }
         }
-        over.extend(layer(identity(cluster_id, node, launch.id.into())));
-        over.extend(layer(device.map(|path| ("RACKEM_IMEX_DEVICE", path.to_owned()))));
+        over.extend(layer(identity(&stage.plan.cluster_id, stage.node(), launch.id.into())));
+        let occasional = [
+            stage.device.clone(),
+            part.number.map(|number| number.to_string()),
+            launch.array.map(|task| task.job_id.to_string()),
+            launch.array.map(|task| task.index.to_string()),
+            stage.client_file().map(|path| path.display().to_string()),
+        ];
+        over.extend(layer(OCCASIONAL.into_iter().zip(occasional).filter_map(|(name, value)| Some((name, value?)))));
         over.extend(layer([
             ("RACKEM_NODES", launch.nodes.join(",")),
-            ("RACKEM_NODE_RANK", node_rank),
+            ("RACKEM_NODE_RANK", launch.node_rank.to_string()),
             ("RACKEM_BLOCK", launch.block.clone()),
             ("RACKEM_SEGMENT", launch.segment.to_string()),
             ("RACKEM_IMEX_CHANNEL", launch.imex_channel.to_string()),
         ]));
-        Ok(Variables { under, over, umask: umask.unwrap_or(0o022) })
+        let umask = sources.iter().rev().find_map(|source| source.umask).unwrap_or(0o022);
+        Variables { stage, part, inherited, under, over, umask, is_slurm, is_torch }
     }
 
-    pub fn of_task(&self, rank: u32, local_rank: u32, heartbeat: Option<PathBuf>) -> Vec<Variable> {
-        let mut all = self.under.clone();
-        all.extend(layer([("RANK", rank.to_string()), ("LOCAL_RANK", local_rank.to_string())]));
-        all.extend(self.over.clone());
-        all.extend(layer(heartbeat.map(|path| ("RACKEM_HEARTBEAT_FILE", path.display().to_string()))));
-        all.into_iter().map(|(name, value)| Variable { name, value }).collect()
+    /// Those that are set for the task, and not merely inherited.
+    fn own(&self, rank: u32, local_rank: u32) -> Layer {
+        let (stage, mut own) = (self.stage, self.under.clone());
+        let mut gpus = step_gpus(stage, self.part);
+        if let Some(each) = self.part.spec.shape.as_ref().and_then(|shape| shape.gpus_per_task) {
+            gpus = gpus.into_iter().skip(local_rank.saturating_mul(each) as usize).take(each as usize).collect();
+        }
+        if self.is_torch {
+            let ranks = [("RANK", rank), ("LOCAL_RANK", local_rank), ("PET_NPROC_PER_NODE", gpus.len().max(1) as u32)];
+            own.extend(layer(ranks.map(|(name, value)| (name, value.to_string()))));
+        }
+        // UUIDs, because indexes shift under a device filter and between boots.
+        own.extend(layer([("CUDA_VISIBLE_DEVICES", joined(gpus.iter().map(|(_, gpu)| &gpu.uuid)))]));
+        if self.is_slurm {
+            own.extend(slurm::of_task(stage, rank, local_rank, &gpus));
+        }
+        own.extend(self.over.clone());
+        // The tasks of later steps share the node's first file.
+        let seat = self.part.number.map_or(rank, |_| first_step::seats(&stage.launch).start);
+        let heartbeat = heartbeat::path(&stage.plan, seat);
+        own.extend(layer(heartbeat.map(|path| ("RACKEM_HEARTBEAT_FILE", path.display().to_string()))));
+        own
     }
+
+    pub fn of_task(&self, rank: u32, local_rank: u32) -> Vec<Variable> {
+        let mut all = self.inherited.clone();
+        all.extend(self.own(rank, local_rank));
+        listed(all)
+    }
+}
+
+/// Each with its place among the job's on this node.
+pub fn step_gpus<'a>(stage: &'a Stage, part: &Part) -> Vec<(u32, &'a Gpu)> {
+    let is_counted =
+        part.spec.shape.as_ref().is_some_and(|shape| shape.gpus_per_node.or(shape.gpus_per_task).is_some());
+    let is_given = |place: &u32| part.open.own.as_ref().is_some_and(|own| own.gpus.contains(place));
+    (0..).zip(&stage.launch.gpus).filter(|(place, _)| !is_counted || is_given(place)).collect()
 }

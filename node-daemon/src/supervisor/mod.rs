@@ -9,6 +9,11 @@ mod capture;
 mod environment;
 mod last_lines;
 mod prepare;
+mod slurm;
+mod spool;
+mod stage;
+mod steps;
+mod task;
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,7 +21,7 @@ use std::time::Duration;
 pub use environment::marks;
 use rackem_disk::record;
 use rackem_proto::node as pb;
-use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
+use rustix::process::{getpid, set_child_subreaper};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -29,10 +34,17 @@ use crate::frames;
 /// While running, to notice a helper process killed for memory.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
+/// For those who follow steps to get the last of the output.
+const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
+
 enum Event {
     Order(pb::Order),
-    /// From the task at this place; `None` when its socket closes, which a successful `exec` does.
-    Task(usize, Option<pb::TaskReply>),
+    /// `None` when the task's socket closes, which a successful `exec` does.
+    Task(task::Address, Option<pb::TaskReply>),
+    /// The first message of a call from the leader, and the way back.
+    Call(Box<pb::to_supervisor::Message>, steps::Line),
+    /// A later message of the call that opened this step.
+    Steer(u32, Box<pb::to_supervisor::Message>),
 }
 
 /// The body of the supervisor process, whose standard input is the socket that it listens on.
@@ -41,9 +53,7 @@ pub fn supervise(folder: &Path) -> anyhow::Result<()> {
     listener.set_nonblocking(true)?;
     rustix::process::setsid()?;
     set_child_subreaper(Some(getpid()))?;
-    // Each task takes up to five descriptors here. Tasks inherit the limit, and collectives need many too.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(most.unwrap_or(u64::MAX).min(1 << 20)), maximum: most });
+    crate::raise_file_limit();
     let folder = AttemptFolder(folder.to_owned());
     let plan = record::load(&folder.plan())?;
     // One thread, because the mount namespace belongs to the thread that makes it.
@@ -69,6 +79,9 @@ async fn run(folder: AttemptFolder, plan: pb::Plan, listener: std::os::unix::net
     let told = watch::Sender::new(pb::Progress::default());
     tokio::spawn(answer_daemons(UnixListener::from_std(listener)?, told.clone(), events.clone()));
 
+    let calls = watch::Sender::new(());
+    tokio::spawn(steps::answer_calls(folder.listen_for_steps()?, told.clone(), calls.clone(), events.clone()));
+
     let mut attempt = Attempt::prepare(folder, plan, told.clone(), &events);
     while let Some(patience) = attempt.advance() {
         tokio::select! {
@@ -78,7 +91,8 @@ async fn run(folder: AttemptFolder, plan: pb::Plan, listener: std::os::unix::net
             () = sleep(patience) => {}
         }
     }
-    attempt.finish().await;
+    drop(inbox);
+    attempt.finish(async { drop(timeout(LAST_OUTPUT_PATIENCE, calls.closed()).await) }).await;
     // The file has the last word for a daemon that is away; this is for one whose disk is full.
     let _ = timeout(Duration::from_secs(1), told.closed()).await;
     Ok(())

@@ -26,7 +26,7 @@ const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 fn view(context: &Context, state: &State, job: &Job) -> pb::Job {
     let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, job));
-    views::job(job, reason, &context.caller)
+    views::job(job, reason, context.owns(job))
 }
 
 pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result<pb::ControlJobResponse, Status> {
@@ -38,8 +38,10 @@ pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result
         pb::JobAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
     let key = context.key(&request.request_id, "ControlJob", &request)?;
+
     let control = ControlJob { job: JobId(request.job_id), action };
-    let decide = |state: &State| match request.whole_array && state.tasks(control.job).next().is_some() {
+    let whole_array = context.reach(request.job_id, request.whole_array)?;
+    let decide = |state: &State| match whole_array && state.tasks(control.job).next().is_some() {
         true => Ok(Action::ControlArray(control)),
         false => Ok(Action::ControlJob(control)),
     };
@@ -119,7 +121,7 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
             let id = job.id;
             let is_shown = job.ended.is_none_or(|ended| request.all && Some(ended.at) >= ended_after);
             if is_shown && (request.user.is_empty() || request.user == job.user) {
-                let view = views::job(&job, None, &context.caller);
+                let view = views::job(&job, None, context.owns(&job));
                 bytes += view.encoded_len();
                 chosen.push((job, view));
             }

@@ -10,12 +10,13 @@ mod nodes;
 mod output;
 mod report;
 mod reservations;
+mod steps;
 mod submit;
-mod tasks;
+pub(crate) mod tasks;
 mod tokens;
 mod topology;
 mod update;
-mod views;
+pub(crate) mod views;
 
 use std::sync::Arc;
 
@@ -23,11 +24,14 @@ use futures_util::stream::BoxStream;
 use prost::Message;
 use rackem_proto::api::scheduler_server::Scheduler;
 use rackem_proto::api::*;
-use rackem_state::{Caller, RequestKey, limits};
+use rackem_state::{AttemptId, Caller, RequestKey, limits};
 use tonic::{Request, Response, Status};
 
+use crate::attempt_tokens::Scope;
 use crate::controller::{Controller, Reading};
-use crate::layers::GivenUp;
+use crate::layers::{GivenUp, authenticate};
+
+pub use self::steps::Callers;
 
 pub struct Api(pub Arc<Controller>);
 
@@ -35,6 +39,8 @@ pub struct Api(pub Arc<Controller>);
 struct Context {
     controller: Arc<Controller>,
     caller: Caller,
+    /// Set if the token is an attempt's own.
+    scope: Option<AttemptId>,
     given_up: bool,
 }
 
@@ -45,6 +51,24 @@ impl Context {
 
     fn require_operator(&self) -> Result<(), Status> {
         if self.caller.is_operator() { Ok(()) } else { Err(Status::permission_denied("only an operator may do this")) }
+    }
+
+    /// Refuses the token of another job.
+    fn require_scope(&self, job: u64) -> Result<(), Status> {
+        match self.scope {
+            Some(scope) if scope.job.0 != job => Err(Status::permission_denied(authenticate::OF_A_JOB)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a change is for the job's whole array. The first task's own token reaches only that task.
+    fn reach(&self, job: u64, whole_array: bool) -> Result<bool, Status> {
+        self.require_scope(job).map(|()| whole_array && self.scope.is_none())
+    }
+
+    /// Whether the caller may see and change all of the job.
+    fn owns(&self, job: &rackem_state::Job) -> bool {
+        self.caller.acts_for(&job.user) && self.require_scope(job.id.0).is_ok()
     }
 
     /// `body` is all of the request that a retry must repeat.
@@ -78,7 +102,8 @@ impl Api {
     {
         let (_, mut extensions, message) = request.into_parts();
         let caller = extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
-        let context = Context { controller: self.0.clone(), caller, given_up: extensions.get::<GivenUp>().is_some() };
+        let (scope, given_up) = (extensions.get().map(|Scope(id)| *id), extensions.get::<GivenUp>().is_some());
+        let context = Context { controller: self.0.clone(), caller, scope, given_up };
         handler(context, message).await.map(Response::new)
     }
 }
@@ -114,12 +139,12 @@ impl Scheduler for Api {
         self.answer(request, jobs::watch).await
     }
 
-    async fn signal_job(&self, _: Request<SignalJobRequest>) -> Answer<SignalJobResponse> {
-        Err(Status::unimplemented("SignalJob"))
+    async fn signal_job(&self, request: Request<SignalJobRequest>) -> Answer<SignalJobResponse> {
+        self.answer(request, steps::signal).await
     }
 
-    async fn run_step(&self, _: Request<tonic::Streaming<RunStepRequest>>) -> Answer<Self::RunStepStream> {
-        Err(Status::unimplemented("RunStep"))
+    async fn run_step(&self, request: Request<tonic::Streaming<RunStepRequest>>) -> Answer<Self::RunStepStream> {
+        self.answer(request, steps::run).await
     }
 
     async fn read_output(&self, request: Request<ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {

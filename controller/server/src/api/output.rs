@@ -43,7 +43,14 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
     let missing = || Status::not_found(format!("job {} has no attempt {}", job.id, request.attempt));
     let members = job.attempt_numbered(request.attempt).ok_or_else(missing)?.members.clone();
     let step = &job.spec.first_step;
-    let ranks = members.len() as u32 * step.tasks_per_node;
+    if !step.has_tasks() {
+        return Err(Status::failed_precondition(format!(
+            "job {} is an allocation; its steps' output goes to their callers",
+            job.id
+        )));
+    }
+    let nodes = if step.kind.is_some() { 1 } else { members.len() as u32 };
+    let ranks = nodes * step.tasks_per_node;
     let node_ranks = match request.rank {
         Some(rank) if rank >= ranks => {
             return Err(Status::invalid_argument(format!("job {} has ranks 0 to {}", job.id, ranks - 1)));
@@ -51,7 +58,7 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
         Some(rank) => rank / step.tasks_per_node..rank / step.tasks_per_node + 1,
         // One name on every node means one file on a shared file system.
         None if step.output.as_deref().is_some_and(pattern::is_shared_by_nodes) => 0..1,
-        None => 0..members.len() as u32,
+        None => 0..nodes,
     };
 
     let (client, stream) = mpsc::channel(4);

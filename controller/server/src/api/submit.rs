@@ -28,6 +28,10 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
 
     let (controller, mut warnings) = (&context.controller, Vec::new());
     let state = controller.state();
+    let kind = request.spec.as_ref().map(|spec| spec.kind()).unwrap_or_default();
+    if (environment.slurm || !environment.script.is_empty()) && kind == pb::JobKind::Unspecified {
+        return Err(Status::invalid_argument("a script, and Slurm's variables, are for batch jobs and their steps"));
+    }
     let environment = tasks::stored_environment(environment).map_err(Status::invalid_argument)?;
     let wire = request.spec.unwrap_or_default();
     let (spares, array) = (wire.spares, (!wire.array.is_empty()).then(|| wire.array.parse::<Array>()));

@@ -3,7 +3,7 @@
 use rackem_planner::{Capacity, Condition, conditions, node_reason};
 use rackem_proto::api as pb;
 use rackem_state::{
-    ArrayTask, Attempt, Caller, Job, JobSpec, JobState, Liveness, Member, Node, Outcome, Resources, Span, Time,
+    ArrayTask, Attempt, Job, JobSpec, JobState, Liveness, Member, Node, Outcome, Resources, Span, Time,
 };
 use rackem_topology::hostlist;
 
@@ -48,8 +48,20 @@ fn member(member: &Member) -> pb::JobNode {
     }
 }
 
-pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
-    let own = caller.acts_for(&job.user);
+pub fn array_task(job: &Job) -> Option<pb::ArrayTask> {
+    job.task.as_deref().map(|&ArrayTask { array, index, count, min, max, step, throttle }| pb::ArrayTask {
+        job_id: array.0,
+        index,
+        count,
+        min,
+        max,
+        step,
+        throttle,
+    })
+}
+
+/// Only `own` has the parts that are the owner's to see.
+pub fn job(job: &Job, reason: Option<String>, own: bool) -> pb::Job {
     let begun = job.attempt().filter(|_| job.state != JobState::Pending);
     pb::Job {
         id: job.id.0,
@@ -76,15 +88,7 @@ pub fn job(job: &Job, reason: Option<String>, caller: &Caller) -> pb::Job {
         kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
         not_before: job.not_before.map(timestamp),
         restarts: job.restarts(),
-        array: job.task.as_deref().map(|&ArrayTask { array, index, count, min, max, step, throttle }| pb::ArrayTask {
-            job_id: array.0,
-            index,
-            count,
-            min,
-            max,
-            step,
-            throttle,
-        }),
+        array: array_task(job),
         gate: gate(job).into(),
     }
 }

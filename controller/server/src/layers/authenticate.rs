@@ -5,15 +5,18 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use rackem_state::{Caller, Digest, Role};
+use rackem_state::{AttemptId, Caller, Digest, Role};
 use tonic::Status;
 
 use super::{HEALTH, NODE_LINK, refuse};
+use crate::attempt_tokens::{self, Scope};
 use crate::controller::Controller;
 use crate::leader::Leadership;
 use crate::pki::{self, Holder};
 
 pub const JOINER: &str = "a join token is good only for `rackem cluster add`";
+
+pub const OF_A_JOB: &str = "a job's own token is good only for that job; for more, the job needs your client file, in RACKEM_CONFIG or ~/.config/rackem";
 
 pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Request, next: Next) -> Response {
     if request.uri().path().starts_with(NODE_LINK) {
@@ -21,6 +24,16 @@ pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Reque
             return refuse(Status::unauthenticated("a node's certificate is needed"));
         };
         request.extensions_mut().insert(node);
+    } else if let Some(id) = token(request.headers()).ok().and_then(|token| controller.attempt_tokens.verify(token)) {
+        let call = request.uri().path().strip_prefix(super::SCHEDULER);
+        if !call.is_some_and(|call| attempt_tokens::CALLS.contains(&call)) {
+            return refuse(Status::permission_denied(OF_A_JOB));
+        }
+        match attempt_holder(&controller, id).await {
+            Ok(caller) => request.extensions_mut().insert(caller),
+            Err(status) => return refuse(status),
+        };
+        request.extensions_mut().insert(Scope(id));
     } else if !request.uri().path().starts_with(HEALTH) {
         let local = !request.uri().path().starts_with(super::SCHEDULER);
         let (headers, controller) = (request.headers(), &controller);
@@ -33,6 +46,20 @@ pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Reque
         };
     }
     next.run(request).await
+}
+
+async fn attempt_holder(controller: &Controller, id: AttemptId) -> Result<Caller, Status> {
+    if let Some(caller) = attempt_tokens::holder(&controller.state(), id) {
+        return Ok(caller);
+    }
+    let state = controller.confirmed().await?;
+    // After a restore, an attempt is unknown until its nodes have reported it.
+    attempt_tokens::holder(&state, id).ok_or_else(|| {
+        match state.nodes().any(|node| node.unreported && node.liveness != rackem_state::Liveness::Down) {
+            true => Status::unavailable("not every node has reported since the restore"),
+            false => Status::unauthenticated(format!("{id} has ended, and its token with it")),
+        }
+    })
 }
 
 pub(super) fn token(headers: &http::HeaderMap) -> Result<&str, Status> {

@@ -41,6 +41,7 @@ pub struct Office {
     pub proposer: Arc<Proposer>,
     pub discovery: Arc<Service>,
     pub links: Links,
+    pub steps: crate::api::Callers,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
     pub closed: CancellationToken,
@@ -133,6 +134,7 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
         discovery: crate::discovery::open(controller, proposer.clone(), &closed),
         proposer,
         links: Links::default(),
+        steps: Default::default(),
         members: Default::default(),
         closed: closed.clone(),
     });

@@ -1,19 +1,24 @@
 //! What a node should hold, as it is sent.
 
 use rackem_planner::{Order, RepairOrder, repair_order, time_limit_warning};
-use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
-use rackem_state::{AttemptId, Digest, Hold, Node, State};
+use rackem_proto::{api, node as pb, slurm};
+use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, State};
+
+use crate::api::{tasks, views};
 
 pub fn wire_id(id: AttemptId) -> Option<pb::AttemptId> {
     Some(pb::AttemptId { job: id.job.0, attempt: id.number })
 }
 
-pub fn wanted(id: AttemptId, order: Order) -> pb::Wanted {
+pub fn wanted(state: &State, id: AttemptId, order: Order) -> pb::Wanted {
     let plain = |goal: Goal| pb::Wanted { id: wire_id(id), goal: goal.into(), ..pb::Wanted::default() };
     match order {
         Order::Prepare => plain(Goal::Prepare),
-        Order::Run { master_port } => pb::Wanted { master_port, ..plain(Goal::Run) },
+        Order::Run { master_port } => {
+            let warn_after_ms = state.job(id.job).map(|job| time_limit_warning(&job.spec).unwrap_or_default().0);
+            pb::Wanted { master_port, warn_after_ms, ..plain(Goal::Run) }
+        }
         Order::Stop { warning, grace } => {
             pb::Wanted { warning_ms: warning.map(|lead| lead.0), grace_ms: grace.0, ..plain(Goal::Stop) }
         }
@@ -28,12 +33,14 @@ pub fn repair(node: &Node) -> Option<pb::RepairOrder> {
     })
 }
 
-/// The launch without its environment, and the environment's hash.
+/// The launch without its environment and its token, and the environment's hash.
 pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Digest)> {
     let job = state.job(hold.attempt.job).filter(|_| !hold.adopted)?;
     let members = &job.attempt_numbered(hold.attempt.number)?.members;
     let member = members.get(hold.rank as usize)?;
-    let step = &job.spec.first_step;
+    let (step, is_first) = (&job.spec.first_step, hold.rank == 0);
+    let api::JobSpec { kind, error, open_mode, container, .. } = tasks::view(step, true);
+    let room = |member: &Member| pb::Room { cpus: member.resources.cpus, gpus: member.resources.gpus.count() };
     let gpus = hold.resources.gpus.iter().filter_map(|i| node.inventory.gpus.get(i as usize));
     let launch = pb::Launch {
         id: wire_id(hold.attempt),
@@ -62,9 +69,22 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
             output: step.output.clone().unwrap_or_default(),
             separate_stderr: step.separate_stderr,
             tasks_per_node: step.tasks_per_node,
-            ..Default::default()
+            kind,
+            error,
+            open_mode,
+            container,
         }),
-        ..Default::default()
+        warns_script: job.spec.warning.is_some_and(|warning| warning.script),
+        array: views::array_task(job),
+        restarts: job.restarts(),
+        time_limit_ms: job.spec.time_limit.unwrap_or_default().0,
+        token: String::new(),
+        controllers: Vec::new(),
+        rooms: if is_first { members.iter().map(room).collect() } else { Vec::new() },
+        slurm_variables: match is_first && step.kind == Some(Kind::Batch) {
+            true => slurm::job_variables(&views::job(job, None, false)),
+            false => Vec::new(),
+        },
     };
     Some((launch, step.environment))
 }

@@ -3,15 +3,17 @@
 mod desired;
 mod report;
 mod session;
+mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rackem_planner::Report;
-use rackem_proto::node::{OutputWanted, output_part::Part};
+use rackem_proto::node::{OutputWanted, output_part::Part, to_node};
 use rackem_state::{Liveness, NodeName, State, Time};
 pub use session::LinkService;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, oneshot};
+pub use tunnel::Tunnel;
 
 use crate::controller::Controller;
 use crate::leader::Office;
@@ -31,7 +33,8 @@ struct Session {
     heard: Mutex<Time>,
     state_changed: Notify,
     replaced: Notify,
-    output_wanted: mpsc::Sender<OutputWanted>,
+    /// Asks the node to open a call.
+    invitations: mpsc::Sender<to_node::Message>,
 }
 
 #[derive(Default)]
@@ -39,6 +42,7 @@ struct Tables {
     sessions: BTreeMap<NodeName, Arc<Session>>,
     news: BTreeMap<NodeName, News>,
     tickets: BTreeMap<u64, (NodeName, mpsc::Sender<Part>)>,
+    tunnels: BTreeMap<u64, (NodeName, oneshot::Sender<Tunnel>)>,
 }
 
 #[derive(Default)]
@@ -97,7 +101,7 @@ impl Links {
             tables.tickets.insert(ticket, (node.clone(), parts));
             session
         };
-        session.output_wanted.send(OutputWanted { ticket, ..wanted }).await.ok()?;
+        session.invitations.send(to_node::Message::OutputWanted(OutputWanted { ticket, ..wanted })).await.ok()?;
         Some(receiver)
     }
 

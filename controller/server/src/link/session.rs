@@ -37,8 +37,12 @@ impl NodeLink for LinkService {
     type AttachStream = ReceiverStream<Result<pb::ToNode, Status>>;
     type TunnelStream = ReceiverStream<Result<pb::ToSupervisor, Status>>;
 
-    async fn tunnel(&self, _: Request<Streaming<pb::FromSupervisor>>) -> Result<Response<Self::TunnelStream>, Status> {
-        Err(Status::unimplemented("Tunnel"))
+    async fn tunnel(
+        &self,
+        request: Request<Streaming<pb::FromSupervisor>>,
+    ) -> Result<Response<Self::TunnelStream>, Status> {
+        let node = speaker(&request)?;
+        self.0.office()?.links.accept_tunnel(&node, request.into_inner()).await.map(Response::new)
     }
 
     async fn attach(&self, request: Request<Streaming<pb::FromNode>>) -> Result<Response<Self::AttachStream>, Status> {
@@ -52,14 +56,14 @@ impl NodeLink for LinkService {
         let feature_level = first.feature_level;
         let first = report::read(&node, &self.0.state(), first, None)?;
 
-        let (output_wanted, outputs) = mpsc::channel(16);
+        let (invitations, invited) = mpsc::channel(16);
         let session = Arc::new(Session {
             boot_id: first.boot_id.clone(),
             feature_level,
             heard: Mutex::new(office.clock.now()),
             state_changed: Notify::new(),
             replaced: Notify::new(),
-            output_wanted,
+            invitations,
         });
         self.take_over(&office, &node, &session)?;
         let (outbound, stream) = mpsc::channel(16);
@@ -76,7 +80,7 @@ impl NodeLink for LinkService {
             launched: BTreeSet::new(),
             members: None,
         };
-        tokio::spawn(link.run(inbound, outputs));
+        tokio::spawn(link.run(inbound, invited));
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
@@ -145,10 +149,10 @@ struct Link {
 }
 
 impl Link {
-    async fn run(mut self, inbound: Streaming<pb::FromNode>, outputs: mpsc::Receiver<pb::OutputWanted>) {
+    async fn run(mut self, inbound: Streaming<pb::FromNode>, invited: mpsc::Receiver<Message>) {
         let (office, session) = (self.office.clone(), self.session.clone());
         let status = tokio::select! {
-            Err(status) = self.converse(inbound, outputs) => status,
+            Err(status) = self.converse(inbound, invited) => status,
             () = session.replaced.notified() => Status::aborted("the node has attached again"),
             () = office.closed.cancelled() => Status::unavailable("this controller no longer leads"),
         };
@@ -161,7 +165,7 @@ impl Link {
     async fn converse(
         &mut self,
         mut inbound: Streaming<pb::FromNode>,
-        mut outputs: mpsc::Receiver<pb::OutputWanted>,
+        mut invited: mpsc::Receiver<Message>,
     ) -> Result<(), Status> {
         self.acknowledge(true).await?;
         self.send_desired().await?;
@@ -178,7 +182,7 @@ impl Link {
                     self.acknowledge(changed).await?;
                 }
                 () = self.session.state_changed.notified() => self.send_desired().await?,
-                Some(wanted) = outputs.recv() => self.send(Message::OutputWanted(wanted)).await?,
+                Some(invitation) = invited.recv() => self.send(invitation).await?,
             }
         }
     }
@@ -208,15 +212,20 @@ impl Link {
         if self.members.replace(members.clone()).is_some_and(|sent| sent.log_id() == members.log_id()) {
             return Ok(());
         }
-        let addresses = members.nodes().map(|(_, member)| self.controller.peers.api_address(member).to_owned());
-        self.send(Message::Controllers(pb::Controllers { addresses: addresses.collect() })).await
+        self.send(Message::Controllers(pb::Controllers { addresses: self.controllers() })).await
+    }
+
+    /// As the node has been told.
+    fn controllers(&self) -> Vec<String> {
+        let members = self.members.iter().flat_map(|members| members.nodes());
+        members.map(|(_, member)| self.controller.peers.api_address(member).to_owned()).collect()
     }
 
     async fn send_desired(&mut self) -> Result<(), Status> {
         let state = self.controller.state();
         let Some(node) = state.node(&self.node) else { return Ok(()) };
         let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
-        let attempts: Vec<_> = orders.into_iter().map(|(id, order)| desired::wanted(id, order)).collect();
+        let attempts: Vec<_> = orders.into_iter().map(|(id, order)| desired::wanted(&state, id, order)).collect();
         let wishes = (attempts, desired::repair(node));
         if self.sent.as_ref() == Some(&wishes) {
             return Ok(());
@@ -228,6 +237,8 @@ impl Link {
                 && let Some((mut launch, environment)) = desired::launch(&state, node, hold)
             {
                 launch.first_step.get_or_insert_default().environment = self.blob(&environment).await?;
+                launch.token = self.controller.attempt_tokens.issue(hold.attempt).unwrap_or_default();
+                launch.controllers = self.controllers();
                 self.send(Message::Launch(launch)).await?;
             }
         }

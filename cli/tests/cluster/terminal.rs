@@ -1,0 +1,99 @@
+//! Interactive shells, on a real terminal.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::process::Command;
+
+use rustix::process::Signal;
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
+
+use crate::harness::{Cluster, Running, signal, until};
+
+/// A command on a terminal, seen from the side of the person who types.
+pub struct Terminal {
+    master: File,
+    child: Running,
+    unread: String,
+}
+
+impl Terminal {
+    pub fn start(command: &mut Command) -> Terminal {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = openpt(flags).unwrap();
+        unlockpt(&master).unwrap();
+        tcsetwinsize(&master, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        let theirs = || -> OwnedFd { ioctl_tiocgptpeer(&master, flags).unwrap() };
+        let child = Running(command.stdin(theirs()).stdout(theirs()).stderr(theirs()).spawn().unwrap());
+        rustix::io::ioctl_fionbio(&master, true).unwrap();
+        let terminal = Terminal { master: master.into(), child, unread: String::new() };
+        until("the terminal is raw", || terminal.is_raw().then_some(()));
+        terminal
+    }
+
+    fn is_raw(&self) -> bool {
+        !tcgetattr(&self.master).unwrap().local_modes.contains(LocalModes::ICANON)
+    }
+
+    pub fn type_in(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    fn has_shown(&mut self, text: &str) -> bool {
+        let mut bytes = Vec::new();
+        let _ = self.master.read_to_end(&mut bytes);
+        self.unread += &String::from_utf8_lossy(&bytes);
+        self.unread.find(text).map(|at| drop(self.unread.drain(..at + text.len()))).is_some()
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, text: &str) {
+        until(&format!("the terminal shows {text:?}"), || self.has_shown(text).then_some(()));
+    }
+
+    /// The command's status, once it has left the terminal as it found it.
+    pub fn finish(&mut self) -> Option<i32> {
+        let status = until("the command ends", || self.child.0.try_wait().unwrap());
+        assert!(!self.is_raw());
+        status.code()
+    }
+}
+
+#[test]
+fn a_shell_has_a_terminal_with_its_size_and_its_keys() {
+    let cluster = Cluster::start("--trays 2", "grace = '10m'");
+    let job = cluster.submit("-N 2", "exec sleep 600");
+    cluster.reach(job, "running");
+    let open =
+        || Terminal::start(cluster.command(&format!("exec {job} --node r1t02 --pty -- sh -i")).env("TERM", "vt100"));
+
+    let mut shell = open();
+    shell.type_in("echo $RACKEM_NODE $TERM $(stty size) >/dev/tty\n");
+    shell.expect("r1t02 vt100 30 100");
+    tcsetwinsize(&shell.master, Winsize { ws_row: 50, ws_col: 132, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    // It is not the command's controlling terminal, so Linux sends none.
+    signal(shell.child.0.id(), Signal::WINCH);
+    shell.type_in("until [ \"$(stty size)\" = '50 132' ]; do sleep 0.1; done; echo resized-$((1 + 1))\n");
+    shell.expect("resized-2");
+
+    shell.type_in("sh -c 'echo sleeping-$((1 + 2)); exec sleep 600'\n");
+    shell.expect("sleeping-3");
+    shell.type_in("\x03");
+    shell.expect("^C");
+    shell.type_in("echo status-$?\n");
+    shell.expect("status-130");
+    // A signal for the job's tasks would kill the shell.
+    cluster.rackem(&format!("signal {job} CONT")).fails(0, "sent to 2 tasks");
+    shell.type_in("exit 7\n");
+    assert_eq!(shell.finish(), Some(7));
+
+    // A shell ignores SIGTERM, and must not keep the job for the whole grace.
+    let mut shell = open();
+    shell.type_in("echo ready-$((2 + 2))\n");
+    shell.expect("ready-4");
+    cluster.rackem(&format!("cancel {job}")).ok();
+    shell.expect("cancelled by");
+    assert_ne!(shell.finish(), Some(0));
+    cluster.reach(job, "cancelled");
+}

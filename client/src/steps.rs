@@ -1,0 +1,246 @@
+//! Running a step in a job. It goes on through a failover, with no input or output lost or repeated.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use rackem_proto::{INPUT_WINDOW_BYTES, STEP_SIGNALS};
+use tokio::sync::{mpsc, watch};
+use tonic::Request;
+
+use crate::api::run_step_response::Item;
+use crate::api::{
+    InputChunk, OutputPosition, RunStepRequest, StepControl, StepEnd, StepLayout, StepSignal, StepSpec, StepStart,
+    TaskExit, run_step_request,
+};
+use crate::connection::{Stub, is_transient, refused};
+use crate::streams::{RECONNECT_PAUSE, Sink, produce};
+use crate::{Client, Error};
+
+/// What happens in a step.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum StepEvent {
+    /// Other steps have what it needs. It starts once they have ended.
+    Waiting(String),
+    /// Its number, nodes and ranks. This comes before any output.
+    Placed(StepLayout),
+    /// Bytes as a task wrote them. They may stop in the middle of a line.
+    Data {
+        /// The task's rank in the step.
+        rank: u32,
+        /// A terminal has no standard error of its own.
+        stderr: bool,
+        /// The bytes.
+        bytes: Vec<u8>,
+    },
+    /// Says which output is missing, and why.
+    Gap(String),
+    /// A task has ended.
+    Exit(TaskExit),
+    /// The last event.
+    Ended(StepEnd),
+}
+
+#[derive(Default)]
+struct Wishes {
+    control: StepControl,
+    /// What not every node has taken yet.
+    input: InputChunk,
+}
+
+/// Steers a step. Clones share it, and nothing happens unless the step's events are being read.
+#[derive(Clone)]
+pub struct Step(watch::Sender<Wishes>);
+
+impl Step {
+    /// Adds to the tasks' standard input. It waits while they are far behind.
+    pub async fn write(&self, mut bytes: &[u8]) {
+        let mut wishes = self.0.subscribe();
+        while !bytes.is_empty() && wishes.wait_for(|wishes| wishes.input.data.len() < INPUT_WINDOW_BYTES).await.is_ok()
+        {
+            self.0.send_modify(|Wishes { input, .. }| {
+                let now;
+                (now, bytes) = bytes.split_at(bytes.len().min(INPUT_WINDOW_BYTES - input.data.len()));
+                input.data.extend(if input.end { &[] } else { now });
+            });
+        }
+    }
+
+    /// Ends the tasks' standard input.
+    pub fn close_input(&self) {
+        self.0.send_modify(|wishes| wishes.input.end = true);
+    }
+
+    /// Sets the size of its terminal.
+    pub fn resize(&self, rows: u16, columns: u16) {
+        self.0.send_modify(|Wishes { control, .. }| (control.rows, control.columns) = (rows.into(), columns.into()));
+    }
+
+    /// Sends the signal with this Linux number to each task's process, or to its whole `group`.
+    pub fn signal(&self, signal: u32, group: bool) {
+        self.0.send_modify(|Wishes { control: StepControl { signals, .. }, .. }| {
+            signals.push(StepSignal { sequence: signals.last().map_or(0, |last| last.sequence) + 1, signal, group });
+            signals.drain(..signals.len().saturating_sub(STEP_SIGNALS));
+        });
+    }
+
+    /// SIGTERM, the job's grace, then SIGKILL.
+    pub fn stop(&self) {
+        self.0.send_modify(|wishes| wishes.control.stop = true);
+    }
+
+    /// SIGKILL at once.
+    pub fn kill(&self) {
+        self.0.send_modify(|wishes| wishes.control.kill = true);
+    }
+
+    /// Ends a step that has no tasks, with this status.
+    pub fn finish(&self, status: u32) {
+        self.0.send_modify(|wishes| _ = wishes.control.done.get_or_insert(status));
+    }
+
+    /// One call's requests: the start, and then every change, until the sender that comes with them is dropped.
+    fn requests(&self, mut start: StepStart) -> (impl Stream<Item = RunStepRequest> + Send + use<>, mpsc::Sender<()>) {
+        use run_step_request::Item;
+        let (mut wishes, (keeper, mut dropped)) = (self.0.subscribe(), mpsc::channel(1));
+        let mut told = start.control.insert(wishes.borrow().control.clone()).clone();
+        let requests = produce(|sink| async move {
+            sink.send(Item::Start(start)).await;
+            let mut sent = Some(0);
+            loop {
+                let (control, chunk) = {
+                    let Wishes { control, input } = &*wishes.borrow_and_update();
+                    let chunk = sent.map(|sent: u64| sent.max(input.offset)).map(|offset| {
+                        let data = input.data.get((offset - input.offset) as usize..).unwrap_or_default().to_vec();
+                        InputChunk { offset, data, end: input.end }
+                    });
+                    (control.clone(), chunk.filter(|chunk| chunk.end || !chunk.data.is_empty()))
+                };
+                if std::mem::replace(&mut told, control.clone()) != control {
+                    sink.send(Item::Control(control)).await;
+                }
+                if let Some(chunk) = chunk {
+                    sent = (!chunk.end).then(|| chunk.offset + chunk.data.len() as u64);
+                    sink.send(Item::Input(chunk)).await;
+                }
+                tokio::select! {
+                    Ok(()) = wishes.changed() => {}
+                    _ = dropped.recv() => return Ok(()),
+                }
+            }
+        });
+        (requests.map(|item| RunStepRequest { item: item.ok() }), keeper)
+    }
+}
+
+/// What earlier calls have brought, so that a new one repeats nothing.
+#[derive(Default)]
+struct Seen {
+    offsets: BTreeMap<(u32, bool), u64>,
+    exits: BTreeSet<u32>,
+    is_waiting: bool,
+    is_placed: bool,
+    end: Option<StepEnd>,
+}
+
+impl Seen {
+    fn news(&mut self, item: Item, step: &Step) -> Option<StepEvent> {
+        match item {
+            Item::Waiting(cause) => {
+                (!std::mem::replace(&mut self.is_waiting, true)).then_some(StepEvent::Waiting(cause))
+            }
+            Item::Layout(layout) => {
+                (!std::mem::replace(&mut self.is_placed, true)).then_some(StepEvent::Placed(layout))
+            }
+            Item::Gap(gap) => Some(StepEvent::Gap(gap)),
+            Item::Exit(exit) => self.exits.insert(exit.rank).then_some(StepEvent::Exit(exit)),
+            Item::Chunk(chunk) => {
+                let OutputPosition { rank, stderr, offset } = chunk.position.unwrap_or_default();
+                self.offsets.insert((rank, stderr), offset + chunk.data.len() as u64);
+                Some(StepEvent::Data { rank, stderr, bytes: chunk.data })
+            }
+            Item::InputTaken(offset) => {
+                step.0.send_modify(|Wishes { input, .. }| {
+                    let length = offset.saturating_sub(input.offset).min(input.data.len() as u64);
+                    input.data.drain(..length as usize);
+                    input.offset += length;
+                });
+                None
+            }
+            Item::Ended(end) => {
+                step.finish(self.end.get_or_insert(end).status);
+                None
+            }
+        }
+    }
+}
+
+impl Client {
+    /// Runs a step in this attempt of a job. For its owner and operators.
+    ///
+    /// Once the step has been taken, its events wait through any outage of the controllers. If they
+    /// are dropped before [`StepEvent::Ended`], the step is stopped after a while.
+    pub fn run_step(
+        &self,
+        job_id: u64,
+        attempt: u32,
+        spec: StepSpec,
+    ) -> (Step, BoxStream<'static, Result<StepEvent, Error>>) {
+        let (client, step) = (self.clone(), Step(watch::Sender::default()));
+        let key = hex::encode(rand::random::<[u8; 12]>());
+        let start = StepStart { job_id, attempt, key, spec: Some(spec), ..Default::default() };
+        let steered = step.clone();
+        let events = produce(|sink| async move {
+            let mut seen = Seen::default();
+            let followed = client.follow_step(start, &step, &mut seen, &sink).await;
+            let finished = step.0.borrow().control.done.map(|status| StepEnd { status, failure: None });
+            // Once it has ended, the job may be over before the call is.
+            let end = match (seen.end.or(finished), followed) {
+                (Some(end), _) => end,
+                (None, followed) => return followed,
+            };
+            sink.send(StepEvent::Ended(end)).await;
+            Ok(())
+        });
+        (steered, events)
+    }
+
+    async fn follow_step(
+        mut self,
+        mut start: StepStart,
+        step: &Step,
+        seen: &mut Seen,
+        sink: &Sink<StepEvent>,
+    ) -> Result<(), Error> {
+        let steered = step.clone();
+        let rpc = move |mut stub: Stub, request: Request<StepStart>| {
+            let (metadata, extensions, start) = request.into_parts();
+            let (requests, keeper) = steered.requests(start);
+            async move {
+                let answer = stub.run_step(Request::from_parts(metadata, extensions, requests)).await?;
+                Ok(answer.map(|items| (items, keeper)))
+            }
+        };
+        loop {
+            let (mut items, _keeper) = self.call(start.clone(), rpc.clone()).await?;
+            self = self.with_patience(Duration::MAX);
+            loop {
+                match items.message().await {
+                    Ok(Some(response)) => {
+                        if let Some(event) = response.item.and_then(|item| seen.news(item, step)) {
+                            sink.send(event).await;
+                        }
+                    }
+                    Ok(None) if step.0.borrow().control.done.is_some() => return Ok(()),
+                    Err(status) if !is_transient(&status) => return Err(refused(&status)),
+                    Ok(None) | Err(_) => break,
+                }
+            }
+            let offsets = seen.offsets.iter();
+            start.resume = offsets.map(|(&(rank, stderr), &offset)| OutputPosition { rank, stderr, offset }).collect();
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Steps and signals. Neither enters the log: the leader checks the caller, and talks to the supervisors.
+
+mod gang;
+mod relay;
+mod supervisors;
+mod wishes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use rackem_proto::api as pb;
+use rackem_proto::api::run_step_request::Item;
+use rackem_proto::node::{self, from_supervisor, to_supervisor};
+use rackem_state::{AttemptId, Digest, JobId, Kind, State, Step, limits};
+use rackem_topology::hostlist;
+pub use relay::Callers;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use self::relay::Relay;
+use self::supervisors::Supervisors;
+use super::{Answers, Context, tasks, topology};
+
+const KEY_BYTES: usize = 64;
+/// For a node to pass a signal on.
+const SIGNAL_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The attempt, or with `None` the current one, if it is the caller's and its tasks may run.
+fn running(context: &Context, state: &State, job: u64, number: Option<u32>) -> Result<AttemptId, Status> {
+    context.require_scope(job)?;
+    // A restored backup may not know it, and then its own token is the proof.
+    let is_adopted = |id: &AttemptId| state.adopted(id.job).any(|(adopted, _)| adopted == id);
+    if let Some(id) = context.scope.filter(|id| number == Some(id.number) && is_adopted(id)) {
+        return Ok(id);
+    }
+    let job = context.controller.job(state, JobId(job))?;
+    if !context.owns(&job) {
+        return Err(Status::permission_denied(format!("job {} belongs to {}", job.id, job.user)));
+    }
+    match (job.live_attempt().filter(|(_, attempt)| attempt.committed_at.is_some()), number) {
+        (Some((id, _)), Some(asked)) if asked != id.number => {
+            Err(Status::failed_precondition(format!("job {} is in attempt {}, not {asked}", job.id, id.number)))
+        }
+        (Some((id, _)), _) => Ok(id),
+        (None, _) => Err(Status::failed_precondition(format!("job {} is not running: it is {}", job.id, job.state))),
+    }
+}
+
+pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<pb::SignalJobResponse, Status> {
+    context.key(&request.request_id, "SignalJob", &request)?;
+    if rackem_text::signal::name(request.signal).is_none() || pb::SignalTarget::try_from(request.target).is_err() {
+        return Err(Status::invalid_argument("a signal is from 1 to 31, and its target must be a known one"));
+    }
+    let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
+    let id = running(&context, &state, request.job_id, None)?;
+    let supervisors = Supervisors { controller: context.controller.clone(), office, id };
+    let message = to_supervisor::Message::Signal(request);
+    let ask = |node| async {
+        match tokio::time::timeout(SIGNAL_PATIENCE, supervisors.call(&node, &message)).await {
+            Ok(Some((_, from_supervisor::Message::Done(tasks)))) => Ok(tasks),
+            _ => Err(node),
+        }
+    };
+    let answers = futures_util::future::join_all(supervisors.nodes().into_iter().map(ask)).await;
+    if supervisors.office.closed.is_cancelled() {
+        return Err(Status::unavailable("the leader changed"));
+    }
+    let unreached = hostlist::compress(answers.iter().filter_map(|answer| answer.as_ref().err()));
+    tracing::info!(job = id.job.0, user = context.caller.user, unreached, "job signalled");
+    Ok(pb::SignalJobResponse { tasks: answers.into_iter().flatten().sum(), unreached })
+}
+
+pub async fn run(
+    context: Context,
+    mut requests: Streaming<pb::RunStepRequest>,
+) -> Result<Answers<pb::RunStepResponse>, Status> {
+    let Some(Item::Start(mut start)) = requests.message().await?.and_then(|first| first.item) else {
+        return Err(Status::invalid_argument("a step's first message must be its start"));
+    };
+    let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
+    let id = running(&context, &state, start.job_id, Some(start.attempt))?;
+    let mut spec = start.spec.take().unwrap_or_default();
+    let allot = check(&state, id, start.key, &mut spec).map_err(Status::invalid_argument)?;
+    let (client, stream) = mpsc::channel(4);
+    let supervisors = Supervisors { controller: context.controller, office, id };
+    let relay = Relay::new(supervisors, allot, spec, start.resume, client, context.scope.is_some());
+    relay.wishes.send_modify(|wishes| wishes.control(start.control.unwrap_or_default()));
+    tokio::spawn(Arc::new(relay).run(requests));
+    Ok(ReceiverStream::new(stream).boxed())
+}
+
+/// Gives what the first node is asked for.
+fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> Result<node::Allot, String> {
+    if !(1..=KEY_BYTES).contains(&key.len()) {
+        return Err(format!("a step's key has 1 to {KEY_BYTES} bytes"));
+    }
+    if spec.ends_job && state.live_job(id).is_some_and(|job| job.spec.first_step.kind != Some(Kind::Session)) {
+        return Err(format!("job {} is no session, so no step can end it", id.job));
+    }
+    if spec.command.is_empty() {
+        return Ok(node::Allot { key, ends_job: spec.ends_job, ..Default::default() });
+    }
+    let environment = spec.environment.get_or_insert_default();
+    tasks::check_environment(environment)?;
+    if !environment.script.is_empty() {
+        return Err("a script is for a batch job, and not for a step".into());
+    }
+    pb::StepInput::try_from(spec.input).map_err(|_| format!("{} is not a known kind of input", spec.input))?;
+    let shape = spec.shape.get_or_insert_default();
+    let counts = [("nodes", shape.nodes), ("tasks", shape.tasks), ("CPUs for each task", shape.cpus_per_task)];
+    if let Some((what, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
+        return Err(format!("a step cannot have 0 {what}"));
+    }
+    let as_first = Step {
+        command: spec.command.clone(),
+        working_dir: if spec.working_dir.is_empty() { "/".into() } else { spec.working_dir.clone() },
+        environment: Digest::of(b""),
+        output: tasks::file(&spec.output),
+        separate_stderr: true,
+        tasks_per_node: shape.tasks_per_node.unwrap_or(1),
+        kind: None,
+        error: tasks::file(&spec.error),
+        open_mode: tasks::open_mode(spec.open_mode)?,
+        container: spec.container.as_ref().map(tasks::container),
+    };
+    as_first.validate()?;
+    (spec.output, spec.error) = (as_first.output.unwrap_or_default(), as_first.error.unwrap_or_default());
+    let names = |list: &mut String| match topology::hosts(state, &std::mem::take(list))? {
+        names if names.len() > limits::NODES_PER_JOB as usize => {
+            Err(format!("a step's hostlists can each name at most {} nodes", limits::NODES_PER_JOB))
+        }
+        names => Ok(names.iter().map(ToString::to_string).collect()),
+    };
+    let (nodelist, exclude) = (names(&mut shape.nodelist)?, names(&mut shape.exclude)?);
+    Ok(node::Allot { key, shape: Some(shape.clone()), nodelist, exclude, ends_job: spec.ends_job })
+}

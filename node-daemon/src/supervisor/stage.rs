@@ -1,0 +1,150 @@
+//! What all of an attempt's tasks on a node share, and the setup that each gets from that and from its step.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rackem_proto::api::{Environment, OpenMode, StepSpec};
+use rackem_proto::node as pb;
+use rackem_text::pattern;
+use tokio::sync::mpsc;
+
+use super::Event;
+use super::environment::Variables;
+use crate::sandbox::account::RunAs;
+
+/// Beside the heartbeat files, where the user can reach them.
+const CLIENT_FILE: &str = "client.toml";
+const SCRIPT: &str = "script";
+
+pub struct Stage {
+    pub plan: pb::Plan,
+    pub launch: pb::Launch,
+    /// The job's.
+    pub environment: Environment,
+    pub run_as: RunAs,
+    /// The channel's path.
+    pub device: Option<String>,
+    pub events: mpsc::Sender<Event>,
+}
+
+/// This node's part of a step. The attempt's own tasks have no `number`.
+pub struct Part {
+    pub number: Option<u32>,
+    pub spec: StepSpec,
+    /// Without its `spec`.
+    pub open: pb::Open,
+}
+
+impl Part {
+    pub fn ranks(&self) -> &[u32] {
+        self.open.own.as_ref().map_or(&[], |own| &own.ranks)
+    }
+}
+
+impl Stage {
+    pub fn node(&self) -> &str {
+        self.launch.nodes.get(self.launch.node_rank as usize).map_or("", String::as_str)
+    }
+
+    pub fn owner(&self) -> Option<&pb::Account> {
+        self.run_as.account.as_ref()
+    }
+
+    pub fn cgroups(&self) -> Option<&pb::Cgroups> {
+        self.plan.sandbox.as_ref()?.cgroups.as_ref()
+    }
+
+    fn beside_heartbeats(&self, name: &str) -> Option<PathBuf> {
+        Some(Path::new(self.plan.heartbeat_folder.as_ref()?).join(name))
+    }
+
+    pub fn client_file(&self) -> Option<PathBuf> {
+        self.beside_heartbeats(CLIENT_FILE).filter(|_| !self.launch.token.is_empty())
+    }
+
+    fn script(&self) -> Option<PathBuf> {
+        self.beside_heartbeats(SCRIPT).filter(|_| !self.environment.script.is_empty())
+    }
+
+    /// The token is in a file because people print their environments into logs.
+    pub fn write_files(&self) -> anyhow::Result<()> {
+        let (endpoints, token) = (self.launch.controllers.clone(), self.launch.token.clone());
+        let client = toml::toml! { endpoints = endpoints ca = "ca.pem" token = token }.to_string();
+        let files = [
+            (self.client_file(), client.as_bytes(), 0o600),
+            (self.client_file().map(|path| path.with_file_name("ca.pem")), &self.plan.ca, 0o600),
+            (self.script(), &self.environment.script, 0o700),
+        ];
+        for (path, bytes, mode) in files {
+            let Some(path) = path else { continue };
+            let write = || {
+                let mut file = File::options().write(true).create_new(true).mode(mode).open(&path)?;
+                file.write_all(bytes)?;
+                fchown(&file, self.owner().map(|owner| owner.uid), self.owner().map(|owner| owner.gid))
+            };
+            write().with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    pub fn working_dir<'a>(&'a self, spec: &'a StepSpec) -> &'a str {
+        let of_job = self.launch.first_step.as_ref().map_or("/", |step| &step.working_dir);
+        if spec.working_dir.is_empty() { of_job } else { &spec.working_dir }
+    }
+
+    fn file(&self, part: &Part, pattern: &str, rank: u32) -> anyhow::Result<Option<String>> {
+        let id = self.launch.id.unwrap_or_default();
+        let values = pattern::Values {
+            job: id.job,
+            name: &self.launch.job_name,
+            user: &self.launch.user,
+            node: self.node(),
+            node_rank: part.open.place,
+            rank,
+            restarts: id.attempt.saturating_sub(1),
+            array: self.launch.array.map(|task| (task.job_id, task.index)),
+            step: part.number,
+        };
+        let path = Path::new(self.working_dir(&part.spec)).join(pattern::expand(pattern, &values)?);
+        Ok((!pattern.is_empty()).then(|| path.display().to_string()))
+    }
+
+    /// One for each of the part's ranks. `cgroup` is the step's own.
+    pub fn setups(&self, part: &Part, cgroup: Option<&pb::Cgroups>) -> anyhow::Result<Vec<pb::TaskSetup>> {
+        let (spec, variables) = (&part.spec, Variables::new(self, part));
+        let cgroups =
+            self.cgroups().map(|job| pb::Cgroups { unified: cgroup.unwrap_or(job).unified.clone(), ..job.clone() });
+        // Without root it takes a user namespace, which is worth its side effects only to Slurm's launchers.
+        let poses = rustix::process::geteuid().is_root() || (variables.is_slurm && spec.container.is_none());
+        let hosts_file = self.plan.hosts_file.clone().filter(|_| poses);
+        let setup = |(local_rank, &rank): (usize, &u32)| {
+            let terminal = spec.terminal && rank == 0;
+            let output = self.file(part, &spec.output, rank)?.filter(|_| !terminal);
+            Ok(pb::TaskSetup {
+                command: spec.command.clone(),
+                working_dir: self.working_dir(spec).to_owned(),
+                variables: variables.of_task(rank, local_rank as u32),
+                umask: variables.umask,
+                account: self.run_as.account.clone(),
+                cgroups: cgroups.clone(),
+                error: self.file(part, &spec.error, rank)?.filter(|path| !terminal && Some(path) != output.as_ref()),
+                output,
+                channel_device: self.device.clone().filter(|_| self.plan.sandbox.is_some()),
+                truncates: match spec.open_mode() {
+                    OpenMode::Unspecified => false,
+                    OpenMode::Truncate => true,
+                    OpenMode::TruncateFirst => self.launch.restarts == 0,
+                },
+                script: self.script().filter(|_| part.number.is_none()).map(|path| path.display().to_string()),
+                terminal,
+                host_name: hosts_file.as_ref().map(|_| self.node().to_owned()),
+                hosts_file: hosts_file.clone(),
+                container: None,
+            })
+        };
+        part.ranks().iter().enumerate().map(setup).collect()
+    }
+}
