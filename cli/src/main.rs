@@ -7,6 +7,7 @@ mod local;
 mod moment;
 mod show;
 mod signals;
+mod slurm;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -134,6 +135,9 @@ enum Command {
     /// Manage people's tokens
     #[command(subcommand)]
     Token(tokens::Token),
+    /// Use Slurm's commands: sbatch, srun, squeue and the rest
+    #[command(subcommand)]
+    Slurm(slurm::Slurm),
     /// Start a local cluster, run gangs through a leader kill, and clean up
     Demo,
     /// Run a local cluster with made-up GPUs
@@ -154,7 +158,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    exit::code(dispatch(Cli::parse().command))
+    slurm::main().unwrap_or_else(|| exit::code(dispatch(Cli::parse().command)))
 }
 
 fn dispatch(command: Command) -> Outcome {
@@ -186,6 +190,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Place(place) => place.run(),
         Command::Simulate(simulate) => simulate.run(),
         Command::Hostlist(hostlist) => hostlist.run(),
+        Command::Slurm(slurm) => slurm.run(),
         Command::Demo => block_on(local::demo::run()),
         Command::Dev(dev) => block_on(dev.run()),
         Command::Chaos(chaos) => chaos.run(),

@@ -24,6 +24,8 @@ mod sandbox;
 mod sharing;
 mod simulate;
 mod site;
+mod slurm;
+mod slurm_clients;
 mod stalls;
 mod steps;
 mod terminal;

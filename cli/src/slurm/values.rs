@@ -1,0 +1,207 @@
+//! Options' values, as Slurm writes them.
+
+use jiff::civil::{Date, DateTime, Time};
+use jiff::{SignedDuration, ZonedDateTime};
+use rackem_client::api::{OpenMode, Warning};
+use rackem_text::{Span, excerpt};
+
+use super::warn;
+
+fn bad(text: &str, expected: &str) -> String {
+    format!("{:?} is not {expected}", excerpt(text, 40))
+}
+
+pub fn number(text: &str) -> Result<u32, String> {
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
+    let value = digits.parse::<u32>().ok().filter(|_| !digits.starts_with('+'));
+    value.and_then(|value| value.checked_mul(unit)).ok_or_else(|| bad(text, "a whole number"))
+}
+
+pub fn positive(text: &str) -> Result<u32, String> {
+    number(text).ok().filter(|value| *value > 0).ok_or_else(|| bad(text, "a whole number from 1"))
+}
+
+pub fn signed(text: &str) -> Result<i32, String> {
+    text.parse().map_err(|_| bad(text, "a whole number"))
+}
+
+/// `4` or `2-8`.
+pub fn node_range(text: &str) -> Result<(u32, u32), String> {
+    let (least, most) = text.split_once('-').unwrap_or((text, text));
+    let range = positive(least).ok().zip(positive(most).ok()).filter(|(least, most)| least <= most);
+    range.ok_or_else(|| bad(text, "a number of nodes, such as 4 or 2-8"))
+}
+
+/// `4` or `b200:4`.
+pub fn gpus(text: &str) -> Result<u32, String> {
+    let count = |item: &str| match item.split_once(':') {
+        Some((kind, count)) => number(count).inspect(|_| warn(format_args!("the GPU type {kind} is ignored"))),
+        None => number(item),
+    };
+    text.split(',').try_fold(0u32, |sum, item| Ok(sum.saturating_add(count(item)?)))
+}
+
+/// The GPUs in `gpu`, `gpu:4`, `gpu:b200:4` or `none`.
+pub fn gres(text: &str) -> Result<u32, String> {
+    let count = |item: &str| {
+        let item = item.trim_start_matches("gres/").trim_start_matches("gres:");
+        match item.split_once(':').unwrap_or((item, "1")) {
+            (name, _) if name.eq_ignore_ascii_case("none") => Ok(0),
+            (name, _) if !name.eq_ignore_ascii_case("gpu") => Err(bad(item, "a resource here; write gpu:N or none")),
+            (_, kind) if kind.starts_with(char::is_alphabetic) && !kind.contains(':') => gpus(&format!("{kind}:1")),
+            (_, count) => gpus(count),
+        }
+    };
+    text.split(',').try_fold(0u32, |sum, item| Ok(sum.saturating_add(count(item)?)))
+}
+
+/// Zero is no limit. Slurm's forms are rounded up to minutes, as it does; ours, such as `90s`, are exact.
+pub fn time_limit(text: &str) -> Result<Span, rackem_text::Error> {
+    let limit = Span::parse_time_limit(text)?.unwrap_or_default();
+    Ok(if text.contains(char::is_alphabetic) { limit } else { Span(limit.0.next_multiple_of(60_000)) })
+}
+
+pub fn wire(span: Span) -> Option<prost_types::Duration> {
+    std::time::Duration::from(span).try_into().ok()
+}
+
+/// `[{R|B}:]SIG[@SECONDS]`.
+pub fn warning(text: &str) -> Result<Warning, String> {
+    let (prefix, rest) = text.split_once(':').unwrap_or(("", text));
+    if !prefix.chars().all(|letter| "BRbr".contains(letter)) {
+        return Err(bad(text, "such as USR1@120 or B:USR1@120"));
+    }
+    if prefix.contains(['R', 'r']) {
+        warn("the R: of --signal is ignored: a job never overlaps a reservation");
+    }
+    let (signal, lead) = rackem_text::signal::parse_warning(rest).map_err(|error| error.0)?;
+    Ok(Warning { signal, lead: wire(lead), script: prefix.contains(['B', 'b']) })
+}
+
+pub fn open_mode(text: &str) -> Result<OpenMode, String> {
+    match text.to_lowercase().as_str() {
+        "a" | "append" => Ok(OpenMode::Unspecified),
+        "t" | "truncate" => Ok(OpenMode::Truncate),
+        _ => Err(bad(text, "append or truncate")),
+    }
+}
+
+pub fn pattern(text: &str) -> Result<String, rackem_text::Error> {
+    let pattern = match text {
+        none if none.eq_ignore_ascii_case("none") => "/dev/null".into(),
+        // In Slurm a backslash anywhere turns the letters off.
+        plain if plain.contains('\\') => plain.replace('\\', "").replace('%', "%%"),
+        pattern => pattern.to_owned(),
+    };
+    rackem_text::pattern::check(&pattern).map(|()| pattern)
+}
+
+/// Whether ranks go round the nodes.
+pub fn is_cyclic(text: &str) -> Result<bool, String> {
+    let lower = text.to_lowercase();
+    let (nodes, rest) = lower.split_at(lower.find([':', ',', '=']).unwrap_or(lower.len()));
+    if !["block", "cyclic", "*", "plane", "arbitrary", "pack", "nopack"].contains(&nodes) {
+        return Err(bad(text, "block or cyclic"));
+    }
+    if !["block", "cyclic", "*"].contains(&nodes) || !rest.is_empty() {
+        let taken = if nodes == "cyclic" { nodes } else { "block" };
+        warn(format_args!("--distribution={text} is taken as {taken}: tasks are not bound to sockets or cores"));
+    }
+    Ok(nodes == "cyclic")
+}
+
+/// One end of sacct's period, in Unix seconds.
+pub fn moment(text: &str, now: &ZonedDateTime) -> Result<i64, String> {
+    let lower = text.trim().to_lowercase();
+    let local =
+        |time: DateTime| time.to_zoned_datetime(now.time_zone().clone()).ok().map(|time| time.timestamp().as_second());
+    let relative = || {
+        let offset = lower.strip_prefix("now")?;
+        let (count, unit) = offset.split_at(offset.find(char::is_alphabetic).unwrap_or(offset.len()));
+        let units = [("seconds", 1), ("minutes", 60), ("hours", 3_600), ("days", 86_400), ("weeks", 604_800)];
+        let (_, seconds) = units.into_iter().find(|(name, _)| name.starts_with(unit))?;
+        let count: i32 = if offset.is_empty() { 0 } else { count.parse().ok()? };
+        Some(now.timestamp().as_second() + i64::from(count) * seconds)
+    };
+    let american = || {
+        let (date, time) = lower.split_once('-').unwrap_or((&lower, "00:00"));
+        let digits = date.replace(['/', '.'], "");
+        let year = if digits.len() == 4 { format!("{:02}", now.year() % 100) } else { String::new() };
+        local(Date::strptime("%m%d%y", digits + &year).ok()?.to_datetime(time.parse().ok()?))
+    };
+    let today = now.date().at(0, 0, 0, 0);
+    let found = match lower.as_str() {
+        "today" | "midnight" => local(today),
+        "noon" => local(now.date().at(12, 0, 0, 0)),
+        "yesterday" => today.checked_sub(SignedDuration::from_hours(24)).ok().and_then(local),
+        "tomorrow" => today.checked_add(SignedDuration::from_hours(24)).ok().and_then(local),
+        clock if clock.contains(':') && !clock.contains('-') => {
+            clock.parse::<Time>().ok().and_then(|time| local(now.date().to_datetime(time)))
+        }
+        _ => relative().or_else(|| local(text.trim().parse().ok()?)).or_else(american),
+    };
+    found.ok_or_else(|| bad(text, "a time such as 2030-01-31T09:00, 09:00, 01/31, today or now-2days"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_limits_are_whole_minutes() {
+        for (text, minutes) in [
+            ("5", 5),
+            ("0:10", 1),
+            ("2:01", 3),
+            ("75:75", 77),
+            ("3:0:0", 180),
+            ("4:05:06", 246),
+            ("0-02:00:00", 120),
+            ("3-4", 4_560),
+            ("1-0:30", 1_470),
+            ("2h", 120),
+            ("0:0", 0),
+            ("-1", 0),
+            ("Infinite", 0),
+        ] {
+            assert_eq!(time_limit(text), Ok(Span::minutes(minutes)), "{text}");
+        }
+        assert_eq!(time_limit("90s"), Ok(Span::secs(90)));
+        for bad in ["", "2.5", "3:", ":3", "4::5", "1:1:1:1", "2-", "2-2-2", "-7", "+7"] {
+            assert!(time_limit(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn gpus_are_counted() {
+        for (text, count) in
+            [("gpu", 1), ("gpu:4", 4), ("GPU:b200:2", 2), ("gpu:b200", 1), ("gres/gpu:3", 3), ("none", 0)]
+        {
+            assert_eq!(gres(text), Ok(count), "{text}");
+        }
+        for bad in ["", "nic:1", "gpu:", "gpu:-1", "gpu:a:b"] {
+            assert!(gres(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn periods_begin_and_end() {
+        let now = "2030-03-10T15:00:00Z".parse::<jiff::Timestamp>().unwrap().to_zoned_datetime(jiff::tz::TimeZone::UTC);
+        for (text, hours_ago) in [
+            ("now", 0),
+            ("now-2days", 48),
+            ("NOW-7200", 2),
+            ("now+1hour", -1),
+            ("today", 15),
+            ("09:00", 6),
+            ("2030-03-09", 39),
+            ("2030-03-10T14:00", 1),
+            ("03/09", 39),
+            ("0309", 39),
+            ("03/10/30-13:00", 2),
+        ] {
+            assert_eq!(moment(text, &now), Ok(now.timestamp().as_second() - hours_ago * 3_600), "{text}");
+        }
+        assert!(moment("soon", &now).is_err() && moment("now-2years", &now).is_err());
+    }
+}
