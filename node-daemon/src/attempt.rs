@@ -164,6 +164,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     let driver = crate::probe::Driver::read(&settings.paths)?;
     driver.check_imex(host.health.board.borrow().is_in_domain())?;
     let plan = pb::Plan {
+        containers: Some(crate::container::host(host, &launch)),
         sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch)).transpose()?,
         channel_folder: driver.imex_major.map(|_| settings.paths.channels.display().to_string()),
         launch: Some(launch),
@@ -174,7 +175,6 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         cluster_id: cluster_id.to_owned(),
         ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,
         hosts_file: settings.made_up.as_ref().and_then(|made_up| Some(made_up.hosts.as_ref()?.display().to_string())),
-        containers: None,
     };
     let folder = host.attempt(id);
     rackem_disk::private_folder(&folder.0)?;

@@ -119,6 +119,7 @@ async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
     let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(output::expire(host.clone()));
+    tokio::spawn(crate::container::tidy(host.clone(), daemon.report.subscribe()));
     tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
     loop {
         tokio::select! {

@@ -98,13 +98,13 @@ mod tests {
         };
         let (start, timeout, mut pulses) = (Instant::now(), Duration::from_secs(60), Pulses::new(&plan));
         [4, 5, 6].into_iter().for_each(|rank| touch(rank, 9));
-        assert_eq!(pulses.silent(timeout, start), []);
+        assert_eq!(pulses.silent(timeout, start), [0u32; 0]);
         touch(4, 8);
         retire(&plan, 6);
         assert_eq!(pulses.silent(timeout, start + timeout), [5]);
         touch(5, 7);
         assert_eq!(pulses.silent(timeout, start + timeout * 2), [4]);
-        assert_eq!(Pulses::new(&plan).silent(timeout, start + timeout * 2), []);
+        assert_eq!(Pulses::new(&plan).silent(timeout, start + timeout * 2), [0u32; 0]);
 
         remove(&plan);
         assert_eq!(parent.path().read_dir().unwrap().count(), 0);

@@ -7,6 +7,7 @@
 
 mod activity;
 mod attempt;
+mod container;
 pub mod countdown;
 mod daemon;
 pub mod fence;

@@ -38,6 +38,10 @@ pub fn identify(pid: i32) -> Process {
     Process { pid, start_ticks: stat(pid).map_or(0, |stat| stat.start_ticks) }
 }
 
+pub fn lives(process: &Process) -> bool {
+    stat(process.pid).is_some_and(|stat| !stat.zombie && stat.start_ticks == process.start_ticks)
+}
+
 /// Everything below this process. A supervisor is a subreaper, so nothing gets out from below it.
 pub fn descendants() -> Vec<i32> {
     below(|_, _| true)

@@ -8,6 +8,7 @@ use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde::{Deserialize, Deserializer, de};
 
+use crate::container::Containers;
 use crate::health::settings::{self as health, Check, Health, Hook, Imex, XidAction};
 
 pub const FILE: &str = "node.toml";
@@ -42,6 +43,7 @@ pub struct Settings {
     pub output_retention: Span,
     pub paths: Paths,
     pub cgroups: Cgroups,
+    pub containers: Containers,
     pub health: Health,
     /// Overrides the built-in table.
     pub xids: BTreeMap<u32, XidAction>,
@@ -110,6 +112,7 @@ impl Default for Settings {
             output_retention: Span::days(7),
             paths: Paths::default(),
             cgroups: Cgroups::default(),
+            containers: Containers::default(),
             health: Health::default(),
             xids: BTreeMap::new(),
             imex: Imex::default(),
@@ -184,6 +187,7 @@ impl Settings {
         ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());
         ensure!(settings.paths.heartbeats.is_absolute(), "{}: `paths.heartbeats` must be absolute", path.display());
         ensure!(settings.paths.imex_ctl.is_absolute(), "{}: `paths.imex_ctl` must be absolute", path.display());
+        settings.containers.validate().with_context(|| path.display().to_string())?;
         health::validate(&settings).with_context(|| path.display().to_string())?;
         Ok(settings)
     }

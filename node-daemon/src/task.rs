@@ -21,7 +21,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use crate::sandbox::{account, cgroup};
-use crate::{failure, frames};
+use crate::{container, failure, frames};
 
 /// A shell's statuses for the same troubles.
 const NOT_FOUND: u32 = 127;
@@ -33,11 +33,11 @@ pub fn task_init() -> anyhow::Result<()> {
     if let Some(input) = frames::receive_file(&socket)? {
         rustix::stdio::dup2_stdin(input)?;
     }
-    let Some(setup) = frames::receive_blocking::<TaskSetup>(&mut socket) else { return Ok(()) };
+    let Some(mut setup) = frames::receive_blocking::<TaskSetup>(&mut socket) else { return Ok(()) };
     let prepared = enter_sandbox(&setup)
         .and_then(|()| Ok(frames::send_blocking(&mut socket, &TaskReply::default())?))
         .map_err(|error| failure(Kind::Node, None, error))
-        .and_then(|()| prepare(&setup));
+        .and_then(|()| prepare(&mut setup));
     let failed = match prepared {
         Err(failed) => failed,
         Ok((Program { path: program, words }, [output_size, error_size])) => {
@@ -109,8 +109,11 @@ fn cannot(what: String, error: std::io::Error) -> Failure {
 }
 
 /// Also gives the sizes of the output and error files. What goes wrong here is the job's fault.
-fn prepare(setup: &TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
+fn prepare(setup: &mut TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
     rustix::process::umask(Mode::from_raw_mode(setup.umask));
+    // The files are the node's, which a container hides. Otherwise a missing program leaves them as they are.
+    let opened = setup.container.is_some().then(|| redirect(setup)).transpose()?;
+    container::enter(setup)?;
     let folder = &setup.working_dir;
     std::env::set_current_dir(folder).map_err(|error| cannot(format!("enter the working folder {folder}"), error))?;
     let words = match &setup.script {
@@ -119,7 +122,7 @@ fn prepare(setup: &TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
     };
     let search = setup.variables.iter().rfind(|variable| variable.name == b"PATH").map_or(&[][..], |path| &path.value);
     let path = find_program(words.first().map_or("", String::as_str), OsStr::from_bytes(search))?;
-    Ok((Program { path, words }, redirect(setup)?))
+    Ok((Program { path, words }, opened.map_or_else(|| redirect(setup), Ok)?))
 }
 
 fn redirect(setup: &TaskSetup) -> Result<[u64; 2], Failure> {

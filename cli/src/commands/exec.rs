@@ -9,6 +9,7 @@ use rackem_client::api::{
 };
 use rackem_client::{Client, Config, JobRef};
 
+use super::container::ContainerOptions;
 use super::{placement, submit};
 use crate::exit::{Exit, Outcome, REFUSED, UNKNOWN};
 use crate::{Changing, Reach, attend, show};
@@ -37,7 +38,7 @@ pub struct Exec {
     /// Leave standard input alone; otherwise every task gets it
     #[arg(short = 'n', long, conflicts_with = "pty")]
     no_input: bool,
-    /// An absolute path [default: the job's folder]
+    /// An absolute path, inside any container [default: the job's folder]
     #[arg(long, value_name = "DIR")]
     chdir: Option<String>,
     /// Append output to this file on the nodes, with `submit`'s letters and %s for the step
@@ -51,6 +52,8 @@ pub struct Exec {
     /// The program and its arguments; they never pass through a shell
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
+    #[command(flatten)]
+    container: ContainerOptions,
 }
 
 /// Inside the job itself, the attempt's own.
@@ -73,9 +76,15 @@ impl Exec {
         let first = job.nodes.first().filter(|_| !self.all).map(|node| node.name.clone());
         let terminal = std::env::var_os("TERM").filter(|_| self.pty).map(|name| variable("TERM", name));
         let explicit = terminal.into_iter().chain(self.env.into_iter().map(|(name, value)| variable(name, value)));
+        // With no image and no name, it is the job's own.
+        let of_job = job.spec.and_then(|spec| spec.container).map(|_| Container::default());
+        let (mut container, mut chdir) = (self.container.into_spec().or(of_job), self.chdir);
+        if let Some(container) = container.as_mut().filter(|container| container.workdir.is_empty()) {
+            container.workdir = chdir.take().unwrap_or_default();
+        }
         let spec = StepSpec {
             command: self.command,
-            working_dir: self.chdir.unwrap_or_default(),
+            working_dir: chdir.unwrap_or_default(),
             environment: Some(Environment { explicit: explicit.collect(), ..Default::default() }),
             job_environment: true,
             shape: Some(StepShape {
@@ -88,7 +97,7 @@ impl Exec {
             input: if self.no_input { StepInput::Unspecified } else { StepInput::All }.into(),
             terminal: self.pty,
             kill_on_bad_exit: self.kill_on_bad_exit,
-            container: job.spec.and_then(|spec| spec.container).map(|_| Container::default()),
+            container,
             ..Default::default()
         };
         let options = attend::Options { program: "rackem", label: self.label, ..Default::default() };

@@ -3,6 +3,7 @@
 mod access;
 mod arrays;
 mod bad_input;
+mod containers;
 mod discovery;
 mod examples;
 mod failures;

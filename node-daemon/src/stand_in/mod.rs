@@ -159,6 +159,10 @@ fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
 
         [cgroups]
         inside_own = true
+
+        [containers]
+        folder = (path("containers"))
+        driver_folders = (vec![path("driver")])
     };
     table.to_string()
 }

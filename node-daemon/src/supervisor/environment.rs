@@ -155,6 +155,11 @@ impl<'a> Variables<'a> {
         own
     }
 
+    /// The names of those that an image's do not replace.
+    pub fn firm(&self, rank: u32, local_rank: u32) -> Vec<Vec<u8>> {
+        self.own(rank, local_rank).into_keys().collect()
+    }
+
     pub fn of_task(&self, rank: u32, local_rank: u32) -> Vec<Variable> {
         let mut all = self.inherited.clone();
         all.extend(self.own(rank, local_rank));

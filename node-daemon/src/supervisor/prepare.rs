@@ -44,6 +44,10 @@ pub fn stage(plan: &pb::Plan, events: &mpsc::Sender<Event>) -> Result<Stage, Fai
 /// Gives the master's port on the node of rank 0. The tasks say through events when they are ready.
 pub fn prepare(stage: &Stage, output: &mut Output, tasks: &mut Vec<Task>) -> Result<u32, Failure> {
     let Stage { plan, launch, .. } = stage;
+    let step = launch.first_step.clone().unwrap_or_default();
+    let (separate_stderr, part) = (step.separate_stderr, own_part(launch, step));
+    // Nodes that are not set up for containers still serve other jobs.
+    stage.container(&part).map_err(|error| failure(Kind::Job, Some(1), error))?;
     let mut start = || {
         output.create_folder()?;
         heartbeat::create(plan, stage.owner())?;
@@ -51,9 +55,7 @@ pub fn prepare(stage: &Stage, output: &mut Output, tasks: &mut Vec<Task>) -> Res
         if let Some(sandbox) = &plan.sandbox {
             sandbox::build(sandbox, launch, plan.channel_folder.as_deref())?;
         }
-        let step = launch.first_step.clone().unwrap_or_default();
-        let separate_stderr = step.separate_stderr;
-        let part = own_part(launch, step);
+
         for (&rank, setup) in part.ranks().iter().zip(stage.setups(&part, None)?) {
             let ends = output.connect(&setup, rank, separate_stderr)?;
             tasks.push(Task::spawn(rank, setup, ends, (None, tasks.len()), &stage.events)?);

@@ -112,20 +112,27 @@ impl Stage {
         Ok((!pattern.is_empty()).then(|| path.display().to_string()))
     }
 
+    /// Makes the folders of the part's container, if it has one. Also gives its working folder on the node.
+    pub fn container(&self, part: &Part) -> anyhow::Result<(Option<pb::TaskContainer>, String)> {
+        let (asked, mut folder) = (part.spec.container.as_ref(), self.working_dir(&part.spec).to_owned());
+        Ok((crate::container::provide(&self.plan, part.number, asked, &mut folder, self.owner())?, folder))
+    }
+
     /// One for each of the part's ranks. `cgroup` is the step's own.
     pub fn setups(&self, part: &Part, cgroup: Option<&pb::Cgroups>) -> anyhow::Result<Vec<pb::TaskSetup>> {
         let (spec, variables) = (&part.spec, Variables::new(self, part));
+        let (container, working_dir) = self.container(part)?;
         let cgroups =
             self.cgroups().map(|job| pb::Cgroups { unified: cgroup.unwrap_or(job).unified.clone(), ..job.clone() });
         // Without root it takes a user namespace, which is worth its side effects only to Slurm's launchers.
-        let poses = rustix::process::geteuid().is_root() || (variables.is_slurm && spec.container.is_none());
-        let hosts_file = self.plan.hosts_file.clone().filter(|_| poses);
+        let poses = rustix::process::geteuid().is_root() || (variables.is_slurm && container.is_none());
+        let hosts_file = self.plan.hosts_file.clone().filter(|_| poses || container.is_some());
         let setup = |(local_rank, &rank): (usize, &u32)| {
             let terminal = spec.terminal && rank == 0;
             let output = self.file(part, &spec.output, rank)?.filter(|_| !terminal);
             Ok(pb::TaskSetup {
                 command: spec.command.clone(),
-                working_dir: self.working_dir(spec).to_owned(),
+                working_dir: working_dir.clone(),
                 variables: variables.of_task(rank, local_rank as u32),
                 umask: variables.umask,
                 account: self.run_as.account.clone(),
@@ -140,9 +147,12 @@ impl Stage {
                 },
                 script: self.script().filter(|_| part.number.is_none()).map(|path| path.display().to_string()),
                 terminal,
-                host_name: hosts_file.as_ref().map(|_| self.node().to_owned()),
+                host_name: hosts_file.as_ref().filter(|_| poses).map(|_| self.node().to_owned()),
                 hosts_file: hosts_file.clone(),
-                container: None,
+                container: container.clone().map(|container| pb::TaskContainer {
+                    firm_variables: variables.firm(rank, local_rank as u32),
+                    ..container
+                }),
             })
         };
         part.ranks().iter().enumerate().map(setup).collect()

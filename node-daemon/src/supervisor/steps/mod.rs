@@ -199,7 +199,13 @@ impl Steps {
     /// Does all that is due, and gives the time until more may be.
     pub fn advance(&mut self) -> Option<u64> {
         let (left_ms, before) = (self.running.values_mut().filter_map(Step::advance).min(), self.running.len());
-        self.running.retain(|_, step| !(step.is_forgotten && step.has_ended()));
+        self.running.retain(|number, step| {
+            let is_over = step.is_forgotten && step.has_ended();
+            if is_over {
+                crate::container::discard(&self.stage.plan, *number);
+            }
+            !is_over
+        });
         if before > 0 && self.running.is_empty() && first_step::kind(&self.stage.launch) != JobKind::Unspecified {
             heartbeat::reset(&self.stage.plan);
         }
