@@ -46,7 +46,7 @@ pub fn retire(plan: &pb::Plan, rank: u32) {
     let _ = path(plan, rank).map(fs::remove_file);
 }
 
-/// The steps that shared the node's file have ended, so it counts as untouched again.
+/// A step that may have touched the node's file has ended, so that counts as untouched again.
 pub fn reset(plan: &pb::Plan) {
     for (_, path) in files(plan) {
         let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));

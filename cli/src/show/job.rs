@@ -47,6 +47,10 @@ fn signal(spec: &JobSpec) -> Option<String> {
     spec.warning.map(|warning| show_warning(warning.signal, span(warning.lead).unwrap_or_default()))
 }
 
+fn kind(spec: &JobSpec) -> String {
+    word(spec.kind().as_str_name(), "JOB_KIND_").replace("unspecified", "tasks")
+}
+
 fn requeue_on(spec: &JobSpec) -> Vec<String> {
     spec.requeue_on().map(|fault| word(fault.as_str_name(), "REQUEUE_ON_")).collect()
 }
@@ -89,7 +93,7 @@ fn container(container: &Container) -> Value {
 
 pub fn to_json(job: &Job) -> Value {
     let spec = job.spec.clone().unwrap_or_default();
-    let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));
+    let (signal, requeue_on, kind) = (signal(&spec), requeue_on(&spec), kind(&spec));
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let nodes = job.nodes.iter().map(|node| {
         json!({
@@ -137,6 +141,9 @@ pub fn to_json(job: &Job) -> Value {
     all["begin"] = json!(spec.begin.and_then(begin));
     all["dependency"] = json!(given(spec.dependency));
     all["comment"] = json!(given(spec.comment));
+    all["kind"] = json!(kind);
+    all["restarts"] = json!(job.restarts);
+    all["error"] = json!(given(spec.error));
     all
 }
 
@@ -219,6 +226,7 @@ pub fn details(job: &Job) -> io::Result<()> {
         let throttle = task.throttle.map(|most| format!(", {most} at once")).unwrap_or_default();
         format!("{}, one of {}{throttle}", label(job), rackem_text::count(task.count, "task"))
     });
+    let kind = kind(&spec);
     let facts = [
         ("Job", Some(format!("{} ({})", job.id, spec.name))),
         ("Array task", array),
@@ -234,7 +242,8 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Placement", Some(placement)),
         ("Partition", Some(spec.partition)),
         ("Account", Some(spec.account)),
-        ("Tasks per node", spec.tasks_per_node.map(|tasks| tasks.to_string())),
+        ("Tasks per node", spec.tasks_per_node.filter(|_| kind == "tasks").map(|tasks| tasks.to_string())),
+        ("Kind", Some(kind).filter(|kind| kind != "tasks")),
         ("GPUs per node", spec.gpus_per_node.map(|gpus| gpus.to_string())),
         ("Priority", Some(spec.priority.to_string())),
         ("Time limit", span(spec.time_limit).map(|limit| limit.to_string())),
@@ -250,6 +259,7 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Image", spec.container.as_ref().map(|container| container.image.clone())),
         ("Mounts", spec.container.map(|container| excerpt(&container.mounts.join(","), 2_000))),
         ("Output", Some(spec.output)),
+        ("Errors", Some(spec.error)),
         ("Submitted", time(job.submitted_at)),
         ("Not before", time(job.not_before)),
         ("Promised by", time(job.promised_by)),

@@ -47,6 +47,31 @@ fn a_job_opens_only_its_own_channel_and_gpus() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_step_is_in_its_jobs_sandbox_as_its_user() {
+    let cluster = enforced("--trays 1");
+    let nobody = cluster.user("nobody");
+    cluster.submit("--gpus-per-node 1", "cp -a $RACKEM_IMEX_DEVICE stolen; echo >ready; exec sleep 600");
+    cluster.lines("ready", 1);
+    let job =
+        Ran::of(cluster.script("submit --gpus-per-node 1 --mem 64M", "exec sleep 600").env("RACKEM_CONFIG", &nobody));
+    let job = cluster.reach(job.ok().trim().parse().unwrap(), "running")["id"].as_u64().unwrap();
+    let exec = |script: &str| Ran::of(&mut cluster.script(&format!("exec {job} --env LC_ALL=C"), script));
+
+    let script = r#"id -un; hostname; ls $(dirname $RACKEM_IMEX_DEVICE); grep -c "^0::.*/job-2.1-.*/step-0" /proc/self/cgroup
+        stat -c %U:%a $RACKEM_ATTEMPT_CONFIG; cat /dev/stdin; echo own >/dev/stdout
+        for path in $RACKEM_IMEX_DEVICE stolen dev/trays/r1t01/dev/nvidia[01]; do (: <>$path) 2>&1 | sed 's/.*: //'; done"#;
+    let (allowed, denied) = ("No such device or address", "Operation not permitted");
+    let expected = format!("nobody r1t01 channel2 1 nobody:600 own {allowed} {denied} {denied} {allowed} ");
+    assert_eq!(exec(script).ok().replace('\n', " "), expected);
+    // A session of its own does not save what a step leaves behind.
+    let left = exec("setsid sleep 600 & echo $!").ok();
+    assert!(!is_running(left.trim().parse().unwrap()));
+    exec("head -c 200M /dev/zero | tail >/dev/null");
+    assert!(cluster.reach(job, "failed")["reason"].as_str().unwrap().contains("out of memory"));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_job_is_killed_for_passing_its_memory() {
     let cluster = enforced("--trays 1");
     let hog = "head -c 200M /dev/zero | tail > /dev/null";

@@ -7,7 +7,7 @@ use rackem_client::Submission;
 use rackem_client::api::JobKind;
 use rustix::process::Signal;
 
-use crate::harness::{BINARY, Cluster, Ran, Running, block_on, is_running, signal, until, wait_for};
+use crate::harness::{BINARY, Cluster, Ran, Running, block_on, blocks, is_running, signal, until, wait_for};
 
 fn sorted(text: &str) -> String {
     let mut lines = Vec::from_iter(text.lines());
@@ -180,10 +180,29 @@ fn a_batch_script_runs_once_and_its_other_nodes_can_still_fail_it() {
     let lost = Ran::of(&mut cluster.script(&format!("exec {job} --node r1t02"), "kill -9 $PPID; exec sleep 600"));
     lost.fails(1, "r1t02: the job has ended there");
     let again = cluster.reach_attempt(job, 2, "running");
-    assert_eq!(again["attempts"][0]["outcome"], "node_failed");
+    assert_eq!([&again["attempts"][0]["outcome"], &again["kind"]], ["node_failed", "batch"]);
+    assert_eq!(again["restarts"], 1);
     cluster.rackem(&format!("signal {job} CONT")).fails(1, "needs --batch");
     cluster.rackem(&format!("signal {job} CONT --batch")).fails(0, "sent to 1 task");
     cluster.write("end", "");
     cluster.reach(job, "completed");
     assert_eq!(cluster.read("runs"), "r1t01 1 argument\nr1t01 2 argument\n");
+}
+
+#[test]
+fn the_warning_follows_a_changed_time_limit() {
+    let cluster = Cluster::start("--trays 1", "");
+    let script = format!("trap 'echo >>warned' USR1; echo >ready; {}", wait_for("never"));
+    let job = running(&cluster, "--time 9h --signal USR1@1h", &script);
+    cluster.lines("ready", 1);
+    cluster.rackem(&format!("update {job} --time 1h1s")).ok();
+    cluster.lines("warned", 1);
+    assert_eq!(cluster.job(job)["state"], "running");
+}
+
+#[test]
+fn the_manuals_commands_work() {
+    let cluster = Cluster::start("--trays 4", "");
+    let seen = Ran::of(&mut cluster.shell(&blocks("docs/steps.md", "sh").concat())).ok();
+    assert_eq!(sorted(&seen), "0: r1t01|1: r1t02|2: r1t03|3: r1t04|hello|hello");
 }

@@ -198,7 +198,10 @@ impl Steps {
 
     /// Does all that is due, and gives the time until more may be.
     pub fn advance(&mut self) -> Option<u64> {
-        let (left_ms, before) = (self.running.values_mut().filter_map(Step::advance).min(), self.running.len());
+        let ended = |steps: &BTreeMap<u32, Step>| steps.values().filter(|step| step.has_ended()).count();
+        let before = ended(&self.running);
+        let left_ms = self.running.values_mut().filter_map(Step::advance).min();
+        let has_one_ended = ended(&self.running) > before;
         self.running.retain(|number, step| {
             let is_over = step.is_forgotten && step.has_ended();
             if is_over {
@@ -206,7 +209,7 @@ impl Steps {
             }
             !is_over
         });
-        if before > 0 && self.running.is_empty() && first_step::kind(&self.stage.launch) != JobKind::Unspecified {
+        if has_one_ended && first_step::kind(&self.stage.launch) != JobKind::Unspecified {
             heartbeat::reset(&self.stage.plan);
         }
         if self.session_due_ms.take_if(|due| *due <= uptime_ms()).is_some() {

@@ -81,6 +81,7 @@ pub async fn run(
     };
     let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
     let id = running(&context, &state, start.job_id, Some(start.attempt))?;
+    office.steps.check_room()?;
     let mut spec = start.spec.take().unwrap_or_default();
     let allot = check(&state, id, start.key, &mut spec).map_err(Status::invalid_argument)?;
     let (client, stream) = mpsc::channel(4);

@@ -22,6 +22,8 @@ use super::wishes::Wishes;
 use crate::api::views;
 use crate::link::Tunnel;
 
+/// Running, waiting, or waiting for their callers to come back.
+const STEPS: usize = 100_000;
 const JOB_ENDED: &str = "the job has ended there";
 
 type Client = mpsc::Sender<Result<pb::RunStepResponse, Status>>;
@@ -31,6 +33,13 @@ type Client = mpsc::Sender<Result<pb::RunStepResponse, Status>>;
 pub struct Callers(Mutex<BTreeMap<(AttemptId, String), CancellationToken>>);
 
 impl Callers {
+    pub fn check_room(&self) -> Result<(), Status> {
+        match self.table().len() < STEPS {
+            true => Ok(()),
+            false => Err(Status::unavailable(format!("the leader is at its limit of {STEPS} steps"))),
+        }
+    }
+
     fn table(&self) -> MutexGuard<'_, BTreeMap<(AttemptId, String), CancellationToken>> {
         self.0.lock().expect("a panic stops the process")
     }
