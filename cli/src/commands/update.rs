@@ -12,14 +12,18 @@ use crate::exit::Outcome;
 use crate::{Changing, moment, show};
 
 #[derive(Args)]
+#[command(override_usage = "rackem update <ID> <OPTION>...")]
 #[command(group = ArgGroup::new("change").required(true).multiple(true))]
 pub struct Update {
     /// A job, an array, or one of its tasks, such as 12_3
     id: JobRef,
+    /// What listings call it
     #[arg(long, group = "change")]
     name: Option<String>,
+    /// A note that everyone who lists jobs can read
     #[arg(long, group = "change", value_name = "TEXT")]
     comment: Option<String>,
+    /// Higher goes first
     #[arg(long, group = "change", value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
     /// 0 is no limit; only an operator can raise that of a job that has started
@@ -28,10 +32,13 @@ pub struct Update {
     /// How many of an array's tasks may run at once; 0 is all
     #[arg(long, group = "change", value_name = "N")]
     throttle: Option<u32>,
+    /// The lease; 0 is free and unprotected
     #[arg(long, group = "change", value_name = "DURATION", help_heading = PENDING)]
     min_runtime: Option<Span>,
+    /// Where it runs
     #[arg(short, long, group = "change", value_name = "NAME", help_heading = PENDING)]
     partition: Option<String>,
+    /// The team to charge
     #[arg(short = 'A', long, group = "change", value_name = "PATH", help_heading = PENDING)]
     account: Option<String>,
     /// '' clears it

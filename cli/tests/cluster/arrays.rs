@@ -92,6 +92,8 @@ fn updates_are_checked_as_submissions_are() {
     cluster.reach(running, "timed_out");
     cluster.rackem("submit --dependency afterok:2 true").fails(0, "can never be met, because job 2 timed out");
 
+    assert!(cluster.rackem("report").ok().lines().any(|line| line.split_whitespace().take(3).eq(["all", "jobs", "1"])));
+
     let mut recent = rackem_client::JobFilter::default();
     let ended = block_on(cluster.client().job(running)).unwrap().value.ended_at.unwrap();
     let ended = std::time::SystemTime::try_from(ended).unwrap();
@@ -104,4 +106,17 @@ fn updates_are_checked_as_submissions_are() {
     Ran::of(&mut cluster.shell(&blocks("docs/arrays.md", "sh").concat())).ok();
     let jobs = cluster.json("jobs --all");
     assert_eq!(jobs.as_array().unwrap().iter().filter(|job| job["state"] == "completed").count(), 5, "{jobs:#}");
+
+    cluster.write("config.toml", &format!("{config}\n[budgets.a]\n[budgets.b]"));
+    cluster.rackem("config apply config.toml").ok();
+    let free = cluster.submit("--hold", "true");
+    for (options, status, message) in [
+        ("--min-runtime 1h", 1, "--min-runtime needs --account"),
+        ("--account c", 1, "there is no budget c"),
+        ("--account a", 0, "stays at lease 0"),
+        ("--min-runtime 7d", 0, "is cut to the cluster's cap"),
+    ] {
+        cluster.rackem(&format!("update {free} {options}")).fails(status, message);
+    }
+    assert_eq!(cluster.job(free)["account"], "a");
 }
