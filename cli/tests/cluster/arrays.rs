@@ -12,12 +12,13 @@ fn states(cluster: &Cluster, array: u64) -> Vec<Value> {
 #[test]
 fn gates_hold_through_a_leader_kill() {
     let cluster = Cluster::start("--trays 2 --controllers 3", "");
-    // Two tasks at once would meet in the folder, and the one with the third id fails.
+    // Two tasks at once would meet in the folder, and the one with index 4 fails.
     let task = format!(
-        "mkdir alone || exit 9; {}; rmdir alone; echo id $RACKEM_JOB_ID; exit $((RACKEM_JOB_ID == 3 ? 7 : 0))",
+        "mkdir alone || exit 9; {}; rmdir alone; echo $RACKEM_JOB_ID of $RACKEM_ARRAY_JOB_ID; exit $((RACKEM_ARRAY_TASK_ID == 4 ? 7 : 0))",
         wait_for("go")
     );
-    let submit_array = || cluster.submit("--array 1,2,4,8%1 --gpus-per-node 1 --request-id sweep", &task);
+    let submit_array =
+        || cluster.submit("--array 1,2,4,8%1 --gpus-per-node 1 --output out-%A_%a --request-id sweep", &task);
     let array = submit_array();
     let [ok, any, one] =
         ["afterok:1", "afterany:1", "afterok:1_2"].map(|text| cluster.submit(&format!("-d {text}"), "true"));
@@ -39,7 +40,8 @@ fn gates_hold_through_a_leader_kill() {
     cluster.write("go", "");
     cluster.rackem("wait 1").fails(7, "1 of 4 tasks did not complete");
     assert_eq!(states(&cluster, array), ["completed", "completed", "failed", "completed"]);
-    assert_eq!(cluster.rackem("logs 1_4").ok(), "id 3\n");
+    assert_eq!(cluster.rackem("logs 1_4").ok(), "3 of 1\n");
+    assert_eq!(cluster.read("out-1_8"), "4 of 1\n");
     for id in ["1_1".to_owned(), any.to_string(), one.to_string()] {
         cluster.rackem(&format!("wait {id}")).ok();
     }
