@@ -53,8 +53,7 @@ pub async fn run(mut options: Options) -> Outcome {
             (client, job)
         }
         None => {
-            let Request { client, mut submission, counts, size } =
-                request::read(&options, JobKind::Session, &name).await?;
+            let Request { client, submission, counts, size } = request::read(&options, JobKind::Session, &name).await?;
             spec.shape = Some(StepShape {
                 nodes: Some(size.nodes),
                 tasks: size.tasks,
@@ -62,8 +61,6 @@ pub async fn run(mut options: Options) -> Outcome {
                 ..shape(&options, &counts)
             });
             spec.environment = Some(submission.environment.clone());
-            // As the job's, its image is made ready before the job counts as started.
-            submission.spec.container = spec.container.as_mut().map(std::mem::take);
             spec.ends_job = true;
             options.warn_of_unused("outside a job");
             let job = attend::session(&client, submission, "srun").await?;

@@ -221,6 +221,48 @@ fn steps_enter_their_jobs_container_and_named_ones() {
     until_no_container_is_left(&cluster);
 }
 
+/// A container that is made once and then started with mounts, as in MLPerf; and a head and a worker in the
+/// background, whose named containers later steps enter, as in NeMo-RL.
+const LAUNCHER: &str = r#"#!/bin/bash
+#SBATCH --nodes=2 --output=log
+set -e
+nodes=($(scontrol show hostnames))
+srun --ntasks=2 --container-image=./image.sqsh --container-name=bench sh -c 'hostname > /made-on'
+srun -l --mpi=pmix --ntasks-per-node=2 --container-name=bench --container-mounts=$PWD/shared:/results, \
+    sh -c 'echo $(cat /made-on) $RANK/$WORLD_SIZE $LOCAL_RANK $MASTER_ADDR > /results/rank$SLURM_PROCID'
+
+common="--no-container-mount-home --container-image=$PWD/image.sqsh --container-mounts=$PWD:$PWD --container-workdir=$PWD"
+serve='echo $$ > /pid; touch shared/up.$SLURMD_NODENAME; until [ -e shared/ended ]; do sleep 0.1; done'
+srun $common --container-name=head -N1 -n1 -w ${nodes[0]} -o head.log sh -c "$serve; echo head is done" &
+srun $common --container-name=worker --exact -N1 -n1 -w ${nodes[1]} sh -c "$serve" &
+until srun --overlap -N1 -n1 -w ${nodes[1]} test -e shared/up.${nodes[0]} -a -e shared/up.${nodes[1]}; do sleep 0.1; done
+srun --overlap --container-name=head --container-workdir=$PWD -N1 -n1 -w ${nodes[0]} --jobid $SLURM_JOB_ID \
+    sh -c 'kill -0 $(cat /pid) && grep -c r1t02 /etc/hosts > shared/ended'
+wait
+"#;
+
+#[test]
+#[ignore = "needs root, bubblewrap, squashfs-tools and busybox-static"]
+fn launchers_that_were_written_for_pyxis_run() {
+    let cluster = start("--trays 2");
+    cluster.rackem("slurm install bin").ok();
+    let slurm = |script: &str| crate::slurm::sh(&cluster, script);
+    cluster.write("launcher", LAUNCHER);
+    slurm("sbatch launcher").ok();
+    assert_eq!(cluster.rackem("wait 1").status, 0, "{}", cluster.read("log"));
+    let ranks = [0, 1, 2, 3].map(|rank| cluster.read(&format!("shared/rank{rank}"))).concat();
+    assert_eq!(ranks, "r1t01 0/4 0 r1t01\nr1t01 1/4 1 r1t01\nr1t02 2/4 0 r1t01\nr1t02 3/4 1 r1t01\n");
+    assert_eq!([cluster.read("head.log"), cluster.read("shared/ended")], ["head is done\n", "1\n"]);
+    assert_eq!(cluster.read("unpacked").lines().count(), 2);
+
+    // A script in a container, and a step outside any job.
+    slurm("sbatch --container-image=./image.sqsh -o inside --wrap 'echo $FROM $SLURM_JOB_ID'").ok();
+    cluster.reach(2, "completed");
+    assert_eq!(cluster.read("inside"), "image 2\n");
+    assert_eq!(slurm("srun -N2 --container-image=./image.sqsh sh -c 'echo $FROM'").ok(), "image\nimage\n");
+    slurm("srun --container-image=./absent.sqsh true").fails(1, "absent.sqsh: No such file");
+}
+
 #[test]
 #[ignore = "needs root, bubblewrap, skopeo, umoci, docker-registry and busybox-static"]
 fn a_gang_runs_in_an_image_from_a_registry() {
