@@ -6,6 +6,7 @@
 //! - a helper ([`run_hook`]) runs a prolog, an epilog or a repair hook, and records how it ended.
 
 mod activity;
+mod affinity;
 mod attempt;
 mod container;
 pub mod countdown;

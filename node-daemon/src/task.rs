@@ -37,6 +37,7 @@ pub fn task_init() -> anyhow::Result<()> {
     let prepared = enter_sandbox(&setup)
         .and_then(|()| Ok(frames::send_blocking(&mut socket, &TaskReply::default())?))
         .map_err(|error| failure(Kind::Node, None, error))
+        .and_then(|()| crate::affinity::bind(&setup.variables).map_err(|error| failure(Kind::Job, Some(1), error)))
         .and_then(|()| prepare(&mut setup));
     let failed = match prepared {
         Err(failed) => failed,

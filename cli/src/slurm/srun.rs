@@ -42,6 +42,7 @@ pub async fn run(mut options: Options) -> Outcome {
 
     let name = program.rsplit('/').next().unwrap_or_default().to_owned();
     let (mut spec, mut attending, files) = step(&options, command)?;
+    let masks = options.parse("cpu-bind cpu_bind", values::cpu_masks)?.flatten();
     let (client, job) = match job {
         Some((client, job)) => {
             let counts = Counts::read(&options)?;
@@ -67,6 +68,9 @@ pub async fn run(mut options: Options) -> Outcome {
             (client, job)
         }
     };
+    let variables = spec.environment.get_or_insert_default();
+    variables.inherited.retain(|variable| variable.name != b"SLURM_CPU_BIND_LIST");
+    environment::set(variables, "CPU_BIND_LIST", masks);
     attending.files = files.map(|(output, error)| attend::Files {
         output,
         error,
@@ -110,6 +114,12 @@ fn add_counts(options: &mut Options) -> Outcome {
     if !is_given(options, "gres gpus gpus-per-node ntasks-per-gpu") {
         options.add_variables("SLURM_", "GPUS_PER_TASK")?;
     }
+    if ["gpus", "gpus-per-task"]
+        .into_iter()
+        .all(|name| options.peek(name).is_some_and(|given| given.source == Source::CommandLine))
+    {
+        return Ok(());
+    }
     if !is_given(options, "nodes nodelist nodefile exclude relative ntasks-per-node tasks-per-node ntasks-per-gpu") {
         options.add_variables("SLURM_", "NTASKS")?;
     }
@@ -130,10 +140,6 @@ fn step(options: &Options, command: Vec<String>) -> Outcome<(StepSpec, attend::O
             return Err(Exit::new(0, ""));
         }
         given.warn("there is no PMI server; NCCL and torch.distributed need none, but MPI_Init may");
-    }
-    let is_unbound = |list: &str| list.split(',').all(|word| ["no", "none", "q", "quiet"].contains(&word));
-    if let Some(given) = options.get("cpu-bind cpu_bind").filter(|given| !is_unbound(&given.value)) {
-        given.warn("tasks are not bound to CPUs");
     }
     let is_on = |text: &str| if text.is_empty() { Ok(true) } else { values::number(text).map(|number| number > 0) };
     let wait = options.parse("wait", values::number)?.filter(|seconds| *seconds > 0);
@@ -229,8 +235,9 @@ async fn shape_inside(options: &Options, counts: &Counts, client: &Client, job: 
 
     // Otherwise it takes its nodes whole, and another step waits for them.
     let has_own_cpus = options.get("cpus-per-task").is_some_and(|given| given.source == Source::CommandLine);
-    let is_exact = (options.has("exact exclusive") || has_own_cpus) & !options.has("whole overcommit");
-    // It has all of the job's memory in any case.
+    let is_exact = (options.has("exact exclusive") || has_own_cpus) & !options.has("whole");
+    // In any case it may have more tasks than CPUs, and all of the job's memory.
+    options.has("overcommit");
     _ = options.peek("mem").filter(|given| given.value == "0").map(|_| options.has("mem"));
     Ok(StepShape {
         nodelist,

@@ -50,7 +50,8 @@ fn sorted(text: &str) -> Vec<&str> {
 #[test]
 fn what_needs_no_cluster() {
     let cluster = Cluster::unstarted("");
-    cluster.rackem("slurm install bin").ok();
+    Ran::of(cluster.shell(&blocks("docs/slurm.md", "sh").concat()).env("HOME", cluster.path(""))).ok();
+    std::fs::rename(cluster.path(".local/bin"), cluster.path("bin")).unwrap();
     cluster.rackem("slurm install bin").ok();
     cluster.write("sinfo", "someone else's");
     cluster.rackem("slurm install .").fails(1, "sinfo exists; --force replaces it");
@@ -139,12 +140,23 @@ fn srun_and_salloc_get_nodes_of_their_own() {
     cluster.reach(4, "failed");
 
     sh(&cluster, "salloc -N2 --no-shell").ok();
-    let _holder =
-        Running(command(&cluster, "exec srun --jobid 5 sh -c 'echo >>held; exec sleep 600'").spawn().unwrap());
+    let _holder = Running(
+        command(&cluster, "exec srun --jobid 5 sh -c 'echo >>held; exec sleep 600' 2>/dev/null").spawn().unwrap(),
+    );
     cluster.lines("held", 2);
     prints(&cluster, "srun --jobid 5 --overlap -r1 -N1 printenv SLURMD_NODENAME", "r1t02");
     // Without --overlap it waits for the first step, which scancel ends.
     prints(&cluster, "srun --jobid 5 -N1 echo next & scancel 5.0; wait $!", "next");
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let mut cpus = (0..1024).filter(|cpu| allowed.is_set(*cpu));
+    let (first, last) = (cpus.next().unwrap(), cpus.next_back());
+    let (last, show) = (last.unwrap_or(first), "sed -n 's/Cpus_allowed_list:.//p' /proc/self/status");
+    prints(
+        &cluster,
+        &format!("srun --jobid 5 -lN1 -n2 --cpu-bind=map_cpu:{last},{first} {show} | sort"),
+        &format!("0: {last}\n1: {first}"),
+    );
+    sh(&cluster, "srun --jobid 5 --cpu-bind=map_cpu:1023 true").fails(1, "the node has none of the CPUs");
     let mut shell = Terminal::start(&mut command(&cluster, "exec srun --jobid 5 -w r1t02 --pty sh -i"));
     shell.type_in("echo $SLURMD_NODENAME $(stty size) $(srun -w r1t01 printenv SLURMD_NODENAME)\n");
     shell.expect("r1t02 30 100 r1t01");
