@@ -349,6 +349,7 @@ fn share(launch: &pb::Launch) -> pb::Share {
         memory_bytes: launch.memory_bytes,
         bandwidth_mbit: launch.bandwidth_mbit,
         imex_channel: launch.imex_channel,
+        hosts_for: launch.nodes.first().filter(|_| crate::first_step::only_hosts(launch)).cloned(),
     }
 }
 

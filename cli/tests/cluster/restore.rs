@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use rackem_client::Submission;
+use rackem_client::api::JobKind;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -74,6 +76,32 @@ fn a_restore_keeps_what_runs_and_holds_what_may_have_run() {
 
     site.down("c1", Signal::KILL);
     site.rackem("controller --dir old/c1").fails(1, "has been restored or recovered into epoch");
+}
+
+#[test]
+fn a_job_that_the_backup_does_not_know_goes_on_with_its_steps() {
+    let mut site = Site::start(2, "");
+    site.runbook("cluster backup", "c1").ok();
+    // Its first node is not the first by name, which is the one that a restored leader asks.
+    site.write("topology.conf", "BlockName=a Nodes=r1t02\nBlockName=b Nodes=r1t01");
+    site.rackem("topology apply topology.conf").ok();
+    let step = format!("{BINARY} exec $RACKEM_JOB_ID --all -- sh -c 'echo a; {}; echo b'", wait_for("go"));
+    let mut batch = Submission::new(["sh", "-c", &format!("{step} >>out; echo $? >>out")]).nodes(2).segment(1);
+    batch.spec.kind = JobKind::Batch.into();
+    let job = block_on(site.client().submit(batch.working_dir(site.path("")).unwrap())).unwrap().job_id;
+    site.lines("out", 2);
+    assert_eq!(site.job(job)["nodes"][0]["name"], "r1t02");
+
+    FOUNDERS.into_iter().for_each(|name| _ = site.down(name, Signal::KILL));
+    site.runbook("cluster restore", "c1").ok();
+    Ran::of(&mut site.shell("mv dev/controllers old; mv restored/controllers dev")).ok();
+    FOUNDERS.into_iter().for_each(|name| site.up(name));
+    let all_hold =
+        |jobs: serde_json::Value| ["r1t01", "r1t02"].iter().all(|name| site.node(name)["jobs"] == jobs).then_some(());
+    until("both nodes have reported", || all_hold(json!([job])));
+    site.write("go", "");
+    assert_eq!(site.lines("out", 5), "a\na\nb\nb\n0\n");
+    until("both nodes are free", || all_hold(json!([])));
 }
 
 #[test]

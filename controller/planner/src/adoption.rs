@@ -20,7 +20,7 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
             let progress = report.held.get(&id);
             // Nobody is left to commit one that has only prepared.
             let is_broken = progress.is_none_or(|p| p.failure.is_some() || (p.prepared && !p.started) || p.gone);
-            if progress.is_some_and(|progress| progress.succeeded) {
+            if progress.is_some_and(|progress| progress.succeeded && hosts_for(progress).is_none()) {
                 over.entry(id).or_default().insert(node.name.clone());
             } else if is_broken {
                 let gang = state.adopted(id.job).filter(|(attempt, _)| *attempt == id);
@@ -28,9 +28,23 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
             }
         }
     }
+    for (id, name) in state.all_adopted().take_while(|_| !changed.is_empty()) {
+        let is_running = |node: &Node| node.hold(*id).is_some_and(|hold| hold.stopped_at.is_none());
+        let first = reports.get(name).and_then(|report| state.node(hosts_for(report.held.get(id)?)?));
+        if first.is_some_and(|first| !first.unreported && !is_running(first))
+            && state.node(name).is_some_and(|node| is_running(node))
+        {
+            over.entry(*id).or_default().insert(name.clone());
+        }
+    }
     let dismiss = |(attempt, nodes)| Command::Dismiss(Dismiss { attempt, nodes: Vec::from_iter(nodes) });
     commands.extend(over.into_iter().map(dismiss));
     commands
+}
+
+/// Such a node has reported success from the start.
+fn hosts_for(progress: &Progress) -> Option<&NodeName> {
+    progress.share.as_ref()?.hosts_for.as_ref()
 }
 
 fn survivor(node: &Node, attempt: AttemptId, progress: &Progress) -> Option<Survivor> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_state::{AttemptId, ChannelId, Failure, Inventory, Trouble};
+use rackem_state::{AttemptId, ChannelId, Failure, Inventory, NodeName, Trouble};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Report {
@@ -74,6 +74,8 @@ pub struct Share {
     pub memory: u64,
     pub bandwidth: u64,
     pub channel: ChannelId,
+    /// If it is there only for steps: the attempt's first node, with whose part it ends.
+    pub hosts_for: Option<NodeName>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -200,6 +200,12 @@ impl State {
         self.adopted.get(&job).into_iter().flatten()
     }
 
+    /// Those of all jobs.
+    pub fn all_adopted(&self) -> impl Iterator<Item = &(AttemptId, NodeName)> {
+        // Mostly there are none, and even an empty walk allocates.
+        (!self.adopted.is_empty()).then(|| self.adopted.values().flatten()).into_iter().flatten()
+    }
+
     /// The domain's free channel ids below `limit`, the longest unused first.
     pub fn free_channels(&self, domain: &Domain, limit: u32) -> impl Iterator<Item = ChannelId> {
         self.channels.free(domain, limit)

@@ -37,7 +37,8 @@ impl Launch {
             ..Task::default()
         };
         let (cpus, memory, bandwidth) = (resources.cpus, resources.memory, resources.bandwidth);
-        let share = Share { gpu_minors: resources.gpus.iter().collect(), cpus, memory, bandwidth, channel };
+        let share =
+            Share { gpu_minors: resources.gpus.iter().collect(), cpus, memory, bandwidth, channel, hosts_for: None };
         Some(Launch { task, share, fence_ms: job.spec.fence_after.unwrap_or_default().0 })
     }
 }

@@ -99,13 +99,15 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
             last_lines: if is_full { last_lines(&failure.output) } else { String::new() },
         },
     });
-    let share = share.map(|pb::Share { gpu_minors, cpus, memory_bytes, bandwidth_mbit, imex_channel }| Share {
-        gpu_minors,
-        cpus,
-        memory: memory_bytes,
-        bandwidth: bandwidth_mbit,
-        channel: ChannelId(imex_channel),
-    });
+    let share =
+        share.map(|pb::Share { gpu_minors, cpus, memory_bytes, bandwidth_mbit, imex_channel, hosts_for }| Share {
+            gpu_minors,
+            cpus,
+            memory: memory_bytes,
+            bandwidth: bandwidth_mbit,
+            channel: ChannelId(imex_channel),
+            hosts_for: hosts_for.and_then(|name| name.parse().ok()),
+        });
     let activity = signs.filter(|_| is_full).map(activity).unwrap_or_default();
     Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, share, activity }
 }
