@@ -38,7 +38,7 @@ pub use calls::{JobFilter, Read, new_secret};
 pub use config::Config;
 pub use connection::Client;
 pub use error::Error;
-pub use rackem_proto::{api, slurm};
+pub use rackem_proto::{RESOURCE_LIMITS, api, slurm};
 pub use rackem_text::array::JobRef;
 pub use steps::{Step, StepEvent};
 pub use streams::{Output, OutputOptions};

@@ -73,6 +73,11 @@ impl Countdown {
         self.kill_at.is_some()
     }
 
+    /// It is stopping, and SIGTERM is yet to be sent.
+    pub fn is_in_lead(&self) -> bool {
+        self.terminate_at.is_some()
+    }
+
     /// The next signal whose time has come. The caller must send it.
     pub fn take_due(&mut self, now_ms: u64) -> Option<Due> {
         let warning = self.warn_at.take_if(|at| *at <= now_ms).map(|_| Due::Warning);

@@ -1,6 +1,6 @@
 //! Finds an attempt's processes through `/proc`. A cgroup does this better, and the unenforced mode has none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -109,8 +109,22 @@ pub fn signal_by_number(pids: &[i32], number: u32) {
     Signal::from_named_raw(number as i32).into_iter().for_each(|known| signal(pids, known));
 }
 
-/// A stopped process would not act on SIGTERM.
-pub fn terminate(pids: &[i32]) {
-    signal(pids, Signal::TERM);
-    signal(pids, Signal::CONT);
+/// SIGTERM to all that `list` gives, parents first. They are held still meanwhile, or one that is being
+/// forked would miss it and sit out the grace. What their handlers start afterwards gets none.
+pub fn terminate(list: impl Fn() -> Vec<i32>) {
+    const ROUNDS: usize = 8;
+    let mut all = Vec::new();
+    for _ in 0..ROUNDS {
+        let known = BTreeSet::from_iter(all.iter().copied());
+        let new = Vec::from_iter(list().into_iter().filter(|pid| !known.contains(pid)));
+        if new.is_empty() {
+            break;
+        }
+        signal(&new, Signal::STOP);
+        all.extend(new);
+    }
+    signal(&all, Signal::TERM);
+    // Children first, so that no shell finds one stopped.
+    all.reverse();
+    signal(&all, Signal::CONT);
 }

@@ -17,7 +17,7 @@ use anyhow::Context;
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{Failure, TaskGo, TaskReply, TaskSetup};
 use rustix::fs::{Access, Mode, access};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use crate::sandbox::{account, cgroup};
@@ -45,6 +45,7 @@ pub fn task_init() -> anyhow::Result<()> {
             frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size, error_size })?;
             let Some(go) = frames::receive_blocking::<TaskGo>(&mut socket) else { return Ok(()) };
             let variables = go.variables.iter().chain(&setup.variables);
+            set_limits(&setup);
             let error = Command::new(&program)
                 .arg0(&words[0])
                 .args(&words[1..])
@@ -99,6 +100,17 @@ fn close_inherited_files() -> std::io::Result<()> {
     if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// Last of all, since they are the program's and might be too tight for preparing it.
+fn set_limits(setup: &TaskSetup) {
+    use Resource::{As, Core, Cpu, Data, Fsize, Nofile, Stack};
+    for resource in [Cpu, Fsize, Data, Stack, Core, Nofile, As] {
+        if let Some(&asked) = setup.limits.get(&(resource as u32)) {
+            let maximum = getrlimit(resource).maximum;
+            let _ = setrlimit(resource, Rlimit { current: Some(asked.min(maximum.unwrap_or(u64::MAX))), maximum });
+        }
+    }
+}
+
 struct Program {
     path: PathBuf,
     /// Its arguments, from the name that it is called by.
@@ -113,7 +125,8 @@ fn cannot(what: String, error: std::io::Error) -> Failure {
 fn prepare(setup: &mut TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
     rustix::process::umask(Mode::from_raw_mode(setup.umask));
     // The files are the node's, which a container hides. Otherwise a missing program leaves them as they are.
-    let opened = setup.container.is_some().then(|| redirect(setup)).transpose()?;
+    let is_contained = setup.container.is_some();
+    let opened = is_contained.then(|| redirect(setup)).transpose()?;
     container::enter(setup)?;
     let folder = &setup.working_dir;
     std::env::set_current_dir(folder).map_err(|error| cannot(format!("enter the working folder {folder}"), error))?;
@@ -122,7 +135,11 @@ fn prepare(setup: &mut TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
         None => setup.command.clone(),
     };
     let search = setup.variables.iter().rfind(|variable| variable.name == b"PATH").map_or(&[][..], |path| &path.value);
-    let path = find_program(words.first().map_or("", String::as_str), OsStr::from_bytes(search))?;
+    let path = find_program(words.first().map_or("", String::as_str), OsStr::from_bytes(search));
+    let path = path.map_err(|failed| match is_contained {
+        true => Failure { message: format!("in the container, {}", failed.message), ..failed },
+        false => failed,
+    })?;
     Ok((Program { path, words }, opened.map_or_else(|| redirect(setup), Ok)?))
 }
 

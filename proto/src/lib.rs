@@ -43,6 +43,10 @@ pub const LEADER_HEADER: &str = "rackem-leader";
 /// The largest request that a controller takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 2 << 20;
 
+/// The resource limits that tasks can be given, with Linux's numbers, which x86-64 and arm64 share.
+pub const RESOURCE_LIMITS: [(&str, u32); 7] =
+    [("CPU", 0), ("FSIZE", 1), ("DATA", 2), ("STACK", 3), ("CORE", 4), ("NOFILE", 7), ("AS", 9)];
+
 /// How far a step's input may get ahead of its tasks.
 pub const INPUT_WINDOW_BYTES: usize = 256 << 10;
 

@@ -25,17 +25,9 @@ impl Files {
         let tasks =
             (0..).zip(&layout.nodes).flat_map(|(place, node)| node.ranks.iter().map(move |rank| (place, node, *rank)));
         for (node_rank, node, rank) in tasks {
-            let values = pattern::Values {
-                job: self.job.id,
-                name: self.job.spec.as_ref().map_or("", |spec| &spec.name),
-                user: &self.job.user,
-                node: &node.name,
-                node_rank,
-                rank,
-                restarts: self.job.attempt.saturating_sub(1),
-                array: self.job.array.map(|task| (task.job_id, task.index)),
-                step: Some(layout.step),
-            };
+            let of_job =
+                crate::show::job::pattern_values(&self.job, self.job.spec.as_ref().map_or("", |spec| &spec.name));
+            let values = pattern::Values { node: &node.name, node_rank, rank, step: Some(layout.step), ..of_job };
             for (stderr, pattern) in
                 [(false, self.output.as_ref()), (true, self.error.as_ref().or(self.output.as_ref()))]
             {

@@ -82,6 +82,9 @@ pub async fn run(client: &Client, job_id: u64, attempt: u32, spec: StepSpec, opt
     if ends_job && !is_placed {
         let _ = client.with_patience(Duration::ZERO).cancel(job_id).await;
     }
+    if ends_job && ending.is_ok() && !was_stopped {
+        session::linger(client, job_id).await;
+    }
     // Tasks that are stopped with their job do not say why.
     if was_stopped
         && let Ok(job) = client.with_patience(Duration::ZERO).job(job_id).await.map(|job| job.value)

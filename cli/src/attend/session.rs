@@ -69,6 +69,11 @@ pub async fn session(client: &Client, submission: Submission, program: &str) -> 
     Err(Exit::new(REFUSED, format!("interrupted; job {id} is cancelled")))
 }
 
+/// So that the next command finds the job finished, unless its nodes are slow to let go.
+pub(super) async fn linger(client: &Client, id: u64) {
+    let _ = tokio::time::timeout(Duration::from_secs(2), client.wait(id)).await;
+}
+
 pub(super) fn ended(job: &Job) -> String {
     format!("job {} is {}: {}", job.id, show::job::state(job).replace('_', " "), job.reason())
 }
@@ -98,6 +103,9 @@ pub async fn hold(client: &Client, job: &Job, work: impl Future<Output = u8>) ->
         never = finish => never,
     };
     let mut ending = Ending::from(end);
+    if ending.failure.is_none() {
+        linger(client, job.id).await;
+    }
     if ending.failure.is_some()
         && let Ok(job) = client.job(job.id).await
     {

@@ -9,6 +9,14 @@ use rackem_text::Span;
 use crate::exit::{Exit, Outcome, UNKNOWN};
 use crate::{Changing, Reach, Reading, show};
 
+/// An array's first task has the array's id, and by that it means only itself. `12_*` is all of them.
+pub fn reference(text: &str) -> Result<JobRef, rackem_text::Error> {
+    let is_own = |name| std::env::var(name).is_ok_and(|id| id == text.trim());
+    let own =
+        std::env::var("RACKEM_ARRAY_TASK_ID").ok().filter(|_| is_own("RACKEM_JOB_ID") && is_own("RACKEM_ARRAY_JOB_ID"));
+    own.map_or(text.to_owned(), |index| format!("{}_{index}", text.trim())).parse()
+}
+
 #[derive(Args)]
 pub struct List {
     /// Finished jobs too
@@ -120,7 +128,7 @@ pub fn status_of(job: &Job) -> Outcome {
 #[derive(Args)]
 pub struct Control {
     /// Jobs, arrays, or their tasks, such as 12_3
-    #[arg(required = true, value_name = "ID")]
+    #[arg(required = true, value_name = "ID", value_parser = reference)]
     ids: Vec<JobRef>,
     #[command(flatten)]
     changing: Changing,
@@ -158,7 +166,7 @@ impl Control {
 
 #[derive(Args)]
 pub struct Release {
-    #[arg(required_unless_present = "restored", value_name = "ID")]
+    #[arg(required_unless_present = "restored", value_name = "ID", value_parser = reference)]
     ids: Vec<JobRef>,
     /// Every waiting job that a restore has held, of those that are yours to release
     #[arg(long, conflicts_with = "ids")]

@@ -16,6 +16,7 @@ use crate::{Changing, moment, show};
 #[command(group = ArgGroup::new("change").required(true).multiple(true))]
 pub struct Update {
     /// A job, an array, or one of its tasks, such as 12_3
+    #[arg(value_parser = super::jobs::reference)]
     id: JobRef,
     /// What listings call it
     #[arg(long, group = "change")]

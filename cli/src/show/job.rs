@@ -47,6 +47,19 @@ fn signal(spec: &JobSpec) -> Option<String> {
     spec.warning.map(|warning| show_warning(warning.signal, span(warning.lead).unwrap_or_default()))
 }
 
+/// What the letters of a file name pattern stand for, as far as the job says.
+pub fn pattern_values<'a>(job: &'a Job, name: &'a str) -> rackem_text::pattern::Values<'a> {
+    let array = job.array.map(|task| (task.job_id, task.index));
+    rackem_text::pattern::Values {
+        job: job.id,
+        name,
+        user: &job.user,
+        restarts: job.restarts,
+        array,
+        ..Default::default()
+    }
+}
+
 fn kind(spec: &JobSpec) -> String {
     word(spec.kind().as_str_name(), "JOB_KIND_").replace("unspecified", "tasks")
 }

@@ -1,7 +1,9 @@
 //! The variables that a job or a step is sent: the caller's as `--export` says, and those that tell what was asked for.
 
-use rackem_client::Submission;
+use std::collections::BTreeMap;
+
 use rackem_client::api::{Environment, Variable};
+use rackem_client::{RESOURCE_LIMITS, Submission};
 
 use super::options::Options;
 use super::size::{Counts, Size};
@@ -9,7 +11,7 @@ use super::size::{Counts, Size};
 use crate::exit::Outcome;
 
 /// The starts of the names that describe one job, which another must not inherit from it.
-const OF_A_JOB: &str = "SLURMD_ SLURM_ARRAY_ SLURM_CPUS_ SLURM_DISTRIBUTION SLURM_EXPORT_ENV SLURM_GPUS SLURM_GTIDS \
+const OF_A_JOB: &str = "SLURMD_ SLURM_ARRAY_ SLURM_CPUS_ SLURM_DISTRIBUTION SLURM_EXPORT_ENV SLURM_GPU SLURM_GTIDS \
     SLURM_JOB SLURM_LOCALID SLURM_MEM_PER_ SLURM_NNODES SLURM_NODE SLURM_NPROCS SLURM_NTASKS SLURM_OPEN_MODE \
     SLURM_OVERCOMMIT SLURM_PROCID SLURM_RESTART_COUNT SLURM_STEP SLURM_SUBMIT_ SLURM_TASK SLURM_TOPOLOGY_ SLURM_WCKEY \
     SLURM_CPU_BIND_LIST";
@@ -79,6 +81,28 @@ fn split(mut text: &str) -> Result<Vec<String>, &'static str> {
     Ok(items)
 }
 
+/// This process's soft resource limits, or those of them that `--propagate` names.
+pub fn limits(options: &Options) -> Outcome<BTreeMap<u32, u64>> {
+    use rustix::process::Resource::{As, Core, Cpu, Data, Fsize, Nofile, Stack};
+    let names = Vec::from_iter(options.list("propagate").iter().map(|name| name.to_uppercase()));
+    let is_known = |name: &String| {
+        ["ALL", "NONE", "MEMLOCK"].contains(&name.as_str()) || RESOURCE_LIMITS.iter().any(|(known, _)| known == name)
+    };
+    if let Some((given, name)) = options.get("propagate").zip(names.iter().find(|name| !is_known(name))) {
+        return Err(
+            given.error(format_args!("{name} is not one of {}", RESOURCE_LIMITS.map(|(name, _)| name).join(", ")))
+        );
+    }
+    let is_named = |name: &str| names.is_empty() || names.iter().any(|one| one == name || one == "ALL");
+    let chosen = RESOURCE_LIMITS
+        .into_iter()
+        .zip([Cpu, Fsize, Data, Stack, Core, Nofile, As])
+        .filter(|((name, _), _)| is_named(name));
+    Ok(chosen
+        .map(|((_, number), resource)| (number, rustix::process::getrlimit(resource).current.unwrap_or(u64::MAX)))
+        .collect())
+}
+
 /// Those that a job and a step both get, if they were asked for.
 pub fn describe_tasks(options: &Options, counts: &Counts, environment: &mut Environment) {
     set(environment, "NTASKS_PER_NODE", counts.tasks_per_node);
@@ -87,6 +111,7 @@ pub fn describe_tasks(options: &Options, counts: &Counts, environment: &mut Envi
     set(environment, "GPUS", counts.gpus);
     set(environment, "GPUS_PER_NODE", counts.gpus_per_node.filter(|_| options.has("gpus-per-node")));
     set(environment, "GPUS_PER_TASK", counts.gpus_per_task);
+    set(environment, "GPU_BIND", counts.shares_gpus.then_some("none"));
     set(environment, "DISTRIBUTION", counts.is_cyclic.map(|is_cyclic| if is_cyclic { "cyclic" } else { "block" }));
 }
 
@@ -104,6 +129,15 @@ pub fn describe_job(options: &Options, counts: &Counts, size: &Size, environment
     set(environment, "JOB_SEGMENT_SIZE", options.text("segment"));
     set(environment, "CPUS_PER_GPU", options.text("cpus-per-gpu"));
     set(environment, "WCKEY", options.text("wckey"));
+    let is_topo = options.all("exclusive").iter().any(|given| given.value.eq_ignore_ascii_case("topo"));
+    let exclusive = if super::size::is_exclusive(options)? {
+        "NODE"
+    } else if is_topo {
+        "TOPO"
+    } else {
+        "NO"
+    };
+    set(environment, "JOB_EXCLUSIVE", Some(exclusive));
     set(environment, "OVERCOMMIT", options.has("overcommit").then_some(1));
     if let Some(given) = options.get("mem mem-per-cpu mem-per-gpu") {
         let each = given.name().strip_prefix("mem-per-").unwrap_or("node").to_uppercase();

@@ -13,10 +13,12 @@ mod sbatch;
 mod scancel;
 mod scontrol;
 mod script;
+mod selection;
 mod sinfo;
 mod size;
 mod squeue;
 mod srun;
+mod times;
 mod values;
 
 use std::fmt::Display;

@@ -5,8 +5,11 @@ use std::io::Write;
 use rackem_text::{excerpt, printable};
 
 use super::format::MAX_WIDTH;
-use super::jobs::{self, Entry, Selection, clock, date};
+use super::jobs::{self, Entry};
 use super::options::Options;
+use super::selection;
+use super::selection::Selection;
+use super::times::{clock, date};
 use super::values;
 use crate::exit::{Exit, Outcome};
 use crate::show;
@@ -50,6 +53,9 @@ static FIELDS: &[Field] = &[
     Field("NNodes", 8, |row| row.spec.nodes().to_string()),
     Field("NodeList", 15, |row| if row.nodes.is_empty() { "None assigned".into() } else { row.nodes.clone() }),
     Field("Partition", 10, |row| row.partition().into()),
+    Field("Planned", 10, |row| {
+        clock(row.submitted().map(|submitted| row.start.or(row.end).unwrap_or_else(super::times::now) - submitted))
+    }),
     Field("Priority", 10, |row| row.spec.priority.to_string()),
     Field("Reason", 22, |row| row.reason().into()),
     Field("ReqCPUS", 8, |row| row.cpus().to_string()),
@@ -144,7 +150,7 @@ pub async fn run(mut options: Options) -> Outcome {
 async fn rows(options: &Options) -> Outcome<Vec<Entry>> {
     // A step's id stands for its job.
     let ids = options.list("jobs").into_iter().map(|id| id.split('.').next().unwrap_or_default().to_owned());
-    let ids = jobs::references(&Vec::from_iter(ids).join(","))?;
+    let ids = selection::references(&Vec::from_iter(ids).join(","))?;
     let now = jiff::ZonedDateTime::now();
     let moment = |name| options.parse(name, |text| values::moment(text, &now));
     let since = moment("starttime")?.or(values::moment("today", &now).ok().filter(|_| ids.is_empty())).unwrap_or(0);
@@ -160,7 +166,7 @@ async fn rows(options: &Options) -> Outcome<Vec<Entry>> {
     let found = if ids.is_empty() {
         selection.candidates(&client, Some(since)).await?
     } else {
-        jobs::find(&client, &ids).await?
+        selection::find(&client, &ids).await?
     };
     let (has_earlier, mut rows) = (options.has("duplicates"), Vec::new());
     for mut row in found {

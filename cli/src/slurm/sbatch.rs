@@ -57,6 +57,10 @@ pub async fn run(mut options: Options) -> Outcome {
         (false, true) => {}
     }
     let finished = if waits { client.wait_array(id).await? } else { Vec::new() };
+    // With no output file, nothing else would say why.
+    if let Some(job) = finished.iter().find(|job| job.exit_code() != 0 && job.started_at.is_none()) {
+        super::note(format_args!("error: job {} did not start: {}", job.id, job.reason()));
+    }
     super::exit_with(finished.iter().map(Job::exit_code).max().unwrap_or(0))
 }
 

@@ -3,8 +3,10 @@
 use rackem_client::api::{JobAction, JobState, SignalJobRequest, SignalTarget};
 use rackem_client::{Client, JobRef};
 
-use super::jobs::{self, Entry, Selection};
+use super::jobs::Entry;
 use super::options::Options;
+use super::selection;
+use super::selection::Selection;
 use super::{exit_with, report, values};
 use crate::exit::{Exit, Outcome, REFUSED};
 
@@ -22,7 +24,7 @@ pub async fn run(mut options: Options) -> Outcome {
     let mut named = Vec::new();
     for word in &options.words {
         let (ids, step) = word.split_once('.').map_or((word.as_str(), None), |(ids, step)| (ids, Some(step)));
-        named.extend(jobs::references(ids)?.into_iter().map(|job| (job, step)));
+        named.extend(selection::references(ids)?.into_iter().map(|job| (job, step)));
     }
     let _shield = super::scontrol::outlive_own_job()?;
     let client = super::client(None)?;
@@ -59,7 +61,7 @@ impl Canceller {
 
     /// `references` have one id.
     async fn named(&self, references: &[JobRef], step: Option<&str>) -> Outcome<Vec<Outcome>> {
-        let (found, first) = (jobs::find(&self.client, references).await?, references[0]);
+        let (found, first) = (selection::find(&self.client, references).await?, references[0]);
         let is_running = |entry: &Entry| matches!(entry.job.state(), JobState::Running | JobState::Stopping);
         let fault = match found.iter().any(|entry| !entry.job.state().is_finished()) {
             _ if found.is_empty() => Some(format!("Invalid job id specified: there is no job {first}")),

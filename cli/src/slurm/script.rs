@@ -26,6 +26,9 @@ pub fn read(name: &str, from: impl Read) -> Outcome<Vec<u8>> {
     }
     // Only if the first line says so, since a carriage return can also be data.
     let lines = || bytes.split_inclusive(|byte| *byte == b'\n');
+    if lines().next().is_some_and(|line| line.trim_ascii_end().contains(&b'\r')) {
+        return Ok(bytes.iter().map(|byte| if *byte == b'\r' { b'\n' } else { *byte }).collect());
+    }
     if !lines().next().is_some_and(|line| line.ends_with(b"\r\n")) {
         return Ok(bytes.to_vec());
     }
@@ -150,7 +153,7 @@ mod tests {
     #[test]
     fn saved_forms_read_alike() {
         let utf16: Vec<u8> = "\u{feff}#!/bin/sh\r\nls\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [&b"#!/bin/sh\r\nls\r\n"[..], b"\xef\xbb\xbf#!/bin/sh\nls\n", &utf16] {
+        for bytes in [&b"#!/bin/sh\r\nls\r\n"[..], b"#!/bin/sh\rls\r", b"\xef\xbb\xbf#!/bin/sh\nls\n", &utf16] {
             assert_eq!(read("s", bytes).unwrap(), b"#!/bin/sh\nls\n");
         }
         assert_eq!(read("s", &b"#!/bin/sh\n\xff\r\n"[..]).unwrap(), b"#!/bin/sh\n\xff\r\n");

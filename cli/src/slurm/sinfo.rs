@@ -7,10 +7,11 @@ use rackem_client::api::{Node, NodeState, Partition};
 use rackem_topology::hostlist;
 
 use super::format::{self, Field, Format, Order};
-use super::jobs::{date, or_null, short_clock};
+use super::jobs::or_null;
 use super::nodes::{self, Site, is_silent, total, used};
 use super::options::Options;
 use super::request;
+use super::times::{date, short_clock};
 use crate::exit::{Exit, Outcome};
 
 /// One row: nodes that are alike in every column but those that count or list them.

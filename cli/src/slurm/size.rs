@@ -20,6 +20,8 @@ pub struct Counts {
     pub gpus_per_node: Option<u32>,
     pub gpus_per_task: Option<u32>,
     pub is_cyclic: Option<bool>,
+    /// `--gpu-bind=none`.
+    pub shares_gpus: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -36,6 +38,12 @@ pub struct Size {
 impl Counts {
     pub fn read(options: &Options) -> Outcome<Counts> {
         let per_node = options.get("gres gpus-per-node");
+        let binding = options.get("gpu-bind");
+        let shares_gpus =
+            binding.is_some_and(|given| given.value.to_lowercase().trim_start_matches("verbose,") == "none");
+        binding
+            .filter(|_| !shares_gpus)
+            .inspect(|given| given.warn("only none has an effect; --gpus-per-task gives each task its own"));
         Ok(Counts {
             nodes: options.parse("nodes", values::node_range)?,
             tasks: options.parse("ntasks", values::positive)?,
@@ -48,6 +56,7 @@ impl Counts {
             .transpose()?,
             gpus_per_task: options.parse("gpus-per-task", values::gpus)?,
             is_cyclic: options.parse("distribution", values::is_cyclic)?,
+            shares_gpus,
         })
     }
 
@@ -138,7 +147,7 @@ pub fn no_more_than(nodes: u32, tasks: Option<u32>) -> u32 {
         .unwrap_or(nodes)
 }
 
-fn is_exclusive(options: &Options) -> Outcome<bool> {
+pub fn is_exclusive(options: &Options) -> Outcome<bool> {
     let kind = |text: &str| match text.to_lowercase().as_str() {
         "" | "exclusive" | "user" | "mcs" => Ok(true),
         "topo" => Ok(false),

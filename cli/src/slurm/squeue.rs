@@ -4,8 +4,12 @@ use futures_util::{StreamExt, TryStreamExt};
 use rackem_client::Client;
 
 use super::format::{self, Field, Format, Order};
-use super::jobs::{self, Entry, Selection, date, or_null, short_clock};
+use super::jobs::{self, Entry, or_null};
 use super::options::Options;
+use super::selection;
+use super::selection::Selection;
+use super::times;
+use super::times::{date, short_clock};
 use crate::exit::{Exit, Outcome};
 
 const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
@@ -77,7 +81,7 @@ pub async fn run(mut options: Options) -> Outcome {
     // `-j 7` leaves the id as a word of its own.
     let ids = if options.has("jobs") { std::mem::take(&mut options.words) } else { Vec::new() };
     let ids = options.all("jobs").into_iter().map(|given| given.value.clone()).chain(ids);
-    let ids = jobs::references(&Vec::from_iter(ids).join(","))?;
+    let ids = selection::references(&Vec::from_iter(ids).join(","))?;
     options.expect_no_words()?;
 
     let is_start = options.has("start");
@@ -99,8 +103,8 @@ pub async fn run(mut options: Options) -> Outcome {
 
     format::print(&options, async || {
         let mut rows = match ids.is_empty() {
-            true => selection.candidates(&client, since.map(|seconds| jobs::now() - seconds)).await?,
-            false => jobs::find(&client, &ids).await?,
+            true => selection.candidates(&client, since.map(|seconds| times::now() - seconds)).await?,
+            false => selection::find(&client, &ids).await?,
         };
         if ids.len() == 1 && rows.is_empty() {
             return Err(Exit::bad_input(format!("Invalid job id specified: there is no job {}", ids[0])));

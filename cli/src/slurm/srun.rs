@@ -19,7 +19,7 @@ use crate::show;
 const VARIABLES: &str = "KILL_BAD_EXIT=kill-on-bad-exit LABELIO=label UNBUFFEREDIO=unbuffered WAIT OVERLAP EXACT \
     MPI_TYPE=mpi CPU_BIND WORKING_DIR=chdir";
 /// These are how a job hands its own options to its steps.
-const HANDED_DOWN: &str = "CPUS_PER_TASK DISTRIBUTION OPEN_MODE EXPORT_ENV=export OVERCOMMIT";
+const HANDED_DOWN: &str = "CPUS_PER_TASK DISTRIBUTION GPU_BIND OPEN_MODE EXPORT_ENV=export OVERCOMMIT";
 
 pub async fn run(mut options: Options) -> Outcome {
     let command = std::mem::take(&mut options.words);
@@ -206,6 +206,7 @@ fn shape(options: &Options, counts: &Counts) -> StepShape {
     StepShape {
         tasks_per_node: counts.tasks_per_node,
         cyclic: counts.is_cyclic == Some(true),
+        shares_gpus: counts.shares_gpus,
         overlap,
         ..Default::default()
     }
@@ -236,6 +237,10 @@ async fn shape_inside(options: &Options, counts: &Counts, client: &Client, job: 
     // Otherwise it takes its nodes whole, and another step waits for them.
     let has_own_cpus = options.get("cpus-per-task").is_some_and(|given| given.source == Source::CommandLine);
     let is_exact = (options.has("exact exclusive") || has_own_cpus) & !options.has("whole");
+    let cpus = job.nodes.iter().map(|node| node.cpus).min().unwrap_or(0);
+    if let Some(given) = options.get("cpus-per-task").filter(|_| counts.cpus_per_task > Some(cpus)) {
+        given.warn(format_args!("the job has only {cpus} on a node"));
+    }
     // In any case it may have more tasks than CPUs, and all of the job's memory.
     options.has("overcommit");
     _ = options.peek("mem").filter(|given| given.value == "0").map(|_| options.has("mem"));
@@ -244,17 +249,34 @@ async fn shape_inside(options: &Options, counts: &Counts, client: &Client, job: 
         exclude,
         nodes,
         tasks,
-        cpus_per_task: is_exact.then(|| counts.cpus_per_task.unwrap_or(1)),
+        cpus_per_task: is_exact.then(|| counts.cpus_per_task.unwrap_or(1).saturating_mul(cpu_worth(job))),
         gpus_per_node: counts.gpus_per_node.or(counts.gpus.map(|gpus| gpus.div_ceil(nodes.unwrap_or(spread_over)))),
         gpus_per_task: counts.gpus_per_task,
         ..shape(options, counts)
     })
 }
 
+/// How many of the job's CPUs stand for one that it asked for. It may have been given more, and a job of
+/// 4 tasks must still run 4 steps of one task at a time, as in Slurm.
+fn cpu_worth(job: &Job) -> u32 {
+    let variable =
+        |name: &str| std::env::var(format!("SLURM_{name}")).ok().filter(|_| job_in("SLURM_JOB_ID") == Some(job.id));
+    let number = |name| variable(name)?.split(['(', ',']).next()?.parse::<u32>().ok();
+    let is_counted = variable("NTASKS").is_some() && variable("JOB_EXCLUSIVE").as_deref() != Some("NODE");
+    let asked = number("TASKS_PER_NODE")
+        .filter(|_| is_counted)
+        .map(|tasks| tasks.saturating_mul(number("CPUS_PER_TASK").unwrap_or(1)));
+    asked.and_then(|asked| job.nodes.first()?.cpus.checked_div(asked)).unwrap_or(1).max(1)
+}
+
 fn environment_inside(options: &Options, counts: &Counts, is_own_job: bool) -> Outcome<Environment> {
     let mut environment = if is_own_job { environment::own() } else { environment::for_another_job() };
     environment::export(options, &mut environment)?;
     environment::describe_tasks(options, counts, &mut environment);
+    // A login node's limits are no guide for a tray.
+    if is_own_job && job_in("RACKEM_JOB_ID").is_some() {
+        environment.limits = environment::limits(options)?;
+    }
     // Lightning is told by this name to leave Slurm alone.
     let name = options.text("job-name").or_else(|| std::env::var("SLURM_JOB_NAME").ok().filter(|_| is_own_job));
     environment.explicit.extend(name.map(|name| environment::variable("SLURM_JOB_NAME", name)));

@@ -310,3 +310,59 @@ fn segments_and_ranks_follow_the_blocks() {
     sh(&cluster, "scontrol update NodeName=n01,n03 State=RESUME").ok();
     assert_eq!(blocks_of(id), [16, 16]);
 }
+
+#[test]
+fn a_scripts_handlers_can_requeue_it_and_start_steps() {
+    let mut cluster = Cluster::unstarted("");
+    cluster.write("config.toml", "[policy]\ngrace = '5m'\n[budgets.a]\n[budgets.b]");
+    cluster.launch("--trays 2", &[]);
+    cluster.rackem("slurm install bin").ok();
+    let again = "[ -z \"$SLURM_RESTART_COUNT\" ] || exit 0";
+
+    cluster.write(
+        "late.sh",
+        &format!("#!/bin/sh\n{again}\ntrap 'scontrol requeue $SLURM_JOB_ID; exit' TERM\necho >ready; sleep 600 & wait"),
+    );
+    let late = sbatch(&cluster, "-A a late.sh");
+    cluster.lines("ready", 1);
+    sh(&cluster, &format!("scontrol update JobId={late} TimeLimit=1s")).ok();
+    until("it has requeued itself", || (cluster.job(late)["attempt"] == 2).then_some(()));
+
+    // The lead and the grace are longer than a test waits, so the other node must not sit them out.
+    cluster.write(
+        "save.sh",
+        &format!("#!/bin/sh\n{again}\ntrap 'srun echo saved >>saves; exit' USR1\necho >set; sleep 600 & wait"),
+    );
+    sbatch(&cluster, "-N2 -A a --min-runtime=0 --signal=B:USR1@300 save.sh");
+    cluster.lines("set", 1);
+    cluster.reach(sbatch(&cluster, "-N2 -A b -t5 --wrap true"), "completed");
+    assert_eq!(cluster.read("saves"), "saved\nsaved\n");
+}
+
+#[test]
+fn a_jobs_request_shapes_its_steps() {
+    let cluster = start("--trays 2");
+    let output = |flags: &str, script: &str| {
+        cluster.write("job.sh", &format!("#!/bin/sh -e\n{script}"));
+        sh(&cluster, &format!("sbatch -QW -o out {flags} job.sh; cat out")).ok()
+    };
+    let visible = "srun printenv CUDA_VISIBLE_DEVICES";
+    assert_eq!(sorted(&output("-n2 --gpus-per-task=1", visible)), ["0", "1"]);
+    assert_eq!(output("-n2 --gpus-per-task=1 --gpu-bind=none", visible), "0,1\n0,1\n");
+    let limits = "ulimit -Sn 300; srun sh -c 'ulimit -n'; srun --propagate=STACK sh -c '[ $(ulimit -n) != 300 ]'";
+    assert_eq!(output("", limits), "300\n");
+
+    let hold = format!("srun --exact -n1 sh -c 'echo >>held; {}' &", wait_for("go"));
+    let third = "srun --exact -n1 true 2>said & until grep -q waits said; do sleep 0.1; done";
+    let farm = format!(
+        "touch held said; {hold} {hold} until [ $(wc -l <held) = 2 ]; do sleep 0.1; done; {third}; touch go; wait; cat said"
+    );
+    assert!(output("-n2", &farm).contains("are taken (steps 0, 1)"));
+
+    sh(&cluster, "sbatch -QW -o missing/out --wrap true")
+        .fails(1, "did not start: rank 0 on r1t01: cannot open the output file");
+    let array =
+        sbatch(&cluster, "-a 0-1%1 --wrap '[ $SLURM_ARRAY_TASK_ID = 1 ] || { scancel $SLURM_JOB_ID; sleep 600; }'");
+    cluster.reach(array, "cancelled");
+    cluster.reach(array + 1, "completed");
+}

@@ -206,3 +206,17 @@ fn the_manuals_commands_work() {
     let seen = Ran::of(&mut cluster.shell(&blocks("docs/steps.md", "sh").concat())).ok();
     assert_eq!(sorted(&seen), "0: r1t01|1: r1t02|2: r1t03|3: r1t04|hello|hello");
 }
+
+#[test]
+fn a_step_that_ends_with_its_caller_gone_makes_way() {
+    let cluster = Cluster::start("--trays 1", "node_timeout = '8s', lost_timeout = '1h'");
+    let job = running(&cluster, "", "exec sleep 600");
+    cluster.rackem("slurm install bin").ok();
+    let srun = |script: &str| crate::slurm::command(&cluster, &format!("exec srun --jobid {job} sh -c '{script}'"));
+    let first = Running(srun(&format!("echo >began; {}", wait_for("end"))).spawn().unwrap());
+    cluster.lines("began", 1);
+    signal(first.0.id(), Signal::KILL);
+    cluster.write("end", "");
+    let _second = Running(srun("echo >followed").spawn().unwrap());
+    cluster.lines("followed", 1);
+}

@@ -62,6 +62,15 @@ fn order(state: &State, node: &Node, hold: &Hold) -> Order {
 fn preemption_warning(state: &State, job: &Job, hold: &Hold) -> Option<Span> {
     let (_, attempt) = job.live_attempt().filter(|(id, _)| *id == hold.attempt && job.cancelled_by.is_none())?;
     let stopped = attempt.stopped.as_ref().filter(|stopped| stopped.outcome == Outcome::Preempted)?;
+    // The other nodes of a batch job wait out the lead only for its script's sake.
+    let first = attempt
+        .members
+        .first()
+        .and_then(|first| state.node(&first.node))
+        .filter(|_| job.spec.first_step.kind.is_some());
+    if first.is_some_and(|first| first.hold(hold.attempt).is_none()) {
+        return None;
+    }
     let left = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| (start + limit).since(stopped.at));
     job.spec.warning.map(|_| job.preemption_warning(state.policy()).min(left.unwrap_or(Span::MAX)))
 }

@@ -66,6 +66,7 @@ pub struct Variables<'a> {
     under: Layer,
     over: Layer,
     pub umask: u32,
+    pub limits: BTreeMap<u32, u64>,
     pub is_slurm: bool,
     /// Slurm sets none of PyTorch's, and its scripts set their own.
     is_torch: bool,
@@ -128,14 +129,17 @@ impl<'a> Variables<'a> {
             ("RACKEM_IMEX_CHANNEL", launch.imex_channel.to_string()),
         ]));
         let umask = sources.iter().rev().find_map(|source| source.umask).unwrap_or(0o022);
-        Variables { stage, part, inherited, under, over, umask, is_slurm, is_torch }
+        let limits = sources.iter().flat_map(|source| source.limits.clone()).collect();
+        Variables { stage, part, inherited, under, over, umask, limits, is_slurm, is_torch }
     }
 
     /// Those that are set for the task, and not merely inherited.
     fn own(&self, rank: u32, local_rank: u32) -> Layer {
         let (stage, mut own) = (self.stage, self.under.clone());
         let mut gpus = step_gpus(stage, self.part);
-        if let Some(each) = self.part.spec.shape.as_ref().and_then(|shape| shape.gpus_per_task) {
+        if let Some(each) =
+            self.part.spec.shape.as_ref().and_then(|shape| shape.gpus_per_task.filter(|_| !shape.shares_gpus))
+        {
             gpus = gpus.into_iter().skip(local_rank.saturating_mul(each) as usize).take(each as usize).collect();
         }
         if self.is_torch {

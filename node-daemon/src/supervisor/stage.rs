@@ -104,7 +104,7 @@ impl Stage {
             node: self.node(),
             node_rank: part.open.place,
             rank,
-            restarts: id.attempt.saturating_sub(1),
+            restarts: self.launch.restarts,
             array: self.launch.array.map(|task| (task.job_id, task.index)),
             step: part.number,
         };
@@ -135,6 +135,7 @@ impl Stage {
                 working_dir: working_dir.clone(),
                 variables: variables.of_task(rank, local_rank as u32),
                 umask: variables.umask,
+                limits: variables.limits.clone(),
                 account: self.run_as.account.clone(),
                 cgroups: cgroups.clone(),
                 error: self.file(part, &spec.error, rank)?.filter(|path| !terminal && Some(path) != output.as_ref()),

@@ -17,7 +17,7 @@ pub struct Values<'a> {
     pub node_rank: u32,
     /// `%t`
     pub rank: u32,
-    /// `%r`: the attempts before this one.
+    /// `%r`: the earlier attempts that started.
     pub restarts: u32,
     /// `%A` and `%a`: the array's id and the task's index.
     pub array: Option<(u64, u32)>,

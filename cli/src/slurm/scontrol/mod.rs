@@ -9,8 +9,9 @@ use rackem_text::excerpt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::options::Options;
-use super::{exit_with, jobs, report};
+use super::{exit_with, report};
 use crate::exit::{Exit, Outcome};
+use crate::slurm::selection;
 
 pub const USAGE: &str = " COMMAND
   show hostnames|hostlist|hostlistsorted [HOSTLIST]
@@ -47,7 +48,7 @@ pub async fn run(options: Options) -> Outcome {
     let ids = words.iter().map(|word| {
         word.split_once('=').filter(|(key, _)| key.eq_ignore_ascii_case("jobid")).map_or(word.as_str(), |(_, id)| id)
     });
-    let references = jobs::references(&Vec::from_iter(ids).join(","))?;
+    let references = selection::references(&Vec::from_iter(ids).join(","))?;
     if references.is_empty() {
         return Err(Exit::bad_input(format!("{command} needs a job's id")));
     }
@@ -76,9 +77,10 @@ struct Target {
 impl Target {
     async fn find(reference: JobRef) -> Outcome<Target> {
         let id = super::client(Some(reference.id))?.job_id(reference).await?;
-        // An array's first task has the array's id, and by `$SLURM_JOB_ID` it means only itself.
-        let whole_array = reference.index.is_none() && super::job_in("RACKEM_JOB_ID") != Some(id);
-        Ok(Target { client: super::client(Some(id))?, id, whole_array })
+        let whole_array = reference.index.is_none();
+        // An array is more than the job that this process may be in.
+        let is_beyond = whole_array && super::job_in("RACKEM_ARRAY_JOB_ID") == Some(id);
+        Ok(Target { client: super::client(Some(id).filter(|_| !is_beyond))?, id, whole_array })
     }
 }
 

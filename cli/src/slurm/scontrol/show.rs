@@ -9,9 +9,12 @@ use rackem_topology::{Layout, NodeName, Topologies, hostlist};
 
 use super::choose;
 use crate::exit::{Exit, Outcome};
-use crate::slurm::jobs::{self, Entry, Selection, clock, date, or_null};
+use crate::slurm::jobs::{self, Entry, or_null};
 use crate::slurm::nodes::{self, Site, total, used};
 use crate::slurm::options::Options;
+use crate::slurm::selection;
+use crate::slurm::selection::Selection;
+use crate::slurm::times::{clock, date};
 use crate::slurm::{FOLLOWS, client, request, squeue};
 
 /// Lines, of which the first names it.
@@ -77,7 +80,7 @@ fn config() -> Vec<String> {
 async fn job_records(ids: Option<String>, has_details: bool) -> Outcome<Vec<Record>> {
     let client = client(None)?;
     let rows = match &ids {
-        Some(ids) => jobs::find(&client, &jobs::references(ids)?).await?,
+        Some(ids) => selection::find(&client, &selection::references(ids)?).await?,
         None => Selection::default().candidates(&client, None).await?,
     };
     if let Some(ids) = ids.filter(|_| rows.is_empty()) {

@@ -5,7 +5,8 @@ use rackem_text::{Span, excerpt};
 
 use super::{Target, choose};
 use crate::exit::{Exit, Outcome};
-use crate::slurm::{client, exit_with, jobs, report, values, warn};
+use crate::slurm::selection;
+use crate::slurm::{client, exit_with, report, values, warn};
 
 const KEYS: &str = "JobId JobName Name Comment Priority Nice TimeLimit Partition Account ReqNodeList NodeList ExcNodeList \
     Dependency StartTime EligibleTime ArrayTaskThrottle NodeName State Reason";
@@ -23,7 +24,7 @@ pub async fn run(words: &[String]) -> Outcome {
     match (take("JobId"), take("NodeName")) {
         (Some(ids), None) if !ids.is_empty() && !settings.is_empty() => {
             let mut status = 0;
-            for reference in jobs::references(&ids)? {
+            for reference in selection::references(&ids)? {
                 if let Err(exit) = job(Target::find(reference).await?, &settings).await {
                     report(&exit);
                     status = 1;

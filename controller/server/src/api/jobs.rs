@@ -40,8 +40,8 @@ pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result
     let key = context.key(&request.request_id, "ControlJob", &request)?;
 
     let control = ControlJob { job: JobId(request.job_id), action };
-    let whole_array = context.reach(request.job_id, request.whole_array)?;
-    let decide = |state: &State| match whole_array && state.tasks(control.job).next().is_some() {
+    context.require_reach(request.job_id, request.whole_array)?;
+    let decide = |state: &State| match request.whole_array && state.tasks(control.job).next().is_some() {
         true => Ok(Action::ControlArray(control)),
         false => Ok(Action::ControlJob(control)),
     };

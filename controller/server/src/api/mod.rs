@@ -61,9 +61,13 @@ impl Context {
         }
     }
 
-    /// Whether a change is for the job's whole array. The first task's own token reaches only that task.
-    fn reach(&self, job: u64, whole_array: bool) -> Result<bool, Status> {
-        self.require_scope(job).map(|()| whole_array && self.scope.is_none())
+    /// Refuses the token of another job, and that of an array's first task for the other tasks.
+    fn require_reach(&self, job: u64, whole_array: bool) -> Result<(), Status> {
+        let has_others = || self.controller.state().tasks(rackem_state::JobId(job)).nth(1).is_some();
+        match self.scope.is_some() && whole_array && has_others() {
+            true => Err(Status::permission_denied(authenticate::OF_A_JOB)),
+            false => self.require_scope(job),
+        }
     }
 
     /// Whether the caller may see and change all of the job.

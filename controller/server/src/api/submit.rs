@@ -23,6 +23,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
         umask: own.umask.take(),
         slurm: own.slurm,
         script: own.script.clone(),
+        limits: own.limits.clone(),
     };
     let key = context.key(&request.request_id, "Submit", &request)?;
 

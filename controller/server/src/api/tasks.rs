@@ -104,6 +104,13 @@ pub fn check_environment(environment: &pb::Environment) -> Result<(), String> {
     if environment.umask > Some(0o777) {
         return Err("the umask is above 0777".into());
     }
+    if let Some(number) = environment
+        .limits
+        .keys()
+        .find(|number| !rackem_proto::RESOURCE_LIMITS.iter().any(|(_, known)| known == *number))
+    {
+        return Err(format!("{number} is not a resource limit that tasks can be given"));
+    }
     match &environment.script {
         script if script.len() > limits::SCRIPT_BYTES => {
             Err(format!("the script has {} bytes, and the limit is {}", script.len(), limits::SCRIPT_BYTES))

@@ -11,9 +11,9 @@ use super::topology::hosts;
 use super::{Context, gates, submit};
 use crate::controller::refused;
 
-pub async fn update(context: Context, mut request: pb::UpdateJobRequest) -> Result<pb::UpdateJobResponse, Status> {
+pub async fn update(context: Context, request: pb::UpdateJobRequest) -> Result<pb::UpdateJobResponse, Status> {
     let key = context.key(&request.request_id, "UpdateJob", &request)?;
-    request.whole_array = context.reach(request.job_id, request.whole_array)?;
+    context.require_reach(request.job_id, request.whole_array)?;
     let (controller, id) = (&context.controller, JobId(request.job_id));
     let dependency = match &request.dependency {
         Some(text) => gates::dependency(controller, text).await.map(Some),

@@ -5,9 +5,15 @@ use std::sync::Arc;
 use rackem_text::array;
 
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
+use super::launch::last_attempt;
 use super::{Change, Effect, Refusal, Reply};
 use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
 use crate::{ArrayTask, Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Strikes, Token, limits};
+
+fn is_timing_out(job: &Job) -> bool {
+    let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
+    job.cancelled_by.is_none() && stopped.is_some_and(|stopped| stopped.outcome == Outcome::TimedOut)
+}
 
 impl Change<'_> {
     pub(super) fn call(&mut self, Call { caller, request, action }: Call) -> Result<Reply, Refusal> {
@@ -155,6 +161,11 @@ impl Change<'_> {
             }
             (JobAction::Requeue, _) if !job.spec.requeue => {
                 return Err(Conflict.because(format!("job {name} was submitted with --no-requeue")));
+            }
+            // Scripts ask from their handler of the time limit's SIGTERM.
+            (JobAction::Requeue, JobState::Stopping) if is_timing_out(&job) && self.state.handles_faults() => {
+                let stopped = last_attempt(&mut job).and_then(|attempt| attempt.stopped.as_mut());
+                stopped.into_iter().for_each(|stopped| (stopped.outcome, stopped.by) = (Outcome::Requeued, user()));
             }
             (JobAction::Requeue, JobState::Stopping) => {
                 let outcome = job.attempt().and_then(|attempt| attempt.stopped.as_ref()).map(|stopped| stopped.outcome);

@@ -9,12 +9,14 @@ use rackem_text::count;
 pub const STEPS: usize = 100_000;
 pub const STEPS_AT_ONCE: usize = 4_096;
 const TASKS_PER_NODE: u32 = 256;
+/// How many steps a reason names.
+const NAMED: usize = 8;
 
 #[derive(Debug, PartialEq)]
 pub enum Answer {
     Layout(StepLayout),
     /// Other steps have what it needs.
-    Wait,
+    Wait(String),
     Refused(String),
 }
 
@@ -74,7 +76,7 @@ impl Ledger {
         };
         let (nodes, taken) = match laid_out {
             Ok(Some(found)) => found,
-            Ok(None) => return Answer::Wait,
+            Ok(None) => return Answer::Wait(self.obstacle()),
             Err(cause) => return Answer::Refused(cause),
         };
         for (node, part) in nodes.iter().zip(&taken) {
@@ -100,6 +102,15 @@ impl Ledger {
             (all.cpus, all.gpus) = (all.cpus - part.cpus, all.gpus & !part.gpus);
         }
         Some((layout, ends_job))
+    }
+
+    fn obstacle(&self) -> String {
+        let takers = self.live.values().filter(|live| !live.taken.is_empty()).map(|live| live.layout.step);
+        let numbers = Vec::from_iter(BTreeSet::from_iter(takers).iter().take(NAMED + 1).map(u32::to_string));
+        let (noun, more) =
+            (if numbers.len() == 1 { "step" } else { "steps" }, if numbers.len() > NAMED { " and more" } else { "" });
+        let named = numbers[..numbers.len().min(NAMED)].join(", ");
+        format!("the CPUs or GPUs that it needs are taken ({noun} {named}{more}); one that overlaps does not wait")
     }
 
     /// The places that the step may have, those that it must, and how many nodes and tasks it has.
@@ -211,8 +222,7 @@ mod tests {
                     .map(|node| format!("{}:{}/{}", node.name, digits(&node.ranks), digits(&node.gpus)));
                 seats.collect::<Vec<_>>().join(" ")
             }
-            Answer::Wait => "wait".into(),
-            Answer::Refused(cause) => cause,
+            Answer::Wait(cause) | Answer::Refused(cause) => cause,
         }
     }
 
@@ -248,11 +258,14 @@ mod tests {
         assert_eq!(ask(&mut ledger, "1", "N=2"), "c:0/ a:1/");
         assert_eq!(ask(&mut ledger, "2", "n=1 c=1 G=3"), "b:0/012");
         assert_eq!(ask(&mut ledger, "3", "n=1 c=1 g=1"), "b:0/3");
-        assert_eq!(ask(&mut ledger, "4", "n=1 c=1 g=1"), "wait");
+        assert_eq!(
+            ask(&mut ledger, "4", "n=1 c=1 g=1"),
+            "the CPUs or GPUs that it needs are taken (steps 0, 1, 2); one that overlaps does not wait"
+        );
         assert_eq!(ask(&mut ledger, "5", "overlap G=1"), "c:0/0 a:1/0 b:2/0");
         assert_eq!(ledger.vacate("2".into()).unwrap().0.step, 1);
         assert_eq!(ask(&mut ledger, "4", "n=1 c=1 g=1"), "b:0/0");
-        assert_eq!(ask(&mut ledger, "6", "w=b"), "wait");
+        assert!(ask(&mut ledger, "6", "w=b").contains("are taken (steps 0, 2, 4)"));
     }
 
     #[test]

@@ -75,7 +75,7 @@ impl Steps {
         self.session_due_ms = self.is_session().then(|| uptime_ms() + SESSION_PATIENCE_MS);
     }
 
-    /// The attempt is stopping, so no step starts any more.
+    /// The attempt is getting SIGTERM, so no step starts any more.
     pub fn close(&mut self) {
         self.is_closed = true;
         self.waiting.drain(..).for_each(|(_, line)| say(&line, Answer::Refusal(STOPPING.into())));
@@ -155,12 +155,12 @@ impl Steps {
                 say(&line, Answer::Layout(layout));
             }
             ledger::Answer::Refused(cause) => say(&line, Answer::Refusal(cause)),
-            ledger::Answer::Wait if self.waiting.len() >= ledger::STEPS_AT_ONCE => {
+            ledger::Answer::Wait(_) if self.waiting.len() >= ledger::STEPS_AT_ONCE => {
                 say(&line, Answer::Refusal(format!("at most {} steps can wait at once", ledger::STEPS_AT_ONCE)));
             }
-            ledger::Answer::Wait => {
+            ledger::Answer::Wait(cause) => {
                 if is_new {
-                    say(&line, Answer::Waiting("other steps of the job have the CPUs or GPUs that it needs".into()));
+                    say(&line, Answer::Waiting(cause));
                 }
                 self.waiting.push((ask, line));
             }

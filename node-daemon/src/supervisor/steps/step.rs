@@ -208,7 +208,7 @@ impl Step {
             return None;
         }
         if self.countdown.take_due(now).is_some() && !self.is_terminated {
-            processes::terminate(&self.processes());
+            processes::terminate(|| self.processes());
             self.hang_up();
         }
         // What tasks leave behind is killed at once, unless it is using a grace.

@@ -1,10 +1,12 @@
-//! The supervisor's tasks: their launch, their signals and their exits, and the record of how far they have got.
+//! The supervisor's tasks: their launch and their exits, and the record of how far they have got.
+
+mod signals;
 
 use std::io;
 use std::time::Duration;
 
 use rackem_disk::{Survive, record};
-use rackem_proto::api::{JobKind, SignalJobRequest, SignalTarget, StepEnd};
+use rackem_proto::api::StepEnd;
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, wanted::Goal};
@@ -13,10 +15,10 @@ use rustix::process::{Signal, WaitOptions, WaitStatus};
 use tokio::sync::{mpsc, watch};
 
 use super::capture::Output;
-use super::steps::{Line, Steps};
+use super::steps::Steps;
 use super::task::{self, Task};
 use super::{Event, WATCH_INTERVAL, environment, prepare};
-use crate::countdown::{Countdown, Due, Notice};
+use crate::countdown::{Countdown, Notice};
 use crate::fence::{self, Fence};
 use crate::folder::AttemptFolder;
 use crate::sandbox::cgroup;
@@ -213,36 +215,6 @@ impl Attempt {
         let _ = self.steps.as_mut().map(act);
     }
 
-    /// The processes of the tasks that a signal is for.
-    fn targets(&self, target: SignalTarget) -> Vec<i32> {
-        let is_script = self.plan.launch.as_ref().is_some_and(|launch| first_step::kind(launch) == JobKind::Batch);
-        let (own, steps) = match target {
-            SignalTarget::Unspecified => (!is_script, true),
-            SignalTarget::Script => (is_script, false),
-            SignalTarget::All => (true, true),
-        };
-        let of_steps = self.steps.iter().filter(|_| steps).flat_map(|steps| steps.living(None));
-        task::living(&self.tasks).filter(|_| own && self.launched).chain(of_steps).collect()
-    }
-
-    fn signal(&mut self, request: SignalJobRequest, line: Line) {
-        let targets = match request.step {
-            Some(step) => self.steps.iter().flat_map(|steps| steps.living(Some(step))).collect(),
-            None => self.targets(request.target()),
-        };
-        self.with_steps(|steps| steps.signal_once(request, &targets, line));
-    }
-
-    /// The time limit may have changed. Tasks that have had their warning get none for a time that is past too.
-    fn move_warning(&mut self, after_ms: u64) {
-        let (before_ms, elapsed) =
-            (std::mem::replace(&mut self.warn_after_ms, after_ms), uptime_ms() - self.launched_ms);
-        let are_both_past = [before_ms, after_ms].iter().all(|after| (1..=elapsed).contains(after));
-        if self.launched && before_ms != after_ms && !are_both_past && !self.countdown.is_stopping() {
-            self.countdown.start(after_ms, self.launched_ms);
-        }
-    }
-
     fn watch_fence(&mut self) {
         if let Some(closed) = self.fence.take_if(|fence| fence.left_ms(uptime_ms()) == 0) {
             self.stop(Notice::unwarned(fence::GRACE_MS), Some(closed.reason()));
@@ -274,37 +246,16 @@ impl Attempt {
         if let Some(why) = interruption.filter(|_| !self.countdown.is_stopping() && !self.is_done()) {
             self.fail(failure(Kind::Node, None, why));
         }
-        self.with_steps(Steps::close);
-        self.countdown.stop(if self.launched { notice } else { Notice::unwarned(0) }, uptime_ms());
-    }
 
-    fn send_signals(&mut self, has_children: bool) {
-        let warns_script = self.plan.launch.as_ref().is_some_and(|launch| launch.warns_script);
-        let now = uptime_ms();
-        // What they leave behind was never warned, so it has no use for the lead.
-        if self.countdown.is_stopping() && self.targets(SignalTarget::All).is_empty() {
-            self.countdown.skip_lead(now);
-        }
-        while let Some(due) = self.countdown.take_due(now) {
-            match due {
-                _ if !self.launched || !has_children => {}
-                // A launcher passes it on as it sees fit, and its helpers might die of it.
-                Due::Warning => {
-                    let number = self.plan.launch.as_ref().map_or(0, |launch| launch.warning_signal);
-                    let target = if warns_script { SignalTarget::Script } else { SignalTarget::Unspecified };
-                    processes::signal_by_number(&self.targets(target), number);
-                }
-                Due::Terminate => {
-                    processes::terminate(&processes::descendants());
-                    self.with_steps(Steps::note_terminated);
-                }
-            }
-        }
+        self.countdown.stop(if self.launched { notice } else { Notice::unwarned(0) }, uptime_ms());
     }
 
     /// Kills what has outlasted the grace. Returns whether the attempt has stopped and nothing is left.
     fn advance_stop(&self, has_children: bool) -> bool {
-        if !self.countdown.is_stopping() || (has_children && self.countdown.overdue_ms(uptime_ms()).is_none()) {
+        if !self.countdown.is_stopping()
+            || self.countdown.is_in_lead()
+            || (has_children && self.countdown.overdue_ms(uptime_ms()).is_none())
+        {
             return false;
         }
         let emptied = self.cgroups().is_none_or(cgroup::kill_and_remove);
