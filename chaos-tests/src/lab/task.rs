@@ -32,7 +32,7 @@ pub struct Brief {
 
 /// Each node opens a task's output file as it prepares, so these files show which nodes have.
 pub fn output_pattern(folder: &Path) -> String {
-    format!("{}/prepared/%j.%r.%N", folder.display().to_string().replace('%', "%%"))
+    format!("{}/prepared/%j.%R.%N", folder.display().to_string().replace('%', "%%"))
 }
 
 fn variable<T: std::str::FromStr>(name: &str) -> anyhow::Result<T> {
@@ -77,7 +77,7 @@ pub async fn run(brief: &str) -> anyhow::Result<u8> {
     let (job, attempt, channel): (u64, u32, u32) =
         (variable("RACKEM_JOB_ID")?, variable("RACKEM_ATTEMPT")?, variable("RACKEM_IMEX_CHANNEL")?);
     let (node, gang, began): (String, _, _) = (variable("RACKEM_NODE")?, list("RACKEM_NODES")?, now());
-    let has_prepared = |node: &&String| folder.join(format!("prepared/{job}.{}.{node}", attempt - 1)).exists();
+    let has_prepared = |node: &&String| folder.join(format!("prepared/{job}.{attempt}.{node}")).exists();
     let path = folder.join(format!("tasks/{job}.{attempt}.{node}.{began}"));
     let task = Task {
         plan: place,

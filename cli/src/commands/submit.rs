@@ -101,7 +101,7 @@ struct JobOptions {
     /// The folder in which tasks start
     #[arg(long, default_value = ".", value_name = "DIR")]
     chdir: PathBuf,
-    /// Append output to this file: %j job, %x name, %u user, %N node, %n node rank, %t rank, %r restarts
+    /// Append output to this file: %j job, %x name, %u user, %N node, %n node rank, %t rank, %R attempt
     #[arg(long, value_name = "PATTERN", value_parser = output_pattern)]
     output: Option<String>,
     /// Set a variable, on top of the environment that the job inherits

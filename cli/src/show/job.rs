@@ -55,6 +55,7 @@ pub fn pattern_values<'a>(job: &'a Job, name: &'a str) -> rackem_text::pattern::
         name,
         user: &job.user,
         restarts: job.restarts,
+        attempt: job.attempt.max(1),
         array,
         ..Default::default()
     }

@@ -105,6 +105,7 @@ impl Stage {
             node_rank: part.open.place,
             rank,
             restarts: self.launch.restarts,
+            attempt: id.attempt,
             array: self.launch.array.map(|task| (task.job_id, task.index)),
             step: part.number,
         };

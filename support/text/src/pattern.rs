@@ -19,6 +19,8 @@ pub struct Values<'a> {
     pub rank: u32,
     /// `%r`: the earlier attempts that started.
     pub restarts: u32,
+    /// `%R`: the attempt's number.
+    pub attempt: u32,
     /// `%A` and `%a`: the array's id and the task's index.
     pub array: Option<(u64, u32)>,
     /// `%s`. `None` is the job's own tasks.
@@ -44,6 +46,7 @@ pub fn expand(pattern: &str, values: &Values) -> Result<String, Error> {
             Some('n') => number(values.node_rank.into()),
             Some('t') => number(values.rank.into()),
             Some('r') => number(values.restarts.into()),
+            Some('R') => number(values.attempt.into()),
             Some('A') => number(values.array.map_or(values.job, |(id, _)| id)),
             // As in Slurm, which has this number for "none".
             Some('a') => number(values.array.map_or(u32::MAX - 1, |(_, index)| index).into()),
@@ -52,7 +55,7 @@ pub fn expand(pattern: &str, values: &Values) -> Result<String, Error> {
             Some('J') => number(values.job) + &values.step.map(|step| format!(".{step}")).unwrap_or_default(),
             other => {
                 return Err(Error(format!(
-                    "the output pattern {:?} has %{}; use %j, %J, %s, %A, %a, %b, %x, %u, %N, %n, %t, %r or %%",
+                    "the output pattern {:?} has %{}; use %j, %J, %s, %A, %a, %b, %x, %u, %N, %n, %t, %r, %R or %%",
                     excerpt(pattern, 80),
                     other.map(String::from).unwrap_or_default()
                 )));
@@ -87,6 +90,7 @@ mod tests {
             node_rank: 2,
             rank: 9,
             restarts: 1,
+            attempt: 3,
             ..Values::default()
         };
         assert_eq!(expand("%A_%a.%s.%J", &values).unwrap(), "7_4294967294.batch.7");
@@ -94,7 +98,7 @@ mod tests {
             expand("%A_%3a.%b.%s.%J", &Values { array: Some((5, 12)), step: Some(0), ..values }).unwrap(),
             "5_012.2.0.7.0"
         );
-        assert_eq!(expand("%x-%j/%u.%N.%n.%3t.%r.100%%", &values).unwrap(), "a_%j-7/u.r1t01.2.009.1.100%");
+        assert_eq!(expand("%x-%j/%u.%N.%n.%3t.%r.%R.100%%", &values).unwrap(), "a_%j-7/u.r1t01.2.009.1.3.100%");
         assert!(check("out.%q").unwrap_err().0.contains("%q"));
         assert!(check("out.%").is_err());
         assert!(is_shared_by_nodes("%j.%%t") && !is_shared_by_nodes("%j.%2t"));
