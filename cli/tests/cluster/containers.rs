@@ -165,7 +165,7 @@ fn a_container_has_only_its_jobs_devices_and_its_users_rights() {
     let driver = "mkdir dev/trays/r1t01/driver; cd dev/trays/r1t01/driver; echo cuda > libcuda.so.9.9; : > libother.so
         ln -s libcuda.so.9.9 libcuda.so.1; printf '#!/bin/sh\necho smi' > nvidia-smi; chmod -R a+rx .";
     Ran::of(&mut cluster.shell(driver)).ok();
-    let seen = run("--gpus-per-node 1", "nvidia-smi; cd $LD_LIBRARY_PATH; ls; cat libcuda.so.1").ok();
+    let seen = run("--gpus-per-node 1", "nvidia-smi; cd ${LD_LIBRARY_PATH##*:}; ls; cat libcuda.so.1").ok();
     assert_eq!(seen, "smi\nlibcuda.so.1\nlibcuda.so.9.9\ncuda\n");
 
     // Although it is unpacked already.

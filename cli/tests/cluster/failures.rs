@@ -5,6 +5,7 @@ use rackem_client::api::{Outcome, RequeueOn};
 use serde_json::{Value, json};
 
 use crate::harness::*;
+use crate::probe::write_program;
 
 /// A field of each object in a list.
 fn each(list: &Value, field: &str) -> Vec<String> {
@@ -116,16 +117,13 @@ fn a_fatal_fault_moves_a_rank_to_a_spare_and_its_repair_is_reported() {
 #[test]
 fn a_late_start_is_aborted_and_names_the_late_nodes() {
     let cluster = Cluster::start("--trays 4", "node_backoff = '1h'");
-    // Opening a named pipe blocks, as opening a file on a hung disk does.
-    let jams = [("r1t02", 1), ("r1t04", 3)].map(|(tray, rank)| {
-        let jam = cluster.path(&format!("dev/nodes/{tray}/output/1.1/0.{rank}.out"));
-        std::fs::create_dir_all(jam.parent().unwrap()).unwrap();
-        rustix::fs::mkfifoat(rustix::fs::CWD, &jam, rustix::fs::Mode::RWXU).unwrap();
-        jam
-    });
+    for tray in ["r1t02", "r1t04"] {
+        let hang = format!("cd {:?}\n{}", cluster.path(""), wait_for("go"));
+        write_program(&cluster, &format!("dev/trays/{tray}/prolog/hang"), &hang);
+    }
     let id = cluster.submit("-N 4 --start-timeout 3s", "touch ran");
-    cluster.reach(id, "stopping");
-    let _readers = jams.map(|jam| std::fs::File::options().read(true).write(true).open(jam).unwrap());
+    until("the start is given up", || (cluster.job(id)["attempts"][0]["outcome"] == "aborted").then_some(()));
+    cluster.write("go", "");
     let attempt = &cluster.reach_attempt(id, 1, "pending")["attempts"][0];
     assert_eq!(attempt["outcome"], "aborted");
     assert_eq!(attempt["first_failure"]["message"], "not ready within 3s: r1t[02,04]");

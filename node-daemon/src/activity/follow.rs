@@ -19,13 +19,18 @@ const CHUNK_BYTES: usize = 64 << 10;
 const DUTY: u32 = 20;
 
 /// The thread ends once the receiver is dropped.
-pub fn start(files: Vec<pb::OutputFile>, timeout: Duration, tick: Duration) -> watch::Receiver<Vec<pb::Communicator>> {
+pub fn start(
+    files: Vec<pb::OutputFile>,
+    node: &str,
+    timeout: Duration,
+    tick: Duration,
+) -> watch::Receiver<Vec<pb::Communicator>> {
     let (found, receiver) = watch::channel(Vec::new());
     if files.is_empty() {
         return receiver;
     }
+    let mut follower = Follower::new(files, node);
     let follow = move || {
-        let mut follower = Follower::new(files);
         while !found.is_closed() {
             let began = Instant::now();
             follower.read(began + tick / DUTY);
@@ -55,10 +60,12 @@ struct Follower {
     turn: usize,
     buffer: Vec<u8>,
     communicators: Communicators,
+    /// What processes here call their host. A stand-in tray's tasks have the node's name.
+    here: [String; 2],
 }
 
 impl Follower {
-    fn new(files: Vec<pb::OutputFile>) -> Follower {
+    fn new(files: Vec<pb::OutputFile>, node: &str) -> Follower {
         let source = |index: pb::OutputFile| Source {
             offset: index.start,
             index,
@@ -67,7 +74,10 @@ impl Follower {
             level_at: Instant::now(),
         };
         let sources = files.into_iter().map(source).collect();
-        Follower { sources, turn: 0, buffer: vec![0; CHUNK_BYTES], communicators: Communicators::default() }
+        let uname = rustix::system::uname();
+        // NCCL cuts the name at the first dot.
+        let here = [uname.nodename().to_str().unwrap_or_default(), node].map(|name| name.split('.').take(1).collect());
+        Follower { sources, turn: 0, buffer: vec![0; CHUNK_BYTES], communicators: Communicators::default(), here }
     }
 
     /// Takes a chunk from each source in turn, until all are at their ends or the time is up.
@@ -122,10 +132,8 @@ impl Follower {
     }
 
     fn report(&mut self, timeout: Duration) -> Vec<pb::Communicator> {
-        let uname = rustix::system::uname();
-        // NCCL cuts the name at the first dot.
-        let here = uname.nodename().to_str().unwrap_or_default().split('.').next().unwrap_or_default();
-        let has_died = |Process { host, pid }: &Process| host == here && !Path::new(&format!("/proc/{pid}")).exists();
+        let has_died =
+            |Process { host, pid }: &Process| self.here.contains(host) && !Path::new(&format!("/proc/{pid}")).exists();
         self.communicators.excuse(|waiter| waiter.process.as_ref().is_some_and(has_died));
         self.communicators.report(timeout, |slot| self.sources[slot].level_at)
     }
@@ -148,7 +156,7 @@ mod tests {
         let mut file = tempfile::Builder::new().append(true).tempfile().unwrap();
         file.write_all(earlier.as_bytes()).unwrap();
         let (path, start) = (file.path().display().to_string(), earlier.len() as u64);
-        (file, Follower::new(vec![pb::OutputFile { path, start, ..Default::default() }]))
+        (file, Follower::new(vec![pb::OutputFile { path, start, ..Default::default() }], "r1t01"))
     }
 
     fn overdue(follower: &mut Follower) -> Vec<String> {

@@ -60,7 +60,8 @@ async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, even
     if launch.node_rank > 0 && !output.is_empty() && pattern::is_shared_by_nodes(output) {
         files.clear();
     }
-    let communicators = follow::start(files, timeout, tick);
+    let node = launch.nodes.get(launch.node_rank as usize).map_or("", String::as_str);
+    let communicators = follow::start(files, node, timeout, tick);
     let plan: pb::Plan = record::load(&host.attempt(id).plan()).unwrap_or_default();
     let mut pulses = Pulses::new(&plan);
     let (mut samples, mut idleness) = (host.utilisation.subscribe(), Idleness::default());
