@@ -17,6 +17,7 @@ mod members;
 mod output;
 mod placement;
 mod probe;
+mod python;
 mod recovery;
 mod replication;
 mod report;

@@ -1,0 +1,35 @@
+"""The Python SDK for rackem.
+
+A `Client` finds the leader among the controllers and follows it through failovers. Every call that
+changes something carries a request id, so its retries take effect once.
+"""
+
+from ._client import Client
+from ._config import Config
+from ._errors import ConfigError, Error, OutcomeUnknown, RackemWarning, Refused, StaleWarning, Unavailable
+from ._streams import Chunk, Line
+from .api import Capacity, Cluster, Job, JobState, Node, Partition, Reservation, Signalled, Standing, Why
+
+__all__ = [
+    "Capacity",
+    "Chunk",
+    "Client",
+    "Cluster",
+    "Config",
+    "ConfigError",
+    "Error",
+    "Job",
+    "JobState",
+    "Line",
+    "Node",
+    "OutcomeUnknown",
+    "Partition",
+    "RackemWarning",
+    "Refused",
+    "Reservation",
+    "Signalled",
+    "StaleWarning",
+    "Standing",
+    "Unavailable",
+    "Why",
+]

@@ -1,0 +1,171 @@
+"""Watching a job and reading its output. Both go on from where they were after a failover."""
+
+import codecs
+import io
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+from ._errors import Unavailable, warn
+from ._listings import Listings
+from ._values import Duration, JobId, job_ref, seconds
+from ._wire import Fields, decode
+from .api import Job
+
+RECONNECT_PAUSE = 0.02
+# A longer line comes in pieces.
+LINE_LENGTH = 64 << 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """Bytes as a task wrote them. They may stop in the middle of a line."""
+
+    data: bytes
+    attempt: int
+    rank: int
+    stderr: bool
+    """Only if the job keeps standard error apart."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """A line of one task's output, without its ending. It prints as its text."""
+
+    text: str
+    attempt: int
+    rank: int
+    stderr: bool
+    """Only if the job keeps standard error apart."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Splitter:
+    """Makes lines of one task's bytes. A carriage return ends one too, as in a progress bar."""
+
+    def __init__(self, first: Chunk) -> None:
+        self.first, self.rest = first, ""
+        self.decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), translate=True)
+
+    def add(self, data: bytes, last: bool = False) -> Iterator[Line]:
+        *texts, self.rest = (self.rest + self.decoder.decode(data, last)).split("\n")
+        if len(self.rest) > (0 if last else LINE_LENGTH):
+            texts, self.rest = [*texts, self.rest], ""
+        for text in texts:
+            yield Line(text=text, attempt=self.first.attempt, rank=self.first.rank, stderr=self.first.stderr)
+
+
+class Streams(Listings):
+    def watch(self, job: JobId) -> Generator[Job, None, None]:
+        """The job now, and again as it changes, until it has finished. A slow reader skips states.
+
+        Once it has given the first, it waits through any outage of the controllers.
+        """
+        job_id = self._id(job)
+        first = self._now(job_id)
+        yield first
+        yield from self._changes(first)
+
+    def wait(self, job: JobId, timeout: Duration | None = None) -> Job:
+        """Waits, through requeues and failovers, until the job has finished, and gives it however it ended.
+
+        Given an array's id it waits for every task, and gives the first to end without completing, if any did.
+        It raises `TimeoutError`, and leaves the job alone, once `timeout` has passed since the first answer.
+        """
+        limit, now = seconds("timeout", timeout), self._now(self._id(job))
+        deadline = time.monotonic() + limit
+        is_array = job_ref(job)[1] is None and now.array is not None and now.array.job_id == now.id
+        try:
+            return self._wait_array(now, deadline) if is_array else self._finish(now, deadline)
+        except (TimeoutError, Unavailable):
+            raise TimeoutError(f"job {job} has not finished after {limit:g} s") from None
+
+    def logs(
+        self, job: JobId, *, follow: bool = False, rank: int | None = None, attempt: int | None = None
+    ) -> Generator[Line, None, None]:
+        """A job's output as lines, with nothing lost or repeated by a failover. For its owner and operators.
+
+        The default is all that there is now: every attempt's, oldest first, and each in rank order.
+        `follow` goes on until the job, or the chosen attempt, has ended. Output that is missing gives a warning.
+        """
+        for chunks in self._attempts(job, follow, rank, attempt):
+            tasks: dict[tuple[int, bool], Splitter] = {}
+            for chunk in chunks:
+                key = (chunk.rank, chunk.stderr)
+                if key not in tasks:
+                    # In rank order, one task's output is over when the next one's begins.
+                    if tasks and not follow:
+                        yield from tasks.popitem()[1].add(b"", last=True)
+                    tasks[key] = Splitter(chunk)
+                yield from tasks[key].add(chunk.data)
+            for task in tasks.values():
+                yield from task.add(b"", last=True)
+
+    def output(
+        self, job: JobId, *, follow: bool = False, rank: int | None = None, attempt: int | None = None
+    ) -> Generator[Chunk, None, None]:
+        """As `logs`, but the bytes as they were written."""
+        for chunks in self._attempts(job, follow, rank, attempt):
+            yield from chunks
+
+    def _now(self, job_id: int) -> Job:
+        """Unlike `job`, it is never stale."""
+        for update in self._connection.stream("WatchJob", lambda: {"job_id": job_id}, self._connection.patience):
+            return decode(Job, update.job)
+        raise Unavailable("the watch ended before it gave the job")
+
+    def _changes(self, last: Job, deadline: float = math.inf) -> Iterator[Job]:
+        fields = {"job_id": last.id}
+        while not last.finished:
+            for update in self._connection.stream("WatchJob", lambda: fields, math.inf, deadline):
+                if (job := decode(Job, update.job)) != last:
+                    yield (last := job)
+                    if job.finished:
+                        return
+            time.sleep(RECONNECT_PAUSE)
+
+    def _finish(self, job: Job, deadline: float) -> Job:
+        return next((later for later in self._changes(job, deadline) if later.finished), job)
+
+    def _wait_array(self, first: Job, deadline: float) -> Job:
+        while True:
+            pages = self._pages("ListJobs", {"all": True, "array": first.id}, deadline - time.monotonic())
+            tasks = [decode(Job, task) for page in pages for task in page.jobs]
+            # Tasks start in order, so after the last there are few left to wait for.
+            if unfinished := [task for task in tasks if not task.finished]:
+                self._finish(unfinished[-1], deadline)
+            else:
+                return min(tasks, key=lambda t: (0, t.ended_at) if t.exit_code else (1, t.id), default=first)
+
+    def _attempts(self, ref: JobId, follow: bool, rank: int | None, attempt: int | None) -> Iterator[Iterator[Chunk]]:
+        job = self.job(ref)
+        number = attempt if attempt is not None else job.attempts[0].attempt if job.attempts else 1
+        while True:
+            if follow and job.attempt < number:
+                job = next((later for later in self._changes(job) if later.attempt >= number or later.finished), job)
+            if attempt is not None:
+                yield self._chunks(job.id, attempt, rank, follow)
+            if attempt is not None or job.attempt < number:
+                return
+            # A restore skips attempt numbers.
+            number = next((one.attempt for one in job.attempts if one.attempt >= number), number)
+            yield self._chunks(job.id, number, rank, follow)
+            number += 1
+
+    def _chunks(self, job_id: int, attempt: int, rank: int | None, follow: bool) -> Iterator[Chunk]:
+        offsets: dict[tuple[int, bool], int] = {}
+
+        def fields() -> Fields:
+            resume = [{"rank": key[0], "stderr": key[1], "offset": offset} for key, offset in offsets.items()]
+            return {"job_id": job_id, "attempt": attempt, "rank": rank, "follow": follow, "resume": resume}
+
+        for item in self._connection.stream("ReadOutput", fields, math.inf if follow else self._connection.patience):
+            if item.HasField("gap"):
+                warn(item.gap)
+            elif item.HasField("chunk"):
+                place, data = item.chunk.position, item.chunk.data
+                offsets[place.rank, place.stderr] = place.offset + len(data)
+                yield Chunk(data=data, attempt=attempt, rank=place.rank, stderr=place.stderr)
