@@ -19,7 +19,7 @@ use rackem_text::Span;
 
 use crate::commands::{
     budgets, chaos, cluster, config, daemons, exec, explain, jobs, logs, nodes, placement, report, reservations,
-    simulate, submit, tokens, topology, update,
+    simulate, submit, tokens, topology, update, web,
 };
 use crate::exit::Outcome;
 
@@ -113,6 +113,8 @@ enum Command {
     Budgets(budgets::Budgets),
     /// Show usage, waits, occupancy and stranded trays over a period
     Report(report::Report),
+    /// Print the address of the web page, with your token in it
+    Web(web::Web),
     /// Book nodes for maintenance or for an account
     #[command(subcommand)]
     Reservation(reservations::Reservation),
@@ -185,6 +187,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Capacity(capacity) => block_on(capacity.run()),
         Command::Budgets(budgets) => block_on(budgets.run()),
         Command::Report(report) => block_on(report.run()),
+        Command::Web(web) => block_on(web.run()),
         Command::Reservation(reservation) => block_on(reservation.run()),
         Command::Topology(topology) => block_on(topology.run()),
         Command::Place(place) => place.run(),

@@ -140,6 +140,7 @@ impl Client {
                     rank: options.rank,
                     follow: options.follow,
                     resume: Vec::new(),
+                    tail_bytes: 0,
                 };
                 client.attempt_output(request, &sink).await?;
                 if options.attempt.is_some() {

@@ -104,12 +104,16 @@ async fn open(slot: usize, file: pb::OutputFile, wanted: &pb::OutputWanted) -> R
         return Ok(None);
     };
     let resumed = wanted.resume.iter().find(|at| (at.rank, at.stderr) == (rank, file.stderr));
-    let position =
+    let mut position =
         OutputPosition { rank, stderr: file.stderr, offset: resumed.map_or(0, |at| at.offset).max(file.start) };
-    let path = file.path.clone();
+    let (path, end) = (file.path.clone(), file.end);
     let opened = spawn_blocking(move || account::open_as(file.owner.as_ref(), Path::new(&file.path))).await;
     let file =
         opened.unwrap_or_else(|error| Err(error.into())).map_err(|error| format!("cannot read {path}: {error}"))?;
+    if wanted.tail_bytes > 0 {
+        let length = file.metadata().map_err(|error| format!("cannot read {path}: {error}"))?.len();
+        position.offset = position.offset.max(length.min(end.unwrap_or(u64::MAX)).saturating_sub(wanted.tail_bytes));
+    }
     Ok(Some(Source { file: Arc::new(file), slot, position }))
 }
 

@@ -62,3 +62,10 @@ impl api::JobState {
         matches!(self, Self::Completed | Self::Failed | Self::Cancelled | Self::TimedOut)
     }
 }
+
+impl api::Controller {
+    /// `https://host:port`, unless it is unreachable.
+    pub fn http_origin(&self) -> Option<String> {
+        Some(format!("https://{}:{}", self.address.rsplit_once(':')?.0, self.http_port?))
+    }
+}

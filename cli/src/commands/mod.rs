@@ -20,3 +20,4 @@ pub mod submit;
 pub mod tokens;
 pub mod topology;
 pub mod update;
+pub mod web;

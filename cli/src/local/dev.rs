@@ -143,6 +143,9 @@ async fn serve(cluster: &mut LocalCluster, config: Option<rackem_state::Config>)
     let mut children = signal(SignalKind::child())?;
     cluster.say_how_it_isolates();
     cluster.start(config.as_ref()).await?;
+    if let Some(address) = cluster.web_address() {
+        note(format_args!("The web page is at {address}"));
+    }
     note(format_args!(
         "The cluster is ready, and its logs are in {}. Ctrl-C stops it. In another shell:",
         cluster.folder.join("logs").display()

@@ -59,6 +59,12 @@ impl LocalCluster {
         self.folder.join("client.toml")
     }
 
+    /// The web page on the first controller, as the operator.
+    pub fn web_address(&self) -> Option<String> {
+        let origin = self.layout.manifest.controllers.first()?.http.as_ref()?;
+        Some(crate::commands::web::signed_in(origin, &self.layout.token))
+    }
+
     /// Starts every process, and returns once every node is ready and the client file and the manifest are written.
     pub async fn start(&mut self, config: Option<&rackem_state::Config>) -> Outcome<Client> {
         let Layout { manifest, endpoints, ca, token, .. } = &mut self.layout;

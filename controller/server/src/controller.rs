@@ -29,6 +29,7 @@ pub struct Controller {
     pub attempt_tokens: crate::attempt_tokens::AttemptTokens,
     /// The highest that it lets the cluster be raised to.
     pub max_feature_level: u32,
+    pub http_port: u16,
     pub discovery: crate::discovery::Host,
     pub raft: Raft,
     pub peers: Arc<Peers>,

@@ -19,6 +19,7 @@ mod raft;
 mod serve;
 pub mod settings;
 mod store;
+pub mod web;
 
 pub use codec::{decode_batch, encode_batch};
 pub use serve::{Options, run};

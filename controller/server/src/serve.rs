@@ -33,7 +33,7 @@ use crate::pki::Credentials;
 use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
 use crate::store::{self, Store};
-use crate::{discovery, fatal, https, layers, probe};
+use crate::{discovery, fatal, https, layers, probe, web};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
@@ -97,6 +97,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         store_folder,
         attempt_tokens: AttemptTokens::load(&options.folder),
         max_feature_level: options.max_feature_level,
+        http_port: settings.listen.http.port(),
         discovery,
         raft,
         peers,
@@ -124,6 +125,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let api =
             serve_api(controller.clone(), api_listener, server(&credentials, true)?, slots.clone(), closing.clone());
         let routes = probe::routes(controller.clone()).merge(discovery::routes(controller.clone()));
+        let routes = routes.merge(web::routes(&controller, slots.clone()));
         let stop = async {
             tokio::select! {
                 _ = terminate.recv() => {}

@@ -186,7 +186,13 @@ impl State {
         self.jobs.range((Excluded(id), Unbounded)).map(|(_, job)| job)
     }
 
-    pub(crate) fn live_jobs(&self) -> usize {
+    /// Those that the state still has, in the order that they finished.
+    pub fn finished_jobs(&self) -> impl DoubleEndedIterator<Item = &Arc<Job>> {
+        self.finished.values().filter_map(|id| self.job(*id))
+    }
+
+    /// How many are unfinished.
+    pub fn live_jobs(&self) -> usize {
         self.jobs.len().saturating_sub(self.finished.len())
     }
 

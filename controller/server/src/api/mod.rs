@@ -12,6 +12,7 @@ mod report;
 mod reservations;
 mod steps;
 mod submit;
+mod summaries;
 pub(crate) mod tasks;
 mod tokens;
 mod topology;
@@ -137,6 +138,10 @@ impl Scheduler for Api {
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Answer<ListJobsResponse> {
         self.answer(request, jobs::list).await
+    }
+
+    async fn list_job_summaries(&self, request: Request<ListJobSummariesRequest>) -> Answer<ListJobSummariesResponse> {
+        self.answer(request, summaries::list).await
     }
 
     async fn watch_job(&self, request: Request<WatchJobRequest>) -> Answer<Self::WatchJobStream> {

@@ -121,6 +121,8 @@ impl Relay {
                 id: Some(node::AttemptId { job: self.id.job.0, attempt: self.id.number }),
                 rank: self.request.rank,
                 follow: self.request.follow,
+                // A read that goes on after a break must not skip anything more.
+                tail_bytes: if offsets.is_empty() { self.request.tail_bytes } else { 0 },
                 resume: offsets
                     .iter()
                     .map(|(&(rank, stderr), &offset)| pb::OutputPosition { rank, stderr, offset })

@@ -95,6 +95,7 @@ pub async fn describe(controller: &Controller) -> api::Controller {
         snapshot: metrics.snapshot.map(|id| id.index),
         purged: metrics.purged.map(|id| id.index),
         feature_level: Some(controller.max_feature_level),
+        http_port: Some(controller.http_port.into()),
     }
 }
 

@@ -1,0 +1,36 @@
+//! The budgets and the controllers, for the page.
+
+use rackem_proto::api as pb;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use super::call::Call;
+
+pub async fn budgets(call: Call) -> Result<Value, Status> {
+    let found = call.api().list_budgets(call.request(pb::ListBudgetsRequest::default())).await?.into_inner();
+    let budgets = found.budgets.iter().map(|one| {
+        json!({
+            "account": one.account, "share": one.share, "fraction": one.fraction, "rank": one.rank,
+            "budget_gpu_hours": one.budget_gpu_hours, "used_gpu_hours": one.used_gpu_hours,
+            "leased_gpu_hours": one.leased_gpu_hours, "owed_gpu_hours": one.owed_gpu_hours,
+            "free_gpu_hours": one.free_gpu_hours, "managers": one.managers,
+        })
+    });
+    let window = found.window.map(|window| window.seconds);
+    Ok(json!({"budgets": Vec::from_iter(budgets), "window_s": window, "stale": found.stale}))
+}
+
+pub async fn controllers(call: Call) -> Result<Value, Status> {
+    let found = call.api().get_cluster(call.request(pb::GetClusterRequest::default())).await?.into_inner();
+    let controllers = found.controllers.iter().map(|one| {
+        json!({
+            "name": one.name, "role": one.role, "address": one.address, "origin": one.http_origin(),
+            "version": one.version, "term": one.term, "applied": one.applied, "snapshot": one.snapshot,
+            "state_hash": one.state_hash,
+        })
+    });
+    Ok(json!({
+        "leader": found.leader, "controllers": Vec::from_iter(controllers), "cluster_id": found.cluster_id,
+        "epoch": found.epoch, "feature_level": found.feature_level, "stale": found.stale,
+    }))
+}

@@ -1,0 +1,138 @@
+//! The queue, one job, and the end of a task's output, for the page.
+
+use rackem_proto::api as pb;
+use rackem_proto::api::read_output_response::Item;
+use rackem_text::excerpt;
+use rackem_topology::hostlist;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use super::call::Call;
+use super::{time, word};
+
+const PAGE_JOBS: u32 = 100;
+/// Of standard output, and again of standard error.
+const TAIL_BYTES: usize = 64 << 10;
+
+fn state(state: pb::JobState) -> String {
+    word(state.as_str_name(), "JOB_STATE_")
+}
+
+fn seconds(duration: Option<prost_types::Duration>) -> Option<i64> {
+    duration.map(|duration| duration.seconds)
+}
+
+pub async fn queue(call: Call) -> Result<Value, Status> {
+    let phase = match call.text("phase") {
+        "" => pb::JobPhase::Unspecified,
+        "waiting" => pb::JobPhase::Waiting,
+        "active" => pb::JobPhase::Active,
+        "finished" => pb::JobPhase::Finished,
+        other => {
+            let other = excerpt(other, 40);
+            return Err(Status::invalid_argument(format!("phase: {other:?} is not waiting, active or finished")));
+        }
+    };
+    let (search, offset) = (call.text("search").into(), call.number("offset")?);
+    let request = pb::ListJobSummariesRequest { phase: phase.into(), search, offset, page_size: PAGE_JOBS };
+    let found = call.api().list_job_summaries(call.request(request)).await?.into_inner();
+    let jobs = found.jobs.iter().map(|job| {
+        json!({
+            "id": job.id, "name": job.name, "user": job.user, "account": job.account, "state": state(job.state()),
+            "reason": job.reason, "held": job.held, "stalled": job.stalled, "node_count": job.nodes,
+            "segment": job.segment, "since": time(job.since),
+        })
+    });
+    Ok(json!({
+        "jobs": Vec::from_iter(jobs), "offset": offset, "page_size": PAGE_JOBS, "matching": found.matching,
+        "partial": found.partial, "waiting": found.waiting, "active": found.active, "finished": found.finished,
+        "stale": found.stale,
+    }))
+}
+
+pub async fn job(call: Call) -> Result<Value, Status> {
+    let job_id = call.number("id")?;
+    let found = call.api().get_job(call.request(pb::GetJobRequest { job_id })).await?.into_inner();
+    let job = found.job.unwrap_or_default();
+    let why = match job.state() {
+        pb::JobState::Pending => call.api().get_why(call.request(pb::GetWhyRequest { job_id })).await?.into_inner(),
+        _ => Default::default(),
+    };
+    let spec = job.spec.clone().unwrap_or_default();
+    let kind = word(spec.kind().as_str_name(), "JOB_KIND_").replace("unspecified", "tasks");
+    let asked = json!({
+        "name": spec.name, "kind": kind, "account": spec.account, "partition": spec.partition, "comment": spec.comment,
+        "node_count": spec.nodes, "segment": spec.segment, "tasks_per_node": spec.tasks_per_node,
+        "gpus_per_node": spec.gpus_per_node, "priority": spec.priority, "time_limit_s": seconds(spec.time_limit),
+        "dependency": spec.dependency, "command": spec.command, "chdir": spec.working_dir,
+        "image": spec.container.map(|container| container.image),
+    });
+    let waits = json!({
+        "blocking_jobs": why.blocking_jobs, "starts_by": time(why.starts_by), "reserved_nodes": why.reserved_nodes,
+        "would_start_with_segment": why.would_start_with_segment,
+    });
+    Ok(json!({
+        "id": job.id, "user": job.user, "state": state(job.state()), "held": job.held, "reason": job.reason,
+        "stalled": job.stalled_since.is_some(), "exit_code": job.exit_code, "attempt": job.attempt,
+        "array": job.array.map(|task| json!({"id": task.job_id, "index": task.index, "count": task.count})),
+        "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
+        "lease_ends_at": time(job.lease_ends_at), "spec": asked, "why": waits,
+        "placement": placement(&job.nodes), "spares": hostlist::compress(job.spares.iter().map(|node| &node.name)),
+        "attempts": Vec::from_iter(job.attempts.iter().map(attempt)), "stale": found.stale || why.stale,
+    }))
+}
+
+/// In rank order. Neighbours that differ only in name share a row.
+fn placement(nodes: &[pb::JobNode]) -> Vec<Value> {
+    let alike = |a: &pb::JobNode, b: &pb::JobNode| {
+        (a.segment, &a.block, a.imex_channel, &a.gpus) == (b.segment, &b.block, b.imex_channel, &b.gpus)
+    };
+    let row = |run: &[pb::JobNode]| {
+        json!({
+            "segment": run[0].segment, "block": run[0].block, "imex_channel": run[0].imex_channel, "gpus": run[0].gpus,
+            "node_count": run.len(), "hostlist": hostlist::compress(run.iter().map(|node| &node.name)),
+        })
+    };
+    nodes.chunk_by(alike).map(row).collect()
+}
+
+fn attempt(attempt: &pb::Attempt) -> Value {
+    let outcome = Some(attempt.outcome()).filter(|outcome| *outcome != pb::Outcome::Unspecified);
+    let failure = attempt.first_failure.as_ref().map(|failure| {
+        json!({"node": failure.node, "rank": failure.rank, "message": failure.message, "last_lines": failure.last_lines})
+    });
+    json!({
+        "attempt": attempt.attempt, "outcome": outcome.map(|known| word(known.as_str_name(), "OUTCOME_")),
+        "first_failure": failure, "hostlist": attempt.nodes, "preempted_by": attempt.preempted_by,
+        "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
+    })
+}
+
+pub async fn output(call: Call) -> Result<Value, Status> {
+    let request = pb::ReadOutputRequest {
+        job_id: call.number("id")?,
+        attempt: call.number("attempt")?,
+        rank: Some(call.number("rank")?),
+        tail_bytes: TAIL_BYTES as u64,
+        ..Default::default()
+    };
+    let mut items = call.api().read_output(call.request(request)).await?.into_inner();
+    let (mut tails, mut gaps) = ([Vec::new(), Vec::new()], Vec::new());
+    while let Some(answer) = items.message().await? {
+        match answer.item {
+            Some(Item::Chunk(chunk)) => {
+                let tail = &mut tails[usize::from(chunk.position.unwrap_or_default().stderr)];
+                tail.extend(chunk.data);
+                tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+            }
+            Some(Item::Gap(gap)) => gaps.push(gap),
+            None => {}
+        }
+    }
+    let [stdout, stderr] = tails.map(|tail| {
+        let is_cut = tail.len() == TAIL_BYTES;
+        let first_line = tail.iter().position(|byte| *byte == b'\n').filter(|end| is_cut && *end < TAIL_BYTES / 2);
+        json!({"text": String::from_utf8_lossy(&tail[first_line.map_or(0, |end| end + 1)..]), "cut": is_cut})
+    });
+    Ok(json!({"stdout": stdout, "stderr": stderr, "gaps": gaps}))
+}

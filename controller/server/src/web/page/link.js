@@ -1,0 +1,93 @@
+// Reading from whichever controller answers, again and again.
+
+import { forget, token } from "./session.js";
+
+const PATIENCE_MS = 10_000;
+/** A slow answer is asked for less often, so that open pages take a bounded part of the leader's time. */
+const REST_FACTOR = 4;
+const LONGEST_REST_MS = 15_000;
+
+/** Each controller's origin, by name. One that has stopped answering keeps its place. */
+export const origins = new Map();
+let current = location.origin;
+let skew = 0;
+
+/** By the controller's clock. */
+export const now = () => Date.now() + skew;
+
+export const answering = () => current;
+
+export function learn(controllers) {
+  for (const name of origins.keys()) {
+    if (!controllers.some((one) => one.name === name)) origins.delete(name);
+  }
+  controllers.filter((one) => one.origin).forEach((one) => origins.set(one.name, one.origin));
+}
+
+/** An answer that another controller would give too. */
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+async function ask(origin, path, known, signal) {
+  const headers = { authorization: `Bearer ${token()}`, ...(known && { "if-none-match": known.tag }) };
+  const inTime = AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]);
+  const response = await fetch(`${origin}/web/v1/${path}`, { headers, signal: inTime, credentials: "omit" })
+    .catch(() => Promise.reject(new Error("no controller answers")));
+  // The header is in whole seconds.
+  const ahead = Date.parse(response.headers.get("date")) - Date.now();
+  skew = Math.abs(ahead) > 5_000 ? ahead : 0;
+  if (response.status === 304) return known;
+  if (response.ok) return { tag: response.headers.get("etag"), found: await response.json() };
+  const { error } = await response.json().catch(() => ({ error: `the answer has status ${response.status}` }));
+  throw response.status < 500 ? new Refusal(response.status, error) : new Error(error, { cause: response.status });
+}
+
+/** A controller that is cut off gives a stale answer, so the others are tried before that is taken. */
+async function read(path, known, signal) {
+  let stale, failure;
+  for (const origin of new Set([current, location.origin, ...origins.values()])) {
+    try {
+      const answer = await ask(origin, path, known, signal);
+      if (!stale || !answer.found.stale) current = origin;
+      if (!answer.found.stale) return answer;
+      stale ??= answer;
+    } catch (error) {
+      if (error instanceof Refusal || signal.aborted) throw error;
+      if (!failure?.cause) failure = error;
+    }
+  }
+  if (stale) return stale;
+  throw failure;
+}
+
+/** Until the time has passed and the page can be seen. */
+async function rest(milliseconds, signal) {
+  await new Promise((resolve) => setTimeout(resolve, milliseconds));
+  while (document.hidden && !signal.aborted) {
+    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+  }
+}
+
+/**
+ * Reads `path` until `signal` aborts. `show(found, isNew)` gets each answer and `fail(error)` each failure.
+ * Either may return the milliseconds until the next read, in place of `every`; Infinity is never.
+ */
+export async function poll(path, { show, fail, every, signal }) {
+  let known;
+  while (!signal.aborted) {
+    const began = performance.now();
+    const answer = await read(path, known, signal).catch((error) => error);
+    if (signal.aborted) return;
+    if (answer.status === 401) return forget(`The cluster refused the token: ${answer.message}.`);
+    const failed = answer instanceof Error;
+    const wanted = (failed ? fail(answer) : show(answer.found, answer !== known)) ?? every;
+    if (wanted === Infinity) return;
+    if (!failed) known = answer;
+    const toll = failed || answer.found.stale ? 0 : (performance.now() - began) * REST_FACTOR;
+    await rest(Math.max(wanted, Math.min(toll, LONGEST_REST_MS)), signal);
+  }
+}

@@ -1,0 +1,110 @@
+// Chooses the screen from the address, and shows the sign-in form when there is no token.
+
+import * as budgets from "./budgets.js";
+import * as controllers from "./controllers.js";
+import { h, patch } from "./dom.js";
+import * as freshness from "./freshness.js";
+import * as job from "./job.js";
+import { Refusal, learn, poll } from "./link.js";
+import * as queue from "./queue.js";
+import * as racks from "./racks.js";
+import * as session from "./session.js";
+import { printable, theirs } from "./words.js";
+
+const SCREENS = new Map(Object.entries({ racks, queue, job, budgets, controllers }));
+const LIVE_MS = 1_500;
+/** The controllers hash their states to answer. */
+const MEMBERS_MS = 300_000;
+const MISSING_MEMBER_MS = 20_000;
+
+const [main, nav, form] = ["main", "nav", "#sign-in"].map((selector) => document.querySelector(selector));
+const part = (id) => document.getElementById(id);
+let signedIn = new AbortController();
+let onScreen = new AbortController();
+
+function open() {
+  onScreen.abort();
+  onScreen = new AbortController();
+  freshness.reset();
+  main.replaceChildren();
+  if (!session.token()) return;
+
+  const [, named, id, query] = /^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/.exec(location.hash);
+  const name = SCREENS.has(named) ? named : "racks";
+  for (const link of nav.children) {
+    link.ariaCurrent = link.hash === `#/${name === "job" ? "queue" : name}` ? "page" : null;
+  }
+  const { signal } = onScreen;
+  const [problem, root] = [h("p", { class: "panel empty", hidden: true }), h("div", { id: name })];
+  main.append(problem, root);
+  let reading = new AbortController();
+
+  /** Keeps the screen up to date from `path`, in place of any path before. */
+  function watch(path, draw, every = LIVE_MS) {
+    reading.abort();
+    reading = new AbortController();
+    const show = (found, isNew) => {
+      problem.hidden = true;
+      freshness.answered(found.stale);
+      return draw(found, isNew);
+    };
+    const fail = (error) => {
+      if (!(error instanceof Refusal) || error.status === 429) return freshness.failed(error);
+      freshness.answered(false);
+      problem.hidden = false;
+      patch(problem, theirs(error.message));
+    };
+    poll(path, { show, fail, every, signal: AbortSignal.any([signal, reading.signal]) });
+  }
+
+  /** Puts the screen's settings in the address, so that it can be reloaded or passed on. */
+  function remember(settings) {
+    const given = new URLSearchParams(Object.entries(settings).filter(([, value]) => value)).toString();
+    history.replaceState(null, "", `#/${name}${given && `?${given}`}`);
+  }
+
+  const title = (text) => void (document.title = `${printable(text)} · rackem`);
+  SCREENS.get(name).open({ root, id, settings: new URLSearchParams(query), watch, remember, title, signal });
+}
+
+/** The other controllers must be known before they are needed. */
+function followCluster(signal) {
+  const show = (found) => {
+    learn(found.controllers);
+    return found.controllers.every((one) => one.origin) ? MEMBERS_MS : MISSING_MEMBER_MS;
+  };
+  const fail = (error) => (error.status === 403 ? Infinity : null);
+  poll("controllers", { show, fail, every: LIVE_MS, signal });
+}
+
+session.begin((why) => {
+  signedIn.abort();
+  signedIn = new AbortController();
+  const hasToken = Boolean(session.token());
+  main.hidden = nav.hidden = part("session").hidden = !hasToken;
+  form.hidden = hasToken;
+  form.reset();
+  patch(part("refusal"), why);
+  open();
+  if (hasToken) return followCluster(signedIn.signal);
+  document.title = "Sign in · rackem";
+  part("token").focus();
+});
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  session.signIn(part("token").value.trim());
+});
+part("sign-out").addEventListener("click", session.signOut);
+addEventListener("hashchange", () => {
+  if (session.takeFromAddress()) return;
+  open();
+  main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+});
+addEventListener("keydown", (event) => {
+  const search = main.querySelector("[type=search]");
+  if (event.key !== "/" || !search || event.target.matches("input")) return;
+  event.preventDefault();
+  search.select();
+});

@@ -1,0 +1,112 @@
+// The end of one task's output, followed while its attempt lasts.
+
+import { h, patch } from "./dom.js";
+import { Refusal, poll } from "./link.js";
+import { printable, theirs } from "./words.js";
+
+const FOLLOW_MS = 2_000;
+const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
+
+/** Roughly as a terminal would leave it: no colours, and only the last state of a progress bar. */
+function plain(text) {
+  const lastState = (line) => line.split("\r").findLast(Boolean) ?? "";
+  return printable(text.replace(ESCAPES, "").split("\n").map(lastState).join("\n"));
+}
+
+export class Output {
+  #job;
+  #signal;
+  #reading = new AbortController();
+  /** What is being read, and whether it can still grow. */
+  #source;
+  /** Null follows the latest. */
+  #attempt = null;
+  #attempts = h("select", { change: () => this.#pick() });
+  #rank = h("input", { type: "number", min: 0, required: true, change: () => this.#read() });
+  #ranks = h("span", { class: "faint" });
+  #tools = h("div", { class: "fields" }, h("label", {}, "Attempt", this.#attempts), h("label", {}, "Rank", this.#rank), this.#ranks);
+  #note = h("p", { class: "faint" });
+  #streams = { stdout: h("pre", { tabindex: 0, "aria-label": "Output" }), stderr: h("pre", { tabindex: 0, "aria-label": "Standard error" }) };
+  #errors = h("h3", {}, "Standard error");
+  element = h("section", { class: "panel", id: "output", hidden: true },
+    h("div", { class: "tools" }, h("h2", {}, "Output"), this.#tools),
+    this.#note, this.#streams.stdout, this.#errors, this.#streams.stderr);
+
+  constructor(signal) {
+    this.#signal = signal;
+  }
+
+  /** Takes the job's latest facts. */
+  follow(job) {
+    this.element.hidden = job.attempts.length === 0;
+    if (this.element.hidden) return;
+    const { kind, node_count, tasks_per_node } = job.spec;
+    const ranks = kind === "tasks" ? node_count * tasks_per_node : 1;
+    if (!this.#job) this.#rank.value = job.attempts.at(-1).first_failure?.rank ?? 0;
+    this.#job = job;
+    this.#rank.max = ranks - 1;
+    patch(this.#ranks, ranks > 1 && `of 0–${ranks - 1}`);
+    patch(this.#attempts, job.attempts.map(({ attempt }) => h("option", { value: attempt }, attempt)));
+    this.#attempts.value = this.#attempt ?? job.attempt;
+    this.#read();
+  }
+
+  #pick() {
+    const chosen = Number(this.#attempts.value);
+    this.#attempt = chosen === this.#job.attempt ? null : chosen;
+    this.#read();
+  }
+
+  #read() {
+    const attempt = this.#job.attempts.find((one) => one.attempt === Number(this.#attempts.value));
+    if (!attempt || !this.#rank.validity.valid) return;
+    const wanted = { id: this.#job.id, attempt: attempt.attempt, rank: this.#rank.valueAsNumber };
+    const source = { path: `output?${new URLSearchParams(wanted)}`, isLive: !attempt.ended_at };
+    if (source.path === this.#source?.path && source.isLive === this.#source.isLive) return;
+    if (source.path !== this.#source?.path) this.#clear("Loading");
+    this.#source = source;
+    this.#reading.abort();
+    this.#reading = new AbortController();
+    const show = (found) => {
+      const isShown = this.#show(found, wanted);
+      return source.isLive || !isShown || found.gaps.length > 0 ? null : Infinity;
+    };
+    const signal = AbortSignal.any([this.#signal, this.#reading.signal]);
+    poll(source.path, { show, fail: (error) => this.#fail(error), every: FOLLOW_MS, signal });
+  }
+
+  #clear(...note) {
+    patch(this.#note, note);
+    for (const element of [...Object.values(this.#streams), this.#errors]) element.hidden = true;
+  }
+
+  #fail(error) {
+    if (!(error instanceof Refusal) || error.status === 429) return patch(this.#note, `Not live: ${error.message}.`);
+    this.#tools.hidden = error.status === 403;
+    this.#clear(error.status === 403 && "Only a job's owner and operators may read its output: ", theirs(error.message), ".");
+    return Infinity;
+  }
+
+  /** Leaves alone a stream that is scrolled back or has a selection, since its beginning moves. Says if none was. */
+  #show(found, { id, attempt, rank }) {
+    let isShown = true;
+    for (const [name, element] of Object.entries(this.#streams)) {
+      const text = plain(found[name].text);
+      const atEnd = element.hidden || element.scrollHeight - element.scrollTop - element.clientHeight < 20;
+      const isSelected = !getSelection().isCollapsed && element.contains(getSelection().anchorNode);
+      if (element.hidden || (atEnd && !isSelected)) {
+        element.hidden = text === "";
+        patch(element, text);
+        element.scrollTop = element.scrollHeight;
+      } else if (element.textContent !== text) isShown = false;
+    }
+    this.#errors.hidden = this.#streams.stderr.hidden;
+    const command = h("code", {}, `rackem logs ${id} --attempt ${attempt} --rank ${rank}`);
+    patch(this.#note,
+      found.gaps.map((gap) => [theirs(gap), ". "]),
+      !isShown && "Paused while you read: scroll to the end to go on. ",
+      (found.stdout.cut || found.stderr.cut) && ["This is the end of it; ", command, " prints all."],
+      !found.stdout.text && !found.stderr.text && found.gaps.length === 0 && "This task has written nothing.");
+    return isShown;
+  }
+}

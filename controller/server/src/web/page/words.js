@@ -1,0 +1,56 @@
+// Numbers, times, states and other people's text, as the screens show them.
+
+import { h } from "./dom.js";
+import { now } from "./link.js";
+
+const NUMBER = new Intl.NumberFormat("en");
+const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const TONES = {
+  running: "good", completed: "good", leader: "good",
+  preparing: "busy", stopping: "busy", learner: "busy",
+  held: "warn", stalled: "warn", preempted: "warn", timed_out: "warn", candidate: "warn",
+  failed: "bad", node_failed: "bad", aborted: "bad", unreachable: "bad",
+};
+
+export const number = (value) => NUMBER.format(value);
+
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+/** Control characters are made visible, and none may turn the text around. */
+export function printable(text) {
+  return text.replace(/[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
+}
+
+/** Text that a user chose. */
+export const theirs = (text) => text && h("bdi", {}, printable(text));
+
+/** The two largest units, as in `2h 5m`. */
+export function span(seconds) {
+  const whole = Math.max(0, Math.floor(seconds));
+  const first = UNITS.findIndex(([, size]) => whole >= size);
+  if (first < 0) return "0s";
+  const [[unit, size], next] = UNITS.slice(first);
+  const rest = next && Math.floor((whole % size) / next[1]);
+  return `${Math.floor(whole / size)}${unit}${rest ? ` ${rest}${next[0]}` : ""}`;
+}
+
+/** The seconds from one RFC 3339 time to another, or to now. */
+export const between = (from, to) => ((to ? Date.parse(to) : now()) - Date.parse(from)) / 1000;
+
+/** In the browser's time zone. */
+export const clock = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+/** The time, and how far off it is. */
+export function moment(time) {
+  if (!time) return null;
+  const age = between(time);
+  return [clock(time), h("span", { class: "faint" }, age > -2 ? ` (${span(age)} ago)` : ` (in ${span(-age)})`)];
+}
+
+export const chip = (state) => h("span", { class: `chip ${TONES[state] ?? ""}` }, state.replace("_", " "));
+
+export const jobState = (job) => chip(job.stalled ? "stalled" : job.held && job.state === "pending" ? "held" : job.state);
+
+export const jobLink = (id, ...content) => h("a", { href: `#/job/${id}` }, content.length ? content : id);
+
+export const list = (items) => items.map((item, place) => [place > 0 && ", ", item]);

@@ -1,0 +1,132 @@
+//! Every tray in its rack, and the jobs on them, for the page.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_proto::api as pb;
+use rackem_topology::{BlockName, NodeName, files, hostlist};
+use serde::Serialize;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use super::call::Call;
+use super::{time, word};
+
+/// Further jobs are shown by their ids alone.
+const NAMED_JOBS: usize = 20_000;
+/// A topology may name far more nodes than will ever join.
+const ABSENT_TRAYS: usize = 10_000;
+
+#[derive(Serialize)]
+pub struct Racks {
+    racks: Vec<Rack>,
+    jobs: Vec<Value>,
+    active: u32,
+    waiting: u32,
+    stale: bool,
+}
+
+#[derive(Serialize)]
+struct Rack {
+    name: BlockName,
+    trays: Vec<Tray>,
+}
+
+/// There are thousands, so what is empty is left out.
+#[derive(Default, Serialize)]
+struct Tray {
+    name: String,
+    /// A node's, or `absent` for one that is only in the applied topology.
+    state: String,
+    gpus: u32,
+    free_gpus: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    jobs: Vec<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    spare_for: Vec<u64>,
+    /// By an operator's reservation, now.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    reserved: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    since: Option<String>,
+}
+
+pub async fn racks(call: Call) -> Result<Racks, Status> {
+    let (mut nodes, mut page_token, mut stale) = (Vec::new(), String::new(), false);
+    loop {
+        let request = pb::ListNodesRequest { page_size: 0, page_token };
+        let page = call.api().list_nodes(call.request(request)).await?.into_inner();
+        nodes.extend(page.nodes);
+        (page_token, stale) = (page.next_page_token, stale || page.stale);
+        if page_token.is_empty() {
+            break;
+        }
+    }
+    // With no quorum each call waits for one, so these wait together.
+    let topology = async { call.api().get_topology(call.request(pb::GetTopologyRequest {})).await };
+    let bookings = async { call.api().list_reservations(call.request(pb::ListReservationsRequest {})).await };
+    let (found, topology, bookings) = tokio::try_join!(active_jobs(&call), topology, bookings)?;
+    let arranged = move || {
+        let label = |job: &pb::JobSummary| json!({"id": job.id, "name": job.name, "user": job.user, "account": job.account, "stalled": job.stalled});
+        Racks {
+            racks: arrange(nodes, topology.get_ref(), &bookings.get_ref().reservations),
+            jobs: found.jobs.iter().map(label).collect(),
+            active: found.active,
+            waiting: found.waiting,
+            stale: stale || found.stale,
+        }
+    };
+    tokio::task::spawn_blocking(arranged).await.map_err(|error| Status::internal(error.to_string()))
+}
+
+async fn active_jobs(call: &Call) -> Result<pb::ListJobSummariesResponse, Status> {
+    let mut jobs = Vec::new();
+    loop {
+        let (phase, offset) = (pb::JobPhase::Active.into(), jobs.len() as u32);
+        let request = pb::ListJobSummariesRequest { phase, offset, ..Default::default() };
+        let mut page = call.api().list_job_summaries(call.request(request)).await?.into_inner();
+        jobs.append(&mut page.jobs);
+        if jobs.len() >= NAMED_JOBS.min(page.matching as usize) {
+            return Ok(pb::ListJobSummariesResponse { jobs, ..page });
+        }
+    }
+}
+
+/// Racks and trays come in the order that people count in.
+fn arrange(nodes: Vec<pb::Node>, topology: &pb::GetTopologyResponse, bookings: &[pb::Reservation]) -> Vec<Rack> {
+    let now = (crate::raft::unix_ms() / 1_000) as i64;
+    let begun = bookings.iter().filter(|booking| booking.start.is_some_and(|start| start.seconds <= now));
+    let reserved: BTreeSet<_> = begun.flat_map(|booking| hostlist::nodes(&booking.nodes).unwrap_or_default()).collect();
+
+    let (mut racks, mut joined) = (BTreeMap::<BlockName, BTreeMap<NodeName, Tray>>::new(), BTreeSet::new());
+    for node in nodes {
+        let (Ok(block), Ok(name)) = (node.block.parse(), node.name.parse::<NodeName>()) else { continue };
+        joined.insert(name.clone());
+        let tray = Tray { reserved: reserved.contains(&name), ..tray(node) };
+        racks.entry(block).or_default().insert(name, tray);
+    }
+    let parse = || files::parse("the topology", topology.yaml.as_bytes(), &mut |_: &str| Err(String::new())).ok();
+    let applied = topology.applied.then(parse).flatten();
+    let blocks = applied.iter().filter_map(|parsed| parsed.topologies.blocks()).flat_map(|blocks| blocks.blocks());
+    let listed = blocks.flat_map(|block| block.nodes.iter().map(|name| (&block.name, name)));
+    for (block, name) in listed.filter(|(_, name)| !joined.contains(*name)).take(ABSENT_TRAYS) {
+        let tray = Tray { name: name.to_string(), state: "absent".into(), ..Default::default() };
+        racks.entry(block.clone()).or_default().insert(name.clone(), tray);
+    }
+    racks.into_iter().map(|(name, trays)| Rack { name, trays: trays.into_values().collect() }).collect()
+}
+
+fn tray(node: pb::Node) -> Tray {
+    Tray {
+        state: word(node.state().as_str_name(), "NODE_STATE_"),
+        gpus: node.total.unwrap_or_default().gpus,
+        free_gpus: node.free.unwrap_or_default().gpus,
+        since: time(node.conditions.iter().filter_map(|condition| condition.since).min_by_key(|since| since.seconds)),
+        name: node.name,
+        jobs: node.jobs,
+        spare_for: node.spare_for,
+        reserved: false,
+        reason: node.reason,
+    }
+}
