@@ -5,8 +5,12 @@ use std::path::PathBuf;
 use prost::Message;
 
 const PUBLIC: &str = "rackem/v1/scheduler.proto";
-const INTERNAL: [&str; 3] =
-    ["rackem/node/v1/local.proto", "rackem/store/v1/discovery.proto", "rackem/peer/v1/peer.proto"];
+const INTERNAL: [&str; 4] = [
+    "rackem/node/v1/hosts.proto",
+    "rackem/node/v1/local.proto",
+    "rackem/store/v1/discovery.proto",
+    "rackem/peer/v1/peer.proto",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=rackem");

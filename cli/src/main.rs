@@ -18,8 +18,8 @@ use rackem_client::api::JobAction;
 use rackem_text::Span;
 
 use crate::commands::{
-    budgets, chaos, cluster, config, daemons, exec, explain, jobs, logs, nodes, placement, report, reservations,
-    simulate, submit, tokens, topology, update, web,
+    budgets, chaos, cluster, config, daemons, exec, explain, hosts, jobs, login, logs, nodes, placement, report,
+    reservations, simulate, submit, tokens, topology, update, web,
 };
 use crate::exit::Outcome;
 
@@ -137,6 +137,18 @@ enum Command {
     /// Manage people's tokens
     #[command(subcommand)]
     Token(tokens::Token),
+    /// On a login host: get a token for your Unix user, and write your client file
+    Login(login::Login),
+    /// Revoke the token that `login` got, and remove its client file
+    Logout(Reach),
+    /// Show your user, role, token and limits
+    Whoami(Reading),
+    /// On a new node or login host: get a certificate with a join token
+    #[command(alias = "enroll")]
+    Enrol(hosts::Enrol),
+    /// List and revoke the certificates of nodes and login hosts
+    #[command(subcommand)]
+    Certificate(hosts::Certificate),
     /// Use Slurm's commands: sbatch, srun, squeue and the rest
     #[command(subcommand)]
     Slurm(slurm::Slurm),
@@ -151,6 +163,8 @@ enum Command {
     Controller(daemons::Controller),
     /// Run a compute node's daemon
     NodeDaemon(daemons::NodeDaemon),
+    /// Run a login host's daemon, which vouches for its users
+    LoginDaemon(daemons::LoginDaemon),
     #[command(name = rackem_node_daemon::SUPERVISE_COMMAND, hide = true)]
     Supervise { folder: PathBuf },
     #[command(name = rackem_node_daemon::TASK_INIT_COMMAND, hide = true)]
@@ -183,6 +197,11 @@ fn dispatch(command: Command) -> Outcome {
         Command::Cluster(cluster) => block_on(cluster.run()),
         Command::Config(config) => block_on(config.run()),
         Command::Token(token) => block_on(token.run()),
+        Command::Login(login) => block_on(login.run()),
+        Command::Logout(reach) => block_on(login::logout(reach)),
+        Command::Whoami(reading) => block_on(login::whoami(reading)),
+        Command::Enrol(enrol) => block_on(enrol.run()),
+        Command::Certificate(certificate) => block_on(certificate.run()),
         Command::Why(why) => block_on(why.run()),
         Command::Capacity(capacity) => block_on(capacity.run()),
         Command::Budgets(budgets) => block_on(budgets.run()),
@@ -199,6 +218,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Chaos(chaos) => chaos.run(),
         Command::Controller(controller) => controller.run(),
         Command::NodeDaemon(daemon) => daemon.run(),
+        Command::LoginDaemon(daemon) => block_on(daemon.run()),
         Command::Supervise { folder } => daemons::supervise(&folder),
         Command::TaskInit => Ok(rackem_node_daemon::task_init()?),
         Command::RunHook { file } => Ok(rackem_node_daemon::run_hook(&file)?),

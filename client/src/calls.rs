@@ -1,6 +1,5 @@
 //! The calls that have one answer.
 
-use sha2::{Digest, Sha256};
 use tonic::{Request, Response, Status};
 
 use crate::api::*;
@@ -30,11 +29,6 @@ pub struct JobFilter {
     pub ended_after: Option<std::time::SystemTime>,
 }
 
-/// A random secret for [`Client::create_token`].
-pub fn new_secret() -> String {
-    format!("rackem_{}", hex::encode(rand::random::<[u8; 24]>()))
-}
-
 /// Names one of the stub's methods, in the form that the retry loop takes.
 macro_rules! rpc {
     ($method:ident) => {
@@ -45,7 +39,7 @@ pub(crate) use rpc;
 
 impl Client {
     /// Takes a stale answer only if no other controller has a better one.
-    async fn read<M: Clone, R, F>(
+    pub(crate) async fn read<M: Clone, R, F>(
         &self,
         message: M,
         rpc: impl Fn(Stub, Request<M>) -> F,
@@ -65,7 +59,7 @@ impl Client {
     }
 
     /// Joins pages. `page` gives, for a page token, the items and the next token.
-    async fn pages<T, F>(page: impl Fn(String) -> F) -> Result<Read<Vec<T>>, Error>
+    pub(crate) async fn pages<T, F>(page: impl Fn(String) -> F) -> Result<Read<Vec<T>>, Error>
     where
         F: Future<Output = Result<(Vec<T>, String, bool), Error>>,
     {
@@ -278,33 +272,5 @@ impl Client {
     pub async fn apply_config(&self, toml: &[u8], dry_run: bool) -> Result<Vec<ConfigChange>, Error> {
         let message = |request_id| ApplyConfigRequest { request_id, toml: toml.into(), dry_run };
         Ok(self.change(message, rpc!(apply_config)).await?.changes)
-    }
-
-    /// Makes `secret`, from [`new_secret`], a token for this user, and gives its id. Only its hash is sent. For operators.
-    pub async fn create_token(&self, secret: &str, user: &str, role: Role) -> Result<String, Error> {
-        let sha256 = Sha256::digest(secret).to_vec();
-        let message = |request_id| CreateTokenRequest {
-            request_id,
-            user: user.into(),
-            role: role.into(),
-            sha256,
-            lifetime: None,
-        };
-        Ok(self.change(message, rpc!(create_token)).await?.id)
-    }
-
-    /// Every token, without its secret. For operators.
-    pub async fn tokens(&self) -> Result<Read<Vec<Token>>, Error> {
-        Self::pages(|page_token| async move {
-            let page =
-                self.read(ListTokensRequest { page_size: 0, page_token }, rpc!(list_tokens), |page| page.stale).await?;
-            Ok((page.tokens, page.next_page_token, page.stale))
-        })
-        .await
-    }
-
-    /// Revokes the token with this id. For operators.
-    pub async fn revoke_token(&self, id: &str) -> Result<(), Error> {
-        self.change(|request_id| RevokeTokenRequest { request_id, id: id.into() }, rpc!(revoke_token)).await.map(drop)
     }
 }

@@ -21,7 +21,7 @@ pub struct Config {
     pub endpoints: Vec<String>,
     /// The cluster's CA certificate. In a file, a relative path starts from the file's folder.
     pub ca: PathBuf,
-    /// From `rackem token create`.
+    /// From `rackem login` or `rackem token create`.
     pub token: String,
 }
 
@@ -41,17 +41,23 @@ impl Config {
     ///
     /// Inside a job on a node that has none of those, the attempt's own.
     pub fn find() -> Result<PathBuf, Error> {
-        let user = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
-        let usual = user.into_iter().chain(["/etc".into()]).map(|folder| folder.join("rackem/client.toml"));
+        let usual = Config::of_user().into_iter().chain(["/etc/rackem/client.toml".into()]);
         let found = variable("RACKEM_CONFIG").or_else(|| usual.into_iter().find(|path| path.exists()));
         let is_usable = found.as_ref().is_some_and(|path| std::fs::File::open(path).is_ok());
         variable(OF_ATTEMPT).filter(|_| !is_usable).or(found).ok_or_else(|| {
             Error::Setup(
-                "there is no client file: set RACKEM_CONFIG, or write ~/.config/rackem/client.toml \
-                 (`rackem dev` starts a local cluster and prints the line to use)"
+                "there is no client file: run `rackem login` on a login host, set RACKEM_CONFIG, or write \
+                 ~/.config/rackem/client.toml (`rackem dev` starts a local cluster and prints the line to use)"
                     .into(),
             )
         })
+    }
+
+    /// Where the user's own client file is, or would be.
+    pub fn of_user() -> Option<PathBuf> {
+        Some(
+            variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")))?.join("rackem/client.toml"),
+        )
     }
 
     /// The attempt's own client file, if this process is inside that job.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rackem_proto::api::ProbeLeaderRequest;
 use rackem_proto::api::scheduler_client::SchedulerClient;
 use rackem_proto::dial::{Dialer, bare, describe};
-use rackem_proto::{LEADER_HEADER, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES};
+use rackem_proto::{LEADER_HEADER, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, RETRY_AFTER_HEADER};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
@@ -61,6 +61,11 @@ pub(crate) fn is_transient(status: &Status) -> bool {
             status.code(),
             Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown | Code::Internal
         )
+}
+
+/// How long to wait, if the call was turned away for a limit on the user's calls.
+fn retry_after(status: &Status) -> Option<Duration> {
+    Some(Duration::from_millis(status.metadata().get(RETRY_AFTER_HEADER)?.to_str().ok()?.parse().ok()?))
 }
 
 pub(crate) fn refused(status: &Status) -> Error {
@@ -138,7 +143,8 @@ impl Client {
         self.patience
     }
 
-    pub(crate) async fn addresses(&self) -> Vec<String> {
+    /// The controllers that this client knows, as `host:port`.
+    pub async fn addresses(&self) -> Vec<String> {
         self.shared.route.lock().await.addresses.clone()
     }
 
@@ -228,7 +234,7 @@ impl Client {
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {
-        let start = Instant::now();
+        let (start, mut is_in_doubt) = (Instant::now(), false);
         loop {
             let attempt = async {
                 let (stub, generation) = self.connect().await?;
@@ -246,15 +252,26 @@ impl Client {
                         self.steer(generation, status.metadata(), true).await;
                         Err(std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), describe))
                     }
-                    Err(status) => Ok(Err(refused(&status))),
+                    Err(status) => Ok(Err(status)),
                 }
             };
             let left = self.patience.saturating_sub(start.elapsed()).max(TRY_TIMEOUT);
             let cause: String = match timeout(left, attempt).await {
-                Ok(Ok(answer)) => return answer,
+                Ok(Ok(Ok(answer))) => return Ok(answer),
+                Ok(Ok(Err(status))) => match retry_after(&status) {
+                    Some(wait) if start.elapsed() < self.patience => {
+                        // Many calls that wait for one allowance must not all come back at once.
+                        let spread = (start.elapsed() / 4).min(Duration::from_secs(1));
+                        sleep(wait + spread.mul_f64(rand::random())).await;
+                        continue;
+                    }
+                    Some(_) if is_in_doubt => status.message().to_owned(),
+                    _ => return Err(refused(&status)),
+                },
                 Ok(Err(cause)) => cause,
                 Err(_) => "the controllers did not answer".into(),
             };
+            is_in_doubt = true;
             if cause.matches("invalid peer certificate").count() == self.controllers().await
                 && start.elapsed() < Duration::from_secs(1)
             {

@@ -2,55 +2,15 @@
 
 use std::fs::File;
 use std::io::{Seek, Write};
-use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use crate::api::*;
 use crate::calls::rpc;
 use crate::connection::{Stub, is_transient, refused};
-use crate::{Client, Error, new_secret};
-
-/// Then base64 of three lines: the secret, the controllers' addresses, and the CA's certificate.
-const JOIN_PREFIX: &str = "rackem-join1_";
+use crate::{Client, Error};
 
 impl Client {
-    /// A token that holds all that a new controller's host needs for [`Client::add_controller`]. For operators.
-    pub async fn create_join_token(&self, lifetime: Duration) -> Result<String, Error> {
-        let members = self.cluster().await?.value.controllers.into_iter().map(|controller| controller.address);
-        let mut addresses: Vec<_> = members.chain(self.addresses().await).collect();
-        addresses.sort();
-        addresses.dedup();
-        let secret = new_secret();
-        let message = |request_id| CreateTokenRequest {
-            request_id,
-            user: "controller".into(),
-            role: Role::Joiner.into(),
-            sha256: Sha256::digest(&secret).to_vec(),
-            lifetime: lifetime.try_into().ok(),
-        };
-        self.change(message, rpc!(create_token)).await?;
-        let text = format!("{secret}\n{}\n{}", addresses.join(" "), String::from_utf8_lossy(self.ca()));
-        Ok(format!("{JOIN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(text)))
-    }
-
-    /// A client that can only add a controller.
-    pub fn from_join_token(token: &str) -> Result<Client, Error> {
-        // Terminals and mail wrap a word this long.
-        let token: String = token.split_whitespace().collect();
-        let decoded = token.strip_prefix(JOIN_PREFIX).and_then(|code| BASE64_URL_SAFE_NO_PAD.decode(code).ok());
-        let text = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
-        match text.splitn(3, '\n').collect::<Vec<_>>()[..] {
-            [secret, addresses, ca] if ca.trim_end().ends_with("-----END CERTIFICATE-----") => {
-                Client::trusting(ca.into(), &addresses.split(' ').map(String::from).collect::<Vec<_>>(), secret)
-            }
-            _ => Err(Error::Setup("this is not a whole token from `rackem cluster join-token`".into())),
-        }
-    }
-
     /// Makes a controller a learner. For operators and join tokens.
     pub async fn add_controller(&self, request: AddControllerRequest) -> Result<AddControllerResponse, Error> {
         self.call(request, rpc!(add_controller)).await

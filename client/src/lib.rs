@@ -24,6 +24,7 @@
 
 #![warn(missing_docs)]
 
+mod access;
 mod arrays;
 mod calls;
 mod config;
@@ -34,7 +35,8 @@ mod steps;
 mod streams;
 mod submission;
 
-pub use calls::{JobFilter, Read, new_secret};
+pub use access::{Lifetime, new_secret};
+pub use calls::{JobFilter, Read};
 pub use config::Config;
 pub use connection::Client;
 pub use error::Error;

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use rackem_disk::lock::FolderLock;
 use rackem_disk::{Survive, record};
-use rackem_proto::dial::Dialer;
 use rackem_proto::node::{self as pb, wanted};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use crate::attempt::{self, Orders, Start};
+use crate::certificate::Certificate;
 use crate::countdown::Notice;
 use crate::folder::{self, AttemptFolder};
 use crate::health::board::{Condition, Source};
@@ -90,12 +90,7 @@ pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()>
     let host = Arc::new(host);
     let _lock = FolderLock::take(folder)?;
     crate::raise_file_limit();
-    let [ca, certificate, key] =
-        ["ca.pem", "cert.pem", "key.pem"].map(|name| rackem_disk::read_limited(&folder.join(name), 1 << 20));
-    let dialer = Dialer::new(&ca?).with_identity(&certificate?, &key?);
-    for address in &host.settings.endpoints {
-        dialer.endpoint(address).map_err(anyhow::Error::msg).with_context(|| folder.display().to_string())?;
-    }
+    let certificate = Certificate::load(folder, &host.settings.endpoints)?;
     if !host.settings.enforces() {
         let why = if host.settings.unenforced { "`unenforced` is set" } else { "the daemon is not root" };
         tracing::warn!(
@@ -103,16 +98,18 @@ pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()>
         );
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(serve(host, dialer));
+    let outcome = runtime.block_on(serve(host, certificate));
     // A read of a hung file system must not keep the daemon from stopping.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(host: Arc<Host>, dialer: Dialer) -> anyhow::Result<()> {
+async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (events, mut inbox) = mpsc::channel(256);
     let mut daemon = Daemon::resume(host.clone(), events.clone()).await?;
+    let dialer = certificate.dialer.subscribe();
+    tokio::spawn(async move { certificate.keep_fresh().await });
     let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
     let mut board = host.health.board.subscribe();
     tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());

@@ -4,10 +4,13 @@
 //! - a supervisor ([`supervise`]) for each attempt builds the sandbox, and waits for the tasks;
 //! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit;
 //! - a helper ([`run_hook`]) runs a prolog, an epilog or a repair hook, and records how it ended.
+//!
+//! A [`login`] host's daemon is here too, since it keeps its certificate as a node does.
 
 mod activity;
 mod affinity;
 mod attempt;
+mod certificate;
 mod container;
 pub mod countdown;
 mod daemon;
@@ -19,6 +22,7 @@ mod health;
 mod heartbeat;
 mod hooks;
 mod link;
+pub mod login;
 mod output;
 mod probe;
 mod processes;

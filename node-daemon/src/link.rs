@@ -16,17 +16,17 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use crate::certificate::CONTROLLERS_FILE;
 use crate::daemon::{Event, Host};
 use crate::{output, tunnel};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
-const CONTROLLERS_FILE: &str = "controllers";
 const OUTPUT_READERS: usize = 256;
 const TUNNELS: usize = 8_192;
 
 struct Link {
     host: Arc<Host>,
-    dialer: Dialer,
+    dialer: watch::Receiver<Dialer>,
     reports: watch::Receiver<Option<pb::Report>>,
     events: mpsc::Sender<Event>,
     readers: Arc<Semaphore>,
@@ -42,7 +42,7 @@ struct Link {
 /// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
 pub async fn run(
     host: Arc<Host>,
-    dialer: Dialer,
+    dialer: watch::Receiver<Dialer>,
     mut reports: watch::Receiver<Option<pb::Report>>,
     events: mpsc::Sender<Event>,
 ) -> anyhow::Result<()> {
@@ -50,6 +50,7 @@ pub async fn run(
     let members = record::load(&host.folder.join(CONTROLLERS_FILE)).unwrap_or_default();
     let readers = Arc::new(Semaphore::new(OUTPUT_READERS));
     let tunnels = Arc::new(Semaphore::new(TUNNELS));
+    let mut renewals = dialer.clone();
     let mut link = Link { host, dialer, reports, events, readers, tunnels, for_tunnels: None, members, failures: 0 };
     let mut addresses = Vec::new();
     // Kept open, or every try during an election would cost the controllers a handshake for each node.
@@ -57,12 +58,15 @@ pub async fn run(
     let (mut hint, mut complained) = (None::<String>, false);
     loop {
         link.refresh(&mut addresses);
-        connections.retain(|address, _| addresses.contains(address));
+        // A connection goes on showing the certificate that it began with.
+        let is_renewed = renewals.has_changed().unwrap_or(false);
+        renewals.mark_unchanged();
+        connections.retain(|address, _| addresses.contains(address) && !is_renewed);
         let hinted = hint.is_some();
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
         let dialled = match connections.get(&order[0]) {
             Some(channel) => Ok((0, channel.clone())),
-            None => link.dialer.any(&order).await,
+            None => link.dialer().any(&order).await,
         };
         let cause = match dialled {
             Err(cause) => cause,
@@ -97,6 +101,10 @@ pub async fn run(
 }
 
 impl Link {
+    fn dialer(&self) -> Dialer {
+        self.dialer.borrow().clone()
+    }
+
     /// Makes `addresses` those of the settings and of the members, in the order that it has.
     fn refresh(&self, addresses: &mut Vec<String>) {
         let known = || self.host.settings.endpoints.iter().chain(&self.members.addresses).map(|address| bare(address));
@@ -138,35 +146,39 @@ impl Link {
         let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
         loop {
             tokio::select! {
-                           biased;
-                           message = inbound.message() => {
-                               heard = Instant::now();
-                               match message?.ok_or_else(silent)?.message {
-                                   Some(Message::Ack(ack)) => {
-                                       heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
-                                       if let Some(sent_ms) = ack.confirmed_ms {
-                                           let _ = self.events.send(Event::Confirmed(sent_ms)).await;
-                                       }
-                                   }
-                                   Some(Message::Controllers(members)) => self.learn(members),
-                                   Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
-                                   Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
-                                   Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),
-                                   Some(Message::TunnelWanted(wanted)) => self.open_tunnel(address, wanted),
-            None => {} } } () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
-                           Ok(slot) = outbound.reserve(), if due => {
-                               slot.send(report(&mut self.reports));
-                               (spoke, due) = (Instant::now(), false);
-                           }
-                           _ = self.reports.changed(), if !due => due = true,
-                           () = sleep_until(spoke + heartbeat), if !due => due = true,
-                       }
+                biased;
+                message = inbound.message() => {
+                    heard = Instant::now();
+                    match message?.ok_or_else(silent)?.message {
+                        Some(Message::Ack(ack)) => {
+                            heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
+                            if let Some(sent_ms) = ack.confirmed_ms {
+                                let _ = self.events.send(Event::Confirmed(sent_ms)).await;
+                            }
+                        }
+                        Some(Message::Controllers(members)) => self.learn(members),
+                        Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
+                        Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
+                        Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),
+                        Some(Message::TunnelWanted(wanted)) => self.open_tunnel(address, wanted),
+                        None => {}
+                    }
+                }
+                () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
+                Ok(slot) = outbound.reserve(), if due => {
+                    slot.send(report(&mut self.reports));
+                    (spoke, due) = (Instant::now(), false);
+                }
+                _ = self.reports.changed(), if !due => due = true,
+                () = sleep_until(spoke + heartbeat), if !due => due = true,
+            }
         }
     }
 
     fn open_tunnel(&mut self, address: &str, wanted: pb::TunnelWanted) {
-        if self.for_tunnels.is_none() {
-            self.for_tunnels = self.dialer.endpoint(address).ok().map(|endpoint| endpoint.connect_lazy());
+        if self.for_tunnels.is_none() || self.dialer.has_changed().unwrap_or(false) {
+            self.for_tunnels =
+                self.dialer.borrow_and_update().endpoint(address).ok().map(|endpoint| endpoint.connect_lazy());
         }
         let (Some(channel), Ok(slot)) = (self.for_tunnels.clone(), self.tunnels.clone().try_acquire_owned()) else {
             tracing::warn!(limit = TUNNELS, "too many calls for steps");
@@ -181,7 +193,8 @@ impl Link {
 
     /// On a connection of its own, so that a chatty job or a slow reader cannot delay a heartbeat.
     fn send_output(&self, address: &str, wanted: pb::OutputWanted) {
-        let (Ok(endpoint), Ok(slot)) = (self.dialer.endpoint(address), self.readers.clone().try_acquire_owned()) else {
+        let (Ok(endpoint), Ok(slot)) = (self.dialer().endpoint(address), self.readers.clone().try_acquire_owned())
+        else {
             tracing::warn!(limit = OUTPUT_READERS, "too many readers of output");
             return;
         };

@@ -40,6 +40,9 @@ pub const NODE_FEATURE_LEVEL: u32 = 2;
 /// The response header in which a controller gives the leader's address.
 pub const LEADER_HEADER: &str = "rackem-leader";
 
+/// The response header that tells a user who is over a limit on calls how many milliseconds to wait.
+pub const RETRY_AFTER_HEADER: &str = "rackem-retry-after-ms";
+
 /// The largest request that a controller takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 2 << 20;
 

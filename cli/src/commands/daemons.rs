@@ -1,4 +1,4 @@
-//! `controller` and `node-daemon`, and their logs.
+//! `controller`, `node-daemon` and `login-daemon`, and their logs.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -18,6 +18,9 @@ use crate::show;
 pub const PARENT_VARIABLE: &str = "RACKEM_EXIT_WITH_PARENT";
 
 pub const CONTROLLER_FOLDER: &str = "/var/lib/rackem/controller";
+pub const NODE_FOLDER: &str = "/var/lib/rackem/node";
+pub const LOGIN_FOLDER: &str = "/var/lib/rackem/login";
+pub const LOGIN_SOCKET: &str = "/run/rackem/login.sock";
 
 #[derive(Clone, Copy, ValueEnum)]
 enum LogFormat {
@@ -88,8 +91,8 @@ impl Controller {
 
 #[derive(Args)]
 pub struct NodeDaemon {
-    /// The folder that `rackem cluster init` made for this node
-    #[arg(long, default_value = "/var/lib/rackem/node")]
+    /// The folder that `rackem enrol` or `rackem cluster init` made for this node
+    #[arg(long, default_value = NODE_FOLDER)]
     dir: PathBuf,
     /// Run every check once, print what the node has and what is wrong as JSON, and exit with 1 if anything is
     #[arg(long)]
@@ -122,6 +125,25 @@ impl NodeDaemon {
         let identity =
             crate::block_on(async { Ok(cloud.identify(&params).await.map_err(|error| error.within("--cloud"))?) })?;
         Ok(Some((identity.id, identity.region)))
+    }
+}
+
+#[derive(Args)]
+pub struct LoginDaemon {
+    /// The folder that `rackem enrol` made for this login host
+    #[arg(long, default_value = LOGIN_FOLDER)]
+    dir: PathBuf,
+    /// Where to listen. Every user of this host can connect
+    #[arg(long, env = "RACKEM_LOGIN_SOCKET", default_value = LOGIN_SOCKET, value_name = "PATH")]
+    socket: PathBuf,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+impl LoginDaemon {
+    pub async fn run(self) -> Outcome {
+        self.logging.start()?;
+        Ok(rackem_node_daemon::login::serve(&self.dir, &self.socket).await?)
     }
 }
 

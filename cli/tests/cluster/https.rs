@@ -20,12 +20,21 @@ impl Cluster {
 impl Https {
     /// `call` is a method and a path.
     pub fn call(&self, call: &str, body: &str) -> (u16, String) {
+        self.send(call, body, false)
+    }
+
+    pub fn call_as_bearer(&self, call: &str, body: &str) -> (u16, String) {
+        self.send(call, body, !self.token.is_empty())
+    }
+
+    fn send(&self, call: &str, body: &str, as_bearer: bool) -> (u16, String) {
         rackem_discovery::choose_tls_provider();
         let ca = reqwest::Certificate::from_pem(&std::fs::read(&self.ca).unwrap()).unwrap();
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([ca]).build().unwrap();
         let (method, path) = call.split_once(' ').unwrap();
-        let user = if self.token.is_empty() { "//".into() } else { format!("//any:{}@", self.token) };
+        let user = if self.token.is_empty() || as_bearer { "//".into() } else { format!("//any:{}@", self.token) };
         let request = client.request(method.parse().unwrap(), self.url.replace("//", &user) + path);
+        let request = if as_bearer { request.bearer_auth(&self.token) } else { request };
         block_on(async {
             let answer = request.body(body.to_owned()).send().await.unwrap();
             (answer.status().as_u16(), answer.text().await.unwrap())

@@ -148,11 +148,13 @@ fn mistakes_with_members_are_refused() {
     site.rackem("cluster transfer c9").fails(1, "there are c1, c2, c3");
     site.rackem("cluster join-token --ttl 8d").fails(1, "at most 7d");
 
-    let brief = site.rackem("cluster join-token --ttl 1ms").ok();
+    let brief = site.rackem("cluster join-token --role controller --ttl 1ms").ok();
     site.rackem(&format!("cluster add c9=h --dir new --token {brief}")).fails(1, "expired");
     let joiner = rackem_client::Client::from_join_token(&site.rackem("cluster join-token").ok()).unwrap();
     let denied = block_on(joiner.jobs(&JobFilter::default())).unwrap_err().to_string();
     assert!(denied.contains("good only for"), "{denied}");
+    let for_nodes = site.rackem("cluster join-token").ok();
+    site.rackem(&format!("cluster add c9=h --dir new --token {for_nodes}")).fails(1, "as its role says");
     let user = site.user("ada");
     for words in ["remove c2", "transfer", "backup b", "join-token", "add c9=h --dir new"] {
         Ran::of(site.command(&format!("cluster {words}")).env("RACKEM_CONFIG", &user)).fails(1, "only an operator");

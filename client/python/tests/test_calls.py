@@ -1,5 +1,6 @@
 """Each call, on a healthy cluster."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import inspect
@@ -185,3 +186,16 @@ def test_ctrl_c_and_close_end_a_wait(client):
             waiting = pool.submit(list, changes)
         with pytest.raises(rackem.Error, match="closed"):
             waiting.result(PATIENCE)
+
+
+def test_a_throttled_user_waits_or_is_told(client, cluster):
+    Path("limits.toml").write_text(cluster.rackem("config", "show") + "[users.poller]\ncalls_per_second = 2\n")
+    cluster.rackem("config", "apply", "limits.toml")
+    token = cluster.rackem("token", "create", "--user", "poller").strip()
+    config = dataclasses.replace(rackem.Config.load(cluster.file), token=token)
+    with rackem.Client(config, retry_for=0) as hasty, pytest.raises(rackem.Refused, match="calls_per_second"):
+        while True:
+            with contextlib.suppress(rackem.Unavailable):
+                hasty.budgets()
+    with rackem.Client(config, retry_for=PATIENCE) as patient:
+        assert [patient.budgets()[0].account for _ in range(3)] == ["lab"] * 3

@@ -1,6 +1,6 @@
 //! What every service of one controller shares, and the two ways to its state: `read` and `call`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use crate::leader::{Leadership, Office};
+use crate::pki::Authority;
 use crate::raft::{Metrics, Peers, Raft};
 use crate::store::{Reader, Rows};
 
@@ -46,6 +47,7 @@ pub struct Controller {
     pub leader_heard: watch::Sender<std::time::Instant>,
     /// For admission and explanations. The planner has its own index.
     pub explainer: Mutex<Explainer>,
+    pub meters: crate::layers::limit::Meters,
 }
 
 /// The state for one read.
@@ -69,6 +71,25 @@ impl Controller {
     /// The latest that this controller has applied.
     pub fn state(&self) -> Arc<State> {
         self.states.borrow().clone()
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.store_folder.parent().unwrap_or(&self.store_folder)
+    }
+
+    pub fn authority(&self) -> Result<Authority, Status> {
+        Authority::load(self.folder()).map_err(|error| {
+            Status::unimplemented(format!(
+                "{} lacks the CA's key; copy `secrets/ca.key` to it: {error:#}",
+                self.identity.name
+            ))
+        })
+    }
+
+    /// The members' API addresses.
+    pub fn endpoints(&self) -> Vec<String> {
+        let members = self.metrics().membership_config;
+        members.nodes().map(|(_, member)| self.peers.api_address(member).to_owned()).collect()
     }
 
     pub fn metrics(&self) -> Metrics {

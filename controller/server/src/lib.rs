@@ -9,6 +9,7 @@ mod codec;
 mod controller;
 pub mod discovery;
 pub mod folders;
+mod hosts;
 mod https;
 mod layers;
 mod leader;
@@ -20,6 +21,7 @@ mod serve;
 pub mod settings;
 mod store;
 pub mod web;
+mod tls;
 
 pub use codec::{decode_batch, encode_batch};
 pub use serve::{Options, run};

@@ -10,6 +10,7 @@ use openraft::errors::{InitializeError, RaftError};
 use rackem_disk::lock::FolderLock;
 use rackem_proto::api::scheduler_server::SchedulerServer;
 use rackem_proto::dial::{CONNECTION_WINDOW, STREAM_WINDOW};
+use rackem_proto::node::hosts_server::HostsServer;
 use rackem_proto::node::node_link_server::NodeLinkServer;
 use rackem_proto::peer::peer_server::PeerServer;
 use rackem_proto::{MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES};
@@ -17,16 +18,17 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+use tonic::transport::Server;
 
 use crate::api::Api;
 use crate::attempt_tokens::AttemptTokens;
 use crate::codec::Wire;
 use crate::controller::Controller;
+use crate::hosts::{self, HostsService};
 use crate::leader::{self, Leadership};
 use crate::link::LinkService;
 use crate::pki::Credentials;
@@ -34,6 +36,7 @@ use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
 use crate::store::{self, Store};
 use crate::{discovery, fatal, https, layers, probe, web};
+use crate::tls::{Shown, incoming};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
@@ -61,7 +64,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
     let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
     let discovery = discovery::Host::new(options.discovery.as_deref(), &options.folder)?;
-    let tls = https::acceptor(&credentials.certificate, &credentials.key)?;
+    let unusable = "cert.pem, key.pem or ca.pem cannot be used";
+    let shown = Shown::new(&credentials.certificate, &credentials.key).context(unusable)?;
+    let [peer_tls, api_tls] = [false, true].map(|optional| shown.for_grpc(&credentials.ca, optional).context(unusable));
+    let (peer_tls, api_tls, tls) = (peer_tls?, api_tls?, shown.for_https()?);
     let Store { identity, log, machine, rows, runs } = Store::open(&store_folder)?;
     if let Some(why) = runs.retirement() {
         anyhow::bail!("this controller takes no part: {why}");
@@ -110,9 +116,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         stopping: Default::default(),
         leader_heard: watch::Sender::new(Instant::now()),
         explainer: Default::default(),
+        meters: Default::default(),
     });
     raft_threads.block_on(initialize(&controller))?;
-    let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, server(&credentials, false)?));
+    let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, peer_tls));
     raft_threads.spawn(raft::belonging::watch(controller.clone()));
     raft_threads.spawn(leader::handover::mind_disk(controller.clone()));
     std::thread::Builder::new().name("scrub".into()).spawn(move || rows.scrub())?;
@@ -121,9 +128,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::spawn(leader::follow_raft(controller.clone()));
         tokio::spawn(snapshot_by_size(controller.clone()));
+        tokio::spawn(hosts::renew_own(controller.clone(), credentials, shown));
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
-        let api =
-            serve_api(controller.clone(), api_listener, server(&credentials, true)?, slots.clone(), closing.clone());
+        let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());
         let routes = probe::routes(controller.clone()).merge(discovery::routes(controller.clone()));
         let routes = routes.merge(web::routes(&controller, slots.clone()));
         let stop = async {
@@ -210,33 +217,22 @@ async fn snapshot_by_size(controller: Arc<Controller>) {
     }
 }
 
-fn server(credentials: &Credentials, certificate_optional: bool) -> anyhow::Result<Server> {
-    let tls = ServerTlsConfig::new()
-        .identity(Identity::from_pem(&credentials.certificate, &credentials.key))
-        .client_ca_root(Certificate::from_pem(&credentials.ca))
-        .client_auth_optional(certificate_optional)
-        .timeout(Duration::from_secs(10));
-    let server =
-        Server::builder().http2_keepalive_interval(Some(Duration::from_secs(15))).max_concurrent_streams(16_384);
-    server.tls_config(tls).context("cert.pem, key.pem or ca.pem cannot be used")
+fn server() -> Server {
+    Server::builder().http2_keepalive_interval(Some(Duration::from_secs(15))).max_concurrent_streams(16_384)
 }
 
-fn incoming(listener: TcpListener) -> TcpIncoming {
-    TcpIncoming::from(listener).with_nodelay(Some(true))
-}
-
-async fn serve_peers(controller: Arc<Controller>, listener: TcpListener, mut server: Server) -> anyhow::Result<()> {
+async fn serve_peers(controller: Arc<Controller>, listener: TcpListener, tls: TlsAcceptor) -> anyhow::Result<()> {
     let service = PeerServer::new(PeerService(controller)).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    Ok(server
+    Ok(server()
         .add_service(InterceptedService::new(service, PeerService::guard))
-        .serve_with_incoming(incoming(listener))
+        .serve_with_incoming(incoming(listener, tls))
         .await?)
 }
 
 async fn serve_api(
     controller: Arc<Controller>,
     listener: TcpListener,
-    mut server: Server,
+    tls: TlsAcceptor,
     slots: layers::Slots,
     closing: CancellationToken,
 ) -> anyhow::Result<()> {
@@ -250,11 +246,13 @@ async fn serve_api(
     let routes =
         Routes::new(SchedulerServer::new(Api(controller.clone())).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(NodeLinkServer::new(LinkService(controller.clone())))
+            .add_service(HostsServer::new(HostsService(controller.clone())).max_decoding_message_size(4 << 10))
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
     // A step whose caller is not reading must not stall the others of its node.
-    server = server.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+    let mut server =
+        server().initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     let server = server.add_routes(layers::wrap(routes, &controller, slots));
-    Ok(server.serve_with_incoming_shutdown(incoming(listener), closing.cancelled()).await?)
+    Ok(server.serve_with_incoming_shutdown(incoming(listener, tls), closing.cancelled()).await?)
 }

@@ -22,7 +22,8 @@ const CHECKPOINT: usize = 25;
 const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
-    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update",
+    "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
+     RevokeTokens Enrol Recertify RevokeCertificates Vouch",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -61,7 +62,12 @@ fn operators_commands(level: u32) -> Vec<Command> {
     let nodes =
         |action| Action::ControlNodes(ControlNodes { nodes: vec![name("r1t01")], action, reason: "a fan".into() });
     let token = |secret: &[u8], role, lifetime| {
-        Action::CreateToken(CreateToken { hash: Digest::of(secret), caller: caller("ada", role), lifetime })
+        Action::CreateToken(CreateToken {
+            hash: Digest::of(secret),
+            caller: caller("ada", role),
+            lifetime,
+            invitation: None,
+        })
     };
     let topology =
         rackem_topology::files::parse("t", b"BlockName=a Nodes=r1t[01-04]\nBlockName=b Nodes=r2t[01-04]", &mut |_| {
@@ -100,6 +106,30 @@ fn operators_commands(level: u32) -> Vec<Command> {
         Command::Redraw(Redraw { discovered: topologies }),
     ];
     discovery.into_iter().filter(|_| level >= 2).chain(actions.into_iter().map(call)).collect()
+}
+
+/// Nor does it enrol a host, or limit a user.
+fn access_commands(now: Time) -> Vec<Command> {
+    let by = |role, action| Command::Call(Call { caller: caller("ada", role), request: None, action });
+    let (host, key) = (Host { kind: HostKind::Login, name: name("login1") }, Digest::of(b"key"));
+    let (token, lifetime) = (Digest::of(b"join"), Span::days(1));
+    let invitation = Some(Invitation { kind: host.kind, names: Some("login[1-2]".into()), replace: true });
+    let join = CreateToken { hash: token, caller: caller("login", Role::Joiner), lifetime: Some(lifetime), invitation };
+    let vouch =
+        |secret| by(Role::User, Action::Vouch(Vouch { host: name("login1"), key, hash: Digest::of(secret), lifetime }));
+    let limits = b"[access]\nlogin_lifetime = '1d'\n[limits]\nbytes = '1M'\n[users.ada]\npending_jobs = 0";
+    vec![
+        by(Role::Operator, Action::CreateToken(join)),
+        by(Role::Joiner, Action::Enrol(Enrol { token, host: host.clone(), key, expires_at: now })),
+        Command::Recertify(Recertify { host: host.clone(), key, expires_at: now + lifetime }),
+        vouch(b"first".as_slice()),
+        by(Role::Operator, Action::RevokeTokens(RevokeTokens { user: "ada".into() })),
+        vouch(b"second"),
+        by(Role::Operator, Action::RevokeCertificates(RevokeCertificates { hosts: vec![host] })),
+        vouch(b"third"),
+        by(Role::Operator, Action::Configure(Config::parse(limits).unwrap())),
+        by(Role::User, submit(spec(shape(1, None)))),
+    ]
 }
 
 /// Nor does it submit such jobs as these. `first` is the id that the first will get.
@@ -165,7 +195,8 @@ fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     log[0].1.insert(1, Command::RaiseLevel(RaiseLevel { level }));
     let mut state = State::default();
     (1..).zip(&log).for_each(|(index, (at, commands))| _ = state.apply(index, *at, commands.clone()));
-    log.extend(users_commands(JobId(state.last_job().0 + 1), at).into_iter().map(|command| (at, vec![command])));
+    let rest = [users_commands(JobId(state.last_job().0 + 1), at), access_commands(at)].concat();
+    log.extend(rest.into_iter().map(|command| (at, vec![command])));
     // Simulated tasks never stall.
     for (_, commands) in &mut log {
         let started = commands

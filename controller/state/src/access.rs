@@ -2,13 +2,13 @@
 
 use serde::Serialize;
 
-use crate::{Digest, Time};
+use crate::{Digest, HostKind, NodeName, Time, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum Role {
     User,
     Operator,
-    /// May add a controller, and nothing else.
+    /// May enrol the hosts of its token's invitation or, with none, add a controller.
     Joiner,
 }
 
@@ -20,6 +20,15 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// Fails with the rule that the name breaks.
+    pub fn check_user(user: &str) -> Result<(), String> {
+        let allowed = |c: char| !c.is_control() && !c.is_whitespace() && !"/:,".contains(c);
+        match (1..=limits::NAME_BYTES).contains(&user.len()) && user.chars().all(allowed) {
+            true => Ok(()),
+            false => Err(format!("a user's name has 1 to {} bytes, without spaces or any of /:,", limits::NAME_BYTES)),
+        }
+    }
+
     pub fn is_operator(&self) -> bool {
         self.role == Role::Operator
     }
@@ -38,6 +47,21 @@ pub struct Token {
     pub created_at: Time,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub expires_at: Option<Time>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub invitation: Option<Invitation>,
+    /// The login host that vouched for its user.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub vouched_by: Option<NodeName>,
+}
+
+/// The hosts that a join token may enrol.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Invitation {
+    pub kind: HostKind,
+    /// A hostlist. `None` is any name.
+    pub names: Option<String>,
+    /// It may give a name that is taken to a new key.
+    pub replace: bool,
 }
 
 impl Token {

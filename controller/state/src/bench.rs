@@ -90,6 +90,7 @@ pub fn found() -> Found {
             hash: Digest::of(b"secret"),
             caller: caller("operator", Role::Operator),
             lifetime: None,
+            invitation: None,
         },
     }
 }

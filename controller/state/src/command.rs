@@ -6,8 +6,9 @@ pub use rackem_text::array::Array;
 use rackem_topology::Topologies;
 
 use crate::{
-    AttemptId, Caller, ChannelId, Claim, Cluster, Config, Dependency, Digest, Failure, Inventory, JobId, JobSpec,
-    Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time, Trouble,
+    AttemptId, Caller, ChannelId, Claim, Cluster, Config, Dependency, Digest, Failure, Host, Inventory, Invitation,
+    JobId, JobSpec, Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time,
+    Trouble,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,6 +37,7 @@ pub enum Command {
     Wake(Wake),
     Archive(Archive),
     Redraw(Redraw),
+    Recertify(Recertify),
 }
 
 /// A cluster's first command.
@@ -70,6 +72,10 @@ pub enum Action {
     /// For each of the array's tasks to which the action applies.
     ControlArray(ControlJob),
     Update(Update),
+    RevokeTokens(RevokeTokens),
+    Enrol(Enrol),
+    RevokeCertificates(RevokeCertificates),
+    Vouch(Vouch),
 }
 
 /// Changes all of these budgets' shares, or none.
@@ -173,13 +179,52 @@ pub enum NodeAction {
 pub struct CreateToken {
     pub hash: Digest,
     pub caller: Caller,
-    /// Join tokens have one, and no others do.
+    /// A join token must have one.
     pub lifetime: Option<Span>,
+    pub invitation: Option<Invitation>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RevokeToken {
     pub hash: Digest,
+}
+
+/// All of one user's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RevokeTokens {
+    pub user: String,
+}
+
+/// Gives a name to a key, on the strength of a join token.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Enrol {
+    pub token: Digest,
+    pub host: Host,
+    pub key: Digest,
+    pub expires_at: Time,
+}
+
+/// A host's certificate has been renewed, or shown for the first time.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Recertify {
+    pub host: Host,
+    pub key: Digest,
+    pub expires_at: Time,
+}
+
+/// Also revokes the tokens that these hosts vouched for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RevokeCertificates {
+    pub hosts: Vec<Host>,
+}
+
+/// Makes a token for the caller, on the word of the login host with this name and key.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Vouch {
+    pub host: NodeName,
+    pub key: Digest,
+    pub hash: Digest,
+    pub lifetime: Span,
 }
 
 /// A node is new, has rebooted, or has something new to say about itself. It is alive.

@@ -104,6 +104,9 @@ pub struct Job {
     /// When the last of its gates opened, or it was cancelled behind one, before its first attempt.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub ungated_at: Option<Time>,
+    /// The size of its stored environment and script. 0 if it was submitted at feature level 1.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub environment_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -5,7 +5,7 @@
 //! every member supports more.
 
 use crate::command::{Action, Register};
-use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Span, State};
+use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Role, Span, State};
 
 /// The highest level that this release knows.
 pub const FEATURE_LEVEL: u32 = 2;
@@ -14,7 +14,7 @@ impl Command {
     /// What in it is newer than level 1, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
         let first = |things: &[(bool, &'static str)]| things.iter().find(|(used, _)| *used).map(|(_, what)| (*what, 2));
-        let of_config = |Config { policy, budgets, health, .. }: &Config| {
+        let of_config = |Config { policy, budgets, health, access, limits, users, .. }: &Config| {
             first(&[
                 (policy.fence_after != Span::ZERO, "fence_after"),
                 (!budgets.is_empty(), "a budget"),
@@ -23,6 +23,8 @@ impl Command {
                 (policy.max_warning.is_some(), "max_warning"),
                 (policy.debug_nodes.is_some(), "debug_nodes"),
                 (*health != Health::default(), "[health]"),
+                (*access != Default::default(), "[access]"),
+                (*limits != Default::default() || !users.is_empty(), "a limit on users"),
             ])
         };
         let has_lines = |failure: &Option<Failure>| failure.as_ref().is_some_and(|one| !one.last_lines.is_empty());
@@ -47,10 +49,15 @@ impl Command {
                 Action::Update(_) => Some(("an update", 2)),
                 Action::SetShares(_) => Some(("a budget", 2)),
                 Action::Configure(config) => of_config(config),
-                Action::CreateToken(create) => create.lifetime.map(|_| ("a join token", 2)),
+                Action::CreateToken(create) => first(&[
+                    (create.caller.role == Role::Joiner && create.lifetime.is_some(), "a join token"),
+                    (create.lifetime.is_some() || create.invitation.is_some(), "a token that expires"),
+                ]),
+                Action::RevokeToken(_) => first(&[(!call.caller.is_operator(), "logging out")]),
+                Action::RevokeTokens(_) => Some(("revoking a user's tokens", 2)),
+                Action::Enrol(_) | Action::RevokeCertificates(_) | Action::Vouch(_) => Some(("enrolment", 2)),
                 Action::ControlJob(_)
                 | Action::ControlNodes(_)
-                | Action::RevokeToken(_)
                 | Action::ApplyTopologies(_)
                 | Action::Book(_)
                 | Action::Unbook(_) => None,
@@ -59,6 +66,7 @@ impl Command {
             Command::Reserve(_) | Command::Preempt(_) => Some(("a preemption", 2)),
             Command::Diagnose(_) | Command::SetPhase(_) => Some(("a repair", 2)),
             Command::Keep(_) | Command::Wake(_) => Some(("a restart", 2)),
+            Command::Recertify(_) => Some(("enrolment", 2)),
             Command::Flag(_) => Some(("a stall", 2)),
             Command::Archive(_) | Command::Redraw(_) => Some(("discovery", 2)),
             Command::Register(Register { inventory, .. }) => {
@@ -87,6 +95,11 @@ impl State {
 
     /// Whether it repairs nodes, keeps gangs and flags stalls.
     pub fn handles_faults(&self) -> bool {
+        self.feature_level() >= 2
+    }
+
+    /// Whether it records hosts' keys, and limits what a user holds.
+    pub fn guards_access(&self) -> bool {
         self.feature_level() >= 2
     }
 

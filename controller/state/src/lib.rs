@@ -11,6 +11,7 @@ mod access;
 mod apply;
 pub mod bench;
 mod booking;
+mod certificates;
 mod channels;
 mod claim;
 pub mod command;
@@ -18,6 +19,7 @@ mod config;
 mod discovery;
 mod gates;
 mod health;
+mod holdings;
 mod ids;
 mod job;
 mod ledger;
@@ -34,19 +36,21 @@ mod state;
 mod step;
 mod waits;
 
-pub use access::{Caller, Role, Token};
+pub use access::{Caller, Invitation, Role, Token};
 pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply};
 pub use booking::Booking;
+pub use certificates::{Certificate, Host, HostKind};
 pub use channels::ChannelUse;
 pub use claim::Claim;
 pub use command::Command;
 pub use config::{
-    Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Partition, Policy, Range, Rule, RuleAction,
-    Share, lineage,
+    Access, Allowance, Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Limits, Partition, Policy,
+    Range, Rule, RuleAction, Share, UserLimits, lineage,
 };
 pub use discovery::Record;
 pub use gates::{After, ArrayTask, Dependency, Fate, Prerequisite, Target, Unmet};
 pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
+pub use holdings::Holding;
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stall, Stopped};
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};

@@ -65,3 +65,13 @@ pub const MAX_START_TIMEOUT: Span = Span::minutes(8 * 60);
 pub const MAX_BACKOFF: Span = Span::minutes(10);
 pub const MIN_FENCE: Span = Span::secs(1);
 pub const MAX_JOIN_LIFETIME: Span = Span::days(7);
+pub const MIN_CERTIFICATE_LIFETIME: Span = Span::secs(10);
+/// Of nodes and login hosts, the revoked included.
+pub const CERTIFICATES: usize = 250_000;
+/// A join token's hostlist.
+pub const INVITATION_BYTES: usize = 64 << 10;
+pub const TOKENS: usize = 100_000;
+/// A user's tokens from login hosts. Another ends the oldest.
+pub const LOGINS: usize = 32;
+/// An expired token is known for this long, so that its holder is told what is wrong.
+pub const EXPIRED_TOKENS_KEPT: Span = Span::days(30);

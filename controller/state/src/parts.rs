@@ -7,8 +7,8 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::{
-    Booking, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, PastRepair, Record, Request, State, Supply,
-    Time, Token, Usage,
+    Booking, Certificate, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, PastRepair, Record, Request,
+    State, Supply, Time, Token, Usage,
 };
 
 /// All that is not a row of some table.
@@ -50,6 +50,7 @@ pub enum Part {
     Outage(Outage),
     PastRepair(PastRepair),
     Record(Record),
+    Certificate(Certificate),
 }
 
 impl State {
@@ -68,6 +69,7 @@ impl State {
             .chain(self.outages().cloned().map(Part::Outage))
             .chain(self.past_repairs().cloned().map(Part::PastRepair))
             .chain(self.records().cloned().map(Part::Record))
+            .chain(self.certificates().cloned().map(Part::Certificate))
     }
 
     /// Puts back one of [`State::parts`], into a state that began as the default.
@@ -85,6 +87,7 @@ impl State {
             Part::Outage(outage) => self.outages.push_back(outage),
             Part::PastRepair(repair) => self.past_repairs.push_back(repair),
             Part::Record(record) => drop(self.records.insert(record.key.clone(), record)),
+            Part::Certificate(certificate) => drop(self.certificates.insert(certificate.host.clone(), certificate)),
         }
     }
 

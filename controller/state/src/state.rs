@@ -13,11 +13,12 @@ use rackem_topology::{Blocks, Layout, Topologies, hostlist};
 use serde::Serialize;
 
 use crate::channels::Channels;
+use crate::holdings::Holdings;
 use crate::requests::Requests;
 use crate::waits::Waits;
 use crate::{
-    AttemptId, BlockName, Booking, ChannelId, Config, Digest, Domain, Header, Job, JobId, Ledger, Node, NodeName,
-    Outage, PastRepair, Policy, Record, Time, Token,
+    AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Digest, Domain, Header, Holding, Host, Job, JobId,
+    Ledger, Node, NodeName, Outage, PastRepair, Policy, Record, Time, Token,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -32,6 +33,7 @@ pub struct Cluster {
 pub struct State {
     pub(crate) header: Header,
     pub(crate) tokens: OrdMap<Digest, Token>,
+    pub(crate) certificates: OrdMap<Host, Certificate>,
     pub(crate) requests: Requests,
     pub(crate) channels: Channels,
     pub(crate) bookings: OrdMap<u64, Arc<Booking>>,
@@ -51,6 +53,7 @@ pub struct State {
     adopted: OrdMap<JobId, OrdSet<(AttemptId, NodeName)>>,
     /// Over the unfinished jobs.
     pub(crate) spec_bytes: u64,
+    holdings: Holdings,
     pub(crate) firm_claims: OrdMap<NodeName, Vec<JobId>>,
     healthy_gpus: u64,
     pub(crate) waits: Waits,
@@ -142,6 +145,11 @@ impl State {
 
     pub fn tokens(&self) -> impl Iterator<Item = &Token> {
         self.tokens.values()
+    }
+
+    /// What the user's unfinished jobs take.
+    pub fn holding(&self, user: &str) -> Holding {
+        self.holdings.of(user)
     }
 
     pub fn node(&self, name: &NodeName) -> Option<&Arc<Node>> {
@@ -244,6 +252,7 @@ impl State {
     pub(crate) fn put_job(&mut self, job: Arc<Job>) {
         let old = self.jobs.insert(job.id, job.clone());
         self.waits.follow(job.id, old.as_deref(), Some(&job));
+        self.holdings.follow(old.as_deref(), Some(&job));
         match old {
             Some(old) => self.unindex_job(&old),
             None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
@@ -266,6 +275,7 @@ impl State {
     pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
         let job = self.jobs.remove(&id)?;
         self.waits.follow(id, Some(&job), None);
+        self.holdings.follow(Some(&job), None);
         self.unindex_job(&job);
         let hash = job.spec.first_step.environment;
         match self.blobs.get_mut(&hash) {

@@ -20,7 +20,7 @@ pub struct Init {
     /// Give it 1, 3 or 5 times. A controller listens on PORT (7400) and the next two
     #[arg(long = "controller", value_name = "NAME=HOST[:PORT]", value_parser = founder)]
     controllers: Vec<Founder>,
-    /// The compute nodes' names
+    /// Also make folders for these compute nodes, which then need no `rackem enrol`
     #[arg(long, default_value = "", hide_default_value = true, value_name = "HOSTLIST")]
     nodes: String,
     /// The Unix user of the first operator's token [default: you]
@@ -109,9 +109,10 @@ impl Init {
             }
         }
         let at = folder.0.display();
-        show::note(format_args!(
-            "Move {at}/nodes/NAME to each node, and run `rackem node-daemon --dir FOLDER` as root."
-        ));
+        show::note(match nodes.is_empty() {
+            true => "Once they run, `rackem cluster join-token` gives a token with which nodes `rackem enrol`.".into(),
+            false => format!("Move {at}/nodes/NAME to each node, and run `rackem node-daemon --dir FOLDER` as root."),
+        });
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! `cluster join-token`, `add`, `remove` and `transfer`.
+//! `cluster add`, `remove` and `transfer`.
 
 use std::path::PathBuf;
 
@@ -6,34 +6,18 @@ use clap::Args;
 use rackem_client::{Client, Error};
 use rackem_server::folders::{Address, Joining};
 use rackem_state::NodeName;
-use rackem_text::Span;
 
 use crate::commands::daemons::CONTROLLER_FOLDER;
 use crate::exit::{Exit, Outcome, UNKNOWN};
 use crate::{Reach, show};
 
 /// For a change that needs no request id, because it is safe to repeat as it is.
-fn repeatable(error: Error) -> Exit {
+pub fn repeatable(error: Error) -> Exit {
     match error {
         Error::Unavailable(cause) | Error::OutcomeUnknown { cause, .. } => {
             Exit::new(UNKNOWN, format!("the outcome is unknown ({cause}); run the same command again"))
         }
         other => other.into(),
-    }
-}
-
-#[derive(Args)]
-pub struct JoinToken {
-    /// How long it is good for; at most 7d
-    #[arg(long, default_value = "1h", value_name = "DURATION")]
-    ttl: Span,
-    #[command(flatten)]
-    reach: Reach,
-}
-
-impl JoinToken {
-    pub async fn run(self) -> Outcome {
-        Ok(show::line(self.reach.client()?.create_join_token(self.ttl.into()).await.map_err(repeatable)?)?)
     }
 }
 
@@ -48,7 +32,7 @@ pub struct Add {
     /// Take the place of the member with this name, whose store is lost or damaged. A store in DIR is moved aside
     #[arg(long)]
     replace: bool,
-    /// From `rackem cluster join-token` [default: use the client file]
+    /// From `rackem cluster join-token --role controller` [default: use the client file]
     #[arg(long, env = "RACKEM_JOIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
     #[command(flatten)]

@@ -6,6 +6,7 @@ mod members;
 
 use clap::Subcommand;
 pub use init::{own_user, write_client_file};
+pub use members::repeatable;
 use rackem_client::api::GetClusterResponse;
 use serde_json::json;
 
@@ -19,8 +20,8 @@ pub enum Cluster {
     Status(Reading),
     /// Make a new cluster's CA, first token, and a folder to copy to each controller and node
     Init(init::Init),
-    /// Print a token with which `cluster add` needs no client file
-    JoinToken(members::JoinToken),
+    /// Print a token with which nodes and login hosts can `enrol`, or a controller can `cluster add`
+    JoinToken(super::hosts::JoinToken),
     /// On a new or wiped controller's host: join the cluster, and make its folder
     Add(members::Add),
     /// Take a controller out of the cluster for good

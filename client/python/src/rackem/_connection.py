@@ -23,6 +23,7 @@ TRY_TIMEOUT = 8.0
 # long, the other controllers are asked whether one of them leads.
 PROBE_AFTER = 0.4
 TRANSIENT = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTERNAL"}
+RETRY_AFTER_HEADER = "rackem-retry-after-ms"
 
 
 class Tries:
@@ -32,6 +33,8 @@ class Tries:
         self.route, self.patience = route, patience
         self.start = time.monotonic()
         self.untrusted: set[str] = set()
+        # Whether an earlier try may have taken effect.
+        self.in_doubt = False
 
     def answered(self, address: str, answer: threading.Event) -> bool:
         """Waits for a try. If it is given up, the next one is due."""
@@ -52,6 +55,15 @@ class Tries:
     def failed(self, address: str, call: Any) -> None:
         """Raises, unless the same call may fare better later or elsewhere."""
         code, cause = call.code().name, call.details() or ""
+        wait = dict(call.trailing_metadata() or ()).get(RETRY_AFTER_HEADER)
+        if wait is not None:
+            elapsed = time.monotonic() - self.start
+            if elapsed < self.patience:
+                # Many calls that wait for one allowance must not all come back at once.
+                time.sleep(int(wait) / 1000 + min(elapsed / 4, 1) * random.SystemRandom().random())
+                return
+            if self.in_doubt:
+                raise Unavailable(cause) from None
         if code not in TRANSIENT:
             raise Refused(code, cause) from None
         self.route.steer(address, call.trailing_metadata(), failed=True)
@@ -62,6 +74,7 @@ class Tries:
         self.pause(cause)
 
     def pause(self, cause: str) -> None:
+        self.in_doubt = True
         elapsed = time.monotonic() - self.start
         if elapsed >= self.patience:
             raise Unavailable(cause) from None

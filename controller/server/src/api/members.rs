@@ -13,15 +13,7 @@ use crate::codec::Wire;
 use crate::folders::Address;
 use crate::leader::handover;
 use crate::leader::members::{self, Applicant};
-use crate::pki::Authority;
 use crate::store::{backup, stream};
-
-fn authority(context: &Context) -> Result<Authority, Status> {
-    let folder = context.controller.store_folder.parent().unwrap_or(&context.controller.store_folder);
-    Authority::load(folder).map_err(|error| {
-        Status::failed_precondition(format!("the leader lacks the CA's key; copy `secrets/ca.key` to it: {error:#}"))
-    })
-}
 
 pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<pb::AddControllerResponse, Status> {
     if context.caller.role != Role::Joiner {
@@ -32,7 +24,7 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
     let address =
         (!address.is_empty()).then(|| address.parse::<Address>()).transpose().map_err(Status::invalid_argument)?;
     let addresses = address.map(|address| (address.at(0), address.at(1)));
-    let (controller, authority) = (&context.controller, authority(&context)?);
+    let (controller, authority) = (&context.controller, context.controller.authority()?);
     let (member, joined_at) =
         members::add(controller, Applicant { id, name, addresses, replace, feature_level, only_verify }).await?;
     Ok(pb::AddControllerResponse {
@@ -72,7 +64,7 @@ pub async fn transfer(
 
 pub async fn backup(context: Context, _: pb::BackupRequest) -> Result<Answers<pb::BackupResponse>, Status> {
     context.require_operator()?;
-    let (controller, authority) = (context.controller.clone(), authority(&context)?);
+    let (controller, authority) = (context.controller.clone(), context.controller.authority()?);
     let state = controller.confirmed().await?;
     let mut members: store::Membership = controller.metrics().membership_config.membership().to_wire();
     members.controllers.retain(|one| members.configs.last().is_some_and(|voters| voters.ids.contains(&one.id)));

@@ -1,6 +1,7 @@
 //! The client API. Each call is one line here and a function in the module for its subject.
 
 mod budgets;
+mod certificates;
 mod cluster;
 mod discovery;
 mod gates;
@@ -25,7 +26,7 @@ use futures_util::stream::BoxStream;
 use prost::Message;
 use rackem_proto::api::scheduler_server::Scheduler;
 use rackem_proto::api::*;
-use rackem_state::{AttemptId, Caller, RequestKey, limits};
+use rackem_state::{AttemptId, Caller, Digest, RequestKey, limits};
 use tonic::{Request, Response, Status};
 
 use crate::attempt_tokens::Scope;
@@ -42,6 +43,8 @@ struct Context {
     caller: Caller,
     /// Set if the token is an attempt's own.
     scope: Option<AttemptId>,
+    /// Of any other token.
+    token: Option<Digest>,
     given_up: bool,
 }
 
@@ -108,7 +111,8 @@ impl Api {
         let (_, mut extensions, message) = request.into_parts();
         let caller = extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
         let (scope, given_up) = (extensions.get().map(|Scope(id)| *id), extensions.get::<GivenUp>().is_some());
-        let context = Context { controller: self.0.clone(), caller, scope, given_up };
+        let token = extensions.get().map(|authenticate::Bearer(hash)| *hash);
+        let context = Context { controller: self.0.clone(), caller, scope, token, given_up };
         handler(context, message).await.map(Response::new)
     }
 }
@@ -278,5 +282,24 @@ impl Scheduler for Api {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<RevokeTokenResponse> {
         self.answer(request, tokens::revoke).await
+    }
+
+    async fn get_caller(&self, request: Request<GetCallerRequest>) -> Answer<GetCallerResponse> {
+        self.answer(request, tokens::caller).await
+    }
+
+    async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {
+        self.answer(request, certificates::enrol).await
+    }
+
+    async fn list_certificates(&self, request: Request<ListCertificatesRequest>) -> Answer<ListCertificatesResponse> {
+        self.answer(request, certificates::list).await
+    }
+
+    async fn revoke_certificates(
+        &self,
+        request: Request<RevokeCertificatesRequest>,
+    ) -> Answer<RevokeCertificatesResponse> {
+        self.answer(request, certificates::revoke).await
     }
 }

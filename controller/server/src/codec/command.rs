@@ -22,7 +22,12 @@ messages! {
     }
     ControlJob { job, action }
     ControlNodes { nodes, action, reason }
-    CreateToken { hash, caller, lifetime }
+    CreateToken { hash, caller, lifetime, invitation }
+    RevokeTokens { user }
+    Enrol { token, host, key, expires_at }
+    Recertify { host, key, expires_at }
+    RevokeCertificates { hosts }
+    Vouch { host, key, hash, lifetime }
     RevokeToken { hash }
     Call { caller, request, action }
     Register { node, boot_id, inventory, fault }
@@ -60,9 +65,10 @@ messages! {
 
 oneof!(Action in action {
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
-    ControlArray, Update
+    ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
-    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw
+    RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
+    Recertify
 });

@@ -26,6 +26,7 @@ enums! {
     OpenMode { Truncate, TruncateFirst }
     After { Start, Any, Ok, NotOk }
     Role { User, Operator, Joiner }
+    HostKind { Node, Login }
     Liveness { Alive, Suspect, Down }
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
     Phase { Draining, Running, Checking, NeedsPerson, Quarantined }
@@ -43,13 +44,17 @@ messages! {
     Range { low, high }
     Condition { segment, nodes, partition, account }
     Rule { when, action, message }
-    Config { policy, partitions, rules, budgets, health }
+    Config { policy, partitions, rules, budgets, health, access, limits, users }
+    UserLimits { user, limits }
     Booking { id, nodes, start, end, account, reason, by }
     Record { key, bytes }
     Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered }
     Skip { after, through }
     Caller { user, role }
-    Token { hash, caller, created_at, expires_at }
+    Token { hash, caller, created_at, expires_at, invitation, vouched_by }
+    Invitation { kind, names, replace }
+    Host { kind, name }
+    Certificate { host, key, enrolled_at, expires_at, revoked_at }
     Reply { job, booking }
     RequestKey { key, body }
     Request { id, reply, at, sequence }
@@ -92,7 +97,7 @@ messages! {
     Ended { at, sequence }
     Job {
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
-        claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at
+        claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes
     }
     ArrayTask { array, index, count, min, max, step, throttle }
     Target { job, whole_array }
@@ -109,11 +114,13 @@ messages! {
 messages! {
     defaulted:
     Health { drains_per_block, drains_percent, max_repairs, repair_window, repair_timeout, keep_gang, stall_timeout }
+    Access { token_lifetime, login_lifetime, certificate_lifetime }
+    Limits { calls_per_second, open_calls, pending_jobs, bytes }
     Since { silence, fault, drain, backoff, moved }
     Retry { failure, timeout, stall, max_attempts }
     Strikes { all, quick }
 }
 
 oneof!(Part in part {
-    Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record
+    Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record, Certificate
 });

@@ -18,6 +18,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::https;
 use crate::pki::Authority;
+use crate::tls::Shown;
 
 const SHORTEST_TOKEN: usize = 16;
 
@@ -62,7 +63,7 @@ impl Options {
     fn tls(&self) -> anyhow::Result<TlsAcceptor> {
         if let Some((certificate, key)) = &self.identity {
             let files = || format!("{} and {}", certificate.display(), key.display());
-            return https::acceptor(&read(certificate)?, &read(key)?).with_context(files);
+            return Shown::new(&read(certificate)?, &read(key)?).with_context(files)?.for_https();
         }
         if !self.folder.join("ca.pem").exists() {
             Authority::create("topology")?.save(&self.folder)?;
@@ -71,7 +72,7 @@ impl Options {
         let own = ["localhost".into(), "127.0.0.1".into(), "::1".into(), self.listen.ip().to_string(), system];
         let hosts = self.hosts.iter().cloned().chain(own).collect();
         let credentials = Authority::load(&self.folder)?.service(hosts).context("--host")?;
-        https::acceptor(&credentials.certificate, &credentials.key)
+        Shown::new(&credentials.certificate, &credentials.key)?.for_https()
     }
 
     pub async fn listen(&self) -> anyhow::Result<Listening> {

@@ -79,7 +79,7 @@ impl Founding {
 
 pub(super) fn operator_token(user: &str, token: &str) -> CreateToken {
     let caller = Caller { user: user.to_owned(), role: Role::Operator };
-    CreateToken { hash: Digest::of(token.as_bytes()), caller, lifetime: None }
+    CreateToken { hash: Digest::of(token.as_bytes()), caller, lifetime: None, invitation: None }
 }
 
 /// The folder that holds a cluster's other folders.
@@ -190,13 +190,16 @@ impl ClusterFolder {
         Ok(replace(&self.0.join(ENDPOINTS), Survive::PowerCut, endpoints.as_bytes())?)
     }
 
-    /// Gives each node that lacks one a folder with its certificate.
+    /// Gives each node that lacks one a folder with its certificate, and renews those that have expired.
     pub fn certify_nodes(&self, nodes: &[NodeName]) -> anyhow::Result<()> {
         let authority = Authority::load(&self.secret(""))?;
         for node in nodes {
             let folder = self.nodes().join(node.as_str());
-            if !folder.join("cert.pem").exists() {
+            let file = folder.join("cert.pem");
+            if !file.exists() {
                 authority.node(node)?.save(&folder)?;
+            } else if let Some(revived) = authority.revive(read(&file)?.as_bytes())? {
+                replace(&file, Survive::PowerCut, revived.as_bytes())?;
             }
         }
         Ok(())

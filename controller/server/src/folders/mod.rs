@@ -1,7 +1,8 @@
-//! Makes controllers' folders: for a new cluster, for one that joins, and for a new epoch.
+//! Makes folders: controllers' for a new cluster, for one that joins and for a new epoch, and those of hosts that enrol.
 //!
 //! Each builds aside and ends with one rename, so it can be interrupted anywhere and run again.
 
+mod enrolling;
 mod founding;
 mod joining;
 mod restoring;
@@ -10,6 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::str::FromStr;
 
+pub use enrolling::Enrolling;
 pub use founding::{ClusterFolder, Founder, Founding};
 pub use joining::Joining;
 use rackem_state::NodeName;

@@ -1,51 +1,94 @@
-//! Says who is calling: a node by its certificate, anyone else by a token. Only health probes are open.
+//! Says who is calling: a host by its certificate, anyone else by a token. Only health probes are open.
 
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use rackem_state::{AttemptId, Caller, Digest, Role};
+use rackem_state::{AttemptId, Caller, Digest, HostKind, Role, Token};
 use tonic::Status;
 
-use super::{HEALTH, NODE_LINK, refuse};
+use super::{HEALTH, HOSTS, NODE_LINK, SCHEDULER, refuse, tether};
 use crate::attempt_tokens::{self, Scope};
 use crate::controller::Controller;
+use crate::hosts::Speaker;
 use crate::leader::Leadership;
-use crate::pki::{self, Holder};
+use crate::pki::{Claims, Holder};
 
-pub const JOINER: &str = "a join token is good only for `rackem cluster add`";
+pub const JOINER: &str = "a join token is good only for `rackem enrol` or `rackem cluster add`, as its role says";
 
 pub const OF_A_JOB: &str = "a job's own token is good only for that job; for more, the job needs your client file, in RACKEM_CONFIG or ~/.config/rackem";
 
-pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Request, next: Next) -> Response {
-    if request.uri().path().starts_with(NODE_LINK) {
-        let Some(Holder::Node(node)) = pki::holder(request.extensions()) else {
-            return refuse(Status::unauthenticated("a node's certificate is needed"));
-        };
-        request.extensions_mut().insert(node);
-    } else if let Some(id) = token(request.headers()).ok().and_then(|token| controller.attempt_tokens.verify(token)) {
-        let call = request.uri().path().strip_prefix(super::SCHEDULER);
-        if !call.is_some_and(|call| attempt_tokens::CALLS.contains(&call)) {
-            return refuse(Status::permission_denied(OF_A_JOB));
-        }
-        match attempt_holder(&controller, id).await {
-            Ok(caller) => request.extensions_mut().insert(caller),
-            Err(status) => return refuse(status),
-        };
-        request.extensions_mut().insert(Scope(id));
-    } else if !request.uri().path().starts_with(HEALTH) {
-        let local = !request.uri().path().starts_with(super::SCHEDULER);
-        let (headers, controller) = (request.headers(), &controller);
-        match async move { caller(controller, token(headers)?, local).await }.await {
-            Ok(caller) if caller.role == Role::Joiner && !request.uri().path().ends_with("/AddController") => {
-                return refuse(Status::permission_denied(JOINER));
-            }
-            Ok(caller) => request.extensions_mut().insert(caller),
-            Err(status) => return refuse(status),
-        };
+/// The hash of the stored token that a call carries.
+#[derive(Debug, Clone, Copy)]
+pub struct Bearer(pub Digest);
+
+pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    if path.starts_with(HEALTH) {
+        return next.run(request).await;
     }
-    next.run(request).await
+    let attempt = token(request.headers()).ok().and_then(|token| controller.attempt_tokens.verify(token));
+    let answer = match attempt {
+        _ if path.starts_with(NODE_LINK) || path.starts_with(HOSTS) => as_host(controller, request, next).await,
+        Some(id) => as_attempt(&controller, id, request, next).await,
+        None => as_person(controller, request, next).await,
+    };
+    answer.unwrap_or_else(refuse)
+}
+
+async fn as_host(controller: Arc<Controller>, mut request: Request, next: Next) -> Result<Response, Status> {
+    let claims = Claims::shown(request.extensions());
+    let is_link = request.uri().path().starts_with(NODE_LINK);
+    let (host, claims) = match claims.and_then(|claims| Some((claims.holder.clone()?, claims))) {
+        Some((Holder::Host(host), claims)) if host.kind == HostKind::Node || !is_link => (host, claims),
+        _ => return Err(Status::unauthenticated("a node's certificate is needed")),
+    };
+    let key = claims.key();
+    request.extensions_mut().insert(Speaker { host: host.clone(), claims });
+    let check = move |state: &rackem_state::State| {
+        state.check_key(&host, &key).map_err(|refusal| Status::unauthenticated(refusal.message))
+    };
+    // This controller may only be behind.
+    if check(&controller.state()).is_err() {
+        check(&*controller.confirmed().await?)?;
+    }
+    Ok(next.run(request).await.map(|body| tether::while_valid(body, move || check(&controller.state()))))
+}
+
+async fn as_attempt(
+    controller: &Controller,
+    id: AttemptId,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Status> {
+    if !request.uri().path().strip_prefix(SCHEDULER).is_some_and(|call| attempt_tokens::CALLS.contains(&call)) {
+        return Err(Status::permission_denied(OF_A_JOB));
+    }
+    let caller = attempt_holder(controller, id).await?;
+    request.extensions_mut().insert(caller);
+    request.extensions_mut().insert(Scope(id));
+    Ok(next.run(request).await)
+}
+
+async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next) -> Result<Response, Status> {
+    let call = request.uri().path().strip_prefix(SCHEDULER);
+    let Token { hash, caller, invitation, .. } = stored(&controller, token(request.headers())?, call.is_none()).await?;
+    let invited_to = if invitation.is_some() { "Enrol" } else { "AddController" };
+    if caller.role == Role::Joiner && !call.is_some_and(|call| [invited_to, "GetCaller"].contains(&call)) {
+        return Err(Status::permission_denied(JOINER));
+    }
+    request.extensions_mut().insert(caller);
+    request.extensions_mut().insert(Bearer(hash));
+    // A shell that was opened with a token outlasts its expiry, but not its revocation.
+    let check = move || {
+        controller.state().token(&hash).map(drop).ok_or_else(|| Status::unauthenticated("the token has been revoked"))
+    };
+    // Its caller could go on typing while it leaves the output unread.
+    if request.uri().path().ends_with("/RunStep") {
+        request = request.map(|body| tether::while_valid(body, check.clone()));
+    }
+    Ok(next.run(request).await.map(|body| tether::while_valid(body, check)))
 }
 
 async fn attempt_holder(controller: &Controller, id: AttemptId) -> Result<Caller, Status> {
@@ -70,17 +113,24 @@ pub(super) fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
 
 /// A `local` call is one that a follower answers itself.
 pub async fn caller(controller: &Controller, token: &str, local: bool) -> Result<Caller, Status> {
+    stored(controller, token, local).await.map(|token| token.caller)
+}
+
+async fn stored(controller: &Controller, token: &str, local: bool) -> Result<Token, Status> {
     let hash = Digest::of(token.as_bytes());
     let find = |state: &rackem_state::State| {
         let token = state.token(&hash)?;
         Some(match token.expires_at.is_some() && token.has_expired(controller.now()) {
+            true if token.vouched_by.is_some() => {
+                Err(Status::unauthenticated("the token has expired; run `rackem login` again"))
+            }
             true => Err(Status::unauthenticated("the token has expired")),
-            false => Ok(token.caller.clone()),
+            false => Ok(token.clone()),
         })
     };
     let invalid = || Status::unauthenticated("the token is not valid for this cluster");
-    if let Some(caller) = find(&controller.state()) {
-        return caller;
+    if let Some(found) = find(&controller.state()) {
+        return found;
     }
     if local && matches!(*controller.leadership.borrow(), Leadership::Elsewhere(_)) {
         return Err(invalid());

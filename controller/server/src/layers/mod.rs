@@ -2,7 +2,9 @@
 
 pub mod authenticate;
 pub mod forward;
+pub mod limit;
 mod shed;
+mod tether;
 
 use std::sync::Arc;
 
@@ -17,6 +19,7 @@ use tower::ServiceBuilder;
 use crate::controller::Controller;
 
 const HEALTH: &str = "/grpc.health.v1.Health/";
+const HOSTS: &str = "/rackem.node.v1.Hosts/";
 const NODE_LINK: &str = "/rackem.node.v1.NodeLink/";
 const SCHEDULER: &str = "/rackem.v1.Scheduler/";
 
@@ -25,7 +28,8 @@ pub fn wrap(routes: Routes, controller: &Arc<Controller>, slots: Slots) -> Route
     let layers = ServiceBuilder::new()
         .layer(from_fn_with_state(slots, shed::layer))
         .layer(from_fn_with_state(controller.clone(), forward::layer))
-        .layer(from_fn_with_state(controller.clone(), authenticate::layer));
+        .layer(from_fn_with_state(controller.clone(), authenticate::layer))
+        .layer(from_fn_with_state(controller.clone(), limit::layer));
     // Followers pass Topograph's API on to this port. It has its own answers for all that the layers do.
     routes.into_axum_router().layer(layers).merge(crate::discovery::routes(controller.clone())).into()
 }

@@ -1,4 +1,4 @@
-//! Bounds the clients' calls in progress and the time that each may take. Nodes and probes are exempt.
+//! Bounds the clients' calls in progress and the time that each may take. Hosts and probes are exempt.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use axum::response::Response;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use super::{HEALTH, NODE_LINK, refuse};
+use super::{HEALTH, HOSTS, NODE_LINK, refuse};
 
 const CALLS: usize = 8_192;
 /// Until the answer begins; a stream then runs for as long as it needs.
@@ -29,7 +29,7 @@ impl Slots {
 }
 
 pub async fn layer(State(Slots(slots)): State<Slots>, request: Request, next: Next) -> Response {
-    if [HEALTH, NODE_LINK].iter().any(|service| request.uri().path().starts_with(service)) {
+    if [HEALTH, HOSTS, NODE_LINK].iter().any(|service| request.uri().path().starts_with(service)) {
         return next.run(request).await;
     }
     let Ok(_slot) = slots.try_acquire() else {

@@ -97,6 +97,7 @@ fn log(command: &Command) {
         | Command::Wake(_)
         | Command::Archive(_)
         | Command::Redraw(_)
+        | Command::Recertify(_)
         | Command::Found(_)
         | Command::Call(_)
         | Command::EndBackoff(_)

@@ -18,6 +18,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{News, Session, desired, report};
 use crate::controller::Controller;
+use crate::hosts::Speaker;
 use crate::leader::{Leadership, Office};
 use crate::raft::StoredMembership;
 
@@ -29,7 +30,7 @@ const ELECTION_PATIENCE: Duration = Duration::from_millis(700);
 pub struct LinkService(pub Arc<Controller>);
 
 fn speaker<T>(request: &Request<T>) -> Result<NodeName, Status> {
-    request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("a node's certificate is needed"))
+    Speaker::of(request).map(|speaker| speaker.host.name)
 }
 
 #[tonic::async_trait]
@@ -46,11 +47,12 @@ impl NodeLink for LinkService {
     }
 
     async fn attach(&self, request: Request<Streaming<pb::FromNode>>) -> Result<Response<Self::AttachStream>, Status> {
-        let node = speaker(&request)?;
+        let speaker = Speaker::of(&request)?;
         let mut leadership = self.0.leadership.subscribe();
         let _ = timeout(ELECTION_PATIENCE, leadership.wait_for(|now| !matches!(now, Leadership::Unknown))).await;
         let office = self.0.office()?;
-        let mut inbound = request.into_inner();
+        speaker.pin(&self.0).await?;
+        let (node, mut inbound) = (speaker.host.name, request.into_inner());
         let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
         let (first, sent_ms) = first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
         let feature_level = first.feature_level;

@@ -28,8 +28,8 @@ pub(super) enum Lane {
     Api,
 }
 
-#[derive(Default)]
 struct Tables {
+    dialer: Dialer,
     channels: BTreeMap<(Lane, String), Channel>,
     /// Those that this run has met, and that have answered since.
     acquainted: BTreeSet<u64>,
@@ -40,7 +40,6 @@ struct Tables {
 pub struct Peers {
     identity: Identity,
     pub runs: Arc<Runs>,
-    dialer: Dialer,
     overrides: BTreeMap<String, Addresses>,
     /// Drives every lane but the clients', whoever opens it.
     raft_threads: Handle,
@@ -55,7 +54,15 @@ impl Peers {
         overrides: BTreeMap<String, Addresses>,
         raft_threads: Handle,
     ) -> Peers {
-        Peers { identity, runs, dialer, overrides, raft_threads, tables: Mutex::default() }
+        let tables =
+            Tables { dialer, channels: BTreeMap::new(), acquainted: BTreeSet::new(), acknowledged: BTreeMap::new() };
+        Peers { identity, runs, overrides, raft_threads, tables: Mutex::new(tables) }
+    }
+
+    /// After a renewal. A channel that was kept would show the old certificate whenever it reconnected.
+    pub fn dial_with(&self, dialer: Dialer) {
+        let mut tables = self.tables();
+        (tables.dialer, tables.channels) = (dialer, BTreeMap::new());
     }
 
     fn tables(&self) -> MutexGuard<'_, Tables> {
@@ -123,7 +130,7 @@ impl Peers {
             return Ok(channel.clone());
         }
         let _context = (lane != Lane::Api).then(|| self.raft_threads.enter());
-        let channel = self.dialer.endpoint(address).map_err(Status::unavailable)?.connect_lazy();
+        let channel = tables.dialer.endpoint(address).map_err(Status::unavailable)?.connect_lazy();
         tables.channels.insert(key, channel.clone());
         Ok(channel)
     }

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{Types, Vote};
 use crate::codec::Wire;
 use crate::controller::Controller;
-use crate::pki::{self, Holder};
+use crate::pki::{Claims, Holder};
 use crate::store::SnapshotData;
 
 pub struct PeerService(pub Arc<Controller>);
@@ -51,7 +51,7 @@ fn vote_response(reply: VoteResponse<Types>) -> Response<pb::VoteResponse> {
 impl PeerService {
     /// Lets through only controllers.
     pub fn guard(request: Request<()>) -> Result<Request<()>, Status> {
-        match pki::holder(request.extensions()) {
+        match Claims::shown(request.extensions()).and_then(|claims| claims.holder) {
             Some(Holder::Controller) => Ok(request),
             _ => Err(Status::permission_denied("this port is for controllers")),
         }

@@ -1,14 +1,15 @@
-//! What people ask for: their rights, their request keys, and their commands on jobs and tokens.
+//! What people ask for: their rights, their request keys, and their commands on jobs.
 
 use std::sync::Arc;
 
 use rackem_text::array;
+use rackem_text::quantity::show_size;
 
-use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
+use super::RefusalKind::{Conflict, Denied, Full, Invalid};
 use super::launch::last_attempt;
 use super::{Change, Effect, Refusal, Reply};
-use crate::command::{Action, Call, ControlJob, CreateToken, JobAction, RevokeToken, Submit};
-use crate::{ArrayTask, Caller, Job, JobId, JobState, Outcome, Request, Role, Span, Strikes, Token, limits};
+use crate::command::{Action, Call, ControlJob, JobAction, Submit};
+use crate::{ArrayTask, Caller, Job, JobId, JobState, Outcome, Request, Strikes, limits};
 
 fn is_timing_out(job: &Job) -> bool {
     let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
@@ -27,6 +28,9 @@ impl Change<'_> {
             Action::ControlArray(control) => self.control_array(&caller, control)?,
             Action::Update(update) => self.update(&caller, update)?,
             Action::SetShares(set) => self.set_shares(&caller, set)?,
+            Action::RevokeToken(revoke) => self.revoke_token(&caller, revoke)?,
+            Action::Enrol(enrol) => self.enrol(enrol)?,
+            Action::Vouch(vouch) => self.vouch(&caller, vouch)?,
             _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),
             Action::ControlNodes(control) => self.control_nodes(&caller, control)?,
             Action::Configure(config) => self.configure(config)?,
@@ -34,7 +38,8 @@ impl Change<'_> {
             Action::Book(book) => reply.booking = Some(self.book(&caller, book)?),
             Action::Unbook(unbook) => self.unbook(unbook)?,
             Action::CreateToken(create) => self.create_token(create)?,
-            Action::RevokeToken(revoke) => self.revoke_token(revoke)?,
+            Action::RevokeTokens(revoke) => self.revoke_tokens(revoke)?,
+            Action::RevokeCertificates(revoke) => self.revoke_certificates(revoke)?,
         }
         if let Some(id) = request {
             let sequence = self.state.next_sequence();
@@ -75,8 +80,10 @@ impl Change<'_> {
             dependency: self.take_dependency(&dependency, count)?,
             throttled: false,
             ungated_at: None,
+            environment_bytes: if self.state.guards_access() { environment.len() as u64 } else { 0 },
         };
         self.check_bytes(job.bytes() * count as u64)?;
+        self.check_allowance(caller, count as u64, self.state.holding(&job.user).growth(&job, count as u64))?;
         if !self.state.uses_blob(&job.spec.first_step.environment) {
             self.effects.push(Effect::StoreBlob(job.spec.first_step.environment, environment));
         }
@@ -105,6 +112,27 @@ impl Change<'_> {
         if more > 0 && self.state.spec_bytes + more > limits::SPEC_BYTES {
             return Err(Full
                 .because(format!("the jobs' commands have reached their limit of {} GiB", limits::SPEC_BYTES >> 30)));
+        }
+        Ok(())
+    }
+
+    /// Whether the caller may have so many more pending jobs and bytes. What the cluster requeues is never refused.
+    pub(super) fn check_allowance(&self, caller: &Caller, pending: u64, bytes: u64) -> Result<(), Refusal> {
+        let Some(most) = self.state.config().allowance(caller).filter(|_| self.state.guards_access()) else {
+            return Ok(());
+        };
+        let (held, user) = (self.state.holding(&caller.user), &caller.user);
+        if pending > 0 && held.pending + pending > most.pending_jobs.into() {
+            return Err(Full.because(format!(
+                "{user} has {} jobs pending, and {pending} more would pass the limit of {} (`pending_jobs`)",
+                held.pending, most.pending_jobs
+            )));
+        }
+        if bytes > 0 && held.bytes + bytes > most.bytes {
+            return Err(Full.because(format!(
+                "the commands, scripts and environments of {user}'s unfinished jobs would pass the limit of {} (`bytes`)",
+                show_size(most.bytes)
+            )));
         }
         Ok(())
     }
@@ -179,6 +207,7 @@ impl Change<'_> {
                 };
             }
             (JobAction::Requeue, state) if state.is_finished() => {
+                self.check_allowance(caller, 1, self.state.holding(&job.user).growth(&job, 1))?;
                 (job.state, job.ended, job.cancelled_by) = (JobState::Pending, None, None);
                 job.strikes = Strikes::default();
             }
@@ -204,43 +233,6 @@ impl Change<'_> {
             (JobAction::Release, _) => (job.held_by, job.held_by_operator) = (None, false),
         }
         self.save(job);
-        Ok(())
-    }
-
-    pub(super) fn create_token(&mut self, CreateToken { hash, caller, lifetime }: CreateToken) -> Result<(), Refusal> {
-        let allowed = |c: char| !c.is_control() && !c.is_whitespace() && !"/:,".contains(c);
-        if caller.user.is_empty() || caller.user.len() > limits::NAME_BYTES || !caller.user.chars().all(allowed) {
-            return Err(Invalid.because(format!(
-                "a user's name has 1 to {} bytes, without spaces or any of /:,",
-                limits::NAME_BYTES
-            )));
-        }
-        if self.state.token(&hash).is_some() {
-            return Err(Conflict.because("this token exists already"));
-        }
-        if lifetime.is_some() != (caller.role == Role::Joiner) {
-            return Err(Invalid.because("a join token has a lifetime, and no other token has"));
-        }
-        if lifetime.is_some_and(|span| span == Span::ZERO || span > limits::MAX_JOIN_LIFETIME) {
-            return Err(Invalid
-                .because(format!("a join token lasts for more than 0s and at most {}", limits::MAX_JOIN_LIFETIME)));
-        }
-        let now = self.state.now();
-        if lifetime.is_some() {
-            let expired: Vec<_> = self.state.tokens().filter(|old| old.has_expired(now)).map(|old| old.hash).collect();
-            expired.iter().for_each(|hash| drop(self.state.tokens.remove(hash)));
-        }
-        let expires_at = lifetime.map(|span| now + span);
-        self.state.tokens.insert(hash, Token { hash, caller, created_at: now, expires_at });
-        Ok(())
-    }
-
-    fn revoke_token(&mut self, RevokeToken { hash }: RevokeToken) -> Result<(), Refusal> {
-        self.state.token(&hash).ok_or_else(|| NotFound.because("there is no such token"))?;
-        if !self.state.tokens().any(|token| token.hash != hash && token.caller.is_operator()) {
-            return Err(Conflict.because("this is the last operator's token; create another first"));
-        }
-        self.state.tokens.remove(&hash);
         Ok(())
     }
 }

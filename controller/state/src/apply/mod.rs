@@ -1,6 +1,7 @@
 //! The one entry to changing the state. Each command checks first and writes after, so a refusal changes nothing.
 
 mod calls;
+mod certificates;
 mod gates;
 mod launch;
 mod layout;
@@ -10,6 +11,7 @@ mod repair;
 mod restart;
 mod restore;
 mod stop;
+mod tokens;
 mod update;
 
 use std::sync::Arc;
@@ -146,6 +148,7 @@ impl Change<'_> {
             Command::Wake(wake) => self.wake(wake),
             Command::Archive(archive) => self.archive(archive),
             Command::Redraw(redraw) => self.redraw(redraw),
+            Command::Recertify(recertify) => self.recertify(recertify),
         };
         done.map(|()| Reply::default())
     }

@@ -110,6 +110,7 @@ impl Change<'_> {
             changed.extend(alike.iter().map(|job| (Job::clone(job), spec.clone())));
         }
         self.check_bytes(growth)?;
+        self.check_allowance(caller, 0, growth)?;
 
         for (mut job, spec) in changed {
             if update.begin.is_some() {

@@ -1,10 +1,12 @@
 //! The cluster's configuration, and its TOML form.
 
+mod access;
 mod budget;
 mod health;
 mod partition;
 mod rule;
 
+pub use access::{Access, Allowance, Limits, UserLimits};
 pub use budget::{Branch, Budget, Fraction, Share, lineage};
 pub use health::Health;
 pub use partition::Partition;
@@ -27,6 +29,14 @@ pub struct Config {
     pub budgets: Vec<Budget>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub health: Health,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub access: Access,
+    /// For each user.
+    #[serde(deserialize_with = "access::read_limits", skip_serializing_if = "crate::is_default")]
+    pub limits: Limits,
+    /// Exceptions to `limits`, in the order of their names.
+    #[serde(deserialize_with = "access::read_users", skip_serializing_if = "crate::is_default")]
+    pub users: Vec<UserLimits>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -169,7 +179,7 @@ type Entry = (&'static str, String);
 
 impl Config {
     pub fn parse(toml: &[u8]) -> Result<Config, Error> {
-        let config: Config = settings::parse(toml, &["partitions", "budgets"])?;
+        let config: Config = settings::parse(toml, &["partitions", "budgets", "users"])?;
         config.check_budgets().map_err(Error)?;
         if config.rules.len() > limits::RULES {
             return Err(Error(format!("there can be at most {} rules", limits::RULES)));
@@ -208,6 +218,11 @@ impl Config {
         ];
         let mut tables = vec![("policy".to_owned(), "[policy]".to_owned(), policy.into())];
         tables.push(("health".to_owned(), "[health]".to_owned(), self.health.entries()));
+        tables.push(("access".to_owned(), "[access]".to_owned(), self.access.entries()));
+        tables.push(("limits".to_owned(), "[limits]".to_owned(), self.limits.with_defaults().entries()));
+        for UserLimits { user, limits } in &self.users {
+            tables.push((format!("users.{user}"), format!("[users.{}]", quoted(user)), limits.entries()));
+        }
         for Budget { account, share, managers, members } in &self.budgets {
             let lists = [("managers", managers), ("members", members)].into_iter().filter(|(_, list)| !list.is_empty());
             let mut entries = vec![("share", if share.0.is_some() { share.to_string() } else { quoted(share) })];
@@ -270,6 +285,22 @@ mod tests {
     }
 
     #[test]
+    fn a_users_limits_override_everyones_and_read_back() {
+        let text =
+            "[limits]\npending_jobs = 5\nbytes = '1.5M'\n[users.Ada-B]\ncalls_per_second = 1\npending_jobs = 100000";
+        let config = Config::parse(text.as_bytes()).unwrap();
+        let of = |user, role| config.allowance(&crate::bench::caller(user, role));
+        let usual = Allowance { calls_per_second: 200, open_calls: 10_000, pending_jobs: 5, bytes: 3 << 19 };
+        assert_eq!(of("ada-b", crate::Role::User), Some(usual));
+        assert_eq!(
+            of("Ada-B", crate::Role::User),
+            Some(Allowance { calls_per_second: 1, pending_jobs: 100_000, ..usual })
+        );
+        assert_eq!(of("Ada-B", crate::Role::Operator), None);
+        assert_eq!(Config::parse(config.to_toml().as_bytes()), Ok(config));
+    }
+
+    #[test]
     fn partitions_and_rules_read_back() {
         let text = r#"[partitions."Z.1"]
             nodes = ["n[1-2]", "m1"]
@@ -299,6 +330,9 @@ mod tests {
             ("[[rules]]\naction = 'deny'", "line 2 (action): the action is"),
             ("[[rules]]\nwhen.partition = 'x'\naction = 'warn'\nmessage = 'm'", "rule 1 is for the partition x"),
             ("[health]\ndrains_percent = 101", "line 2 (drains_percent): 101 is above the maximum of 100"),
+            ("[limits]\nbytes = 1000", "line 2 (bytes): write a quoted size with its unit"),
+            ("[users.ada]\ncalls_per_second = 0", "line 2 (calls_per_second): 0 is below the minimum"),
+            ("[access]\ncertificate_lifetime = '1s'", "line 2 (certificate_lifetime): 1s is below the minimum"),
             ("[polcy]", "line 1 ([polcy]): unknown field"),
         ] {
             let error = Config::parse(text.as_bytes()).unwrap_err().0;

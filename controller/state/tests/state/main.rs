@@ -1,5 +1,6 @@
 //! The rules of `State::apply`, by subject.
 
+mod access;
 mod apply;
 mod discovery;
 mod gates;

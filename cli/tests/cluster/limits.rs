@@ -1,0 +1,70 @@
+//! One user's limits leave the others, and the operators, alone.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use rackem_client::{Client, Code, Config, Error, Submission};
+
+use crate::harness::*;
+
+fn client(file: &Path, patience_s: u64) -> Client {
+    Client::new(Config::load(file).unwrap()).unwrap().with_patience(Duration::from_secs(patience_s))
+}
+
+fn is_over<T>(answer: &Result<T, Error>, limit: &str) -> bool {
+    matches!(answer, Err(Error::Refused { code: Code::ResourceExhausted, message }) if message.contains(limit))
+}
+
+#[test]
+fn a_user_who_polls_is_slowed_and_loses_nothing() {
+    let cluster = Cluster::start("--trays 1", "[users.poller], calls_per_second = 1");
+    let [poller, other] = ["poller", "other"].map(|name| cluster.user(name));
+    block_on(async {
+        let (hasty, other) = (client(&poller, 0), client(&other, 0));
+        while !is_over(&hasty.caller().await, "poller is over the limit of 1 calls a second") {}
+        for _ in 0..20 {
+            other.caller().await.unwrap();
+        }
+        for id in 1..=2 {
+            let job = Submission::new(["true"]).inherit().unwrap();
+            assert_eq!(client(&poller, 120).submit(job).await.unwrap().job_id, id);
+        }
+    });
+    let token = Config::load(&poller).unwrap().token;
+    for path in ["/web/v1/budgets", "/v1/topology?uid=1", "/metrics"] {
+        until(path, || (cluster.https("c1", &token).call_as_bearer(&format!("GET {path}"), "").0 == 429).then_some(()));
+    }
+}
+
+#[test]
+fn streams_count_for_as_long_as_they_are_open() {
+    let cluster = Cluster::start("--trays 1", "[limits], open_calls = 2");
+    let (user, job) = (cluster.user("ada"), cluster.submit("--begin +1d", "true"));
+    block_on(async {
+        let (patient, hasty) = (client(&user, 120), client(&user, 0));
+        let mut streams = vec![patient.watch(job), patient.watch(job)];
+        for stream in &mut streams {
+            stream.next().await.unwrap().unwrap();
+        }
+        assert!(is_over(&hasty.caller().await, "2 open calls"));
+        streams.pop();
+        patient.caller().await.unwrap();
+    });
+}
+
+#[test]
+fn a_full_queue_is_refused_at_once_with_the_limit_named() {
+    let cluster = Cluster::start("--trays 1", "[limits], pending_jobs = 3, bytes = '1M'");
+    let user = cluster.user("ada");
+    let by = |words: &str| Ran::of(cluster.command(words).env("RACKEM_CONFIG", &user));
+    let large = |fill: &str| {
+        let mut command = cluster.command("submit --begin +1d -- true");
+        Ran::of(command.env("RACKEM_CONFIG", &user).envs((0..6).map(|n| (format!("V{n}"), fill.repeat(100_000)))))
+    };
+    large("a").ok();
+    large("b").fails(1, "would pass the limit of 1M (`bytes`)");
+    by("submit --begin +1d --array 1-3 -- true").fails(1, "ada has 1 jobs pending, and 3 more would pass the limit of 3");
+    assert!(by("whoami").ok().contains("1 of 3"));
+    cluster.rackem("submit --begin +1d --array 1-9 -- true").ok();
+}

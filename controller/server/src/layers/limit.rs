@@ -1,0 +1,167 @@
+//! Each user's limits on calls. The leader counts them in memory, so a new one starts afresh.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use rackem_proto::RETRY_AFTER_HEADER;
+use rackem_state::{Allowance, Caller, Role};
+use tonic::Status;
+
+use super::{SCHEDULER, refuse, tether};
+use crate::attempt_tokens::Scope;
+use crate::controller::Controller;
+
+/// A user who has been quiet may make this long's calls at once.
+const BURST: Duration = Duration::from_secs(5);
+/// An eighth of the controller's own limit, so that one user's slow calls cannot fill that.
+const UNANSWERED: u32 = 1_024;
+const FULL_RETRY: Duration = Duration::from_millis(250);
+/// What the calls that read much of the state count as.
+const COSTS: [(&str, u32); 6] = [
+    ("GetReport", 100),
+    ("GetCluster", 20),
+    ("ListJobs", 4),
+    ("ListNodes", 4),
+    ("GetTopologyModel", 4),
+    ("Vouch", 100),
+];
+
+/// Each has the user's limits to itself, so that a polling loop starves neither the user's jobs nor the next login.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Payer {
+    Person,
+    Jobs,
+    Logins,
+    Joiners,
+}
+
+type Key = (String, Payer);
+
+struct Meter {
+    /// When the calls so far will have been paid for, at the user's rate.
+    paid_at: Instant,
+    open: u32,
+    unanswered: u32,
+}
+
+impl Meter {
+    /// Fails with what is over its limit, and how long to wait.
+    fn admit(&mut self, most: &Allowance, cost: u32, now: Instant) -> Result<(), (String, Duration)> {
+        if self.open >= most.open_calls {
+            return Err((format!("{} open calls (`open_calls`)", most.open_calls), FULL_RETRY));
+        }
+        if self.unanswered >= UNANSWERED {
+            return Err((format!("{UNANSWERED} calls that await an answer"), FULL_RETRY));
+        }
+        let debt = self.paid_at.saturating_duration_since(now);
+        if debt >= BURST {
+            return Err((format!("{} calls a second (`calls_per_second`)", most.calls_per_second), debt - BURST));
+        }
+        // Whatever the rate, no one call shuts its user out for long.
+        self.paid_at = now + debt + (Duration::from_secs(cost.into()) / most.calls_per_second.max(1)).min(BURST);
+        (self.open, self.unanswered) = (self.open + 1, self.unanswered + 1);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Meters(Arc<Mutex<BTreeMap<Key, Meter>>>);
+
+/// Counts as open until it is dropped.
+pub struct OpenCall {
+    meters: Meters,
+    key: Key,
+    is_answered: bool,
+}
+
+impl Meters {
+    fn table(&self) -> MutexGuard<'_, BTreeMap<Key, Meter>> {
+        self.0.lock().expect("a panic stops the process")
+    }
+
+    /// Gives `None` for a caller who has no limits.
+    pub fn admit(
+        &self,
+        state: &rackem_state::State,
+        caller: &Caller,
+        payer: Payer,
+        call: &str,
+    ) -> Result<Option<OpenCall>, Status> {
+        let Some(most) = state.config().allowance(caller) else { return Ok(None) };
+        let cost = COSTS.iter().find(|(name, _)| *name == call).map_or(1, |(_, cost)| *cost);
+        let (mut table, key, now) = (self.table(), (caller.user.clone(), payer), Instant::now());
+        if !table.contains_key(&key) {
+            table.retain(|_, meter| meter.open > 0 || meter.paid_at > now);
+        }
+        let meter = table.entry(key.clone()).or_insert(Meter { paid_at: now, open: 0, unanswered: 0 });
+        meter.admit(&most, cost, now).map_err(|(limit, wait)| {
+            let mut status = Status::resource_exhausted(format!("{} is over the limit of {limit}", caller.user));
+            status.metadata_mut().insert(RETRY_AFTER_HEADER, (wait.as_millis() as u64 + 1).into());
+            status
+        })?;
+        Ok(Some(OpenCall { meters: self.clone(), key, is_answered: false }))
+    }
+}
+
+impl OpenCall {
+    fn answered(&mut self) {
+        if let Some(meter) = self.meters.table().get_mut(&self.key) {
+            (meter.unanswered, self.is_answered) = (meter.unanswered - 1, true);
+        }
+    }
+}
+
+impl Drop for OpenCall {
+    fn drop(&mut self) {
+        if let Some(meter) = self.meters.table().get_mut(&self.key) {
+            (meter.open, meter.unanswered) = (meter.open - 1, meter.unanswered - u32::from(!self.is_answered));
+        }
+    }
+}
+
+pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
+    let call = request.uri().path().strip_prefix(SCHEDULER).unwrap_or_default();
+    // A client that is finding a new leader must not be held up.
+    let Some(caller) = request.extensions().get::<Caller>().filter(|_| call != "ProbeLeader") else {
+        return next.run(request).await;
+    };
+    let payer = match request.extensions().get::<Scope>() {
+        Some(_) => Payer::Jobs,
+        None if caller.role == Role::Joiner => Payer::Joiners,
+        None => Payer::Person,
+    };
+    match controller.meters.admit(&controller.state(), caller, payer, call) {
+        Err(status) => refuse(status),
+        Ok(None) => next.run(request).await,
+        Ok(Some(mut open)) => {
+            let response = next.run(request).await;
+            open.answered();
+            response.map(|body| tether::holding(body, open))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_let_through_and_then_the_rate() {
+        let most = Allowance { calls_per_second: 10, open_calls: 1_000, pending_jobs: 0, bytes: 0 };
+        let start = Instant::now();
+        let mut meter = Meter { paid_at: start, open: 0, unanswered: 0 };
+        let mut admitted = |after_s, cost| {
+            let now = start + Duration::from_secs(after_s);
+            (0..100).take_while(|_| meter.admit(&most, cost, now).is_ok()).count()
+        };
+        assert_eq!(
+            [admitted(0, 1), admitted(0, 1), admitted(2, 1), admitted(3, 5), admitted(60, 1)],
+            [50, 0, 20, 2, 50]
+        );
+        assert_eq!([admitted(120, 1_000), admitted(121, 1)], [1, 10]);
+    }
+}

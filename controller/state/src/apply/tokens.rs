@@ -1,0 +1,99 @@
+//! Making and revoking tokens.
+
+use rackem_topology::hostlist;
+
+use super::RefusalKind::{Conflict, Full, Invalid, NotFound};
+use super::{Change, Refusal};
+use crate::command::{CreateToken, RevokeToken, RevokeTokens, Vouch};
+use crate::{Caller, Host, HostKind, Role, Span, Token, limits};
+
+impl Change<'_> {
+    pub(super) fn create_token(&mut self, create: CreateToken) -> Result<(), Refusal> {
+        let CreateToken { hash, caller, lifetime, invitation } = create;
+        let (is_joiner, most) = (caller.role == Role::Joiner, limits::MAX_JOIN_LIFETIME);
+        if is_joiner && lifetime.is_none_or(|span| span == Span::ZERO || span > most) {
+            return Err(Invalid.because(format!("a join token lasts for more than 0s and at most {most}")));
+        }
+        if lifetime == Some(Span::ZERO) {
+            return Err(Invalid.because("a token lasts for more than 0s"));
+        }
+        if invitation.is_some() && !is_joiner {
+            return Err(Invalid.because("only a join token enrols hosts"));
+        }
+        if let Some(names) = invitation.as_ref().and_then(|invitation| invitation.names.as_ref()) {
+            if names.len() > limits::INVITATION_BYTES {
+                let most = limits::INVITATION_BYTES >> 10;
+                return Err(Invalid.because(format!("a join token's hostlist can have at most {most} KiB")));
+            }
+            hostlist::nodes(names).map_err(|error| Invalid.because(error.0))?;
+        }
+        let created_at = self.state.now();
+        let expires_at = lifetime.map(|span| created_at + span);
+        self.add_token(Token { hash, caller, created_at, expires_at, invitation, vouched_by: None })
+    }
+
+    pub(super) fn vouch(&mut self, caller: &Caller, Vouch { host, key, hash, lifetime }: Vouch) -> Result<(), Refusal> {
+        self.state.check_key(&Host { kind: HostKind::Login, name: host.clone() }, &key)?;
+        let (caller, created_at) = (Caller { role: Role::User, ..caller.clone() }, self.state.now());
+        let is_own = |token: &&Token| token.caller == caller && token.vouched_by.is_some();
+        let own = Vec::from_iter(self.state.tokens().filter(is_own).map(|token| (token.created_at, token.hash)));
+        // A retry.
+        if own.iter().any(|(_, known)| *known == hash) {
+            return Ok(());
+        }
+        let expires_at = Some(created_at + lifetime);
+        self.add_token(Token { hash, caller, created_at, expires_at, invitation: None, vouched_by: Some(host) })?;
+        if let Some((_, oldest)) = own.iter().min().filter(|_| own.len() >= limits::LOGINS) {
+            self.state.tokens.remove(oldest);
+        }
+        Ok(())
+    }
+
+    fn add_token(&mut self, token: Token) -> Result<(), Refusal> {
+        Caller::check_user(&token.caller.user).map_err(|rule| Invalid.because(rule))?;
+        if self.state.token(&token.hash).is_some() {
+            return Err(Conflict.because("this token exists already"));
+        }
+        let now = self.state.now();
+        let is_old = |token: &Token| token.expires_at.is_some_and(|end| now.since(end) > limits::EXPIRED_TOKENS_KEPT);
+        if self.state.guards_access() && self.state.tokens.len() >= limits::TOKENS && !self.state.tokens().any(is_old) {
+            return Err(Full.because(format!("the cluster holds its limit of {} tokens", limits::TOKENS)));
+        }
+        self.drop_tokens(is_old);
+        self.state.tokens.insert(token.hash, token);
+        Ok(())
+    }
+
+    pub(super) fn drop_tokens(&mut self, is_meant: impl Fn(&Token) -> bool) {
+        for hash in Vec::from_iter(self.state.tokens().filter(|token| is_meant(token)).map(|token| token.hash)) {
+            self.state.tokens.remove(&hash);
+        }
+    }
+
+    pub(super) fn revoke_token(&mut self, caller: &Caller, RevokeToken { hash }: RevokeToken) -> Result<(), Refusal> {
+        let is_own = |token: &Token| caller.is_operator() || token.caller == *caller;
+        self.revoke(|token| token.hash == hash && is_own(token), "there is no such token")
+    }
+
+    pub(super) fn revoke_tokens(&mut self, RevokeTokens { user }: RevokeTokens) -> Result<(), Refusal> {
+        self.revoke(|token| token.caller.user == user && token.caller.role != Role::Joiner, "this user has no token")
+    }
+
+    fn revoke(&mut self, is_meant: impl Fn(&Token) -> bool, if_none: &str) -> Result<(), Refusal> {
+        if !self.state.tokens().any(&is_meant) {
+            return Err(NotFound.because(if_none));
+        }
+        // With only tokens that expire, the cluster would one day have no operator.
+        if !self
+            .state
+            .tokens()
+            .any(|token| token.caller.is_operator() && token.expires_at.is_none() && !is_meant(token))
+        {
+            return Err(Conflict.because(
+                "this is the last operator's token that never expires; create another first, with --ttl never",
+            ));
+        }
+        self.drop_tokens(is_meant);
+        Ok(())
+    }
+}

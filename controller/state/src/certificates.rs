@@ -1,0 +1,66 @@
+//! Which key speaks for each node and login host.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::{Digest, NodeName, Refusal, RefusalKind, State, Time};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum HostKind {
+    Node,
+    /// It may vouch for its Unix users.
+    Login,
+}
+
+/// What a certificate names.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Host {
+    pub kind: HostKind,
+    pub name: NodeName,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", if self.kind == HostKind::Node { "node" } else { "login host" }, self.name)
+    }
+}
+
+/// A host's key outlasts its certificates, so that is what is recorded and revoked.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Certificate {
+    pub host: Host,
+    /// The hash of its public key. `None`, as is `expires_at`, if it was revoked before it was ever shown.
+    pub key: Option<Digest>,
+    pub enrolled_at: Time,
+    /// Of the latest one issued.
+    pub expires_at: Option<Time>,
+    pub revoked_at: Option<Time>,
+}
+
+impl State {
+    pub fn certificate(&self, host: &Host) -> Option<&Certificate> {
+        self.certificates.get(host)
+    }
+
+    /// The nodes' by name, and then the login hosts'.
+    pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
+        self.certificates.values()
+    }
+
+    /// Whether this key, which the CA has certified, still speaks for the host.
+    ///
+    /// `cluster init` certifies nodes before there is a state, so a node's first key is taken on the CA's word.
+    pub fn check_key(&self, host: &Host, key: &Digest) -> Result<(), Refusal> {
+        let why = match self.certificate(host) {
+            None if host.kind == HostKind::Node => return Ok(()),
+            None => "is not known to the cluster",
+            Some(known) if known.revoked_at.is_some() => "has been revoked",
+            Some(known) if known.key != Some(*key) => "is not the one that was last enrolled",
+            Some(_) => return Ok(()),
+        };
+        Err(RefusalKind::Denied.because(format!(
+            "the certificate of {host} {why}; run `rackem enrol` there, with a token from `rackem cluster join-token --replace`"
+        )))
+    }
+}

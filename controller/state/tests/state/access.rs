@@ -1,0 +1,157 @@
+//! Who may get a name or a token, and how much one user may hold.
+
+use std::sync::Arc;
+
+use rackem_state::RefusalKind::{Conflict, Denied, Full, NotFound};
+use rackem_state::bench::*;
+use rackem_state::command::*;
+use rackem_state::*;
+
+use crate::steps::*;
+
+const HOUR: Span = Span::minutes(60);
+
+type Done = Result<(), RefusalKind>;
+
+fn by(bench: &mut Bench, user: &str, role: Role, action: Action) -> Done {
+    bench.wait(Span::secs(1));
+    bench.call(caller(user, role), action).map(drop).map_err(|refusal| refusal.kind)
+}
+
+fn hash(text: &str) -> Digest {
+    Digest::of(text.as_bytes())
+}
+
+fn node(text: &str) -> Host {
+    Host { kind: HostKind::Node, name: name(text) }
+}
+
+fn create(bench: &mut Bench, secret: &str, role: Role, lifetime: Option<Span>, invitation: Option<Invitation>) {
+    let create = CreateToken { hash: hash(secret), caller: caller("ada", role), lifetime, invitation };
+    by(bench, "operator", Role::Operator, Action::CreateToken(create)).unwrap();
+}
+
+fn invite(bench: &mut Bench, secret: &str, kind: HostKind, names: Option<&str>, replace: bool) {
+    create(bench, secret, Role::Joiner, Some(HOUR), Some(Invitation { kind, names: names.map(Into::into), replace }));
+}
+
+fn enrol(bench: &mut Bench, secret: &str, host: Host, key: &str) -> Done {
+    by(bench, "node", Role::Joiner, Action::Enrol(Enrol { token: hash(secret), host, key: hash(key), expires_at: Time(0) }))
+}
+
+fn revoke(bench: &mut Bench, host: Host) {
+    by(bench, "operator", Role::Operator, Action::RevokeCertificates(RevokeCertificates { hosts: vec![host] })).unwrap();
+}
+
+#[test]
+fn a_join_token_is_good_for_its_kind_its_names_and_its_time() {
+    let bench = &mut Bench::with_racks(&[]);
+    invite(bench, "t", HostKind::Node, Some("n[1-3]"), false);
+    create(bench, "controller", Role::Joiner, Some(HOUR), None);
+    create(bench, "person", Role::Operator, None, None);
+    assert_eq!(enrol(bench, "t", node("n4"), "k"), Err(Denied));
+    assert_eq!(enrol(bench, "t", Host { kind: HostKind::Login, name: name("n1") }, "k"), Err(Denied));
+    assert_eq!(["controller", "person", "none"].map(|token| enrol(bench, token, node("n1"), "k")), [Err(Denied); 3]);
+    assert_eq!([enrol(bench, "t", node("n1"), "k"), enrol(bench, "t", node("n1"), "k")], [Ok(()); 2]);
+    bench.wait(HOUR);
+    assert_eq!(enrol(bench, "t", node("n2"), "k2"), Err(Denied));
+    assert_eq!(rebuilt(&bench.state), bench.state);
+}
+
+#[test]
+fn a_name_changes_hands_only_on_purpose() {
+    let bench = &mut Bench::with_racks(&[1]);
+    invite(bench, "plain", HostKind::Node, None, false);
+    invite(bench, "early", HostKind::Node, None, true);
+    let works = |bench: &Bench, key| bench.state.check_key(&node("r1t01"), &hash(key)).is_ok();
+    assert!(works(bench, "from init"));
+    assert_eq!(["plain", "early"].map(|token| enrol(bench, token, node("r1t01"), "a")), [Err(Denied); 2]);
+    bench.must(set("r1t01", Liveness::Down));
+    assert_eq!(["plain", "early"].map(|token| enrol(bench, token, node("r1t01"), "a")), [Err(Denied), Ok(())]);
+    assert_eq!([works(bench, "a"), works(bench, "from init")], [true, false]);
+    let renewal = |key| Command::Recertify(Recertify { host: node("r1t01"), key: hash(key), expires_at: Time(1) });
+    assert_eq!([bench.apply(renewal("a")).is_ok(), bench.apply(renewal("from init")).is_ok()], [true, false]);
+
+    revoke(bench, node("r1t01"));
+    assert!(!works(bench, "a") && bench.apply(renewal("a")).is_err());
+    assert_eq!(["plain", "early"].map(|token| enrol(bench, token, node("r1t01"), "b")), [Err(Denied); 2]);
+    invite(bench, "late", HostKind::Node, None, true);
+    assert_eq!(["a", "b"].map(|key| enrol(bench, "late", node("r1t01"), key)), [Err(Conflict), Ok(())]);
+    assert_eq!([works(bench, "a"), works(bench, "b")], [false, true]);
+}
+
+#[test]
+fn a_login_host_makes_few_tokens_of_no_rank_and_they_end_with_it() {
+    let bench = &mut Bench::with_racks(&[]);
+    let host = Host { kind: HostKind::Login, name: name("login1") };
+    let vouch = |bench: &mut Bench, key, secret: &str| {
+        let vouch = Vouch { host: name("login1"), key: hash(key), hash: hash(secret), lifetime: HOUR };
+        by(bench, "ada", Role::Operator, Action::Vouch(vouch))
+    };
+    assert_eq!(vouch(bench, "k", "first"), Err(Denied));
+    invite(bench, "t", HostKind::Login, None, false);
+    enrol(bench, "t", host.clone(), "k").unwrap();
+    assert_eq!([vouch(bench, "other", "first"), vouch(bench, "k", "secret")], [Err(Denied), Err(Conflict)]);
+    assert_eq!([vouch(bench, "k", "first"), vouch(bench, "k", "first")], [Ok(()); 2]);
+    assert_eq!(bench.state.token(&hash("first")).unwrap().caller, caller("ada", Role::User));
+
+    (0..limits::LOGINS).for_each(|number| vouch(bench, "k", &number.to_string()).unwrap());
+    let logins = |bench: &Bench| bench.state.tokens().filter(|token| token.vouched_by.is_some()).count();
+    assert_eq!((logins(bench), bench.state.token(&hash("first"))), (limits::LOGINS, None));
+    revoke(bench, host);
+    assert_eq!((logins(bench), vouch(bench, "k", "last")), (0, Err(Denied)));
+}
+
+#[test]
+fn users_revoke_only_their_own_tokens_and_a_lasting_operator_stays() {
+    let bench = &mut Bench::with_racks(&[]);
+    let revoke = |secret| Action::RevokeToken(RevokeToken { hash: hash(secret) });
+    create(bench, "user", Role::User, Some(HOUR), None);
+    create(bench, "brief", Role::Operator, Some(HOUR), None);
+    assert_eq!(by(bench, "other", Role::User, revoke("user")), Err(NotFound));
+    assert_eq!(["brief", "user"].map(|secret| by(bench, "ada", Role::User, revoke(secret))), [Err(NotFound), Ok(())]);
+    assert_eq!(by(bench, "ada", Role::Operator, revoke("secret")), Err(Conflict));
+    let all_of = |user: &str| Action::RevokeTokens(RevokeTokens { user: user.into() });
+    assert_eq!(by(bench, "ada", Role::Operator, all_of("operator")), Err(Conflict));
+
+    bench.wait(limits::EXPIRED_TOKENS_KEPT);
+    bench.wait(HOUR);
+    create(bench, "lasting", Role::Operator, None, None);
+    by(bench, "ada", Role::Operator, all_of("operator")).unwrap();
+    assert!(bench.state.tokens().map(|token| token.hash).eq([hash("lasting")]));
+}
+
+#[test]
+fn pending_jobs_are_limited_however_they_come() {
+    let bench = &mut Bench::with_racks(&[2]);
+    configure(bench, "[limits]\npending_jobs = 2\n[users.barred]\npending_jobs = 0");
+    let running = start(bench, one_gpu(), &["r1t01"], 1).job;
+    assert_eq!(bench.submit_gated(one_gpu(), "1-3", "").unwrap_err().kind, Full);
+    let first = bench.submit_gated(one_gpu(), "1-2", "").unwrap();
+    let users = [("owner", Role::User), ("barred", Role::User), ("other", Role::User), ("owner", Role::Operator)];
+    assert_eq!(users.map(|(user, role)| by(bench, user, role, submit(one_gpu()))), [Err(Full), Err(Full), Ok(()), Ok(())]);
+    bench.control(first, JobAction::Cancel).unwrap();
+    assert_eq!(bench.control(first, JobAction::Requeue).unwrap_err().kind, Full);
+    bench.control(running, JobAction::Requeue).unwrap();
+    assert_eq!((bench.state.holding("owner").pending, rebuilt(&bench.state)), (2, bench.state.clone()));
+}
+
+#[test]
+fn an_environment_counts_once_until_its_last_job_ends() {
+    let bench = &mut Bench::with_racks(&[1]);
+    configure(bench, "[limits]\nbytes = '1M'");
+    let with = |fill: u8| {
+        let (environment, mut spec) = (Arc::<[u8]>::from(vec![fill; 700 << 10]), one_gpu());
+        spec.first_step.environment = Digest::of(&environment);
+        Action::Submit(Submit { environment, ..submission(spec) })
+    };
+    assert_eq!([1, 1, 2].map(|fill| by(bench, "owner", Role::User, with(fill))), [Ok(()), Ok(()), Err(Full)]);
+    assert_eq!([1, 2].map(|fill| by(bench, "other", Role::User, with(fill))), [Ok(()), Err(Full)]);
+    let exclude = Some((0..9_000).map(|number| name(&format!("node-{number}"))).collect());
+    assert_eq!(update(bench, Update { exclude, ..patch(JobId(1)) }).unwrap_err().kind, Full);
+    bench.control(JobId(1), JobAction::Cancel).unwrap();
+    assert_eq!(by(bench, "owner", Role::User, with(2)), Err(Full));
+    bench.control(JobId(2), JobAction::Cancel).unwrap();
+    assert_eq!(bench.state.holding("owner"), Holding::default());
+    assert_eq!((by(bench, "owner", Role::User, with(2)), rebuilt(&bench.state)), (Ok(()), bench.state.clone()));
+}
