@@ -115,6 +115,10 @@ enum Command {
     Report(report::Report),
     /// Print the address of the web page, with your token in it
     Web(web::Web),
+    /// Show what has happened to jobs, nodes and the cluster, or follow it
+    Events(commands::events::Events),
+    /// Show who changed what
+    Audit(commands::audit::Audit),
     /// Book nodes for maintenance or for an account
     #[command(subcommand)]
     Reservation(reservations::Reservation),
@@ -207,6 +211,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Budgets(budgets) => block_on(budgets.run()),
         Command::Report(report) => block_on(report.run()),
         Command::Web(web) => block_on(web.run()),
+        Command::Events(events) => block_on(events.run()),
+        Command::Audit(audit) => block_on(audit.run()),
         Command::Reservation(reservation) => block_on(reservation.run()),
         Command::Topology(topology) => block_on(topology.run()),
         Command::Place(place) => place.run(),

@@ -26,6 +26,7 @@
 
 mod access;
 mod arrays;
+mod audit;
 mod calls;
 mod config;
 mod connection;
@@ -40,7 +41,7 @@ pub use calls::{JobFilter, Read};
 pub use config::Config;
 pub use connection::Client;
 pub use error::Error;
-pub use rackem_proto::{RESOURCE_LIMITS, api, slurm};
+pub use rackem_proto::{GAP, RESOURCE_LIMITS, api, slurm};
 pub use rackem_text::array::JobRef;
 pub use steps::{Step, StepEvent};
 pub use streams::{Output, OutputOptions};

@@ -43,6 +43,9 @@ pub const LEADER_HEADER: &str = "rackem-leader";
 /// The response header that tells a user who is over a limit on calls how many milliseconds to wait.
 pub const RETRY_AFTER_HEADER: &str = "rackem-retry-after-ms";
 
+/// The kind of the event that says that earlier ones are no longer kept.
+pub const GAP: &str = "gap";
+
 /// The largest request that a controller takes from a client.
 pub const MAX_REQUEST_BYTES: usize = 2 << 20;
 

@@ -1,5 +1,6 @@
 //! One module for each family of commands: its arguments, and what it does with them.
 
+pub mod audit;
 pub mod budgets;
 pub mod chaos;
 pub mod cluster;
@@ -7,6 +8,7 @@ pub mod config;
 pub mod container;
 pub mod daemons;
 pub mod discovery;
+pub mod events;
 pub mod exec;
 pub mod explain;
 pub mod hosts;

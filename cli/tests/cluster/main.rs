@@ -2,10 +2,12 @@
 
 mod access;
 mod arrays;
+mod audit;
 mod bad_input;
 mod containers;
 mod discovery;
 mod enrolment;
+mod events;
 mod examples;
 mod failures;
 mod fence;

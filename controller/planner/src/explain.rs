@@ -69,7 +69,7 @@ pub(crate) fn tally(mut nodes_by_block: Vec<(&str, usize)>) -> String {
 }
 
 /// Why the attempt was told to stop.
-pub(crate) fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
+pub fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
     let stopped = attempt.stopped.as_ref()?;
     let by = stopped.by.as_deref().unwrap_or("the controller");
     Some(match (stopped.outcome, &attempt.first_failure) {

@@ -43,6 +43,7 @@ pub use admission::{add_spares, check_possible, fragility, rule_messages, settle
 pub use capacity::Capacity;
 pub use charging::settle_account;
 pub use conditions::{Condition, conditions, node_reason};
+pub use explain::ending;
 pub use liveness::{heartbeat_interval, suspect_after};
 pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, repair_order, time_limit_warning};
 use rackem_state::{Command, NodeName, Span, State, Time};

@@ -8,7 +8,7 @@ use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use rackem_planner::Explainer;
 use rackem_proto::store::Identity;
-use rackem_state::command::{Action, Call};
+use rackem_state::command::{Action, Call, Note};
 use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State, Time};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -165,6 +165,14 @@ impl Controller {
             Err(_) if given_up => Ok(Reading { state: self.state(), stale: true }),
             Err(status) => Err(status),
         }
+    }
+
+    /// Puts in the audit trail what a person does outside the state. After an error it must not be done.
+    pub async fn note(&self, caller: &Caller, request: Option<RequestKey>, note: Note) -> Result<(), Status> {
+        if self.state().keeps_journal() {
+            self.call(caller.clone(), request, |_| Ok(Action::Note(note))).await?;
+        }
+        Ok(())
     }
 
     /// Logs what a person asks for, once. `decide` is skipped for a retry, whose answer must not

@@ -11,6 +11,7 @@ pub mod discovery;
 pub mod folders;
 mod hosts;
 mod https;
+mod journal;
 mod layers;
 mod leader;
 mod link;

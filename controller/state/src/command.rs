@@ -38,6 +38,7 @@ pub enum Command {
     Archive(Archive),
     Redraw(Redraw),
     Recertify(Recertify),
+    Lead(Lead),
 }
 
 /// A cluster's first command.
@@ -76,6 +77,19 @@ pub enum Action {
     Enrol(Enrol),
     RevokeCertificates(RevokeCertificates),
     Vouch(Vouch),
+    Note(Note),
+}
+
+/// Changes nothing. It puts in the log, for the audit trail, what a person does outside the state.
+/// Its words are opaque, so a new kind needs no feature level.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Note {
+    pub action: String,
+    pub target: String,
+    pub job: Option<JobId>,
+    pub detail: String,
+    /// Otherwise it is about to be done.
+    pub done: bool,
 }
 
 /// Changes all of these budgets' shares, or none.
@@ -412,4 +426,10 @@ pub struct Archive {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Redraw {
     pub discovered: Topologies,
+}
+
+/// Changes nothing. It puts in the log, for the events, that this controller has taken office.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Lead {
+    pub controller: String,
 }

@@ -47,6 +47,7 @@ impl Command {
                 .or(submit.spec.first_step.novelty().map(|what| (what, 2))),
                 Action::ControlArray(_) => Some(("--array", 2)),
                 Action::Update(_) => Some(("an update", 2)),
+                Action::Note(_) => Some(("the audit trail", 2)),
                 Action::SetShares(_) => Some(("a budget", 2)),
                 Action::Configure(config) => of_config(config),
                 Action::CreateToken(create) => first(&[
@@ -68,6 +69,7 @@ impl Command {
             Command::Keep(_) | Command::Wake(_) => Some(("a restart", 2)),
             Command::Recertify(_) => Some(("enrolment", 2)),
             Command::Flag(_) => Some(("a stall", 2)),
+            Command::Lead(_) => Some(("an event", 2)),
             Command::Archive(_) | Command::Redraw(_) => Some(("discovery", 2)),
             Command::Register(Register { inventory, .. }) => {
                 first(&[(inventory.instance.is_some() || inventory.region.is_some(), "an instance id")])
@@ -100,6 +102,11 @@ impl State {
 
     /// Whether it records hosts' keys, and limits what a user holds.
     pub fn guards_access(&self) -> bool {
+        self.feature_level() >= 2
+    }
+
+    /// Whether its controllers keep the audit trail and the events.
+    pub fn keeps_journal(&self) -> bool {
         self.feature_level() >= 2
     }
 

@@ -37,7 +37,7 @@ mod step;
 mod waits;
 
 pub use access::{Caller, Invitation, Role, Token};
-pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply};
+pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply, Witness};
 pub use booking::Booking;
 pub use certificates::{Certificate, Host, HostKind};
 pub use channels::ChannelUse;

@@ -122,7 +122,7 @@ pub struct Recover {
 
 impl Recover {
     pub async fn run(self) -> Outcome {
-        match folders::recover(&self.dir, self.skip.next_job_id).await? {
+        match folders::recover(&self.dir, &own_user(), self.skip.next_job_id).await? {
             None => show::note("This controller is a cluster by itself already."),
             Some((restored, aside)) => {
                 announce(restored);

@@ -1,6 +1,6 @@
 //! `report`: usage, waits and occupancy of a live cluster.
 
-mod period;
+pub mod period;
 
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;

@@ -32,6 +32,11 @@ impl FromStr for Moment {
 }
 
 impl Moment {
+    /// By this host's clock and time zone.
+    pub fn to_wire(self) -> Result<prost_types::Timestamp, String> {
+        self.at(Timestamp::now(), &TimeZone::system()).map(super::wire)
+    }
+
     fn at(self, now: Timestamp, zone: &TimeZone) -> Result<Timestamp, String> {
         match self {
             Moment::Ago(span) => now.checked_sub(Duration::from(span)),

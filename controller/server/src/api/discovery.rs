@@ -10,6 +10,7 @@ use tonic::Status;
 use super::Context;
 use crate::controller::{Reading, refused};
 use crate::discovery::records;
+use crate::journal::Deed;
 
 fn source(name: &str) -> &str {
     if name.is_empty() { DEFAULT_SOURCE } else { name }
@@ -50,6 +51,8 @@ pub async fn refresh(
     context.require_operator()?;
     let (office, user) = (context.controller.office()?, &context.caller.user);
     context.controller.state().check_level(&Command::Archive(Default::default())).map_err(refused)?;
+    let detail = if request.accept_shrink { "accepting a smaller result" } else { "" };
+    context.controller.note(&context.caller, None, Deed::RefreshTopology.note("topology", detail)).await?;
     let asked_at = office.discovery.refresh(&format!("{user} asked"), request.accept_shrink);
     tracing::info!(user, request.accept_shrink, "discovery asked for");
     Ok(pb::RefreshTopologyResponse { asked_at: Some(asked_at.into()) })

@@ -11,6 +11,7 @@ use tonic::Status;
 use super::{Answers, Context};
 use crate::codec::Wire;
 use crate::folders::Address;
+use crate::journal::Deed;
 use crate::leader::handover;
 use crate::leader::members::{self, Applicant};
 use crate::store::{backup, stream};
@@ -25,8 +26,12 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
         (!address.is_empty()).then(|| address.parse::<Address>()).transpose().map_err(Status::invalid_argument)?;
     let addresses = address.map(|address| (address.at(0), address.at(1)));
     let (controller, authority) = (&context.controller, context.controller.authority()?);
-    let (member, joined_at) =
-        members::add(controller, Applicant { id, name, addresses, replace, feature_level, only_verify }).await?;
+    let (member, joined_at) = members::add(
+        controller,
+        &context.caller,
+        Applicant { id, name, addresses, replace, feature_level, only_verify },
+    )
+    .await?;
     Ok(pb::AddControllerResponse {
         cluster_id: controller.identity.cluster_id.clone(),
         epoch: controller.identity.epoch,
@@ -43,7 +48,9 @@ pub async fn remove(
     request: pb::RemoveControllerRequest,
 ) -> Result<pb::RemoveControllerResponse, Status> {
     context.require_operator()?;
-    Ok(pb::RemoveControllerResponse { removed: members::remove(&context.controller, &request.name).await? })
+    Ok(pb::RemoveControllerResponse {
+        removed: members::remove(&context.controller, &context.caller, &request.name).await?,
+    })
 }
 
 pub async fn transfer(
@@ -56,15 +63,17 @@ pub async fn transfer(
     if to == own || (to.is_empty() && !from.is_empty() && from != own) {
         return Ok(pb::TransferLeadershipResponse { leader: own });
     }
+    let to = handover::successor(&controller, Some(&*to).filter(|to| !to.is_empty())).await?.1.name;
+    controller.note(&context.caller, None, Deed::Transfer.note(&to, format!("from {own}"))).await?;
     // A task of its own, so that a client that hangs up does not leave it half done.
-    let handing =
-        tokio::spawn(async move { handover::hand_over(&controller, Some(&*to).filter(|to| !to.is_empty())).await });
+    let handing = tokio::spawn(async move { handover::hand_over(&controller, Some(&to)).await });
     Ok(pb::TransferLeadershipResponse { leader: handing.await.map_err(|error| Status::internal(error.to_string()))?? })
 }
 
 pub async fn backup(context: Context, _: pb::BackupRequest) -> Result<Answers<pb::BackupResponse>, Status> {
     context.require_operator()?;
     let (controller, authority) = (context.controller.clone(), context.controller.authority()?);
+    controller.note(&context.caller, None, Deed::Backup.note("cluster", "")).await?;
     let state = controller.confirmed().await?;
     let mut members: store::Membership = controller.metrics().membership_config.membership().to_wire();
     members.controllers.retain(|one| members.configs.last().is_some_and(|voters| voters.ids.contains(&one.id)));

@@ -1,9 +1,12 @@
 //! The client API. Each call is one line here and a function in the module for its subject.
 
+mod audit;
 mod budgets;
 mod certificates;
 mod cluster;
 mod discovery;
+mod events;
+mod filter;
 mod gates;
 mod jobs;
 mod members;
@@ -33,6 +36,7 @@ use crate::attempt_tokens::Scope;
 use crate::controller::{Controller, Reading};
 use crate::layers::{GivenUp, authenticate};
 
+pub use self::events::Followers;
 pub use self::steps::Callers;
 
 pub struct Api(pub Arc<Controller>);
@@ -123,6 +127,7 @@ impl Scheduler for Api {
     type ReadOutputStream = Answers<ReadOutputResponse>;
     type BackupStream = Answers<BackupResponse>;
     type RunStepStream = Answers<RunStepResponse>;
+    type WatchEventsStream = Answers<WatchEventsResponse>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
         self.answer(request, submit::submit).await
@@ -235,6 +240,15 @@ impl Scheduler for Api {
         request: Request<DeleteReservationRequest>,
     ) -> Answer<DeleteReservationResponse> {
         self.answer(request, reservations::delete).await
+    }
+
+    async fn list_audit(&self, request: Request<ListAuditRequest>) -> Answer<ListAuditResponse> {
+        self.answer(request, audit::list).await
+    }
+
+    async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Answer<Self::WatchEventsStream> {
+        let token = authenticate::token(request.metadata().as_ref())?.to_owned();
+        self.answer(request, |context, request| events::watch(context, request, token)).await
     }
 
     async fn get_cluster(&self, request: Request<GetClusterRequest>) -> Answer<GetClusterResponse> {

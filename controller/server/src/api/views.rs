@@ -189,15 +189,18 @@ fn resources(resources: Resources) -> Option<pb::Resources> {
     Some(pb::Resources { gpus: gpus.count(), cpus, memory_bytes: memory, bandwidth_mbit: bandwidth })
 }
 
-pub fn node(capacity: &Capacity, node: &Node) -> pb::Node {
-    let conditions = conditions(capacity, node);
-    let state = match (node.liveness, node.drain.is_some() || node.repair.is_some()) {
+pub fn node_state(node: &Node) -> pb::NodeState {
+    match (node.liveness, node.drain.is_some() || node.repair.is_some()) {
         (Liveness::Down, _) => pb::NodeState::Down,
         (_, true) if node.holds.is_empty() => pb::NodeState::Drained,
         (_, true) => pb::NodeState::Draining,
         _ if node.takes_work() => pb::NodeState::Ready,
         _ => pb::NodeState::Suspect,
-    };
+    }
+}
+
+pub fn node(capacity: &Capacity, node: &Node) -> pb::Node {
+    let (state, conditions) = (node_state(node), conditions(capacity, node));
     let mut jobs: Vec<u64> = node.holds.iter().map(|hold| hold.attempt.job.0).collect();
     jobs.sort_unstable();
     jobs.dedup();

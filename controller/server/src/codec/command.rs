@@ -14,6 +14,8 @@ messages! {
     Found { cluster, config, topologies, operator }
     Book { nodes, start, duration, account, reason }
     Unbook { id }
+    Note { action, target, job, detail, done }
+    Lead { controller }
     Submit { spec, environment, held, array, dependency }
     Array { indexes, throttle }
     Update {
@@ -65,10 +67,10 @@ messages! {
 
 oneof!(Action in action {
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
-    ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch
+    ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
-    Recertify
+    Recertify, Lead
 });

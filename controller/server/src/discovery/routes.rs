@@ -14,8 +14,11 @@ use rackem_state::Role;
 use tonic::{Code, Status};
 
 use crate::controller::{Controller, QUORUM_PATIENCE};
+use crate::journal::Deed;
 use crate::layers::{authenticate, forward};
 use crate::leader::Leadership;
+
+const GENERATE: &str = "/v1/generate";
 
 pub fn routes(controller: Arc<Controller>) -> Router {
     let answer =
@@ -45,9 +48,16 @@ async fn route(controller: &Controller, mut call: Request) -> Result<Response> {
     let now = leadership.borrow_and_update().clone();
     match now {
         Leadership::Here(office) => {
-            let access = access(controller, token).await;
+            let access = access(controller, token.clone()).await;
+            let is_generate = call.uri().path() == GENERATE;
             let answer = async move { office.discovery.answer(call, access).await };
-            controller.discovery.threads.spawn(answer).await.map_err(Error::internal)
+            let response = controller.discovery.threads.spawn(answer).await.map_err(Error::internal)?;
+            if is_generate && response.status() == StatusCode::ACCEPTED {
+                // A request may hold credentials, so none of it is recorded.
+                let caller = authenticate::caller(controller, &token?, false).await.map_err(from_grpc)?;
+                controller.note(&caller, None, Deed::GenerateTopology.note("topology", "")).await.map_err(from_grpc)?;
+            }
+            Ok(response)
         }
         Leadership::Elsewhere(address) if token.is_ok() && forward::may_relay(&call) => {
             // HTTP/2 refuses some of HTTP/1's headers.

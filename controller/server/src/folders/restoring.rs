@@ -10,12 +10,13 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 use rackem_disk::lock::FolderLock;
 use rackem_proto::store::{BackupHeader, Identity};
-use rackem_state::command::{Action, Call, Restore};
-use rackem_state::{Cluster, Command, JobId, RESTORE, State, Time};
+use rackem_state::command::{Action, Call, Note, Restore};
+use rackem_state::{Caller, Cluster, Command, JobId, RESTORE, Role, State, Time};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::founding::operator_token;
 use super::{Address, ClusterFolder, Founder, clear, new_id, rename};
+use crate::journal::Deed;
 use crate::pki::{Authority, Credentials};
 use crate::raft::{Membership, Peers, unix_ms};
 use crate::settings::Settings;
@@ -52,6 +53,13 @@ fn restore(state: &State, epoch: u64, next_job: Option<u64>) -> Command {
     let [jobs, attempts] = [JOBS_SKIPPED, ATTEMPTS_SKIPPED].map(|(fixed, per_second)| fixed + per_second * age);
     let last_job = JobId(next_job.map_or(state.last_job().0.saturating_add(jobs), |next| next.saturating_sub(1)));
     Command::Restore(Restore { epoch, last_job, skipped_attempts: attempts.min(1 << 30) as u32 })
+}
+
+/// For the audit trail. Whoever can write a controller's folder has an operator's power.
+fn note(user: &str, deed: Deed, state: &State, epoch: u64) -> Command {
+    let detail = format!("from log index {}, into epoch {epoch}", state.index());
+    let action = Action::Note(Note { done: true, ..deed.note("cluster", detail) });
+    Command::Call(Call { caller: Caller { user: user.into(), role: Role::Operator }, request: None, action })
 }
 
 /// A backup that has been read from end to end.
@@ -102,7 +110,8 @@ impl Backup {
         let Cluster { id: cluster_id, epoch, .. } = self.state.cluster().context("it holds no cluster")?;
         let (epoch, create) = (next_epoch(*epoch), operator_token(operator, token));
         let call = Call { caller: create.caller.clone(), request: None, action: Action::CreateToken(create) };
-        let commands = vec![restore(&self.state, epoch, next_job), Command::Call(call)];
+        let note = note(operator, Deed::Restore, &self.state, epoch);
+        let commands = vec![restore(&self.state, epoch, next_job), note, Command::Call(call)];
         let authority = Authority::from_pem(self.header.ca_certificate.clone(), &self.header.ca_key)?;
         let founders: Vec<_> = founders.iter().map(|founder| (new_id(), founder)).collect();
         let mut restored = None;
@@ -119,7 +128,7 @@ impl Backup {
 
 /// Makes the stopped controller in `folder` a cluster by itself. Gives the place to which its old
 /// store has been moved, or `None` if it is the only voter already.
-pub async fn recover(folder: &Path, next_job: Option<u64>) -> anyhow::Result<Option<(Restored, PathBuf)>> {
+pub async fn recover(folder: &Path, user: &str, next_job: Option<u64>) -> anyhow::Result<Option<(Restored, PathBuf)>> {
     let (settings, credentials) = (Settings::load(folder)?, Credentials::load(folder)?);
     let _lock = FolderLock::take(folder).context("stop this controller first")?;
     let (live, staging) = (folder.join(store::FOLDER), folder.join("store.recovering"));
@@ -172,7 +181,9 @@ pub async fn recover(folder: &Path, next_job: Option<u64>) -> anyhow::Result<Opt
     let id = identity.controller_id;
     let alone = Membership::new(vec![[id].into()], std::collections::BTreeMap::from([(id, me.clone())]))?;
     clear(&staging)?;
-    let commands = |state: &State| vec![restore(state, identity.epoch, next_job)];
+    let commands = |state: &State| {
+        vec![restore(state, identity.epoch, next_job), note(user, Deed::Recover, state, identity.epoch)]
+    };
     let state = Store::create_from(&staging, &identity, &alone, |rows| old.salvage(rows), commands)?;
     drop(old);
     renameat_with(CWD, &staging, CWD, &live, RenameFlags::EXCHANGE).context("cannot exchange the stores")?;

@@ -105,7 +105,7 @@ async fn attempt_holder(controller: &Controller, id: AttemptId) -> Result<Caller
     })
 }
 
-pub(super) fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
+pub fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
     let value = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let token = value.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
     token.ok_or_else(|| Status::unauthenticated("the call needs the header `authorization: Bearer TOKEN`"))

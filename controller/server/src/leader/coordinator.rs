@@ -98,6 +98,7 @@ fn log(command: &Command) {
         | Command::Archive(_)
         | Command::Redraw(_)
         | Command::Recertify(_)
+        | Command::Lead(_)
         | Command::Found(_)
         | Command::Call(_)
         | Command::EndBackoff(_)

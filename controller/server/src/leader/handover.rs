@@ -40,7 +40,8 @@ pub async fn hand_over(controller: &Controller, to: Option<&str>) -> Result<Stri
     }
 }
 
-async fn successor(controller: &Controller, to: Option<&str>) -> Result<(u64, Member), Status> {
+/// The named voter, else the fittest, if it could lead now.
+pub async fn successor(controller: &Controller, to: Option<&str>) -> Result<(u64, Member), Status> {
     let metrics = controller.metrics();
     let named =
         to.map(|name| members::find(&metrics, name).ok_or_else(|| members::unknown(&metrics, name))).transpose()?;

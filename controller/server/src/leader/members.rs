@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use openraft::{ChangeMembers, Instant};
-use rackem_state::Command;
 use rackem_state::command::RaiseLevel;
+use rackem_state::{Caller, Command};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
 use super::{Office, handover};
 use crate::controller::Controller;
+use crate::journal::Deed;
 use crate::raft::{Member, Metrics};
 
 pub const MAX_CONTROLLERS: usize = 9;
@@ -105,7 +106,7 @@ pub struct Applicant {
 }
 
 /// Makes the applicant a learner. Gives it as a member, and the log index of a membership that has it.
-pub async fn add(controller: &Controller, applicant: Applicant) -> Result<(Member, u64), Status> {
+pub async fn add(controller: &Controller, by: &Caller, applicant: Applicant) -> Result<(Member, u64), Status> {
     let Applicant { id, name, addresses, replace, feature_level, only_verify } = applicant;
     let office = controller.office()?;
     let _alone = office.members.lock().await;
@@ -153,6 +154,10 @@ pub async fn add(controller: &Controller, applicant: Applicant) -> Result<(Membe
         return refuse(format!("a cluster can have at most {MAX_CONTROLLERS} controllers"));
     }
     let member = Member { name, peer_address, api_address };
+    let instead = if changes.is_empty() { "" } else { ", in place of its old store" };
+    controller
+        .note(by, None, Deed::AddController.note(&member.name, format!("at {}{instead}", member.api_address)))
+        .await?;
     changes.push(Change::AddNodes([(id, member.clone())].into()));
     commit(controller, Change::Batch(changes)).await?;
     tracing::info!(name = member.name, address = member.api_address, "a controller has joined as a learner");
@@ -160,7 +165,7 @@ pub async fn add(controller: &Controller, applicant: Applicant) -> Result<(Membe
 }
 
 /// Gives whether it was a member.
-pub async fn remove(controller: &Controller, name: &str) -> Result<bool, Status> {
+pub async fn remove(controller: &Controller, by: &Caller, name: &str) -> Result<bool, Status> {
     let office = controller.office()?;
     let _alone = office.members.lock().await;
     controller.confirmed().await?;
@@ -171,6 +176,7 @@ pub async fn remove(controller: &Controller, name: &str) -> Result<bool, Status>
         let successor = handover::hand_over(controller, None).await?;
         return Err(Status::unavailable(format!("{name} has handed over to {successor}, which can now remove it")));
     }
+    controller.note(by, None, Deed::RemoveController.note(name, "")).await?;
     commit(controller, change).await?;
     tracing::info!(name, "a controller has been removed");
     Ok(true)
@@ -191,6 +197,7 @@ async fn tend(controller: &Controller, office: &Office) -> Result<(), Status> {
     let metrics = settled(controller).await?;
     let members = &metrics.membership_config;
     if let Some(id) = members.membership().learner_ids().find(|id| is_level(&metrics, *id)) {
+        office.proposer.log_time().await?;
         commit(controller, Change::AddVoterIds([id].into())).await?;
         tracing::info!(
             name = members.get_node(&id).map(|member| &member.name),

@@ -18,6 +18,7 @@ use openraft::{Instant, ReadPolicy, ServerState};
 pub use proposer::Proposer;
 use rackem_discovery::service::Service;
 use rackem_state::Command;
+use rackem_state::command::Lead;
 use tokio_util::sync::CancellationToken;
 
 use crate::codec::Wire;
@@ -42,6 +43,7 @@ pub struct Office {
     pub discovery: Arc<Service>,
     pub links: Links,
     pub steps: crate::api::Callers,
+    pub followers: crate::api::Followers,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
     pub closed: CancellationToken,
@@ -129,12 +131,18 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
             retry().await;
         }
     }
+    if controller.state().keeps_journal() {
+        let (proposer, lead) = (proposer.clone(), Command::Lead(Lead { controller: controller.identity.name.clone() }));
+        // Calls do not wait for it, so that it adds nothing to a failover.
+        tokio::spawn(async move { proposer.propose(&lead).await });
+    }
     let office = Arc::new(Office {
         clock,
         discovery: crate::discovery::open(controller, proposer.clone(), &closed),
         proposer,
         links: Links::default(),
         steps: Default::default(),
+        followers: Default::default(),
         members: Default::default(),
         closed: closed.clone(),
     });

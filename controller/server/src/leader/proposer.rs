@@ -96,6 +96,11 @@ impl Proposer {
         answered.await.map_err(|_| unknown())?
     }
 
+    /// Logs the time alone, for an entry to come that carries none.
+    pub async fn log_time(&self) -> Result<(), Status> {
+        self.writer.write(Vec::new()).await.map(drop)
+    }
+
     /// Logs the planner's commands, in order and ahead of the queue.
     pub async fn propose_plan(&self, commands: &[Command]) -> Result<Results, Status> {
         let mut encoded = commands.iter().map(codec::encode_command).peekable();

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use rackem_disk::{Survive, record};
 use rackem_proto::store::snapshot_record::Kind;
-use rackem_proto::store::{BackupHeader, Identity, Mark};
+use rackem_proto::store::{BackupHeader, Identity, JournalRow, Mark};
 use rackem_state::command::RaiseLevel;
 use rackem_state::{Command, FEATURE_LEVEL, State};
 
@@ -14,7 +14,8 @@ use super::snapshot::{SnapshotFile, take_in};
 use super::stream::{self, Records};
 use super::{MARK, Rows, Store, check_level, machine};
 use crate::codec::Wire;
-use crate::raft::{LeaderId, LogId, Membership, SnapshotMeta, StoredMembership, Vote};
+use crate::journal;
+use crate::raft::{LeaderId, LogId, Membership, SnapshotMeta, StoredMembership, Vote, unix_ms};
 
 /// Writes the state, and the rows as of its index. It blocks.
 pub fn write(header: BackupHeader, state: &State, rows: &Rows, output: impl Write) -> io::Result<()> {
@@ -28,6 +29,7 @@ pub fn write(header: BackupHeader, state: &State, rows: &Rows, output: impl Writ
     }
     state.parts().try_for_each(|part| records.push(Kind::Part(part.to_wire())))?;
     rows.history().filter(|row| row.index <= state.index()).try_for_each(|row| records.push(Kind::Row(row)))?;
+    rows.journal(state.index()).try_for_each(|row| records.push(Kind::Journal(row)))?;
     records.finish()
 }
 
@@ -55,6 +57,7 @@ impl Store {
     pub fn salvage(&self, rows: &Rows) -> anyhow::Result<State> {
         self.rows.blobs().for_each(|blob| rows.put_blob(&blob));
         self.rows.history().for_each(|row| rows.put_row(&row));
+        self.rows.journal(u64::MAX).for_each(|row| rows.put_journal(&row));
         let (mut state, mut meta) = (self.machine.state.clone(), self.machine.meta.clone());
         for entry in self.unapplied() {
             machine::apply(&mut state, &mut meta, rows, entry)?;
@@ -79,9 +82,13 @@ impl Store {
         let commands: Vec<_> = raise.map(Command::RaiseLevel).into_iter().chain(commands(&state)).collect();
         // The index goes on from the old epoch's, because rows and stopped holds carry indexes.
         let index = state.index() + 1;
-        let applied = state.apply(index, state.now(), commands);
+        let entry = (index, state.now(), commands);
+        let (applied, journal) = journal::apply(&mut state, entry, None);
         applied.results.into_iter().try_for_each(|result| result.map(drop))?;
         applied.effects.into_iter().for_each(|effect| rows.write(index, effect));
+        // Cluster time stays the backup's until a leader moves it on, but the restore is happening now.
+        let at = state.now().0.max(unix_ms());
+        journal.into_iter().for_each(|row| rows.put_journal(&JournalRow { at, ..row }));
 
         let last = Some(LogId::new(LeaderId { term: 1, node_id: 0 }, index));
         let meta = SnapshotMeta { last_log_id: last, last_membership: StoredMembership::new(last, members.clone()) };

@@ -14,8 +14,8 @@ use tokio::task::spawn_blocking;
 
 use super::snapshot::SnapshotFile;
 use super::{Rows, SNAPSHOT, SnapshotData, check_level, must};
-use crate::codec;
 use crate::raft::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
+use crate::{codec, journal};
 
 pub struct Machine {
     folder: PathBuf,
@@ -55,17 +55,21 @@ pub(super) fn apply(
 ) -> anyhow::Result<Vec<Result<Reply, Refusal>>> {
     let index = entry.log_id.index;
     meta.last_log_id = Some(entry.log_id);
+    let mut former = None;
     let (at, commands) = match entry.payload {
         EntryPayload::Normal(proposal) => codec::decode_batch(proposal.0).with_context(|| format!("entry {index}"))?,
         EntryPayload::Membership(membership) => {
-            meta.last_membership = StoredMembership::new(Some(entry.log_id), membership);
+            let members = StoredMembership::new(Some(entry.log_id), membership);
+            former = Some(std::mem::replace(&mut meta.last_membership, members));
             (Time(0), Vec::new())
         }
         EntryPayload::Blank => (Time(0), Vec::new()),
     };
-    let applied = state.apply(index, at, commands);
+    let members = former.as_ref().map(|former| (former.membership(), meta.last_membership.membership()));
+    let (applied, journal) = journal::apply(state, (index, at, commands), members);
     check_level(state)?;
     applied.effects.into_iter().for_each(|effect| rows.write(index, effect));
+    journal.iter().for_each(|row| rows.put_journal(row));
     Ok(applied.results)
 }
 
@@ -138,6 +142,7 @@ impl RaftSnapshotBuilder<Types> for Builder {
         let Builder { meta, state, rows, file } = self.clone();
         let build = move || {
             rows.expire(Time(state.now().0.saturating_sub(state.policy().history.0)));
+            rows.expire_journal(&state);
             file.save(&meta, &state);
             file.current()
         };

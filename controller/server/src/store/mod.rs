@@ -4,6 +4,7 @@
 
 pub mod backup;
 mod db;
+mod journal;
 mod log;
 mod machine;
 mod rows;
@@ -19,6 +20,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+pub use journal::{Line, Position};
 pub use log::{Log, Reader};
 pub use machine::Machine;
 use rackem_disk::{Survive, record};

@@ -1,4 +1,4 @@
-//! What stays out of memory: jobs' environments, and the history of finished jobs.
+//! What stays out of memory: jobs' environments, the history of finished jobs, and the journal.
 //!
 //! Rows follow from the log and can be written twice without harm, so they are flushed only before
 //! a snapshot lets the log be purged. They have a database of their own, so that the log's flushes
@@ -56,11 +56,11 @@ impl Rows {
         Ok(Rows(Arc::new(Inner { folder: folder.to_owned(), db: Mutex::new(db), busy_since: BusySince::default() })))
     }
 
-    fn must<T>(&self, result: anyhow::Result<T>) -> T {
+    pub(super) fn must<T>(&self, result: anyhow::Result<T>) -> T {
         must(&self.0.folder, ROWS, result)
     }
 
-    fn with<T>(&self, work: impl FnOnce(&Db) -> anyhow::Result<T>) -> T {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&Db) -> anyhow::Result<T>) -> T {
         let db = self.0.db.lock().expect("a panic stops the process");
         self.0.busy_since.send_replace(Some(Instant::now()));
         let result = work(&db);
@@ -74,7 +74,7 @@ impl Rows {
     }
 
     /// The rows with keys from `from` up to but not including `to`, read a few at a time.
-    fn range(&self, mut from: Vec<u8>, to: Vec<u8>) -> impl Iterator<Item = (InlineArray, InlineArray)> {
+    pub(super) fn range(&self, mut from: Vec<u8>, to: Vec<u8>) -> impl Iterator<Item = (InlineArray, InlineArray)> {
         let pages = std::iter::from_fn(move || {
             let page: Vec<_> =
                 self.with(|db| Ok(db.range(from.clone()..to.clone()).take(32).collect::<Result<_, _>>()?));
@@ -85,7 +85,7 @@ impl Rows {
     }
 
     /// The records from the key `from` to the end of its kind.
-    fn scan<M: Message + Default>(&self, from: &[u8]) -> impl Iterator<Item = M> + use<'_, M> {
+    pub(super) fn scan<M: Message + Default>(&self, from: &[u8]) -> impl Iterator<Item = M> + use<'_, M> {
         self.range(from.to_vec(), vec![from[0] + 1]).filter_map(|(_, value)| self.must(decode(Some(value))))
     }
 
@@ -152,6 +152,7 @@ impl Rows {
     /// Reads every row, so that damage stops the controller now and not when a peer needs the rows.
     pub fn scrub(&self) {
         self.history().for_each(drop);
+        self.journal(u64::MAX).for_each(drop);
     }
 
     /// Makes durable every row up to this log index. It blocks, but not `apply`.

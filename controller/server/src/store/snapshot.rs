@@ -1,8 +1,8 @@
 //! The snapshot file, and a snapshot's way to a peer.
 //!
-//! The file holds only the state. The rows join it as it is sent: history up to the snapshot's
-//! index, and whatever blobs exist. A blob that has come or gone since does so again on the peer,
-//! as it applies the entries that follow.
+//! The file holds only the state. The rows join it as it is sent: history and journal up to the
+//! snapshot's index, and whatever blobs exist. A blob that has come or gone since does so again on
+//! the peer, as it applies the entries that follow.
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek};
@@ -50,6 +50,7 @@ impl SnapshotData {
             let last = meta.last_log_id.map(|id| id.index);
             rows.blobs().try_for_each(|blob| visit(Kind::Blob(blob)))?;
             rows.history().filter(|row| Some(row.index) <= last).try_for_each(|row| visit(Kind::Row(row)))?;
+            rows.journal(last.unwrap_or(0)).try_for_each(|row| visit(Kind::Journal(row)))?;
         }
         Ok(meta)
     }
@@ -79,6 +80,7 @@ pub(super) fn take_in(kind: Kind, state: &mut State, rows: &Rows) -> anyhow::Res
         Kind::Part(part) => state.restore(Wire::from_wire(part)?),
         Kind::Blob(blob) => rows.put_blob(&blob),
         Kind::Row(row) => rows.put_row(&row),
+        Kind::Journal(row) => rows.put_journal(&row),
         Kind::Meta(_) | Kind::Backup(_) | Kind::End(_) => {}
     }
     Ok(())

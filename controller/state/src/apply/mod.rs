@@ -71,9 +71,31 @@ pub struct Applied {
     pub effects: Vec<Effect>,
 }
 
+/// Sees the state on both sides of each command of an entry, and can change nothing.
+pub trait Witness {
+    fn before(&mut self, state: &State, command: &Command);
+    fn after(&mut self, state: &State, result: &Result<Reply, Refusal>);
+}
+
+impl Witness for () {
+    fn before(&mut self, _: &State, _: &Command) {}
+    fn after(&mut self, _: &State, _: &Result<Reply, Refusal>) {}
+}
+
 impl State {
     /// Applies the commands of the log entry at `index`, which was proposed at `at`.
     pub fn apply(&mut self, index: u64, at: Time, commands: impl IntoIterator<Item = Command>) -> Applied {
+        self.apply_before(&mut (), index, at, commands)
+    }
+
+    /// [`State::apply`], before a witness.
+    pub fn apply_before(
+        &mut self,
+        witness: &mut impl Witness,
+        index: u64,
+        at: Time,
+        commands: impl IntoIterator<Item = Command>,
+    ) -> Applied {
         self.header.index = index;
         self.header.now = self.header.now.max(at);
         self.requests.expire(self.header.now);
@@ -82,8 +104,10 @@ impl State {
         let mut change = Change { state: self, effects: Vec::new(), news: Default::default() };
         change.expire_bookings();
         let run = |command| {
+            witness.before(change.state, &command);
             let result = change.run(command);
             change.open_gates();
+            witness.after(change.state, &result);
             result
         };
         let results = commands.into_iter().map(run).collect();
@@ -149,6 +173,7 @@ impl Change<'_> {
             Command::Archive(archive) => self.archive(archive),
             Command::Redraw(redraw) => self.redraw(redraw),
             Command::Recertify(recertify) => self.recertify(recertify),
+            Command::Lead(_) => Ok(()),
         };
         done.map(|()| Reply::default())
     }

@@ -1,4 +1,4 @@
-//! Steps and signals. Neither enters the log: the leader checks the caller, and talks to the supervisors.
+//! Steps and signals. Neither is state: the leader checks the caller, and talks to the supervisors.
 
 mod gang;
 mod relay;
@@ -12,7 +12,9 @@ use futures_util::StreamExt;
 use rackem_proto::api as pb;
 use rackem_proto::api::run_step_request::Item;
 use rackem_proto::node::{self, from_supervisor, to_supervisor};
-use rackem_state::{AttemptId, Digest, JobId, Kind, State, Step, limits};
+use rackem_state::command::Note;
+use rackem_state::{AttemptId, Digest, JobId, Kind, RequestKey, State, Step, limits};
+use rackem_text::excerpt;
 use rackem_topology::hostlist;
 pub use relay::Callers;
 use tokio::sync::mpsc;
@@ -22,6 +24,7 @@ use tonic::{Status, Streaming};
 use self::relay::Relay;
 use self::supervisors::Supervisors;
 use super::{Answers, Context, tasks, topology};
+use crate::journal::Deed;
 
 const KEY_BYTES: usize = 64;
 /// For a node to pass a signal on.
@@ -48,13 +51,31 @@ fn running(context: &Context, state: &State, job: u64, number: Option<u32>) -> R
     }
 }
 
+/// Puts in the audit trail what someone is about to do to another's attempt.
+async fn note_stranger(
+    context: &Context,
+    state: &State,
+    id: AttemptId,
+    key: Option<RequestKey>,
+    deed: Deed,
+    what: &str,
+) -> Result<(), Status> {
+    if context.scope.is_some() || state.job(id.job).is_some_and(|job| job.user == context.caller.user) {
+        return Ok(());
+    }
+    let note = Note { job: Some(id.job), ..deed.note("", format!("{what}, in attempt {}", id.number)) };
+    context.controller.note(&context.caller, key, note).await
+}
+
 pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<pb::SignalJobResponse, Status> {
-    context.key(&request.request_id, "SignalJob", &request)?;
+    let key = context.key(&request.request_id, "SignalJob", &request)?;
     if rackem_text::signal::name(request.signal).is_none() || pb::SignalTarget::try_from(request.target).is_err() {
         return Err(Status::invalid_argument("a signal is from 1 to 31, and its target must be a known one"));
     }
     let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
     let id = running(&context, &state, request.job_id, None)?;
+    let name = rackem_text::signal::name(request.signal).unwrap_or_default();
+    note_stranger(&context, &state, id, key, Deed::Signal, &format!("SIG{name}")).await?;
     let supervisors = Supervisors { controller: context.controller.clone(), office, id };
     let message = to_supervisor::Message::Signal(request);
     let ask = |node| async {
@@ -84,6 +105,11 @@ pub async fn run(
     office.steps.check_room()?;
     let mut spec = start.spec.take().unwrap_or_default();
     let allot = check(&state, id, start.key, &mut spec).map_err(Status::invalid_argument)?;
+    // A caller that comes back to its step after a break has the same key, and gets no second entry.
+    let key = RequestKey::new(&context.caller.user, &format!("\0step of {id}: {}", allot.key), b"");
+    let program = spec.command.first().and_then(|path| path.rsplit('/').next()).unwrap_or("no program");
+    let what = excerpt(program, limits::NAME_BYTES) + if spec.terminal { " on a terminal" } else { "" };
+    note_stranger(&context, &state, id, Some(key), Deed::Exec, &what).await?;
     let (client, stream) = mpsc::channel(4);
     let supervisors = Supervisors { controller: context.controller, office, id };
     let relay = Relay::new(supervisors, allot, spec, start.resume, client, context.scope.is_some());

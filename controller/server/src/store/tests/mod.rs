@@ -1,6 +1,7 @@
 //! The store against openraft's suite, across restarts, under damage, and against stored fixtures.
 
 mod filling;
+mod journal;
 
 use std::fs;
 use std::path::PathBuf;
