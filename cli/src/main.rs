@@ -156,6 +156,10 @@ enum Command {
     /// Use Slurm's commands: sbatch, srun, squeue and the rest
     #[command(subcommand)]
     Slurm(slurm::Slurm),
+    /// Check this host or the cluster, and say what to fix
+    Doctor(commands::doctor::Doctor),
+    /// Print a script with which a shell completes commands and flags
+    Completions(commands::completions::Completions),
     /// Start a local cluster, run gangs through a leader kill, and clean up
     Demo,
     /// Run a local cluster with made-up GPUs
@@ -219,6 +223,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Simulate(simulate) => simulate.run(),
         Command::Hostlist(hostlist) => hostlist.run(),
         Command::Slurm(slurm) => slurm.run(),
+        Command::Doctor(doctor) => doctor.run(),
+        Command::Completions(completions) => completions.run(),
         Command::Demo => block_on(local::demo::run()),
         Command::Dev(dev) => block_on(dev.run()),
         Command::Chaos(chaos) => chaos.run(),

@@ -11,6 +11,7 @@ mod activity;
 mod affinity;
 mod attempt;
 mod certificate;
+pub mod checkup;
 mod container;
 pub mod countdown;
 mod daemon;

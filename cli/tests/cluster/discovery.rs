@@ -63,9 +63,9 @@ fn any_controller_serves_topographs_api() {
             assert_eq!(cluster.https(name, token).generate(body).0, status, "{name} {token}");
         }
         assert_eq!(cluster.https(name, "").call("GET /metrics", "").0, 401);
-        let metrics = || cluster.https(name, &user).call("GET /metrics", "").1;
-        until("it has the age", || metrics().contains("last_success_age_seconds{origin=\"service\"}").then_some(()));
     }
+    let metrics = || cluster.https(&cluster.leader(), &user).call("GET /metrics", "").1;
+    until("it has the age", || metrics().contains("last_success_age_seconds{origin=\"service\"}").then_some(()));
     let chosen = r#"{"engine": {"name": "slurm", "params": {"topologyConfigPath": "/tmp/x"}}}"#;
     assert_eq!(cluster.https("c1", &operator).generate(chosen).0, 403);
     Ran::of(cluster.command("topology refresh").env("RACKEM_CONFIG", cluster.user("bob"))).fails(1, "only an operator");
@@ -102,6 +102,7 @@ fn a_providers_switches_steer_placement_and_a_shrunken_fabric_does_not() {
     cluster.write("fabric.json", &fabric(&[2]).to_string());
     cluster.rackem("topology refresh").fails(1, "a switch for 2 nodes, down from 6");
     assert!(cluster.rackem("topology history").ok().contains("ALARM since"));
+    assert!(cluster.rackem("doctor cluster").stdout.contains("FAILED   discovery"));
     assert_eq!(leaves(), 3);
     cluster.rackem("topology refresh --accept-shrink").fails(0, "4 nodes with other switches");
     assert_eq!((leaves(), &cluster.json("topology history")["alarm"]), (1, &Value::Null));

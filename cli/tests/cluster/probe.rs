@@ -42,7 +42,7 @@ pub fn write_program(cluster: &Cluster, name: &str, body: &str) {
     std::fs::set_permissions(cluster.path(name), PermissionsExt::from_mode(0o755)).unwrap();
 }
 
-fn lone_node() -> Cluster {
+pub fn lone_node() -> Cluster {
     let cluster = Cluster::unstarted("");
     cluster.rackem("cluster init --dir dev --controller c1=127.0.0.1:9 --nodes r1t01").ok();
     use_nvml(&cluster, &["127.0.0.1:9".into()]);

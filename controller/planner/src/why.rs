@@ -64,6 +64,12 @@ impl Explainer {
         &self.scheduler.books.capacity
     }
 
+    /// As [`crate::standings`], at a cost that follows the budgets and what has changed.
+    pub fn standings(&mut self, state: &State, now: Time) -> Vec<Standing> {
+        self.scheduler.books.follow(state, now);
+        if state.config().budgets.is_empty() { Vec::new() } else { self.scheduler.books.standings(now) }
+    }
+
     fn forecast(&mut self, state: &State, now: Time) -> (&Books, &mut Forecast) {
         let is_fresh =
             |forecast: &Forecast| forecast.index == state.index() && now.since(forecast.timeline.now) < FRESH_FOR;

@@ -36,6 +36,7 @@ pub struct Controller {
     pub peers: Arc<Peers>,
     pub log: Reader,
     pub rows: Rows,
+    pub meters: crate::metrics::Meters,
     pub states: watch::Receiver<Arc<State>>,
     pub leadership: watch::Sender<Leadership>,
     /// The term that this controller has given up, and its successor's address. Raft on a stalled disk says so late.

@@ -15,6 +15,7 @@ mod journal;
 mod layers;
 mod leader;
 mod link;
+pub mod metrics;
 mod pki;
 mod probe;
 mod raft;

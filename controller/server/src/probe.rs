@@ -19,12 +19,19 @@ const LEADER_SILENCE: Duration = Duration::from_secs(2);
 
 /// Why the controller is not healthy, if it is not.
 fn ailment(controller: &Controller) -> Option<&'static str> {
-    match *controller.leadership.borrow() {
+    match has_leader(controller) {
         _ if controller.stopping.is_cancelled() => Some("stopping\n"),
         _ if controller.has_stalled() => Some("the disk has stalled\n"),
-        Leadership::Here(_) => None,
-        Leadership::Elsewhere(_) if controller.leader_heard.borrow().elapsed() < LEADER_SILENCE => None,
-        Leadership::Elsewhere(_) | Leadership::Unknown => Some("no leader\n"),
+        true => None,
+        false => Some("no leader\n"),
+    }
+}
+
+pub fn has_leader(controller: &Controller) -> bool {
+    match *controller.leadership.borrow() {
+        Leadership::Here(_) => true,
+        Leadership::Elsewhere(_) => controller.leader_heard.borrow().elapsed() < LEADER_SILENCE,
+        Leadership::Unknown => false,
     }
 }
 

@@ -109,6 +109,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         peers,
         log: log_reader,
         rows: rows.clone(),
+        meters: Default::default(),
         states,
         leadership: watch::Sender::new(Leadership::Unknown),
         resigned: Default::default(),
@@ -133,6 +134,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());
         let routes = probe::routes(controller.clone()).merge(discovery::routes(controller.clone()));
         let routes = routes.merge(web::routes(&controller, slots.clone()));
+        let routes = routes.merge(crate::metrics::routes(controller.clone()));
         let stop = async {
             tokio::select! {
                 _ = terminate.recv() => {}

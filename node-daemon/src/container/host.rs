@@ -55,7 +55,7 @@ impl Containers {
     }
 }
 
-pub(super) fn root(node: &Host) -> PathBuf {
+pub fn root(node: &Host) -> PathBuf {
     let mut beside = node.folder.clone().into_os_string();
     beside.push("-containers");
     node.settings.containers.folder.clone().unwrap_or(beside.into())

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 pub use folders::{discard, provide};
-pub use host::{Containers, host};
+pub use host::{Containers, host, root};
 use rackem_disk::{Survive, record};
 use rackem_proto::api::Container;
 use rackem_proto::node::failure::Kind;

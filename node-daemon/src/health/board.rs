@@ -98,13 +98,18 @@ impl Board {
         self.inventory.cluster_uuid.is_some()
     }
 
-    pub fn condition(&self, now_ms: u64, settle_ms: u64) -> Condition {
+    /// Each with the time since which its check has found something.
+    pub fn findings(&self) -> impl Iterator<Item = (Source, &Finding, u64)> {
         // Outside an NVLink domain nobody needs the service.
         let posts = self.posts.iter().filter(|(source, _)| **source != Source::Imex || self.is_in_domain());
-        let mut all: Vec<(Verdict, &Finding)> = posts
-            .flat_map(|(_, findings)| findings)
-            .map(|(finding, since)| match finding.verdict {
-                Verdict::Unsettled if now_ms.saturating_sub(*since) >= settle_ms => (Verdict::Unfit, finding),
+        posts.flat_map(|(source, findings)| findings.iter().map(|(finding, since)| (*source, finding, *since)))
+    }
+
+    pub fn condition(&self, now_ms: u64, settle_ms: u64) -> Condition {
+        let mut all: Vec<(Verdict, &Finding)> = self
+            .findings()
+            .map(|(_, finding, since)| match finding.verdict {
+                Verdict::Unsettled if now_ms.saturating_sub(since) >= settle_ms => (Verdict::Unfit, finding),
                 verdict => (verdict, finding),
             })
             .collect();

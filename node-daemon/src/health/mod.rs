@@ -141,6 +141,13 @@ pub async fn check_all(host: &Arc<Host>) {
     read_log(host);
 }
 
+/// [`check_all`], less the trial of a sandbox. Gives whether the node has GPUs.
+pub async fn look(host: &Arc<Host>) -> bool {
+    host.health.prober.lock().await.assume_enforcement();
+    check_all(host).await;
+    host.health.has_gpus.load(Relaxed)
+}
+
 /// Runs `work` with no check running and NVML closed, since a GPU that is open cannot be reset.
 pub async fn without_checks<T>(host: &Arc<Host>, work: impl Future<Output = T>) -> T {
     let _checkers = join_all(host.health.checkers.iter().map(Mutex::lock)).await;

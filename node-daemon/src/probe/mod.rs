@@ -20,6 +20,9 @@ use crate::daemon::Host;
 use crate::health::board::{Finding, Verdict};
 use crate::settings::Settings;
 
+/// The check of the IMEX channels and the sandbox.
+pub const SET_UP: &str = "set-up";
+
 pub struct Probed {
     pub inventory: pb::Inventory,
     pub findings: Vec<Finding>,
@@ -50,7 +53,7 @@ impl Prober {
         findings.extend(self.count.judge(host, readings.len() as u32, may_write));
         inventory.imex_channels = driver.imex_channels;
         let set_up = driver.check_imex(inventory.cluster_uuid.is_some()).and_then(|()| self.enforce(&host.settings));
-        findings.extend(set_up.err().map(|error| Verdict::Fault.of("set-up", error)));
+        findings.extend(set_up.err().map(|error| Verdict::Fault.of(SET_UP, error)));
         Probed { inventory, findings, has_gpus: !readings.is_empty() }
     }
 
@@ -62,6 +65,11 @@ impl Prober {
 
     pub fn close(&mut self) {
         self.nvml = None;
+    }
+
+    /// Spares the probes from building a sandbox to find out.
+    pub fn assume_enforcement(&mut self) {
+        self.can_enforce = true;
     }
 
     pub fn forget_count(&mut self) {

@@ -76,6 +76,22 @@ impl Parents {
         Ok(Parents { unified_root, folders })
     }
 
+    /// Whether [`Parents::create`] could work, as far as reading tells. Gives the v2 folder.
+    pub fn check(self) -> anyhow::Result<String> {
+        let (root, shown) = (&self.unified_root, self.unified_root.display());
+        let offered =
+            fs::read_to_string(root.join("cgroup.controllers")).with_context(|| format!("cannot read {shown}"))?;
+        for (controller, v1) in [("memory", &self.folders.memory_v1), ("cpu", &self.folders.cpu_v1)] {
+            let is_there = v1.is_some() || offered.split_whitespace().any(|name| name == controller);
+            ensure!(is_there, "neither {shown} nor a v1 hierarchy has the {controller} controller");
+        }
+        for folder in folders(&self.folders).filter_map(|folder| folder.ancestors().find(|path| path.exists())) {
+            let is_read_only = rustix::fs::statvfs(folder)?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);
+            ensure!(!is_read_only, "{} is mounted read-only", folder.display());
+        }
+        Ok(self.folders.unified)
+    }
+
     /// Makes the folders, and has every v2 ancestor hand down the controllers that are not on v1.
     pub fn create(self) -> anyhow::Result<Parents> {
         for folder in folders(&self.folders) {

@@ -82,12 +82,14 @@ struct Attach {
     flags: u32,
 }
 
-/// Attaches by `PROG_ATTACH`, which lasts as long as the cgroup. A BPF link would vanish with this
-/// process and leave every channel open.
+fn checked(result: libc::c_long) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}
+
+/// Has the kernel verify the program. It is gone with the descriptor, unless it has been attached.
 #[expect(unsafe_code, reason = "no well-kept crate makes the bpf system call without a link")]
-pub fn attach(cgroup: &Path, guarded: &[GuardedDevices]) -> io::Result<()> {
-    let checked = |result: libc::c_long| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) };
-    let (cgroup, code) = (File::open(cgroup)?, program(guarded));
+pub fn load(guarded: &[GuardedDevices]) -> io::Result<OwnedFd> {
+    let code = program(guarded);
     let load = Load {
         program_type: PROG_TYPE_CGROUP_DEVICE,
         count: code.len() as u32,
@@ -95,9 +97,16 @@ pub fn attach(cgroup: &Path, guarded: &[GuardedDevices]) -> io::Result<()> {
         license: c"Apache-2.0".as_ptr() as u64,
     };
     // SAFETY: `load` and all that it points to outlive the call, which returns a descriptor that nothing else owns.
-    let program = unsafe {
+    Ok(unsafe {
         OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()))?)
-    };
+    })
+}
+
+/// Attaches by `PROG_ATTACH`, which lasts as long as the cgroup. A BPF link would vanish with this
+/// process and leave every channel open.
+#[expect(unsafe_code, reason = "no well-kept crate makes the bpf system call without a link")]
+pub fn attach(cgroup: &Path, guarded: &[GuardedDevices]) -> io::Result<()> {
+    let (cgroup, program) = (File::open(cgroup)?, load(guarded)?);
     let attach = Attach {
         target: cgroup.as_raw_fd() as u32,
         program: program.as_raw_fd() as u32,

@@ -48,6 +48,11 @@ pub fn channel_path(folder: &Path, channel: u32) -> std::path::PathBuf {
     folder.join(format!("channel{channel}"))
 }
 
+/// Whether the kernel takes a device filter. None is attached.
+pub fn check_filter() -> std::io::Result<()> {
+    filter::load(&[pb::GuardedDevices { major: 1, allowed_minors: vec![1] }]).map(drop)
+}
+
 /// Builds a sandbox and takes it down again, to find out whether this host can.
 pub fn check_enforcement(settings: &Settings) -> anyhow::Result<()> {
     anyhow::ensure!(rustix::process::geteuid().is_root(), "it needs root");

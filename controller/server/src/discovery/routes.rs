@@ -8,7 +8,7 @@ use axum::response::Response;
 use axum::routing::any;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use http::{StatusCode, Version};
-use rackem_discovery::service::{Access, PATHS, refusal, token};
+use rackem_discovery::service::{Access, METRICS, PATHS, refusal, token};
 use rackem_discovery::{Error, Result};
 use rackem_state::Role;
 use tonic::{Code, Status};
@@ -23,10 +23,12 @@ const GENERATE: &str = "/v1/generate";
 pub fn routes(controller: Arc<Controller>) -> Router {
     let answer =
         async |State(controller): State<Arc<Controller>>, call| route(&controller, call).await.unwrap_or_else(refusal);
-    PATHS.into_iter().fold(Router::new(), |routes, path| routes.route(path, any(answer))).with_state(controller)
+    // Each controller has its own metrics.
+    let paths = PATHS.into_iter().filter(|path| *path != METRICS);
+    paths.fold(Router::new(), |routes, path| routes.route(path, any(answer))).with_state(controller)
 }
 
-fn from_grpc(status: Status) -> Error {
+pub fn from_grpc(status: Status) -> Error {
     let is_refusal = status.code() == Code::Unauthenticated;
     Error::new(if is_refusal { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE }, status.message())
 }

@@ -21,6 +21,11 @@ use crate::settings::Listen;
 
 const DEFAULT_PORT: u16 = 7400;
 
+/// The name of the controller whose store is in its folder. It reads no more, so the controller may be running.
+pub fn check_store(folder: &std::path::Path) -> anyhow::Result<String> {
+    Ok(crate::store::Store::identity(&folder.join(crate::store::FOLDER))?.name)
+}
+
 /// Where a controller is reached: clients and nodes at the port, Raft at the next, and HTTPS at the one after.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Address {

@@ -3,6 +3,7 @@
 pub mod authenticate;
 pub mod forward;
 pub mod limit;
+mod measure;
 mod shed;
 mod tether;
 
@@ -26,6 +27,7 @@ const SCHEDULER: &str = "/rackem.v1.Scheduler/";
 /// Outermost first. Tokens are checked after forwarding, because a follower may not know a new one yet.
 pub fn wrap(routes: Routes, controller: &Arc<Controller>, slots: Slots) -> Routes {
     let layers = ServiceBuilder::new()
+        .layer(from_fn_with_state(controller.clone(), measure::layer))
         .layer(from_fn_with_state(slots, shed::layer))
         .layer(from_fn_with_state(controller.clone(), forward::layer))
         .layer(from_fn_with_state(controller.clone(), authenticate::layer))

@@ -1,7 +1,7 @@
 //! Runs the planner: feeds it the nodes' news and the time, and logs what it decides.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rackem_planner::Planner;
 use rackem_state::{Command, Span};
@@ -31,12 +31,20 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
             }
         }
         let state = states.borrow_and_update().clone();
+        let (meters, began) = (&controller.meters, Instant::now());
         let commands = planner.plan(&state, now);
+        meters.passes.observe(began.elapsed().as_secs_f64());
         if !commands.is_empty() {
             match office.proposer.propose_plan(&commands).await {
                 Ok(results) => commands.iter().zip(results).for_each(|(command, result)| match result {
-                    Ok(_) => log(command),
-                    Err(refusal) => debug!(%refusal, "a decision had gone stale"),
+                    Ok(_) => {
+                        meters.applied.inc();
+                        log(command);
+                    }
+                    Err(refusal) => {
+                        meters.stale.inc();
+                        debug!(%refusal, "a decision had gone stale");
+                    }
                 }),
                 Err(status) => {
                     warn!(cause = status.message(), "a plan may not have been logged");

@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use crate::codec::Wire;
 use crate::controller::Controller;
 use crate::link::{self, Links};
+use crate::metrics;
 
 /// openraft leaves a cut-off leader in place. This closes its office, so that nodes look elsewhere.
 const QUORUM_SILENCE: Duration = Duration::from_millis(1_500);
@@ -44,6 +45,7 @@ pub struct Office {
     pub links: Links,
     pub steps: crate::api::Callers,
     pub followers: crate::api::Followers,
+    pub census: metrics::Census,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
     pub closed: CancellationToken,
@@ -122,7 +124,7 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
         retry().await;
     }
     let clock = Clock::agreed(controller, &closed).await;
-    let proposer = Arc::new(Proposer::start(controller.raft.clone(), clock.clone(), &closed));
+    let proposer = Arc::new(Proposer::start(controller, clock.clone(), &closed));
     while controller.state().cluster().is_none() {
         let found = Wire::from_wire(controller.identity.found.clone());
         let found =
@@ -143,11 +145,13 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
         links: Links::default(),
         steps: Default::default(),
         followers: Default::default(),
+        census: Default::default(),
         members: Default::default(),
         closed: closed.clone(),
     });
     tokio::spawn(closed.clone().run_until_cancelled_owned(coordinator::run(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
+    tokio::spawn(closed.clone().run_until_cancelled_owned(metrics::follow_jobs(controller.clone(), office.clone())));
     tokio::spawn(closed.run_until_cancelled_owned(link::dispatch(controller.clone(), office.clone())));
     controller.leadership.send_replace(Leadership::Here(office));
 }

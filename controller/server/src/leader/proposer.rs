@@ -1,9 +1,10 @@
 //! Packs commands into log entries. Whatever arrives while earlier entries are in flight shares the next.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use rackem_proto::store::Batch;
 use rackem_state::{Command, Refusal, Reply};
@@ -13,6 +14,7 @@ use tonic::Status;
 
 use super::Clock;
 use crate::codec;
+use crate::controller::Controller;
 use crate::raft::{Proposal, Raft};
 
 const ENTRIES_IN_FLIGHT: usize = 2;
@@ -35,6 +37,7 @@ pub struct Proposer {
 struct Writer {
     raft: Raft,
     clock: Arc<Clock>,
+    commits: Histogram,
     closed: CancellationToken,
 }
 
@@ -46,7 +49,10 @@ impl Writer {
     async fn write(&self, commands: Vec<Bytes>) -> Result<Results, Status> {
         let batch = Batch { at: self.clock.now().0, commands };
         let write = self.raft.client_write(Proposal(batch.encode_to_vec().into()));
-        match self.closed.run_until_cancelled(tokio::time::timeout(COMMIT_TIMEOUT, write)).await {
+        let began = Instant::now();
+        let written = self.closed.run_until_cancelled(tokio::time::timeout(COMMIT_TIMEOUT, write)).await;
+        self.commits.observe(began.elapsed().as_secs_f64());
+        match written {
             Some(Ok(Ok(response))) => Ok(response.data),
             _ => Err(unknown()),
         }
@@ -79,9 +85,10 @@ impl Writer {
 }
 
 impl Proposer {
-    pub fn start(raft: Raft, clock: Arc<Clock>, closed: &CancellationToken) -> Proposer {
+    pub fn start(controller: &Controller, clock: Arc<Clock>, closed: &CancellationToken) -> Proposer {
         let (queue, queued) = mpsc::channel(QUEUE_COMMANDS);
-        let writer = Writer { raft, clock, closed: closed.clone() };
+        let (raft, commits) = (controller.raft.clone(), controller.meters.commits.clone());
+        let writer = Writer { raft, clock, commits, closed: closed.clone() };
         tokio::spawn(closed.clone().run_until_cancelled_owned(writer.clone().drain(queued)));
         Proposer { writer, queue, room: Semaphore::new(QUEUE_BYTES) }
     }

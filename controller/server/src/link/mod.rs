@@ -60,6 +60,10 @@ impl Links {
         std::mem::take(&mut self.tables().news)
     }
 
+    pub fn attached(&self) -> usize {
+        self.tables().sessions.len()
+    }
+
     /// The highest feature level that the daemon of every node that is not down is known to support.
     pub fn feature_level(&self, state: &State) -> u32 {
         let (tables, up) = (self.tables(), state.nodes().filter(|node| node.liveness != Liveness::Down));

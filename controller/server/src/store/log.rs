@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, ensure};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
+use prometheus_client::metrics::histogram::Histogram;
 use rackem_disk::record;
 use rackem_proto::store as pb;
 use tokio::sync::oneshot;
@@ -42,7 +43,7 @@ fn size(entry: &Entry) -> usize {
 }
 
 #[derive(Clone)]
-pub struct Reader(Arc<Mutex<Memory>>, BusySince);
+pub struct Reader(Arc<Mutex<Memory>>, BusySince, Histogram);
 
 impl Reader {
     fn memory(&self) -> MutexGuard<'_, Memory> {
@@ -65,6 +66,11 @@ impl Reader {
         *self.1.borrow()
     }
 
+    /// How long each flush of entries has taken.
+    pub fn flushes(&self) -> Histogram {
+        self.2.clone()
+    }
+
     pub(super) fn entries_from(&self, index: u64) -> Vec<Entry> {
         self.memory().entries.range(index..).map(|(_, entry)| entry.clone()).collect()
     }
@@ -85,8 +91,8 @@ impl Log {
         memory.committed = Option::<LogId>::from_wire(mark.committed)?
             .filter(|id| memory.entries.get(&id.index).is_some_and(|entry| entry.log_id == *id));
         mark.durable_below = memory.last().map_or(0, |id| id.index + 1);
-        let reader = Reader(Arc::new(Mutex::new(memory)), BusySince::default());
-        Ok(Log { writer: Writer::start(folder, db, mark, reader.1.clone())?, reader })
+        let reader = Reader(Arc::new(Mutex::new(memory)), BusySince::default(), crate::metrics::latencies());
+        Ok(Log { writer: Writer::start(folder, db, mark, reader.1.clone(), reader.flushes())?, reader })
     }
 
     pub fn reader(&self) -> Reader {

@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use openraft::storage::IOFlushed;
+use prometheus_client::metrics::histogram::Histogram;
 use rackem_disk::{Survive, record};
 use rackem_proto::store as pb;
 use tokio::sync::{oneshot, watch};
@@ -41,7 +42,13 @@ pub type BusySince = watch::Sender<Option<Instant>>;
 pub struct Writer(Option<(Sender<Write>, JoinHandle<()>)>);
 
 impl Writer {
-    pub fn start(folder: &Path, db: Db, mark: pb::Mark, busy_since: BusySince) -> io::Result<Writer> {
+    pub fn start(
+        folder: &Path,
+        db: Db,
+        mark: pb::Mark,
+        busy_since: BusySince,
+        flushes: Histogram,
+    ) -> io::Result<Writer> {
         let (sender, queue) = mpsc::channel();
         let disk = Disk {
             folder: folder.to_owned(),
@@ -52,6 +59,7 @@ impl Writer {
             dirty: false,
             waiting: Vec::new(),
             busy_since,
+            flushes,
         };
         Ok(Writer(Some((sender, std::thread::Builder::new().name("log-writer".into()).spawn(|| disk.run(queue))?))))
     }
@@ -81,6 +89,7 @@ struct Disk {
     dirty: bool,
     waiting: Vec<IOFlushed<Types>>,
     busy_since: BusySince,
+    flushes: Histogram,
 }
 
 impl Disk {
@@ -148,7 +157,9 @@ impl Disk {
 
     fn flush(&mut self) -> anyhow::Result<()> {
         if std::mem::take(&mut self.dirty) {
+            let began = Instant::now();
             self.db.flush()?;
+            self.flushes.observe(began.elapsed().as_secs_f64());
         }
         self.waiting.drain(..).for_each(|flushed| flushed.io_completed(Ok(())));
         Ok(())

@@ -9,14 +9,14 @@ use base64::prelude::*;
 use http::header::{ALLOW, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
+use super::Service;
 use super::status::METRICS_TYPE;
-use super::{DEFAULT_SOURCE, Service};
 use crate::{Error, MAX_REQUEST_BYTES, Request, Result};
 
 const GENERATE: &str = "/v1/generate";
 const TOPOLOGY: &str = "/v1/topology";
 const LOOKUP: &str = "/v1/lookup";
-const METRICS: &str = "/metrics";
+pub const METRICS: &str = "/metrics";
 /// All that [`Service::answer`] answers.
 pub const PATHS: [&str; 4] = [GENERATE, TOPOLOGY, LOOKUP, METRICS];
 
@@ -77,10 +77,7 @@ impl Service {
 
     async fn route(self: &Arc<Self>, path: &str, call: http::Request<Body>, access: Access) -> Result<Response> {
         let id = match path {
-            METRICS => {
-                let metrics = self.status.metrics(self.archive().last_number(DEFAULT_SOURCE));
-                return Ok(([(CONTENT_TYPE, METRICS_TYPE)], metrics).into_response());
-            }
+            METRICS => return Ok(([(CONTENT_TYPE, METRICS_TYPE)], self.metrics()).into_response()),
             GENERATE if access != Access::Generate => return Err(Error::forbidden("this token may only read")),
             GENERATE => return Ok(text(StatusCode::ACCEPTED, self.accept(self.read(call).await?)?)),
             LOOKUP => self.ids(&self.read(call).await?)?.own,

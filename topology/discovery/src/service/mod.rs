@@ -14,12 +14,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-pub use api::{Access, PATHS, refusal, token};
+pub use api::{Access, METRICS, PATHS, refusal, token};
 pub use archive::Archive;
 use futures_util::FutureExt;
 use http::StatusCode;
 use rackem_proto::api::DiscoveryStatus;
 use serde_json::json;
+pub use status::METRICS_TYPE;
 pub use store::{Files, Records, Store};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -116,6 +117,11 @@ impl Service {
 
     pub fn status(&self) -> DiscoveryStatus {
         self.status.describe()
+    }
+
+    /// OpenMetrics, with its closing line.
+    pub fn metrics(&self) -> String {
+        self.status.metrics(self.archive().last_number(DEFAULT_SOURCE))
     }
 
     fn archive(&self) -> Archive {

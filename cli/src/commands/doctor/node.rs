@@ -1,0 +1,194 @@
+//! What a compute node needs of its host: the kernel, the driver, and the container tools.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rackem_node_daemon::checkup::{Checkup, Part, checkup};
+use rackem_node_daemon::settings::Settings;
+use rackem_text::count;
+
+use super::folders::{barrier, check_space};
+use super::report::{Report, Status};
+use crate::exit::Outcome;
+
+const OLDEST_KERNEL: (u32, u32) = (5, 14);
+/// Each with its package, and what does not work without it.
+const TOOLS: [(&str, &str, &str); 4] = [
+    ("bwrap", "bubblewrap", "no container can start"),
+    ("unsquashfs", "squashfs-tools", "no .sqsh image can be used"),
+    ("skopeo", "skopeo", "no image can be pulled"),
+    ("umoci", "umoci", "no image can be pulled"),
+];
+/// Settings of the kernel, each with the value that forbids unprivileged user namespaces and one that does not.
+const NAMESPACE_SWITCHES: [(&str, &str, &str); 3] = [
+    ("user.max_user_namespaces", "0", "65536"),
+    ("kernel.unprivileged_userns_clone", "0", "1"),
+    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+];
+
+pub fn check(report: &mut Report, folder: &Path, settings: Settings) -> Outcome {
+    let found = checkup(folder, settings.clone())?;
+    sandbox(report, &found, &settings);
+    driver(report, &found, &settings);
+    let heartbeats = &settings.paths.heartbeats;
+    match barrier(heartbeats).filter(|_| !settings.run_as_self) {
+        _ if !heartbeats.is_dir() => report.fail(
+            "heartbeats",
+            format_args!("there is no folder {}", heartbeats.display()),
+            "mount a tmpfs there",
+        ),
+        Some((message, fix)) => report.fail("heartbeats", message, fix),
+        None => report.ok("heartbeats", format_args!("jobs can reach {}", heartbeats.display())),
+    }
+    containers(report, &found.containers);
+    Ok(())
+}
+
+fn version(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
+}
+
+fn sandbox(report: &mut Report, found: &Checkup, settings: &Settings) {
+    let is_root = rustix::process::geteuid().is_root();
+    // Only a daemon that enforces refuses work for want of these.
+    let status = if settings.unenforced { Status::Warning } else { Status::Failed };
+    if settings.unenforced {
+        let message = "`unenforced` is set, so a job can use other jobs' GPUs and IMEX channels";
+        report.warn("isolation", message, "remove it from node.toml, and run the daemon as root");
+    }
+    if settings.run_as_self {
+        let message = "`run_as_self` is set, so jobs may run as the daemon's user";
+        report.warn("isolation", message, "remove it from node.toml; it is for development");
+    }
+    report.otherwise_ok("isolation", "it is enforced if the daemon runs as root");
+
+    let (release, (major, minor)) = (rustix::system::uname().release().to_string_lossy().into_owned(), OLDEST_KERNEL);
+    match version(&release) >= Some(OLDEST_KERNEL) {
+        true => report.ok("kernel", format_args!("Linux {release}")),
+        false => report.flag(
+            status,
+            "kernel",
+            format_args!("Linux {release} has no cgroup.kill"),
+            format_args!("install Linux {major}.{minor} or later"),
+        ),
+    }
+    match &found.cgroups {
+        Ok(folder) => report.ok("cgroups", format_args!("jobs go in {folder}, with CPU and memory limits")),
+        Err(error) => {
+            let fix = "boot with systemd.unified_cgroup_hierarchy=1; a container needs to be privileged";
+            report.flag(status, "cgroups", error, fix);
+        }
+    }
+    match &found.device_filter {
+        Ok(()) => report.ok("device-filter", "the kernel takes the BPF program"),
+        Err(_) if !is_root => report.skip("device-filter", "only root can load a BPF program"),
+        Err(error) => {
+            let fix = "use a kernel with CONFIG_CGROUP_BPF, and leave the daemon CAP_SYS_ADMIN and the bpf system call";
+            report.flag(status, "device-filter", format_args!("the kernel refuses the BPF program: {error}"), fix);
+        }
+    }
+}
+
+fn advice(part: Part) -> (&'static str, &'static str) {
+    match part {
+        Part::Driver => ("driver", "install and load NVIDIA's driver and its libnvidia-ml, until `nvidia-smi` works"),
+        Part::Gpus => ("gpus", "see `nvidia-smi -q`; reset the GPUs or reboot, and check `gpus` in node.toml"),
+        Part::Channels => ("imex-channels", "load a driver that has IMEX channels, with NVreg_ImexChannelCount=2048"),
+        Part::ImexService => {
+            ("imex-service", "start nvidia-imex on every tray of the rack, and see `nvidia-imex-ctl -N`")
+        }
+        Part::KernelLog => ("kernel-log", "let the daemon read it; Xids are found there"),
+        Part::Events => ("kernel-log", "mend the cause, and then `rackem node resume NAME`"),
+    }
+}
+
+fn driver(report: &mut Report, found: &Checkup, settings: &Settings) {
+    for problem in &found.problems {
+        let (check, fix) = advice(problem.part);
+        report.flag(if problem.is_warning { Status::Warning } else { Status::Failed }, check, &problem.message, fix);
+    }
+    if found.problems.iter().any(|problem| problem.part == Part::Driver) {
+        return;
+    }
+    let inventory = &found.inventory;
+    if !found.has_gpus {
+        return match settings.gpus {
+            None => report.warn("driver", "there is no NVIDIA GPU", "if that is as meant, set `gpus = 0` in node.toml"),
+            Some(_) => report.skip("driver", "there is no NVIDIA GPU"),
+        };
+    }
+    let uvm = settings.paths.channels.with_file_name("nvidia-uvm");
+    match settings.made_up {
+        Some(_) => report.skip("driver", "the GPUs are made up"),
+        None if !uvm.exists() => {
+            let message = format!("there is no {}, and a job cannot make it", uvm.display());
+            report.flag(
+                if settings.unenforced { Status::Warning } else { Status::Failed },
+                "driver",
+                message,
+                "run `nvidia-modprobe -u -c 0` at boot",
+            );
+        }
+        None => report.ok("driver", "it is loaded, and NVML works"),
+    }
+    let domain = inventory.cluster_uuid.as_ref().map(|uuid| format!("the NVLink domain {uuid}.{}", inventory.clique));
+    let gpus = count(inventory.gpus.len(), "GPU");
+    report.otherwise_ok("gpus", format_args!("{gpus} in {}", domain.as_deref().unwrap_or("no NVLink domain")));
+    report.otherwise_ok("kernel-log", "no Xid that matters has been found in it");
+    if domain.is_none() {
+        return;
+    }
+    report.otherwise_ok("imex-channels", count(inventory.imex_channels.saturating_sub(1), "channel") + " for jobs");
+    match &settings.paths.imex_ctl {
+        _ if !settings.imex.check => report.skip("imex-service", "node.toml turns the check off"),
+        tool if !tool.exists() => {
+            let message = format!("there is no {}, so the service is not checked", tool.display());
+            report.warn("imex-service", message, "install nvidia-imex; jobs need it to span trays");
+        }
+        _ => report.otherwise_ok("imex-service", "nvidia-imex is ready"),
+    }
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(is_program)
+}
+
+/// A node may have no use for containers, so nothing here fails.
+fn containers(report: &mut Report, folder: &Path) {
+    for (program, package, loss) in TOOLS.into_iter().filter(|(program, ..)| find(program).is_none()) {
+        report.warn(
+            "containers",
+            format_args!("there is no {program} in PATH, so {loss}"),
+            format_args!("install {package}"),
+        );
+    }
+    let help = find("bwrap").and_then(|bwrap| Command::new(bwrap).arg("--help").stdin(Stdio::null()).output().ok());
+    if help.is_some_and(|help| !String::from_utf8_lossy(&help.stdout).contains("--overlay")) {
+        report.warn(
+            "containers",
+            "bwrap has no --overlay, so no container can start",
+            "install bubblewrap 0.11 or later",
+        );
+    }
+    for (key, off, on) in NAMESPACE_SWITCHES {
+        if std::fs::read_to_string(format!("/proc/sys/{}", key.replace('.', "/"))).is_ok_and(|now| now.trim() == off) {
+            report.warn("containers", "users may not make user namespaces", format_args!("sysctl -w {key}={on}"));
+        }
+    }
+    if let Some((message, fix)) = barrier(folder) {
+        report.warn("containers", message, fix);
+    }
+    report.otherwise_ok("containers", "the tools are there, and user namespaces are allowed");
+    if folder.exists() {
+        check_space(report, "image-space", folder);
+    }
+}
+
+#[test]
+fn kernel_releases_compare_by_number() {
+    let releases = ["5.4.0-216-generic", "5.14.0-503.el9.aarch64+64k", "6.8.0-1025-nvidia-64k", "4.19", "odd"];
+    assert_eq!(releases.map(|release| version(release) >= Some(OLDEST_KERNEL)), [false, true, true, false, false]);
+}

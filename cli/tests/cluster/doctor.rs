@@ -1,0 +1,173 @@
+//! `rackem doctor`, on healthy and on broken hosts and clusters.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::*;
+use crate::probe::{lone_node, write_program};
+
+const NODE: &str = "doctor --dir dev/nodes/r1t01";
+
+/// A line for each check: its status, its name, its message and its fix.
+struct Found(String);
+
+impl Found {
+    #[track_caller]
+    fn of(command: &mut Command) -> Found {
+        let ran = Ran::of(command.arg("--json"));
+        let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
+        let checks = report["checks"].as_array().unwrap();
+        assert_eq!(ran.status, i32::from(checks.iter().any(|check| check["status"] == "failed")), "{ran:?}");
+        let line = |check: &Value| {
+            let [status, name, message, fix] = ["status", "check", "message", "fix"].map(|key| check[key].as_str());
+            assert_eq!(fix.is_some(), matches!(status, Some("failed" | "warning")), "{check}");
+            format!("{} {}: {} | {}\n", status.unwrap(), name.unwrap(), message.unwrap(), fix.unwrap_or_default())
+        };
+        Found(checks.iter().map(line).collect())
+    }
+
+    fn has(&self, start: &str, text: &str) -> bool {
+        self.0.lines().any(|line| line.starts_with(start) && line.contains(text))
+    }
+
+    #[track_caller]
+    fn expect(&self, start: &str, text: &str) -> &Found {
+        assert!(self.has(start, text), "no {start:?} with {text:?} in\n{}", self.0);
+        self
+    }
+}
+
+#[track_caller]
+fn doctor(cluster: &Cluster, words: &str) -> Found {
+    Found::of(&mut cluster.command(words))
+}
+
+#[track_caller]
+fn until_found(cluster: &Cluster, words: &str, start: &str, text: &str) -> Found {
+    until(&format!("{start}: {text}"), || Some(doctor(cluster, words)).filter(|found| found.has(start, text)))
+}
+
+#[test]
+fn a_trays_driver_and_tools_are_checked_and_nothing_is_changed() {
+    let place = lone_node();
+    let look = |state: &str| {
+        place.write("nvml", state);
+        Found::of(place.command(NODE).env("NVML_STATE", place.path("nvml")).env("PATH", place.path("")))
+    };
+    write_program(&place, "imex-ctl", "echo READY");
+    write_program(&place, "bwrap", "echo usage");
+    write_program(&place, "own-check", &format!("echo > {}", place.path("dev/ran").display()));
+    let (file, check) = ("dev/nodes/r1t01/node.toml", place.path("own-check"));
+    place.write(file, &format!("{}[[checks]]\nname = 'own'\nrun = {check:?}\n", place.read(file)));
+    let files = || Ran::of(&mut place.shell("find dev -printf '%p %m %s %T@\n'")).ok();
+    let before = files();
+    look("healthy")
+        .expect("ok gpus", "2 GPUs in the NVLink domain a0a1a2a3")
+        .expect("ok imex-channels", "127 channels")
+        .expect("ok imex-service", "ready")
+        .expect("warning isolation", "`unenforced` is set")
+        .expect("warning daemon", "rackem node-daemon --dir")
+        .expect("warning containers", "no unsquashfs in PATH, so no .sqsh image can be used | install squashfs-tools")
+        .expect("warning containers", "bubblewrap 0.11");
+    assert_eq!(files(), before);
+
+    write_program(&place, "imex-ctl", "echo DOWN");
+    place.write("params", "ImexChannelCount: 1\n");
+    place.write("kernel_log", "3,1,1,-;NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus.\n");
+    place.write("mounts", "");
+    place.write(file, &place.read(file).replace("[Paths]", "[Paths]\nmounts = 'mounts'"));
+    look("healthy")
+        .expect("failed imex-service", "DOWN")
+        .expect("failed imex-channels", "NVreg_ImexChannelCount")
+        .expect("failed kernel-log", "79")
+        .expect("warning cgroups", "no cgroup v2");
+    place.write(file, &place.read(file).replace("unenforced = true", ""));
+    std::fs::remove_file(place.path("fixture.so")).unwrap();
+    look("healthy").expect("failed driver", "NVML").expect("failed cgroups", "no cgroup v2");
+    place.write(file, "endpionts = 1");
+    look("healthy").expect("failed settings", "endpionts");
+}
+
+#[test]
+fn a_daemons_folder_certificates_and_reach_are_checked() {
+    let cluster = Cluster::start("--trays 2", "");
+    let healthy = doctor(&cluster, "doctor --dir dev/nodes/r1t01 --dir dev/controllers/c1");
+    healthy
+        .expect("ok daemon", &format!("process {}", cluster.pid("r1t01")))
+        .expect("ok certificate", "r1t01")
+        .expect("ok reach", "1 controller")
+        .expect("ok clock", "")
+        .expect("ok store", "c1")
+        .expect("ok serving", "has a leader");
+    assert!(!healthy.has("failed", ""), "{}", healthy.0);
+
+    let file = |name: &str| cluster.path("dev/nodes/r1t01").join(name);
+    for (name, mode) in [("", 0o755), ("key.pem", 0o644)] {
+        std::fs::set_permissions(file(name), PermissionsExt::from_mode(mode)).unwrap();
+    }
+    let found = doctor(&cluster, NODE);
+    let fix = found.expect("failed permissions", "key.pem").0.split_once("| chmod").unwrap().1.lines().next().unwrap();
+    Ran::of(&mut cluster.shell(&format!("chmod{fix}"))).ok();
+    cluster.kill("c1");
+    doctor(&cluster, NODE).expect("ok permissions", "").expect("failed reach", &cluster.address("c1"));
+
+    // Certificates of the cluster's own CA, at the end of their lives.
+    let authority = rcgen::KeyPair::from_pem(&cluster.read("dev/controllers/c1/ca.key")).unwrap();
+    let authority = rcgen::Issuer::from_ca_cert_pem(&cluster.read("dev/ca.pem"), authority).unwrap();
+    let key = rcgen::KeyPair::from_pem(&cluster.read("dev/nodes/r1t01/key.pem")).unwrap();
+    let (now, day) = (std::time::SystemTime::now(), std::time::Duration::from_secs(86_400));
+    for (end, status, text) in
+        [(now + day, "warning certificate", "expires at"), (now - day, "failed certificate", "expired")]
+    {
+        let mut parameters = rcgen::CertificateParams::default();
+        (parameters.not_before, parameters.not_after) = ((end - day * 90).into(), end.into());
+        std::fs::write(file("cert.pem"), parameters.signed_by(&key, &authority).unwrap().pem()).unwrap();
+        doctor(&cluster, NODE).expect(status, text);
+    }
+    std::fs::copy(cluster.path("dev/nodes/r1t02/cert.pem"), file("cert.pem")).unwrap();
+    doctor(&cluster, NODE).expect("failed certificate", "key.pem does not go with cert.pem");
+
+    cluster.rackem("doctor --dir nowhere").fails(2, "cannot read nowhere");
+    cluster.rackem("doctor --dir dev").fails(2, "has none of node.toml");
+    cluster.rackem("doctor cluster --dir dev").fails(2, "--dir is for");
+}
+
+#[test]
+fn a_clusters_troubles_are_named_with_their_fixes() {
+    let cluster = Cluster::start("--controllers 3 --racks 2 --trays 2", "node_timeout = '6s', grace = '1s'");
+    let wait = |start, text| until_found(&cluster, "doctor cluster", start, text);
+    let healthy = wait("ok state-hashes", "c1, c2, c3 agree");
+    assert!(healthy.has("ok quorum", "3 of 3 voters") && healthy.has("ok topology", "2 blocks"), "{}", healthy.0);
+    let stranger = cluster.client_file("stranger.toml", |config| config.token = "rackem_wrong".into());
+    Found::of(cluster.command("doctor cluster").env("RACKEM_CONFIG", stranger)).expect("failed token", "not valid");
+
+    let id = cluster.submit("-N 2 --nodelist r2t[01-02] --no-requeue", &wait_for("never"));
+    cluster.reach(id, "running");
+    cluster.kill("r2t02");
+    cluster.kill("c3");
+    cluster.write("topology.conf", "BlockName=a Nodes=r1t01,r2t01,r9t01\nBlockName=b Nodes=r1t02\nBlockSizes=1\n");
+    cluster.rackem("topology apply topology.conf").ok();
+    wait("warning channels", "r2t02: the end of job 1 attempt 1 is unconfirmed")
+        .expect("warning channels", "confirm-dead")
+        .expect("failed nodes", "down: r2t02")
+        .expect("failed controllers", "rackem cluster add c3 --replace")
+        .expect("failed topology", "it reports the NVLink domain")
+        .expect("warning topology", "have not joined: r9t01")
+        .expect("warning topology", "leaves out r2t02");
+    let ran = cluster.rackem("doctor cluster");
+    assert!(ran.status == 1 && ran.stdout.contains("  FAILED   nodes ") && ran.stdout.contains("  Fix: "), "{ran:?}");
+
+    cluster.kill("c2");
+    wait("failed quorum", "there is no leader, and 1 of 3 voters answer");
+}
+
+#[test]
+#[ignore = "needs libfaketime"]
+fn a_wrong_clock_is_found() {
+    let cluster = Cluster::start("--trays 1", "");
+    let mut command = cluster.command(NODE);
+    command.env("LD_PRELOAD", rackem_chaos::lab::faketime().unwrap()).env("FAKETIME", "+1h");
+    Found::of(command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1")).expect("warning clock", "s ahead of the controller");
+}

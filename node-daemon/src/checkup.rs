@@ -1,0 +1,77 @@
+//! What `rackem doctor` learns of a node, by the daemon's own checks.
+//!
+//! It changes nothing, so it builds no sandbox and runs none of the operator's scripts.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rackem_proto::node::Inventory;
+
+use crate::daemon::Host;
+use crate::health::board::{Finding, Source, Verdict};
+use crate::health::{self, Health};
+use crate::probe;
+use crate::sandbox::{cgroup, check_filter};
+use crate::settings::Settings;
+
+pub struct Checkup {
+    pub inventory: Inventory,
+    /// Whether or not they work.
+    pub has_gpus: bool,
+    pub problems: Vec<Problem>,
+    /// Where attempts' cgroups would go.
+    pub cgroups: anyhow::Result<String>,
+    pub device_filter: std::io::Result<()>,
+    pub containers: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Driver,
+    Gpus,
+    Channels,
+    ImexService,
+    KernelLog,
+    /// What the daemon remembers until a repair: Xids, and failed prologs and epilogs.
+    Events,
+}
+
+pub struct Problem {
+    pub part: Part,
+    /// The node still takes work.
+    pub is_warning: bool,
+    pub message: String,
+}
+
+fn problem(source: Source, Finding { verdict, check, message }: Finding) -> Problem {
+    let part = match source {
+        Source::Imex => Part::ImexService,
+        Source::KernelLog => Part::KernelLog,
+        Source::Latches => Part::Events,
+        _ if check == probe::SET_UP => Part::Channels,
+        _ if check == "driver" => Part::Driver,
+        _ => Part::Gpus,
+    };
+    Problem { part, is_warning: verdict == Verdict::Warning, message }
+}
+
+/// `folder` need not exist yet.
+pub fn checkup(folder: &Path, mut settings: Settings) -> anyhow::Result<Checkup> {
+    settings.checks.clear();
+    let boot_id = std::fs::read_to_string(&settings.paths.boot_id).unwrap_or_default().trim().to_owned();
+    let (name, folder) = (String::from("doctor"), folder.canonicalize().unwrap_or(folder.into()));
+    let health = Health::new(&name, &settings, &folder.join("boots").join(&boot_id));
+    let host = Arc::new(Host { name, folder, boot_id, settings, health, utilisation: Default::default() });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let has_gpus = runtime.block_on(health::look(&host));
+    runtime.shutdown_background();
+    let board = host.health.board.borrow();
+    Ok(Checkup {
+        inventory: board.inventory.clone(),
+        has_gpus,
+        problems: board.findings().map(|(source, finding, _)| problem(source, finding.clone())).collect(),
+        cgroups: cgroup::Parents::find(&host.settings).and_then(|parents| parents.check()),
+        device_filter: check_filter(),
+        containers: crate::container::root(&host),
+    })
+}
