@@ -11,6 +11,7 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files![
     "budgets.js",
+    "colours.js",
     "controllers.js",
     "dom.js",
     "floor.js",

@@ -78,9 +78,9 @@ export class Floor {
     const cell = this.#cells.get(tray.name);
     const { words, sign, trouble } = KINDS[tray.kind];
     const [first, ...others] = tray.jobs ?? [];
-    const work = first && (others.length ? `${others.length + 1} jobs` : `${first} ${this.#jobs.get(first)?.name ?? ""}`);
+    const work = first && (others.length ? `${others.length + 1} jobs` : (this.#jobs.get(first)?.name ?? `#${first}`));
     const [paint, text] = [fill(tray, byJob), printable(trouble || !byJob ? words : (work ?? ""))];
-    const look = [tray.kind, paint, text, work, isLit].join();
+    const look = [tray.kind, paint, text, work, tray.jobs, isLit].join();
     cell.tray = tray;
     if (look === cell.look) return;
     cell.look = look;
@@ -88,7 +88,7 @@ export class Floor {
     element.className = `tray ${tray.kind}${isLit ? "" : " faded"}${tray.free_gpus && first ? " part" : ""}`;
     element.style.setProperty("--fill", paint);
     element.dataset.sign = sign;
-    element.ariaLabel = [tray.name, words, work].filter(Boolean).join(", ");
+    element.ariaLabel = [tray.name, words, first && `job ${tray.jobs.join(" and ")}`, !others.length && work].filter(Boolean).join(", ");
     if (this.#isLarge) element.lastChild.textContent = text;
   }
 

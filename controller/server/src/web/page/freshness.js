@@ -43,3 +43,9 @@ export function failed(error) {
   const buttons = others.map(([name, origin]) => h("button", { type: "button", value: origin }, `Open on ${name}`));
   say("lost", h("span", {}, `Not live: ${error.message}.`, shown, " Still trying."), buttons);
 }
+
+export function late() {
+  if (document.body.dataset.freshness === "lost") return;
+  failingSince = -Infinity;
+  failed(new Error("the controller is slow to answer"));
+}

@@ -3,6 +3,7 @@
 import { forget, token } from "./session.js";
 
 const PATIENCE_MS = 10_000;
+const LATE_MS = 5_000;
 /** A slow answer is asked for less often, so that open pages take a bounded part of the leader's time. */
 const REST_FACTOR = 4;
 const LONGEST_REST_MS = 15_000;
@@ -75,12 +76,15 @@ async function rest(milliseconds, signal) {
 /**
  * Reads `path` until `signal` aborts. `show(found, isNew)` gets each answer and `fail(error)` each failure.
  * Either may return the milliseconds until the next read, in place of `every`; Infinity is never.
+ * `late()` is called when a read has gone unanswered for a while.
  */
-export async function poll(path, { show, fail, every, signal }) {
+export async function poll(path, { show, fail, late, every, signal }) {
   let known;
   while (!signal.aborted) {
     const began = performance.now();
+    const timer = setTimeout(() => late?.(), LATE_MS);
     const answer = await read(path, known, signal).catch((error) => error);
+    clearTimeout(timer);
     if (signal.aborted) return;
     if (answer.status === 401) return forget(`The cluster refused the token: ${answer.message}.`);
     const failed = answer instanceof Error;

@@ -54,7 +54,7 @@ function open() {
       problem.hidden = false;
       patch(problem, theirs(error.message));
     };
-    poll(path, { show, fail, every, signal: AbortSignal.any([signal, reading.signal]) });
+    poll(path, { show, fail, late: freshness.late, every, signal: AbortSignal.any([signal, reading.signal]) });
   }
 
   /** Puts the screen's settings in the address, so that it can be reloaded or passed on. */

@@ -1,9 +1,10 @@
 // The first screen: totals, the racks, what needs attention, and the largest jobs.
 
+import { assign } from "./colours.js";
 import { choices, h, onButton, patch } from "./dom.js";
 import { Floor } from "./floor.js";
 import { KINDS, kind, sample, swatch } from "./trays.js";
-import { count, jobLink, number, theirs } from "./words.js";
+import { count, namedJob, number, theirs } from "./words.js";
 
 /** Up to so many trays, each is drawn with its name; up to the second, still large enough for a finger. */
 const LARGE_TRAYS = 300;
@@ -13,7 +14,7 @@ const LISTED_JOBS = 10;
 
 /** Every word must match: `job:7` and `is:down` exactly, and any other as part of a name. */
 function finder(search, jobs) {
-  const words = search.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = search.toLowerCase().replace(/(^|\s)#(?=\d)/g, " job:").split(/\s+/).filter(Boolean);
   const tests = words.map((word) => {
     const [, key, value] = /^(job|is):(.*)$/.exec(word) ?? [];
     if (key === "is") return (tray) => tray.kind === value;
@@ -29,8 +30,7 @@ function finder(search, jobs) {
 function totals({ racks, active, waiting }, trays, byKind) {
   const sum = (some, of) => some.reduce((total, tray) => total + of(tray), 0);
   const gpus = sum(trays, (tray) => tray.gpus);
-  const used = sum(trays.filter((tray) => tray.kind === "busy" || tray.kind === "spare" || tray.kind === "draining"),
-    (tray) => tray.gpus - tray.free_gpus);
+  const used = sum(trays.filter((tray) => tray.jobs && tray.kind !== "down"), (tray) => tray.gpus - tray.free_gpus);
   const whole = racks.filter((rack) => rack.trays.every((tray) => tray.kind === "free")).length;
   const troubled = trays.filter((tray) => KINDS[tray.kind].trouble).length;
   const tile = (figure, words, detail, href) =>
@@ -50,8 +50,7 @@ function troubles(trays, jobs) {
   troubled.sort((a, b) => KINDS[a.kind].trouble - KINDS[b.kind].trouble);
   const groups = Map.groupBy(troubled, (tray) => [tray.rack, tray.kind, tray.reason].join());
   const stalled = [...jobs.values()].filter((job) => job.stalled);
-  const ofJob = (job) => h("li", {}, swatch(job.id), h("div", {}, jobLink(job.id, job.id, " ", theirs(job.name)),
-    h("p", {}, "Stalled")));
+  const ofJob = (job) => h("li", {}, swatch(job.id), h("div", {}, namedJob(job.id, job.name), h("p", {}, "Stalled")));
   const ofTrays = ([first, ...rest]) => h("li", {}, sample(first.kind), h("div", {},
     h("button", { type: "button", class: "link", value: first.name }, first.name),
     rest.length > 0 && ` and ${number(rest.length)} more`,
@@ -62,11 +61,9 @@ function troubles(trays, jobs) {
   return h("ul", { class: "troubles" }, entries, unlisted > 0 && h("li", { class: "faint" }, `${number(unlisted)} more`));
 }
 
-function largest(trays, jobs) {
-  const sizes = new Map();
-  trays.forEach((tray) => tray.jobs?.forEach((id) => sizes.set(id, (sizes.get(id) ?? 0) + 1)));
+function largest(sizes, jobs) {
   const top = [...sizes].filter(([id]) => jobs.has(id)).sort((a, b) => b[1] - a[1] || a[0] - b[0]).slice(0, LISTED_JOBS);
-  const entry = ([id, size]) => h("li", {}, swatch(id), jobLink(id, id, " ", theirs(jobs.get(id).name)),
+  const entry = ([id, size]) => h("li", {}, swatch(id), namedJob(id, jobs.get(id).name),
     h("span", { class: "faint" }, theirs(jobs.get(id).user)),
     h("button", { type: "button", class: "link", value: `job:${id}`, title: "Show its trays" }, count(size, "tray")));
   return top.length ? h("ul", { class: "jobs" }, top.map(entry)) : h("p", { class: "faint" }, "No job is running.");
@@ -99,7 +96,7 @@ export function open({ root, settings, watch, remember, title, signal }) {
     h("div", { class: "columns" },
       h("section", { class: "panel" }, h("div", { class: "tools" }, search, matches, colours, sizes), legend, floor.element, none),
       h("aside", {},
-        h("section", { class: "panel" }, h("h2", {}, "Needs attention"), attention),
+        h("section", { class: "panel attention" }, h("h2", {}, "Needs attention"), attention),
         h("section", { class: "panel" }, h("h2", {}, "Largest jobs"), biggest))),
   ];
   let racks, trays, jobs, byKind;
@@ -122,10 +119,13 @@ export function open({ root, settings, watch, remember, title, signal }) {
     trays = racks.flatMap((rack) => rack.trays.map((tray) => Object.assign(tray, { rack: rack.name, kind: kind(tray) })));
     jobs = new Map(found.jobs.map((job) => [job.id, job]));
     byKind = Map.groupBy(trays, (tray) => tray.kind);
+    const spread = new Map();
+    trays.forEach((tray) => tray.jobs?.forEach((id) => spread.set(id, (spread.get(id) ?? 0) + 1)));
+    assign(spread);
     none.hidden = trays.length > 0;
     patch(tiles, totals(found, trays, byKind));
     patch(attention, troubles(trays, jobs));
-    patch(biggest, largest(trays, jobs));
+    patch(biggest, largest(spread, jobs));
     paint();
   });
 }

@@ -1,7 +1,8 @@
 // What a tray looks like. Every kind but busy and free has a sign, so that none is told by colour alone.
 
+import { colour } from "./colours.js";
 import { facts, h } from "./dom.js";
-import { between, jobLink, span, theirs } from "./words.js";
+import { between, namedJob, span, theirs } from "./words.js";
 
 /** In the order of the legend. Those with `trouble` need attention, the lowest first. */
 export const KINDS = {
@@ -15,14 +16,6 @@ export const KINDS = {
   down: { words: "Down", sign: "×", trouble: 1 },
   absent: { words: "Not joined", sign: "?", trouble: 5 },
 };
-
-/** No red and no amber, which are for health. */
-const HUES = [255, 150, 305, 200, 125, 280, 175, 335, 228];
-
-/** Jobs that follow each other get colours far apart. */
-export function colour(id) {
-  return `oklch(var(--job-${id % 2 ? "deep" : "pale"}) ${HUES[id % HUES.length]})`;
-}
 
 export function kind(tray) {
   if (tray.state !== "ready") return tray.state in KINDS ? tray.state : "suspect";
@@ -48,7 +41,7 @@ export function card(tray, jobs) {
   const job = (id) => {
     const known = jobs.get(id);
     const notes = [known?.user, tray.spare_for?.includes(id) && "spare", known?.stalled && "stalled"];
-    return h("li", {}, swatch(id), jobLink(id, id, " ", theirs(known?.name)),
+    return h("li", {}, swatch(id), namedJob(id, known?.name),
       h("span", { class: "faint" }, theirs(notes.filter(Boolean).join(", "))));
   };
   const reason = tray.state === "absent" ? "It is in the topology, and has never joined the cluster." : tray.reason;

@@ -51,6 +51,8 @@ export const chip = (state) => h("span", { class: `chip ${TONES[state] ?? ""}` }
 
 export const jobState = (job) => chip(job.stalled ? "stalled" : job.held && job.state === "pending" ? "held" : job.state);
 
-export const jobLink = (id, ...content) => h("a", { href: `#/job/${id}` }, content.length ? content : id);
+export const jobLink = (id) => h("a", { href: `#/job/${id}` }, id);
+
+export const namedJob = (id, name) => h("a", { href: `#/job/${id}` }, h("small", {}, `#${id} `), theirs(name));
 
 export const list = (items) => items.map((item, place) => [place > 0 && ", ", item]);

@@ -1,0 +1,221 @@
+//! The web page's routes, and the page itself in Chromium.
+
+use rackem_client::Config;
+use serde_json::{Value, json};
+
+use crate::browser::{Browser, DOWN, ENTER, TAB};
+use crate::harness::*;
+use crate::https::Https;
+
+const MARKUP: &str = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp;</td>";
+
+impl Https {
+    /// Waits out an election.
+    #[track_caller]
+    fn read(&self, path: &str) -> (u16, Value) {
+        rackem_discovery::choose_tls_provider();
+        let ca = reqwest::Certificate::from_pem(&std::fs::read(&self.ca).unwrap()).unwrap();
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([ca]).build().unwrap();
+        until("the controller has an answer", || {
+            block_on(async {
+                let request = client.get(format!("{}/web/v1/{path}", self.url)).bearer_auth(&self.token);
+                let answer = request.send().await.unwrap();
+                let (status, found): (_, Value) = (answer.status().as_u16(), answer.json().await.unwrap());
+                (status != 503 && found["stale"] != true).then_some((status, found))
+            })
+        })
+    }
+
+    #[track_caller]
+    fn ids(&self, query: &str) -> Value {
+        self.read(&format!("queue?{query}")).1["jobs"].as_array().unwrap().iter().map(|job| job["id"].clone()).collect()
+    }
+}
+
+fn token_of(cluster: &Cluster, user: &str) -> String {
+    Config::load(&cluster.user(user)).unwrap().token
+}
+
+#[test]
+fn a_follower_serves_the_pages_data_under_the_callers_role() {
+    let cluster = Cluster::start("--trays 2 --controllers 3", "");
+    let follower = if cluster.leader() == "c1" { "c2" } else { "c1" };
+    let [operator, ada, nobody] =
+        [&cluster.config().token, &token_of(&cluster, "ada"), "made-up"].map(|token| cluster.https(follower, token));
+    let printed = format!("{}/#token={}\n", cluster.https("c1", "").url, operator.token);
+    until("dev has printed the address", || cluster.read("dev.log").contains(&printed).then_some(()));
+    until("web prints it too", || (cluster.rackem("web").ok() == printed).then_some(()));
+    assert!(!cluster.rackem("web --no-token").ok().contains("token"));
+
+    cluster.reach(cluster.submit("--name chatty", "seq 100000; : secret"), "completed");
+    cluster.reach(cluster.submit("--name Trainer", &wait_for("never")), "running");
+    cluster.submit("-N 2 --name sweep --array 1-150", "true");
+    cluster.write(
+        "topology.conf",
+        "BlockName=r1 Nodes=r1t[01-02]\nBlockName=r10 Nodes=r10t01\nBlockName=r9 Nodes=r9t01\n",
+    );
+    cluster.rackem("topology apply topology.conf").ok();
+    cluster.rackem("reservation create --nodes r1t[01-02] --start now --duration 1h").ok();
+
+    let racks = until("the reservation has begun", || {
+        Some(ada.read("racks").1).filter(|found| found["racks"][0]["trays"][0]["reserved"] == true)
+    });
+    assert_eq!((&racks["jobs"][0]["name"], &racks["waiting"]), (&json!("Trainer"), &json!(150)));
+    assert_eq!((&racks["racks"][1]["name"], &racks["racks"][1]["trays"][0]["state"]), (&json!("r9"), &json!("absent")));
+    let trays = racks["racks"][0]["trays"].as_array().unwrap();
+    assert_eq!(trays.iter().filter(|tray| tray["jobs"] == json!([2]) && tray["free_gpus"] == 0).count(), 1);
+
+    let queue = ada.read("queue?phase=waiting").1;
+    assert_eq!((queue["jobs"].as_array().unwrap().len(), &queue["matching"]), (100, &json!(150)));
+    assert!(queue["jobs"].as_array().unwrap().iter().all(|job| job["reason"].is_string()));
+    assert_eq!(ada.ids("offset=149"), json!([152, 2]));
+    assert_eq!(ada.ids("search=tRAIN"), json!([2]));
+    assert_eq!(ada.ids("search=sweep+77"), json!([77]));
+    cluster.rackem("cancel 9").ok();
+    assert_eq!(ada.ids("phase=finished"), json!([9, 1]));
+
+    let output = &operator.read("output?id=1&attempt=1").1["stdout"];
+    let lines = Vec::from_iter(output["text"].as_str().unwrap().lines());
+    assert_eq!((&output["cut"], lines[0], lines[lines.len() - 1]), (&json!(true), "89079", "100000"));
+    assert_eq!(ada.read("output?id=1&attempt=1").0, 403);
+    let has_command = |who: &Https| who.read("job?id=1").1.to_string().contains("secret");
+    assert!(has_command(&operator) && !has_command(&ada));
+
+    for path in rackem_server::web::PATHS.iter().filter_map(|path| path.strip_prefix("/web/v1/")) {
+        assert_eq!(nobody.read(path).0, 401, "{path}");
+    }
+    for (path, status, cause) in [
+        ("job?id=999", 404, "there is no job 999"),
+        ("job?id=x", 400, "id: \"x\" is not a whole number"),
+        ("queue?phase=soon", 400, "phase: \"soon\" is not"),
+        (&format!("queue?search={}", "x".repeat(257)), 400, "at most 256 bytes"),
+        (&format!("queue?{}", "x".repeat(2_049)), 400, "at most 2048 bytes"),
+        ("output?id=1&attempt=1&rank=1", 400, "has ranks 0 to 0"),
+    ] {
+        let (found, answer) = operator.read(path);
+        assert!(found == status && answer["error"].as_str().unwrap().contains(cause), "{path}: {found} {answer}");
+    }
+    let files = ["/", "/web/files/main.js", "/web/files/absent.js"];
+    assert_eq!(files.map(|path| cluster.https(follower, "").call(&format!("GET {path}"), "").0), [200, 200, 404]);
+}
+
+#[test]
+#[ignore = "needs chromedriver, Chromium and certutil"]
+fn the_page_shows_a_live_cluster_as_text_and_outlasts_its_controller() {
+    let cluster = Cluster::start("--trays 3 --controllers 3", "grace = '1s', [budgets.nlp]");
+    let mut submit = cluster.command("submit -N 2 --segment 2 --name");
+    let script = format!("printf '%s\\n' \"$0\"; {}; echo later from $RANK; {}", wait_for("go"), wait_for("never"));
+    Ran::of(submit.args([MARKUP, "--", "sh", "-c", &script, MARKUP])).ok();
+    let job = cluster.reach(1, "running");
+    cluster.submit("-N 3 --name next", "true");
+    let (browser, leader) = (Browser::start(&cluster), cluster.leader());
+    let page = cluster.https(&leader, "").url;
+    let is_text = || assert_eq!(browser.count("main :is(img, script)"), 0);
+
+    browser.open(&page);
+    browser.sees("#sign-in", "Token");
+    browser.press(&format!("made-up{ENTER}"));
+    browser.sees("#refusal", "the token is not valid");
+    browser.press(&format!("{}{ENTER}", token_of(&cluster, "ada")));
+    browser.sees(".tray.busy", MARKUP);
+    browser.open(&format!("{page}/#/job/1"));
+    browser.sees("#output", "Only a job's owner and operators may read its output");
+    assert!(!browser.sees("main", "Placement").contains("printf"));
+    browser.click("#sign-out");
+    browser.sees("#sign-in", "Token");
+
+    browser.open(&format!("{page}/#token={}", cluster.config().token));
+    browser.reach_count("[role=option].busy", 2);
+    assert_eq!(browser.value("location.hash"), "#/racks");
+    is_text();
+    let mut drain = cluster.command("node drain r1t[01-03] --reason");
+    Ran::of(drain.arg(MARKUP)).ok();
+    browser.reach_count("[role=option].drained[data-sign='–'], [role=option].draining[data-sign='↓']", 3);
+    browser.sees(".troubles", MARKUP);
+    is_text();
+    cluster.rackem("node resume r1t[01-03]").ok();
+    browser.reach_count("[role=option].free", 1);
+
+    // By keyboard alone: past the search box's four buttons and the legend's two, and down to the job's second tray.
+    let tray = job["nodes"][1]["name"].as_str().unwrap();
+    browser.press(&format!("/{}{}", TAB.repeat(7), DOWN.repeat(tray[3..].parse::<usize>().unwrap() - 1)));
+    assert!(browser.sees(".card", tray).contains(MARKUP));
+    browser.press(ENTER);
+    browser.sees("h1", MARKUP);
+    browser.sees("#placement", "2 nodes in 1 rack");
+    browser.sees("#attempts", "running");
+    browser.sees("#output pre", MARKUP);
+    is_text();
+    cluster.write("go", "");
+    browser.sees("#output pre", "later from 0");
+    browser.click("#output input");
+    browser.press(&format!("1{ENTER}"));
+    browser.sees("#output pre", "later from 1");
+
+    browser.click("nav [href='#/budgets']");
+    browser.sees("#budgets tbody", "nlp");
+    browser.click("nav [href='#/controllers']");
+    browser.sees("#controllers h2", "3 of 3 answer");
+    browser.click("nav [href='#/queue']");
+    browser.sees("#queue .name", MARKUP);
+    assert!(!browser.sees("#queue tbody tr:first-child .prose", " ").is_empty());
+    is_text();
+    let elsewhere =
+        "performance.getEntriesByType('resource').filter((one) => !one.name.startsWith('https://127.0.0.1:'))";
+    assert_eq!(browser.value(elsewhere), json!([]));
+
+    // The page came from the controller that dies.
+    cluster.kill(&leader);
+    cluster.submit("-N 3 --name after-the-kill", "true");
+    browser.sees("#queue .name", "after-the-kill");
+    browser.sees("#freshness", "Live through c");
+    let mut others = ["c1", "c2", "c3"].into_iter().filter(|name| *name != leader);
+    cluster.kill(others.next().unwrap());
+    browser.sees("#alarm", "no quorum");
+    cluster.kill(others.next().unwrap());
+    browser.sees("#alarm", "no controller answers. What you see is from");
+    browser.sees("#queue .name", "after-the-kill");
+    browser.check_console();
+}
+
+#[test]
+#[ignore = "needs chromedriver, Chromium and certutil"]
+fn the_page_draws_and_follows_5000_trays_and_pages_a_long_queue() {
+    let cluster = Cluster::start("--trays 1", "");
+    cluster.rackem("node drain r1t01").ok();
+    cluster.submit("--name sweep --array 1-10000", "true");
+    let blocks = (1..=278).map(|rack| format!("BlockName=r{rack} Nodes=r{rack}t[01-18]\n"));
+    cluster.write("topology.conf", &String::from_iter(blocks));
+    cluster.rackem("topology apply topology.conf").ok();
+    let browser = Browser::start(&cluster);
+    browser.open(&cluster.rackem("web").ok());
+    browser.reach_count("[role=option].absent", 5_003);
+
+    browser.click("nav [href='#/queue']");
+    browser.sees(".pager", "1–100 of 10,000");
+    browser.click(".pager button:last-child");
+    browser.sees(".pager", "9,901–10,000 of 10,000");
+    assert_eq!(browser.count("#queue tbody tr"), 100);
+    browser.press("/4321");
+    browser.sees(".pager", "1–1 of 1");
+    browser.sees("#queue .id", "4321");
+
+    // No host runs so many daemons, so the racks of a full cluster are made up.
+    browser.prepend(&format!("{}\nmadeUpCluster(5000);", include_str!("fixtures/made_up_cluster.js")));
+    browser.open("about:blank");
+    browser.open(&cluster.rackem("web").ok());
+    browser.reach_count("[role=option]", 5_000);
+    let watch =
+        "(window.touched = new Set(), new MutationObserver((all) => all.forEach((one) => touched.add(one.target)))
+        .observe(document.querySelector('[role=listbox]'), {subtree: true, attributes: true, childList: true}))";
+    browser.value(watch);
+    let down = browser.count("[role=option].down");
+    until("another tray is down", || (browser.count("[role=option].down") > down).then_some(()));
+    assert_eq!(browser.value("[...touched].every((one) => one.matches('.down, [role=listbox]'))"), true);
+    assert_eq!(browser.value("document.documentElement.scrollWidth <= innerWidth"), true);
+    browser.press("/r200t");
+    browser.reach_count("[role=option]:not(.faded)", 18);
+    browser.click("#tray-r200t07");
+    browser.sees(".card", "r200t07");
+    browser.check_console();
+}
