@@ -113,6 +113,7 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
     let mut board = host.health.board.subscribe();
     tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
+    tokio::spawn(crate::reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
     let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(output::expire(host.clone()));
@@ -155,6 +156,8 @@ struct Daemon {
     condition: Condition,
     wish: watch::Sender<Wish>,
     repair_order: Option<pb::RepairOrder>,
+    reboot_order: Option<u64>,
+    due_reboot: watch::Sender<Option<u64>>,
     uses_gpus: watch::Sender<bool>,
     /// `None` until the first probe, before which the node has nothing to say.
     report: watch::Sender<Option<pb::Report>>,
@@ -183,6 +186,8 @@ impl Daemon {
             condition: Condition::default(),
             wish: watch::Sender::default(),
             repair_order: None,
+            reboot_order: None,
+            due_reboot: watch::Sender::new(None),
             uses_gpus: watch::Sender::new(false),
             report: watch::Sender::new(None),
         };
@@ -253,6 +258,9 @@ impl Daemon {
             attempt.held.progress.as_ref().is_some_and(|progress| progress.gone) || board.has(Source::Leftover(*id))
         };
         update(&self.wish, Wish { order: self.repair_order.clone(), is_empty: self.attempts.iter().all(is_over) });
+        // An attempt that is over waits to be released, or the reboot would be blamed for its end.
+        let is_released = self.attempts.keys().all(|id| board.has(Source::Leftover(*id)));
+        update(&self.due_reboot, self.reboot_order.filter(|_| is_released));
         if !board.is_ready {
             return;
         }
@@ -306,6 +314,7 @@ impl Daemon {
                 });
             }
             (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);
+            self.reboot_order = desired.reboot;
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };
             // On a full disk the node must still stop and release its jobs. It cannot prepare any.
             if let Err(error) = record::save(&self.host.this_boot().join("position"), Survive::Crash, &mark) {

@@ -27,6 +27,7 @@ pub mod login;
 mod output;
 mod probe;
 mod processes;
+mod reboot;
 pub mod reconciler;
 pub mod repair;
 mod sandbox;

@@ -52,6 +52,7 @@ pub struct Settings {
     pub prolog: Option<Hook<60>>,
     pub epilog: Option<Hook<300>>,
     pub repair: Option<Hook<1_200>>,
+    pub reboot: Option<Hook<1_200>>,
     /// Replaces NVML.
     pub made_up: Option<MadeUp>,
 }
@@ -120,6 +121,7 @@ impl Default for Settings {
             prolog: None,
             epilog: None,
             repair: None,
+            reboot: None,
             made_up: None,
         }
     }

@@ -37,7 +37,18 @@ pub enum Node {
         #[arg(long)]
         now: bool,
     },
-    /// End a drain or a back-off; a node under repair checks itself, and returns if it passes
+    /// Give nodes no new work, reboot each once its jobs have ended, and put it back
+    Reboot {
+        #[command(flatten)]
+        target: Target,
+        /// Shown by `rackem nodes`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        /// Also put back those that were drained already
+        #[arg(long)]
+        resume: bool,
+    },
+    /// End a drain or a back-off, and call off a reboot; a node under repair checks itself, and returns if it passes
     Resume(Target),
     /// Vouch that nothing runs on silent nodes, which frees their resources and IMEX channels
     ConfirmDead(Target),
@@ -48,6 +59,9 @@ impl Node {
         let (target, action, reason) = match self {
             Node::Drain { target, reason, now } => {
                 (target, if now { NodeAction::DrainNow } else { NodeAction::Drain }, reason)
+            }
+            Node::Reboot { target, reason, resume } => {
+                (target, if resume { NodeAction::RebootAndResume } else { NodeAction::Reboot }, reason)
             }
             Node::Resume(target) => (target, NodeAction::Resume, None),
             Node::ConfirmDead(target) => (target, NodeAction::ConfirmDead, None),

@@ -26,6 +26,7 @@ mod output;
 mod placement;
 mod probe;
 mod python;
+mod reboots;
 mod recovery;
 mod replication;
 mod report;

@@ -25,6 +25,7 @@ pub fn conditions(capacity: &Capacity, node: &Node) -> Vec<Condition> {
     all.extend((node.liveness != Liveness::Alive).then(|| condition("silent", "not answering", since.silence)));
     all.extend(node.unreported.then(|| condition("unreported", "has not said what it runs since the restore", None)));
     all.extend(node.drain.as_ref().map(|reason| condition("drain", reason, since.drain)));
+    all.extend(node.reboot.map(|reboot| condition("reboot", rebooting(node, reboot.resumes), since.drain)));
     all.extend(node.troubles.iter().map(|found| trouble(node, found)));
     all.extend(node.repair.as_ref().map(|own| repair(node, own)));
     let fault = node.fault.as_ref().filter(|fault| node.troubles.iter().all(|found| found.trouble.message != **fault));
@@ -49,6 +50,11 @@ pub fn conditions(capacity: &Capacity, node: &Node) -> Vec<Condition> {
 /// The conditions in one line.
 pub fn node_reason(conditions: &[Condition]) -> Option<String> {
     (!conditions.is_empty()).then(|| Vec::from_iter(conditions.iter().map(|one| one.text.as_str())).join("; "))
+}
+
+fn rebooting(node: &Node, resumes: bool) -> String {
+    let now = if crate::reboot_order(node).is_some() { "told to reboot" } else { "reboots once it is idle" };
+    if resumes { now.into() } else { format!("{now}, and stays drained") }
 }
 
 fn trouble(node: &Node, Diagnosis { trouble, since }: &Diagnosis) -> Condition {

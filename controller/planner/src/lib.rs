@@ -45,7 +45,7 @@ pub use charging::settle_account;
 pub use conditions::{Condition, conditions, node_reason};
 pub use explain::ending;
 pub use liveness::{heartbeat_interval, suspect_after};
-pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, repair_order, time_limit_warning};
+pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, reboot_order, repair_order, time_limit_warning};
 use rackem_state::{Command, NodeName, Span, State, Time};
 pub use report::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share};
 pub use scheduler::Scheduler;

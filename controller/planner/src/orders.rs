@@ -35,6 +35,14 @@ pub fn repair_order(node: &Node) -> Option<RepairOrder> {
     Some(RepairOrder { number: repair.order, only_check: repair.only_check, cause: repair.cause.clone() })
 }
 
+/// The number of the order to reboot, once the node's jobs have been told to stop and no repair hook is at work.
+/// The node itself waits until their processes have gone.
+pub fn reboot_order(node: &Node) -> Option<u64> {
+    let is_repairing = node.repair.as_ref().is_some_and(|repair| repair.phase == Phase::Running);
+    let is_idle = node.holds.iter().all(|hold| hold.stopped_at.is_some()) && !is_repairing;
+    node.reboot.filter(|_| is_idle).map(|reboot| reboot.order)
+}
+
 /// All that this boot of the node should hold. `None` while the leader must leave it as it is:
 /// the holds may be an earlier boot's, or lack what a restored backup does not know.
 pub fn orders(state: &State, node: &Node, boot_id: &str) -> Option<Vec<(AttemptId, Order)>> {

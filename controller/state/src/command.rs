@@ -187,6 +187,10 @@ pub enum NodeAction {
     DrainNow,
     Resume,
     ConfirmDead,
+    /// A drain, and a reboot once the node is empty.
+    Reboot,
+    /// The reboot also ends an earlier drain.
+    RebootAndResume,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::{Action, Register};
+use crate::command::{Action, NodeAction, Register};
 use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Role, Span, State};
 
 /// The highest level that this release knows.
@@ -57,8 +57,10 @@ impl Command {
                 Action::RevokeToken(_) => first(&[(!call.caller.is_operator(), "logging out")]),
                 Action::RevokeTokens(_) => Some(("revoking a user's tokens", 2)),
                 Action::Enrol(_) | Action::RevokeCertificates(_) | Action::Vouch(_) => Some(("enrolment", 2)),
+                Action::ControlNodes(control) => {
+                    first(&[(matches!(control.action, NodeAction::Reboot | NodeAction::RebootAndResume), "a reboot")])
+                }
                 Action::ControlJob(_)
-                | Action::ControlNodes(_)
                 | Action::ApplyTopologies(_)
                 | Action::Book(_)
                 | Action::Unbook(_) => None,

@@ -55,7 +55,7 @@ pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stall, Stopped};
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::FEATURE_LEVEL;
-pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node, Since};
+pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node, Reboot, Since};
 pub use outages::Outage;
 pub use parts::{Header, Part, Skip};
 pub use rackem_text::Span;

@@ -41,6 +41,17 @@ pub struct Node {
     /// When its hook was told to run, since it was last resumed. Oldest first.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub repaired_at: Vec<Time>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub reboot: Option<Reboot>,
+}
+
+/// An operator's order to reboot once the node is empty. It comes with a drain, and stands until the boot id changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Reboot {
+    /// Tells the node's orders apart.
+    pub order: u64,
+    /// The drain ends with it.
+    pub resumes: bool,
 }
 
 /// When each of a node's conditions began, from feature level 2 on.

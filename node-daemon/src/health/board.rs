@@ -44,6 +44,7 @@ pub struct Finding {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Repair,
+    Reboot,
     /// A process of this attempt has outlived SIGKILL.
     Leftover(Id),
     Latches,

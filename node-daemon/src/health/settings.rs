@@ -125,7 +125,7 @@ fn script(table: &str, run: &std::path::Path, timeout: Span) -> anyhow::Result<(
     span(&format!("{table}.timeout"), timeout)
 }
 
-pub fn validate(Settings { health, imex, checks, prolog, epilog, repair, .. }: &Settings) -> anyhow::Result<()> {
+pub fn validate(Settings { health, imex, checks, prolog, epilog, repair, reboot, .. }: &Settings) -> anyhow::Result<()> {
     span("health.interval", health.interval)?;
     span("health.driver_timeout", health.driver_timeout)?;
     span("health.settle_time", health.settle_time)?;
@@ -137,6 +137,7 @@ pub fn validate(Settings { health, imex, checks, prolog, epilog, repair, .. }: &
     prolog.iter().try_for_each(|hook| script("prolog", &hook.run, hook.timeout))?;
     epilog.iter().try_for_each(|hook| script("epilog", &hook.run, hook.timeout))?;
     repair.iter().try_for_each(|hook| script("repair", &hook.run, hook.timeout))?;
+    reboot.iter().try_for_each(|hook| script("reboot", &hook.run, hook.timeout))?;
     ensure!(checks.len() <= MAX_CHECKS, "there can be at most {MAX_CHECKS} checks");
     for (place, check @ Check { name, .. }) in checks.iter().enumerate() {
         ensure!(

@@ -14,6 +14,7 @@ pub(super) const GPU_STATE: &str = "gpus";
 pub(super) const KERNEL_LOG: &str = "kmsg";
 pub(super) const IMEX_CTL: &str = "nvidia-imex-ctl";
 pub const REPAIR_HOOK: &str = "repair";
+pub(super) const REBOOT_PROGRAM: &str = "reboot";
 /// Folders of scripts, which cost no process while they are empty.
 pub(super) const SCRIPTS: [&str; 5] = ["prolog", "epilog", "checks/fault", "checks/warning", "checks/fatal"];
 const INJECTED: &str = "injected";
@@ -68,6 +69,7 @@ pub(super) fn install(stand_ins: &Path) -> io::Result<()> {
          [ \"$mode\" != reboots ] || exit {}",
         crate::repair::REBOOTING
     );
+    write_script(&stand_ins.join(REBOOT_PROGRAM), "echo asked >> \"${0%/*}/reboots.log\"")?;
     write_script(&stand_ins.join(REPAIR_HOOK), &hook)
 }
 

@@ -16,7 +16,7 @@ pub use power::power_off;
 use rackem_disk::Survive;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use self::faults::{GPU_STATE, IMEX_CTL, KERNEL_LOG, REPAIR_HOOK};
+use self::faults::{GPU_STATE, IMEX_CTL, KERNEL_LOG, REBOOT_PROGRAM, REPAIR_HOOK};
 use crate::settings::{self, Settings};
 
 pub const GPUS: u32 = 4;
@@ -142,6 +142,9 @@ fn node_settings(tray: &Tray, endpoints: &[String], enforce: bool) -> String {
 
         [repair]
         run = (path(REPAIR_HOOK))
+
+        [reboot]
+        run = (path(REBOOT_PROGRAM))
 
         [made_up]
         gpus = GPUS

@@ -1,5 +1,6 @@
 //! `scontrol`: its commands, and those that control jobs.
 
+mod reboot;
 mod show;
 mod update;
 
@@ -18,6 +19,7 @@ pub const USAGE: &str = " COMMAND
   show job [JOB] | node [HOSTLIST] | partition [NAME] | topology [NAME] [node=HOSTLIST] [block=NAME] | config
   requeue|requeuehold|hold|uhold|release JOB[,JOB...]
   update JobId=JOB KEY=VALUE... | NodeName=HOSTLIST State=DRAIN|DOWN|RESUME [Reason=TEXT]
+  reboot [ASAP] [nextstate=RESUME|DOWN] [reason=TEXT] HOSTLIST|ALL
   ping";
 
 /// The first of `known` that the word begins, in any case.
@@ -34,11 +36,12 @@ fn choose(word: Option<&String>, known: &'static str) -> Outcome<&'static str> {
 }
 
 pub async fn run(options: Options) -> Outcome {
-    let command = choose(options.words.first(), "show update requeue requeuehold release hold uhold ping")?;
+    let command = choose(options.words.first(), "show update requeue requeuehold release hold uhold ping reboot")?;
     let words = &options.words[1..];
     let actions: &[_] = match command {
         "show" => return show::run(&options, words).await,
         "update" => return update::run(words).await,
+        "reboot" => return reboot::run(words).await,
         "ping" => return ping().await,
         "requeue" => &[JobAction::Requeue],
         "requeuehold" => &[JobAction::Hold, JobAction::Requeue],

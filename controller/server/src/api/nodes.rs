@@ -50,6 +50,8 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
         pb::NodeAction::DrainNow => NodeAction::DrainNow,
         pb::NodeAction::Resume => NodeAction::Resume,
         pb::NodeAction::ConfirmDead => NodeAction::ConfirmDead,
+        pb::NodeAction::Reboot => NodeAction::Reboot,
+        pb::NodeAction::RebootAndResume => NodeAction::RebootAndResume,
         pb::NodeAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
     let nodes =

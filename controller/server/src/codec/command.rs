@@ -7,7 +7,7 @@ use super::{Wire, enums, messages, oneof};
 
 enums! {
     JobAction { Cancel, Hold, Release, Requeue }
-    NodeAction { Drain, DrainNow, Resume, ConfirmDead }
+    NodeAction { Drain, DrainNow, Resume, ConfirmDead, Reboot, RebootAndResume }
 }
 
 messages! {

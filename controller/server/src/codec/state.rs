@@ -67,8 +67,9 @@ messages! {
     Backoff { until, reason }
     Node {
         name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
-        out_since, since, troubles, repair, repaired_at
+        out_since, since, troubles, repair, repaired_at, reboot
     }
+    Reboot { order, resumes }
     Trouble { check, fatal, message }
     Diagnosis { trouble, since }
     Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use openraft::async_runtime::WatchReceiver;
-use rackem_planner::{CONFIRMATION_AGE, Report, orders, pace, suspect_after};
+use rackem_planner::{CONFIRMATION_AGE, Report, orders, pace, reboot_order, suspect_after};
 use rackem_proto::node::node_link_server::NodeLink;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::wanted::Goal;
@@ -144,7 +144,7 @@ struct Link {
     last: Report,
     /// When the node sent it, by its own clock.
     sent_ms: u64,
-    sent: Option<(Vec<pb::Wanted>, Option<pb::RepairOrder>)>,
+    sent: Option<(Vec<pb::Wanted>, Option<pb::RepairOrder>, Option<u64>)>,
     launched: BTreeSet<AttemptId>,
     /// The controllers that the node has been told of.
     members: Option<Arc<StoredMembership>>,
@@ -228,7 +228,7 @@ impl Link {
         let Some(node) = state.node(&self.node) else { return Ok(()) };
         let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
         let attempts: Vec<_> = orders.into_iter().map(|(id, order)| desired::wanted(&state, id, order)).collect();
-        let wishes = (attempts, desired::repair(node));
+        let wishes = (attempts, desired::repair(node), reboot_order(node));
         if self.sent.as_ref() == Some(&wishes) {
             return Ok(());
         }
@@ -251,6 +251,7 @@ impl Link {
             position,
             attempts: wishes.0.clone(),
             repair: wishes.1.clone(),
+            reboot: wishes.2,
         }))
         .await?;
         self.sent = Some(wishes);

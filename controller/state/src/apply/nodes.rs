@@ -6,7 +6,7 @@ use super::RefusalKind::{Conflict, Invalid, NotFound};
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{ControlNodes, EndBackoff, Freed, NodeAction, Register, Release, SetLiveness};
-use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, Since, limits};
+use crate::{AttemptId, Caller, Failure, Job, Liveness, Node, NodeName, Outcome, Reboot, Since, limits};
 
 impl Change<'_> {
     pub(super) fn known(&self, name: &NodeName) -> Result<Arc<Node>, Refusal> {
@@ -50,6 +50,7 @@ impl Change<'_> {
                 troubles: Vec::new(),
                 repair: None,
                 repaired_at: Vec::new(),
+                reboot: None,
             };
             self.state.note_service(&mut node);
             self.state.put_node(Arc::new(node));
@@ -65,6 +66,9 @@ impl Change<'_> {
         let moved = self.state.stamp().filter(|_| old.inventory.fabric != inventory.fabric || old.block != block);
         self.state.edit_node(&name, |node| {
             node.since.moved = moved.or(node.since.moved);
+            if node.reboot.take_if(|_| old.boot_id != boot_id).is_some_and(|reboot| reboot.resumes) {
+                node.drain = None;
+            }
             (node.boot_id, node.inventory, node.block, node.liveness, node.fault) =
                 (boot_id, inventory, block, liveness, fault);
         });
@@ -113,11 +117,15 @@ impl Change<'_> {
             }
         }
         let user = &caller.user;
-        let reason = if reason.is_empty() { format!("drained by {user}") } else { reason };
+        let given = Some(reason).filter(|reason| !reason.is_empty());
+        let reason = given.clone().unwrap_or_else(|| format!("drained by {user}"));
         for name in &nodes {
             match action {
                 NodeAction::Drain | NodeAction::DrainNow => {
-                    self.state.edit_node(name, |node| node.drain = Some(reason.clone()));
+                    self.state.edit_node(name, |node| {
+                        node.drain = Some(reason.clone());
+                        node.reboot = node.reboot.map(|reboot| Reboot { resumes: false, ..reboot });
+                    });
                     self.drop_spares(name);
                     if action == NodeAction::DrainNow {
                         let failure = Failure::of_node(name, format!("the node was drained ({reason})"));
@@ -126,8 +134,14 @@ impl Change<'_> {
                     }
                 }
                 NodeAction::Resume => {
-                    self.state.edit_node(name, |node| (node.drain, node.backoff, node.strikes) = (None, None, 0));
+                    self.state.edit_node(name, |node| {
+                        (node.drain, node.reboot, node.backoff, node.strikes) = (None, None, None, 0);
+                    });
                     self.vouch_for(name);
+                }
+                NodeAction::Reboot | NodeAction::RebootAndResume => {
+                    let reason = given.clone().unwrap_or_else(|| format!("a reboot for {user}"));
+                    self.order_reboot(name, reason, action == NodeAction::RebootAndResume);
                 }
                 NodeAction::ConfirmDead => {
                     self.state.edit_node(name, |node| node.liveness = Liveness::Down);
@@ -136,6 +150,20 @@ impl Change<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A drain that has a cause of its own keeps its reason and outlasts the reboot, unless `resumes`.
+    fn order_reboot(&mut self, name: &NodeName, reason: String, resumes: bool) {
+        // The time keeps it apart from the orders that a restored backup does not know.
+        let order = self.state.now().0.wrapping_add(self.state.next_sequence());
+        self.state.edit_node(name, |node| {
+            let resumes = resumes || node.reboot.map_or(node.drain.is_none(), |earlier| earlier.resumes);
+            if resumes {
+                node.drain = Some(reason);
+            }
+            node.reboot = Some(Reboot { order, resumes });
+        });
+        self.drop_spares(name);
     }
 
     /// The node can no longer run anything.
