@@ -7,6 +7,7 @@ mod bad_input;
 mod completions;
 mod browser;
 mod containers;
+mod deploy;
 mod discovery;
 mod enrolment;
 mod events;

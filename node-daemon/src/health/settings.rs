@@ -125,7 +125,9 @@ fn script(table: &str, run: &std::path::Path, timeout: Span) -> anyhow::Result<(
     span(&format!("{table}.timeout"), timeout)
 }
 
-pub fn validate(Settings { health, imex, checks, prolog, epilog, repair, reboot, .. }: &Settings) -> anyhow::Result<()> {
+pub fn validate(
+    Settings { health, imex, checks, prolog, epilog, repair, reboot, .. }: &Settings,
+) -> anyhow::Result<()> {
     span("health.interval", health.interval)?;
     span("health.driver_timeout", health.driver_timeout)?;
     span("health.settle_time", health.settle_time)?;
