@@ -148,12 +148,22 @@ fn the_kernel_says_who_is_logging_in() {
     cluster.enrol("--role login", "--name login1 --dir login").ok();
     let _daemon = cluster.login_daemon("login");
     // The build folder may be closed to others.
-    std::fs::hard_link(BINARY, cluster.path("rackem")).or_else(|_| std::fs::copy(BINARY, cluster.path("rackem")).map(drop)).unwrap();
+    std::fs::hard_link(BINARY, cluster.path("rackem"))
+        .or_else(|_| std::fs::copy(BINARY, cluster.path("rackem")).map(drop))
+        .unwrap();
     std::fs::create_dir(cluster.path("home")).unwrap();
     std::fs::set_permissions(cluster.path("home"), PermissionsExt::from_mode(0o777)).unwrap();
     let by = |uid: u32, words: &str| {
         let mut command = cluster.at_home(&format!("home/{uid}"), Command::new(cluster.path("rackem")));
-        Ran::of(command.args(words.split(' ')).current_dir("/").uid(uid).gid(uid).env("USER", "root").env("LOGNAME", "root"))
+        Ran::of(
+            command
+                .args(words.split(' '))
+                .current_dir("/")
+                .uid(uid)
+                .gid(uid)
+                .env("USER", "root")
+                .env("LOGNAME", "root"),
+        )
     };
     let nobody = nix::unistd::User::from_name("nobody").unwrap().unwrap().uid.as_raw();
     by(nobody, "login").ok();

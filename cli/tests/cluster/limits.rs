@@ -64,7 +64,8 @@ fn a_full_queue_is_refused_at_once_with_the_limit_named() {
     };
     large("a").ok();
     large("b").fails(1, "would pass the limit of 1M (`bytes`)");
-    by("submit --begin +1d --array 1-3 -- true").fails(1, "ada has 1 jobs pending, and 3 more would pass the limit of 3");
+    by("submit --begin +1d --array 1-3 -- true")
+        .fails(1, "ada has 1 jobs pending, and 3 more would pass the limit of 3");
     assert!(by("whoami").ok().contains("1 of 3"));
     cluster.rackem("submit --begin +1d --array 1-9 -- true").ok();
 }

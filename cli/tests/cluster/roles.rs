@@ -32,13 +32,22 @@ fn with(message: impl Message) -> Vec<u8> {
 /// Each RPC, who may call it, and a request that does no harm.
 fn rpcs() -> Vec<(String, String, Vec<u8>)> {
     let (job_id, none) = (1, Vec::new);
-    let spec = JobSpec { command: vec!["true".into()], working_dir: "/".into(), account: "lab/a".into(), ..Default::default() };
+    let spec = JobSpec {
+        command: vec!["true".into()],
+        working_dir: "/".into(),
+        account: "lab/a".into(),
+        ..Default::default()
+    };
     let step = StepSpec { command: vec!["true".into()], ..Default::default() };
     let start = StepStart { job_id, key: "key".into(), spec: Some(step), ..Default::default() };
     let shares = vec![NewShare { account: "lab/a".into(), share: "2".into() }];
     let scheduler = [
         ("Submit", PEOPLE, with(SubmitRequest { spec: Some(spec), held: true, ..Default::default() })),
-        ("ControlJob", OWNERS, with(ControlJobRequest { job_id, action: JobAction::Release.into(), ..Default::default() })),
+        (
+            "ControlJob",
+            OWNERS,
+            with(ControlJobRequest { job_id, action: JobAction::Release.into(), ..Default::default() }),
+        ),
         ("UpdateJob", OWNERS, with(UpdateJobRequest { job_id, comment: Some("c".into()), ..Default::default() })),
         ("SignalJob", OWNERS, with(SignalJobRequest { job_id, signal: 18, ..Default::default() })),
         ("RunStep", OWNERS, with(RunStepRequest { item: Some(run_step_request::Item::Start(start)) })),
@@ -59,6 +68,8 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("ListReservations", PEOPLE, none()),
         ("GetCluster", PEOPLE, none()),
         ("GetConfig", PEOPLE, none()),
+        ("WatchEvents", PEOPLE, none()),
+        ("ListAudit", OPERATOR, none()),
         ("GetCaller", "user manager owner operator controller-joiner node-joiner login-joiner", none()),
         ("SetShares", "manager operator", with(SetSharesRequest { shares, ..Default::default() })),
         ("ControlNodes", OPERATOR, none()),
@@ -82,7 +93,11 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("rackem.node.v1.NodeLink", "Attach SendOutput Tunnel", "node"),
         ("rackem.node.v1.Hosts", "Renew", "node login"),
         ("rackem.node.v1.Hosts", "Vouch", "login"),
-        ("rackem.peer.v1.Peer", "Meet Ask Append Vote PreVote InstallSnapshot TransferLeader ReadClock Describe", "controller"),
+        (
+            "rackem.peer.v1.Peer",
+            "Meet Ask Append Vote PreVote InstallSnapshot TransferLeader ReadClock Describe",
+            "controller",
+        ),
         ("grpc.health.v1.Health", "Check Watch", CALLERS),
         ("grpc.reflection.v1.ServerReflection", "ServerReflectionInfo", PEOPLE),
         ("grpc.reflection.v1alpha.ServerReflection", "ServerReflectionInfo", PEOPLE),
@@ -90,7 +105,8 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
     let others = others.into_iter().flat_map(|(service, names, allowed)| {
         names.split(' ').map(move |name| (format!("/{service}/{name}"), allowed.to_owned(), none()))
     });
-    let scheduler = scheduler.map(|(name, allowed, request)| (format!("/rackem.v1.Scheduler/{name}"), allowed.to_owned(), request));
+    let scheduler =
+        scheduler.map(|(name, allowed, request)| (format!("/rackem.v1.Scheduler/{name}"), allowed.to_owned(), request));
     scheduler.into_iter().chain(others).collect()
 }
 
@@ -135,18 +151,38 @@ fn the_tables_have_every_rpc_and_every_route() {
             }
         }
     }
-    assert_eq!(declared, rpcs().into_iter().map(|(path, ..)| path).filter(|path| path.starts_with("/rackem")).collect());
+    assert_eq!(
+        declared,
+        rpcs().into_iter().map(|(path, ..)| path).filter(|path| path.starts_with("/rackem")).collect()
+    );
 
-    let served = rackem_discovery::service::PATHS.into_iter().chain(rackem_server::web::PATHS).chain(["/healthz"]);
+    let served = rackem_discovery::service::PATHS
+        .into_iter()
+        .chain(rackem_server::web::PATHS)
+        .chain(rackem_server::metrics::PATHS)
+        .chain(["/healthz"]);
     assert_eq!(BTreeSet::from_iter(served), ROUTES.iter().map(|(path, ..)| *path).collect());
     // A route that is added anywhere else is in none of those lists.
     let mut routers = Vec::new();
     for (path, text) in sources(Path::new("controller/server/src")) {
-        let count: usize = [".route(", ".route_service(", ".nest(", ".fallback("].map(|call| text.matches(call).count()).iter().sum();
-        routers.extend((count > 0).then(|| format!("{} {count}", path.strip_prefix("controller/server/src").unwrap().display())));
+        let count: usize =
+            [".route(", ".route_service(", ".nest(", ".fallback("].map(|call| text.matches(call).count()).iter().sum();
+        routers.extend(
+            (count > 0).then(|| format!("{} {count}", path.strip_prefix("controller/server/src").unwrap().display())),
+        );
     }
     routers.sort();
-    assert_eq!(routers, ["discovery/alone.rs 2", "discovery/routes.rs 1", "probe.rs 1", "web/mod.rs 1"]);
+    assert_eq!(
+        routers,
+        [
+            "discovery/alone.rs 2",
+            "discovery/routes.rs 1",
+            "metrics/mod.rs 1",
+            "probe.rs 1",
+            "raft/peers.rs 2",
+            "web/mod.rs 1"
+        ]
+    );
 }
 
 #[derive(Clone, Copy)]
@@ -231,8 +267,12 @@ fn credentials(cluster: &Cluster, caller: &str) -> (String, Dialer) {
         "job" | "other-job" => rackem_client::Config::load(&cluster.path(&format!("{caller}.toml"))).unwrap().token,
         "user" | "manager" | "owner" => create(&format!("the-{caller}")),
         joiner => {
-            let whole = cluster.rackem(&format!("cluster join-token --role {}", joiner.trim_end_matches("-joiner"))).ok();
-            let text = base64::Engine::decode(&base64::prelude::BASE64_URL_SAFE_NO_PAD, whole.trim().split_once('_').unwrap().1);
+            let whole =
+                cluster.rackem(&format!("cluster join-token --role {}", joiner.trim_end_matches("-joiner"))).ok();
+            let text = base64::Engine::decode(
+                &base64::prelude::BASE64_URL_SAFE_NO_PAD,
+                whole.trim().split_once('_').unwrap().1,
+            );
             String::from_utf8(text.unwrap()).unwrap().lines().next().unwrap().to_owned()
         }
     };
@@ -244,7 +284,8 @@ fn each_role_gets_in_where_the_tables_say_and_nowhere_else() {
     let cluster = Cluster::start("--trays 1", "[budgets.lab], managers = ['the-manager'], [budgets.'lab/a']");
     let owner = cluster.user("the-owner");
     for (name, secret) in [("job", SECRET), ("other-job", "")] {
-        let script = format!("echo {secret}; cp $RACKEM_ATTEMPT_CONFIG {name}.toml; echo >{name}; {}", wait_for("never"));
+        let script =
+            format!("echo {secret}; cp $RACKEM_ATTEMPT_CONFIG {name}.toml; echo >{name}; {}", wait_for("never"));
         let mut submit = cluster.script("submit --gpus-per-node 1 --account lab/a", &script);
         let id = Ran::of(submit.env("RACKEM_CONFIG", &owner).env("PASSWORD", secret)).ok();
         cluster.lines(name, 1);

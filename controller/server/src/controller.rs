@@ -48,7 +48,7 @@ pub struct Controller {
     pub leader_heard: watch::Sender<std::time::Instant>,
     /// For admission and explanations. The planner has its own index.
     pub explainer: Mutex<Explainer>,
-    pub meters: crate::layers::limit::Meters,
+    pub limiter: crate::layers::limit::Limiter,
 }
 
 /// The state for one read.

@@ -80,7 +80,7 @@ impl Hosts for HostsService {
         Caller::check_user(&user).map_err(Status::invalid_argument)?;
         let caller = Caller { user, role: Role::User };
         controller.office()?;
-        let _open = controller.meters.admit(&controller.state(), &caller, Payer::Logins, "Vouch")?;
+        let _open = controller.limiter.admit(&controller.state(), &caller, Payer::Logins, "Vouch")?;
         let decide = |state: &rackem_state::State| {
             let lifetime = state.config().access.login_lifetime;
             Ok(Action::Vouch(Vouch { host: host.name, key: claims.key(), hash, lifetime }))

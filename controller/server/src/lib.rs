@@ -22,8 +22,8 @@ mod raft;
 mod serve;
 pub mod settings;
 mod store;
-pub mod web;
 mod tls;
+pub mod web;
 
 pub use codec::{decode_batch, encode_batch};
 pub use serve::{Options, run};

@@ -35,8 +35,8 @@ use crate::pki::Credentials;
 use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
 use crate::store::{self, Store};
-use crate::{discovery, fatal, https, layers, probe, web};
 use crate::tls::{Shown, incoming};
+use crate::{discovery, fatal, https, layers, probe, web};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
@@ -117,7 +117,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         stopping: Default::default(),
         leader_heard: watch::Sender::new(Instant::now()),
         explainer: Default::default(),
-        meters: Default::default(),
+        limiter: Default::default(),
     });
     raft_threads.block_on(initialize(&controller))?;
     let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, peer_tls));

@@ -60,10 +60,7 @@ impl Command {
                 Action::ControlNodes(control) => {
                     first(&[(matches!(control.action, NodeAction::Reboot | NodeAction::RebootAndResume), "a reboot")])
                 }
-                Action::ControlJob(_)
-                | Action::ApplyTopologies(_)
-                | Action::Book(_)
-                | Action::Unbook(_) => None,
+                Action::ControlJob(_) | Action::ApplyTopologies(_) | Action::Book(_) | Action::Unbook(_) => None,
             },
             Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),
             Command::Reserve(_) | Command::Preempt(_) => Some(("a preemption", 2)),

@@ -8,7 +8,7 @@ use std::path::Path;
 
 pub(crate) use cluster::{open, records};
 use rackem_discovery::Settings;
-pub(crate) use routes::{from_grpc, routes};
+pub(crate) use routes::{admit, routes};
 use tokio::runtime::{Builder, Runtime};
 
 pub(crate) const THREAD: &str = "discovery";

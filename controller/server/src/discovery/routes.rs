@@ -10,11 +10,12 @@ use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use http::{StatusCode, Version};
 use rackem_discovery::service::{Access, METRICS, PATHS, refusal, token};
 use rackem_discovery::{Error, Result};
-use rackem_state::Role;
+use rackem_state::{Caller, Role};
 use tonic::{Code, Status};
 
 use crate::controller::{Controller, QUORUM_PATIENCE};
 use crate::journal::Deed;
+use crate::layers::limit::{OpenCall, Payer};
 use crate::layers::{authenticate, forward};
 use crate::leader::Leadership;
 
@@ -28,17 +29,23 @@ pub fn routes(controller: Arc<Controller>) -> Router {
     paths.fold(Router::new(), |routes, path| routes.route(path, any(answer))).with_state(controller)
 }
 
-pub fn from_grpc(status: Status) -> Error {
-    let is_refusal = status.code() == Code::Unauthenticated;
-    Error::new(if is_refusal { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE }, status.message())
+fn from_grpc(status: Status) -> Error {
+    let code = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    Error::new(code, status.message())
 }
 
-async fn access(controller: &Controller, token: Result<String>) -> Result<Access> {
-    match authenticate::caller(controller, &token?, false).await.map_err(from_grpc)?.role {
-        Role::Operator => Ok(Access::Generate),
-        Role::User => Ok(Access::Read),
-        Role::Joiner => Err(Error::forbidden(authenticate::JOINER)),
+/// Lets a person in, within their limits. A `local` call is one that a follower answers itself.
+pub async fn admit(controller: &Controller, token: Result<String>, local: bool) -> Result<(Caller, Option<OpenCall>)> {
+    let caller = authenticate::caller(controller, &token?, local).await.map_err(from_grpc)?;
+    if caller.role == Role::Joiner {
+        return Err(Error::forbidden(authenticate::JOINER));
     }
+    let open = controller.limiter.admit(&controller.state(), &caller, Payer::Person, "").map_err(from_grpc)?;
+    Ok((caller, open))
 }
 
 async fn route(controller: &Controller, mut call: Request) -> Result<Response> {
@@ -50,13 +57,17 @@ async fn route(controller: &Controller, mut call: Request) -> Result<Response> {
     let now = leadership.borrow_and_update().clone();
     match now {
         Leadership::Here(office) => {
-            let access = access(controller, token.clone()).await;
+            let admitted = admit(controller, token, false).await;
+            let access = match &admitted {
+                Ok((caller, _)) => Ok(if caller.is_operator() { Access::Generate } else { Access::Read }),
+                Err(error) => Err(error.clone()),
+            };
             let is_generate = call.uri().path() == GENERATE;
             let answer = async move { office.discovery.answer(call, access).await };
             let response = controller.discovery.threads.spawn(answer).await.map_err(Error::internal)?;
             if is_generate && response.status() == StatusCode::ACCEPTED {
                 // A request may hold credentials, so none of it is recorded.
-                let caller = authenticate::caller(controller, &token?, false).await.map_err(from_grpc)?;
+                let (caller, _open) = admitted?;
                 controller.note(&caller, None, Deed::GenerateTopology.note("topology", "")).await.map_err(from_grpc)?;
             }
             Ok(response)

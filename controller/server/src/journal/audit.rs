@@ -3,8 +3,8 @@
 use rackem_proto::api::{AuditChange, AuditEntry, AuditOutcome};
 use rackem_state::command::*;
 use rackem_state::{
-    Caller, ConfigChange, Job, JobId, JobSpec, NodeName, Refusal, Reply, Role, Span, State, Time, Token, Witness,
-    limits,
+    Caller, ConfigChange, HostKind, Invitation, Job, JobId, JobSpec, NodeName, Refusal, Reply, Role, Span, State, Time,
+    Token, Witness, limits,
 };
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
@@ -126,12 +126,29 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
         }
         Action::CreateToken(create) => {
             let life = create.lifetime.map(|span| format!(", lasting {span}")).unwrap_or_default();
+            let invited = create.invitation.as_ref().map(invitation);
             let target = format!("token {}", Token::id_of(&create.hash));
-            plain(entry(Deed::CreateToken, target, holder(&create.caller) + &life))
+            plain(entry(Deed::CreateToken, target, holder(&create.caller) + &life + &invited.unwrap_or_default()))
         }
         Action::RevokeToken(RevokeToken { hash }) => {
             let detail = state.token(hash).map(|token| holder(&token.caller)).unwrap_or_default();
             plain(entry(Deed::RevokeToken, format!("token {}", Token::id_of(hash)), detail))
+        }
+        Action::RevokeTokens(RevokeTokens { user }) => {
+            plain(entry(Deed::RevokeToken, format!("tokens of {}", excerpt(user, limits::NAME_BYTES)), ""))
+        }
+        Action::Vouch(Vouch { host, hash, lifetime, .. }) => {
+            plain(entry(Deed::Login, format!("token {}", Token::id_of(hash)), format!("on {host}, lasting {lifetime}")))
+        }
+        Action::Enrol(Enrol { token, host, key, .. }) => {
+            let entry =
+                entry(Deed::Enrol, host.to_string(), format!("key {key:.16}, by token {}", Token::id_of(token)));
+            plain(AuditEntry { nodes: host.name.to_string(), ..entry })
+        }
+        Action::RevokeCertificates(RevokeCertificates { hosts }) => {
+            let nodes = hostlist::compress(hosts.iter().map(|host| &host.name));
+            let entry = entry(Deed::RevokeCertificates, excerpt(&nodes, limits::NAME_BYTES), "");
+            plain(AuditEntry { nodes, ..entry })
         }
         Action::Note(Note { action, target, job, detail, done }) => {
             let outcome = if *done { AuditOutcome::Done } else { AuditOutcome::Begun }.into();
@@ -236,6 +253,8 @@ fn control_nodes(ControlNodes { nodes, action, reason }: &ControlNodes) -> Audit
         NodeAction::Drain => (Deed::Drain, reason),
         NodeAction::DrainNow => (Deed::Drain, because("now, stopping jobs".into(), &reason)),
         NodeAction::Resume => (Deed::Resume, String::new()),
+        NodeAction::Reboot => (Deed::Reboot, reason),
+        NodeAction::RebootAndResume => (Deed::Reboot, because("and then resume".into(), &reason)),
         NodeAction::ConfirmDead => (Deed::ConfirmDead, String::new()),
     };
     let nodes = hostlist::compress(nodes);
@@ -262,6 +281,12 @@ fn booking(deed: Deed, nodes: &[NodeName], when: (Time, Span), account: &Option<
 
 fn holder(caller: &Caller) -> String {
     format!("for {}, as {}", excerpt(&caller.user, limits::NAME_BYTES), role(caller))
+}
+
+fn invitation(Invitation { kind, names, replace }: &Invitation) -> String {
+    let kind = if *kind == HostKind::Node { "nodes" } else { "login hosts" };
+    let names = excerpt(names.as_deref().unwrap_or("of any name"), limits::NAME_BYTES);
+    format!(", to {} {kind} {names}", if *replace { "enrol or replace" } else { "enrol" })
 }
 
 fn token(create: &CreateToken) -> String {

@@ -69,16 +69,16 @@ impl Meter {
 }
 
 #[derive(Clone, Default)]
-pub struct Meters(Arc<Mutex<BTreeMap<Key, Meter>>>);
+pub struct Limiter(Arc<Mutex<BTreeMap<Key, Meter>>>);
 
 /// Counts as open until it is dropped.
 pub struct OpenCall {
-    meters: Meters,
+    limiter: Limiter,
     key: Key,
     is_answered: bool,
 }
 
-impl Meters {
+impl Limiter {
     fn table(&self) -> MutexGuard<'_, BTreeMap<Key, Meter>> {
         self.0.lock().expect("a panic stops the process")
     }
@@ -103,13 +103,13 @@ impl Meters {
             status.metadata_mut().insert(RETRY_AFTER_HEADER, (wait.as_millis() as u64 + 1).into());
             status
         })?;
-        Ok(Some(OpenCall { meters: self.clone(), key, is_answered: false }))
+        Ok(Some(OpenCall { limiter: self.clone(), key, is_answered: false }))
     }
 }
 
 impl OpenCall {
     fn answered(&mut self) {
-        if let Some(meter) = self.meters.table().get_mut(&self.key) {
+        if let Some(meter) = self.limiter.table().get_mut(&self.key) {
             (meter.unanswered, self.is_answered) = (meter.unanswered - 1, true);
         }
     }
@@ -117,7 +117,7 @@ impl OpenCall {
 
 impl Drop for OpenCall {
     fn drop(&mut self) {
-        if let Some(meter) = self.meters.table().get_mut(&self.key) {
+        if let Some(meter) = self.limiter.table().get_mut(&self.key) {
             (meter.open, meter.unanswered) = (meter.open - 1, meter.unanswered - u32::from(!self.is_answered));
         }
     }
@@ -134,7 +134,7 @@ pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, 
         None if caller.role == Role::Joiner => Payer::Joiners,
         None => Payer::Person,
     };
-    match controller.meters.admit(&controller.state(), caller, payer, call) {
+    match controller.limiter.admit(&controller.state(), caller, payer, call) {
         Err(status) => refuse(status),
         Ok(None) => next.run(request).await,
         Ok(Some(mut open)) => {

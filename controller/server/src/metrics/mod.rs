@@ -25,14 +25,13 @@ pub(crate) use meters::{Meters, latencies};
 use rackem_discovery::service::{METRICS, METRICS_TYPE, refusal, token};
 use rackem_discovery::{Error, Result};
 use rackem_planner::Explainer;
-use rackem_state::{Role, Time};
+use rackem_state::Time;
 use tokio::task::spawn_blocking;
 
 use self::jobs::Jobs;
 use self::sheet::Sheet;
 use crate::controller::Controller;
-use crate::discovery::from_grpc;
-use crate::layers::authenticate;
+use crate::discovery::admit;
 use crate::leader::Office;
 
 pub const PATHS: [&str; 1] = [METRICS];
@@ -81,10 +80,7 @@ pub(crate) fn routes(controller: Arc<Controller>) -> Router {
 }
 
 async fn scrape(controller: Arc<Controller>, headers: &HeaderMap) -> Result<Response> {
-    let caller = authenticate::caller(&controller, &token(headers)?, true).await.map_err(from_grpc)?;
-    if !matches!(caller.role, Role::User | Role::Operator) {
-        return Err(Error::forbidden(authenticate::JOINER));
-    }
+    let _admitted = admit(&controller, token(headers), true).await?;
     let office = controller.office().ok();
     let (own, its_office) = (controller.clone(), office.clone());
     let mut text = spawn_blocking(move || own::text(&own, its_office.as_deref())).await.map_err(Error::internal)?;

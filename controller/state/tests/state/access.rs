@@ -36,11 +36,17 @@ fn invite(bench: &mut Bench, secret: &str, kind: HostKind, names: Option<&str>, 
 }
 
 fn enrol(bench: &mut Bench, secret: &str, host: Host, key: &str) -> Done {
-    by(bench, "node", Role::Joiner, Action::Enrol(Enrol { token: hash(secret), host, key: hash(key), expires_at: Time(0) }))
+    by(
+        bench,
+        "node",
+        Role::Joiner,
+        Action::Enrol(Enrol { token: hash(secret), host, key: hash(key), expires_at: Time(0) }),
+    )
 }
 
 fn revoke(bench: &mut Bench, host: Host) {
-    by(bench, "operator", Role::Operator, Action::RevokeCertificates(RevokeCertificates { hosts: vec![host] })).unwrap();
+    by(bench, "operator", Role::Operator, Action::RevokeCertificates(RevokeCertificates { hosts: vec![host] }))
+        .unwrap();
 }
 
 #[test]
@@ -129,7 +135,10 @@ fn pending_jobs_are_limited_however_they_come() {
     assert_eq!(bench.submit_gated(one_gpu(), "1-3", "").unwrap_err().kind, Full);
     let first = bench.submit_gated(one_gpu(), "1-2", "").unwrap();
     let users = [("owner", Role::User), ("barred", Role::User), ("other", Role::User), ("owner", Role::Operator)];
-    assert_eq!(users.map(|(user, role)| by(bench, user, role, submit(one_gpu()))), [Err(Full), Err(Full), Ok(()), Ok(())]);
+    assert_eq!(
+        users.map(|(user, role)| by(bench, user, role, submit(one_gpu()))),
+        [Err(Full), Err(Full), Ok(()), Ok(())]
+    );
     bench.control(first, JobAction::Cancel).unwrap();
     assert_eq!(bench.control(first, JobAction::Requeue).unwrap_err().kind, Full);
     bench.control(running, JobAction::Requeue).unwrap();
