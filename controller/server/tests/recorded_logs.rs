@@ -23,7 +23,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Found Register SetLiveness EndBackoff Allocate Commit MarkStarted Stop Release Settle RaiseLevel Submit \
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
-     RevokeTokens Enrol Recertify RevokeCertificates Vouch",
+     RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -108,7 +108,7 @@ fn operators_commands(level: u32) -> Vec<Command> {
     discovery.into_iter().filter(|_| level >= 2).chain(actions.into_iter().map(call)).collect()
 }
 
-/// Nor does it enrol a host, or limit a user.
+/// Nor does it enrol a host, reboot one, limit a user, or keep a journal.
 fn access_commands(now: Time) -> Vec<Command> {
     let by = |role, action| Command::Call(Call { caller: caller("ada", role), request: None, action });
     let (host, key) = (Host { kind: HostKind::Login, name: name("login1") }, Digest::of(b"key"));
@@ -118,7 +118,12 @@ fn access_commands(now: Time) -> Vec<Command> {
     let vouch =
         |secret| by(Role::User, Action::Vouch(Vouch { host: name("login1"), key, hash: Digest::of(secret), lifetime }));
     let limits = b"[access]\nlogin_lifetime = '1d'\n[limits]\nbytes = '1M'\n[users.ada]\npending_jobs = 0";
+    let reboot = |node, action| ControlNodes { nodes: vec![name(node)], action, reason: "firmware".into() };
     vec![
+        Command::Lead(Lead { controller: "c1".into() }),
+        by(Role::Operator, Action::Note(Note { action: "cluster.backup".into(), ..Note::default() })),
+        by(Role::Operator, Action::ControlNodes(reboot("r1t01", NodeAction::Reboot))),
+        by(Role::Operator, Action::ControlNodes(reboot("r1t02", NodeAction::RebootAndResume))),
         by(Role::Operator, Action::CreateToken(join)),
         by(Role::Joiner, Action::Enrol(Enrol { token, host: host.clone(), key, expires_at: now })),
         Command::Recertify(Recertify { host: host.clone(), key, expires_at: now + lifetime }),
