@@ -192,3 +192,17 @@ fn tokens_expire_and_are_revoked_by_user() {
     assert_eq!(cluster.json("token list").as_array().unwrap().len(), 1);
     cluster.rackem("token revoke --user ada").fails(1, "this user has no token");
 }
+
+#[test]
+fn the_manuals_commands_work_and_its_defaults_are_the_real_ones() {
+    let cluster = Cluster::start("--trays 1", "");
+    let printed = Ran::of(&mut cluster.shell(&blocks("docs/access.md", "sh").concat())).ok();
+    assert!(printed.contains("grace") && printed.contains("r9t01"), "{printed}");
+    assert_eq!(cluster.certificate("r9t01")["state"], "revoked");
+    let actions = cluster.rackem("audit --action certificate --node r9t01").ok();
+    assert!(actions.contains("certificate.enrol") && actions.contains("certificate.revoke"), "{actions}");
+
+    let shown = blocks("docs/access.md", "toml").pop().unwrap();
+    let defaults = shown.split("[users.").next().unwrap();
+    assert_eq!(rackem_state::Config::parse(defaults.as_bytes()).unwrap(), Default::default());
+}

@@ -19,7 +19,7 @@ const STATES: [(NodeState, &str); 5] = [
     (NodeState::Drained, "drained"),
 ];
 /// Those that most need a person come first, since not every node may be named.
-const KINDS: [&str; 13] = [
+const KINDS: [&str; 14] = [
     "needs-person",
     "quarantined",
     "leftover",
@@ -32,6 +32,7 @@ const KINDS: [&str; 13] = [
     "repair",
     "backoff",
     "drain",
+    "reboot",
     "kept",
 ];
 
