@@ -76,7 +76,7 @@ fn it_says_who_changed_what() {
     assert_eq!([&cancel["role"], &cancel["owner"], &update["role"]], ["operator", "ada", "user"]);
     assert_eq!(update["changes"], json!([{"key": "priority", "old": "0", "new": "5"}]));
     assert_eq!(only("--action job.exec")["detail"], "echo, in attempt 1");
-    let changes = only("--action config")["changes"].as_array().unwrap().clone();
+    let changes = only("--user boss --action config")["changes"].as_array().unwrap().clone();
     assert!(changes.contains(&json!({"key": "policy.grace", "old": "\"1s\"", "new": "\"2s\""})), "{changes:?}");
     assert!(changes.contains(&json!({"key": "budgets.a.share", "old": null, "new": "2"})), "{changes:?}");
 
@@ -175,6 +175,6 @@ fn a_transfer_and_a_removal_are_recorded_and_their_refusals_are_not() {
     let mut actions = Vec::from_iter(trail(&cluster, "--action cluster").iter().map(|entry| entry["action"].clone()));
     actions.dedup();
     assert_eq!(actions, ["cluster.init", "cluster.transfer", "cluster.remove"]);
-    assert!(!cluster.rackem("audit").ok().contains("c9"));
+    assert!(trail(&cluster, "").iter().all(|entry| entry["target"] != "c9"));
     assert_eq!(cluster.json("events --kind controller.removed")[0]["target"], "c3");
 }

@@ -63,7 +63,7 @@ fn they_tell_what_happens_to_whoever_has_a_token() {
     let ada = cluster.user("ada");
     let mut follower = follow(&cluster, cluster.command("events -f").env("RACKEM_CONFIG", &ada));
 
-    let id = cluster.submit("--nodelist r1t02 --name \x1b[2J", &format!("{}; echo hush; exit 3", wait_for("go")));
+    let id = cluster.submit("--nodelist r1t02", &format!("{}; echo hush; exit 3", wait_for("go")));
     cluster.reach(id, "running");
     cluster.rackem("requeue 1").ok();
     cluster.reach_attempt(id, 2, "running");
@@ -87,6 +87,7 @@ fn they_tell_what_happens_to_whoever_has_a_token() {
     assert_eq!(cluster.json("events --node r1t01 --kind job"), json!([]));
     assert_eq!(cluster.json("events --user ada"), json!([]));
 
+    cluster.rackem("node drain r1t01 --reason \x1b[2J").ok();
     cluster.rackem("reservation create --nodes r1t01 --start +1h --duration 1h").ok();
     cluster.rackem("reservation delete 1").ok();
     cluster.write("new.toml", "policy.grace = '2s'");

@@ -66,7 +66,7 @@ fn the_manuals_commands_and_files_work() {
     let scripts = ["README.md", "docs/placement.md", "docs/operating.md"].map(|page| blocks(page, "sh")).concat();
     let (on_budgets, scripts): (Vec<_>, Vec<_>) = (scripts.into_iter().filter(|script| script.starts_with("rackem")))
         .partition(|script| script.starts_with("rackem budgets"));
-    assert_eq!(scripts.len(), 4);
+    assert_eq!(scripts.len(), 3);
     let printed = Ran::of(&mut cluster.shell(&scripts.concat())).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");
 

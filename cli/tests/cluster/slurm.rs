@@ -74,7 +74,8 @@ fn what_needs_no_cluster() {
         ("srun -N1", "srun: error: No command given"),
         ("squeue -o %y", "there is no field %y"),
         ("sacct -o Frob", "Invalid field requested"),
-        ("scontrol reboot", "\"reboot\" is not supported"),
+        ("scontrol shutdown", "\"shutdown\" is not supported"),
+        ("scontrol reboot", "reboot needs a hostlist"),
         ("scontrol show hostnames 'n[2-1]'", "runs backwards"),
     ] {
         sh(&cluster, script).fails(1, message);
