@@ -62,7 +62,9 @@ impl Hosts {
                 network.container(name),
                 network.options()
             );
-            Ran::of(&mut docker(&format!("run --detach {options} {} /site/boot", *BASE))).ok();
+            // The stand-in channels' major, behind which there is no driver.
+            let channels = "--device-cgroup-rule=c 121:* rwm";
+            Ran::of(docker(&format!("run --detach {options}")).args([channels, &BASE, "/site/boot"])).ok();
         }
         let hosts = Hosts { names, network, site, _checkout: checkout };
         for name in &hosts.names {
@@ -74,7 +76,7 @@ impl Hosts {
 
     /// A script that stops at the first failure, in the user's home.
     pub fn shell(&self, user: &str, host: &str, script: &str) -> Command {
-        let mut command = docker(&format!("exec --user {user} {} timeout 1800", self.network.container(host)));
+        let mut command = docker(&format!("exec --user {user} {} timeout 900", self.network.container(host)));
         command.args(["bash", "-leo", "pipefail", "-c", &format!("cd\n{script}")]);
         command
     }
