@@ -107,7 +107,7 @@ pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()>
 async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (events, mut inbox) = mpsc::channel(256);
-    let mut daemon = Daemon::resume(host.clone(), events.clone()).await?;
+    let mut daemon = Daemon::resume(host.clone(), events.clone(), Tasks::Real).await?;
     let dialer = certificate.dialer.subscribe();
     tokio::spawn(async move { certificate.keep_fresh().await });
     let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
@@ -145,7 +145,15 @@ impl Attended {
     }
 }
 
-struct Daemon {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tasks {
+    Real,
+    /// See [`crate::stand_in::hollow`].
+    StandIn,
+}
+
+pub struct Daemon {
+    tasks: Tasks,
     host: Arc<Host>,
     events: mpsc::Sender<Event>,
     reconciler: Reconciler,
@@ -160,11 +168,11 @@ struct Daemon {
     due_reboot: watch::Sender<Option<u64>>,
     uses_gpus: watch::Sender<bool>,
     /// `None` until the first probe, before which the node has nothing to say.
-    report: watch::Sender<Option<pb::Report>>,
+    pub report: watch::Sender<Option<pb::Report>>,
 }
 
 impl Daemon {
-    async fn resume(host: Arc<Host>, events: mpsc::Sender<Event>) -> anyhow::Result<Daemon> {
+    pub async fn resume(host: Arc<Host>, events: mpsc::Sender<Event>, tasks: Tasks) -> anyhow::Result<Daemon> {
         for boot in folder::entries(&host.boots()).filter(|boot| *boot != host.this_boot()) {
             attempt::stop_boot(&boot, "the node rebooted").await;
             std::fs::remove_dir_all(&boot).with_context(|| format!("cannot remove {}", boot.display()))?;
@@ -177,6 +185,7 @@ impl Daemon {
         };
         let found: Vec<Id> = folder::attempts_in(&host.this_boot()).map(|(id, _)| id).collect();
         let mut daemon = Daemon {
+            tasks,
             host,
             events,
             reconciler: Reconciler::resume(position(mark.position), found.iter().copied()),
@@ -205,24 +214,21 @@ impl Daemon {
             }
         };
         let (orders, goals) = watch::channel(Orders::plain(Goal::Prepare));
-        if let Some(launch) = launch.filter(|launch| launch.stall_timeout_ms > 0) {
+        if let Some(launch) = launch.filter(|launch| launch.stall_timeout_ms > 0 && self.tasks == Tasks::Real) {
             tokio::spawn(activity::watch(self.host.clone(), launch.clone(), goals.clone(), self.events.clone()));
         }
         let held =
             pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share), activity: None };
         let is_fenced = launch.is_none_or(|launch| launch.fence_after_ms > 0);
         self.attempts.insert(id, Attended { orders, held, is_fenced });
-        tokio::spawn(attempt::attend(
-            self.host.clone(),
-            self.cluster_id.clone(),
-            id,
-            start,
-            goals,
-            self.events.clone(),
-        ));
+        let (host, events) = (self.host.clone(), self.events.clone());
+        match self.tasks {
+            Tasks::Real => tokio::spawn(attempt::attend(host, self.cluster_id.clone(), id, start, goals, events)),
+            Tasks::StandIn => tokio::spawn(crate::stand_in::hollow::attend(id, goals, events)),
+        };
     }
 
-    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+    pub fn handle(&mut self, event: Event) -> anyhow::Result<()> {
         match event {
             Event::Launch(launch) => drop(self.launches.insert(launch.id.into(), *launch)),
             Event::Desired(desired) => self.desire(desired)?,
@@ -250,7 +256,7 @@ impl Daemon {
     }
 
     /// Brings the report up to date, and what the daemon's other parts know.
-    fn publish(&mut self) {
+    pub fn publish(&mut self) {
         update(&self.uses_gpus, self.attempts.values().any(Attended::uses_gpus));
         let board = self.host.health.board.borrow();
         let condition = board.condition(crate::uptime_ms(), self.host.settings.health.settle_time.0);

@@ -4,6 +4,7 @@
 //! and EPERM where the device filter denies it.
 
 pub mod faults;
+pub mod hollow;
 pub(crate) mod hosts;
 mod power;
 

@@ -29,7 +29,7 @@ use rackem_state::{FEATURE_LEVEL, State};
 pub use rows::Rows;
 pub use runs::Runs;
 use rustix::io::Errno;
-pub use snapshot::SnapshotData;
+pub use snapshot::{SnapshotData, read_state, write_state};
 
 use crate::raft::{Entry, Membership};
 

@@ -86,6 +86,32 @@ pub(super) fn take_in(kind: Kind, state: &mut State, rows: &Rows) -> anyhow::Res
     Ok(())
 }
 
+fn write(path: &Path, meta: &SnapshotMeta, state: &State) -> io::Result<()> {
+    rackem_disk::replace_with(path, Survive::PowerCut, |file| {
+        let mut records = Records::new(file);
+        records.push(Kind::Meta(meta.to_wire()))?;
+        state.parts().try_for_each(|part| records.push(Kind::Part(part.to_wire())))?;
+        records.finish()
+    })
+}
+
+/// Writes a snapshot file that belongs to no store, to measure what one costs.
+pub fn write_state(path: &Path, state: &State) -> io::Result<()> {
+    write(path, &SnapshotMeta::default(), state)
+}
+
+/// The state in a snapshot file.
+pub fn read_state(path: &Path) -> anyhow::Result<State> {
+    let mut state = State::default();
+    SnapshotData { file: File::open(path)?, own: None }.read(|kind| {
+        if let Kind::Part(part) = kind {
+            state.restore(Wire::from_wire(part)?);
+        }
+        Ok(())
+    })?;
+    Ok(state)
+}
+
 /// The store's one snapshot. Building one and installing one can run at the same time; the later index wins.
 pub(super) struct SnapshotFile {
     folder: PathBuf,
@@ -127,12 +153,7 @@ impl SnapshotFile {
             return;
         }
         self.rows.flush(meta.last_log_id.map_or(0, |id| id.index));
-        let written = rackem_disk::replace_with(&self.folder.join(SNAPSHOT), Survive::PowerCut, |file| {
-            let mut records = Records::new(file);
-            records.push(Kind::Meta(meta.to_wire()))?;
-            state.parts().try_for_each(|part| records.push(Kind::Part(part.to_wire())))?;
-            records.finish()
-        });
+        let written = write(&self.folder.join(SNAPSHOT), meta, state);
         must(&self.folder, "writing the snapshot", written.map_err(Into::into));
         *current() = Some(meta.clone());
     }

@@ -1,0 +1,11 @@
+//! One module for each group of rows in docs/performance.md.
+
+pub mod churn;
+pub mod failover;
+pub mod large;
+pub mod launches;
+mod model;
+pub mod overload;
+pub mod scale;
+pub mod streams;
+pub mod submissions;

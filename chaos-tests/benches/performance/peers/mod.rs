@@ -1,0 +1,4 @@
+//! The systems that rackem is measured against.
+
+pub mod etcd;
+pub mod slurm;
