@@ -9,7 +9,6 @@ mod show;
 mod signals;
 mod slurm;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
@@ -173,16 +172,11 @@ enum Command {
     NodeDaemon(daemons::NodeDaemon),
     /// Run a login host's daemon, which vouches for its users
     LoginDaemon(daemons::LoginDaemon),
-    #[command(name = rackem_node_daemon::SUPERVISE_COMMAND, hide = true)]
-    Supervise { folder: PathBuf },
-    #[command(name = rackem_node_daemon::TASK_INIT_COMMAND, hide = true)]
-    TaskInit,
-    #[command(name = rackem_node_daemon::HOOK_COMMAND, hide = true)]
-    RunHook { file: PathBuf },
 }
 
 fn main() -> ExitCode {
-    slurm::main().unwrap_or_else(|| exit::code(dispatch(Cli::parse().command)))
+    let own = || daemons::helper().unwrap_or_else(|| dispatch(Cli::parse().command));
+    slurm::main().unwrap_or_else(|| exit::code(own()))
 }
 
 fn dispatch(command: Command) -> Outcome {
@@ -231,9 +225,6 @@ fn dispatch(command: Command) -> Outcome {
         Command::Controller(controller) => controller.run(),
         Command::NodeDaemon(daemon) => daemon.run(),
         Command::LoginDaemon(daemon) => block_on(daemon.run()),
-        Command::Supervise { folder } => daemons::supervise(&folder),
-        Command::TaskInit => Ok(rackem_node_daemon::task_init()?),
-        Command::RunHook { file } => Ok(rackem_node_daemon::run_hook(&file)?),
     }
 }
 

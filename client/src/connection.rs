@@ -63,7 +63,7 @@ pub(crate) fn is_transient(status: &Status) -> bool {
         )
 }
 
-/// How long to wait, if the call was turned away for a limit on the user's calls.
+/// How long to wait, if the call was turned away for a limit on the user's calls or on everyone's.
 fn retry_after(status: &Status) -> Option<Duration> {
     Some(Duration::from_millis(status.metadata().get(RETRY_AFTER_HEADER)?.to_str().ok()?.parse().ok()?))
 }
@@ -248,7 +248,7 @@ impl Client {
                         self.steer(generation, response.metadata(), false).await;
                         Ok(Ok(response.into_inner()))
                     }
-                    Err(status) if is_transient(&status) => {
+                    Err(status) if is_transient(&status) && retry_after(&status).is_none() => {
                         self.steer(generation, status.metadata(), true).await;
                         Err(std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), describe))
                     }
@@ -265,7 +265,7 @@ impl Client {
                         sleep(wait + spread.mul_f64(rand::random())).await;
                         continue;
                     }
-                    Some(_) if is_in_doubt => status.message().to_owned(),
+                    Some(_) if is_in_doubt || is_transient(&status) => status.message().to_owned(),
                     _ => return Err(refused(&status)),
                 },
                 Ok(Err(cause)) => cause,

@@ -84,7 +84,8 @@ impl Cluster {
         cluster.controllers = (0..3).map(|place| cluster.start_controller(place)).collect::<Result<_>>()?;
         cluster.leader().await?;
         cluster.start_nodes(nodes)?;
-        until("every node is ready", 500, async || Ok(cluster.count(NodeState::Ready).await? == cluster.size())).await?;
+        until("every node is ready", 500, async || Ok(cluster.count(NodeState::Ready).await? == cluster.size()))
+            .await?;
         Ok(cluster)
     }
 
@@ -201,7 +202,8 @@ impl Cluster {
 
 /// Gives each node's folder.
 fn write_nodes(cluster: &ClusterFolder, racks: u32, nodes: Nodes) -> Result<Vec<PathBuf>> {
-    let places = Vec::from_iter((1..=racks).flat_map(|rack| (1..=TRAYS).map(move |tray| (rack, node_name(rack, tray)))));
+    let places =
+        Vec::from_iter((1..=racks).flat_map(|rack| (1..=TRAYS).map(move |tray| (rack, node_name(rack, tray)))));
     cluster.certify_nodes(&places.iter().map(|(_, name)| name.parse()).collect::<Result<Vec<_>, _>>()?)?;
     let trays = Vec::from_iter(places.iter().map(|(rack, name)| stand_in::Tray {
         folder: cluster.nodes().join(name),

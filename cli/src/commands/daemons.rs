@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum, value_parser};
 use rackem_discovery::Params;
 use rackem_discovery::providers::cloud::Cloud;
+use rackem_node_daemon::{HOOK_COMMAND, SUPERVISE_COMMAND, TASK_INIT_COMMAND};
 use rackem_state::FEATURE_LEVEL;
 use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
 use serde_json::json;
@@ -164,7 +165,18 @@ fn probe(folder: &Path) -> Outcome {
     worst.map_or(Ok(()), |worst| Err(anyhow::anyhow!(worst).into()))
 }
 
-pub fn supervise(folder: &Path) -> Outcome {
+/// `None` unless a node daemon has started this process. Every launch starts two, so they skip the parser.
+pub fn helper() -> Option<Outcome> {
+    let mut words = std::env::args_os().skip(1);
+    Some(match (words.next()?.to_str()?, words.next()) {
+        (SUPERVISE_COMMAND, Some(folder)) => supervise(folder.as_ref()),
+        (TASK_INIT_COMMAND, None) => rackem_node_daemon::task_init().map_err(Into::into),
+        (HOOK_COMMAND, Some(file)) => rackem_node_daemon::run_hook(file.as_ref()).map_err(Into::into),
+        _ => return None,
+    })
+}
+
+fn supervise(folder: &Path) -> Outcome {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false).init();
     Ok(rackem_node_daemon::supervise(folder)?)
 }

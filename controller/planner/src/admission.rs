@@ -1,11 +1,55 @@
 //! What a submission is told: whether it could ever run, what the rules say, and whether its segment is fragile.
 
-use rackem_state::{Config, JobSpec, Resources, RuleAction, Shape, limits};
+use std::collections::BTreeMap;
+
+use rackem_state::{Config, JobSpec, Resources, RuleAction, Shape, State, limits};
 use rackem_text::count;
 use rackem_text::quantity::{show_bandwidth, show_size};
 
 use crate::Capacity;
 use crate::placement::{Empty, Request};
+
+/// Shapes whose verdicts are kept. One with a list of nodes is large and rare, and never is.
+const VERDICTS: usize = 4_096;
+
+/// What [`check_possible`] and [`fragility`] say of a shape.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Verdict {
+    pub possible: Result<(), String>,
+    pub fragility: Option<String>,
+}
+
+/// Judges shapes at a cost that does not follow the cluster's size: a verdict holds until a node comes, goes or changes.
+#[derive(Debug, Default)]
+pub struct Admission {
+    capacity: Capacity,
+    verdicts: BTreeMap<Shape, Verdict>,
+}
+
+impl Admission {
+    /// Of this state, or of a later one that it has been shown.
+    pub fn capacity(&mut self, state: &State) -> &Capacity {
+        if state.index() > self.capacity.state().index() && self.capacity.update(state).service {
+            self.verdicts.clear();
+        }
+        &self.capacity
+    }
+
+    pub fn judge(&mut self, state: &State, shape: &Shape) -> Verdict {
+        self.capacity(state);
+        if let Some(verdict) = self.verdicts.get(shape) {
+            return verdict.clone();
+        }
+        let verdict = Verdict { possible: check_possible(shape, &self.capacity), fragility: fragility(shape, &self.capacity) };
+        if self.verdicts.len() >= VERDICTS {
+            self.verdicts.clear();
+        }
+        if shape.nodelist.is_empty() && shape.exclude.is_empty() {
+            self.verdicts.insert(shape.clone(), verdict.clone());
+        }
+        verdict
+    }
+}
 
 /// The messages of the rules that match the job and have this action.
 pub fn rule_messages<'a>(config: &'a Config, spec: &JobSpec, action: RuleAction) -> Vec<&'a str> {

@@ -159,7 +159,8 @@ impl Capacity {
         self.in_service = self.in_service + usize::from(new.in_service) - usize::from(old.in_service);
         self.spots[place] = new;
         for terrain in self.terrains.values_mut().filter(|_| has_other_vote) {
-            let unit = terrain.units.iter().position(|unit| unit.all_nodes.binary_search(&place).is_ok());
+            let unit = terrain.unit_of[place]
+                .or_else(|| terrain.units.iter().position(|unit| unit.all_nodes.binary_search(&place).is_ok()));
             unit.inspect(|unit| terrain.find_strays(*unit, &self.spots));
         }
         self.note_openness(place);

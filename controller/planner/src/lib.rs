@@ -39,7 +39,7 @@ mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use admission::{add_spares, check_possible, fragility, rule_messages, settle_segment};
+pub use admission::{Admission, Verdict, add_spares, check_possible, fragility, rule_messages, settle_segment};
 pub use capacity::Capacity;
 pub use charging::settle_account;
 pub use conditions::{Condition, conditions, node_reason};

@@ -7,7 +7,7 @@ use rackem_state::{Command, Liveness, Node, NodeName, Policy, Span, State, Time}
 
 use crate::Report;
 
-/// How often every node's clock is looked at.
+/// How often the nodes that may need a decision are looked at.
 const SWEEP: Span = Span(250);
 /// Fewer silent nodes than this are never taken for a fault of the controller's own network.
 const MASS_SILENCE_NODES: usize = 4;
@@ -30,6 +30,10 @@ pub(crate) struct Watch {
     /// The clock of a node that this leader has never heard from.
     since: Time,
     contacts: BTreeMap<NodeName, Contact>,
+    /// The same, the longest silent first.
+    by_age: BTreeSet<(Time, NodeName)>,
+    /// At least the nodes that are not alive, are backing off, or have no stream. A sweep adds the silent.
+    doubtful: BTreeSet<NodeName>,
     /// When most nodes were last silent together.
     mass_silence: Time,
     next_sweep: Time,
@@ -37,16 +41,21 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub fn new(now: Time) -> Watch {
-        Watch { since: now, contacts: BTreeMap::new(), mass_silence: Time(0), next_sweep: now }
+        let (contacts, by_age, doubtful) = Default::default();
+        Watch { since: now, contacts, by_age, doubtful, mass_silence: Time(0), next_sweep: now }
     }
 
     pub fn heard(&mut self, node: &NodeName, at: Time) {
-        self.contacts.insert(node.clone(), Contact { heard: at, attached: true });
+        if let Some(old) = self.contacts.insert(node.clone(), Contact { heard: at, attached: true }) {
+            self.by_age.remove(&(old.heard, node.clone()));
+        }
+        self.by_age.insert((at, node.clone()));
     }
 
     pub fn detached(&mut self, node: &NodeName) {
         if let Some(contact) = self.contacts.get_mut(node) {
             contact.attached = false;
+            self.doubtful.insert(node.clone());
             self.next_sweep = Time(0);
         }
     }
@@ -55,6 +64,7 @@ impl Watch {
         for clock in self.contacts.values_mut().map(|contact| &mut contact.heard).chain([&mut self.since]) {
             *clock = (*clock + pause).min(now);
         }
+        self.by_age = self.contacts.iter().map(|(name, contact)| (contact.heard, name.clone())).collect();
     }
 
     pub fn next_wake(&self) -> Time {
@@ -81,17 +91,24 @@ impl Watch {
         for name in changed.iter().filter(|name| self.is_answering(name, policy, now)) {
             register(name, &mut commands);
         }
+        let news = Vec::from_iter(changed.iter().filter(|name| self.is_doubtful(state, name, now)).cloned());
+        self.doubtful.extend(news);
         if now < self.next_sweep {
             return commands;
         }
         self.next_sweep = now + SWEEP;
 
-        let up = || state.nodes().filter(|node| node.liveness != Liveness::Down);
-        let silent = up().filter(|node| self.is_silent(&node.name, policy, now)).count();
-        if silent >= MASS_SILENCE_NODES && silent * 2 > up().count() {
+        let silent = self.by_age.iter().take_while(|(heard, _)| now.since(*heard) >= suspect_after(policy));
+        self.doubtful.extend(silent.map(|(_, name)| name.clone()));
+        let doubtful = std::mem::take(&mut self.doubtful);
+        self.doubtful = doubtful.into_iter().filter(|name| self.is_doubtful(state, name, now)).collect();
+        let nodes = Vec::from_iter(self.doubtful.iter().filter_map(|name| state.node(name)));
+        let (down, up): (Vec<&Node>, _) = nodes.iter().map(|node| &***node).partition(|node| node.liveness == Liveness::Down);
+        let silent = up.iter().filter(|node| self.is_silent(&node.name, policy, now)).count();
+        if silent >= MASS_SILENCE_NODES && silent * 2 > state.node_count() - down.len() {
             self.mass_silence = now;
         }
-        for node in state.nodes() {
+        for node in nodes {
             let liveness = self.judge(node, policy, now);
             if liveness != node.liveness && !(liveness == Liveness::Alive && register(&node.name, &mut commands)) {
                 commands.push(Command::SetLiveness(SetLiveness { node: node.name.clone(), liveness }));
@@ -101,6 +118,12 @@ impl Watch {
             }
         }
         commands
+    }
+
+    fn is_doubtful(&self, state: &State, name: &NodeName, now: Time) -> bool {
+        state.node(name).is_some_and(|node| {
+            node.liveness != Liveness::Alive || node.backoff.is_some() || !self.is_answering(name, state.policy(), now)
+        })
     }
 
     pub fn last_heard(&self, node: &NodeName) -> Time {

@@ -1,12 +1,12 @@
 //! What every service of one controller shares, and the two ways to its state: `read` and `call`.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
-use rackem_planner::Explainer;
+use rackem_planner::{Admission, Explainer};
 use rackem_proto::store::Identity;
 use rackem_state::command::{Action, Call, Note};
 use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State, Time};
@@ -46,7 +46,8 @@ pub struct Controller {
     pub stopping: CancellationToken,
     /// When a leader last sent this controller anything.
     pub leader_heard: watch::Sender<std::time::Instant>,
-    /// For admission and explanations. The planner has its own index.
+    /// These two and the planner each have their own index, so that none waits for another.
+    pub admission: Mutex<Admission>,
     pub explainer: Mutex<Explainer>,
     pub limiter: crate::layers::limit::Limiter,
 }
@@ -118,6 +119,10 @@ impl Controller {
 
     pub fn explain<T>(&self, look: impl FnOnce(&mut Explainer, Time) -> T) -> T {
         look(&mut self.explainer.lock().expect("a panic stops the process"), self.now())
+    }
+
+    pub fn admission(&self) -> MutexGuard<'_, Admission> {
+        self.admission.lock().expect("a panic stops the process")
     }
 
     /// A job from the state, or else from the history.

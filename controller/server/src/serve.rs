@@ -116,6 +116,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         calls: Default::default(),
         stopping: Default::default(),
         leader_heard: watch::Sender::new(Instant::now()),
+        admission: Default::default(),
         explainer: Default::default(),
         limiter: Default::default(),
     });

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use rackem_text::settings;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::de::DeserializeOwned;
 
 /// What a replaced file must survive.
@@ -41,12 +42,15 @@ pub fn replace_with(
     let file = file.into_inner()?;
     if survive == Survive::PowerCut {
         file.sync_all()?;
+        fs::rename(&temporary, path)?;
+        return sync_parent(path);
     }
-    fs::rename(&temporary, path)?;
-    if survive == Survive::PowerCut {
-        sync_parent(path)?;
+    // ext4 starts writing a file out when it is renamed over another, and removing it later waits for that.
+    let is_file = path.symlink_metadata().is_ok_and(|old| old.is_file());
+    match is_file && renameat_with(CWD, &temporary, CWD, path, RenameFlags::EXCHANGE).is_ok() {
+        true => fs::remove_file(&temporary),
+        false => fs::rename(&temporary, path),
     }
-    Ok(())
 }
 
 /// Makes `path`'s entry in its folder durable.

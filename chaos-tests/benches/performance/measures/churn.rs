@@ -30,7 +30,8 @@ pub async fn idle() -> Result<()> {
     let cluster = Cluster::start(1, Nodes::Real, "").await?;
     let id = cluster.client().submit(Submission::new(["true"]).nodes(18)).await?.job_id;
     cluster.client().wait(id).await?;
-    let each = |read: &dyn Fn(&Daemon) -> Result<f64>| cluster.nodes.iter().map(read).collect::<Result<_>>().map(Series);
+    let each =
+        |read: &dyn Fn(&Daemon) -> Result<f64>| cluster.nodes.iter().map(read).collect::<Result<_>>().map(Series);
     // Threads that have helped with the job end first, since their time would go with them.
     sleep(Duration::from_secs(15)).await;
     let (before, start) = (each(&Daemon::cpu_time)?, Instant::now());
@@ -52,7 +53,9 @@ fn sum(path: &Path, weigh: &dyn Fn(&Path, &std::fs::Metadata) -> f64) -> f64 {
 
 fn gauges(cluster: &Cluster) -> Result<Vec<f64>> {
     let mut all = Vec::new();
-    for (daemons, folder) in [(&cluster.controllers, cluster.folder.controllers()), (&cluster.nodes, cluster.folder.nodes())] {
+    for (daemons, folder) in
+        [(&cluster.controllers, cluster.folder.controllers()), (&cluster.nodes, cluster.folder.nodes())]
+    {
         let bytes = |path: &Path, file: &std::fs::Metadata| match path.extension().is_some_and(|end| end == "log") {
             true => 0.0,
             false => std::os::unix::fs::MetadataExt::blocks(file) as f64 * 512.0,
@@ -74,7 +77,8 @@ pub async fn run(options: &Options) -> Result<()> {
     let client = cluster.client();
     let churn = drive(CALLERS, Extent::Seconds(minutes * 60), async |number| {
         let (script, ending) =
-            [("echo hello", JobState::Completed), ("exit 1", JobState::Failed), ("sleep 600", JobState::Cancelled)][number % 3];
+            [("echo hello", JobState::Completed), ("exit 1", JobState::Failed), ("sleep 600", JobState::Cancelled)]
+                [number % 3];
         let gang = Submission::new(["/bin/sh", "-c", script]).nodes(1 << (number % 4 / 2)).gpus_per_node(1);
         let id = client.submit(gang).await?.job_id;
         if ending == JobState::Cancelled {

@@ -82,7 +82,10 @@ fn plan_from_nothing(policy: Policy) -> Result<Duration> {
         Policy::Budgets => {
             let commands = Scheduler::default().plan(&mut state.clone(), now);
             let reserves = |command: &_| matches!(command, rackem_state::Command::Reserve(_));
-            ensure!(commands.iter().any(reserves) || state.jobs().any(|job| job.claim.is_some()), "nothing is reserved");
+            ensure!(
+                commands.iter().any(reserves) || state.jobs().any(|job| job.claim.is_some()),
+                "nothing is reserved"
+            );
         }
     }
     Ok(start.elapsed())

@@ -56,7 +56,8 @@ impl Slurm {
         rackem_disk::replace(&at.join("key"), rackem_disk::Survive::Crash, rackem_client::new_secret().as_bytes())?;
         let files = [("socket", "munge"), ("key-file", "key"), ("pid-file", "munged.pid"), ("seed-file", "seed")];
         let files = files.map(|(flag, name)| format!("--{flag}={}", at.join(name).display()));
-        let munge = Daemon::start(Command::new("munged").args(["-F", "--force", "--num-threads=10"]).args(files), &log)?;
+        let munge =
+            Daemon::start(Command::new("munged").args(["-F", "--force", "--num-threads=10"]).args(files), &log)?;
         until("munged listens", 20, async || Ok(at.join("munge").exists())).await?;
 
         let command = |program| {

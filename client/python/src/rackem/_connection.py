@@ -62,7 +62,7 @@ class Tries:
                 # Many calls that wait for one allowance must not all come back at once.
                 time.sleep(int(wait) / 1000 + min(elapsed / 4, 1) * random.SystemRandom().random())
                 return
-            if self.in_doubt:
+            if self.in_doubt or code in TRANSIENT:
                 raise Unavailable(cause) from None
         if code not in TRANSIENT:
             raise Refused(code, cause) from None

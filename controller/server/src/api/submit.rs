@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rackem_planner::{add_spares, check_possible, fragility, rule_messages, settle_account, settle_segment};
+use rackem_planner::{add_spares, rule_messages, settle_account, settle_segment};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Array, Submit};
 use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Time, Warning};
@@ -42,7 +42,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     let mut spec = spec.map_err(Status::invalid_argument)?;
     let charged = settle_account(state.config(), &context.caller, &mut spec).map(|said| warnings.extend(said));
     let spared = (spares > 0)
-        .then(|| controller.explain(|explainer, _| add_spares(&spec.shape, spares, explainer.capacity(&state))));
+        .then(|| add_spares(&spec.shape, spares, controller.admission().capacity(&state)));
     let spared = spared.transpose().map(|shape| shape.into_iter().for_each(|shape| spec.shape = shape));
     spec.validate().map_err(Status::invalid_argument)?;
     let spec = Arc::new(spec);
@@ -54,7 +54,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
         if !rejections.is_empty() {
             return Err(Status::failed_precondition(rejections.join(" ")));
         }
-        let possible = controller.explain(|explainer, _| check_possible(&spec.shape, explainer.capacity(state)));
+        let possible = controller.admission().judge(state, &spec.shape).possible;
         possible.map_err(Status::failed_precondition)?;
         Ok(Action::Submit(Submit {
             spec,
@@ -89,7 +89,7 @@ pub fn advice(controller: &Controller, state: &State, spec: &JobSpec) -> Vec<Str
             .then(|| format!("--exclude names {}, which the cluster does not have", excerpt(&strangers, 200))),
     );
     if spec.shape.segment.is_some() {
-        advice.extend(controller.explain(|explainer, _| fragility(&spec.shape, explainer.capacity(state))));
+        advice.extend(controller.admission().judge(state, &spec.shape).fragility);
     }
     advice
 }

@@ -1,6 +1,6 @@
 //! Checks an update as a submission of the changed job would be, and logs it.
 
-use rackem_planner::{add_spares, check_possible, rule_messages, settle_account};
+use rackem_planner::{add_spares, rule_messages, settle_account};
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Update};
 use rackem_state::{JobId, JobSpec, JobState, Reach, RuleAction, Span, State, Time};
@@ -92,10 +92,8 @@ fn admit(context: &Context, state: &State, old: &JobSpec, update: &mut Update) -
         if !rejections.is_empty() {
             return Err(rejections.join(" "));
         }
-        context.controller.explain(|explainer, _| {
-            add_spares(&spec.shape.ranked(), spec.shape.spares, explainer.capacity(state))?;
-            check_possible(&spec.shape, explainer.capacity(state))
-        })?;
+        add_spares(&spec.shape.ranked(), spec.shape.spares, context.controller.admission().capacity(state))?;
+        context.controller.admission().judge(state, &spec.shape).possible?;
         warnings.extend(submit::advice(&context.controller, state, &spec));
     }
     Ok(warnings)

@@ -39,3 +39,11 @@ pub fn wrap(routes: Routes, controller: &Arc<Controller>, slots: Slots) -> Route
 fn refuse(status: Status) -> Response {
     status.into_http()
 }
+
+/// Retryable, and says that another controller would do no better.
+pub fn overloaded(message: impl Into<String>) -> Status {
+    const RETRY_AFTER_MS: u64 = 100;
+    let mut status = Status::unavailable(message);
+    status.metadata_mut().insert(rackem_proto::RETRY_AFTER_HEADER, RETRY_AFTER_MS.into());
+    status
+}

@@ -1,4 +1,6 @@
 //! Packs commands into log entries. Whatever arrives while earlier entries are in flight shares the next.
+//!
+//! Submissions wait in a queue of their own, behind all else, so that a flood of them holds up no cancellation.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,8 +9,9 @@ use bytes::Bytes;
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use rackem_proto::store::Batch;
+use rackem_state::command::{Action, Call};
 use rackem_state::{Command, Refusal, Reply};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -19,18 +22,51 @@ use crate::raft::{Proposal, Raft};
 
 const ENTRIES_IN_FLIGHT: usize = 2;
 const ENTRY_BYTES: usize = 512 << 10;
-/// Calls beyond these are shed with a retryable error.
+/// Bounds the time for which one entry keeps `apply` from the next. An array is never split.
+const ENTRY_JOBS: u32 = 1_024;
+/// For each queue. Calls beyond these are shed with a retryable error.
 const QUEUE_COMMANDS: usize = 8_192;
 const QUEUE_BYTES: usize = 64 << 20;
+const QUEUE_JOBS: usize = 2 * rackem_text::array::MAX_TASKS;
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Results = Vec<Result<Reply, Refusal>>;
-type Queued = (Bytes, oneshot::Sender<Result<Result<Reply, Refusal>, Status>>);
+
+struct Queued {
+    bytes: Bytes,
+    /// How many it makes.
+    jobs: u32,
+    answer: oneshot::Sender<Result<Result<Reply, Refusal>, Status>>,
+    /// Held until it is answered, even if its caller has hung up.
+    _room: [OwnedSemaphorePermit; 2],
+}
+
+struct Queue {
+    sender: mpsc::Sender<Queued>,
+    bytes: Arc<Semaphore>,
+    jobs: Arc<Semaphore>,
+}
+
+impl Queue {
+    fn new() -> (Queue, mpsc::Receiver<Queued>) {
+        let (sender, receiver) = mpsc::channel(QUEUE_COMMANDS);
+        (Queue { sender, bytes: Semaphore::new(QUEUE_BYTES).into(), jobs: Semaphore::new(QUEUE_JOBS).into() }, receiver)
+    }
+}
 
 pub struct Proposer {
     writer: Writer,
-    queue: mpsc::Sender<Queued>,
-    room: Semaphore,
+    submissions: Queue,
+    others: Queue,
+}
+
+fn jobs_made(command: &Command) -> u32 {
+    match command {
+        Command::Call(Call { action: Action::Submit(submit), .. }) => {
+            submit.array.as_ref().map_or(1, |array| array.indexes.len() as u32)
+        }
+        _ => 0,
+    }
 }
 
 #[derive(Clone)]
@@ -58,25 +94,30 @@ impl Writer {
         }
     }
 
-    async fn drain(self, mut queue: mpsc::Receiver<Queued>) {
+    async fn drain(self, mut others: mpsc::Receiver<Queued>, mut submissions: mpsc::Receiver<Queued>) {
         let slots = Arc::new(Semaphore::new(ENTRIES_IN_FLIGHT));
-        while let Ok(slot) = slots.clone().acquire_owned().await
-            && let Some(first) = queue.recv().await
-        {
-            let mut bytes = first.0.len();
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let first = tokio::select! {
+                biased;
+                Some(first) = others.recv() => first,
+                Some(first) = submissions.recv() => first,
+                else => return,
+            };
+            let (mut bytes, mut jobs) = (first.bytes.len(), first.jobs);
             let mut batch = vec![first];
             while bytes < ENTRY_BYTES
-                && let Ok(next) = queue.try_recv()
+                && jobs < ENTRY_JOBS
+                && let Ok(next) = others.try_recv().or_else(|_| submissions.try_recv())
             {
-                bytes += next.0.len();
+                (bytes, jobs) = (bytes + next.bytes.len(), jobs + next.jobs);
                 batch.push(next);
             }
-            let (commands, callers): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            let commands = batch.iter_mut().map(|queued| std::mem::take(&mut queued.bytes)).collect();
             let writer = self.clone();
             tokio::spawn(async move {
                 let mut results = writer.write(commands).await.map(Vec::into_iter);
-                for caller in callers {
-                    let _ = caller.send(results.as_mut().ok().and_then(Iterator::next).ok_or_else(unknown));
+                for queued in batch {
+                    let _ = queued.answer.send(results.as_mut().ok().and_then(Iterator::next).ok_or_else(unknown));
                 }
                 drop(slot);
             });
@@ -86,20 +127,23 @@ impl Writer {
 
 impl Proposer {
     pub fn start(controller: &Controller, clock: Arc<Clock>, closed: &CancellationToken) -> Proposer {
-        let (queue, queued) = mpsc::channel(QUEUE_COMMANDS);
+        let ((others, first), (submissions, second)) = (Queue::new(), Queue::new());
         let (raft, commits) = (controller.raft.clone(), controller.meters.commits.clone());
         let writer = Writer { raft, clock, commits, closed: closed.clone() };
-        tokio::spawn(closed.clone().run_until_cancelled_owned(writer.clone().drain(queued)));
-        Proposer { writer, queue, room: Semaphore::new(QUEUE_BYTES) }
+        tokio::spawn(closed.clone().run_until_cancelled_owned(writer.clone().drain(first, second)));
+        Proposer { writer, submissions, others }
     }
 
     /// Returns once the command is on a majority's disks and has been applied. After an error it may still be.
     pub async fn propose(&self, command: &Command) -> Result<Result<Reply, Refusal>, Status> {
-        let busy = || Status::unavailable("the leader has more requests than it can queue");
-        let bytes = codec::encode_command(command);
-        let _room = self.room.try_acquire_many(bytes.len() as u32).map_err(|_| busy())?;
+        let busy = || crate::layers::overloaded("the leader has more requests than it can queue");
+        let jobs = jobs_made(command);
+        let queue = if jobs > 0 { &self.submissions } else { &self.others };
+        let take = |room: &Arc<Semaphore>, amount| room.clone().try_acquire_many_owned(amount).map_err(|_| busy());
+        let (room, bytes) = (take(&queue.jobs, jobs)?, codec::encode_command(command));
         let (answer, answered) = oneshot::channel();
-        self.queue.try_send((bytes, answer)).map_err(|_| if self.queue.is_closed() { unknown() } else { busy() })?;
+        let queued = Queued { _room: [room, take(&queue.bytes, bytes.len() as u32)?], bytes, jobs, answer };
+        queue.sender.try_send(queued).map_err(|_| if queue.sender.is_closed() { unknown() } else { busy() })?;
         answered.await.map_err(|_| unknown())?
     }
 
