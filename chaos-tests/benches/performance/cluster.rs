@@ -179,7 +179,8 @@ impl Cluster {
 
     /// Gives the submissions a second.
     pub async fn submit(&self, extent: Extent, job: impl Fn(usize) -> Job) -> Result<f64> {
-        let submit = async |number| Ok(_ = self.clients[number % CONNECTIONS].submit(job(number).submission()).await?);
+        let submit =
+            async |number: usize| Ok(_ = self.clients[number % CONNECTIONS].submit(job(number).submission()).await?);
         drive(CALLERS, extent, submit).await
     }
 

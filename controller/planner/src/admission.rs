@@ -40,7 +40,8 @@ impl Admission {
         if let Some(verdict) = self.verdicts.get(shape) {
             return verdict.clone();
         }
-        let verdict = Verdict { possible: check_possible(shape, &self.capacity), fragility: fragility(shape, &self.capacity) };
+        let verdict =
+            Verdict { possible: check_possible(shape, &self.capacity), fragility: fragility(shape, &self.capacity) };
         if self.verdicts.len() >= VERDICTS {
             self.verdicts.clear();
         }

@@ -103,7 +103,8 @@ impl Watch {
         let doubtful = std::mem::take(&mut self.doubtful);
         self.doubtful = doubtful.into_iter().filter(|name| self.is_doubtful(state, name, now)).collect();
         let nodes = Vec::from_iter(self.doubtful.iter().filter_map(|name| state.node(name)));
-        let (down, up): (Vec<&Node>, _) = nodes.iter().map(|node| &***node).partition(|node| node.liveness == Liveness::Down);
+        let (down, up): (Vec<&Node>, _) =
+            nodes.iter().map(|node| &***node).partition(|node| node.liveness == Liveness::Down);
         let silent = up.iter().filter(|node| self.is_silent(&node.name, policy, now)).count();
         if silent >= MASS_SILENCE_NODES && silent * 2 > state.node_count() - down.len() {
             self.mass_silence = now;

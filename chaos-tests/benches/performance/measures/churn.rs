@@ -75,7 +75,7 @@ pub async fn run(options: &Options) -> Result<()> {
     let mut cluster = Cluster::start(1, Nodes::Real, "history = '1m'").await?;
     cluster.reset_nodes("output_retention = '1m'").await?;
     let client = cluster.client();
-    let churn = drive(CALLERS, Extent::Seconds(minutes * 60), async |number| {
+    let churn = drive(CALLERS, Extent::Seconds(minutes * 60), async |number: usize| {
         let (script, ending) =
             [("echo hello", JobState::Completed), ("exit 1", JobState::Failed), ("sleep 600", JobState::Cancelled)]
                 [number % 3];

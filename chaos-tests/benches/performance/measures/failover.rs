@@ -74,7 +74,7 @@ pub async fn elections(options: &Options) -> Result<()> {
     let (cluster, minutes) = (Cluster::start(4, Nodes::Hollow, "").await?, options.minutes.unwrap_or(10));
     cluster.fill().await?;
     let (_, term) = cluster.leader().await?;
-    let pairs = drive(CALLERS, Extent::Seconds(minutes * 60), async |number| {
+    let pairs = drive(CALLERS, Extent::Seconds(minutes * 60), async |number: usize| {
         let client = &cluster.clients[number % CONNECTIONS];
         Ok(client.cancel(client.submit(Job::TRIVIAL.submission()).await?.job_id).await?)
     });

@@ -28,7 +28,7 @@ pub async fn run() -> Result<()> {
     let array = Job::TRIVIAL.submission().array(format!("1-{TASKS}"));
     let request = SubmitRequest { spec: Some(array.spec), environment: Some(array.environment), ..Default::default() };
     let (taken, start) = (Cell::new(0.0), Instant::now());
-    let flood = drive(CALLERS, Extent::Seconds(SECONDS), async |number| {
+    let flood = drive(CALLERS, Extent::Seconds(SECONDS), async |number: usize| {
         match stubs[number % CONNECTIONS].clone().submit(cluster.authorized(request.clone())?).await {
             Ok(_) => taken.set(taken.get() + 1.0),
             Err(status) => ensure!(status.code() == Code::Unavailable, "an error that is not retryable: {status}"),

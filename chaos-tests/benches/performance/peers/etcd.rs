@@ -107,7 +107,7 @@ impl Etcd {
         for _ in 0..CONNECTIONS {
             channels.push(self.connect(leader).await?);
         }
-        drive(CALLERS, extent, async |number| put(&channels[number % CONNECTIONS], number).await).await
+        drive(CALLERS, extent, async |number: usize| put(&channels[number % CONNECTIONS], number).await).await
     }
 
     pub async fn stop(mut self) -> Result<()> {

@@ -41,8 +41,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     let spec = resolve(wire, Digest::of(&environment), &state, controller.now(), &mut warnings);
     let mut spec = spec.map_err(Status::invalid_argument)?;
     let charged = settle_account(state.config(), &context.caller, &mut spec).map(|said| warnings.extend(said));
-    let spared = (spares > 0)
-        .then(|| add_spares(&spec.shape, spares, controller.admission().capacity(&state)));
+    let spared = (spares > 0).then(|| add_spares(&spec.shape, spares, controller.admission().capacity(&state)));
     let spared = spared.transpose().map(|shape| shape.into_iter().for_each(|shape| spec.shape = shape));
     spec.validate().map_err(Status::invalid_argument)?;
     let spec = Arc::new(spec);
