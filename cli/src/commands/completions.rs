@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use clap::{Args, Command, CommandFactory, ValueEnum};
+use clap::{Args, CommandFactory, ValueEnum};
 
 use crate::Cli;
 use crate::exit::Outcome;
@@ -32,11 +32,9 @@ impl Completions {
             Shell::Zsh => clap_complete::Shell::Zsh,
             Shell::Fish => clap_complete::Shell::Fish,
         };
-        // The generators would offer the hidden commands, and panic on a closed pipe.
-        let (all, mut script) = (Cli::command(), Vec::new());
-        let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-        let mut command = Command::new("rackem").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
-        clap_complete::generate(shell, &mut command, "rackem", &mut script);
+        // The generators would panic on a closed pipe.
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Cli::command(), "rackem", &mut script);
         Ok(std::io::stdout().lock().write_all(&script)?)
     }
 }

@@ -17,6 +17,7 @@ mod leader;
 mod link;
 pub mod metrics;
 mod pki;
+mod priority;
 mod probe;
 mod raft;
 mod serve;

@@ -36,7 +36,7 @@ use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
 use crate::settings::Settings;
 use crate::store::{self, Store};
 use crate::tls::{Shown, incoming};
-use crate::{discovery, fatal, https, layers, probe, web};
+use crate::{discovery, fatal, https, layers, priority, probe, web};
 
 /// The log is in memory until it is purged, so large entries bring the next snapshot forward.
 const SNAPSHOT_BYTES: u64 = 64 << 20;
@@ -80,7 +80,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     }));
 
     // Raft has its own threads, so that thousands of reconnecting nodes cannot cause an election.
-    let raft_threads = Builder::new_multi_thread().worker_threads(2).thread_name("raft").enable_all().build()?;
+    let mut raft_threads = Builder::new_multi_thread();
+    raft_threads.worker_threads(2).thread_name("raft").on_thread_start(priority::urgent);
+    let raft_threads = raft_threads.enable_all().build()?;
     let api_threads = Builder::new_multi_thread().thread_name("api").enable_all().build()?;
     let peers = Arc::new(Peers::new(
         identity.clone(),

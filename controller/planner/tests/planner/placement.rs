@@ -242,6 +242,18 @@ fn capacity_and_fragility_follow_the_trays_that_are_down() {
 }
 
 #[test]
+fn a_kept_verdict_ends_when_the_nodes_change() {
+    let (mut rig, mut admission) = (Rig::new(&[18; 4]), Admission::default());
+    let mut judge = |rig: &Rig| [shape(73, None), shape(9, Some(9))].map(|one| admission.judge(&rig.bench.state, &one));
+    let [too_large, halves] = judge(&rig);
+    assert!(too_large.possible.is_err() && halves.fragility.is_none());
+    rig.bench.control_nodes("r[1-3]t01", NodeAction::Drain).unwrap();
+    assert!(judge(&rig)[1].fragility.is_some());
+    rig.bench.must(Command::Register(tray("r5t01", "r5")));
+    assert_eq!(judge(&rig)[0].possible, Ok(()));
+}
+
+#[test]
 fn another_partitions_large_block_does_not_forbid_wide_segments() {
     let mut rig = Rig::new(&[2, 2, 4]);
     let blocks =

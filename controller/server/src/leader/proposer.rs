@@ -31,12 +31,13 @@ const QUEUE_JOBS: usize = 2 * rackem_text::array::MAX_TASKS;
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Results = Vec<Result<Reply, Refusal>>;
+type Answer = Result<Result<Reply, Refusal>, Status>;
 
 struct Queued {
     bytes: Bytes,
     /// How many it makes.
     jobs: u32,
-    answer: oneshot::Sender<Result<Result<Reply, Refusal>, Status>>,
+    answer: oneshot::Sender<Answer>,
     /// Held until it is answered, even if its caller has hung up.
     _room: [OwnedSemaphorePermit; 2],
 }
@@ -52,6 +53,35 @@ impl Queue {
         let (sender, receiver) = mpsc::channel(QUEUE_COMMANDS);
         (Queue { sender, bytes: Semaphore::new(QUEUE_BYTES).into(), jobs: Semaphore::new(QUEUE_JOBS).into() }, receiver)
     }
+
+    fn offer(&self, bytes: Bytes, jobs: u32) -> Result<oneshot::Receiver<Answer>, Status> {
+        let busy = || crate::layers::overloaded("the leader has more requests than it can queue");
+        let take = |room: &Arc<Semaphore>, amount| room.clone().try_acquire_many_owned(amount).map_err(|_| busy());
+        let (answer, answered) = oneshot::channel();
+        let _room = [take(&self.jobs, jobs)?, take(&self.bytes, bytes.len() as u32)?];
+        let sent = self.sender.try_send(Queued { bytes, jobs, answer, _room });
+        sent.map(|()| answered).map_err(|_| if self.sender.is_closed() { unknown() } else { busy() })
+    }
+}
+
+/// The commands of the next entry.
+async fn gather(others: &mut mpsc::Receiver<Queued>, submissions: &mut mpsc::Receiver<Queued>) -> Option<Vec<Queued>> {
+    let first = tokio::select! {
+        biased;
+        Some(first) = others.recv() => first,
+        Some(first) = submissions.recv() => first,
+        else => return None,
+    };
+    let (mut bytes, mut jobs) = (first.bytes.len(), first.jobs);
+    let mut batch = vec![first];
+    while bytes < ENTRY_BYTES
+        && jobs < ENTRY_JOBS
+        && let Ok(next) = others.try_recv().or_else(|_| submissions.try_recv())
+    {
+        (bytes, jobs) = (bytes + next.bytes.len(), jobs + next.jobs);
+        batch.push(next);
+    }
+    Some(batch)
 }
 
 pub struct Proposer {
@@ -96,22 +126,9 @@ impl Writer {
 
     async fn drain(self, mut others: mpsc::Receiver<Queued>, mut submissions: mpsc::Receiver<Queued>) {
         let slots = Arc::new(Semaphore::new(ENTRIES_IN_FLIGHT));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let first = tokio::select! {
-                biased;
-                Some(first) = others.recv() => first,
-                Some(first) = submissions.recv() => first,
-                else => return,
-            };
-            let (mut bytes, mut jobs) = (first.bytes.len(), first.jobs);
-            let mut batch = vec![first];
-            while bytes < ENTRY_BYTES
-                && jobs < ENTRY_JOBS
-                && let Ok(next) = others.try_recv().or_else(|_| submissions.try_recv())
-            {
-                (bytes, jobs) = (bytes + next.bytes.len(), jobs + next.jobs);
-                batch.push(next);
-            }
+        while let Ok(slot) = slots.clone().acquire_owned().await
+            && let Some(mut batch) = gather(&mut others, &mut submissions).await
+        {
             let commands = batch.iter_mut().map(|queued| std::mem::take(&mut queued.bytes)).collect();
             let writer = self.clone();
             tokio::spawn(async move {
@@ -135,16 +152,10 @@ impl Proposer {
     }
 
     /// Returns once the command is on a majority's disks and has been applied. After an error it may still be.
-    pub async fn propose(&self, command: &Command) -> Result<Result<Reply, Refusal>, Status> {
-        let busy = || crate::layers::overloaded("the leader has more requests than it can queue");
+    pub async fn propose(&self, command: &Command) -> Answer {
         let jobs = jobs_made(command);
         let queue = if jobs > 0 { &self.submissions } else { &self.others };
-        let take = |room: &Arc<Semaphore>, amount| room.clone().try_acquire_many_owned(amount).map_err(|_| busy());
-        let (room, bytes) = (take(&queue.jobs, jobs)?, codec::encode_command(command));
-        let (answer, answered) = oneshot::channel();
-        let queued = Queued { _room: [room, take(&queue.bytes, bytes.len() as u32)?], bytes, jobs, answer };
-        queue.sender.try_send(queued).map_err(|_| if queue.sender.is_closed() { unknown() } else { busy() })?;
-        answered.await.map_err(|_| unknown())?
+        queue.offer(codec::encode_command(command), jobs)?.await.map_err(|_| unknown())?
     }
 
     /// Logs the time alone, for an entry to come that carries none.
@@ -163,5 +174,28 @@ impl Proposer {
             results.extend(self.writer.write(entry).await?);
         }
         Ok(results)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_flood_of_arrays_is_shed_and_holds_up_no_other_call() {
+        let ((others, mut first), (submissions, mut second)) = (Queue::new(), Queue::new());
+        let array = || submissions.offer("array".into(), 1_000).map(drop);
+        assert_eq!(std::iter::repeat_with(array).take_while(Result::is_ok).count(), QUEUE_JOBS / 1_000);
+        let refusal = array().unwrap_err();
+        assert_eq!(refusal.code(), tonic::Code::Unavailable);
+        assert!(refusal.metadata().contains_key(rackem_proto::RETRY_AFTER_HEADER));
+
+        others.offer("cancel".into(), 0).unwrap();
+        let entry = gather(&mut first, &mut second).await.unwrap();
+        assert_eq!(Vec::from_iter(entry.iter().map(|queued| &queued.bytes)), ["cancel", "array", "array"]);
+        // Their callers have hung up, and they take room all the same until they are answered.
+        assert!(array().is_err());
+        drop(entry);
+        assert!(array().is_ok());
     }
 }

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use super::snapshot::SnapshotFile;
 use super::{Rows, SNAPSHOT, SnapshotData, check_level, must};
 use crate::raft::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
-use crate::{codec, journal};
+use crate::{codec, journal, priority};
 
 pub struct Machine {
     folder: PathBuf,
@@ -146,6 +146,7 @@ impl RaftSnapshotBuilder<Types> for Builder {
             file.save(&meta, &state);
             file.current()
         };
-        spawn_blocking(build).await?.ok_or_else(|| io::Error::other("the snapshot was not written"))
+        let built = spawn_blocking(|| priority::unhurried(build)).await?;
+        built.ok_or_else(|| io::Error::other("the snapshot was not written"))
     }
 }

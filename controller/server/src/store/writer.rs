@@ -94,6 +94,7 @@ struct Disk {
 
 impl Disk {
     fn run(mut self, queue: Receiver<Write>) {
+        crate::priority::urgent();
         loop {
             let first = queue.recv_timeout(MARK_INTERVAL);
             let closed = matches!(first, Err(RecvTimeoutError::Disconnected));
