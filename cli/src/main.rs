@@ -175,6 +175,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    rackem_server::prefer_cheap_handshakes();
     let own = || daemons::helper().unwrap_or_else(|| dispatch(Cli::parse().command));
     slurm::main().unwrap_or_else(|| exit::code(own()))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use rackem_disk::lock::FolderLock;
-use rackem_disk::{Survive, record};
+use rackem_disk::record;
 use rackem_proto::node::{self as pb, wanted};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -323,7 +323,7 @@ impl Daemon {
             self.reboot_order = desired.reboot;
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };
             // On a full disk the node must still stop and release its jobs. It cannot prepare any.
-            if let Err(error) = record::save(&self.host.this_boot().join("position"), Survive::Crash, &mark) {
+            if let Err(error) = record::overwrite(&self.host.this_boot().join("position"), &mark) {
                 tracing::error!(%error, "cannot record the position");
             }
         }

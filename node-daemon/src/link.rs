@@ -31,8 +31,9 @@ struct Link {
     events: mpsc::Sender<Event>,
     readers: Arc<Semaphore>,
     tunnels: Arc<Semaphore>,
-    /// The tunnels' own connection to this leader. Each has its own flow control.
-    for_tunnels: Option<Channel>,
+    /// A second connection to this leader, so that no chatty job or slow reader delays a heartbeat. Each call on it
+    /// has its own flow control.
+    side: Option<Channel>,
     /// As a leader last gave them. They outlast the controllers that `node.toml` names.
     members: pb::Controllers,
     /// Tries since the last one that got through.
@@ -51,7 +52,7 @@ pub async fn run(
     let readers = Arc::new(Semaphore::new(OUTPUT_READERS));
     let tunnels = Arc::new(Semaphore::new(TUNNELS));
     let mut renewals = dialer.clone();
-    let mut link = Link { host, dialer, reports, events, readers, tunnels, for_tunnels: None, members, failures: 0 };
+    let mut link = Link { host, dialer, reports, events, readers, tunnels, side: None, members, failures: 0 };
     let mut addresses = Vec::new();
     // Kept open, or every try during an election would cost the controllers a handshake for each node.
     let mut connections = BTreeMap::<String, Channel>::new();
@@ -139,7 +140,7 @@ impl Link {
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
         let mut inbound = attach.await.map_err(|_| silent())??.into_inner();
-        (self.failures, self.for_tunnels) = (0, None);
+        (self.failures, self.side) = (0, None);
         tracing::info!(leader = address, "attached");
 
         let mut heartbeat = Duration::from_secs(1);
@@ -175,12 +176,15 @@ impl Link {
         }
     }
 
-    fn open_tunnel(&mut self, address: &str, wanted: pb::TunnelWanted) {
-        if self.for_tunnels.is_none() || self.dialer.has_changed().unwrap_or(false) {
-            self.for_tunnels =
-                self.dialer.borrow_and_update().endpoint(address).ok().map(|endpoint| endpoint.connect_lazy());
+    fn side(&mut self, address: &str) -> Option<Channel> {
+        if self.side.is_none() || self.dialer.has_changed().unwrap_or(false) {
+            self.side = self.dialer.borrow_and_update().endpoint(address).ok().map(|endpoint| endpoint.connect_lazy());
         }
-        let (Some(channel), Ok(slot)) = (self.for_tunnels.clone(), self.tunnels.clone().try_acquire_owned()) else {
+        self.side.clone()
+    }
+
+    fn open_tunnel(&mut self, address: &str, wanted: pb::TunnelWanted) {
+        let (Some(channel), Ok(slot)) = (self.side(address), self.tunnels.clone().try_acquire_owned()) else {
             tracing::warn!(limit = TUNNELS, "too many calls for steps");
             return;
         };
@@ -191,17 +195,15 @@ impl Link {
         });
     }
 
-    /// On a connection of its own, so that a chatty job or a slow reader cannot delay a heartbeat.
-    fn send_output(&self, address: &str, wanted: pb::OutputWanted) {
-        let (Ok(endpoint), Ok(slot)) = (self.dialer().endpoint(address), self.readers.clone().try_acquire_owned())
-        else {
+    fn send_output(&mut self, address: &str, wanted: pb::OutputWanted) {
+        let (Some(channel), Ok(slot)) = (self.side(address), self.readers.clone().try_acquire_owned()) else {
             tracing::warn!(limit = OUTPUT_READERS, "too many readers of output");
             return;
         };
         let (host, reports) = (self.host.clone(), self.reports.clone());
         tokio::spawn(async move {
             let (parts, stream) = mpsc::channel(2);
-            let mut client = NodeLinkClient::new(endpoint.connect_lazy());
+            let mut client = NodeLinkClient::new(channel);
             let call = client.send_output(ReceiverStream::new(stream));
             let read = async {
                 output::read(&host, wanted, reports, parts).await;

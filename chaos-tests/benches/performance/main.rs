@@ -73,6 +73,7 @@ pub struct Options {
 }
 
 fn main() -> Result<()> {
+    rackem_server::prefer_cheap_handshakes();
     let options = Options::parse();
     if let Some(list) = &options.hollow {
         let folders = Vec::from_iter(std::fs::read_to_string(list)?.lines().map(PathBuf::from));

@@ -10,7 +10,7 @@ use rustix::process::{Pid, setpriority_process};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn scratch() -> Result<TempDir> {
     Ok(tempfile::Builder::new().prefix("rackem-bench").tempdir()?)

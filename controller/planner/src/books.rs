@@ -47,6 +47,12 @@ impl Books {
         !self.state().config().budgets.is_empty()
     }
 
+    /// Whether enough has come free to plan every reservation again. That work follows the size of the cluster, as
+    /// does the number of gangs that end, so on the largest clusters it takes a larger gang.
+    pub fn is_much_freed(&self, news: &News) -> bool {
+        news.freed > (self.capacity.spots.len() / 512).max(16)
+    }
+
     pub fn job(&self, id: JobId) -> Option<Arc<Job>> {
         self.state().job(id).cloned()
     }

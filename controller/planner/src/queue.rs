@@ -74,7 +74,7 @@ pub(crate) fn may_keep(books: &mut Books) -> bool {
     let (news, state) = (std::mem::take(&mut books.news), books.capacity.state());
     books.reservations.retain(|id, _| state.job(*id).is_some_and(|job| is_in_line(job)));
     let mut first = state.queue().filter(|job| is_in_line(job)).take(books.reservations.len());
-    !news.service && news.freed <= 16 && first.all(|job| books.reservations.contains_key(&job.id))
+    !news.service && !books.is_much_freed(&news) && first.all(|job| books.reservations.contains_key(&job.id))
 }
 
 /// With `thorough`, reservations are made even if no start depends on them.

@@ -29,6 +29,7 @@ pub mod web;
 pub use codec::{decode_batch, encode_batch};
 pub use serve::{Options, run};
 pub use store::{read_state, write_state};
+pub use tls::prefer_cheap_handshakes;
 
 /// Stops the controller with a message, running no destructor: sled flushes when it is dropped, and
 /// after a storage error that can hang or write more damage.

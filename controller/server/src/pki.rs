@@ -97,6 +97,11 @@ fn first_expiry() -> Time {
     Time(unix_ms()) + Access::default().certificate_lifetime
 }
 
+/// P-256, because a handshake with rcgen's default, P-384, costs many times as much.
+pub fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn wall_clock(time: Time) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_millis(time.0)
 }
@@ -156,7 +161,7 @@ impl Authority {
         parameters.not_before = (SystemTime::now() - DAY).into();
         parameters.not_after = wall_clock(Time(unix_ms()) + LONG_LIFETIME).into();
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Authority { certificate: parameters.self_signed(&key)?.pem(), issuer: Issuer::new(parameters, key) })
     }
 
@@ -220,7 +225,7 @@ impl Authority {
     }
 
     fn with_new_key(&self, parameters: CertificateParams, expires_at: Time) -> anyhow::Result<Credentials> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Credentials {
             ca: self.certificate.clone().into_bytes(),
             certificate: self.sign(parameters, &key, expires_at)?.into_bytes(),

@@ -1,4 +1,4 @@
-//! The serving end of TLS, with a certificate that can be replaced while it serves.
+//! The serving end of TLS, with a certificate that can be replaced while it serves; and the choice of algorithms.
 
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{NamedGroup, RootCertStore, ServerConfig};
 use tokio_rustls::server::TlsStream;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,9 +23,17 @@ pub const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 #[derive(Debug)]
 pub struct Shown(RwLock<Arc<CertifiedKey>>);
 
-fn provider() -> Arc<CryptoProvider> {
+fn provider() -> CryptoProvider {
     #[allow(deprecated, reason = "tonic uses ring too, and the alternative needs more than a C compiler to build")]
-    Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
+    let mut provider = tokio_rustls::rustls::crypto::ring::default_provider();
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    provider
+}
+
+/// Makes this process offer X25519 first when it dials. rustls would offer P-384, which costs a controller many times
+/// as much, and every node dials at a failover.
+pub fn prefer_cheap_handshakes() {
+    let _ = provider().install_default();
 }
 
 fn read(certificate: &[u8], key: &[u8]) -> anyhow::Result<Arc<CertifiedKey>> {
@@ -52,7 +60,7 @@ impl Shown {
     }
 
     fn config(self: &Arc<Self>, clients: Arc<dyn ClientCertVerifier>) -> anyhow::Result<ServerConfig> {
-        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
         Ok(builder.with_client_cert_verifier(clients).with_cert_resolver(self.clone()))
     }
 
@@ -65,7 +73,7 @@ impl Shown {
     pub fn for_grpc(self: &Arc<Self>, ca: &[u8], optional: bool) -> anyhow::Result<TlsAcceptor> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca).flatten());
-        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into());
         let clients = if optional { clients.allow_unauthenticated() } else { clients }.build().context("the CA")?;
         let mut config = self.config(clients)?;
         config.alpn_protocols.push(b"h2".into());

@@ -77,6 +77,9 @@ pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
         let is_plain = file.metadata()?.is_file() && fstatfs(&file)?.f_type != PROC_SUPER_MAGIC;
         if is_plain { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
     };
+    if account.is_none() {
+        return open();
+    }
     // The borrowed identity ends with the thread.
     std::thread::scope(|scope| {
         std::thread::Builder::new().spawn_scoped(scope, open)?.join().map_err(|_| io::ErrorKind::Other)?

@@ -168,9 +168,11 @@ pub fn processes(cgroups: &Cgroups) -> Vec<i32> {
     text.lines().filter_map(|line| line.parse().ok()).collect()
 }
 
-/// Moves the calling process in.
+/// Moves the calling process in, which must have one thread.
 pub fn join(cgroups: &Cgroups) -> anyhow::Result<()> {
-    folders(cgroups).try_for_each(|folder| write(folder, "cgroup.procs", 0))
+    // A thread that moves itself does not wait for the lock that every `fork` on the host shares.
+    cgroups.memory_v1.iter().chain(&cgroups.cpu_v1).try_for_each(|folder| write(folder, "tasks", 0))?;
+    write(&cgroups.unified, "cgroup.procs", 0)
 }
 
 fn counter(folder: &str, file: &str, name: &str) -> io::Result<u64> {
@@ -201,10 +203,14 @@ pub fn kill_and_remove(cgroups: &Cgroups) -> bool {
     empty
 }
 
-/// A root job may have made cgroups of its own below ours.
+/// Steps have cgroups below the attempt's, and a root job may have made more.
 fn remove(folder: &Path) {
-    crate::folder::entries(folder).filter(|entry| entry.is_dir()).for_each(|child| remove(&child));
-    let _ = fs::remove_dir(folder);
+    if fs::remove_dir(folder).is_err() {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        children.for_each(|child| remove(&child.path()));
+        let _ = fs::remove_dir(folder);
+    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 //! ```
 
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use prost::Message;
@@ -14,6 +15,8 @@ use crate::Survive;
 /// The format that this release writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 1;
 const HEADER: usize = 12;
+/// The smallest that Linux has.
+const PAGE: usize = 4_096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -84,6 +87,17 @@ pub fn save(path: &Path, survive: Survive, message: &impl Message) -> io::Result
     crate::replace(path, survive, &encode(message))
 }
 
+/// [`save`] to survive a crash, for a file that changes often and that nobody reads while its writer lives. Making a
+/// file costs far more than writing one, and a process is not killed halfway through a write to one page.
+pub fn overwrite(path: &Path, message: &impl Message) -> io::Result<()> {
+    let bytes = encode(message);
+    let is_covered = |old: &std::fs::File| old.metadata().is_ok_and(|old| old.len() <= bytes.len() as u64);
+    match std::fs::File::options().write(true).open(path) {
+        Ok(old) if bytes.len() <= PAGE && is_covered(&old) => old.write_all_at(&bytes, 0),
+        _ => crate::replace(path, Survive::Crash, &bytes),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,6 +114,16 @@ mod tests {
         }
         for length in 1..good.len() {
             assert!(matches!(read_next::<String>(&mut &good[..length]), Err(Error::Truncated)));
+        }
+    }
+
+    #[test]
+    fn a_record_is_overwritten_by_one_of_any_length() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("record");
+        for text in [5, 9, 9, 2, 2 * PAGE, 0].map(|length| "x".repeat(length)) {
+            overwrite(&path, &text).unwrap();
+            assert_eq!(load::<String>(&path).unwrap(), text);
         }
     }
 

@@ -14,6 +14,8 @@ use crate::jobs::{Job, TRAYS, node_name};
 pub const TEAMS: usize = 20;
 /// A team that has used nothing, and so may preempt.
 pub const OWED: &str = "owed";
+/// One whose share is so large that no other may preempt it.
+const MODEST: &str = "modest";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Policy {
@@ -37,8 +39,9 @@ pub struct Model {
 impl Model {
     /// Every node is taken. With budgets, a third of the jobs are past their leases.
     pub fn new(racks: u32, policy: Policy) -> Result<Model> {
-        let teams = (0..TEAMS).map(|team| format!("t{team}")).chain([OWED.into()]);
-        let budgets = teams.filter(|_| policy == Policy::Budgets).map(|team| format!("[budgets.{team}]\n"));
+        let teams = (0..TEAMS).map(|team| (format!("t{team}"), 1));
+        let teams = teams.chain([(MODEST.into(), 1_000), (OWED.into(), 100_000)]).filter(|_| policy == Policy::Budgets);
+        let budgets = teams.map(|(team, share)| format!("budgets.{team}.share = {share}\n"));
         let config = Config::parse(String::from_iter(budgets).as_bytes())?;
         let mut bench = Bench::founded(rackem_state::command::Found { config, ..found() });
         for (rack, slot) in (1..=racks).flat_map(|rack| (1..=TRAYS).map(move |slot| (rack, slot))) {
@@ -50,6 +53,7 @@ impl Model {
             let mut spec = model.next_spec();
             if policy == Policy::Budgets && model.submitted % 3 == 0 {
                 spec.min_runtime = Some(Span::minutes(5));
+                spec.account = if model.submitted % 2 == 0 { Some(MODEST.into()) } else { spec.account };
             }
             asked += spec.shape.nodes;
             model.submit(spec)?;

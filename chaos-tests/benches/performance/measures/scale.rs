@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rackem_state::bench::{Bench, shape};
+use rackem_state::command::NodeAction;
 use rackem_state::{JobSpec, JobState, Span};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -14,11 +15,14 @@ use tokio::process::Command;
 use super::model::{Model, OWED, Policy};
 use crate::Options;
 use crate::figures::{Series, Target, compare, ms, state};
+use crate::jobs::node_name;
 use crate::processes::{memory, output, scratch};
 
 /// Racks and queued jobs.
 const SIZES: [(u32, usize); 2] = [(556, 100_000), (5_556, 1_000_000)];
 const EVENTS: usize = 300;
+/// Each has every reservation made anew.
+const DRAINS: u32 = 5;
 const BETWEEN_EVENTS: Span = Span(50);
 
 pub async fn run(options: &Options) -> Result<()> {
@@ -79,7 +83,6 @@ fn events(model: &mut Model, policy: Policy) -> Result<()> {
     let mut running = Vec::from_iter(running.map(|job| job.id));
     let mut times = BTreeMap::<&str, Series>::new();
     let kinds = &["a submission", "a job's end", "a preemption"][..if policy == Policy::Budgets { 3 } else { 2 }];
-    let preemptions = model.preemptions;
     for kind in kinds.iter().cycle().take(EVENTS * kinds.len()) {
         model.wait(BETWEEN_EVENTS);
         model.busy = Duration::ZERO;
@@ -92,14 +95,27 @@ fn events(model: &mut Model, policy: Policy) -> Result<()> {
             }
             _ => model.submit(JobSpec { account: Some(OWED.into()), shape: shape(1, None), ..model.next_spec() })?,
         }
+        let before = model.preemptions;
         model.step()?;
-        times.entry(kind).or_default().push(ms(model.busy));
+        // It may have found a free node.
+        if *kind != "a preemption" || model.preemptions > before {
+            times.entry(kind).or_default().push(ms(model.busy));
+        }
         // What follows from an event is more events: reports of stops and of starts.
         while (model.busy = Duration::ZERO, model.step()?).1 {
             times.entry("a gang's report").or_default().push(ms(model.busy));
         }
     }
-    ensure!(policy == Policy::Queue || model.preemptions > preemptions, "nothing was preempted");
+    let preemptions = times.get("a preemption").map_or(0, |series| series.0.len());
+    ensure!(policy == Policy::Queue || preemptions >= EVENTS / 10, "only {preemptions} submissions preempted");
+    for rack in 1..=DRAINS {
+        model.wait(BETWEEN_EVENTS);
+        model.bench.control_nodes(&node_name(rack, 1), NodeAction::Drain)?;
+        model.busy = Duration::ZERO;
+        model.step()?;
+        times.entry("a node's drain").or_default().push(ms(model.busy));
+        model.settle()?;
+    }
     for (kind, series) in times {
         println!("{kind}, p50, ms={}\n{kind}, p99, ms={}", series.median(), series.percentile(99));
     }

@@ -104,7 +104,7 @@ pub(crate) fn run(pass: &mut Pass, pace: &mut Pace, reserves: bool) {
     let is_due = deadlines(pass.books).any(|time| pace.last_pass < time && time <= now);
     let is_round = is_due
         || news.service
-        || news.freed > MANY
+        || pass.books.is_much_freed(&news)
         || (pace.is_stale && now >= pace.last_round + Pace::interval(pass.books));
     let order = pace.order.take().filter(|_| !is_round).unwrap_or_else(|| Order::of(pass.books, now));
     let mut sharing = Sharing { order, pass, pace, news, is_round, reserves };

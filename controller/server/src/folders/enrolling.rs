@@ -48,7 +48,7 @@ impl Enrolling {
 
     /// In place of any that the folder has. It is on the disk before the cluster hears of it.
     pub fn make_key(&mut self) -> anyhow::Result<()> {
-        let key = KeyPair::generate()?;
+        let key = crate::pki::new_key()?;
         replace(&self.folder.join("key.pem"), Survive::PowerCut, key.serialize_pem().as_bytes())?;
         self.request.public_key = key.subject_public_key_info();
         Ok(())

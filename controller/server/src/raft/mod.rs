@@ -56,7 +56,7 @@ pub fn config(snapshot_every: u64) -> anyhow::Result<openraft::Config> {
         // A follower waits out the lease (the maximum) and then a random timeout: failover takes about half a second.
         heartbeat_interval: 50,
         election_timeout_min: 150,
-        election_timeout_max: 300,
+        election_timeout_max: 250,
         // A controller that was cut off must not depose a healthy leader on its return.
         enable_pre_vote: Some(true),
         // With this on, a leader that restarts before its log is flushed resumes its term, reuses

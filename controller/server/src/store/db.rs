@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 
-/// At the default fanout of 1,024, a flush of one entry rewrites a large leaf and takes three times as long.
-pub type Db = sled::Db<64>;
+/// A flush compresses and rewrites every leaf that has changed, whole. So leaves are small, above all the log's, whose
+/// entries can be large. sled fixes these when it creates a database.
+pub type LogDb = sled::Db<8>;
+pub type RowsDb = sled::Db<64>;
 
 const CACHE_BYTES: usize = 16 << 20;
 /// Damaged metadata can make sled spin for ever, so opening has a deadline that grows with the size.
@@ -15,26 +17,26 @@ const OPEN_PATIENCE: Duration = Duration::from_secs(10);
 const OPEN_BYTES_PER_SECOND: u64 = 5 << 20;
 
 fn config(path: &Path) -> sled::Config {
-    sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES)
+    sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1)
 }
 
-pub fn create(path: &Path) -> anyhow::Result<()> {
-    let db: Db = config(path).open().with_context(|| format!("cannot create {}", path.display()))?;
+pub fn create<const FANOUT: usize>(path: &Path) -> anyhow::Result<sled::Db<FANOUT>> {
+    let db = config(path).open().with_context(|| format!("cannot create {}", path.display()))?;
     db.flush()?;
-    Ok(())
+    Ok(db)
 }
 
 /// Opens an existing database and runs its first `scan`.
-pub fn open<T: Send + 'static>(
+pub fn open<const FANOUT: usize, T: Send + 'static>(
     path: &Path,
-    scan: impl FnOnce(&Db) -> anyhow::Result<T> + Send + 'static,
-) -> anyhow::Result<(Db, T)> {
+    scan: impl FnOnce(&sled::Db<FANOUT>) -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<(sled::Db<FANOUT>, T)> {
     ensure!(path.is_dir(), "it is missing");
     let patience = OPEN_PATIENCE + Duration::from_secs(size(path)? / OPEN_BYTES_PER_SECOND);
     let (done, outcome) = mpsc::channel();
     let config = config(path);
     std::thread::Builder::new().name("store-open".into()).spawn(move || {
-        let opened = config.open().map_err(anyhow::Error::from).and_then(|db: Db| match scan(&db) {
+        let opened = config.open().map_err(anyhow::Error::from).and_then(|db| match scan(&db) {
             Ok(scanned) => Ok((db, scanned)),
             Err(error) => {
                 // Dropping it would flush, and write to a store that someone may want to examine.

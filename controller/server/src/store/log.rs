@@ -104,7 +104,7 @@ impl Log {
     }
 }
 
-fn scan(db: &db::Db, durable_below: u64) -> anyhow::Result<Memory> {
+fn scan(db: &db::LogDb, durable_below: u64) -> anyhow::Result<Memory> {
     let purged = db.get(writer::PURGED_KEY)?.map(|bytes| record::decode::<pb::LogId>(&bytes)).transpose();
     let mut memory = Memory { purged: Wire::from_wire(purged.context("the purge point")?)?, ..Memory::default() };
     let mut next = memory.purged.map_or(0, |id| id.index + 1);

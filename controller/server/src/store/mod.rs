@@ -54,8 +54,8 @@ impl Store {
     /// Makes an empty store. Only this does, so a controller whose disk was wiped cannot vote as if it were new.
     pub fn create(folder: &Path, identity: &Identity) -> anyhow::Result<()> {
         rackem_disk::private_folder(folder)?;
-        db::create(&folder.join(LOG))?;
-        db::create(&folder.join(ROWS))?;
+        let _: db::LogDb = db::create(&folder.join(LOG))?;
+        let _: db::RowsDb = db::create(&folder.join(ROWS))?;
         record::save(&folder.join(MARK), Survive::PowerCut, &Mark::default())?;
         record::save(&folder.join(IDENTITY), Survive::PowerCut, identity)?;
         Ok(rackem_disk::sync_parent(folder)?)

@@ -16,7 +16,7 @@ use rackem_proto::store as pb;
 use rackem_state::{Digest, Effect, Job, JobId, State, Time};
 use sled::InlineArray;
 
-use super::db::{self, Db};
+use super::db::{self, RowsDb};
 use super::writer::BusySince;
 use super::{ROWS, must};
 use crate::codec::Wire;
@@ -42,7 +42,7 @@ fn decode<M: Message + Default>(bytes: Option<InlineArray>) -> anyhow::Result<Op
 struct Inner {
     folder: std::path::PathBuf,
     /// One handle for all, because a handle cannot be shared and dropping one flushes. No hold of the lock is long.
-    db: Mutex<Db>,
+    db: Mutex<RowsDb>,
     busy_since: BusySince,
 }
 
@@ -51,7 +51,7 @@ pub struct Rows(Arc<Inner>);
 
 impl Rows {
     pub(super) fn open(folder: &Path) -> anyhow::Result<Rows> {
-        let check = |db: &Db| db.scan_prefix(BLOB).try_for_each(|row| decode::<pb::Blob>(Some(row?.1)).map(drop));
+        let check = |db: &RowsDb| db.scan_prefix(BLOB).try_for_each(|row| decode::<pb::Blob>(Some(row?.1)).map(drop));
         let (db, ()) = db::open(&folder.join(ROWS), check).context(ROWS)?;
         Ok(Rows(Arc::new(Inner { folder: folder.to_owned(), db: Mutex::new(db), busy_since: BusySince::default() })))
     }
@@ -60,7 +60,7 @@ impl Rows {
         must(&self.0.folder, ROWS, result)
     }
 
-    pub(super) fn with<T>(&self, work: impl FnOnce(&Db) -> anyhow::Result<T>) -> T {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&RowsDb) -> anyhow::Result<T>) -> T {
         let db = self.0.db.lock().expect("a panic stops the process");
         self.0.busy_since.send_replace(Some(Instant::now()));
         let result = work(&db);

@@ -13,7 +13,7 @@ use rackem_disk::{Survive, record};
 use rackem_proto::store as pb;
 use tokio::sync::{oneshot, watch};
 
-use super::db::Db;
+use super::db::LogDb;
 use super::{MARK, must};
 use crate::codec::Wire;
 use crate::raft::{Entry, LogId, Types, Vote};
@@ -44,7 +44,7 @@ pub struct Writer(Option<(Sender<Write>, JoinHandle<()>)>);
 impl Writer {
     pub fn start(
         folder: &Path,
-        db: Db,
+        db: LogDb,
         mark: pb::Mark,
         busy_since: BusySince,
         flushes: Histogram,
@@ -81,7 +81,7 @@ impl Drop for Writer {
 
 struct Disk {
     folder: PathBuf,
-    db: Db,
+    db: LogDb,
     /// True of the disk as of the next flush.
     mark: pb::Mark,
     saved: pb::Mark,

@@ -5,7 +5,7 @@ mod signals;
 use std::io;
 use std::time::Duration;
 
-use rackem_disk::{Survive, record};
+use rackem_disk::record;
 use rackem_proto::api::StepEnd;
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::to_supervisor::Message;
@@ -153,11 +153,7 @@ impl Attempt {
 
     fn save(&self) -> io::Result<()> {
         let tasks = self.tasks.iter().filter(|_| self.launched).map(|task| task.process).collect();
-        record::save(
-            &self.folder.status(),
-            Survive::Crash,
-            &pb::Status { progress: Some(self.progress.clone()), tasks },
-        )
+        record::overwrite(&self.folder.status(), &pb::Status { progress: Some(self.progress.clone()), tasks })
     }
 
     /// Writes down and announces any progress.

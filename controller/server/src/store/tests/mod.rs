@@ -80,9 +80,12 @@ async fn damage_is_named_and_never_skipped() {
     }
     fn empty(path: PathBuf) {
         fs::remove_dir_all(&path).unwrap();
-        db::create(&path).unwrap();
+        match path.ends_with(LOG) {
+            true => drop::<db::LogDb>(db::create(&path).unwrap()),
+            false => drop::<db::RowsDb>(db::create(&path).unwrap()),
+        }
     }
-    fn edit_log(folder: &Path, edit: fn(&db::Db, Vec<u8>)) {
+    fn edit_log(folder: &Path, edit: fn(&db::LogDb, Vec<u8>)) {
         let (db, ()) = db::open(&folder.join(LOG), |_| Ok(())).unwrap();
         let last = db.get_lt(writer::entry_key(u64::MAX)).unwrap().unwrap().0;
         edit(&db, db.get_lt(last).unwrap().unwrap().0.to_vec());
