@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .bytes(".rackem.store.v1")
         .btree_map(".")
+        .codec_path("crate::codec::Codec")
         .compile_fds(protox::compile([PUBLIC].iter().chain(&INTERNAL), ["."])?)?;
     Ok(())
 }

@@ -25,6 +25,7 @@ mod hooks;
 mod link;
 pub mod login;
 mod output;
+mod pace;
 mod probe;
 mod processes;
 mod reboot;

@@ -18,9 +18,12 @@ use tonic::{Code, Status};
 
 use crate::certificate::CONTROLLERS_FILE;
 use crate::daemon::{Event, Host};
+use crate::pace::Pace;
 use crate::{output, tunnel};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
+/// Longer than a client's, because a controller that is slow may be busy with all the other nodes.
+const HEAD_START: Duration = Duration::from_millis(750);
 const OUTPUT_READERS: usize = 256;
 const TUNNELS: usize = 8_192;
 
@@ -36,8 +39,7 @@ struct Link {
     side: Option<Channel>,
     /// As a leader last gave them. They outlast the controllers that `node.toml` names.
     members: pb::Controllers,
-    /// Tries since the last one that got through.
-    failures: u32,
+    pace: Pace,
 }
 
 /// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
@@ -52,7 +54,7 @@ pub async fn run(
     let readers = Arc::new(Semaphore::new(OUTPUT_READERS));
     let tunnels = Arc::new(Semaphore::new(TUNNELS));
     let mut renewals = dialer.clone();
-    let mut link = Link { host, dialer, reports, events, readers, tunnels, side: None, members, failures: 0 };
+    let mut link = Link { host, dialer, reports, events, readers, tunnels, side: None, members, pace: Pace::new() };
     let mut addresses = Vec::new();
     // Kept open, or every try during an election would cost the controllers a handshake for each node.
     let mut connections = BTreeMap::<String, Channel>::new();
@@ -65,12 +67,17 @@ pub async fn run(
         connections.retain(|address, _| addresses.contains(address) && !is_renewed);
         let hinted = hint.is_some();
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
+        link.pace.began = Instant::now();
         let dialled = match connections.get(&order[0]) {
             Some(channel) => Ok((0, channel.clone())),
-            None => link.dialer().any(&order).await,
+            None if link.pace.is_congested() => link.dialer().any(&order[..1]).await,
+            None => link.dialer().race(&order, HEAD_START).await,
         };
         let cause = match dialled {
-            Err(cause) => cause,
+            Err(cause) => {
+                addresses.sort_by_key(|address| *address == order[0]);
+                cause
+            }
             Ok((chosen, channel)) => {
                 let Err(status) = link.converse(&order[chosen], channel.clone()).await;
                 // A status with a source is the connection's own failure, and silence may be.
@@ -88,15 +95,14 @@ pub async fn run(
                 format!("{}: {}", order[chosen], status.message())
             }
         };
-        complained &= link.failures > 0;
-        link.failures += 1;
-        if link.failures.is_multiple_of(60) || (link.failures >= 5 && !std::mem::replace(&mut complained, true)) {
+        complained &= link.pace.failures > 0;
+        let (ceiling, failures) = (link.pace.fail(Instant::now()), link.pace.failures);
+        if failures.is_multiple_of(60) || (failures >= 5 && !std::mem::replace(&mut complained, true)) {
             tracing::warn!(cause, "not attached to a leader; jobs go on");
         }
         if hint.is_none() || hinted {
             // Jitter keeps thousands of nodes from dialling in step.
-            let ceiling = (150 * u64::from(link.failures)).min(1_000);
-            sleep(Duration::from_millis(rand::random_range(ceiling / 3..ceiling))).await;
+            sleep(rand::random_range(ceiling / 3..ceiling)).await;
         }
     }
 }
@@ -140,19 +146,20 @@ impl Link {
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
         let mut inbound = attach.await.map_err(|_| silent())??.into_inner();
-        (self.failures, self.side) = (0, None);
+        self.side = None;
+        self.pace.succeed();
         tracing::info!(leader = address, "attached");
 
-        let mut heartbeat = Duration::from_secs(1);
         let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
         loop {
+            let heartbeat = self.pace.heartbeat;
             tokio::select! {
                 biased;
                 message = inbound.message() => {
                     heard = Instant::now();
                     match message?.ok_or_else(silent)?.message {
                         Some(Message::Ack(ack)) => {
-                            heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
+                            self.pace.heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
                             if let Some(sent_ms) = ack.confirmed_ms {
                                 let _ = self.events.send(Event::Confirmed(sent_ms)).await;
                             }

@@ -14,8 +14,9 @@ pub const CONTROLLER_NAME: &str = "controller.rackem";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A controller that has not answered by then is raced against the next.
 const HEAD_START: Duration = Duration::from_millis(150);
-/// Pings find a hung or vanished controller while a call or a stream waits on it.
-const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// Pings find a hung or vanished controller while a call or a stream waits on it. This is longer than a node's
+/// heartbeat, whose answer spares the ping.
+const PING_INTERVAL: Duration = Duration::from_millis(1_250);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// Far apart, so that streams which nobody is reading cannot stall the others on their connection.
 pub const STREAM_WINDOW: u32 = 256 << 10;
@@ -56,6 +57,11 @@ impl Dialer {
 
     /// Connects to whichever address answers first, preferring the earlier. Gives its place in the list.
     pub async fn any(&self, addresses: &[String]) -> Result<(usize, Channel), String> {
+        self.race(addresses, HEAD_START).await
+    }
+
+    /// [`Dialer::any`], with this long for each before the next is tried too.
+    pub async fn race(&self, addresses: &[String], head_start: Duration) -> Result<(usize, Channel), String> {
         let mut waiting = addresses.iter().enumerate();
         let mut racing = FuturesUnordered::new();
         let mut errors = Vec::new();
@@ -64,7 +70,7 @@ impl Dialer {
                 let channel = self.endpoint(address)?.connect().await;
                 channel.map(|channel| (i, channel)).map_err(|error| format!("{address}: {}", describe(&error)))
             }));
-            match tokio::time::timeout(HEAD_START, racing.next()).await {
+            match tokio::time::timeout(head_start, racing.next()).await {
                 Ok(Some(Ok(connected))) => return Ok(connected),
                 Ok(Some(Err(error))) => errors.push(error),
                 Ok(None) => return Err(errors.join("; ")),

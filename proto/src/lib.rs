@@ -1,6 +1,7 @@
 //! rackem's gRPC APIs and stored formats, generated from the .proto files beside this crate, and
 //! the one way to dial a controller.
 
+mod codec;
 pub mod dial;
 pub mod slurm;
 

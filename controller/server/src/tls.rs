@@ -30,8 +30,7 @@ fn provider() -> CryptoProvider {
     provider
 }
 
-/// Makes this process offer X25519 first when it dials. rustls would offer P-384, which costs a controller many times
-/// as much, and every node dials at a failover.
+/// Makes this process offer X25519 first when it dials, which spares a P-384 key and a round trip.
 pub fn prefer_cheap_handshakes() {
     let _ = provider().install_default();
 }
@@ -60,7 +59,10 @@ impl Shown {
     }
 
     fn config(self: &Arc<Self>, clients: Arc<dyn ClientCertVerifier>) -> anyhow::Result<ServerConfig> {
-        let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
+        // rustls picks P-384 from any client that has it, and it costs many times what the others do.
+        let mut provider = provider();
+        provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+        let builder = ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
         Ok(builder.with_client_cert_verifier(clients).with_cert_resolver(self.clone()))
     }
 

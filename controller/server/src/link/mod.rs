@@ -34,7 +34,7 @@ struct Session {
     state_changed: Notify,
     replaced: Notify,
     /// Asks the node to open a call.
-    invitations: mpsc::Sender<to_node::Message>,
+    invitations: mpsc::Sender<Box<to_node::Message>>,
 }
 
 #[derive(Default)]
@@ -105,7 +105,11 @@ impl Links {
             tables.tickets.insert(ticket, (node.clone(), parts));
             session
         };
-        session.invitations.send(to_node::Message::OutputWanted(OutputWanted { ticket, ..wanted })).await.ok()?;
+        session
+            .invitations
+            .send(to_node::Message::OutputWanted(OutputWanted { ticket, ..wanted }).into())
+            .await
+            .ok()?;
         Some(receiver)
     }
 

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryFutureExt};
 use openraft::async_runtime::WatchReceiver;
 use rackem_planner::{CONFIRMATION_AGE, Report, orders, pace, reboot_order, suspect_after};
 use rackem_proto::node::node_link_server::NodeLink;
@@ -35,7 +37,7 @@ fn speaker<T>(request: &Request<T>) -> Result<NodeName, Status> {
 
 #[tonic::async_trait]
 impl NodeLink for LinkService {
-    type AttachStream = ReceiverStream<Result<pb::ToNode, Status>>;
+    type AttachStream = BoxStream<'static, Result<pb::ToNode, Status>>;
     type TunnelStream = ReceiverStream<Result<pb::ToSupervisor, Status>>;
 
     async fn tunnel(
@@ -83,7 +85,7 @@ impl NodeLink for LinkService {
             members: None,
         };
         tokio::spawn(link.run(inbound, invited));
-        Ok(Response::new(ReceiverStream::new(stream)))
+        Ok(Response::new(ReceiverStream::new(stream).map(|message| *message).boxed()))
     }
 
     async fn send_output(
@@ -140,7 +142,8 @@ struct Link {
     office: Arc<Office>,
     node: NodeName,
     session: Arc<Session>,
-    outbound: mpsc::Sender<Result<pb::ToNode, Status>>,
+    /// Boxed, because a channel sets room aside for 32 messages.
+    outbound: mpsc::Sender<Box<Result<pb::ToNode, Status>>>,
     last: Report,
     /// When the node sent it, by its own clock.
     sent_ms: u64,
@@ -151,7 +154,7 @@ struct Link {
 }
 
 impl Link {
-    async fn run(mut self, inbound: Streaming<pb::FromNode>, invited: mpsc::Receiver<Message>) {
+    async fn run(mut self, inbound: Streaming<pb::FromNode>, invited: mpsc::Receiver<Box<Message>>) {
         let (office, session) = (self.office.clone(), self.session.clone());
         let status = tokio::select! {
             Err(status) = self.converse(inbound, invited) => status,
@@ -161,13 +164,13 @@ impl Link {
         tracing::debug!(node = %self.node, cause = status.message(), "node detached");
         let heard = *session.heard.lock().expect("a panic stops the process");
         office.links.post(&self.node, &session, News { heard, report: None, attached: false });
-        let _ = self.outbound.try_send(Err(status));
+        let _ = self.outbound.try_send(Err(status).into());
     }
 
     async fn converse(
         &mut self,
         mut inbound: Streaming<pb::FromNode>,
-        mut invited: mpsc::Receiver<Message>,
+        mut invited: mpsc::Receiver<Box<Message>>,
     ) -> Result<(), Status> {
         self.acknowledge(true).await?;
         self.send_desired().await?;
@@ -184,13 +187,13 @@ impl Link {
                     self.acknowledge(changed).await?;
                 }
                 () = self.session.state_changed.notified() => self.send_desired().await?,
-                Some(invitation) = invited.recv() => self.send(invitation).await?,
+                Some(invitation) = invited.recv() => self.send(*invitation).await?,
             }
         }
     }
 
-    async fn send(&self, message: Message) -> Result<(), Status> {
-        let sent = self.outbound.send_timeout(Ok(pb::ToNode { message: Some(message) }), SEND_TIMEOUT).await;
+    fn send(&self, message: Message) -> impl Future<Output = Result<(), Status>> {
+        let sent = self.outbound.send_timeout(Ok(pb::ToNode { message: Some(message) }).into(), SEND_TIMEOUT);
         sent.map_err(|_| Status::unavailable("the node is not reading"))
     }
 

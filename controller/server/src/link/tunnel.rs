@@ -54,7 +54,7 @@ impl Links {
         self.tables().tunnels.insert(ticket.1, (node.clone(), answer));
         let wanted = to_node::Message::TunnelWanted(pb::TunnelWanted { ticket: ticket.1, id: desired::wire_id(id) });
         let invite = async {
-            session.invitations.send(wanted).await.ok()?;
+            session.invitations.send(wanted.into()).await.ok()?;
             tokio::select! {
                 tunnel = answered => tunnel.ok(),
                 () = session.invitations.closed() => None,
