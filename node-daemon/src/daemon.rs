@@ -9,7 +9,7 @@ use rackem_disk::lock::FolderLock;
 use rackem_disk::record;
 use rackem_proto::node::{self as pb, wanted};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::attempt::{self, Orders, Start};
 use crate::certificate::Certificate;
@@ -110,7 +110,8 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     let mut daemon = Daemon::resume(host.clone(), events.clone(), Tasks::Real).await?;
     let dialer = certificate.dialer.subscribe();
     tokio::spawn(async move { certificate.keep_fresh().await });
-    let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone()));
+    let turns = Arc::new(Semaphore::new(1));
+    let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone(), turns));
     let mut board = host.health.board.subscribe();
     tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
     tokio::spawn(crate::reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
@@ -224,13 +225,19 @@ impl Daemon {
         let (host, events) = (self.host.clone(), self.events.clone());
         match self.tasks {
             Tasks::Real => tokio::spawn(attempt::attend(host, self.cluster_id.clone(), id, start, goals, events)),
-            Tasks::StandIn => tokio::spawn(crate::stand_in::hollow::attend(id, goals, events)),
+            Tasks::StandIn => tokio::spawn(crate::stand_in::hollow::attend(id, start, goals, events)),
         };
     }
 
     pub fn handle(&mut self, event: Event) -> anyhow::Result<()> {
         match event {
-            Event::Launch(launch) => drop(self.launches.insert(launch.id.into(), *launch)),
+            Event::Launch(mut launch) => {
+                let joined = std::mem::take(&mut launch.joined_nodes);
+                if self.tasks == Tasks::Real {
+                    launch.nodes.extend(joined.split_terminator(',').map(String::from));
+                }
+                self.launches.insert(launch.id.into(), *launch);
+            }
             Event::Desired(desired) => self.desire(desired)?,
             Event::Confirmed(sent_ms) => {
                 let fenced = self.attempts.values().filter(|attempt| attempt.is_fenced);

@@ -22,8 +22,6 @@ use crate::pace::Pace;
 use crate::{output, tunnel};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
-/// Longer than a client's, because a controller that is slow may be busy with all the other nodes.
-const HEAD_START: Duration = Duration::from_millis(750);
 const OUTPUT_READERS: usize = 256;
 const TUNNELS: usize = 8_192;
 
@@ -43,11 +41,14 @@ struct Link {
 }
 
 /// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
+///
+/// It dials only with one of `turns`, which daemons share if they share a thread.
 pub async fn run(
     host: Arc<Host>,
     dialer: watch::Receiver<Dialer>,
     mut reports: watch::Receiver<Option<pb::Report>>,
     events: mpsc::Sender<Event>,
+    turns: Arc<Semaphore>,
 ) -> anyhow::Result<()> {
     reports.wait_for(Option::is_some).await?;
     let members = record::load(&host.folder.join(CONTROLLERS_FILE)).unwrap_or_default();
@@ -67,12 +68,14 @@ pub async fn run(
         connections.retain(|address, _| addresses.contains(address) && !is_renewed);
         let hinted = hint.is_some();
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
+        let turn = turns.acquire().await?;
         link.pace.began = Instant::now();
         let dialled = match connections.get(&order[0]) {
             Some(channel) => Ok((0, channel.clone())),
             None if link.pace.is_congested() => link.dialer().any(&order[..1]).await,
-            None => link.dialer().race(&order, HEAD_START).await,
+            None => link.dialer().any(&order).await,
         };
+        drop(turn);
         let cause = match dialled {
             Err(cause) => {
                 addresses.sort_by_key(|address| *address == order[0]);
@@ -109,7 +112,7 @@ pub async fn run(
 
 impl Link {
     fn dialer(&self) -> Dialer {
-        self.dialer.borrow().clone()
+        self.dialer.borrow().clone().for_heartbeats()
     }
 
     /// Makes `addresses` those of the settings and of the members, in the order that it has.

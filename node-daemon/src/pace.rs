@@ -11,7 +11,7 @@ const STEP: Duration = Duration::from_millis(150);
 const LONGEST_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// A try that has taken this long has run into a timeout.
 const SLOW: Duration = Duration::from_secs(2);
-/// The longest pause is 2 to this power heartbeats, which is well inside `node_timeout` at its default.
+/// The longest pause is then 8 s, or 8 heartbeats if those are quicker, which is inside `node_timeout`.
 const DOUBLINGS: u32 = 3;
 
 pub struct Pace {
@@ -47,7 +47,7 @@ impl Pace {
             return quick;
         }
         self.timeouts += 1;
-        quick.max(self.heartbeat * (1 << (self.timeouts + 1).min(DOUBLINGS)))
+        quick.max(self.heartbeat.min(LONGEST_AFTER_REFUSAL) * (1 << (self.timeouts + 1).min(DOUBLINGS)))
     }
 }
 

@@ -14,9 +14,8 @@ pub const CONTROLLER_NAME: &str = "controller.rackem";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A controller that has not answered by then is raced against the next.
 const HEAD_START: Duration = Duration::from_millis(150);
-/// Pings find a hung or vanished controller while a call or a stream waits on it. This is longer than a node's
-/// heartbeat, whose answer spares the ping.
-const PING_INTERVAL: Duration = Duration::from_millis(1_250);
+/// Pings find a hung or vanished controller while a call or a stream waits on it.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// Far apart, so that streams which nobody is reading cannot stall the others on their connection.
 pub const STREAM_WINDOW: u32 = 256 << 10;
@@ -24,18 +23,28 @@ pub const CONNECTION_WINDOW: u32 = 1 << 30;
 
 /// Whom to trust, and who we are.
 #[derive(Clone)]
-pub struct Dialer(ClientTlsConfig);
+pub struct Dialer {
+    tls: ClientTlsConfig,
+    ping_interval: Duration,
+    head_start: Duration,
+}
 
 impl Dialer {
     /// Trusts the controllers that the CA in this PEM has certified.
     pub fn new(ca: &[u8]) -> Dialer {
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca));
-        Dialer(tls.domain_name(CONTROLLER_NAME).timeout(CONNECT_TIMEOUT))
+        let tls = tls.domain_name(CONTROLLER_NAME).timeout(CONNECT_TIMEOUT);
+        Dialer { tls, ping_interval: PING_INTERVAL, head_start: HEAD_START }
     }
 
     /// Also shows a certificate of our own.
     pub fn with_identity(self, certificate: &[u8], key: &[u8]) -> Dialer {
-        Dialer(self.0.identity(Identity::from_pem(certificate, key)))
+        Dialer { tls: self.tls.identity(Identity::from_pem(certificate, key)), ..self }
+    }
+
+    /// For a node's control stream, which has heartbeats of its own. Thousands dial at once, so it is slow to race.
+    pub fn for_heartbeats(self) -> Dialer {
+        Dialer { ping_interval: Duration::from_secs(60), head_start: 5 * HEAD_START, ..self }
     }
 
     /// Checks `host:port` and the TLS material, without connecting.
@@ -47,21 +56,16 @@ impl Dialer {
         }
         endpoint
             .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_interval(self.ping_interval)
             .keep_alive_timeout(PING_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .tls_config(self.0.clone())
+            .tls_config(self.tls.clone())
             .map_err(|error| format!("the certificates cannot be used: {}", describe(&error)))
     }
 
     /// Connects to whichever address answers first, preferring the earlier. Gives its place in the list.
     pub async fn any(&self, addresses: &[String]) -> Result<(usize, Channel), String> {
-        self.race(addresses, HEAD_START).await
-    }
-
-    /// [`Dialer::any`], with this long for each before the next is tried too.
-    pub async fn race(&self, addresses: &[String], head_start: Duration) -> Result<(usize, Channel), String> {
         let mut waiting = addresses.iter().enumerate();
         let mut racing = FuturesUnordered::new();
         let mut errors = Vec::new();
@@ -70,7 +74,7 @@ impl Dialer {
                 let channel = self.endpoint(address)?.connect().await;
                 channel.map(|channel| (i, channel)).map_err(|error| format!("{address}: {}", describe(&error)))
             }));
-            match tokio::time::timeout(head_start, racing.next()).await {
+            match tokio::time::timeout(self.head_start, racing.next()).await {
                 Ok(Some(Ok(connected))) => return Ok(connected),
                 Ok(Some(Err(error))) => errors.push(error),
                 Ok(None) => return Err(errors.join("; ")),

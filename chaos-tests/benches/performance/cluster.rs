@@ -84,7 +84,8 @@ impl Cluster {
         cluster.controllers = (0..3).map(|place| cluster.start_controller(place)).collect::<Result<_>>()?;
         cluster.leader().await?;
         cluster.start_nodes(nodes)?;
-        until("every node is ready", 500, async || Ok(cluster.count(NodeState::Ready).await? == cluster.size()))
+        let every_ms = 200 + cluster.size() as u64 / 5;
+        until("every node is ready", every_ms, async || Ok(cluster.count(NodeState::Ready).await? == cluster.size()))
             .await?;
         Ok(cluster)
     }

@@ -91,11 +91,15 @@ pub fn time_limit_warning(spec: &JobSpec) -> Option<Span> {
     spec.time_limit.filter(|limit| *limit > lead).map(|limit| Span(limit.0 - lead.0))
 }
 
+/// Beyond this many, nodes report half as often, which is still twice before they would be suspect.
+const MANY_NODES: usize = 6_000;
+
 /// How often the node is to report: several times within its shortest fence.
 pub fn pace(state: &State, node: Option<&Node>) -> Span {
     let fences = node.iter().flat_map(|node| &node.holds).filter_map(|hold| match hold.adopted {
         true => Some(rackem_state::limits::MIN_FENCE),
         false => state.job(hold.attempt.job)?.spec.fence_after,
     });
-    fences.map(|after| Span(after.0 / 8)).fold(heartbeat_interval(state.policy()), Span::min)
+    let usual = heartbeat_interval(state.policy()).0 * if state.node_count() > MANY_NODES { 2 } else { 1 };
+    fences.map(|after| Span(after.0 / 8)).fold(Span(usual), Span::min)
 }

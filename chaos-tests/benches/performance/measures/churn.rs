@@ -51,7 +51,7 @@ fn sum(path: &Path, weigh: &dyn Fn(&Path, &std::fs::Metadata) -> f64) -> f64 {
     weigh(path, &metadata) + entries.map(|entry| sum(&entry.path(), weigh)).sum::<f64>()
 }
 
-fn gauges(cluster: &Cluster) -> Result<Vec<f64>> {
+fn gauges(cluster: &Cluster, id: &str) -> Result<Vec<f64>> {
     let mut all = Vec::new();
     for (daemons, folder) in
         [(&cluster.controllers, cluster.folder.controllers()), (&cluster.nodes, cluster.folder.nodes())]
@@ -64,7 +64,7 @@ fn gauges(cluster: &Cluster) -> Result<Vec<f64>> {
         all.push(sum(&folder, &bytes) / 1e6);
         all.push(daemons.iter().map(Daemon::descriptors).sum::<Result<usize>>()? as f64);
     }
-    let is_ours = |path: &Path| path.iter().any(|part| part == "rackem");
+    let is_ours = |path: &Path| path.to_string_lossy().contains(id);
     all.push(sum(Path::new("/sys/fs/cgroup"), &|path, entry| f64::from(entry.is_dir() && is_ours(path))));
     Ok(all)
 }
@@ -74,7 +74,7 @@ pub async fn run(options: &Options) -> Result<()> {
     let minutes = options.minutes.unwrap_or(30);
     let mut cluster = Cluster::start(1, Nodes::Real, "history = '1m'").await?;
     cluster.reset_nodes("output_retention = '1m'").await?;
-    let client = cluster.client();
+    let (client, id) = (cluster.client(), cluster.client().cluster().await?.value.cluster_id);
     let churn = drive(CALLERS, Extent::Seconds(minutes * 60), async |number: usize| {
         let (script, ending) =
             [("echo hello", JobState::Completed), ("exit 1", JobState::Failed), ("sleep 600", JobState::Cancelled)]
@@ -93,7 +93,7 @@ pub async fn run(options: &Options) -> Result<()> {
         let mut samples = Vec::new();
         for _ in 0..90 {
             sleep(Duration::from_secs(minutes * 60) / 91).await;
-            samples.push(gauges(&cluster)?);
+            samples.push(gauges(&cluster, &id)?);
         }
         Ok(samples)
     };

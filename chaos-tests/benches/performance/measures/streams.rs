@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rackem_client::api::{JobState, NodeState};
 use rackem_client::{JobFilter, Submission};
 
@@ -16,12 +16,16 @@ const RACKS: u32 = 556;
 const WATCH: Duration = Duration::from_secs(45);
 
 pub async fn run() -> Result<()> {
+    let start = Instant::now();
     let mut cluster = Cluster::start(RACKS, Nodes::Hollow, "").await?;
+    single("10,008 nodes, from founding until all are ready, s", start.elapsed().as_secs_f64(), Target::Unset);
     let (client, mut launches, mut accepted) = (cluster.client().clone(), Series::default(), Vec::new());
     for _ in 0..3 {
         let start = Instant::now();
         let id = client.submit(Submission::new(["true"]).nodes(2_048).segment(16)).await?.job_id;
-        client.wait_for(id, |job| job.state() == JobState::Running).await?;
+        let runs = client.wait_for(id, |job| job.state() == JobState::Running);
+        let job = tokio::time::timeout(WATCH, runs).await.context("a gang did not start")??;
+        ensure!(job.attempt == 1, "a gang started only at attempt {}", job.attempt);
         launches.push(ms(start.elapsed()));
         accepted.push(id);
     }

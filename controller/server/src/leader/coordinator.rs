@@ -12,6 +12,10 @@ use crate::controller::Controller;
 
 /// The planner wakes several times a second. A longer gap means that this process or its log stalled.
 const STALL: Span = Span::secs(1);
+/// After a longer pass the planner rests for as long again, so that in a storm of news it leaves CPU for the nodes'
+/// streams, and each pass takes in more.
+const LONG_PASS: Duration = Duration::from_millis(2);
+const LONGEST_REST: Duration = Duration::from_millis(100);
 
 pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
     let mut states = controller.states.clone();
@@ -33,7 +37,9 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
         let state = states.borrow_and_update().clone();
         let (meters, began) = (&controller.meters, Instant::now());
         let commands = planner.plan(&state, now);
-        meters.passes.observe(began.elapsed().as_secs_f64());
+        let took = began.elapsed();
+        meters.passes.observe(took.as_secs_f64());
+        let rested = tokio::time::Instant::now() + took.min(LONGEST_REST);
         if !commands.is_empty() {
             match office.proposer.propose_plan(&commands).await {
                 Ok(results) => commands.iter().zip(results).for_each(|(command, result)| match result {
@@ -52,12 +58,15 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
             }
-            continue;
+        } else {
+            tokio::select! {
+                _ = states.changed() => {}
+                () = office.links.urgent_news() => {}
+                () = tokio::time::sleep(planner.next_wake().since(office.clock.now()).into()) => {}
+            }
         }
-        tokio::select! {
-            _ = states.changed() => {}
-            () = office.links.urgent_news() => {}
-            () = tokio::time::sleep(planner.next_wake().since(office.clock.now()).into()) => {}
+        if took > LONG_PASS {
+            tokio::time::sleep_until(rested).await;
         }
     }
 }
