@@ -182,14 +182,17 @@ fn health_settings_are_checked_and_the_manual_has_good_ones() {
 }
 
 #[test]
-fn a_probed_node_joins_the_block_of_its_domain_and_keeps_it_through_a_fault() {
+fn a_probed_node_reports_its_domain_and_keeps_its_block_through_a_fault() {
     let cluster = Cluster::start("--trays 1", "");
+    let version =
+        |number: u32| Some(cluster.rackem(&format!("topology history {number}"))).filter(|ran| ran.status == 0);
+    until("the made-up domain is discovered", || version(1));
     use_nvml(&cluster, &cluster.config().endpoints);
     std::fs::remove_file(cluster.path("dev/nodes/r1t01/gpus")).unwrap();
     write_program(&cluster, "repair", "cat \"$NVML_STATE.open\" > \"$NVML_STATE.seen\"; echo no spare part; exit 1");
     configure(&cluster, &format!("[health]\ninterval = '100ms'\n[repair]\nrun = {:?}\n", cluster.path("repair")));
     with_nvml(&cluster, "dev restart r1t01", "healthy").ok();
-    until("the node is in its new block", || (cluster.node("r1t01")["block"] == DOMAIN).then_some(()));
+    assert!(until("the probed domain is discovered", || version(2)).ok().contains(DOMAIN));
     assert_eq!(
         Ran::of(&mut cluster.script("run --gpus-per-node 2", "echo $CUDA_VISIBLE_DEVICES")).ok(),
         "GPU-1,GPU-2\n"
@@ -208,7 +211,7 @@ fn a_probed_node_joins_the_block_of_its_domain_and_keeps_it_through_a_fault() {
 
     cluster.write("nvml", "joining");
     let node = says("joining");
-    assert_eq!((&node["state"], &node["block"]), (&json!("suspect"), &json!(DOMAIN)));
+    assert_eq!((&node["state"], &node["block"]), (&json!("suspect"), &json!("r1")));
 
     cluster.write("nvml", "missing");
     says("1 of the 2 GPUs that it has had since it booted");

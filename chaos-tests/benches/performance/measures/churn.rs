@@ -87,7 +87,8 @@ pub async fn run(options: &Options) -> Result<()> {
         }
         let job = client.wait(id).await?;
         ensure!(job.state() == ending, "job {id} is {:?}: {}", job.state(), job.reason());
-        Ok(sleep(PAUSE).await)
+        sleep(PAUSE).await;
+        Ok(())
     });
     let sample = async {
         let mut samples = Vec::new();

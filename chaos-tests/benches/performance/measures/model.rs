@@ -51,9 +51,9 @@ impl Model {
         let mut asked = 0;
         while asked < racks * TRAYS {
             let mut spec = model.next_spec();
-            if policy == Policy::Budgets && model.submitted % 3 == 0 {
+            if policy == Policy::Budgets && model.submitted.is_multiple_of(3) {
                 spec.min_runtime = Some(Span::minutes(5));
-                spec.account = if model.submitted % 2 == 0 { Some(MODEST.into()) } else { spec.account };
+                spec.account = if model.submitted.is_multiple_of(2) { Some(MODEST.into()) } else { spec.account };
             }
             asked += spec.shape.nodes;
             model.submit(spec)?;
