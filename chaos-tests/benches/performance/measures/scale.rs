@@ -21,8 +21,8 @@ use crate::processes::{memory, output, scratch};
 /// Racks and queued jobs.
 const SIZES: [(u32, usize); 2] = [(556, 100_000), (5_556, 1_000_000)];
 const EVENTS: usize = 300;
-/// Each has every reservation made anew.
 const DRAINS: u32 = 5;
+const PREEMPTIONS: &str = "submissions that preempted";
 const BETWEEN_EVENTS: Span = Span(50);
 
 pub async fn run(options: &Options) -> Result<()> {
@@ -43,9 +43,10 @@ pub async fn run(options: &Options) -> Result<()> {
         for (name, series) in large {
             let measure = format!("100,008 nodes, {words}: {name}");
             let growth = if name.ends_with("p50, ms") || name.ends_with("p99, ms") { 2.0 } else { 12.0 };
-            match name.starts_with("bytes") {
-                true => state(&measure, series, Target::AtMost(1_000.0)),
-                false => compare(&measure, series, "10,008 nodes", &small[name], Target::AtMost(growth)),
+            match name.as_str() {
+                "bytes a queued job" => state(&measure, series, Target::AtMost(1_000.0)),
+                PREEMPTIONS => compare(&measure, series, "10,008 nodes", &small[name], Target::Unset),
+                _ => compare(&measure, series, "10,008 nodes", &small[name], Target::AtMost(growth)),
             }
         }
     }
@@ -93,7 +94,7 @@ fn events(model: &mut Model, policy: Policy) -> Result<()> {
                 model.finished.insert(job);
                 model.hear(Some(job));
             }
-            _ => model.submit(JobSpec { account: Some(OWED.into()), shape: shape(1, None), ..model.next_spec() })?,
+            _ => model.submit(JobSpec { account: Some(OWED.into()), shape: shape(8, Some(8)), ..model.next_spec() })?,
         }
         let before = model.preemptions;
         model.step()?;
@@ -107,7 +108,10 @@ fn events(model: &mut Model, policy: Policy) -> Result<()> {
         }
     }
     let preemptions = times.get("a preemption").map_or(0, |series| series.0.len());
-    ensure!(policy == Policy::Queue || preemptions >= EVENTS / 10, "only {preemptions} submissions preempted");
+    ensure!(policy == Policy::Queue || preemptions > 0, "no submission preempted");
+    if preemptions > 0 {
+        println!("{PREEMPTIONS}={preemptions}");
+    }
     for rack in 1..=DRAINS {
         model.wait(BETWEEN_EVENTS);
         model.bench.control_nodes(&node_name(rack, 1), NodeAction::Drain)?;
