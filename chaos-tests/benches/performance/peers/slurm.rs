@@ -12,7 +12,6 @@ use crate::cluster::Nodes;
 use crate::jobs::{Extent, Job, TRAYS, node_name};
 use crate::processes::{Daemon, output, scratch, until};
 
-/// More are no faster.
 const THREADS: &str = "4";
 /// Jobs on cloud nodes hold them while they wait for a boot that never comes.
 const CLOUD: &str = "SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=60000\nResumeTimeout=60000\n\
