@@ -236,7 +236,8 @@ fn the_queue_is_listed_and_controlled() {
 #[test]
 fn a_warned_job_saves_and_requeues_itself() {
     let cluster = start("--trays 2");
-    // The handler of rank 0 waits for the other, so that both are seen to have had the signal.
+    // The handler of rank 0 waits for the other, so that both are seen to have had the signal. The shell runs one trap
+    // inside another, so a trap of SIGTERM that exited would cut the handler short.
     let task = r#"[ -n "$SLURM_RESTART_COUNT" ] && exec echo "rank $SLURM_PROCID resumes, restart $SLURM_RESTART_COUNT"
         save() {
             echo "rank $SLURM_PROCID saves"; echo $((SLURM_JOB_END_TIME - $(date +%s))) >left-$SLURM_JOB_ID-$SLURM_PROCID
@@ -244,8 +245,8 @@ fn a_warned_job_saves_and_requeues_itself() {
             until [ -e left-$SLURM_JOB_ID-1 ]; do sleep 0.1; done
             scontrol requeue $SLURM_JOB_ID; echo $? >requeued-$SLURM_JOB_ID
         }
-        trap save $1; trap 'exit 1' TERM
-        while :; do sleep 0.1; done"#;
+        trap save $1; trap stopped=1 TERM
+        until [ -n "$stopped" ]; do sleep 0.1; done; exit 1"#;
     cluster.write("task.sh", task);
     let submit =
         |signal| sbatch(&cluster, &format!("-N2 -G2 --time=1 --signal={signal}@52 --wrap 'srun sh task.sh {signal}'"));
