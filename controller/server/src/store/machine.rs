@@ -1,11 +1,12 @@
 //! openraft's state machine: it owns the one [`State`] that changes, and publishes copies of it.
 
 use std::io;
+use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use rackem_state::{Refusal, Reply, State, Time};
@@ -42,8 +43,23 @@ impl Machine {
         self.meta.last_log_id.map(|id| id.index)
     }
 
-    fn publish(&self) {
-        self.published.send_replace(Arc::new(self.state.clone()));
+    /// Lends the state to work on another thread, and publishes what that makes of it. On one of Raft's own threads, a
+    /// wait for the rows' disk would hold up the heartbeats: tokio does not hand on all of a blocked thread's tasks.
+    async fn change<T: Send + 'static>(
+        &mut self,
+        what: &'static str,
+        work: impl FnOnce(&mut State, &mut SnapshotMeta, &Rows) -> anyhow::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (mut state, mut meta) = (take(&mut self.state), take(&mut self.meta));
+        let (rows, published) = (self.rows.clone(), self.published.clone());
+        let change = move || {
+            let done = work(&mut state, &mut meta, &rows)?;
+            published.send_replace(Arc::new(state.clone()));
+            Ok((state, meta, done))
+        };
+        let done;
+        (self.state, self.meta, done) = must(&self.folder, what, spawn_blocking(change).await?);
+        Ok(done)
     }
 }
 
@@ -81,43 +97,41 @@ impl RaftStateMachine<Types> for Machine {
         Ok((self.meta.last_log_id, self.meta.last_membership.clone()))
     }
 
-    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    async fn apply<S>(&mut self, entries: S) -> io::Result<()>
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let mut answers = Vec::new();
-        while let Some((entry, responder)) = entries.next().await.transpose()? {
-            let results =
-                must(&self.folder, "applying the log", apply(&mut self.state, &mut self.meta, &self.rows, entry));
-            answers.extend(responder.map(|responder| (responder, results)));
-            // A long replay must not keep heartbeats off this thread.
-            tokio::task::consume_budget().await;
+        let (entries, responders): (Vec<_>, Vec<_>) = entries.try_collect().await?;
+        let applied = self.change("applying the log", |state, meta, rows| {
+            entries.into_iter().map(|entry| apply(state, meta, rows, entry)).collect::<Result<Vec<_>, _>>()
+        });
+        for (responder, results) in responders.into_iter().zip(applied.await?) {
+            if let Some(responder) = responder {
+                responder.send(results);
+            }
         }
-        self.publish();
-        answers.into_iter().for_each(|(responder, results)| responder.send(results));
         Ok(())
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
         Builder {
             meta: self.meta.clone(),
-            state: self.state.clone(),
+            state: Some(self.state.clone()),
             rows: self.rows.clone(),
             file: self.snapshot.clone(),
         }
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMeta, mut data: SnapshotData) -> io::Result<()> {
-        let (rows, file) = (self.rows.clone(), self.snapshot.clone());
-        let install = move || {
-            let (meta, state) = data.load(&rows)?;
-            file.save(&meta, &state);
-            rows.keep_blobs_of(&state);
-            Ok((meta, state))
-        };
-        (self.meta, self.state) = must(&self.folder, "installing a snapshot", spawn_blocking(install).await?);
+        let file = self.snapshot.clone();
+        let installed = self.change("installing a snapshot", move |state, meta, rows| {
+            (*meta, *state) = data.load(rows)?;
+            file.save(meta, state);
+            rows.keep_blobs_of(state);
+            Ok(())
+        });
+        installed.await?;
         tracing::info!(index = self.state.index(), "installed a snapshot");
-        self.publish();
         Ok(())
     }
 
@@ -127,10 +141,10 @@ impl RaftStateMachine<Types> for Machine {
 }
 
 /// Writes a copy of the state while the log goes on.
-#[derive(Clone)]
 pub struct Builder {
     meta: SnapshotMeta,
-    state: State,
+    /// Taken by the build, so that Raft's threads do not have to free it.
+    state: Option<State>,
     rows: Rows,
     file: Arc<SnapshotFile>,
 }
@@ -139,7 +153,8 @@ impl RaftSnapshotBuilder<Types> for Builder {
     type SnapshotData = SnapshotData;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let Builder { meta, state, rows, file } = self.clone();
+        let state = self.state.take().ok_or_else(|| io::Error::other("this snapshot has been built"))?;
+        let (meta, rows, file) = (self.meta.clone(), self.rows.clone(), self.file.clone());
         let build = move || {
             rows.expire(Time(state.now().0.saturating_sub(state.policy().history.0)));
             rows.expire_journal(&state);

@@ -60,6 +60,25 @@ async fn reopens_after_compaction() {
     assert_eq!(store.state().hash(), hash);
 }
 
+/// The test has one thread, which stands for Raft's.
+#[tokio::test]
+async fn rafts_thread_goes_on_while_an_entry_waits_for_the_rows() {
+    let (_folder, mut store) = fresh();
+    store.commit(1, &[Command::Found(found())]).await;
+    let ((held, is_held), (release, released)) = (std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
+    let rows = store.rows.clone();
+    let disk = std::thread::spawn(move || {
+        rows.with(|_| Ok((held.send(())?, released.recv_timeout(std::time::Duration::from_secs(60))).1))
+    });
+    is_held.recv().unwrap();
+    let payload = EntryPayload::Normal(Proposal(encode_batch(Time(2), &[call(submit(spec(shape(1, None))))])));
+    let applying = store.machine.apply(futures_util::stream::iter([Ok((Entry { log_id: log_id(1), payload }, None))]));
+    let (applied, _) = tokio::join!(biased; applying, async { release.send(()) });
+    applied.unwrap();
+    assert_eq!(disk.join().unwrap(), Ok(()));
+    assert!(store.state().job(JobId(1)).is_some());
+}
+
 #[tokio::test]
 async fn a_truncated_log_reopens_truncated() {
     let (folder, _) = filled().await;
