@@ -309,3 +309,36 @@ impl Client {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// Makes a change that is shed for 20 ms this many times, and checks that it waits and stays with its controller.
+    async fn shed(times: u32, patience: Duration) -> Result<(), Error> {
+        let addresses = ["127.0.0.1:1", "127.0.0.1:2"].map(String::from);
+        let client = Client::trusting(Vec::new(), &addresses, "token").unwrap().with_patience(patience);
+        client.shared.route.lock().await.channel = Some(Channel::from_static("http://127.0.0.1:1").connect_lazy());
+        let (start, tries) = (Instant::now(), Cell::new(0));
+        let answer = |_, request: Request<String>| {
+            assert_eq!(request.get_ref(), "key");
+            let before = tries.replace(tries.get() + 1);
+            assert!(start.elapsed() >= before * Duration::from_millis(20));
+            let mut busy = Status::unavailable("busy");
+            busy.metadata_mut().insert(RETRY_AFTER_HEADER, 20.into());
+            std::future::ready(if before < times { Err(busy) } else { Ok(Response::new(())) })
+        };
+        let outcome = client.with_request_id("key").change(|key| key, answer).await;
+        assert_eq!(client.addresses().await, addresses);
+        outcome
+    }
+
+    #[tokio::test]
+    async fn a_call_that_is_shed_waits_for_as_long_as_its_patience_lasts() {
+        shed(3, Duration::MAX).await.unwrap();
+        let outcome = shed(u32::MAX, Duration::from_millis(50)).await;
+        assert!(matches!(&outcome, Err(Error::OutcomeUnknown { cause, .. }) if cause == "busy"), "{outcome:?}");
+    }
+}

@@ -18,3 +18,17 @@ pub fn unhurried<T>(work: impl FnOnce() -> T) -> T {
     urgent();
     done
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn only_the_urgent_thread_goes_ahead_and_not_for_its_long_work() {
+        let lead = || getpriority_process(Some(getpid())).unwrap() - getpriority_process(None).unwrap();
+        let leads = std::thread::spawn(move || [(urgent(), lead()).1, unhurried(lead), lead()]);
+        assert_eq!(leads.join().unwrap(), [10, 0, 10]);
+        assert_eq!(lead(), 0);
+    }
+}

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rackem_planner::pace;
 use rackem_state::bench::*;
 use rackem_state::command::{Action, Book, NodeAction};
 use rackem_state::*;
@@ -236,4 +237,19 @@ proptest! {
             prop_assert!(rig.bench.job(job).attempt().unwrap().allocated_at <= by, "job {job}");
         }
     }
+}
+
+/// Here one rack's end is too little to have the reservations made anew.
+#[test]
+fn a_vast_cluster_gives_out_a_freed_rack_at_once_and_hears_from_its_nodes_less_often() {
+    let mut rig = Rig::new(&[18; 513]);
+    assert_eq!([&Bench::with_racks(&[18]), &rig.bench].map(|bench| pace(&bench.state, None)), [1, 2].map(Span::secs));
+    let mut timed = |nodes, hours: u64| {
+        rig.bench.submit(JobSpec { time_limit: Some(Span::minutes(hours * 60)), ..spec(shape(nodes, Some(18))) })
+    };
+    let [_, rack, next] = [(512 * 18, 9), (18, 5), (18, 5)].map(|(nodes, hours)| timed(nodes, hours));
+    rig.settle();
+    assert_eq!([rack, next].map(|job| rig.state(job)), [JobState::Running, JobState::Pending]);
+    rig.finish(rack);
+    assert_eq!(rig.state(next), JobState::Running);
 }

@@ -47,3 +47,36 @@ pub async fn layer(State(slots): State<Slots>, request: Request, next: Next) -> 
     let answer = tokio::time::timeout(DEADLINE, next.run(request)).await;
     answer.unwrap_or_else(|_| refuse(Status::deadline_exceeded("the call took too long")))
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::body::Body;
+    use futures_util::FutureExt;
+    use tower::{Layer, ServiceExt, service_fn};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn submissions_leave_room_for_other_calls_and_those_for_nodes() {
+        let slots = Slots::new();
+        let endless = service_fn(|_| std::future::pending::<Result<Response, std::convert::Infallible>>());
+        let routes = axum::middleware::from_fn_with_state(slots.clone(), layer).layer(endless);
+        let mut in_progress = Vec::new();
+        let mut refusal = |service: &str, method: &str| {
+            let request = Request::post(format!("{service}{method}")).body(Body::empty()).unwrap();
+            let mut call = Box::pin(routes.clone().oneshot(request));
+            let answer = (&mut call).now_or_never();
+            in_progress.push(call);
+            Status::from_header_map(answer?.unwrap().headers())
+        };
+        for (method, room) in [("Submit", 4_096), ("ControlJob", 4_096)] {
+            assert!((0..room).all(|_| refusal(SCHEDULER, method).is_none()), "{method}");
+            let status = refusal(SCHEDULER, method).unwrap();
+            assert_eq!(status.code(), tonic::Code::Unavailable);
+            assert!(status.metadata().contains_key(rackem_proto::RETRY_AFTER_HEADER));
+        }
+        assert!(refusal(NODE_LINK, "Attach").is_none());
+        drop(in_progress);
+        assert!(slots.are_all_free());
+    }
+}
