@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,6 +14,8 @@ const SWITCH: &str = "RACKEM_SEEDED_BUG";
 const SIMULATED_SEEDS: u64 = 2_000;
 /// Real processes are not deterministic, so one short run may miss.
 const REAL_RUNS: u64 = 4;
+
+static BINARY: LazyLock<PathBuf> = LazyLock::new(build);
 
 #[derive(Deserialize)]
 struct Bugs {
@@ -112,10 +115,12 @@ fn build() -> PathBuf {
     folder.join("target/debug/rackem")
 }
 
-fn chaos(binary: &Path, bug: &str, words: &str) -> Value {
+fn chaos(bug: &str, words: &str) -> Value {
     let folder = tempfile::tempdir().unwrap();
-    let mut command = Command::new(binary);
-    let output = command
+    // A simulation gets the time that real processes leave.
+    let output = Command::new("nice")
+        .args(["-n", if words.starts_with("simulate") { "19" } else { "0" }])
+        .arg(&*BINARY)
         .arg("chaos")
         .args(words.split(' '))
         .arg("--json")
@@ -132,17 +137,17 @@ fn objection(result: &Value, checker: &str) -> Option<String> {
     found["violations"][0].as_str().map(String::from)
 }
 
-fn catch(binary: &Path, Bug { name, caught_by, faults, first_seed, .. }: &Bug) -> Option<String> {
+fn catch(Bug { name, caught_by, faults, first_seed, .. }: &Bug) -> Option<String> {
     if let Some(faults) = faults {
-        let run = |seed| chaos(binary, name, &format!("run --faults {faults} --for 6s --seed {seed}"));
+        let run = |seed| chaos(name, &format!("run --faults {faults} --for 6s --seed {seed}"));
         return (0..REAL_RUNS).find_map(|seed| objection(&run(seed), caught_by));
     }
     let mut seed = *first_seed;
     while seed < SIMULATED_SEEDS {
-        let result = chaos(binary, name, &format!("simulate --seed {seed} --count {}", SIMULATED_SEEDS - seed));
+        let result = chaos(name, &format!("simulate --seed {seed} --count {}", SIMULATED_SEEDS - seed));
         // The printed command must find the same by itself.
         let replay = result["figures"]["replay"].as_str()?.strip_prefix("rackem chaos ").unwrap();
-        let again = chaos(binary, name, replay);
+        let again = chaos(name, replay);
         assert_eq!(again["clean"], false, "{name}: `{replay}` does not fail");
         seed = replay.split(' ').nth(2).unwrap().parse::<u64>().unwrap() + 1;
         if let Some(objection) = objection(&again, caught_by) {
@@ -152,17 +157,31 @@ fn catch(binary: &Path, Bug { name, caught_by, faults, first_seed, .. }: &Bug) -
     None
 }
 
-#[test]
-#[ignore = "needs root, libfaketime and cargo"]
-fn every_seeded_bug_is_caught() {
-    let binary = build();
-    assert_eq!(chaos(&binary, "none", "simulate --count 20")["clean"], true);
+fn assert_caught(is_real: bool) {
     let mut missed = Vec::new();
-    for bug in bugs() {
-        match catch(&binary, &bug) {
+    for bug in bugs().into_iter().filter(|bug| bug.faults.is_some() == is_real) {
+        match catch(&bug) {
             Some(objection) => println!("{}: {}: {objection}", bug.name, bug.caught_by),
             None => missed.push(bug.name),
         }
     }
     assert_eq!(missed, [""; 0]);
+}
+
+#[test]
+#[ignore = "needs cargo"]
+fn seeded_source_with_no_bug_on_is_clean() {
+    assert_eq!(chaos("none", "simulate --count 20")["clean"], true);
+}
+
+#[test]
+#[ignore = "needs cargo"]
+fn seeded_bugs_are_caught_in_the_simulation() {
+    assert_caught(false);
+}
+
+#[test]
+#[ignore = "needs root, libfaketime and cargo"]
+fn seeded_bugs_are_caught_in_real_processes() {
+    assert_caught(true);
 }
