@@ -83,7 +83,7 @@ fn copy(relative: &Path, to: &Path, edited: &BTreeMap<PathBuf, String>) {
     }
 }
 
-/// Links in what cargo has built of other people's crates, which would take minutes to build again.
+/// Brings in what cargo has built of other people's crates, which would take minutes to build again.
 fn borrow(from: &Path, to: &Path) {
     let name = from.file_name().unwrap().to_string_lossy();
     if name.trim_start_matches("lib").starts_with("rackem") {
@@ -92,9 +92,12 @@ fn borrow(from: &Path, to: &Path) {
     if from.is_dir() {
         fs::create_dir_all(to).unwrap();
         from.read_dir().unwrap().flatten().for_each(|entry| borrow(&entry.path(), &to.join(entry.file_name())));
-    } else {
+    } else if from.parent().unwrap().ends_with("deps") {
         // Whatever is missing gets built.
         let _ = fs::hard_link(from, to);
+    } else {
+        // Cargo rewrites these in place, which through a link would spoil the original.
+        let _ = fs::copy(from, to).and_then(|_| fs::File::open(to)?.set_modified(from.metadata()?.modified()?));
     }
 }
 
@@ -110,6 +113,11 @@ fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     // With a test among the targets, dependencies get the features that they have under `cargo test`.
     cargo.args(["build", "--quiet", "--locked", "--bin", "rackem", "--test", "seeded_bugs", "--target-dir", "target"]);
+    // What cargo tells a test about its package would have ring, and all that uses it, built again.
+    let is_about_package = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_about_package(&name.to_string_lossy())) {
+        cargo.env_remove(name);
+    }
     cargo.env("CARGO_INCREMENTAL", "0").current_dir(&folder);
     assert!(cargo.status().unwrap().success());
     folder.join("target/debug/rackem")
