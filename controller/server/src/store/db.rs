@@ -34,7 +34,10 @@ pub fn open<const FANOUT: usize, T: Send + 'static>(
     ensure!(path.is_dir(), "it is missing");
     let patience = OPEN_PATIENCE + Duration::from_secs(size(path)? / OPEN_BYTES_PER_SECOND);
     let (done, outcome) = mpsc::channel();
-    let config = config(path);
+    // With no interval, sled flushes whenever a handle is dropped, and every iterator has a handle. This one never ends.
+    let config = config(path).flush_every_ms(Some(usize::MAX));
+    // sled begins by syncing all of the host's file systems, which on a busy one could take up the deadline.
+    rustix::fs::sync();
     std::thread::Builder::new().name("store-open".into()).spawn(move || {
         let opened = config.open().map_err(anyhow::Error::from).and_then(|db| match scan(&db) {
             Ok(scanned) => Ok((db, scanned)),

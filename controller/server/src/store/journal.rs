@@ -109,8 +109,7 @@ impl Rows {
         let from = Position::default().key(shelf.into(), ROW);
         let mut to = Position { number: u32::MAX, ..before }.key(shelf.into(), BEYOND);
         let pages = std::iter::from_fn(move || {
-            let page: Vec<_> =
-                self.with(|db| Ok(db.range(from.clone()..to.clone()).rev().take(32).collect::<Result<_, _>>()?));
+            let page = self.page(|db| db.range(from.clone()..to.clone()).rev());
             to = page.last()?.0.to_vec();
             Some(page)
         });

@@ -41,7 +41,7 @@ fn decode<M: Message + Default>(bytes: Option<InlineArray>) -> anyhow::Result<Op
 
 struct Inner {
     folder: std::path::PathBuf,
-    /// One handle for all, because a handle cannot be shared and dropping one flushes. No hold of the lock is long.
+    /// One handle for all, because a handle cannot be shared between threads. No hold of the lock is long.
     db: Mutex<RowsDb>,
     busy_since: BusySince,
 }
@@ -73,11 +73,23 @@ impl Rows {
         *self.0.busy_since.borrow()
     }
 
+    /// The first few of these rows.
+    pub(super) fn page<I>(&self, rows: impl FnOnce(&RowsDb) -> I) -> Vec<(InlineArray, InlineArray)>
+    where
+        I: Iterator<Item = std::io::Result<(InlineArray, InlineArray)>>,
+    {
+        self.with(|db| {
+            let page: Vec<_> = rows(db).take(32).collect::<Result<_, _>>()?;
+            // sled's cache never hears of what a short iterator has read, and so would never let it go.
+            page.iter().try_for_each(|(key, _)| db.contains_key(key).map(drop))?;
+            Ok(page)
+        })
+    }
+
     /// The rows with keys from `from` up to but not including `to`, read a few at a time.
     pub(super) fn range(&self, mut from: Vec<u8>, to: Vec<u8>) -> impl Iterator<Item = (InlineArray, InlineArray)> {
         let pages = std::iter::from_fn(move || {
-            let page: Vec<_> =
-                self.with(|db| Ok(db.range(from.clone()..to.clone()).take(32).collect::<Result<_, _>>()?));
+            let page = self.page(|db| db.range(from.clone()..to.clone()));
             from = [&page.last()?.0[..], &[0]].concat();
             Some(page)
         });

@@ -2,6 +2,7 @@
 
 mod filling;
 mod journal;
+mod rows;
 
 use std::fs;
 use std::path::PathBuf;
