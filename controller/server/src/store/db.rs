@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 /// entries can be large. sled fixes these when it creates a database.
 pub type LogDb = sled::Db<8>;
 pub type RowsDb = sled::Db<64>;
+pub type Row = std::io::Result<(sled::InlineArray, sled::InlineArray)>;
 
 const CACHE_BYTES: usize = 16 << 20;
 /// Damaged metadata can make sled spin for ever, so opening has a deadline that grows with the size.
@@ -54,6 +55,12 @@ pub fn open<const FANOUT: usize, T: Send + 'static>(
         Err(RecvTimeoutError::Timeout) => bail!("it did not open within {} s", patience.as_secs()),
         Err(RecvTimeoutError::Disconnected) => bail!("sled cannot make sense of it"),
     }
+}
+
+/// The rows from `from` up to but not including `to`. Given an upper bound, sled reads on to the end of the database.
+pub fn between(db: &RowsDb, from: &[u8], to: &[u8]) -> impl Iterator<Item = Row> + use<> {
+    let to = to.to_vec();
+    db.range(from..).take_while(move |row| !row.as_ref().is_ok_and(|(key, _)| **key >= *to))
 }
 
 fn size(path: &Path) -> std::io::Result<u64> {

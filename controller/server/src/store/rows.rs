@@ -51,7 +51,9 @@ pub struct Rows(Arc<Inner>);
 
 impl Rows {
     pub(super) fn open(folder: &Path) -> anyhow::Result<Rows> {
-        let check = |db: &RowsDb| db.scan_prefix(BLOB).try_for_each(|row| decode::<pb::Blob>(Some(row?.1)).map(drop));
+        let check = |db: &RowsDb| {
+            db::between(db, BLOB, &[BLOB[0] + 1]).try_for_each(|row| decode::<pb::Blob>(Some(row?.1)).map(drop))
+        };
         let (db, ()) = db::open(&folder.join(ROWS), check).context(ROWS)?;
         Ok(Rows(Arc::new(Inner { folder: folder.to_owned(), db: Mutex::new(db), busy_since: BusySince::default() })))
     }
@@ -76,7 +78,7 @@ impl Rows {
     /// The first few of these rows.
     pub(super) fn page<I>(&self, rows: impl FnOnce(&RowsDb) -> I) -> Vec<(InlineArray, InlineArray)>
     where
-        I: Iterator<Item = std::io::Result<(InlineArray, InlineArray)>>,
+        I: Iterator<Item = db::Row>,
     {
         self.with(|db| {
             let page: Vec<_> = rows(db).take(32).collect::<Result<_, _>>()?;
@@ -89,7 +91,7 @@ impl Rows {
     /// The rows with keys from `from` up to but not including `to`, read a few at a time.
     pub(super) fn range(&self, mut from: Vec<u8>, to: Vec<u8>) -> impl Iterator<Item = (InlineArray, InlineArray)> {
         let pages = std::iter::from_fn(move || {
-            let page = self.page(|db| db.range(from.clone()..to.clone()));
+            let page = self.page(|db| db::between(db, &from, &to));
             from = [&page.last()?.0[..], &[0]].concat();
             Some(page)
         });

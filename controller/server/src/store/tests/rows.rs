@@ -24,13 +24,15 @@ fn a_listing_does_not_flush() {
 }
 
 #[test]
-fn a_listing_leaves_most_of_a_long_history_on_the_disk() {
+fn a_long_history_is_read_only_as_far_as_asked_and_then_let_go() {
     let (folder, store) = fresh();
     fill(&store.rows, 50_000);
     drop(store);
     let rows = Rows::open(folder.path()).unwrap();
+    let misses = || rows.with(|db| Ok(db.storage_stats().cache.cache_misses));
+    assert_eq!((rows.blobs().count(), rows.history().count(), rows.journal(u64::MAX).count()), (0, 0, 0));
+    assert!(misses() < 5, "{} leaves were read for nothing", misses());
     let leaves_read = || {
-        let misses = || rows.with(|db| Ok(db.storage_stats().cache.cache_misses));
         let before = misses();
         assert_eq!(read_all(&rows), 50_000);
         misses() - before
