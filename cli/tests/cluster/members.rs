@@ -1,5 +1,6 @@
 //! Controllers come, go, restart and hand over, while jobs run.
 
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use rackem_client::{JobFilter, Submission};
@@ -261,14 +262,41 @@ fn a_graceful_stop_hands_over_with_no_election_timeout() {
     );
 }
 
-#[test]
-fn a_stalled_or_full_disk_moves_leadership() {
+/// See the fixture for the files that control them.
+fn with_faulty_disks() -> Site {
     let mut site = Site::install(1, "", "");
     let (library, flags) = (compile("stalled_disk.c", &site.path("")), site.path(""));
     let preload =
         |command: &mut std::process::Command| _ = command.env("LD_PRELOAD", &library).env("STALLED_DISKS", &flags);
     FOUNDERS.into_iter().for_each(|name| site.up_with(name, "", preload));
     site.start_trays();
+    site
+}
+
+#[test]
+fn a_leader_outlasts_its_followers_slow_disks() {
+    let site = with_faulty_disks();
+    let stalls = |name: &str| site.read(&format!("dev/logs/{name}.log")).matches("disk has stalled").count();
+    // A busy host may cause an election of its own, so there can be several tries.
+    let keeps_its_quorum = || {
+        let leader = site.leader();
+        let followers = FOUNDERS.into_iter().filter(|name| *name != leader);
+        let followers = Vec::from_iter(followers.map(|name| (name, site.pid(name).to_string(), stalls(name))));
+        followers.iter().for_each(|(_, flag, _)| site.write(flag, ""));
+        let mut submit = Running(site.script("submit --hold", "true").stdout(Stdio::null()).spawn().unwrap());
+        until("both disks have stalled", || followers.iter().all(|(name, _, old)| stalls(name) > *old).then_some(()));
+        let (read, is_waiting) = (site.rackem("jobs"), submit.0.try_wait().unwrap().is_none());
+        followers.iter().for_each(|(_, flag, _)| std::fs::remove_file(site.path(flag)).unwrap());
+        let is_confirmed = read.status == 0 && !read.stderr.contains("stale");
+        assert!(is_waiting || !is_confirmed, "the job was accepted before a majority had it");
+        submit.0.wait().unwrap().success() && is_confirmed
+    };
+    assert!((0..3).any(|_| keeps_its_quorum()));
+}
+
+#[test]
+fn a_stalled_or_full_disk_moves_leadership() {
+    let mut site = with_faulty_disks();
     under_a_job(&mut site, |site| {
         let stalled = site.leader();
         let flags = ["", ".api"].map(|suffix| format!("{}{suffix}", site.pid(&stalled)));

@@ -94,6 +94,7 @@ impl RaftNetworkV2<Types> for Link {
                     entries: rpc.entries.to_wire(),
                     committed: rpc.leader_commit.to_wire(),
                     acknowledged_below: self.acknowledged_below(rpc.vote),
+                    is_heartbeat: self.lane == Lane::Heartbeat,
                 })
                 .await?;
             Ok(match client.append(request).await?.into_inner().result {

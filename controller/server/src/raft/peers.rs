@@ -169,7 +169,7 @@ impl Peers {
 /// One lane to one peer.
 pub struct Link {
     peers: Arc<Peers>,
-    lane: Lane,
+    pub(super) lane: Lane,
     id: u64,
     pub(super) address: String,
 }

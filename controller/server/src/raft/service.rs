@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use openraft::ServerState;
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
@@ -15,6 +15,9 @@ use crate::codec::Wire;
 use crate::controller::Controller;
 use crate::pki::{Claims, Holder};
 use crate::store::SnapshotData;
+
+/// Well inside the interval, after which the leader gives up on a heartbeat.
+const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
 
 pub struct PeerService(pub Arc<Controller>);
 
@@ -59,6 +62,16 @@ impl PeerService {
 
     fn routed<T>(&self, request: Request<T>) -> Result<T, Status> {
         self.0.peers.check_route(&request).map(|()| request.into_inner())
+    }
+
+    /// openraft answers a heartbeat only once the log is flushed, and a leader with no answers stops sending them. So
+    /// slow disks would cause an election, which cannot help. Our vote is all that the leader needs to know.
+    async fn answer_heartbeat(&self, leader: Vote) -> AppendEntriesResponse<Types> {
+        tokio::time::sleep(HEARTBEAT_PATIENCE).await;
+        match self.0.log.extent() {
+            (Some(vote), _) if vote == leader => AppendEntriesResponse::Success,
+            _ => std::future::pending().await,
+        }
     }
 
     /// Finds a store that was rolled back under a running controller's identity, or a disk that lied about a flush.
@@ -130,14 +143,20 @@ impl Peer for PeerService {
         use pb::append_response::Result::{Accepted, Conflict, HigherVote};
         let request = self.routed(request)?;
         self.0.leader_heard.send_replace(std::time::Instant::now());
-        self.check_memory(read(request.vote)?, request.acknowledged_below);
+        let (vote, is_heartbeat) = (read(request.vote)?, request.is_heartbeat);
+        self.check_memory(vote, request.acknowledged_below);
         let request = AppendEntriesRequest {
-            vote: read(request.vote)?,
+            vote,
             prev_log_id: read(request.previous)?,
             entries: read(request.entries)?,
             leader_commit: read(request.committed)?,
         };
-        let result = match self.0.raft.append_entries(request).await.map_err(failed)? {
+        let response = tokio::select! {
+            biased;
+            response = self.0.raft.append_entries(request) => response.map_err(failed)?,
+            response = self.answer_heartbeat(vote), if is_heartbeat => response,
+        };
+        let result = match response {
             AppendEntriesResponse::Success => Accepted(pb::Accepted::default()),
             AppendEntriesResponse::PartialSuccess(last) => {
                 Accepted(pb::Accepted { partly: true, up_to: last.to_wire() })
