@@ -187,7 +187,7 @@ fn an_interrupted_init_or_add_can_be_run_again() {
 
     let add = format!("cluster add c4={} --dir dev/controllers/c4", site.host(4));
     for delay_ms in (0..).step_by(15) {
-        let mut adding = Running(site.command(&add).stderr(std::process::Stdio::null()).spawn().unwrap());
+        let mut adding = Running(site.command(&add).stderr(Stdio::null()).spawn().unwrap());
         std::thread::sleep(std::time::Duration::from_millis(delay_ms));
         let _ = adding.0.kill();
         if let Some(status) = adding.0.wait().unwrap().code() {

@@ -5,7 +5,7 @@
 //! the peer, as it applies the entries that follow.
 
 use std::fs::File;
-use std::io::{self, BufReader, Seek};
+use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -19,6 +19,8 @@ use super::stream::{self, Records};
 use super::{Rows, SNAPSHOT, check_level, must};
 use crate::codec::Wire;
 use crate::raft::{Snapshot, SnapshotMeta};
+
+const BYTES_PER_SYNC: usize = 4 << 20;
 
 /// An open snapshot: this controller's own, or one that has arrived with its rows inside.
 pub struct SnapshotData {
@@ -86,9 +88,29 @@ pub(super) fn take_in(kind: Kind, state: &mut State, rows: &Rows) -> anyhow::Res
     Ok(())
 }
 
+/// Syncs as it goes, because the log's flushes would wait behind one sync of the whole.
+struct Paced<'a> {
+    file: &'a mut BufWriter<File>,
+    unsynced: usize,
+}
+
+impl Write for Paced<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced >= BYTES_PER_SYNC {
+            self.file.get_ref().sync_data()?;
+            self.unsynced = 0;
+        }
+        self.file.write(bytes).inspect(|written| self.unsynced += written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
 fn write(path: &Path, meta: &SnapshotMeta, state: &State) -> io::Result<()> {
     rackem_disk::replace_with(path, Survive::PowerCut, |file| {
-        let mut records = Records::new(file);
+        let mut records = Records::new(Paced { file, unsynced: 0 });
         records.push(Kind::Meta(meta.to_wire()))?;
         state.parts().try_for_each(|part| records.push(Kind::Part(part.to_wire())))?;
         records.finish()
