@@ -1,4 +1,4 @@
-//! A controller's store: the Raft log, the snapshot, and the rows that stay out of memory.
+//! A controller's store: the Raft log, the snapshot, and the rows that stay out of the state.
 //!
 //! Nothing damaged is ever skipped. Whatever fails a check stops the controller with a message.
 

@@ -1,4 +1,4 @@
-//! What stays out of memory: jobs' environments, the history of finished jobs, and the journal.
+//! What stays out of the state: jobs' environments, the history of finished jobs, and the journal.
 //!
 //! Rows follow from the log and can be written twice without harm, so they are flushed only before
 //! a snapshot lets the log be purged. They have a database of their own, so that the log's flushes
