@@ -2,7 +2,7 @@
 
 use super::Findings;
 use crate::History;
-use crate::history::{Call, Harm, Micros, Op, Phase, SECOND, Task};
+use crate::history::{Call, Harm, Micros, Op, Phase, Preemption, SECOND, Setup, Task};
 
 /// The longest that an attempt is taken to spend between its allocation and its first task.
 const PREPARATION: Micros = 30 * SECOND;
@@ -80,6 +80,19 @@ pub(super) fn causes(history: &History, calls: &[&Call], task: &Task, at: Micros
     }
 }
 
+/// A real task notes its success before it exits, and one that exits after its node is told to stop has not succeeded.
+fn may_have_met_a_stop(history: &History, calls: &[&Call], task: &Task) -> bool {
+    let Setup { slack, node_timeout, .. } = history.setup;
+    if slack == 0 {
+        return false;
+    }
+    let exited = task.last_seen + slack;
+    let Causes { broken, fenced, .. } = causes(history, calls, task, exited);
+    let is_evicted = |one: &Preemption| (one.job, one.attempt) == (task.job, task.attempt) && one.at <= exited;
+    let is_down = |node| exited.checked_sub(node_timeout).is_some_and(|by| was_silenced(history, node, task.began, by));
+    broken || fenced || history.preemptions.iter().any(is_evicted) || task.gang.iter().any(is_down)
+}
+
 pub fn check(history: &History, findings: &mut Findings) {
     let (calls, attempts, undone) = (history.calls_by_plan(), history.attempts(), history.undone());
     // P9 judges these.
@@ -112,7 +125,8 @@ pub fn check(history: &History, findings: &mut Findings) {
                 causes(history, &calls[view.plan], tasks[0], history.ended);
             // A gang does not wait long to hear from a node that has failed.
             let is_settled = if view.attempt == attempt { view.phase == Phase::Completed } else { silenced || broken };
-            findings.require(is_settled || cancelled || rebooted, || {
+            let is_in_doubt = || tasks.iter().any(|task| may_have_met_a_stop(history, &calls[view.plan], task));
+            findings.require(is_settled || cancelled || rebooted || is_in_doubt(), || {
                 format!(
                     "every task of job {job} attempt {attempt} succeeded, and it ended {:?} at attempt {}",
                     view.phase, view.attempt
@@ -131,4 +145,75 @@ pub fn progress(history: &History, findings: &mut Findings) {
         findings.require(task.last_seen < history.ended, || format!("{task} outlived its job"));
     }
     findings.require(!history.tasks.is_empty(), || "no task ever ran".into());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::history::{Fault, Plan, View};
+
+    const ENDED: Micros = 20 * SECOND;
+
+    /// The one task of a job that is never requeued noted its success at [`ENDED`], and yet the job failed.
+    fn lost_success() -> History {
+        let plan = Plan {
+            nodes: 1,
+            segment: None,
+            gpus: 4,
+            share: [1; 3],
+            run_ms: 20_000,
+            failing_rank: None,
+            stubborn: false,
+            fence_ms: Some(15_000),
+            requeue: false,
+            spares: 0,
+            max_attempts: None,
+            sharing: None,
+        };
+        let gang = vec!["t1".into()];
+        History {
+            setup: Setup { node_timeout: 8 * SECOND, slack: SECOND, ..Setup::default() },
+            plans: vec![plan],
+            tasks: vec![Task { job: 1, attempt: 1, gang, last_seen: ENDED, exit: Some(0), ..Task::default() }],
+            jobs: vec![View { job: 1, plan: 0, phase: Phase::Failed, held: false, attempt: 1 }],
+            ended: 100 * SECOND,
+            ..History::default()
+        }
+    }
+
+    fn violations(history: &History) -> usize {
+        let mut findings = Findings::default();
+        check(history, &mut findings);
+        findings.violations.len()
+    }
+
+    #[test]
+    fn only_a_stop_that_came_as_a_real_task_exited_excuses_a_lost_success() {
+        let evicted = |at| {
+            let one = Preemption { plan: 0, job: 1, attempt: 1, nodes: Vec::new(), ran_ms: None, at, successor: None };
+            History { preemptions: vec![one], ..lost_success() }
+        };
+        let harmed = |harm: &Harm, begin| {
+            let fault = Fault { harm: harm.clone(), begin, end: 60 * SECOND, ..Fault::default() };
+            History { faults: vec![fault], ..lost_success() }
+        };
+        let (breaks, silence) = (Harm::Sickens { node: "t1".into(), fatal: true }, Harm::Silences(vec!["t1".into()]));
+        let unfenced = |mut history: History| {
+            history.plans[0].fence_ms = None;
+            history
+        };
+        let later = ENDED + 2 * SECOND;
+        assert_eq!(violations(&lost_success()), 1);
+        for (cause, mut meets, misses) in [
+            ("eviction", evicted(ENDED - 18_000), evicted(later)),
+            ("broken GPU", harmed(&breaks, ENDED), harmed(&breaks, later)),
+            ("fence", harmed(&Harm::None, 5 * SECOND), harmed(&Harm::None, later)),
+            ("silence", unfenced(harmed(&silence, 12 * SECOND)), unfenced(harmed(&silence, 14 * SECOND))),
+        ] {
+            assert_eq!((violations(&meets), violations(&misses)), (0, 1), "{cause}");
+            // A simulated task's word is exact.
+            meets.setup.slack = 0;
+            assert_eq!(violations(&meets), 1, "{cause}");
+        }
+    }
 }
