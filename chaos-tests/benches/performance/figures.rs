@@ -69,7 +69,8 @@ pub fn compare(measure: &str, ours: &Series, other: &str, theirs: &Series, targe
     if theirs.0.is_empty() {
         return state(measure, ours, Target::Unset);
     }
-    let ratio = ours.median() / theirs.median();
+    // None of something, against none, is the same amount.
+    let ratio = if ours.median() == theirs.median() { 1.0 } else { ours.median() / theirs.median() };
     println!("| {measure} | {ours} | {other}: {theirs} | {} | {} |", short(ratio), target.judge(ratio));
 }
 
