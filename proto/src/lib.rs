@@ -36,7 +36,7 @@ mod generated {
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// The highest feature level that the node protocol here covers.
-pub const NODE_FEATURE_LEVEL: u32 = 2;
+pub const NODE_FEATURE_LEVEL: u32 = 3;
 
 /// The response header in which a controller gives the leader's address.
 pub const LEADER_HEADER: &str = "rackem-leader";

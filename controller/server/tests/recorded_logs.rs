@@ -24,6 +24,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
+    "",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {

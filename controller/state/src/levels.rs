@@ -8,7 +8,7 @@ use crate::command::{Action, NodeAction, Register};
 use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Role, Span, State};
 
 /// The highest level that this release knows.
-pub const FEATURE_LEVEL: u32 = 2;
+pub const FEATURE_LEVEL: u32 = 3;
 
 impl Command {
     /// What in it is newer than level 1, and that thing's level.
@@ -92,6 +92,11 @@ impl State {
     /// 0 until the cluster has been founded.
     pub fn feature_level(&self) -> u32 {
         self.cluster().map_or(0, |cluster| cluster.feature_level)
+    }
+
+    /// Whether the rules of `level` are in force. A log of a lower level must replay as it always did.
+    pub fn at_level(&self, level: u32) -> bool {
+        self.feature_level() >= level
     }
 
     /// Whether it repairs nodes, keeps gangs and flags stalls.

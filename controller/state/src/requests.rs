@@ -3,7 +3,7 @@
 use imbl::OrdMap;
 use serde::Serialize;
 
-use crate::{Digest, Reply, Time, limits};
+use crate::{Digest, Reply, State, Time, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct RequestKey {
@@ -60,5 +60,11 @@ impl Requests {
 
     pub fn iter(&self) -> impl Iterator<Item = &Request> {
         self.by_age.values()
+    }
+}
+
+impl State {
+    pub(crate) fn expire_requests(&mut self) {
+        self.requests.expire(self.header.now);
     }
 }

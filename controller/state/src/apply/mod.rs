@@ -98,7 +98,7 @@ impl State {
     ) -> Applied {
         self.header.index = index;
         self.header.now = self.header.now.max(at);
-        self.requests.expire(self.header.now);
+        self.expire_requests();
         let healthy = self.healthy_gpus();
         self.ledger.advance(self.header.now, healthy, &self.header.config.policy);
         let mut change = Change { state: self, effects: Vec::new(), news: Default::default() };
