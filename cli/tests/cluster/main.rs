@@ -25,6 +25,7 @@ mod members;
 mod metrics;
 mod output;
 mod placement;
+mod privacy;
 mod probe;
 mod python;
 mod reboots;

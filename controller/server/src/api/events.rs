@@ -9,7 +9,7 @@ use prost::Message;
 use rackem_proto::api as pb;
 use rackem_proto::store::Shelf;
 use rackem_proto::store::journal_line::Item;
-use rackem_state::Time;
+use rackem_state::{Caller, Time};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -59,6 +59,7 @@ impl Drop for Seat {
 
 struct Follower {
     controller: Arc<Controller>,
+    caller: Caller,
     filter: Filter,
     client: mpsc::Sender<Result<pb::WatchEventsResponse, Status>>,
     token: String,
@@ -80,7 +81,8 @@ pub async fn watch(
     let (since, last, follow) = (request.since.map(views::time), request.last, request.follow);
 
     let (client, stream) = mpsc::channel(1);
-    let follower = Arc::new(Follower { controller: context.controller, filter, client: client.clone(), token });
+    let Context { controller, caller, .. } = context;
+    let follower = Arc::new(Follower { controller, caller, filter, client: client.clone(), token });
     let run = async move {
         let _seat = seat;
         let start = follower.blocking(move |own| after.unwrap_or_else(|| own.start(end, since, last))).await?;
@@ -125,6 +127,10 @@ impl Follower {
         Position::default()
     }
 
+    fn readable(&self, event: pb::Event) -> pb::Event {
+        if self.caller.acts_for(event.user()) { event } else { views::public::event(event) }
+    }
+
     /// The next events, the position of the last line looked at, and whether that is all up to `end`.
     fn page(&self, mut cursor: Position, end: Position) -> (Vec<pb::Event>, Position, bool) {
         let (mut events, mut bytes) = (Vec::new(), 0);
@@ -132,7 +138,7 @@ impl Follower {
         for (scanned, Line { position, at, item }) in (1..).zip(lines) {
             cursor = position;
             let event = match item {
-                Some(Item::Event(event)) => Some(event).filter(|event| self.filter.takes_event(event)),
+                Some(Item::Event(event)) => self.filter.takes_event(&event).then(|| self.readable(event)),
                 Some(Item::Entry(_)) => None,
                 None => {
                     let detail = "events up to this time are no longer kept, and some may have been missed".into();

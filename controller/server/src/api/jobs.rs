@@ -25,7 +25,8 @@ const PAGE_SCAN: usize = 20_000;
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 fn view(context: &Context, state: &State, job: &Job) -> pb::Job {
-    let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, job));
+    let readable = views::readable(job, context.owns(job));
+    let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, &readable));
     views::job(job, reason, context.owns(job))
 }
 
@@ -71,6 +72,7 @@ pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::Get
 
 pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::GetWhyResponse, Status> {
     let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
+    let job = views::readable(&job, context.owns(&job));
     let why = context.controller.explain(|explainer, now| explainer.why(&state, now, &job));
     Ok(pb::GetWhyResponse {
         state: views::job_state(job.state).into(),
@@ -131,10 +133,11 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
             }
         }
         let jobs = context.controller.explain(|explainer, now| {
-            chosen
-                .into_iter()
-                .map(|(job, view)| pb::Job { reason: explainer.reason(&state, now, &job), ..view })
-                .collect()
+            let explained = |(job, view): (Arc<Job>, _)| pb::Job {
+                reason: explainer.reason(&state, now, &views::readable(&job, context.owns(&job))),
+                ..view
+            };
+            chosen.into_iter().map(explained).collect()
         });
         pb::ListJobsResponse { jobs, next_page_token, stale }
     };

@@ -23,7 +23,7 @@ pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb:
     context.controller.explain(|explainer, _| {
         let capacity = explainer.capacity(&state);
         for node in state.nodes_after(after) {
-            let view = views::node(capacity, node);
+            let view = views::node(capacity, node, context.caller.is_operator());
             bytes += view.encoded_len();
             page.nodes.push(view);
             if page.nodes.len() >= page_size(request.page_size, PAGE_NODES) || bytes >= PAGE_BYTES {

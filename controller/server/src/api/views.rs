@@ -1,5 +1,9 @@
 //! The state's jobs and nodes, as clients see them.
 
+pub mod public;
+
+use std::borrow::Cow;
+
 use rackem_planner::{Capacity, Condition, conditions, node_reason};
 use rackem_proto::api as pb;
 use rackem_state::{
@@ -60,8 +64,14 @@ pub fn array_task(job: &Job) -> Option<pb::ArrayTask> {
     })
 }
 
-/// Only `own` has the parts that are the owner's to see.
+/// The job from which a reader's view and reason are made.
+pub fn readable(job: &Job, own: bool) -> Cow<'_, Job> {
+    if own { Cow::Borrowed(job) } else { public::job(job) }
+}
+
+/// Only `own` has the parts that are the owner's to see. The reason must be that of the [`readable`] job.
 pub fn job(job: &Job, reason: Option<String>, own: bool) -> pb::Job {
+    let job = &*readable(job, own);
     let begun = job.attempt().filter(|_| job.state != JobState::Pending);
     pb::Job {
         id: job.id.0,
@@ -83,7 +93,7 @@ pub fn job(job: &Job, reason: Option<String>, own: bool) -> pb::Job {
         ended_at: job.ended.map(|ended| timestamp(ended.at)),
         nodes: job.attempt().iter().flat_map(|last| last.members.iter()).map(member).collect(),
         spares: job.attempt().iter().flat_map(|last| last.spares.iter()).map(member).collect(),
-        attempts: job.attempts.iter().map(|one| attempt(one, own)).collect(),
+        attempts: job.attempts.iter().map(|one| attempt(one)).collect(),
         stalled_since: job.stall().map(|stall| timestamp(stall.since)),
         kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
         not_before: job.not_before.map(timestamp),
@@ -148,7 +158,7 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
     }
 }
 
-fn attempt(attempt: &Attempt, own: bool) -> pb::Attempt {
+fn attempt(attempt: &Attempt) -> pb::Attempt {
     let stopped = attempt.stopped.as_ref();
     let outcome = match stopped.map(|stopped| stopped.outcome) {
         None => pb::Outcome::Unspecified,
@@ -170,7 +180,7 @@ fn attempt(attempt: &Attempt, own: bool) -> pb::Attempt {
             rank: failure.rank,
             exit_code: failure.exit_code,
             message: failure.message.clone(),
-            last_lines: if own { failure.last_lines.clone() } else { String::new() },
+            last_lines: failure.last_lines.clone(),
         }),
         nodes: hostlist::compress(attempt.members.iter().map(|member| &member.node)),
         started_at: attempt.committed_at.map(timestamp),
@@ -199,8 +209,12 @@ pub fn node_state(node: &Node) -> pb::NodeState {
     }
 }
 
-pub fn node(capacity: &Capacity, node: &Node) -> pb::Node {
-    let (state, conditions) = (node_state(node), conditions(capacity, node));
+/// Only an operator sees what its conditions quote of jobs.
+pub fn node(capacity: &Capacity, node: &Node, for_operator: bool) -> pb::Node {
+    let (state, mut conditions) = (node_state(node), conditions(capacity, node));
+    for condition in conditions.iter_mut().filter(|_| !for_operator) {
+        condition.text = public::node_text(&condition.text).into();
+    }
     let mut jobs: Vec<u64> = node.holds.iter().map(|hold| hold.attempt.job.0).collect();
     jobs.sort_unstable();
     jobs.dedup();

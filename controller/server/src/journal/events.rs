@@ -1,6 +1,6 @@
 //! Finds what happened in a log entry, by comparing the states on its two sides.
 //!
-//! Every user may read every event, so an event says only what the listings show to everyone.
+//! Every user may read every event. A detail may quote a job's failure only where `api::views::public` cuts it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
