@@ -196,7 +196,7 @@ async fn tend(controller: &Controller, office: &Office) -> Result<(), Status> {
     let _alone = office.members.lock().await;
     let metrics = settled(controller).await?;
     let members = &metrics.membership_config;
-    if let Some(id) = members.membership().learner_ids().find(|id| is_level(&metrics, *id)) {
+    if let Some(id) = members.membership().non_write_voter_ids().find(|id| is_level(&metrics, *id)) {
         office.proposer.log_time().await?;
         commit(controller, Change::AddVoterIds([id].into())).await?;
         tracing::info!(

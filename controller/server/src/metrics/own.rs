@@ -41,7 +41,11 @@ fn log(sheet: &mut Sheet, raft: &Metrics) {
     sheet.gauge("rackem_raft_applied_index", "The last entry in its state", index(raft.last_applied));
     sheet.gauge("rackem_raft_snapshot_index", "The last entry in its snapshot", index(raft.snapshot));
     sheet.gauge("rackem_raft_voters", "Controllers that vote", members.voter_ids().count() as f64);
-    sheet.gauge("rackem_raft_learners", "Those that do not yet", members.membership().learner_ids().count() as f64);
+    sheet.gauge(
+        "rackem_raft_learners",
+        "Those that do not yet",
+        members.membership().non_write_voter_ids().count() as f64,
+    );
 }
 
 fn peers(sheet: &mut Sheet, raft: &Metrics) {

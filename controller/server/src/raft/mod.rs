@@ -23,9 +23,9 @@ pub type LogId = openraft::LogId<LeaderId>;
 pub type Vote = openraft::Vote<LeaderId>;
 pub type Entry = <Types as openraft::RaftTypeConfig>::Entry;
 pub type Membership = openraft::Membership<u64, Member>;
-pub type StoredMembership = openraft::StoredMembership<LeaderId, u64, Member>;
-pub type SnapshotMeta = openraft::SnapshotMeta<LeaderId, u64, Member>;
-pub type Snapshot = openraft::Snapshot<LeaderId, u64, Member, crate::store::SnapshotData>;
+pub type StoredMembership = openraft::StoredMembership<LeaderId, Membership>;
+pub type SnapshotMeta = openraft::SnapshotMeta<LeaderId, Membership>;
+pub type Snapshot = openraft::Snapshot<LeaderId, Membership, crate::store::SnapshotData>;
 
 /// An encoded batch of commands. Replicas pass it on and store it byte for byte.
 #[derive(Clone, PartialEq, Eq)]
@@ -59,15 +59,13 @@ pub fn config(snapshot_every: u64) -> anyhow::Result<openraft::Config> {
         election_timeout_max: 250,
         // A controller that was cut off must not depose a healthy leader on its return.
         enable_pre_vote: Some(true),
-        // With this on, a leader that restarts before its log is flushed resumes its term, reuses
-        // log ids, and loses acknowledged writes.
+        // A leader that restarts may have lost the end of its log. It returns as a follower, and disturbs no successor.
         enable_leader_restore: Some(false),
         // Lets the others elect past a leader that can send but not receive.
         quorum_loss_probe_interval: Some(1_000),
-        backoff: "50ms 100ms 200ms ...500ms".into(),
+        backoff: Some("50ms 100ms 200ms ...500ms".into()),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_every),
         max_in_snapshot_log_to_keep: snapshot_every / 10,
-        replication_lag_threshold: snapshot_every,
         ..openraft::Config::default()
     };
     Ok(config.validate()?)

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
     VoteRequest, VoteResponse,
 };
 use rackem_proto::peer as pb;
@@ -19,6 +20,8 @@ use crate::codec::Wire;
 
 /// Pings find a dead peer sooner. This ends the wait on one whose disk has stalled.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// openraft sends no heartbeat while the last one is unanswered.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct Network(pub Arc<Peers>);
@@ -63,7 +66,8 @@ impl Link {
             let message = pb::VoteRequest {
                 vote: rpc.vote.to_wire(),
                 last: rpc.last_log_id.to_wire(),
-                transfer: rpc.leadership_transfer,
+                transfer: rpc.leadership_transfer_from.is_some(),
+                transferred_by: rpc.leadership_transfer_from.to_wire(),
             };
             let (mut client, request) = self.call(message).await?;
             let reply = if pre { client.pre_vote(request).await } else { client.vote(request).await }?.into_inner();
@@ -84,7 +88,7 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         rpc: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         use pb::append_response::Result::{Accepted, Conflict, HigherVote};
         let call = async {
             let (mut client, request) = self
@@ -98,19 +102,21 @@ impl RaftNetworkV2<Types> for Link {
                 })
                 .await?;
             Ok(match client.append(request).await?.into_inner().result {
-                Some(Accepted(part)) if part.partly => {
-                    AppendEntriesResponse::PartialSuccess(Wire::from_wire(part.up_to)?)
-                }
+                Some(Accepted(part)) if part.partly => Ok(Wire::from_wire(part.up_to)?),
                 Some(Accepted(_)) => {
                     rpc.entries.last().inspect(|last| self.note_acknowledged(rpc.vote, last.log_id.index));
-                    AppendEntriesResponse::Success
+                    Ok(rpc.last_log_id())
                 }
-                Some(Conflict(_)) => AppendEntriesResponse::Conflict,
-                Some(HigherVote(vote)) => AppendEntriesResponse::HigherVote(Wire::from_wire(vote)?),
+                Some(Conflict(_)) => {
+                    let log_id = rpc.prev_log_id.context("a conflict with the start of the log")?;
+                    Err(AppendError::Conflict { log_id, hint: None })
+                }
+                Some(HigherVote(vote)) => Err(AppendError::HigherVote(Wire::from_wire(vote)?)),
                 None => anyhow::bail!("an answer of an unknown kind"),
             })
         };
-        Ok(self.within(APPEND_TIMEOUT, call).await?)
+        let limit = if self.lane == Lane::Heartbeat { HEARTBEAT_TIMEOUT } else { APPEND_TIMEOUT };
+        Ok(self.within(limit, call).await?)
     }
 
     async fn vote(

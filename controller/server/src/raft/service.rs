@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use openraft::ServerState;
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
 use rackem_proto::peer::peer_server::Peer;
 use rackem_proto::{api, peer as pb};
 use tonic::{Request, Response, Status, Streaming};
@@ -16,7 +16,7 @@ use crate::controller::Controller;
 use crate::pki::{Claims, Holder};
 use crate::store::SnapshotData;
 
-/// Well inside the interval, after which the leader gives up on a heartbeat.
+/// Well inside the interval, after which the next heartbeat is due.
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
 
 pub struct PeerService(pub Arc<Controller>);
@@ -33,14 +33,6 @@ fn read<T: Wire<W>, W>(wire: W) -> Result<T, Status> {
 
 fn failed(error: impl std::fmt::Display) -> Status {
     Status::unavailable(format!("{error:#}"))
-}
-
-fn vote_request(request: pb::VoteRequest) -> Result<VoteRequest<Types>, Status> {
-    Ok(VoteRequest {
-        vote: read(request.vote)?,
-        last_log_id: read(request.last)?,
-        leadership_transfer: request.transfer,
-    })
 }
 
 fn vote_response(reply: VoteResponse<Types>) -> Response<pb::VoteResponse> {
@@ -64,13 +56,25 @@ impl PeerService {
         self.0.peers.check_route(&request).map(|()| request.into_inner())
     }
 
+    fn vote_request(&self, request: Request<pb::VoteRequest>) -> Result<VoteRequest<Types>, Status> {
+        let request = self.routed(request)?;
+        let named: Option<Vote> = read(request.transferred_by)?;
+        // During a rolling upgrade a candidate may not say who handed over. It means the leader that we follow.
+        let (followed, _) = self.0.log.extent();
+        Ok(VoteRequest {
+            vote: read(request.vote)?,
+            last_log_id: read(request.last)?,
+            leadership_transfer_from: named.or(followed).filter(|_| request.transfer),
+        })
+    }
+
     /// openraft answers a heartbeat only once the log is flushed, and a leader with no answers stops sending them. So
     /// slow disks would cause an election, which cannot help. Our vote is all that the leader needs to know.
-    async fn answer_heartbeat(&self, leader: Vote) -> AppendEntriesResponse<Types> {
+    async fn answer_heartbeat(&self, leader: Vote) {
         tokio::time::sleep(HEARTBEAT_PATIENCE).await;
-        match self.0.log.extent() {
-            (Some(vote), _) if vote == leader => AppendEntriesResponse::Success,
-            _ => std::future::pending().await,
+        let (vote, _) = self.0.log.extent();
+        if vote != Some(leader) {
+            std::future::pending::<()>().await;
         }
     }
 
@@ -151,28 +155,27 @@ impl Peer for PeerService {
             entries: read(request.entries)?,
             leader_commit: read(request.committed)?,
         };
+        let last = request.last_log_id();
         let response = tokio::select! {
             biased;
             response = self.0.raft.append_entries(request) => response.map_err(failed)?,
-            response = self.answer_heartbeat(vote), if is_heartbeat => response,
+            () = self.answer_heartbeat(vote), if is_heartbeat => Ok(last),
         };
         let result = match response {
-            AppendEntriesResponse::Success => Accepted(pb::Accepted::default()),
-            AppendEntriesResponse::PartialSuccess(last) => {
-                Accepted(pb::Accepted { partly: true, up_to: last.to_wire() })
-            }
-            AppendEntriesResponse::Conflict => Conflict(pb::Conflict {}),
-            AppendEntriesResponse::HigherVote(vote) => HigherVote(vote.to_wire()),
+            Ok(accepted) if accepted == last => Accepted(pb::Accepted::default()),
+            Ok(accepted) => Accepted(pb::Accepted { partly: true, up_to: accepted.to_wire() }),
+            Err(AppendError::Conflict { .. }) => Conflict(pb::Conflict {}),
+            Err(AppendError::HigherVote(vote)) => HigherVote(vote.to_wire()),
         };
         Ok(Response::new(pb::AppendResponse { result: Some(result) }))
     }
 
     async fn vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
-        self.0.raft.vote(vote_request(self.routed(request)?)?).await.map(vote_response).map_err(failed)
+        self.0.raft.vote(self.vote_request(request)?).await.map(vote_response).map_err(failed)
     }
 
     async fn pre_vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
-        self.0.raft.pre_vote(vote_request(self.routed(request)?)?).await.map(vote_response).map_err(failed)
+        self.0.raft.pre_vote(self.vote_request(request)?).await.map(vote_response).map_err(failed)
     }
 
     async fn install_snapshot(&self, request: Request<Streaming<pb::SnapshotChunk>>) -> Answer<pb::SnapshotResponse> {
