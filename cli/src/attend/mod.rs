@@ -54,7 +54,9 @@ impl From<StepEnd> for Ending {
 pub async fn run(client: &Client, job_id: u64, attempt: u32, spec: StepSpec, options: Options) -> Outcome<Ending> {
     let (has_terminal, ends_job) = (spec.terminal, spec.ends_job);
     let has_input = has_terminal || spec.input() != StepInput::Unspecified;
-    let (step, events) = client.run_step(job_id, attempt, spec);
+    // A session has its nodes already, and must not lose them to an outage of the controllers.
+    let caller = if ends_job { client.with_patience(Duration::MAX) } else { client.clone() };
+    let (step, events) = caller.run_step(job_id, attempt, spec);
     let signals = pass_signals(&step, options.program)?;
     if has_terminal {
         terminal::pass_size(&step);

@@ -80,11 +80,16 @@ pub(super) fn ended(job: &Job) -> String {
 
 /// Keeps a session while `work` runs, and ends it with that status. It returns early if the job ends first.
 pub async fn hold(client: &Client, job: &Job, work: impl Future<Output = u8>) -> Outcome<Ending> {
-    let (step, mut events) = client.run_step(job.id, job.attempt, StepSpec { ends_job: true, ..Default::default() });
+    let spec = StepSpec { ends_job: true, ..Default::default() };
+    let (step, mut events) = client.with_patience(Duration::MAX).run_step(job.id, job.attempt, spec);
+    let mut signals = StopSignals::listen()?;
     let placed = tokio::sync::Notify::new();
     let finish = async {
         // Until then the job would not end with the step.
-        placed.notified().await;
+        tokio::select! {
+            () = placed.notified() => {}
+            () = signals.next() => return,
+        }
         step.finish(work.await.into());
         std::future::pending().await
     };
@@ -100,7 +105,10 @@ pub async fn hold(client: &Client, job: &Job, work: impl Future<Output = u8>) ->
     };
     let end = tokio::select! {
         end = follow => end?,
-        never = finish => never,
+        () = finish => {
+            let _ = client.with_patience(Duration::ZERO).cancel(job.id).await;
+            return Err(Exit::new(UNKNOWN, format!("interrupted; job {} may not have been cancelled", job.id)));
+        }
     };
     let mut ending = Ending::from(end);
     if ending.failure.is_none() {

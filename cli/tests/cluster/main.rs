@@ -5,6 +5,7 @@ mod arrays;
 mod audit;
 mod bad_input;
 mod browser;
+mod callers;
 mod completions;
 mod containers;
 mod deploy;

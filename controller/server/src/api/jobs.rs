@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Answers, Context, bad_page_token, budgets, gates, page_size, views};
+use super::{Answers, Context, bad_page_token, budgets, gates, page_size, steps, views};
 use crate::controller::Reading;
 
 const PAGE_JOBS: usize = 1_000;
@@ -67,6 +67,7 @@ async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Sta
 
 pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::GetJobResponse, Status> {
     let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
+    let _present = steps::wait_for_session(&context, &job);
     Ok(pb::GetJobResponse { job: Some(view(&context, &state, &job)), stale })
 }
 
@@ -154,9 +155,11 @@ fn history_start(context: &Context, since: Option<Time>, last: JobId) -> JobId {
 pub async fn watch(context: Context, request: pb::WatchJobRequest) -> Result<Answers<pb::WatchJobResponse>, Status> {
     let id = JobId(request.job_id);
     let office = context.controller.office()?;
-    context.controller.job(&*context.controller.confirmed().await?, id)?;
+    let job = context.controller.job(&*context.controller.confirmed().await?, id)?;
+    let present = steps::wait_for_session(&context, &job);
     let (updates, stream) = mpsc::channel(1);
     tokio::spawn(async move {
+        let _present = present;
         let result = tokio::select! {
             result = send_changes(&context, id, &updates) => result,
             () = office.closed.cancelled() => Err(Status::unavailable("the leader changed")),

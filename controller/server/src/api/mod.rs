@@ -37,7 +37,7 @@ use crate::controller::{Controller, Reading};
 use crate::layers::{GivenUp, authenticate};
 
 pub use self::events::Followers;
-pub use self::steps::Callers;
+pub use self::steps::{Callers, end_abandoned};
 
 pub struct Api(pub Arc<Controller>);
 

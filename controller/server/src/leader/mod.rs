@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 use crate::codec::Wire;
 use crate::controller::Controller;
 use crate::link::{self, Links};
-use crate::metrics;
+use crate::{api, metrics};
 
 /// openraft leaves a cut-off leader in place. This closes its office, so that nodes look elsewhere.
 const QUORUM_SILENCE: Duration = Duration::from_millis(1_500);
@@ -152,6 +152,7 @@ async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
     tokio::spawn(closed.clone().run_until_cancelled_owned(coordinator::run(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(metrics::follow_jobs(controller.clone(), office.clone())));
+    tokio::spawn(closed.clone().run_until_cancelled_owned(api::end_abandoned(controller.clone(), office.clone())));
     tokio::spawn(closed.run_until_cancelled_owned(link::dispatch(controller.clone(), office.clone())));
     controller.leadership.send_replace(Leadership::Here(office));
 }

@@ -228,10 +228,7 @@ impl Attempt {
         }
         self.launched_ms = uptime_ms();
         self.move_warning(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms));
-        let variables = self.steps.as_mut().map(|steps| {
-            steps.begin();
-            environment::after_commit(&steps.stage, master_port)
-        });
+        let variables = self.steps.as_ref().map(|steps| environment::after_commit(&steps.stage, master_port));
         self.tasks.iter_mut().for_each(|task| task.go(variables.as_deref().unwrap_or_default()));
     }
 

@@ -63,6 +63,11 @@ impl Ledger {
         self.live.get(key).map(|live| live.layout.clone())
     }
 
+    /// Of the steps that have begun and not been vacated.
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.live.keys()
+    }
+
     pub fn allot(&mut self, ask: &Allot) -> Answer {
         if let Some(layout) = self.find(&ask.key) {
             return Answer::Layout(layout);

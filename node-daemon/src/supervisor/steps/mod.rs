@@ -21,22 +21,19 @@ use rustix::process::WaitStatus;
 use self::ledger::Ledger;
 use self::step::Step;
 use super::stage::{Part, Stage};
-use crate::{first_step, heartbeat, processes, uptime_ms};
+use crate::{first_step, heartbeat, processes};
 
 /// Of all steps together, on one node.
 const TASKS: usize = 1_024;
 const SIGNALS_REMEMBERED: usize = 256;
-/// For a session's client to come.
-const SESSION_PATIENCE_MS: u64 = 5 * 60_000;
 const STOPPING: &str = "the job is stopping";
 
 pub struct Steps {
     pub stage: Stage,
-    /// Only on the first node, as are the next three.
+    /// Only on the first node, as are the next two.
     ledger: Option<Ledger>,
     /// Oldest first.
     waiting: Vec<(pb::Allot, Line)>,
-    session_due_ms: Option<u64>,
     verdict: Option<StepEnd>,
     running: BTreeMap<u32, Step>,
     forgotten: BTreeSet<u32>,
@@ -57,7 +54,6 @@ impl Steps {
             ledger: (launch.node_rank == 0).then(|| Ledger::new(launch.nodes.clone(), launch.rooms.clone())),
             stage,
             waiting: Vec::new(),
-            session_due_ms: None,
             verdict: None,
             running: BTreeMap::new(),
             forgotten: BTreeSet::new(),
@@ -68,11 +64,6 @@ impl Steps {
 
     fn is_session(&self) -> bool {
         self.ledger.is_some() && first_step::kind(&self.stage.launch) == JobKind::Session
-    }
-
-    /// The attempt has been committed.
-    pub fn begin(&mut self) {
-        self.session_due_ms = self.is_session().then(|| uptime_ms() + SESSION_PATIENCE_MS);
     }
 
     /// The attempt is getting SIGTERM, so no step starts any more.
@@ -117,7 +108,7 @@ impl Steps {
 
     pub fn answer(&mut self, message: Message, line: Line) {
         match message {
-            Message::Allot(_) | Message::Vacate(_) if self.ledger.is_none() => {
+            Message::Allot(_) | Message::Vacate(_) | Message::ListSteps(_) if self.ledger.is_none() => {
                 say(&line, Answer::Elsewhere(self.stage.launch.nodes.first().cloned().unwrap_or_default()));
             }
             Message::Allot(ask) => self.allot(ask, line, true),
@@ -128,6 +119,10 @@ impl Steps {
                 }
                 say(&line, vacated.map_or(Answer::Done(0), |(layout, _)| Answer::Layout(layout)));
                 std::mem::take(&mut self.waiting).into_iter().for_each(|(ask, line)| self.allot(ask, line, false));
+            }
+            Message::ListSteps(_) => {
+                let keys = self.ledger.iter().flat_map(Ledger::keys).cloned().collect();
+                say(&line, Answer::Steps(pb::StepKeys { keys }));
             }
             Message::Open(open) => self.open(open, line),
             Message::Forget(number) => {
@@ -150,10 +145,7 @@ impl Steps {
         };
         self.waiting.retain(|(_, line)| !is_new || !line.is_closed());
         match answer {
-            ledger::Answer::Layout(layout) => {
-                self.session_due_ms.take_if(|_| ask.ends_job);
-                say(&line, Answer::Layout(layout));
-            }
+            ledger::Answer::Layout(layout) => say(&line, Answer::Layout(layout)),
             ledger::Answer::Refused(cause) => say(&line, Answer::Refusal(cause)),
             ledger::Answer::Wait(_) if self.waiting.len() >= ledger::STEPS_AT_ONCE => {
                 say(&line, Answer::Refusal(format!("at most {} steps can wait at once", ledger::STEPS_AT_ONCE)));
@@ -211,9 +203,6 @@ impl Steps {
         });
         if has_one_ended && first_step::kind(&self.stage.launch) != JobKind::Unspecified {
             heartbeat::reset(&self.stage.plan);
-        }
-        if self.session_due_ms.take_if(|due| *due <= uptime_ms()).is_some() {
-            self.verdict = Some(StepEnd { status: 1, failure: Some("the command that asked for it has gone".into()) });
         }
         left_ms
     }

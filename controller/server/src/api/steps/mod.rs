@@ -1,5 +1,7 @@
 //! Steps and signals. Neither is state: the leader checks the caller, and talks to the supervisors.
 
+mod absence;
+mod callers;
 mod gang;
 mod relay;
 mod supervisors;
@@ -13,14 +15,16 @@ use rackem_proto::api as pb;
 use rackem_proto::api::run_step_request::Item;
 use rackem_proto::node::{self, from_supervisor, to_supervisor};
 use rackem_state::command::Note;
-use rackem_state::{AttemptId, Digest, JobId, Kind, RequestKey, State, Step, limits};
+use rackem_state::{AttemptId, Digest, Job, JobId, RequestKey, State, Step, limits};
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
-pub use relay::Callers;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
+pub use self::absence::end_abandoned;
+pub use self::callers::Callers;
+use self::callers::{Presence, Present};
 use self::relay::Relay;
 use self::supervisors::Supervisors;
 use super::{Answers, Context, tasks, topology};
@@ -49,6 +53,14 @@ fn running(context: &Context, state: &State, job: u64, number: Option<u32>) -> R
         (Some((id, _)), _) => Ok(id),
         (None, _) => Err(Status::failed_precondition(format!("job {} is not running: it is {}", job.id, job.state))),
     }
+}
+
+/// A session stays in the queue for as long as its user reads or watches it.
+pub fn wait_for_session(context: &Context, job: &Job) -> Option<Present> {
+    if !absence::is_session(job) || job.user != context.caller.user {
+        return None;
+    }
+    Some(context.controller.office().ok()?.steps.attend(job.id, Presence::Waiting))
 }
 
 /// Puts in the audit trail what someone is about to do to another's attempt.
@@ -123,7 +135,7 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
     if !(1..=KEY_BYTES).contains(&key.len()) {
         return Err(format!("a step's key has 1 to {KEY_BYTES} bytes"));
     }
-    if spec.ends_job && state.live_job(id).is_some_and(|job| job.spec.first_step.kind != Some(Kind::Session)) {
+    if spec.ends_job && state.live_job(id).is_some_and(|job| !absence::is_session(job)) {
         return Err(format!("job {} is no session, so no step can end it", id.job));
     }
     if spec.command.is_empty() {

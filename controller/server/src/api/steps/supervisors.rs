@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rackem_proto::api::{StepEnd, StepLayout};
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
+use rackem_proto::node::{Allot, ListSteps, Vacate};
 use rackem_state::{AttemptId, Liveness, NodeName};
 use tokio::time::sleep;
 
+use super::absence::CALLER_GONE;
 use crate::controller::Controller;
 use crate::leader::Office;
 use crate::link::Tunnel;
@@ -15,6 +18,8 @@ use crate::link::Tunnel;
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// A step has a watcher for each node, so these look by the clock rather than at every log entry.
 const LOSS_INTERVAL: Duration = Duration::from_secs(1);
+/// A supervisor hangs up on a message that it does not know, which looks like a daemon that restarts.
+const HANG_UPS: u32 = 3;
 
 pub struct Supervisors {
     pub controller: Arc<Controller>,
@@ -72,5 +77,47 @@ impl Supervisors {
             (_, Answer::Elsewhere(first)) => self.call(&first.parse().ok()?, message).await,
             answered => Some(answered),
         }
+    }
+
+    /// Frees what the step has taken. Gives its layout, if it had begun and not ended.
+    pub async fn vacate(&self, key: String, end: StepEnd) -> Option<StepLayout> {
+        match self.call_first(&Message::Vacate(Vacate { key, end: Some(end) })).await? {
+            (_, Answer::Layout(layout)) => Some(layout),
+            _ => None,
+        }
+    }
+
+    /// Stops the step's tasks, and removes its output.
+    pub async fn forget(&self, layout: &StepLayout) {
+        let names = layout.nodes.iter().filter_map(|node| node.name.parse().ok());
+        let forget = |name| async move { drop(self.call(&name, &Message::Forget(layout.step)).await) };
+        futures_util::future::join_all(names.map(forget)).await;
+    }
+
+    /// Ends a step whose caller has gone. It is vacated last, so that if this is cut short the next leader finds it.
+    pub async fn abandon(&self, key: String) {
+        let find = Message::Allot(Allot { key: key.clone(), ..Default::default() });
+        if let Some((_, Answer::Layout(layout))) = self.call_first(&find).await {
+            self.forget(&layout).await;
+        }
+        self.vacate(key, StepEnd { status: 1, failure: Some(CALLER_GONE.into()) }).await;
+    }
+
+    /// The keys of the steps that have begun and not been vacated. None if the supervisor is too old to say.
+    pub async fn list_steps(&self) -> Vec<String> {
+        let Some(first) = self.nodes().into_iter().next() else { return Vec::new() };
+        let mut hang_ups = 0;
+        while hang_ups < HANG_UPS && self.has(&first) {
+            if let Some(mut tunnel) = self.office.links.tunnel(&first, self.id).await {
+                tunnel.down.send(Message::ListSteps(ListSteps {})).await;
+                match tunnel.up.next().await {
+                    Some(Answer::Steps(steps)) => return steps.keys,
+                    Some(_) => break,
+                    None => hang_ups += 1,
+                }
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+        Vec::new()
     }
 }

@@ -4,43 +4,25 @@ mod nodes;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 use rackem_proto::api::run_step_response::Item;
 use rackem_proto::api::{self as pb, StepEnd, StepLayout, run_step_request};
 use rackem_proto::node;
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
-
-use rackem_state::{AttemptId, Liveness};
-
+use rackem_state::Span;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
+use super::absence::{TICK, silence_counts};
+use super::callers::Presence;
 use super::supervisors::{RETRY_INTERVAL, Supervisors};
 use super::wishes::Wishes;
 
-/// Running, waiting, or waiting for their callers to come back.
-const STEPS: usize = 100_000;
 type Client = mpsc::Sender<Result<pb::RunStepResponse, Status>>;
-
-/// Each step's latest call. A new one ends the last, and so keeps it from giving the step up.
-#[derive(Default)]
-pub struct Callers(Mutex<BTreeMap<(AttemptId, String), CancellationToken>>);
-
-impl Callers {
-    pub fn check_room(&self) -> Result<(), Status> {
-        match self.table().len() < STEPS {
-            true => Ok(()),
-            false => Err(Status::unavailable(format!("the leader is at its limit of {STEPS} steps"))),
-        }
-    }
-
-    fn table(&self) -> MutexGuard<'_, BTreeMap<(AttemptId, String), CancellationToken>> {
-        self.0.lock().expect("a panic stops the process")
-    }
-}
 
 pub struct Relay {
     supervisors: Supervisors,
@@ -101,14 +83,15 @@ impl Relay {
 
     pub async fn run(self: Arc<Self>, requests: Streaming<pb::RunStepRequest>) {
         let (office, key) = (&self.supervisors.office, (self.supervisors.id, self.allot.key.clone()));
+        let _present = self.allot.ends_job.then(|| office.steps.attend(key.0.job, Presence::Holding));
         let replaced = CancellationToken::new();
-        office.steps.table().insert(key.clone(), replaced.clone()).inspect(CancellationToken::cancel);
+        office.steps.steps().insert(key.clone(), replaced.clone()).inspect(CancellationToken::cancel);
         tokio::select! {
             () = self.attend(requests) => {}
             () = replaced.cancelled() => self.hang_up(Some(Status::unavailable("the step has had another call"))),
             () = office.closed.cancelled() => self.hang_up(Some(Status::unavailable("the leader changed"))),
         }
-        let mut table = office.steps.table();
+        let mut table = office.steps.steps();
         if !replaced.is_cancelled() {
             table.remove(&key);
         }
@@ -127,24 +110,24 @@ impl Relay {
             done = self.listen(requests) => done,
             never = conduct => never,
         };
-        let end = match done {
-            Ok(status) => StepEnd { status, failure: cause },
+        let key = self.allot.key.clone();
+        match done {
+            Ok(status) => {
+                let vacated = self.supervisors.vacate(key, StepEnd { status, failure: cause }).await;
+                self.hang_up(None);
+                if let Some(layout) = vacated {
+                    self.supervisors.forget(&layout).await;
+                }
+            }
             Err(status) => {
                 self.hang_up(Some(status));
+                let policy = self.supervisors.controller.state().policy().clone();
                 tokio::select! {
-                    () = self.await_return() => {}
-                    () = self.await_end(), if !self.is_inside => {}
+                    () = self.await_return(if self.is_inside { policy.node_timeout } else { policy.lost_timeout }) => {}
+                    () = self.await_end(policy.node_timeout), if !self.is_inside => {}
                 }
-                failed("the command that ran its step has gone")
+                self.supervisors.abandon(key).await;
             }
-        };
-        let vacate = Message::Vacate(node::Vacate { key: self.allot.key.clone(), end: Some(end) });
-        let vacated = self.supervisors.call_first(&vacate).await.map(|(_, answer)| answer);
-        self.hang_up(None);
-        if let Some(Answer::Layout(StepLayout { step, nodes })) = vacated {
-            let names = nodes.iter().filter_map(|node| node.name.parse().ok());
-            let forget = |name| async move { drop(self.supervisors.call(&name, &Message::Forget(step)).await) };
-            futures_util::future::join_all(names.map(forget)).await;
         }
     }
 
@@ -170,32 +153,26 @@ impl Relay {
         }
     }
 
-    /// Returns once a caller that has gone has had its time to come back. One inside the job is not
-    /// blamed for a time in which the job's first node could not be heard either.
-    async fn await_return(&self) {
-        let Supervisors { controller, .. } = &self.supervisors;
-        let policy = controller.state().policy().clone();
-        let is_heard = || {
-            let first = self.supervisors.nodes().into_iter().next();
-            first.is_none_or(|name| controller.state().node(&name).is_none_or(|node| node.liveness == Liveness::Alive))
-        };
-        loop {
-            let was_heard = is_heard();
-            sleep(if self.is_inside { policy.node_timeout } else { policy.lost_timeout }.into()).await;
-            if !self.is_inside || (was_heard && is_heard()) {
-                return;
+    /// Returns once a caller that has gone has had this long to come back.
+    async fn await_return(&self, patience: Span) {
+        let Supervisors { controller, id, .. } = &self.supervisors;
+        let mut left = Duration::from(patience);
+        while !left.is_zero() {
+            let tick = left.min(TICK);
+            sleep(tick).await;
+            if silence_counts(&controller.state(), id.job) {
+                left -= tick;
             }
         }
     }
 
     /// A step that has ended keeps others waiting, so its caller gets less time. Its output is left on the nodes.
-    async fn await_end(&self) {
+    async fn await_end(&self, patience: Span) {
         let Some(layout) = self.layout.get().filter(|layout| !layout.nodes.is_empty()) else {
             return std::future::pending().await;
         };
         self.follow_all(layout, false).await;
-        let patience = self.supervisors.controller.state().policy().node_timeout;
-        sleep(patience.into()).await;
+        self.await_return(patience).await;
     }
 
     async fn conduct(&self) -> StepEnd {
