@@ -112,7 +112,7 @@ enum Command {
     Budgets(budgets::Budgets),
     /// Show usage, waits, occupancy and stranded trays over a period
     Report(report::Report),
-    /// Print the address of the web page, with your token in it
+    /// Print an address that opens the web page as you, for the next 2 minutes
     Web(web::Web),
     /// Show what has happened to jobs, nodes and the cluster, or follow it
     Events(commands::events::Events),

@@ -83,6 +83,11 @@ impl Client {
         Ok(Read { stale: value.stale, value })
     }
 
+    /// A secret for the web page's address, with which a browser can sign in as this client's user for a short time.
+    pub async fn web_link(&self) -> Result<GetWebPassResponse, Error> {
+        self.call(GetWebPassRequest { session: false }, rpc!(get_web_pass)).await
+    }
+
     /// A token that holds all that a new host needs for [`Client::enrol`] or [`Client::add_controller`]. For operators.
     pub async fn create_join_token(&self, invitation: Invitation, lifetime: Duration) -> Result<String, Error> {
         let members = self.cluster().await?.value.controllers.into_iter().map(|controller| controller.address);

@@ -1,7 +1,7 @@
 //! `web`.
 
 use clap::Args;
-use rackem_client::Config;
+use rackem_client::{Client, Code, Config, Error};
 
 use crate::Reach;
 use crate::exit::{Exit, Outcome, REFUSED};
@@ -9,30 +9,41 @@ use crate::show;
 
 #[derive(Args)]
 pub struct Web {
-    /// Leave your token out, for an address to pass on
+    /// Print an address that signs nobody in, to pass on
     #[arg(long)]
     no_token: bool,
     #[command(flatten)]
     reach: Reach,
 }
 
-/// A browser does not send the fragment, so the token reaches no log on the way.
-pub fn signed_in(origin: &str, token: &str) -> String {
-    format!("{origin}/#token={}", token.trim())
+/// An address that signs a browser in as the client's user. It holds a pass, since it ends up in scrollback and in the
+/// browser's history. A browser does not send the fragment, so the pass reaches no log on the way.
+pub async fn signed_in(client: &Client, origin: &str) -> Result<String, Error> {
+    Ok(format!("{origin}/#token={}", client.web_link().await?.secret))
 }
 
 impl Web {
     pub async fn run(self) -> Outcome {
-        let status = show::fresh(self.reach.client()?.cluster().await?);
+        let client = self.reach.client()?;
+        let status = show::fresh(client.cluster().await?);
         let origin = status.controllers.iter().find_map(|controller| controller.http_origin());
         let origin = origin.ok_or_else(|| Exit::new(REFUSED, "no controller has said where it serves the page"))?;
         if self.no_token {
             return Ok(show::line(format_args!("{origin}/"))?);
         }
-        let config = Config::load(&Config::find()?)?;
-        show::line(signed_in(&origin, &config.token))?;
-        let ca = config.ca.display();
-        show::note(format_args!("That address holds your token. The browser will warn until it trusts {ca}."));
+        let advice = match signed_in(&client, &origin).await {
+            Ok(address) => {
+                show::line(address)?;
+                "That address signs you in for the next 2 minutes."
+            }
+            Err(Error::Refused { code: Code::Unimplemented, .. }) => {
+                show::line(format_args!("{origin}/"))?;
+                "The leader gives no passes, as it is too old or lacks the CA's key, so the page will ask for your token."
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let ca = Config::load(&Config::find()?)?.ca;
+        show::note(format_args!("{advice} The browser will warn until it trusts {}.", ca.display()));
         Ok(())
     }
 }

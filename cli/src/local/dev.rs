@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::fault::Fault;
 use super::{LocalCluster, Wishes, crash, power_off, tray};
-use crate::commands::{config, topology};
+use crate::commands::{config, topology, web};
 use crate::exit::{Exit, Outcome};
 use crate::show::{self, note};
 use crate::signals::StopSignals;
@@ -142,9 +142,13 @@ impl Dev {
 async fn serve(cluster: &mut LocalCluster, config: Option<rackem_state::Config>) -> Outcome {
     let mut children = signal(SignalKind::child())?;
     cluster.say_how_it_isolates();
-    cluster.start(config.as_ref()).await?;
-    if let Some(address) = cluster.web_address() {
+    let client = cluster.start(config.as_ref()).await?;
+    // Whoever has seen the manifest may be killing controllers already, and the cluster goes on without an address.
+    if let Some(origin) = cluster.web_origin()
+        && let Ok(address) = web::signed_in(&client, origin).await
+    {
         note(format_args!("The web page is at {address}"));
+        note("That address signs you in for the next 2 minutes, and `rackem web` prints another.");
     }
     note(format_args!(
         "The cluster is ready, and its logs are in {}. Ctrl-C stops it. In another shell:",

@@ -59,10 +59,9 @@ impl LocalCluster {
         self.folder.join("client.toml")
     }
 
-    /// The web page on the first controller, as the operator.
-    pub fn web_address(&self) -> Option<String> {
-        let origin = self.layout.manifest.controllers.first()?.http.as_ref()?;
-        Some(crate::commands::web::signed_in(origin, &self.layout.token))
+    /// Where the first controller serves the web page.
+    pub fn web_origin(&self) -> Option<&str> {
+        self.layout.manifest.controllers.first()?.http.as_deref()
     }
 
     /// Starts every process, and returns once every node is ready and the client file and the manifest are written.

@@ -69,6 +69,14 @@ impl Browser {
         self.send("/url", json!({"url": address.trim()}));
     }
 
+    pub fn turn_to_new_tab(&self) {
+        let tab = until("a page has opened another", || {
+            let found = self.send("/goog/cdp/execute", json!({"cmd": "Target.getTargets", "params": {}}));
+            found["targetInfos"].as_array()?.iter().find(|target| target["openerId"].is_string()).cloned()
+        });
+        self.send("/window", json!({"handle": tab["targetId"]}));
+    }
+
     /// Runs in every page that is opened from now on, before the page's own scripts.
     pub fn prepend(&self, source: &str) {
         let params = json!({"source": source});

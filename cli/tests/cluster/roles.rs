@@ -13,15 +13,19 @@ use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::{Code, Request, Status};
 
 use crate::harness::*;
+use crate::web::{link_of, session_of};
 
 /// In job 1's command, environment and output.
 const SECRET: &str = "only-the-owners";
 
 /// `job` has the token of job 1, which is `owner`'s. `other-job` has that of another job of the same user.
-const CALLERS: &str = "nobody forger expired revoked user manager owner operator job other-job \
+/// `link` and `session` have the web page's passes for a token of `owner`'s.
+const CALLERS: &str = "nobody forger expired revoked user manager owner operator job other-job link session \
     controller-joiner node-joiner login-joiner node login controller";
 const PEOPLE: &str = "user manager owner operator";
 const READERS: &str = "user manager owner operator job other-job";
+const PAGE: &str = "user manager owner operator session";
+const PAGE_AND_JOBS: &str = "user manager owner operator job other-job session";
 const OWNERS: &str = "owner operator job";
 const OPERATOR: &str = "operator";
 
@@ -51,27 +55,28 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("UpdateJob", OWNERS, with(UpdateJobRequest { job_id, comment: Some("c".into()), ..Default::default() })),
         ("SignalJob", OWNERS, with(SignalJobRequest { job_id, signal: 18, ..Default::default() })),
         ("RunStep", OWNERS, with(RunStepRequest { item: Some(run_step_request::Item::Start(start)) })),
-        ("ReadOutput", "owner operator", with(ReadOutputRequest { job_id, ..Default::default() })),
-        ("GetJob", READERS, with(GetJobRequest { job_id })),
+        ("ReadOutput", "owner operator session", with(ReadOutputRequest { job_id, ..Default::default() })),
+        ("GetJob", PAGE_AND_JOBS, with(GetJobRequest { job_id })),
         ("WatchJob", READERS, with(WatchJobRequest { job_id })),
-        ("GetWhy", READERS, with(GetWhyRequest { job_id })),
+        ("GetWhy", PAGE_AND_JOBS, with(GetWhyRequest { job_id })),
         ("ListJobs", READERS, none()),
-        ("ListNodes", READERS, none()),
+        ("ListNodes", PAGE_AND_JOBS, none()),
         ("ListPartitions", READERS, none()),
         ("GetCapacity", READERS, none()),
-        ("GetTopology", READERS, none()),
+        ("GetTopology", PAGE_AND_JOBS, none()),
         ("ProbeLeader", READERS, none()),
-        ("ListJobSummaries", PEOPLE, none()),
+        ("ListJobSummaries", PAGE, none()),
         ("GetReport", PEOPLE, none()),
         ("GetTopologyHistory", PEOPLE, none()),
         ("GetTopologyModel", PEOPLE, none()),
-        ("ListBudgets", PEOPLE, none()),
-        ("ListReservations", PEOPLE, none()),
-        ("GetCluster", PEOPLE, none()),
+        ("ListBudgets", PAGE, none()),
+        ("ListReservations", PAGE, none()),
+        ("GetCluster", PAGE, none()),
         ("GetConfig", PEOPLE, none()),
         ("WatchEvents", PEOPLE, none()),
         ("ListAudit", OPERATOR, none()),
         ("GetCaller", "user manager owner operator controller-joiner node-joiner login-joiner", none()),
+        ("GetWebPass", "user manager owner operator link", with(GetWebPassRequest { session: true })),
         ("SetShares", "manager operator", with(SetSharesRequest { shares, ..Default::default() })),
         ("ControlNodes", OPERATOR, none()),
         ("ApplyTopology", OPERATOR, with(ApplyTopologyRequest { dry_run: true, ..Default::default() })),
@@ -120,12 +125,13 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("/v1/lookup", "POST /v1/lookup", PEOPLE),
     ("/", "GET /", CALLERS),
     ("/web/files/{name}", "GET /web/files/none", CALLERS),
-    ("/web/v1/racks", "GET /web/v1/racks", PEOPLE),
-    ("/web/v1/queue", "GET /web/v1/queue", PEOPLE),
-    ("/web/v1/job", "GET /web/v1/job?id=1", READERS),
-    ("/web/v1/output", "GET /web/v1/output?id=1", "owner operator"),
-    ("/web/v1/budgets", "GET /web/v1/budgets", PEOPLE),
-    ("/web/v1/controllers", "GET /web/v1/controllers", PEOPLE),
+    ("/web/v1/session", "GET /web/v1/session", "user manager owner operator link"),
+    ("/web/v1/racks", "GET /web/v1/racks", PAGE),
+    ("/web/v1/queue", "GET /web/v1/queue", PAGE),
+    ("/web/v1/job", "GET /web/v1/job?id=1", PAGE_AND_JOBS),
+    ("/web/v1/output", "GET /web/v1/output?id=1", "owner operator session"),
+    ("/web/v1/budgets", "GET /web/v1/budgets", PAGE),
+    ("/web/v1/controllers", "GET /web/v1/controllers", PAGE),
 ];
 
 /// Every file below the project's `folder`, with its text.
@@ -267,6 +273,8 @@ fn credentials(cluster: &Cluster, caller: &str) -> (String, Dialer) {
         "operator" => cluster.config().token,
         "job" | "other-job" => rackem_client::Config::load(&cluster.path(&format!("{caller}.toml"))).unwrap().token,
         "user" | "manager" | "owner" => create(&format!("the-{caller}")),
+        "link" => link_of(cluster, &cluster.user("the-owner")),
+        "session" => session_of(cluster, &link_of(cluster, &cluster.user("the-owner"))),
         joiner => {
             let whole =
                 cluster.rackem(&format!("cluster join-token --role {}", joiner.trim_end_matches("-joiner"))).ok();
@@ -317,5 +325,5 @@ fn each_role_gets_in_where_the_tables_say_and_nowhere_else() {
         }
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
-    assert_eq!(told, OWNERS.split(' ').collect());
+    assert_eq!(told, OWNERS.split(' ').chain(["session"]).collect());
 }

@@ -1,6 +1,8 @@
 //! The web page's routes, and the page itself in Chromium.
 
-use rackem_client::Config;
+use std::path::Path;
+
+use rackem_client::{Client, Config};
 use serde_json::{Value, json};
 
 use crate::browser::{Browser, DOWN, ENTER, TAB};
@@ -36,16 +38,49 @@ fn token_of(cluster: &Cluster, user: &str) -> String {
     Config::load(&cluster.user(user)).unwrap().token
 }
 
+/// The pass in the address that `rackem web` prints with this client file.
+pub fn link_of(cluster: &Cluster, client_file: &Path) -> String {
+    let address = Ran::of(cluster.command("web").env("RACKEM_CONFIG", client_file)).ok();
+    address.trim().split_once("/#token=").unwrap().1.into()
+}
+
+pub fn session_of(cluster: &Cluster, link: &str) -> String {
+    cluster.https("c1", link).read("session").1["secret"].as_str().unwrap().into()
+}
+
+#[test]
+fn a_printed_address_holds_a_short_lived_pass_and_no_token() {
+    let cluster = Cluster::start("--trays 1 --controllers 3", "");
+    let log = until("dev is ready", || Some(cluster.read("dev.log")).filter(|log| log.contains("export RACKEM")));
+    let start = format!("{}/#token=", cluster.https("c1", "").url);
+    let of_dev = session_of(&cluster, log.split_once(&start).unwrap().1.lines().next().unwrap());
+    assert_eq!(cluster.https("c2", &of_dev).read("racks").0, 200);
+    let web = cluster.rackem("web");
+    let logs = ["c1", "c2", "c3", "r1t01"].map(|name| cluster.read(&format!("dev/logs/{name}.log")));
+    for text in [log, web.stdout, web.stderr].iter().chain(&logs) {
+        assert!(!text.contains(&cluster.config().token), "{text}");
+    }
+    assert!(!cluster.rackem("web --no-token").ok().contains("token"));
+    let expires_at = block_on(cluster.client().web_link()).unwrap().expires_at.unwrap();
+    assert!(expires_at.seconds <= jiff::Timestamp::now().as_second() + 125, "{expires_at}");
+
+    // A link cannot renew itself, and both kinds end with their token.
+    let link = link_of(&cluster, &cluster.user("ada"));
+    let holder = Client::new(Config::load(&cluster.client_file("link.toml", |own| own.token = link.clone())).unwrap());
+    assert!(block_on(holder.unwrap().web_link()).unwrap_err().to_string().contains("not for another link"));
+    let session = session_of(&cluster, &link);
+    let statuses = || [cluster.https("c3", &link).read("session").0, cluster.https("c3", &session).read("queue").0];
+    assert_eq!(statuses(), [200, 200]);
+    cluster.rackem("token revoke --user ada").ok();
+    assert_eq!(statuses(), [401, 401]);
+}
+
 #[test]
 fn a_follower_serves_the_pages_data_under_the_callers_role() {
     let cluster = Cluster::start("--trays 2 --controllers 3", "");
     let follower = if cluster.leader() == "c1" { "c2" } else { "c1" };
     let [operator, ada, nobody] =
         [&cluster.config().token, &token_of(&cluster, "ada"), "made-up"].map(|token| cluster.https(follower, token));
-    let printed = format!("{}/#token={}\n", cluster.https("c1", "").url, operator.token);
-    until("dev has printed the address", || cluster.read("dev.log").contains(&printed).then_some(()));
-    until("web prints it too", || (cluster.rackem("web").ok() == printed).then_some(()));
-    assert!(!cluster.rackem("web --no-token").ok().contains("token"));
 
     cluster.reach(cluster.submit("--name chatty", "seq 100000; : secret"), "completed");
     cluster.reach(cluster.submit("--name Trainer", &wait_for("never")), "running");
@@ -124,7 +159,9 @@ fn the_page_shows_a_live_cluster_as_text_and_outlasts_its_controller() {
     browser.click("#sign-out");
     browser.sees("#sign-in", "Token");
 
-    browser.open(&format!("{page}/#token={}", cluster.config().token));
+    browser.open(&format!("{page}/#token=rackem_link_made-up"));
+    browser.sees("#refusal", "the pass is not valid");
+    browser.open(&format!("{page}/#token={}", link_of(&cluster, &cluster.path("dev/client.toml"))));
     browser.reach_count("[role=option].busy", 2);
     assert_eq!(browser.value("location.hash"), "#/racks");
     is_text();
@@ -175,6 +212,15 @@ fn the_page_shows_a_live_cluster_as_text_and_outlasts_its_controller() {
     cluster.kill(others.next().unwrap());
     browser.sees("#alarm", "no controller answers. What you see is from");
     browser.sees("#queue .name", "after-the-kill");
+
+    // The page on another controller gets the session from this one, and not through its address.
+    browser.value("(window.fetch = () => Promise.reject())");
+    ["c1", "c2", "c3"].into_iter().for_each(|name| cluster.restart(name));
+    browser.click("#alarm button");
+    browser.turn_to_new_tab();
+    browser.sees("#queue .name", "after-the-kill");
+    assert_ne!(browser.value("location.origin"), page);
+    assert_eq!(browser.value("performance.getEntriesByType('navigation')[0].name.includes('rackem_')"), false);
     browser.check_console();
 }
 

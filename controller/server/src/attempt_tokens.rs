@@ -43,6 +43,11 @@ impl AttemptTokens {
         AttemptTokens(authority.ok().map(|authority| hmac::Key::new(hmac::HMAC_SHA256, authority.key().as_bytes())))
     }
 
+    /// The web page's passes are signed with it too. What each kind signs begins with a prefix of its own.
+    pub fn key(&self) -> Option<&hmac::Key> {
+        self.0.as_ref()
+    }
+
     pub fn issue(&self, id: AttemptId) -> Option<String> {
         Some(format!("{}.{}", signed(id), hex::encode(hmac::sign(self.0.as_ref()?, signed(id).as_bytes()))))
     }

@@ -12,6 +12,7 @@ mod jobs;
 mod members;
 mod nodes;
 mod output;
+mod passes;
 mod report;
 mod reservations;
 mod steps;
@@ -300,6 +301,11 @@ impl Scheduler for Api {
 
     async fn get_caller(&self, request: Request<GetCallerRequest>) -> Answer<GetCallerResponse> {
         self.answer(request, tokens::caller).await
+    }
+
+    async fn get_web_pass(&self, request: Request<GetWebPassRequest>) -> Answer<GetWebPassResponse> {
+        let shown = request.extensions().get().copied();
+        self.answer(request, |context, request| passes::issue(context, request, shown)).await
     }
 
     async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {

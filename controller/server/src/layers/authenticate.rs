@@ -1,4 +1,4 @@
-//! Says who is calling: a host by its certificate, anyone else by a token. Only health probes are open.
+//! Says who is calling: a host by its certificate, anyone else by a token or its pass. Only health probes are open.
 
 use std::sync::Arc;
 
@@ -14,12 +14,15 @@ use crate::controller::Controller;
 use crate::hosts::Speaker;
 use crate::leader::Leadership;
 use crate::pki::{Claims, Holder};
+use crate::web::pass::{Pass, Purpose};
 
 pub const JOINER: &str = "a join token is good only for `rackem enrol` or `rackem cluster add`, as its role says";
 
 pub const OF_A_JOB: &str = "a job's own token is good only for that job; for more, the job needs your client file, in RACKEM_CONFIG or ~/.config/rackem";
 
-/// The hash of the stored token that a call carries.
+const OF_THE_PAGE: &str = "a pass is good only for the web page";
+
+/// The hash of the stored token that a call carries, or that its pass stands for.
 #[derive(Debug, Clone, Copy)]
 pub struct Bearer(pub Digest);
 
@@ -73,13 +76,23 @@ async fn as_attempt(
 
 async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next) -> Result<Response, Status> {
     let call = request.uri().path().strip_prefix(SCHEDULER);
-    let Token { hash, caller, invitation, .. } = stored(&controller, token(request.headers())?, call.is_none()).await?;
+    let secret = token(request.headers())?;
+    let verify = |_| Pass::verify(secret, controller.attempt_tokens.key(), controller.now());
+    let pass = Purpose::of(secret).map(verify).transpose()?;
+    if pass.is_some_and(|pass| !call.is_some_and(|call| pass.purpose.allows(call))) {
+        return Err(Status::permission_denied(OF_THE_PAGE));
+    }
+    let hash = pass.map_or_else(|| Digest::of(secret.as_bytes()), |pass| pass.token);
+    let Token { caller, invitation, .. } = stored(&controller, hash, call.is_none()).await?;
     let invited_to = if invitation.is_some() { "Enrol" } else { "AddController" };
     if caller.role == Role::Joiner && !call.is_some_and(|call| [invited_to, "GetCaller"].contains(&call)) {
         return Err(Status::permission_denied(JOINER));
     }
     request.extensions_mut().insert(caller);
     request.extensions_mut().insert(Bearer(hash));
+    if let Some(pass) = pass {
+        request.extensions_mut().insert(pass.purpose);
+    }
     // A shell that was opened with a token outlasts its expiry, but not its revocation.
     let check = move || {
         controller.state().token(&hash).map(drop).ok_or_else(|| Status::unauthenticated("the token has been revoked"))
@@ -113,11 +126,10 @@ pub fn token(headers: &http::HeaderMap) -> Result<&str, Status> {
 
 /// A `local` call is one that a follower answers itself.
 pub async fn caller(controller: &Controller, token: &str, local: bool) -> Result<Caller, Status> {
-    stored(controller, token, local).await.map(|token| token.caller)
+    stored(controller, Digest::of(token.as_bytes()), local).await.map(|token| token.caller)
 }
 
-async fn stored(controller: &Controller, token: &str, local: bool) -> Result<Token, Status> {
-    let hash = Digest::of(token.as_bytes());
+async fn stored(controller: &Controller, hash: Digest, local: bool) -> Result<Token, Status> {
     let find = |state: &rackem_state::State| {
         let token = state.token(&hash)?;
         Some(match token.expires_at.is_some() && token.has_expired(controller.now()) {

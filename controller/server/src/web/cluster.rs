@@ -1,10 +1,16 @@
-//! The budgets and the controllers, for the page.
+//! A session, the budgets and the controllers, for the page.
 
 use rackem_proto::api as pb;
 use serde_json::{Value, json};
 use tonic::Status;
 
 use super::call::Call;
+use super::time;
+
+pub async fn session(call: Call) -> Result<Value, Status> {
+    let pass = call.api().get_web_pass(call.request(pb::GetWebPassRequest { session: true })).await?.into_inner();
+    Ok(json!({"secret": pass.secret, "expires_at": time(pass.expires_at)}))
+}
 
 pub async fn budgets(call: Call) -> Result<Value, Status> {
     let found = call.api().list_budgets(call.request(pb::ListBudgetsRequest::default())).await?.into_inner();

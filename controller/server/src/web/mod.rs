@@ -7,6 +7,7 @@ mod call;
 mod cluster;
 mod files;
 mod jobs;
+pub(crate) mod pass;
 mod racks;
 
 use std::sync::Arc;
@@ -25,9 +26,10 @@ use crate::controller::Controller;
 use crate::layers;
 
 /// All take GET. The first two need no token.
-pub const PATHS: [&str; 8] = [
+pub const PATHS: [&str; 9] = [
     "/",
     "/web/files/{name}",
+    "/web/v1/session",
     "/web/v1/racks",
     "/web/v1/queue",
     "/web/v1/job",
@@ -53,6 +55,7 @@ pub(crate) fn routes(controller: &Arc<Controller>, slots: layers::Slots) -> Rout
     let handlers: [_; PATHS.len()] = [
         get(files::index),
         get(files::named),
+        route(cluster::session),
         route(racks::racks),
         route(jobs::queue),
         route(jobs::job),

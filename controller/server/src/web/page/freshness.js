@@ -2,7 +2,7 @@
 
 import { h, onButton, patch } from "./dom.js";
 import { answering, origins } from "./link.js";
-import { addressOn } from "./session.js";
+import { openOn } from "./session.js";
 
 /** An election takes less, and needs no alarm. */
 const QUIET_MS = 2_500;
@@ -12,7 +12,7 @@ const badge = document.getElementById("freshness");
 const alarm = document.getElementById("alarm");
 let answeredAt, failingSince;
 
-alarm.addEventListener("click", onButton((origin) => location.assign(addressOn(origin))));
+alarm.addEventListener("click", onButton(openOn));
 
 function say(state, ...warning) {
   const [name] = [...origins].find(([, origin]) => origin === answering()) ?? [];

@@ -1,6 +1,7 @@
-// The token. It lasts as long as a tab of this page is open, and is never in a cookie or a request's address.
+// The token, or a session's pass. It is kept while a tab of this page is open, and is never put in a cookie or an address.
 
 const KEY = "token";
+const LINK = "rackem_link_";
 const tabs = new BroadcastChannel("session");
 let changed = () => {};
 
@@ -12,9 +13,22 @@ function keep(value, why) {
   changed(why);
 }
 
+/** A link's pass stays in the browser's history, so it is short-lived, and good only for this. */
+async function redeem(link) {
+  try {
+    const response = await fetch("/web/v1/session", { headers: { authorization: `Bearer ${link}` }, credentials: "omit" });
+    const { secret, error } = await response.json();
+    // An old address does not end a session that is still good.
+    keep(secret ?? token(), error && `The cluster refused the address: ${error}.`);
+  } catch {
+    keep(token(), "The controller does not answer. Open the address again.");
+  }
+}
+
 export function signIn(value) {
-  if (/^[!-~]+$/.test(value)) keep(value);
-  else keep(null, "That has characters that no token has.");
+  if (!/^[!-~]+$/.test(value)) keep(null, "That has characters that no token has.");
+  else if (value.startsWith(LINK)) redeem(value);
+  else keep(value);
 }
 
 /** For a token that the cluster has refused. */
@@ -25,7 +39,7 @@ export function signOut() {
   keep(null);
 }
 
-/** Signs in if the address has a token, which it then loses. Says whether it had one. */
+/** Signs in if the address has a pass or a token, which it then loses. Says whether it had one. */
 export function takeFromAddress() {
   const found = /^#token=([^&]*)&?(.*)$/.exec(location.hash);
   if (!found) return false;
@@ -34,8 +48,13 @@ export function takeFromAddress() {
   return true;
 }
 
-/** This screen on another controller, signed in. */
-export const addressOn = (origin) => `${origin}/#token=${token()}&${location.hash.slice(1)}`;
+/** Opens this screen on another controller, and hands that page the token when it asks. */
+export function openOn(origin) {
+  const opened = open(`${origin}/${location.hash}`);
+  addEventListener("message", ({ source, data }) => {
+    if (source === opened && data.wanted) opened.postMessage({ token: token() }, origin);
+  });
+}
 
 /** `listener` is called now, and whenever the token changes. */
 export function begin(listener) {
@@ -46,7 +65,13 @@ export function begin(listener) {
     else if (data.wanted && token()) tabs.postMessage({ token: token() });
     else if (data.token && !token()) keep(data.token);
   };
+  addEventListener("message", ({ source, data }) => {
+    if (opener && source === opener && data.token && !token()) signIn(data.token);
+  });
   if (takeFromAddress()) return;
-  if (!token()) tabs.postMessage({ wanted: true });
+  if (!token()) {
+    tabs.postMessage({ wanted: true });
+    opener?.postMessage({ wanted: true }, "*");
+  }
   changed();
 }

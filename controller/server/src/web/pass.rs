@@ -1,0 +1,119 @@
+//! Passes: short-lived stand-ins for a token, with which the page can read and do nothing else.
+//!
+//! A pass names its token by hash and is signed with the CA's key. So none is stored, any controller knows it,
+//! and it ends when its token does.
+
+use rackem_state::{Digest, Span, Time};
+use ring::hmac;
+use tonic::Status;
+
+/// All that the page's routes call.
+const READS: [&str; 9] = [
+    "GetCluster",
+    "GetJob",
+    "GetTopology",
+    "GetWhy",
+    "ListBudgets",
+    "ListJobSummaries",
+    "ListNodes",
+    "ListReservations",
+    "ReadOutput",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// It goes in an address, and is good only for getting a session.
+    Link,
+    /// It stays in the browser's tab.
+    Session,
+}
+
+impl Purpose {
+    fn prefix(self) -> &'static str {
+        match self {
+            Purpose::Link => "rackem_link_",
+            Purpose::Session => "rackem_session_",
+        }
+    }
+
+    fn lifetime(self) -> Span {
+        match self {
+            // Enough to get past the browser's warning about the certificate.
+            Purpose::Link => Span::minutes(2),
+            Purpose::Session => Span::minutes(12 * 60),
+        }
+    }
+
+    /// `None` if the secret does not claim to be a pass.
+    pub fn of(secret: &str) -> Option<Purpose> {
+        [Purpose::Link, Purpose::Session].into_iter().find(|purpose| secret.starts_with(purpose.prefix()))
+    }
+
+    pub fn allows(self, call: &str) -> bool {
+        match self {
+            Purpose::Link => call == "GetWebPass",
+            Purpose::Session => READS.contains(&call),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Pass {
+    pub purpose: Purpose,
+    pub token: Digest,
+    pub expires_at: Time,
+}
+
+impl Pass {
+    pub fn new(purpose: Purpose, token: Digest, now: Time) -> Pass {
+        Pass { purpose, token, expires_at: now + purpose.lifetime() }
+    }
+
+    pub fn sign(&self, key: &hmac::Key) -> String {
+        let claims = format!("{}{}.{}", self.purpose.prefix(), self.token, self.expires_at.0);
+        format!("{claims}.{}", hex::encode(hmac::sign(key, claims.as_bytes())))
+    }
+
+    pub fn verify(secret: &str, key: Option<&hmac::Key>, now: Time) -> Result<Pass, Status> {
+        match key.and_then(|key| Pass::read(secret, key)) {
+            Some(pass) if now < pass.expires_at => Ok(pass),
+            Some(_) => Err(Status::unauthenticated("the pass has expired; run `rackem web` for a new address")),
+            None => Err(Status::unauthenticated("the pass is not valid for this cluster")),
+        }
+    }
+
+    fn read(secret: &str, key: &hmac::Key) -> Option<Pass> {
+        let (claims, signature) = secret.rsplit_once('.')?;
+        hmac::verify(key, claims.as_bytes(), &hex::decode(signature).ok()?).ok()?;
+        let purpose = Purpose::of(claims)?;
+        let (token, expires_at) = claims.strip_prefix(purpose.prefix())?.split_once('.')?;
+        let token = Digest(hex::decode(token).ok()?.try_into().ok()?);
+        Some(Pass { purpose, token, expires_at: Time(expires_at.parse().ok()?) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pass_is_good_only_as_it_was_signed_and_only_for_its_time() {
+        let [ours, theirs] = [b"a", b"b"].map(|key| hmac::Key::new(hmac::HMAC_SHA256, key));
+        let link = Pass::new(Purpose::Link, Digest::of(b"token"), Time(1_000));
+        let secret = link.sign(&ours);
+        let refusal = |secret: &str, key, now| Pass::verify(secret, key, Time(now)).unwrap_err().message().to_owned();
+
+        assert_eq!(Pass::verify(&secret, Some(&ours), Time(120_999)).unwrap(), link);
+        assert!(refusal(&secret, Some(&ours), 121_000).contains("has expired"));
+        assert!(refusal(&secret, Some(&theirs), 1_000).contains("not valid"));
+        assert!(refusal(&secret, None, 1_000).contains("not valid"));
+        for altered in [
+            secret.replace("_link_", "_session_"),
+            secret.replace(".121000.", ".921000."),
+            secret.replace(&link.token.to_string(), &Digest::of(b"other").to_string()),
+            secret[..secret.len() - 2].to_owned(),
+        ] {
+            assert!(refusal(&altered, Some(&ours), 1_000).contains("not valid"), "{altered}");
+        }
+    }
+}
