@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use prost::Message;
 
 const PUBLIC: &str = "rackem/v1/scheduler.proto";
-const INTERNAL: [&str; 4] = [
+const INTERNAL: [&str; 5] = [
     "rackem/node/v1/hosts.proto",
     "rackem/node/v1/local.proto",
+    "rackem/node/v1/witness.proto",
     "rackem/store/v1/discovery.proto",
     "rackem/peer/v1/peer.proto",
 ];

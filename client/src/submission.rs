@@ -105,7 +105,7 @@ impl Submission {
         self
     }
 
-    /// A node that hears from no leader for this long stops its tasks, so that attempts never overlap.
+    /// A node that hears from no leader for this long stops its tasks, even in an outage of the controllers.
     #[must_use]
     pub fn fence_after(mut self, after: Duration) -> Submission {
         self.spec.fence_after = after.try_into().ok();

@@ -260,6 +260,32 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'rackem_widespread_check_nodes{job="rackem",instance="a",check="epilog"}', values: '18x60'}
+      - {series: 'rackem_widespread_check_nodes{job="rackem-well",instance="a",check="epilog"}', values: '18x5'}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: RackemCheckFailsEverywhere
+        exp_alerts:
+          - exp_labels: {job: rackem, severity: critical, check: epilog}
+            exp_annotations:
+              summary: '`epilog` has begun to fail on 18 nodes together'
+              description: 'They take no new work, and their jobs go on. Look at the script, and at what the nodes share.'
+
+  - interval: 1m
+    input_series:
+      - {series: 'rackem_nodes_with_condition{job="rackem",instance="a",kind="no-witnesses"}', values: '2x60'}
+      - {series: 'rackem_nodes_with_condition{job="rackem-well",instance="a",kind="no-witnesses"}', values: '0x60'}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: RackemWitnessesUnreachable
+        exp_alerts:
+          - exp_labels: {job: rackem, severity: warning}
+            exp_annotations:
+              summary: 'Nodes that cannot reach the witnesses: 2'
+              description: 'If one falls silent, its jobs wait for a person. Open UDP port 7403 between the trays.'
+
+  - interval: 1m
+    input_series:
       - {series: 'rackem_nodes_unenforced{job="rackem",instance="a"}', values: '2x60'}
       - {series: 'rackem_nodes_unenforced{job="rackem-well",instance="a"}', values: '0x60'}
     alert_rule_test:

@@ -156,6 +156,22 @@ groups:
           summary: 'Node {{ $labels.node }} needs a person'
           description: '`rackem nodes` gives the cause. Mend it, and run `rackem node resume`.'
 
+      - alert: RackemCheckFailsEverywhere
+        expr: max by (job, check) (rackem_widespread_check_nodes)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: '`{{ $labels.check }}` has begun to fail on {{ $value }} nodes together'
+          description: 'They take no new work, and their jobs go on. Look at the script, and at what the nodes share.'
+
+      - alert: RackemWitnessesUnreachable
+        expr: max by (job) (rackem_nodes_with_condition{kind="no-witnesses"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Nodes that cannot reach the witnesses: {{ $value }}'
+          description: 'If one falls silent, its jobs wait for a person. Open UDP port 7403 between the trays.'
+
       - alert: RackemIsolationOff
         expr: max by (job) (rackem_nodes_unenforced) > 0
         for: 15m

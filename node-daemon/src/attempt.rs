@@ -42,13 +42,15 @@ pub struct Orders {
     pub goal: Goal,
     /// Renews the fence.
     pub confirmed_ms: u64,
+    /// Renews the permit.
+    pub renewal: Option<pb::Renewal>,
     /// Follows the time limit.
     pub warn_after_ms: Option<u64>,
 }
 
 impl Orders {
     pub fn plain(goal: Goal) -> Orders {
-        Orders { goal, confirmed_ms: 0, warn_after_ms: None }
+        Orders { goal, confirmed_ms: 0, renewal: None, warn_after_ms: None }
     }
 }
 
@@ -64,7 +66,7 @@ struct Reporter {
 
 impl Reporter {
     async fn tell(&self, gone: bool) {
-        let mut progress = pb::Progress { gone, ..self.known.clone() };
+        let mut progress = pb::Progress { gone, killed: self.known.killed || self.known.gone, ..self.known.clone() };
         if self.refusal.is_some() {
             (progress.failure, progress.prepared) = (self.refusal.clone(), false);
         }
@@ -95,7 +97,7 @@ pub async fn attend(
     mut goals: watch::Receiver<Orders>,
     events: mpsc::Sender<Event>,
 ) {
-    let folder = host.attempt(id);
+    let (folder, began_ms) = (host.attempt(id), crate::uptime_ms());
     let mut reporter = Reporter { host: host.clone(), id, events, known: Default::default(), refusal: None };
     if let Start::Prepare(launch) = start
         && let Err(error) = prepare(&host, &cluster_id, *launch).await
@@ -125,6 +127,8 @@ pub async fn attend(
                     let by_name = cgroup::Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
                     let cgroups = by_name.map(|parents| parents.child(&cgroup::name(&cluster_id, &host.name, id)));
                     reporter.known = last_word(&folder, std::mem::take(&mut reporter.known));
+                    // The sweep kills before it first waits, and so before this is told.
+                    reporter.known.killed = true;
                     let marks = supervisor::marks(&cluster_id, &host.name, id);
                     reporter.known = reporter.during(sweep(&folder, reporter.known.clone(), cgroups, &marks)).await;
                 }
@@ -142,7 +146,7 @@ pub async fn attend(
     vetting::watch_leftovers(&host, id, killed, until_gone).await;
     // A node that only hosts steps is not told how the job ended.
     let succeeded = reporter.known.succeeded && !only_hosts(&folder);
-    reporter.during(vetting::conclude(&host, id, succeeded)).await;
+    reporter.known.sign = reporter.during(vetting::conclude(&host, id, succeeded, began_ms)).await;
     reporter.tell(true).await;
 }
 
@@ -196,14 +200,18 @@ fn start_supervisor(folder: &AttemptFolder) -> anyhow::Result<()> {
     spawn().with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
 }
 
-fn order(id: Id, Orders { goal, confirmed_ms, warn_after_ms }: Orders, interruption: Option<&str>) -> pb::Order {
+fn order(
+    id: Id,
+    Orders { goal, confirmed_ms, renewal, warn_after_ms }: Orders,
+    interruption: Option<&str>,
+) -> pb::Order {
     let plain = |goal: wanted::Goal| pb::Wanted { id: id.into(), goal: goal.into(), ..pb::Wanted::default() };
     let wanted = Some(match goal {
         Goal::Prepare => plain(wanted::Goal::Prepare),
         Goal::Run { master_port } => pb::Wanted { master_port, warn_after_ms, ..plain(wanted::Goal::Run) },
         Goal::Stop(Notice { warning_ms, grace_ms }) => pb::Wanted { warning_ms, grace_ms, ..plain(wanted::Goal::Stop) },
     });
-    pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms }
+    pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms, renewal }
 }
 
 /// Returns when SIGKILL is due, which a later order may bring forward.

@@ -61,7 +61,7 @@ pub fn checkup(folder: &Path, mut settings: Settings) -> anyhow::Result<Checkup>
     let boot_id = std::fs::read_to_string(&settings.paths.boot_id).unwrap_or_default().trim().to_owned();
     let (name, folder) = (String::from("doctor"), folder.canonicalize().unwrap_or(folder.into()));
     let health = Health::new(&name, &settings, &folder.join("boots").join(&boot_id));
-    let host = Arc::new(Host { name, folder, boot_id, settings, health, utilisation: Default::default() });
+    let host = Arc::new(Host::new(name, folder, boot_id, settings, health));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let has_gpus = runtime.block_on(health::look(&host));
     runtime.shutdown_background();

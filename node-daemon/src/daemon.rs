@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, ensure};
 use rackem_disk::lock::FolderLock;
-use rackem_disk::record;
+use rackem_disk::{Survive, record};
 use rackem_proto::node::{self as pb, wanted};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -17,9 +17,12 @@ use crate::countdown::Notice;
 use crate::folder::{self, AttemptFolder};
 use crate::health::board::{Condition, Source};
 use crate::health::{self, Health};
+use crate::permit::Permit;
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
 use crate::repair::{Mechanic, Wish};
 use crate::settings::Settings;
+use crate::witness::vouching::Witness;
+use crate::witness::{self, Needs};
 use crate::{activity, link, output};
 
 /// What all parts of a daemon share.
@@ -31,6 +34,7 @@ pub struct Host {
     pub health: Health,
     /// The probe's latest samples, in percent by UUID. A GPU that could not be sampled is left out.
     pub utilisation: watch::Sender<BTreeMap<String, u32>>,
+    witness: Mutex<Witness>,
 }
 
 impl Host {
@@ -49,7 +53,16 @@ impl Host {
         let name = name.with_context(|| format!("{} is not a node's certificate", path.display()))?;
         let folder = folder.canonicalize()?;
         let health = Health::new(&name, &settings, &folder.join("boots").join(&boot_id));
-        Ok(Host { name, folder, boot_id, settings, health, utilisation: watch::Sender::default() })
+        Ok(Host::new(name, folder, boot_id, settings, health))
+    }
+
+    pub fn new(name: String, folder: PathBuf, boot_id: String, settings: Settings, health: Health) -> Host {
+        let witness = Mutex::new(Witness::new(crate::uptime_ms()));
+        Host { name, folder, boot_id, settings, health, utilisation: watch::Sender::default(), witness }
+    }
+
+    pub fn witness(&self) -> MutexGuard<'_, Witness> {
+        self.witness.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn boots(&self) -> PathBuf {
@@ -73,7 +86,10 @@ pub enum Event {
     Launch(Box<pb::Launch>),
     Desired(pb::Desired),
     /// A leader with a quorum has answered the report sent at this time.
-    Confirmed(u64),
+    Confirmed(u64, pb::Ack),
+    /// By the witnesses, or by an exempt node itself.
+    Vouched(pb::Renewal),
+    ReachesPanel(Option<bool>),
     Progress(Id, pb::Progress),
     Activity(Id, pb::Activity),
 }
@@ -108,6 +124,10 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (events, mut inbox) = mpsc::channel(256);
     let mut daemon = Daemon::resume(host.clone(), events.clone(), Tasks::Real).await?;
+    let socket = witness::bind(&host.settings, daemon.witnesses.port as u16)?;
+    daemon.record_witnesses(pb::Witnesses { port: socket.local_addr()?.port().into(), ..daemon.witnesses.clone() });
+    tokio::spawn(witness::serve(host.clone(), socket, daemon.needs.subscribe(), events.clone()));
+    tokio::spawn(health::recheck(host.clone(), daemon.recheck.subscribe()));
     let dialer = certificate.dialer.subscribe();
     tokio::spawn(async move { certificate.keep_fresh().await });
     let turns = Arc::new(Semaphore::new(1));
@@ -136,9 +156,16 @@ struct Attended {
     orders: watch::Sender<Orders>,
     held: pb::Held,
     is_fenced: bool,
+    needs_permit: bool,
 }
 
 impl Attended {
+    fn renew(&self, renewal: pb::Renewal) {
+        if self.needs_permit {
+            self.orders.send_modify(|orders| orders.renewal = Some(renewal));
+        }
+    }
+
     fn uses_gpus(&self) -> bool {
         self.held.share.as_ref().is_some_and(|share| !share.gpu_minors.is_empty())
             && self.held.progress.as_ref().is_some_and(|progress| progress.started && !progress.gone)
@@ -168,6 +195,10 @@ pub struct Daemon {
     reboot_order: Option<u64>,
     due_reboot: watch::Sender<Option<u64>>,
     uses_gpus: watch::Sender<bool>,
+    witnesses: pb::Witnesses,
+    needs: watch::Sender<Needs>,
+    reaches_panel: Option<bool>,
+    recheck: watch::Sender<u64>,
     /// `None` until the first probe, before which the node has nothing to say.
     pub report: watch::Sender<Option<pb::Report>>,
 }
@@ -185,7 +216,13 @@ impl Daemon {
             loaded => loaded.with_context(|| format!("cannot read {}", path.display()))?,
         };
         let found: Vec<Id> = folder::attempts_in(&host.this_boot()).map(|(id, _)| id).collect();
+        let witnesses: pb::Witnesses = record::load(&host.folder.join(witness::FILE)).unwrap_or_default();
+        let needs = Needs { panel: witnesses.panel.clone(), has_attempts: !found.is_empty(), confirmed_ms: None };
         let mut daemon = Daemon {
+            witnesses,
+            needs: watch::Sender::new(needs),
+            reaches_panel: None,
+            recheck: watch::Sender::new(0),
             tasks,
             host,
             events,
@@ -221,7 +258,8 @@ impl Daemon {
         let held =
             pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share), activity: None };
         let is_fenced = launch.is_none_or(|launch| launch.fence_after_ms > 0);
-        self.attempts.insert(id, Attended { orders, held, is_fenced });
+        let needs_permit = self.tasks == Tasks::Real && launch.is_none_or(|launch| launch.permit_ms > 0);
+        self.attempts.insert(id, Attended { orders, held, is_fenced, needs_permit });
         let (host, events) = (self.host.clone(), self.events.clone());
         match self.tasks {
             Tasks::Real => tokio::spawn(attempt::attend(host, self.cluster_id.clone(), id, start, goals, events)),
@@ -239,11 +277,15 @@ impl Daemon {
                 self.launches.insert(launch.id.into(), *launch);
             }
             Event::Desired(desired) => self.desire(desired)?,
-            Event::Confirmed(sent_ms) => {
-                let fenced = self.attempts.values().filter(|attempt| attempt.is_fenced);
-                fenced.for_each(|attempt| attempt.orders.send_modify(|orders| orders.confirmed_ms = sent_ms));
+            Event::Confirmed(sent_ms, ack) => {
+                self.confirm(sent_ms, &ack);
                 return Ok(());
             }
+            Event::Vouched(renewal) => {
+                self.attempts.values().for_each(|attempt| attempt.renew(renewal));
+                return Ok(());
+            }
+            Event::ReachesPanel(reaches) => self.reaches_panel = reaches,
             Event::Progress(id, progress) => {
                 if progress.gone {
                     self.reconciler.gone(id);
@@ -262,8 +304,32 @@ impl Daemon {
         Ok(())
     }
 
+    fn confirm(&self, sent_ms: u64, ack: &pb::Ack) {
+        let fenced = self.attempts.values().filter(|attempt| attempt.is_fenced);
+        fenced.for_each(|attempt| attempt.orders.send_modify(|orders| orders.confirmed_ms = sent_ms));
+        let permitted = ack.permitted.iter().filter_map(|id| self.attempts.get(&Some(*id).into()));
+        permitted.for_each(|attempt| attempt.renew(Permit::from_leader(sent_ms, ack.permit_ms)));
+        self.needs.send_modify(|needs| needs.confirmed_ms = Some(sent_ms));
+    }
+
+    fn record_witnesses(&mut self, witnesses: pb::Witnesses) {
+        if std::mem::replace(&mut self.witnesses, witnesses) == self.witnesses {
+            return;
+        }
+        self.needs.send_modify(|needs| needs.panel = self.witnesses.panel.clone());
+        let path = self.host.folder.join(witness::FILE);
+        if self.tasks == Tasks::Real
+            && let Err(error) = record::save(&path, Survive::Crash, &self.witnesses)
+        {
+            // The next daemon must not go by a panel that this one has given up.
+            let _ = std::fs::remove_file(&path);
+            tracing::error!(%error, "cannot record the witnesses");
+        }
+    }
+
     /// Brings the report up to date, and what the daemon's other parts know.
     pub fn publish(&mut self) {
+        self.needs.send_modify(|needs| needs.has_attempts = self.attempts.values().any(|one| one.needs_permit));
         update(&self.uses_gpus, self.attempts.values().any(Attended::uses_gpus));
         let board = self.host.health.board.borrow();
         let condition = board.condition(crate::uptime_ms(), self.host.settings.health.settle_time.0);
@@ -293,6 +359,10 @@ impl Daemon {
             feature_level: rackem_proto::NODE_FEATURE_LEVEL,
             troubles: self.condition.troubles.clone(),
             repaired: board.repaired.clone(),
+            failing_checks: board.failing_checks(),
+            rechecked: board.rechecked,
+            witness_port: (self.witnesses.port != 0).then_some(self.witnesses.port),
+            reaches_panel: self.reaches_panel,
         };
         update(&self.report, Some(report));
     }
@@ -328,6 +398,8 @@ impl Daemon {
             }
             (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);
             self.reboot_order = desired.reboot;
+            update(&self.recheck, desired.recheck);
+            self.record_witnesses(pb::Witnesses { panel: desired.panel, port: self.witnesses.port });
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };
             // On a full disk the node must still stop and release its jobs. It cannot prepare any.
             if let Err(error) = record::overwrite(&self.host.this_boot().join("position"), &mark) {

@@ -1,6 +1,6 @@
 //! What runs on a compute tray. Four kinds of process, all the one binary:
 //!
-//! - the daemon ([`run`]) talks to the leader and reconciles. It can die at any time without harm;
+//! - the daemon ([`run`]) talks to the leader and reconciles. It can die at any time, at the cost of a pause if it stays away;
 //! - a supervisor ([`supervise`]) for each attempt builds the sandbox, and waits for the tasks;
 //! - each task begins as [`task_init`], which enters the sandbox, becomes the user, and waits for the commit;
 //! - a helper ([`run_hook`]) runs a prolog, an epilog or a repair hook, and records how it ended.
@@ -26,6 +26,7 @@ mod link;
 pub mod login;
 mod output;
 mod pace;
+pub mod permit;
 mod probe;
 mod processes;
 mod reboot;
@@ -37,6 +38,7 @@ pub mod stand_in;
 mod supervisor;
 mod task;
 mod tunnel;
+pub mod witness;
 
 pub use attempt::stop_all;
 pub use daemon::run;

@@ -1,4 +1,4 @@
-//! The one outbound stream to the leader. The daemon opens no port.
+//! The one outbound stream to the leader.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -137,14 +137,19 @@ impl Link {
     async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {
         let (outbound, stream) = mpsc::channel(1);
         let mut sent_inventory = None;
-        let mut report = |reports: &mut watch::Receiver<Option<pb::Report>>| {
+        // The last answer with a quorum behind it, by this leader's clock.
+        let (host, mut leader_ms) = (self.host.clone(), None);
+        let mut report = |reports: &mut watch::Receiver<Option<pb::Report>>, leader_ms: Option<u64>| {
             let mut report = reports.borrow_and_update().clone().unwrap_or_default();
             if std::mem::replace(&mut sent_inventory, report.inventory.clone()) == report.inventory {
                 report.inventory = None;
             }
-            pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms: crate::uptime_ms() }
+            let sent_ms = crate::uptime_ms();
+            let unvouched_ms = host.witness().unvouched_ms(sent_ms);
+            let testimony = leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
+            pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony }
         };
-        let _ = outbound.try_send(report(&mut self.reports));
+        let _ = outbound.try_send(report(&mut self.reports, leader_ms));
         let silent = || Status::deadline_exceeded("the controller does not answer");
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
@@ -164,7 +169,9 @@ impl Link {
                         Some(Message::Ack(ack)) => {
                             self.pace.heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
                             if let Some(sent_ms) = ack.confirmed_ms {
-                                let _ = self.events.send(Event::Confirmed(sent_ms)).await;
+                                self.host.witness().hear_leader(crate::uptime_ms());
+                                leader_ms = Some(ack.leader_ms);
+                                let _ = self.events.send(Event::Confirmed(sent_ms, ack)).await;
                             }
                         }
                         Some(Message::Controllers(members)) => self.learn(members),
@@ -177,7 +184,7 @@ impl Link {
                 }
                 () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
                 Ok(slot) = outbound.reserve(), if due => {
-                    slot.send(report(&mut self.reports));
+                    slot.send(report(&mut self.reports, leader_ms));
                     (spoke, due) = (Instant::now(), false);
                 }
                 _ = self.reports.changed(), if !due => due = true,

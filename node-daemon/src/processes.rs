@@ -109,9 +109,8 @@ pub fn signal_by_number(pids: &[i32], number: u32) {
     Signal::from_named_raw(number as i32).into_iter().for_each(|known| signal(pids, known));
 }
 
-/// SIGTERM to all that `list` gives, parents first. They are held still meanwhile, or one that is being
-/// forked would miss it and sit out the grace. What their handlers start afterwards gets none.
-pub fn terminate(list: impl Fn() -> Vec<i32>) {
+/// SIGSTOP to all that `list` gives, and to what they were forking. Gives those, parents first.
+pub fn suspend(list: impl Fn() -> Vec<i32>) -> Vec<i32> {
     const ROUNDS: usize = 8;
     let mut all = Vec::new();
     for _ in 0..ROUNDS {
@@ -123,6 +122,13 @@ pub fn terminate(list: impl Fn() -> Vec<i32>) {
         signal(&new, Signal::STOP);
         all.extend(new);
     }
+    all
+}
+
+/// SIGTERM to all that `list` gives, parents first. They are held still meanwhile, or one that is being
+/// forked would miss it and sit out the grace. What their handlers start afterwards gets none.
+pub fn terminate(list: impl Fn() -> Vec<i32>) {
+    let mut all = suspend(list);
     signal(&all, Signal::TERM);
     // Children first, so that no shell finds one stopped.
     all.reverse();

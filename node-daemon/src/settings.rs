@@ -20,6 +20,8 @@ pub struct Settings {
     pub endpoints: Vec<String>,
     /// What other nodes' tasks connect to. Default: the node's name.
     pub address: Option<String>,
+    /// The UDP port on which it answers other nodes as a witness. Default: 7403, or any other if that is taken.
+    pub witness_port: Option<u16>,
     /// Its block's name. Default: the NVLink domain.
     pub block: Option<String>,
     /// Its cloud's id for it, by which topology providers know it.
@@ -100,6 +102,7 @@ impl Default for Settings {
         Settings {
             endpoints: Vec::new(),
             address: None,
+            witness_port: None,
             block: None,
             instance: None,
             region: None,

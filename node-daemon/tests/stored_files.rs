@@ -39,6 +39,8 @@ fn stored_fixtures_keep_their_meaning() {
         ..Failure::default()
     });
     let progress = Progress {
+        killed: false,
+        sign: None,
         prepared: true,
         master_port: 20_000,
         started: true,

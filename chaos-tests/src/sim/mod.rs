@@ -138,7 +138,7 @@ impl World {
         self.note_preemptions(0);
         self.history.kept = self.controllers.leader_state().map(witness::kept).unwrap_or_default();
         self.history.faults.iter_mut().for_each(|fault| fault.end = fault.end.min(ended));
-        self.nodes.iter().flat_map(Node::live_tasks).for_each(|task| self.history.tasks[task].last_seen = ended);
+        self.nodes.iter().flat_map(Node::running_tasks).for_each(|task| self.history.tasks[task].last_seen = ended);
         let jobs =
             self.controllers.leader_state().into_iter().flat_map(|state| state.jobs()).map(|job| clients::view(job));
         let Workload { plans, calls, .. } = self.workload;

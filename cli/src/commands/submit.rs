@@ -56,7 +56,7 @@ struct JobOptions {
     /// Between SIGTERM and SIGKILL when the job is stopped [default and cap: the cluster's]
     #[arg(long, value_name = "DURATION")]
     grace: Option<Span>,
-    /// Stop the tasks on a node that hears from no leader for this long, so that attempts never overlap; 0 is never [default: the cluster's]
+    /// Stop the tasks on a node that hears from no leader for this long, even in an outage of the controllers; 0 is never [default: the cluster's]
     #[arg(long, value_name = "DURATION")]
     fence_after: Option<Span>,
     /// Higher goes first; with budgets, only among the jobs of one team

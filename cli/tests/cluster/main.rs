@@ -4,6 +4,7 @@ mod access;
 mod arrays;
 mod audit;
 mod bad_input;
+mod blame;
 mod browser;
 mod callers;
 mod completions;

@@ -343,7 +343,7 @@ fn a_daemon_that_is_too_old_for_the_feature_level_gets_no_work() {
     let report = Report { boot_id: "old".into(), inventory, feature_level: 1, ..Report::default() };
     let node = until("the node has registered", || {
         let leader = format!("{}:7400", site.host(site.leader()[1..].parse().unwrap()));
-        let first = FromNode { message: Some(from_node::Message::Report(report.clone())), sent_ms: 0 };
+        let first = FromNode { message: Some(from_node::Message::Report(report.clone())), ..Default::default() };
         block_on(async {
             let mut link = node_link_client::NodeLinkClient::new(dialer.endpoint(&leader).unwrap().connect_lazy());
             let _stream = link.attach(tokio_stream::once(first).chain(tokio_stream::pending())).await.ok()?;

@@ -130,11 +130,11 @@ impl Backlog {
         }
         let (config, rank, next) = (state.config(), Rank::of(job), self.shapes.len());
         let (team, lease) = (team_of(job, config), job.spec.lease(config));
-        if !self.shapes.contains_key(&job.spec.shape) {
+        if !self.shapes.contains_key(job.shape()) {
             self.renumberings += 1;
-            self.shapes.insert(job.spec.shape.clone(), (self.unused_numbers.pop().unwrap_or(next), 0));
+            self.shapes.insert(job.shape().clone(), (self.unused_numbers.pop().unwrap_or(next), 0));
         }
-        let Some((shape, users)) = self.shapes.get_mut(&job.spec.shape) else { return };
+        let Some((shape, users)) = self.shapes.get_mut(job.shape()) else { return };
         *users += 1;
         let ticket = Ticket {
             group: (lease == Some(Span::ZERO), team),
@@ -193,9 +193,9 @@ impl Backlog {
         if lines.is_empty() {
             self.groups.remove(&ticket.group);
         }
-        match self.shapes.get_mut(&job.spec.shape) {
+        match self.shapes.get_mut(job.shape()) {
             Some((_, users)) if *users > 1 => *users -= 1,
-            _ => self.unused_numbers.extend(self.shapes.remove(&job.spec.shape).map(|(number, _)| number)),
+            _ => self.unused_numbers.extend(self.shapes.remove(job.shape()).map(|(number, _)| number)),
         }
         self.fresh.remove(&id);
         ticket.cools_at.inspect(|time| _ = self.cooling.remove(&(*time, id)));

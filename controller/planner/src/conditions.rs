@@ -6,6 +6,7 @@ use crate::Capacity;
 
 /// How many leftovers of attempts are listed.
 const LEFTOVERS: usize = 4;
+const NO_WITNESSES: &str = "it cannot reach the witnesses, so if it falls silent its jobs wait for it";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Condition {
@@ -32,6 +33,7 @@ pub fn conditions(capacity: &Capacity, node: &Node) -> Vec<Condition> {
     all.extend(fault.map(|fault| condition("fault", fault, since.fault)));
     let backoff = node.backoff.as_ref().map(|backoff| format!("backing off after {}", backoff.reason));
     all.extend(backoff.map(|text| condition("backoff", text, since.backoff)));
+    all.extend(node.exemption.map(|_| condition("no-witnesses", NO_WITNESSES, None)));
     all.extend(stray(capacity, node));
     let keepers = state
         .claimants(&node.name)

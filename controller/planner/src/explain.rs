@@ -1,6 +1,6 @@
 //! Words for how things stand with a job that has started.
 
-use rackem_state::{Attempt, Job, JobState, Liveness, NodeName, Outcome, State};
+use rackem_state::{Attempt, Hold, Job, JobState, Liveness, NodeName, Outcome, State};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -31,7 +31,11 @@ pub(crate) fn between_attempts(state: &State, job: &Job) -> Option<String> {
     let attempt = job.attempt()?;
     if let Some(time) = job.not_before {
         let pause = time.since(attempt.ended_at?);
+        let is_requeued = attempt.stopped.as_ref().is_some_and(|stopped| stopped.outcome == Outcome::Requeued);
         return Some(match job.strikes.is_looping() {
+            true if is_requeued => {
+                format!("backing off for {pause} after {} in a row", count(job.strikes.quick, "quick requeue"))
+            }
             true => format!("backing off for {pause} after {} in a row", count(job.strikes.quick, "quick failure")),
             false => format!("backing off for {pause}"),
         });
@@ -87,16 +91,30 @@ fn unanswered(state: &State, job: &Job) -> Option<String> {
     let (id, attempt) = job.live_attempt()?;
     let nodes = attempt.members.iter().filter_map(|member| state.node(&member.node));
     let silent = nodes.filter(|node| node.liveness != Liveness::Alive && node.hold(id).is_some());
-    let names = hostlist::compress(silent.map(|node| &node.name));
+    let names = hostlist::compress(silent.clone().map(|node| &node.name));
     let is_cut_off = attempt
         .members
         .iter()
         .filter_map(|member| state.node(&member.node))
         .all(|node| node.liveness == Liveness::Down);
+    let unfenced = || {
+        silent
+            .clone()
+            .filter(|node| node.liveness == Liveness::Down)
+            .filter(|node| node.hold(id).is_some_and(Hold::awaits_fence))
+    };
+    let way_out = "it waits until the node answers, reboots or is given to `node confirm-dead`";
     let wait = match job.spec.fence_after {
         Some(after) => format!(", whose fence of {after} must close first"),
+        None if !job.may_have_run() => String::new(),
+        None if unfenced().any(|node| node.exemption.is_some()) => {
+            format!(", where it may still be running, since the witnesses could not be reached from there; {way_out}")
+        }
+        None if unfenced().next().is_some() => format!(
+            ", where it may still be running until enough witnesses have been in touch with the leader; without them {way_out}"
+        ),
         None if is_cut_off => format!(
-            ", where it may still be running; it waits {}, or for `node confirm-dead`",
+            ", where it may have completed; it waits {}, or for `node confirm-dead`",
             state.policy().lost_timeout
         ),
         None => String::new(),

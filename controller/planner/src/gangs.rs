@@ -3,6 +3,7 @@
 //! Each waits for the whole gang, so a gang costs a few log entries however many nodes it has.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use rackem_state::command::{Commit, Flag, Freed, MarkStarted, Release, Settle, Stop, Wake};
 use rackem_state::{
@@ -11,8 +12,9 @@ use rackem_state::{
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
+use crate::blame::{self, FalseStart, Starts};
 use crate::liveness::Watch;
-use crate::{Blame, Progress, Report, ReportedFailure, stalls};
+use crate::{Blame, Capacity, Progress, Report, ReportedFailure, stalls};
 
 /// Nodes that have stopped wait this long for the rest, to share their log entry.
 const GATHER: Span = Span::secs(1);
@@ -23,9 +25,12 @@ const FAILED_PATIENCE: Span = Span::secs(2);
 /// Added to a fence. It covers the age of a deposed leader's last confirmation, a step of cluster
 /// time, the second that fenced tasks get after SIGTERM, and their dying.
 const FENCE_MARGIN: Span = Span::secs(4);
+/// From the allocation, how long a failure to start waits to be compared with how the other members fare.
+const COMPARISON_PATIENCE: Span = Span::secs(10);
 
 #[derive(Default)]
 pub(crate) struct Gangs {
+    starts: Starts,
     wakes: BTreeSet<(Time, JobId)>,
     wake_of: BTreeMap<JobId, Time>,
     gathering_since: BTreeMap<JobId, Time>,
@@ -37,6 +42,8 @@ pub(crate) struct View<'a> {
     pub state: &'a State,
     pub reports: &'a BTreeMap<NodeName, Report>,
     pub watch: &'a Watch,
+    /// As of the scheduler's last pass.
+    pub capacity: &'a Capacity,
     pub now: Time,
 }
 
@@ -55,6 +62,11 @@ impl<'a> View<'a> {
     fn has_killed(&self, node: &Node, id: AttemptId) -> bool {
         let stopped_at = node.hold(id).and_then(|hold| hold.stopped_at).filter(|_| node.has_failed());
         stopped_at.zip(self.report(&node.name)).is_some_and(|(stop, report)| report.acted_on >= stop)
+    }
+
+    /// Whether the attempt's tasks may still be doing something there, as far as they have a permit to go by.
+    fn may_run(&self, node: &Node, id: AttemptId) -> bool {
+        node.hold(id).is_some_and(Hold::awaits_fence) && !self.progress(&node.name, id).is_some_and(|own| own.killed)
     }
 
     /// The node's word that the attempt is gone, if it gave it knowing of the stop.
@@ -107,7 +119,7 @@ impl Gangs {
             let Some(job) = state.job(job_id) else { continue };
             let wake = match job.live_attempt() {
                 Some((id, attempt)) => match &attempt.stopped {
-                    None => advance(view, job, id, attempt, &mut commands),
+                    None => advance(view, &mut self.starts, job, (id, attempt), &mut commands),
                     Some(stopped) => {
                         self.wind_down(view, job, (id, attempt), stopped.at, gathering_since, &mut commands)
                     }
@@ -149,12 +161,16 @@ impl Gangs {
                 self.gathering_since.insert(job.id, since);
                 return Some(since + GATHER);
             }
+            let signs = freed.iter().filter_map(|(freed, progress)| Some((&freed.node, progress.sign.as_ref()?)));
+            commands.extend(blame::excuse(view, job, (id, attempt), signs));
             commands.push(release(id, freed));
             return None;
         }
         let policy = view.state.policy();
         let all_down = holders().all(|node| node.liveness == Liveness::Down);
+        let is_fenced = |node: &Arc<Node>| node.hold(id).is_some_and(|hold| hold.fenced);
         let deadline = match job.spec.fence_after.filter(|_| job.may_have_run()) {
+            Some(_) if holders().all(is_fenced) => stopped_at,
             // One part in a hundred is for clocks that run at different rates.
             Some(after) if all_down => {
                 holders().map(|node| view.watch.last_heard(&node.name)).max()?
@@ -164,6 +180,8 @@ impl Gangs {
             }
             // A node that answers keeps its fence open, so only its word will do.
             Some(_) => return None,
+            // Its word that it has killed them, or its fence, is a change that wakes the job.
+            None if job.may_have_run() && holders().any(|node| view.may_run(node, id)) => return None,
             None if !all_down && holders().all(|node| node.liveness == Liveness::Down || view.has_killed(node, id)) => {
                 stopped_at + FAILED_PATIENCE
             }
@@ -183,30 +201,52 @@ impl Gangs {
 }
 
 /// Takes an attempt that has not been told to stop as far as its nodes have got. Gives the next deadline.
-fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &mut Vec<Command>) -> Option<Time> {
+fn advance(
+    view: View,
+    starts: &mut Starts,
+    job: &Job,
+    (id, attempt): (AttemptId, &Attempt),
+    commands: &mut Vec<Command>,
+) -> Option<Time> {
     let progress = || attempt.members.iter().map(|member| view.progress(&member.node, id));
     let all = |done: fn(&Progress) -> bool| progress().all(|progress| progress.is_some_and(done));
     let nodes_where = |chosen: &dyn Fn(Option<&Progress>) -> bool| -> Vec<NodeName> {
         let members = attempt.members.iter().zip(progress());
         members.filter(|(_, progress)| chosen(*progress)).map(|(member, _)| member.node.clone()).collect()
     };
-    let stop = |outcome, failure, blamed| Command::Stop(Stop { attempt: id, outcome, failure, blamed });
+    let stop = |outcome, failure| Command::Stop(Stop { attempt: id, outcome, failure, blamed: Vec::new() });
     let committed = attempt.committed_at.is_some();
+    let ready = || progress().flatten().filter(|progress| progress.prepared && progress.failure.is_none()).count();
 
     let started = attempt.started || (committed && all(|progress| progress.started));
     if started && !attempt.started {
+        commands.extend(blame::convict(view.state, job));
         commands.push(Command::MarkStarted(MarkStarted { attempt: id }));
     }
-    if let Some(first) = first_failure(progress().flatten()) {
-        let outcome = if first.blame == Blame::Job { Outcome::Failed } else { Outcome::NodeFailed };
-        let blamed = nodes_where(&|progress| {
-            !committed && progress.and_then(|p| p.failure.as_ref()).is_some_and(|failure| failure.blame == Blame::Node)
-        });
-        commands.push(stop(outcome, Some(first.failure.clone()), blamed));
+    if let Some(ReportedFailure { blame, failure, .. }) = first_failure(progress().flatten()) {
+        if started || (committed && *blame == Blame::Job) {
+            let outcome = if *blame == Blame::Job { Outcome::Failed } else { Outcome::NodeFailed };
+            commands.push(stop(outcome, Some(failure.clone())));
+            return None;
+        }
+        let failed =
+            nodes_where(&|own| own.and_then(|own| own.failure.as_ref()).is_some_and(|own| own.blame == *blame));
+        let is_compared = all(|progress| progress.prepared || progress.failure.is_some())
+            || (*blame == Blame::Node && ready() >= failed.len());
+        let compared_by = attempt.allocated_at + COMPARISON_PATIENCE;
+        if !is_compared && view.now < compared_by {
+            return Some(compared_by);
+        }
+        // A new leader's scheduler has yet to make its first pass.
+        if view.capacity.spots.is_empty() {
+            return Some(view.now);
+        }
+        let start = FalseStart { failure: failure.clone(), blame: *blame, failed, prepared: ready() };
+        commands.extend(starts.judge(view, job, (id, attempt), start));
         return None;
     }
     if started && all(|progress| progress.succeeded) {
-        commands.push(stop(Outcome::Completed, None, Vec::new()));
+        commands.push(stop(Outcome::Completed, None));
         return None;
     }
     if !committed && all(|progress| progress.prepared) {
@@ -224,7 +264,7 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
             || view.state.node(&member.node).is_some_and(|node| node.liveness != Liveness::Alive)
     });
     if informed && end_by.is_some_and(|deadline| deadline <= view.now) {
-        commands.push(stop(Outcome::TimedOut, None, Vec::new()));
+        commands.push(stop(Outcome::TimedOut, None));
         return None;
     }
     if informed && start_by.is_some_and(|deadline| deadline <= view.now) {
@@ -234,36 +274,41 @@ fn advance(view: View, job: &Job, id: AttemptId, attempt: &Attempt, commands: &m
         {
             let image = excerpt(&container.image, 300);
             let cause = format!("the image {image} was not ready within {start_timeout}; --start-timeout allows more");
-            commands.push(stop(Outcome::Failed, Some(Failure::of_node(late, cause)), Vec::new()));
-            return None;
-        }
-        // What hangs on every node is the job's, and would hang on the next nodes too.
-        if let Some(first) =
-            attempt.members.first().filter(|_| all(|progress| progress.sandboxed && !progress.prepared))
-        {
-            let cause = format!("the job's folder, program or output file did not open within {start_timeout}");
-            commands.push(stop(Outcome::Failed, Some(Failure::of_node(&first.node, cause)), Vec::new()));
+            commands.push(stop(Outcome::Failed, Some(Failure::of_node(late, cause))));
             return None;
         }
         let late = nodes_where(&|progress| !progress.is_some_and(|p| if committed { p.started } else { p.prepared }));
-        let names = excerpt(&hostlist::compress(&late), 500);
-        let failure =
-            late.first().map(|node| Failure::of_node(node, format!("not ready within {start_timeout}: {names}")));
+        let hangs_on_own_paths = all(|progress| progress.sandboxed && !progress.prepared);
+        let (blame, cause) = match hangs_on_own_paths {
+            true => {
+                (Blame::Job, format!("the job's folder, program or output file did not open within {start_timeout}"))
+            }
+            false => {
+                (Blame::Node, format!("not ready within {start_timeout}: {}", excerpt(&hostlist::compress(&late), 500)))
+            }
+        };
+        let failure = Failure::of_node(late.first()?, cause);
         // A limit of the job's own that no node meets says nothing about the nodes.
         let is_hasty =
             start_timeout < view.state.policy().start_timeout && late.len() == attempt.members.len() && !committed;
-        commands.push(if is_hasty {
-            stop(Outcome::Aborted, failure, Vec::new())
+        if is_hasty && blame == Blame::Node {
+            commands.push(stop(Outcome::Aborted, Some(failure)));
         } else {
-            stop(Outcome::NodeFailed, failure, late)
-        });
+            let prepared = attempt.members.len() - late.len();
+            commands.extend(starts.judge(
+                view,
+                job,
+                (id, attempt),
+                FalseStart { failure, blame, failed: late, prepared },
+            ));
+        }
         return None;
     }
     if let Some(progress) = progress().collect::<Option<Vec<_>>>().filter(|_| attempt.started) {
         let stall = stalls::judge(job, attempt, &progress, job.spec.stall_timeout(view.state.config()));
         let reason = stall.as_ref().map(|stall| stall.message.clone());
         if stall.is_some() && job.spec.retry.stall {
-            commands.push(stop(Outcome::Stalled, stall, Vec::new()));
+            commands.push(stop(Outcome::Stalled, stall));
         } else if reason.as_ref() != attempt.stall.as_ref().map(|flagged| &flagged.reason) {
             commands.push(Command::Flag(Flag { attempt: id, reason }));
         }

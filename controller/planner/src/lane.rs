@@ -133,7 +133,7 @@ impl Books {
 
     /// Whether the job would wait for ever if it kept off the lane.
     pub fn needs_lane(&self, job: &Job) -> bool {
-        let (Books { capacity, timeline, .. }, shape) = (self, &job.spec.shape);
+        let (Books { capacity, timeline, .. }, shape) = (self, job.shape());
         let is_hemmed_in = |request: Request| {
             (shape.nodes as usize * 4 >= request.terrain.size() || shape.spread || shape.exclusive)
                 && !request.fits(&Empty { capacity, repaired: false, but: &timeline.lane })

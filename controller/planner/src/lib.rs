@@ -8,11 +8,13 @@
 mod admission;
 mod adoption;
 mod backlog;
+mod blame;
 mod books;
 mod capacity;
 mod charging;
 mod conditions;
 mod explain;
+mod fencing;
 mod gangs;
 mod gates;
 mod lane;
@@ -40,19 +42,25 @@ mod why;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use admission::{Admission, Verdict, add_spares, check_possible, fragility, rule_messages, settle_segment};
+pub use blame::widespread_troubles;
 pub use capacity::Capacity;
 pub use charging::settle_account;
 pub use conditions::{Condition, conditions, node_reason};
 pub use explain::ending;
+pub use fencing::Testimony;
 pub use liveness::{heartbeat_interval, suspect_after};
-pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, reboot_order, repair_order, time_limit_warning};
+pub use orders::{
+    CONFIRMATION_AGE, Order, RepairOrder, orders, pace, permitted, reboot_order, repair_order, time_limit_warning,
+};
 use rackem_state::{Command, NodeName, Span, State, Time};
-pub use report::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share};
+pub use report::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, WitnessReport};
 pub use scheduler::Scheduler;
 pub use sharing::{Standing, standings};
 pub use survey::{Fit, Survey, Tray, survey};
 pub use why::{Explainer, Why};
 
+use crate::blame::Casualties;
+use crate::fencing::Fencing;
 use crate::gangs::{Gangs, View};
 use crate::liveness::Watch;
 use crate::repairs::Repairs;
@@ -63,6 +71,8 @@ pub struct Planner {
     seen: State,
     scheduler: Scheduler,
     watch: Watch,
+    fencing: Fencing,
+    casualties: Casualties,
     gangs: Gangs,
     repairs: Repairs,
     reports: BTreeMap<NodeName, Report>,
@@ -76,6 +86,8 @@ impl Planner {
             seen: State::default(),
             scheduler: Scheduler::default(),
             watch: Watch::new(now),
+            fencing: Fencing::default(),
+            casualties: Casualties::default(),
             gangs: Gangs::default(),
             repairs: Repairs::default(),
             reports: BTreeMap::new(),
@@ -92,6 +104,11 @@ impl Planner {
         self.reports.extend(report.map(|report| (node.clone(), report)));
     }
 
+    /// What the node's last report says of it as a witness.
+    pub fn testify(&mut self, node: &NodeName, testimony: Testimony) {
+        self.fencing.testify(node, testimony);
+    }
+
     /// The node's stream has closed.
     pub fn detached(&mut self, node: &NodeName) {
         self.watch.detached(node);
@@ -100,6 +117,7 @@ impl Planner {
     /// The leader itself was not listening for this long, which says nothing about the nodes.
     pub fn excuse(&mut self, pause: Span, now: Time) {
         self.watch.excuse(pause, now);
+        self.fencing.forget_times();
     }
 
     /// Some of the last plan may not have taken effect, so the next one looks at everything.
@@ -130,21 +148,30 @@ impl Planner {
 
         let mut commands = self.watch.plan(state, &self.reports, &nodes, now);
         commands.extend(adoption::plan(state, &self.reports, &nodes));
-        let view = View { state, reports: &self.reports, watch: &self.watch, now };
+        let capacity = &self.scheduler.books.capacity;
+        let view = View { state, reports: &self.reports, watch: &self.watch, capacity, now };
+        commands.extend(self.fencing.plan(view, &nodes));
+        commands.extend(self.casualties.plan(state, &jobs, now));
         commands.extend(self.repairs.plan(view, &nodes, &commands));
         commands.extend(self.gangs.plan(view, &jobs, &nodes));
-        if queue_may_move || !commands.is_empty() {
-            // Planning on top of this entry's other commands lets it release a node and reuse it at once.
-            let mut after = state.clone();
-            after.apply(state.index() + 1, now, commands.iter().cloned());
-            commands.extend(self.scheduler.plan(&mut after, now));
+        if !queue_may_move && commands.is_empty() {
+            return self.fencing.appoint(state, &self.reports, &nodes).into_iter().collect();
         }
+        // Planning on top of this entry's other commands lets it release a node and reuse it at once.
+        let mut after = state.clone();
+        after.apply(state.index() + 1, now, commands.iter().cloned());
+        // Before any start, which would otherwise go without a permit.
+        if let Some(appointment) = self.fencing.appoint(&after, &self.reports, &nodes) {
+            after.apply(state.index() + 1, now, [appointment.clone()]);
+            commands.push(appointment);
+        }
+        commands.extend(self.scheduler.plan(&mut after, now));
         commands
     }
 
     /// When something may fall due with no other event.
     pub fn next_wake(&self) -> Time {
-        [self.gangs.next_wake(), self.repairs.next_wake(), self.scheduler.next_wake()]
+        [self.fencing.next_wake(), self.gangs.next_wake(), self.repairs.next_wake(), self.scheduler.next_wake()]
             .into_iter()
             .flatten()
             .fold(self.watch.next_wake(), Time::min)

@@ -127,6 +127,11 @@ impl Watch {
         })
     }
 
+    /// When this leader began to listen.
+    pub fn began(&self) -> Time {
+        self.since
+    }
+
     pub fn last_heard(&self, node: &NodeName) -> Time {
         self.contacts.get(node).map_or(self.since, |contact| contact.heard)
     }

@@ -42,6 +42,8 @@ pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet
                 stopped_at: None,
                 adopted: false,
                 spare: false,
+                panel: None,
+                fenced: false,
             });
         }
         bench.state.restore(Part::Node(node));

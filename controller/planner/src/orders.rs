@@ -1,6 +1,6 @@
 //! What the leader tells a node, read from the state.
 
-use rackem_state::{AttemptId, Hold, Job, JobSpec, Node, Outcome, Phase, Span, State};
+use rackem_state::{AttemptId, Hold, Job, JobSpec, Liveness, Node, Outcome, Phase, Span, State};
 
 use crate::heartbeat_interval;
 
@@ -50,6 +50,11 @@ pub fn orders(state: &State, node: &Node, boot_id: &str) -> Option<Vec<(AttemptI
     is_known.then(|| node.working_holds().map(|hold| (hold.attempt, order(state, node, hold))).collect())
 }
 
+/// The attempts whose permits the leader renews. A node that is down gets none, since it may be about to be fenced.
+pub fn permitted(node: &Node) -> impl Iterator<Item = AttemptId> {
+    node.working_holds().filter(|hold| !hold.fenced && node.liveness != Liveness::Down).map(|hold| hold.attempt)
+}
+
 fn order(state: &State, node: &Node, hold: &Hold) -> Order {
     let job = state.job(hold.attempt.job);
     let attempt = job.and_then(|job| job.attempt_numbered(hold.attempt.number)).filter(|_| hold.stopped_at.is_none());
@@ -58,7 +63,8 @@ fn order(state: &State, node: &Node, hold: &Hold) -> Order {
         Some(attempt) if attempt.committed_at.is_some() => Order::Run { master_port: attempt.master_port },
         Some(_) => Order::Prepare,
         // There is no work to save on a failed node, and the gang waits for it.
-        None if node.has_failed() => Order::Stop { warning: None, grace: Span::ZERO },
+        // A fenced attempt's successor may be running.
+        None if node.has_failed() || hold.fenced => Order::Stop { warning: None, grace: Span::ZERO },
         None => Order::Stop {
             warning: job.and_then(|job| preemption_warning(state, job, hold)),
             grace: job.map_or(state.policy().grace, |job| job.grace(state.policy())),

@@ -169,7 +169,7 @@ impl<'a> Pass<'a> {
 impl Books {
     /// The job's gang, if it could start now.
     pub fn gang(&self, job: &Job, is_debug: bool, lane_size: usize) -> Option<Vec<Member>> {
-        let request = Request::new(&job.spec.shape, &self.capacity).ok()?;
+        let request = Request::new(job.shape(), &self.capacity).ok()?;
         let seeker = self.seeker(job, is_debug);
         start_now(self, &self.timeline, &request, &seeker).ok().or_else(|| {
             // The lane may be in the way only because of where it lies.

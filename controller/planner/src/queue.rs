@@ -33,14 +33,14 @@ impl<'a, I: Iterator<Item = &'a Arc<Job>>> Reserver<'a, I> {
             && self.unreservable.len() < FUTILE_SEARCHES
             && let Some(job) = self.queue.next_if(|job| limit.is_none_or(|limit| Rank::of(job) < limit))
         {
-            let kind = (&job.spec.shape, job.spec.account.as_deref());
+            let kind = (job.shape(), job.spec.account.as_deref());
             if self.unreservable.contains(&kind)
                 || books.reservations.contains_key(&job.id)
                 || !books.state().job(job.id).is_some_and(|job| is_in_line(job))
             {
                 continue;
             }
-            let found = Request::new(&job.spec.shape, &books.capacity).ok().and_then(|request| {
+            let found = Request::new(job.shape(), &books.capacity).ok().and_then(|request| {
                 let ready = books.timeline.readiness(&request, &books.tenants, |_| false);
                 books.timeline.earliest(&request, &books.seeker(job, false), &ready)
             });
@@ -107,7 +107,7 @@ pub(crate) fn run(pass: &mut Pass, thorough: bool) {
         let is_debug = pass.books.is_debug_turn(&head.job, pass.lane_size);
         let fits = |books: &Books, heeds| {
             let seeker = crate::timeline::Seeker { may_use_lane: true, ..books.seeker(&head.job, is_debug) };
-            let request = Request::new(&head.job.spec.shape, &books.capacity);
+            let request = Request::new(head.job.shape(), &books.capacity);
             request.is_ok_and(|request| request.fits(&books.timeline.present(&request, &seeker, heeds)))
         };
         if !fits(pass.books, |_| false) {

@@ -6,6 +6,7 @@ use rackem_state::command::{Diagnose, Preempt, SetPhase};
 use rackem_state::{BlockName, Command, Hold, Liveness, Node, NodeName, Phase, Repair, Span, Time, Trouble};
 use rackem_text::count;
 
+use crate::blame::Checks;
 use crate::gangs::{KILL_PATIENCE, View};
 
 /// How often the sick nodes are looked at.
@@ -15,6 +16,7 @@ const SWEEP: Span = Span(250);
 pub(crate) struct Repairs {
     /// The nodes with a trouble or a repair.
     sick: BTreeSet<NodeName>,
+    checks: Checks,
     next_sweep: Time,
 }
 
@@ -29,7 +31,9 @@ impl Repairs {
         let registered =
             earlier.iter().filter_map(|one| if let Command::Register(new) = one { Some(&new.node) } else { None });
         let (registered, mut commands) = (BTreeSet::from_iter(registered), Vec::new());
-        for name in changed {
+        self.checks.follow(view, changed);
+        let doubted = if now >= self.next_sweep { self.checks.doubted().clone() } else { BTreeSet::new() };
+        for name in changed.union(&doubted) {
             let node = state.node(name);
             _ = match node.is_some_and(|node| node.repair.is_some() || !node.troubles.is_empty()) {
                 true => self.sick.insert(name.clone()),
@@ -37,17 +41,21 @@ impl Repairs {
             };
             let Some(report) = view.reports.get(name) else { continue };
             let is_current = registered.contains(name) || node.is_some_and(|node| node.boot_id == report.boot_id);
+            if !is_current {
+                continue;
+            }
+            let troubles = self.checks.weigh(view, name, &report.troubles, &mut commands);
             // A message may change with every reading, and that is not worth a log entry.
             let known = node.iter().flat_map(|node| &node.troubles).map(|known| gist(&known.trouble));
-            if is_current && !known.eq(report.troubles.iter().map(gist)) {
-                commands.push(Command::Diagnose(Diagnose { node: name.clone(), troubles: report.troubles.clone() }));
+            if !known.eq(troubles.iter().map(gist)) {
+                commands.push(Command::Diagnose(Diagnose { node: name.clone(), troubles }));
             }
         }
         if now >= self.next_sweep && commands.is_empty() {
             self.next_sweep = now + SWEEP;
             let sick = Vec::from_iter(self.sick.iter().filter_map(|name| state.node(name)).map(|node| &**node));
             commands.extend(sick.iter().filter_map(|node| step(view, node, node.repair.as_ref()?)));
-            commands.extend(drains(view, &sick));
+            commands.extend(drains(view, &sick, &mut self.checks));
             commands.extend(evictions(view, &sick));
         }
         commands
@@ -64,15 +72,18 @@ fn gist(trouble: &Trouble) -> (&str, bool) {
 
 /// Drains the nodes with the oldest warnings, while their blocks and the cluster can spare them.
 /// One that needs a person keeps its slot, or a false warning could empty the cluster a few nodes at a time.
-fn drains(view: View, sick: &[&Node]) -> Vec<Command> {
+fn drains(view: View, sick: &[&Node], checks: &mut Checks) -> Vec<Command> {
     let limits = &view.state.config().health;
     let most = (view.state.node_count() * limits.drains_percent as usize).div_ceil(100);
     let out = Vec::from_iter(sick.iter().filter(|node| node.repair.as_ref().is_some_and(|repair| !repair.fatal)));
-    // Nothing is lost with a node that has no work and takes none.
-    let (free, mut waiting): (Vec<&Node>, Vec<&Node>) = sick
-        .iter()
-        .filter(|node| node.repair.is_none())
-        .partition(|node| node.fault.is_some() && node.holds.iter().all(|hold| hold.stopped_at.is_some()));
+    // Nothing is lost with a node that has no work and takes none, unless a repair is not what it needs.
+    let is_free = |node: &&Node| {
+        node.fault.is_some()
+            && node.holds.iter().all(|hold| hold.stopped_at.is_some())
+            && !checks.is_widespread(view, node, node.troubles.iter().map(|found| &found.trouble.check))
+    };
+    let (free, mut waiting): (Vec<&Node>, Vec<&Node>) =
+        sick.iter().copied().filter(|node| node.repair.is_none()).partition(is_free);
     let mut by_block = BTreeMap::<BlockName, u32>::new();
     out.iter().for_each(|node| *by_block.entry(node.block.clone()).or_default() += 1);
     waiting.sort_by_key(|node| node.troubles.iter().map(|found| found.since).min());
@@ -132,7 +143,7 @@ fn step(view: View, node: &Node, repair: &Repair) -> Option<Command> {
         Phase::Draining if !is_empty(view, node) || node.drain.is_some() || node.unreported => None,
         Phase::Draining => {
             let recent = node.repaired_at.iter().filter(|time| view.now.since(**time) < limits.repair_window).count();
-            match recent >= limits.max_repairs as usize {
+            match recent >= limits.max_repairs as usize && !repair.acquitted {
                 true => to(
                     Phase::Quarantined,
                     format!("it has had {} within {}", count(recent, "repair"), limits.repair_window),

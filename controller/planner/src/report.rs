@@ -15,6 +15,20 @@ pub struct Report {
     pub held: BTreeMap<AttemptId, Progress>,
     pub troubles: Vec<Trouble>,
     pub repaired: Option<Repaired>,
+    /// The operator's checks whose last run failed, however few times that has been.
+    pub failing_checks: Vec<String>,
+    /// The last request to run its checks that it has carried out.
+    pub rechecked: u64,
+    pub witness: WitnessReport,
+}
+
+/// The node as a witness, and as one that needs witnesses.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct WitnessReport {
+    /// Where it answers other nodes.
+    pub port: Option<u32>,
+    /// Whether a majority of the panel answers it. `None` until it knows.
+    pub reaches_panel: Option<bool>,
 }
 
 /// The node has carried out the repair order with this number, and has checked itself since.
@@ -39,6 +53,10 @@ pub struct Progress {
     pub failure: Option<ReportedFailure>,
     /// No process is left.
     pub gone: bool,
+    /// Every process has had SIGKILL, so what is left runs none of the job's code.
+    pub killed: bool,
+    /// Trouble with the fabric, IMEX or a GPU that the node saw around the end, if the tasks did not succeed.
+    pub sign: Option<String>,
     /// What it was launched with, unless the node has no record of that.
     pub share: Option<Share>,
     pub activity: Activity,

@@ -103,7 +103,10 @@ impl Explainer {
                 }
                 None => format!("held by {user}: it may have run or been cancelled since the backup"),
             },
-            Some(user) => format!("held by {user}"),
+            Some(user) => match &job.hold_reason {
+                Some(reason) => format!("held by {user}: {reason}"),
+                None => format!("held by {user}"),
+            },
             None => gates::reason(state, job)
                 .or_else(|| explain::between_attempts(state, job))
                 .unwrap_or_else(|| self.waiting(state, now, job)),
@@ -127,14 +130,9 @@ impl Explainer {
             };
         }
         let (timeline, seeker) = (&forecast.timeline, books.seeker(job, false));
-        let key = (
-            job.spec.shape.clone(),
-            job.spec.account.clone(),
-            seeker.length,
-            reserved_ahead(timeline, &seeker).count(),
-        );
-        let obstacle =
-            forecast.reasons.entry(key).or_insert_with(|| obstacle(books, timeline, &job.spec.shape, &seeker));
+        let key =
+            (job.shape().clone(), job.spec.account.clone(), seeker.length, reserved_ahead(timeline, &seeker).count());
+        let obstacle = forecast.reasons.entry(key).or_insert_with(|| obstacle(books, timeline, job.shape(), &seeker));
         let standing = books.has_budgets().then(|| in_words(state, now, job, &forecast.standings));
         [obstacle.clone()].into_iter().chain(standing).collect::<Vec<_>>().join("; ")
     }
@@ -160,7 +158,7 @@ impl Explainer {
         why.standing.reverse();
         why.blocking_jobs = gates::awaited(state, job);
         let (capacity, shape, timeline, seeker) =
-            (&books.capacity, &job.spec.shape, &forecast.timeline, books.seeker(job, false));
+            (&books.capacity, job.shape(), &forecast.timeline, books.seeker(job, false));
         if let Some(kept) = &job.kept {
             return Why { reserved_nodes: job.claim.as_ref().map_or(kept, |claim| &claim.nodes).to_vec(), ..why };
         }

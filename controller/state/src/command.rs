@@ -1,10 +1,15 @@
 //! What the log holds. Time and defaults are resolved before a command is logged.
 
+mod blame;
+mod fencing;
+
 use std::sync::Arc;
 
 pub use rackem_text::array::Array;
 use rackem_topology::Topologies;
 
+pub use self::blame::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
+pub use self::fencing::{Appoint, Exempt, ExemptStep, Fence, Retire};
 use crate::{
     AttemptId, Caller, ChannelId, Claim, Cluster, Config, Dependency, Digest, Failure, Host, Inventory, Invitation,
     JobId, JobSpec, Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time,
@@ -39,6 +44,16 @@ pub enum Command {
     Redraw(Redraw),
     Recertify(Recertify),
     Lead(Lead),
+    Appoint(Appoint),
+    Retire(Retire),
+    Exempt(Exempt),
+    Fence(Fence),
+    Divert(Divert),
+    BackOff(BackOff),
+    Acquit(Acquit),
+    Detain(Detain),
+    Excuse(Excuse),
+    Recheck(Recheck),
 }
 
 /// A cluster's first command.

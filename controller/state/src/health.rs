@@ -56,6 +56,9 @@ pub struct Repair {
     /// That order came from a resume.
     pub only_check: bool,
     pub needed_person: bool,
+    /// A job was its cause, so it does not count against the node.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub acquitted: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -15,12 +15,14 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::{
-    ArrayTask, AttemptId, BlockName, ChannelId, Claim, Dependency, JobId, JobSpec, NodeName, Policy, Resources, Shape,
-    Span, Strikes, Time,
+    ArrayTask, AttemptId, BlockName, Casualty, ChannelId, Claim, Dependency, FalseStarts, JobId, JobSpec, NodeName,
+    Policy, Resources, Shape, Span, Strikes, Time,
 };
 
 /// Who holds the jobs of a restored cluster. No user's name has a space.
 pub const RESTORE: &str = "the restore";
+/// Who holds a job that brings down its nodes.
+pub const CONTROLLER: &str = "the controller";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum JobState {
@@ -107,6 +109,23 @@ pub struct Job {
     /// The size of its stored environment and script. 0 if it was submitted at feature level 1.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub environment_bytes: u64,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub false_starts: Option<Arc<FalseStarts>>,
+    /// Why [`CONTROLLER`] holds it.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub hold_reason: Option<Arc<String>>,
+    /// It has gone to the back of the queue, by a requeue or a retry.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub requeued: Option<QueuePlace>,
+}
+
+/// Orders the jobs of one priority.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct QueuePlace {
+    /// The newest job when it took its place.
+    pub newest: JobId,
+    /// Zero for that job itself.
+    pub sequence: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -188,9 +207,18 @@ impl Job {
         self.firm_claim().map(|claim| &claim.nodes).into_iter().chain(&self.kept).flat_map(|nodes| nodes.iter())
     }
 
+    pub fn queue_place(&self) -> QueuePlace {
+        self.requeued.unwrap_or(QueuePlace { newest: self.id, sequence: 0 })
+    }
+
+    /// What it asks for, less the nodes on which it has just failed to start.
+    pub fn shape(&self) -> &Shape {
+        self.false_starts.as_ref().map_or(&self.spec.shape, |record| &record.shape)
+    }
+
     /// What its next attempt must have. A kept gang restarts with whatever spares are left.
     pub fn next_shape(&self) -> Cow<'_, Shape> {
-        let shape = &self.spec.shape;
+        let shape = self.shape();
         if self.kept.is_none() || shape.spares == 0 {
             return Cow::Borrowed(shape);
         }
@@ -243,6 +271,9 @@ pub struct Attempt {
     pub mended: bool,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub stall: Option<Stall>,
+    /// Until the job has been held for them.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub casualties: Vec<Casualty>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -259,6 +290,12 @@ impl Attempt {
             Span::ZERO => Some(self.allocated_at),
             lease => Some(self.committed_at? + lease),
         }
+    }
+
+    /// Whether it was stopped for a crash or a stall of its tasks.
+    pub fn has_crashed(&self) -> bool {
+        let outcome = self.stopped.as_ref().map(|stopped| stopped.outcome);
+        self.committed_at.is_some() && matches!(outcome, Some(Outcome::Failed | Outcome::Stalled))
     }
 
     /// The members, then the spares.
@@ -298,6 +335,9 @@ pub struct Stopped {
     /// No node is to blame for the abort, so it is a quick failure of the job, which waits before it tries again.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub pauses: bool,
+    /// Its tasks crashed or stalled, and a sign on one of its nodes made that the node's fault.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub excused: bool,
 }
 
 /// Why an attempt was told to stop.

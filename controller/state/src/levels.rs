@@ -69,6 +69,13 @@ impl Command {
             Command::Recertify(_) => Some(("enrolment", 2)),
             Command::Flag(_) => Some(("a stall", 2)),
             Command::Lead(_) => Some(("an event", 2)),
+            Command::Appoint(_) | Command::Retire(_) | Command::Exempt(_) | Command::Fence(_) => Some(("a witness", 3)),
+            Command::Divert(_)
+            | Command::BackOff(_)
+            | Command::Acquit(_)
+            | Command::Detain(_)
+            | Command::Excuse(_)
+            | Command::Recheck(_) => Some(("a verdict", 3)),
             Command::Archive(_) | Command::Redraw(_) => Some(("discovery", 2)),
             Command::Register(Register { inventory, .. }) => {
                 first(&[(inventory.instance.is_some() || inventory.region.is_some(), "an instance id")])

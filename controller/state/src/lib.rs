@@ -17,6 +17,7 @@ mod claim;
 pub mod command;
 mod config;
 mod discovery;
+mod evidence;
 mod gates;
 mod health;
 mod holdings;
@@ -27,6 +28,7 @@ mod levels;
 pub mod limits;
 mod node;
 mod outages;
+mod panel;
 mod parts;
 mod requests;
 mod resources;
@@ -48,15 +50,19 @@ pub use config::{
     Range, Rule, RuleAction, Share, UserLimits, lineage,
 };
 pub use discovery::Record;
+pub use evidence::{Casualty, FalseStarts};
 pub use gates::{After, ArrayTask, Dependency, Fate, Prerequisite, Target, Unmet};
 pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use holdings::Holding;
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
-pub use job::{Attempt, Ended, Failure, Job, JobState, Member, Outcome, RESTORE, Stall, Stopped};
+pub use job::{
+    Attempt, CONTROLLER, Ended, Failure, Job, JobState, Member, Outcome, QueuePlace, RESTORE, Stall, Stopped,
+};
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::FEATURE_LEVEL;
 pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node, Reboot, Since};
 pub use outages::Outage;
+pub use panel::{Exemption, Panel, Seat};
 pub use parts::{Header, Part, Skip};
 pub use rackem_text::Span;
 pub use rackem_topology::{BlockName, NodeName};

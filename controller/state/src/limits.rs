@@ -53,6 +53,8 @@ pub const OUTAGES: usize = 100_000;
 pub const PAST_REPAIRS: usize = 100_000;
 /// The repairs that a node remembers, to tell a repeat offender.
 pub const REPAIRS_COUNTED: u32 = 100;
+/// Panels of witnesses that silent nodes may still go by. With this many, no witness is replaced.
+pub const PANELS: usize = 16;
 /// For each node.
 pub const TROUBLES: usize = 16;
 /// A failed task's last lines.

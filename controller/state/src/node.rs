@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{AttemptId, BlockName, ChannelId, Diagnosis, Domain, GpuSet, NodeName, Repair, Resources, State, Time};
+use crate::{
+    AttemptId, BlockName, ChannelId, Diagnosis, Domain, Exemption, GpuSet, NodeName, Repair, Resources, State, Time,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Node {
@@ -43,6 +45,11 @@ pub struct Node {
     pub repaired_at: Vec<Time>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub reboot: Option<Reboot>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub exemption: Option<Exemption>,
+    /// The log index at which it was last asked to run its checks, for a second opinion on another node.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub recheck: Option<u64>,
 }
 
 /// An operator's order to reboot once the node is empty. It comes with a drain, and stands until the boot id changes.
@@ -98,6 +105,12 @@ pub struct Hold {
     /// Nothing runs, and the node is not told. It has no rank and no channel, and ends with the stop.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub spare: bool,
+    /// The generation of the first panel under which its tasks hold a permit. `None` if they run without one.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub panel: Option<u64>,
+    /// The permit has lapsed and will never be renewed, so its tasks are frozen until they are killed.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub fenced: bool,
 }
 
 /// What a node says that it has.

@@ -28,6 +28,8 @@ pub struct Header {
     pub skipped_jobs: Vec<Skip>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub discovered: Arc<Topologies>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub panels: Arc<Vec<crate::Panel>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -25,6 +25,8 @@ pub struct Strikes {
 impl Strikes {
     /// An attempt that fails or stalls sooner than this is a quick failure.
     pub const QUICK: Span = Span::minutes(10);
+    /// A requeue that comes sooner than this after the start counts like a quick failure.
+    pub const QUICK_REQUEUE: Span = Span::minutes(1);
     /// This many quick failures are a crash loop.
     pub const LOOP: u32 = 3;
     /// With no `--max-attempts`, a job ends after this many.

@@ -18,7 +18,7 @@ use crate::requests::Requests;
 use crate::waits::Waits;
 use crate::{
     AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Digest, Domain, Header, Holding, Host, Job, JobId,
-    Ledger, Node, NodeName, Outage, PastRepair, Policy, Record, Time, Token,
+    Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, Time, Token,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -46,7 +46,7 @@ pub struct State {
     jobs: OrdMap<JobId, Arc<Job>>,
 
     blocks: OrdMap<BlockName, OrdSet<NodeName>>,
-    queue: OrdSet<(Reverse<i32>, JobId)>,
+    queue: OrdSet<(Reverse<i32>, QueuePlace, JobId)>,
     pub(crate) finished: OrdMap<u64, JobId>,
     /// The number of jobs that use each stored environment.
     blobs: OrdMap<Digest, u32>,
@@ -204,9 +204,9 @@ impl State {
         self.jobs.len().saturating_sub(self.finished.len())
     }
 
-    /// Pending jobs that are not held, gated or backing off, by priority and then age.
+    /// Pending jobs that are not held, gated or backing off, by priority and then place.
     pub fn queue(&self) -> impl Iterator<Item = &Arc<Job>> {
-        self.queue.iter().filter_map(|(_, id)| self.job(*id))
+        self.queue.iter().filter_map(|(.., id)| self.job(*id))
     }
 
     /// The job's adopted attempts, each once for every node that holds it.
@@ -258,7 +258,7 @@ impl State {
             None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
         }
         if job.is_queued() {
-            self.queue.insert((Reverse(job.spec.priority), job.id));
+            self.queue.insert((Reverse(job.spec.priority), job.queue_place(), job.id));
         }
         for name in job.claimed_nodes() {
             let claimants = self.firm_claims.entry(name.clone()).or_default();
@@ -287,7 +287,7 @@ impl State {
 
     fn unindex_job(&mut self, job: &Job) {
         if job.is_queued() {
-            self.queue.remove(&(Reverse(job.spec.priority), job.id));
+            self.queue.remove(&(Reverse(job.spec.priority), job.queue_place(), job.id));
         }
         for name in job.claimed_nodes() {
             match self.firm_claims.get_mut(name) {

@@ -4,13 +4,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use rackem_disk::record;
 use rackem_proto::node as pb;
 use rackem_text::{Span, printable};
 use tokio::time::{sleep, timeout};
 
 use super::board::{Source, Verdict};
-use super::{condition, latch, look_at_gpus, read_log};
+use super::{check_imex, condition, latch, look_at_gpus, read_log};
 use crate::daemon::Host;
 use crate::hooks::{self, once, script};
 use crate::reconciler::Id;
@@ -63,13 +64,25 @@ pub async fn prolog(host: &Host, launch: &pb::Launch) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// All that comes between the end of an attempt's processes and saying so.
-pub async fn conclude(host: &Arc<Host>, id: Id, succeeded: bool) {
-    // A task usually crashes before the next probe would see why.
-    match succeeded {
-        true => read_log(host),
-        false => look(host).await,
+/// All that comes between the end of an attempt's processes and saying so. Gives what may have crashed them.
+pub async fn conclude(host: &Arc<Host>, id: Id, succeeded: bool, began_ms: u64) -> Option<String> {
+    if succeeded {
+        read_log(host);
+        epilog(host, id, succeeded).await;
+        return None;
     }
+    // A task usually crashes before the next probe would see why. Only a gang needs IMEX.
+    let launch = record::load::<pb::Plan>(&host.attempt(id).plan()).ok().and_then(|plan| plan.launch);
+    let own = host.clone();
+    let imex =
+        launch.filter(|launch| launch.nodes.len() > 1).map(|_| tokio::spawn(async move { check_imex(&own).await }));
+    let _ = tokio::join!(look(host), timeout(LOOK_PATIENCE, OptionFuture::from(imex)));
+    let sign = host.health.board.borrow().sign(began_ms, crate::uptime_ms());
+    epilog(host, id, succeeded).await;
+    sign
+}
+
+async fn epilog(host: &Host, id: Id, succeeded: bool) {
     let folder = host.attempt(id);
     // An earlier daemon may have died while it ran.
     once::wait(&folder.prolog()).await;

@@ -10,6 +10,8 @@ use crate::reconciler::Id;
 
 const MAX_TROUBLES: usize = 16;
 const MESSAGE_BYTES: usize = 300;
+/// PyTorch gives up on a collective after 10 minutes, so a crash can come that long after its cause.
+const SIGN_LIFE_MS: u64 = 15 * 60_000;
 
 /// From the mildest to the worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,6 +74,10 @@ pub struct Board {
     posts: BTreeMap<Source, Vec<(Finding, u64)>>,
     pub inventory: Inventory,
     pub repaired: Option<Repaired>,
+    /// The last request to run the checks that has been carried out.
+    pub rechecked: u64,
+    /// The last thing seen that can crash a job although the node goes on, and when.
+    sign: Option<(String, u64)>,
     /// Until then the node has nothing to say.
     pub is_ready: bool,
 }
@@ -85,10 +91,34 @@ impl Board {
             same.map_or(now_ms, |(_, since)| *since)
         };
         let new: Vec<_> = findings.into_iter().map(|finding| (finding.clone(), since(&finding))).collect();
+        let is_sign = |finding: &Finding| match source {
+            Source::Imex => finding.verdict == Verdict::Unsettled && self.is_in_domain(),
+            Source::Check(_) => finding.verdict == Verdict::Fatal,
+            _ => finding.verdict == Verdict::Unsettled,
+        };
+        if let Some((finding, _)) = new.iter().find(|(finding, _)| is_sign(finding)) {
+            self.note_sign(finding.message.clone(), now_ms);
+        }
         if !new.is_empty() {
             self.posts.insert(source, new);
         }
         !old.is_empty() || self.has(source)
+    }
+
+    pub fn note_sign(&mut self, message: String, now_ms: u64) {
+        self.sign = Some((message, now_ms));
+    }
+
+    /// What may have crashed the tasks of an attempt that began then, and has just ended.
+    pub fn sign(&self, began_ms: u64, now_ms: u64) -> Option<String> {
+        let earliest_ms = began_ms.max(now_ms.saturating_sub(SIGN_LIFE_MS));
+        self.sign.as_ref().filter(|(_, seen_ms)| *seen_ms >= earliest_ms).map(|(message, _)| message.clone())
+    }
+
+    /// The operator's checks that have not passed their last run.
+    pub fn failing_checks(&self) -> Vec<String> {
+        let own = self.findings().filter(|(source, ..)| matches!(source, Source::Check(_)));
+        own.map(|(_, finding, _)| finding.check.clone()).collect()
     }
 
     pub fn has(&self, source: Source) -> bool {

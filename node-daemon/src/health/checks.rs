@@ -44,6 +44,10 @@ impl Checker {
         self.own.as_ref().map_or("imex".into(), |check| format!("check {}", check.name))
     }
 
+    pub fn can_be_fatal(&self) -> bool {
+        self.own.as_ref().is_some_and(|check| check.severity == CheckSeverity::Fatal)
+    }
+
     /// What holds until it has run.
     pub fn unknown(&self) -> Finding {
         let what = self.own.as_ref().map_or("nvidia-imex".into(), |check| check.name.clone());
@@ -72,7 +76,7 @@ impl Checker {
             _ if self.missed == 0 => return None,
             _ if self.missed < check.failures => Verdict::Fault,
             CheckSeverity::Fault => Verdict::Fault,
-            CheckSeverity::Warning => Verdict::Warning,
+            CheckSeverity::Warning => Verdict::Unfit,
             // A script that is slow or missing has found nothing, and that is no reason to kill a job.
             CheckSeverity::Fatal if self.refused < check.failures => Verdict::Unfit,
             CheckSeverity::Fatal => Verdict::Fatal,

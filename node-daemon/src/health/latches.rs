@@ -12,6 +12,8 @@ use crate::settings::Settings;
 
 pub struct Latches {
     pub now: pb::Latched,
+    /// The last one read, until it is taken. It is not held against the node.
+    pub contained_error: Option<String>,
     /// The cursor alone is not worth a write: reading those lines again changes nothing.
     saved: pb::Latched,
     file: PathBuf,
@@ -22,12 +24,15 @@ impl Latches {
     /// Without a readable file it starts from the beginning of the log.
     pub fn load(file: PathBuf) -> Latches {
         let now: pb::Latched = record::load(&file).unwrap_or_default();
-        Latches { saved: now.clone(), now, file, log: KernelLog::default() }
+        Latches { saved: now.clone(), now, contained_error: None, file, log: KernelLog::default() }
     }
 
     pub fn read_log(&mut self, settings: &Settings) -> std::io::Result<()> {
         let pb::Latched { cursor, xids, .. } = &mut self.now;
-        let note = |line: &str| xid::note(xids, line, &settings.xids);
+        let note = |line: &str| {
+            xid::note(xids, line, &settings.xids);
+            self.contained_error = xid::contained_error(line).or(self.contained_error.take());
+        };
         self.log.read(&settings.paths.kernel_log, cursor.get_or_insert_default(), note)
     }
 

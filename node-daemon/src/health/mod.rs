@@ -81,6 +81,15 @@ fn latch(host: &Host, change: impl FnOnce(&mut Latches)) {
     let error = read.err().filter(|error| settings.enforces() || error.kind() != std::io::ErrorKind::PermissionDenied);
     let unread = |error| format!("cannot read the kernel log {}: {error}", settings.paths.kernel_log.display());
     health.post(Source::KernelLog, error.map(|error| Verdict::Fault.of("kernel log", unread(error))));
+    if let Some(message) = latches.contained_error.take() {
+        health.board.send_if_modified(|board| {
+            // A daemon's first read is of the past.
+            if board.is_ready {
+                board.note_sign(message, uptime_ms());
+            }
+            false
+        });
+    }
     change(&mut latches);
     if health.is_daemon.load(Relaxed) {
         latches.save_changes();
@@ -133,6 +142,29 @@ async fn run_checker(host: &Host, checker: &Mutex<Checker>) -> Duration {
     let is_out = finding.as_ref().is_some_and(|finding| finding.verdict != Verdict::Warning);
     host.health.post(checker.source, finding);
     if is_out { checker.interval.min(brisk).into() } else { checker.interval.into() }
+}
+
+async fn check_imex(host: &Host) {
+    for checker in &host.health.checkers {
+        // One that is running is about to post.
+        if checker.try_lock().is_ok_and(|checker| checker.source == Source::Imex) {
+            run_checker(host, checker).await;
+        }
+    }
+}
+
+/// Runs the checks that can be fatal whenever the leader wants a second opinion on another node. Never returns.
+pub async fn recheck(host: Arc<Host>, mut requests: watch::Receiver<u64>) {
+    while requests.changed().await.is_ok() {
+        let request = *requests.borrow_and_update();
+        let run = async |checker: &Mutex<Checker>| {
+            if checker.lock().await.can_be_fatal() {
+                run_checker(&host, checker).await;
+            }
+        };
+        join_all(host.health.checkers.iter().map(run)).await;
+        host.health.board.send_modify(|board| board.rechecked = request);
+    }
 }
 
 pub async fn check_all(host: &Arc<Host>) {

@@ -81,6 +81,13 @@ pub fn note(latched: &mut Vec<String>, line: &str, overrides: &Overrides) {
     }
 }
 
+/// The driver's words, if the line tells of an error that ends a process and leaves the GPU fit for the next.
+pub fn contained_error(line: &str) -> Option<String> {
+    let Xid { device, number, detail } = Xid::parse(said(line, START)?)?;
+    let message = format!("Xid {number} on {device}: {detail}");
+    matches!(number, 74 | 94 | 144..=150).then(|| rackem_text::excerpt(&message, LINE_BYTES))
+}
+
 /// The lines are judged anew, so that a changed table applies to them too.
 pub fn findings(latched: &[String], overrides: &Overrides) -> Vec<Finding> {
     let judge = |xid: Xid| {

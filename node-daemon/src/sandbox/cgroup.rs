@@ -190,6 +190,13 @@ pub fn ran_out_of_memory(cgroups: &Cgroups) -> bool {
     kills.is_ok_and(|kills| kills > 0)
 }
 
+/// Also those of its steps. A frozen process still dies of the kill.
+pub fn freeze(cgroups: &Cgroups, is_frozen: bool) {
+    if let Err(error) = unless(ErrorKind::NotFound, write(&cgroups.unified, "cgroup.freeze", u8::from(is_frozen))) {
+        tracing::error!("{error:#}");
+    }
+}
+
 /// Kills every process, and removes the cgroups if none is left. Returns whether none is; call again until so.
 pub fn kill_and_remove(cgroups: &Cgroups) -> bool {
     let _ = write(&cgroups.unified, "cgroup.kill", 1);

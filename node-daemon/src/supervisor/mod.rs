@@ -1,12 +1,13 @@
 //! One attempt on one node, in a process that outlives the daemon.
 //!
 //! It records the step before starting it and how it ended afterwards, so a daemon that comes back
-//! later finds out. A failure is reported, and the controller orders the stop. Only at a fence does
-//! the supervisor stop the tasks by itself.
+//! later finds out. A failure is reported, and the controller orders the stop. By itself the supervisor
+//! only freezes the tasks when their permit lapses, and stops them at a `--fence-after`.
 
 mod attempt;
 mod capture;
 mod environment;
+mod freezer;
 mod last_lines;
 mod prepare;
 mod slurm;

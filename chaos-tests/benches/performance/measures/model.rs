@@ -135,6 +135,9 @@ impl Model {
             )
         };
         Report {
+            failing_checks: Vec::new(),
+            rechecked: 0,
+            witness: Default::default(),
             boot_id: node.boot_id.clone(),
             acted_on: self.bench.state.index(),
             inventory: node.inventory.clone(),

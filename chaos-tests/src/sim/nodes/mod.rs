@@ -1,20 +1,24 @@
 //! A node's daemon around the real reconciler, and the network between it and the leaders.
 
 mod health;
+mod permits;
 mod supervisor;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rackem_node_daemon::countdown::Notice;
+use rackem_node_daemon::permit::Permit;
 use rackem_node_daemon::reconciler::{Action, Goal, Id, Position, Reconciler};
-use rackem_planner::{Order, RepairOrder, Report};
+use rackem_planner::{Order, RepairOrder, Report, WitnessReport};
 use rackem_proto::node as pb;
 use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use self::health::Health;
+pub use self::permits::Panel;
+use self::permits::Permits;
 pub use self::supervisor::Launch;
 use self::supervisor::Supervisor;
 use super::World;
@@ -25,15 +29,26 @@ use crate::workload::CHANNELS;
 pub enum Message {
     Ack {
         pace_ms: u64,
-        confirmed_ms: Option<u64>,
+        confirmed: Option<Confirmation>,
     },
     Desired {
         position: Position,
         orders: Vec<(AttemptId, Order)>,
         launches: Vec<(AttemptId, Launch)>,
         repair: Option<RepairOrder>,
+        panel: Option<Panel>,
     },
     Closed,
+}
+
+/// From a leader that takes itself to have a quorum.
+#[derive(Clone)]
+pub struct Confirmation {
+    /// The report's.
+    pub sent_ms: u64,
+    pub leader_ms: u64,
+    pub permitted: Vec<AttemptId>,
+    pub permit_ms: u64,
 }
 
 pub struct Heartbeat {
@@ -41,6 +56,7 @@ pub struct Heartbeat {
     pub sent_ms: u64,
     pub epoch: u64,
     pub report: Report,
+    pub testimony: Option<pb::Testimony>,
     /// From the one before it.
     pub changed: bool,
 }
@@ -52,6 +68,7 @@ struct Link {
     spoke: u64,
     pace_ms: u64,
     last: Option<(u64, Report)>,
+    leader_ms: Option<u64>,
 }
 
 struct Daemon {
@@ -59,6 +76,7 @@ struct Daemon {
     launches: BTreeMap<Id, Launch>,
     order: Option<pb::RepairOrder>,
     link: Option<Link>,
+    permits: Permits,
 }
 
 pub struct Node {
@@ -69,6 +87,8 @@ pub struct Node {
     /// These two outlive a daemon, and not a reboot.
     position: Position,
     supervisors: BTreeMap<Id, Supervisor>,
+    /// This outlives both.
+    panel: Option<Panel>,
     pub health: Health,
     /// How many faults block each direction, and how many lose some messages.
     pub deaf: i32,
@@ -94,6 +114,7 @@ impl Node {
             daemon: None,
             position,
             supervisors,
+            panel: None,
             health: Health::default(),
             deaf: 0,
             mute: 0,
@@ -118,9 +139,9 @@ impl Node {
         self.daemon.is_some()
     }
 
-    /// Places in the history.
-    pub fn live_tasks(&self) -> impl Iterator<Item = usize> {
-        self.supervisors.values().filter_map(|supervisor| supervisor.task)
+    /// The places in the history of those that are alive and not frozen.
+    pub fn running_tasks(&self) -> impl Iterator<Item = usize> {
+        self.supervisors.values().filter(|one| one.frozen_at.is_none()).filter_map(|one| one.task)
     }
 }
 
@@ -133,7 +154,14 @@ impl World {
         let node = &mut self.nodes[n];
         let mut reconciler = Reconciler::resume(node.position, node.supervisors.keys().copied());
         node.supervisors.iter().filter(|(_, one)| one.progress.gone).for_each(|(id, _)| reconciler.gone(*id));
-        node.daemon = Some(Daemon { reconciler, launches: BTreeMap::new(), order: None, link: None });
+        node.daemon = Some(Daemon {
+            reconciler,
+            launches: BTreeMap::new(),
+            order: None,
+            link: None,
+            permits: Permits::new(self.now),
+        });
+        self.sit(n);
         self.repair(n);
         self.dial(n);
     }
@@ -146,7 +174,7 @@ impl World {
     pub(super) fn power_off(&mut self, n: usize) {
         self.lose_power_in_repair(n);
         let (now, node) = (self.micros(), &mut self.nodes[n]);
-        node.live_tasks().for_each(|task| self.history.tasks[task].last_seen = now);
+        node.running_tasks().for_each(|task| self.history.tasks[task].last_seen = now);
         (node.boot, node.daemon, node.position, node.supervisors) =
             (node.boot + 1, None, Position::default(), BTreeMap::new());
     }
@@ -164,7 +192,8 @@ impl World {
         let Some(daemon) = self.nodes[n].daemon.as_mut().filter(|daemon| daemon.link.is_none()) else { return };
         let Some(term) = term else { return self.within(100..500, move |world| world.dial(n)) };
         let stream = (term, self.scheduled);
-        daemon.link = Some(Link { stream, sequence: 0, heard: now, spoke: now, pace_ms: 800, last: None });
+        daemon.link =
+            Some(Link { stream, sequence: 0, heard: now, spoke: now, pace_ms: 800, last: None, leader_ms: None });
         self.report(n, true);
         self.beat(n, stream);
     }
@@ -186,7 +215,7 @@ impl World {
     fn report(&mut self, n: usize, even_unchanged: bool) {
         let (now, node) = (self.now, &mut self.nodes[n]);
         let boot_id = node.boot_id();
-        let Some(Daemon { reconciler, order, link: Some(link), .. }) = &mut node.daemon else { return };
+        let Some(Daemon { reconciler, order, link: Some(link), permits, .. }) = &mut node.daemon else { return };
         let Position { epoch, index: acted_on } = reconciler.position();
         let held = node
             .supervisors
@@ -200,6 +229,9 @@ impl World {
             troubles: node.health.troubles(),
             repaired: node.health.repaired(order.as_ref()),
             held: held.collect(),
+            failing_checks: Vec::new(),
+            rechecked: 0,
+            witness: WitnessReport { port: Some(1), reaches_panel: permits.reaches_panel() },
         };
         let changed = link.last.as_ref().is_none_or(|last| (last.0, &last.1) != (epoch, &report));
         if !changed && !even_unchanged {
@@ -208,8 +240,10 @@ impl World {
         if changed {
             link.last = Some((epoch, report.clone()));
         }
+        let unvouched_ms = permits.witness.unvouched_ms(now);
+        let testimony = link.leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
         let (stream, heartbeat) =
-            (link.stream, Heartbeat { sequence: link.sequence, sent_ms: now, epoch, report, changed });
+            (link.stream, Heartbeat { sequence: link.sequence, sent_ms: now, epoch, report, testimony, changed });
         (link.sequence, link.spoke) = (link.sequence + 1, now);
         if node.mute == 0 && !(node.lossy > 0 && self.one_in(4)) {
             let latency = self.latency();
@@ -245,12 +279,19 @@ impl World {
         match message {
             Message::Closed if link.is_some() => self.drop_link(n),
             Message::Closed => {}
-            Message::Ack { pace_ms, confirmed_ms } => {
-                link.into_iter().for_each(|link| link.pace_ms = pace_ms);
+            Message::Ack { pace_ms, confirmed } => {
+                link.iter_mut().for_each(|link| link.pace_ms = pace_ms);
+                let Some(Confirmation { sent_ms, leader_ms, permitted, permit_ms }) = confirmed else { return };
+                if let Some(link) = link {
+                    link.leader_ms = Some(leader_ms);
+                    daemon.permits.hear_leader(sent_ms, now);
+                }
                 let fences = node.supervisors.values_mut().filter_map(|one| one.fence.as_mut());
-                fences.for_each(|fence| fence.renew(confirmed_ms.unwrap_or(0), now));
+                fences.for_each(|fence| fence.renew(sent_ms, now));
+                let renewal = Permit::from_leader(sent_ms, permit_ms);
+                permitted.into_iter().for_each(|attempt| self.renew(n, id(attempt), renewal));
             }
-            Message::Desired { position, orders, launches, repair } => {
+            Message::Desired { position, orders, launches, repair, panel } => {
                 let goal = |order| match order {
                     Order::Prepare => Goal::Prepare,
                     Order::Run { master_port } => Goal::Run { master_port },
@@ -269,6 +310,9 @@ impl World {
                         cause,
                     });
                     daemon.launches = launches.into_iter().map(|(attempt, launch)| (id(attempt), launch)).collect();
+                    if std::mem::replace(&mut node.panel, panel) != node.panel {
+                        self.sit(n);
+                    }
                 }
                 self.reconcile(n);
             }

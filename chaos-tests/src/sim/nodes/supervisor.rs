@@ -2,9 +2,12 @@
 
 use rackem_node_daemon::countdown::{Countdown, Due, Notice};
 use rackem_node_daemon::fence::{self, Fence};
+use rackem_node_daemon::permit::Permit;
 use rackem_node_daemon::reconciler::{Goal, Id};
 use rackem_planner::{Blame, Progress, ReportedFailure, Share};
+use rackem_proto::node::Renewal;
 use rackem_state::{Failure, Hold, State};
+use rand::RngExt;
 
 use crate::history::Task;
 use crate::sim::World;
@@ -19,6 +22,7 @@ pub struct Launch {
     task: Task,
     share: Share,
     fence_ms: u64,
+    permit_ms: u64,
 }
 
 impl Launch {
@@ -39,7 +43,8 @@ impl Launch {
         let (cpus, memory, bandwidth) = (resources.cpus, resources.memory, resources.bandwidth);
         let share =
             Share { gpu_minors: resources.gpus.iter().collect(), cpus, memory, bandwidth, channel, hosts_for: None };
-        Some(Launch { task, share, fence_ms: job.spec.fence_after.unwrap_or_default().0 })
+        let permit_ms = hold.panel.and(state.panel()).map_or(0, |panel| panel.permit.0);
+        Some(Launch { task, share, fence_ms: job.spec.fence_after.unwrap_or_default().0, permit_ms })
     }
 }
 
@@ -51,6 +56,12 @@ pub struct Supervisor {
     pub task: Option<usize>,
     unstarted: Option<Task>,
     countdown: Countdown,
+    permit: Option<Permit>,
+    pub frozen_at: Option<u64>,
+    /// It has been told to run.
+    is_ordered: bool,
+    /// When its task exits by itself, and with what status.
+    exit: (u64, u8),
 }
 
 impl World {
@@ -78,17 +89,19 @@ impl World {
     }
 
     pub(super) fn supervise(&mut self, n: usize, id: Id, launch: Option<Launch>) {
-        let Some(Launch { task, share, fence_ms }) = launch else {
+        let Some(Launch { task, share, fence_ms, permit_ms }) = launch else {
             let progress = Progress { gone: true, ..Progress::default() };
             self.nodes[n].supervisors.insert(id, Supervisor { progress, ..Supervisor::default() });
             return self.fail(n, id, Blame::Node, "the attempt lost its supervisor");
         };
         let (progress, fence) =
             (Progress { share: Some(share), ..Progress::default() }, Fence::new(fence_ms, self.now));
+        let permit = Permit::new(permit_ms, self.now);
         self.nodes[n]
             .supervisors
-            .insert(id, Supervisor { progress, fence, unstarted: Some(task), ..Supervisor::default() });
+            .insert(id, Supervisor { progress, fence, permit, unstarted: Some(task), ..Supervisor::default() });
         self.watch_fence(n, id);
+        self.watch_permit(n, id);
         let (is_slow, is_unlucky) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
         self.nodes[n].health.look();
         let is_broken = is_unlucky || self.nodes[n].health.fault().is_some();
@@ -118,6 +131,41 @@ impl World {
         }
     }
 
+    fn watch_permit(&mut self, n: usize, id: Id) {
+        let (now, micros) = (self.now, self.micros());
+        let Some(one) = self.supervisor(n, id).filter(|one| !one.progress.gone && one.frozen_at.is_none()) else {
+            return;
+        };
+        match one.permit.map(|permit| permit.left_ms(now)) {
+            None => {}
+            Some(0) => {
+                one.frozen_at = Some(now);
+                one.task.into_iter().for_each(|place| self.history.tasks[place].last_seen = micros);
+            }
+            Some(left) => self.after(left, move |world| world.watch_permit(n, id)),
+        }
+    }
+
+    pub(super) fn renew(&mut self, n: usize, id: Id, renewal: Renewal) {
+        let now = self.now;
+        let Some(one) = self.supervisor(n, id) else { return };
+        let Some(permit) = &mut one.permit else { return };
+        permit.renew(renewal);
+        // What has been killed runs no more.
+        let can_thaw = permit.left_ms(now) > 0 && one.countdown.overdue_ms(now).is_none();
+        let Some(frozen_at) = one.frozen_at.take_if(|_| can_thaw) else { return };
+        one.exit.0 += now - frozen_at;
+        let (is_ordered, task) = (one.is_ordered, one.task);
+        self.watch_permit(n, id);
+        match task {
+            Some(place) => self.await_exit(n, id, place),
+            None if is_ordered => self.launch(n, id),
+            None => {}
+        }
+        self.count_down(n, id);
+        self.reconcile(n);
+    }
+
     pub(super) fn order(&mut self, n: usize, id: Id, goal: Goal) {
         match goal {
             Goal::Prepare => {}
@@ -132,7 +180,8 @@ impl World {
             one.progress.prepared && one.progress.failure.is_none() && !one.countdown.is_stopping()
         };
         let Some(one) = self.supervisor(n, id).filter(is_ready) else { return };
-        let Some(task) = one.unstarted.take() else { return };
+        one.is_ordered = true;
+        let Some(task) = one.unstarted.take_if(|_| one.frozen_at.is_none()) else { return };
         (one.task, one.progress.started) = (Some(place), true);
         let has_prepared =
             |name: &&String| self.nodes.iter().any(|peer| peer.name.as_str() == *name && peer.prepared.contains(&id));
@@ -143,13 +192,20 @@ impl World {
             failing => (u8::from(failing.is_some()), plan.run_ms_in(task.attempt)),
         };
         self.history.tasks.push(Task { node, unprepared, began: now, last_seen: now, ..task });
-        self.later(n, run_ms..run_ms + 50, move |world| {
+        let exit = (self.now + run_ms + self.random.random_range(0..50), status);
+        self.supervisor(n, id).into_iter().for_each(|one| one.exit = exit);
+        self.await_exit(n, id, place);
+    }
+
+    fn await_exit(&mut self, n: usize, id: Id, place: usize) {
+        let Some(exit @ (at, status)) = self.supervisor(n, id).map(|one| one.exit) else { return };
+        let left = at.saturating_sub(self.now);
+        self.later(n, left..left + 1, move |world| {
             let now = world.micros();
-            let Some(one) =
-                world.supervisor(n, id).filter(|one| one.task == Some(place) && !one.countdown.is_stopping())
-            else {
-                return;
+            let is_running = |one: &&mut Supervisor| {
+                (one.task, one.exit, one.frozen_at) == (Some(place), exit, None) && !one.countdown.is_stopping()
             };
+            let Some(one) = world.supervisor(n, id).filter(is_running) else { return };
             (one.task, one.progress.succeeded) = (None, status == 0);
             (world.history.tasks[place].last_seen, world.history.tasks[place].exit) = (now, Some(status));
             if status != 0 {
@@ -168,7 +224,7 @@ impl World {
     }
 
     fn crash(&mut self, n: usize, id: Id) {
-        let one = self.supervisor(n, id).filter(|one| !one.countdown.is_stopping());
+        let one = self.supervisor(n, id).filter(|one| !one.countdown.is_stopping() && one.frozen_at.is_none());
         let Some(place) = one.and_then(|one| one.task.take()) else { return };
         (self.history.tasks[place].last_seen, self.history.tasks[place].crashed) = (self.micros(), true);
         self.fail(n, id, Blame::Job, "exited with status 1");
@@ -185,7 +241,12 @@ impl World {
         let (now, micros) = (self.now, self.micros());
         let is_stopping = |one: &&mut Supervisor| one.countdown.is_stopping() && !one.progress.gone;
         let Some(one) = self.nodes[n].supervisors.get_mut(&id).filter(is_stopping) else { return };
-        let mut task = one.task.map(|place| &mut self.history.tasks[place]);
+        let is_frozen = one.frozen_at.is_some() && one.task.is_some();
+        // It gets no signal but the kill.
+        if is_frozen && one.countdown.overdue_ms(now).is_none() {
+            return self.later(n, 200..201, move |world| world.count_down(n, id));
+        }
+        let mut task = one.task.filter(|_| !is_frozen).map(|place| &mut self.history.tasks[place]);
         while let Some((due, task)) = one.countdown.take_due(now).zip(task.as_mut()) {
             task.warned.get_or_insert(micros);
             match due {
@@ -204,12 +265,14 @@ impl World {
             let now = world.micros();
             let Some(one) = world.supervisor(n, id).filter(|one| one.countdown.is_stopping()) else { return };
             one.progress.gone = true;
-            let (task, succeeded) = (one.task.take(), one.progress.succeeded);
+            let (task, succeeded, is_frozen) = (one.task.take(), one.progress.succeeded, one.frozen_at.is_some());
             if !succeeded {
                 world.nodes[n].health.look();
             }
             if let Some(place) = task {
-                world.history.tasks[place].last_seen = now;
+                if !is_frozen {
+                    world.history.tasks[place].last_seen = now;
+                }
                 world.fail(n, id, Blame::Stop, "killed");
             }
         });

@@ -73,6 +73,9 @@ pub fn check(report: &mut Report, nodes: &[Node]) {
         }
         None => report.ok("isolation", "every node enforces it"),
     }
+    let fix = "let trays reach each other's `address` on the UDP port `witness_port`";
+    flag_conditions(report, (Status::Warning, "witnesses"), nodes, &["no-witnesses"], fix);
+    report.otherwise_ok("witnesses", "no node has failed to reach them");
     let fix = "bring the nodes back; if they are powered off for good, `rackem node confirm-dead HOSTLIST`";
     flag_conditions(report, (Status::Warning, "channels"), nodes, &["leftover"], fix);
     report.otherwise_ok("channels", "none is quarantined");

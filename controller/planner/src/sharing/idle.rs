@@ -107,8 +107,7 @@ impl Sharing<'_, '_> {
                 books.head_of(line).filter(|_| !failures.has(line) && (past.is_some() || field.room.admits(line)))?;
             let seeker = books.seeker_ahead(&head.job, false);
             let seeker = Seeker { rank: Rank { job: past.unwrap_or(head.job.id), ..seeker.rank }, ..seeker };
-            let eviction =
-                field.search(books, &Request::new(&head.job.spec.shape, &books.capacity).ok()?, &seeker, &[]);
+            let eviction = field.search(books, &Request::new(head.job.shape(), &books.capacity).ok()?, &seeker, &[]);
             let eviction = eviction.filter(|found| self.does_fill(&head.job, found, FILLS));
             if eviction.is_none() {
                 failures.add(&head);

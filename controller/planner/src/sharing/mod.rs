@@ -183,7 +183,7 @@ impl Sharing<'_, '_> {
         let books = &*self.pass.books;
         let insists = job.claim.as_ref().is_some_and(|claim| claim.due <= self.pass.now + Span(1));
         let seeker = Seeker { insists, ..books.seeker_ahead(job, is_debug) };
-        field.search(books, &Request::new(&job.spec.shape, &books.capacity).ok()?, &seeker, &[])
+        field.search(books, &Request::new(job.shape(), &books.capacity).ok()?, &seeker, &[])
     }
 
     fn claim(&mut self, job: &Job, eviction: Option<Eviction>) -> bool {

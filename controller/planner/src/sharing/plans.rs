@@ -72,7 +72,7 @@ impl Books {
         taken: &[usize],
         until: Time,
     ) -> Option<Plan> {
-        let (request, resists) = (Request::new(&job.spec.shape, &self.capacity).ok()?, self.resisters(order, job));
+        let (request, resists) = (Request::new(job.shape(), &self.capacity).ok()?, self.resisters(order, job));
         let mut ready = self.timeline.readiness(&request, &self.tenants, |tenant| !insists && resists(tenant));
         taken.iter().for_each(|node| ready[*node] = until.max(ready[*node]));
         let reservation =
@@ -86,7 +86,7 @@ impl Books {
 
     /// Further segments, for twice the faults that the plan's nodes can expect during the wait.
     pub(super) fn spares(&self, job: &Job, Plan { reservation, mut ready }: Plan) -> Option<Reservation> {
-        let (shape, start) = (&job.spec.shape, reservation.start);
+        let (shape, start) = (job.shape(), reservation.start);
         let thousandths = u64::from(shape.nodes) * start.since(self.timeline.now).0 / (NODE_LIFE.0 / 1_000);
         let block = self.capacity.terrain(shape.partition.as_deref()).ok().filter(|_| thousandths >= 3)?.largest as u32;
         let piece = shape.segment.unwrap_or(shape.nodes).min(block.max(1));

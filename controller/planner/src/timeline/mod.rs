@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rackem_state::{Booking, Hold, Job, JobId, Liveness, Policy, Span, State, Time};
+use rackem_state::{Booking, Hold, Job, JobId, Liveness, Policy, QueuePlace, Span, State, Time};
 
 use crate::Capacity;
 use crate::placement::Request;
@@ -26,6 +26,7 @@ pub(crate) struct Rank {
     pub priority: Reverse<i32>,
     /// A job at lease 0 that has had a turn goes behind those that have not.
     pub has_had_turn: bool,
+    pub place: QueuePlace,
     pub job: JobId,
 }
 
@@ -33,7 +34,7 @@ impl Rank {
     pub fn of(job: &Job) -> Rank {
         let has_had_turn =
             job.attempts.first().is_some_and(|first| first.lease == Some(Span::ZERO) && first.ended_at.is_some());
-        Rank { priority: Reverse(job.spec.priority), has_had_turn, job: job.id }
+        Rank { priority: Reverse(job.spec.priority), has_had_turn, place: job.queue_place(), job: job.id }
     }
 }
 
@@ -106,7 +107,12 @@ impl<'a> Seeker<'a> {
     /// No job in particular.
     pub fn anyone(length: Span) -> Seeker<'a> {
         Seeker {
-            rank: Rank { priority: Reverse(i32::MIN), has_had_turn: true, job: JobId(u64::MAX) },
+            rank: Rank {
+                priority: Reverse(i32::MIN),
+                has_had_turn: true,
+                place: QueuePlace { newest: JobId(u64::MAX), sequence: 0 },
+                job: JobId(u64::MAX),
+            },
             account: None,
             length,
             may_use_lane: false,

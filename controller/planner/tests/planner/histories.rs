@@ -132,6 +132,9 @@ proptest! {
         rig.finished.extend((1..=40).map(JobId));
         rig.troubles.clear();
         for _ in 0..5 {
+            for job in rig.bench.state.clone().jobs().filter(|job| job.hold_reason.is_some()) {
+                rig.bench.control(job.id, JobAction::Release).unwrap();
+            }
             for node in rig.bench.state.clone().nodes().filter(|node| repair_order(node).is_some()) {
                 rig.repair(node.name.as_str(), None);
             }

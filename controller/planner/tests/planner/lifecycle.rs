@@ -44,7 +44,9 @@ fn a_new_leader_restarts_every_nodes_clock() {
     rig.pass(29);
     assert_eq!((rig.count(Liveness::Suspect), rig.state(job)), (1, JobState::Running));
     rig.pass(1);
-    assert_eq!((rig.count(Liveness::Down), rig.state(job)), (1, JobState::Running));
+    // The old leader may have renewed its permit for a moment longer.
+    assert_eq!((rig.count(Liveness::Down), rig.state(job)), (1, JobState::Stopping));
+    rig.pass(1);
     assert_eq!(rig.bench.job(job).attempt().unwrap().number, 2);
 }
 

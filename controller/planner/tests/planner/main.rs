@@ -1,8 +1,10 @@
 //! The planner and the state together, with made-up nodes on a virtual clock.
 
 mod backfill;
+mod blame;
 mod brute_force;
 mod charging;
+mod fencing;
 mod gates;
 mod histories;
 mod lifecycle;

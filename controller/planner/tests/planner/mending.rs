@@ -66,7 +66,7 @@ fn spares_cover_two_failures_and_the_third_requeues() {
     assert_eq!((spares(&rig, gang).as_str(), rig.state(other)), ("r1t[17-18],r2t[17-18]", JobState::Pending));
     rig.sicken("r1t03", true);
     assert_eq!(changes(&rig, gang, &before), [(2, "r1t17".into())]);
-    rig.pass(5);
+    rig.pass_minutes(10);
     rig.sicken("r1t09", true);
     assert_eq!(changes(&rig, gang, &before), [(2, "r1t17".into()), (8, "r1t18".into())]);
     assert_eq!(spares(&rig, gang), "r2t[17-18]");

@@ -65,8 +65,9 @@ fn warnings_wait_for_their_turn_in_the_block_and_the_cluster() {
     assert_eq!(out(&rig), "r1t[03-04,09],r2t01");
 
     rig.faulty.insert(name("r1t10"));
-    rig.sicken("r1t10", false);
-    rig.pass(2);
+    rig.troubles
+        .insert(name("r1t10"), vec![Trouble { check: "memory".into(), fatal: false, message: "Xid 79".into() }]);
+    rig.pass(3);
     assert_eq!(rig.node_reason("r1t10"), "warning: Xid 79; being repaired");
 }
 

@@ -23,6 +23,11 @@ pub struct Rig {
     pub troubles: BTreeMap<NodeName, Vec<Trouble>>,
     pub repaired: BTreeMap<NodeName, Repaired>,
     pub activity: BTreeMap<NodeName, Activity>,
+    /// They cannot reach the witnesses.
+    pub firewalled: BTreeSet<NodeName>,
+    /// Jobs that cannot prepare on a node, and whose fault it says that is. With no job, all of them.
+    pub refusals: BTreeMap<(NodeName, Option<JobId>), Blame>,
+    pub signs: BTreeMap<NodeName, String>,
 }
 
 impl Rig {
@@ -41,6 +46,9 @@ impl Rig {
             troubles: BTreeMap::new(),
             repaired: BTreeMap::new(),
             activity: BTreeMap::new(),
+            firewalled: BTreeSet::new(),
+            refusals: BTreeMap::new(),
+            signs: BTreeMap::new(),
         }
     }
 
@@ -50,25 +58,27 @@ impl Rig {
             let (working, started) = (!self.stuck.contains(&node.name), attempt.committed_at.is_some());
             let succeeded = started && self.finished.contains(&hold.attempt.job);
             let gone = working && hold.stopped_at.is_some();
-            (
-                hold.attempt,
-                Progress {
-                    sandboxed: working || started || self.hangs_on_files,
-                    prepared: working || started,
-                    started,
-                    succeeded,
-                    gone,
-                    failure: (started && hold.rank == 0 && self.crashing.contains(&hold.attempt.job)).then(|| {
-                        ReportedFailure {
-                            blame: Blame::Job,
-                            unix_ms: 0,
-                            failure: Failure::of_node(&node.name, "exited with 1"),
-                        }
-                    }),
-                    activity: self.activity.get(&node.name).cloned().unwrap_or_default(),
-                    ..Progress::default()
-                },
-            )
+            let refusal = |job| self.refusals.get(&(node.name.clone(), job)).filter(|_| !started);
+            let refused = refusal(None).or(refusal(Some(hold.attempt.job))).map(|blame| (*blame, "no such folder"));
+            let has_crashed = started && hold.rank == 0 && self.crashing.contains(&hold.attempt.job);
+            let failure = refused.or(has_crashed.then_some((Blame::Job, "exited with 1")));
+            let progress = Progress {
+                sandboxed: working || started || self.hangs_on_files,
+                prepared: (working || started) && refused.is_none(),
+                started,
+                succeeded,
+                gone,
+                killed: hold.stopped_at.is_some(),
+                sign: self.signs.get(&node.name).filter(|_| gone).cloned(),
+                failure: failure.map(|(blame, message)| ReportedFailure {
+                    blame,
+                    unix_ms: 0,
+                    failure: Failure::of_node(&node.name, message),
+                }),
+                activity: self.activity.get(&node.name).cloned().unwrap_or_default(),
+                ..Progress::default()
+            };
+            (hold.attempt, progress)
         };
         Report {
             boot_id: node.boot_id.clone(),
@@ -78,6 +88,9 @@ impl Rig {
             held: node.working_holds().map(progress).collect(),
             troubles: self.troubles.get(&node.name).cloned().unwrap_or_default(),
             repaired: self.repaired.get(&node.name).cloned(),
+            failing_checks: Vec::new(),
+            rechecked: node.recheck.filter(|_| !self.stuck.contains(&node.name)).unwrap_or(0),
+            witness: WitnessReport { port: Some(7403), reaches_panel: Some(!self.firewalled.contains(&node.name)) },
         }
     }
 
@@ -86,6 +99,7 @@ impl Rig {
         loop {
             for node in self.bench.state.nodes().filter(|node| !self.silent.contains(&node.name)) {
                 self.planner.heard(&node.name, self.bench.now, Some(self.report(node)));
+                self.planner.testify(&node.name, Testimony::new(self.bench.now, Span::MAX, self.bench.now));
             }
             let commands = self.planner.plan(&self.bench.state, self.bench.now);
             if commands.is_empty() {

@@ -8,6 +8,7 @@ use super::{Wire, enums, messages, oneof};
 enums! {
     JobAction { Cancel, Hold, Release, Requeue }
     NodeAction { Drain, DrainNow, Resume, ConfirmDead, Reboot, RebootAndResume }
+    ExemptStep { Grant, Revoke, End }
 }
 
 messages! {
@@ -58,6 +59,16 @@ messages! {
     Wake { job }
     Archive { put, remove }
     Redraw { discovered }
+    Appoint { witnesses, permit }
+    Retire { generation }
+    Exempt { node, step }
+    Fence { node }
+    Divert { attempt, record }
+    BackOff { node, reason }
+    Acquit { nodes, since }
+    Detain { jobs, reason }
+    Excuse { attempt, failure }
+    Recheck { nodes }
 }
 
 messages! {
@@ -72,5 +83,5 @@ oneof!(Action in action {
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
-    Recertify, Lead
+    Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck
 });

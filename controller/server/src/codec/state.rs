@@ -48,7 +48,12 @@ messages! {
     UserLimits { user, limits }
     Booking { id, nodes, start, end, account, reason, by }
     Record { key, bytes }
-    Header { cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered }
+    Header {
+        cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels
+    }
+    Panel { generation, witnesses, permit }
+    Seat { node, host, port }
+    Exemption { revoked_at }
     Skip { after, through }
     Caller { user, role }
     Token { hash, caller, created_at, expires_at, invitation, vouched_by }
@@ -63,16 +68,16 @@ messages! {
     Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated, instance, region }
     Resources { gpus, cpus, memory, bandwidth }
     AttemptId { job, number }
-    Hold { attempt, rank, resources, domain, channel, stopped_at, adopted, spare }
+    Hold { attempt, rank, resources, domain, channel, stopped_at, adopted, spare, panel, fenced }
     Backoff { until, reason }
     Node {
         name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
-        out_since, since, troubles, repair, repaired_at, reboot
+        out_since, since, troubles, repair, repaired_at, reboot, exemption, recheck
     }
     Reboot { order, resumes }
     Trouble { check, fatal, message }
     Diagnosis { trouble, since }
-    Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person }
+    Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person, acquitted }
     PastRepair { node, cause, from, until, needed_person }
     Outage { node, from, until }
     ChannelUse { domain, channel, sequence }
@@ -89,16 +94,20 @@ messages! {
     Warning { signal, lead, script }
     Member { node, block, segment, resources, channel, isolated }
     Failure { node, rank, exit_code, message, last_lines }
-    Stopped { outcome, at, by, released, succeeded, successor, pauses }
+    Stopped { outcome, at, by, released, succeeded, successor, pauses, excused }
+    Casualty { node, fatal }
+    FalseStarts { attempts, since, nodes, suspects, shape, pause }
+    QueuePlace { newest, sequence }
     Stall { since, reason }
     Attempt {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
-        lease, promised, spares, mended, stall
+        lease, promised, spares, mended, stall, casualties
     }
     Ended { at, sequence }
     Job {
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
-        claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes
+        claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes,
+        false_starts, hold_reason, requeued
     }
     ArrayTask { array, index, count, min, max, step, throttle }
     Target { job, whole_array }

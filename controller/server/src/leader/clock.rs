@@ -65,6 +65,11 @@ impl Clock {
         clock
     }
 
+    /// Changes when cluster time steps.
+    pub fn base(&self) -> u64 {
+        self.base.load(Ordering::Relaxed)
+    }
+
     pub fn now(&self) -> Time {
         Time(self.base.load(Ordering::Relaxed) + self.origin.elapsed().as_millis() as u64)
     }

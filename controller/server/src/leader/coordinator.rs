@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rackem_planner::Planner;
 use rackem_state::{Command, Span};
+use rackem_topology::hostlist;
 use tracing::{debug, info, warn};
 
 use super::Office;
@@ -21,20 +22,27 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
     let mut states = controller.states.clone();
     let mut last_round = office.clock.now();
     let mut planner = Planner::new(last_round);
+    let mut last_base = office.clock.base();
     loop {
-        let now = office.clock.now();
-        let pause = Some(now.since(last_round)).filter(|pause| *pause > STALL);
+        // Before the news, so that the planner has heard of every permit renewed while a node was not yet down.
+        let state = states.borrow_and_update().clone();
+        let all_news = office.links.take_news();
+        let (now, base) = (office.clock.now(), office.clock.base());
+        let has_stepped = std::mem::replace(&mut last_base, base) != base;
+        let pause = Some(now.since(last_round)).filter(|pause| *pause > STALL || has_stepped);
         pause.inspect(|pause| planner.excuse(*pause, now));
         last_round = now;
-        for (node, news) in office.links.take_news() {
+        for (node, news) in all_news {
             // Cluster time may have stepped since the news came, and a fence must not be counted from too early.
             let heard = pause.map_or(news.heard, |_| now.max(news.heard));
             planner.heard(&node, heard, news.report);
+            if let Some(testimony) = news.testimony.filter(|_| pause.is_none()) {
+                planner.testify(&node, testimony);
+            }
             if !news.attached {
                 planner.detached(&node);
             }
         }
-        let state = states.borrow_and_update().clone();
         let (meters, began) = (&controller.meters, Instant::now());
         let commands = planner.plan(&state, now);
         let took = began.elapsed();
@@ -110,7 +118,22 @@ fn log(command: &Command) {
         Command::Flag(c) => {
             info!(job = c.attempt.job.0, attempt = c.attempt.number, stalled = c.reason, "flag changed")
         }
+        Command::Appoint(c) => {
+            let witnesses = hostlist::compress(c.witnesses.iter().map(|seat| &seat.node));
+            info!(witnesses, permit = %c.permit, "witnesses appointed")
+        }
+        Command::Exempt(c) => warn!(node = %c.node, step = ?c.step, "exemption from fencing changed"),
+        Command::Fence(c) => info!(node = %c.node, "fenced"),
+        Command::BackOff(c) => warn!(node = %c.node, reason = c.reason, "backing off"),
+        Command::Acquit(c) => info!(nodes = hostlist::compress(&c.nodes), "cleared of a job's failures"),
+        Command::Detain(c) => warn!(jobs = c.jobs.len(), reason = *c.reason, "held for bringing down nodes"),
+        Command::Excuse(c) => {
+            info!(job = c.attempt.job.0, attempt = c.attempt.number, cause = %c.failure, "crash excused")
+        }
         Command::Keep(_)
+        | Command::Retire(_)
+        | Command::Divert(_)
+        | Command::Recheck(_)
         | Command::Wake(_)
         | Command::Archive(_)
         | Command::Redraw(_)

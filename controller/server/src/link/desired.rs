@@ -3,7 +3,7 @@
 use rackem_planner::{Order, RepairOrder, repair_order, time_limit_warning};
 use rackem_proto::node::wanted::Goal;
 use rackem_proto::{api, node as pb, slurm};
-use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, State};
+use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, Seat, State};
 
 use crate::api::{tasks, views};
 
@@ -33,6 +33,17 @@ pub fn repair(node: &Node) -> Option<pb::RepairOrder> {
     })
 }
 
+pub fn panel(state: &State, node: &Node, key: &[u8]) -> Option<pb::Panel> {
+    let panel = state.panel()?;
+    let seat = |seat: &Seat| pb::Seat { node: seat.node.to_string(), host: seat.host.clone(), port: seat.port };
+    Some(pb::Panel {
+        witnesses: panel.witnesses.iter().map(seat).collect(),
+        permit_ms: panel.permit.0,
+        key: key.to_vec(),
+        exempt: node.exemption.is_some_and(|exemption| exemption.revoked_at.is_none()),
+    })
+}
+
 /// The launch without its environment and its token, and the environment's hash.
 pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Digest)> {
     let job = state.job(hold.attempt.job).filter(|_| !hold.adopted)?;
@@ -59,6 +70,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         bandwidth_mbit: hold.resources.bandwidth,
         imex_channel: hold.channel.0,
         fence_after_ms: job.spec.fence_after.unwrap_or_default().0,
+        permit_ms: hold.panel.and(state.panel()).map_or(0, |panel| panel.permit.0),
         grace_ms: job.grace(state.policy()).0,
         warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
         warn_after_ms: time_limit_warning(&job.spec).unwrap_or_default().0,

@@ -6,11 +6,12 @@ mod session;
 mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use rackem_planner::Report;
+use rackem_planner::{Report, Testimony};
 use rackem_proto::node::{OutputWanted, output_part::Part, to_node};
 use rackem_state::{Liveness, NodeName, State, Time};
+use ring::hmac;
 pub use session::LinkService;
 use tokio::sync::{Notify, mpsc, oneshot};
 pub use tunnel::Tunnel;
@@ -23,6 +24,7 @@ use crate::leader::Office;
 pub struct News {
     pub heard: Time,
     pub report: Option<Report>,
+    pub testimony: Option<Testimony>,
     pub attached: bool,
 }
 
@@ -49,11 +51,21 @@ struct Tables {
 pub struct Links {
     tables: Mutex<Tables>,
     urgent: Notify,
+    witness_key: OnceLock<Vec<u8>>,
 }
 
 impl Links {
     fn tables(&self) -> MutexGuard<'_, Tables> {
         self.tables.lock().expect("a panic stops the process")
+    }
+
+    /// The same on every controller. Without the CA's key it is empty, and nodes then find that they have no witnesses.
+    fn witness_key(&self, controller: &Controller) -> &[u8] {
+        self.witness_key.get_or_init(|| {
+            let Ok(authority) = controller.authority() else { return Vec::new() };
+            let key = hmac::Key::new(hmac::HMAC_SHA256, authority.key().as_bytes());
+            hmac::sign(&key, b"witnesses").as_ref().to_vec()
+        })
     }
 
     pub fn take_news(&self) -> BTreeMap<NodeName, News> {
@@ -127,6 +139,9 @@ pub async fn dispatch(controller: Arc<Controller>, office: Arc<Office>) {
     loop {
         let state = states.borrow_and_update().clone();
         let mut nodes: BTreeSet<NodeName> = state.nodes_changed_since(&seen).into_iter().collect();
+        if state.panel() != State::panel(&seen) {
+            nodes.extend(state.nodes().map(|node| node.name.clone()));
+        }
         for job in state.jobs_changed_since(&seen).into_iter().filter_map(|id| state.job(id)) {
             let members = job.live_attempt().into_iter().flat_map(|(_, attempt)| attempt.members.iter());
             nodes.extend(members.map(|member| member.node.clone()));

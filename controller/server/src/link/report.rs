@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use rackem_planner::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share};
+use rackem_planner::{
+    Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, WitnessReport,
+};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
 use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, State, Trouble, limits};
@@ -12,6 +14,7 @@ use tonic::Status;
 const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == rackem_state::FEATURE_LEVEL);
 
 const COMMUNICATORS: usize = 32;
+const CHECKS: usize = 32;
 const MAX_RANKS: u32 = limits::NODES_PER_JOB * limits::GPUS_PER_NODE as u32;
 
 fn text(text: &str) -> String {
@@ -82,7 +85,7 @@ fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
 
 /// Unless `is_full`, it leaves out what feature level 1 cannot log.
 fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: pb::Held, is_full: bool) -> Progress {
-    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed } =
+    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed, killed, sign } =
         progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
         blame: match failure.kind() {
@@ -109,7 +112,8 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
             hosts_for: hosts_for.and_then(|name| name.parse().ok()),
         });
     let activity = signs.filter(|_| is_full).map(activity).unwrap_or_default();
-    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, share, activity }
+    let sign = sign.as_deref().map(text);
+    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, killed, sign, share, activity }
 }
 
 /// `last` is the stream's report before this one.
@@ -143,5 +147,8 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
         held: held.collect(),
         troubles,
         repaired: wire.repaired.map(|done| Repaired { order: done.id, failure: done.failure.as_deref().map(text) }),
+        failing_checks: wire.failing_checks.iter().take(CHECKS).map(|check| text(check)).collect(),
+        rechecked: wire.rechecked,
+        witness: WitnessReport { port: wire.witness_port, reaches_panel: wire.reaches_panel },
     })
 }

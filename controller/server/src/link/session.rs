@@ -7,12 +7,12 @@ use std::time::Duration;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryFutureExt};
 use openraft::async_runtime::WatchReceiver;
-use rackem_planner::{CONFIRMATION_AGE, Report, orders, pace, reboot_order, suspect_after};
+use rackem_planner::{CONFIRMATION_AGE, Report, Testimony, orders, pace, permitted, reboot_order, suspect_after};
 use rackem_proto::node::node_link_server::NodeLink;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::wanted::Goal;
 use rackem_proto::node::{self as pb, from_node, output_part::Part};
-use rackem_state::{AttemptId, Digest, NodeName};
+use rackem_state::{AttemptId, Digest, NodeName, Span, Time};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -56,7 +56,8 @@ impl NodeLink for LinkService {
         speaker.pin(&self.0).await?;
         let (node, mut inbound) = (speaker.host.name, request.into_inner());
         let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
-        let (first, sent_ms) = first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
+        let Heartbeat { report: first, sent_ms, .. } =
+            first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
         let feature_level = first.feature_level;
         let first = report::read(&node, &self.0.state(), first, None)?;
 
@@ -128,11 +129,17 @@ impl LinkService {
     }
 }
 
-async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<(pb::Report, u64), Status> {
+struct Heartbeat {
+    report: pb::Report,
+    sent_ms: u64,
+    testimony: Option<pb::Testimony>,
+}
+
+async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<Heartbeat, Status> {
     loop {
         let message = inbound.message().await?.ok_or_else(|| Status::cancelled("the node closed its stream"))?;
         if let Some(from_node::Message::Report(report)) = message.message {
-            return Ok((report, message.sent_ms));
+            return Ok(Heartbeat { report, sent_ms: message.sent_ms, testimony: message.testimony });
         }
     }
 }
@@ -147,7 +154,8 @@ struct Link {
     last: Report,
     /// When the node sent it, by its own clock.
     sent_ms: u64,
-    sent: Option<(Vec<pb::Wanted>, Option<pb::RepairOrder>, Option<u64>)>,
+    /// Without its position, and with the last log index that the node must be seen to act on.
+    sent: Option<(pb::Desired, Option<u64>)>,
     launched: BTreeSet<AttemptId>,
     /// The controllers that the node has been told of.
     members: Option<Arc<StoredMembership>>,
@@ -163,7 +171,7 @@ impl Link {
         };
         tracing::debug!(node = %self.node, cause = status.message(), "node detached");
         let heard = *session.heard.lock().expect("a panic stops the process");
-        office.links.post(&self.node, &session, News { heard, report: None, attached: false });
+        office.links.post(&self.node, &session, News { heard, report: None, testimony: None, attached: false });
         let _ = self.outbound.try_send(Err(status).into());
     }
 
@@ -172,19 +180,19 @@ impl Link {
         mut inbound: Streaming<pb::FromNode>,
         mut invited: mpsc::Receiver<Box<Message>>,
     ) -> Result<(), Status> {
-        self.acknowledge(true).await?;
+        self.acknowledge(true, None).await?;
         self.send_desired().await?;
         loop {
             tokio::select! {
                 wire = next_report(&mut inbound) => {
-                    let (wire, sent_ms) = wire?;
+                    let Heartbeat { report: wire, sent_ms, testimony } = wire?;
                     let report = report::read(&self.node, &self.controller.state(), wire, Some(&self.last))?;
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));
                     }
                     let changed = report != self.last;
                     (self.last, self.sent_ms) = (report, sent_ms);
-                    self.acknowledge(changed).await?;
+                    self.acknowledge(changed, testimony).await?;
                 }
                 () = self.session.state_changed.notified() => self.send_desired().await?,
                 Some(invitation) = invited.recv() => self.send(*invitation).await?,
@@ -197,18 +205,25 @@ impl Link {
         sent.map_err(|_| Status::unavailable("the node is not reading"))
     }
 
-    async fn acknowledge(&mut self, changed: bool) -> Result<(), Status> {
+    async fn acknowledge(&mut self, changed: bool, testimony: Option<pb::Testimony>) -> Result<(), Status> {
         let heard = self.office.clock.now();
         *self.session.heard.lock().expect("a panic stops the process") = heard;
-        let news = News { heard, report: changed.then(|| self.last.clone()), attached: true };
-        // The planner must know of every report that renews a fence.
+        let testimony = testimony.map(|said| Testimony::new(heard, Span(said.unvouched_ms), Time(said.leader_ms)));
+        let news = News { heard, report: changed.then(|| self.last.clone()), testimony, attached: true };
+        // The planner must know of every report that renews a fence or a permit, so this comes before the state is read.
         let is_posted = self.office.links.post(&self.node, &self.session, news);
         let is_confirmed =
             self.controller.is_confirmed_within(CONFIRMATION_AGE.into()) && !self.office.closed.is_cancelled();
         let state = self.controller.state();
-        let heartbeat_ms = pace(&state, state.node(&self.node).map(Arc::as_ref)).0;
-        let confirmed_ms = (is_posted && is_confirmed).then_some(self.sent_ms);
-        self.send(Message::Ack(pb::Ack { heartbeat_ms, confirmed_ms })).await?;
+        let node = state.node(&self.node).map(Arc::as_ref);
+        let mut ack = pb::Ack { heartbeat_ms: pace(&state, node).0, ..pb::Ack::default() };
+        if is_posted && is_confirmed {
+            ack.confirmed_ms = Some(self.sent_ms);
+            ack.permitted = node.into_iter().flat_map(permitted).filter_map(desired::wire_id).collect();
+            ack.permit_ms = state.panel().map_or(0, |panel| panel.permit.0);
+            ack.leader_ms = heard.0;
+        }
+        self.send(Message::Ack(ack)).await?;
         self.send_members().await
     }
 
@@ -230,13 +245,23 @@ impl Link {
         let state = self.controller.state();
         let Some(node) = state.node(&self.node) else { return Ok(()) };
         let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
-        let attempts: Vec<_> = orders.into_iter().map(|(id, order)| desired::wanted(&state, id, order)).collect();
-        let wishes = (attempts, desired::repair(node), reboot_order(node));
+        let desired = pb::Desired {
+            cluster_id: self.controller.identity.cluster_id.clone(),
+            position: None,
+            attempts: orders.into_iter().map(|(id, order)| desired::wanted(&state, id, order)).collect(),
+            repair: desired::repair(node),
+            reboot: reboot_order(node),
+            panel: desired::panel(&state, node, self.office.links.witness_key(&self.controller)),
+            recheck: node.recheck.unwrap_or(0),
+        };
+        // The planner waits for the node to have acted on these entries, even if they leave it as it was.
+        let awaited = state.panel().map(|panel| panel.generation).max(node.exemption.and_then(|own| own.revoked_at));
+        let wishes = (desired, awaited);
         if self.sent.as_ref() == Some(&wishes) {
             return Ok(());
         }
         self.launched.retain(|id| node.hold(*id).is_some());
-        for (hold, wanted) in node.working_holds().zip(&wishes.0) {
+        for (hold, wanted) in node.working_holds().zip(&wishes.0.attempts) {
             if wanted.goal() == Goal::Prepare
                 && self.launched.insert(hold.attempt)
                 && let Some((mut launch, environment)) = desired::launch(&state, node, hold)
@@ -247,16 +272,8 @@ impl Link {
                 self.send(Message::Launch(launch)).await?;
             }
         }
-        let identity = &self.controller.identity;
-        let position = Some(pb::Position { epoch: identity.epoch, index: state.index() });
-        self.send(Message::Desired(pb::Desired {
-            cluster_id: identity.cluster_id.clone(),
-            position,
-            attempts: wishes.0.clone(),
-            repair: wishes.1.clone(),
-            reboot: wishes.2,
-        }))
-        .await?;
+        let position = Some(pb::Position { epoch: self.controller.identity.epoch, index: state.index() });
+        self.send(Message::Desired(pb::Desired { position, ..wishes.0.clone() })).await?;
         self.sent = Some(wishes);
         Ok(())
     }

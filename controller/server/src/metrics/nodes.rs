@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_planner::{Capacity, conditions};
+use rackem_planner::{Capacity, conditions, widespread_troubles};
 use rackem_proto::api::NodeState;
 use rackem_state::{ChannelId, Domain, Node, State};
 
@@ -19,11 +19,12 @@ const STATES: [(NodeState, &str); 5] = [
     (NodeState::Drained, "drained"),
 ];
 /// Those that most need a person come first, since not every node may be named.
-const KINDS: [&str; 14] = [
+const KINDS: [&str; 15] = [
     "needs-person",
     "quarantined",
     "leftover",
     "domain",
+    "no-witnesses",
     "fatal",
     "fault",
     "silent",
@@ -39,6 +40,14 @@ const KINDS: [&str; 14] = [
 pub fn write(sheet: &mut Sheet, state: &State, capacity: &Capacity, smallest_piece: Option<u32>) {
     let nodes: Vec<&Node> = state.nodes().map(|node| &**node).collect();
     health(sheet, &nodes, capacity);
+    let widespread = widespread_troubles(state);
+    let series = widespread.iter().take(NAMED_CONDITIONS).map(|(check, nodes)| ([check.as_str()], *nodes as f64));
+    sheet.gauges(
+        "rackem_widespread_check_nodes",
+        "Nodes on which this check began to fail together",
+        ["check"],
+        series,
+    );
     gpus(sheet, &nodes);
     trays(sheet, &nodes, smallest_piece);
     channels(sheet, &nodes, state);

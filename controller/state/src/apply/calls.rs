@@ -82,6 +82,9 @@ impl Change<'_> {
             throttled: false,
             ungated_at: None,
             environment_bytes: if self.state.guards_access() { environment.len() as u64 } else { 0 },
+            false_starts: None,
+            hold_reason: None,
+            requeued: None,
         };
         self.check_bytes(job.bytes() * count as u64)?;
         self.check_allowance(caller, count as u64, self.state.holding(&job.user).growth(&job, count as u64))?;
@@ -211,6 +214,7 @@ impl Change<'_> {
                 self.check_allowance(caller, 1, self.state.holding(&job.user).growth(&job, 1))?;
                 (job.state, job.ended, job.cancelled_by) = (JobState::Pending, None, None);
                 job.strikes = Strikes::default();
+                self.send_to_the_back(&mut job);
             }
             (JobAction::Requeue, _) => self.begin_stop(&mut job, Outcome::Requeued, None, user()),
             (_, state) if state.is_finished() => {

@@ -49,6 +49,8 @@ impl Change<'_> {
                 stopped_at: None,
                 adopted: false,
                 spare,
+                panel: self.state.panel().filter(|_| !spare).map(|panel| panel.generation),
+                fenced: false,
             };
             self.state.edit_node(&member.node, |node| node.holds.push(hold));
         }
@@ -71,6 +73,7 @@ impl Change<'_> {
             spares,
             mended: job.kept.is_some(),
             stall: None,
+            casualties: Vec::new(),
         }));
         job.state = JobState::Preparing;
         self.save(job);
@@ -171,20 +174,29 @@ impl Change<'_> {
         let mut job = self.job_at(id, |attempt| attempt.committed_at.is_none() && attempt.stopped.is_none())?;
         if let Some(attempt) = last_attempt(&mut job) {
             (attempt.committed_at, attempt.master_port) = (Some(self.state.now()), master_port);
-            for member in attempt.members.iter() {
-                if self.state.node(&member.node).is_some_and(|node| node.strikes > 0 && node.backoff.is_none()) {
-                    self.state.edit_node(&member.node, |node| node.strikes = 0);
-                }
+            if !self.state.at_level(3) {
+                self.clear_strikes(&attempt.members);
             }
         }
         self.save(job);
         Ok(())
     }
 
+    fn clear_strikes(&mut self, members: &[Member]) {
+        for member in members {
+            if self.state.node(&member.node).is_some_and(|node| node.strikes > 0 && node.backoff.is_none()) {
+                self.state.edit_node(&member.node, |node| node.strikes = 0);
+            }
+        }
+    }
+
     pub(super) fn mark_started(&mut self, MarkStarted { attempt: id }: MarkStarted) -> Result<(), Refusal> {
         let mut job = self.job_at(id, |a| a.committed_at.is_some() && !a.started && a.stopped.is_none())?;
         if let Some(attempt) = last_attempt(&mut job) {
             attempt.started = true;
+            if self.state.at_level(3) {
+                self.clear_strikes(&attempt.members);
+            }
         }
         job.state = JobState::Running;
         self.save(job);

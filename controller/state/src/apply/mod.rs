@@ -1,7 +1,9 @@
 //! The one entry to changing the state. Each command checks first and writes after, so a refusal changes nothing.
 
+mod blame;
 mod calls;
 mod certificates;
+mod fencing;
 mod gates;
 mod launch;
 mod layout;
@@ -174,6 +176,16 @@ impl Change<'_> {
             Command::Redraw(redraw) => self.redraw(redraw),
             Command::Recertify(recertify) => self.recertify(recertify),
             Command::Lead(_) => Ok(()),
+            Command::Appoint(appoint) => self.appoint(appoint),
+            Command::Retire(retire) => self.retire(retire),
+            Command::Exempt(exempt) => self.exempt(exempt),
+            Command::Fence(fence) => self.fence(fence),
+            Command::Divert(divert) => self.divert(divert),
+            Command::BackOff(back_off) => self.order_back_off(back_off),
+            Command::Acquit(acquit) => self.acquit(acquit),
+            Command::Detain(detain) => self.detain(detain),
+            Command::Excuse(excuse) => self.excuse(excuse),
+            Command::Recheck(recheck) => self.recheck(recheck),
         };
         done.map(|()| Reply::default())
     }
@@ -213,6 +225,14 @@ impl Change<'_> {
             job.kept = None;
         }
         job.not_before.take_if(|_| job.state != JobState::Pending);
+        if job.held_by.as_deref() != Some(crate::CONTROLLER) {
+            job.hold_reason = None;
+        }
+        // A job that has been changed may well start where it could not.
+        let is_changed = old.as_ref().is_some_and(|old| job.false_starts.is_some() && old.spec.shape != job.spec.shape);
+        if is_changed || job.state == JobState::Running || job.state.is_finished() {
+            job.false_starts = None;
+        }
         self.state.ledger.note(old.as_deref(), &job, &self.state.header.config);
         let job = Arc::new(job);
         if job.state.is_finished() {

@@ -51,6 +51,8 @@ impl Change<'_> {
                 repair: None,
                 repaired_at: Vec::new(),
                 reboot: None,
+                exemption: None,
+                recheck: None,
             };
             self.state.note_service(&mut node);
             self.state.put_node(Arc::new(node));
@@ -58,6 +60,7 @@ impl Change<'_> {
             return Ok(());
         };
         if old.boot_id != boot_id {
+            self.note_casualty(&name, false);
             self.lose_everything(&name, "the node rebooted");
         } else if old.inventory.gpus != inventory.gpus && !old.holds.is_empty() {
             // Holds name GPUs by their place in the list.
@@ -93,7 +96,10 @@ impl Change<'_> {
             Liveness::Alive => {}
             // No user code has started, so there is nothing to wait out the timeout for.
             Liveness::Suspect => self.stop_attempts(&silent, Outcome::Aborted, None, |job| !job.may_have_run()),
-            Liveness::Down => self.lose_attempts(&silent),
+            Liveness::Down => {
+                self.note_casualty(&name, false);
+                self.lose_attempts(&silent);
+            }
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ fn begun(trouble: &Trouble, now: Time) -> Repair {
         order: 0,
         only_check: false,
         needed_person: false,
+        acquitted: false,
     }
 }
 
@@ -39,6 +40,7 @@ impl Change<'_> {
             }
         });
         if let Some(trouble) = fatal {
+            self.note_casualty(&name, true);
             self.lose_attempts(&Failure::of_node(&name, trouble.message));
             self.dismiss_all_on(&name);
         }
@@ -84,7 +86,7 @@ impl Change<'_> {
             if matches!(phase, Phase::Running | Phase::Checking) {
                 (repair.order, repair.only_check) = (order, phase == Phase::Checking);
             }
-            if phase == Phase::Running {
+            if phase == Phase::Running && !repair.acquitted {
                 node.repaired_at.push(now);
                 node.repaired_at.drain(..node.repaired_at.len().saturating_sub(limits::REPAIRS_COUNTED as usize));
             }

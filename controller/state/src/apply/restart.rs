@@ -7,7 +7,7 @@ use super::RefusalKind::Conflict;
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{Keep, Wake};
-use crate::{Job, NodeName, Outcome, Span, Strikes};
+use crate::{Job, NodeName, Outcome, QueuePlace, Span, Strikes};
 
 /// Nobody knows when a job last saved its work, so a node's fault is taken to have undone up to this much.
 const REFUND: Span = Span::minutes(30);
@@ -79,6 +79,15 @@ impl Change<'_> {
             job.strikes.quick = job.strikes.quick.saturating_add(1);
             (job.not_before, job.kept) = (Some(now + job.strikes.pause().unwrap_or(Strikes::FIRST_PAUSE)), None);
         }
+        if let Some(pause) = job.false_starts.as_ref().and_then(|record| record.pause) {
+            (job.not_before, job.kept) = (Some(now + pause), None);
+        }
+        // A drain's requeue has a failure, and is no doing of the job's.
+        if stopped.outcome == Outcome::Requeued && attempt.first_failure.is_none() && self.state.at_level(3) {
+            job.strikes.quick = if ran < Strikes::QUICK_REQUEUE { job.strikes.quick.saturating_add(1) } else { 0 };
+            job.not_before = job.strikes.pause().map(|pause| now + pause);
+            self.send_to_the_back(job);
+        }
         if matches!(stopped.outcome, Outcome::Failed | Outcome::Stalled | Outcome::TimedOut) {
             // Through the queue, or failing in time would be a way to a new lease for ever.
             job.kept = None;
@@ -92,7 +101,15 @@ impl Change<'_> {
             false => 0,
         };
         job.not_before = job.strikes.pause().map(|pause| now + pause);
+        self.send_to_the_back(job);
         !job.spec.retry.is_spent(job.strikes)
+    }
+
+    /// Puts the job behind all others of its priority, or by starting again it could keep its nodes for ever.
+    pub(super) fn send_to_the_back(&mut self, job: &mut Job) {
+        if self.state.at_level(3) {
+            job.requeued = Some(QueuePlace { newest: self.state.last_job(), sequence: self.state.next_sequence() });
+        }
     }
 
     pub(super) fn wake(&mut self, Wake { job: id }: Wake) -> Result<(), Refusal> {

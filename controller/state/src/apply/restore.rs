@@ -49,8 +49,18 @@ impl Change<'_> {
         for &Survivor { attempt, resources, channel, .. } in attempts.iter().filter(|one| known.insert(one.attempt)) {
             let domain = node.domain();
             self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel, sequence });
-            let hold =
-                Hold { attempt, rank: 0, resources, domain, channel, stopped_at: None, adopted: true, spare: false };
+            let hold = Hold {
+                attempt,
+                rank: 0,
+                resources,
+                domain,
+                channel,
+                stopped_at: None,
+                adopted: true,
+                spare: false,
+                panel: None,
+                fenced: false,
+            };
             self.state.edit_node(&name, |node| node.holds.push(hold));
         }
         self.state.edit_node(&name, |node| node.unreported = false);

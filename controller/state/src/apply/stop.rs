@@ -6,7 +6,9 @@ use super::RefusalKind::{Conflict, Invalid};
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{Freed, Release, Settle, Stop};
-use crate::{AttemptId, Backoff, ChannelUse, Ended, Failure, Job, JobState, Liveness, NodeName, Outcome, Stopped};
+use crate::{
+    AttemptId, Backoff, ChannelUse, Ended, Failure, Hold, Job, JobState, Liveness, NodeName, Outcome, Stopped,
+};
 
 impl Change<'_> {
     pub(super) fn stop(&mut self, Stop { attempt: id, outcome, failure, blamed }: Stop) -> Result<(), Refusal> {
@@ -22,14 +24,16 @@ impl Change<'_> {
             self.back_off(name, format!("{id}: {}", own.map_or("it did not prepare", |failure| &failure.message)));
         }
         self.begin_stop(&mut job, outcome, failure, None);
-        if let Some(attempt) = last_attempt(&mut job).filter(|_| outcome == Outcome::Aborted && blamed.is_empty()) {
+        // A job that is diverted to other nodes waits only if its record says so.
+        let pauses = outcome == Outcome::Aborted && blamed.is_empty() && job.false_starts.is_none();
+        if let Some(attempt) = last_attempt(&mut job).filter(|_| pauses) {
             attempt.stopped.iter_mut().for_each(|stopped| stopped.pauses = self.state.handles_faults());
         }
         self.save(job);
         Ok(())
     }
 
-    fn back_off(&mut self, name: &NodeName, reason: String) {
+    pub(super) fn back_off(&mut self, name: &NodeName, reason: String) {
         // Several jobs that fail together on one node are one failure.
         let Some(node) = self.state.node(name).filter(|node| node.backoff.is_none()) else { return };
         let strikes = node.strikes.saturating_add(1);
@@ -54,6 +58,7 @@ impl Change<'_> {
             succeeded: 0,
             successor: None,
             pauses: false,
+            excused: false,
         });
         attempt.exit_code = failure.as_ref().and_then(|failure| failure.exit_code);
         attempt.first_failure = failure;
@@ -136,11 +141,11 @@ impl Change<'_> {
         let Some((id, attempt)) = job.live_attempt() else { return };
         let Some(stopped) = &attempt.stopped else { return };
         let may_have_run = job.may_have_run();
-        // Only the planner knows when a silent node's fence has closed.
-        let fenced = may_have_run && job.spec.fence_after.is_some();
         let awaited = attempt.members.iter().filter_map(|member| self.state.node(&member.node)).any(|node| {
             let silent = node.liveness == Liveness::Down || (node.liveness == Liveness::Suspect && !may_have_run);
-            node.hold(id).is_some() && (fenced || !silent)
+            // Only the planner knows when a silent node's tasks have been frozen, or stopped by `--fence-after`.
+            let may_run = |hold: &Hold| may_have_run && (hold.awaits_fence() || job.spec.fence_after.is_some());
+            node.hold(id).is_some_and(|hold| !hold.fenced && (!silent || may_run(hold)))
         });
         // With no node reachable the gang may be running well behind a partition, and may yet complete.
         let could_run_twice = may_have_run

@@ -40,7 +40,7 @@ fn a_throttle_lets_tasks_through_in_order() {
     assert_eq!(queued(&bench), [2, 3]);
 
     launch(&mut bench, JobId(3));
-    for (throttle, expected) in [(1, vec![]), (4, vec![1, 2, 4]), (0, vec![1, 2, 4, 5]), (2, vec![1])] {
+    for (throttle, expected) in [(1, vec![]), (4, vec![2, 4, 1]), (0, vec![2, 4, 5, 1]), (2, vec![1])] {
         update(&mut bench, Update { throttle: Some(throttle), ..patch(array) }).unwrap();
         assert_eq!(queued(&bench), expected);
     }

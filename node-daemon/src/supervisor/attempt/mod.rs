@@ -15,17 +15,21 @@ use rustix::process::{Signal, WaitOptions, WaitStatus};
 use tokio::sync::{mpsc, watch};
 
 use super::capture::Output;
+use super::freezer::Freezer;
 use super::steps::Steps;
 use super::task::{self, Task};
 use super::{Event, WATCH_INTERVAL, environment, prepare};
 use crate::countdown::{Countdown, Notice};
 use crate::fence::{self, Fence};
 use crate::folder::AttemptFolder;
+use crate::permit::Permit;
 use crate::sandbox::cgroup;
 use crate::{failure, first_step, heartbeat, processes, uptime_ms};
 
 /// While killing, to catch processes forked in the meantime.
 pub const KILL_INTERVAL_MS: u64 = 20;
+/// What has not gone this long after the kill is reported as killed, so that its job need not wait for it for ever.
+const LINGER_MS: u64 = 200;
 
 pub struct Attempt {
     folder: AttemptFolder,
@@ -44,6 +48,8 @@ pub struct Attempt {
     countdown: Countdown,
     /// Until it closes.
     fence: Option<Fence>,
+    /// Absent if the tasks need no permit.
+    freezer: Option<Freezer>,
 }
 
 impl Attempt {
@@ -53,7 +59,10 @@ impl Attempt {
         told: watch::Sender<pb::Progress>,
         events: &mpsc::Sender<Event>,
     ) -> Attempt {
+        let permit = Permit::new(plan.launch.as_ref().map_or(0, |launch| launch.permit_ms), uptime_ms());
+        let cgroups = plan.sandbox.as_ref().and_then(|sandbox| sandbox.cgroups.clone());
         let mut attempt = Attempt {
+            freezer: permit.map(|permit| Freezer::new(permit, cgroups)),
             fence: Fence::new(plan.launch.as_ref().map_or(0, |launch| launch.fence_after_ms), uptime_ms()),
             output: Output::new(&plan),
             folder,
@@ -91,12 +100,15 @@ impl Attempt {
         if self.advance_stop(has_children) {
             return None;
         }
-        self.record();
         let now = uptime_ms();
+        self.progress.killed |= self.countdown.overdue_ms(now) >= Some(LINGER_MS) && !self.countdown.is_in_lead();
+        self.record();
         // A process stuck in the kernel may stay for hours.
         let killing = self.countdown.overdue_ms(now).map(|overdue| overdue.max(KILL_INTERVAL_MS));
-        let waits =
-            [killing.or(self.countdown.left_ms(now)), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms];
+        // A signal that is due waits while the tasks are frozen.
+        let signalling =
+            self.countdown.left_ms(now).map(|left| left.max(if self.is_permitted() { 0 } else { LINGER_MS }));
+        let waits = [killing.or(signalling), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms];
         Some(waits.into_iter().flatten().map(Duration::from_millis).fold(WATCH_INTERVAL, Duration::min))
     }
 
@@ -120,6 +132,10 @@ impl Attempt {
 
     fn cgroups(&self) -> Option<&pb::Cgroups> {
         self.plan.sandbox.as_ref()?.cgroups.as_ref()
+    }
+
+    fn is_permitted(&self) -> bool {
+        self.freezer.as_ref().is_none_or(|freezer| freezer.hold().is_permitted())
     }
 
     fn only_hosts(&self) -> bool {
@@ -175,7 +191,8 @@ impl Attempt {
 
     pub fn handle(&mut self, event: Event) {
         match event {
-            Event::Order(pb::Order { wanted, interruption, confirmed_ms }) => {
+            Event::Order(pb::Order { wanted, interruption, confirmed_ms, renewal }) => {
+                self.freezer.iter().zip(renewal).for_each(|(freezer, renewal)| freezer.renew(renewal));
                 self.fence.iter_mut().for_each(|fence| fence.renew(confirmed_ms, uptime_ms()));
                 self.watch_fence();
                 let wanted @ pb::Wanted { warning_ms, grace_ms, .. } = wanted.unwrap_or_default();
@@ -220,6 +237,13 @@ impl Attempt {
     fn launch(&mut self, master_port: u32) {
         if self.launched || self.countdown.is_stopping() || !self.progress.prepared || self.progress.failure.is_some() {
             return;
+        }
+        // The order comes again with the next renewal.
+        if !self.is_permitted() {
+            return;
+        }
+        if let Some(Err(error)) = self.freezer.as_ref().map(Freezer::start) {
+            return self.fail(failure(Kind::Node, None, format!("cannot start a thread: {error}")));
         }
         self.launched = true;
         if let Err(error) = self.output.save_index().and_then(|()| self.save()) {

@@ -4,6 +4,7 @@ use rackem_proto::api::{JobKind, SignalJobRequest, SignalTarget};
 
 use super::Attempt;
 use crate::countdown::Due;
+use crate::supervisor::freezer::Freezer;
 use crate::supervisor::steps::{Line, Steps};
 use crate::supervisor::task;
 use crate::{first_step, processes, uptime_ms};
@@ -46,12 +47,19 @@ impl Attempt {
         if self.countdown.is_stopping() && !self.only_hosts() && self.targets(SignalTarget::All).is_empty() {
             self.countdown.skip_lead(now);
         }
+        // SIGTERM comes with SIGCONT, which would thaw them. Frozen tasks get no signal but the kill.
+        let freezer = self.freezer.clone();
+        let held = freezer.as_ref().map(Freezer::hold);
+        let is_frozen = self.launched && held.as_ref().is_some_and(|held| !held.is_permitted());
+        if is_frozen && self.countdown.overdue_ms(now).is_none() {
+            return;
+        }
         while let Some(due) = self.countdown.take_due(now) {
             if due == Due::Terminate {
                 self.with_steps(Steps::close);
             }
             match due {
-                _ if !self.launched || !has_children => {}
+                _ if !self.launched || !has_children || is_frozen => {}
                 // A launcher passes it on as it sees fit, and its helpers might die of it.
                 Due::Warning => {
                     let number = self.plan.launch.as_ref().map_or(0, |launch| launch.warning_signal);

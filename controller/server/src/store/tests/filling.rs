@@ -79,6 +79,9 @@ impl Store {
                     .map(|hold| (hold.attempt, Progress { gone: hold.stopped_at.is_some(), ..done.clone() }));
                 let (boot_id, inventory) = (node.boot_id.clone(), node.inventory.clone());
                 let report = Report {
+                    failing_checks: Vec::new(),
+                    rechecked: 0,
+                    witness: Default::default(),
                     boot_id,
                     acted_on: state.index(),
                     inventory,

@@ -1,0 +1,40 @@
+//! Whose fault a failure is. Every rule for that is here, and each goes by evidence from more than one place.
+//!
+//! | Module | Question |
+//! |---|---|
+//! | `starts` | A job cannot start on a node. Is that the node's fault, or the job's? |
+//! | `casualties` | Nodes fail under a job. Is the job bringing them down? |
+//! | `crashes` | A job's tasks have crashed. Did a node's fabric or GPU cause that? |
+//! | `checks` | A check fails on a node. Is it the node, or the script or a service that all nodes share? |
+
+mod casualties;
+mod checks;
+mod crashes;
+mod starts;
+
+pub(crate) use casualties::Casualties;
+pub(crate) use checks::Checks;
+pub use checks::widespread_troubles;
+pub(crate) use crashes::excuse;
+use rackem_state::Job;
+pub(crate) use starts::{FalseStart, Starts, convict};
+
+/// What goes wrong in the same way on this many nodes is taken to have one cause, which is not theirs.
+const FEW: usize = 3;
+
+/// Jobs that are taken to do the same thing: an array's tasks, or one user's submissions under one name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Family {
+    user: String,
+    name: String,
+}
+
+impl Family {
+    fn of(job: &Job) -> Family {
+        Family { user: job.user.clone(), name: job.spec.name.clone() }
+    }
+
+    fn has(&self, job: &Job) -> bool {
+        self.user == job.user && self.name == job.spec.name
+    }
+}

@@ -1,0 +1,187 @@
+//! No job, node or script takes out more than a few nodes, or fails more than its own work.
+
+use rackem_planner::{Blame, widespread_troubles};
+use rackem_state::bench::*;
+use rackem_state::command::JobAction;
+use rackem_state::*;
+
+use crate::rig::*;
+
+fn refuse(rig: &mut Rig, hostlist: &str, job: Option<JobId>, blame: Blame) {
+    rig.refusals.extend(names(hostlist).into_iter().map(|node| ((node, job), blame)));
+}
+
+fn out_of_service(rig: &Rig) -> String {
+    rackem_topology::hostlist::compress(
+        rig.bench.state.nodes().filter(|node| !node.takes_work()).map(|node| &node.name),
+    )
+}
+
+fn fail_check(rig: &mut Rig, hostlist: &str) {
+    let trouble = Trouble { check: "check ib".into(), fatal: true, message: "ib: down".into() };
+    rig.troubles.extend(names(hostlist).into_iter().map(|node| (node, vec![trouble.clone()])));
+    rig.faulty.extend(names(hostlist));
+}
+
+fn cure(rig: &mut Rig, hostlist: &str) {
+    for node in names(hostlist) {
+        rig.troubles.remove(&node);
+        rig.faulty.remove(&node);
+    }
+}
+
+#[test]
+fn a_node_that_has_lost_a_folder_fails_no_job_and_backs_off() {
+    let mut rig = Rig::new(&[3]);
+    refuse(&mut rig, "r1t01", None, Blame::Job);
+    let jobs = [(); 8].map(|()| rig.gang(1, None));
+    assert_eq!(out_of_service(&rig), "r1t01");
+    jobs.into_iter().for_each(|job| rig.finish(job));
+    assert_eq!(jobs.map(|job| (rig.state(job), rig.bench.job(job).strikes.all)), [(JobState::Completed, 0); 8]);
+}
+
+#[test]
+fn a_rack_that_has_lost_a_folder_fails_no_job() {
+    for nodes in [1, 4] {
+        let mut rig = Rig::new(&[6, 8]);
+        refuse(&mut rig, "r1t[01-06]", None, Blame::Job);
+        let job = rig.gang(nodes, None);
+        assert_eq!((rig.state(job), rig.blocks(job)), (JobState::Running, format!("r2:{nodes}")));
+        assert_eq!(rig.outcomes(job).len(), if nodes == 1 { 2 } else { 1 });
+    }
+}
+
+#[test]
+fn a_typo_fails_its_job_and_takes_no_node_out() {
+    for (racks, nodes, attempts) in [(&[1][..], 1, 1), (&[2], 1, 2), (&[9], 1, 3), (&[9, 9], 1, 3), (&[9], 4, 1)] {
+        let mut rig = Rig::new(racks);
+        refuse(&mut rig, "r[1-2]t[01-09]", None, Blame::Job);
+        let job = rig.gang(nodes, None);
+        assert_eq!((rig.state(job), rig.outcomes(job).len()), (JobState::Failed, attempts), "{racks:?}");
+        assert_eq!((out_of_service(&rig).as_str(), rig.reason(job).contains("no such folder")), ("", true));
+    }
+}
+
+#[test]
+fn a_job_that_every_node_refuses_gets_a_second_chance_and_then_fails() {
+    let mut rig = Rig::new(&[6]);
+    refuse(&mut rig, "r1t[01-06]", Some(JobId(1)), Blame::Node);
+    let job = rig.gang(1, None);
+    assert_eq!((rig.state(job), rig.outcomes(job).len(), out_of_service(&rig).as_str()), (JobState::Pending, 3, ""));
+    rig.pass(31);
+    assert_eq!((rig.state(job), out_of_service(&rig).as_str()), (JobState::Failed, ""));
+}
+
+#[test]
+fn a_prolog_that_refuses_everyone_fails_no_job() {
+    let mut rig = Rig::new(&[6]);
+    refuse(&mut rig, "r1t[01-06]", None, Blame::Node);
+    let jobs = ["a", "b"].map(|name| rig.submit(JobSpec { name: name.into(), ..spec(shape(1, None)) }));
+    rig.pass(900);
+    assert!(jobs.iter().all(|job| rig.outcomes(*job).len() < 20));
+    rig.refusals.clear();
+    rig.pass(1_200);
+    assert_eq!(jobs.map(|job| rig.state(job)), [JobState::Running; 2]);
+}
+
+/// Its first node fails fatally after so many seconds.
+fn lose_a_node(rig: &mut Rig, job: JobId, seconds: u64) {
+    rig.pass(seconds);
+    let node = rig.bench.job(job).attempt().unwrap().members[0].node.to_string();
+    rig.sicken(&node, true);
+}
+
+#[test]
+fn a_job_that_brings_down_three_nodes_is_held_and_their_repairs_do_not_count() {
+    let mut rig = Rig::new(&[8]);
+    let job = rig.gang(1, None);
+    (0..3).for_each(|_| lose_a_node(&mut rig, job, 5));
+    assert_eq!((rig.state(job), rig.outcomes(job).len()), (JobState::Pending, 3));
+    assert!(
+        rig.reason(job).starts_with("held by the controller: 3 nodes failed soon after it started there (r1t[01-03])")
+    );
+    ["r1t01", "r1t02", "r1t03"].into_iter().for_each(|node| rig.repair(node, None));
+    assert_eq!(out_of_service(&rig), "");
+    assert!(rig.bench.state.nodes().all(|node| node.repaired_at.is_empty()));
+    rig.bench.control(job, JobAction::Release).unwrap();
+    rig.pass(1);
+    assert_eq!((rig.state(job), &rig.bench.job(job).hold_reason), (JobState::Running, &None));
+}
+
+#[test]
+fn a_long_run_or_one_rack_that_fails_at_once_is_not_held() {
+    let mut rig = Rig::new(&[8]);
+    let job = rig.gang(3, None);
+    rig.sicken(&rig.nodes(job), true);
+    (0..2).for_each(|_| lose_a_node(&mut rig, job, 601));
+    assert_eq!((rig.state(job), rig.outcomes(job).len()), (JobState::Running, 3));
+}
+
+#[test]
+fn an_array_whose_tasks_bring_down_nodes_is_held_as_a_whole() {
+    let mut rig = Rig::new(&[8]);
+    let array = rig.bench.submit_gated(JobSpec { requeue: false, ..spec(shape(1, None)) }, "1-9%1", "").unwrap();
+    (0..3).for_each(|task| lose_a_node(&mut rig, JobId(array.0 + task), 5));
+    let held = rig.bench.state.jobs().filter(|job| job.hold_reason.is_some()).count();
+    assert_eq!((held, out_of_service(&rig).as_str()), (6, "r1t[01-03]"));
+}
+
+#[test]
+fn a_crash_beside_a_sign_is_excused_three_times() {
+    let mut rig = Rig::new(&[2]);
+    let job = rig.gang(2, None);
+    rig.signs.insert(name("r1t02"), "Xid 94".into());
+    rig.crashing.insert(job);
+    rig.pass(5);
+    let failed = Outcome::NodeFailed;
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Failed, vec![failed, failed, failed, Outcome::Failed]));
+    assert_eq!(out_of_service(&rig), "");
+}
+
+#[test]
+fn a_fatal_check_stops_a_gang_only_once_others_have_passed_it() {
+    let mut rig = Rig::new(&[4, 4]);
+    let job = rig.gang(2, None);
+    rig.stuck.extend(names("r2t01"));
+    fail_check(&mut rig, "r1t01");
+    rig.pass(10);
+    assert_eq!(rig.outcomes(job), []);
+    rig.stuck.clear();
+    rig.pass(1);
+    assert_eq!(rig.outcomes(job), [Outcome::NodeFailed]);
+}
+
+#[test]
+fn a_fatal_check_that_fails_everywhere_stops_nothing_and_repairs_within_the_limits() {
+    let mut rig = Rig::new(&[10, 10]);
+    let job = rig.submit(spec(Shape { nodelist: names("r2t[09-10]"), ..shape(2, None) }));
+    fail_check(&mut rig, "r[1-2]t[01-10]");
+    rig.pass(600);
+    assert_eq!(rig.bench.state.nodes().filter(|node| node.repair.is_some()).count(), 1);
+    assert_eq!(widespread_troubles(&rig.bench.state), [("check ib".to_owned(), 20)]);
+    // The last to notice the end is not taken to be alone.
+    cure(&mut rig, "r1t[01-10],r2t[01-09]");
+    rig.pass(30);
+    cure(&mut rig, "r2t10");
+    rig.pass(600);
+    assert_eq!((rig.outcomes(job), widespread_troubles(&rig.bench.state)), (vec![], vec![]));
+}
+
+#[test]
+fn a_job_that_requeues_itself_goes_to_the_back_and_slows_down() {
+    let mut rig = Rig::new(&[2]);
+    let (first, second) = (rig.gang(1, None), rig.gang(2, None));
+    rig.pass(3_600);
+    rig.bench.control(first, JobAction::Requeue).unwrap();
+    rig.settle();
+    assert_eq!([first, second].map(|job| rig.state(job)), [JobState::Pending, JobState::Running]);
+    rig.finish(second);
+    for _ in 0..60 {
+        if rig.state(first) == JobState::Running {
+            rig.bench.control(first, JobAction::Requeue).unwrap();
+        }
+        rig.pass(1);
+    }
+    assert_eq!(rig.outcomes(first).len(), 6);
+    assert!(rig.reason(first).starts_with("backing off for 40s after 5 quick requeues"), "{}", rig.reason(first));
+}
