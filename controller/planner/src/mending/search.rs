@@ -111,23 +111,35 @@ impl<'a> Search<'a> {
         let areas = [Some(&home), Some(&all).filter(|all| self.request.shape.segment.is_none() && all.len() > 1)];
         areas.into_iter().flatten().any(|blocks| {
             let is_there = |node: usize| blocks.contains(&self.block_of(node));
-            let mut nodes = Vec::from_iter(draft.pool.iter().copied().filter(|node| is_there(*node)).take(gaps.len()));
-            let wanted = gaps.len() - nodes.len();
-            if wanted > 0 {
-                // Each is placed by itself, since they need not share a block.
-                let shape = Shape {
-                    nodes: wanted as u32,
-                    segment: self.request.terrain.has_blocks().then_some(1),
-                    ..self.bare_shape()
-                };
-                let Some(found) = self.find(shape, draft, is_there, field) else { return false };
-                nodes.extend(found.nodes);
-                draft.victims.extend(found.victims);
-            }
-            draft.pool.retain(|node| !nodes.contains(node));
+            let Some(nodes) = self.gather(draft, gaps.len(), is_there, field) else { return false };
             gaps.iter().zip(nodes).for_each(|(rank, node)| draft.ranks[*rank] = Some(node));
             true
         })
+    }
+
+    /// Takes this many nodes from there, kept ones with no rank first.
+    fn gather<'f>(
+        &self,
+        draft: &mut Draft,
+        count: usize,
+        is_there: impl Fn(usize) -> bool,
+        field: &dyn Fn() -> Option<&'f Field>,
+    ) -> Option<Vec<usize>> {
+        let mut nodes = Vec::from_iter(draft.pool.iter().copied().filter(|node| is_there(*node)).take(count));
+        let wanted = count - nodes.len();
+        if wanted > 0 {
+            // Each is placed by itself, since they need not share a block.
+            let shape = Shape {
+                nodes: wanted as u32,
+                segment: self.request.terrain.has_blocks().then_some(1),
+                ..self.bare_shape()
+            };
+            let found = self.find(shape, draft, is_there, field)?;
+            nodes.extend(found.nodes);
+            draft.victims.extend(found.victims);
+        }
+        draft.pool.retain(|node| !nodes.contains(node));
+        Some(nodes)
     }
 
     /// Moves the whole piece to another block. Its survivors may then fill other gaps.
@@ -136,11 +148,25 @@ impl<'a> Search<'a> {
         let shape = Shape { nodes: size, segment: Some(size), exclusive: whole.exclusive, ..self.bare_shape() };
         let used = BTreeSet::from_iter(draft.ranks.iter().flatten().map(|node| self.block_of(*node)));
         let is_there = |node: usize| !whole.spread || !used.contains(&self.block_of(node));
-        let Some(found) = self.find(shape, draft, is_there, field) else { return false };
-        for (rank, node) in piece.iter().zip(found.nodes) {
+        let nodes = match self.find(shape, draft, is_there, field) {
+            Some(found) => {
+                draft.victims.extend(found.victims);
+                Some(found.nodes)
+            }
+            // A block may have room only together with the nodes that the gang keeps there.
+            None => {
+                let blocks = BTreeSet::from_iter(
+                    draft.pool.iter().filter(|node| is_there(**node)).map(|node| self.block_of(*node)),
+                );
+                blocks
+                    .into_iter()
+                    .find_map(|block| self.gather(draft, piece.len(), |node| self.block_of(node) == block, field))
+            }
+        };
+        let Some(nodes) = nodes else { return false };
+        for (rank, node) in piece.iter().zip(nodes) {
             draft.pool.extend(draft.ranks[*rank].replace(node));
         }
-        draft.victims.extend(found.victims);
         true
     }
 
