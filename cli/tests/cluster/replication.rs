@@ -1,9 +1,11 @@
 //! No accepted job is lost or doubled, whatever happens to the controllers.
 
+use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use rackem_client::api::NodeState;
+use rackem_client::api::{JobAction, NodeState};
 use rackem_client::{Client, Code, Error, JobFilter, Submission};
 use rustix::process::Signal;
 use serde_json::json;
@@ -106,8 +108,80 @@ fn retried_submissions_make_no_duplicates() {
     });
 }
 
-/// With openraft's leader restore on, the restarted leader resumes its term with a short log, gives
-/// out the same log ids again, and acknowledged jobs vanish.
+#[test]
+fn a_request_key_outlasts_its_place_in_the_state() {
+    /// More than the state holds.
+    const NEWER_KEYS: usize = 4_400;
+    const CALLERS: usize = 200;
+    let cluster = Cluster::start("--controllers 3 --trays 1", "");
+    let first = || cluster.submit("--hold --request-id first", "true");
+    let id = first();
+    cluster.kill("c3");
+    block_on(async {
+        let client = cluster.client();
+        let hold = async |_| {
+            for _ in 0..NEWER_KEYS / CALLERS {
+                client.control_job(id, JobAction::Hold).await.unwrap();
+            }
+        };
+        futures_util::future::join_all((0..CALLERS).map(&hold)).await;
+    });
+    assert_eq!(first(), id);
+    cluster.restart("c3");
+    cluster.converge();
+    cluster.rackem("cluster transfer c3").ok();
+    assert_eq!(first(), id);
+    Ran::of(&mut cluster.script("submit --hold --request-id first", "false")).fails(1, "a different request");
+    assert_eq!(cluster.json("jobs").as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn large_entries_leave_the_log_long_before_their_number_is_due() {
+    let cluster = Cluster::start("--trays 1", "");
+    block_on(async {
+        let client = cluster.client();
+        for i in 0..60 {
+            client.submit(held(i).env("FILLING", format!("{i}{}", "x".repeat(100_000)))).await.unwrap();
+        }
+    });
+    until("the log has been purged", || (cluster.converge()[0]["purged"].as_u64() > Some(10)).then_some(()));
+}
+
+/// sled would run this one, which stands for a stuck NFS mount.
+#[test]
+fn a_controller_starts_without_syncing_the_whole_host() {
+    let cluster = Cluster::start("--trays 1", "");
+    let id = cluster.submit("--hold", "true");
+    cluster.kill("c1");
+    std::fs::create_dir(cluster.path("bin")).unwrap();
+    cluster.write("bin/sync", &format!("#!/bin/sh\n: > {}\n", cluster.path("synced").display()));
+    std::fs::set_permissions(cluster.path("bin/sync"), PermissionsExt::from_mode(0o755)).unwrap();
+    let mut start = cluster.command("controller --dir dev/controllers/c1");
+    let _controller = Running(start.env("PATH", cluster.path("bin")).stderr(Stdio::null()).spawn().unwrap());
+    assert_eq!(cluster.job(id)["state"], "pending");
+    assert!(!cluster.path("synced").exists());
+}
+
+#[test]
+fn a_leader_with_a_stalled_disk_is_not_shown_beside_its_successor() {
+    let mut cluster = Cluster::unstarted("");
+    let (library, flags) = (compile("stalled_disk.c", cluster.folder.path()), cluster.path(""));
+    cluster.launch("--controllers 3 --trays 1", &[("LD_PRELOAD", &library), ("STALLED_DISKS", &flags)]);
+    let stalled = cluster.leader();
+    let flag = cluster.pid(&stalled).to_string();
+    cluster.write(&flag, "");
+    cluster.submit("--hold", "true");
+    let status = until("another leads", || {
+        Some(cluster.json("cluster status"))
+            .filter(|status| status["leader"].as_str().is_some_and(|one| one != stalled))
+    });
+    std::fs::remove_file(cluster.path(&flag)).unwrap();
+    let leaders = status["controllers"].as_array().unwrap().iter().filter(|one| one["role"] == "leader");
+    assert!(leaders.map(|one| &one["name"]).eq([&status["leader"]]), "{status}");
+}
+
+/// If the restarted leader resumed its term with a short log, it would give out the same log ids again, and
+/// acknowledged jobs would vanish.
 #[test]
 fn a_leader_that_restarts_with_an_unflushed_log_loses_nothing() {
     let mut cluster = Cluster::unstarted("");

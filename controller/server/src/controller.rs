@@ -36,6 +36,7 @@ pub struct Controller {
     pub peers: Arc<Peers>,
     pub log: Reader,
     pub rows: Rows,
+    pub hasher: crate::state_hash::StateHasher,
     pub meters: crate::metrics::Meters,
     pub states: watch::Receiver<Arc<State>>,
     pub leadership: watch::Sender<Leadership>,
@@ -181,6 +182,11 @@ impl Controller {
         Ok(())
     }
 
+    /// A key is in the rows before a state without it is published, so the state is asked first.
+    fn earlier_answer(&self, state: &State, request: &RequestKey, now: Time) -> Option<Result<Reply, Refusal>> {
+        state.earlier_answer(request).or_else(|| self.rows.request(&request.key, now)?.answer_to(request))
+    }
+
     /// Logs what a person asks for, once. `decide` is skipped for a retry, whose answer must not
     /// depend on what has happened since.
     pub async fn call(
@@ -190,7 +196,11 @@ impl Controller {
         decide: impl FnOnce(&State) -> Result<Action, Status>,
     ) -> Result<Reply, Status> {
         let office = self.office()?;
-        let earlier = |state: &State| request.and_then(|request| state.earlier_answer(&request));
+        let claim = match request {
+            Some(request) => Some(office.proposer.claim(&request).await?),
+            None => None,
+        };
+        let earlier = |state: &State| self.earlier_answer(state, &request?, office.clock.now());
         let state = self.state();
         if let Some(answer) = earlier(&state) {
             return answer.map_err(refused);
@@ -204,6 +214,6 @@ impl Controller {
         };
         let command = Command::Call(Call { caller, request, action });
         state.check_level(&command).map_err(refused)?;
-        office.proposer.propose(&command).await?.map_err(refused)
+        office.proposer.propose_claimed(&command, claim).await?.map_err(refused)
     }
 }

@@ -1,4 +1,4 @@
-//! The controller: openraft and sled around the state, the planner on the leader, and the gRPC services.
+//! The controller: openraft and the store around the state, the planner on the leader, and the gRPC services.
 //!
 //! A job's way through it: `layers`, `api`, `leader::proposer`, `raft`, `store`, `leader::coordinator`,
 //! the log again, and `link`.
@@ -22,6 +22,7 @@ mod probe;
 mod raft;
 mod serve;
 pub mod settings;
+mod state_hash;
 mod store;
 mod tls;
 pub mod web;

@@ -38,8 +38,6 @@ use crate::store::{self, Store};
 use crate::tls::{Shown, incoming};
 use crate::{discovery, fatal, https, layers, priority, probe, web};
 
-/// The log is in memory until it is purged, so large entries bring the next snapshot forward.
-const SNAPSHOT_BYTES: u64 = 64 << 20;
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone)]
@@ -54,7 +52,7 @@ pub struct Options {
     pub discovery: Option<PathBuf>,
 }
 
-/// Returns only if the controller cannot start.
+/// Returns only if the controller cannot start. It must be called before the process has other threads.
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let store_folder = options.folder.join(store::FOLDER);
     let name = Credentials::load(&options.folder)
@@ -68,7 +66,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let shown = Shown::new(&credentials.certificate, &credentials.key).context(unusable)?;
     let [peer_tls, api_tls] = [false, true].map(|optional| shown.for_grpc(&credentials.ca, optional).context(unusable));
     let (peer_tls, api_tls, tls) = (peer_tls?, api_tls?, shown.for_https()?);
-    let Store { identity, log, machine, rows, runs } = Store::open(&store_folder)?;
+    let Store { identity, log, machine, rows, runs } = open_store(&store_folder)?;
     if let Some(why) = runs.retirement() {
         anyhow::bail!("this controller takes no part: {why}");
     }
@@ -110,7 +108,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         raft,
         peers,
         log: log_reader,
-        rows: rows.clone(),
+        rows,
+        hasher: Default::default(),
         meters: Default::default(),
         states,
         leadership: watch::Sender::new(Leadership::Unknown),
@@ -126,12 +125,11 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, peer_tls));
     raft_threads.spawn(raft::belonging::watch(controller.clone()));
     raft_threads.spawn(leader::handover::mind_disk(controller.clone()));
-    std::thread::Builder::new().name("scrub".into()).spawn(move || rows.scrub())?;
 
     let outcome = api_threads.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::spawn(leader::follow_raft(controller.clone()));
-        tokio::spawn(snapshot_by_size(controller.clone()));
+        tokio::spawn(raft::compaction::run(controller.clone(), options.snapshot_every));
         tokio::spawn(hosts::renew_own(controller.clone(), credentials, shown));
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
         let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());
@@ -156,6 +154,19 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     outcome.unwrap_or_else(|error| fatal(format_args!("{error:#}")));
     tracing::info!("controller stopped");
     std::process::exit(0)
+}
+
+/// sled runs the program `sync` as it opens, which waits for every file system of the host, and for ever on a stuck
+/// NFS mount. It goes on without it if `PATH` has none, and the store syncs its own file system.
+#[expect(unsafe_code, reason = "sled has no setting for this")]
+fn open_store(folder: &Path) -> anyhow::Result<Store> {
+    let Some(path) = std::env::var_os("PATH") else { return Store::open(folder) };
+    // SAFETY: the only other threads are the store's, which read the environment through `std`, under its lock.
+    let set_path = |path: &std::ffi::OsStr| unsafe { std::env::set_var("PATH", path) };
+    set_path("/dev/null".as_ref());
+    let store = Store::open(folder);
+    set_path(&path);
+    store
 }
 
 /// A controller with no store has forgotten its votes. It opens no port until it has been given a new identity.
@@ -208,17 +219,6 @@ async fn initialize(controller: &Controller) -> anyhow::Result<()> {
     match controller.raft.initialize(members).await {
         Ok(()) | Err(RaftError::APIError(InitializeError::NotAllowed(_))) => Ok(()),
         Err(error) => Err(error.into()),
-    }
-}
-
-async fn snapshot_by_size(controller: Arc<Controller>) {
-    let (raft, appended_bytes) = (&controller.raft, || controller.log.appended_bytes());
-    let mut at_last = 0;
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        if appended_bytes() - at_last > SNAPSHOT_BYTES && raft.trigger().snapshot().await.is_ok() {
-            at_last = appended_bytes();
-        }
     }
 }
 

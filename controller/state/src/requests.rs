@@ -1,9 +1,15 @@
 //! Request keys, by which a retried request takes effect once.
+//!
+//! From feature level 3 the state has only the newest. The store keeps those that it sets aside, and the leader looks
+//! there before it logs a call.
 
 use imbl::OrdMap;
 use serde::Serialize;
 
-use crate::{Digest, Reply, State, Time, limits};
+use crate::{Digest, Part, Refusal, Reply, State, Time, limits};
+
+/// The keys that the state has at the start of a log entry, from feature level 3.
+const RECENT_KEYS: usize = 4_096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct RequestKey {
@@ -28,6 +34,19 @@ pub struct Request {
     pub sequence: u64,
 }
 
+impl Request {
+    pub fn has_expired(&self, now: Time) -> bool {
+        now.since(self.at) > limits::REQUEST_WINDOW
+    }
+
+    /// What a later request with the same key gets: the same as from a state that still had this one.
+    pub fn answer_to(self, later: &RequestKey) -> Option<Result<Reply, Refusal>> {
+        let mut state = State::default();
+        state.restore(Part::Request(self));
+        state.earlier_answer(later)
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Requests {
     by_age: OrdMap<u64, Request>,
@@ -47,10 +66,10 @@ impl Requests {
         self.by_age.insert(request.sequence, request);
     }
 
-    pub fn expire(&mut self, now: Time) {
+    fn expire(&mut self, now: Time, most: usize) {
         for _ in 0..Self::EXPIRE_AT_ONCE {
             let Some((sequence, oldest)) = self.by_age.get_min().cloned() else { return };
-            if now.since(oldest.at) <= limits::REQUEST_WINDOW && self.by_age.len() <= limits::REQUEST_KEYS {
+            if !oldest.has_expired(now) && self.by_age.len() <= most {
                 return;
             }
             self.by_age.remove(&sequence);
@@ -65,6 +84,14 @@ impl Requests {
 
 impl State {
     pub(crate) fn expire_requests(&mut self) {
-        self.requests.expire(self.header.now);
+        let most = if self.at_level(3) { RECENT_KEYS } else { limits::REQUEST_KEYS };
+        self.requests.expire(self.header.now, most);
+    }
+
+    /// The keys that `earlier` had and that have left the state before their time, oldest first.
+    pub fn requests_set_aside_since<'a>(&self, earlier: &'a State) -> impl Iterator<Item = &'a Request> + use<'a> {
+        let (oldest_kept, now) = (self.requests.by_age.get_min().map_or(u64::MAX, |(age, _)| *age), self.now());
+        let gone = earlier.at_level(3).then(|| earlier.requests.by_age.range(..oldest_kept));
+        gone.into_iter().flatten().map(|(_, request)| request).filter(move |request| !request.has_expired(now))
     }
 }

@@ -99,6 +99,9 @@ fn hashes(report: &mut Report, looks: &[GetClusterResponse]) {
     let agreeing = by_index.iter().flat_map(|(index, by_hash)| by_hash.values().map(move |names| (index, names)));
     match agreeing.filter(|(_, names)| names.len() > 1).max_by_key(|(_, names)| names.len()) {
         Some((index, names)) => report.ok("state-hashes", format_args!("{} agree at entry {index}", list(names))),
+        None if by_index.is_empty() => {
+            report.skip("state-hashes", "a large state takes time to hash; ask again while nothing changes");
+        }
         None => report.skip("state-hashes", "no two controllers were found at the same entry"),
     }
 }

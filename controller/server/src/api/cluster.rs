@@ -42,14 +42,35 @@ pub async fn status(context: Context, _: pb::GetClusterRequest) -> Result<pb::Ge
     }
     let mut controllers = futures_util::future::join_all(asked).await;
     controllers.sort_by(|a, b| a.name.cmp(&b.name));
+    let leader = keep_one_leader(&mut controllers).unwrap_or_else(|| controller.identity.name.clone());
+    keep_comparable_hashes(&mut controllers);
     Ok(pb::GetClusterResponse {
-        leader: (!stale).then(|| controller.identity.name.clone()),
+        leader: (!stale).then_some(leader),
         controllers,
         cluster_id: controller.identity.cluster_id.clone(),
         epoch: controller.identity.epoch,
         feature_level: state.feature_level(),
         stale,
     })
+}
+
+/// Names the leader of the latest term. One that has been replaced may not have heard so yet.
+fn keep_one_leader(controllers: &mut [pb::Controller]) -> Option<String> {
+    let mut leaders = Vec::from_iter(controllers.iter_mut().filter(|one| one.role == "leader"));
+    leaders.sort_by_key(|one| one.term);
+    let latest = leaders.pop()?;
+    for replaced in leaders {
+        replaced.role = "follower".into();
+    }
+    Some(latest.name.clone())
+}
+
+/// Controllers at one log index show their hashes only once all are ready, or a missing one would look like a difference.
+fn keep_comparable_hashes(controllers: &mut [pb::Controller]) {
+    let unready = Vec::from_iter(controllers.iter().filter(|one| one.state_hash.is_none()).map(|one| one.applied));
+    for one in controllers.iter_mut().filter(|one| unready.contains(&one.applied)) {
+        one.state_hash = None;
+    }
 }
 
 pub async fn probe_leader(context: Context, _: pb::ProbeLeaderRequest) -> Result<pb::ProbeLeaderResponse, Status> {
@@ -78,4 +99,30 @@ pub async fn apply_config(
     }
     let changes = changes.into_iter().map(|ConfigChange { key, old, new }| pb::ConfigChange { key, old, new });
     Ok(pb::ApplyConfigResponse { changes: changes.collect() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_terms_leader_is_shown() {
+        let mut all = [("c1", "leader", 4), ("c2", "leader", 3), ("c3", "candidate", 5)].map(|(name, role, term)| {
+            pb::Controller { name: name.into(), role: role.into(), term: Some(term), ..Default::default() }
+        });
+        assert_eq!(keep_one_leader(&mut all).as_deref(), Some("c1"));
+        assert_eq!(all.map(|one| one.role), ["leader", "follower", "candidate"]);
+    }
+
+    #[test]
+    fn controllers_at_one_index_all_show_a_hash_or_none_does() {
+        let looks = [(Some(9), Some("a")), (Some(9), None), (Some(8), Some("b")), (None, None)];
+        let mut all = looks.map(|(applied, hash)| pb::Controller {
+            applied,
+            state_hash: hash.map(Into::into),
+            ..Default::default()
+        });
+        keep_comparable_hashes(&mut all);
+        assert_eq!(all.map(|one| one.state_hash), [None, None, Some("b".into()), None]);
+    }
 }

@@ -4,6 +4,7 @@
 
 mod command;
 mod raft;
+mod specs;
 mod state;
 mod topology;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bytes::Bytes;
+pub use specs::{SpecRuns, job_with_spec, job_without_spec};
 
 /// `Self` is stored as `W`.
 pub trait Wire<W>: Sized {

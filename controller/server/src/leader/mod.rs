@@ -3,6 +3,7 @@
 //! An [`Office`] is one unbroken stretch of leading with a quorum. Everything that a leader knows
 //! beyond the state lives in it and ends with it.
 
+mod claims;
 mod clock;
 mod coordinator;
 pub mod handover;
@@ -94,8 +95,8 @@ pub async fn follow_raft(controller: Arc<Controller>) {
         });
         tracing::info!(standing = ?now, "leadership");
         let lead = async {
-            if matches!(now, Standing::Leading { .. }) {
-                serve(&controller, closed.clone()).await;
+            if let Standing::Leading { term } = now {
+                serve(&controller, term, closed.clone()).await;
             }
             std::future::pending::<()>().await;
         };
@@ -117,14 +118,17 @@ pub async fn follow_raft(controller: Arc<Controller>) {
 }
 
 /// Opens an office, whose tasks run until it is `closed`.
-async fn serve(controller: &Arc<Controller>, closed: CancellationToken) {
+async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToken) {
     let retry = || tokio::time::sleep(Duration::from_millis(20));
     // Once this passes, the state holds all that earlier leaders committed.
     while controller.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.is_err() {
         retry().await;
     }
+    // An earlier office of this term may have left calls in the log, whose request keys this one must see.
+    let (_, last) = controller.log.extent();
+    let _ = controller.states.clone().wait_for(|state| Some(state.index()) >= last.map(|id| id.index)).await;
     let clock = Clock::agreed(controller, &closed).await;
-    let proposer = Arc::new(Proposer::start(controller, clock.clone(), &closed));
+    let proposer = Arc::new(Proposer::start(controller, term, clock.clone(), &closed));
     while controller.state().cluster().is_none() {
         let found = Wire::from_wire(controller.identity.found.clone());
         let found =

@@ -6,19 +6,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use openraft::impls::ProgressResponder;
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use rackem_proto::store::Batch;
 use rackem_state::command::{Action, Call};
-use rackem_state::{Command, Refusal, Reply};
+use rackem_state::{Command, Refusal, Reply, RequestKey};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::Clock;
+use super::claims::{Claim, Claims};
 use crate::codec;
 use crate::controller::Controller;
-use crate::raft::{Proposal, Raft};
+use crate::raft::{LeaderId, Proposal, Raft};
 
 const ENTRIES_IN_FLIGHT: usize = 2;
 const ENTRY_BYTES: usize = 512 << 10;
@@ -38,6 +40,7 @@ struct Queued {
     /// How many it makes.
     jobs: u32,
     answer: oneshot::Sender<Answer>,
+    claim: Option<Claim>,
     /// Held until it is answered, even if its caller has hung up.
     _room: [OwnedSemaphorePermit; 2],
 }
@@ -54,12 +57,12 @@ impl Queue {
         (Queue { sender, bytes: Semaphore::new(QUEUE_BYTES).into(), jobs: Semaphore::new(QUEUE_JOBS).into() }, receiver)
     }
 
-    fn offer(&self, bytes: Bytes, jobs: u32) -> Result<oneshot::Receiver<Answer>, Status> {
+    fn offer(&self, bytes: Bytes, jobs: u32, claim: Option<Claim>) -> Result<oneshot::Receiver<Answer>, Status> {
         let busy = || crate::layers::overloaded("the leader has more requests than it can queue");
         let take = |room: &Arc<Semaphore>, amount| room.clone().try_acquire_many_owned(amount).map_err(|_| busy());
         let (answer, answered) = oneshot::channel();
         let _room = [take(&self.jobs, jobs)?, take(&self.bytes, bytes.len() as u32)?];
-        let sent = self.sender.try_send(Queued { bytes, jobs, answer, _room });
+        let sent = self.sender.try_send(Queued { bytes, jobs, answer, claim, _room });
         sent.map(|()| answered).map_err(|_| if self.sender.is_closed() { unknown() } else { busy() })
     }
 }
@@ -88,6 +91,7 @@ pub struct Proposer {
     writer: Writer,
     submissions: Queue,
     others: Queue,
+    claims: Claims,
 }
 
 fn jobs_made(command: &Command) -> u32 {
@@ -102,6 +106,8 @@ fn jobs_made(command: &Command) -> u32 {
 #[derive(Clone)]
 struct Writer {
     raft: Raft,
+    /// Nothing is logged in a later term, in which this office would know too little.
+    leader: LeaderId,
     clock: Arc<Clock>,
     commits: Histogram,
     closed: CancellationToken,
@@ -112,16 +118,23 @@ fn unknown() -> Status {
 }
 
 impl Writer {
-    async fn write(&self, commands: Vec<Bytes>) -> Result<Results, Status> {
+    async fn write(&self, commands: Vec<Bytes>, claims: Vec<Claim>) -> Result<Results, Status> {
         let batch = Batch { at: self.clock.now().0, commands };
-        let write = self.raft.client_write(Proposal(batch.encode_to_vec().into()));
-        let began = Instant::now();
-        let written = self.closed.run_until_cancelled(tokio::time::timeout(COMMIT_TIMEOUT, write)).await;
+        let (raft, leader) = (self.raft.clone(), self.leader);
+        let write = async move {
+            let _claims = claims;
+            let (responder, response) = ProgressResponder::complete_only();
+            raft.write(Proposal(batch.encode_to_vec().into())).with_leader(leader).responder(responder).await.ok()?;
+            Some(response.await.ok()?.ok()?.data)
+        };
+        let (mut write, began) = (Box::pin(self.closed.clone().run_until_cancelled_owned(write)), Instant::now());
+        let written = tokio::time::timeout(COMMIT_TIMEOUT, &mut write).await;
         self.commits.observe(began.elapsed().as_secs_f64());
-        match written {
-            Some(Ok(Ok(response))) => Ok(response.data),
-            _ => Err(unknown()),
+        if written.is_err() {
+            // The entry may yet be applied, so the claims outlast the callers' patience.
+            tokio::spawn(write);
         }
+        written.ok().flatten().flatten().ok_or_else(unknown)
     }
 
     async fn drain(self, mut others: mpsc::Receiver<Queued>, mut submissions: mpsc::Receiver<Queued>) {
@@ -130,9 +143,10 @@ impl Writer {
             && let Some(mut batch) = gather(&mut others, &mut submissions).await
         {
             let commands = batch.iter_mut().map(|queued| std::mem::take(&mut queued.bytes)).collect();
+            let claims = batch.iter_mut().filter_map(|queued| queued.claim.take()).collect();
             let writer = self.clone();
             tokio::spawn(async move {
-                let mut results = writer.write(commands).await.map(Vec::into_iter);
+                let mut results = writer.write(commands, claims).await.map(Vec::into_iter);
                 for queued in batch {
                     let _ = queued.answer.send(results.as_mut().ok().and_then(Iterator::next).ok_or_else(unknown));
                 }
@@ -143,24 +157,36 @@ impl Writer {
 }
 
 impl Proposer {
-    pub fn start(controller: &Controller, clock: Arc<Clock>, closed: &CancellationToken) -> Proposer {
+    pub fn start(controller: &Controller, term: u64, clock: Arc<Clock>, closed: &CancellationToken) -> Proposer {
         let ((others, first), (submissions, second)) = (Queue::new(), Queue::new());
         let (raft, commits) = (controller.raft.clone(), controller.meters.commits.clone());
-        let writer = Writer { raft, clock, commits, closed: closed.clone() };
+        let leader = LeaderId { term, node_id: controller.identity.controller_id };
+        let writer = Writer { raft, leader, clock, commits, closed: closed.clone() };
         tokio::spawn(closed.clone().run_until_cancelled_owned(writer.clone().drain(first, second)));
-        Proposer { writer, submissions, others }
+        Proposer { writer, submissions, others, claims: Claims::default() }
+    }
+
+    /// Waits until no other call with this key is in progress.
+    pub async fn claim(&self, request: &RequestKey) -> Result<Claim, Status> {
+        let claimed = tokio::time::timeout(COMMIT_TIMEOUT, self.claims.take(request.key)).await;
+        claimed.map_err(|_| Status::unavailable("an earlier try of this request is still in progress"))
     }
 
     /// Returns once the command is on a majority's disks and has been applied. After an error it may still be.
     pub async fn propose(&self, command: &Command) -> Answer {
+        self.propose_claimed(command, None).await
+    }
+
+    /// [`Proposer::propose`] for a call with a request key. The claim is held while the outcome is open.
+    pub async fn propose_claimed(&self, command: &Command, claim: Option<Claim>) -> Answer {
         let jobs = jobs_made(command);
         let queue = if jobs > 0 { &self.submissions } else { &self.others };
-        queue.offer(codec::encode_command(command), jobs)?.await.map_err(|_| unknown())?
+        queue.offer(codec::encode_command(command), jobs, claim)?.await.map_err(|_| unknown())?
     }
 
     /// Logs the time alone, for an entry to come that carries none.
     pub async fn log_time(&self) -> Result<(), Status> {
-        self.writer.write(Vec::new()).await.map(drop)
+        self.writer.write(Vec::new(), Vec::new()).await.map(drop)
     }
 
     /// Logs the planner's commands, in order and ahead of the queue.
@@ -171,7 +197,7 @@ impl Proposer {
             let mut bytes = 0;
             let next = || encoded.next_if(|_| bytes < ENTRY_BYTES).inspect(|command| bytes += command.len());
             let entry = std::iter::from_fn(next).collect();
-            results.extend(self.writer.write(entry).await?);
+            results.extend(self.writer.write(entry, Vec::new()).await?);
         }
         Ok(results)
     }
@@ -184,13 +210,13 @@ mod tests {
     #[tokio::test]
     async fn a_flood_of_arrays_is_shed_and_holds_up_no_other_call() {
         let ((others, mut first), (submissions, mut second)) = (Queue::new(), Queue::new());
-        let array = || submissions.offer("array".into(), 1_000).map(drop);
+        let array = || submissions.offer("array".into(), 1_000, None).map(drop);
         assert_eq!(std::iter::repeat_with(array).take_while(Result::is_ok).count(), QUEUE_JOBS / 1_000);
         let refusal = array().unwrap_err();
         assert_eq!(refusal.code(), tonic::Code::Unavailable);
         assert!(refusal.metadata().contains_key(rackem_proto::RETRY_AFTER_HEADER));
 
-        others.offer("cancel".into(), 0).unwrap();
+        others.offer("cancel".into(), 0, None).unwrap();
         let entry = gather(&mut first, &mut second).await.unwrap();
         assert_eq!(Vec::from_iter(entry.iter().map(|queued| &queued.bytes)), ["cancel", "array", "array"]);
         // Their callers have hung up, and they take room all the same until they are answered.

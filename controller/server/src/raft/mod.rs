@@ -1,6 +1,7 @@
 //! openraft's types and settings.
 
 pub mod belonging;
+pub mod compaction;
 mod network;
 mod peers;
 mod service;
@@ -65,7 +66,8 @@ pub fn config(snapshot_every: u64) -> anyhow::Result<openraft::Config> {
         quorum_loss_probe_interval: Some(1_000),
         backoff: Some("50ms 100ms 200ms ...500ms".into()),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_every),
-        max_in_snapshot_log_to_keep: snapshot_every / 10,
+        // `compaction` orders every purge.
+        max_in_snapshot_log_to_keep: u64::MAX,
         ..openraft::Config::default()
     };
     Ok(config.validate()?)

@@ -1,9 +1,10 @@
 //! openraft's view of the calls to other controllers.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{RPCOption, RaftNetworkFactory, v2::RaftNetworkV2};
 use openraft::raft::{
@@ -17,6 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::peers::{Lane, Link};
 use super::{Member, Peers, Snapshot, Types, Vote};
 use crate::codec::Wire;
+use crate::priority;
 
 /// Pings find a dead peer sooner. This ends the wait on one whose disk has stalled.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -91,6 +93,9 @@ impl RaftNetworkV2<Types> for Link {
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         use pb::append_response::Result::{Accepted, Conflict, HigherVote};
         let call = async {
+            // openraft purges nothing that it is still sending, so a slow follower would make the log grow for ever.
+            let next = rpc.prev_log_id.map_or(0, |id| id.index + 1);
+            ensure!(self.lane == Lane::Heartbeat || next >= self.first_replicated(), "it is too far behind");
             let (mut client, request) = self
                 .call(pb::AppendRequest {
                     vote: rpc.vote.to_wire(),
@@ -142,14 +147,12 @@ impl RaftNetworkV2<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let (chunks, stream) = mpsc::channel(4);
-        let mut vote = Some(vote);
-        tokio::task::spawn_blocking(move || {
-            snapshot
-                .snapshot
-                .send(|data| chunks.blocking_send(pb::SnapshotChunk { vote: vote.take().to_wire(), data }).is_ok());
-        });
         let call = async {
+            let baseline = self.begin_snapshot(snapshot.meta.last_log_id.map_or(0, |id| id.index)).await?;
+            let (chunks, stream) = mpsc::channel(4);
+            let mut first = pb::SnapshotChunk { vote: vote.to_wire(), omitted_below: baseline.below, data: Vec::new() };
+            let deliver = move |data| chunks.blocking_send(pb::SnapshotChunk { data, ..take(&mut first) }).is_ok();
+            tokio::task::spawn_blocking(move || priority::unhurried(|| snapshot.snapshot.send(baseline, deliver)));
             let (mut client, request) = self.call(ReceiverStream::new(stream)).await?;
             Ok(SnapshotResponse { vote: Wire::from_wire(client.install_snapshot(request).await?.into_inner().vote)? })
         };

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rackem_proto::dial::Dialer;
+use rackem_proto::peer as pb;
 use rackem_proto::peer::peer_client::PeerClient;
-use rackem_proto::{peer as pb, store::Identity};
+use rackem_proto::store::{Baseline, Identity};
 use tokio::runtime::Handle;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
@@ -35,6 +36,10 @@ struct Tables {
     acquainted: BTreeSet<u64>,
     /// The index below which each has acknowledged every entry, to the leader with this vote.
     acknowledged: BTreeMap<u64, (Vote, u64)>,
+    /// The log index of the last snapshot sent to each follower that has yet to catch up.
+    catching_up: BTreeMap<u64, u64>,
+    /// A follower that needs an earlier entry must take a snapshot.
+    first_replicated: u64,
 }
 
 pub struct Peers {
@@ -54,8 +59,14 @@ impl Peers {
         overrides: BTreeMap<String, Addresses>,
         raft_threads: Handle,
     ) -> Peers {
-        let tables =
-            Tables { dialer, channels: BTreeMap::new(), acquainted: BTreeSet::new(), acknowledged: BTreeMap::new() };
+        let tables = Tables {
+            dialer,
+            channels: BTreeMap::new(),
+            acquainted: BTreeSet::new(),
+            acknowledged: BTreeMap::new(),
+            catching_up: BTreeMap::new(),
+            first_replicated: 0,
+        };
         Peers { identity, runs, overrides, raft_threads, tables: Mutex::new(tables) }
     }
 
@@ -114,6 +125,19 @@ impl Peers {
         let known = tokio::task::spawn_blocking(move || peers.runs.meet(from, &greeting.runs)).await.unwrap_or(false);
         self.tables().acquainted.extend(known.then_some(from));
         Ok(known)
+    }
+
+    pub(super) fn catching_up(&self) -> BTreeMap<u64, u64> {
+        self.tables().catching_up.clone()
+    }
+
+    /// Unless it has been sent another snapshot since.
+    pub(super) fn note_caught_up(&self, id: u64, snapshot: u64) {
+        self.tables().catching_up.retain(|other, sent| (*other, *sent) != (id, snapshot));
+    }
+
+    pub(super) fn replicate_from(&self, index: u64) {
+        self.tables().first_replicated = index;
     }
 
     pub fn api_address<'a>(&'a self, member: &'a Member) -> &'a str {
@@ -201,6 +225,17 @@ impl Link {
         let mut request = Request::new(message);
         request.metadata_mut().insert(ROUTE_HEADER, route);
         Ok((self.client()?, request))
+    }
+
+    /// Notes that the peer is about to be sent the snapshot at this log index, and asks which rows it has.
+    pub(super) async fn begin_snapshot(&self, index: u64) -> Result<Baseline, Status> {
+        self.peers.tables().catching_up.insert(self.id, index);
+        let condition = self.client()?.ask(pb::AskRequest {}).await?.into_inner();
+        Ok(condition.baseline.unwrap_or_default())
+    }
+
+    pub(super) fn first_replicated(&self) -> u64 {
+        self.peers.tables().first_replicated
     }
 
     pub(super) fn acknowledged_below(&self, vote: Vote) -> u64 {

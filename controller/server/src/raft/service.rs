@@ -10,11 +10,12 @@ use rackem_proto::peer::peer_server::Peer;
 use rackem_proto::{api, peer as pb};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Types, Vote};
+use super::{Types, Vote, compaction};
 use crate::codec::Wire;
 use crate::controller::Controller;
+use crate::leader::Leadership;
 use crate::pki::{Claims, Holder};
-use crate::store::SnapshotData;
+use crate::store::{self, SnapshotData};
 
 /// Well inside the interval, after which the next heartbeat is due.
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
@@ -91,12 +92,17 @@ impl PeerService {
 
 /// This controller, as `cluster status` shows it.
 pub async fn describe(controller: &Controller) -> api::Controller {
-    let metrics = controller.metrics();
-    let state = controller.state();
+    let (metrics, state, leadership) =
+        (controller.metrics(), controller.state(), controller.leadership.borrow().clone());
     let applied = state.index();
-    let hash = tokio::task::spawn_blocking(move || state.hash().to_string()).await.ok();
+    let hash = controller.hasher.hash(state).await.map(|hash| hash.to_string());
     let role = match metrics.state {
-        ServerState::Leader => "leader",
+        // Raft goes on saying so on a leader that is cut off, or whose disk has stalled.
+        ServerState::Leader => match leadership {
+            Leadership::Here(_) => "leader",
+            Leadership::Elsewhere(_) => "follower",
+            Leadership::Unknown => "candidate",
+        },
         ServerState::Follower => "follower",
         ServerState::Candidate => "candidate",
         ServerState::Learner | ServerState::Shutdown => "learner",
@@ -140,6 +146,7 @@ impl Peer for PeerService {
             members_index: members.log_id().map_or(0, |id| id.index),
             members: members.nodes().map(|(id, _)| *id).collect(),
             leads: controller.office().is_ok(),
+            baseline: Some(store::baseline(&controller.state())),
         }))
     }
 
@@ -149,6 +156,9 @@ impl Peer for PeerService {
         self.0.leader_heard.send_replace(std::time::Instant::now());
         let (vote, is_heartbeat) = (read(request.vote)?, request.is_heartbeat);
         self.check_memory(vote, request.acknowledged_below);
+        if !request.entries.is_empty() {
+            compaction::await_room(&self.0.log, self.0.states.clone()).await;
+        }
         let request = AppendEntriesRequest {
             vote,
             prev_log_id: read(request.previous)?,
@@ -184,6 +194,9 @@ impl Peer for PeerService {
         let mut vote = None;
         while let Some(chunk) = chunks.message().await? {
             vote = vote.or(chunk.vote);
+            if chunk.omitted_below > store::baseline(&self.0.state()).below {
+                return Err(Status::failed_precondition("this controller has restarted, and needs more of the rows"));
+            }
             tokio::task::block_in_place(|| file.write_all(&chunk.data)).map_err(failed)?;
         }
         let snapshot = tokio::task::block_in_place(|| SnapshotData::received(file)).map_err(failed)?;

@@ -9,13 +9,15 @@ use anyhow::{Context, bail, ensure};
 /// A flush compresses and rewrites every leaf that has changed, whole. So leaves are small, above all the log's, whose
 /// entries can be large. sled fixes these when it creates a database.
 pub type LogDb = sled::Db<8>;
+/// Only read, to be migrated.
 pub type RowsDb = sled::Db<64>;
-pub type Row = std::io::Result<(sled::InlineArray, sled::InlineArray)>;
 
 const CACHE_BYTES: usize = 16 << 20;
 /// Damaged metadata can make sled spin for ever, so opening has a deadline that grows with the size.
 const OPEN_PATIENCE: Duration = Duration::from_secs(10);
 const OPEN_BYTES_PER_SECOND: u64 = 5 << 20;
+/// sled begins by running `sync`, for all of the host's file systems, and then writes this empty file.
+const BEGUN: &str = "DO_NOT_PUT_YOUR_FILES_HERE";
 
 fn config(path: &Path) -> sled::Config {
     sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1)
@@ -37,9 +39,13 @@ pub fn open<const FANOUT: usize, T: Send + 'static>(
     let (done, outcome) = mpsc::channel();
     // With no interval, sled flushes whenever a handle is dropped, and every iterator has a handle. This one never ends.
     let config = config(path).flush_every_ms(Some(usize::MAX));
-    // sled begins by syncing all of the host's file systems, which on a busy one could take up the deadline.
-    rustix::fs::sync();
-    std::thread::Builder::new().name("store-open".into()).spawn(move || {
+    // What a killed process had written must be on the disk before anything is built on it.
+    rustix::fs::syncfs(std::fs::File::open(path)?)?;
+    let begun = path.join(BEGUN);
+    if begun.try_exists()? {
+        std::fs::remove_file(&begun)?;
+    }
+    let opening = std::thread::Builder::new().name("store-open".into()).spawn(move || {
         let opened = config.open().map_err(anyhow::Error::from).and_then(|db| match scan(&db) {
             Ok(scanned) => Ok((db, scanned)),
             Err(error) => {
@@ -50,17 +56,15 @@ pub fn open<const FANOUT: usize, T: Send + 'static>(
         });
         let _ = done.send(opened);
     })?;
+    // A busy host's `sync` does not count against the deadline.
+    while !begun.exists() && !opening.is_finished() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     match outcome.recv_timeout(patience) {
         Ok(opened) => opened,
         Err(RecvTimeoutError::Timeout) => bail!("it did not open within {} s", patience.as_secs()),
         Err(RecvTimeoutError::Disconnected) => bail!("sled cannot make sense of it"),
     }
-}
-
-/// The rows from `from` up to but not including `to`. Given an upper bound, sled reads on to the end of the database.
-pub fn between(db: &RowsDb, from: &[u8], to: &[u8]) -> impl Iterator<Item = Row> + use<> {
-    let to = to.to_vec();
-    db.range(from..).take_while(move |row| !row.as_ref().is_ok_and(|(key, _)| **key >= *to))
 }
 
 fn size(path: &Path) -> std::io::Result<u64> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -21,11 +21,21 @@ use crate::codec::Wire;
 use crate::raft::{Entry, LogId, Types, Vote};
 
 /// Keeps one call to a follower well under the limit on messages.
-const READ_BYTES: usize = 2 << 20;
+const READ_BYTES: u64 = 2 << 20;
+/// Roughly what an entry takes in memory beside its payload.
+const ENTRY_OVERHEAD: u64 = 256;
+
+struct Held {
+    entry: Entry,
+    /// The memory that all entries before it take or took, so that a difference gives that of a range.
+    offset: u64,
+}
 
 #[derive(Default)]
 struct Memory {
-    entries: BTreeMap<u64, Entry>,
+    entries: BTreeMap<u64, Held>,
+    /// Of the next entry.
+    end_offset: u64,
     vote: Option<Vote>,
     committed: Option<LogId>,
     purged: Option<LogId>,
@@ -34,7 +44,17 @@ struct Memory {
 
 impl Memory {
     fn last(&self) -> Option<LogId> {
-        self.entries.values().next_back().map(|entry| entry.log_id).or(self.purged)
+        self.entries.values().next_back().map(|held| held.entry.log_id).or(self.purged)
+    }
+
+    fn push(&mut self, entry: Entry) {
+        let offset = self.end_offset;
+        self.end_offset += size(&entry) as u64 + ENTRY_OVERHEAD;
+        self.entries.insert(entry.log_id.index, Held { entry, offset });
+    }
+
+    fn offset(&self, index: u64) -> u64 {
+        self.entries.range(index..).next().map_or(self.end_offset, |(_, held)| held.offset)
     }
 }
 
@@ -61,6 +81,25 @@ impl Reader {
         (memory.vote, memory.last())
     }
 
+    /// The memory that these entries take.
+    pub fn bytes_of(&self, indexes: Range<u64>) -> u64 {
+        let memory = self.memory();
+        memory.offset(indexes.end).saturating_sub(memory.offset(indexes.start))
+    }
+
+    /// The first index from which the entries below `end` take no more than so much memory.
+    pub fn start_within(&self, bytes: u64, end: u64) -> u64 {
+        let memory = self.memory();
+        let lowest = memory.offset(end).saturating_sub(bytes);
+        let last_too_early = memory.entries.range(..end).take_while(|(_, held)| held.offset < lowest).last();
+        last_too_early.map_or(0, |(index, _)| index + 1)
+    }
+
+    /// The entries below this index are known to be committed.
+    pub fn committed_below(&self) -> u64 {
+        self.memory().committed.map_or(0, |id| id.index + 1)
+    }
+
     /// When the write now in progress began.
     pub fn busy_since(&self) -> Option<std::time::Instant> {
         *self.1.borrow()
@@ -72,7 +111,7 @@ impl Reader {
     }
 
     pub(super) fn entries_from(&self, index: u64) -> Vec<Entry> {
-        self.memory().entries.range(index..).map(|(_, entry)| entry.clone()).collect()
+        self.memory().entries.range(index..).map(|(_, held)| held.entry.clone()).collect()
     }
 }
 
@@ -89,7 +128,7 @@ impl Log {
         memory.vote = Wire::from_wire(mark.vote)?;
         // Only a hint, which lets a controller without a quorum answer reads from more than its snapshot.
         memory.committed = Option::<LogId>::from_wire(mark.committed)?
-            .filter(|id| memory.entries.get(&id.index).is_some_and(|entry| entry.log_id == *id));
+            .filter(|id| memory.entries.get(&id.index).is_some_and(|held| held.entry.log_id == *id));
         mark.durable_below = memory.last().map_or(0, |id| id.index + 1);
         let reader = Reader(Arc::new(Mutex::new(memory)), BusySince::default(), crate::metrics::latencies());
         Ok(Log { writer: Writer::start(folder, db, mark, reader.1.clone(), reader.flushes())?, reader })
@@ -112,7 +151,7 @@ fn scan(db: &db::LogDb, durable_below: u64) -> anyhow::Result<Memory> {
         let entry =
             (|| Entry::from_wire(record::decode::<pb::Entry>(&row?.1)?))().with_context(|| format!("entry {next}"))?;
         ensure!(entry.log_id.index == next, "entry {next} is missing");
-        memory.entries.insert(next, entry);
+        memory.push(entry);
         next += 1;
     }
     ensure!(next >= durable_below, "entries {next} to {} were written and are gone", durable_below - 1);
@@ -130,15 +169,15 @@ impl RaftLogReader<Types> for Reader {
             .entries
             .range(from)
             .take_while(|(index, _)| range.contains(*index))
-            .map(|(_, entry)| entry.clone())
+            .map(|(_, held)| held.entry.clone())
             .collect())
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        let mut bytes = 0;
         let memory = self.memory();
-        let entries = memory.entries.range(start..end.max(start)).map(|(_, entry)| entry);
-        Ok(entries.take_while(|entry| (bytes < READ_BYTES, bytes += size(entry)).0).cloned().collect())
+        let limit = memory.offset(start) + READ_BYTES;
+        let entries = memory.entries.range(start..end.max(start)).map(|(_, held)| held);
+        Ok(entries.take_while(|held| held.offset < limit).map(|held| held.entry.clone()).collect())
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
@@ -182,13 +221,15 @@ impl RaftLogStorage<Types> for Log {
         let entries: Vec<Entry> = entries.into_iter().collect();
         let mut memory = self.reader.memory();
         memory.appended_bytes += entries.iter().map(size).sum::<usize>() as u64;
-        memory.entries.extend(entries.iter().map(|entry| (entry.log_id.index, entry.clone())));
+        entries.iter().for_each(|entry| memory.push(entry.clone()));
         self.writer.send(Write::Append(entries, flushed))
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let from = last.map_or(0, |id| id.index + 1);
-        self.reader.memory().entries.split_off(&from);
+        let mut memory = self.reader.memory();
+        memory.end_offset = memory.offset(from);
+        memory.entries.split_off(&from);
         self.writer.send(Write::TruncateFrom(from))
     }
 

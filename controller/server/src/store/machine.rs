@@ -1,9 +1,11 @@
 //! openraft's state machine: it owns the one [`State`] that changes, and publishes copies of it.
 
+use std::collections::VecDeque;
 use std::io;
 use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::{Stream, TryStreamExt};
@@ -13,10 +15,18 @@ use rackem_state::{Refusal, Reply, State, Time};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+use super::rows::Row;
 use super::snapshot::SnapshotFile;
 use super::{Rows, SNAPSHOT, SnapshotData, check_level, must};
 use crate::raft::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 use crate::{codec, journal, priority};
+
+/// What has been applied is published at least this often, which also bounds the rows that wait to be written.
+const BATCH_TIME: Duration = Duration::from_millis(20);
+/// Taken from openraft at a time.
+const BATCH_ENTRIES: usize = 256;
+
+type Results = Vec<Result<Reply, Refusal>>;
 
 pub struct Machine {
     folder: PathBuf,
@@ -31,6 +41,7 @@ impl Machine {
     pub(super) fn open(folder: &Path, rows: Rows) -> anyhow::Result<Machine> {
         let (snapshot, meta, state) = SnapshotFile::open(folder, rows.clone()).context(SNAPSHOT)?;
         let published = watch::Sender::new(Arc::new(state.clone()));
+        rows.keep_blobs_of(&published.borrow());
         Ok(Machine { folder: folder.to_owned(), state, meta, rows, snapshot: Arc::new(snapshot), published })
     }
 
@@ -54,7 +65,9 @@ impl Machine {
         let (rows, published) = (self.rows.clone(), self.published.clone());
         let change = move || {
             let done = work(&mut state, &mut meta, &rows)?;
-            published.send_replace(Arc::new(state.clone()));
+            let copy = Arc::new(state.clone());
+            rows.keep_blobs_of(&copy);
+            published.send_replace(copy);
             Ok((state, meta, done))
         };
         let done;
@@ -63,12 +76,25 @@ impl Machine {
     }
 }
 
-pub(super) fn apply(
+/// Applies entries from the front of the queue, for a short time, and writes their rows.
+pub(super) fn apply_some(
     state: &mut State,
     meta: &mut SnapshotMeta,
     rows: &Rows,
-    entry: Entry,
-) -> anyhow::Result<Vec<Result<Reply, Refusal>>> {
+    entries: &mut VecDeque<Entry>,
+) -> anyhow::Result<Vec<Results>> {
+    let (began, mut results, mut new_rows) = (Instant::now(), Vec::new(), Vec::new());
+    while let Some(entry) = entries.pop_front() {
+        results.push(apply(state, meta, entry, &mut new_rows)?);
+        if began.elapsed() >= BATCH_TIME {
+            break;
+        }
+    }
+    rows.put(new_rows);
+    Ok(results)
+}
+
+fn apply(state: &mut State, meta: &mut SnapshotMeta, entry: Entry, rows: &mut Vec<Row>) -> anyhow::Result<Results> {
     let index = entry.log_id.index;
     meta.last_log_id = Some(entry.log_id);
     let mut former = None;
@@ -82,10 +108,11 @@ pub(super) fn apply(
         EntryPayload::Blank => (Time(0), Vec::new()),
     };
     let members = former.as_ref().map(|former| (former.membership(), meta.last_membership.membership()));
+    let earlier = state.clone();
     let (applied, journal) = journal::apply(state, (index, at, commands), members);
     check_level(state)?;
-    applied.effects.into_iter().for_each(|effect| rows.write(index, effect));
-    journal.iter().for_each(|row| rows.put_journal(row));
+    rows.extend(Row::of_entry(&earlier, state, applied.effects));
+    rows.extend(journal.into_iter().map(Row::Journal));
     Ok(applied.results)
 }
 
@@ -101,13 +128,20 @@ impl RaftStateMachine<Types> for Machine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let (entries, responders): (Vec<_>, Vec<_>) = entries.try_collect().await?;
-        let applied = self.change("applying the log", |state, meta, rows| {
-            entries.into_iter().map(|entry| apply(state, meta, rows, entry)).collect::<Result<Vec<_>, _>>()
-        });
-        for (responder, results) in responders.into_iter().zip(applied.await?) {
-            if let Some(responder) = responder {
-                responder.send(results);
+        let mut chunks = entries.try_ready_chunks(BATCH_ENTRIES);
+        while let Some(chunk) = chunks.try_next().await.map_err(|error| error.1)? {
+            let (mut entries, mut responders): (VecDeque<_>, VecDeque<_>) = chunk.into_iter().unzip();
+            while !entries.is_empty() {
+                let applied = self.change("applying the log", move |state, meta, rows| {
+                    Ok((apply_some(state, meta, rows, &mut entries)?, entries))
+                });
+                let answers;
+                (answers, entries) = applied.await?;
+                for results in answers {
+                    if let Some(responder) = responders.pop_front().flatten() {
+                        responder.send(results);
+                    }
+                }
             }
         }
         Ok(())
@@ -122,12 +156,10 @@ impl RaftStateMachine<Types> for Machine {
         }
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMeta, mut data: SnapshotData) -> io::Result<()> {
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, data: SnapshotData) -> io::Result<()> {
         let file = self.snapshot.clone();
-        let installed = self.change("installing a snapshot", move |state, meta, rows| {
-            (*meta, *state) = data.load(rows)?;
-            file.save(meta, state);
-            rows.keep_blobs_of(state);
+        let installed = self.change("installing a snapshot", move |state, meta, _| {
+            (*meta, *state) = file.install(data)?;
             Ok(())
         });
         installed.await?;
@@ -156,8 +188,7 @@ impl RaftSnapshotBuilder<Types> for Builder {
         let state = self.state.take().ok_or_else(|| io::Error::other("this snapshot has been built"))?;
         let (meta, rows, file) = (self.meta.clone(), self.rows.clone(), self.file.clone());
         let build = move || {
-            rows.expire(Time(state.now().0.saturating_sub(state.policy().history.0)));
-            rows.expire_journal(&state);
+            rows.expire(&state);
             file.save(&meta, &state);
             file.current()
         };

@@ -3,8 +3,8 @@
 //! Nothing damaged is ever skipped. Whatever fails a check stops the controller with a message.
 
 pub mod backup;
+mod contents;
 mod db;
-mod journal;
 mod log;
 mod machine;
 mod rows;
@@ -20,13 +20,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-pub use journal::{Line, Position};
 pub use log::{Log, Reader};
 pub use machine::Machine;
 use rackem_disk::{Survive, record};
 use rackem_proto::store::{Identity, Mark};
 use rackem_state::{FEATURE_LEVEL, State};
-pub use rows::Rows;
+pub use rows::{Line, Position, Rows, baseline};
 pub use runs::Runs;
 use rustix::io::Errno;
 pub use snapshot::{SnapshotData, read_state, write_state};
@@ -38,7 +37,9 @@ pub const FOLDER: &str = "store";
 const IDENTITY: &str = "identity";
 const MARK: &str = "mark";
 const LOG: &str = "log";
-const ROWS: &str = "rows";
+const ROWS: &str = "rows.redb";
+/// Where a store has its rows until they are migrated.
+const SLED_ROWS: &str = "rows";
 const RUNS: &str = "runs";
 const SNAPSHOT: &str = "snapshot";
 
@@ -55,7 +56,7 @@ impl Store {
     pub fn create(folder: &Path, identity: &Identity) -> anyhow::Result<()> {
         rackem_disk::private_folder(folder)?;
         let _: db::LogDb = db::create(&folder.join(LOG))?;
-        let _: db::RowsDb = db::create(&folder.join(ROWS))?;
+        Rows::create(folder, &folder.join(ROWS))?;
         record::save(&folder.join(MARK), Survive::PowerCut, &Mark::default())?;
         record::save(&folder.join(IDENTITY), Survive::PowerCut, identity)?;
         Ok(rackem_disk::sync_parent(folder)?)
@@ -108,6 +109,11 @@ impl Store {
     }
 }
 
+/// The size of the store's snapshot. 0 if it has none.
+pub fn snapshot_bytes(folder: &Path) -> u64 {
+    folder.join(SNAPSHOT).metadata().map_or(0, |file| file.len())
+}
+
 #[derive(Debug)]
 struct LevelTooHigh(u32);
 
@@ -146,9 +152,11 @@ fn diagnosis(folder: &Path, error: &anyhow::Error) -> String {
     let is_newer = error.is::<LevelTooHigh>() || matches!(error.downcast_ref(), Some(record::Error::Newer(_)));
     // sled passes on only the text of some errors.
     let says = |errno: Errno| cause.contains(&format!("(os error {})", errno.raw_os_error()));
+    // redb says this to every other thread once one has met an error, which may be a full disk.
+    let is_echo = cause.contains("Previous I/O error");
     if says(Errno::NOSPC) || says(Errno::DQUOT) {
         format!("the disk of {at} is full: {cause}. Make room and start the controller again")
-    } else if is_newer || [Errno::ACCESS, Errno::ROFS, Errno::MFILE].into_iter().any(says) {
+    } else if is_newer || is_echo || [Errno::ACCESS, Errno::ROFS, Errno::MFILE].into_iter().any(says) {
         format!("cannot use the store in {at}: {cause}")
     } else {
         let name = Store::identity(folder).map_or_else(|_| "NAME".into(), |identity| identity.name);

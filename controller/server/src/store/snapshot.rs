@@ -1,20 +1,19 @@
 //! The snapshot file, and a snapshot's way to a peer.
 //!
-//! The file holds only the state. The rows join it as it is sent: history and journal up to the
-//! snapshot's index, and whatever blobs exist. A blob that has come or gone since does so again on
-//! the peer, as it applies the entries that follow.
+//! The file holds only the state. The rows that the peer lacks join it as it is sent.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, bail};
 use rackem_disk::{Survive, record};
-use rackem_proto::store::SnapshotRecord;
 use rackem_proto::store::snapshot_record::Kind;
+use rackem_proto::store::{Baseline, SnapshotRecord, part};
 use rackem_state::State;
 
+use super::contents::{Encoder, Loader};
 use super::stream::{self, Records};
 use super::{Rows, SNAPSHOT, check_level, must};
 use crate::codec::Wire;
@@ -47,45 +46,40 @@ impl SnapshotData {
             }
             visit(kind)
         })?;
-        let meta = meta.context("it has no header")?;
-        if let Some((_, rows)) = &self.own {
-            let last = meta.last_log_id.map(|id| id.index);
-            rows.blobs().try_for_each(|blob| visit(Kind::Blob(blob)))?;
-            rows.history().filter(|row| Some(row.index) <= last).try_for_each(|row| visit(Kind::Row(row)))?;
-            rows.journal(last.unwrap_or(0)).try_for_each(|row| visit(Kind::Journal(row)))?;
-        }
-        Ok(meta)
+        meta.context("it has no header")
     }
 
     /// Builds the state, and writes any rows to `rows`.
-    pub(super) fn load(&mut self, rows: &Rows) -> anyhow::Result<(SnapshotMeta, State)> {
-        let mut state = State::default();
-        let meta = self.read(|kind| take_in(kind, &mut state, rows))?;
+    fn load(mut self, rows: Option<&Rows>) -> anyhow::Result<(SnapshotMeta, State)> {
+        let mut loader = Loader::new(rows);
+        let meta = self.read(|kind| loader.take(kind))?;
+        let state = loader.finish();
         check_level(&state)?;
         Ok((meta, state))
     }
 
-    /// Hands over the records in chunks, until `deliver` returns false. It blocks.
-    pub fn send(mut self, deliver: impl FnMut(Vec<u8>) -> bool) {
-        let (mut records, mut abandoned) = (Records::new(stream::chunked(deliver)), false);
-        let read = self.read(|kind| Ok(records.push(kind).inspect_err(|_| abandoned = true)?));
-        if let Some((folder, _)) = self.own.as_ref().filter(|_| !abandoned) {
-            must(folder, SNAPSHOT, read);
+    /// Hands over the records in chunks, with the rows beyond the peer's `baseline`, until `deliver` returns false.
+    /// It blocks.
+    pub fn send(mut self, baseline: Baseline, deliver: impl FnMut(Vec<u8>) -> bool) {
+        let Some((folder, rows)) = self.own.take() else { return };
+        let (mut records, mut abandoned, mut level) = (Records::new(stream::chunked(deliver)), false, 0);
+        let read = self.read(|kind| {
+            if let Kind::Part(part) = &kind
+                && let Some(part::Kind::Header(header)) = &part.kind
+            {
+                level = header.cluster.as_ref().map_or(0, |cluster| cluster.feature_level);
+            }
+            Ok(records.push(kind).inspect_err(|_| abandoned = true)?)
+        });
+        if abandoned {
+            return;
+        }
+        let through = must(&folder, SNAPSHOT, read).last_log_id.map_or(0, |id| id.index);
+        let mut encoder = Encoder::new(level);
+        if rows.export(baseline, through).try_for_each(|row| records.push(encoder.row(row))).is_ok() {
             let _ = records.finish();
         }
     }
-}
-
-/// Puts a record where it belongs.
-pub(super) fn take_in(kind: Kind, state: &mut State, rows: &Rows) -> anyhow::Result<()> {
-    match kind {
-        Kind::Part(part) => state.restore(Wire::from_wire(part)?),
-        Kind::Blob(blob) => rows.put_blob(&blob),
-        Kind::Row(row) => rows.put_row(&row),
-        Kind::Journal(row) => rows.put_journal(&row),
-        Kind::Meta(_) | Kind::Backup(_) | Kind::End(_) => {}
-    }
-    Ok(())
 }
 
 /// Syncs as it goes, because the log's flushes would wait behind one sync of the whole.
@@ -112,7 +106,8 @@ fn write(path: &Path, meta: &SnapshotMeta, state: &State) -> io::Result<()> {
     rackem_disk::replace_with(path, Survive::PowerCut, |file| {
         let mut records = Records::new(Paced { file, unsynced: 0 });
         records.push(Kind::Meta(meta.to_wire()))?;
-        state.parts().try_for_each(|part| records.push(Kind::Part(part.to_wire())))?;
+        let mut encoder = Encoder::new(state.feature_level());
+        state.parts().try_for_each(|part| records.push(encoder.part(part)))?;
         records.finish()
     })
 }
@@ -124,13 +119,7 @@ pub fn write_state(path: &Path, state: &State) -> io::Result<()> {
 
 /// The state in a snapshot file.
 pub fn read_state(path: &Path) -> anyhow::Result<State> {
-    let mut state = State::default();
-    SnapshotData { file: File::open(path)?, own: None }.read(|kind| {
-        if let Kind::Part(part) = kind {
-            state.restore(Wire::from_wire(part)?);
-        }
-        Ok(())
-    })?;
+    let (_, state) = SnapshotData { file: File::open(path)?, own: None }.load(None)?;
     Ok(state)
 }
 
@@ -146,7 +135,7 @@ impl SnapshotFile {
     pub fn open(folder: &Path, rows: Rows) -> anyhow::Result<(SnapshotFile, SnapshotMeta, State)> {
         let loaded = match File::open(folder.join(SNAPSHOT)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            opened => Some(SnapshotData { file: opened?, own: None }.load(&rows)?),
+            opened => Some(SnapshotData { file: opened?, own: None }.load(None)?),
         };
         let current = Mutex::new(loaded.as_ref().map(|(meta, _)| meta.clone()));
         let (meta, state) = loaded.unwrap_or_default();
@@ -169,7 +158,22 @@ impl SnapshotFile {
 
     /// Returns once the snapshot, and every row that the log before it stands for, is durable.
     pub fn save(&self, meta: &SnapshotMeta, state: &State) {
-        let _alone = self.writing.lock().expect("a panic stops the process");
+        self.replace(&self.alone(), meta, state);
+    }
+
+    /// Takes in a peer's snapshot and its rows. No other is saved meanwhile, whose sweep would take the new blobs.
+    pub fn install(&self, data: SnapshotData) -> anyhow::Result<(SnapshotMeta, State)> {
+        let alone = self.alone();
+        let (meta, state) = data.load(Some(&self.rows))?;
+        self.replace(&alone, &meta, &state);
+        Ok((meta, state))
+    }
+
+    fn alone(&self) -> MutexGuard<'_, ()> {
+        self.writing.lock().expect("a panic stops the process")
+    }
+
+    fn replace(&self, _alone: &MutexGuard<'_, ()>, meta: &SnapshotMeta, state: &State) {
         let current = || self.current.lock().expect("a panic stops the process");
         if current().as_ref().is_some_and(|current| current.last_log_id >= meta.last_log_id) {
             return;
@@ -178,5 +182,6 @@ impl SnapshotFile {
         let written = write(&self.folder.join(SNAPSHOT), meta, state);
         must(&self.folder, "writing the snapshot", written.map_err(Into::into));
         *current() = Some(meta.clone());
+        self.rows.sweep_blobs(state);
     }
 }

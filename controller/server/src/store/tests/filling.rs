@@ -9,6 +9,12 @@ pub fn fresh() -> (TempDir, Store) {
     (folder, store)
 }
 
+pub fn arrive(bytes: &[u8]) -> anyhow::Result<crate::raft::Snapshot> {
+    let mut file = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut file, bytes).unwrap();
+    SnapshotData::received(file)
+}
+
 pub fn log_id(index: u64) -> LogId {
     LogId::new(LeaderId { term: 1, node_id: 1 }, index)
 }
@@ -64,6 +70,21 @@ impl Store {
     pub(super) async fn compact(&mut self) {
         let snapshot = self.machine.get_snapshot_builder().await.build_snapshot().await.unwrap();
         self.log.purge(snapshot.meta.last_log_id.unwrap()).await.unwrap();
+    }
+
+    /// Its snapshot, as it is sent to a peer with this state.
+    pub(super) async fn snapshot_for(&mut self, peer: &State) -> Vec<u8> {
+        let (current, mut bytes) = (self.machine.get_current_snapshot().await.unwrap().unwrap(), Vec::new());
+        current.snapshot.send(baseline(peer), |chunk| {
+            bytes.extend(chunk);
+            true
+        });
+        bytes
+    }
+
+    pub(super) async fn install(&mut self, bytes: &[u8]) {
+        let snapshot = arrive(bytes).unwrap();
+        self.machine.install_snapshot(&snapshot.meta, snapshot.snapshot).await.unwrap();
     }
 
     /// Lets the planner act until it has nothing to do, with nodes that do at once what they are asked.

@@ -12,13 +12,13 @@ fn positions(lines: impl Iterator<Item = Line>) -> Vec<Position> {
 async fn lines_are_read_from_any_position_in_both_directions() {
     let (_folder, mut store) = fresh();
     store.commit(1, &[Command::Found(found())]).await;
-    // More rows than a leaf of sled's holds, and entries that take several rows.
-    for at in 0..100 {
+    // More rows than are read at a time, and entries that take several rows.
+    for at in 0..150 {
         store.commit(at, &vec![call(submit(spec(shape(1, None)))); if at % 50 == 7 { 150 } else { 1 }]).await;
     }
     let (rows, end) = (&store.rows, Position::end_of(&store.state()));
     let all = positions(rows.lines_after(Shelf::Events, Position::default(), end));
-    assert!(all.len() == 398 && all.is_sorted_by(|a, b| a < b));
+    assert!(all.len() == 597 && all.is_sorted_by(|a, b| a < b));
     for (place, position) in all.iter().enumerate().step_by(7) {
         assert_eq!(positions(rows.lines_after(Shelf::Events, *position, end)), all[place + 1..]);
         assert!(positions(rows.lines_before(Shelf::Events, *position)).iter().rev().eq(&all[..place]));

@@ -2,6 +2,7 @@
 
 mod filling;
 mod journal;
+mod migration;
 mod rows;
 
 use std::fs;
@@ -69,15 +70,34 @@ async fn rafts_thread_goes_on_while_an_entry_waits_for_the_rows() {
     let ((held, is_held), (release, released)) = (std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
     let rows = store.rows.clone();
     let disk = std::thread::spawn(move || {
-        rows.with(|_| Ok((held.send(())?, released.recv_timeout(std::time::Duration::from_secs(60))).1))
+        let mut outcome = None;
+        rows.while_busy(|| {
+            held.send(()).unwrap();
+            outcome = Some(released.recv_timeout(std::time::Duration::from_secs(60)));
+        });
+        outcome
     });
     is_held.recv().unwrap();
     let payload = EntryPayload::Normal(Proposal(encode_batch(Time(2), &[call(submit(spec(shape(1, None))))])));
     let applying = store.machine.apply(futures_util::stream::iter([Ok((Entry { log_id: log_id(1), payload }, None))]));
     let (applied, _) = tokio::join!(biased; applying, async { release.send(()) });
     applied.unwrap();
-    assert_eq!(disk.join().unwrap(), Ok(()));
+    assert_eq!(disk.join().unwrap(), Some(Ok(())));
     assert!(store.state().job(JobId(1)).is_some());
+}
+
+#[tokio::test]
+async fn the_log_is_measured_in_bytes() {
+    let (_folder, mut store) = fresh();
+    let note = call(Action::Note(Note { detail: "x".repeat(100_000), ..Note::default() }));
+    for commands in [vec![Command::Found(found())], vec![note.clone()], vec![note], vec![]] {
+        store.commit(1, &commands).await;
+    }
+    let log = store.log.reader();
+    assert_eq!([0..4, 2..9, 3..4, 4..4].map(|indexes| log.bytes_of(indexes) / 100_000), [2, 1, 0, 0]);
+    assert_eq!([10, 1_000, 150_000, 900_000].map(|bytes| log.start_within(bytes, 4)), [4, 3, 2, 0]);
+    store.log.truncate_after(Some(log_id(1))).await.unwrap();
+    assert_eq!(log.bytes_of(0..9) / 100_000, 1);
 }
 
 #[tokio::test]
@@ -99,11 +119,22 @@ async fn damage_is_named_and_never_skipped() {
         fs::write(path, bytes).unwrap();
     }
     fn empty(path: PathBuf) {
-        fs::remove_dir_all(&path).unwrap();
-        match path.ends_with(LOG) {
-            true => drop::<db::LogDb>(db::create(&path).unwrap()),
-            false => drop::<db::RowsDb>(db::create(&path).unwrap()),
+        if path.ends_with(LOG) {
+            fs::remove_dir_all(&path).unwrap();
+            drop::<db::LogDb>(db::create(&path).unwrap());
+        } else {
+            fs::remove_file(&path).unwrap();
+            Rows::create(path.parent().unwrap(), &path).unwrap();
         }
+    }
+    /// A key has no checksum of ours.
+    fn flip_key(path: PathBuf, key: Digest) {
+        let mut bytes = fs::read(&path).unwrap();
+        let is_key = |at: &usize| bytes[*at..].starts_with(&key.0) && bytes[*at - 2..*at] != [0x0a, 32];
+        for at in Vec::from_iter((2..bytes.len()).filter(is_key)) {
+            bytes[at] ^= 4;
+        }
+        fs::write(path, bytes).unwrap();
     }
     fn edit_log(folder: &Path, edit: fn(&db::LogDb, Vec<u8>)) {
         let (db, ()) = db::open(&folder.join(LOG), |_| Ok(())).unwrap();
@@ -111,7 +142,7 @@ async fn damage_is_named_and_never_skipped() {
         edit(&db, db.get_lt(last).unwrap().unwrap().0.to_vec());
     }
     type Harm = fn(&Path);
-    let harms: [(Harm, &str); 11] = [
+    let harms: [(Harm, &str); 13] = [
         (|at| flip(at.join(RUNS)), "runs: the record"),
         (|at| flip(at.join(IDENTITY)), "identity: the record"),
         (|at| flip(at.join(MARK)), "mark: the record"),
@@ -120,7 +151,9 @@ async fn damage_is_named_and_never_skipped() {
         (|at| fs::remove_file(at.join(SNAPSHOT)).unwrap(), "snapshot: it is missing"),
         (|at| fs::remove_dir_all(at.join(LOG)).unwrap(), "log: it is missing"),
         (|at| empty(at.join(LOG)), "were written and are gone"),
-        (|at| empty(at.join(ROWS)), "rows: it is older than the snapshot"),
+        (|at| empty(at.join(ROWS)), "rows.redb: it is older than the snapshot"),
+        (|at| fs::remove_file(at.join(ROWS)).unwrap(), "rows.redb: it is missing"),
+        (|at| flip_key(at.join(ROWS), Digest::of(b"")), "rows.redb: "),
         (|at| edit_log(at, |db, key| drop(db.remove(key))), "is missing"),
         (|at| edit_log(at, |db, key| drop(db.insert(key, &[0; 40][..]))), "checksum does not match"),
     ];
@@ -145,16 +178,9 @@ async fn a_snapshot_carries_history_that_has_left_the_state() {
     let hash = sender.state().hash();
     sender.commit(3, &[call(submit(spec(shape(1, None)))), cancel(jobs.end() + 1)]).await;
 
-    let mut bytes = Vec::new();
-    sender.machine.get_current_snapshot().await.unwrap().unwrap().snapshot.send(|chunk| (bytes.extend(chunk), true).1);
-    let arrive = |bytes: &[u8]| {
-        let mut file = tempfile::tempfile().unwrap();
-        std::io::Write::write_all(&mut file, bytes).unwrap();
-        SnapshotData::received(file)
-    };
+    let bytes = sender.snapshot_for(&receiver.state()).await;
     assert!(arrive(&bytes[..bytes.len() - 1]).is_err());
-    let snapshot = arrive(&bytes).unwrap();
-    receiver.machine.install_snapshot(&snapshot.meta, snapshot.snapshot).await.unwrap();
+    receiver.install(&bytes).await;
     drop(receiver);
 
     let receiver = Store::open(to.path()).unwrap();
@@ -180,7 +206,7 @@ async fn a_store_of_a_later_feature_level_is_refused_and_not_called_damaged() {
     let raise = Command::RaiseLevel(RaiseLevel { level: FEATURE_LEVEL + 1 });
     let entry = Entry { log_id: log_id(1), payload: EntryPayload::Normal(Proposal(encode_batch(Time(2), &[raise]))) };
     let (state, meta) = (&mut store.machine.state, &mut store.machine.meta);
-    assert!(machine::apply(state, meta, &store.rows, entry).unwrap_err().is::<LevelTooHigh>());
+    assert!(machine::apply_some(state, meta, &store.rows, &mut [entry].into()).unwrap_err().is::<LevelTooHigh>());
     store.compact().await;
     drop(store);
     let message = Store::open(folder.path()).err().unwrap().to_string();

@@ -6,14 +6,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use rackem_disk::record;
 use rackem_proto::store::journal_line::Item;
-use rackem_proto::store::{JournalLine, JournalRow, Shelf};
+use rackem_proto::store::{Baseline, JournalLine, JournalRow, Shelf};
 use rackem_state::{State, Time};
 
 use super::Rows;
+use super::tables::{Direction, Keys, Table, Writer};
 
-const JOURNAL: u8 = b't';
+const SHELVES: [Shelf; 3] = [Shelf::Changes, Shelf::OwnJobs, Shelf::Events];
 /// The last byte of a key. A mark has a key of its own, so that a replay of the log cannot overwrite it.
 const ROW: u8 = 0;
 const MARK: u8 = 1;
@@ -35,8 +35,7 @@ impl Position {
 
     fn key(self, shelf: i32, last: u8) -> Vec<u8> {
         let Position { epoch, index, number } = self;
-        [&[JOURNAL, shelf as u8][..], &epoch.to_be_bytes(), &index.to_be_bytes(), &number.to_be_bytes(), &[last]]
-            .concat()
+        [&[shelf as u8][..], &epoch.to_be_bytes(), &index.to_be_bytes(), &number.to_be_bytes(), &[last]].concat()
     }
 }
 
@@ -83,51 +82,49 @@ fn lines(JournalRow { epoch, index, at, lines, .. }: JournalRow) -> impl DoubleE
     lines.into_iter().map(line)
 }
 
+pub fn put(writer: &mut Writer, row: &JournalRow) -> anyhow::Result<()> {
+    writer.put(Table::Journal, &key(row), row)
+}
+
 impl Rows {
-    pub(super) fn put_journal(&self, row: &JournalRow) {
-        let (key, value) = (key(row), record::encode(row));
-        self.with(|db| Ok(db.insert(key, value).map(drop)?));
+    fn journal_rows(&self, keys: Keys, direction: Direction) -> impl Iterator<Item = JournalRow> {
+        self.pages(Table::Journal, keys, direction).flatten().map(|pair| self.decode(&pair))
     }
 
-    fn journal_row(&self, bytes: &[u8]) -> JournalRow {
-        self.must(record::decode(bytes).map_err(Into::into))
-    }
-
-    /// The rows up to this log index, and the marks, which may stand for some of those.
-    pub(super) fn journal(&self, through: u64) -> impl Iterator<Item = JournalRow> {
-        self.scan(&[JOURNAL]).filter(move |row: &JournalRow| row.index <= through || is_mark(row))
+    /// The rows from the baseline up to this log index, and the marks, which may stand for some of those.
+    pub(super) fn journal(&self, baseline: Baseline, through: u64) -> impl Iterator<Item = JournalRow> {
+        let first = Position { epoch: baseline.epoch, index: baseline.below, number: 0 };
+        let rows = SHELVES.into_iter().flat_map(move |shelf| {
+            self.journal_rows(Keys::between(first.key(shelf.into(), ROW), [shelf as u8 + 1]), Direction::Forward)
+        });
+        rows.filter(move |row| row.index <= through || is_mark(row))
     }
 
     /// Oldest first.
     pub fn lines_after(&self, shelf: Shelf, after: Position, end: Position) -> impl Iterator<Item = Line> {
-        let rows = self.range(after.key(shelf.into(), BEYOND), end.max(after).key(shelf.into(), BEYOND));
-        rows.flat_map(|(_, value)| lines(self.journal_row(&value))).filter(move |line| line.position > after)
+        let keys = Keys::between(after.key(shelf.into(), BEYOND), end.max(after).key(shelf.into(), BEYOND));
+        self.journal_rows(keys, Direction::Forward).flat_map(lines).filter(move |line| line.position > after)
     }
 
     /// Newest first.
     pub fn lines_before(&self, shelf: Shelf, before: Position) -> impl Iterator<Item = Line> {
-        let from = Position::default().key(shelf.into(), ROW);
-        let mut to = Position { number: u32::MAX, ..before }.key(shelf.into(), BEYOND);
-        let pages = std::iter::from_fn(move || {
-            let page = self.page(|db| db.range(from.clone()..to.clone()).rev());
-            to = page.last()?.0.to_vec();
-            Some(page)
-        });
-        let all = pages.flatten().flat_map(|(_, value)| lines(self.journal_row(&value)).rev());
+        let keys = Keys::between([shelf as u8], Position { number: u32::MAX, ..before }.key(shelf.into(), BEYOND));
+        let all = self.journal_rows(keys, Direction::Backward).flat_map(|row| lines(row).rev());
         all.filter(move |line| line.position < before)
     }
 
-    /// Forgets the lines that the state's retention no longer covers.
     pub(super) fn expire_journal(&self, state: &State) {
-        for shelf in [Shelf::Changes, Shelf::OwnJobs, Shelf::Events] {
+        for shelf in SHELVES {
             let horizon = crate::journal::horizon(shelf, state.policy(), state.now());
-            let [from, to] = [Position::default(), Position::end_of(state)].map(|end| end.key(shelf.into(), BEYOND));
-            let rows = self.range(from.clone(), to).map(|(_, value)| self.journal_row(&value));
-            let Some(last) = rows.take_while(|row| row.at < horizon.0).last() else { continue };
+            let keys = Keys::between([shelf as u8], Position::end_of(state).key(shelf.into(), BEYOND));
+            let expired = self.journal_rows(keys, Direction::Forward).take_while(|row| row.at < horizon.0);
+            let Some(last) = expired.last() else { continue };
             // The mark goes in first, so that no reader can pass the place unawares.
             let mark = JournalRow { lines: vec![JournalLine { number: last_number(&last), item: None }], ..last };
-            self.put_journal(&mark);
-            self.range(from, key(&mark)).for_each(|(key, _)| self.with(|db| Ok(db.remove(key).map(drop)?)));
+            self.change(|writer| put(writer, &mark));
+            for page in self.pages(Table::Journal, Keys::between([shelf as u8], key(&mark)), Direction::Forward) {
+                self.change(|writer| page.iter().try_for_each(|pair| writer.remove(Table::Journal, &pair.key)));
+            }
         }
     }
 }
