@@ -15,7 +15,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use measures::{churn, failover, large, launches, overload, scale, streams, submissions};
+use measures::{churn, failover, history, large, launches, overload, scale, streams, submissions};
 
 const INSIDE: &str = "RACKEM_BENCH_INSIDE";
 /// Slurm resolves names with AI_ADDRCONFIG, which finds nothing on a host that has only 127.0.0.1.
@@ -46,6 +46,8 @@ enum Measure {
     Idle,
     /// What grows under a long churn of jobs
     Churn,
+    /// Controllers' memory as the history grows tenfold
+    History,
 }
 
 #[derive(Parser)]
@@ -58,6 +60,9 @@ pub struct Options {
     /// How long `elections` and `churn` last, in place of 10 and 30 minutes
     #[arg(long, value_parser = value_parser!(u64).range(1..=1_440))]
     minutes: Option<u64>,
+    /// How many finished jobs `history` ends with
+    #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(100_000..))]
+    jobs: u64,
     /// Leave out Slurm and etcd, as for a profile
     #[arg(long)]
     alone: bool,
@@ -112,5 +117,6 @@ async fn run(measure: Measure, options: &Options) -> Result<()> {
         Measure::Overload => overload::run().await,
         Measure::Idle => churn::idle().await,
         Measure::Churn => churn::run(options).await,
+        Measure::History => history::run(options).await,
     }
 }
