@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::RefusalKind::Conflict;
+use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{Adopt, Dismiss, Restore, Survivor};
-use crate::{AttemptId, ChannelUse, Failure, Hold, Job, JobId, Liveness, NodeName, Outcome, RESTORE, Skip};
+use crate::{AttemptId, ChannelUse, Failure, Hold, Job, JobId, JobState, Liveness, NodeName, Outcome, RESTORE, Skip};
 
 impl Change<'_> {
     pub(super) fn restore(&mut self, Restore { epoch, last_job, skipped_attempts }: Restore) -> Result<(), Refusal> {
@@ -25,6 +26,14 @@ impl Change<'_> {
             job.skipped_attempts = (job.next_attempt().number - 1).saturating_add(skipped_attempts);
             if !job.state.is_finished() {
                 job.held_by.get_or_insert_with(|| RESTORE.to_owned());
+            }
+            // What the nodes then said of their own faults is lost, so a failure that was still being judged does not count.
+            let may_requeue = self.state.at_level(3) && job.state == JobState::Stopping && job.spec.requeue;
+            let stopped = last_attempt(&mut job).and_then(|attempt| attempt.stopped.as_mut());
+            if let Some(stopped) =
+                stopped.filter(|stopped| may_requeue && matches!(stopped.outcome, Outcome::Failed | Outcome::Stalled))
+            {
+                stopped.outcome = Outcome::NodeFailed;
             }
             self.save(job);
         }
