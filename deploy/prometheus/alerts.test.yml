@@ -260,16 +260,16 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'rackem_widespread_check_nodes{job="rackem",instance="a",check="epilog"}', values: '18x60'}
-      - {series: 'rackem_widespread_check_nodes{job="rackem-well",instance="a",check="epilog"}', values: '18x5'}
+      - {series: 'rackem_nodes_failing_together{job="rackem",instance="a"}', values: '18x60'}
+      - {series: 'rackem_nodes_failing_together{job="rackem-well",instance="a"}', values: '0x60'}
     alert_rule_test:
       - eval_time: 60m
         alertname: RackemCheckFailsEverywhere
         exp_alerts:
-          - exp_labels: {job: rackem, severity: critical, check: epilog}
+          - exp_labels: {job: rackem, severity: critical}
             exp_annotations:
-              summary: '`epilog` has begun to fail on 18 nodes together'
-              description: 'They take no new work, and their jobs go on. Look at the script, and at what the nodes share.'
+              summary: 'A check has begun to fail on 18 nodes together'
+              description: 'They take no new work, and their jobs go on. `rackem nodes` names the check. Look at its script, and at what the nodes share.'
 
   - interval: 1m
     input_series:

@@ -157,12 +157,12 @@ groups:
           description: '`rackem nodes` gives the cause. Mend it, and run `rackem node resume`.'
 
       - alert: RackemCheckFailsEverywhere
-        expr: max by (job, check) (rackem_widespread_check_nodes)
+        expr: max by (job) (rackem_nodes_failing_together) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: '`{{ $labels.check }}` has begun to fail on {{ $value }} nodes together'
-          description: 'They take no new work, and their jobs go on. Look at the script, and at what the nodes share.'
+          summary: 'A check has begun to fail on {{ $value }} nodes together'
+          description: 'They take no new work, and their jobs go on. `rackem nodes` names the check. Look at its script, and at what the nodes share.'
 
       - alert: RackemWitnessesUnreachable
         expr: max by (job) (rackem_nodes_with_condition{kind="no-witnesses"}) > 0

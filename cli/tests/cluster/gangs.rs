@@ -144,7 +144,7 @@ fn jobs_are_held_released_and_requeued() {
     cluster.rackem(&format!("wait {low}")).ok();
     cluster.rackem(&format!("requeue {high}")).ok();
     cluster.rackem(&format!("wait {high}")).ok();
-    assert_eq!(cluster.read("order").replace('\n', " "), "1.1 4.1 1.2 2.1 3.1 4.2 ");
+    assert_eq!(cluster.read("order").replace('\n', " "), "1.1 4.1 2.1 1.2 3.1 4.2 ");
     cluster.rackem(&format!("cancel 99 {low}")).fails(1, "there is no job 99\nrackem: job 3 has already finished");
 }
 

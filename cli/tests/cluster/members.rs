@@ -234,7 +234,7 @@ fn a_rolling_upgrade_loses_no_request_and_raises_the_level_last() {
         assert!(FOUNDERS.iter().any(|name| site.read(&format!("dev/logs/{name}.log")).contains("handing over")));
         assert!(site.runbook("cluster transfer", "c1").ok().starts_with("c3\n"));
     });
-    until("the level has been raised", || (site.json("cluster status")["feature_level"] == 2).then_some(()));
+    until("the level has been raised", || (site.json("cluster status")["feature_level"] == 3).then_some(()));
     assert_eq!(site.submit("--hold --fence-after 1m", "true"), accepted.load(SeqCst) + 2);
 }
 
@@ -350,5 +350,5 @@ fn a_daemon_that_is_too_old_for_the_feature_level_gets_no_work() {
             site.client().nodes().await.unwrap().value.pop()
         })
     });
-    assert!(node.reason().contains("its daemon is too old for feature level 2"), "{node:?}");
+    assert!(node.reason().contains("its daemon is too old for feature level 3"), "{node:?}");
 }

@@ -44,8 +44,8 @@ fn an_exit_while_the_daemon_is_down_is_reported() {
 
 #[test]
 fn a_success_that_arrives_after_the_node_was_given_up_completes_the_job() {
-    let cluster = Cluster::start("--trays 1", "node_timeout = '5s', lost_timeout = '1s'");
-    let id = cluster.submit("", &format!("echo $$ >> starts; {}", wait_for("go")));
+    let cluster = Cluster::start("--trays 2", "node_timeout = '5s', lost_timeout = '1s'");
+    let id = cluster.submit("--nodelist r1t01", &format!("echo $$ >> starts; {}", wait_for("go")));
     cluster.lines("starts", 1);
     cluster.reach(id, "running");
     cluster.kill("r1t01");

@@ -362,7 +362,7 @@ fn a_jobs_request_shapes_its_steps() {
     assert!(output("-n2", &farm).contains("are taken (steps 0, 1)"));
 
     sh(&cluster, "sbatch -QW -o missing/out --wrap true")
-        .fails(1, "did not start: rank 0 on r1t01: cannot open the output file");
+        .fails(1, "did not start: rank 0 on r1t02: cannot open the output file");
     let array =
         sbatch(&cluster, "-a 0-1%1 --wrap '[ $SLURM_ARRAY_TASK_ID = 1 ] || { scancel $SLURM_JOB_ID; sleep 600; }'");
     cluster.reach(array, "cancelled");

@@ -40,13 +40,11 @@ const KINDS: [&str; 15] = [
 pub fn write(sheet: &mut Sheet, state: &State, capacity: &Capacity, smallest_piece: Option<u32>) {
     let nodes: Vec<&Node> = state.nodes().map(|node| &**node).collect();
     health(sheet, &nodes, capacity);
-    let widespread = widespread_troubles(state);
-    let series = widespread.iter().take(NAMED_CONDITIONS).map(|(check, nodes)| ([check.as_str()], *nodes as f64));
-    sheet.gauges(
-        "rackem_widespread_check_nodes",
-        "Nodes on which this check began to fail together",
-        ["check"],
-        series,
+    let widespread = widespread_troubles(state).into_iter().map(|(_, nodes)| nodes).max().unwrap_or(0) as f64;
+    sheet.gauge(
+        "rackem_nodes_failing_together",
+        "The most nodes on which one check began to fail together",
+        widespread,
     );
     gpus(sheet, &nodes);
     trays(sheet, &nodes, smallest_piece);
