@@ -14,6 +14,8 @@ use crate::connection::{Stub, is_transient, refused};
 use crate::{Client, Error};
 
 pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+/// The cluster remembers this many of a job's attempts.
+const ATTEMPTS_KEPT: usize = 100;
 
 /// Which output [`Client::output`] reads. The default is all that there is now.
 #[derive(Debug, Clone, Default)]
@@ -123,13 +125,18 @@ impl Client {
             if options.follow {
                 client = client.with_patience(Duration::MAX);
             }
-            let mut next = options.attempt.unwrap_or(job.attempts.first().map_or(1, |oldest| oldest.attempt));
+            let mut next = options.attempt.unwrap_or(1);
             loop {
                 if options.follow && job.attempt < next {
                     job = client.wait_for(job_id, |job| job.attempt >= next).await?;
                 }
                 if job.attempt < next && options.attempt.is_none() {
                     return Ok(());
+                }
+                let oldest = job.attempts.first().map_or(1, |oldest| oldest.attempt);
+                if options.attempt.is_none() && next < oldest && job.attempts.len() >= ATTEMPTS_KEPT {
+                    let gap = format!("attempts before {oldest} are too old to be listed, so their output is left out");
+                    sink.send(Output::Gap(gap)).await;
                 }
                 // A restore skips attempt numbers.
                 let later = job.attempts.iter().map(|attempt| attempt.attempt).find(|number| *number >= next);

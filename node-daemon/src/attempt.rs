@@ -19,6 +19,7 @@ use crate::countdown::Notice;
 use crate::daemon::{Event, Host};
 use crate::folder::{self, AttemptFolder};
 use crate::health::{self, attempts as vetting};
+use crate::portion::Portion;
 use crate::reconciler::{Goal, Id};
 use crate::sandbox::{self, cgroup};
 use crate::{failure, first_step, frames, processes, supervisor};
@@ -167,6 +168,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     // The driver is asked afresh, because its majors change when it is reloaded.
     let driver = crate::probe::Driver::read(&settings.paths)?;
     driver.check_imex(host.health.board.borrow().is_in_domain())?;
+    let portion = Portion::new(&launch, &host.health.board.borrow().inventory);
     let plan = pb::Plan {
         containers: Some(crate::container::host(host, &launch)),
         sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch)).transpose()?,
@@ -175,6 +177,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         run_as_self: settings.run_as_self,
         output_folder: host.output().join(id.to_string()).display().to_string(),
         output_limit: settings.output_limit,
+        output_quota: Some(crate::output::quota(host, portion)),
         heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
         cluster_id: cluster_id.to_owned(),
         ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,

@@ -137,7 +137,7 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     tokio::spawn(crate::reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
     let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
-    tokio::spawn(output::expire(host.clone()));
+    tokio::spawn(output::prune(host.clone(), daemon.report.subscribe()));
     tokio::spawn(crate::container::tidy(host.clone(), daemon.report.subscribe()));
     tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
     loop {

@@ -4,7 +4,7 @@
 //! controllers  gpus  repairs
 //! boots/BOOT_ID/{position, latched, repair/ID}
 //! boots/BOOT_ID/JOB.ATTEMPT/{plan, status, supervisor, socket, steps, log, prolog, epilog}
-//! output/JOB.ATTEMPT/{index, STEP.RANK.out, STEP.RANK.err}
+//! output/JOB.ATTEMPT/{index, loss, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
 //! A reboot ends every attempt, so what is under `boots` has to survive a crash but not a power cut.
@@ -20,6 +20,7 @@ use rackem_proto::node as pb;
 use crate::reconciler::Id;
 
 pub const OUTPUT_INDEX: &str = "index";
+pub const OUTPUT_LOSS: &str = "loss";
 
 impl std::fmt::Display for Id {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -27,6 +27,7 @@ pub mod login;
 mod output;
 mod pace;
 pub mod permit;
+mod portion;
 mod probe;
 mod processes;
 mod reboot;

@@ -42,6 +42,9 @@ pub struct Settings {
     /// Of each task's output in the daemon's folder, the last this many bytes are kept.
     #[serde(deserialize_with = "size")]
     pub output_limit: u64,
+    /// For all of the output in the daemon's folder. Default: a quarter of its file system.
+    #[serde(deserialize_with = "some_size")]
+    pub output_total: Option<u64>,
     pub output_retention: Span,
     pub paths: Paths,
     pub cgroups: Cgroups,
@@ -113,6 +116,7 @@ impl Default for Settings {
             unenforced: false,
             run_as_self: false,
             output_limit: 256 << 20,
+            output_total: None,
             output_retention: Span::days(7),
             paths: Paths::default(),
             cgroups: Cgroups::default(),

@@ -54,7 +54,7 @@ fn stored_fixtures_keep_their_meaning() {
     let owner = Some(Account { name: "u".into(), uid: 1_000, gid: 100, groups: vec![4] });
     let file =
         OutputFile { step: 0, ranks: vec![2, 3], stderr: true, path: "/o".into(), owner, start: 5, end: Some(8) };
-    check("index", OutputIndex { files: vec![file] });
+    check("index", OutputIndex { files: vec![file], ..Default::default() });
 }
 
 #[test]

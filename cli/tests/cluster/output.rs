@@ -1,7 +1,9 @@
 //! Output: streamed, kept, appended, and followed through failures.
 
-use std::io::Read;
-use std::process::Stdio;
+use std::io::{Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
@@ -123,4 +125,127 @@ fn a_chatty_job_keeps_only_its_last_output_and_old_output_expires() {
     until("the output has expired", || {
         cluster.rackem(&format!("logs {id}")).stderr.contains("has expired").then_some(())
     });
+}
+
+fn disk_use(path: &Path) -> u64 {
+    let inside = path.read_dir().into_iter().flatten().flatten().map(|entry| disk_use(&entry.path()));
+    path.metadata().map_or(0, |found| found.blocks() * 512) + inside.sum::<u64>()
+}
+
+#[test]
+fn a_nodes_output_stays_within_its_total_and_the_chatty_pay_for_it() {
+    let cluster = Cluster::start("--trays 1", "");
+    let (settings, output) = ("dev/nodes/r1t01/node.toml", cluster.path("dev/nodes/r1t01/output"));
+    cluster.write(settings, &format!("output_total = '8M'\n{}", cluster.read(settings)));
+    cluster.restart("r1t01");
+    cluster.reach(cluster.submit("", "seq 1000"), "completed");
+
+    // Half of the node has a quarter of the total, for all of its tasks together.
+    let script = format!("head -c $((RANK * 6))M /dev/zero; echo end; echo >> written; {}", wait_for("go"));
+    let running = cluster.submit("--gpus-per-node 2 --tasks-per-node 3", &script);
+    cluster.lines("written", 3);
+    let logs = until("all is stored", || {
+        Some(cluster.rackem(&format!("logs {running}"))).filter(|logs| logs.stdout.matches("end").count() == 3)
+    });
+    assert!((1 << 20..=2 << 20).contains(&logs.stdout.len()), "{}", logs.stdout.len());
+    let told = [0, 1, 2].map(|rank| logs.stderr.contains(&format!("rank {rank}'s output were over the node's limit")));
+    assert_eq!(told, [false, true, true]);
+    cluster.write("go", "");
+
+    for _ in 0..3 {
+        cluster.reach(cluster.submit("", "head -c 3M /dev/zero; echo end"), "completed");
+    }
+    until("what has ended takes half of the total", || (disk_use(&output) <= 4 << 20).then_some(()));
+    let (quiet, chatty) = (cluster.rackem("logs 1"), cluster.rackem("logs 3"));
+    assert_eq!((quiet.stdout.lines().count(), quiet.stderr.as_str()), (1_000, ""));
+    assert!(chatty.stdout.ends_with("end\n") && chatty.stderr.contains("over the node's limit"), "{}", chatty.stderr);
+}
+
+#[test]
+fn output_that_was_cut_short_says_so() {
+    let cluster = Cluster::start("--trays 1", "");
+    assert_eq!(Ran::of(&mut cluster.script("run --output log", "seq 9")).stderr.matches("missing").count(), 0);
+    cluster.write("log", "1\n");
+    cluster.rackem("logs 1").fails(0, "has been truncated");
+    cluster.write("log", "an earlier job's line\n");
+    let ran = Ran::of(&mut cluster.script("run --output log", "echo new > log"));
+    assert!(ran.stdout == "new\n" && ran.stderr.contains("has been truncated"), "{ran:?}");
+
+    // What the pipe held dies with the supervisor.
+    let id = cluster.submit("--no-requeue", &format!("echo $PPID; {}", wait_for("never")));
+    let supervisor = until("it has printed", || cluster.rackem(&format!("logs {id}")).stdout.trim().parse().ok());
+    signal(supervisor, Signal::KILL);
+    cluster.reach(id, "failed");
+    cluster.rackem(&format!("logs {id}")).fails(0, "did not record where the output ends");
+}
+
+/// A file system of 8 MiB.
+struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    fn mount(path: PathBuf) -> SmallDisk {
+        std::fs::create_dir_all(&path).unwrap();
+        Ran::of(Command::new("mount").args(["-t", "tmpfs", "-o", "size=8m", "tmpfs"]).arg(&path)).ok();
+        SmallDisk(path)
+    }
+
+    fn fill(&self) {
+        let mut file = std::fs::File::create(self.0.join("filling")).unwrap();
+        while file.write_all(&[0; 4_096]).is_ok() {}
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-l").arg(&self.0).status();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn output_does_not_fill_a_small_disk_and_a_full_one_is_told_of() {
+    let cluster = Cluster::start("--trays 1", "");
+    let disk = SmallDisk::mount(cluster.path("dev/nodes/r1t01/output"));
+    for id in 1..=3 {
+        assert_eq!(cluster.reach(cluster.submit("", "seq 3000000"), "completed")["attempt"], 1);
+        let logs = cluster.rackem(&format!("logs {id}"));
+        assert!(logs.stdout.ends_with("\n3000000\n") && !logs.stdout.contains('\0'));
+        assert!(logs.stderr.contains("over the node's limit"), "{}", logs.stderr);
+    }
+    until("old output is pruned", || (disk_use(&disk.0) <= 1 << 20).then_some(()));
+
+    // Other files take the last block, so not even a word about the loss could be added.
+    let id = cluster.submit("", &format!("{}; seq 1000; {}", wait_for("print"), wait_for("end")));
+    cluster.reach(id, "running");
+    disk.fill();
+    cluster.write("print", "");
+    let notice = "did not take 3893 bytes of output";
+    until("a reader is told", || cluster.rackem(&format!("logs {id}")).stderr.contains(notice).then_some(()));
+    cluster.write("end", "");
+    cluster.reach(id, "completed");
+    cluster.restart("r1t01");
+    until("a later one is too", || cluster.rackem(&format!("logs {id}")).stderr.contains(notice).then_some(()));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_named_file_on_a_full_disk_is_told_of() {
+    let cluster = Cluster::start("--trays 1", "");
+    let disk = SmallDisk::mount(cluster.path("small"));
+    let notice = "output may be missing from";
+    Ran::of(&mut cluster.script("run --output small/job", "seq 3000000; true")).fails(0, notice);
+    cluster.rackem("logs 1").fails(0, notice);
+    let id = cluster.submit("", &wait_for("never"));
+    cluster.reach(id, "running");
+    Ran::of(&mut cluster.script(&format!("exec {id} --output small/step"), "seq 9; true")).fails(0, notice);
+    cluster.rackem(&format!("cancel {id}")).ok();
+
+    // A spent quota shows only in a write that is refused. So does a disk with no inode left.
+    std::fs::remove_file(disk.0.join("job")).unwrap();
+    std::fs::set_permissions(&disk.0, PermissionsExt::from_mode(0o777)).unwrap();
+    let nobody = cluster.user("nobody");
+    let run = || Ran::of(cluster.script("run --output small/log", "echo x").env("RACKEM_CONFIG", &nobody));
+    assert!(!run().stderr.contains(notice));
+    Ran::of(Command::new("mount").args(["-o", "remount,nr_inodes=3"]).arg(&disk.0)).ok();
+    run().fails(0, notice);
 }

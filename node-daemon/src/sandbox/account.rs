@@ -60,14 +60,24 @@ pub fn become_user(account: &Account) -> io::Result<()> {
     Ok(set_thread_res_uid(uid, uid, uid)?)
 }
 
+/// Does `work` with the account's rights, on a thread of its own.
+pub fn act_as<T: Send>(account: Option<&Account>, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let Some(account) = account else { return work() };
+    let borrow = || {
+        take_groups(account)?;
+        // The real and saved ids stay root's, so the user cannot signal this thread.
+        set_thread_res_uid(None, Uid::from_raw(account.uid), None)?;
+        work()
+    };
+    // The borrowed identity ends with the thread.
+    std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, borrow)?.join().map_err(|_| io::ErrorKind::Other)?
+    })
+}
+
 /// Opens a regular file for reading with the account's rights, so that a link left in its place gives nothing away.
 pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
-    let open = || {
-        if let Some(account) = account {
-            take_groups(account)?;
-            // The real and saved ids stay root's, so the user cannot signal this thread.
-            set_thread_res_uid(None, Uid::from_raw(account.uid), None)?;
-        }
+    act_as(account, || {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         // Here /proc/self is the daemon, whose open files and memory are not the user's to see.
         let file = File::from(match account {
@@ -76,12 +86,5 @@ pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
         }?);
         let is_plain = file.metadata()?.is_file() && fstatfs(&file)?.f_type != PROC_SUPER_MAGIC;
         if is_plain { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
-    };
-    if account.is_none() {
-        return open();
-    }
-    // The borrowed identity ends with the thread.
-    std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, open)?.join().map_err(|_| io::ErrorKind::Other)?
     })
 }

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 
 use super::Event;
 use super::capture::Output;
+use super::quota::Quota;
 use super::stage::{Part, Stage};
 use super::task::Task;
 use crate::sandbox::{self, account};
@@ -37,6 +38,7 @@ pub fn stage(plan: &pb::Plan, events: &mpsc::Sender<Event>) -> Result<Stage, Fai
         environment: environment.map_err(|error| node_fault(error.into()))?,
         run_as: run_as.map_err(|refusal| failure(Kind::Job, Some(1), refusal))?,
         device: device.map(|path| path.display().to_string()),
+        quota: Quota::new(plan),
         events: events.clone(),
     })
 }
@@ -57,7 +59,7 @@ pub fn prepare(stage: &Stage, output: &mut Output, tasks: &mut Vec<Task>) -> Res
         }
 
         for (&rank, setup) in part.ranks().iter().zip(stage.setups(&part, None)?) {
-            let ends = output.connect(&setup, rank, separate_stderr)?;
+            let ends = output.connect(&setup, &stage.quota, rank, separate_stderr)?;
             tasks.push(Task::spawn(rank, setup, ends, (None, tasks.len()), &stage.events)?);
         }
         if launch.node_rank == 0 { master_port(&plan.cluster_id, launch) } else { Ok(0) }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 use rackem_proto::api::{Environment, OpenMode, StepSpec};
@@ -13,6 +14,7 @@ use tokio::sync::mpsc;
 
 use super::Event;
 use super::environment::Variables;
+use super::quota::Quota;
 use crate::sandbox::account::RunAs;
 
 /// Beside the heartbeat files, where the user can reach them.
@@ -27,6 +29,7 @@ pub struct Stage {
     pub run_as: RunAs,
     /// The channel's path.
     pub device: Option<String>,
+    pub quota: Arc<Quota>,
     pub events: mpsc::Sender<Event>,
 }
 

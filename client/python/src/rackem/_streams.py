@@ -14,6 +14,8 @@ from ._wire import Fields, decode
 from .api import Job
 
 RECONNECT_PAUSE = 0.02
+# The cluster remembers this many of a job's attempts.
+ATTEMPTS_KEPT = 100
 # A longer line comes in pieces.
 LINE_LENGTH = 64 << 10
 
@@ -142,7 +144,7 @@ class Streams(Listings):
 
     def _attempts(self, ref: JobId, follow: bool, rank: int | None, attempt: int | None) -> Iterator[Iterator[Chunk]]:
         job = self.job(ref)
-        number = attempt if attempt is not None else job.attempts[0].attempt if job.attempts else 1
+        number = attempt if attempt is not None else 1
         while True:
             if follow and job.attempt < number:
                 job = next((later for later in self._changes(job) if later.attempt >= number or later.finished), job)
@@ -150,6 +152,8 @@ class Streams(Listings):
                 yield self._chunks(job.id, attempt, rank, follow)
             if attempt is not None or job.attempt < number:
                 return
+            if len(job.attempts) >= ATTEMPTS_KEPT and number < (oldest := job.attempts[0].attempt):
+                warn(f"job {job.id}: attempts before {oldest} are too old to be listed, so their output is left out")
             # A restore skips attempt numbers.
             number = next((one.attempt for one in job.attempts if one.attempt >= number), number)
             yield self._chunks(job.id, number, rank, follow)
@@ -164,7 +168,8 @@ class Streams(Listings):
 
         for item in self._connection.stream("ReadOutput", fields, math.inf if follow else self._connection.patience):
             if item.HasField("gap"):
-                warn(item.gap)
+                # Python shows a warning with the same text only once.
+                warn(f"job {job_id}, attempt {attempt}: {item.gap}")
             elif item.HasField("chunk"):
                 place, data = item.chunk.position, item.chunk.data
                 offsets[place.rank, place.stderr] = place.offset + len(data)

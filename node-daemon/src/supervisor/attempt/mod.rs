@@ -100,6 +100,7 @@ impl Attempt {
         if self.advance_stop(has_children) {
             return None;
         }
+        self.output.record_loss();
         let now = uptime_ms();
         self.progress.killed |= self.countdown.overdue_ms(now) >= Some(LINGER_MS) && !self.countdown.is_in_lead();
         self.record();
@@ -246,7 +247,7 @@ impl Attempt {
             return self.fail(failure(Kind::Node, None, format!("cannot start a thread: {error}")));
         }
         self.launched = true;
-        if let Err(error) = self.output.save_index().and_then(|()| self.save()) {
+        if let Err(error) = self.output.begin().and_then(|()| self.save()) {
             self.launched = false;
             return self.fail(failure(Kind::Node, None, format!("cannot record the start: {error}")));
         }

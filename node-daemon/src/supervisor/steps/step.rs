@@ -1,11 +1,14 @@
 //! One node's part of a step: prepared, started once, perhaps stopped, and cleaned up after.
 
+use std::sync::Arc;
+
 use rackem_proto::api::{OutputPosition, StepControl, StepEnd, TaskExit};
+use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, StepProgress};
 use rustix::process::{Pid, Signal, WaitStatus, kill_process_group};
 use rustix::termios::{Winsize, tcsetwinsize};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use super::calls::{self, Line};
@@ -14,6 +17,7 @@ use super::wiring::Wiring;
 use crate::countdown::{Countdown, Notice};
 use crate::sandbox::cgroup;
 use crate::supervisor::attempt::KILL_INTERVAL_MS;
+use crate::supervisor::named_files::Watch;
 use crate::supervisor::stage::{Part, Stage};
 use crate::supervisor::task::{self, Task};
 use crate::{processes, uptime_ms};
@@ -22,6 +26,7 @@ pub struct Step {
     tasks: Vec<Task>,
     wiring: Wiring,
     input: Input,
+    named: Option<Arc<Watch>>,
     cgroup: Option<pb::Cgroups>,
     progress: watch::Sender<StepProgress>,
     launched: bool,
@@ -34,6 +39,29 @@ pub struct Step {
     last_signal: u64,
     /// The number of the latest call that follows it, and that call's task.
     follower: (u64, Option<AbortHandle>),
+}
+
+/// A line that passes all on, and says ahead of the step's end if its files may lack output.
+fn with_notice(named: Arc<Watch>, line: Line) -> Line {
+    let (inner, mut answers) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let pass_on = async {
+            while let Some(answer) = answers.recv().await {
+                if matches!(&answer, Answer::Progress(progress) if progress.ended) {
+                    named.conclude().await;
+                    if let Some(notice) = named.notice() {
+                        let _ = line.send(Answer::Gap(notice)).await;
+                    }
+                }
+                let _ = line.send(answer).await;
+            }
+        };
+        tokio::select! {
+            () = pass_on => {}
+            () = line.closed() => {}
+        }
+    });
+    inner
 }
 
 impl Step {
@@ -51,6 +79,7 @@ impl Step {
         let (started, progress) = (start(), watch::Sender::default());
         let mut step = Step {
             input: Input::start(std::mem::take(&mut wiring.inputs), wiring.terminal.is_some(), progress.clone()),
+            named: std::mem::take(&mut wiring.named).watch(),
             tasks,
             wiring,
             cgroup,
@@ -73,6 +102,10 @@ impl Step {
     pub fn attach(&mut self, resume: Vec<OutputPosition>, line: Line) {
         self.follower.1.iter().for_each(AbortHandle::abort);
         let reader = self.follower.0 + 1;
+        let line = match &self.named {
+            Some(named) => with_notice(named.clone(), line),
+            None => line,
+        };
         let follow = calls::follow(reader, self.wiring.spools.clone(), resume, self.progress.subscribe(), line);
         self.follower = (reader, Some(tokio::spawn(follow).abort_handle()));
     }

@@ -10,6 +10,7 @@ use rackem_proto::node::TaskSetup;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use tokio::net::unix::pipe::Sender;
 
+use crate::supervisor::named_files::NamedFiles;
 use crate::supervisor::spool::{self, Spool};
 use crate::supervisor::stage::{Part, Stage};
 use crate::supervisor::task::Ends;
@@ -17,6 +18,7 @@ use crate::supervisor::task::Ends;
 #[derive(Default)]
 pub struct Wiring {
     pub spools: Vec<Arc<Spool>>,
+    pub named: NamedFiles,
     pub inputs: Vec<Sender>,
     /// Its master's end.
     pub terminal: Option<OwnedFd>,
@@ -24,10 +26,11 @@ pub struct Wiring {
 
 impl Wiring {
     pub fn connect(&mut self, stage: &Stage, part: &Part, setup: &TaskSetup, rank: u32) -> anyhow::Result<Ends> {
+        self.named.add(setup);
         let mut spool = |source: OwnedFd, stderr| {
             // Only the step's caller reads it, so it needs no name, and nobody has to remove it.
             let path = Path::new(&stage.plan.output_folder).join("spool");
-            self.spools.push(Spool::start(source, &path, stage.plan.output_limit, rank, stderr)?);
+            self.spools.push(Spool::start(source, &path, &stage.quota, rank, stderr)?);
             anyhow::Ok(std::fs::remove_file(&path)?)
         };
         if setup.terminal {

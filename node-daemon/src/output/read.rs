@@ -1,0 +1,214 @@
+//! Reads attempts' output for the leader, and says what is missing from it.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rackem_disk::record;
+use rackem_proto::api::{OutputChunk, OutputPosition};
+use rackem_proto::node::{self as pb, output_part::Part};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
+
+use super::{Disk, first_kept};
+use crate::daemon::Host;
+use crate::folder::{OUTPUT_INDEX, OUTPUT_LOSS};
+use crate::reconciler::Id;
+use crate::sandbox::account;
+
+const CHUNK_BYTES: usize = 64 << 10;
+/// A follower takes this much from one file before it turns to the next.
+const TURN_BYTES: u64 = 1 << 20;
+const POLL_FASTEST: Duration = Duration::from_millis(10);
+const POLL_SLOWEST: Duration = Duration::from_millis(250);
+
+struct Source {
+    file: Arc<File>,
+    /// Its place in the index.
+    slot: usize,
+    /// The supervisor writes it, and not the task.
+    is_spool: bool,
+    /// Where the attempt's part begins.
+    start: u64,
+    position: OutputPosition,
+}
+
+struct Sink(mpsc::Sender<pb::OutputPart>);
+
+impl Sink {
+    async fn send(&self, part: Part) {
+        // The caller drops this future if the leader stops listening.
+        let _ = self.0.send(pb::OutputPart { part: Some(part) }).await;
+    }
+
+    async fn gap(&self, notice: impl Into<String>) {
+        self.send(Part::Gap(notice.into())).await;
+    }
+}
+
+pub async fn read(
+    host: &Host,
+    wanted: pb::OutputWanted,
+    reports: watch::Receiver<Option<pb::Report>>,
+    parts: mpsc::Sender<pb::OutputPart>,
+) {
+    let sink = Sink(parts);
+    sink.send(Part::Ticket(wanted.ticket)).await;
+    send_all(&host.output().join(Id::from(wanted.id).to_string()), &wanted, reports, &sink).await;
+    sink.send(Part::End(true)).await;
+}
+
+async fn send_all(
+    folder: &Path,
+    wanted: &pb::OutputWanted,
+    mut reports: watch::Receiver<Option<pb::Report>>,
+    sink: &Sink,
+) {
+    let progress = |report: &Option<pb::Report>| {
+        let held = report.iter().flat_map(|report| &report.held).find(|held| held.id == wanted.id);
+        held.and_then(|held| held.progress.clone()).filter(|progress| !progress.gone)
+    };
+    // The index is written as the tasks start. A restarted daemon also waits here until it has heard from the supervisor.
+    let starting = |report: &Option<pb::Report>| progress(report).is_some_and(|progress| !progress.started);
+    let patience = if wanted.follow { Duration::MAX } else { Duration::from_secs(1) };
+    let has_started = tokio::time::timeout(patience, reports.wait_for(|report| !starting(report))).await.is_ok();
+    let index = || record::load::<pb::OutputIndex>(&folder.join(OUTPUT_INDEX)).map(|index| index.files);
+    let files = match index() {
+        Ok(files) => files,
+        Err(error) if error.is_not_found() && !has_started => return,
+        Err(error) if error.is_not_found() => return sink.gap("the output has expired or been removed").await,
+        Err(error) => return sink.gap(format!("cannot read the output's index: {error}")).await,
+    };
+    let mut sources = Vec::new();
+    for (slot, file) in files.into_iter().enumerate() {
+        match open(slot, file, folder, wanted).await {
+            Ok(source) => sources.extend(source),
+            Err(gap) => sink.gap(gap).await,
+        }
+    }
+
+    let (mut pause, mut told) = (POLL_FASTEST, Vec::new());
+    loop {
+        // Asked before reading, so that the last round sees all that was written.
+        let is_over = progress(&reports.borrow_and_update()).is_none();
+        let last_round = is_over || !wanted.follow;
+        let files = if last_round { index().unwrap_or_default() } else { Vec::new() };
+        let recorded_end = |source: &Source| files.get(source.slot).and_then(|file| file.end);
+        let mut moved = false;
+        for source in &mut sources {
+            let before = source.position.offset;
+            let extent = if last_round { recorded_end(source).map_or(Extent::All, Extent::To) } else { Extent::Turn };
+            if let Err(error) = source.send(extent, sink).await {
+                return sink.gap(format!("cannot read the output of rank {}: {error}", source.position.rank)).await;
+            }
+            moved |= source.position.offset > before;
+        }
+        // A count that grows is told at its start and at its end.
+        if told.is_empty() || last_round {
+            let loss = record::load::<pb::OutputLoss>(&folder.join(OUTPUT_LOSS)).unwrap_or_default();
+            for notice in loss.notices.iter().filter(|notice| !told.contains(*notice)) {
+                sink.gap(notice).await;
+            }
+            told = loss.notices;
+        }
+        if last_round {
+            // Only a record shows that output is whole, since a disk that fails may take no word of it either.
+            if is_over && sources.iter().any(|source| recorded_end(source).is_none()) {
+                sink.gap("the node did not record where the output ends, so some may be missing").await;
+            } else if !is_over && told.is_empty() && takes_no_writes(folder) {
+                sink.gap("the node's disk is full or read-only, so output may be missing").await;
+            }
+            return;
+        }
+        pause = if moved { POLL_FASTEST } else { (pause * 2).min(POLL_SLOWEST) };
+        let _ = tokio::time::timeout(pause, reports.changed()).await;
+    }
+}
+
+fn takes_no_writes(folder: &Path) -> bool {
+    let found = statvfs(folder);
+    found.as_ref().is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::RDONLY)) || Disk::new(found).free == 0
+}
+
+async fn open(
+    slot: usize,
+    file: pb::OutputFile,
+    folder: &Path,
+    wanted: &pb::OutputWanted,
+) -> Result<Option<Source>, String> {
+    let Some(&rank) = file.ranks.iter().find(|rank| wanted.rank.is_none_or(|asked| asked == **rank)) else {
+        return Ok(None);
+    };
+    let resumed = wanted.resume.iter().find(|at| (at.rank, at.stderr) == (rank, file.stderr));
+    let mut position = OutputPosition { rank, stderr: file.stderr, offset: resumed.map_or(file.start, |at| at.offset) };
+    let (path, start, end) = (file.path.clone(), file.start, file.end);
+    let opened = spawn_blocking(move || account::open_as(file.owner.as_ref(), Path::new(&file.path))).await;
+    let file =
+        opened.unwrap_or_else(|error| Err(error.into())).map_err(|error| format!("cannot read {path}: {error}"))?;
+    if wanted.tail_bytes > 0 {
+        let length = file.metadata().map_err(|error| format!("cannot read {path}: {error}"))?.len();
+        position.offset = position.offset.max(length.min(end.unwrap_or(u64::MAX)).saturating_sub(wanted.tail_bytes));
+    }
+    Ok(Some(Source { file: Arc::new(file), slot, is_spool: Path::new(&path).starts_with(folder), start, position }))
+}
+
+/// How much of a file to send.
+#[derive(Clone, Copy)]
+enum Extent {
+    Turn,
+    /// As much as it has now.
+    All,
+    /// Up to where the attempt's part is known to end.
+    To(u64),
+}
+
+impl Source {
+    async fn send(&mut self, extent: Extent, sink: &Sink) -> std::io::Result<()> {
+        let (file, rank) = (self.file.clone(), self.position.rank);
+        let length = spawn_blocking(move || file.metadata()).await??.len();
+        let recorded = if let Extent::To(end) = extent { end } else { length };
+        if length < self.position.offset || length < recorded || recorded < self.start {
+            sink.gap(format!("the file with rank {rank}'s output has been truncated, so some is missing")).await;
+        }
+        // The attempt itself has truncated it, and has gone on from the beginning.
+        if !self.is_spool && recorded <= length && (length < self.position.offset || recorded < self.start) {
+            (self.start, self.position.offset) = (0, 0);
+        }
+        let (end, mut sent) = (recorded.min(length), 0);
+        while self.position.offset < end && !(matches!(extent, Extent::Turn) && sent >= TURN_BYTES) {
+            let (file, from, is_spool) = (self.file.clone(), self.position.offset, self.is_spool);
+            let (start, data) = spawn_blocking(move || read_chunk(&file, from, end, is_spool)).await??;
+            if start > from {
+                sink.gap(format!("{} bytes of rank {rank}'s output were over the node's limit", start - from)).await;
+            }
+            let position = Some(OutputPosition { offset: start, ..self.position });
+            self.position.offset = start + data.len() as u64;
+            sent += data.len() as u64;
+            if data.is_empty() {
+                break;
+            }
+            sink.send(Part::Chunk(OutputChunk { position, data })).await;
+        }
+        Ok(())
+    }
+}
+
+/// The first chunk that is left between these offsets, and where it starts.
+fn read_chunk(file: &File, from: u64, end: u64, is_spool: bool) -> std::io::Result<(u64, Vec<u8>)> {
+    let skip_hole = |from| if is_spool { first_kept(file, from, end).min(end) } else { from };
+    let mut start = skip_hole(from);
+    loop {
+        let mut data = vec![0; (end - start).min(CHUNK_BYTES as u64) as usize];
+        let length = file.read_at(&mut data, start)?;
+        data.truncate(length);
+        // If the hole has grown meanwhile, these are zeros.
+        let kept = skip_hole(start);
+        if kept == start {
+            return Ok((start, data));
+        }
+        start = kept;
+    }
+}
