@@ -22,7 +22,7 @@ use crate::health::{self, attempts as vetting};
 use crate::portion::Portion;
 use crate::reconciler::{Goal, Id};
 use crate::sandbox::{self, cgroup};
-use crate::{failure, first_step, frames, processes, supervisor};
+use crate::{failure, first_step, frames, processes, supervisor, temporary};
 
 /// For a stop that nobody can wait for: the host or a local cluster is going away.
 const HURRIED_GRACE_MS: u64 = 1_000;
@@ -145,6 +145,7 @@ pub async fn attend(
         }
     };
     vetting::watch_leftovers(&host, id, killed, until_gone).await;
+    reporter.during(temporary::remove(&folder)).await;
     // A node that only hosts steps is not told how the job ended.
     let succeeded = reporter.known.succeeded && !only_hosts(&folder);
     reporter.known.sign = reporter.during(vetting::conclude(&host, id, succeeded, began_ms)).await;
@@ -171,7 +172,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     let portion = Portion::new(&launch, &host.health.board.borrow().inventory);
     let plan = pb::Plan {
         containers: Some(crate::container::host(host, &launch)),
-        sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch)).transpose()?,
+        sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch, portion)).transpose()?,
         channel_folder: driver.imex_major.map(|_| settings.paths.channels.display().to_string()),
         launch: Some(launch),
         run_as_self: settings.run_as_self,
@@ -179,6 +180,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         output_limit: settings.output_limit,
         output_quota: Some(crate::output::quota(host, portion)),
         heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
+        temporary_folder: Some(temporary::choose_folder(host)),
         cluster_id: cluster_id.to_owned(),
         ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,
         hosts_file: settings.made_up.as_ref().and_then(|made_up| Some(made_up.hosts.as_ref()?.display().to_string())),
@@ -328,6 +330,7 @@ pub async fn stop_boot(boot: &Path, why: &'static str) {
                 Some(supervisor::marks(&plan.cluster_id, launch.nodes.get(launch.node_rank as usize)?, id))
             });
             sweep(&folder, last_word(&folder, pb::Progress::default()), None, &marks.unwrap_or_default()).await;
+            temporary::remove(&folder).await;
         }));
     }
     stopping.join_all().await;

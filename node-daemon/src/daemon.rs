@@ -109,9 +109,7 @@ pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()>
     let certificate = Certificate::load(folder, &host.settings.endpoints)?;
     if !host.settings.enforces() {
         let why = if host.settings.unenforced { "`unenforced` is set" } else { "the daemon is not root" };
-        tracing::warn!(
-            "isolation is not enforced, because {why}: jobs get no cgroup, device filter or private channel"
-        );
+        tracing::warn!("isolation is not enforced, because {why}: jobs get no cgroup, device filter or private mounts");
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(host, certificate));
@@ -137,6 +135,7 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     tokio::spawn(crate::reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
     let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
     tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
+    crate::temporary::remove_leftovers(&host);
     tokio::spawn(output::prune(host.clone(), daemon.report.subscribe()));
     tokio::spawn(crate::container::tidy(host.clone(), daemon.report.subscribe()));
     tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");

@@ -38,6 +38,7 @@ pub mod settings;
 pub mod stand_in;
 mod supervisor;
 mod task;
+mod temporary;
 mod tunnel;
 pub mod witness;
 

@@ -12,6 +12,8 @@ use crate::container::Containers;
 use crate::health::settings::{self as health, Check, Health, Hook, Imex, XidAction};
 
 pub const FILE: &str = "node.toml";
+/// The most process ids that Linux can have.
+pub const MAX_PROCESSES: u64 = 4 << 20;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -46,6 +48,10 @@ pub struct Settings {
     #[serde(deserialize_with = "some_size")]
     pub output_total: Option<u64>,
     pub output_retention: Span,
+    /// Of each attempt, with its threads. Default: its portion of half of what the kernel allows.
+    pub max_processes: Option<u64>,
+    /// Gives each attempt its own `/dev/shm` and IPC namespace.
+    pub private_ipc: bool,
     pub paths: Paths,
     pub cgroups: Cgroups,
     pub containers: Containers,
@@ -71,6 +77,8 @@ pub struct Paths {
     pub channels: PathBuf,
     /// Holds the tasks' heartbeat files, so every user must be able to enter it.
     pub heartbeats: PathBuf,
+    /// Holds each attempt's `TMPDIR`, so every user must be able to enter it.
+    pub temporary: PathBuf,
     pub boot_id: PathBuf,
     pub mounts: PathBuf,
     pub network: PathBuf,
@@ -118,6 +126,8 @@ impl Default for Settings {
             output_limit: 256 << 20,
             output_total: None,
             output_retention: Span::days(7),
+            max_processes: None,
+            private_ipc: true,
             paths: Paths::default(),
             cgroups: Cgroups::default(),
             containers: Containers::default(),
@@ -142,6 +152,7 @@ impl Default for Paths {
             driver_params: "/proc/driver/nvidia/params".into(),
             channels: "/dev/nvidia-caps-imex-channels".into(),
             heartbeats: "/dev/shm".into(),
+            temporary: "/tmp".into(),
             boot_id: "/proc/sys/kernel/random/boot_id".into(),
             mounts: "/proc/self/mounts".into(),
             network: "/sys/class/net".into(),
@@ -196,6 +207,12 @@ impl Settings {
         ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());
         ensure!(settings.paths.heartbeats.is_absolute(), "{}: `paths.heartbeats` must be absolute", path.display());
         ensure!(settings.paths.imex_ctl.is_absolute(), "{}: `paths.imex_ctl` must be absolute", path.display());
+        ensure!(settings.paths.temporary.is_absolute(), "{}: `paths.temporary` must be absolute", path.display());
+        ensure!(
+            settings.max_processes.is_none_or(|most| (1..=MAX_PROCESSES).contains(&most)),
+            "{}: `max_processes` must be from 1 to {MAX_PROCESSES}",
+            path.display()
+        );
         settings.containers.validate().with_context(|| path.display().to_string())?;
         health::validate(&settings).with_context(|| path.display().to_string())?;
         Ok(settings)

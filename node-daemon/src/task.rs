@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use crate::sandbox::{account, cgroup};
-use crate::{container, failure, frames};
+use crate::{container, failure, frames, temporary};
 
 /// A shell's statuses for the same troubles.
 const NOT_FOUND: u32 = 127;
@@ -128,6 +128,7 @@ fn prepare(setup: &mut TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
     let is_contained = setup.container.is_some();
     let opened = is_contained.then(|| redirect(setup)).transpose()?;
     container::enter(setup)?;
+    provide_temporary(setup);
     let folder = &setup.working_dir;
     std::env::set_current_dir(folder).map_err(|error| cannot(format!("enter the working folder {folder}"), error))?;
     let words = match &setup.script {
@@ -141,6 +142,24 @@ fn prepare(setup: &mut TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
         false => failed,
     })?;
     Ok((Program { path, words }, opened.map_or_else(|| redirect(setup), Ok)?))
+}
+
+/// Sees to it that `TMPDIR` names a folder, if the user may make one. It can lie in the attempt's own, empty `/dev/shm`.
+fn provide_temporary(setup: &mut TaskSetup) {
+    let Some(place) = setup.variables.iter().position(|variable| variable.name == temporary::VARIABLE.as_bytes())
+    else {
+        return;
+    };
+    let folder = Path::new(OsStr::from_bytes(&setup.variables[place].value));
+    if !folder.is_absolute() || folder.exists() {
+        return;
+    }
+    if temporary::is_an_attempts(folder) {
+        // A container's mount on /tmp has covered it, and is the user's choice of a place.
+        setup.variables.remove(place);
+    } else {
+        let _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    }
 }
 
 fn redirect(setup: &TaskSetup) -> Result<[u64; 2], Failure> {

@@ -25,7 +25,8 @@ fn stored_fixtures_keep_their_meaning() {
 
     let id = Some(AttemptId { job: 7, attempt: 2 });
     let launch = Some(Launch { id, nodes: vec!["a".into(), "b".into()], node_rank: 1, ..Default::default() });
-    let cgroups = Some(Cgroups { unified: "/u".into(), memory_v1: Some("/m".into()), cpu_v1: Some("/c".into()) });
+    let cgroups =
+        Some(Cgroups { unified: "/u".into(), memory_v1: Some("/m".into()), cpu_v1: Some("/c".into()), pids_v1: None });
     let sandbox = Some(Sandbox { cgroups, ..Default::default() });
     check("plan", Plan { launch, sandbox, cluster_id: "c".into(), ..Default::default() });
 

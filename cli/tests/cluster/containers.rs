@@ -187,6 +187,15 @@ fn steps_enter_their_jobs_container_and_named_ones() {
     assert_eq!(sorted(&run("exec 1 --all", "echo $(cat /mark) $PWD").ok()), ["r1t01 /job", "r1t02 /job"]);
     assert!(run("exec 1 --pty --chdir /bin", "echo $PWD $(tty)").ok().starts_with("/bin /dev/pts/"));
 
+    // Containers of one attempt share its /dev/shm and its TMPDIR, unless a mount covers that.
+    let apart = |options: &str, script: &str| {
+        let mut step = cluster.script(&format!("exec 1 --container-image image.sqsh {options}"), script);
+        Ran::of(step.env("RACKEM_CONFIG", &nobody).env_remove("TMPDIR")).ok()
+    };
+    apart("", "echo a > /dev/shm/note; echo b > $TMPDIR/note");
+    assert_eq!(apart("--container-readonly", "cat /dev/shm/note $TMPDIR/note"), "a\nb\n");
+    assert_eq!(apart("--container-mounts tmpfs:/tmp", "echo ${TMPDIR-unset}"), "unset\n");
+
     // With no name, it is the step's alone, and goes with it.
     assert_eq!(run("exec 1 --container-image image.sqsh", "ls /mark 2>/dev/null; touch /mark").ok(), "");
     let containers = || cluster.path("dev/trays/r1t01/containers/attempts/1.1").read_dir().unwrap().count();

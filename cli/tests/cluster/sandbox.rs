@@ -2,7 +2,10 @@
 //! "No such device" where it is allowed and "Operation not permitted" where the filter denies it.
 
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -154,4 +157,184 @@ fn a_real_node_refuses_root_unknown_users_and_work_that_it_cannot_enforce() {
         Some(cluster.node("r1t01")).filter(|node| node["reason"].to_string().contains("cannot enforce"))
     });
     assert_eq!(node["state"], "suspect");
+}
+
+fn restart_with(cluster: &Cluster, line: &str) {
+    let settings = "dev/nodes/r1t01/node.toml";
+    cluster.write(settings, &format!("{line}\n{}", cluster.read(settings)));
+    cluster.restart("r1t01");
+}
+
+/// A submission from a shell that has no `TMPDIR`.
+fn without_tmpdir(cluster: &Cluster, words: &str, script: &str) -> Ran {
+    Ran::of(cluster.script(words, script).env_remove("TMPDIR"))
+}
+
+#[track_caller]
+fn until_removed(tmpdir: &str) {
+    let outer = Path::new(tmpdir.trim()).parent().unwrap();
+    until("the folder is removed", || (!outer.exists()).then_some(()));
+}
+
+#[test]
+fn each_attempt_has_a_tmpdir_on_each_node_unless_one_is_set() {
+    let cluster = Cluster::start("--trays 2", "");
+    cluster.rackem("slurm install bin").ok();
+    // A step inherits the script's, which is no good on the other node.
+    let script = "echo $TMPDIR; touch $TMPDIR/mark; srun -l sh -c 'echo $(ls $TMPDIR) $TMPDIR' | sort";
+    cluster.write("script", &format!("#!/bin/sh\n{script}\n"));
+    crate::slurm::sh(&cluster, "unset TMPDIR; sbatch -W -N2 -o log script").ok();
+    let log = cluster.read("log");
+    let [own, first, second] = log.lines().collect::<Vec<_>>()[..] else { panic!("{log}") };
+    let other = second.strip_prefix("1: ").unwrap();
+    assert!(first == format!("0: mark {own}") && other != own && other.starts_with("/tmp/rackem-"), "{log}");
+    [own, other].into_iter().for_each(until_removed);
+
+    let print = "test -w $TMPDIR && echo $TMPDIR";
+    assert_ne!(Ran::of(cluster.script("run", print).env("TMPDIR", own)).ok().trim(), own);
+    let chosen = cluster.path("new/scratch");
+    assert_eq!(Ran::of(cluster.script("run", print).env("TMPDIR", &chosen)).ok().trim(), chosen.to_str().unwrap());
+    assert!(chosen.exists());
+}
+
+#[test]
+fn a_tmpdir_is_removed_however_its_attempt_ends_and_nothing_else_is() {
+    let cluster = Cluster::start("--trays 1", "");
+    std::fs::create_dir(cluster.path("kept")).unwrap();
+    cluster.write("kept/file", "data");
+    // Deeper than a path can be long.
+    let awkward =
+        "echo $TMPDIR; ln -s $PWD/kept $TMPDIR/link; cd $TMPDIR; mkdir locked; touch locked/file; chmod 0 locked
+        mkdir -p $(yes deep/ | head -n 3000 | tr -d '\n')";
+    until_removed(&without_tmpdir(&cluster, "run", awkward).ok());
+    assert_eq!(cluster.read("kept/file"), "data");
+
+    let start = |name: &str| {
+        let script = format!("touch $TMPDIR/file; echo $PPID $TMPDIR > {name}; {}", wait_for("never"));
+        without_tmpdir(&cluster, "submit --no-requeue --gpus-per-node 1", &script).ok();
+        let line = cluster.lines(name, 1);
+        let (supervisor, tmpdir) = line.trim().split_once(' ').unwrap();
+        (supervisor.parse().unwrap(), tmpdir.to_owned())
+    };
+    let [(supervisor, crashed), (_, rebooted)] = ["a", "b"].map(start);
+    // As after a power cut that has taken the attempt's plan.
+    let forgotten = format!("{}00000000/tmp", &crashed[..crashed.len() - "00000000/tmp".len()]);
+    std::fs::create_dir_all(format!("{forgotten}/folder")).unwrap();
+    cluster.restart("r1t01");
+    until_removed(&forgotten);
+    signal(supervisor, Signal::KILL);
+    until_removed(&crashed);
+    assert!(Path::new(&rebooted).join("file").exists());
+    cluster.rackem("dev fault r1t01 reboot").ok();
+    until_removed(&rebooted);
+}
+
+/// Unmounted when the test ends, however it ends.
+struct Mounted(PathBuf);
+
+impl Mounted {
+    fn new(words: &[&str], path: PathBuf) -> Mounted {
+        std::fs::create_dir_all(&path).unwrap();
+        Ran::of(Command::new("mount").args(words).arg(&path)).ok();
+        Mounted(path)
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-l").arg(&self.0).status();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tmpdir_is_its_users_alone_and_its_removal_enters_no_mount() {
+    let cluster = enforced("--trays 1");
+    let script = format!("stat -c %U:%a $TMPDIR $TMPDIR/..; echo $TMPDIR; {}", wait_for("go"));
+    Ran::of(cluster.script("submit", &script).env_remove("TMPDIR").env("RACKEM_CONFIG", cluster.user("nobody"))).ok();
+    let seen =
+        until("it has printed", || Some(cluster.rackem("logs 1").stdout).filter(|seen| seen.ends_with("/tmp\n")));
+    let tmpdir = seen.strip_prefix("nobody:700\nroot:711\n").unwrap().trim();
+
+    std::fs::create_dir(cluster.path("kept")).unwrap();
+    cluster.write("kept/file", "data");
+    let bound = Mounted::new(&["--bind", cluster.path("kept").to_str().unwrap()], Path::new(tmpdir).join("bound"));
+    cluster.write("go", "");
+    until("the daemon gives up", || cluster.read("dev/logs/r1t01.log").contains("is mounted in it").then_some(()));
+    assert_eq!(cluster.read("kept/file"), "data");
+    drop(bound);
+    cluster.restart("r1t01");
+    until_removed(tmpdir);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn shared_memory_and_ipc_objects_are_an_attempts_own() {
+    let cluster = enforced("--trays 1");
+    let name = format!("/dev/shm/{}", cluster.folder.path().file_name().unwrap().display());
+    let make = format!("echo $RANK >> {name}; ipcmk -M 1M -S 1 -Q; echo $PPID >> ready; {}", wait_for("never"));
+    let id = cluster.submit("--gpus-per-node 1 --tasks-per-node 2 --mem 64M --no-requeue", &make);
+    let supervisor = cluster.lines("ready", 2).lines().next().unwrap().parse().unwrap();
+
+    let look = format!("echo $(cat {name} | wc -l) $(ipcs | grep -c ^0x); touch $RACKEM_HEARTBEAT_FILE");
+    let seen = |words: &str, script: &str| Ran::of(&mut cluster.script(words, script)).ok();
+    let (step, neighbour) = (format!("exec {id}"), "run --gpus-per-node 1");
+    assert_eq!([seen(&step, &look), seen(neighbour, &look)], ["2 6\n", "0 0\n"]);
+    assert_eq!(seen(&step, "df -m --output=size /dev/shm | tr -dc 0-9"), "64");
+    // KEYCTL_GET_KEYRING_ID, of the session's.
+    let keyring = format!("perl -e 'print syscall({}, 0, -3, 0)'", nix::libc::SYS_keyctl);
+    let keyrings = [&step, &step, neighbour].map(|words| seen(words, &keyring));
+    assert!(keyrings[0] == keyrings[1] && keyrings[0] != keyrings[2], "{keyrings:?}");
+    assert!(!Path::new(&name).exists());
+
+    let namespace = seen(&step, "readlink /proc/self/ns/ipc");
+    assert_ne!(Path::new(namespace.trim()), std::fs::read_link("/proc/self/ns/ipc").unwrap());
+    signal(supervisor, Signal::KILL);
+    cluster.reach(id, "failed");
+    assert_eq!(seen("run", &look), "0 0\n");
+
+    restart_with(&cluster, "private_ipc = false");
+    seen("run", &format!("touch {name}"));
+    std::fs::remove_file(name).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_sees_its_folder_in_the_hosts_shared_memory_and_mounts_that_come_later() {
+    let cluster = enforced("--trays 1");
+    let [own, other] = [(); 2].map(|()| tempfile::tempdir_in("/dev/shm").unwrap());
+    let script = format!("echo mine > note; test ! -e {}; echo $?", other.path().display());
+    let words = format!("run --chdir {} --output log", own.path().display());
+    assert_eq!(Ran::of(&mut cluster.script(&words, &script)).ok(), "0\n");
+    assert_eq!(std::fs::read_to_string(own.path().join("note")).unwrap(), "mine\n");
+    cluster.rackem("run --output /dev/shm/log -- true").fails(1, "would go with the job's own /dev/shm");
+
+    // As systemd leaves every mount.
+    let _shared = Mounted::new(&["-t", "tmpfs", "--make-shared", "tmpfs"], cluster.path("auto"));
+    let id = cluster.submit("", &wait_for("auto/later/file"));
+    cluster.reach(id, "running");
+    let _later = Mounted::new(&["-t", "tmpfs", "tmpfs"], cluster.path("auto/later"));
+    cluster.write("auto/later/file", "");
+    cluster.reach(id, "completed");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_fails_at_its_limit_of_processes() {
+    let cluster = enforced("--trays 1");
+    let own = "for root in /pids /unified ''; do
+        cat /sys/fs/cgroup$root$(grep -m1 -e :pids: -e ^0:: /proc/self/cgroup | cut -d: -f3)/pids.max && break; done";
+    let default: u64 = Ran::of(&mut cluster.script("run", own)).ok().trim().parse().unwrap();
+    let kernels: u64 = std::fs::read_to_string("/proc/sys/kernel/pid_max").unwrap().trim().parse().unwrap();
+    assert!((4_096..=kernels / 2).contains(&default), "{default}");
+
+    restart_with(&cluster, "max_processes = 20");
+    let fork = |count: u32| format!("for n in $(seq {count}); do sleep 600 & done");
+    Ran::of(&mut cluster.script("run", &fork(10))).ok();
+    Ran::of(&mut cluster.script("run", &fork(30))).fails(1, "too many processes: its limit is 20");
+    let id = cluster.submit("", "exec sleep 600");
+    cluster.reach(id, "running");
+    Ran::of(&mut cluster.script(&format!("exec {id}"), &fork(30)));
+    assert!(cluster.reach(id, "failed")["reason"].as_str().unwrap().contains("too many processes"));
+    assert_eq!(cluster.node("r1t01")["state"], "ready");
 }

@@ -80,7 +80,9 @@ pub fn provide(
     }
     let name = if spec.name.is_empty() { unnamed } else { format!("named-{}", text::name(&spec.name)?.name) };
 
-    let (host, attempt) = plan.containers.clone().zip(attempt_folder(plan)).context("the node has no containers")?;
+    let (mut host, attempt) =
+        plan.containers.clone().zip(attempt_folder(plan)).context("the node has no containers")?;
+    host.devices.extend(crate::temporary::path(plan).map(|path| path.display().to_string()));
     let root = Path::new(&host.folder);
     let uid = owner.map_or(rustix::process::geteuid().as_raw(), |owner| owner.uid);
     let (images, folder) = (root.join(IMAGES).join(uid.to_string()), attempt.join(name));

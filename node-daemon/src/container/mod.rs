@@ -30,6 +30,7 @@ use rackem_proto::node::{self as pb, Failure};
 use rackem_text::container as text;
 use rustix::fs::Mode;
 pub use tidy::tidy;
+pub use tool::remove_tree;
 
 use self::folders::ContainerFolder;
 use self::image::Image;

@@ -21,7 +21,7 @@ pub const DRIVER_PROGRAMS: &str = "/usr/local/nvidia/bin";
 
 const LIBRARIES: [&str; 5] = ["libcuda.so", "libcudadebugger.so", "libnvidia-", "libnvcuvid.so", "libnvoptix.so"];
 const PROGRAMS: [&str; 4] = ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
-const DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "pts", "shm"];
+const DEVICES: [&str; 9] = ["null", "zero", "full", "random", "urandom", "tty", "pts", "shm", "mqueue"];
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),

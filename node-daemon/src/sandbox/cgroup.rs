@@ -1,6 +1,6 @@
 //! An attempt's cgroups.
 //!
-//! Membership, the device filter and the kill always use the v2 hierarchy. CPU and memory limits use
+//! Membership, the device filter and the kill always use the v2 hierarchy. The limits use
 //! it too, except on a hybrid host, where those controllers are bound to v1 hierarchies.
 
 use std::fs;
@@ -34,7 +34,16 @@ fn unless(kind: ErrorKind, result: anyhow::Result<()>) -> anyhow::Result<()> {
 }
 
 fn folders(cgroups: &Cgroups) -> impl Iterator<Item = &Path> {
-    [&cgroups.unified].into_iter().chain(&cgroups.memory_v1).chain(&cgroups.cpu_v1).map(Path::new)
+    [&cgroups.unified].into_iter().chain(v1_folders(cgroups)).map(Path::new)
+}
+
+/// Each with its folder, if it is bound to a v1 hierarchy.
+fn controllers(cgroups: &Cgroups) -> [(&'static str, &Option<String>); 3] {
+    [("memory", &cgroups.memory_v1), ("pids", &cgroups.pids_v1), ("cpu", &cgroups.cpu_v1)]
+}
+
+fn v1_folders(cgroups: &Cgroups) -> impl Iterator<Item = &String> {
+    controllers(cgroups).into_iter().filter_map(|(_, folder)| folder.as_ref())
 }
 
 /// The folders that hold attempts' cgroups.
@@ -72,7 +81,12 @@ impl Parents {
             Some(below(&mounted("cgroup", Some(controller))?, own.map_or("", |(_, path)| path)))
         };
         let unified_root = mounted("cgroup2", None).context("no cgroup v2 hierarchy is mounted")?;
-        let folders = Cgroups { unified: below(&unified_root, ""), memory_v1: v1("memory"), cpu_v1: v1("cpu") };
+        let folders = Cgroups {
+            unified: below(&unified_root, ""),
+            memory_v1: v1("memory"),
+            cpu_v1: v1("cpu"),
+            pids_v1: v1("pids"),
+        };
         Ok(Parents { unified_root, folders })
     }
 
@@ -81,7 +95,7 @@ impl Parents {
         let (root, shown) = (&self.unified_root, self.unified_root.display());
         let offered =
             fs::read_to_string(root.join("cgroup.controllers")).with_context(|| format!("cannot read {shown}"))?;
-        for (controller, v1) in [("memory", &self.folders.memory_v1), ("cpu", &self.folders.cpu_v1)] {
+        for (controller, v1) in controllers(&self.folders) {
             let is_there = v1.is_some() || offered.split_whitespace().any(|name| name == controller);
             ensure!(is_there, "neither {shown} nor a v1 hierarchy has the {controller} controller");
         }
@@ -99,7 +113,7 @@ impl Parents {
         }
         let ancestors: Vec<_> =
             Path::new(&self.folders.unified).ancestors().filter(|path| path.starts_with(&self.unified_root)).collect();
-        for (controller, v1) in [("memory", &self.folders.memory_v1), ("cpu", &self.folders.cpu_v1)] {
+        for (controller, v1) in controllers(&self.folders) {
             for ancestor in ancestors.iter().rev().filter(|_| v1.is_none()) {
                 let enabled = fs::read_to_string(ancestor.join("cgroup.subtree_control")).unwrap_or_default();
                 if !enabled.split_whitespace().any(|name| name == controller) {
@@ -112,11 +126,12 @@ impl Parents {
 
     pub fn child(&self, name: &str) -> Cgroups {
         let below = |parent: &String| format!("{parent}/{name}");
-        let Cgroups { unified, memory_v1, cpu_v1 } = &self.folders;
+        let Cgroups { unified, memory_v1, cpu_v1, pids_v1 } = &self.folders;
         Cgroups {
             unified: below(unified),
             memory_v1: memory_v1.as_ref().map(below),
             cpu_v1: cpu_v1.as_ref().map(below),
+            pids_v1: pids_v1.as_ref().map(below),
         }
     }
 }
@@ -156,11 +171,25 @@ fn limit(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
     }
 }
 
+fn pids_folder(cgroups: &Cgroups) -> &str {
+    cgroups.pids_v1.as_ref().unwrap_or(&cgroups.unified)
+}
+
+pub fn limit_processes(cgroups: &Cgroups, most: u64) -> anyhow::Result<()> {
+    write(pids_folder(cgroups), "pids.max", most)
+}
+
+/// Whether the kernel has refused a new process or thread here.
+pub fn ran_out_of_processes(cgroups: &Cgroups) -> bool {
+    // Steps' cgroups have no controllers of their own, so their refusals count here on every kernel.
+    counter(pids_folder(cgroups), "pids.events", "max").is_ok_and(|refusals| refusals > 0)
+}
+
 /// A cgroup below the attempt's, by which a step's processes are found. The attempt's limits and filter cover it.
 pub fn create_for_step(attempt: &Cgroups, step: u32) -> anyhow::Result<Cgroups> {
     let unified = format!("{}/step-{step}", attempt.unified);
     fs::create_dir(&unified).with_context(|| format!("cannot create {unified}"))?;
-    Ok(Cgroups { unified, memory_v1: None, cpu_v1: None })
+    Ok(Cgroups { unified, ..Cgroups::default() })
 }
 
 pub fn processes(cgroups: &Cgroups) -> Vec<i32> {
@@ -171,7 +200,7 @@ pub fn processes(cgroups: &Cgroups) -> Vec<i32> {
 /// Moves the calling process in, which must have one thread.
 pub fn join(cgroups: &Cgroups) -> anyhow::Result<()> {
     // A thread that moves itself does not wait for the lock that every `fork` on the host shares.
-    cgroups.memory_v1.iter().chain(&cgroups.cpu_v1).try_for_each(|folder| write(folder, "tasks", 0))?;
+    v1_folders(cgroups).try_for_each(|folder| write(folder, "tasks", 0))?;
     write(&cgroups.unified, "cgroup.procs", 0)
 }
 
@@ -239,8 +268,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let at = |file: &str| root.path().join(file);
         fs::create_dir_all(at("rackem/j")).unwrap();
-        fs::write(at("cgroup.subtree_control"), "cpuset memory").unwrap();
-        for file in ["cgroup.subtree_control", "j/memory.max", "j/cpu.max"] {
+        fs::write(at("cgroup.subtree_control"), "cpuset memory pids").unwrap();
+        for file in ["cgroup.subtree_control", "j/memory.max", "j/cpu.max", "j/pids.max"] {
             fs::write(at("rackem").join(file), "").unwrap();
         }
         let mounts = format!("cgroup2 {} cgroup2 rw 0 0", root.path().display());
@@ -251,5 +280,12 @@ mod tests {
         assert_eq!([read("rackem/j/memory.max"), read("rackem/j/cpu.max")], ["1073741824", "3600000 100000"]);
         fs::write(at("rackem/j/memory.events"), "oom 1\noom_kill 1\noom_group_kill 0\n").unwrap();
         assert!(ran_out_of_memory(&job));
+
+        limit_processes(&job, 4_096).unwrap();
+        assert_eq!(read("rackem/j/pids.max"), "4096");
+        for (events, ran_out) in [("max 0\n", false), ("max 3\n", true)] {
+            fs::write(at("rackem/j/pids.events"), events).unwrap();
+            assert_eq!(ran_out_of_processes(&job), ran_out);
+        }
     }
 }

@@ -2,6 +2,9 @@
 //! for by name, and `RACKEM_*`.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use rackem_proto::api::{Environment, JobKind, Variable};
 use rackem_proto::node::Gpu;
@@ -9,7 +12,7 @@ use rackem_proto::node::Gpu;
 use super::slurm;
 use super::stage::{Part, Stage};
 use crate::reconciler::Id;
-use crate::{first_step, heartbeat};
+use crate::{first_step, heartbeat, temporary};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The port is known only at the commit, and then gives way to a value that is set already.
@@ -48,6 +51,15 @@ fn listed(layer: Layer) -> Vec<Variable> {
 
 pub fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// A step or a job that was started from a task inherits that one's `TMPDIR`, which is on one node and goes with its attempt.
+fn default_temporary(inherited: &mut Layer, own: &Path) {
+    let set = inherited.get(temporary::VARIABLE.as_bytes()).filter(|value| !value.is_empty());
+    let set = set.map(|value| Path::new(OsStr::from_bytes(value)));
+    if set.is_none_or(|path| temporary::is_an_attempts(path) && !path.starts_with(own)) {
+        inherited.insert(temporary::VARIABLE.into(), own.as_os_str().as_bytes().into());
+    }
 }
 
 /// For the attempt's own tasks: what is known only at the commit.
@@ -90,6 +102,9 @@ impl<'a> Variables<'a> {
             .chain(slurm::OCCASIONAL.iter().filter(|_| is_slurm))
             .for_each(|name| _ = inherited.remove(name.as_bytes()));
         inherited.extend(layer([("PWD", stage.working_dir(&part.spec).to_owned())]));
+        if let Some(own) = temporary::path(&stage.plan) {
+            default_temporary(&mut inherited, &own);
+        }
 
         let mut over: Layer = sources.iter().flat_map(|source| given(&source.explicit)).collect();
         let mut under = if is_slurm { slurm::of_node(stage, part) } else { Layer::new() };

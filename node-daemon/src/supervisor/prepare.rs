@@ -1,7 +1,8 @@
 //! Builds the sandbox, and starts a waiting process for each task.
 
+use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use prost::Message;
@@ -15,11 +16,20 @@ use super::capture::Output;
 use super::quota::Quota;
 use super::stage::{Part, Stage};
 use super::task::Task;
+use crate::folder::AttemptFolder;
+use crate::sandbox::ipc::{self, SharedMemory};
 use crate::sandbox::{self, account};
-use crate::{failure, first_step, heartbeat};
+use crate::{failure, first_step, heartbeat, temporary};
 
 /// Below the range from which Linux gives ports to outgoing connections.
 const MASTER_PORTS: std::ops::Range<u32> = 20_000..32_000;
+
+/// What the supervisor holds for the tasks until they have ended.
+#[derive(Default)]
+pub struct Private {
+    pub shared_memory: Option<SharedMemory>,
+    temporary_lock: Option<File>,
+}
 
 fn node_fault(error: anyhow::Error) -> Failure {
     failure(Kind::Node, None, error)
@@ -44,18 +54,27 @@ pub fn stage(plan: &pb::Plan, events: &mpsc::Sender<Event>) -> Result<Stage, Fai
 }
 
 /// Gives the master's port on the node of rank 0. The tasks say through events when they are ready.
-pub fn prepare(stage: &Stage, output: &mut Output, tasks: &mut Vec<Task>) -> Result<u32, Failure> {
+pub fn prepare(
+    stage: &Stage,
+    folder: &AttemptFolder,
+    private: &mut Private,
+    output: &mut Output,
+    tasks: &mut Vec<Task>,
+) -> Result<u32, Failure> {
     let Stage { plan, launch, .. } = stage;
     let step = launch.first_step.clone().unwrap_or_default();
     let (separate_stderr, part) = (step.separate_stderr, own_part(launch, step));
     // Nodes that are not set up for containers still serve other jobs.
     stage.container(&part).map_err(|error| failure(Kind::Job, Some(1), error))?;
+    check_output(stage, &part).map_err(|error| failure(Kind::Job, Some(1), error))?;
     let mut start = || {
         output.create_folder()?;
         heartbeat::create(plan, stage.owner())?;
         stage.write_files()?;
+        private.temporary_lock = temporary::create(plan, stage.owner())?;
         if let Some(sandbox) = &plan.sandbox {
-            sandbox::build(sandbox, launch, plan.channel_folder.as_deref())?;
+            let needed = needed_paths(stage, &part, folder)?;
+            private.shared_memory = sandbox::build(sandbox, launch, plan.channel_folder.as_deref(), &needed)?;
         }
 
         for (&rank, setup) in part.ranks().iter().zip(stage.setups(&part, None)?) {
@@ -65,6 +84,29 @@ pub fn prepare(stage: &Stage, output: &mut Output, tasks: &mut Vec<Task>) -> Res
         if launch.node_rank == 0 { master_port(&plan.cluster_id, launch) } else { Ok(0) }
     };
     start().map_err(node_fault)
+}
+
+/// Such a file would be made in the attempt's own `/dev/shm`, where nobody else can read it.
+fn check_output(stage: &Stage, part: &Part) -> anyhow::Result<()> {
+    let is_private = stage.plan.sandbox.as_ref().is_some_and(|sandbox| sandbox.private_ipc);
+    match stage.files(part)?.iter().find(|path| is_private && path.parent() == Some(Path::new(ipc::SHM))) {
+        Some(path) => anyhow::bail!("the output file {} would go with the job's own {}", path.display(), ipc::SHM),
+        None => Ok(()),
+    }
+}
+
+/// Those that the supervisor and the tasks are known to use.
+fn needed_paths(stage: &Stage, part: &Part, folder: &AttemptFolder) -> anyhow::Result<Vec<PathBuf>> {
+    let plan = &stage.plan;
+    let optional = [&plan.heartbeat_folder, &plan.temporary_folder, &plan.channel_folder, &plan.hosts_file];
+    let containers = plan.containers.as_ref().map(|host| &host.folder);
+    let nodes = optional.into_iter().flatten().chain(containers).chain([&plan.output_folder]);
+    let image = part.spec.container.as_ref().map(|container| &container.image);
+    let jobs = part.spec.command.first().into_iter().chain(image);
+    let mut paths: Vec<PathBuf> = nodes.chain(jobs).map(PathBuf::from).collect();
+    paths.extend([folder.0.clone(), stage.working_dir(&part.spec).into()]);
+    paths.extend(stage.files(part)?);
+    Ok(paths)
 }
 
 /// The attempt's own tasks, as a step.

@@ -116,6 +116,17 @@ impl Stage {
         Ok((!pattern.is_empty()).then(|| path.display().to_string()))
     }
 
+    /// The output and error files that the part's tasks open.
+    pub fn files(&self, part: &Part) -> anyhow::Result<Vec<PathBuf>> {
+        let mut files = Vec::new();
+        for &rank in part.ranks() {
+            for pattern in [&part.spec.output, &part.spec.error] {
+                files.extend(self.file(part, pattern, rank)?.map(PathBuf::from));
+            }
+        }
+        Ok(files)
+    }
+
     /// Makes the folders of the part's container, if it has one. Also gives its working folder on the node.
     pub fn container(&self, part: &Part) -> anyhow::Result<(Option<pb::TaskContainer>, String)> {
         let (asked, mut folder) = (part.spec.container.as_ref(), self.working_dir(&part.spec).to_owned());

@@ -35,6 +35,7 @@ pub struct Attempt {
     folder: AttemptFolder,
     plan: pb::Plan,
     output: Output,
+    private: prepare::Private,
     tasks: Vec<Task>,
     progress: pb::Progress,
     told: watch::Sender<pb::Progress>,
@@ -65,6 +66,7 @@ impl Attempt {
             freezer: permit.map(|permit| Freezer::new(permit, cgroups)),
             fence: Fence::new(plan.launch.as_ref().map_or(0, |launch| launch.fence_after_ms), uptime_ms()),
             output: Output::new(&plan),
+            private: Default::default(),
             folder,
             plan,
             tasks: Vec::new(),
@@ -77,7 +79,13 @@ impl Attempt {
             countdown: Countdown::default(),
         };
         let prepared = prepare::stage(&attempt.plan, events).and_then(|stage| {
-            let port = prepare::prepare(&stage, &mut attempt.output, &mut attempt.tasks);
+            let port = prepare::prepare(
+                &stage,
+                &attempt.folder,
+                &mut attempt.private,
+                &mut attempt.output,
+                &mut attempt.tasks,
+            );
             attempt.steps = Some(Steps::new(stage));
             port
         });
@@ -126,6 +134,9 @@ impl Attempt {
             until_calls_end.await;
         }
         drop(steps);
+        if let Some(shared_memory) = self.private.shared_memory.take() {
+            shared_memory.release();
+        }
         heartbeat::remove(&self.plan);
         self.progress.gone = true;
         self.record();
@@ -304,8 +315,20 @@ impl Attempt {
             let message = format!("out of memory: killed for passing its limit of {limit}");
             self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(128 + libc::SIGKILL as u32), message) });
         }
+        self.watch_process_limit();
         ended.into_iter().for_each(|(pid, status)| self.task_ended(pid, status));
         has_children
+    }
+
+    /// Programs report a refused `fork` badly or hang on it, so it fails the attempt, as a kill for memory does.
+    fn watch_process_limit(&mut self) {
+        if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_processes)
+        {
+            let limit = self.plan.sandbox.as_ref().map_or(0, |sandbox| sandbox.max_processes);
+            let message =
+                format!("too many processes: its limit is {limit}, threads included (`max_processes` in node.toml)");
+            self.fail(failure(Kind::Job, Some(1), message));
+        }
     }
 
     fn task_ended(&mut self, pid: i32, status: WaitStatus) {

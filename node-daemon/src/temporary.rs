@@ -1,0 +1,117 @@
+//! An attempt's private `TMPDIR`: the supervisor makes it, and the daemon removes it.
+//!
+//! ```text
+//! /tmp/rackem-NODE-RANDOM/tmp
+//! ```
+//!
+//! The outer folder is the daemon's, so its user cannot put anything else in its place. The path is short
+//! because programs put sockets below it, and a socket's path can have only 107 bytes.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rackem_disk::record;
+use rackem_proto::node as pb;
+use sha2::{Digest, Sha256};
+use tokio::task::spawn_blocking;
+
+use crate::daemon::Host;
+use crate::folder::{self, AttemptFolder};
+
+pub const VARIABLE: &str = "TMPDIR";
+const PREFIX: &str = "rackem-";
+const INNER: &str = "tmp";
+/// The removal of a large tree goes on after the attempt has been reported gone.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Tells this daemon's folders from those of others on the host.
+fn own_prefix(host: &Host) -> String {
+    let digest = Sha256::digest(format!("{}\0{}", host.name, host.folder.display()));
+    format!("{PREFIX}{}-", hex::encode(&digest[..4]))
+}
+
+/// A name that nobody can have taken first.
+pub fn choose_folder(host: &Host) -> String {
+    let name = format!("{}{:08x}", own_prefix(host), rand::random::<u32>());
+    host.settings.paths.temporary.join(name).display().to_string()
+}
+
+pub fn path(plan: &pb::Plan) -> Option<PathBuf> {
+    Some(Path::new(plan.temporary_folder.as_ref()?).join(INNER))
+}
+
+/// Whether the path lies in some attempt's folder, on this node or another.
+pub fn is_an_attempts(path: &Path) -> bool {
+    let is_number = |text: &str| text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_outer = |folder: &Path| {
+        let numbers = folder.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX)?.split_once('-'));
+        numbers.is_some_and(|(node, random)| is_number(node) && is_number(random))
+    };
+    path.ancestors().any(|inner| inner.ends_with(INNER) && inner.parent().is_some_and(is_outer))
+}
+
+/// Gives a lock that marks the folder as in use, for a daemon that starts and for `systemd-tmpfiles`.
+pub fn create(plan: &pb::Plan, owner: Option<&pb::Account>) -> anyhow::Result<Option<File>> {
+    let Some((outer, inner)) = plan.temporary_folder.as_ref().zip(path(plan)) else { return Ok(None) };
+    let make = || {
+        DirBuilder::new().mode(0o700).create(outer)?;
+        let lock = File::open(outer)?;
+        lock.lock()?;
+        DirBuilder::new().mode(0o700).create(&inner)?;
+        chown(&inner, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
+        lock.set_permissions(Permissions::from_mode(0o711))?;
+        std::io::Result::Ok(Some(lock))
+    };
+    make().with_context(|| format!("cannot create the job's {VARIABLE} in {outer}"))
+}
+
+/// Once the attempt has no process left.
+pub async fn remove(attempt: &AttemptFolder) {
+    let Some(outer) = record::load::<pb::Plan>(&attempt.plan()).ok().and_then(|plan| plan.temporary_folder) else {
+        return;
+    };
+    let _ = tokio::time::timeout(PATIENCE, spawn_blocking(move || remove_or_warn(Path::new(&outer)))).await;
+}
+
+/// Removes what a power cut or an interrupted removal has left. To be called before any new attempt starts.
+pub fn remove_leftovers(host: &Host) {
+    let prefix = own_prefix(host);
+    let is_ours = |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix));
+    let found: Vec<PathBuf> = folder::entries(&host.settings.paths.temporary).filter(is_ours).collect();
+    spawn_blocking(move || {
+        for outer in found.iter().filter(|outer| is_daemons(outer)) {
+            if let Ok(lock) = File::open(outer)
+                && lock.try_lock().is_ok()
+            {
+                remove_or_warn(outer);
+            }
+        }
+    });
+}
+
+/// Anyone can take a name in `/tmp` that is free.
+fn is_daemons(outer: &Path) -> bool {
+    outer.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())
+}
+
+fn remove_or_warn(outer: &Path) {
+    if let Err(error) = remove_now(outer) {
+        tracing::warn!(path = %outer.display(), error = format!("{error:#}"), "cannot remove a job's {VARIABLE}");
+    }
+}
+
+fn remove_now(outer: &Path) -> anyhow::Result<()> {
+    // Most are empty, and need no process for it.
+    if !is_daemons(outer) || fs::remove_dir(outer.join(INNER)).and_then(|()| fs::remove_dir(outer)).is_ok() {
+        return Ok(());
+    }
+    // `rm` keeps out of other file systems, but cannot tell a bind mount from a folder.
+    let inside = format!("/{}/", outer.file_name().unwrap_or_default().display());
+    let mounts = fs::read("/proc/self/mounts").context("cannot list the mounts")?;
+    let is_inside = |line: &str| line.split(' ').nth(1).is_some_and(|point| point.contains(&inside));
+    ensure!(!String::from_utf8_lossy(&mounts).lines().any(is_inside), "something is mounted in it");
+    crate::container::remove_tree(outer)
+}
