@@ -225,7 +225,7 @@ fn a_tmpdir_is_removed_however_its_attempt_ends_and_nothing_else_is() {
     signal(supervisor, Signal::KILL);
     until_removed(&crashed);
     assert!(Path::new(&rebooted).join("file").exists());
-    cluster.rackem("dev fault r1t01 reboot").ok();
+    cluster.rackem("dev restart r1t01 --power-off").ok();
     until_removed(&rebooted);
 }
 
@@ -280,12 +280,17 @@ fn shared_memory_and_ipc_objects_are_an_attempts_own() {
     let seen = |words: &str, script: &str| Ran::of(&mut cluster.script(words, script)).ok();
     let (step, neighbour) = (format!("exec {id}"), "run --gpus-per-node 1");
     assert_eq!([seen(&step, &look), seen(neighbour, &look)], ["2 6\n", "0 0\n"]);
-    assert_eq!(seen(&step, "df -m --output=size /dev/shm | tr -dc 0-9"), "64");
+    assert_eq!(seen(&step, "df -m --output=size /dev/shm | tail -n 1 | tr -dc 0-9"), "64");
     // KEYCTL_GET_KEYRING_ID, of the session's.
     let keyring = format!("perl -e 'print syscall({}, 0, -3, 0)'", nix::libc::SYS_keyctl);
     let keyrings = [&step, &step, neighbour].map(|words| seen(words, &keyring));
     assert!(keyrings[0] == keyrings[1] && keyrings[0] != keyrings[2], "{keyrings:?}");
     assert!(!Path::new(&name).exists());
+    let open_queue = |flags: i32| {
+        format!("perl -e '$name = q(queue); print syscall({}, $name, {flags}, 0600, 0) >= 0'", nix::libc::SYS_mq_open)
+    };
+    seen(&step, &open_queue(nix::libc::O_CREAT));
+    assert_eq!([&step, neighbour].map(|words| seen(words, &open_queue(0))), ["1", ""]);
 
     let namespace = seen(&step, "readlink /proc/self/ns/ipc");
     assert_ne!(Path::new(namespace.trim()), std::fs::read_link("/proc/self/ns/ipc").unwrap());
