@@ -7,8 +7,8 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::{
-    Booking, Certificate, ChannelUse, Cluster, Config, Digest, Job, JobId, Node, Outage, PastRepair, Record, Request,
-    State, Supply, Time, Token, Usage,
+    Booking, Certificate, ChannelUse, Cluster, Config, Digest, Job, JobId, JobSpec, Node, Outage, PastRepair, Record,
+    Request, State, Supply, Time, Token, Usage,
 };
 
 /// All that is not a row of some table.
@@ -97,14 +97,66 @@ impl State {
     ///
     /// It is taken over the parts as JSON, which has one spelling where protobuf has many. A field
     /// added later must be skipped while it has its default, so that old states keep their hash.
+    /// From level 3, what an array's tasks share is taken in once.
     pub fn hash(&self) -> Digest {
         let (mut hasher, mut json) = (Sha256::new(), Vec::new());
-        for part in self.parts() {
+        let (is_abridged, mut last_spec) = (self.at_level(3), None);
+        for mut part in self.parts() {
+            if let Part::Job(job) = &mut part
+                && is_abridged
+            {
+                abridge(job, &mut last_spec);
+            }
             json.clear();
             // Parts hold no maps and no floats, which are all that JSON can refuse.
             let _ = serde_json::to_writer(&mut json, &part);
             hasher.update(&json);
         }
         Digest(hasher.finalize().into())
+    }
+}
+
+/// A specification, and the same without the fields that can be large.
+struct Abridged {
+    whole: Arc<JobSpec>,
+    short: Arc<JobSpec>,
+}
+
+/// Shortens the specification of a task if the task before it has the same. No real one has an empty working folder.
+fn abridge(job: &mut Arc<Job>, last: &mut Option<Abridged>) {
+    if job.task.is_none() {
+        return;
+    }
+    if let Some(last) = last.as_ref().filter(|last| last.whole == job.spec) {
+        Arc::make_mut(job).spec = last.short.clone();
+        return;
+    }
+    let mut short = JobSpec::clone(&job.spec);
+    (short.shape.nodelist, short.shape.exclude, short.comment) = Default::default();
+    let step = &mut short.first_step;
+    (step.command, step.working_dir, step.output, step.error, step.container) = Default::default();
+    *last = Some(Abridged { whole: job.spec.clone(), short: Arc::new(short) });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::{Bench, shape, spec};
+
+    #[test]
+    fn the_hash_covers_the_command_of_each_task_of_an_array() {
+        let mut bench = Bench::with_racks(&[1]);
+        bench.submit_gated(spec(shape(1, None)), "1-3", "").unwrap();
+        let hash_with = |task: &Job, word: Option<&str>| {
+            let (mut state, mut spec) = (bench.state.clone(), JobSpec::clone(&task.spec));
+            spec.first_step.command.extend(word.map(String::from));
+            state.restore(Part::Job(Arc::new(Job { spec: Arc::new(spec), ..task.clone() })));
+            state.hash()
+        };
+        assert_eq!(bench.state.jobs().count(), 3);
+        for task in bench.state.jobs() {
+            assert_eq!(hash_with(task, None), bench.state.hash());
+            assert_ne!(hash_with(task, Some("more")), bench.state.hash());
+        }
     }
 }
