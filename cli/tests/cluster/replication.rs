@@ -239,6 +239,34 @@ fn a_controller_far_behind_catches_up_by_snapshot_and_can_then_lead() {
 }
 
 #[test]
+fn a_leader_keeps_its_log_for_a_follower_that_is_taking_a_snapshot() {
+    let cluster = Cluster::start("--controllers 3 --trays 1 --snapshot-every 10", "");
+    // Each look adds to the log, and gives the entries that the leader keeps behind its snapshot.
+    let kept_under_load = || {
+        block_on(async {
+            let client = cluster.client();
+            for i in 0..10 {
+                client.submit(held(i)).await.unwrap();
+            }
+            let all = client.cluster().await.unwrap().value.controllers;
+            all.iter().find(|one| one.role == "leader").and_then(|leader| Some(leader.snapshot? - leader.purged?))
+        })
+    };
+    cluster.kill("c3");
+    for _ in 0..3 {
+        until("the log is purged", || kept_under_load().filter(|kept| *kept <= 20));
+    }
+    // It will wait for ever to write the snapshot.
+    let pipe = cluster.path("dev/controllers/c3/store/snapshot.new");
+    let _ = std::fs::remove_file(&pipe);
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+    cluster.restart("c3");
+    until("the log is kept", || kept_under_load().filter(|kept| *kept > 50));
+    cluster.kill("c3");
+    until("the log is purged again", || kept_under_load().filter(|kept| *kept <= 20));
+}
+
+#[test]
 fn five_controllers_outlive_two_and_answer_stale_without_three() {
     let cluster = Cluster::start("--controllers 5 --trays 1", "");
     let id = cluster.submit("", &wait_for("go"));

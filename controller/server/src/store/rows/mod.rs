@@ -37,7 +37,7 @@ use crate::codec::Wire;
 const CACHE_BYTES: usize = 4 << 20;
 /// Bounds the time for which one transaction keeps out the next.
 const TRANSACTION_BYTES: u64 = 4 << 20;
-/// redb keeps a note of each page until it is durable. Only an import writes this much between snapshots.
+/// redb keeps a note of each page until it is durable. Only an import or a large expiry changes so much between snapshots.
 const UNSYNCED_BYTES: u64 = 128 << 20;
 const FLUSHED: &[u8] = b"flushed";
 
@@ -152,6 +152,9 @@ impl Rows {
     /// Readers see the change at once. It is durable after the next `flush`.
     fn change(&self, work: impl FnOnce(&mut Writer) -> anyhow::Result<()>) {
         self.transact(Durability::None, work);
+        if self.0.unsynced_bytes.load(Relaxed) > UNSYNCED_BYTES {
+            self.change_durably(|_| Ok(()));
+        }
     }
 
     /// Makes this change durable, and every earlier one.
@@ -189,9 +192,6 @@ impl Rows {
                 }
                 Ok(())
             });
-            if self.0.unsynced_bytes.load(Relaxed) > UNSYNCED_BYTES {
-                self.change_durably(|_| Ok(()));
-            }
         }
     }
 

@@ -94,7 +94,7 @@ impl<'t> Writer<'t> {
         })
     }
 
-    /// Of the keys and records that it has written.
+    /// Of the keys and records that it has written or removed.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -119,7 +119,8 @@ impl<'t> Writer<'t> {
     }
 
     pub fn remove(&mut self, table: Table, key: &[u8]) -> anyhow::Result<()> {
-        self.table(table)?.remove(key)?;
+        let removed = self.table(table)?.remove(key)?.map_or(0, |value| key.len() + value.value().len());
+        self.bytes += removed as u64;
         Ok(())
     }
 }
