@@ -61,7 +61,7 @@ pub struct Options {
     #[arg(long, value_parser = value_parser!(u64).range(1..=1_440))]
     minutes: Option<u64>,
     /// How many finished jobs `history` ends with
-    #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(100_000..))]
+    #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(10_000..))]
     jobs: u64,
     /// Leave out Slurm and etcd, as for a profile
     #[arg(long)]

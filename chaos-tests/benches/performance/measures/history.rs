@@ -1,7 +1,7 @@
 //! What a controller's memory owes to its history: the same trials after a tenth of the jobs, and after all of them.
 //!
-//! Half of the jobs are submitted and cancelled one by one, each call with a request key. The rest are arrays of
-//! 10,000 with a command of 5 kB.
+//! Half of the jobs are submitted and cancelled one by one, each call with a request key. The rest are arrays
+//! with a command of 5 kB.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
@@ -13,16 +13,22 @@ use rackem_client::api::JobAction;
 use crate::Options;
 use crate::cluster::{CONNECTIONS, Cluster, Nodes};
 use crate::figures::{Series, Target, compare, ms, single};
-use crate::jobs::{CALLERS, Extent, Job, drive};
+use crate::jobs::{Extent, Job, drive};
 use crate::processes::until;
 
-const ARRAY_TASKS: usize = 10_000;
+const CALLERS: usize = 128;
 const COMMAND_BYTES: usize = 5_000;
-/// Each round finishes twice this many jobs.
-const SINGLE_JOBS: usize = ARRAY_TASKS;
-const ROUND_JOBS: u64 = (SINGLE_JOBS + ARRAY_TASKS) as u64;
+const MAX_ARRAY_TASKS: u64 = 10_000;
+/// A small run has smaller arrays, so as to have this many.
+const MIN_ARRAYS: u64 = 20;
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 const FLAT: Target = Target::AtMost(1.1);
+
+/// Each round finishes one array, and as many single jobs as that has tasks.
+struct Load {
+    tasks: u64,
+    finished: Cell<u64>,
+}
 
 /// Memory is resident, in MB.
 struct Trials {
@@ -39,14 +45,15 @@ struct Trials {
 pub async fn run(options: &Options) -> Result<()> {
     let mut cluster = Cluster::start(1, Nodes::Hollow, "").await?;
     cluster.fill().await?;
-    let (finished, sizes) = (Cell::new(0), [options.jobs / 10, options.jobs]);
+    let load = Load { tasks: MAX_ARRAY_TASKS.min(options.jobs / 2 / MIN_ARRAYS), finished: Cell::new(0) };
+    let sizes = [options.jobs / 10, options.jobs];
     // Both sizes are sampled over as many jobs, and the trials themselves add some.
     let sampled = sizes[0] / 2;
     let mut trials = Vec::new();
     for size in sizes {
-        finish_jobs(&cluster, &finished, size - sampled).await?;
-        let working = sample(&cluster, finish_jobs(&cluster, &finished, size.max(finished.get() + sampled))).await?;
-        let (catching_up, catch_up_ms) = catch_up(&mut cluster, &finished).await?;
+        finish_jobs(&cluster, &load, size - sampled).await?;
+        let working = sample(&cluster, finish_jobs(&cluster, &load, size.max(load.finished.get() + sampled))).await?;
+        let (catching_up, catch_up_ms) = catch_up(&mut cluster, &load).await?;
         let (restarted, restart_ms) = restart(&mut cluster).await?;
         trials.push(Trials { working, catching_up, catch_up_ms, restarted, restart_ms });
     }
@@ -64,28 +71,28 @@ pub async fn run(options: &Options) -> Result<()> {
     row("from a restart of all until they are level, ms", &|trials| Series::one(trials.restart_ms), Target::Unset);
     let rows = std::fs::metadata(cluster.controller_folder(0).join("store/rows.redb"))?;
     let on_disk = std::os::unix::fs::MetadataExt::blocks(&rows) * 512;
-    single("Bytes of rows for each finished job", on_disk as f64 / finished.get() as f64, Target::Unset);
+    single("Bytes of rows for each finished job", on_disk as f64 / load.finished.get() as f64, Target::Unset);
     cluster.stop().await
 }
 
-async fn round(cluster: &Cluster, finished: &Cell<u64>) -> Result<()> {
+async fn round(cluster: &Cluster, load: &Load) -> Result<()> {
     let single = async |number: usize| {
         let client = &cluster.clients[number % CONNECTIONS];
         let id = client.submit(Job::TRIVIAL.submission()).await?.job_id;
         Ok(client.cancel(id).await?)
     };
-    drive(CALLERS, Extent::Calls(SINGLE_JOBS), single).await?;
-    let command = format!("{:0COMMAND_BYTES$}", finished.get());
-    let array = Submission::new(["echo".to_owned(), command]).array(format!("1-{ARRAY_TASKS}"));
+    drive(CALLERS, Extent::Calls(load.tasks as usize), single).await?;
+    let command = format!("{:0COMMAND_BYTES$}", load.finished.get());
+    let array = Submission::new(["echo".to_owned(), command]).array(format!("1-{}", load.tasks));
     let id = cluster.client().submit(array).await?.job_id;
     cluster.client().control_array(id, JobAction::Cancel).await?;
-    finished.set(finished.get() + ROUND_JOBS);
+    load.finished.set(load.finished.get() + 2 * load.tasks);
     Ok(())
 }
 
-async fn finish_jobs(cluster: &Cluster, finished: &Cell<u64>, total: u64) -> Result<()> {
-    while finished.get() < total {
-        round(cluster, finished).await?;
+async fn finish_jobs(cluster: &Cluster, load: &Load, total: u64) -> Result<()> {
+    while load.finished.get() < total {
+        round(cluster, load).await?;
     }
     Ok(())
 }
@@ -116,21 +123,21 @@ async fn progress(cluster: &Cluster) -> Result<Vec<(Option<u64>, Option<u64>)>> 
 
 /// Keeps a follower away until it needs a snapshot. Gives its peak memory, and the time until it has what the leader
 /// had a moment before, while the load goes on.
-async fn catch_up(cluster: &mut Cluster, finished: &Cell<u64>) -> Result<(f64, f64)> {
+async fn catch_up(cluster: &mut Cluster, load: &Load) -> Result<(f64, f64)> {
     let (leader, _) = cluster.leader().await?;
     let away = (leader + 1) % 3;
     cluster.controllers[away].kill().await?;
     let (left_at, _) = progress(cluster).await?[leader];
     while progress(cluster).await?[leader].1 <= left_at {
-        round(cluster, finished).await?;
+        round(cluster, load).await?;
     }
 
     let began = Instant::now();
     cluster.controllers[away] = cluster.start_controller(away)?;
     let (cluster, took) = (&*cluster, Cell::new(None));
-    let load = async {
+    let work = async {
         while took.get().is_none() {
-            round(cluster, finished).await?;
+            round(cluster, load).await?;
         }
         anyhow::Ok(())
     };
@@ -144,7 +151,7 @@ async fn catch_up(cluster: &mut Cluster, finished: &Cell<u64>) -> Result<(f64, f
         took.set(Some(ms(began.elapsed())));
         anyhow::Ok(())
     };
-    tokio::try_join!(load, watch)?;
+    tokio::try_join!(work, watch)?;
     Ok((cluster.controllers[away].memory("VmHWM")?, took.get().unwrap_or(f64::NAN)))
 }
 
