@@ -95,14 +95,25 @@ fn unit_form(mut rest: &str) -> Option<Span> {
     total.map(Span)
 }
 
+fn in_any_case(text: &str) -> Result<Span, Error> {
+    let text = text.trim();
+    let span = if text == "0" { Some(Span::ZERO) } else { unit_form(text) };
+    span.ok_or_else(|| Error(format!("{:?} is not a duration; write 90s, 30m, 8h or 7d", excerpt(text, 40))))?
+        .within_limit(text)
+}
+
 impl FromStr for Span {
     type Err = Error;
 
+    /// Refuses `6M`, which many write for six months. After a larger unit, as in `1H30M`, it can only be minutes.
     fn from_str(text: &str) -> Result<Span, Error> {
-        let text = text.trim();
-        let span = if text == "0" { Some(Span::ZERO) } else { unit_form(text) };
-        span.ok_or_else(|| Error(format!("{:?} is not a duration; write 90s, 30m, 8h or 7d", excerpt(text, 40))))?
-            .within_limit(text)
+        let span = in_any_case(text)?;
+        let first_unit = text.split(|c: char| !c.is_ascii_alphabetic()).find(|unit| !unit.is_empty());
+        if first_unit == Some("M") {
+            let text = excerpt(text.trim(), 40);
+            return Err(Error(format!("{text:?} could mean minutes or months; write minutes as 6m, or days as 180d")));
+        }
+        Ok(span)
     }
 }
 
@@ -122,19 +133,32 @@ impl fmt::Display for Span {
     }
 }
 
+/// Reads a string with this parser.
+struct Text(fn(&str) -> Result<Span, Error>);
+
+impl de::Visitor<'_> for Text {
+    type Value = Span;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a quoted duration with its unit, such as \"90s\" or \"8h\"")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Span, E> {
+        self.0(text).map_err(E::custom)
+    }
+}
+
+impl Span {
+    /// For a setting that someone could want to be months long. It refuses all that [`FromStr`] does.
+    pub fn unambiguous<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
+        deserializer.deserialize_str(Text(Span::from_str))
+    }
+}
+
+/// For a daemon's timeouts and intervals, where `5M` can only be minutes.
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-        struct Text;
-        impl de::Visitor<'_> for Text {
-            type Value = Span;
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a quoted duration with its unit, such as \"90s\" or \"8h\"")
-            }
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Span, E> {
-                text.parse().map_err(E::custom)
-            }
-        }
-        deserializer.deserialize_str(Text)
+        deserializer.deserialize_str(Text(in_any_case))
     }
 }
 
@@ -161,6 +185,8 @@ mod tests {
             ("8H", 28_800_000, "8h"),
             (" 1h 30 min ", 5_400_000, "1h30m"),
             ("1.5h", 5_400_000, "1h30m"),
+            ("1H30M", 5_400_000, "1h30m"),
+            ("6 MIN", 360_000, "6m"),
             ("250ms", 250, "250ms"),
             ("0", 0, "0s"),
         ] {
@@ -171,6 +197,16 @@ mod tests {
         for bad in ["", "30", "s", "-5s", "1h30", "3 weeks", "1,5h", "99999999999999999999999d", "3651d"] {
             assert!(bad.parse::<Span>().is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_capital_m_is_not_guessed_at() {
+        for text in ["6M", " 1.5 M ", "6M2d"] {
+            assert!(text.parse::<Span>().unwrap_err().0.contains("minutes or months"), "{text}");
+            assert!(Span::parse_time_limit(text).is_err(), "{text}");
+        }
+        assert_eq!(Span::deserialize(toml::Value::from("5M")), Ok(Span::minutes(5)));
+        assert!(Span::unambiguous(toml::Value::from("5M")).is_err());
     }
 
     #[test]

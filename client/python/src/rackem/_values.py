@@ -33,6 +33,8 @@ def duration(name: str, value: Duration | None) -> timedelta | None:
         part = rf"{NUMBER}\s*({'|'.join(UNITS)})(?![a-z])\s*"
         if text != "0" and not re.fullmatch(f"(?:{part}){{1,8}}", text):
             raise ValueError(f"`{name}`: {value[:40]!r} is not a duration; write 90s, 30m, 8h or 7d")
+        if re.match(r"[^A-Za-z]*M(?![A-Za-z])", value):
+            raise ValueError(f"`{name}`: {value[:40]!r} could mean minutes or months; write such as 6m or 180d")
         parts = re.findall(part, text)
         total = sum(float(n) * size for n, unit in parts for names, size in UNITS.items() if re.fullmatch(names, unit))
     else:
@@ -106,6 +108,11 @@ def warning(value: int | str | None) -> Fields | None:
 def listed(value: str | Sequence[str]) -> list[str]:
     """A list, or text with commas."""
     return [item for item in (value.split(",") if isinstance(value, str) else value) if item]
+
+
+def words(value: str | Sequence[str]) -> list[str]:
+    """The same, of names. No name has a comma or a space, so one that does is several."""
+    return " ".join(listed(value)).replace(",", " ").split()
 
 
 def hostlist(value: str | Sequence[str] | None) -> str | None:
