@@ -3,11 +3,13 @@
 //! The window is cut into slots, an hour each by default. A team's meters run at rates that follow
 //! its jobs, so nothing is sampled, and a log entry touches only the teams whose jobs it changes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::Serialize;
 
+use crate::config::Renames;
 use crate::{Config, Fraction, Job, Policy, Span, State, Time};
 
 const SLOTS: u64 = 168;
@@ -61,7 +63,7 @@ pub struct Supply {
     pub gpus_per_node: u32,
 }
 
-/// Empty on a cluster without budgets.
+/// Has each team, and each former team that has usage within the window, in case it comes back.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Ledger {
     pub(crate) supply: Supply,
@@ -83,6 +85,16 @@ impl Meters {
 }
 
 impl Slot {
+    fn plus(self, other: &Slot) -> Slot {
+        Slot {
+            end: self.end,
+            used: self.used.wrapping_add(other.used),
+            free: self.free.wrapping_add(other.free),
+            owed: self.owed.wrapping_add(other.owed),
+            refunded: self.refunded.wrapping_add(other.refunded),
+        }
+    }
+
     pub fn charged(&self) -> u64 {
         self.used.saturating_sub(self.refunded)
     }
@@ -103,13 +115,12 @@ impl Ledger {
     /// The team's sums over the window.
     pub fn total(&self, account: &str) -> Slot {
         let Some(usage) = self.teams.get(account) else { return Slot::default() };
-        usage.slots.iter().fold(usage.open_slot(&self.supply), |sum, slot| Slot {
-            used: sum.used.wrapping_add(slot.used),
-            free: sum.free.wrapping_add(slot.free),
-            owed: sum.owed.wrapping_add(slot.owed),
-            refunded: sum.refunded.wrapping_add(slot.refunded),
-            ..sum
-        })
+        usage.slots.iter().fold(usage.open_slot(&self.supply), Slot::plus)
+    }
+
+    fn has_usage(&self, account: &str) -> bool {
+        let total = self.total(account);
+        total.used > 0 || total.free > 0 || total.owed > 0
     }
 
     /// How much of a window it has seen.
@@ -153,6 +164,28 @@ impl Ledger {
     pub(crate) fn refund(&mut self, account: &str, amount: u64) {
         if let Some(usage) = self.teams.get_mut(account).map(Arc::make_mut) {
             usage.refunded = usage.refunded.saturating_add(amount);
+        }
+    }
+
+    /// Adds each renamed team's past to that of its new name. [`State::recount`] must follow.
+    pub(crate) fn rename(&mut self, renames: &Renames) {
+        let now = self.supply.since;
+        for former in self.teams.clone().values() {
+            let Some(account) = renames.of(&former.account) else { continue };
+            self.teams.remove(&former.account);
+            let own = self.teams.get(&account).cloned().unwrap_or_default();
+            let mut slots = BTreeMap::<Time, Slot>::new();
+            for slot in former.slots.iter().chain(own.slots.iter()) {
+                slots.entry(slot.end).and_modify(|sum| *sum = sum.plus(slot)).or_insert(*slot);
+            }
+            self.put(Arc::new(Usage {
+                account,
+                open: former.open_at(now).combine(own.open_at(now), u64::saturating_add),
+                since: now,
+                refunded: former.refunded.saturating_add(own.refunded),
+                slots: Arc::new(slots.into_values().collect()),
+                ..Usage::default()
+            }));
         }
     }
 
@@ -213,7 +246,13 @@ impl State {
     /// Brings the ledger in line with the budgets, the nodes and the jobs. Teams keep their past.
     pub(crate) fn recount(&mut self) {
         let (old, config, now) = (std::mem::take(&mut self.ledger), self.config().clone(), self.now());
-        if config.budgets.is_empty() {
+        // A former team has no part of the cluster, and its jobs are still counted.
+        let former = old.teams.keys().filter(|account| self.at_level(3) && old.has_usage(account));
+        let mut teams = BTreeMap::from_iter(former.map(|account| (account, Fraction::default())));
+        for (budget, branch) in config.budgets.iter().zip(config.tree()).filter(|(_, branch)| branch.is_team) {
+            teams.insert(&budget.account, branch.fraction);
+        }
+        if teams.is_empty() {
             return;
         }
         let gpus_per_node = self.nodes().map(|node| node.inventory.gpus.len() as u32).max().unwrap_or(0);
@@ -224,11 +263,11 @@ impl State {
             supply: Supply { began, slot_end, since: now, gpus_per_node, ..old.supply },
             teams: OrdMap::new(),
         };
-        for (budget, branch) in config.budgets.iter().zip(config.tree()).filter(|(_, branch)| branch.is_team) {
-            let past = old.teams.get(&budget.account).cloned().unwrap_or_default();
+        for (account, fraction) in teams {
+            let past = old.teams.get(account).cloned().unwrap_or_default();
             ledger.put(Arc::new(Usage {
-                account: budget.account.clone(),
-                fraction: branch.fraction,
+                account: account.clone(),
+                fraction,
                 rate: Meters::default(),
                 open: past.open_at(now),
                 since: now,

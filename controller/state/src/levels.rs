@@ -4,13 +4,24 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::{Action, NodeAction, Register};
+use crate::command::{Action, Call, NodeAction, Register};
 use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Role, Span, State};
 
 /// The highest level that this release knows.
 pub const FEATURE_LEVEL: u32 = 3;
 
 impl Command {
+    /// What in it needs level 3.
+    fn needs_level_3(&self) -> Option<&'static str> {
+        let of_config =
+            |config: &Config| config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some("renamed_from");
+        match self {
+            Command::Found(found) => of_config(&found.config),
+            Command::Call(Call { action: Action::Configure(config), .. }) => of_config(config),
+            _ => None,
+        }
+    }
+
     /// What in it is newer than level 1, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
         let first = |things: &[(bool, &'static str)]| things.iter().find(|(used, _)| *used).map(|(_, what)| (*what, 2));
@@ -125,7 +136,8 @@ impl State {
     pub fn check_level(&self, command: &Command) -> Result<(), Refusal> {
         let level =
             if let Command::Found(found) = command { found.cluster.feature_level } else { self.feature_level() };
-        match command.novelty().filter(|(_, needed)| *needed > level) {
+        let novelty = command.needs_level_3().map(|what| (what, 3)).or_else(|| command.novelty());
+        match novelty.filter(|(_, needed)| *needed > level) {
             Some((what, needed)) => Err(RefusalKind::Conflict.because(format!(
                 "{what} needs feature level {needed}, and the cluster is at {level} until every controller and node supports more"
             ))),

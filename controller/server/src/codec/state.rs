@@ -39,7 +39,7 @@ messages! {
         grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after, window,
         max_min_runtime, max_warning, debug_nodes
     }
-    Budget { account, share, managers, members }
+    Budget { account, share, managers, members, renamed_from }
     Partition { name, nodes, topology, default, default_time }
     Range { low, high }
     Condition { segment, nodes, partition, account }

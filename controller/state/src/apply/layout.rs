@@ -8,8 +8,9 @@ use rackem_topology::Topologies;
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Refusal};
 use crate::command::{Archive, Book, NewShare, Redraw, SetShares, Unbook};
+use crate::config::Renames;
 use crate::spec::check_account;
-use crate::{Booking, Caller, Config, State, limits};
+use crate::{Booking, Caller, Config, Job, JobSpec, State, limits};
 
 impl State {
     /// Refuses a pair in which a partition names a topology that is not there.
@@ -36,9 +37,37 @@ impl State {
 impl Change<'_> {
     pub(super) fn configure(&mut self, config: Config) -> Result<(), Refusal> {
         State::check_layout(&config, self.state.topologies())?;
-        self.state.header.config = Arc::new(config);
+        let config = Arc::new(config);
+        let earlier = std::mem::replace(&mut self.state.header.config, config.clone());
+        let renames = config.renames_since(&earlier);
+        if !renames.is_empty() {
+            self.rename_accounts(&renames);
+        }
         self.state.recount();
         Ok(())
+    }
+
+    /// Moves usage, unfinished jobs and bookings to their budgets' new paths.
+    fn rename_accounts(&mut self, renames: &Renames) {
+        self.state.ledger.rename(renames);
+        let before = self.state.clone();
+        let renamed = |account: &Option<String>| {
+            renames.of(account.as_deref()?).filter(|new| before.config().place_of_budget(new).is_some())
+        };
+        let jobs = Vec::from_iter(before.jobs().filter(|job| !job.state.is_finished()));
+        // An array's tasks go on sharing their spec.
+        for alike in jobs.chunk_by(|a, b| a.spec == b.spec) {
+            let Some(account) = renamed(&alike[0].spec.account) else { continue };
+            let spec = Arc::new(JobSpec { account: Some(account), ..JobSpec::clone(&alike[0].spec) });
+            for job in alike {
+                self.save(Job { spec: spec.clone(), ..Job::clone(job) });
+            }
+        }
+        for booking in before.bookings() {
+            let Some(account) = renamed(&booking.account) else { continue };
+            let booking = Booking { account: Some(account), ..Booking::clone(booking) };
+            self.state.bookings.insert(booking.id, Arc::new(booking));
+        }
     }
 
     pub(super) fn set_shares(&mut self, caller: &Caller, SetShares { shares }: SetShares) -> Result<(), Refusal> {

@@ -29,7 +29,7 @@ impl Default for Access {
 }
 
 fn certificate_lifetime<'de, D: Deserializer<'de>>(from: D) -> Result<Span, D::Error> {
-    match (Span::deserialize(from)?, limits::MIN_CERTIFICATE_LIFETIME) {
+    match (Span::unambiguous(from)?, limits::MIN_CERTIFICATE_LIFETIME) {
         (span, least) if span < least => Err(de::Error::custom(format!("{span} is below the minimum of {least}"))),
         (span, _) => Ok(span),
     }

@@ -7,9 +7,9 @@ use std::str::FromStr;
 use rackem_text::excerpt;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::Config;
-use crate::limits;
+use super::{Config, names_in};
 use crate::spec::{check_account, is_within_account};
+use crate::{Caller, limits};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,10 +18,48 @@ pub struct Budget {
     pub account: String,
     pub share: Share,
     /// They may change the shares below it.
+    #[serde(deserialize_with = "users")]
     pub managers: Vec<String>,
     /// If empty, those of the nearest budget above that has any; with none, everyone.
-    #[serde(deserialize_with = "super::one_or_more")]
+    #[serde(deserialize_with = "members")]
     pub members: Vec<String>,
+    /// The path that it had. It takes over that budget's usage, jobs and reservations, and those below it do likewise.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub renamed_from: Option<String>,
+}
+
+fn users<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let entries = match toml::Value::deserialize(from)? {
+        toml::Value::String(entry) => vec![entry],
+        list => Vec::<String>::deserialize(list).map_err(|error| de::Error::custom(error.message()))?,
+    };
+    let users = Vec::from_iter(entries.iter().flat_map(|entry| names_in(entry)));
+    for user in &users {
+        Caller::check_user(user).map_err(|rule| de::Error::custom(format!("{user:.64?}: {rule}")))?;
+    }
+    Ok(users)
+}
+
+/// An empty list would mean everyone, which is not what it says.
+fn members<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let members = users(from)?;
+    if members.is_empty() { Err(de::Error::custom("the list is empty")) } else { Ok(members) }
+}
+
+/// Each former path of a budget, with the present one.
+#[derive(Debug, Default)]
+pub(crate) struct Renames<'a>(BTreeMap<&'a str, &'a str>);
+
+impl Renames<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The account's new path, if it or a budget above it has been renamed.
+    pub fn of(&self, account: &str) -> Option<String> {
+        let (former, present) = lineage(account).find_map(|above| self.0.get_key_value(above))?;
+        Some(format!("{present}{}", &account[former.len()..]))
+    }
 }
 
 /// A weight among siblings, in thousandths. `None` is Slurm's `parent`: the account's children
@@ -135,7 +173,28 @@ impl Config {
                 return Err(format!("the budget {account} lies below {above}, which the file does not define"));
             }
         }
+        let mut heirs = BTreeMap::new();
+        for Budget { account, renamed_from, .. } in &self.budgets {
+            let Some(former) = renamed_from else { continue };
+            check_account(former).map_err(|rule| format!("`renamed_from` of the budget {account}: {rule}"))?;
+            if self.place_of_budget(former).is_some() {
+                return Err(format!("the budget {account} is renamed from {former}, which the file still defines"));
+            }
+            if let Some(other) = heirs.insert(former, account) {
+                return Err(format!("the budgets {other} and {account} are both renamed from {former}"));
+            }
+        }
         Ok(())
+    }
+
+    /// Those that `earlier` has not made already.
+    pub(crate) fn renames_since(&self, earlier: &Config) -> Renames<'_> {
+        let is_new = |budget: &&Budget| {
+            let before = earlier.place_of_budget(&budget.account).map(|place| &earlier.budgets[place]);
+            before.is_none_or(|before| before.renamed_from != budget.renamed_from)
+        };
+        let budgets = self.budgets.iter().filter(is_new);
+        Renames(budgets.filter_map(|budget| Some((budget.renamed_from.as_deref()?, &*budget.account))).collect())
     }
 
     pub fn place_of_budget(&self, account: &str) -> Option<usize> {
@@ -233,6 +292,10 @@ mod tests {
             ("[budgets.a]\nshare = 1000000001", "line 2 (share): \"1000000001\" is not a share"),
             ("[budgets.a]\nshare = ''", "line 2 (share): \"\" is not a share"),
             ("[budgets.a]\nmembers = []", "line 2 (members): the list is empty"),
+            ("[budgets.a]\nmembers = [' , ']", "line 2 (members): the list is empty"),
+            ("[budgets.a]\nmanagers = 'ada:bo'", "line 2 (managers): \"ada:bo\": a user's name"),
+            ("[budgets.a]\n[budgets.b]\nrenamed_from = 'a'", "the budget b is renamed from a, which the file still"),
+            ("budgets.b.renamed_from = 'a'\nbudgets.c.renamed_from = 'a'", "the budgets b and c are both renamed"),
             ("\n[budgets.'a b']", "line 2 ([budgets.'a b']): an account is a path"),
             ("[budgets.'a/b']", "the budget a/b lies below a, which"),
         ] {

@@ -23,6 +23,7 @@ pub struct Health {
     #[serde(deserialize_with = "a_second_or_more")]
     pub repair_timeout: Span,
     /// How long a gang keeps its surviving nodes while it finds no replacement.
+    #[serde(deserialize_with = "Span::unambiguous")]
     pub keep_gang: Span,
     /// The default of `--stall-timeout`. Zero is none.
     #[serde(deserialize_with = "zero_or_a_second_or_more")]

@@ -3,10 +3,12 @@
 mod access;
 mod budget;
 mod health;
+mod losses;
 mod partition;
 mod rule;
 
 pub use access::{Access, Allowance, Limits, UserLimits};
+pub(crate) use budget::Renames;
 pub use budget::{Branch, Budget, Fraction, Share, lineage};
 pub use health::Health;
 pub use partition::Partition;
@@ -43,6 +45,7 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     /// Between the stop signal and the kill.
+    #[serde(deserialize_with = "Span::unambiguous")]
     pub grace: Span,
     /// A node that is silent for this long is down.
     #[serde(deserialize_with = "a_second_or_more")]
@@ -58,6 +61,7 @@ pub struct Policy {
     #[serde(deserialize_with = "a_second_or_more")]
     pub node_backoff: Span,
     /// How long finished jobs stay in the history.
+    #[serde(deserialize_with = "Span::unambiguous")]
     pub history: Span,
     pub allow_root: bool,
     /// The default of `--fence-after`. Zero is none.
@@ -99,11 +103,11 @@ fn at_least_a_second<E: de::Error>(span: Span) -> Result<Span, E> {
 }
 
 fn a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-    at_least_a_second(Span::deserialize(deserializer)?)
+    at_least_a_second(Span::unambiguous(deserializer)?)
 }
 
 fn zero_or_a_second_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-    Span::deserialize(deserializer).and_then(|span| if span == Span::ZERO { Ok(span) } else { at_least_a_second(span) })
+    Span::unambiguous(deserializer).and_then(|span| if span == Span::ZERO { Ok(span) } else { at_least_a_second(span) })
 }
 
 fn window<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {
@@ -115,7 +119,7 @@ fn max_min_runtime<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D
 }
 
 fn max_warning<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {
-    Ok(Some(Span::deserialize(from)?).filter(|span| *span != Policy::MAX_WARNING))
+    Ok(Some(Span::unambiguous(from)?).filter(|span| *span != Policy::MAX_WARNING))
 }
 
 fn debug_nodes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
@@ -134,6 +138,11 @@ fn one_or_more<'de, T: de::DeserializeOwned, D: Deserializer<'de>>(from: D) -> R
         one => vec![one],
     };
     values.into_iter().map(|value| T::deserialize(value).map_err(|error| de::Error::custom(error.message()))).collect()
+}
+
+/// The names in one entry of a list. No name has a comma or a space, so `"ada,bo"` is two.
+fn names_in(entry: &str) -> impl Iterator<Item = String> {
+    entry.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty()).map(String::from)
 }
 
 fn quoted(text: &impl ToString) -> String {
@@ -223,10 +232,11 @@ impl Config {
         for UserLimits { user, limits } in &self.users {
             tables.push((format!("users.{user}"), format!("[users.{}]", quoted(user)), limits.entries()));
         }
-        for Budget { account, share, managers, members } in &self.budgets {
+        for Budget { account, share, managers, members, renamed_from } in &self.budgets {
             let lists = [("managers", managers), ("members", members)].into_iter().filter(|(_, list)| !list.is_empty());
             let mut entries = vec![("share", if share.0.is_some() { share.to_string() } else { quoted(share) })];
             entries.extend(lists.map(|(key, list)| (key, toml::Value::from(list.clone()).to_string())));
+            entries.extend(renamed_from.iter().map(|former| ("renamed_from", quoted(former))));
             tables.push((format!("budgets.{account}"), format!("[budgets.{}]", quoted(account)), entries));
         }
         for Partition { name, nodes, topology, default, default_time } in &self.partitions {
@@ -333,11 +343,33 @@ mod tests {
             ("[limits]\nbytes = 1000", "line 2 (bytes): write a quoted size with its unit"),
             ("[users.ada]\ncalls_per_second = 0", "line 2 (calls_per_second): 0 is below the minimum"),
             ("[access]\ncertificate_lifetime = '1s'", "line 2 (certificate_lifetime): 1s is below the minimum"),
+            ("[policy]\nhistory = '6M'", "line 2 (history): \"6M\" could mean minutes or months"),
+            ("[policy]\nwindow = '1M'", "line 2 (window): \"1M\" could mean"),
+            ("[access]\ntoken_lifetime = '3M'", "line 2 (token_lifetime): \"3M\" could mean"),
+            ("[access]\ncertificate_lifetime = '3M'", "line 2 (certificate_lifetime): \"3M\" could mean"),
+            ("[health]\nrepair_window = '1M'", "line 2 (repair_window): \"1M\" could mean"),
+            ("[partitions.a]\ndefault_time = '1M'", "line 2 (default_time): \"1M\" could mean"),
+            ("[[rules]]\nwhen.account = 'nlp/'", "line 2 (when.account): an account is a path"),
             ("[polcy]", "line 1 ([polcy]): unknown field"),
         ] {
             let error = Config::parse(text.as_bytes()).unwrap_err().0;
             assert!(error.starts_with(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_list_may_be_typed_as_one_string() {
+        let config = |members: &str, partitions: &str, accounts: &str| {
+            let text = format!(
+                "[partitions.p]\n[partitions.q]\n[budgets.a]\nmembers = {members}\nmanagers = {members}\n[[rules]]\n\
+                 when = {{ partition = {partitions}, account = {accounts} }}\naction = 'warn'\nmessage = 'm'"
+            );
+            Config::parse(text.as_bytes()).unwrap()
+        };
+        let listed = config("['ada', 'bo']", "['p', 'q']", "['a', 'b', '']");
+        assert_eq!(listed.members("a"), ["ada", "bo"]);
+        assert_eq!(config("['ada,bo']", "['p,q']", "['a,b', '']"), listed);
+        assert_eq!(config("'ada, bo'", "'p q'", "['a, b,', '']"), listed);
     }
 
     #[test]

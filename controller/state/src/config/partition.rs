@@ -22,7 +22,12 @@ pub struct Partition {
     /// True of exactly one.
     pub default: bool,
     /// The time limit of a job that gives none.
+    #[serde(deserialize_with = "default_time")]
     pub default_time: Option<Span>,
+}
+
+fn default_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {
+    Span::unambiguous(from).map(Some)
 }
 
 fn checked_hostlist<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::one_or_more;
-use crate::spec::is_within_account;
+use super::{names_in, one_or_more};
+use crate::spec::{check_account, is_within_account};
 use crate::{JobSpec, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,10 +35,10 @@ pub struct Condition {
     pub segment: Vec<Range>,
     #[serde(deserialize_with = "one_or_more")]
     pub nodes: Vec<Range>,
-    #[serde(deserialize_with = "one_or_more")]
+    #[serde(deserialize_with = "names")]
     pub partition: Vec<String>,
     /// An account stands for those below it too, and `""` is a job with none.
-    #[serde(deserialize_with = "one_or_more")]
+    #[serde(deserialize_with = "accounts")]
     pub account: Vec<String>,
 }
 
@@ -60,6 +60,23 @@ impl Condition {
             && any(&self.partition, |name| spec.shape.partition.as_ref() == Some(name))
             && any(&self.account, |tree| account.map_or(tree.is_empty(), |account| is_within_account(account, tree)))
     }
+}
+
+/// An entry with no name in it stays as it is, since an empty list would match every job.
+fn names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let split = |entry: String| match Vec::from_iter(names_in(&entry)) {
+        names if names.is_empty() => vec![entry],
+        names => names,
+    };
+    Ok(one_or_more::<String, D>(from)?.into_iter().flat_map(split).collect())
+}
+
+fn accounts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let accounts = names(from)?;
+    for account in accounts.iter().filter(|account| !account.is_empty()) {
+        check_account(account).map_err(de::Error::custom)?;
+    }
+    Ok(accounts)
 }
 
 fn action<'de, D: Deserializer<'de>>(from: D) -> Result<RuleAction, D::Error> {

@@ -114,7 +114,7 @@ fn a_long_quiet_counts_as_many_entries_would() {
 }
 
 #[test]
-fn a_new_configuration_keeps_the_past_of_the_teams_that_stay() {
+fn a_new_configuration_keeps_the_past_of_every_team() {
     let mut bench = budgeted();
     start(&mut bench, of("a", 2), &["r1t01", "r1t02"], 1);
     start(&mut bench, of("b", 1), &["r1t03"], 2);
@@ -122,13 +122,56 @@ fn a_new_configuration_keeps_the_past_of_the_teams_that_stay() {
     wait(&mut bench, 2);
     configure(&mut bench, "[budgets.a]\n[budgets.c]");
     wait(&mut bench, 1);
-    assert_eq!(["a", "b", "c"].map(|team| hours(&bench, team)), [[24, 0, 16], [0, 0, 0], [4, 0, 4]]);
+    assert_eq!(["a", "b", "c"].map(|team| hours(&bench, team)), [[24, 0, 16], [12, 0, 8], [4, 0, 4]]);
 
     configure(&mut bench, "[policy]\nwindow = '168m'\n[budgets.a]");
     wait(&mut bench, 3);
     assert_eq!(bench.state.ledger(bench.now).total("a").used, 8 * Span::minutes(168).0);
+}
+
+#[test]
+fn usage_outlives_a_slip_until_it_has_left_the_window() {
+    let mut bench = budgeted();
+    let attempt = start(&mut bench, of("a", 1), &["r1t01"], 1);
+    wait(&mut bench, 2);
+    configure(&mut bench, "");
+    assert!(rebuilt(&bench.state) == bench.state);
+    wait(&mut bench, 1);
+    configure(&mut bench, TEAMS);
+    assert_eq!(hours(&bench, "a"), [12, 0, 8]);
+
+    conclude(&mut bench, attempt.job, Outcome::Completed);
+    wait(&mut bench, 200);
     configure(&mut bench, "");
     assert_eq!(bench.state.ledger(bench.now), Ledger::default());
+}
+
+#[test]
+fn a_renamed_budget_takes_its_usage_its_jobs_and_its_bookings_along() {
+    let mut bench = budgeted();
+    configure(&mut bench, "[budgets.a]\n[budgets.'a/x']\n[budgets.b]");
+    let running = start(&mut bench, of("a/x", 1), &["r1t01"], 1).job;
+    start(&mut bench, of("b", 1), &["r1t02"], 2);
+    let (nodes, account) = (vec![name("r1t04")], Some("a/x".into()));
+    let book = Book { nodes, start: None, duration: Span::days(1), account, reason: String::new() };
+    bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
+    wait(&mut bench, 2);
+
+    configure(&mut bench, "[budgets.n]\nrenamed_from = 'a'\n[budgets.'n/x']\n[budgets.c]");
+    start(&mut bench, of("c", 1), &["r1t03"], 3);
+    wait(&mut bench, 1);
+    let used = |bench: &Bench| ["a/x", "n/x", "b", "c"].map(|team| hours(bench, team)[0]);
+    assert_eq!(used(&bench), [0, 12, 12, 4]);
+    assert_eq!(bench.job(running).spec.account.as_deref(), Some("n/x"));
+    assert_eq!(bench.state.bookings().next().unwrap().account.as_deref(), Some("n/x"));
+
+    // The key may come late, and may stay in the file.
+    for _ in 0..2 {
+        configure(&mut bench, "[budgets.n]\nrenamed_from = 'a'\n[budgets.'n/x']\n[budgets.c]\nrenamed_from = 'b'");
+        assert_eq!(used(&bench), [0, 12, 0, 16]);
+    }
+    assert_eq!(bench.state.ledger(bench.now).rate("c").used, 8);
+    assert!(rebuilt(&bench.state) == bench.state);
 }
 
 #[test]
