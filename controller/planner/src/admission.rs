@@ -124,11 +124,18 @@ pub fn check_possible(shape: &Shape, capacity: &Capacity) -> Result<(), String> 
         .or_else(|| over(ask.cpus.map(u64::from), |r| r.cpus.into(), &|n| count(n, "CPU")))
         .or_else(|| over(ask.memory, |r| r.memory, &|bytes| format!("{} of memory", show_size(bytes))))
         .or_else(|| over(ask.bandwidth, |r| r.bandwidth, &show_bandwidth));
-    let is_wide = shape.segment.is_some_and(|size| size as usize > terrain.largest);
-    let bounded = if is_wide { " (a bounded search found no way to place segments larger than a block)" } else { "" };
+    let note = match shape.segment.unwrap_or(0) as usize {
+        size if size > terrain.largest_whole => {
+            " (a bounded search found no way to place segments larger than a block)"
+        }
+        size if size > terrain.largest => {
+            " (no block has so many yet; if the racks are complete, `rackem topology apply` lets the segment span them)"
+        }
+        _ => "",
+    };
     let have = crate::explain::tally(request.available(&ideal));
     Err(too_large.unwrap_or(format!(
-        "the job needs {}, and even when empty {whose} has for it only: {have}{bounded}",
+        "the job needs {}, and even when empty {whose} has for it only: {have}{note}",
         request.describe()
     )))
 }

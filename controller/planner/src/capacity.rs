@@ -150,7 +150,9 @@ impl Capacity {
     fn refresh(&mut self, name: &NodeName, place: usize, changes: &mut Changes) -> bool {
         let Some(node) = self.seen.node(name) else { return false };
         let (old, new) = (&self.spots[place], Spot::of(node, Some(&self.spots[place]), &self.seen, &mut self.classes));
-        if old.node.block != node.block || old.node.inventory.gpus.is_empty() != node.inventory.gpus.is_empty() {
+        let (was, is) = (&old.node.inventory, &node.inventory);
+        let has_other_kind = was.gpus.is_empty() != is.gpus.is_empty() || was.fabric.is_some() != is.fabric.is_some();
+        if old.node.block != node.block || has_other_kind {
             return false;
         }
         let has_other_vote = old.node.liveness != node.liveness || old.node.inventory.fabric != node.inventory.fabric;

@@ -53,8 +53,10 @@ pub(crate) struct Terrain {
     pub unit_of: Vec<Option<usize>>,
     /// Lowest first.
     pub near: Vec<Scope>,
-    /// A segment up to this size is never split.
+    /// The size of its largest block.
     pub largest: usize,
+    /// A segment up to this size is never split, even if no block has so many nodes yet.
+    pub largest_whole: usize,
     pub has_gpus: bool,
     /// The nodes whose NVLink domain is not their block's, each with one whose is. They take no multi-node work.
     pub strays: BTreeMap<usize, usize>,
@@ -101,6 +103,7 @@ impl Terrain {
             near: Vec::new(),
             strays: BTreeMap::new(),
             largest: state.largest_block(partition),
+            largest_whole: state.largest_whole_segment(partition),
             has_gpus: capacity
                 .spots
                 .iter()

@@ -21,6 +21,9 @@ use crate::{
     Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, Time, Token,
 };
 
+/// Of an NVL72. A tray reports its NVLink domain, but not how many others belong to it.
+const TRAYS_PER_RACK: usize = 18;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Cluster {
     pub id: String,
@@ -118,11 +121,31 @@ impl State {
         self.listed_blocks(partition).map_or_else(|| node.block.clone(), |blocks| blocks.name_for(&node.name))
     }
 
+    /// The nodes that the partition names. `None` is every node.
+    fn members_of(&self, partition: Option<&str>) -> Option<BTreeSet<NodeName>> {
+        let list = self.config().partition(partition)?.nodes.as_deref()?;
+        hostlist::nodes(list).ok().map(BTreeSet::from_iter)
+    }
+
     /// The largest segment that is never split, for the jobs of this partition.
+    ///
+    /// Unless a file lists the blocks, trays that have yet to register may make one larger than any is now.
+    pub fn largest_whole_segment(&self, partition: Option<&str>) -> usize {
+        let (largest, members) = (self.largest_block(partition), self.members_of(partition));
+        let have_all_registered = members.as_ref().is_some_and(|all| all.iter().all(|name| self.node(name).is_some()));
+        if have_all_registered || self.listed_blocks(partition).is_some() {
+            return largest;
+        }
+        let is_member = |node: &&NodeName| members.as_ref().is_none_or(|members| members.contains(*node));
+        let discovered = self.discovered().blocks().into_iter().flat_map(Blocks::blocks);
+        let discovered = discovered.map(|block| block.nodes.iter().filter(is_member).count()).max().unwrap_or(0);
+        let has_nvlink = self.nodes().any(|node| node.inventory.fabric.is_some() && is_member(&&node.name));
+        largest.max(discovered).max(if has_nvlink { TRAYS_PER_RACK } else { 0 })
+    }
+
+    /// How many nodes the partition's largest block is known to have.
     pub fn largest_block(&self, partition: Option<&str>) -> usize {
-        let list = self.config().partition(partition).and_then(|partition| partition.nodes.as_deref());
-        let members: Option<BTreeSet<NodeName>> =
-            list.and_then(|list| hostlist::nodes(list).ok()).map(BTreeSet::from_iter);
+        let members = self.members_of(partition);
         let is_member = |node: &&NodeName| members.as_ref().is_none_or(|members| members.contains(*node));
         if let Some(blocks) = self.listed_blocks(partition) {
             return blocks.blocks().iter().map(|block| block.nodes.iter().filter(is_member).count()).max().unwrap_or(0);

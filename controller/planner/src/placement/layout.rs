@@ -94,7 +94,7 @@ impl Layout {
         let nodes = shape.nodes as usize;
         let form = match shape.segment.map(|size| size as usize) {
             None => Form::Whole,
-            Some(size) if size <= terrain.largest => Form::Segments { size },
+            Some(size) if size <= terrain.largest_whole => Form::Segments { size },
             Some(size) => Form::Wide { size, reach: Reach::of(size, terrain) },
         };
         let reach = match form {

@@ -285,3 +285,27 @@ fn an_exclusive_job_keeps_its_block_when_its_partition_goes() {
     let other = rig.gang(1, None);
     assert_eq!(rig.state(other), JobState::Pending);
 }
+
+#[test]
+fn a_segment_waits_for_the_rest_of_a_rack_to_register() {
+    let mut rig = Rig::new(&[]);
+    let register = |rig: &mut Rig, rack: &str, slots: [u32; 2]| {
+        for slot in slots {
+            let mut register = tray(&format!("{rack}t{slot:02}"), rack);
+            std::sync::Arc::make_mut(&mut register.inventory).fabric =
+                Some(Fabric { cluster_uuid: rack.into(), clique: 1 });
+            rig.bench.must(Command::Register(register));
+        }
+        rig.settle();
+    };
+    register(&mut rig, "r1", [1, 2]);
+    register(&mut rig, "r2", [1, 2]);
+    let refusal = check_possible(&shape(4, Some(4)), Capacity::default().follow(&rig.bench.state)).unwrap_err();
+    assert!(refusal.contains("no block has so many yet"), "{refusal}");
+    let job = rig.gang(4, Some(4));
+    assert_eq!(rig.state(job), JobState::Pending);
+    assert!(rig.reason(job).contains("no block has so many yet"), "{}", rig.reason(job));
+
+    register(&mut rig, "r2", [3, 4]);
+    assert_eq!(rig.blocks(job), "r2:4");
+}

@@ -7,7 +7,8 @@ use super::RefusalKind::{Conflict, Invalid};
 use super::{Change, Refusal};
 use crate::command::{Allocate, Commit, Flag, MarkStarted};
 use crate::{
-    Attempt, AttemptId, BlockName, ChannelUse, Claim, Hold, Job, JobState, Member, NodeName, Shape, Stall, limits,
+    Attempt, AttemptId, BlockName, ChannelUse, Claim, Hold, Job, JobState, Member, NodeName, Shape, Stall, State,
+    limits,
 };
 
 /// The job's current or last attempt, to change.
@@ -95,7 +96,8 @@ impl Change<'_> {
     pub(super) fn check_segments(&self, shape: &Shape, blocks: &[&BlockName]) -> Result<(), Refusal> {
         let Some(size) = shape.segment.map(|size| size.max(1) as usize) else { return Ok(()) };
         let split = blocks.chunks(size).any(|segment| segment.iter().any(|block| *block != segment[0]));
-        if split && size <= self.state.largest_block(shape.partition.as_deref()) {
+        let largest = if self.state.at_level(3) { State::largest_whole_segment } else { State::largest_block };
+        if split && size <= largest(self.state, shape.partition.as_deref()) {
             return Err(Conflict.because("a segment that fits in one block is split"));
         }
         Ok(())

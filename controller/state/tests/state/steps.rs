@@ -47,6 +47,17 @@ pub fn set(node: &str, liveness: Liveness) -> Command {
     Command::SetLiveness(SetLiveness { node: name(node), liveness })
 }
 
+/// One rack, on a cluster of this feature level.
+pub fn rack_at_level(trays: u32, feature_level: u32) -> Bench {
+    let mut founding = found();
+    founding.cluster.feature_level = feature_level;
+    let mut bench = Bench::founded(founding);
+    for slot in 1..=trays {
+        bench.must(Command::Register(tray(&format!("r1t{slot:02}"), "r1")));
+    }
+    bench
+}
+
 pub fn one_gpu() -> JobSpec {
     spec(Shape { ask: Ask { gpus: Some(1), ..Ask::default() }, ..shape(1, None) })
 }
