@@ -33,7 +33,7 @@ pub struct JoinToken {
     /// What it lets a host become
     #[arg(long, default_value = "node", ignore_case = true)]
     role: Role,
-    /// The only names that it may enrol [default: any]
+    /// The only names that it may enrol [default: any nodes, or any one login host or controller]
     #[arg(long, value_name = "HOSTLIST", value_parser = names)]
     nodes: Option<String>,
     /// Let a host take a name that is taken or revoked, as a replaced tray must

@@ -352,3 +352,31 @@ fn a_daemon_that_is_too_old_for_the_feature_level_gets_no_work() {
     });
     assert!(node.reason().contains("its daemon is too old for feature level 3"), "{node:?}");
 }
+
+#[test]
+fn a_controllers_join_token_is_good_once_and_for_one_name() {
+    let site = Site::start(0, "");
+    site.settle(&FOUNDERS);
+    let token = |options: &str| site.rackem(&format!("cluster join-token --role controller {options}"));
+    let add = |token: &str, name: &str, folder: &str| {
+        site.rackem(&format!("cluster add {name}={} --dir {folder} --token {token}", site.host(4)))
+    };
+    token("--nodes c[4-5]").fails(1, "is for one name");
+    add(&token("--nodes c4").ok(), "c5", "other").fails(1, "is for c4, and not for c5");
+
+    let any = token("").ok();
+    // A founder's id is easily guessed.
+    let founder = rackem_client::api::AddControllerRequest { id: 1, name: "c1".into(), ..Default::default() };
+    let ask = |request| {
+        block_on(async { rackem_client::Client::from_join_token(&any).unwrap().add_controller(request).await })
+    };
+    assert!(ask(founder.clone()).unwrap_err().to_string().contains("has joined already"));
+    assert_eq!(ask(rackem_client::api::AddControllerRequest { only_verify: true, ..founder }).unwrap().ca_key, "");
+
+    for _ in 0..2 {
+        add(&any, "c4", "new").ok();
+    }
+    add(&any, "c5", "other").fails(1, "has been used, for c4");
+    add(&any, "c4", "other").fails(1, "has been used, for c4");
+    assert!(!site.path("other/ca.key").exists() && site.path("new/ca.key").exists());
+}

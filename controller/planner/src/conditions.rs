@@ -25,6 +25,7 @@ pub fn conditions(capacity: &Capacity, node: &Node) -> Vec<Condition> {
     let (state, since, mut all) = (capacity.state(), &node.since, Vec::new());
     all.extend((node.liveness != Liveness::Alive).then(|| condition("silent", "not answering", since.silence)));
     all.extend(node.unreported.then(|| condition("unreported", "has not said what it runs since the restore", None)));
+    all.extend(node.revoked.then(|| condition("fault", "its certificate has been revoked", None)));
     all.extend(node.drain.as_ref().map(|reason| condition("drain", reason, since.drain)));
     all.extend(node.reboot.map(|reboot| condition("reboot", rebooting(node, reboot.resumes), since.drain)));
     all.extend(node.troubles.iter().map(|found| trouble(node, found)));

@@ -52,6 +52,16 @@ pub struct Token {
     /// The login host that vouched for its user.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub vouched_by: Option<NodeName>,
+    /// The only controller that a controller's join token admits.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub joiner: Option<Joiner>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Joiner {
+    pub name: NodeName,
+    /// The random id of its new store, by which its retries are known. `None` until the token is used.
+    pub id: Option<u64>,
 }
 
 /// The hosts that a join token may enrol.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{Digest, NodeName, Refusal, RefusalKind, State, Time};
+use crate::{AttemptId, Digest, NodeName, Refusal, RefusalKind, State, Time};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum HostKind {
@@ -46,6 +46,17 @@ impl State {
     /// The nodes' by name, and then the login hosts'.
     pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
         self.certificates.values()
+    }
+
+    pub(crate) fn is_revoked(&self, node: &NodeName) -> bool {
+        let host = Host { kind: HostKind::Node, name: node.clone() };
+        self.certificate(&host).is_some_and(|known| known.revoked_at.is_some())
+    }
+
+    /// A node that holds this attempt, and whose certificate has been revoked.
+    pub fn revoked_member(&self, id: AttemptId) -> Option<&NodeName> {
+        let holds_it = |name: &&NodeName| self.node(name).is_some_and(|node| node.hold(id).is_some());
+        self.revoked_nodes.iter().find(holds_it)
     }
 
     /// Whether this key, which the CA has certified, still speaks for the host.

@@ -12,8 +12,8 @@ pub use self::blame::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
 pub use self::fencing::{Appoint, Exempt, ExemptStep, Fence, Retire};
 use crate::{
     AttemptId, Caller, ChannelId, Claim, Cluster, Config, Dependency, Digest, Failure, Host, Inventory, Invitation,
-    JobId, JobSpec, Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span, Time,
-    Trouble,
+    JobId, JobSpec, Joiner, Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span,
+    Time, Trouble,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -93,6 +93,7 @@ pub enum Action {
     RevokeCertificates(RevokeCertificates),
     Vouch(Vouch),
     Note(Note),
+    BindToken(BindToken),
 }
 
 /// Changes nothing. It puts in the log, for the audit trail, what a person does outside the state.
@@ -220,6 +221,13 @@ pub struct CreateToken {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RevokeToken {
     pub hash: Digest,
+}
+
+/// Keeps a controller's join token to one name and, once it is used, to one store.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BindToken {
+    pub hash: Digest,
+    pub joiner: Joiner,
 }
 
 /// All of one user's.

@@ -18,6 +18,7 @@ impl Command {
         match self {
             Command::Found(found) => of_config(&found.config),
             Command::Call(Call { action: Action::Configure(config), .. }) => of_config(config),
+            Command::Call(Call { action: Action::BindToken(_), .. }) => Some("a join token for one controller"),
             _ => None,
         }
     }
@@ -71,6 +72,7 @@ impl Command {
                 Action::ControlNodes(control) => {
                     first(&[(matches!(control.action, NodeAction::Reboot | NodeAction::RebootAndResume), "a reboot")])
                 }
+                Action::BindToken(_) => None,
                 Action::ControlJob(_) | Action::ApplyTopologies(_) | Action::Book(_) | Action::Unbook(_) => None,
             },
             Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),

@@ -38,7 +38,7 @@ mod state;
 mod step;
 mod waits;
 
-pub use access::{Caller, Invitation, Role, Token};
+pub use access::{Caller, Invitation, Joiner, Role, Token};
 pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply, Witness};
 pub use booking::Booking;
 pub use certificates::{Certificate, Host, HostKind};

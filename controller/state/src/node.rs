@@ -50,6 +50,9 @@ pub struct Node {
     /// The log index at which it was last asked to run its checks, for a second opinion on another node.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub recheck: Option<u64>,
+    /// Its certificate is revoked, so it takes no work.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub revoked: bool,
 }
 
 /// An operator's order to reboot once the node is empty. It comes with a drain, and stands until the boot id changes.
@@ -196,7 +199,7 @@ impl Node {
 
     /// Whether it takes work as long as it answers.
     pub fn is_fit(&self) -> bool {
-        !self.is_set_aside() && !self.unreported
+        !self.is_set_aside() && !self.unreported && !self.revoked
     }
 
     fn is_set_aside(&self) -> bool {
@@ -205,7 +208,7 @@ impl Node {
 
     /// Whether its GPUs count as there to be had. A short silence does not change that.
     pub fn is_healthy(&self) -> bool {
-        self.liveness != Liveness::Down && !self.is_set_aside()
+        self.liveness != Liveness::Down && !self.is_set_aside() && !self.revoked
     }
 
     pub fn domain(&self) -> Domain {

@@ -59,6 +59,8 @@ pub struct State {
     holdings: Holdings,
     pub(crate) firm_claims: OrdMap<NodeName, Vec<JobId>>,
     healthy_gpus: u64,
+    /// Only those that still hold something.
+    pub(crate) revoked_nodes: OrdSet<NodeName>,
     pub(crate) waits: Waits,
 }
 
@@ -337,6 +339,11 @@ impl State {
         }
         let healthy = |node: &Node| if node.is_healthy() { node.inventory.gpus.len() as u64 } else { 0 };
         self.healthy_gpus = (self.healthy_gpus + healthy(&node)).saturating_sub(old.as_deref().map_or(0, healthy));
+        if node.revoked && !node.holds.is_empty() {
+            self.revoked_nodes.insert(node.name.clone());
+        } else if old.as_ref().is_some_and(|old| old.revoked) {
+            self.revoked_nodes.remove(&node.name);
+        }
         self.channels.follow(old.as_deref(), &node);
         if let Some(old) = old {
             if old.block == node.block {

@@ -3,7 +3,8 @@
 use futures_util::StreamExt;
 use rackem_proto::store::BackupHeader;
 use rackem_proto::{api as pb, store};
-use rackem_state::{NodeName, Role};
+use rackem_state::command::{Action, BindToken};
+use rackem_state::{Joiner, NodeName, Role};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -16,16 +17,37 @@ use crate::leader::handover;
 use crate::leader::members::{self, Applicant};
 use crate::store::{backup, stream};
 
+/// Uses up the caller's join token. Only the same store can use it again, until that has become a voter.
+async fn spend_token(context: &Context, name: NodeName, id: u64) -> Result<(), Status> {
+    let (controller, state) = (&context.controller, context.controller.confirmed().await?);
+    // A voter has the CA's key already, and a founder's id is no secret.
+    if controller.metrics().membership_config.voter_ids().any(|voter| voter == id) {
+        return Err(Status::permission_denied("a controller with this store's id has joined already, and votes"));
+    }
+    let token = context.token.and_then(|hash| state.token(&hash));
+    let token = token.ok_or_else(|| Status::unauthenticated("the token has been revoked"))?;
+    let joiner = Joiner { name, id: Some(id) };
+    // A lost controller keeps the level from being raised, so it must be replaceable at any level.
+    if state.at_level(3) && token.joiner.as_ref() != Some(&joiner) {
+        let bind = Action::BindToken(BindToken { hash: token.hash, joiner });
+        controller.call(context.caller.clone(), None, |_| Ok(bind)).await?;
+    }
+    Ok(())
+}
+
 pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<pb::AddControllerResponse, Status> {
     if context.caller.role != Role::Joiner {
         context.require_operator()?;
     }
     let pb::AddControllerRequest { id, name, address, replace, feature_level, only_verify } = request;
-    name.parse::<NodeName>().map_err(|error| Status::invalid_argument(error.0))?;
+    let checked_name = name.parse::<NodeName>().map_err(|error| Status::invalid_argument(error.0))?;
     let address =
         (!address.is_empty()).then(|| address.parse::<Address>()).transpose().map_err(Status::invalid_argument)?;
     let addresses = address.map(|address| (address.at(0), address.at(1)));
     let (controller, authority) = (&context.controller, context.controller.authority()?);
+    if context.caller.role == Role::Joiner && !only_verify {
+        spend_token(&context, checked_name, id).await?;
+    }
     let (member, joined_at) = members::add(
         controller,
         &context.caller,
@@ -38,7 +60,7 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
         address: member.api_address,
         peer_address: member.peer_address,
         joined_at,
-        ca_key: authority.key(),
+        ca_key: if only_verify { String::new() } else { authority.key() },
         ca_certificate: authority.certificate,
     })
 }

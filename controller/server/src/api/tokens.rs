@@ -1,8 +1,9 @@
 //! Creating, listing and revoking tokens, and saying whose one is.
 
 use rackem_proto::api as pb;
-use rackem_state::command::{Action, CreateToken, RevokeToken, RevokeTokens};
-use rackem_state::{Caller, Digest, HostKind, Invitation, Role, State, Token};
+use rackem_state::command::{Action, BindToken, CreateToken, RevokeToken, RevokeTokens};
+use rackem_state::{Caller, Digest, HostKind, Invitation, Joiner, NodeName, Role, State, Token};
+use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::{Context, certificates, page_size, views};
@@ -21,15 +22,30 @@ fn invitation(role: Role, wire: Option<pb::Invitation>) -> Result<Option<Invitat
         }
     };
     let pb::Invitation { names, replace, .. } = wire.unwrap_or_default();
-    if kind.is_none() && (replace || !names.is_empty()) {
-        return Err(Status::invalid_argument("a controller's join token takes neither --nodes nor --replace"));
+    if kind.is_none() && replace {
+        return Err(Status::invalid_argument("a controller's join token takes no --replace; `cluster add` does"));
     }
     Ok(kind.map(|kind| Invitation { kind, names: Some(names).filter(|names| !names.is_empty()), replace }))
 }
 
+/// The name that a controller's join token is made for, if it is given.
+fn controller_name(wire: Option<&pb::Invitation>) -> Result<Option<NodeName>, Status> {
+    let Some(wire) = wire.filter(|wire| wire.role() == pb::HostRole::Controller && !wire.names.is_empty()) else {
+        return Ok(None);
+    };
+    match &hostlist::nodes(&wire.names).map_err(|error| Status::invalid_argument(error.0))?[..] {
+        [name] => Ok(Some(name.clone())),
+        _ => Err(Status::invalid_argument("a controller's join token is for one name")),
+    }
+}
+
 fn view(token: &Token) -> pb::Token {
     let invitation = match &token.invitation {
-        None => pb::Invitation { role: pb::HostRole::Controller.into(), ..Default::default() },
+        None => pb::Invitation {
+            role: pb::HostRole::Controller.into(),
+            names: token.joiner.as_ref().map(|joiner| joiner.name.to_string()).unwrap_or_default(),
+            replace: false,
+        },
         Some(Invitation { kind, names, replace }) => pb::Invitation {
             role: certificates::role(*kind).into(),
             names: names.clone().unwrap_or_default(),
@@ -66,13 +82,22 @@ pub async fn create(context: Context, request: pb::CreateTokenRequest) -> Result
     if lifetime.is_some() && request.never_expires {
         return Err(Status::invalid_argument("a token that never expires has no lifetime"));
     }
+    let bind = controller_name(request.invitation.as_ref())?;
+    let bind = bind.map(|name| Action::BindToken(BindToken { hash, joiner: Joiner { name, id: None } }));
     let (caller, invitation) = (Caller { user: request.user.clone(), role }, invitation(role, request.invitation)?);
     let decide = |state: &State| {
+        if bind.is_some() && !state.at_level(3) {
+            return Err(Status::failed_precondition("--nodes for a controller needs feature level 3"));
+        }
         let has_default = role != Role::Joiner && !request.never_expires && state.guards_access();
         let lifetime = lifetime.or(has_default.then_some(state.config().access.token_lifetime));
         Ok(Action::CreateToken(CreateToken { hash, caller, lifetime, invitation }))
     };
     context.controller.call(context.caller.clone(), key, decide).await?;
+    // Nobody is given the token before this call has succeeded.
+    if let Some(bind) = bind {
+        context.controller.call(context.caller.clone(), None, |_| Ok(bind)).await?;
+    }
     let id = Token::id_of(&hash);
     tracing::info!(id, owner = request.user, ?role, user = context.caller.user, "token created");
     Ok(pb::CreateTokenResponse { id })

@@ -26,6 +26,7 @@ messages! {
     ControlJob { job, action }
     ControlNodes { nodes, action, reason }
     CreateToken { hash, caller, lifetime, invitation }
+    BindToken { hash, joiner }
     RevokeTokens { user }
     Enrol { token, host, key, expires_at }
     Recertify { host, key, expires_at }
@@ -78,7 +79,7 @@ messages! {
 
 oneof!(Action in action {
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
-    ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note
+    ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,

@@ -56,7 +56,8 @@ messages! {
     Exemption { revoked_at }
     Skip { after, through }
     Caller { user, role }
-    Token { hash, caller, created_at, expires_at, invitation, vouched_by }
+    Token { hash, caller, created_at, expires_at, invitation, vouched_by, joiner }
+    Joiner { name, id }
     Invitation { kind, names, replace }
     Host { kind, name }
     Certificate { host, key, enrolled_at, expires_at, revoked_at }
@@ -72,7 +73,8 @@ messages! {
     Backoff { until, reason }
     Node {
         name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
-        out_since, since, troubles, repair, repaired_at, reboot, exemption, recheck
+        out_since, since, troubles, repair, repaired_at, reboot, exemption, recheck,
+        revoked
     }
     Reboot { order, resumes }
     Trouble { check, fatal, message }

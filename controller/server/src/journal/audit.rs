@@ -134,6 +134,10 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
             let detail = state.token(hash).map(|token| holder(&token.caller)).unwrap_or_default();
             plain(entry(Deed::RevokeToken, format!("token {}", Token::id_of(hash)), detail))
         }
+        Action::BindToken(BindToken { hash, joiner }) => {
+            let detail = format!("{} controller {}", if joiner.id.is_some() { "used by" } else { "for" }, joiner.name);
+            plain(entry(Deed::BindToken, format!("token {}", Token::id_of(hash)), detail))
+        }
         Action::RevokeTokens(RevokeTokens { user }) => {
             plain(entry(Deed::RevokeToken, format!("tokens of {}", excerpt(user, limits::NAME_BYTES)), ""))
         }

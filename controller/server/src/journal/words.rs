@@ -43,6 +43,7 @@ words! {
         GenerateTopology = "topology.generate",
         CreateToken = "token.create",
         RevokeToken = "token.revoke",
+        BindToken = "token.bind",
         Login = "token.login",
         Enrol = "certificate.enrol",
         RevokeCertificates = "certificate.revoke",

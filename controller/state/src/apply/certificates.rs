@@ -7,12 +7,12 @@ use rackem_topology::hostlist;
 use super::RefusalKind::{Conflict, Denied, Full};
 use super::{Change, Refusal};
 use crate::command::{Enrol, Recertify, RevokeCertificates};
-use crate::{Certificate, Host, HostKind, Liveness, limits};
+use crate::{Certificate, Digest, Failure, Host, HostKind, Liveness, NodeName, Outcome, limits};
 
 impl Change<'_> {
-    pub(super) fn enrol(&mut self, Enrol { token, host, key, expires_at }: Enrol) -> Result<(), Refusal> {
+    pub(super) fn enrol(&mut self, Enrol { token: hash, host, key, expires_at }: Enrol) -> Result<(), Refusal> {
         let now = self.state.now();
-        let token = self.state.token(&token).filter(|token| !token.has_expired(now));
+        let token = self.state.token(&hash).filter(|token| !token.has_expired(now));
         let token = token.ok_or_else(|| Denied.because("the join token has expired, or has been revoked"))?;
         let invitation = token.invitation.as_ref().filter(|invitation| invitation.kind == host.kind);
         let invitation = invitation.ok_or_else(|| Denied.because("the token does not enrol this kind of host"))?;
@@ -40,6 +40,10 @@ impl Change<'_> {
             None if (known.is_some() || node.is_some()) && !invitation.replace => {
                 return Err(Denied.because(format!("another host is enrolled as {host}; to take its place, {remedy}")));
             }
+            // Or whoever found a used token could take the name from the host that it was made for.
+            None if self.state.at_level(3) && known.is_some_and(|known| known.enrolled_at > token.created_at) => {
+                return Err(Denied.because(format!("{host} has been enrolled since this token was made; {remedy}")));
+            }
             None if node.is_some_and(|node| node.liveness == Liveness::Alive) => {
                 return Err(Denied.because(format!(
                     "another host is running as {host}; stop its daemon, or revoke its certificate, first"
@@ -48,6 +52,9 @@ impl Change<'_> {
             None => {}
         }
         self.check_room([&host])?;
+        if host.kind == HostKind::Login && self.state.at_level(3) {
+            self.narrow_invitation(&hash, &host.name);
+        }
         self.record(Certificate {
             host,
             key: Some(key),
@@ -56,6 +63,13 @@ impl Change<'_> {
             revoked_at: None,
         });
         Ok(())
+    }
+
+    /// A login host can be any user, so a token that names no host is good only for the first.
+    fn narrow_invitation(&mut self, token: &Digest, name: &NodeName) {
+        if let Some(invitation) = self.state.tokens.get_mut(token).and_then(|token| token.invitation.as_mut()) {
+            invitation.names.get_or_insert_with(|| name.to_string());
+        }
     }
 
     pub(super) fn recertify(&mut self, Recertify { host, key, expires_at }: Recertify) -> Result<(), Refusal> {
@@ -100,6 +114,23 @@ impl Change<'_> {
     }
 
     fn record(&mut self, certificate: Certificate) {
-        self.state.certificates.insert(certificate.host.clone(), certificate);
+        let (host, is_revoked) = (certificate.host.clone(), certificate.revoked_at.is_some());
+        self.state.certificates.insert(host.clone(), certificate);
+        if host.kind == HostKind::Node && self.state.at_level(3) {
+            self.mark_revoked(&host.name, is_revoked);
+        }
+    }
+
+    /// What runs on a revoked node is dealt with as on any that has fallen silent.
+    fn mark_revoked(&mut self, name: &NodeName, is_revoked: bool) {
+        if self.state.node(name).is_none_or(|node| node.revoked == is_revoked) {
+            return;
+        }
+        self.state.edit_node(name, |node| node.revoked = is_revoked);
+        if is_revoked {
+            self.drop_spares(name);
+            let failure = Failure::of_node(name, "the node's certificate was revoked");
+            self.stop_attempts(&failure, Outcome::Aborted, None, |job| !job.may_have_run());
+        }
     }
 }

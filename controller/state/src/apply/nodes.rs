@@ -33,6 +33,7 @@ impl Change<'_> {
             let unreported = self.state.cluster().is_some_and(|cluster| cluster.epoch > 1);
             let joined_at = self.state.stamp().unwrap_or_default();
             let mut node = Node {
+                revoked: self.state.at_level(3) && self.state.is_revoked(&name),
                 name,
                 boot_id,
                 inventory,
@@ -179,7 +180,13 @@ impl Change<'_> {
     }
 
     /// Stops the `chosen` attempts on the failure's node, and ends those that were waiting only for it.
-    fn stop_attempts(&mut self, failure: &Failure, outcome: Outcome, by: Option<&String>, chosen: fn(&Job) -> bool) {
+    pub(super) fn stop_attempts(
+        &mut self,
+        failure: &Failure,
+        outcome: Outcome,
+        by: Option<&String>,
+        chosen: fn(&Job) -> bool,
+    ) {
         for id in self.held_on(&failure.node) {
             let Some(mut job) = self.state.live_job(id).filter(|job| chosen(job)).map(|job| Job::clone(job)) else {
                 continue;

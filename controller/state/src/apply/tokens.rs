@@ -2,9 +2,9 @@
 
 use rackem_topology::hostlist;
 
-use super::RefusalKind::{Conflict, Full, Invalid, NotFound};
+use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Refusal};
-use crate::command::{CreateToken, RevokeToken, RevokeTokens, Vouch};
+use crate::command::{BindToken, CreateToken, RevokeToken, RevokeTokens, Vouch};
 use crate::{Caller, Host, HostKind, Role, Span, Token, limits};
 
 impl Change<'_> {
@@ -29,7 +29,29 @@ impl Change<'_> {
         }
         let created_at = self.state.now();
         let expires_at = lifetime.map(|span| created_at + span);
-        self.add_token(Token { hash, caller, created_at, expires_at, invitation, vouched_by: None })
+        self.add_token(Token { hash, caller, created_at, expires_at, invitation, vouched_by: None, joiner: None })
+    }
+
+    pub(super) fn bind_token(&mut self, caller: &Caller, BindToken { hash, joiner }: BindToken) -> Result<(), Refusal> {
+        let now = self.state.now();
+        let token = self.state.token(&hash).filter(|token| !token.has_expired(now));
+        let token = token.ok_or_else(|| Denied.because("the join token has expired, or has been revoked"))?;
+        if caller.role == Role::User || token.caller.role != Role::Joiner || token.invitation.is_some() {
+            return Err(Denied.because("this is not a controller's join token"));
+        }
+        let remedy = "make another with `rackem cluster join-token --role controller`";
+        match &token.joiner {
+            Some(bound) if bound.id.is_some() && *bound != joiner => {
+                Err(Denied.because(format!("the join token has been used, for {}; {remedy}", bound.name)))
+            }
+            Some(bound) if bound.name != joiner.name => {
+                Err(Denied.because(format!("the join token is for {}, and not for {}", bound.name, joiner.name)))
+            }
+            _ => {
+                self.state.tokens.insert(hash, Token { joiner: Some(joiner), ..token.clone() });
+                Ok(())
+            }
+        }
     }
 
     pub(super) fn vouch(&mut self, caller: &Caller, Vouch { host, key, hash, lifetime }: Vouch) -> Result<(), Refusal> {
@@ -42,7 +64,8 @@ impl Change<'_> {
             return Ok(());
         }
         let expires_at = Some(created_at + lifetime);
-        self.add_token(Token { hash, caller, created_at, expires_at, invitation: None, vouched_by: Some(host) })?;
+        let vouched_by = Some(host);
+        self.add_token(Token { hash, caller, created_at, expires_at, invitation: None, vouched_by, joiner: None })?;
         if let Some((_, oldest)) = own.iter().min().filter(|_| own.len() >= limits::LOGINS) {
             self.state.tokens.remove(oldest);
         }

@@ -164,3 +164,76 @@ fn an_environment_counts_once_until_its_last_job_ends() {
     assert_eq!(bench.state.holding("owner"), Holding::default());
     assert_eq!((by(bench, "owner", Role::User, with(2)), rebuilt(&bench.state)), (Ok(()), bench.state.clone()));
 }
+
+#[test]
+fn a_token_gives_each_name_away_once() {
+    let bench = &mut Bench::with_racks(&[]);
+    let login = |text| Host { kind: HostKind::Login, name: name(text) };
+    invite(bench, "trays", HostKind::Node, None, true);
+    assert_eq!(["a", "a", "b"].map(|key| enrol(bench, "trays", node("n1"), key)), [Ok(()), Ok(()), Err(Denied)]);
+    assert_eq!(enrol(bench, "trays", node("n2"), "b"), Ok(()));
+
+    invite(bench, "any", HostKind::Login, None, true);
+    let tries = [("l1", "a"), ("l1", "a"), ("l1", "b"), ("l2", "b")];
+    assert_eq!(
+        tries.map(|(host, key)| enrol(bench, "any", login(host), key)),
+        [Ok(()), Ok(()), Err(Denied), Err(Denied)]
+    );
+    invite(bench, "named", HostKind::Login, Some("l[1-2]"), true);
+    assert_eq!(["l1", "l2"].map(|host| enrol(bench, "named", login(host), "c")), [Ok(()); 2]);
+}
+
+#[test]
+fn a_controllers_token_is_good_for_one_name_and_one_store() {
+    let bench = &mut Bench::with_racks(&[]);
+    let bind = |bench: &mut Bench, role, secret, host, id| {
+        by(
+            bench,
+            "ada",
+            role,
+            Action::BindToken(BindToken { hash: hash(secret), joiner: Joiner { name: name(host), id } }),
+        )
+    };
+    for secret in ["any", "named"] {
+        create(bench, secret, Role::Joiner, Some(HOUR), None);
+    }
+    invite(bench, "node", HostKind::Node, None, false);
+    assert_eq!(["node", "secret"].map(|secret| bind(bench, Role::Joiner, secret, "c4", Some(7))), [Err(Denied); 2]);
+    assert_eq!(bind(bench, Role::User, "any", "c4", Some(7)), Err(Denied));
+
+    bind(bench, Role::Operator, "named", "c4", None).unwrap();
+    assert_eq!(bind(bench, Role::Joiner, "named", "c5", Some(7)), Err(Denied));
+    for secret in ["any", "named"] {
+        let tries = [("c4", Some(7)), ("c4", Some(7)), ("c4", Some(8)), ("c5", Some(7)), ("c4", None)];
+        let results = tries.map(|(host, id)| bind(bench, Role::Joiner, secret, host, id).is_ok());
+        assert_eq!(results, [true, true, false, false, false]);
+    }
+}
+
+#[test]
+fn nothing_is_placed_on_a_node_from_the_entry_that_revokes_it() {
+    let bench = &mut Bench::with_racks(&[1]);
+    let running = start(bench, one_gpu(), &["r1t01"], 1);
+    let [preparing, waiting] = [(); 2].map(|()| bench.submit(one_gpu()));
+    let attempt = bench.job(preparing).next_attempt();
+    bench.must(allocation(bench, preparing, &["r1t01"], 2));
+    assert_eq!(bench.state.revoked_member(running), None);
+
+    revoke(bench, node("r1t01"));
+    assert!(bench.apply(allocation(bench, waiting, &["r1t01"], 3)).is_err());
+    assert!(bench.apply(Command::Commit(Commit { attempt, master_port: 1 })).is_err());
+    assert_eq!(bench.job(running.job).state, JobState::Running);
+    assert_eq!(bench.state.revoked_member(running), Some(&name("r1t01")));
+    assert!(rebuilt(&bench.state) == bench.state);
+
+    // Nor does a report that was on its way bring either back.
+    revoke(bench, node("r1t02"));
+    for host in ["r1t01", "r1t02"] {
+        bench.must(Command::Register(tray(host, "r1")));
+        assert!(!bench.node(host).takes_work());
+    }
+    invite(bench, "again", HostKind::Node, None, true);
+    enrol(bench, "again", node("r1t01"), "new").unwrap();
+    bench.must(allocation(bench, waiting, &["r1t01"], 3));
+    assert_eq!(bench.state.revoked_member(running), None);
+}
