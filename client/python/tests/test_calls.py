@@ -149,6 +149,8 @@ def test_refusals_and_warnings(cluster, client):
     for options in {"nodes": -1}, {"nodes": "2"}, {"time": 60}, {"mem": 64}, {"grace": "soon"}, {"env": {"A": 1}}:
         with pytest.raises((TypeError, ValueError), match=f"`{next(iter(options))}`"):
             client.submit(["true"], **options)
+    with pytest.raises(ValueError, match="minutes or months"):
+        client.submit(["true"], time="6M")
     with pytest.raises(TypeError, match="list of strings"):
         client.submit("torchrun train.py")
 

@@ -7,6 +7,7 @@ use rackem_state::{Config, Job, JobId, Outcome, Shape, Span, Time};
 
 use crate::Capacity;
 use crate::lane::is_debug;
+use crate::own_priority::UserQueues;
 use crate::timeline::{NEVER, Rank, Seeker};
 
 /// The team of a job that charges none, and of every job where there are no budgets.
@@ -70,6 +71,8 @@ pub(crate) struct Backlog {
     pub kept: BTreeSet<JobId>,
     /// Jobs that have come to the front of a line since this was last cleared, with their teams.
     pub fresh: BTreeMap<JobId, usize>,
+    /// Empty where there are budgets.
+    pub users: UserQueues,
 }
 
 impl Line {
@@ -171,6 +174,9 @@ impl Backlog {
         if ticket.is_debug {
             self.debug.entry(job.user.clone()).or_default().insert(rank);
         }
+        if config.budgets.is_empty() {
+            self.users.add(job);
+        }
         self.tickets.insert(id, ticket);
     }
 
@@ -198,6 +204,7 @@ impl Backlog {
             _ => self.unused_numbers.extend(self.shapes.remove(job.shape()).map(|(number, _)| number)),
         }
         self.fresh.remove(&id);
+        self.users.remove(job);
         ticket.cools_at.inspect(|time| _ = self.cooling.remove(&(*time, id)));
         match self.debug.get_mut(&job.user).filter(|_| ticket.is_debug) {
             Some(jobs) if jobs.len() > 1 => drop(jobs.remove(&rank)),

@@ -22,6 +22,7 @@ mod liveness;
 mod mending;
 pub mod offline;
 mod orders;
+mod own_priority;
 mod pass;
 mod placement;
 mod queue;

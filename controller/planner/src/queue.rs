@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::iter::Peekable;
 use std::sync::Arc;
 
-use rackem_state::{Job, Shape, Span};
+use rackem_state::{Command, Job, Shape, Span};
 
 use crate::backlog::NO_TEAM;
 use crate::books::Books;
@@ -77,12 +77,29 @@ pub(crate) fn may_keep(books: &mut Books) -> bool {
     !news.service && !books.is_much_freed(&news) && first.all(|job| books.reservations.contains_key(&job.id))
 }
 
+/// Lets users' jobs trade places by their own priorities. Returns whether any did.
+fn reorder(pass: &mut Pass) -> bool {
+    let mut has_traded = false;
+    while !pass.is_full()
+        && let Some(trade) = pass.books.backlog.users.next_trade()
+    {
+        has_traded |= pass.issue(Command::Reorder(trade));
+    }
+    has_traded
+}
+
 /// With `thorough`, reservations are made even if no start depends on them.
 pub(crate) fn run(pass: &mut Pass, thorough: bool) {
     // Claims are left over from when there were budgets.
     let mut leftovers = pass.start_claimants();
     leftovers.extend(pass.books.claimants().filter(|(_, claim)| !claim.firm).map(|(job, _)| job.clone()));
     leftovers.iter().for_each(|job| _ = pass.drop_claim(job));
+
+    // Reservations go by the order of the queue.
+    if reorder(pass) && !pass.books.reservations.is_empty() {
+        pass.books.reservations.clear();
+        pass.books.redraw();
+    }
 
     crate::mending::run(pass, &|_, _| None);
 
@@ -116,7 +133,10 @@ pub(crate) fn run(pass: &mut Pass, thorough: bool) {
         }
         while fits(pass.books, |_| true) && reserver.next(pass.books, Some(Rank::of(&head.job))) {}
         match pass.start(&head.job, is_debug) {
-            true => room.shrink(pass.books),
+            true => {
+                room.shrink(pass.books);
+                reorder(pass);
+            }
             false => failures.add(&head),
         }
     }

@@ -24,7 +24,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
-    "",
+    "BindToken Reorder",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -152,7 +152,10 @@ fn users_commands(first: JobId, now: Time) -> Vec<Command> {
     };
     let on = |after, whole_array, singleton| {
         let open = vec![Prerequisite { after, target: Target { job: first, whole_array }, array: None, index: None }];
-        NewDependency { dependency: Some(Dependency { open, singleton, any: singleton, unmet: None }), as_of: 0 }
+        NewDependency {
+            dependency: Some(Dependency { open, singleton, any: singleton, ..Dependency::default() }),
+            as_of: 0,
+        }
     };
     let dependent = |dependency| Action::Submit(Submit { dependency, ..submission(spec(shape(1, None))) });
     let array = Update { job: first, whole_array: true, ..Update::default() };
@@ -187,6 +190,46 @@ fn users_commands(first: JobId, now: Time) -> Vec<Command> {
     actions.map(|action| Command::Call(Call { caller: caller("ada", Role::User), request: None, action })).into()
 }
 
+/// Nor does it add a controller, rename a budget, revoke a node, raise its own priority, or wait for two jobs.
+/// `first` is the id that its first job will get.
+fn guarded_commands(first: JobId) -> Vec<Command> {
+    let by = |role, action| Command::Call(Call { caller: caller("bo", role), request: None, action });
+    let configure = |toml: &str| by(Role::Operator, Action::Configure(Config::parse(toml.as_bytes()).unwrap()));
+    let (hash, lifetime) = (Digest::of(b"controller"), Some(Span::days(1)));
+    let token = CreateToken { hash, caller: caller("controller", Role::Joiner), lifetime, invitation: None };
+    let bind = |id| Action::BindToken(BindToken { hash, joiner: Joiner { name: name("c4"), id } });
+    let job = JobSpec { account: Some("old".into()), ..spec(shape(1, None)) };
+    let second = JobId(first.0 + 1);
+    let condition =
+        |job| Prerequisite { after: After::Any, target: Target { job, whole_array: false }, array: None, index: None };
+    let dependency = Some(Dependency { open: [first, second].map(condition).into(), ..Dependency::default() });
+    let dependent = Submit { dependency: NewDependency { dependency, as_of: 0 }, ..submission(job.clone()) };
+    let tray = Host { kind: HostKind::Node, name: name("r1t03") };
+    vec![
+        by(Role::Operator, Action::CreateToken(token)),
+        by(Role::Operator, bind(None)),
+        by(Role::Joiner, bind(Some(7))),
+        by(Role::Joiner, bind(Some(8))),
+        configure(""),
+        by(Role::User, submit(job.clone())),
+        by(Role::User, submit(JobSpec { priority: 1, ..job })),
+        Command::Reorder(Reorder { jobs: vec![second, first] }),
+        by(Role::User, Action::Submit(dependent.clone())),
+        by(Role::User, Action::Submit(dependent)),
+        by(Role::User, Action::ControlJob(ControlJob { job: first, action: JobAction::Cancel })),
+        configure("[budgets.old]"),
+        configure("budgets.new.renamed_from = 'old'"),
+        by(Role::Operator, Action::RevokeCertificates(RevokeCertificates { hosts: vec![tray] })),
+    ]
+}
+
+/// The id that the next job after this log gets.
+fn next_job(log: &Log) -> JobId {
+    let mut state = State::default();
+    (1..).zip(log).for_each(|(index, (at, commands))| _ = state.apply(index, *at, commands.clone()));
+    JobId(state.last_job().0 + 1)
+}
+
 fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     let mut log = rackem_chaos::sim::run(seed, level).log;
     let at = log.last()?.0;
@@ -199,10 +242,11 @@ fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     let Command::Found(found) = &mut log[0].1[0] else { return None };
     found.cluster.feature_level -= 1;
     log[0].1.insert(1, Command::RaiseLevel(RaiseLevel { level }));
-    let mut state = State::default();
-    (1..).zip(&log).for_each(|(index, (at, commands))| _ = state.apply(index, *at, commands.clone()));
-    let rest = [users_commands(JobId(state.last_job().0 + 1), at), access_commands(at)].concat();
+    let rest = [users_commands(next_job(&log), at), access_commands(at)].concat();
     log.extend(rest.into_iter().map(|command| (at, vec![command])));
+    if level >= 3 {
+        log.extend(guarded_commands(next_job(&log)).into_iter().map(|command| (at, vec![command])));
+    }
     // Simulated tasks never stall.
     for (_, commands) in &mut log {
         let started = commands

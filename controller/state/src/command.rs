@@ -33,6 +33,7 @@ pub enum Command {
     Restore(Restore),
     Adopt(Adopt),
     Dismiss(Dismiss),
+    Reorder(Reorder),
     Reserve(Reserve),
     Preempt(Preempt),
     Diagnose(Diagnose),
@@ -382,6 +383,12 @@ pub struct Survivor {
 pub struct Dismiss {
     pub attempt: AttemptId,
     pub nodes: Vec<NodeName>,
+}
+
+/// These queued jobs of one user take, in this order, the places in the queue that they have between them.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Reorder {
+    pub jobs: Vec<JobId>,
 }
 
 /// Gives a waiting job a reservation, moves it, or with `None` takes away whatever claim it has.

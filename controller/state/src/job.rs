@@ -117,6 +117,12 @@ pub struct Job {
     /// It has gone to the back of the queue, by a requeue or a retry.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub requeued: Option<QueuePlace>,
+    /// A user has raised its priority with no budgets to bound that, so it counts only among that user's jobs.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub has_own_priority: bool,
+    /// The place that it has from another of its user's jobs, in exchange for its own.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub traded: Option<QueuePlace>,
 }
 
 /// Orders the jobs of one priority.
@@ -208,6 +214,11 @@ impl Job {
     }
 
     pub fn queue_place(&self) -> QueuePlace {
+        self.traded.unwrap_or(self.own_place())
+    }
+
+    /// By its age.
+    pub fn own_place(&self) -> QueuePlace {
         self.requeued.unwrap_or(QueuePlace { newest: self.id, sequence: 0 })
     }
 

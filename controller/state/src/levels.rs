@@ -19,6 +19,7 @@ impl Command {
             Command::Found(found) => of_config(&found.config),
             Command::Call(Call { action: Action::Configure(config), .. }) => of_config(config),
             Command::Call(Call { action: Action::BindToken(_), .. }) => Some("a join token for one controller"),
+            Command::Reorder(_) => Some("a user's own priority"),
             _ => None,
         }
     }
@@ -97,6 +98,7 @@ impl Command {
                 first(&[(stop.outcome == Outcome::Stalled, "a stall"), (has_lines(&stop.failure), "output")])
             }
             Command::Release(release) => first(&[(has_lines(&release.failure), "output")]),
+            Command::Reorder(_) => None,
             Command::RaiseLevel(_)
             | Command::SetLiveness(_)
             | Command::EndBackoff(_)

@@ -30,6 +30,7 @@ mod node;
 mod outages;
 mod panel;
 mod parts;
+mod priority;
 mod requests;
 mod resources;
 mod restarts;

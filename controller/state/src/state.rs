@@ -49,7 +49,7 @@ pub struct State {
     jobs: OrdMap<JobId, Arc<Job>>,
 
     blocks: OrdMap<BlockName, OrdSet<NodeName>>,
-    queue: OrdSet<(Reverse<i32>, QueuePlace, JobId)>,
+    queue: OrdSet<QueueKey>,
     pub(crate) finished: OrdMap<u64, JobId>,
     /// The number of jobs that use each stored environment.
     blobs: OrdMap<Digest, u32>,
@@ -283,7 +283,7 @@ impl State {
             None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
         }
         if job.is_queued() {
-            self.queue.insert((Reverse(job.spec.priority), job.queue_place(), job.id));
+            self.queue.insert(queue_key(&job));
         }
         for name in job.claimed_nodes() {
             let claimants = self.firm_claims.entry(name.clone()).or_default();
@@ -312,7 +312,7 @@ impl State {
 
     fn unindex_job(&mut self, job: &Job) {
         if job.is_queued() {
-            self.queue.remove(&(Reverse(job.spec.priority), job.queue_place(), job.id));
+            self.queue.remove(&queue_key(job));
         }
         for name in job.claimed_nodes() {
             match self.firm_claims.get_mut(name) {
@@ -364,6 +364,13 @@ impl State {
             self.put_node(node);
         }
     }
+}
+
+/// A job's priority, place and id.
+type QueueKey = (Reverse<i32>, QueuePlace, JobId);
+
+fn queue_key(job: &Job) -> QueueKey {
+    (Reverse(job.queue_priority()), job.queue_place(), job.id)
 }
 
 fn changed_keys<K: Ord + Clone, V: PartialEq>(old: &OrdMap<K, V>, new: &OrdMap<K, V>) -> Vec<K> {

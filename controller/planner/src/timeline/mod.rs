@@ -34,7 +34,7 @@ impl Rank {
     pub fn of(job: &Job) -> Rank {
         let has_had_turn =
             job.attempts.first().is_some_and(|first| first.lease == Some(Span::ZERO) && first.ended_at.is_some());
-        Rank { priority: Reverse(job.spec.priority), has_had_turn, place: job.queue_place(), job: job.id }
+        Rank { priority: Reverse(job.queue_priority()), has_had_turn, place: job.queue_place(), job: job.id }
     }
 }
 

@@ -9,6 +9,7 @@ mod gates;
 mod histories;
 mod lifecycle;
 mod mending;
+mod own_priority;
 mod placement;
 mod preemption;
 mod promises;

@@ -51,6 +51,7 @@ messages! {
     Dismiss { attempt, nodes }
     NewShare { account, share }
     SetShares { shares }
+    Reorder { jobs }
     Reserve { attempt, claim, promised }
     Preempt { claimant, nodes, victims, by }
     Diagnose { node, troubles }
@@ -82,7 +83,7 @@ oneof!(Action in action {
     ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });
 oneof!(Command in command {
-    Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle,
+    Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
     Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck
 });

@@ -109,7 +109,7 @@ messages! {
     Job {
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
         claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes,
-        false_starts, hold_reason, requeued
+        false_starts, hold_reason, requeued, has_own_priority, traded
     }
     ArrayTask { array, index, count, min, max, step, throttle }
     Target { job, whole_array }

@@ -135,6 +135,7 @@ fn log(command: &Command) {
         | Command::Divert(_)
         | Command::Recheck(_)
         | Command::Wake(_)
+        | Command::Reorder(_)
         | Command::Archive(_)
         | Command::Redraw(_)
         | Command::Recertify(_)

@@ -64,6 +64,8 @@ impl Change<'_> {
         let job = Job {
             id: JobId(self.state.last_job().0 + 1),
             user: caller.user.clone(),
+            has_own_priority: self.state.is_own_priority(caller, spec.priority),
+            traded: None,
             spec,
             state: JobState::Pending,
             held_by: held.then(|| caller.user.clone()),

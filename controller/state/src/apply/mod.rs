@@ -9,6 +9,7 @@ mod launch;
 mod layout;
 mod nodes;
 mod preempt;
+mod reorder;
 mod repair;
 mod restart;
 mod restore;
@@ -165,6 +166,7 @@ impl Change<'_> {
             Command::Restore(restore) => self.restore(restore),
             Command::Adopt(adopt) => self.adopt(adopt),
             Command::Dismiss(dismiss) => self.dismiss(dismiss),
+            Command::Reorder(reorder) => self.reorder(reorder),
             Command::Reserve(reserve) => self.reserve(reserve),
             Command::Preempt(preempt) => self.preempt(preempt),
             Command::Diagnose(diagnose) => self.diagnose(diagnose),

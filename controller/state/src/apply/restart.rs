@@ -109,6 +109,7 @@ impl Change<'_> {
     pub(super) fn send_to_the_back(&mut self, job: &mut Job) {
         if self.state.at_level(3) {
             job.requeued = Some(QueuePlace { newest: self.state.last_job(), sequence: self.state.next_sequence() });
+            job.traded = None;
         }
     }
 

@@ -126,6 +126,9 @@ impl Change<'_> {
             if !keeps_place && job.state == JobState::Pending {
                 (job.claim, job.promised, job.kept) = (None, None, None);
             }
+            if let Some(priority) = update.priority {
+                job.has_own_priority = self.state.is_own_priority(caller, priority);
+            }
             job.dependency = dependency.clone().unwrap_or(job.dependency);
             self.save(job);
         }

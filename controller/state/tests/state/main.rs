@@ -7,5 +7,6 @@ mod gates;
 mod gates_at_random;
 mod ledger;
 mod preemption;
+mod priority;
 mod steps;
 mod update;
