@@ -269,8 +269,21 @@ impl Client {
     }
 
     /// Replaces the whole configuration, unless it is a `dry_run`, and gives the difference. For operators.
+    ///
+    /// A change that destroys something, such as a budget, is refused.
     pub async fn apply_config(&self, toml: &[u8], dry_run: bool) -> Result<Vec<ConfigChange>, Error> {
-        let message = |request_id| ApplyConfigRequest { request_id, toml: toml.into(), dry_run };
-        Ok(self.change(message, rpc!(apply_config)).await?.changes)
+        let request = ApplyConfigRequest { toml: toml.into(), dry_run, ..Default::default() };
+        Ok(self.replace_config(request).await?.changes)
+    }
+
+    /// [`Client::apply_config`], whatever the change destroys.
+    pub async fn force_config(&self, toml: &[u8]) -> Result<Vec<ConfigChange>, Error> {
+        let request = ApplyConfigRequest { toml: toml.into(), force: true, ..Default::default() };
+        Ok(self.replace_config(request).await?.changes)
+    }
+
+    /// [`Client::apply_config`] with every option, and the whole answer. The request id is filled in.
+    pub async fn replace_config(&self, request: ApplyConfigRequest) -> Result<ApplyConfigResponse, Error> {
+        self.change(|request_id| ApplyConfigRequest { request_id, ..request }, rpc!(apply_config)).await
     }
 }

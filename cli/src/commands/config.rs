@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use rackem_client::api::ConfigChange;
+use rackem_client::api::{ApplyConfigRequest, ApplyConfigResponse, ConfigChange};
 use rackem_text::settings;
 use serde_json::json;
 
@@ -20,6 +20,9 @@ pub enum Config {
         /// Only print the difference
         #[arg(long)]
         dry_run: bool,
+        /// Go on even if it removes budgets or partitions, shortens the history, or drops limits
+        #[arg(long)]
+        force: bool,
         /// Print the difference as JSON
         #[arg(long)]
         json: bool,
@@ -43,16 +46,21 @@ impl Config {
                     false => show::line(text.trim_end())?,
                 }
             }
-            Config::Apply { file, dry_run, json, changing } => {
+            Config::Apply { file, dry_run, force, json, changing } => {
                 // The controller reads the file itself, since it may know keys that this release does not.
                 let bytes = rackem_disk::read_limited(&file, settings::MAX_BYTES).map_err(Exit::bad_input)?;
-                let changes = changing.client()?.apply_config(&bytes, dry_run).await.map_err(|error| match error {
+                let request = ApplyConfigRequest { toml: bytes, dry_run, force, ..Default::default() };
+                let answer = changing.client()?.replace_config(request).await.map_err(|error| match error {
                     rackem_client::Error::Refused { code: rackem_client::Code::InvalidArgument, message } => {
                         Exit::bad_input(format!("{}: {message}", file.display()))
                     }
                     other => other.into(),
                 })?;
+                let ApplyConfigResponse { changes, losses } = answer;
                 print_changes(&changes, json)?;
+                for loss in losses.iter().filter(|_| dry_run && !force) {
+                    show::note(rackem_text::printable(&format!("rackem: it needs --force, because it {loss}")));
+                }
                 if changes.is_empty() || dry_run {
                     show::note(if dry_run {
                         "rackem: a dry run, so nothing was changed"

@@ -82,12 +82,12 @@ impl LocalCluster {
         if let Some(topologies) = &self.topologies {
             // An earlier run's partitions may name topologies that these lack.
             if config.is_some() {
-                client.apply_config(b"", false).await?;
+                client.force_config(b"").await?;
             }
             client.apply_topology(rackem_topology::files::to_yaml(&topologies.list).as_bytes(), false).await?;
         }
         if let Some(config) = config {
-            client.apply_config(config.to_toml().as_bytes(), false).await?;
+            client.force_config(config.to_toml().as_bytes()).await?;
         }
         write_client_file(&self.client_file(), &self.layout.endpoints, &self.layout.ca, &self.layout.token)?;
         self.layout.manifest.save(&self.folder)?;

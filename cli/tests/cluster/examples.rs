@@ -74,6 +74,6 @@ fn the_manuals_commands_and_files_work() {
     assert_eq!(cluster.job(resilient.trim().parse().unwrap())["requeue_on"], serde_json::json!(["failure", "stall"]));
 
     cluster.write("config.toml", &budgets.concat());
-    cluster.rackem("config apply config.toml").ok();
+    cluster.rackem("config apply config.toml --force").ok();
     assert!(Ran::of(&mut cluster.shell(&on_budgets.concat())).ok().contains("nlp/eval      0.5"));
 }

@@ -90,7 +90,7 @@ fn a_new_topology_moves_nodes_and_no_job_and_survives_a_restart() {
 
     cluster.write("again.yaml", &cluster.rackem("topology show --format yaml").ok());
     cluster.rackem("topology apply again.yaml").fails(0, "nothing differs");
-    cluster.rackem("config apply config.toml").ok();
+    cluster.rackem("config apply config.toml --force").ok();
     cluster.rackem("topology reset").ok();
     assert_eq!(cluster.rackem("topology show --format conf").ok(), "BlockName=r1 Nodes=r1t[01-04]\nBlockSizes=4\n");
 }

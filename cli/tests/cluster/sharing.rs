@@ -163,7 +163,7 @@ fn only_members_charge_a_team_and_a_retry_keeps_its_answer() {
 
     let first = submit(&member, "-A nlp/eval --request-id once").ok();
     cluster.write("fewer.toml", "[budgets.vision]");
-    cluster.rackem("config apply fewer.toml").ok();
+    cluster.rackem("config apply fewer.toml --force").ok();
     assert_eq!(submit(&member, "-A nlp/eval --request-id once").ok(), first);
     submit(&member, "-A nlp/eval --request-id twice").fails(1, "there is no budget nlp/eval; member may charge vision");
 }
@@ -193,4 +193,28 @@ fn budgets_show_what_was_held_down_the_tree() {
     let table = cluster.rackem("budgets nlp").ok();
     assert!(table.contains("\n  nlp/eval ") && !table.contains("vision"), "{table}");
     cluster.rackem("budgets npl").fails(1, "there is no budget npl");
+}
+
+#[test]
+fn a_slip_erases_nothing_and_a_rename_keeps_the_usage() {
+    let cluster = Cluster::start("--trays 1", "[budgets.a]\n[budgets.b]");
+    cluster.reach(cluster.submit("-A a --time 1h", "sleep 1"), "completed");
+    let used = || cluster.json("budgets")[0]["used_gpu_hours"].as_f64().unwrap();
+    let before = used();
+    assert!(before > 0.0);
+
+    cluster.write("empty.toml", "");
+    cluster.rackem("config apply empty.toml").fails(1, "removes budgets: a, b");
+    cluster.rackem("config apply empty.toml --dry-run").fails(0, "it needs --force, because it removes budgets");
+    cluster.write("months.toml", "policy.history = '6M'");
+    cluster.rackem("config apply months.toml --force").fails(2, "could mean minutes or months");
+    assert_eq!(used(), before);
+
+    cluster.rackem("config apply empty.toml --force").ok();
+    assert_eq!(cluster.json("budgets"), json!([]));
+    cluster.rackem("config apply config.toml").ok();
+    assert_eq!(used(), before);
+    cluster.write("renamed.toml", "[budgets.aa]\nrenamed_from = 'a'\n[budgets.b]");
+    cluster.rackem("config apply renamed.toml").ok();
+    assert_eq!((&cluster.json("budgets")[0]["account"], used()), (&json!("aa"), before));
 }

@@ -92,13 +92,21 @@ pub async fn apply_config(
     let state = context.controller.confirmed().await?;
     rackem_state::State::check_layout(&config, state.topologies()).map_err(crate::controller::refused)?;
     let changes = state.config().changes_to(&config);
+    let losses = state.config().losses_to(&config);
     if !request.dry_run {
         let key = context.key(&request.request_id, "ApplyConfig", &request)?;
-        context.controller.call(context.caller.clone(), key, |_| Ok(Action::Configure(config))).await?;
+        let decide = |_: &_| match losses.is_empty() || request.force {
+            true => Ok(Action::Configure(config)),
+            false => Err(Status::failed_precondition(format!(
+                "nothing was changed, because this configuration {}. If that is meant, give --force",
+                losses.join("; it ")
+            ))),
+        };
+        context.controller.call(context.caller.clone(), key, decide).await?;
         tracing::info!(user = context.caller.user, changes = changes.len(), "configuration replaced");
     }
     let changes = changes.into_iter().map(|ConfigChange { key, old, new }| pb::ConfigChange { key, old, new });
-    Ok(pb::ApplyConfigResponse { changes: changes.collect() })
+    Ok(pb::ApplyConfigResponse { changes: changes.collect(), losses })
 }
 
 #[cfg(test)]
