@@ -206,3 +206,17 @@ fn the_manuals_commands_work_and_its_defaults_are_the_real_ones() {
     let defaults = shown.split("[users.").next().unwrap();
     assert_eq!(rackem_state::Config::parse(defaults.as_bytes()).unwrap(), Default::default());
 }
+
+#[test]
+fn a_revoked_tray_gets_no_job_and_no_step() {
+    let cluster = Cluster::start("--trays 1", "");
+    let running = cluster.submit("--gpus-per-node 1", &wait_for("never"));
+    cluster.reach(running, "running");
+    cluster.rackem("certificate revoke r1t01").ok();
+    let late = cluster.submit("--gpus-per-node 1", "touch launched");
+    let _step = Running(cluster.command(&format!("exec {running} -- touch entered")).spawn().unwrap());
+    assert!(cluster.node("r1t01")["reason"].as_str().unwrap().contains("its certificate has been revoked"));
+    until("the daemon is told", || cluster.read("dev/logs/r1t01.log").contains("has been revoked").then_some(()));
+    assert_eq!(cluster.job(late)["attempt"], 0);
+    assert!(!cluster.path("launched").exists() && !cluster.path("entered").exists());
+}

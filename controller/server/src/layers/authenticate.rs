@@ -56,7 +56,10 @@ async fn as_host(controller: Arc<Controller>, mut request: Request, next: Next) 
     if check(&controller.state()).is_err() {
         check(&*controller.confirmed().await?)?;
     }
-    Ok(next.run(request).await.map(|body| tether::while_valid(body, move || check(&controller.state()))))
+    // From the entry that revokes its key, the host is sent nothing and nothing is taken from it.
+    let check = move || check(&controller.state());
+    let request = request.map(|body| tether::strictly_while_valid(body, check.clone()));
+    Ok(next.run(request).await.map(|body| tether::strictly_while_valid(body, check)))
 }
 
 async fn as_attempt(
@@ -69,6 +72,10 @@ async fn as_attempt(
         return Err(Status::permission_denied(OF_A_JOB));
     }
     let caller = attempt_holder(controller, id).await?;
+    // Each of the attempt's nodes has its token.
+    if let Some(node) = controller.state().revoked_member(id) {
+        return Err(Status::permission_denied(format!("the certificate of {node}, which runs {id}, has been revoked")));
+    }
     request.extensions_mut().insert(caller);
     request.extensions_mut().insert(Scope(id));
     Ok(next.run(request).await)
