@@ -122,3 +122,18 @@ fn updates_are_checked_as_submissions_are() {
     }
     assert_eq!(cluster.job(free)["account"], "a");
 }
+
+#[test]
+fn a_dependency_on_several_jobs_shows_what_is_left() {
+    let cluster = Cluster::start("--trays 1", "");
+    cluster.submit("--hold --array 1-3", "true");
+    let [job, twin] = [(); 2].map(|()| cluster.submit("--dependency afterany:1_1:1_2:1_3", "true"));
+    cluster.rackem("cancel 1_2").ok();
+    cluster.rackem(&format!("cancel {twin}")).ok();
+    assert_eq!(cluster.job(job)["dependency"], "afterany:1_1:1_3");
+    let listed = cluster.json("jobs --all");
+    assert_eq!([&listed[3]["dependency"], &listed[4]["dependency"]], ["afterany:1_1:1_3"; 2]);
+    assert!(cluster.rackem(&format!("why {job}")).ok().contains("for job 1_1 to finish, and job 1_3 to finish"));
+    cluster.rackem("cancel 1").ok();
+    cluster.reach(job, "completed");
+}

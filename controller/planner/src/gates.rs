@@ -9,8 +9,8 @@ const NAMED: usize = 4;
 const CHAIN: usize = 32;
 
 pub(crate) fn reason(state: &State, job: &Job) -> Option<String> {
-    if let Some(dependency) = &job.dependency {
-        return Some(on_dependency(state, job, dependency));
+    if let Some(dependency) = state.dependency_of(job) {
+        return Some(on_dependency(state, job, &dependency));
     }
     if job.awaits_begin() {
         return Some("waiting for its --begin time".into());
@@ -21,7 +21,8 @@ pub(crate) fn reason(state: &State, job: &Job) -> Option<String> {
 
 /// The jobs that it waits for. An array is given by its id.
 pub(crate) fn awaited(state: &State, job: &Job) -> Vec<JobId> {
-    let named = job.dependency.iter().flat_map(|dependency| &dependency.open).map(|one| one.target.job);
+    let dependency = state.dependency_of(job);
+    let named = dependency.iter().flat_map(|dependency| &dependency.open).map(|one| one.target.job);
     let mut ids = Vec::from_iter(named.chain(state.namesake_ahead(job).map(|other| other.id)));
     ids.sort_unstable();
     ids.dedup();
@@ -49,8 +50,9 @@ fn on_dependency(state: &State, job: &Job, dependency: &Dependency) -> String {
         format!("waiting on its dependency: for {}", parts.join(if dependency.any { ", or " } else { ", and " }));
 
     let ahead = |job: &&Job| {
-        let dependency = job.dependency.as_ref().filter(|dependency| !dependency.any)?;
-        let next = dependency.open.first().map_or_else(|| state.namesake_ahead(job), |one| state.job(one.target.job));
+        job.dependency.as_ref().filter(|dependency| !dependency.any)?;
+        let next =
+            state.first_condition(job).map_or_else(|| state.namesake_ahead(job), |one| state.job(one.target.job));
         next.filter(|next| next.is_gated()).map(|next| &**next)
     };
     let mut chain = std::iter::successors(Some(job), ahead).take(CHAIN);

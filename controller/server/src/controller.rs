@@ -212,6 +212,7 @@ impl Controller {
                 return earlier(&*self.confirmed().await?).map_or(Err(status), |answer| answer.map_err(refused));
             }
         };
+        self.limiter.admit_change(&state, &caller, &action)?;
         let command = Command::Call(Call { caller, request, action });
         state.check_level(&command).map_err(refused)?;
         office.proposer.propose_claimed(&command, claim).await?.map_err(refused)

@@ -175,8 +175,12 @@ impl Bench {
             };
             Prerequisite { after, target, array: name.index.map(|_| id), index: name.index }
         });
-        let dependency =
-            Dependency { open: open.collect(), singleton: written.singleton, any: written.any, unmet: None };
+        let dependency = Dependency {
+            open: open.collect(),
+            singleton: written.singleton,
+            any: written.any,
+            ..Dependency::default()
+        };
         dependency.learn(|_| None).map_or_else(Default::default, |dependency| NewDependency {
             dependency: Some(dependency),
             as_of: self.state.sequence(),

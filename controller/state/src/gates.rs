@@ -6,7 +6,7 @@ use rackem_text::array::JobRef;
 pub use rackem_text::dependency::After;
 use serde::Serialize;
 
-use crate::{Job, JobId, JobState, Time};
+use crate::{Job, JobId, JobState, ListId, Time};
 
 /// A job's place in its array, and all that there is to know of the array, which has no record of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -114,12 +114,15 @@ pub struct Dependency {
     /// One condition is enough.
     pub any: bool,
     pub unmet: Option<Unmet>,
+    /// The list that has its open conditions, in place of `open`. [`crate::State::dependency_of`] gives them.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub list: Option<ListId>,
 }
 
 impl Dependency {
     /// Takes in what is known of the targets. `None` once it is met.
     pub fn learn(&self, fate_of: impl Fn(Target) -> Option<Fate>) -> Option<Dependency> {
-        let mut left = Dependency { open: Vec::new(), ..*self };
+        let mut left = Dependency { open: Vec::new(), list: None, ..*self };
         for &prerequisite in &self.open {
             let Some(fate) = fate_of(prerequisite.target).filter(|fate| fate.tells(prerequisite.after)) else {
                 left.open.push(prerequisite);
@@ -153,7 +156,7 @@ impl Dependency {
 
     /// Whether it is met once the job's namesakes have made way.
     pub(crate) fn turns_on_namesakes(&self) -> bool {
-        self.singleton && (self.any || self.open.is_empty())
+        self.singleton && (self.any || (self.open.is_empty() && self.list.is_none()))
     }
 }
 

@@ -185,7 +185,8 @@ impl Job {
 
     /// Roughly the memory that its parts of no fixed size take.
     pub(crate) fn bytes(&self) -> u64 {
-        self.spec.bytes() + self.dependency.as_ref().map_or(0, |dependency| dependency.open.len() as u64 * 96)
+        let conditions = self.dependency.as_ref().map_or(0, |dependency| dependency.open.len());
+        self.spec.bytes() + conditions as u64 * crate::limits::CONDITION_BYTES
     }
 
     pub fn grace(&self, policy: &Policy) -> Span {

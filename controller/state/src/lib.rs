@@ -15,6 +15,7 @@ mod certificates;
 mod channels;
 mod claim;
 pub mod command;
+mod condition_lists;
 mod config;
 mod discovery;
 mod evidence;
@@ -38,6 +39,7 @@ mod spec;
 mod state;
 mod step;
 mod waits;
+mod work;
 
 pub use access::{Caller, Invitation, Joiner, Role, Token};
 pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply, Witness};
@@ -46,6 +48,7 @@ pub use certificates::{Certificate, Host, HostKind};
 pub use channels::ChannelUse;
 pub use claim::Claim;
 pub use command::Command;
+pub use condition_lists::{ConditionList, ListId};
 pub use config::{
     Access, Allowance, Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Limits, Partition, Policy,
     Range, Rule, RuleAction, Share, UserLimits, lineage,

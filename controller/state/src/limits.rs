@@ -29,6 +29,11 @@ pub const SPEC_BYTES: u64 = 4 << 30;
 pub const ARRAY_BYTES: u64 = 256 << 20;
 /// An array's tasks, times the jobs that it depends on.
 pub const CONDITIONS: usize = 100_000;
+/// The open conditions of one user's unfinished jobs. Jobs with the same dependency count once, and those with one
+/// condition not at all.
+pub const USER_CONDITIONS: usize = 1_000_000;
+/// About the memory that an open condition takes.
+pub const CONDITION_BYTES: u64 = 96;
 /// The steps of the search for a cycle that an update would make.
 pub const CYCLE_SEARCH: usize = 200_000;
 /// Finished jobs that stay in the state, where they can be requeued. Older ones are only history.

@@ -7,8 +7,8 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::{
-    Booking, Certificate, ChannelUse, Cluster, Config, Digest, Job, JobId, JobSpec, Node, Outage, PastRepair, Record,
-    Request, State, Supply, Time, Token, Usage,
+    Booking, Certificate, ChannelUse, Cluster, ConditionList, Config, Digest, Job, JobId, JobSpec, Node, Outage,
+    PastRepair, Record, Request, State, Supply, Time, Token, Usage,
 };
 
 /// All that is not a row of some table.
@@ -53,6 +53,7 @@ pub enum Part {
     PastRepair(PastRepair),
     Record(Record),
     Certificate(Certificate),
+    ConditionList(ConditionList),
 }
 
 impl State {
@@ -65,6 +66,7 @@ impl State {
             .chain(self.nodes().cloned().map(Part::Node))
             .chain(self.channels.uses().map(Part::ChannelUse))
             .chain(self.jobs().cloned().map(Part::Job))
+            .chain(self.condition_lists.iter().map(Part::ConditionList))
             .chain(self.bookings().cloned().map(Part::Booking))
             .chain((!self.ledger.teams.is_empty()).then_some(Part::Supply(self.ledger.supply)))
             .chain(self.ledger.teams.values().cloned().map(Part::Usage))
@@ -83,6 +85,7 @@ impl State {
             Part::Node(node) => self.put_node(node),
             Part::ChannelUse(channel_use) => self.channels.note_use(channel_use),
             Part::Job(job) => self.put_job(job),
+            Part::ConditionList(list) => self.condition_lists.insert(list),
             Part::Booking(booking) => drop(self.bookings.insert(booking.id, booking)),
             Part::Supply(supply) => self.ledger.supply = supply,
             Part::Usage(usage) => self.ledger.put(usage),

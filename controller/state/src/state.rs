@@ -13,6 +13,7 @@ use rackem_topology::{Blocks, Layout, Topologies, hostlist};
 use serde::Serialize;
 
 use crate::channels::Channels;
+use crate::condition_lists::ConditionLists;
 use crate::holdings::Holdings;
 use crate::requests::Requests;
 use crate::waits::Waits;
@@ -44,6 +45,7 @@ pub struct State {
     pub(crate) outages: Vector<Outage>,
     pub(crate) past_repairs: Vector<PastRepair>,
     pub(crate) records: OrdMap<String, Record>,
+    pub(crate) condition_lists: ConditionLists,
     nodes: OrdMap<NodeName, Arc<Node>>,
     /// Unfinished jobs, and those that finished last.
     jobs: OrdMap<JobId, Arc<Job>>,
@@ -277,6 +279,7 @@ impl State {
     pub(crate) fn put_job(&mut self, job: Arc<Job>) {
         let old = self.jobs.insert(job.id, job.clone());
         self.waits.follow(job.id, old.as_deref(), Some(&job));
+        self.condition_lists.follow(old.as_deref(), Some(&job));
         self.holdings.follow(old.as_deref(), Some(&job));
         match old {
             Some(old) => self.unindex_job(&old),
@@ -300,6 +303,7 @@ impl State {
     pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
         let job = self.jobs.remove(&id)?;
         self.waits.follow(id, Some(&job), None);
+        self.condition_lists.follow(Some(&job), None);
         self.holdings.follow(Some(&job), None);
         self.unindex_job(&job);
         let hash = job.spec.first_step.environment;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
-use crate::{After, Digest, Fate, Job, JobId, JobState, Prerequisite, State, Target, limits};
+use crate::{After, Digest, Fate, Job, JobId, JobState, Prerequisite, State, Target};
 
 const LAST: JobId = JobId(u64::MAX);
 
@@ -38,12 +38,19 @@ impl Name {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Waits {
     pub arrays: OrdMap<JobId, Tally>,
-    /// Each open condition, with the job that has it.
+    /// Each open condition that is in no shared list, with the job that has it.
     open: OrdSet<(Target, After, JobId)>,
     /// The unfinished jobs, each with whether it is pending: those with nodes come first, and then the oldest.
     namesakes: OrdSet<(Name, bool, JobId)>,
     /// How many jobs have a `singleton` to meet.
     pub singletons: usize,
+}
+
+/// What a search for the jobs that wait for some others has found.
+pub(crate) struct Followers {
+    pub jobs: BTreeSet<JobId>,
+    /// It did not run out of steps.
+    pub is_complete: bool,
 }
 
 fn open_of(job: Option<&Job>) -> &[Prerequisite] {
@@ -148,19 +155,28 @@ impl State {
         self.job(self.waits.foremost(Name::of(job)).filter(|id| *id != job.id && is_singleton(job))?)
     }
 
-    /// The jobs that wait for any of these, however indirectly, as far as [`limits::CYCLE_SEARCH`] steps find them.
-    pub(crate) fn followers(&self, jobs: &[JobId]) -> BTreeSet<JobId> {
+    /// The jobs that wait for any of these, however indirectly, as far as so many steps find them.
+    pub(crate) fn followers(&self, jobs: &[JobId], mut steps: usize) -> Followers {
         let (mut found, mut due) = (BTreeSet::new(), jobs.to_vec());
-        let (mut arrays, mut steps) = (BTreeSet::new(), limits::CYCLE_SEARCH);
+        let (mut arrays, mut lists) = (BTreeSet::new(), BTreeSet::new());
         while let Some(id) = due.pop().filter(|_| steps > 0) {
             let Some(job) = self.job(id) else { continue };
             let array = job.task.as_ref().map(|task| task.array).filter(|array| arrays.insert(*array));
             let targets = [(Some(id), false), (array, true)];
             let targets = targets.into_iter().filter_map(|(job, whole_array)| Some(Target { job: job?, whole_array }));
-            let direct = targets
-                .flat_map(|target| After::ALL.into_iter().flat_map(move |after| self.waits.dependents(target, after)));
-            let mut next = Vec::from_iter(direct);
+            let conditions = targets.flat_map(|target| After::ALL.map(|after| (target, after)));
+            let direct = conditions.clone().flat_map(|(target, after)| self.waits.dependents(target, after));
+            let most = if self.at_level(3) { steps } else { usize::MAX };
+            let mut next = Vec::from_iter(direct.take(most));
             steps = steps.saturating_sub(1 + next.len());
+            for list in conditions.flat_map(|(target, after)| self.condition_lists.naming(target, after)) {
+                let Some(left) = steps.checked_sub(1) else { break };
+                let before = next.len();
+                if lists.insert(list) {
+                    next.extend(self.condition_lists.jobs_of(list).take(left));
+                }
+                steps = left - (next.len() - before);
+            }
             if self.waits.singletons > 0 {
                 // The first singleton behind it leads on to the rest.
                 let name = Name::of(job);
@@ -170,6 +186,6 @@ impl State {
             }
             due.extend(next.into_iter().filter(|id| found.insert(*id)));
         }
-        found
+        Followers { jobs: found, is_complete: steps > 0 }
     }
 }

@@ -89,7 +89,7 @@ fn resolve(written: &written::Dependency, state: &State, find: Find) -> Result<O
         }
         fates.insert(target, fate);
     }
-    let whole = Dependency { open, singleton: written.singleton, any: written.any, unmet: None };
+    let whole = Dependency { open, singleton: written.singleton, any: written.any, ..Dependency::default() };
     Ok(whole.learn(|target| fates.get(&target).copied()))
 }
 

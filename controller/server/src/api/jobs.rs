@@ -24,10 +24,10 @@ const PAGE_SCAN: usize = 20_000;
 /// Why a job waits can change with any log entry, so a watcher is told at most this often.
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
-fn view(context: &Context, state: &State, job: &Job) -> pb::Job {
+fn view(context: &Context, state: &State, job: &Arc<Job>) -> pb::Job {
     let readable = views::readable(job, context.owns(job));
     let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, &readable));
-    views::job(job, reason, context.owns(job))
+    views::job(&state.in_full(job), reason, context.owns(job))
 }
 
 pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result<pb::ControlJobResponse, Status> {
@@ -124,7 +124,7 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
             let id = job.id;
             let is_shown = job.ended.is_none_or(|ended| request.all && Some(ended.at) >= ended_after);
             if is_shown && (request.user.is_empty() || request.user == job.user) {
-                let view = views::job(&job, None, context.owns(&job));
+                let view = views::job(&state.in_full(&job), None, context.owns(&job));
                 bytes += view.encoded_len();
                 chosen.push((job, view));
             }

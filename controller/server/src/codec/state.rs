@@ -7,6 +7,7 @@ use rackem_state::*;
 use super::{Wire, enums, messages, oneof, wire};
 
 wire!(JobId as u64, |this| this.0, |stored| JobId(stored));
+wire!(ListId as u64, |this| this.0, |stored| ListId(stored));
 wire!(ChannelId as u32, |this| this.0, |stored| ChannelId(stored));
 wire!(GpuSet as u64, |this| this.0, |stored| GpuSet(stored));
 wire!(Span as u64, |this| this.0, |stored| Span(stored));
@@ -115,7 +116,8 @@ messages! {
     Target { job, whole_array }
     Prerequisite { after, target, array, index }
     Unmet { prerequisite, ending }
-    Dependency { open, singleton, any, unmet }
+    Dependency { open, singleton, any, unmet, list }
+    ConditionList { id, user, left }
     Claim { nodes, due, firm, spares, spares_due }
     Meters { used, free, wanted }
     Slot { end, used, free, owed, refunded }
@@ -134,5 +136,6 @@ messages! {
 }
 
 oneof!(Part in part {
-    Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record, Certificate
+    Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record, Certificate,
+    ConditionList
 });

@@ -97,7 +97,7 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
         Action::ControlJob(control) => plain(control_job(state, control, false)),
         Action::ControlArray(control) => plain(control_job(state, control, true)),
         Action::Update(update) => {
-            let changes = updated(update, state.job(update.job).map(|job| &**job));
+            let changes = updated(update, state.job(update.job).map(|job| state.in_full(job)).as_deref());
             let entry = AuditEntry { changes, ..entry(Deed::Update, "", "") };
             plain(on_job(entry, state, update.job, update.whole_array))
         }

@@ -8,6 +8,7 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use rackem_proto::RETRY_AFTER_HEADER;
+use rackem_state::command::Action;
 use rackem_state::{Allowance, Caller, Role};
 use tonic::Status;
 
@@ -20,6 +21,8 @@ const BURST: Duration = Duration::from_secs(5);
 /// An eighth of the controller's own limit, so that one user's slow calls cannot fill that.
 const UNANSWERED: u32 = 1_024;
 const FULL_RETRY: Duration = Duration::from_millis(250);
+/// A change counts as one call for each so many jobs that it writes, which keeps a user to a tenth of `apply`'s time.
+const WRITES_PER_CALL: u64 = 100;
 /// What the calls that read much of the state count as.
 const COSTS: [(&str, u32); 6] = [
     ("GetReport", 100),
@@ -37,6 +40,8 @@ pub enum Payer {
     Jobs,
     Logins,
     Joiners,
+    /// Changes to many jobs at once, whoever asks for them.
+    LargeChanges,
 }
 
 type Key = (String, Payer);
@@ -91,8 +96,26 @@ impl Limiter {
         payer: Payer,
         call: &str,
     ) -> Result<Option<OpenCall>, Status> {
-        let Some(most) = state.config().allowance(caller) else { return Ok(None) };
         let cost = COSTS.iter().find(|(name, _)| *name == call).map_or(1, |(_, cost)| *cost);
+        self.charge(state, caller, payer, cost)
+    }
+
+    /// Paces the changes that would keep `apply` from everyone else's.
+    pub fn admit_change(&self, state: &rackem_state::State, caller: &Caller, action: &Action) -> Result<(), Status> {
+        match u32::try_from(state.work_of(action) / WRITES_PER_CALL).unwrap_or(u32::MAX) {
+            0 => Ok(()),
+            cost => self.charge(state, caller, Payer::LargeChanges, cost).map(drop),
+        }
+    }
+
+    fn charge(
+        &self,
+        state: &rackem_state::State,
+        caller: &Caller,
+        payer: Payer,
+        cost: u32,
+    ) -> Result<Option<OpenCall>, Status> {
+        let Some(most) = state.config().allowance(caller) else { return Ok(None) };
         let (mut table, key, now) = (self.table(), (caller.user.clone(), payer), Instant::now());
         if !table.contains_key(&key) {
             table.retain(|_, meter| meter.open > 0 || meter.paid_at > now);
@@ -147,7 +170,23 @@ pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, 
 
 #[cfg(test)]
 mod tests {
+    use rackem_state::bench::{Bench, caller, shape, spec};
+    use rackem_state::command::{ControlJob, JobAction};
+
     use super::*;
+
+    #[test]
+    fn a_change_counts_by_the_jobs_that_it_writes() {
+        let mut bench = Bench::with_racks(&[1]);
+        let job = bench.submit_gated(spec(shape(1, None)), "1-10000", "").unwrap();
+        let (limiter, hold) = (Limiter::default(), ControlJob { job, action: JobAction::Hold });
+        let admitted = |role, action: Action| {
+            (0..100).take_while(|_| limiter.admit_change(&bench.state, &caller("ada", role), &action).is_ok()).count()
+        };
+        assert!((10..30).contains(&admitted(Role::User, Action::ControlArray(hold.clone()))));
+        assert_eq!(admitted(Role::User, Action::ControlJob(hold.clone())), 100);
+        assert_eq!(admitted(Role::Operator, Action::ControlArray(hold)), 100);
+    }
 
     #[test]
     fn a_burst_is_let_through_and_then_the_rate() {

@@ -89,6 +89,7 @@ impl Change<'_> {
             hold_reason: None,
             requeued: None,
         };
+        self.check_conditions(caller, job.dependency.as_deref())?;
         self.check_bytes(job.bytes() * count as u64)?;
         self.check_allowance(caller, count as u64, self.state.holding(&job.user).growth(&job, count as u64))?;
         if !self.state.uses_blob(&job.spec.first_step.environment) {
@@ -215,6 +216,7 @@ impl Change<'_> {
             }
             (JobAction::Requeue, state) if state.is_finished() => {
                 self.check_allowance(caller, 1, self.state.holding(&job.user).growth(&job, 1))?;
+                self.check_conditions(caller, job.dependency.as_deref())?;
                 (job.state, job.ended, job.cancelled_by) = (JobState::Pending, None, None);
                 job.strikes = Strikes::default();
                 self.send_to_the_back(&mut job);

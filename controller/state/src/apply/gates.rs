@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::RefusalKind::{Conflict, Invalid};
+use super::RefusalKind::{Conflict, Full, Invalid};
 use super::{Change, Refusal};
 use crate::command::NewDependency;
+use crate::condition_lists::Decided;
 use crate::waits::Name;
-use crate::{After, Dependency, Fate, Job, JobId, JobState, Target, limits};
+use crate::{After, Caller, ConditionList, Dependency, Fate, Job, JobId, JobState, ListId, Target, limits};
 
 /// What has changed that other jobs may be waiting for.
 #[derive(Default)]
@@ -16,6 +17,8 @@ pub(super) struct News {
     fates: BTreeMap<Target, Fate>,
     names: BTreeSet<Name>,
     throttles: BTreeSet<JobId>,
+    /// Each list as it has been written out for the history, since the lists last learnt something.
+    in_full: BTreeMap<ListId, Option<Arc<Dependency>>>,
 }
 
 impl Change<'_> {
@@ -35,6 +38,53 @@ impl Change<'_> {
             Some(lost) => Err(Conflict.because(format!("job {} has only just finished; try again", lost.name()))),
             None => Ok(dependency.learn(|target| self.state.fate(target)).map(Arc::new)),
         }
+    }
+
+    fn is_for_a_list(&self, dependency: &Dependency) -> bool {
+        dependency.open.len() > 1 && self.state.at_level(3)
+    }
+
+    /// Whether the caller may have one more unfinished job with this dependency.
+    pub(super) fn check_conditions(&self, caller: &Caller, dependency: Option<&Dependency>) -> Result<(), Refusal> {
+        let (lists, user) = (&self.state.condition_lists, &caller.user);
+        let Some(dependency) = dependency.filter(|it| it.list.is_some() || self.is_for_a_list(it)) else {
+            return Ok(());
+        };
+        let more = match dependency.list.or_else(|| lists.find(user, dependency)) {
+            Some(id) if lists.is_held(id) => return Ok(()),
+            Some(id) => lists.len_of(id),
+            None => dependency.open.len(),
+        };
+        if !caller.is_operator() && lists.held_by(user) + more > limits::USER_CONDITIONS {
+            return Err(Full.because(format!(
+                "the dependencies of {user}'s jobs would name over {} jobs in all; depend on an array, or on one job \
+                 that waits for the rest",
+                limits::USER_CONDITIONS
+            )));
+        }
+        match self.state.spec_bytes + (lists.held_by_all() + more) as u64 * limits::CONDITION_BYTES > limits::SPEC_BYTES
+        {
+            true => Err(Full.because("the cluster holds its limit of jobs' commands and dependencies")),
+            false => Ok(()),
+        }
+    }
+
+    /// Moves the open conditions of a job that is about to be saved to a list.
+    pub(super) fn share_conditions(&mut self, job: &mut Job) {
+        let Some(own) = job.dependency.as_deref().filter(|own| self.is_for_a_list(own)) else { return };
+        let id = self.state.condition_lists.find(&job.user, own).unwrap_or_else(|| {
+            let id = ListId(self.state.next_sequence());
+            self.state.condition_lists.insert(ConditionList { id, user: job.user.clone(), left: own.clone() });
+            id
+        });
+        job.dependency = Some(Arc::new(Dependency { open: Vec::new(), unmet: None, list: Some(id), ..*own }));
+    }
+
+    /// The job as the history keeps it, which outlasts any list.
+    pub(super) fn for_history(&mut self, job: &Arc<Job>) -> Arc<Job> {
+        let Some(id) = job.dependency.as_ref().and_then(|own| own.list) else { return job.clone() };
+        let dependency = self.news.in_full.entry(id).or_insert_with(|| self.state.dependency_of(job)).clone();
+        Arc::new(Job { dependency, ..Job::clone(job) })
     }
 
     /// Closes the gates that apply to a job that is about to be saved.
@@ -58,7 +108,7 @@ impl Change<'_> {
         if waits.singletons > 0 {
             news.names.extend(old.filter(|old| old.spec.name != job.spec.name).into_iter().chain([job]).map(Name::of));
         }
-        if !waits.has_conditions() {
+        if !waits.has_conditions() && self.state.condition_lists.is_empty() {
             return;
         }
         let fate = job.fate();
@@ -98,6 +148,13 @@ impl Change<'_> {
             *fate = fate.join(self.state.fate(*target).filter(|_| target.whole_array).unwrap_or(Fate::DONE));
             for after in After::ALL.into_iter().filter(|after| fate.tells(*after)) {
                 dependents.extend(self.state.waits.dependents(*target, after));
+            }
+        }
+        self.news.in_full.clear();
+        for Decided { id, left } in self.state.condition_lists.learn(&fates) {
+            for id in Vec::from_iter(self.state.condition_lists.jobs_of(id)) {
+                let Some(job) = self.state.job(id) else { continue };
+                self.save(Job { dependency: left.clone(), ..Job::clone(job) });
             }
         }
         for id in dependents {

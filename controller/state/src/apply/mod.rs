@@ -215,6 +215,7 @@ impl Change<'_> {
     /// Writes a job, and keeps its gates, its claim, the ledger, the history and the bound on finished jobs in step.
     fn save(&mut self, mut job: Job) {
         let old = self.state.job(job.id).cloned();
+        self.share_conditions(&mut job);
         self.close_gates(old.as_deref(), &mut job);
         if !job.is_queued() {
             (job.claim, job.promised) = (None, None);
@@ -238,7 +239,8 @@ impl Change<'_> {
         self.state.ledger.note(old.as_deref(), &job, &self.state.header.config);
         let job = Arc::new(job);
         if job.state.is_finished() {
-            self.effects.push(Effect::Archive(job.clone()));
+            let row = self.for_history(&job);
+            self.effects.push(Effect::Archive(row));
         }
         self.state.put_job(job.clone());
         self.note_news(old.as_deref(), &job);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::RefusalKind::{Conflict, Denied, Invalid};
 use super::{Change, Refusal};
 use crate::command::Update;
-use crate::{Caller, Dependency, Job, JobId, JobSpec, JobState, Span, State, Target};
+use crate::{Caller, Dependency, Job, JobId, JobSpec, JobState, Span, State, Target, limits};
 
 fn limit(spec: &JobSpec) -> Span {
     spec.time_limit.unwrap_or(Span(u64::MAX))
@@ -99,7 +99,10 @@ impl Change<'_> {
         let array = jobs.first().and_then(|job| job.task.as_ref()).map(|task| task.array);
         jobs.retain(|_| !update.spares_tasks());
         let dependency = update.dependency.as_ref().map(|new| self.take_dependency(new, jobs.len())).transpose()?;
-        dependency.iter().flatten().try_for_each(|dependency| self.check_no_cycle(&jobs, dependency))?;
+        if let Some(Some(dependency)) = &dependency {
+            self.check_conditions(caller, Some(dependency))?;
+            self.check_no_cycle(&jobs, dependency)?;
+        }
 
         // An array's tasks go on sharing their spec.
         let (mut changed, mut growth) = (Vec::new(), 0);
@@ -144,7 +147,7 @@ impl Change<'_> {
 
     fn check_no_cycle(&self, jobs: &[Arc<Job>], dependency: &Dependency) -> Result<(), Refusal> {
         let ids: Vec<JobId> = jobs.iter().map(|job| job.id).collect();
-        let followers = self.state.followers(&ids);
+        let followers = self.state.followers(&ids, limits::CYCLE_SEARCH).jobs;
         let followers = || followers.iter().filter_map(|id| self.state.job(*id));
         let barred: BTreeSet<Target> = (followers().chain(jobs))
             .flat_map(|job| [(Some(job.id), false), (job.task.as_ref().map(|task| task.array), true)])

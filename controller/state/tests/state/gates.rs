@@ -17,7 +17,7 @@ fn run(bench: &mut Bench, job: u64, outcome: Outcome) {
 
 /// What is left of it, or why it can never be met.
 fn dependency(bench: &Bench, job: JobId) -> String {
-    let left = bench.job(job).dependency.as_deref();
+    let left = bench.state.dependency_of(bench.job(job));
     left.map_or("met".into(), |left| left.hopeless().map_or(left.to_string(), |unmet| unmet.to_string()))
 }
 

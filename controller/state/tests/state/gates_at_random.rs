@@ -150,3 +150,21 @@ fn gates_match_a_plain_reading_and_survive_a_snapshot() {
     }
     assert!(seen.len() == 3 && seen.values().all(|times| *times > 100), "{seen:?}");
 }
+
+#[test]
+fn shared_lists_come_to_the_verdicts_that_each_jobs_own_would() {
+    let mut shared = 0;
+    for seed in 100..140 {
+        let mut runs = [2, 3].map(|level| (rack_at_level(2, level), Dice(seed)));
+        for step in 0..120 {
+            let [own, listed] = runs.each_mut().map(|(bench, dice)| {
+                act(bench, dice, &mut BTreeMap::new());
+                let jobs = bench.state.jobs().map(|job| (job.state, job.is_queued(), bench.state.dependency_of(job)));
+                Vec::from_iter(jobs)
+            });
+            assert_eq!(own, listed, "seed {seed}, step {step}");
+        }
+        shared += runs[1].0.state.parts().filter(|part| matches!(part, Part::ConditionList(_))).count();
+    }
+    assert!(shared > 10, "{shared}");
+}

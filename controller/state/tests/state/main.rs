@@ -2,6 +2,7 @@
 
 mod access;
 mod apply;
+mod condition_lists;
 mod discovery;
 mod gates;
 mod gates_at_random;
