@@ -170,6 +170,9 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     let driver = crate::probe::Driver::read(&settings.paths)?;
     driver.check_imex(host.health.board.borrow().is_in_domain())?;
     let portion = Portion::new(&launch, &host.health.board.borrow().inventory);
+    // Steps inherit their script's `TMPDIR`, and a node below that level would not create it.
+    let temporary_folder =
+        (launch.nodes.len() == 1 || launch.feature_level >= 3).then(|| temporary::choose_folder(host));
     let plan = pb::Plan {
         containers: Some(crate::container::host(host, &launch)),
         sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch, portion)).transpose()?,
@@ -180,7 +183,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         output_limit: settings.output_limit,
         output_quota: Some(crate::output::quota(host, portion)),
         heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
-        temporary_folder: Some(temporary::choose_folder(host)),
+        temporary_folder,
         cluster_id: cluster_id.to_owned(),
         ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,
         hosts_file: settings.made_up.as_ref().and_then(|made_up| Some(made_up.hosts.as_ref()?.display().to_string())),

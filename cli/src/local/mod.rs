@@ -129,7 +129,9 @@ impl LocalCluster {
 
     pub fn say_how_it_isolates(&self) {
         match &self.layout.unenforced {
-            None => note("Isolation is enforced: each job gets a cgroup, a device filter and a private channel mount."),
+            None => note(
+                "Isolation is enforced: each job gets a cgroup, a device filter, and its own channel, /dev/shm and IPC.",
+            ),
             Some(why) => note(format_args!(
                 "Isolation is not enforced ({why}): jobs get channel ids, and nothing keeps them apart."
             )),

@@ -75,7 +75,9 @@ fn sandbox(report: &mut Report, found: &Checkup, settings: &Settings) {
         ),
     }
     match &found.cgroups {
-        Ok(folder) => report.ok("cgroups", format_args!("jobs go in {folder}, with CPU and memory limits")),
+        Ok(folder) => {
+            report.ok("cgroups", format_args!("jobs go in {folder}, with limits on CPU, memory and processes"))
+        }
         Err(error) => {
             let fix = "boot with systemd.unified_cgroup_hierarchy=1; a container needs to be privileged";
             report.flag(status, "cgroups", error, fix);

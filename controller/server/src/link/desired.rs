@@ -71,6 +71,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         imex_channel: hold.channel.0,
         fence_after_ms: job.spec.fence_after.unwrap_or_default().0,
         permit_ms: hold.panel.and(state.panel()).map_or(0, |panel| panel.permit.0),
+        feature_level: state.feature_level(),
         grace_ms: job.grace(state.policy()).0,
         warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
         warn_after_ms: time_limit_warning(&job.spec).unwrap_or_default().0,
