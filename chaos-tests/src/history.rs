@@ -19,8 +19,9 @@ pub struct History {
     pub faults: Vec<Fault>,
     pub replicas: Vec<Replica>,
     pub preemptions: Vec<Preemption>,
-    /// Each job and attempt that began on nodes which the gang had kept.
-    pub kept: Vec<(u64, u32)>,
+    pub placements: Vec<Placement>,
+    /// When the backup was taken, in a run with a restore.
+    pub backup: Option<Micros>,
     pub hooks: Vec<Hook>,
     pub resumes: Vec<Resume>,
     /// How often the controllers logged each sign that a fault had bitten. No checker reads these.
@@ -51,7 +52,7 @@ pub struct Setup {
 pub type Share = [u32; 3];
 
 /// A job to submit.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     pub nodes: u32,
     pub segment: Option<u32>,
@@ -143,7 +144,20 @@ pub struct Call {
     pub answer: Answer,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+impl Call {
+    /// Whether this write may have taken effect in the span.
+    pub fn may_have_acted(&self, history: &History, (from, to): (Micros, Micros)) -> bool {
+        let end = match self.answer {
+            Answer::Done => self.end,
+            // The next leader may yet commit it.
+            Answer::Unknown => self.end + history.setup.reconnect,
+            _ => return false,
+        };
+        self.begin <= to && end >= from
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Phase {
     Pending,
     Preparing,
@@ -202,11 +216,30 @@ pub struct Task {
     pub crashed: bool,
 }
 
+impl Task {
+    /// By its own fault.
+    pub fn has_failed(&self) -> bool {
+        self.exit.is_some_and(|status| status != 0)
+    }
+}
+
 impl std::fmt::Display for Task {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (from, to) = (seconds(self.began), seconds(self.last_seen));
         write!(f, "job {} attempt {} on {} ({from} to {to})", self.job, self.attempt, self.node)
     }
+}
+
+/// The nodes that the controllers say an attempt had, whether or not a task began on them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Placement {
+    pub plan: usize,
+    pub job: u64,
+    pub attempt: u32,
+    /// In rank order.
+    pub nodes: Vec<String>,
+    /// The gang had kept its nodes since the attempt before.
+    pub kept: bool,
 }
 
 /// One run of a node's repair hook.
@@ -261,8 +294,8 @@ pub struct Claim {
     pub spares: u32,
     /// For each of them, the plans of the other jobs that stay there or have claimed it.
     pub neighbours: Vec<Vec<usize>>,
-    /// One of them was out of service while the claim lasted.
-    pub node_failed: bool,
+    /// When one of them was last out of service while the claim lasted.
+    pub node_failed_at: Option<Micros>,
 }
 
 impl std::fmt::Display for Preemption {
@@ -312,9 +345,14 @@ pub fn seconds(time: Micros) -> String {
 }
 
 impl History {
+    /// A run has one at most.
+    pub fn restore(&self) -> Option<&Fault> {
+        self.faults.iter().find(|fault| fault.harm == Harm::Restores)
+    }
+
     /// For each plan, whether it was submitted before a restore, which may have undone some of its story.
     pub fn undone(&self) -> Vec<bool> {
-        let restored = self.faults.iter().filter(|fault| fault.harm == Harm::Restores).map(|fault| fault.begin).max();
+        let restored = self.restore().map(|fault| fault.begin);
         self.calls_by_plan()
             .iter()
             .map(|calls| restored.is_some_and(|at| calls.first().is_none_or(|first| first.begin <= at)))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use crate::History;
-use crate::checkers::Verdict;
+use crate::checkers::{Conclusion, Verdict};
 use crate::history::{Answer, Micros, SECOND, Task, seconds};
 
 const PIXELS_PER_SECOND: u64 = 24;
@@ -12,7 +12,7 @@ const ROW: usize = 22;
 const LABELS: u64 = 110;
 const VIOLATIONS_SHOWN: usize = 20;
 const STYLE: &str = "body{font:14px sans-serif;margin:2em;color:#222}td,th{padding:2px 14px 2px 0;text-align:left}\
-    .bad{color:#b00020;font-weight:bold}.scroll{overflow-x:auto;border:1px solid #ccc}svg text{font:11px sans-serif}\
+    h1::first-letter{text-transform:uppercase}.bad{color:#b00020;font-weight:bold}.scroll{overflow-x:auto;border:1px solid #ccc}svg text{font:11px sans-serif}\
     .key span{padding:1px 8px;margin-right:6px;color:#fff}";
 const ENDINGS: [(&str, &str); 4] =
     [("succeeded", "#2e7d32"), ("failed", "#ef6c00"), ("stopped", "#607d8b"), ("killed", "#b00020")];
@@ -89,29 +89,29 @@ fn escaped(text: &str) -> String {
 }
 
 pub fn page(title: &str, history: &History, verdict: &Verdict) -> String {
-    let (title, outcome) = (
-        escaped(title),
-        if verdict.is_clean() { "No violation" } else { "<span class=bad>Promises were broken</span>" },
-    );
+    let (title, outcome) = (escaped(title), escaped(&verdict.summary()));
+    let class = if matches!(verdict.conclusion(), Conclusion::Clean | Conclusion::Partial) { "" } else { " class=bad" };
     let mut page = format!(
-        "<!doctype html><meta charset=utf-8><title>{title}</title><style>{STYLE}</style><h1>{outcome}</h1><p><code>{title}</code><table>"
+        "<!doctype html><meta charset=utf-8><title>{title}</title><style>{STYLE}</style><h1{class}>{outcome}</h1><p><code>{title}</code><table>"
     );
     for (label, value) in figures(history) {
         let _ = write!(page, "<tr><th>{label}<td>{}", escaped(&value));
     }
-    page += "</table><h2>Checkers</h2><table><tr><th>Checker<th>Promise<th>Judged<th>Violations";
+    page += "</table><h2>Checkers</h2><table><tr><th>Checker<th>Promise<th>Judged<th>Violations<th>Excused";
     for (checker, findings) in verdict.rows() {
         let (class, count) =
             (if findings.violations.is_empty() { "" } else { " class=bad" }, findings.violations.len());
+        let excused = Vec::from_iter(findings.excused.iter().map(|(excuse, count)| format!("{count} for {excuse}")));
         let _ = write!(
             page,
-            "<tr{class}><td>{}<td>{}<td>{}<td>{count}",
+            "<tr{class}><td>{}<td>{}<td>{}<td>{count}<td>{}",
             checker.name,
             escaped(checker.promise),
-            findings.judged
+            findings.judged,
+            escaped(&excused.join("; "))
         );
         for violation in findings.violations.iter().take(VIOLATIONS_SHOWN) {
-            let _ = write!(page, "<tr><td><td colspan=3>{}", escaped(violation));
+            let _ = write!(page, "<tr><td><td colspan=4>{}", escaped(violation));
         }
     }
     let key: String =

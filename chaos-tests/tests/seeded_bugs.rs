@@ -156,7 +156,7 @@ fn catch(Bug { name, caught_by, faults, first_seed, .. }: &Bug) -> Option<String
         // The printed command must find the same by itself.
         let replay = result["figures"]["replay"].as_str()?.strip_prefix("rackem chaos ").unwrap();
         let again = chaos(name, replay);
-        assert_eq!(again["clean"], false, "{name}: `{replay}` does not fail");
+        assert_eq!(again["conclusion"], "violated", "{name}: `{replay}` does not fail");
         seed = replay.split(' ').nth(2).unwrap().parse::<u64>().unwrap() + 1;
         if let Some(objection) = objection(&again, caught_by) {
             return Some(format!("seed {}: {objection}", seed - 1));
@@ -179,7 +179,7 @@ fn assert_caught(is_real: bool) {
 #[test]
 #[ignore = "needs cargo"]
 fn seeded_source_with_no_bug_on_is_clean() {
-    assert_eq!(chaos("none", "simulate --count 20")["clean"], true);
+    assert_eq!(chaos("none", "simulate --count 20")["conclusion"], "clean");
 }
 
 #[test]

@@ -1,20 +1,21 @@
 //! A short share of the simulation's seeds.
 
-use rackem_chaos::checkers::Verdict;
+use rackem_chaos::checkers::{Conclusion, Scope, Verdict};
 use rackem_chaos::{report, sim};
 use rackem_state::FEATURE_LEVEL;
 
 #[test]
 fn no_seed_breaks_a_promise_and_every_checker_has_work() {
     let judge = |seeds: std::ops::Range<u64>| {
-        Vec::from_iter(seeds.map(|seed| (seed, Verdict::of(&sim::run(seed, FEATURE_LEVEL).history))))
+        Vec::from_iter(seeds.map(|seed| (seed, Verdict::of(&sim::run(seed, FEATURE_LEVEL).history, Scope::Seed))))
     };
     let halves = [0..50, 50..100].map(|seeds| std::thread::spawn(move || judge(seeds)));
-    let mut all = Verdict(Vec::new());
+    let mut all = Verdict::new(Scope::Seeds);
     for (seed, verdict) in halves.into_iter().flat_map(|half| half.join().unwrap()) {
-        assert!(verdict.is_clean(), "replay it: rackem chaos simulate --seed {seed} --out chaos-{seed}");
+        assert!(!verdict.has_violations(), "replay it: rackem chaos simulate --seed {seed} --out chaos-{seed}");
         all.add(verdict);
     }
+    assert_eq!(all.conclusion(), Conclusion::Clean);
     all.rows().for_each(|(checker, findings)| assert!(findings.judged > 100, "{} judged too little", checker.name));
 }
 
@@ -29,7 +30,7 @@ fn a_seed_decides_everything() {
 fn the_report_shows_violations_as_text() {
     let mut history = sim::run(1, FEATURE_LEVEL).history;
     history.troubles.push("<script>".into());
-    let page = report::page("a <title>", &history, &Verdict::of(&history));
-    assert!(page.contains("Promises were broken") && page.contains("&lt;script&gt;") && !page.contains("<script"));
+    let page = report::page("a <title>", &history, &Verdict::of(&history, Scope::Seed));
+    assert!(page.contains("promises were broken") && page.contains("&lt;script&gt;") && !page.contains("<script"));
     assert!(page.matches("<rect").count() >= history.tasks.len() + history.faults.len() + history.leaders.len());
 }

@@ -5,8 +5,9 @@ use std::sync::Mutex;
 
 use serde_json::Value;
 
-/// Gives the run's figures. A failed run's folder is kept.
-fn clean_run(words: &str) -> Value {
+/// Gives the figures of a run with no violation, in which at least the `busy` checkers judged something.
+/// A run this short may leave others idle. A failed run's folder is kept.
+fn sound_run(words: &str, busy: &str) -> Value {
     static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock();
     let folder = tempfile::Builder::new().prefix("rackem-chaos-").tempdir().unwrap();
@@ -14,9 +15,18 @@ fn clean_run(words: &str) -> Value {
     let output =
         command.args(["chaos", "run", "--json", "--out"]).arg(folder.path()).args(words.split(' ')).output().unwrap();
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(output.status.success(), "see {}\n{stdout}{stderr}", folder.keep().display());
-    assert!(std::fs::read_to_string(folder.path().join("report.html")).unwrap().contains("No violation"));
-    serde_json::from_str::<Value>(&stdout).unwrap()["figures"].clone()
+    let result: Value = serde_json::from_str(&stdout).unwrap_or_default();
+    let status = match result["conclusion"].as_str() {
+        Some("clean" | "partial") => 0,
+        Some("inconclusive") => 3,
+        _ => panic!("see {}\n{stdout}{stderr}", folder.keep().display()),
+    };
+    assert_eq!(output.status.code(), Some(status), "{stderr}");
+    let idle = result["judged_nothing"].as_array().unwrap();
+    assert!(busy.split(' ').all(|name| !idle.contains(&name.into())), "{stderr}");
+    assert_eq!(result["clean"], idle.is_empty());
+    assert!(std::fs::read_to_string(folder.path().join("report.html")).unwrap().contains("no violation"));
+    result["figures"].clone()
 }
 
 #[track_caller]
@@ -27,7 +37,10 @@ fn assert_has(figure: &Value, words: &str) {
 #[test]
 fn the_promises_hold_behind_proxies() {
     let kinds = "kill, pause, restart, partition, loss, delay, reboot, trouble, membership, snapshot, bit-flip";
-    let figures = clean_run(&format!("--proxy --seed 1 --for 20s --faults {}", kinds.replace(' ', "")));
+    let figures = sound_run(
+        &format!("--proxy --seed 1 --for 20s --faults {}", kinds.replace(' ', "")),
+        "linearizable P1 P2 P3 P4 P5 P6 P8 P9 P10",
+    );
     assert_has(&figures["faults"], kinds);
     assert_has(&figures["logged"], "learners promoted");
     assert!(!figures["preemptions"].as_str().unwrap().starts_with('0'), "{figures}");
@@ -35,15 +48,35 @@ fn the_promises_hold_behind_proxies() {
 
 #[test]
 fn the_promises_hold_without_budgets() {
-    assert_has(&clean_run("--proxy --seed 2 --for 5s --faults kill,trouble")["preemptions"], "no budgets");
+    let figures = sound_run("--proxy --seed 2 --for 5s --faults kill,trouble", "linearizable P1 P2 P3 P4 P6 P8 P10");
+    assert_has(&figures["preemptions"], "no budgets");
 }
 
 #[test]
 #[ignore = "needs root, iproute2, e2fsprogs and libfaketime"]
 fn the_promises_hold_in_namespaces() {
-    let figures = clean_run("--seed 1 --for 90s");
+    let figures = sound_run("--seed 1 --for 90s", "linearizable P1 P2 P3 P4 P5 P6 P8 P9 P10 warning repair hook");
     assert_has(&figures["faults"], "power-cut, full-disk, stalled-disk, clock-jump, bit-flip, membership, partition");
     assert_has(&figures["logged"], "snapshots installed, stops for a full disk, wrong clock, learners promoted");
+}
+
+#[test]
+fn a_simulation_in_which_a_checker_judged_nothing_is_not_clean() {
+    let simulate = |words: String| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_rackem"));
+        let output = command.args(["chaos", "simulate", "--json"]).args(words.split(' ')).output().unwrap();
+        let result: Value = serde_json::from_slice(&output.stdout).unwrap();
+        (result, output.status.code(), String::from_utf8_lossy(&output.stderr).into_owned())
+    };
+    // An even seed has no budgets.
+    let (result, status, stderr) = simulate("--seed 2 --count 1".into());
+    assert_eq!((&result["clean"], &result["conclusion"], status), (&false.into(), &"partial".into(), Some(0)));
+    assert!(stderr.contains("P9") && stderr.contains("judged nothing"), "{stderr}");
+
+    let mut pairs = (0..50).map(|pair| simulate(format!("--seed {} --count 2", pair * 2)));
+    let (result, status, stderr) = pairs.find(|(result, ..)| result["clean"] == false).unwrap();
+    assert_eq!((&result["conclusion"], status), (&"inconclusive".into(), Some(3)));
+    assert!(stderr.contains(result["judged_nothing"][0].as_str().unwrap()), "{stderr}");
 }
 
 #[test]

@@ -2,56 +2,67 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Findings;
+use super::attempts::{self, Attempt};
 use super::isolation::overlap;
+use super::outages::unheard_since;
+use super::{Findings, RESTORED};
 use crate::History;
-use crate::history::{Answer, Op, Phase, Task, seconds};
+use crate::history::{Answer, Call, Phase, Task, seconds};
 
 pub fn launch(history: &History, findings: &mut Findings) {
-    let (attempts, undone) = (history.attempts(), history.undone());
+    let (attempts, undone) = (attempts::all(history), history.undone());
     for task in &history.tasks {
         findings.require(task.unprepared.is_empty(), || {
             format!("{task} began before {} had prepared", task.unprepared.join(", "))
         });
     }
-    for (&(job, attempt), tasks) in &attempts {
-        let ranks: BTreeSet<_> = tasks.iter().map(|task| task.rank).collect();
-        findings
-            .require(ranks.len() == tasks.len(), || format!("a task of job {job} began twice in attempt {attempt}"));
-        let is_first = attempts.range((job, 0)..(job, attempt)).next().is_none();
-        let may_repeat = history.plans[tasks[0].plan].requeue || undone[tasks[0].plan];
-        findings.require(is_first || may_repeat, || format!("job {job} ran again, in spite of --no-requeue"));
+    for (&(job, number), attempt) in &attempts {
+        let Some(first) = attempt.tasks.first() else { continue };
+        let ranks: BTreeSet<_> = attempt.tasks.iter().map(|task| task.rank).collect();
+        findings.require(ranks.len() == attempt.tasks.len(), || format!("a task of {attempt} began twice"));
+        if !attempt.plan.requeue {
+            let is_first = attempts.range((job, 0)..(job, number)).all(|(_, earlier)| earlier.tasks.is_empty());
+            let restore = history.restore().filter(|restore| undone[first.plan] && restore.begin <= first.began);
+            findings.require_or(
+                is_first,
+                || restore.map(|_| RESTORED),
+                || format!("job {job} ran again, in spite of --no-requeue"),
+            );
+        }
     }
-    let tasks_of = |job, attempt| attempts.get(&(job, attempt)).map_or(&[][..], Vec::as_slice);
     for call in &history.calls {
         let Answer::Seen(view) = call.answer else { continue };
-        if view.phase == Phase::Running {
-            let (tasks, slack) = (tasks_of(view.job, view.attempt), history.setup.slack);
-            let by = call.end + slack;
-            // A task that is killed at once may not have had the time to say that it began.
-            let could_be_killed = || {
-                tasks.iter().any(|task| task.warned.unwrap_or(task.last_seen) <= by)
-                    || history
-                        .calls
-                        .iter()
-                        .any(|other| (other.plan, other.op) == (call.plan, Op::Cancel) && other.begin <= by)
-                    || super::survival::was_rebooted(history, tasks[0], tasks[0].began, by)
-                    || super::survival::was_broken(history, tasks[0], tasks[0].began, by)
-            };
-            let is_short = tasks.len() < history.plans[call.plan].nodes as usize && !tasks.is_empty();
-            let is_early = tasks.iter().any(|task| task.began > by) || (is_short && !could_be_killed());
-            findings.require(!is_early, || {
-                format!("job {} was shown running at {}, before all its tasks were", view.job, seconds(call.end))
-            });
+        match attempts.get(&(view.job, view.attempt)) {
+            _ if view.phase != Phase::Running => {}
+            Some(attempt) => check_running(attempt, call, findings),
+            None => findings.require(false, || format!("job {} was shown running, and had no nodes", view.job)),
         }
     }
     for view in history.jobs.iter().filter(|view| view.phase == Phase::Completed) {
-        let succeeded = tasks_of(view.job, view.attempt).iter().filter(|task| task.exit == Some(0)).count();
-        let nodes = history.plans.get(view.plan).map_or(0, |plan| plan.nodes);
-        findings.require(succeeded == nodes as usize, || {
-            format!("job {} is shown completed, and {succeeded} of its {nodes} tasks succeeded", view.job)
+        findings.require(attempts.get(&(view.job, view.attempt)).is_some_and(Attempt::has_succeeded), || {
+            format!("job {} is shown completed, and not all of its tasks succeeded", view.job)
         });
     }
+}
+
+/// The read showed the attempt running, so all of its tasks had begun, and they were not all long gone.
+fn check_running(attempt: &Attempt, read: &Call, findings: &mut Findings) {
+    let (history, slack) = (attempt.history, attempt.history.setup.slack);
+    let has_begun = attempt.tasks.iter().all(|task| task.began <= read.end + slack);
+    // A real task that is killed at once may not have had the time to say that it began.
+    let killed = || {
+        let first_read = attempt.sightings().find(|(_, view)| view.phase == Phase::Running)?.0;
+        attempt.cause_of_stop(first_read.end).filter(|_| slack > 0 && has_begun)
+    };
+    findings.require_or(has_begun && attempt.is_whole(), killed, || {
+        format!("{attempt} was shown running at {}, before all its tasks were", seconds(read.end))
+    });
+    let Some(gone) = attempt.last_seen() else { return };
+    findings.require_or(
+        gone >= read.begin,
+        || (gone >= unheard_since(history, attempt.nodes, read.begin)).then_some("an exit that was yet to be heard"),
+        || format!("{attempt} was shown running at {}, with no task since {}", seconds(read.begin), seconds(gone)),
+    );
 }
 
 pub fn segments(history: &History, findings: &mut Findings) {
@@ -66,16 +77,64 @@ pub fn segments(history: &History, findings: &mut Findings) {
 
 pub fn fences(history: &History, findings: &mut Findings) {
     let (mut jobs, undone) = (BTreeMap::<u64, Vec<&Task>>::new(), history.undone());
-    // A restore leaves it to the operator to say when a held job may run again.
-    for task in history.tasks.iter().filter(|task| history.plans[task.plan].fence_ms.is_some() && !undone[task.plan]) {
+    for task in history.tasks.iter().filter(|task| history.plans[task.plan].fence_ms.is_some()) {
         jobs.entry(task.job).or_default().push(task);
     }
     for tasks in jobs.values() {
         for (old, new) in
             tasks.iter().flat_map(|old| tasks.iter().filter(|new| new.attempt > old.attempt).map(move |new| (old, new)))
         {
-            findings
-                .require(!overlap(old, new) && old.began < new.began, || format!("{old} was still there for {new}"));
+            // A restore leaves it to the operator to say when a held job may run again.
+            let restore = history.restore().filter(|restore| undone[new.plan] && restore.begin <= new.began);
+            findings.require_or(
+                !overlap(old, new) && old.began < new.began,
+                || restore.map(|_| RESTORED),
+                || format!("{old} was still there for {new}"),
+            );
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::made_up::{MadeUp, reboots};
+    use super::*;
+    use crate::history::Harm;
+
+    #[test]
+    fn a_job_is_not_running_before_its_tasks_are() {
+        let running = || MadeUp::job(1).seen(10, 1, Phase::Running);
+        assert_eq!(running().ran(1, "a1", 9..20, Some(0)).violations(launch), 0);
+        assert_eq!(running().violations(launch), 1);
+        let silent = || running().placed(1, "a1");
+        assert_eq!(silent().real().violations(launch), 1);
+        assert_eq!(silent().real().fault(reboots("a1"), 10..11).violations(launch), 0);
+        assert_eq!(silent().real().fault(reboots("a1"), 20..21).violations(launch), 1);
+        assert_eq!(silent().real().fault(reboots("a2"), 10..11).violations(launch), 1);
+        // A simulated task always has the time to say that it began.
+        assert_eq!(silent().fault(reboots("a1"), 10..11).violations(launch), 1);
+    }
+
+    #[test]
+    fn a_peers_success_does_not_excuse_a_task_that_never_began() {
+        let half = MadeUp::job(2).ran(1, "a1 a2", 9..10, Some(0)).with(|history| history.tasks.truncate(1));
+        assert_eq!(half.real().seen(10, 1, Phase::Running).violations(launch), 1);
+    }
+
+    #[test]
+    fn a_job_is_not_running_once_its_tasks_ends_must_have_been_heard() {
+        let running = |at| MadeUp::job(1).ran(1, "a1", 1..10, Some(0)).seen(at, 1, Phase::Running);
+        assert_eq!([11, 20].map(|at| running(at).violations(launch)), [0, 1]);
+        assert_eq!(running(20).fault(Harm::None, 9..18).violations(launch), 0);
+    }
+
+    #[test]
+    fn a_restore_does_not_excuse_what_came_before_it() {
+        let twice = |restore| {
+            let job = MadeUp::job(1).no_requeue().fenced(5).restored(1, restore);
+            let made_up = job.ran(1, "a1", 2..20, None).ran(2, "a2", 15..20, Some(0));
+            [launch, fences].map(|check| made_up.violations(check))
+        };
+        assert_eq!([twice(10), twice(30)], [[0, 0], [1, 1]]);
     }
 }

@@ -1,6 +1,7 @@
 //! P3, P6 and P7: what tasks of different attempts had at the same time.
 
 use super::Findings;
+use super::outages::was_silenced;
 use crate::History;
 use crate::history::Task;
 use crate::workload::TRAY;
@@ -57,8 +58,9 @@ pub fn channels(history: &History, findings: &mut Findings) {
             Some(other) => format!("{task} shares channel {} with {other}", task.channel),
             None => format!("{task} has channel 0"),
         });
-        if let Some(trespassed) = task.trespassed {
-            findings.require(!trespassed, || format!("{task} could open another channel"));
+        match task.trespassed {
+            Some(trespassed) => findings.require(!trespassed, || format!("{task} could open another channel")),
+            None => findings.excuse("no sandbox to try"),
         }
     });
 }
@@ -66,9 +68,8 @@ pub fn channels(history: &History, findings: &mut Findings) {
 /// The cases of the other two in which the earlier holder was on its way out, or out of reach.
 pub fn reuse(history: &History, findings: &mut Findings) {
     each_start(history, |task, others| {
-        let is_leftover = |other: &&Task| {
-            was_stopping(other, task) || super::survival::was_silenced(history, &other.node, other.began, task.began)
-        };
+        let is_leftover =
+            |other: &&Task| was_stopping(other, task) || was_silenced(history, &other.node, (other.began, task.began));
         let leftovers: Vec<_> = others.iter().copied().filter(is_leftover).collect();
         if !leftovers.is_empty() {
             let sharer = leftovers.iter().find(|other| other.channel == task.channel);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
-use super::Findings;
+use super::{Findings, RESTORED};
 use crate::History;
 use crate::history::{Answer, Call, Key, Op, Phase};
 
@@ -19,6 +19,8 @@ struct Job {
     held: bool,
     cancelled: bool,
     finished: bool,
+    /// How it was last seen to have finished.
+    ending: Option<Phase>,
     attempt: u32,
 }
 
@@ -52,13 +54,19 @@ impl Model for Jobs {
             Answer::Unknown => (true, if is_live || *op == Op::Submit { done } else { *job }),
             Answer::Seen(view) => {
                 let finished = view.phase.is_finished();
+                // Only a late success changes how a job has ended.
+                let keeps_its_ending = job.ending.is_none_or(|ending| {
+                    let is_late_success = ending != Phase::Cancelled && view.phase == Phase::Completed;
+                    view.attempt == job.attempt && (view.phase == ending || is_late_success)
+                });
                 let agrees = job.exists
+                    && keeps_its_ending
                     && view.plan == *plan
                     && view.attempt >= job.attempt
                     && (finished || (!job.finished && view.held == job.held))
                     && (view.phase != Phase::Cancelled || job.cancelled)
                     && (!job.cancelled || finished || view.phase == Phase::Stopping);
-                (agrees, Job { finished, attempt: view.attempt, ..*job })
+                (agrees, Job { finished, ending: finished.then_some(view.phase), attempt: view.attempt, ..*job })
             }
         }
     }
@@ -77,10 +85,17 @@ pub fn check(history: &History, findings: &mut Findings) {
         .map(|(plan, answer, at)| Call { plan, op: Op::Read, key: Key::Fresh, begin: at, end: at, answer })
         .collect();
     last_reads.iter().for_each(|read| calls[read.plan].push(read));
-    for (plan, calls) in calls.into_iter().enumerate().filter(|(plan, _)| !undone[*plan]) {
+    for (plan, calls) in calls.into_iter().enumerate() {
         // A repeated request has no place in the order, so any effect of one shows as a contradiction.
-        let counts = |call: &&Call| call.key == Key::Fresh && (call.op != Op::Read || call.answer != Answer::Unknown);
-        let operations: Vec<_> = calls.into_iter().filter(counts).map(operation).collect();
+        let mut calls = Vec::from_iter(calls.into_iter().filter(|call| call.key == Key::Fresh).cloned());
+        if let Some(restore) = history.restore().filter(|_| undone[plan]) {
+            // A restore takes the job back, so its story is judged up to there.
+            findings.excuse(RESTORED);
+            calls.retain(|call| call.begin < restore.begin);
+            calls.iter_mut().filter(|call| call.end >= restore.begin).for_each(|call| call.answer = Answer::Unknown);
+        }
+        let counts = |call: &&Call| call.op != Op::Read || call.answer != Answer::Unknown;
+        let operations: Vec<_> = calls.iter().filter(counts).map(operation).collect();
         let result = check_operations_timeout(&operations, SEARCH_LIMIT);
         findings.require(result == CheckResult::Ok, || match result {
             CheckResult::Illegal => format!("the {} calls about plan {plan} have no valid order", operations.len()),
@@ -99,5 +114,28 @@ pub fn check(history: &History, findings: &mut Findings) {
             .require(call.end >= latest_begin, || format!("job {job} was accepted before a lower id was asked for"));
         findings.require(std::mem::replace(&mut last_job, job) != job, || format!("the id {job} was given twice"));
         latest_begin = latest_begin.max(call.begin);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::made_up::MadeUp;
+    use super::*;
+
+    #[test]
+    fn only_a_late_success_changes_how_a_job_has_ended() {
+        let changed = |from, attempt, to| MadeUp::job(1).seen(5, 1, from).ended(attempt, to).violations(check);
+        assert_eq!(changed(Phase::Failed, 1, Phase::Completed), 0);
+        assert_eq!(changed(Phase::Completed, 1, Phase::Failed), 1);
+        assert_eq!(changed(Phase::Failed, 2, Phase::Failed), 1);
+    }
+
+    #[test]
+    fn calls_before_a_restore_must_have_an_order() {
+        let goes_back = |restore| {
+            let made_up = MadeUp::job(1).seen(5, 2, Phase::Running).seen(15, 1, Phase::Running);
+            made_up.restored(1, restore).violations(check)
+        };
+        assert_eq!([goes_back(10), goes_back(20)], [0, 1]);
     }
 }

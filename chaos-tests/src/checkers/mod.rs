@@ -1,65 +1,149 @@
 //! Judges a [`History`]. Nothing here knows the controller's code, or takes its word for what ran.
+//!
+//! A new checker is a function and a row of [`CHECKERS`], with a bug in `seeded-bugs.toml`. It passes every case
+//! to [`Findings`], also those that it cannot judge. An excuse names a node and a moment: see [`outages`].
 
+mod attempts;
 mod gangs;
 mod isolation;
 mod linearizability;
+#[cfg(test)]
+mod made_up;
+mod outages;
 mod preemption;
+mod ranks;
 mod replication;
 mod survival;
 mod trays;
+mod verdict;
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use self::verdict::Needs;
+pub use self::verdict::{Conclusion, Scope, Verdict};
 use crate::History;
+use crate::lab::Kind;
 
 pub struct Checker {
     pub name: &'static str,
     pub promise: &'static str,
+    needs: Needs,
     check: fn(&History, &mut Findings),
 }
 
-pub const CHECKERS: [Checker; 18] = [
-    Checker { name: "linearizable", promise: "The clients' history is linearizable", check: linearizability::check },
-    Checker { name: "P1", promise: "No acknowledged job is lost", check: replication::durability },
-    Checker { name: "P2", promise: "A retried request takes effect once", check: replication::once },
+const FAILED_TRAY: Needs = Needs::OneOf(&[Kind::Reboot, Kind::Trouble]);
+const TROUBLE: Needs = Needs::OneOf(&[Kind::Trouble]);
+
+pub const CHECKERS: &[Checker] = &[
+    Checker {
+        name: "linearizable",
+        promise: "The clients' history is linearizable",
+        needs: Needs::Nothing,
+        check: linearizability::check,
+    },
+    Checker {
+        name: "P1",
+        promise: "No acknowledged job is lost",
+        needs: Needs::Nothing,
+        check: replication::durability,
+    },
+    Checker {
+        name: "P2",
+        promise: "A retried request takes effect once",
+        needs: Needs::Nothing,
+        check: replication::once,
+    },
     Checker {
         name: "P3",
         promise: "A gang gets all that it asked for, and nothing has two holders",
+        needs: Needs::Nothing,
         check: isolation::allocation,
     },
-    Checker { name: "P4", promise: "A gang starts whole, and once", check: gangs::launch },
-    Checker { name: "P5", promise: "A segment stays in one block", check: gangs::segments },
+    Checker { name: "P4", promise: "A gang starts whole, and once", needs: Needs::Nothing, check: gangs::launch },
+    Checker { name: "P5", promise: "A segment stays in one block", needs: Needs::Nothing, check: gangs::segments },
     Checker {
         name: "P6",
         promise: "A channel has one attempt, and a task reaches no other",
+        needs: Needs::Nothing,
         check: isolation::channels,
     },
-    Checker { name: "P7", promise: "Nothing is reused until the old processes are gone", check: isolation::reuse },
-    Checker { name: "P8", promise: "Losing controllers, or a daemon briefly, costs no job", check: survival::check },
+    Checker {
+        name: "P7",
+        promise: "Nothing is reused until the old processes are gone",
+        needs: Needs::Nothing,
+        check: isolation::reuse,
+    },
+    Checker {
+        name: "P8",
+        promise: "Losing controllers, or a daemon briefly, costs no job",
+        needs: Needs::Nothing,
+        check: survival::check,
+    },
     Checker {
         name: "P9",
         promise: "No lease is broken, and a preemptor gets the place that it cleared",
+        needs: Needs::Budgets,
         check: preemption::leases,
     },
-    Checker { name: "P10", promise: "Replicas at one index have one state", check: replication::agreement },
-    Checker { name: "fence", promise: "A fenced job's attempts never overlap", check: gangs::fences },
+    Checker {
+        name: "P10",
+        promise: "Replicas at one index have one state",
+        needs: Needs::Nothing,
+        check: replication::agreement,
+    },
+    Checker {
+        name: "fence",
+        promise: "A fenced job's attempts never overlap",
+        needs: FAILED_TRAY,
+        check: gangs::fences,
+    },
     Checker {
         name: "warning",
         promise: "A preempted task is warned once, and has its lead",
+        needs: Needs::Budgets,
         check: preemption::warnings,
     },
-    Checker { name: "ranks", promise: "The survivors of a kept gang keep their ranks", check: trays::ranks },
-    Checker { name: "blame", promise: "A node's fault never counts against a job", check: trays::blame },
-    Checker { name: "repair", promise: "No task begins on a node under repair", check: trays::repairs },
-    Checker { name: "hook", promise: "A repair hook runs once, and beside no task", check: trays::hooks },
-    Checker { name: "progress", promise: "Once the faults end, all work is finished", check: survival::progress },
+    Checker {
+        name: "ranks",
+        promise: "The survivors of a kept gang keep their ranks",
+        needs: FAILED_TRAY,
+        check: ranks::check,
+    },
+    Checker {
+        name: "blame",
+        promise: "A node's fault never counts against a job",
+        needs: TROUBLE,
+        check: trays::blame,
+    },
+    Checker { name: "repair", promise: "No task begins on a node under repair", needs: TROUBLE, check: trays::repairs },
+    Checker {
+        name: "hook",
+        promise: "A repair hook runs once, and beside no task",
+        needs: TROUBLE,
+        check: trays::hooks,
+    },
+    Checker {
+        name: "progress",
+        promise: "Once the faults end, all work is finished",
+        needs: Needs::Nothing,
+        check: survival::progress,
+    },
 ];
+
+/// Why a promise does not cover a case, in a few words.
+type Excuse = &'static str;
+
+const RESTORED: Excuse = "a restore";
 
 /// One checker's result.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Findings {
-    /// How many things it could have found wrong.
+    /// How many cases it found right or wrong.
     pub judged: usize,
+    /// How many others it let pass, by reason.
+    pub excused: BTreeMap<Excuse, usize>,
     pub violations: Vec<String>,
 }
 
@@ -68,34 +152,20 @@ impl Findings {
         self.judged += 1;
         self.violations.extend((!holds).then(violation));
     }
-}
 
-/// In the order of [`CHECKERS`].
-pub struct Verdict(pub Vec<Findings>);
-
-impl Verdict {
-    pub fn of(history: &History) -> Verdict {
-        let run = |checker: &Checker| {
-            let mut findings = Findings::default();
-            (checker.check)(history, &mut findings);
-            findings
-        };
-        Verdict(CHECKERS.iter().map(run).collect())
-    }
-
-    pub fn rows(&self) -> impl Iterator<Item = (&'static Checker, &Findings)> {
-        CHECKERS.iter().zip(&self.0)
-    }
-
-    pub fn is_clean(&self) -> bool {
-        self.0.iter().all(|findings| findings.violations.is_empty())
-    }
-
-    pub fn add(&mut self, other: Verdict) {
-        self.0.resize_with(other.0.len(), Findings::default);
-        for (own, more) in self.0.iter_mut().zip(other.0) {
-            own.judged += more.judged;
-            own.violations.extend(more.violations);
+    /// The excuse is sought only if the rule does not hold.
+    fn require_or(&mut self, holds: bool, excuse: impl FnOnce() -> Option<Excuse>, violation: impl FnOnce() -> String) {
+        match (!holds).then(excuse).flatten() {
+            Some(excuse) => self.excuse(excuse),
+            None => self.require(holds, violation),
         }
+    }
+
+    fn excuse(&mut self, excuse: Excuse) {
+        *self.excused.entry(excuse).or_default() += 1;
+    }
+
+    pub fn excused_count(&self) -> usize {
+        self.excused.values().sum()
     }
 }

@@ -4,24 +4,16 @@ use std::collections::BTreeSet;
 
 use rackem_node_daemon::stand_in::GPUS;
 
-use super::Findings;
-use super::survival::{causes, silences, was_outage};
+use super::outages::{unheard_since, was_disturbed};
+use super::{Findings, RESTORED, attempts};
 use crate::History;
-use crate::history::{Answer, Call, Claim, Harm, Micros, Op, Plan, Preemption, SECOND, Successor, Task};
+use crate::history::{Call, Claim, Micros, Op, Plan, Preemption, SECOND, Successor, Task};
 use crate::workload::TRAY;
 
 /// With no fault, the longest that a commit takes to reach a node.
 const DELIVERY: Micros = 3 * SECOND / 2;
-
-/// Whether a fault touched the controllers or these nodes in the span.
-fn was_disturbed(history: &History, nodes: &[String], span: (Micros, Micros)) -> bool {
-    let counts = |harm: &Harm| match harm {
-        Harm::None | Harm::Restores => true,
-        Harm::Sickens { node, .. } => nodes.contains(node),
-        _ => nodes.iter().any(|one| silences(harm, one)),
-    };
-    was_outage(history, counts, 0, span)
-}
+/// With no fault, the longest that real victims take to go: the workload's longest warning and its grace, twice over.
+const CLEARING: Micros = 10 * SECOND;
 
 pub fn leases(history: &History, findings: &mut Findings) {
     let (attempts, calls) = (history.attempts(), history.calls_by_plan());
@@ -35,12 +27,12 @@ pub fn leases(history: &History, findings: &mut Findings) {
         let tasks = attempts.get(&(preemption.job, preemption.attempt)).map_or(&[][..], Vec::as_slice);
         let (began, warned) =
             (tasks.iter().map(|task| task.began).min(), tasks.iter().filter_map(|task| task.warned).min());
-        if let Some((began, warned)) =
-            began.zip(warned).filter(|span| !was_disturbed(history, &preemption.nodes, *span))
-        {
-            findings.require(warned + DELIVERY + history.setup.slack >= began + lease_ms.unwrap_or(0) * 1_000, || {
-                format!("{preemption}, and its tasks had only {} ms of their lease", (warned - began) / 1_000)
-            });
+        if let Some((began, warned)) = began.zip(warned) {
+            findings.require_or(
+                warned + DELIVERY + history.setup.slack >= began + lease_ms.unwrap_or(0) * 1_000,
+                || was_disturbed(history, &preemption.nodes, (began, warned)).then_some("a fault that moved the lease"),
+                || format!("{preemption}, and its tasks had only {} ms of their lease", (warned - began) / 1_000),
+            );
         }
         if let Some(successor) = &preemption.successor {
             successor.claim.iter().for_each(|claim| check_claim(history, preemption, successor, claim, findings));
@@ -89,12 +81,14 @@ fn check_start(
     findings: &mut Findings,
 ) {
     let slack = history.setup.slack;
-    let (from, to) = (preemption.at.saturating_sub(slack), successor.until.saturating_add(slack));
-    let was_withdrawn = calls
-        .iter()
-        .filter(|call| matches!(call.op, Op::Cancel | Op::Hold))
-        .any(|call| call.begin <= to && (call.end >= from || call.answer == Answer::Unknown));
-    let was_restored = was_outage(history, |harm| *harm == Harm::Restores, 0, (from, to));
+    let until = match successor.claim {
+        Some(_) => successor.until,
+        None => successor.until.min(preemption.at + CLEARING),
+    };
+    let span @ (from, to) = (preemption.at.saturating_sub(slack), until.saturating_add(slack));
+    let was_withdrawn =
+        calls.iter().any(|call| matches!(call.op, Op::Cancel | Op::Hold) && call.may_have_acted(history, span));
+    let was_restored = history.restore().is_some_and(|restore| restore.begin <= to && restore.end >= from);
     // A silent node may bring the news that an earlier attempt had done the work after all.
     let is_done = |tasks: &Vec<&Task>| {
         let succeeded =
@@ -103,41 +97,101 @@ fn check_start(
     };
     let had_finished = || successor.started_on.is_none() && history.attempts().values().any(is_done);
     let started_on = successor.started_on.as_deref().unwrap_or(&[]);
-    let (is_kept, node_failed) = match &successor.claim {
-        Some(claim) if claim.spares > 0 => {
-            (BTreeSet::from_iter(started_on) == BTreeSet::from_iter(&claim.nodes), claim.node_failed)
-        }
-        Some(claim) => (started_on.starts_with(&claim.nodes), claim.node_failed),
-        // From outside, the claim could have been on any node, and a spare's is not to be seen.
-        None if history.plans[successor.plan].spares + history.plans[preemption.plan].spares > 0 => return,
-        None => (
-            preemption.nodes.iter().any(|node| started_on.contains(node)),
-            was_disturbed(history, &Vec::from_iter(history.setup.racks.keys().cloned()), (from, to)),
-        ),
+    let is_kept = match &successor.claim {
+        Some(claim) if claim.spares > 0 => BTreeSet::from_iter(started_on) == BTreeSet::from_iter(&claim.nodes),
+        Some(claim) => started_on.starts_with(&claim.nodes),
+        None => preemption.nodes.iter().any(|node| started_on.contains(node)),
     };
-    if is_kept || !(was_withdrawn || was_restored || node_failed || had_finished()) {
-        findings.require(is_kept, || {
-            format!("{preemption} for plan {}, which then started on [{}]", successor.plan, started_on.join(", "))
-        });
-    }
+    let node_failed = || match &successor.claim {
+        Some(claim) => claim.node_failed_at.is_some_and(|at| at >= unheard_since(history, &[], until)),
+        // From outside, the claim could have been on any node.
+        None => was_disturbed(history, &Vec::from_iter(history.setup.racks.keys().cloned()), span),
+    };
+    let has_spares = history.plans[successor.plan].spares + history.plans[preemption.plan].spares > 0;
+    let excuse = || {
+        if was_withdrawn {
+            Some("a preemptor that was cancelled or held")
+        } else if was_restored {
+            Some(RESTORED)
+        } else if node_failed() {
+            Some("a fault while the claim lasted")
+        } else if had_finished() {
+            Some("a preemptor that had succeeded")
+        } else {
+            (successor.claim.is_none() && has_spares).then_some("spares, which real runs do not show")
+        }
+    };
+    findings.require_or(is_kept, excuse, || {
+        format!("{preemption} for plan {}, which then started on [{}]", successor.plan, started_on.join(", "))
+    });
 }
 
 pub fn warnings(history: &History, findings: &mut Findings) {
-    let (calls, undone, preempted) = (history.calls_by_plan(), history.undone(), history.preempted());
-    let lead_of = |task: &Task| {
-        history.plans[task.plan].sharing.as_ref()?.warning_ms.filter(|_| preempted.contains(&(task.job, task.attempt)))
-    };
-    for task in history.tasks.iter().filter(|task| task.warnings > 0 || lead_of(task).is_some()) {
-        findings.require(lead_of(task).is_some() && task.warnings <= 1, || {
-            format!("{task} got the warning {} times", task.warnings)
-        });
-        let (Some(lead_ms), Some(warned), Some(terminated)) = (lead_of(task), task.warned, task.terminated) else {
-            continue;
-        };
-        if !undone[task.plan] && !causes(history, &calls[task.plan], task, terminated).any() {
-            findings.require(task.warnings > 0 && terminated + history.setup.slack >= warned + lead_ms * 1_000, || {
-                format!("{task} got SIGTERM without {lead_ms} ms of warning")
+    let preempted = history.preempted();
+    for (id, attempt) in attempts::all(history) {
+        let lead_ms = attempt.plan.sharing.as_ref().and_then(|sharing| sharing.warning_ms);
+        let lead_ms = lead_ms.filter(|_| preempted.contains(&id));
+        for task in attempt.tasks.iter().filter(|task| task.warnings > 0 || lead_ms.is_some()) {
+            findings.require(lead_ms.is_some() && task.warnings <= 1, || {
+                format!("{task} got the warning {} times", task.warnings)
             });
+            let Some(lead_ms) = lead_ms.filter(|_| task.exit.is_none() && !task.crashed) else { continue };
+            // Any task but a stubborn one leaves when it is warned.
+            let has_left = !attempt.plan.stubborn && task.terminated.is_none();
+            let (warned, stopped) = (task.warned.unwrap_or(task.last_seen), task.terminated.unwrap_or(task.last_seen));
+            let had_lead = has_left || stopped + history.setup.slack >= warned + lead_ms * 1_000;
+            findings.require_or(
+                task.warnings > 0 && had_lead,
+                || attempt.cause_of_sudden_stop(stopped),
+                || format!("{task} was stopped without {lead_ms} ms of warning"),
+            );
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::made_up::{MadeUp, reboots};
+    use super::*;
+    use crate::history::{Answer, Sharing};
+
+    /// Its stubborn task is preempted at 20 s, is owed 3 s of warning, and is last seen at `end`.
+    fn victim(end: u64) -> MadeUp {
+        MadeUp::job(1).ran(1, "a1", 10..end, None).preempted(1, 20).with(|history| {
+            let sharing = Sharing { account: "a".into(), min_runtime_ms: Some(0), warning_ms: Some(3_000) };
+            (history.plans[0].sharing, history.plans[0].stubborn) = (Some(sharing), true);
+        })
+    }
+
+    #[test]
+    fn a_victim_is_not_killed_within_its_lead_or_unwarned() {
+        let warned = |end| {
+            victim(end).with(|history| (history.tasks[0].warned, history.tasks[0].warnings) = (Some(20 * SECOND), 1))
+        };
+        assert_eq!([25, 21].map(|end| warned(end).violations(warnings)), [0, 1]);
+        assert_eq!(victim(25).violations(warnings), 1);
+        assert_eq!(warned(21).fault(reboots("a1"), 21..22).violations(warnings), 0);
+        assert_eq!(warned(21).fault(reboots("a1"), 5..6).violations(warnings), 1);
+    }
+
+    /// The preemptor never starts.
+    fn in_vain(claim: Option<Claim>, until: Micros) -> MadeUp {
+        victim(25).with(|history| {
+            history.preemptions[0].nodes = vec!["a1".into()];
+            history.preemptions[0].successor = Some(Successor { plan: 0, claim, started_on: None, until });
+        })
+    }
+
+    #[test]
+    fn only_what_came_while_it_waited_excuses_a_preemptor_that_never_starts() {
+        let real = || in_vain(None, Micros::MAX).real();
+        assert_eq!([22, 60].map(|at| real().call(Op::Cancel, at, Answer::Done).violations(leases)), [0, 1]);
+        assert_eq!([22, 60].map(|at| real().fault(reboots("b1"), at..at + 1).violations(leases)), [0, 1]);
+        let node_failed = |at| {
+            let claim =
+                Claim { nodes: vec!["a1".into()], spares: 0, neighbours: vec![], node_failed_at: Some(at * SECOND) };
+            in_vain(Some(claim), 40 * SECOND).violations(leases)
+        };
+        assert_eq!([node_failed(40), node_failed(21)], [0, 1]);
     }
 }

@@ -1,138 +1,88 @@
 //! P8 and progress: every interruption has a cause that allows it, and all work gets done.
 
-use super::Findings;
+use super::attempts::{self, Attempt};
+use super::outages::{heard_by, unheard_since, was_harmed};
+use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{Call, Harm, Micros, Op, Phase, Preemption, SECOND, Setup, Task};
-
-/// The longest that an attempt is taken to spend between its allocation and its first task.
-const PREPARATION: Micros = 30 * SECOND;
-
-/// Whether these faults, and reconnecting after each, add up to an outage of this length at some time in the span.
-pub(super) fn was_outage(
-    history: &History,
-    counts: impl Fn(&Harm) -> bool,
-    length: Micros,
-    (from, to): (Micros, Micros),
-) -> bool {
-    let faults = history.faults.iter().filter(|fault| counts(&fault.harm));
-    let mut spans: Vec<_> = faults.map(|fault| (fault.begin, fault.end + history.setup.reconnect)).collect();
-    spans.sort_unstable();
-    spans.dedup_by(|next, joined| {
-        let touches = next.0 <= joined.1;
-        joined.1 = if touches { joined.1.max(next.1) } else { joined.1 };
-        touches
-    });
-    spans.iter().any(|&(begin, end)| end - begin >= length && begin <= to && end >= from)
-}
-
-pub(super) fn silences(harm: &Harm, node: &String) -> bool {
-    matches!(harm, Harm::Silences(nodes) if nodes.contains(node)) || matches!(harm, Harm::Reboots(one) if one == node)
-}
-
-/// Whether the node may have been unheard for `node_timeout`, at some time in this span.
-pub(super) fn was_silenced(history: &History, node: &String, from: Micros, to: Micros) -> bool {
-    was_outage(history, |harm| silences(harm, node), history.setup.node_timeout, (from, to))
-}
-
-pub(super) fn was_rebooted(history: &History, task: &Task, from: Micros, to: Micros) -> bool {
-    was_outage(history, |harm| matches!(harm, Harm::Reboots(node) if task.gang.contains(node)), 0, (from, to))
-}
-
-pub(super) fn was_broken(history: &History, task: &Task, from: Micros, to: Micros) -> bool {
-    let breaks = |harm: &Harm| matches!(harm, Harm::Sickens { node, fatal: true } if task.gang.contains(node));
-    was_outage(history, breaks, 0, (from, to))
-}
-
-/// What happened to the task's job and nodes, from its attempt's allocation until `at`.
-pub(super) struct Causes {
-    cancelled: bool,
-    rebooted: bool,
-    broken: bool,
-    silenced: bool,
-    fenced: bool,
-}
-
-impl Causes {
-    pub fn any(&self) -> bool {
-        self.cancelled || self.rebooted || self.broken || self.silenced || self.fenced
-    }
-}
-
-pub(super) fn causes(history: &History, calls: &[&Call], task: &Task, at: Micros) -> Causes {
-    let submitted = calls.iter().map(|call| call.begin).min().unwrap_or(0);
-    let from = submitted.max(task.began.saturating_sub(PREPARATION));
-    let is_unheard_for = |node, length| {
-        was_outage(
-            history,
-            |harm| matches!(harm, Harm::None | Harm::Restores) || silences(harm, node),
-            length,
-            (from, at),
-        )
-    };
-    Causes {
-        cancelled: calls.iter().any(|call| call.op == Op::Cancel && call.begin <= at),
-        rebooted: was_rebooted(history, task, from, at),
-        broken: was_broken(history, task, from, at),
-        silenced: task.gang.iter().any(|node| was_silenced(history, node, from, at)),
-        fenced: history.plans[task.plan]
-            .fence_ms
-            .is_some_and(|ms| task.gang.iter().any(|node| is_unheard_for(node, ms * 1_000))),
-    }
-}
-
-/// A real task notes its success before it exits, and one that exits after its node is told to stop has not succeeded.
-fn may_have_met_a_stop(history: &History, calls: &[&Call], task: &Task) -> bool {
-    let Setup { slack, node_timeout, .. } = history.setup;
-    if slack == 0 {
-        return false;
-    }
-    let exited = task.last_seen + slack;
-    let Causes { broken, fenced, .. } = causes(history, calls, task, exited);
-    let is_evicted = |one: &Preemption| (one.job, one.attempt) == (task.job, task.attempt) && one.at <= exited;
-    let is_down = |node| exited.checked_sub(node_timeout).is_some_and(|by| was_silenced(history, node, task.began, by));
-    broken || fenced || history.preemptions.iter().any(is_evicted) || task.gang.iter().any(is_down)
-}
+use crate::history::{Micros, Phase, View, seconds};
 
 pub fn check(history: &History, findings: &mut Findings) {
-    let (calls, attempts, undone) = (history.calls_by_plan(), history.attempts(), history.undone());
-    // P9 judges these.
-    let preempted = history.preempted();
-    for tasks in attempts.values() {
-        let plan = &history.plans[tasks[0].plan];
-        let has_failed = tasks.iter().any(|task| task.exit.is_some_and(|status| status != 0));
-        // A restore stops a gang that it finds half started.
-        let is_torn = undone[tasks[0].plan] && tasks.len() < plan.nodes as usize;
-        for task in tasks.iter().filter(|_| !has_failed && !is_torn) {
-            let at = task.warned.unwrap_or(task.last_seen + history.setup.slack);
-            let is_excused =
-                || preempted.contains(&(task.job, task.attempt)) || causes(history, &calls[task.plan], task, at).any();
-            findings.require(task.exit.is_some() || is_excused(), || {
-                format!("{task} was stopped, and no fault allows that")
-            });
+    let (attempts, undone) = (attempts::all(history), history.undone());
+    for attempt in attempts.values() {
+        for task in &attempt.tasks {
+            let at = task.warned.unwrap_or(task.last_seen);
+            findings.require_or(
+                task.exit.is_some() || task.crashed,
+                || attempt.cause_of_stop(at),
+                || format!("{task} was stopped at {}, and nothing then allows that", seconds(at)),
+            );
         }
     }
-    for view in history.jobs.iter().filter(|view| undone.get(view.plan) == Some(&false)) {
-        let (plan, job) = (&history.plans[view.plan], view.job);
-        let own = || attempts.range((job, 0)..=(job, u32::MAX));
-        let has_failed = own().flat_map(|(_, tasks)| tasks).any(|task| task.exit.is_some_and(|status| status != 0));
-        let is_wrong = view.phase == Phase::TimedOut || (view.phase == Phase::Failed && plan.requeue && !has_failed);
-        findings.require(!is_wrong, || format!("job {job} is shown {:?}, and did nothing to earn it", view.phase));
-
-        let succeeded =
-            |tasks: &[&Task]| tasks.iter().filter(|task| task.exit == Some(0)).count() == plan.nodes as usize;
-        for (&(_, attempt), tasks) in own().filter(|(_, tasks)| succeeded(tasks)) {
-            let Causes { cancelled, rebooted, broken, silenced, .. } =
-                causes(history, &calls[view.plan], tasks[0], history.ended);
-            // A gang does not wait long to hear from a node that has failed.
-            let is_settled = if view.attempt == attempt { view.phase == Phase::Completed } else { silenced || broken };
-            let is_in_doubt = || tasks.iter().any(|task| may_have_met_a_stop(history, &calls[view.plan], task));
-            findings.require(is_settled || cancelled || rebooted || is_in_doubt(), || {
-                format!(
-                    "every task of job {job} attempt {attempt} succeeded, and it ended {:?} at attempt {}",
-                    view.phase, view.attempt
-                )
-            });
+    // P2 objects to a job that nobody submitted.
+    for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
+        let own = Vec::from_iter(attempts.range((view.job, 0)..=(view.job, u32::MAX)).map(|(_, attempt)| attempt));
+        let restored = |attempt: &Attempt| {
+            let began = attempt.began().map_or(0, |began| unheard_since(history, attempt.nodes, began));
+            history.restore().filter(|restore| undone[view.plan] && began <= restore.begin).map(|_| RESTORED)
+        };
+        findings.require_or(
+            has_earned_its_end(history, view, &own),
+            || own.iter().find_map(|attempt| restored(attempt)),
+            || format!("job {} is shown {:?}, and did nothing to earn it", view.job, view.phase),
+        );
+        for (place, attempt) in own.iter().enumerate().filter(|(_, attempt)| attempt.has_succeeded()) {
+            let rerun = own[place + 1..].iter().find_map(|later| later.began());
+            findings.require_or(
+                (view.attempt, view.phase) == (attempt.number, Phase::Completed),
+                || excuse_lost_success(attempt, view, rerun).or_else(|| restored(attempt)),
+                || {
+                    format!(
+                        "every task of {attempt} succeeded, and it ended {:?} at attempt {}",
+                        view.phase, view.attempt
+                    )
+                },
+            );
         }
+    }
+}
+
+fn has_earned_its_end(history: &History, view: &View, attempts: &[&Attempt]) -> bool {
+    if view.phase != Phase::Failed {
+        return view.phase != Phase::TimedOut;
+    }
+    let has_failed = attempts.iter().flat_map(|attempt| &attempt.tasks).any(|task| task.has_failed());
+    let lost_a_node = |last: &&Attempt| {
+        // With a task, the rules for stops and for successes say why it ended.
+        let failed = last.sightings().find(|(_, view)| view.phase == Phase::Failed);
+        let span = (last.calls[0].begin, failed.map_or(history.ended, |(call, _)| call.end));
+        last.is_whole() || was_harmed(history, last.nodes, span)
+    };
+    has_failed || (!history.plans[view.plan].requeue && attempts.last().is_some_and(lost_a_node))
+}
+
+/// A success may be lost only to what came before the controllers must have heard of it.
+/// `rerun` is when the first task of a later attempt began.
+fn excuse_lost_success(attempt: &Attempt, view: &View, rerun: Option<Micros>) -> Option<Excuse> {
+    let (history, succeeded) = (attempt.history, attempt.last_seen()?);
+    let heard = heard_by(history, attempt.nodes, succeeded);
+    let until = rerun.map_or(heard, |rerun| rerun.min(heard));
+    let has_moved_on = view.attempt > attempt.number;
+    // A real task notes its success before it exits, and one that exits after its node is told to stop has not succeeded.
+    let met_a_stop = || attempt.tasks.iter().any(|task| attempt.cause_of_stop(task.last_seen).is_some());
+    let was_still_waiting = || attempt.sightings().any(|(call, _)| call.begin > heard);
+    if !has_moved_on && view.phase == Phase::Cancelled && attempt.was_cancelled((0, heard)) {
+        Some("a cancel before the success was heard")
+    } else if attempt.was_rebooted((attempt.began()?, until)) {
+        Some("a reboot before the success was heard")
+    } else if has_moved_on
+        && attempt.was_silenced((unheard_since(history, attempt.nodes, succeeded.min(until)), until))
+        && !was_still_waiting()
+    {
+        Some("a later attempt before the success was heard")
+    } else if history.setup.slack > 0 && met_a_stop() {
+        Some("a stop as a real task exited")
+    } else {
+        None
     }
 }
 
@@ -149,71 +99,93 @@ pub fn progress(history: &History, findings: &mut Findings) {
 
 #[cfg(test)]
 mod tests {
+    use super::super::made_up::{MadeUp, breaks, reboots, silence};
     use super::*;
-    use crate::history::{Fault, Plan, View};
+    use crate::history::{Answer, Harm, Op};
 
-    const ENDED: Micros = 20 * SECOND;
-
-    /// The one task of a job that is never requeued noted its success at [`ENDED`], and yet the job failed.
-    fn lost_success() -> History {
-        let plan = Plan {
-            nodes: 1,
-            segment: None,
-            gpus: 4,
-            share: [1; 3],
-            run_ms: 20_000,
-            failing_rank: None,
-            stubborn: false,
-            fence_ms: Some(15_000),
-            requeue: false,
-            spares: 0,
-            max_attempts: None,
-            sharing: None,
-        };
-        let gang = vec!["t1".into()];
-        History {
-            setup: Setup { node_timeout: 8 * SECOND, slack: SECOND, ..Setup::default() },
-            plans: vec![plan],
-            tasks: vec![Task { job: 1, attempt: 1, gang, last_seen: ENDED, exit: Some(0), ..Task::default() }],
-            jobs: vec![View { job: 1, plan: 0, phase: Phase::Failed, held: false, attempt: 1 }],
-            ended: 100 * SECOND,
-            ..History::default()
-        }
-    }
-
-    fn violations(history: &History) -> usize {
-        let mut findings = Findings::default();
-        check(history, &mut findings);
-        findings.violations.len()
+    /// The one task of a job succeeds at 20 s, and yet the job ends like this.
+    fn lost_success(attempt: u32, phase: Phase) -> MadeUp {
+        let made_up = MadeUp::job(1).ran(1, "a1", 1..20, Some(0)).ended(attempt, phase);
+        if attempt > 1 { made_up.ran(2, "a2", 50..60, Some(0)) } else { made_up.no_requeue() }
     }
 
     #[test]
-    fn only_a_stop_that_came_as_a_real_task_exited_excuses_a_lost_success() {
-        let evicted = |at| {
-            let one = Preemption { plan: 0, job: 1, attempt: 1, nodes: Vec::new(), ran_ms: None, at, successor: None };
-            History { preemptions: vec![one], ..lost_success() }
-        };
-        let harmed = |harm: &Harm, begin| {
-            let fault = Fault { harm: harm.clone(), begin, end: 60 * SECOND, ..Fault::default() };
-            History { faults: vec![fault], ..lost_success() }
-        };
-        let (breaks, silence) = (Harm::Sickens { node: "t1".into(), fatal: true }, Harm::Silences(vec!["t1".into()]));
-        let unfenced = |mut history: History| {
-            history.plans[0].fence_ms = None;
-            history
-        };
-        let later = ENDED + 2 * SECOND;
-        assert_eq!(violations(&lost_success()), 1);
-        for (cause, mut meets, misses) in [
-            ("eviction", evicted(ENDED - 18_000), evicted(later)),
-            ("broken GPU", harmed(&breaks, ENDED), harmed(&breaks, later)),
-            ("fence", harmed(&Harm::None, 5 * SECOND), harmed(&Harm::None, later)),
-            ("silence", unfenced(harmed(&silence, 12 * SECOND)), unfenced(harmed(&silence, 14 * SECOND))),
+    fn a_cancel_excuses_a_lost_success_only_until_that_must_have_been_heard() {
+        let cancelled = |at| lost_success(1, Phase::Cancelled).call(Op::Cancel, at, Answer::Done);
+        assert_eq!(cancelled(21).violations(check), 0);
+        assert_eq!(cancelled(30).violations(check), 1);
+        assert_eq!(cancelled(30).fault(Harm::None, 19..28).violations(check), 0);
+        assert_eq!(cancelled(30).fault(silence("a2"), 19..28).violations(check), 1);
+        let refused = lost_success(1, Phase::Failed).call(Op::Cancel, 21, Answer::Conflict);
+        assert_eq!(refused.violations(check), 1);
+    }
+
+    #[test]
+    fn a_reboot_excuses_a_lost_success_only_on_its_node_and_until_that_must_have_been_heard() {
+        let rerun = || lost_success(2, Phase::Completed);
+        assert_eq!(rerun().fault(reboots("a1"), 21..22).violations(check), 0);
+        assert_eq!(rerun().fault(reboots("a1"), 30..31).violations(check), 1);
+        assert_eq!(rerun().fault(reboots("a1"), 0..0).violations(check), 1);
+        assert_eq!(rerun().fault(reboots("a3"), 21..22).violations(check), 1);
+        let outage = || rerun().fault(Harm::None, 19..70);
+        assert_eq!(outage().fault(reboots("a1"), 30..31).violations(check), 0);
+        assert_eq!(outage().fault(reboots("a1"), 55..56).violations(check), 1);
+    }
+
+    #[test]
+    fn a_silence_excuses_a_lost_success_only_if_it_hid_that_until_the_next_attempt() {
+        let silent = |span| lost_success(2, Phase::Completed).fault(silence("a1"), span);
+        assert_eq!(silent(15..55).violations(check), 0);
+        assert_eq!(silent(2..10).violations(check), 1);
+        assert_eq!(silent(30..55).violations(check), 1);
+        assert_eq!(silent(15..30).seen(45, 1, Phase::Pending).violations(check), 1);
+        assert_eq!(lost_success(2, Phase::Completed).fault(breaks("a1"), 30..40).violations(check), 1);
+    }
+
+    #[test]
+    fn only_a_stop_that_came_as_a_real_task_exited_excuses_its_lost_success() {
+        let failed = || lost_success(1, Phase::Failed);
+        for (cause, meets, misses) in [
+            ("eviction", failed().preempted(1, 20), failed().preempted(1, 22)),
+            ("old eviction", failed().preempted(1, 18), failed().preempted(1, 5)),
+            ("broken GPU", failed().fault(breaks("a1"), 20..60), failed().fault(breaks("a1"), 22..60)),
+            ("old broken GPU", failed().fault(breaks("a1"), 18..60), failed().fault(breaks("a1"), 5..60)),
+            ("fence", failed().fenced(15).fault(Harm::None, 5..60), failed().fenced(15).fault(Harm::None, 15..60)),
+            ("old fence", failed().fenced(5).fault(Harm::None, 9..19), failed().fenced(5).fault(Harm::None, 2..8)),
+            ("silence", failed().fault(silence("a1"), 12..60), failed().fault(silence("a1"), 19..60)),
         ] {
-            assert_eq!((violations(&meets), violations(&misses)), (0, 1), "{cause}");
             // A simulated task's word is exact.
-            meets.setup.slack = 0;
-            assert_eq!(violations(&meets), 1, "{cause}");
+            assert_eq!(meets.violations(check), 1, "{cause}");
+            assert_eq!((meets.real().violations(check), misses.real().violations(check)), (0, 1), "{cause}");
         }
+    }
+
+    #[test]
+    fn a_stop_needs_a_cause_at_that_moment() {
+        let stopped = || MadeUp::job(2).ran(1, "a1 a2", 10..40, None);
+        for (cause, meets, misses) in [
+            ("reboot", stopped().fault(reboots("a2"), 39..41), stopped().fault(reboots("a2"), 5..6)),
+            ("silence", stopped().fault(silence("a2"), 30..50), stopped().fault(silence("a2"), 12..22)),
+            ("short silence", stopped().fault(silence("a2"), 32..50), stopped().fault(silence("a2"), 39..50)),
+            ("trouble", stopped().fault(breaks("a2"), 39..50), stopped().fault(breaks("a2"), 5..8)),
+            ("preemption", stopped().preempted(1, 39), stopped().preempted(1, 45)),
+            ("cancel", stopped().call(Op::Cancel, 39, Answer::Done), stopped().call(Op::Cancel, 39, Answer::Conflict)),
+        ] {
+            assert_eq!((meets.violations(check), misses.violations(check)), (0, 2), "{cause}");
+        }
+        let peer_fails = |at: Micros| {
+            let mut made_up = stopped();
+            (made_up.0.tasks[1].exit, made_up.0.tasks[1].last_seen) = (Some(1), at * crate::history::SECOND);
+            made_up.violations(check)
+        };
+        assert_eq!((peer_fails(39), peer_fails(45)), (0, 1));
+    }
+
+    #[test]
+    fn a_job_that_never_ran_fails_only_for_a_fault_of_its_nodes() {
+        let failed = || MadeUp::job(1).no_requeue().placed(1, "a1").ended(1, Phase::Failed).seen(20, 1, Phase::Failed);
+        assert_eq!(failed().fault(reboots("a1"), 10..11).violations(check), 0);
+        assert_eq!(failed().fault(reboots("a1"), 30..31).violations(check), 1);
+        assert_eq!(failed().fault(reboots("a2"), 10..11).violations(check), 1);
     }
 }

@@ -2,64 +2,51 @@
 
 use std::collections::BTreeSet;
 
-use super::Findings;
+use super::{Findings, RESTORED};
 use crate::History;
 use crate::history::{Harm, Hook, Micros, Op, Phase, seconds};
-
-/// A gang that has had to leave a rack may be placed anew. Any other has only had its gaps filled.
-pub fn ranks(history: &History, findings: &mut Findings) {
-    let (attempts, undone) = (history.attempts(), history.undone());
-    let racks = |gang: &[String]| {
-        let mut racks = Vec::from_iter(gang.iter().map(|node| history.setup.racks.get(node)));
-        racks.sort_unstable();
-        racks
-    };
-    for &(job, attempt) in &history.kept {
-        let [old, new] = [attempt - 1, attempt].map(|number| attempts.get(&(job, number)).map(|tasks| tasks[0]));
-        let Some((old, new)) = old.zip(new).filter(|(old, new)| racks(&old.gang) == racks(&new.gang)) else { continue };
-        for (rank, node) in old.gang.iter().enumerate().filter(|(_, node)| new.gang.contains(node) && !undone[new.plan])
-        {
-            findings.require(new.gang[rank] == *node, || {
-                format!(
-                    "job {job} went from [{}] to [{}] in attempt {attempt}",
-                    old.gang.join(", "),
-                    new.gang.join(", ")
-                )
-            });
-        }
-    }
-}
 
 /// A job fails only once its own tasks have failed in as many attempts as it allows.
 pub fn blame(history: &History, findings: &mut Findings) {
     let (attempts, undone, calls) = (history.attempts(), history.undone(), history.calls_by_plan());
-    for view in history.jobs.iter().filter(|view| undone.get(view.plan) == Some(&false)) {
+    for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
         let (plan, job) = (&history.plans[view.plan], view.job);
         let own = || attempts.range((job, 0)..=(job, u32::MAX)).map(|(_, tasks)| tasks);
         let crashes = own().filter(|tasks| tasks.iter().any(|task| task.crashed)).count();
-        let failures = own().filter(|tasks| tasks.iter().any(|task| task.exit.is_some_and(|exit| exit != 0))).count();
-        if plan.requeue && crashes + failures > 0 {
-            // A cancel that finds it stopping after a failure only keeps it from trying again.
-            let was_cancelled = calls[view.plan].iter().any(|call| call.op == Op::Cancel);
-            let allowed = plan.max_attempts.filter(|_| !was_cancelled).unwrap_or(1) as usize;
-            findings.require(view.phase != Phase::Failed || failures >= allowed, || {
-                format!("job {job} has failed after {failures} of its {allowed} failures, and {crashes} of its nodes'")
-            });
+        let failures = own().filter(|tasks| tasks.iter().any(|task| task.has_failed())).count();
+        if !plan.requeue || crashes + failures == 0 {
+            continue;
         }
+        let allowed = plan.max_attempts.unwrap_or(1) as usize;
+        let excuse = || {
+            // A cancel that finds it stopping after a failure only keeps it from trying again.
+            let last = attempts.get(&(job, view.attempt)).into_iter().flatten();
+            let failed = last.filter(|task| task.has_failed()).map(|task| task.last_seen).min();
+            let mut cancels = calls[view.plan].iter().filter(|call| call.op == Op::Cancel);
+            match failed.is_some_and(|at| cancels.any(|call| call.may_have_acted(history, (at, history.ended)))) {
+                true => Some("a cancel after its own failure"),
+                false => undone[view.plan].then_some(RESTORED),
+            }
+        };
+        findings.require_or(view.phase != Phase::Failed || failures >= allowed, excuse, || {
+            format!("job {job} has failed after {failures} of its {allowed} failures, and {crashes} of its nodes'")
+        });
     }
 }
 
 /// Until when the node was certainly under repair.
 fn out_until(history: &History, hook: &Hook) -> Micros {
-    let faults = || history.faults.iter();
-    // A restored backup may know nothing of the repair.
-    if !hook.left_unwell || faults().any(|fault| fault.harm == Harm::Restores) {
+    if !hook.left_unwell {
         return hook.ended;
     }
-    let reboots = faults().filter(|fault| matches!(&fault.harm, Harm::Reboots(node) if *node == hook.node));
+    let reboots =
+        history.faults.iter().filter(|fault| matches!(&fault.harm, Harm::Reboots(node) if *node == hook.node));
     let resumes = history.resumes.iter().filter(|resume| resume.node == hook.node);
+    // A backup may know nothing of the repair, whose order the node has until it hears the new leader.
+    let restore = history.restore().map(|fault| (fault.begin, fault.end + history.setup.reconnect));
     let spans = reboots.map(|fault| (fault.begin, fault.end)).chain(resumes.map(|resume| (resume.begin, resume.end)));
-    spans.filter(|(_, end)| *end >= hook.began).map(|(begin, _)| begin).min().unwrap_or(Micros::MAX).max(hook.ended)
+    let ends = spans.chain(restore).filter(|(_, end)| *end >= hook.began).map(|(begin, _)| begin);
+    ends.min().unwrap_or(Micros::MAX).max(hook.ended)
 }
 
 pub fn repairs(history: &History, findings: &mut Findings) {
@@ -80,5 +67,31 @@ pub fn hooks(history: &History, findings: &mut Findings) {
             history.tasks.iter().find(|task| task.node == *node && task.began < *ended && task.last_seen > *began);
         findings
             .require(beside.is_none(), || format!("the hook ran at {} beside {}", seconds(*began), beside.unwrap()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::made_up::MadeUp;
+    use super::*;
+    use crate::history::{Answer, SECOND};
+
+    #[test]
+    fn a_cancel_that_came_too_late_does_not_excuse_an_early_failure() {
+        let cancelled = |answer| {
+            let made_up = MadeUp::job(1).with(|history| history.plans[0].max_attempts = Some(3));
+            made_up.ran(1, "a1", 1..5, Some(1)).call(Op::Cancel, 6, answer).ended(1, Phase::Failed)
+        };
+        assert_eq!(cancelled(Answer::Done).violations(blame), 0);
+        assert_eq!(cancelled(Answer::Conflict).violations(blame), 1);
+    }
+
+    #[test]
+    fn a_restore_ends_only_the_repair_that_it_meets() {
+        let restored = |at| {
+            let hook = Hook { node: "a1".into(), order: 1, began: 20 * SECOND, ended: 21 * SECOND, left_unwell: true };
+            MadeUp::job(1).ran(1, "a1", 30..31, Some(0)).restored(1, at).with(|history| history.hooks.push(hook))
+        };
+        assert_eq!([5, 25, 40].map(|at| restored(at).violations(repairs)), [1, 0, 1]);
     }
 }

@@ -248,8 +248,16 @@ impl Lab {
         let workload = locked(&self.workload);
         ensure!(!workload.plans.is_empty(), "no job was submitted");
         (history.plans, history.calls) = (workload.plans.clone(), workload.calls.clone());
-        let (kept, hooks) = (restarts::kept(&jobs, &history), faults::hooks(self));
+        let (placements, hooks) = (restarts::placements(&jobs, &history, self.now()), faults::hooks(self));
         let (preemptions, jobs) = (preemptions::among(&jobs, self.now()), jobs.iter().map(clients::view).collect());
-        Ok(History { preemptions, kept, hooks, tasks: task::read_all(&self.site.folder)?, jobs, ended, ..history })
+        Ok(History {
+            preemptions,
+            placements,
+            hooks,
+            tasks: task::read_all(&self.site.folder)?,
+            jobs,
+            ended,
+            ..history
+        })
     }
 }

@@ -6,7 +6,7 @@ use rackem_topology::hostlist;
 use super::clients::view;
 use crate::history::{Micros, Preemption, Successor};
 
-fn nodes(attempt: &Attempt) -> Vec<String> {
+pub fn nodes(attempt: &Attempt) -> Vec<String> {
     hostlist::nodes(&attempt.nodes).unwrap_or_default().iter().map(ToString::to_string).collect()
 }
 
@@ -16,9 +16,13 @@ pub fn times(attempt: &Attempt) -> [Option<i64>; 2] {
         .map(|time| time.map(|at| at.seconds * 1_000_000 + i64::from(at.nanos) / 1_000))
 }
 
+/// When the run began, in cluster time. That follows the majority's wall clocks, and no fault moves more than one.
+pub fn origin(now: Micros) -> i64 {
+    jiff::Timestamp::now().as_microsecond() - now as i64
+}
+
 pub fn among(jobs: &[Job], now: Micros) -> Vec<Preemption> {
-    // Cluster time follows the majority's wall clocks, and no fault moves more than one.
-    let origin = jiff::Timestamp::now().as_microsecond() - now as i64;
+    let origin = origin(now);
     let in_run = |time: i64| (time - origin).max(0) as Micros;
     let preemption = |job: &Job, attempt: &Attempt| {
         let [started, stopped] = times(attempt);

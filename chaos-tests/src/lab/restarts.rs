@@ -1,20 +1,71 @@
-//! The attempts that, by the last listing of the jobs, must have begun on nodes that their gangs had kept.
+//! Where the last listing of the jobs says that each attempt was, and which gangs must have kept their nodes for it.
 
 use rackem_client::api::{Attempt, Job, Outcome};
 
 use super::clients::view;
-use super::preemptions::times;
+use super::preemptions::{nodes, origin, times};
 use crate::History;
-use crate::history::Op;
+use crate::history::{Micros, Op, Placement};
 use crate::workload::KEEP_GANG_MS;
 
-/// With budgets, a gang past its lease may have to let go at once. So does one that is held.
-pub fn kept(jobs: &[Job], history: &History) -> Vec<(u64, u32)> {
-    let was_held = |job: &Job| history.calls.iter().any(|call| (call.plan, call.op) == (view(job).plan, Op::Hold));
-    let is_prompt = |pair: &&[Attempt]| {
-        let gap = times(&pair[0])[1].zip(times(&pair[1])[0]).map(|(stopped, started)| started - stopped);
-        pair[0].outcome() == Outcome::NodeFailed && gap.is_some_and(|gap| gap < KEEP_GANG_MS as i64 * 1_000)
-    };
-    let jobs = jobs.iter().filter(|job| !history.setup.has_budgets && !was_held(job));
-    jobs.flat_map(|job| job.attempts.windows(2).filter(is_prompt).map(|pair| (job.id, pair[1].attempt))).collect()
+pub fn placements(jobs: &[Job], history: &History, now: Micros) -> Vec<Placement> {
+    let (calls, origin, mut placements) = (history.calls_by_plan(), origin(now), Vec::new());
+    let in_run = |time: i64| (time - origin).max(0) as Micros;
+    for job in jobs {
+        let plan = view(job).plan;
+        // A gang that is held lets go.
+        let was_held = |(from, to)| {
+            let span = (in_run(from).saturating_sub(history.setup.slack), in_run(to) + history.setup.slack);
+            calls.get(plan).into_iter().flatten().any(|call| call.op == Op::Hold && call.may_have_acted(history, span))
+        };
+        for (place, attempt) in job.attempts.iter().enumerate() {
+            let kept = kept_during(&job.attempts[..place], attempt).is_some_and(|span| !was_held(span));
+            placements.push(Placement { plan, job: job.id, attempt: attempt.attempt, nodes: nodes(attempt), kept });
+        }
+    }
+    placements
+}
+
+/// From the stop of the last of the `earlier` attempts to the start of `next`, if the gang was owed its nodes for that long.
+fn kept_during(earlier: &[Attempt], next: &Attempt) -> Option<(i64, i64)> {
+    let last = earlier.last().filter(|last| last.outcome() == Outcome::NodeFailed && nodes(last).len() > 1)?;
+    let (stopped, restarted) = (times(last)[1]?, times(next).into_iter().flatten().min()?);
+    (restarted - stopped < KEEP_GANG_MS as i64 * 1_000 && is_in_turn(earlier, stopped)).then_some((stopped, restarted))
+}
+
+/// With budgets, a gang waits only in the first three quarters of the lease with which it left the queue.
+/// That was at the earliest with the first of the attempts in a row that trays ended.
+fn is_in_turn(attempts: &[Attempt], stopped: i64) -> bool {
+    let is_lost = |attempt: &&Attempt| matches!(attempt.outcome(), Outcome::NodeFailed | Outcome::Aborted);
+    attempts.iter().rev().take_while(is_lost).all(|attempt| {
+        let lease = attempt.lease.map(|lease| lease.seconds * 1_000_000 + i64::from(lease.nanos) / 1_000);
+        lease.zip(times(attempt)[0]).is_none_or(|(lease, started)| stopped < started + lease * 3 / 4)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Times are in seconds.
+    fn lost(started: i64, stopped: i64, lease: Option<i64>) -> Attempt {
+        let mut attempt = Attempt { nodes: "t[1-2]".into(), ..Attempt::default() };
+        attempt.set_outcome(Outcome::NodeFailed);
+        attempt.started_at.get_or_insert_default().seconds = started;
+        attempt.stopped_at.get_or_insert_default().seconds = stopped;
+        if let Some(lease) = lease {
+            attempt.lease.get_or_insert_default().seconds = lease;
+        }
+        attempt
+    }
+
+    #[test]
+    fn with_budgets_a_gang_is_kept_within_its_turn() {
+        let is_kept = |earlier: &[Attempt]| kept_during(earlier, &lost(11, 20, None)).is_some();
+        assert!(is_kept(&[lost(0, 10, None)]));
+        assert!(is_kept(&[lost(6, 10, Some(6))]));
+        assert!(!is_kept(&[lost(5, 10, Some(6))]));
+        assert!(!is_kept(&[lost(5, 7, Some(6)), lost(8, 10, Some(6))]));
+        assert!(!is_kept(&[lost(0, 2, None)]));
+    }
 }

@@ -206,6 +206,7 @@ impl World {
     }
 
     pub(super) fn take_backup(&mut self) {
+        self.history.backup = Some(self.micros());
         self.controllers.catch_up(0);
         self.controllers.backup = Some(self.controllers.replicas[0].state.parts().collect());
     }

@@ -136,7 +136,7 @@ impl World {
         self.history.troubles.extend(troubles);
         self.compare_replicas();
         self.note_preemptions(0);
-        self.history.kept = self.controllers.leader_state().map(witness::kept).unwrap_or_default();
+        self.history.placements = self.controllers.leader_state().map(witness::placements).unwrap_or_default();
         self.history.faults.iter_mut().for_each(|fault| fault.end = fault.end.min(ended));
         self.nodes.iter().flat_map(Node::running_tasks).for_each(|task| self.history.tasks[task].last_seen = ended);
         let jobs =

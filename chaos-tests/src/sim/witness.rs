@@ -1,8 +1,8 @@
-//! Reads a committed log back, for each preemption in it, what became of its claim, and the gangs that were kept.
+//! Reads a committed log back, for each preemption in it, what became of its claim, and where each attempt was placed.
 
-use rackem_state::{Command, Job, JobId, NodeName, Outcome, State, Time};
+use rackem_state::{Attempt, Command, Job, JobId, NodeName, Outcome, State, Time};
 
-use crate::history::{Claim, Micros, Preemption, Successor};
+use crate::history::{Claim, Micros, Placement, Preemption, Successor};
 use crate::workload::plan_of;
 
 fn names<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> Vec<String> {
@@ -25,7 +25,7 @@ fn claim(state: &State, job: &Job) -> Claim {
         nodes: names(nodes),
         spares: job.next_shape().spares,
         neighbours: nodes.iter().map(neighbours).collect(),
-        node_failed: false,
+        node_failed_at: None,
     }
 }
 
@@ -59,8 +59,9 @@ fn follow(state: &State, id: JobId, successor: &mut Successor, at: Micros) -> bo
     let (Some(job), Some(claim)) = (state.job(id), &mut successor.claim) else { return false };
     // A process that has outlived its attempt is as bad as a node that takes no work.
     let mut nodes = state.nodes().filter(|node| claim.nodes.iter().any(|name| name == node.name.as_str()));
-    claim.node_failed |=
-        nodes.any(|node| !node.takes_work() || node.holds.iter().any(|hold| state.live_job(hold.attempt).is_none()));
+    if nodes.any(|node| !node.takes_work() || node.holds.iter().any(|hold| state.live_job(hold.attempt).is_none())) {
+        claim.node_failed_at = Some(at);
+    }
     if job.firm_claim().is_none() {
         (successor.started_on, successor.until) = (nodes_of(job), at);
     }
@@ -85,8 +86,13 @@ pub fn preemptions(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize)
     found
 }
 
-/// The attempts that began on nodes which their gangs had kept.
-pub fn kept(state: &State) -> Vec<(u64, u32)> {
-    let of = |job: &Job| Vec::from_iter(job.attempts.iter().filter(|one| one.mended).map(|one| (job.id.0, one.number)));
-    state.jobs().flat_map(|job| of(job)).collect()
+pub fn placements(state: &State) -> Vec<Placement> {
+    let placement = |job: &Job, attempt: &Attempt| Placement {
+        plan: plan_of(&job.spec.name),
+        job: job.id.0,
+        attempt: attempt.number,
+        nodes: names(attempt.members.iter().map(|member| &member.node)),
+        kept: attempt.mended,
+    };
+    state.jobs().flat_map(|job| job.attempts.iter().map(move |attempt| placement(job, attempt))).collect()
 }

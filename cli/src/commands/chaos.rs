@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
-use rackem_chaos::checkers::Verdict;
+use rackem_chaos::checkers::{Conclusion, Scope, Verdict};
 use rackem_chaos::lab::{self, Kind, Progress};
 use rackem_chaos::{History, report, sim};
 use rackem_text::Span;
@@ -78,25 +78,30 @@ fn write_report(folder: &Path, title: &str, history: &History, verdict: &Verdict
 
 fn show_verdict(verdict: &Verdict, figures: Vec<(String, String)>, as_json: bool) -> Outcome {
     if as_json {
-        let checkers = verdict.rows().map(
-            |(checker, found)| json!({"name": checker.name, "judged": found.judged, "violations": found.violations}),
-        );
+        let checkers = verdict.rows().map(|(checker, found)| {
+            json!({"name": checker.name, "judged": found.judged, "excused": found.excused, "violations": found.violations})
+        });
         let figures: serde_json::Map<_, _> =
             figures.into_iter().map(|(label, value)| (label.to_lowercase(), value.into())).collect();
-        show::json(
-            &json!({"clean": verdict.is_clean(), "figures": figures, "checkers": checkers.collect::<Vec<_>>()}),
-        )?;
+        show::json(&json!({
+            "clean": verdict.conclusion() == Conclusion::Clean,
+            "conclusion": verdict.conclusion(),
+            "judged_nothing": Vec::from_iter(verdict.idle().map(|checker| checker.name)),
+            "figures": figures,
+            "checkers": Vec::from_iter(checkers),
+        }))?;
     } else {
         figures.into_iter().try_for_each(|(label, value)| show::line(format_args!("{label}: {value}")))?;
         let rows = verdict.rows().map(|(checker, found)| {
             vec![
                 checker.name.into(),
                 found.judged.to_string(),
+                found.excused_count().to_string(),
                 found.violations.len().to_string(),
                 checker.promise.into(),
             ]
         });
-        show::table(&["CHECKER", "JUDGED", "VIOLATIONS", "PROMISE"], rows)?;
+        show::table(&["CHECKER", "JUDGED", "EXCUSED", "VIOLATIONS", "PROMISE"], rows)?;
         for (checker, found) in verdict.rows() {
             let mut shown = found.violations.iter().take(VIOLATIONS_SHOWN);
             shown.try_for_each(|violation| {
@@ -104,7 +109,14 @@ fn show_verdict(verdict: &Verdict, figures: Vec<(String, String)>, as_json: bool
             })?;
         }
     }
-    if verdict.is_clean() { Ok(()) } else { Err(Exit::new(REFUSED, "promises were broken")) }
+    match verdict.conclusion() {
+        Conclusion::Violated => Err(Exit::new(REFUSED, verdict.summary())),
+        Conclusion::Inconclusive => Err(Exit::new(UNKNOWN, verdict.summary())),
+        Conclusion::Clean | Conclusion::Partial => {
+            show::note(verdict.summary());
+            Ok(())
+        }
+    }
 }
 
 #[derive(Args)]
@@ -118,7 +130,7 @@ pub struct Run {
     /// Inject at least this many
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     count: Option<u32>,
-    /// An odd one has budgets, and so preemption [default: at random]
+    /// An odd one has budgets, and so preemption [default: an odd one, at random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Use loopback and proxies, as without root
@@ -141,7 +153,7 @@ fn kinds() -> impl TypedValueParser<Value = Kind> {
 impl Run {
     fn run(self) -> Outcome {
         let (seed, proxied) = (
-            self.seed.unwrap_or_else(|| rand::random_range(..1_000_000)),
+            self.seed.unwrap_or_else(|| rand::random_range(..1_000_000u64) | 1),
             self.proxy || !rustix::process::geteuid().is_root(),
         );
         let mut kinds = Vec::new();
@@ -175,7 +187,7 @@ impl Run {
         let options = lab::Options {
             binary: std::env::current_exe()?,
             folder: out.join("lab"),
-            kinds,
+            kinds: kinds.clone(),
             seed,
             duration: duration.into(),
             faults: self.count.unwrap_or(0) as usize,
@@ -195,10 +207,10 @@ impl Run {
         };
         let history = lab::run(options, interrupted, tell)?
             .ok_or_else(|| Exit::new(UNKNOWN, "interrupted, with nothing judged"))?;
-        let verdict = Verdict::of(&history);
+        let verdict = Verdict::of(&history, Scope::Real { kinds, has_budgets: history.setup.has_budgets });
         std::fs::rename(out.join("lab/logs"), out.join("logs"))?;
         // After a violation, the stores are evidence.
-        if verdict.is_clean() {
+        if !verdict.has_violations() {
             std::fs::remove_dir_all(out.join("lab"))?;
         }
         write_report(&out, &title, &history, &verdict)?;
@@ -228,13 +240,14 @@ impl Simulate {
         let simulate = |seed| sim::run(seed, rackem_state::FEATURE_LEVEL).history;
         if let Some(out) = &self.out {
             let history = simulate(self.seed);
-            let verdict = Verdict::of(&history);
+            let verdict = Verdict::of(&history, Scope::Seed);
             write_report(out, &replay(self.seed), &history, &verdict)?;
             return show_verdict(&verdict, report::figures(&history), self.json);
         }
         let (count, start, ticker) = (self.count.unwrap_or(1_000), Instant::now(), Ticker::new());
+        let scope = if count == 1 { Scope::Seed } else { Scope::Seeds };
         let (next, failed, totals) =
-            (AtomicU64::new(0), AtomicU64::new(u64::MAX), Mutex::new((Verdict(Vec::new()), [0; 4])));
+            (AtomicU64::new(0), AtomicU64::new(u64::MAX), Mutex::new((Verdict::new(scope), [0; 4])));
         let work = || {
             while let done = next.fetch_add(1, Relaxed)
                 && done < count
@@ -247,8 +260,8 @@ impl Simulate {
                     troubles: vec![format!("seed {seed} panicked")],
                     ..History::default()
                 });
-                let verdict = Verdict::of(&history);
-                if !verdict.is_clean() {
+                let verdict = Verdict::of(&history, Scope::Seed);
+                if verdict.has_violations() {
                     failed.fetch_min(seed, Relaxed);
                 }
                 let (all, [seeds, faults, tasks, preemptions]) =
@@ -268,7 +281,7 @@ impl Simulate {
             ("Work".into(), format!("{faults} faults, {tasks} tasks")),
             ("Preemptions".into(), preemptions.to_string()),
         ];
-        figures.extend((!verdict.is_clean()).then(|| ("Replay".into(), replay(failed.into_inner()))));
+        figures.extend(verdict.has_violations().then(|| ("Replay".into(), replay(failed.into_inner()))));
         show_verdict(&verdict, figures, self.json)
     }
 }

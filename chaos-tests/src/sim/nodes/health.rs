@@ -69,6 +69,13 @@ impl World {
         self.reconcile(n);
     }
 
+    /// The node is kept from work for a moment after it.
+    pub(super) fn note_failed_preparation(&mut self, n: usize) {
+        let (name, now) = (self.nodes[n].name.to_string(), self.micros());
+        let harm = Harm::Sickens { node: name.clone(), fatal: false };
+        self.history.faults.push(Fault { kind: "failed preparation".into(), target: name, harm, begin: now, end: now });
+    }
+
     fn cure(&mut self, n: usize) {
         if let Some((_, place)) = self.nodes[n].health.sickness.take() {
             self.history.faults[place].end = self.micros();

@@ -107,7 +107,12 @@ impl World {
         let is_broken = is_unlucky || self.nodes[n].health.fault().is_some();
         self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match world.supervisor(n, id) {
             Some(one) if one.countdown.is_stopping() => {}
-            Some(_) if is_broken => world.fail(n, id, Blame::Node, "the node could not prepare"),
+            Some(_) if is_broken => {
+                if is_unlucky {
+                    world.note_failed_preparation(n);
+                }
+                world.fail(n, id, Blame::Node, "the node could not prepare");
+            }
             Some(one) => {
                 (one.progress.sandboxed, one.progress.prepared) = (true, true);
                 world.nodes[n].prepared.push(id);
