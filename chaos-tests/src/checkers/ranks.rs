@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::attempts::{self, Attempt};
-use super::outages::{unheard_since, was_harmed};
+use super::outages::{unheard_since, was_disturbed};
 use super::{Excuse, Findings};
 use crate::History;
 
@@ -44,20 +44,27 @@ impl<'a> Restart<'a> {
         Vec::from_iter(0..nodes.len()).chunk_by(together).map(<[usize]>::to_vec).collect()
     }
 
-    /// Whether the tray of this rank has left the gang, and had a fault between the two starts.
-    fn has_failed(&self, rank: usize) -> bool {
+    fn has_left(&self, rank: usize) -> bool {
+        !self.new.nodes.contains(&self.old.nodes[rank])
+    }
+
+    /// Whether a fault between the two starts may have put the tray of this rank out of service.
+    fn may_have_failed(&self, rank: usize) -> bool {
         let (history, node) = (self.old.history, &self.old.nodes[rank..=rank]);
         let from = self.old.began().map_or(0, |began| unheard_since(history, node, began));
         let to = self.new.began().or_else(|| self.new.sightings().map(|(call, _)| call.end).min());
-        !self.new.nodes.contains(&node[0]) && was_harmed(history, node, (from, to.unwrap_or(history.ended)))
+        was_disturbed(history, node, (from, to.unwrap_or(history.ended)))
     }
 
-    /// Each tray has its rank or has failed; or one has failed, and the segment has moved whole to another rack.
+    /// A segment moves only for a failed tray, and its survivors may then fill others' gaps.
+    /// In one that stays, so does the rank of each tray that is still in the gang.
     fn is_in_order(&self, segment: &[usize]) -> bool {
         let (old, new) = (self.old.nodes, self.new.nodes);
-        let has_moved = segment.iter().all(|rank| self.rack(&old[*rank]) != self.rack(&new[*rank]));
-        let is_patched = segment.iter().all(|rank| old[*rank] == new[*rank] || self.has_failed(*rank));
-        is_patched || (has_moved && segment.iter().any(|rank| self.has_failed(*rank)))
+        if segment.iter().all(|rank| self.rack(&old[*rank]) != self.rack(&new[*rank])) {
+            segment.iter().any(|rank| self.has_left(*rank) && self.may_have_failed(*rank))
+        } else {
+            segment.iter().all(|rank| old[*rank] == new[*rank] || self.has_left(*rank))
+        }
     }
 
     /// A gang may be placed anew only if no spare, free tray or other rack would have filled its gaps.
@@ -69,10 +76,10 @@ impl<'a> Restart<'a> {
             racks
         };
         let (old, new) = (racks(self.old.nodes), racks(self.new.nodes));
-        let broken = self.segments().iter().filter(|ranks| ranks.iter().any(|rank| self.has_failed(*rank))).count();
+        let broken = self.segments().iter().filter(|ranks| ranks.iter().any(|rank| self.has_left(*rank))).count();
         let may_have_been_stuck = match self.old.plan.segment {
-            // A segment moves only to free trays, so not to where it would need a spare or another's survivors.
-            Some(_) => broken > 1 || self.old.plan.spares > 0,
+            // Segments are mended one at a time, and one may have needed the survivors of the next.
+            Some(_) => broken > 1,
             // A gap is filled only from the gang's own racks.
             None => BTreeSet::from_iter(&old) != BTreeSet::from_iter(&new),
         };
@@ -92,19 +99,22 @@ mod tests {
     }
 
     #[test]
-    fn only_a_failed_tray_or_its_whole_segment_may_move() {
-        for (nodes, violations) in [
-            ("a3 a2 b1 b2", 0),
-            ("b3 b4 b1 b2", 0),
-            ("a2 a3 b1 b2", 1),
-            ("b1 b2 b3 b4", 1),
-            ("b3 b4 b2 b1", 1),
-            ("a3 a4 b1 b2", 1),
-            ("a3 a2 b1 b3", 1),
-        ] {
+    fn trays_that_stay_keep_their_ranks_whether_or_not_a_segment_moves() {
+        for (nodes, violations) in
+            [("a3 a2 b1 b2", 0), ("b3 b4 b1 b2", 0), ("a2 a3 b1 b2", 1), ("b1 b2 b3 b4", 1), ("b3 b4 b2 b1", 1)]
+        {
             let findings = restarted_on(nodes).findings(check);
             assert_eq!((findings.judged, findings.violations.len()), (2, violations), "{nodes}");
         }
+    }
+
+    #[test]
+    fn a_segment_moves_only_for_a_fault_of_its_own_trays() {
+        let moved = |rebooted| {
+            let made_up = MadeUp::job(2).ran(1, "a1 a2", 1..20, None).fault(reboots(rebooted), 20..50);
+            made_up.ran(2, "b1 b2", 22..30, Some(0)).violations(check)
+        };
+        assert_eq!([moved("a1"), moved("a3")], [0, 1]);
     }
 
     #[test]

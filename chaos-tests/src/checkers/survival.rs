@@ -21,20 +21,16 @@ pub fn check(history: &History, findings: &mut Findings) {
     // P2 objects to a job that nobody submitted.
     for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
         let own = Vec::from_iter(attempts.range((view.job, 0)..=(view.job, u32::MAX)).map(|(_, attempt)| attempt));
-        let restored = |attempt: &Attempt| {
-            let began = attempt.began().map_or(0, |began| unheard_since(history, attempt.nodes, began));
-            history.restore().filter(|restore| undone[view.plan] && began <= restore.begin).map(|_| RESTORED)
-        };
         findings.require_or(
             has_earned_its_end(history, view, &own),
-            || own.iter().find_map(|attempt| restored(attempt)),
+            || (undone[view.plan] && !history.plans[view.plan].requeue).then_some(RESTORED),
             || format!("job {} is shown {:?}, and did nothing to earn it", view.job, view.phase),
         );
         for (place, attempt) in own.iter().enumerate().filter(|(_, attempt)| attempt.has_succeeded()) {
             let rerun = own[place + 1..].iter().find_map(|later| later.began());
             findings.require_or(
                 (view.attempt, view.phase) == (attempt.number, Phase::Completed),
-                || excuse_lost_success(attempt, view, rerun).or_else(|| restored(attempt)),
+                || excuse_lost_success(attempt, view, rerun).or_else(|| forgotten(attempt)),
                 || {
                     format!(
                         "every task of {attempt} succeeded, and it ended {:?} at attempt {}",
@@ -51,13 +47,15 @@ fn has_earned_its_end(history: &History, view: &View, attempts: &[&Attempt]) -> 
         return view.phase != Phase::TimedOut;
     }
     let has_failed = attempts.iter().flat_map(|attempt| &attempt.tasks).any(|task| task.has_failed());
-    let lost_a_node = |last: &&Attempt| {
-        // With a task, the rules for stops and for successes say why it ended.
+    let was_cut_short = |last: &&Attempt| {
+        // With all of its tasks, the rules for stops and for successes say why it ended.
         let failed = last.sightings().find(|(_, view)| view.phase == Phase::Failed);
         let span = (last.calls[0].begin, failed.map_or(history.ended, |(call, _)| call.end));
-        last.is_whole() || was_harmed(history, last.nodes, span)
+        last.is_whole()
+            || history.preempted().contains(&(last.job, last.number))
+            || was_harmed(history, last.nodes, span)
     };
-    has_failed || (!history.plans[view.plan].requeue && attempts.last().is_some_and(lost_a_node))
+    has_failed || (!history.plans[view.plan].requeue && attempts.last().is_some_and(was_cut_short))
 }
 
 /// A success may be lost only to what came before the controllers must have heard of it.
@@ -84,6 +82,18 @@ fn excuse_lost_success(attempt: &Attempt, view: &View, rerun: Option<Micros>) ->
     } else {
         None
     }
+}
+
+/// A restore may lose a success, unless its backup has it, or has the attempt running and that goes on.
+fn forgotten(attempt: &Attempt) -> Option<Excuse> {
+    let history = attempt.history;
+    let (backup, restore) = history.backup.zip(history.restore())?;
+    let is_in_backup = heard_by(history, attempt.nodes, attempt.last_seen()?) < backup;
+    let was_running = attempt.sightings().any(|(read, view)| view.phase == Phase::Running && read.end < backup);
+    let restored = heard_by(history, attempt.nodes, restore.begin);
+    let goes_on = was_running && attempt.tasks.iter().all(|task| task.last_seen > restored);
+    let is_new = attempt.began()? > restored;
+    (!is_in_backup && !goes_on && !is_new).then_some(RESTORED)
 }
 
 pub fn progress(history: &History, findings: &mut Findings) {
@@ -179,6 +189,14 @@ mod tests {
             made_up.violations(check)
         };
         assert_eq!((peer_fails(39), peer_fails(45)), (0, 1));
+    }
+
+    #[test]
+    fn a_restore_excuses_only_a_success_that_fell_after_its_backup() {
+        let restored = |backup, at| lost_success(2, Phase::Completed).seen(2, 1, Phase::Running).restored(backup, at);
+        assert_eq!(restored(10, 30).violations(check), 0);
+        assert_eq!(restored(30, 40).violations(check), 1);
+        assert_eq!(restored(3, 5).violations(check), 1);
     }
 
     #[test]
