@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::outages::{Span, parts, unheard_since, was_outage, was_silenced};
+use super::outages::{Span, heard_by, parts, unheard_since, was_outage, was_silenced};
 use super::{Excuse, RESTORED};
 use crate::History;
-use crate::history::{Answer, Call, Harm, Micros, Op, Plan, SECOND, Task, View};
+use crate::history::{Answer, Call, Harm, Micros, Op, Plan, SECOND, Setup, Task, View};
 
 /// The longest that a daemon takes to find a fatal trouble.
 const DETECTION: Micros = 5 * SECOND;
@@ -109,13 +109,30 @@ impl Attempt<'_> {
         self.nodes.iter().any(|node| was_outage(self.history, |harm| parts(harm, node), fence_ms * 1_000, span))
     }
 
-    /// When a cause must have arisen, for its stop to reach a node at `at`.
-    fn lead_up(&self, at: Micros) -> Span {
-        (unheard_since(self.history, self.nodes, at), at + self.history.setup.slack)
+    /// Whether the task's node may have been without a permit at that time.
+    pub fn may_be_frozen(&self, task: &Task, at: Micros) -> bool {
+        let Setup { node_timeout, slack, .. } = self.history.setup;
+        was_outage(self.history, |harm| parts(harm, &task.node), node_timeout / 10 * 9, (at, at + slack))
     }
 
-    /// What allows a task to be told to stop at `at`.
-    pub fn cause_of_stop(&self, at: Micros) -> Option<Excuse> {
+    /// When the task was told to stop. One that is frozen is last seen before that, and gets no signal.
+    pub fn stop_of(&self, task: &Task) -> Span {
+        match task.warned {
+            Some(at) => (at, at),
+            None if self.may_be_frozen(task, task.last_seen) => {
+                (task.last_seen, heard_by(self.history, std::slice::from_ref(&task.node), task.last_seen))
+            }
+            None => (task.last_seen, task.last_seen),
+        }
+    }
+
+    /// When a cause must have arisen, for its stop to reach a node in the span.
+    fn lead_up(&self, (from, to): Span) -> Span {
+        (unheard_since(self.history, self.nodes, from), to + self.history.setup.slack)
+    }
+
+    /// What allows a task to be told to stop in the span.
+    pub fn cause_of_stop(&self, at: Span) -> Option<Excuse> {
         let (from, to) = self.lead_up(at);
         let mut preemptions = self.history.preemptions.iter();
         let was_preempted =
@@ -124,7 +141,7 @@ impl Attempt<'_> {
     }
 
     /// The same, for the causes that owe the task no warning.
-    pub fn cause_of_sudden_stop(&self, at: Micros) -> Option<Excuse> {
+    pub fn cause_of_sudden_stop(&self, at: Span) -> Option<Excuse> {
         let span @ (from, to) = self.lead_up(at);
         let has_failed = |task: &&Task| (task.crashed || task.has_failed()) && (from..=to).contains(&task.last_seen);
         if self.tasks.iter().any(has_failed) {
@@ -140,9 +157,10 @@ impl Attempt<'_> {
         } else if self.was_fenced(span) {
             Some("a fence")
         } else {
-            // A restore stops a gang that it finds half started.
-            let restore = self.history.restore().filter(|fault| fault.begin <= to && fault.end >= from);
-            restore.filter(|_| !self.is_whole()).map(|_| RESTORED)
+            // A restore stops a gang that it finds half started, or half stopped.
+            let restore = self.history.restore().filter(|fault| fault.begin <= to && fault.end >= from)?;
+            let was_stopping = |task: &&Task| task.warned.is_some_and(|warned| warned < restore.end.min(at.0));
+            (!self.is_whole() || self.tasks.iter().any(was_stopping)).then_some(RESTORED)
         }
     }
 }

@@ -52,7 +52,7 @@ fn check_running(attempt: &Attempt, read: &Call, findings: &mut Findings) {
     // A real task that is killed at once may not have had the time to say that it began.
     let killed = || {
         let first_read = attempt.sightings().find(|(_, view)| view.phase == Phase::Running)?.0;
-        attempt.cause_of_stop(first_read.end).filter(|_| slack > 0 && has_begun)
+        attempt.cause_of_stop((first_read.end, first_read.end)).filter(|_| slack > 0 && has_begun)
     };
     findings.require_or(has_begun && attempt.is_whole(), killed, || {
         format!("{attempt} was shown running at {}, before all its tasks were", seconds(read.end))

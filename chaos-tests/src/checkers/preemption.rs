@@ -142,7 +142,10 @@ pub fn warnings(history: &History, findings: &mut Findings) {
             let had_lead = has_left || stopped + history.setup.slack >= warned + lead_ms * 1_000;
             findings.require_or(
                 task.warnings > 0 && had_lead,
-                || attempt.cause_of_sudden_stop(stopped),
+                || {
+                    let frozen = || attempt.may_be_frozen(task, stopped).then_some("a lapsed permit");
+                    attempt.cause_of_sudden_stop((stopped, stopped)).or_else(frozen)
+                },
                 || format!("{task} was stopped without {lead_ms} ms of warning"),
             );
         }

@@ -10,11 +10,11 @@ pub fn check(history: &History, findings: &mut Findings) {
     let (attempts, undone) = (attempts::all(history), history.undone());
     for attempt in attempts.values() {
         for task in &attempt.tasks {
-            let at = task.warned.unwrap_or(task.last_seen);
+            let at = attempt.stop_of(task);
             findings.require_or(
                 task.exit.is_some() || task.crashed,
                 || attempt.cause_of_stop(at),
-                || format!("{task} was stopped at {}, and nothing then allows that", seconds(at)),
+                || format!("{task} was stopped at {}, and nothing then allows that", seconds(at.0)),
             );
         }
     }
@@ -66,7 +66,8 @@ fn excuse_lost_success(attempt: &Attempt, view: &View, rerun: Option<Micros>) ->
     let until = rerun.map_or(heard, |rerun| rerun.min(heard));
     let has_moved_on = view.attempt > attempt.number;
     // A real task notes its success before it exits, and one that exits after its node is told to stop has not succeeded.
-    let met_a_stop = || attempt.tasks.iter().any(|task| attempt.cause_of_stop(task.last_seen).is_some());
+    let met_a_stop =
+        || attempt.tasks.iter().any(|task| attempt.cause_of_stop((task.last_seen, task.last_seen)).is_some());
     let was_still_waiting = || attempt.sightings().any(|(call, _)| call.begin > heard);
     if !has_moved_on && view.phase == Phase::Cancelled && attempt.was_cancelled((0, heard)) {
         Some("a cancel before the success was heard")
@@ -189,6 +190,15 @@ mod tests {
             made_up.violations(check)
         };
         assert_eq!((peer_fails(39), peer_fails(45)), (0, 1));
+    }
+
+    #[test]
+    fn a_frozen_task_may_be_stopped_until_its_node_is_heard_again() {
+        let cancelled = |at| {
+            let frozen = MadeUp::job(1).ran(1, "a1", 1..17, None).fault(Harm::None, 10..40);
+            frozen.call(Op::Cancel, at, Answer::Done).violations(check)
+        };
+        assert_eq!([cancelled(41), cancelled(60)], [0, 1]);
     }
 
     #[test]

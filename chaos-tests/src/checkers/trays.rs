@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::{Findings, RESTORED};
+use super::Findings;
 use crate::History;
 use crate::history::{Harm, Hook, Micros, Op, Phase, seconds};
 
 /// A job fails only once its own tasks have failed in as many attempts as it allows.
 pub fn blame(history: &History, findings: &mut Findings) {
-    let (attempts, undone, calls) = (history.attempts(), history.undone(), history.calls_by_plan());
+    let (attempts, calls) = (history.attempts(), history.calls_by_plan());
     for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
         let (plan, job) = (&history.plans[view.plan], view.job);
         let own = || attempts.range((job, 0)..=(job, u32::MAX)).map(|(_, tasks)| tasks);
@@ -23,10 +23,9 @@ pub fn blame(history: &History, findings: &mut Findings) {
             let last = attempts.get(&(job, view.attempt)).into_iter().flatten();
             let failed = last.filter(|task| task.has_failed()).map(|task| task.last_seen).min();
             let mut cancels = calls[view.plan].iter().filter(|call| call.op == Op::Cancel);
-            match failed.is_some_and(|at| cancels.any(|call| call.may_have_acted(history, (at, history.ended)))) {
-                true => Some("a cancel after its own failure"),
-                false => undone[view.plan].then_some(RESTORED),
-            }
+            let was_cancelled =
+                failed.is_some_and(|at| cancels.any(|call| call.may_have_acted(history, (at, history.ended))));
+            was_cancelled.then_some("a cancel after its own failure")
         };
         findings.require_or(view.phase != Phase::Failed || failures >= allowed, excuse, || {
             format!("job {job} has failed after {failures} of its {allowed} failures, and {crashes} of its nodes'")
