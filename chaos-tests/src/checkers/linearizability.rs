@@ -1,12 +1,14 @@
 //! Each job is an object of its own, whose calls must have one order that agrees with their times.
 //!
 //! Jobs also move on by themselves, so the model lets an answer reveal that the job has finished or
-//! has a later attempt. It never lets one go back.
+//! has a later attempt, or has been held for the trays that it lost. It never lets one go back.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
+use super::attempts::{self, Attempt};
 use super::{Findings, RESTORED};
 use crate::History;
 use crate::history::{Answer, Call, Key, Op, Phase};
@@ -24,19 +26,27 @@ struct Job {
     attempt: u32,
 }
 
+#[derive(Debug, Clone)]
+struct Step {
+    plan: usize,
+    op: Op,
+    answer: Answer,
+    may_be_detained: bool,
+}
+
 #[derive(Clone)]
 struct Jobs;
 
 impl Model for Jobs {
     type State = Job;
-    type Op = (usize, Op, Answer);
+    type Op = Step;
     type Metadata = ();
 
     fn init() -> Job {
         Job::default()
     }
 
-    fn step(job: &Job, (plan, op, answer): &Self::Op) -> (bool, Job) {
+    fn step(job: &Job, Step { plan, op, answer, may_be_detained }: &Step) -> (bool, Job) {
         let is_live = job.exists && !job.finished;
         let done = match op {
             Op::Submit => Job { exists: true, ..*job },
@@ -63,23 +73,47 @@ impl Model for Jobs {
                     && keeps_its_ending
                     && view.plan == *plan
                     && view.attempt >= job.attempt
-                    && (finished || (!job.finished && view.held == job.held))
+                    && (finished || (!job.finished && (view.held == job.held || *may_be_detained)))
                     && (view.phase != Phase::Cancelled || job.cancelled)
                     && (!job.cancelled || finished || view.phase == Phase::Stopping);
-                (agrees, Job { finished, ending: finished.then_some(view.phase), attempt: view.attempt, ..*job })
+                (
+                    agrees,
+                    Job {
+                        finished,
+                        held: view.held,
+                        ending: finished.then_some(view.phase),
+                        attempt: view.attempt,
+                        ..*job
+                    },
+                )
             }
         }
     }
 }
 
-fn operation(call: &Call) -> Operation<Jobs> {
+/// Whether the read shows a held job that has lost trays in two attempts, which is the least for which the controller holds one.
+fn may_be_detained(attempts: &BTreeMap<(u64, u32), Attempt>, read: &Call) -> bool {
+    let Answer::Seen(view) = read.answer else { return false };
+    let span = (0, read.end);
+    let was_struck =
+        |attempt: &&Attempt| attempt.was_broken(span) || attempt.was_rebooted(span) || attempt.was_silenced(span);
+    let own = attempts.range((view.job, 0)..=(view.job, view.attempt)).map(|(_, attempt)| attempt);
+    view.held && own.filter(was_struck).count() >= 2
+}
+
+fn operation(attempts: &BTreeMap<(u64, u32), Attempt>, call: &Call) -> Operation<Jobs> {
     let return_time = if call.answer == Answer::Unknown { i64::MAX } else { call.end as i64 };
-    let op = (call.plan, call.op, call.answer.clone());
+    let op = Step {
+        plan: call.plan,
+        op: call.op,
+        answer: call.answer.clone(),
+        may_be_detained: may_be_detained(attempts, call),
+    };
     Operation { client_id: None, call_time: call.begin as i64, return_time, op, metadata: None }
 }
 
 pub fn check(history: &History, findings: &mut Findings) {
-    let (mut calls, undone) = (history.calls_by_plan(), history.undone());
+    let (mut calls, undone, attempts) = (history.calls_by_plan(), history.undone(), attempts::all(history));
     let last_reads: Vec<_> = (history.jobs.iter().filter(|view| view.plan < calls.len()))
         .map(|view| (view.plan, Answer::Seen(*view), history.ended))
         .map(|(plan, answer, at)| Call { plan, op: Op::Read, key: Key::Fresh, begin: at, end: at, answer })
@@ -95,7 +129,7 @@ pub fn check(history: &History, findings: &mut Findings) {
             calls.iter_mut().filter(|call| call.end >= restore.begin).for_each(|call| call.answer = Answer::Unknown);
         }
         let counts = |call: &&Call| call.op != Op::Read || call.answer != Answer::Unknown;
-        let operations: Vec<_> = calls.iter().filter(counts).map(operation).collect();
+        let operations: Vec<_> = calls.iter().filter(counts).map(|call| operation(&attempts, call)).collect();
         let result = check_operations_timeout(&operations, SEARCH_LIMIT);
         findings.require(result == CheckResult::Ok, || match result {
             CheckResult::Illegal => format!("the {} calls about plan {plan} have no valid order", operations.len()),
@@ -119,8 +153,9 @@ pub fn check(history: &History, findings: &mut Findings) {
 
 #[cfg(test)]
 mod tests {
-    use super::super::made_up::MadeUp;
+    use super::super::made_up::{MadeUp, breaks};
     use super::*;
+    use crate::history::View;
 
     #[test]
     fn only_a_late_success_changes_how_a_job_has_ended() {
@@ -128,6 +163,17 @@ mod tests {
         assert_eq!(changed(Phase::Failed, 1, Phase::Completed), 0);
         assert_eq!(changed(Phase::Completed, 1, Phase::Failed), 1);
         assert_eq!(changed(Phase::Failed, 2, Phase::Failed), 1);
+    }
+
+    #[test]
+    fn a_job_is_held_unasked_only_after_losing_trays_twice() {
+        let held = |second_victim| {
+            let view = View { job: 1, plan: 0, phase: Phase::Pending, held: true, attempt: 2 };
+            let twice = MadeUp::job(1).ran(1, "a1", 1..5, None).ran(2, "a2", 6..9, None);
+            let struck = twice.fault(breaks("a1"), 5..20).fault(breaks(second_victim), 9..20);
+            struck.call(Op::Read, 10, Answer::Seen(view)).violations(check)
+        };
+        assert_eq!([held("a2"), held("a3")], [0, 1]);
     }
 
     #[test]

@@ -48,12 +48,12 @@ impl<'a> Restart<'a> {
         !self.new.nodes.contains(&self.old.nodes[rank])
     }
 
-    /// Whether a fault between the two starts may have put the tray of this rank out of service.
-    fn may_have_failed(&self, rank: usize) -> bool {
+    /// Whether the tray of this rank has left, and a fault between the two starts may have put it out of service.
+    fn is_lost(&self, rank: usize) -> bool {
         let (history, node) = (self.old.history, &self.old.nodes[rank..=rank]);
         let from = self.old.began().map_or(0, |began| unheard_since(history, node, began));
         let to = self.new.began().or_else(|| self.new.sightings().map(|(call, _)| call.end).min());
-        was_disturbed(history, node, (from, to.unwrap_or(history.ended)))
+        self.has_left(rank) && was_disturbed(history, node, (from, to.unwrap_or(history.ended)))
     }
 
     /// A segment moves only for a failed tray, and its survivors may then fill others' gaps.
@@ -61,7 +61,7 @@ impl<'a> Restart<'a> {
     fn is_in_order(&self, segment: &[usize]) -> bool {
         let (old, new) = (self.old.nodes, self.new.nodes);
         if segment.iter().all(|rank| self.rack(&old[*rank]) != self.rack(&new[*rank])) {
-            segment.iter().any(|rank| self.has_left(*rank) && self.may_have_failed(*rank))
+            segment.iter().any(|rank| self.is_lost(*rank))
         } else {
             segment.iter().all(|rank| old[*rank] == new[*rank] || self.has_left(*rank))
         }
@@ -76,7 +76,7 @@ impl<'a> Restart<'a> {
             racks
         };
         let (old, new) = (racks(self.old.nodes), racks(self.new.nodes));
-        let broken = self.segments().iter().filter(|ranks| ranks.iter().any(|rank| self.has_left(*rank))).count();
+        let broken = self.segments().iter().filter(|ranks| ranks.iter().any(|rank| self.is_lost(*rank))).count();
         let may_have_been_stuck = match self.old.plan.segment {
             // Segments are mended one at a time, and one may have needed the survivors of the next.
             Some(_) => broken > 1,
