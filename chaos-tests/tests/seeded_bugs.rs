@@ -150,9 +150,9 @@ fn catch(Bug { name, caught_by, faults, first_seed, .. }: &Bug) -> Option<String
         let run = |seed| chaos(name, &format!("run --faults {faults} --for 6s --seed {seed}"));
         return (0..REAL_RUNS).find_map(|seed| objection(&run(seed), caught_by));
     }
-    let mut seed = *first_seed;
-    while seed < SIMULATED_SEEDS {
-        let result = chaos(name, &format!("simulate --seed {seed} --count {}", SIMULATED_SEEDS - seed));
+    let (mut seed, end) = (*first_seed, first_seed + SIMULATED_SEEDS);
+    while seed < end {
+        let result = chaos(name, &format!("simulate --seed {seed} --count {}", end - seed));
         // The printed command must find the same by itself.
         let replay = result["figures"]["replay"].as_str()?.strip_prefix("rackem chaos ").unwrap();
         let again = chaos(name, replay);
