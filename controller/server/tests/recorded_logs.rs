@@ -24,7 +24,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
-    "BindToken Reorder",
+    "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -230,6 +230,32 @@ fn next_job(log: &Log) -> JobId {
     JobId(state.last_job().0 + 1)
 }
 
+/// What few runs have.
+fn verdicts() -> Vec<Command> {
+    let exempt = |step| Command::Exempt(Exempt { node: name("r2t02"), step });
+    vec![
+        exempt(ExemptStep::Grant),
+        exempt(ExemptStep::Revoke),
+        exempt(ExemptStep::End),
+        exempt(ExemptStep::Grant),
+        Command::BackOff(BackOff { node: name("r2t03"), reason: "a job started elsewhere".into() }),
+        Command::Recheck(Recheck { nodes: vec![name("r2t02"), name("r2t03")] }),
+    ]
+}
+
+fn excuse_the_last_crash(log: &mut Log) {
+    for (_, commands) in log.iter_mut().rev() {
+        let crashed = commands.iter().find_map(|command| match command {
+            Command::Stop(stop) if stop.outcome == Outcome::Failed => Some(stop.attempt),
+            _ => None,
+        });
+        if let Some(attempt) = crashed {
+            commands.push(Command::Excuse(Excuse { attempt, failure: Failure::of_node(&name("r1t01"), "Xid 94") }));
+            return;
+        }
+    }
+}
+
 fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     let mut log = rackem_chaos::sim::run(seed, level).log;
     let at = log.last()?.0;
@@ -246,6 +272,8 @@ fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     log.extend(rest.into_iter().map(|command| (at, vec![command])));
     if level >= 3 {
         log.extend(guarded_commands(next_job(&log)).into_iter().map(|command| (at, vec![command])));
+        log.extend(verdicts().into_iter().map(|command| (at, vec![command])));
+        excuse_the_last_crash(&mut log);
     }
     // Simulated tasks never stall.
     for (_, commands) in &mut log {
