@@ -99,6 +99,7 @@ impl Gangs {
 
     pub fn plan(&mut self, view: View, changed_jobs: &[JobId], changed_nodes: &BTreeSet<NodeName>) -> Vec<Command> {
         let View { state, now, .. } = view;
+        self.starts.begin_plan();
         let mut commands = Vec::new();
         let mut due: BTreeSet<JobId> = changed_jobs.iter().copied().collect();
         due.extend(self.wakes.iter().take_while(|(time, _)| *time <= now).map(|(_, job)| *job));
@@ -128,7 +129,14 @@ impl Gangs {
                     commands.push(Command::Wake(Wake { job: job_id }));
                     None
                 }
-                None => job.not_before,
+                None => match blame::end_of_diversion(job) {
+                    Some((due, command)) if due <= now => {
+                        commands.push(command);
+                        job.not_before
+                    }
+                    Some((due, _)) => Some(job.not_before.map_or(due, |time| time.min(due))),
+                    None => job.not_before,
+                },
             };
             if let Some(time) = wake {
                 self.wakes.insert((time, job_id));
@@ -220,7 +228,7 @@ fn advance(
 
     let started = attempt.started || (committed && all(|progress| progress.started));
     if started && !attempt.started {
-        commands.extend(blame::convict(view.state, job));
+        commands.extend(starts.started(view.state, job, attempt));
         commands.push(Command::MarkStarted(MarkStarted { attempt: id }));
     }
     if let Some(ReportedFailure { blame, failure, .. }) = first_failure(progress().flatten()) {

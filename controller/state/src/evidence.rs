@@ -7,6 +7,7 @@ use crate::{NodeName, Shape, Span, Time};
 /// A job's attempts since it last ran, none of which could start.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct FalseStarts {
+    /// Those that failed on a node that none before them had.
     pub attempts: u32,
     /// When the first was allocated.
     pub since: Time,

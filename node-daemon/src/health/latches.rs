@@ -59,7 +59,8 @@ impl Latches {
         let pb::Latched { xids, prolog_failures, prolog_failure, epilog_failure, .. } = &self.now;
         let mut findings = xid::findings(xids, &settings.xids);
         if *prolog_failures >= settings.health.prolog_failures {
-            findings.push(Verdict::Unfit.of("prolog", format_args!("the prolog keeps failing: {prolog_failure}")));
+            // Not a fault, or no prolog could ever pass to clear it. The leader backs off from the node.
+            findings.push(Verdict::Warning.of("prolog", format_args!("the prolog keeps failing: {prolog_failure}")));
         }
         findings.extend(epilog_failure.iter().map(|failure| Verdict::Unfit.of("epilog", failure)));
         findings

@@ -8,7 +8,7 @@ use rackem_state::{Attempt, Command, Job, JobId, JobState, NodeName, Span, State
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
-use super::{FEW, Family};
+use super::FEW;
 
 /// A node that fails later than this after the start is not held against the job.
 const SOON: Span = Span::minutes(10);
@@ -17,6 +17,23 @@ const SOON: Span = Span::minutes(10);
 const SOON_IN_NODE_TIME: Span = Span::days(7);
 /// Silence and reboots have many other causes, so they must come this often in a row.
 const SILENT_ROUNDS: usize = 5;
+
+/// Jobs that are taken to do the same thing: an array's tasks, or one user's submissions under one name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Family {
+    user: String,
+    name: String,
+}
+
+impl Family {
+    fn of(job: &Job) -> Family {
+        Family { user: job.user.clone(), name: job.spec.name.clone() }
+    }
+
+    fn has(&self, job: &Job) -> bool {
+        self.user == job.user && self.name == job.spec.name
+    }
+}
 
 /// An attempt that lost nodes soon after it started.
 struct Loss<'a> {

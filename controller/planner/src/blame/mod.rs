@@ -16,25 +16,7 @@ pub(crate) use casualties::Casualties;
 pub(crate) use checks::Checks;
 pub use checks::widespread_troubles;
 pub(crate) use crashes::excuse;
-use rackem_state::Job;
-pub(crate) use starts::{FalseStart, Starts, convict};
+pub(crate) use starts::{FalseStart, Starts, end_of_diversion};
 
 /// What goes wrong in the same way on this many nodes is taken to have one cause, which is not theirs.
 const FEW: usize = 3;
-
-/// Jobs that are taken to do the same thing: an array's tasks, or one user's submissions under one name.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Family {
-    user: String,
-    name: String,
-}
-
-impl Family {
-    fn of(job: &Job) -> Family {
-        Family { user: job.user.clone(), name: job.spec.name.clone() }
-    }
-
-    fn has(&self, job: &Job) -> bool {
-        self.user == job.user && self.name == job.spec.name
-    }
-}

@@ -8,6 +8,8 @@ use rackem_state::{BlockName, Liveness, Node, NodeName, Seat, Span, State, limit
 use crate::Report;
 
 const WITNESSES: usize = 5;
+/// With fewer, an outage of the controllers would pause every job if one witness were down too.
+const FEWEST: usize = 3;
 
 /// The nodes that could be witnesses.
 #[derive(Default)]
@@ -73,13 +75,10 @@ fn choose(by_block: &BTreeMap<BlockName, BTreeMap<NodeName, Seat>>, sitting: &[S
     }
     ranked.sort_by_key(|(turn, is_new, ..)| (*turn, *is_new));
     ranked.truncate(WITNESSES);
-    // The last has the fullest block. If that held a majority, it could be lost and not be fenced.
-    while let Some(&(turn, _, block, _)) = ranked.last()
-        && (turn + 1) * 2 > ranked.len()
-        && ranked.iter().any(|(_, _, other, _)| *other != block)
-    {
-        ranked.pop();
-    }
+    // A block that held a majority could be lost and not be fenced. The last seat is of the fullest block.
+    let is_balanced = |size: &usize| (ranked[size - 1].0 + 1) * 2 <= *size;
+    let size = (FEWEST..=ranked.len()).rev().find(is_balanced);
+    ranked.truncate(size.unwrap_or(WITNESSES));
     let mut seats = Vec::from_iter(ranked.into_iter().map(|(.., seat)| seat.clone()));
     seats.sort_by(|a, b| a.node.cmp(&b.node));
     seats

@@ -52,6 +52,49 @@ fn a_rack_that_has_lost_a_folder_fails_no_job() {
 }
 
 #[test]
+fn three_bad_nodes_in_a_busy_cluster_fail_one_job_at_most() {
+    for blame in [Blame::Job, Blame::Node] {
+        let mut rig = Rig::new(&[6]);
+        let busy = rig.gang(3, None);
+        refuse(&mut rig, "r1t[04-06]", None, blame);
+        let jobs = [(); 12].map(|()| rig.gang(1, None));
+        rig.pass(1_500);
+        rig.finish(busy);
+        rig.finished.extend(jobs);
+        rig.pass(700);
+        let completed = jobs.iter().filter(|job| rig.state(**job) == JobState::Completed).count();
+        assert!(completed >= 11, "{blame:?} {completed}");
+    }
+}
+
+#[test]
+fn a_diverted_job_tries_a_mended_node_again() {
+    let mut rig = Rig::new(&[2]);
+    rig.gang(1, None);
+    refuse(&mut rig, "r1t02", None, Blame::Job);
+    let job = rig.gang(1, None);
+    rig.refusals.clear();
+    rig.pass(599);
+    assert_eq!(rig.state(job), JobState::Pending);
+    rig.pass(2);
+    assert_eq!(rig.state(job), JobState::Running);
+}
+
+#[test]
+fn one_users_refused_jobs_back_off_few_nodes_and_fail_once_others_start() {
+    let mut rig = Rig::new(&[12]);
+    (1..=20).for_each(|job| refuse(&mut rig, "r1t[01-12]", Some(JobId(job)), Blame::Node));
+    let jobs = [(); 20].map(|()| rig.gang(1, None));
+    for _ in 0..300 {
+        rig.pass(1);
+        assert!(rig.bench.state.nodes().filter(|node| !node.takes_work()).count() <= 3);
+    }
+    let other = rig.gang(1, None);
+    rig.pass(1_300);
+    assert_eq!((rig.state(other), jobs.map(|job| rig.state(job))), (JobState::Running, [JobState::Failed; 20]));
+}
+
+#[test]
 fn a_typo_fails_its_job_and_takes_no_node_out() {
     for (racks, nodes, attempts) in [(&[1][..], 1, 1), (&[2], 1, 2), (&[9], 1, 3), (&[9, 9], 1, 3), (&[9], 4, 1)] {
         let mut rig = Rig::new(racks);

@@ -12,11 +12,11 @@ fn witnesses(rig: &Rig) -> String {
 }
 
 #[test]
-fn no_block_holds_a_majority_of_the_witnesses() {
+fn no_block_holds_a_majority_of_the_witnesses_unless_too_few_would_be_left() {
     for (racks, expected) in [
         (&[1][..], "r1t01"),
         (&[18], "r1t[01-05]"),
-        (&[18, 1], "r1t01,r2t01"),
+        (&[18, 1], "r1t[01-04],r2t01"),
         (&[18, 18], "r1t[01-02],r2t[01-02]"),
         (&[4, 4, 4], "r1t[01-02],r2t[01-02],r3t01"),
         (&[2; 6], "r1t01,r2t01,r3t01,r4t01,r5t01"),

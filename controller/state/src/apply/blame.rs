@@ -6,11 +6,15 @@ use super::RefusalKind::Conflict;
 use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
-use crate::{CONTROLLER, Casualty, Job, NodeName, Outcome, Phase};
+use crate::{CONTROLLER, Casualty, Job, JobState, NodeName, Outcome, Phase};
 
 impl Change<'_> {
     pub(super) fn divert(&mut self, Divert { attempt: id, record }: Divert) -> Result<(), Refusal> {
-        let mut job = self.job_at(id, |attempt| !attempt.started && attempt.stopped.is_none())?;
+        let pending = self.state.job(id.job).filter(|job| job.state == JobState::Pending && job.next_attempt() == id);
+        let mut job = match pending.filter(|job| job.false_starts.is_some()) {
+            Some(job) => Job::clone(job),
+            None => self.job_at(id, |attempt| !attempt.started && attempt.stopped.is_none())?,
+        };
         let asked = &job.spec.shape;
         let is_as_asked = crate::Shape { exclude: asked.exclude.clone(), ..record.shape.clone() } == *asked
             && asked.exclude.iter().all(|name| record.shape.exclude.binary_search(name).is_ok());

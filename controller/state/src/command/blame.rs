@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::{AttemptId, Failure, FalseStarts, JobId, NodeName, Time};
 
 /// Records that this attempt could not start, and where the next one must not try. Its stop follows.
+/// For the attempt that a pending job waits for, it revises the record.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Divert {
     pub attempt: AttemptId,
