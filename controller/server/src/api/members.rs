@@ -17,7 +17,7 @@ use crate::leader::handover;
 use crate::leader::members::{self, Applicant};
 use crate::store::{backup, stream};
 
-/// Uses up the caller's join token. Only the same store can use it again, until that has become a voter.
+/// Uses up the caller's join token. Only the same store can use it again, until that votes or is removed.
 async fn spend_token(context: &Context, name: NodeName, id: u64) -> Result<(), Status> {
     let (controller, state) = (&context.controller, context.controller.confirmed().await?);
     // A voter has the CA's key already, and a founder's id is no secret.
@@ -51,7 +51,7 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
     let (member, joined_at) = members::add(
         controller,
         &context.caller,
-        Applicant { id, name, addresses, replace, feature_level, only_verify },
+        Applicant { id, name, addresses, replace, feature_level, only_verify, token: context.token },
     )
     .await?;
     Ok(pb::AddControllerResponse {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use openraft::{ChangeMembers, Instant};
-use rackem_state::command::RaiseLevel;
-use rackem_state::{Caller, Command};
+use rackem_state::command::{Action, RaiseLevel, RevokeToken};
+use rackem_state::{Caller, Command, Digest, Role, Token};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
@@ -94,6 +94,18 @@ async fn removal(controller: &Controller, metrics: &Metrics, id: u64, name: &str
     }
 }
 
+/// Revokes the join token with which a member came, before it goes. Its holder could otherwise bring it back.
+async fn revoke_token_of(controller: &Controller, by: &Caller, id: u64) -> Result<(), Status> {
+    let is_its = |token: &&Token| token.joiner.as_ref().is_some_and(|joiner| joiner.id == Some(id));
+    let hashes = Vec::from_iter(controller.state().tokens().filter(is_its).map(|token| token.hash));
+    for hash in hashes {
+        // Whoever may replace a member may do this.
+        let caller = Caller { role: Role::Operator, ..by.clone() };
+        controller.call(caller, None, |_| Ok(Action::RevokeToken(RevokeToken { hash }))).await?;
+    }
+    Ok(())
+}
+
 /// A controller that asks to join.
 pub struct Applicant {
     pub id: u64,
@@ -103,14 +115,20 @@ pub struct Applicant {
     pub replace: bool,
     pub feature_level: u32,
     pub only_verify: bool,
+    pub token: Option<Digest>,
 }
 
 /// Makes the applicant a learner. Gives it as a member, and the log index of a membership that has it.
 pub async fn add(controller: &Controller, by: &Caller, applicant: Applicant) -> Result<(Member, u64), Status> {
-    let Applicant { id, name, addresses, replace, feature_level, only_verify } = applicant;
+    let Applicant { id, name, addresses, replace, feature_level, only_verify, token } = applicant;
     let office = controller.office()?;
     let _alone = office.members.lock().await;
-    let level = controller.confirmed().await?.feature_level();
+    let state = controller.confirmed().await?;
+    // A removal may have had the lock first.
+    if token.is_some_and(|hash| state.token(&hash).is_none()) {
+        return Err(Status::unauthenticated("the token has been revoked"));
+    }
+    let level = state.feature_level();
     let metrics = settled(controller).await?;
     let index = || controller.metrics().committed_membership_config.log_id().map_or(0, |id| id.index);
     let refuse = |message| Err(Status::failed_precondition(message));
@@ -138,7 +156,8 @@ pub async fn add(controller: &Controller, by: &Caller, applicant: Applicant) -> 
         }
         changes.push(removal(controller, &metrics, *old_id, &name).await?);
     }
-    let Some((api_address, peer_address)) = addresses.or(old.map(|(_, old)| (old.api_address, old.peer_address)))
+    let Some((api_address, peer_address)) =
+        addresses.or(old.clone().map(|(_, old)| (old.api_address, old.peer_address)))
     else {
         return refuse(format!("{name} is not a member, so it needs an address: write {name}=HOST"));
     };
@@ -158,6 +177,9 @@ pub async fn add(controller: &Controller, by: &Caller, applicant: Applicant) -> 
     controller
         .note(by, None, Deed::AddController.note(&member.name, format!("at {}{instead}", member.api_address)))
         .await?;
+    if let Some((old_id, _)) = old {
+        revoke_token_of(controller, by, old_id).await?;
+    }
     changes.push(Change::AddNodes([(id, member.clone())].into()));
     commit(controller, Change::Batch(changes)).await?;
     tracing::info!(name = member.name, address = member.api_address, "a controller has joined as a learner");
@@ -177,6 +199,7 @@ pub async fn remove(controller: &Controller, by: &Caller, name: &str) -> Result<
         return Err(Status::unavailable(format!("{name} has handed over to {successor}, which can now remove it")));
     }
     controller.note(by, None, Deed::RemoveController.note(name, "")).await?;
+    revoke_token_of(controller, by, id).await?;
     commit(controller, change).await?;
     tracing::info!(name, "a controller has been removed");
     Ok(true)
