@@ -379,4 +379,19 @@ fn a_controllers_join_token_is_good_once_and_for_one_name() {
     add(&any, "c5", "other").fails(1, "has been used, for c4");
     add(&any, "c4", "other").fails(1, "has been used, for c4");
     assert!(!site.path("other/ca.key").exists() && site.path("new/ca.key").exists());
+
+    let replacing = token("").ok();
+    site.rackem(&format!("cluster add c4 --replace --dir newer --token {replacing}")).ok();
+    site.rackem("cluster remove c4").ok();
+    add(&any, "c4", "new").fails(1, "not valid for this cluster");
+    add(&replacing, "c4", "newer").fails(1, "not valid for this cluster");
+}
+
+#[test]
+fn making_a_store_does_not_wait_for_every_file_system_of_the_host() {
+    let cluster = Cluster::unstarted("");
+    cluster.write("sync", "#!/bin/sh\n: > \"$0.ran\"\n");
+    Ran::of(&mut cluster.shell("chmod +x sync")).ok();
+    Ran::of(cluster.command("cluster init --dir made --controller c1=127.0.0.1").env("PATH", cluster.path(""))).ok();
+    assert!(cluster.path("made/controllers/c1/store/log").exists() && !cluster.path("sync.ran").exists());
 }

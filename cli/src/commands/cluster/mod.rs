@@ -36,8 +36,19 @@ pub enum Cluster {
     Recover(backup::Recover),
 }
 
+/// sled runs the program `sync` as it opens, which waits for every file system of the host, and for ever on a stuck
+/// NFS mount. It goes on without it if `PATH` has none, and the store syncs its own files.
+#[expect(unsafe_code, reason = "sled has no setting for this")]
+fn hide_sync() {
+    // SAFETY: there is no other thread. The command's runtime starts none before the first blocking task.
+    unsafe { std::env::set_var("PATH", "/dev/null") };
+}
+
 impl Cluster {
     pub async fn run(self) -> Outcome {
+        if matches!(self, Cluster::Init(_) | Cluster::Add(_) | Cluster::Restore(_) | Cluster::Recover(_)) {
+            hide_sync();
+        }
         match self {
             Cluster::Status(reading) => {
                 let status = show::fresh(reading.reach.client()?.cluster().await?);
