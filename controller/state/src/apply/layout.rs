@@ -44,7 +44,18 @@ impl Change<'_> {
             self.rename_accounts(&renames);
         }
         self.state.recount();
+        if earlier.budgets.is_empty() && !config.budgets.is_empty() {
+            self.end_own_priorities();
+        }
         Ok(())
+    }
+
+    /// With budgets, every priority counts within the job's team.
+    fn end_own_priorities(&mut self) {
+        let before = self.state.clone();
+        for job in before.jobs().filter(|job| job.has_own_priority) {
+            self.save(Job { has_own_priority: false, ..Job::clone(job) });
+        }
     }
 
     /// Moves usage, unfinished jobs and bookings to their budgets' new paths.

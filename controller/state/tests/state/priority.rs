@@ -39,3 +39,14 @@ fn only_one_users_queued_jobs_trade_places() {
     assert_eq!(queued(bench), [3, 2, 1]);
     assert!(rebuilt(&bench.state) == bench.state);
 }
+
+#[test]
+fn a_queued_jobs_priority_counts_in_full_once_there_are_budgets() {
+    let bench = &mut Bench::with_racks(&[1]);
+    submit_as(bench, "other", Role::User, 0);
+    let raised = submit_as(bench, "owner", Role::User, 9);
+    assert_eq!(queued(bench), [1, 2]);
+    configure(bench, "[budgets.a]");
+    assert_eq!((queued(bench), bench.job(raised).queue_priority()), (vec![2, 1], 9));
+    assert!(rebuilt(&bench.state) == bench.state);
+}
