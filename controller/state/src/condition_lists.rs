@@ -8,6 +8,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use serde::Serialize;
 
+use crate::gates::Finding;
 use crate::{After, Dependency, Fate, Job, JobId, Prerequisite, State, Target};
 
 /// How many lists with the same first condition are compared with a new one. A miss costs only a second copy.
@@ -203,11 +204,10 @@ impl ConditionLists {
             true => list.open.iter().copied().collect(),
             false => told.iter().flat_map(|one| list.conditions_on(one.target, one.after)).collect(),
         };
-        // The singleton stands for the other conditions, which stay open.
-        let part = Dependency { open, singleton: true, ..list.rest };
-        let learnt = match part.learn(|target| fates.get(&target).copied()) {
-            Some(learnt) if learnt.singleton => learnt,
-            verdict => return Some(Decided { id, left: verdict.map(Arc::new) }),
+        let part = Dependency { open, ..list.rest };
+        let learnt = match part.examine(|target| fates.get(&target).copied()) {
+            Finding::Remains(learnt) => learnt,
+            decisive => return Some(Decided { id, left: decisive.left().map(Arc::new) }),
         };
         let rest = Dependency { open: Vec::new(), unmet: learnt.unmet, ..list.rest };
         if part.open.len() == list.open.len() && learnt.open.is_empty() {

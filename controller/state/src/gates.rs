@@ -119,9 +119,34 @@ pub struct Dependency {
     pub list: Option<ListId>,
 }
 
+/// What the known fates make of a dependency.
+pub(crate) enum Finding {
+    /// One condition is enough, and one has been met.
+    Met,
+    /// All are needed, and this one never will be met.
+    Failed(Unmet),
+    /// No one condition decides it. This is what is left, which may be nothing.
+    Remains(Dependency),
+}
+
+impl Finding {
+    /// `None` once it is met.
+    pub(crate) fn left(self) -> Option<Dependency> {
+        match self {
+            Finding::Met => None,
+            Finding::Failed(unmet) => Some(Dependency { unmet: Some(unmet), ..Dependency::default() }),
+            Finding::Remains(left) => (!left.open.is_empty() || left.singleton || left.unmet.is_some()).then_some(left),
+        }
+    }
+}
+
 impl Dependency {
     /// Takes in what is known of the targets. `None` once it is met.
     pub fn learn(&self, fate_of: impl Fn(Target) -> Option<Fate>) -> Option<Dependency> {
+        self.examine(fate_of).left()
+    }
+
+    pub(crate) fn examine(&self, fate_of: impl Fn(Target) -> Option<Fate>) -> Finding {
         let mut left = Dependency { open: Vec::new(), list: None, ..*self };
         for &prerequisite in &self.open {
             let Some(fate) = fate_of(prerequisite.target).filter(|fate| fate.tells(prerequisite.after)) else {
@@ -136,17 +161,18 @@ impl Dependency {
                     left.open.push(Prerequisite { after: After::Any, ..prerequisite });
                     continue;
                 }
-                _ if self.any => return None,
+                _ if self.any => return Finding::Met,
                 _ => continue,
             };
-            left.unmet = Some(Unmet { prerequisite, ending });
+            let unmet = Unmet { prerequisite, ending };
             if !self.any {
-                return Some(Dependency { unmet: left.unmet, ..Dependency::default() });
+                return Finding::Failed(unmet);
             }
+            left.unmet = Some(unmet);
         }
         left.open.sort_unstable();
         left.open.dedup();
-        (!left.open.is_empty() || left.singleton || left.unmet.is_some()).then_some(left)
+        Finding::Remains(left)
     }
 
     /// Why it can never be met, if it cannot.
