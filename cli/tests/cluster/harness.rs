@@ -234,14 +234,9 @@ impl Cluster {
     pub fn converge(&self) -> Vec<Value> {
         let controllers = until("the controllers are level", || {
             let all = self.json("cluster status")["controllers"].as_array().unwrap().clone();
-            all.iter().all(|one| one["applied"] == all[0]["applied"]).then_some(all)
+            all.iter().all(|one| one["applied"] == all[0]["applied"] && one["state_hash"].is_string()).then_some(all)
         });
-        assert!(
-            controllers
-                .iter()
-                .all(|one| one["state_hash"].is_string() && one["state_hash"] == controllers[0]["state_hash"]),
-            "{controllers:#?}"
-        );
+        assert!(controllers.iter().all(|one| one["state_hash"] == controllers[0]["state_hash"]), "{controllers:#?}");
         controllers
     }
 

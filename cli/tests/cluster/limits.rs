@@ -1,6 +1,7 @@
 //! One user's limits leave the others, and the operators, alone.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -68,4 +69,43 @@ fn a_full_queue_is_refused_at_once_with_the_limit_named() {
         .fails(1, "ada has 1 jobs pending, and 3 more would pass the limit of 3");
     assert!(by("whoami").ok().contains("1 of 3"));
     cluster.rackem("submit --begin +1d --array 1-9 -- true").ok();
+}
+
+struct Mounted(PathBuf);
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-l").arg(&self.0).status();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_cannot_fill_the_disk_and_a_shorter_history_makes_room() {
+    let mut cluster = Cluster::unstarted("");
+    Ran::of(&mut cluster.shell("mkdir dev && mount -t tmpfs -o size=128m,mode=755 tmpfs dev")).ok();
+    let _disk = Mounted(cluster.path("dev"));
+    cluster.launch("--trays 1", &[]);
+    let user = cluster.user("ada");
+    let by = |words: &str| Ran::of(cluster.command(words).env("RACKEM_CONFIG", &user));
+    let large = format!("submit --begin +1d -- true {}", "x".repeat(100_000));
+    let waiting = by(&large).ok();
+    let fill = "fallocate -l $(( $(df -B1 --output=avail dev | tail -1) - (28 << 20) )) dev/filling";
+    Ran::of(&mut cluster.shell(fill)).ok();
+
+    let refusal = loop {
+        match by(&large) {
+            submitted if submitted.status == 0 => by(&format!("cancel {}", submitted.stdout.trim())).ok(),
+            refusal => break refusal,
+        };
+    };
+    refusal.fails(1, "under its reserve");
+    cluster.submit("--hold", "true");
+    by(&format!("cancel {}", waiting.trim())).ok();
+
+    cluster.write("short.toml", "[policy]\nhistory = '1s'");
+    until("there is room again", || {
+        cluster.rackem("config apply short.toml --force").ok();
+        (by(&large).status == 0).then_some(())
+    });
 }

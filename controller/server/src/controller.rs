@@ -15,9 +15,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
+use crate::layers::{overloaded, reserve};
 use crate::leader::{Leadership, Office};
 use crate::pki::Authority;
-use crate::raft::{Metrics, Peers, Raft};
+use crate::raft::{Metrics, Peers, Raft, compaction};
 use crate::store::{Reader, Rows};
 
 /// How long a call waits for a leader or a quorum. An election takes about a third of it.
@@ -184,7 +185,7 @@ impl Controller {
 
     /// A key is in the rows before a state without it is published, so the state is asked first.
     fn earlier_answer(&self, state: &State, request: &RequestKey, now: Time) -> Option<Result<Reply, Refusal>> {
-        state.earlier_answer(request).or_else(|| self.rows.request(&request.key, now)?.answer_to(request))
+        state.earlier_answer(request).or_else(|| Some(self.rows.request(&request.key, now)?.answer_to(request)))
     }
 
     /// Logs what a person asks for, once. `decide` is skipped for a retry, whose answer must not
@@ -205,13 +206,17 @@ impl Controller {
         if let Some(answer) = earlier(&state) {
             return answer.map_err(refused);
         }
-        let action = match decide(&state) {
+        let decided = decide(&state).and_then(|action| reserve::admit(self, &state, &caller, &action).map(|()| action));
+        let action = match decided {
             Ok(action) => action,
             // A deposed leader may not have seen the first try take effect, so it must not refuse the second.
             Err(status) => {
                 return earlier(&*self.confirmed().await?).map_or(Err(status), |answer| answer.map_err(refused));
             }
         };
+        if matches!(action, Action::Submit(_)) && compaction::is_overdue(self) {
+            return Err(overloaded("the leader's log is full until its next snapshot is written"));
+        }
         self.limiter.admit_change(&state, &caller, &action)?;
         let command = Command::Call(Call { caller, request, action });
         state.check_level(&command).map_err(refused)?;

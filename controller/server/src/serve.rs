@@ -130,6 +130,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::spawn(leader::follow_raft(controller.clone()));
         tokio::spawn(raft::compaction::run(controller.clone(), options.snapshot_every));
+        tokio::spawn(layers::reserve::make_room(controller.clone()));
         tokio::spawn(hosts::renew_own(controller.clone(), credentials, shown));
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
         let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());

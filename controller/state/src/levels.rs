@@ -4,30 +4,20 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::{Action, Call, NodeAction, Register};
+use crate::command::{Action, NodeAction, Register};
 use crate::{Command, Config, Failure, Health, Outcome, Refusal, RefusalKind, Retry, Role, Span, State};
 
 /// The highest level that this release knows.
 pub const FEATURE_LEVEL: u32 = 3;
 
 impl Command {
-    /// What in it needs level 3.
-    fn needs_level_3(&self) -> Option<&'static str> {
-        let of_config =
-            |config: &Config| config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some("renamed_from");
-        match self {
-            Command::Found(found) => of_config(&found.config),
-            Command::Call(Call { action: Action::Configure(config), .. }) => of_config(config),
-            Command::Call(Call { action: Action::BindToken(_), .. }) => Some("a join token for one controller"),
-            Command::Reorder(_) => Some("a user's own priority"),
-            _ => None,
-        }
-    }
-
     /// What in it is newer than level 1, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
         let first = |things: &[(bool, &'static str)]| things.iter().find(|(used, _)| *used).map(|(_, what)| (*what, 2));
         let of_config = |Config { policy, budgets, health, access, limits, users, .. }: &Config| {
+            if budgets.iter().any(|one| one.renamed_from.is_some()) {
+                return Some(("renamed_from", 3));
+            }
             first(&[
                 (policy.fence_after != Span::ZERO, "fence_after"),
                 (!budgets.is_empty(), "a budget"),
@@ -73,7 +63,7 @@ impl Command {
                 Action::ControlNodes(control) => {
                     first(&[(matches!(control.action, NodeAction::Reboot | NodeAction::RebootAndResume), "a reboot")])
                 }
-                Action::BindToken(_) => None,
+                Action::BindToken(_) => Some(("a join token for one controller", 3)),
                 Action::ControlJob(_) | Action::ApplyTopologies(_) | Action::Book(_) | Action::Unbook(_) => None,
             },
             Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),
@@ -98,7 +88,7 @@ impl Command {
                 first(&[(stop.outcome == Outcome::Stalled, "a stall"), (has_lines(&stop.failure), "output")])
             }
             Command::Release(release) => first(&[(has_lines(&release.failure), "output")]),
-            Command::Reorder(_) => None,
+            Command::Reorder(_) => Some(("a user's own priority", 3)),
             Command::RaiseLevel(_)
             | Command::SetLiveness(_)
             | Command::EndBackoff(_)
@@ -140,8 +130,7 @@ impl State {
     pub fn check_level(&self, command: &Command) -> Result<(), Refusal> {
         let level =
             if let Command::Found(found) = command { found.cluster.feature_level } else { self.feature_level() };
-        let novelty = command.needs_level_3().map(|what| (what, 3)).or_else(|| command.novelty());
-        match novelty.filter(|(_, needed)| *needed > level) {
+        match command.novelty().filter(|(_, needed)| *needed > level) {
             Some((what, needed)) => Err(RefusalKind::Conflict.because(format!(
                 "{what} needs feature level {needed}, and the cluster is at {level} until every controller and node supports more"
             ))),

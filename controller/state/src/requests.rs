@@ -6,7 +6,7 @@
 use imbl::OrdMap;
 use serde::Serialize;
 
-use crate::{Digest, Part, Refusal, Reply, State, Time, limits};
+use crate::{Digest, Refusal, RefusalKind, Reply, State, Time, limits};
 
 /// The keys that the state has at the start of a log entry, from feature level 3.
 const RECENT_KEYS: usize = 4_096;
@@ -39,11 +39,15 @@ impl Request {
         now.since(self.at) > limits::REQUEST_WINDOW
     }
 
-    /// What a later request with the same key gets: the same as from a state that still had this one.
-    pub fn answer_to(self, later: &RequestKey) -> Option<Result<Reply, Refusal>> {
-        let mut state = State::default();
-        state.restore(Part::Request(self));
-        state.earlier_answer(later)
+    /// What a later request with the same key gets.
+    pub fn answer_to(&self, later: &RequestKey) -> Result<Reply, Refusal> {
+        if self.id.body == later.body {
+            return Ok(self.reply);
+        }
+        Err(RefusalKind::Conflict.because(match self.reply.job {
+            Some(job) => format!("this request id made job {job}, which was a different request"),
+            None => "this request id was used for a different request".to_owned(),
+        }))
     }
 }
 

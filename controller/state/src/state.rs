@@ -300,8 +300,8 @@ impl State {
         }
     }
 
-    pub(crate) fn remove_job(&mut self, id: JobId) -> Option<Arc<Job>> {
-        let job = self.jobs.remove(&id)?;
+    pub(crate) fn remove_job(&mut self, id: JobId) {
+        let Some(job) = self.jobs.remove(&id) else { return };
         self.waits.follow(id, Some(&job), None);
         self.condition_lists.follow(Some(&job), None);
         self.holdings.follow(Some(&job), None);
@@ -311,7 +311,6 @@ impl State {
             Some(users) if *users > 1 => *users -= 1,
             _ => drop(self.blobs.remove(&hash)),
         }
-        Some(job)
     }
 
     fn unindex_job(&mut self, job: &Job) {

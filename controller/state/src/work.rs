@@ -1,6 +1,6 @@
 //! How much a person's command will cost `apply`, so that the leader can pace those who ask for much.
 
-use crate::command::{Action, Update};
+use crate::command::{Action, Submit, Update};
 use crate::{Dependency, Job, JobId, State, limits};
 
 /// Writing a job takes about as long again for each so many bytes of its command and lists.
@@ -12,7 +12,19 @@ const LOOKS_PER_WRITE: u64 = 8;
 /// A search for a cycle that is longer than this is taken to be as long as one can be.
 const SHORT_SEARCH: usize = 1_000;
 
+impl Submit {
+    /// About what it takes in the log.
+    pub fn bytes(&self) -> u64 {
+        self.spec.bytes() + self.environment.len() as u64
+    }
+}
+
 impl State {
+    /// Of the unfinished jobs' commands, node lists and conditions.
+    pub fn unfinished_bytes(&self) -> u64 {
+        self.spec_bytes
+    }
+
     /// In writes of one small job. What the command frees was paid for when it was made to wait.
     pub fn work_of(&self, action: &Action) -> u64 {
         match action {

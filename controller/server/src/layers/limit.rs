@@ -22,7 +22,9 @@ const BURST: Duration = Duration::from_secs(5);
 const UNANSWERED: u32 = 1_024;
 const FULL_RETRY: Duration = Duration::from_millis(250);
 /// A change counts as one call for each so many jobs that it writes, which keeps a user to a tenth of `apply`'s time.
-const WRITES_PER_CALL: u64 = 100;
+const WRITES_PER_CALL: f64 = 100.0;
+/// A submission counts as one call for each so many bytes that it logs, if that is more.
+const BYTES_PER_CALL: u64 = 64 << 10;
 /// What the calls that read much of the state count as.
 const COSTS: [(&str, u32); 6] = [
     ("GetReport", 100),
@@ -40,7 +42,7 @@ pub enum Payer {
     Jobs,
     Logins,
     Joiners,
-    /// Changes to many jobs at once, whoever asks for them.
+    /// Changes to several jobs at once, and large submissions, whoever asks for them.
     LargeChanges,
 }
 
@@ -55,7 +57,7 @@ struct Meter {
 
 impl Meter {
     /// Fails with what is over its limit, and how long to wait.
-    fn admit(&mut self, most: &Allowance, cost: u32, now: Instant) -> Result<(), (String, Duration)> {
+    fn admit(&mut self, most: &Allowance, calls: f64, now: Instant) -> Result<(), (String, Duration)> {
         if self.open >= most.open_calls {
             return Err((format!("{} open calls (`open_calls`)", most.open_calls), FULL_RETRY));
         }
@@ -67,10 +69,18 @@ impl Meter {
             return Err((format!("{} calls a second (`calls_per_second`)", most.calls_per_second), debt - BURST));
         }
         // Whatever the rate, no one call shuts its user out for long.
-        self.paid_at = now + debt + (Duration::from_secs(cost.into()) / most.calls_per_second.max(1)).min(BURST);
+        self.paid_at = now + debt + (Duration::from_secs_f64(calls) / most.calls_per_second.max(1)).min(BURST);
         (self.open, self.unanswered) = (self.open + 1, self.unanswered + 1);
         Ok(())
     }
+}
+
+/// In calls. `None` for a small change to one job, which the rate of calls bounds well enough.
+fn cost_of_change(state: &rackem_state::State, action: &Action) -> Option<f64> {
+    let writes = state.work_of(action);
+    let bytes = if let Action::Submit(submit) = action { submit.bytes() } else { 0 };
+    let calls = (writes as f64 / WRITES_PER_CALL).max(bytes as f64 / BYTES_PER_CALL as f64);
+    (writes > 1 || bytes > BYTES_PER_CALL).then_some(calls)
 }
 
 #[derive(Clone, Default)]
@@ -97,15 +107,13 @@ impl Limiter {
         call: &str,
     ) -> Result<Option<OpenCall>, Status> {
         let cost = COSTS.iter().find(|(name, _)| *name == call).map_or(1, |(_, cost)| *cost);
-        self.charge(state, caller, payer, cost)
+        self.charge(state, caller, payer, cost.into())
     }
 
     /// Paces the changes that would keep `apply` from everyone else's.
     pub fn admit_change(&self, state: &rackem_state::State, caller: &Caller, action: &Action) -> Result<(), Status> {
-        match u32::try_from(state.work_of(action) / WRITES_PER_CALL).unwrap_or(u32::MAX) {
-            0 => Ok(()),
-            cost => self.charge(state, caller, Payer::LargeChanges, cost).map(drop),
-        }
+        let Some(calls) = cost_of_change(state, action) else { return Ok(()) };
+        self.charge(state, caller, Payer::LargeChanges, calls).map(drop)
     }
 
     fn charge(
@@ -113,7 +121,7 @@ impl Limiter {
         state: &rackem_state::State,
         caller: &Caller,
         payer: Payer,
-        cost: u32,
+        calls: f64,
     ) -> Result<Option<OpenCall>, Status> {
         let Some(most) = state.config().allowance(caller) else { return Ok(None) };
         let (mut table, key, now) = (self.table(), (caller.user.clone(), payer), Instant::now());
@@ -121,7 +129,7 @@ impl Limiter {
             table.retain(|_, meter| meter.open > 0 || meter.paid_at > now);
         }
         let meter = table.entry(key.clone()).or_insert(Meter { paid_at: now, open: 0, unanswered: 0 });
-        meter.admit(&most, cost, now).map_err(|(limit, wait)| {
+        meter.admit(&most, calls, now).map_err(|(limit, wait)| {
             let mut status = Status::resource_exhausted(format!("{} is over the limit of {limit}", caller.user));
             status.metadata_mut().insert(RETRY_AFTER_HEADER, (wait.as_millis() as u64 + 1).into());
             status
@@ -170,8 +178,8 @@ pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, 
 
 #[cfg(test)]
 mod tests {
-    use rackem_state::bench::{Bench, caller, shape, spec};
-    use rackem_state::command::{ControlJob, JobAction};
+    use rackem_state::bench::{Bench, caller, shape, spec, submission};
+    use rackem_state::command::{ControlJob, JobAction, Submit};
 
     use super::*;
 
@@ -189,13 +197,24 @@ mod tests {
     }
 
     #[test]
+    fn a_submission_costs_exactly_its_tasks_or_its_bytes() {
+        let state = Bench::with_racks(&[1]).state;
+        let cost = |array: &str, environment_bytes: usize| {
+            let (array, environment) = (array.parse().ok(), vec![0; environment_bytes].into());
+            cost_of_change(&state, &Action::Submit(Submit { array, environment, ..submission(spec(shape(1, None))) }))
+        };
+        assert_eq!([cost("1-99", 4_000), cost("1-199", 4_000), cost("1", 60_000)], [Some(0.99), Some(1.99), None]);
+        assert_eq!(cost("1", 1 << 20).map(f64::round), Some(16.0));
+    }
+
+    #[test]
     fn a_burst_is_let_through_and_then_the_rate() {
         let most = Allowance { calls_per_second: 10, open_calls: 1_000, pending_jobs: 0, bytes: 0 };
         let start = Instant::now();
         let mut meter = Meter { paid_at: start, open: 0, unanswered: 0 };
         let mut admitted = |after_s, cost| {
             let now = start + Duration::from_secs(after_s);
-            (0..100).take_while(|_| meter.admit(&most, cost, now).is_ok()).count()
+            (0..100).take_while(|_| meter.admit(&most, f64::from(cost), now).is_ok()).count()
         };
         assert_eq!(
             [admitted(0, 1), admitted(0, 1), admitted(2, 1), admitted(3, 5), admitted(60, 1)],

@@ -4,6 +4,7 @@ pub mod authenticate;
 pub mod forward;
 pub mod limit;
 mod measure;
+pub mod reserve;
 mod shed;
 mod tether;
 

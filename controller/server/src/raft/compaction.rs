@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use openraft::Instant;
+use openraft::async_runtime::WatchReceiver;
 
 use super::Metrics;
 use crate::controller::Controller;
@@ -16,6 +17,9 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// memory nor a restart's work is out of proportion to the state.
 const MIN_GROWTH_BYTES: u64 = 4 << 20;
 const MAX_GROWTH_BYTES: u64 = 64 << 20;
+/// Submissions wait while the log since the last snapshot is twice what makes one due, and more than this. Less can
+/// arrive in the time that the smallest snapshot takes.
+const MIN_OVERDUE_BYTES: u64 = 32 << 20;
 /// The log that is kept behind a snapshot, for a follower that is a moment behind, is at most this fraction of the
 /// entries and of the bytes that make one due.
 const KEPT_ONE_IN: u64 = 10;
@@ -24,12 +28,27 @@ const CATCH_UP_BYTES: u64 = 128 << 20;
 /// Nothing is kept for a follower that has not answered a heartbeat for this long.
 const SILENCE: Duration = Duration::from_secs(5);
 
+fn due_bytes(snapshot_bytes: u64) -> u64 {
+    snapshot_bytes.clamp(MIN_GROWTH_BYTES, MAX_GROWTH_BYTES)
+}
+
+fn overdue_bytes(snapshot_bytes: u64) -> u64 {
+    (2 * due_bytes(snapshot_bytes)).max(MIN_OVERDUE_BYTES)
+}
+
+/// Whether the log has outrun the snapshots, so that submissions must wait for the next.
+pub fn is_overdue(controller: &Controller) -> bool {
+    let after_snapshot = controller.raft.metrics().borrow_watched().snapshot.map_or(0, |id| id.index + 1);
+    let logged = controller.log.bytes_of(after_snapshot..u64::MAX);
+    logged > MIN_OVERDUE_BYTES && logged > overdue_bytes(store::snapshot_bytes(&controller.store_folder))
+}
+
 pub async fn run(controller: Arc<Controller>, snapshot_every: u64) {
     let (raft, log) = (&controller.raft, &controller.log);
     loop {
         tokio::time::sleep(INTERVAL).await;
         let metrics = controller.metrics();
-        let growth = store::snapshot_bytes(&controller.store_folder).clamp(MIN_GROWTH_BYTES, MAX_GROWTH_BYTES);
+        let growth = due_bytes(store::snapshot_bytes(&controller.store_folder));
         let after_snapshot = metrics.snapshot.map_or(0, |id| id.index + 1);
         let after_applied = metrics.last_applied.map_or(0, |id| id.index + 1);
         let grown = log.bytes_of(after_snapshot..after_applied) + controller.rows.new_bytes();
@@ -80,6 +99,12 @@ pub async fn await_room(log: &Reader, mut states: tokio::sync::watch::Receiver<A
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_snapshot_is_due_well_before_submissions_wait_for_it() {
+        let limits = [0, 20, 4_000].map(|mib: u64| (due_bytes(mib << 20) >> 20, overdue_bytes(mib << 20) >> 20));
+        assert_eq!(limits, [(4, 32), (20, 40), (64, 128)]);
+    }
 
     #[test]
     fn the_log_is_kept_for_a_follower_only_as_far_back_as_is_affordable() {

@@ -62,7 +62,6 @@ impl RefusalKind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Effect {
     StoreBlob(Digest, Arc<[u8]>),
-    DropBlob(Digest),
     /// A job has finished, or has changed since it did.
     Archive(Arc<Job>),
 }
@@ -130,13 +129,7 @@ impl State {
 
     /// The answer that this request has had before, if it has.
     pub fn earlier_answer(&self, request: &RequestKey) -> Option<Result<Reply, Refusal>> {
-        self.requests.get(&request.key).map(|earlier| match earlier.id.body == request.body {
-            true => Ok(earlier.reply),
-            false => Err(RefusalKind::Conflict.because(match earlier.reply.job {
-                Some(job) => format!("this request id made job {job}, which was a different request"),
-                None => "this request id was used for a different request".to_owned(),
-            })),
-        })
+        self.requests.get(&request.key).map(|earlier| earlier.answer_to(request))
     }
 }
 
@@ -246,10 +239,8 @@ impl Change<'_> {
         self.note_news(old.as_deref(), &job);
         if self.state.finished.len() > limits::FINISHED_JOBS
             && let Some(&(_, oldest)) = self.state.finished.get_min()
-            && let Some(gone) = self.state.remove_job(oldest)
-            && !self.state.uses_blob(&gone.spec.first_step.environment)
         {
-            self.effects.push(Effect::DropBlob(gone.spec.first_step.environment));
+            self.state.remove_job(oldest);
         }
     }
 }

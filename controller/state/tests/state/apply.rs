@@ -170,7 +170,7 @@ fn old_finished_jobs_leave_with_their_environment() {
     let count = |wanted: fn(&Effect) -> bool| bench.effects.iter().filter(|effect| wanted(effect)).count();
     assert_eq!(count(|effect| matches!(effect, Effect::StoreBlob(..))), 2);
     assert_eq!(count(|effect| matches!(effect, Effect::Archive(_))), limits::FINISHED_JOBS + 1);
-    assert_eq!(bench.effects.last(), Some(&Effect::DropBlob(Digest::of(b"first"))));
+    assert!(!bench.state.uses_blob(&Digest::of(b"first")));
     assert!(bench.control(JobId(1), JobAction::Requeue).unwrap_err().message.contains("too long ago"));
 }
 

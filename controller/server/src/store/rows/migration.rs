@@ -17,6 +17,7 @@ use crate::store::db::{self, RowsDb};
 use crate::store::{ROWS, SLED_ROWS};
 
 const PAGE_ROWS: usize = 32;
+const WRITING: &str = "migrating rows/ to rows.redb, which is not compressed and can be many times as large";
 
 pub fn run(folder: &Path) -> anyhow::Result<()> {
     let (old, new) = (folder.join(SLED_ROWS), folder.join(ROWS));
@@ -30,7 +31,11 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
             _ => {}
         }
-        copy(&old, &Rows::create(folder, &partial)?).context(SLED_ROWS)?;
+        if let Err(error) = Rows::create(folder, &partial).and_then(|rows| copy(&old, &rows)) {
+            // It may be what fills the disk.
+            let _ = std::fs::remove_file(&partial);
+            return Err(error);
+        }
         std::fs::rename(&partial, &new)?;
     }
     rackem_disk::sync_parent(&new)?;
@@ -38,30 +43,29 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
 }
 
 fn copy(from: &Path, to: &Rows) -> anyhow::Result<()> {
-    let (old, ()): (RowsDb, ()) = db::open(from, |_| Ok(()))?;
+    let (old, ()): (RowsDb, ()) = db::open(from, |_| Ok(())).context(SLED_ROWS)?;
     // Dropping it would flush, and write to a store that someone may want to examine.
     let old = std::mem::ManuallyDrop::new(old);
     let (mut after, mut specs, mut rows, mut bytes) = (Vec::new(), SpecRuns::default(), Vec::new(), 0);
     loop {
-        let page: Vec<_> = old.range(&after[..]..).take(PAGE_ROWS).collect::<Result<_, _>>()?;
+        let page: Vec<_> = old.range(&after[..]..).take(PAGE_ROWS).collect::<Result<_, _>>().context(SLED_ROWS)?;
         let Some((last, _)) = page.last() else { break };
         after = [&last[..], &[0]].concat();
         for (key, value) in page {
             // sled's cache never hears of what a short iterator has read, and so would never let it go.
-            old.contains_key(&key)?;
+            old.contains_key(&key).context(SLED_ROWS)?;
             bytes += value.len() as u64;
-            rows.extend(row(&key, &value, &mut specs)?);
+            rows.extend(row(&key, &value, &mut specs).context(SLED_ROWS)?);
         }
         if bytes >= super::TRANSACTION_BYTES {
-            to.put(rows.drain(..));
+            to.try_put(rows.drain(..)).context(WRITING)?;
             bytes = 0;
         }
     }
-    to.put(rows);
-    match old.get(FLUSHED)? {
-        Some(index) => to.flush(record::decode(&index)?),
-        None => to.change_durably(|_| Ok(())),
-    }
+    to.try_put(rows).context(WRITING)?;
+    let flushed = old.get(FLUSHED).context(SLED_ROWS)?;
+    let flushed = flushed.map(|index| record::decode(&index)).transpose().context(SLED_ROWS)?;
+    to.sync(flushed).context(WRITING)?;
     drop(std::mem::ManuallyDrop::into_inner(old));
     Ok(())
 }

@@ -40,6 +40,7 @@ const TRANSACTION_BYTES: u64 = 4 << 20;
 /// redb keeps a note of each page until it is durable. Only an import or a large expiry changes so much between snapshots.
 const UNSYNCED_BYTES: u64 = 128 << 20;
 const FLUSHED: &[u8] = b"flushed";
+const REUSABLE: &[u8] = b"reusable";
 
 pub enum Row {
     Blob(pb::Blob),
@@ -56,13 +57,9 @@ impl Row {
     /// What a log entry with these effects adds, as it leads from `earlier` to `state`.
     pub(super) fn of_entry(earlier: &State, state: &State, effects: Vec<Effect>) -> Vec<Row> {
         let index = state.index();
-        let of_effects = effects.into_iter().filter_map(|effect| match effect {
-            Effect::StoreBlob(hash, data) => {
-                Some(Row::Blob(pb::Blob { hash: hash.to_wire(), data: data.to_wire(), index }))
-            }
-            // A reader of an earlier state may still need it, so it waits for `sweep_blobs`.
-            Effect::DropBlob(_) => None,
-            Effect::Archive(job) => Some(Row::Job { index, job }),
+        let of_effects = effects.into_iter().map(|effect| match effect {
+            Effect::StoreBlob(hash, data) => Row::Blob(pb::Blob { hash: hash.to_wire(), data: data.to_wire(), index }),
+            Effect::Archive(job) => Row::Job { index, job },
         });
         let requests = state.requests_set_aside_since(earlier);
         let requests = requests.map(|request| Row::Request(pb::RequestRow { index, request: request.to_wire() }));
@@ -79,6 +76,7 @@ struct Inner {
     /// Written since the last snapshot, and since the last sync.
     new_bytes: AtomicU64,
     unsynced_bytes: AtomicU64,
+    reusable_bytes: AtomicU64,
     last_spec: Mutex<Option<history::SharedSpec>>,
     /// The published states, which keep their blobs for as long as anyone holds them.
     readers: Mutex<Vec<Weak<State>>>,
@@ -114,55 +112,73 @@ impl Rows {
     }
 
     fn new(folder: &Path, path: &Path, db: Database) -> anyhow::Result<Rows> {
-        Ok(Rows(Arc::new(Inner {
+        let rows = Rows(Arc::new(Inner {
             folder: folder.to_owned(),
             db,
             file: File::open(path)?,
             busy_since: BusySince::default(),
             new_bytes: AtomicU64::new(0),
             unsynced_bytes: AtomicU64::new(0),
+            reusable_bytes: AtomicU64::new(0),
             last_spec: Mutex::default(),
             readers: Mutex::default(),
-        })))
+        }));
+        rows.0.reusable_bytes.store(rows.get(Table::Marks, REUSABLE).unwrap_or(0), Relaxed);
+        Ok(rows)
     }
 
     fn must<T>(&self, result: anyhow::Result<T>) -> T {
         must(&self.0.folder, ROWS, result)
     }
 
-    fn transact(&self, durability: Durability, work: impl FnOnce(&mut Writer) -> anyhow::Result<()>) {
-        let transact = || {
-            let mut transaction = self.0.db.begin_write()?;
-            transaction.set_durability(durability)?;
-            let began = Some(Instant::now());
-            self.0.busy_since.send_replace(began);
-            let mut writer = Writer::new(&transaction);
-            work(&mut writer)?;
-            self.0.new_bytes.fetch_add(writer.bytes(), Relaxed);
-            self.0.unsynced_bytes.fetch_add(writer.bytes(), Relaxed);
-            drop(writer);
-            transaction.commit()?;
-            // The next transaction may have begun by now.
-            self.0.busy_since.send_modify(|since| *since = since.filter(|since| Some(*since) != began));
-            Ok(())
-        };
-        self.must(transact());
+    fn transact(
+        &self,
+        durability: Durability,
+        work: impl FnOnce(&mut Writer) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut transaction = self.0.db.begin_write()?;
+        transaction.set_durability(durability)?;
+        let began = Some(Instant::now());
+        self.0.busy_since.send_replace(began);
+        let mut writer = Writer::new(&transaction);
+        work(&mut writer)?;
+        self.0.new_bytes.fetch_add(writer.bytes(), Relaxed);
+        self.0.unsynced_bytes.fetch_add(writer.bytes(), Relaxed);
+        // There is one transaction at a time.
+        self.0.reusable_bytes.store(self.reusable_bytes().saturating_add_signed(-writer.growth()), Relaxed);
+        drop(writer);
+        transaction.commit()?;
+        // The next transaction may have begun by now.
+        self.0.busy_since.send_modify(|since| *since = since.filter(|since| Some(*since) != began));
+        Ok(())
     }
 
     /// Readers see the change at once. It is durable after the next `flush`.
     fn change(&self, work: impl FnOnce(&mut Writer) -> anyhow::Result<()>) {
-        self.transact(Durability::None, work);
-        if self.0.unsynced_bytes.load(Relaxed) > UNSYNCED_BYTES {
-            self.change_durably(|_| Ok(()));
-        }
+        self.must(self.try_change(work));
     }
 
-    /// Makes this change durable, and every earlier one.
-    fn change_durably(&self, work: impl FnOnce(&mut Writer) -> anyhow::Result<()>) {
+    fn try_change(&self, work: impl FnOnce(&mut Writer) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        self.transact(Durability::None, work)?;
+        if self.0.unsynced_bytes.load(Relaxed) > UNSYNCED_BYTES { self.sync(None) } else { Ok(()) }
+    }
+
+    /// Makes every change durable. `flushed` is a log index up to which all rows have been written.
+    fn sync(&self, flushed: Option<u64>) -> anyhow::Result<()> {
         // The commit keeps `apply` waiting, so the bulk of the file is synced before it.
-        self.must(self.0.file.sync_data().map_err(Into::into));
+        self.0.file.sync_data()?;
         self.0.unsynced_bytes.store(0, Relaxed);
-        self.transact(Durability::Immediate, work);
+        self.transact(Durability::Immediate, |writer| {
+            if let Some(index) = flushed {
+                writer.put(Table::Marks, FLUSHED, &index)?;
+            }
+            writer.put(Table::Marks, REUSABLE, &self.reusable_bytes())
+        })
+    }
+
+    /// About the room that removed rows have left in the file, which seldom shrinks. redb would read every page to say.
+    pub fn reusable_bytes(&self) -> u64 {
+        self.0.reusable_bytes.load(Relaxed)
     }
 
     /// When the write now in progress began.
@@ -176,9 +192,13 @@ impl Rows {
     }
 
     pub(super) fn put(&self, rows: impl IntoIterator<Item = Row>) {
+        self.must(self.try_put(rows));
+    }
+
+    fn try_put(&self, rows: impl IntoIterator<Item = Row>) -> anyhow::Result<()> {
         let mut rows = rows.into_iter().peekable();
         while rows.peek().is_some() {
-            self.change(|writer| {
+            self.try_change(|writer| {
                 let mut last_spec = None;
                 while writer.bytes() < TRANSACTION_BYTES
                     && let Some(row) = rows.next()
@@ -191,15 +211,16 @@ impl Rows {
                     }
                 }
                 Ok(())
-            });
+            })?;
         }
+        Ok(())
     }
 
     /// Makes durable every row up to this log index.
     pub(super) fn flush(&self, index: u64) {
         let index = index.max(self.flushed_index().unwrap_or(0));
         self.0.new_bytes.store(0, Relaxed);
-        self.change_durably(|writer| writer.put(Table::Marks, FLUSHED, &index));
+        self.must(self.sync(Some(index)));
     }
 
     pub(super) fn flushed_index(&self) -> Option<u64> {
@@ -211,6 +232,16 @@ impl Rows {
         self.expire_history(state);
         self.expire_requests(state.now(), rackem_state::limits::REQUEST_KEYS as u64);
         self.expire_journal(state);
+    }
+
+    /// Expires the history with no snapshot, which would itself need room.
+    pub fn make_room(&self, state: &State) {
+        let before = self.reusable_bytes();
+        self.expire_history(state);
+        if self.reusable_bytes() > before {
+            // redb reuses a page only once its removal is durable.
+            self.must(self.sync(None));
+        }
     }
 }
 

@@ -80,11 +80,12 @@ pub struct Writer<'t> {
     transaction: &'t WriteTransaction,
     open: [Option<redb::Table<'t, Bytes, Bytes>>; Table::ALL.len()],
     bytes: u64,
+    growth: i64,
 }
 
 impl<'t> Writer<'t> {
     pub fn new(transaction: &'t WriteTransaction) -> Writer<'t> {
-        Writer { transaction, open: Default::default(), bytes: 0 }
+        Writer { transaction, open: Default::default(), bytes: 0, growth: 0 }
     }
 
     fn table(&mut self, table: Table) -> anyhow::Result<&mut redb::Table<'t, Bytes, Bytes>> {
@@ -99,13 +100,20 @@ impl<'t> Writer<'t> {
         self.bytes
     }
 
+    /// By how many bytes the tables' keys and records have grown.
+    pub fn growth(&self) -> i64 {
+        self.growth
+    }
+
     pub fn get<M: Message + Default>(&mut self, table: Table, key: &[u8]) -> anyhow::Result<Option<M>> {
         Ok(self.table(table)?.get(key)?.map(|value| record::decode(value.value())).transpose()?)
     }
 
     fn insert(&mut self, table: Table, key: &[u8], value: &[u8]) -> anyhow::Result<()> {
-        self.bytes += (key.len() + value.len()) as u64;
-        self.table(table)?.insert(key, value)?;
+        let added = key.len() + value.len();
+        let replaced = self.table(table)?.insert(key, value)?.map_or(0, |old| key.len() + old.value().len());
+        self.bytes += added as u64;
+        self.growth += added as i64 - replaced as i64;
         Ok(())
     }
 
@@ -121,6 +129,7 @@ impl<'t> Writer<'t> {
     pub fn remove(&mut self, table: Table, key: &[u8]) -> anyhow::Result<()> {
         let removed = self.table(table)?.remove(key)?.map_or(0, |value| key.len() + value.value().len());
         self.bytes += removed as u64;
+        self.growth -= removed as i64;
         Ok(())
     }
 }

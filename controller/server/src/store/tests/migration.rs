@@ -76,4 +76,5 @@ fn a_damaged_row_stops_the_migration_and_is_left_in_place() {
     let message = Store::open(folder.path()).err().unwrap().to_string();
     assert!(message.contains("is damaged: rows: the record's checksum"), "{message}");
     assert!(folder.path().join(SLED_ROWS).exists() && !folder.path().join(ROWS).exists());
+    assert!(!folder.path().join(format!("{ROWS}.new")).exists());
 }

@@ -208,7 +208,7 @@ async fn older_request_keys_are_rows_which_travel_and_expire() {
     for rows in [&store.rows, &follower.rows, &restored.rows] {
         assert_eq!(set_aside(rows, Time(4)), left_the_state);
     }
-    let answer = |later| store.rows.request(&key(0).key, Time(4)).unwrap().answer_to(&later).unwrap();
+    let answer = |later| store.rows.request(&key(0).key, Time(4)).unwrap().answer_to(&later);
     assert_eq!(answer(key(0)).unwrap().job, Some(JobId(1)));
     assert!(answer(RequestKey::new("owner", "0", b"other")).is_err());
 
@@ -220,4 +220,23 @@ async fn older_request_keys_are_rows_which_travel_and_expire() {
     store.commit(a_day_on.0 + 10, &[]).await;
     store.compact().await;
     assert!(set_aside(&store.rows, Time(4)).is_empty());
+}
+
+#[tokio::test]
+async fn the_room_that_expired_jobs_leave_is_counted_until_it_is_used() {
+    let (folder, mut store) = founded(FEATURE_LEVEL).await;
+    let kept = store.state().policy().history.0;
+    store.commit(2, &[array(2), cancel_array(1)]).await;
+    store.rows.make_room(&store.state());
+    assert_eq!((history(&store.rows).len(), store.rows.reusable_bytes()), (2, 0));
+    store.commit(kept + 10, &[]).await;
+    store.rows.make_room(&store.state());
+    assert!(history(&store.rows).is_empty());
+    drop(store);
+
+    let rows = Rows::open(folder.path()).unwrap();
+    assert!(rows.reusable_bytes() > COMMAND_BYTES as u64);
+    let blob = rackem_proto::store::Blob { data: vec![0; 2 * COMMAND_BYTES].into(), ..Default::default() };
+    rows.put([crate::store::rows::Row::Blob(blob)]);
+    assert_eq!(rows.reusable_bytes(), 0);
 }
