@@ -7,16 +7,21 @@ use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use rackem_proto::{INPUT_WINDOW_BYTES, STEP_SIGNALS};
 use tokio::sync::{mpsc, watch};
-use tonic::Request;
+use tokio::task::JoinSet;
+use tonic::metadata::MetadataMap;
+use tonic::{Extensions, Request, Status, Streaming};
 
 use crate::api::run_step_response::Item;
 use crate::api::{
-    InputChunk, OutputPosition, RunStepRequest, StepControl, StepEnd, StepLayout, StepSignal, StepSpec, StepStart,
-    TaskExit, run_step_request,
+    InputChunk, OutputPosition, ProbeLeaderRequest, ProbeLeaderResponse, RunStepRequest, RunStepResponse, StepControl,
+    StepEnd, StepLayout, StepSignal, StepSpec, StepStart, TaskExit, run_step_request,
 };
 use crate::connection::{Stub, is_transient, refused};
 use crate::streams::{RECONNECT_PAUSE, Sink, produce};
 use crate::{Client, Error};
+
+/// How often a call whose events are not being read is checked.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What happens in a step.
 #[derive(Debug, Clone, PartialEq)]
@@ -50,7 +55,7 @@ struct Wishes {
     input: InputChunk,
 }
 
-/// Steers a step. Clones share it, and nothing happens unless the step's events are being read.
+/// Steers a step. Clones share it, and nothing happens until the step's events are first polled.
 #[derive(Clone)]
 pub struct Step(watch::Sender<Wishes>);
 
@@ -143,6 +148,8 @@ struct Seen {
     is_waiting: bool,
     is_placed: bool,
     end: Option<StepEnd>,
+    /// It waits for the reader, and counts as seen.
+    undelivered: Option<StepEvent>,
 }
 
 impl Seen {
@@ -177,11 +184,56 @@ impl Seen {
     }
 }
 
+/// Notices the end of a call that is not being read. Its last word lies behind the output that it has buffered.
+struct Lookout {
+    /// The call's own connection.
+    stub: Stub,
+    metadata: MetadataMap,
+    /// What its controller said just before the call.
+    leadership: Option<ProbeLeaderResponse>,
+    /// Closed once the transport has dropped the call's requests.
+    keeper: mpsc::Sender<()>,
+}
+
+impl Lookout {
+    async fn probe(&mut self) -> Result<ProbeLeaderResponse, Status> {
+        let request = Request::from_parts(self.metadata.clone(), Extensions::default(), ProbeLeaderRequest {});
+        Ok(self.stub.probe_leader(request).await?.into_inner())
+    }
+
+    async fn until_broken(&mut self, sink: &Sink<StepEvent>) {
+        loop {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+            if !sink.is_full() {
+                continue;
+            }
+            if self.keeper.is_closed() || self.probe().await.is_ok_and(|now| Some(now) != self.leadership) {
+                return;
+            }
+        }
+    }
+}
+
+/// Passes one call's news on, until the call ends. Nothing is lost if this is dropped.
+async fn pass_on(
+    mut items: Streaming<RunStepResponse>,
+    step: &Step,
+    seen: &mut Seen,
+    sink: &Sink<StepEvent>,
+) -> Result<(), Status> {
+    loop {
+        sink.send_from(&mut seen.undelivered).await;
+        let Some(response) = items.message().await? else { return Ok(()) };
+        seen.undelivered = response.item.and_then(|item| seen.news(item, step));
+    }
+}
+
 impl Client {
     /// Runs a step in this attempt of a job. For its owner and operators.
     ///
     /// Once the step has been taken, its events wait through any outage of the controllers. If they
-    /// are dropped before [`StepEvent::Ended`], the step is stopped after a while.
+    /// are dropped before [`StepEvent::Ended`], the step is stopped after a while. A reader that pauses
+    /// holds the tasks' output up, and keeps the step for as long as its runtime runs.
     pub fn run_step(
         &self,
         job_id: u64,
@@ -193,18 +245,23 @@ impl Client {
         let start = StepStart { job_id, attempt, key, spec: Some(spec), ..Default::default() };
         let steered = step.clone();
         let events = produce(|sink| async move {
-            let mut seen = Seen::default();
-            let followed = client.follow_step(start, &step, &mut seen, &sink).await;
-            let finished = step.0.borrow().control.done.map(|status| StepEnd { status, failure: None });
-            // Once it has ended, the job may be over before the call is.
-            let end = match (seen.end.or(finished), followed) {
-                (Some(end), _) => end,
-                (None, followed) => return followed,
-            };
-            sink.send(StepEvent::Ended(end)).await;
-            Ok(())
+            // A task of its own calls a new leader even while nobody polls the events. It ends when they are dropped.
+            let mut task = JoinSet::new();
+            task.spawn(client.attend_step(start, step, sink));
+            task.join_all().await.into_iter().collect()
         });
         (steered, events)
+    }
+
+    async fn attend_step(self, start: StepStart, step: Step, sink: Sink<StepEvent>) -> Result<(), Error> {
+        let mut seen = Seen::default();
+        let followed = self.follow_step(start, &step, &mut seen, &sink).await;
+        sink.send_from(&mut seen.undelivered).await;
+        let finished = step.0.borrow().control.done.map(|status| StepEnd { status, failure: None });
+        // Once it has ended, the job may be over before the call is.
+        let Some(end) = seen.end.or(finished) else { return followed };
+        sink.send(StepEvent::Ended(end)).await;
+        Ok(())
     }
 
     async fn follow_step(
@@ -218,25 +275,23 @@ impl Client {
         let rpc = move |mut stub: Stub, request: Request<StepStart>| {
             let (metadata, extensions, start) = request.into_parts();
             let (requests, keeper) = steered.requests(start);
+            let mut lookout = Lookout { stub: stub.clone(), metadata: metadata.clone(), leadership: None, keeper };
             async move {
+                lookout.leadership = lookout.probe().await.ok();
                 let answer = stub.run_step(Request::from_parts(metadata, extensions, requests)).await?;
-                Ok(answer.map(|items| (items, keeper)))
+                Ok(answer.map(|items| (items, lookout)))
             }
         };
         loop {
-            let (mut items, _keeper) = self.call(start.clone(), rpc.clone()).await?;
+            let (items, mut lookout) = self.call(start.clone(), rpc.clone()).await?;
             self = self.with_patience(Duration::MAX);
-            loop {
-                match items.message().await {
-                    Ok(Some(response)) => {
-                        if let Some(event) = response.item.and_then(|item| seen.news(item, step)) {
-                            sink.send(event).await;
-                        }
-                    }
-                    Ok(None) if step.0.borrow().control.done.is_some() => return Ok(()),
+            tokio::select! {
+                ended = pass_on(items, step, seen, sink) => match ended {
+                    Ok(()) if step.0.borrow().control.done.is_some() => return Ok(()),
                     Err(status) if !is_transient(&status) => return Err(refused(&status)),
-                    Ok(None) | Err(_) => break,
-                }
+                    Ok(()) | Err(_) => {}
+                },
+                () = lookout.until_broken(sink) => {}
             }
             let offsets = seen.offsets.iter();
             start.resume = offsets.map(|(&(rank, stderr), &offset)| OutputPosition { rank, stderr, offset }).collect();

@@ -70,6 +70,20 @@ impl<T> Sink<T> {
     pub(crate) async fn send(&self, item: T) {
         let _ = self.0.send(Ok(item)).await;
     }
+
+    /// Takes the item, if there is one, only once there is room for it.
+    pub(crate) async fn send_from(&self, item: &mut Option<T>) {
+        if item.is_some()
+            && let Ok(room) = self.0.reserve().await
+            && let Some(item) = item.take()
+        {
+            room.send(Ok(item));
+        }
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.0.capacity() == 0
+    }
 }
 
 impl Client {

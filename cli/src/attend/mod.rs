@@ -148,7 +148,7 @@ struct Attendant<'a> {
     own_failure: Option<Ending>,
     failures: usize,
     was_stopped: bool,
-    /// Held back while the terminal is raw.
+    /// Not printed yet. They are held back while the terminal is raw.
     notes: Vec<String>,
 }
 
@@ -171,8 +171,15 @@ impl<'a> Attendant<'a> {
     }
 
     fn note(&mut self, text: impl std::fmt::Display) {
-        let text = format!("{}: {text}", self.options.program);
-        if self.raw.is_some() { self.notes.push(text) } else { show::note(text) }
+        self.notes.push(format!("{}: {text}", self.options.program));
+    }
+
+    /// On another thread, so that the call is kept while a pager is not reading standard error.
+    async fn print_notes(&mut self) {
+        if self.raw.is_none() && !self.notes.is_empty() {
+            let notes = std::mem::take(&mut self.notes);
+            let _ = tokio::task::spawn_blocking(move || notes.iter().for_each(show::note)).await;
+        }
     }
 
     fn leave(mut self) {
@@ -191,6 +198,7 @@ impl<'a> Attendant<'a> {
 
     async fn follow(&mut self, mut events: BoxStream<'_, Result<StepEvent, rackem_client::Error>>) -> Outcome<Ending> {
         loop {
+            self.print_notes().await;
             let event = tokio::select! {
                 event = events.try_next() => event?,
                 () = sleep_until(self.deadline.map_or_else(Instant::now, |(at, _)| at)), if self.deadline.is_some() => {

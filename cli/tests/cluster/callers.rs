@@ -1,5 +1,6 @@
 //! Sessions and steps whose callers go away, or stay through an outage.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -119,4 +120,35 @@ fn an_outage_ends_no_session_whose_caller_is_alive() {
     cluster.write("end", "");
     assert!(running.0.wait().unwrap().success() && pending.0.wait().unwrap().success());
     assert_eq!([1, 2].map(|id| ends(&cluster, id)["state"].clone()), ["completed", "completed"]);
+}
+
+#[test]
+fn a_caller_whose_output_is_blocked_keeps_its_step_under_new_leaders() {
+    const LINES: u32 = 1_000_000;
+    let cluster = start("--trays 1 --controllers 3");
+    let line = format!("exec srun sh -c 'echo $$ >blocked; seq {LINES}; {}' 2>blocked.log", wait_for("end"));
+    let mut srun = Running(slurm::command(&cluster, &line).stdout(Stdio::piped()).spawn().unwrap());
+    let of_srun = task(&cluster, "blocked");
+    // Once a session with no caller has been ended, this leader has judged the blocked one as well.
+    let outlast = |id| {
+        let killed = call(&cluster, "salloc --exclusive", "killed");
+        queued(&cluster, id);
+        signal(killed.0.id(), Signal::KILL);
+        assert_eq!(ends(&cluster, id)["state"], "cancelled");
+        assert!(is_running(of_srun), "{}", cluster.job(1)["reason"]);
+    };
+    let printed = srun.0.stdout.take().unwrap();
+    until("the pipe is filling", || (rustix::io::ioctl_fionread(&printed).unwrap() > 0).then_some(()));
+
+    // A leader that hands over keeps its connections open, and one that dies does not.
+    let first = cluster.leader();
+    let next = if first == "c1" { "c2" } else { "c1" };
+    cluster.rackem(&format!("cluster transfer {next}")).ok();
+    outlast(2);
+    cluster.kill(&cluster.leader());
+    outlast(3);
+
+    cluster.write("end", "");
+    assert!(std::io::read_to_string(printed).unwrap().lines().eq((1..=LINES).map(|n| n.to_string())));
+    assert!(srun.0.wait().unwrap().success(), "{}", cluster.read("blocked.log"));
 }
