@@ -1,7 +1,8 @@
 //! Removes the output of attempts that have ended, when it is old or takes too much room.
 //!
 //! Room is taken from the users who hold the most, and from the starts of their longest streams. So a chatty
-//! job pays for itself, and a short log stays until it is old.
+//! job pays for itself, and a short log stays until it is old. So does all output whose index names no user, as
+//! those of feature level 2 do not: nobody can be charged for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -29,6 +30,8 @@ const SWEEP_SLOWEST: Duration = Duration::from_secs(3_600);
 struct Kept {
     folder: PathBuf,
     ended: SystemTime,
+    /// `None` if its index cannot be read, and so neither can the output.
+    user: Option<String>,
     /// What its folder and its short files take.
     fixed: u64,
     /// The streams that can be cut, with what each takes.
@@ -48,8 +51,9 @@ impl Kept {
                 fixed += bytes;
             }
         }
+        let user = record::load::<pb::OutputIndex>(&folder.join(OUTPUT_INDEX)).ok().map(|index| index.user);
         // The index is replaced as the attempt ends, which touches the folder.
-        Some(Kept { folder, ended: metadata.modified().ok()?, fixed, long })
+        Some(Kept { folder, ended: metadata.modified().ok()?, user, fixed, long })
     }
 
     fn bytes(&self) -> u64 {
@@ -61,8 +65,9 @@ impl Kept {
         self.fixed + self.long.len() as u64 * TAIL_BYTES
     }
 
-    fn user(&self) -> String {
-        record::load::<pb::OutputIndex>(&self.folder.join(OUTPUT_INDEX)).unwrap_or_default().user
+    /// Whether it counts towards the room, and may be cut to make some.
+    fn is_charged(&self) -> bool {
+        self.user.as_deref() != Some("")
     }
 
     fn remove(&self) {
@@ -89,7 +94,7 @@ pub async fn prune(host: Arc<Host>, mut reports: watch::Receiver<Option<pb::Repo
             let host = host.clone();
             let account = move || {
                 let added = released.iter().filter_map(|id| Kept::measure(host.output().join(id.to_string())));
-                let used = used + added.map(|kept| kept.bytes()).sum::<u64>();
+                let used = used + added.filter(Kept::is_charged).map(|kept| kept.bytes()).sum::<u64>();
                 if is_due || used > room(&host, used) { sweep(&host) } else { used }
             };
             used = spawn_blocking(account).await.unwrap_or(used);
@@ -114,10 +119,7 @@ fn room(host: &Host, used: u64) -> u64 {
 fn sweep(host: &Host) -> u64 {
     let retention = Duration::from(host.settings.output_retention);
     let ended = folder::attempts_in(&host.output()).filter(|(id, _)| !host.attempt(*id).0.exists());
-    let (expired, kept): (Vec<Kept>, Vec<Kept>) = ended
-        .filter_map(|(_, path)| Kept::measure(path))
-        .partition(|kept| kept.ended.elapsed().is_ok_and(|age| age > retention));
-    expired.iter().for_each(Kept::remove);
+    let kept = expire(ended.filter_map(|(_, path)| Kept::measure(path)), retention);
     let used = kept.iter().map(Kept::bytes).sum();
     let room = room(host, used);
     if used <= room {
@@ -130,10 +132,19 @@ fn sweep(host: &Host) -> u64 {
     target
 }
 
+/// Removes what is old, and gives the rest that is charged.
+fn expire(all: impl Iterator<Item = Kept>, retention: Duration) -> Vec<Kept> {
+    let (expired, mut kept): (Vec<Kept>, Vec<Kept>) =
+        all.partition(|kept| kept.ended.elapsed().is_ok_and(|age| age > retention));
+    expired.iter().for_each(Kept::remove);
+    kept.retain(Kept::is_charged);
+    kept
+}
+
 fn shrink(all: Vec<Kept>, room: u64) {
-    let mut by_user = BTreeMap::<String, Vec<Kept>>::new();
+    let mut by_user = BTreeMap::<Option<String>, Vec<Kept>>::new();
     for kept in all {
-        by_user.entry(kept.user()).or_default().push(kept);
+        by_user.entry(kept.user.clone()).or_default().push(kept);
     }
     let each = fair_cap(by_user.values().map(|own| own.iter().map(Kept::bytes).sum()).collect(), room);
     by_user.into_values().for_each(|own| shrink_one_users(own, each));
@@ -199,9 +210,10 @@ mod tests {
             let ended = SystemTime::UNIX_EPOCH + Duration::from_secs(place as u64);
             Kept { ended, ..Kept::measure(folder(place)).unwrap() }
         };
-        shrink(attempts.iter().enumerate().map(write).collect(), room * KIB);
+        shrink(expire(attempts.iter().enumerate().map(write), Duration::MAX), room * KIB);
 
-        let used: u64 = folder::entries(output.path()).filter_map(Kept::measure).map(|kept| kept.bytes()).sum();
+        let charged = folder::entries(output.path()).filter_map(Kept::measure).filter(Kept::is_charged);
+        let used: u64 = charged.map(|kept| kept.bytes()).sum();
         assert!(used <= room * KIB, "{used} bytes are kept");
         let left = |place| {
             let bytes = fs::read(folder(place).join("0.0.out")).ok()?;
@@ -215,6 +227,18 @@ mod tests {
         let left = shrunk(&[("ada", 512), ("bo", 4), ("bo", 4_096)], 2_048);
         assert_eq!(left[..2], [Some(512), Some(4)]);
         assert!(left[2] > Some(1_024), "{left:?}");
+    }
+
+    #[test]
+    fn output_that_names_no_user_goes_only_when_it_is_old() {
+        let left = shrunk(&[("", 4_096), ("", 4), ("ada", 512)], 1_024);
+        assert_eq!(left, [Some(4_096), Some(4), Some(512)]);
+
+        let folder = tempfile::tempdir().unwrap();
+        let measured = Kept::measure(folder.path().into()).unwrap();
+        let old = Kept { ended: SystemTime::UNIX_EPOCH, user: Some(String::new()), ..measured };
+        expire([old].into_iter(), Duration::from_secs(60));
+        assert!(!folder.path().exists());
     }
 
     #[test]
