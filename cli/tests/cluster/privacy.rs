@@ -122,4 +122,17 @@ fn another_user_reads_nothing_private_of_a_job() {
     for words in ["job 1", "why 1", "events --job 1"] {
         assert!(Ran::of(cluster.command(words).env("RACKEM_CONFIG", &owner)).ok().contains(SECRET), "{words}");
     }
+
+    // The process that met the Xid may be anyone's, so the owner of a job that it stopped is not told its name.
+    let as_owner = |words: &str| Ran::of(cluster.command(words).env("RACKEM_CONFIG", &owner)).ok();
+    let name = format!("name={SECRET}");
+    for words in [format!("job {last} --json"), format!("events --job {last}")] {
+        assert!(cluster.rackem(&words).ok().contains(&name), "{words}");
+        let text = as_owner(&words);
+        assert!(text.contains("Xid 79") && !text.contains(&name), "{words}: {text}");
+    }
+    assert!(as_owner(&format!("job {} --json", last - 2)).contains(&format!("the prolog failed: /{SECRET}")));
+
+    Ran::of(cluster.command("node drain r1t04 --reason").arg("new prolog: name=a")).ok();
+    assert!(as_owner("nodes --json").contains("new prolog: name=a"));
 }

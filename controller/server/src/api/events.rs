@@ -128,7 +128,13 @@ impl Follower {
     }
 
     fn readable(&self, event: pb::Event) -> pb::Event {
-        if self.caller.acts_for(event.user()) { event } else { views::public::event(event) }
+        if self.caller.is_operator() {
+            event
+        } else if self.caller.acts_for(event.user()) {
+            views::public::own_event(event)
+        } else {
+            views::public::event(event)
+        }
     }
 
     /// The next events, the position of the last line looked at, and whether that is all up to `end`.

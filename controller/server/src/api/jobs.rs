@@ -25,9 +25,9 @@ const PAGE_SCAN: usize = 20_000;
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
 fn view(context: &Context, state: &State, job: &Arc<Job>) -> pb::Job {
-    let readable = views::readable(job, context.owns(job));
+    let readable = views::readable(job, context.reader(job));
     let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, &readable));
-    views::job(&state.in_full(job), reason, context.owns(job))
+    views::job(&state.in_full(job), reason, context.reader(job))
 }
 
 pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result<pb::ControlJobResponse, Status> {
@@ -73,7 +73,7 @@ pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::Get
 
 pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::GetWhyResponse, Status> {
     let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
-    let job = views::readable(&job, context.owns(&job));
+    let job = views::readable(&job, context.reader(&job));
     let why = context.controller.explain(|explainer, now| explainer.why(&state, now, &job));
     Ok(pb::GetWhyResponse {
         state: views::job_state(job.state).into(),
@@ -124,7 +124,7 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
             let id = job.id;
             let is_shown = job.ended.is_none_or(|ended| request.all && Some(ended.at) >= ended_after);
             if is_shown && (request.user.is_empty() || request.user == job.user) {
-                let view = views::job(&state.in_full(&job), None, context.owns(&job));
+                let view = views::job(&state.in_full(&job), None, context.reader(&job));
                 bytes += view.encoded_len();
                 chosen.push((job, view));
             }
@@ -135,7 +135,7 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
         }
         let jobs = context.controller.explain(|explainer, now| {
             let explained = |(job, view): (Arc<Job>, _)| pb::Job {
-                reason: explainer.reason(&state, now, &views::readable(&job, context.owns(&job))),
+                reason: explainer.reason(&state, now, &views::readable(&job, context.reader(&job))),
                 ..view
             };
             chosen.into_iter().map(explained).collect()

@@ -84,6 +84,14 @@ impl Context {
         self.caller.acts_for(&job.user) && self.require_scope(job.id.0).is_ok()
     }
 
+    fn reader(&self, job: &rackem_state::Job) -> views::Reader {
+        match (self.owns(job), self.caller.is_operator()) {
+            (false, _) => views::Reader::Stranger,
+            (true, false) => views::Reader::Owner,
+            (true, true) => views::Reader::Operator,
+        }
+    }
+
     /// `body` is all of the request that a retry must repeat.
     fn key(&self, request_id: &str, method: &str, body: &impl Message) -> Result<Option<RequestKey>, Status> {
         if request_id.len() > limits::NAME_BYTES {

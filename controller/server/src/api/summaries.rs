@@ -51,7 +51,7 @@ pub async fn list(
         }
         let jobs = context.controller.explain(|explainer, now| {
             let explained = |(job, summary): (&Arc<Job>, _)| pb::JobSummary {
-                reason: explainer.reason(&state, now, &views::readable(job, context.owns(job))),
+                reason: explainer.reason(&state, now, &views::readable(job, context.reader(job))),
                 ..summary
             };
             chosen.into_iter().map(explained).collect()

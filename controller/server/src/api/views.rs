@@ -64,21 +64,34 @@ pub fn array_task(job: &Job) -> Option<pb::ArrayTask> {
     })
 }
 
-/// The job from which a reader's view and reason are made.
-pub fn readable(job: &Job, own: bool) -> Cow<'_, Job> {
-    if own { Cow::Borrowed(job) } else { public::job(job) }
+/// Who reads a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    Stranger,
+    /// Sees all that is the job's own, and not what its nodes quote of other jobs.
+    Owner,
+    Operator,
 }
 
-/// Only `own` has the parts that are the owner's to see. The reason must be that of the [`readable`] job.
-pub fn job(job: &Job, reason: Option<String>, own: bool) -> pb::Job {
-    let job = &*readable(job, own);
+/// The job from which a reader's view and reason are made.
+pub fn readable(job: &Job, reader: Reader) -> Cow<'_, Job> {
+    match reader {
+        Reader::Stranger => public::job(job),
+        Reader::Owner => public::own_job(job),
+        Reader::Operator => Cow::Borrowed(job),
+    }
+}
+
+/// The reason must be that of the [`readable`] job.
+pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
+    let job = &*readable(job, reader);
     let begun = job.attempt().filter(|_| job.state != JobState::Pending);
     pb::Job {
         id: job.id.0,
         user: job.user.clone(),
         spec: Some(pb::JobSpec {
             dependency: job.dependency.as_ref().map(ToString::to_string).unwrap_or_default(),
-            ..spec(&job.spec, own)
+            ..spec(&job.spec, reader != Reader::Stranger)
         }),
         state: job_state(job.state).into(),
         held: job.held_by.is_some(),
@@ -209,10 +222,10 @@ pub fn node_state(node: &Node) -> pb::NodeState {
     }
 }
 
-/// Only an operator sees what its conditions quote of jobs.
+/// Only an operator sees what its conditions quote of jobs. A drain's reason is an operator's own words.
 pub fn node(capacity: &Capacity, node: &Node, for_operator: bool) -> pb::Node {
     let (state, mut conditions) = (node_state(node), conditions(capacity, node));
-    for condition in conditions.iter_mut().filter(|_| !for_operator) {
+    for condition in conditions.iter_mut().filter(|condition| !for_operator && condition.kind != "drain") {
         condition.text = public::node_text(&condition.text).into();
     }
     let mut jobs: Vec<u64> = node.holds.iter().map(|hold| hold.attempt.job.0).collect();

@@ -96,7 +96,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         controllers: Vec::new(),
         rooms: if is_first { members.iter().map(room).collect() } else { Vec::new() },
         slurm_variables: match is_first && step.kind == Some(Kind::Batch) {
-            true => slurm::job_variables(&views::job(job, None, false)),
+            true => slurm::job_variables(&views::job(job, None, views::Reader::Stranger)),
             false => Vec::new(),
         },
     };

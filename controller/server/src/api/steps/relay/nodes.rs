@@ -33,7 +33,7 @@ impl Relay {
         let job = state.live_job(self.supervisors.id);
         let first = names.clone().next().and_then(|name| state.node(&name.parse().ok()?));
         let mut slurm_variables =
-            job.map(|job| slurm::job_variables(&views::job(job, None, false))).unwrap_or_default();
+            job.map(|job| slurm::job_variables(&views::job(job, None, views::Reader::Stranger))).unwrap_or_default();
         slurm_variables.extend(slurm::step_variables(layout, hostlist::compress(names)));
         node::Open {
             step: layout.step,
