@@ -91,6 +91,27 @@ fn logs_are_by_rank_and_by_attempt_wherever_they_are_kept() {
 }
 
 #[test]
+fn a_shared_file_has_what_other_nodes_print_in_their_grace() {
+    let cluster = Cluster::start("--trays 2", "grace = '1m'");
+    let lingers = format!("trap '' TERM; echo > ready; {}; echo last", wait_for("go"));
+    let script = format!("if [ $RANK = 1 ]; then {lingers}; else {}; echo first; exit 3; fi", wait_for("ready"));
+    let printed = std::fs::File::create(cluster.path("printed")).unwrap();
+    let mut run = cluster.script("run -N 2 --output shared", &script);
+    let mut run = Running(run.stdout(printed).stderr(Stdio::null()).spawn().unwrap());
+    cluster.lines("printed", 1);
+    let is_free = |name: &&str| cluster.node(name)["jobs"].as_array().unwrap().is_empty();
+    until("the first node has stopped", || ["r1t01", "r1t02"].into_iter().find(is_free));
+    cluster.write("go", "");
+    assert_eq!(run.0.wait().unwrap().code(), Some(3));
+    assert_eq!(cluster.read("printed"), "first\nlast\n");
+    assert_eq!(cluster.rackem("logs 1").ok(), "first\nlast\n");
+
+    Ran::of(&mut cluster.script("run --output shared", "echo another job")).ok();
+    let later = cluster.rackem("logs 1");
+    assert!(later.stdout == "first\n" && later.stderr.contains("last output may be missing"), "{later:?}");
+}
+
+#[test]
 fn following_loses_and_repeats_nothing_across_a_failover_and_a_restart() {
     let cluster = Cluster::start("--controllers 3 --trays 1", "");
     let script = format!("seq 1 3; {}; seq 4 6; {}; seq 7 90000", wait_for("one"), wait_for("two"));

@@ -1,10 +1,10 @@
 //! Reads attempts' output for the leader, and says what is missing from it.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rackem_disk::record;
 use rackem_proto::api::{OutputChunk, OutputPosition};
@@ -100,7 +100,12 @@ async fn send_all(
         let mut moved = false;
         for source in &mut sources {
             let before = source.position.offset;
-            let extent = if last_round { recorded_end(source).map_or(Extent::All, Extent::To) } else { Extent::Turn };
+            let extent = match (recorded_end(source), wanted.shared_end.filter(|_| !source.is_spool)) {
+                (Some(end), Some(shared)) => Extent::Shared(end, shared),
+                (Some(end), None) => Extent::To(end),
+                (None, _) if last_round => Extent::All,
+                (None, _) => Extent::Turn,
+            };
             if let Err(error) = source.send(extent, sink).await {
                 return sink.gap(format!("cannot read the output of rank {}: {error}", source.position.rank)).await;
             }
@@ -144,12 +149,16 @@ async fn open(
     };
     let resumed = wanted.resume.iter().find(|at| (at.rank, at.stderr) == (rank, file.stderr));
     let mut position = OutputPosition { rank, stderr: file.stderr, offset: resumed.map_or(file.start, |at| at.offset) };
-    let (path, start, end) = (file.path.clone(), file.start, file.end);
+    // A reader is before the start only if it has been told that the attempt truncated the file.
+    let start = if position.offset < file.start { 0 } else { file.start };
+    let (path, end) = (file.path.clone(), file.end);
     let opened = spawn_blocking(move || account::open_as(file.owner.as_ref(), Path::new(&file.path))).await;
     let file =
         opened.unwrap_or_else(|error| Err(error.into())).map_err(|error| format!("cannot read {path}: {error}"))?;
     if wanted.tail_bytes > 0 {
-        let length = file.metadata().map_err(|error| format!("cannot read {path}: {error}"))?.len();
+        let metadata = file.metadata().map_err(|error| format!("cannot read {path}: {error}"))?;
+        let length = metadata.len();
+        let end = end.filter(|_| !wanted.shared_end.is_some_and(|shared| is_untouched_since(&metadata, shared)));
         position.offset = position.offset.max(length.min(end.unwrap_or(u64::MAX)).saturating_sub(wanted.tail_bytes));
     }
     Ok(Some(Source { file: Arc::new(file), slot, is_spool: Path::new(&path).starts_with(folder), start, position }))
@@ -163,13 +172,24 @@ enum Extent {
     All,
     /// Up to where the attempt's part is known to end.
     To(u64),
+    /// Up to where it ended when this node stopped, and on to the end if the rest is from the attempt's other nodes.
+    Shared(u64, pb::SharedOutputEnd),
+}
+
+fn is_untouched_since(file: &Metadata, end: pb::SharedOutputEnd) -> bool {
+    file.modified().is_ok_and(|at| at <= UNIX_EPOCH + Duration::from_millis(end.unix_ms))
 }
 
 impl Source {
     async fn send(&mut self, extent: Extent, sink: &Sink) -> std::io::Result<()> {
         let (file, rank) = (self.file.clone(), self.position.rank);
-        let length = spawn_blocking(move || file.metadata()).await??.len();
-        let recorded = if let Extent::To(end) = extent { end } else { length };
+        let metadata = spawn_blocking(move || file.metadata()).await??;
+        let length = metadata.len();
+        let recorded = match extent {
+            Extent::Turn | Extent::All => length,
+            Extent::Shared(end, shared) if is_untouched_since(&metadata, shared) => end.max(length),
+            Extent::To(end) | Extent::Shared(end, _) => end,
+        };
         if length < self.position.offset || length < recorded || recorded < self.start {
             sink.gap(format!("the file with rank {rank}'s output has been truncated, so some is missing")).await;
         }
@@ -191,6 +211,9 @@ impl Source {
                 break;
             }
             sink.send(Part::Chunk(OutputChunk { position, data })).await;
+        }
+        if matches!(extent, Extent::Shared(_, shared) if !shared.has_successor) && recorded < length {
+            sink.gap("the file has been written to since, so the other nodes' last output may be missing").await;
         }
         Ok(())
     }
