@@ -73,6 +73,7 @@ impl Ledger {
             return Answer::Layout(layout);
         }
         let laid_out = match &ask.shape {
+            _ if ask.only_find => Err("there is no such step".into()),
             _ if self.over.contains(&ask.key) => Err("the step was stopped, because its caller stayed away".into()),
             _ if self.over.len() >= STEPS => Err(format!("an attempt can have at most {STEPS} steps")),
             _ if self.live.len() >= STEPS_AT_ONCE => Err(format!("at most {STEPS_AT_ONCE} steps can run at once")),
@@ -218,7 +219,7 @@ mod tests {
             shape: Some(shape),
             nodelist: names("w"),
             exclude: names("x"),
-            ends_job: false,
+            ..Allot::default()
         }) {
             Answer::Layout(layout) => {
                 let seats = layout
@@ -271,6 +272,14 @@ mod tests {
         assert_eq!(ledger.vacate("2".into()).unwrap().0.step, 1);
         assert_eq!(ask(&mut ledger, "4", "n=1 c=1 g=1"), "b:0/0");
         assert!(ask(&mut ledger, "6", "w=b").contains("are taken (steps 0, 2, 4)"));
+    }
+
+    #[test]
+    fn looking_for_a_step_begins_none() {
+        let (mut ledger, find) = (ledger(), Allot { key: "k".into(), only_find: true, ..Allot::default() });
+        assert!(matches!(ledger.allot(&find), Answer::Refused(_)) && ledger.keys().count() == 0);
+        ask(&mut ledger, "k", "N=1");
+        assert!(matches!(ledger.allot(&find), Answer::Layout(layout) if layout.nodes.len() == 1));
     }
 
     #[test]

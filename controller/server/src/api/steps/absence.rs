@@ -23,6 +23,8 @@ use crate::leader::Office;
 pub const TICK: Duration = Duration::from_secs(1);
 /// How many sessions are ended, or attempts asked for their steps, at a time.
 const AT_ONCE: usize = 64;
+/// Between tries to ask an attempt for its steps.
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// Who cancels a session that has not started. No user's name has a space.
 const CANCELLER: &str = "the session timeout";
 pub const CALLER_GONE: &str = "the command that asked for it has gone";
@@ -115,9 +117,7 @@ pub async fn end_abandoned(controller: Arc<Controller>, office: Arc<Office>) {
         let Overdue { sessions, inherited } = absences.tick(controller.state(), &office.steps.take_attendance());
         stream::iter(sessions).for_each_concurrent(AT_ONCE, |job| end_session(&controller, &office, job)).await;
         if !inherited.is_empty() {
-            let (controller, own) = (controller.clone(), office.clone());
-            let check = move |id| stop_steps(Supervisors { controller: controller.clone(), office: own.clone(), id });
-            let checks = stream::iter(inherited).for_each_concurrent(AT_ONCE, check);
+            let checks = check_inherited(controller.clone(), office.clone(), inherited);
             tokio::spawn(office.closed.clone().run_until_cancelled_owned(checks));
         }
     }
@@ -145,14 +145,28 @@ async fn end_session(controller: &Controller, office: &Office, job: Arc<Job>) {
     }
 }
 
-/// Stops the attempt's steps for which nobody has called.
-async fn stop_steps(supervisors: Supervisors) {
-    for key in supervisors.list_steps().await {
+/// Asks each attempt until it has answered or ended. A supervisor that is too old never answers, so the pauses grow.
+async fn check_inherited(controller: Arc<Controller>, office: Arc<Office>, mut unchecked: Vec<AttemptId>) {
+    let check = |id| stop_steps(Supervisors { controller: controller.clone(), office: office.clone(), id });
+    let mut pause = TICK;
+    while !unchecked.is_empty() {
+        let unanswered: Vec<_> = stream::iter(unchecked).map(check).buffer_unordered(AT_ONCE).collect().await;
+        unchecked = unanswered.into_iter().flatten().collect();
+        sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+/// Stops the attempt's steps for which nobody has called. Gives the attempt back if it must be asked again.
+async fn stop_steps(supervisors: Supervisors) -> Option<AttemptId> {
+    let Some(keys) = supervisors.list_steps().await else { return Some(supervisors.id) };
+    for key in keys {
         let has_caller = supervisors.office.steps.steps().contains_key(&(supervisors.id, key.clone()));
         if !has_caller {
             supervisors.abandon(key).await;
         }
     }
+    None
 }
 
 #[cfg(test)]

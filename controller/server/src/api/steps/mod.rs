@@ -173,5 +173,5 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
         names => Ok(names.iter().map(ToString::to_string).collect()),
     };
     let (nodelist, exclude) = (names(&mut shape.nodelist)?, names(&mut shape.exclude)?);
-    Ok(node::Allot { key, shape: Some(shape.clone()), nodelist, exclude, ends_job: spec.ends_job })
+    Ok(node::Allot { key, shape: Some(shape.clone()), nodelist, exclude, ends_job: spec.ends_job, only_find: false })
 }

@@ -96,28 +96,31 @@ impl Supervisors {
 
     /// Ends a step whose caller has gone. It is vacated last, so that if this is cut short the next leader finds it.
     pub async fn abandon(&self, key: String) {
-        let find = Message::Allot(Allot { key: key.clone(), ..Default::default() });
+        let find = Message::Allot(Allot { key: key.clone(), only_find: true, ..Default::default() });
         if let Some((_, Answer::Layout(layout))) = self.call_first(&find).await {
             self.forget(&layout).await;
         }
         self.vacate(key, StepEnd { status: 1, failure: Some(CALLER_GONE.into()) }).await;
     }
 
-    /// The keys of the steps that have begun and not been vacated. None if the supervisor is too old to say.
-    pub async fn list_steps(&self) -> Vec<String> {
-        let Some(first) = self.nodes().into_iter().next() else { return Vec::new() };
+    /// The keys of the steps that have begun and not been vacated. `None` if the supervisor keeps hanging up.
+    pub async fn list_steps(&self) -> Option<Vec<String>> {
+        let Some(first) = self.nodes().into_iter().next() else { return Some(Vec::new()) };
         let mut hang_ups = 0;
-        while hang_ups < HANG_UPS && self.has(&first) {
+        while self.has(&first) {
             if let Some(mut tunnel) = self.office.links.tunnel(&first, self.id).await {
                 tunnel.down.send(Message::ListSteps(ListSteps {})).await;
                 match tunnel.up.next().await {
-                    Some(Answer::Steps(steps)) => return steps.keys,
+                    Some(Answer::Steps(steps)) => return Some(steps.keys),
                     Some(_) => break,
                     None => hang_ups += 1,
                 }
             }
+            if hang_ups == HANG_UPS {
+                return None;
+            }
             sleep(RETRY_INTERVAL).await;
         }
-        Vec::new()
+        Some(Vec::new())
     }
 }
