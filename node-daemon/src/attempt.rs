@@ -170,9 +170,8 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     let driver = crate::probe::Driver::read(&settings.paths)?;
     driver.check_imex(host.health.board.borrow().is_in_domain())?;
     let portion = Portion::new(&launch, &host.health.board.borrow().inventory);
-    // Steps inherit their script's `TMPDIR`, and a node below that level would not create it.
-    let temporary_folder =
-        (launch.nodes.len() == 1 || launch.feature_level >= 3).then(|| temporary::choose_folder(host));
+    // Steps and jobs that a script starts inherit its `TMPDIR`, and a node below that level would not create it.
+    let temporary_folder = (launch.feature_level >= 3).then(|| temporary::choose_folder(host));
     let plan = pb::Plan {
         containers: Some(crate::container::host(host, &launch)),
         sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch, portion)).transpose()?,

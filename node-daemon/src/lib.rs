@@ -48,6 +48,7 @@ pub use health::board::severity_word;
 pub use health::inspect;
 pub use hooks::once::run_hook;
 pub use sandbox::check_enforcement;
+pub use sandbox::ipc::check_output_file;
 pub use supervisor::supervise;
 pub use task::task_init;
 

@@ -176,6 +176,15 @@ fn a_container_has_only_its_jobs_devices_and_its_users_rights() {
 
 #[test]
 #[ignore = "needs root, bubblewrap, squashfs-tools and busybox-static"]
+fn a_folder_in_the_hosts_shared_memory_can_be_mounted() {
+    let (cluster, staged) = (start("--trays 1"), tempfile::tempdir_in("/dev/shm").unwrap());
+    fs::write(staged.path().join("data"), "staged\n").unwrap();
+    let options = format!("--container-mounts {}:/staged", staged.path().display());
+    assert_eq!(Ran::of(&mut inside(&cluster, &options, "cat /staged/data")).ok(), "staged\n");
+}
+
+#[test]
+#[ignore = "needs root, bubblewrap, squashfs-tools and busybox-static"]
 fn steps_enter_their_jobs_container_and_named_ones() {
     let cluster = start("--trays 2");
     let nobody = cluster.user("nobody");

@@ -313,11 +313,18 @@ fn a_job_sees_its_folder_in_the_hosts_shared_memory_and_mounts_that_come_later()
     assert_eq!(Ran::of(&mut cluster.script(&words, &script)).ok(), "0\n");
     assert_eq!(std::fs::read_to_string(own.path().join("note")).unwrap(), "mine\n");
     cluster.rackem("run --output /dev/shm/log -- true").fails(1, "would go with the job's own /dev/shm");
+    // `srun` writes this file itself, from inside the job.
+    cluster.rackem("slurm install bin").ok();
+    crate::slurm::sh(&cluster, "sbatch -W -o said --wrap 'srun -o /dev/shm/log true'").fails(1, "");
+    assert!(cluster.read("said").contains("would go with the job's own /dev/shm"), "{}", cluster.read("said"));
 
     // As systemd leaves every mount.
     let _shared = Mounted::new(&["-t", "tmpfs", "--make-shared", "tmpfs"], cluster.path("auto"));
     let id = cluster.submit("", &wait_for("auto/later/file"));
     cluster.reach(id, "running");
+    cluster
+        .rackem(&format!("exec {id} --output /dev/shm/log -- true"))
+        .fails(1, "would go with the job's own /dev/shm");
     let _later = Mounted::new(&["-t", "tmpfs", "tmpfs"], cluster.path("auto/later"));
     cluster.write("auto/later/file", "");
     cluster.reach(id, "completed");

@@ -80,9 +80,7 @@ pub fn provide(
     }
     let name = if spec.name.is_empty() { unnamed } else { format!("named-{}", text::name(&spec.name)?.name) };
 
-    let (mut host, attempt) =
-        plan.containers.clone().zip(attempt_folder(plan)).context("the node has no containers")?;
-    host.devices.extend(crate::temporary::path(plan).map(|path| path.display().to_string()));
+    let (host, attempt) = plan.containers.clone().zip(attempt_folder(plan)).context("the node has no containers")?;
     let root = Path::new(&host.folder);
     let uid = owner.map_or(rustix::process::geteuid().as_raw(), |owner| owner.uid);
     let (images, folder) = (root.join(IMAGES).join(uid.to_string()), attempt.join(name));
@@ -97,7 +95,14 @@ pub fn provide(
     };
     make().with_context(|| format!("cannot create the container's folders in {}", root.display()))?;
     let [images, folder] = [images, folder].map(|path| path.display().to_string());
-    Ok(Some(pb::TaskContainer { spec: Some(spec), host: Some(host), images, folder, firm_variables: Vec::new() }))
+    Ok(Some(pb::TaskContainer {
+        spec: Some(spec),
+        host: Some(host),
+        images,
+        folder,
+        firm_variables: Vec::new(),
+        temporary_folder: crate::temporary::path(plan).map(|path| path.display().to_string()),
+    }))
 }
 
 /// A folder that all can pass through, whatever the umask.

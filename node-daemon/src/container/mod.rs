@@ -48,6 +48,7 @@ struct Request<'a> {
     base: PathBuf,
     /// A made-up tray has its own.
     hosts_file: &'a str,
+    temporary_folder: Option<&'a str>,
 }
 
 impl Request<'_> {
@@ -61,8 +62,14 @@ impl Request<'_> {
 ///
 /// Every failure is the job's, even a missing tool: or one job would back off every node that it came to.
 pub fn enter(setup: &mut pb::TaskSetup) -> Result<(), Failure> {
-    let Some(pb::TaskContainer { spec: Some(spec), host: Some(host), images, folder, firm_variables }) =
-        setup.container.take()
+    let Some(pb::TaskContainer {
+        spec: Some(spec),
+        host: Some(host),
+        images,
+        folder,
+        firm_variables,
+        temporary_folder,
+    }) = setup.container.take()
     else {
         return Ok(());
     };
@@ -75,6 +82,7 @@ pub fn enter(setup: &mut pb::TaskSetup) -> Result<(), Failure> {
         variables,
         base: PathBuf::from(&setup.working_dir),
         hosts_file: setup.hosts_file.as_deref().unwrap_or("/etc/hosts"),
+        temporary_folder: temporary_folder.as_deref(),
     };
     // The job's own would spoil the modes of the image's files.
     let umask = rustix::process::umask(Mode::from_raw_mode(0o022));

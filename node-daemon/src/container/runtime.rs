@@ -42,6 +42,9 @@ pub fn start(request: &Request, image: &Image, working_dir: &str) -> anyhow::Res
     bwrap.args(["--bind", "/proc", "/proc", "--bind", "/sys", "/sys"]);
     bwrap.args(["--perms", "1777", if spec.read_only { "--tmpfs" } else { "--dir" }, "/tmp"]);
     add_devices(&mut bwrap, &host.devices);
+    if let Some(folder) = request.temporary_folder {
+        bwrap.args(["--bind-try", folder, folder]);
+    }
     add_driver(&mut bwrap, &host.driver_folders);
     add_mounts(&mut bwrap, request, image)?;
     if spec.read_only {

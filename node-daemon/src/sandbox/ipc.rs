@@ -14,6 +14,8 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind_recursive, unmount};
 
 pub const SHM: &str = "/dev/shm";
+/// What the list of mounts gives as the source of an attempt's own.
+const SHM_SOURCE: &str = "rackem-attempt";
 const QUEUES: &str = "/dev/mqueue";
 
 /// Below `/proc/sys`. A new namespace has the kernel's defaults for these, whatever the site has set.
@@ -41,6 +43,22 @@ impl SharedMemory {
     pub fn release(self) {
         let _ = unmount(SHM, UnmountFlags::DETACH);
     }
+}
+
+/// Refuses an output file that this process would make in an attempt's own `/dev/shm`, where nobody else can read it.
+pub fn check_output_file(path: &Path) -> anyhow::Result<()> {
+    let is_private = || {
+        let mounts = fs::read("/proc/thread-self/mounts").unwrap_or_default();
+        String::from_utf8_lossy(&mounts).lines().any(|line| line.split(' ').take(2).eq([SHM_SOURCE, SHM]))
+    };
+    if std::path::absolute(path)?.parent() == Some(Path::new(SHM)) && is_private() {
+        return Err(doomed_output(path));
+    }
+    Ok(())
+}
+
+pub fn doomed_output(path: &Path) -> anyhow::Error {
+    anyhow::anyhow!("the output file {} would go with the job's own {SHM}", path.display())
 }
 
 /// For the calling thread, which must have a mount namespace of its own, and its later children.
@@ -76,7 +94,7 @@ fn mount_shm(memory_bytes: u64, needed: &[PathBuf]) -> anyhow::Result<()> {
     flags.set(MountFlags::NOEXEC, fstatvfs(&hosts)?.f_flag.contains(StatVfsMountFlags::NOEXEC));
     // Its pages count as the job's memory, so it could not use more.
     let options = std::ffi::CString::new(format!("mode=1777,size={memory_bytes}"))?;
-    mount("tmpfs", SHM, "tmpfs", flags, &*options)?;
+    mount(SHM_SOURCE, SHM, "tmpfs", flags, &*options)?;
 
     // Only a whole top folder, and never through a link, so that the user gains no right that the host denies.
     let tops = needed.iter().filter_map(|path| match path.strip_prefix(SHM).ok()?.components().next()? {

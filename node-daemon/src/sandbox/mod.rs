@@ -47,7 +47,8 @@ pub fn plan(
     })
 }
 
-/// Jobs together get half of what the kernel allows, so that the daemon can still start processes.
+/// The job's portion of half of what the kernel allows, which leaves the daemon room to start processes.
+/// The floor comes first, so many small jobs together can have more than that half.
 fn default_max_processes(portion: Portion) -> u64 {
     let read = |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok();
     let kernels = ["pid_max", "threads-max"].into_iter().filter_map(read).fold(MAX_PROCESSES, u64::min);

@@ -17,7 +17,7 @@ use super::quota::Quota;
 use super::stage::{Part, Stage};
 use super::task::Task;
 use crate::folder::AttemptFolder;
-use crate::sandbox::ipc::{self, SharedMemory};
+use crate::sandbox::ipc::SharedMemory;
 use crate::sandbox::{self, account};
 use crate::{failure, first_step, heartbeat, temporary};
 
@@ -66,7 +66,7 @@ pub fn prepare(
     let (separate_stderr, part) = (step.separate_stderr, own_part(launch, step));
     // Nodes that are not set up for containers still serve other jobs.
     stage.container(&part).map_err(|error| failure(Kind::Job, Some(1), error))?;
-    check_output(stage, &part).map_err(|error| failure(Kind::Job, Some(1), error))?;
+    stage.check_output(&part).map_err(|error| failure(Kind::Job, Some(1), error))?;
     let mut start = || {
         output.create_folder()?;
         heartbeat::create(plan, stage.owner())?;
@@ -86,15 +86,6 @@ pub fn prepare(
     start().map_err(node_fault)
 }
 
-/// Such a file would be made in the attempt's own `/dev/shm`, where nobody else can read it.
-fn check_output(stage: &Stage, part: &Part) -> anyhow::Result<()> {
-    let is_private = stage.plan.sandbox.as_ref().is_some_and(|sandbox| sandbox.private_ipc);
-    match stage.files(part)?.iter().find(|path| is_private && path.parent() == Some(Path::new(ipc::SHM))) {
-        Some(path) => anyhow::bail!("the output file {} would go with the job's own {}", path.display(), ipc::SHM),
-        None => Ok(()),
-    }
-}
-
 /// Those that the supervisor and the tasks are known to use.
 fn needed_paths(stage: &Stage, part: &Part, folder: &AttemptFolder) -> anyhow::Result<Vec<PathBuf>> {
     let plan = &stage.plan;
@@ -104,6 +95,9 @@ fn needed_paths(stage: &Stage, part: &Part, folder: &AttemptFolder) -> anyhow::R
     let image = part.spec.container.as_ref().map(|container| &container.image);
     let jobs = part.spec.command.first().into_iter().chain(image);
     let mut paths: Vec<PathBuf> = nodes.chain(jobs).map(PathBuf::from).collect();
+    let sites_mounts = plan.containers.iter().flat_map(|host| &host.mounts);
+    let mounts = part.spec.container.iter().flat_map(|container| sites_mounts.clone().chain(&container.mounts));
+    paths.extend(mounts.filter_map(|entry| rackem_text::container::mount(entry).ok()?.source).map(PathBuf::from));
     paths.extend([folder.0.clone(), stage.working_dir(&part.spec).into()]);
     paths.extend(stage.files(part)?);
     Ok(paths)

@@ -16,6 +16,7 @@ use super::Event;
 use super::environment::Variables;
 use super::quota::Quota;
 use crate::sandbox::account::RunAs;
+use crate::sandbox::ipc::{self, SHM};
 
 /// Beside the heartbeat files, where the user can reach them.
 const CLIENT_FILE: &str = "client.toml";
@@ -125,6 +126,15 @@ impl Stage {
             }
         }
         Ok(files)
+    }
+
+    /// Refuses a file that would be made in the attempt's own `/dev/shm`, where nobody else can read it.
+    pub fn check_output(&self, part: &Part) -> anyhow::Result<()> {
+        let is_private = self.plan.sandbox.as_ref().is_some_and(|sandbox| sandbox.private_ipc);
+        match self.files(part)?.iter().find(|path| is_private && path.parent() == Some(Path::new(SHM))) {
+            Some(path) => Err(ipc::doomed_output(path)),
+            None => Ok(()),
+        }
     }
 
     /// Makes the folders of the part's container, if it has one. Also gives its working folder on the node.

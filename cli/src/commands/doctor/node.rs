@@ -31,18 +31,21 @@ pub fn check(report: &mut Report, folder: &Path, settings: Settings) -> Outcome 
     let found = checkup(folder, settings.clone())?;
     sandbox(report, &found, &settings);
     driver(report, &found, &settings);
-    let heartbeats = &settings.paths.heartbeats;
-    match barrier(heartbeats).filter(|_| !settings.run_as_self) {
-        _ if !heartbeats.is_dir() => report.fail(
-            "heartbeats",
-            format_args!("there is no folder {}", heartbeats.display()),
-            "mount a tmpfs there",
-        ),
-        Some((message, fix)) => report.fail("heartbeats", message, fix),
-        None => report.ok("heartbeats", format_args!("jobs can reach {}", heartbeats.display())),
-    }
+    jobs_folder(report, "heartbeats", &settings.paths.heartbeats, &settings, "mount a tmpfs there");
+    jobs_folder(report, "temporary", &settings.paths.temporary, &settings, "create it, or change `paths.temporary`");
     containers(report, &found.containers);
     Ok(())
+}
+
+/// One in which every attempt gets a folder of its own.
+fn jobs_folder(report: &mut Report, check: &'static str, folder: &Path, settings: &Settings, if_missing: &str) {
+    match barrier(folder).filter(|_| !settings.run_as_self) {
+        _ if !folder.is_dir() => {
+            report.fail(check, format_args!("there is no folder {}", folder.display()), if_missing)
+        }
+        Some((message, fix)) => report.fail(check, message, fix),
+        None => report.ok(check, format_args!("jobs can reach {}", folder.display())),
+    }
 }
 
 fn version(release: &str) -> Option<(u32, u32)> {

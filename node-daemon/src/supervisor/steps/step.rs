@@ -69,6 +69,7 @@ impl Step {
     pub fn prepare(stage: &Stage, part: &Part) -> Step {
         let (mut tasks, mut wiring, mut cgroup) = (Vec::new(), Wiring::default(), None);
         let mut start = || {
+            stage.check_output(part)?;
             cgroup = stage.cgroups().map(|job| cgroup::create_for_step(job, part.open.step)).transpose()?;
             for (&rank, setup) in part.ranks().iter().zip(stage.setups(part, cgroup.as_ref())?) {
                 let ends = wiring.connect(stage, part, &setup, rank)?;
