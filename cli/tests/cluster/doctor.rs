@@ -67,6 +67,7 @@ fn a_trays_driver_and_tools_are_checked_and_nothing_is_changed() {
         .expect("ok gpus", "2 GPUs in the NVLink domain a0a1a2a3")
         .expect("ok imex-channels", "127 channels")
         .expect("ok imex-service", "ready")
+        .expect("ok temporary", "jobs can reach /tmp")
         .expect("warning isolation", "`unenforced` is set")
         .expect("warning daemon", "rackem node-daemon --dir")
         .expect("warning containers", "no unsquashfs in PATH, so no .sqsh image can be used | install squashfs-tools")
