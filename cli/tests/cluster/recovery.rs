@@ -44,13 +44,14 @@ fn an_exit_while_the_daemon_is_down_is_reported() {
 
 #[test]
 fn a_success_that_arrives_after_the_node_was_given_up_completes_the_job() {
-    let cluster = Cluster::start("--trays 2", "node_timeout = '5s', lost_timeout = '1s'");
+    let cluster = Cluster::start("--trays 2", "node_timeout = '12s', lost_timeout = '1s'");
     let id = cluster.submit("--nodelist r1t01", &format!("echo $$ >> starts; {}", wait_for("go")));
     cluster.lines("starts", 1);
     cluster.reach(id, "running");
     cluster.kill("r1t01");
-    cluster.reach(id, "pending");
+    // Before its permit lapses.
     finish_unseen(&cluster);
+    cluster.reach(id, "pending");
     cluster.restart("r1t01");
     cluster.reach(id, "completed");
     assert_eq!(cluster.read("starts").lines().count(), 1);

@@ -42,7 +42,7 @@ mod waits;
 mod work;
 
 pub use access::{Caller, Invitation, Joiner, Role, Token};
-pub use apply::{Applied, Effect, Reach, Refusal, RefusalKind, Reply, Witness};
+pub use apply::{Applied, Effect, Observer, Reach, Refusal, RefusalKind, Reply};
 pub use booking::Booking;
 pub use certificates::{Certificate, Host, HostKind};
 pub use channels::ChannelUse;

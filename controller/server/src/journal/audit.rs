@@ -3,8 +3,8 @@
 use rackem_proto::api::{AuditChange, AuditEntry, AuditOutcome};
 use rackem_state::command::*;
 use rackem_state::{
-    Caller, ConfigChange, HostKind, Invitation, Job, JobId, JobSpec, NodeName, Refusal, Reply, Role, Span, State, Time,
-    Token, Witness, limits,
+    Caller, ConfigChange, HostKind, Invitation, Job, JobId, JobSpec, NodeName, Observer, Refusal, Reply, Role, Span,
+    State, Time, Token, limits,
 };
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
@@ -29,7 +29,7 @@ enum Sequel {
     Blocks(Box<State>),
 }
 
-impl Witness for Auditor {
+impl Observer for Auditor {
     fn before(&mut self, state: &State, command: &Command) {
         let (caller, (entry, sequel)) = match command {
             // A retry is the same request, which has its entry already.

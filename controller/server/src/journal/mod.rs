@@ -40,7 +40,7 @@ pub fn apply(
 ) -> (Applied, Vec<JournalRow>) {
     let (earlier, mut auditor) = (state.clone(), audit::Auditor::default());
     let mut events = events::announced(&commands, members);
-    let applied = state.apply_before(&mut auditor, index, at, commands);
+    let applied = state.apply_observed(&mut auditor, index, at, commands);
     let Some(cluster) = state.cluster().filter(|_| state.keeps_journal()) else { return (applied, Vec::new()) };
     events::between(&earlier, state, &applied.effects, &mut events);
 

@@ -74,12 +74,12 @@ pub struct Applied {
 }
 
 /// Sees the state on both sides of each command of an entry, and can change nothing.
-pub trait Witness {
+pub trait Observer {
     fn before(&mut self, state: &State, command: &Command);
     fn after(&mut self, state: &State, result: &Result<Reply, Refusal>);
 }
 
-impl Witness for () {
+impl Observer for () {
     fn before(&mut self, _: &State, _: &Command) {}
     fn after(&mut self, _: &State, _: &Result<Reply, Refusal>) {}
 }
@@ -87,13 +87,13 @@ impl Witness for () {
 impl State {
     /// Applies the commands of the log entry at `index`, which was proposed at `at`.
     pub fn apply(&mut self, index: u64, at: Time, commands: impl IntoIterator<Item = Command>) -> Applied {
-        self.apply_before(&mut (), index, at, commands)
+        self.apply_observed(&mut (), index, at, commands)
     }
 
-    /// [`State::apply`], before a witness.
-    pub fn apply_before(
+    /// [`State::apply`], with an observer.
+    pub fn apply_observed(
         &mut self,
-        witness: &mut impl Witness,
+        observer: &mut impl Observer,
         index: u64,
         at: Time,
         commands: impl IntoIterator<Item = Command>,
@@ -106,10 +106,10 @@ impl State {
         let mut change = Change { state: self, effects: Vec::new(), news: Default::default() };
         change.expire_bookings();
         let run = |command| {
-            witness.before(change.state, &command);
+            observer.before(change.state, &command);
             let result = change.run(command);
             change.open_gates();
-            witness.after(change.state, &result);
+            observer.after(change.state, &result);
             result
         };
         let results = commands.into_iter().map(run).collect();
