@@ -132,6 +132,12 @@ impl Casualties {
         let Some(since) = all.iter().map(|loss| loss.began).min().filter(|_| are_no_accident(&all)) else {
             return Vec::new();
         };
+        // A name is often just a program's, so jobs that share no more than that need twice the evidence.
+        let arrays = all.iter().map(|loss| Some(state.job(loss.job)?.task.as_ref()?.array));
+        let is_one_array = matches!(Vec::from_iter(BTreeSet::from_iter(arrays))[..], [Some(_)]);
+        if !is_one_array && casualties(&all, false).len() < 2 * FEW {
+            return Vec::new();
+        }
         let members = || state.jobs().filter(|job| family.has(job));
         let is_since = |attempt: &&Arc<Attempt>| attempt.committed_at.is_some_and(|began| began >= since);
         if members().flat_map(|job| job.attempts.iter().filter(is_since)).count() > 2 * all.len() {

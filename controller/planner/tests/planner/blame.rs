@@ -170,6 +170,19 @@ fn an_array_whose_tasks_bring_down_nodes_is_held_as_a_whole() {
 }
 
 #[test]
+fn jobs_that_share_only_a_name_are_held_after_six_nodes() {
+    let mut rig = Rig::new(&[8]);
+    let once = || JobSpec { requeue: false, ..spec(shape(1, None)) };
+    let waiting = rig.submit(spec(shape(9, None)));
+    for _ in 0..6 {
+        assert_eq!(rig.bench.job(waiting).hold_reason, None);
+        let job = rig.submit(once());
+        lose_a_node(&mut rig, job, 5);
+    }
+    assert!(rig.reason(waiting).contains("6 nodes failed soon after jobs of this name"), "{}", rig.reason(waiting));
+}
+
+#[test]
 fn a_crash_beside_a_sign_is_excused_three_times() {
     let mut rig = Rig::new(&[2]);
     let job = rig.gang(2, None);
