@@ -24,6 +24,8 @@ pub struct History {
     pub backup: Option<Micros>,
     pub hooks: Vec<Hook>,
     pub resumes: Vec<Resume>,
+    pub false_starts: Vec<FalseStart>,
+    pub tallies: Vec<Tally>,
     /// How often the controllers logged each sign that a fault had bitten. No checker reads these.
     pub effects: BTreeMap<String, u32>,
     /// When each controller began to lead.
@@ -63,6 +65,8 @@ pub struct Plan {
     pub failing_rank: Option<u32>,
     /// Its tasks ignore SIGTERM.
     pub stubborn: bool,
+    /// Its first rank gives its tray a fatal Xid, for as long as faults are drawn. A real run picks a job as it goes.
+    pub harms_trays: bool,
     pub fence_ms: Option<u64>,
     pub requeue: bool,
     /// For each segment.
@@ -214,6 +218,12 @@ pub struct Task {
     pub exit: Option<u8>,
     /// It exited with 1 because a GPU of its gang broke.
     pub crashed: bool,
+    /// Its Xid made its tray fail.
+    pub broke_its_tray: bool,
+    /// When each of its freezes began. A real task shows only those that it outlived, as gaps in its notes.
+    pub freezes: Vec<Micros>,
+    /// When a simulated task was told to stop or lost its power, if it was frozen then.
+    pub stopped_frozen: Option<Micros>,
 }
 
 impl Task {
@@ -240,6 +250,32 @@ pub struct Placement {
     pub nodes: Vec<String>,
     /// The gang had kept its nodes since the attempt before.
     pub kept: bool,
+}
+
+/// A node could not prepare an attempt, by no fault of the job.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FalseStart {
+    pub job: u64,
+    pub attempt: u32,
+    pub node: String,
+    pub at: Micros,
+}
+
+/// What a controller would have ever more of in memory, if it let none go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stock {
+    FinishedJobs,
+    RequestKeys,
+    /// Those that its snapshot has too.
+    LogEntries,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Tally {
+    pub stock: Stock,
+    /// There have been at least this many.
+    pub made: u64,
+    pub kept: u64,
 }
 
 /// One run of a node's repair hook.
@@ -312,12 +348,16 @@ pub enum Harm {
     None,
     /// These nodes may not be heard.
     Silences(Vec<String>),
+    /// These nodes hear the controllers, and no other node.
+    Secludes(Vec<String>),
     Reboots(String),
     /// The node has a trouble. Only a fatal one may stop jobs within their leases.
     Sickens {
         node: String,
         fatal: bool,
     },
+    /// A fatal check fails on every node.
+    FailsEverywhere,
     /// The state went back to a backup.
     Restores,
 }

@@ -34,10 +34,14 @@ pub fn budgets(seed: u64) -> Option<String> {
     })
 }
 
+/// How many nodes warnings may take out at once.
+pub const DRAINS: u32 = 2;
+
 /// The `[health]` table. It goes before the others.
 pub fn health() -> String {
+    let percent = 100 * DRAINS / (RACKS * TRAYS);
     format!(
-        "[health]\ndrains_per_block = 1\ndrains_percent = 25\nrepair_timeout = '15s'\nkeep_gang = '{KEEP_GANG_MS}ms'\n"
+        "[health]\ndrains_per_block = 1\ndrains_percent = {percent}\nrepair_timeout = '15s'\nkeep_gang = '{KEEP_GANG_MS}ms'\n"
     )
 }
 
@@ -186,6 +190,7 @@ impl Workload {
             },
             failing_rank: random.random_ratio(1, 10).then(|| random.random_range(..nodes)),
             stubborn: random.random_ratio(1, 4),
+            harms_trays: false,
             fence_ms: random.random_ratio(1, if is_long { 2 } else { 6 }).then(|| random.random_range(3..17) * 1_000),
             requeue,
             sharing: self.has_budgets.then(|| Sharing {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::outages::{Span, heard_by, parts, unheard_since, was_outage, was_silenced};
+use super::permits::cause_of_freeze;
 use super::{Excuse, RESTORED};
 use crate::History;
-use crate::history::{Answer, Call, Harm, Micros, Op, Plan, SECOND, Setup, Task, View};
+use crate::history::{Answer, Call, Harm, Micros, Op, Plan, SECOND, Task, View};
 
 /// The longest that a daemon takes to find a fatal trouble.
 const DETECTION: Micros = 5 * SECOND;
@@ -43,6 +44,11 @@ pub fn all(history: &History) -> BTreeMap<(u64, u32), Attempt<'_>> {
         attempt.or_insert_with(|| new(placed.job, placed.attempt, placed.plan, &placed.nodes));
     }
     attempts
+}
+
+/// Those of one job, in order.
+pub fn of<'a>(attempts: &'a BTreeMap<(u64, u32), Attempt<'a>>, job: u64) -> Vec<&'a Attempt<'a>> {
+    attempts.range((job, 0)..=(job, u32::MAX)).map(|(_, attempt)| attempt).collect()
 }
 
 impl std::fmt::Display for Attempt<'_> {
@@ -109,17 +115,17 @@ impl Attempt<'_> {
         self.nodes.iter().any(|node| was_outage(self.history, |harm| parts(harm, node), fence_ms * 1_000, span))
     }
 
-    /// Whether the task's node may have been without a permit at that time.
-    pub fn may_be_frozen(&self, task: &Task, at: Micros) -> bool {
-        let Setup { node_timeout, slack, .. } = self.history.setup;
-        was_outage(self.history, |harm| parts(harm, &task.node), node_timeout / 10 * 9, (at, at + slack))
+    /// Whether the task had been frozen by then. A real one that is killed while frozen leaves no note of either.
+    pub fn was_frozen(&self, task: &Task, at: Micros) -> bool {
+        let is_real = self.history.setup.slack > 0;
+        task.freezes.iter().any(|began| *began <= at) || (is_real && cause_of_freeze(self.history, task, at).is_some())
     }
 
     /// When the task was told to stop. One that is frozen is last seen before that, and gets no signal.
     pub fn stop_of(&self, task: &Task) -> Span {
-        match task.warned {
+        match task.warned.into_iter().chain(task.stopped_frozen).min() {
             Some(at) => (at, at),
-            None if self.may_be_frozen(task, task.last_seen) => {
+            None if self.history.setup.slack > 0 && self.was_frozen(task, task.last_seen) => {
                 (task.last_seen, heard_by(self.history, std::slice::from_ref(&task.node), task.last_seen))
             }
             None => (task.last_seen, task.last_seen),

@@ -9,6 +9,7 @@ use std::time::Duration;
 use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
 use super::attempts::{self, Attempt};
+use super::containment::shows_deserved_hold;
 use super::{Findings, RESTORED};
 use crate::History;
 use crate::history::{Answer, Call, Key, Op, Phase};
@@ -91,23 +92,13 @@ impl Model for Jobs {
     }
 }
 
-/// Whether the read shows a held job that has lost trays in two attempts, which is the least for which the controller holds one.
-fn may_be_detained(attempts: &BTreeMap<(u64, u32), Attempt>, read: &Call) -> bool {
-    let Answer::Seen(view) = read.answer else { return false };
-    let span = (0, read.end);
-    let was_struck =
-        |attempt: &&Attempt| attempt.was_broken(span) || attempt.was_rebooted(span) || attempt.was_silenced(span);
-    let own = attempts.range((view.job, 0)..=(view.job, view.attempt)).map(|(_, attempt)| attempt);
-    view.held && own.filter(was_struck).count() >= 2
-}
-
 fn operation(attempts: &BTreeMap<(u64, u32), Attempt>, call: &Call) -> Operation<Jobs> {
     let return_time = if call.answer == Answer::Unknown { i64::MAX } else { call.end as i64 };
     let op = Step {
         plan: call.plan,
         op: call.op,
         answer: call.answer.clone(),
-        may_be_detained: may_be_detained(attempts, call),
+        may_be_detained: shows_deserved_hold(attempts, call),
     };
     Operation { client_id: None, call_time: call.begin as i64, return_time, op, metadata: None }
 }
@@ -166,10 +157,11 @@ mod tests {
     }
 
     #[test]
-    fn a_job_is_held_unasked_only_after_losing_trays_twice() {
+    fn a_job_is_held_unasked_only_after_losing_three_trays() {
         let held = |second_victim| {
             let view = View { job: 1, plan: 0, phase: Phase::Pending, held: true, attempt: 2 };
-            let twice = MadeUp::job(1).ran(1, "a1", 1..5, None).ran(2, "a2", 6..9, None);
+            let twice =
+                MadeUp::job(2).ran(1, "a1 a4", 1..5, None).ran(2, "a2 b1", 6..9, None).fault(breaks("a4"), 5..20);
             let struck = twice.fault(breaks("a1"), 5..20).fault(breaks(second_victim), 9..20);
             struck.call(Op::Read, 10, Answer::Seen(view)).violations(check)
         };

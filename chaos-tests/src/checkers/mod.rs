@@ -4,12 +4,15 @@
 //! to [`Findings`], also those that it cannot judge. An excuse names a node and a moment: see [`outages`].
 
 mod attempts;
+mod containment;
 mod gangs;
 mod isolation;
 mod linearizability;
 #[cfg(test)]
 mod made_up;
+mod memory;
 mod outages;
+mod permits;
 mod preemption;
 mod ranks;
 mod replication;
@@ -92,6 +95,24 @@ pub const CHECKERS: &[Checker] = &[
         promise: "Replicas at one index have one state",
         needs: Needs::Nothing,
         check: replication::agreement,
+    },
+    Checker {
+        name: "P11",
+        promise: "Attempts never overlap, and losing controllers pauses no task",
+        needs: Needs::Nothing,
+        check: permits::check,
+    },
+    Checker {
+        name: "P12",
+        promise: "One job, tray or check does only so much harm",
+        needs: Needs::OneOf(&[Kind::BadJob, Kind::BadTray, Kind::BadCheck]),
+        check: containment::check,
+    },
+    Checker {
+        name: "P13",
+        promise: "What a controller keeps does not grow with its history",
+        needs: Needs::Nothing,
+        check: memory::check,
     },
     Checker {
         name: "fence",

@@ -53,14 +53,20 @@ pub fn was_silenced(history: &History, node: &String, span: Span) -> bool {
 pub fn was_harmed(history: &History, nodes: &[String], span: Span) -> bool {
     let counts = |harm: &Harm| match harm {
         Harm::Sickens { node, .. } => nodes.contains(node),
+        Harm::FailsEverywhere => true,
         _ => nodes.iter().any(|node| silences(harm, node)),
     };
     was_outage(history, counts, 0, span)
 }
 
+/// Whether a fault touched the controllers in the span.
+pub fn was_leaderless(history: &History, span: Span) -> bool {
+    was_outage(history, |harm| matches!(harm, Harm::None | Harm::Restores), 0, span)
+}
+
 /// Whether a fault touched the controllers or these nodes in the span.
 pub fn was_disturbed(history: &History, nodes: &[String], span: Span) -> bool {
-    was_harmed(history, nodes, span) || was_outage(history, |harm| matches!(harm, Harm::None | Harm::Restores), 0, span)
+    was_harmed(history, nodes, span) || was_leaderless(history, span)
 }
 
 fn partings(history: &History, nodes: &[String]) -> Vec<Span> {

@@ -143,7 +143,7 @@ pub fn warnings(history: &History, findings: &mut Findings) {
             findings.require_or(
                 task.warnings > 0 && had_lead,
                 || {
-                    let frozen = || attempt.may_be_frozen(task, stopped).then_some("a lapsed permit");
+                    let frozen = || attempt.was_frozen(task, stopped).then_some("a lapsed permit");
                     attempt.cause_of_sudden_stop((stopped, stopped)).or_else(frozen)
                 },
                 || format!("{task} was stopped without {lead_ms} ms of warning"),

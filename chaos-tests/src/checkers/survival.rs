@@ -1,6 +1,7 @@
 //! P8 and progress: every interruption has a cause that allows it, and all work gets done.
 
 use super::attempts::{self, Attempt};
+use super::containment::failed_to_start;
 use super::outages::{heard_by, unheard_since, was_harmed};
 use super::{Excuse, Findings, RESTORED};
 use crate::History;
@@ -20,7 +21,7 @@ pub fn check(history: &History, findings: &mut Findings) {
     }
     // P2 objects to a job that nobody submitted.
     for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
-        let own = Vec::from_iter(attempts.range((view.job, 0)..=(view.job, u32::MAX)).map(|(_, attempt)| attempt));
+        let own = attempts::of(&attempts, view.job);
         findings.require_or(
             has_earned_its_end(history, view, &own),
             || (undone[view.plan] && !history.plans[view.plan].requeue).then_some(RESTORED),
@@ -45,6 +46,10 @@ pub fn check(history: &History, findings: &mut Findings) {
 fn has_earned_its_end(history: &History, view: &View, attempts: &[&Attempt]) -> bool {
     if view.phase != Phase::Failed {
         return view.phase != Phase::TimedOut;
+    }
+    // P12 judges these.
+    if failed_to_start(history, view).is_some() {
+        return true;
     }
     let has_failed = attempts.iter().flat_map(|attempt| &attempt.tasks).any(|task| task.has_failed());
     let was_cut_short = |last: &&Attempt| {
@@ -195,8 +200,9 @@ mod tests {
     #[test]
     fn a_frozen_task_may_be_stopped_until_its_node_is_heard_again() {
         let cancelled = |at| {
-            let frozen = MadeUp::job(1).ran(1, "a1", 1..17, None).fault(Harm::None, 10..40);
-            frozen.call(Op::Cancel, at, Answer::Done).violations(check)
+            let frozen =
+                MadeUp::job(1).ran(1, "a1", 1..17, None).fault(silence("a1"), 10..12).fault(Harm::None, 10..40);
+            frozen.real().call(Op::Cancel, at, Answer::Done).violations(check)
         };
         assert_eq!([cancelled(41), cancelled(60)], [0, 1]);
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Findings;
+use super::containment::{failed_to_start, why_charged};
 use crate::History;
 use crate::history::{Harm, Hook, Micros, Op, Phase, seconds};
 
@@ -14,7 +15,8 @@ pub fn blame(history: &History, findings: &mut Findings) {
         let own = || attempts.range((job, 0)..=(job, u32::MAX)).map(|(_, tasks)| tasks);
         let crashes = own().filter(|tasks| tasks.iter().any(|task| task.crashed)).count();
         let failures = own().filter(|tasks| tasks.iter().any(|task| task.has_failed())).count();
-        if !plan.requeue || crashes + failures == 0 {
+        // P12 judges a job that failed to start.
+        if !plan.requeue || crashes + failures == 0 || failed_to_start(history, view).is_some() {
             continue;
         }
         let allowed = plan.max_attempts.unwrap_or(1) as usize;
@@ -25,7 +27,11 @@ pub fn blame(history: &History, findings: &mut Findings) {
             let mut cancels = calls[view.plan].iter().filter(|call| call.op == Op::Cancel);
             let was_cancelled =
                 failed.is_some_and(|at| cancels.any(|call| call.may_have_acted(history, (at, history.ended))));
-            was_cancelled.then_some("a cancel after its own failure")
+            let starts = history.false_starts.iter().filter(|start| start.job == job);
+            let charged = starts.filter(|start| why_charged(history, view, start).is_some());
+            let charged = BTreeSet::from_iter(charged.map(|start| start.attempt)).len();
+            let was_charged = (failures + charged >= allowed).then_some("a false start that P12 lets count");
+            was_cancelled.then_some("a cancel after its own failure").or(was_charged)
         };
         findings.require_or(view.phase != Phase::Failed || failures >= allowed, excuse, || {
             format!("job {job} has failed after {failures} of its {allowed} failures, and {crashes} of its nodes'")

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::site::{CONTROLLER_HOSTS, Site};
 use super::{Lab, locked, task};
-use crate::history::{Answer, Key, Op, Phase, Replica, Sharing, View};
+use crate::history::{Answer, Key, Op, Phase, Replica, Sharing, Stock, Tally, View};
 use crate::workload::{self, Request};
 
 /// What a controller logs when a fault has bitten, and what to call that.
@@ -116,6 +116,16 @@ pub async fn sample_replicas(lab: &Lab) -> bool {
     };
     locked(&lab.history).replicas.extend(controllers.iter().filter_map(sample));
     !status.stale && controllers.iter().all(|one| one.applied == controllers[0].applied && one.role != "learner")
+}
+
+/// How much log each controller keeps behind its snapshot.
+pub async fn tally_logs(lab: &Lab) -> Vec<Tally> {
+    let Ok(status) = lab.client.cluster().await else { return Vec::new() };
+    let tally = |one: &rackem_client::api::Controller| {
+        let made = one.snapshot?;
+        Some(Tally { stock: Stock::LogEntries, made, kept: made.saturating_sub(one.purged.unwrap_or(0)) })
+    };
+    status.value.controllers.iter().filter_map(tally).collect()
 }
 
 /// What is not as it should be on an idle cluster.

@@ -25,12 +25,15 @@ use tokio::time::{Instant, sleep};
 
 pub use self::faults::Kind;
 use self::network::{Host, Namespaces, Network, Proxies, Weather};
+pub(crate) use self::site::SNAPSHOT_EVERY;
 use self::site::{CONTROLLER_HOSTS, FOUNDERS, NODE_HOSTS, Site};
 use crate::history::{Micros, SECOND, Setup};
 use crate::workload::{self, Workload};
 use crate::{History, Random};
 
 const NODE_TIMEOUT: Span = Span::secs(8);
+/// How long a busy host may keep a task from its next note.
+const SLACK: Micros = 3 * SECOND;
 /// For an operator's command, and for the work that is left once the faults have ended.
 const PATIENCE: Duration = Duration::from_secs(120);
 const CLIENTS: usize = 4;
@@ -70,6 +73,10 @@ struct Lab {
     members: Mutex<faults::Members>,
     /// Held by the fault that has a tray's daemon in hand.
     trays: BTreeMap<Host, tokio::sync::Mutex<()>>,
+    /// Shared by troubles, and held alone by a bad job, tray or check, since each sets what repair hooks do.
+    stand_ins: tokio::sync::RwLock<()>,
+    /// The job, attempt and tray of each Xid that a bad job has caused, and its time.
+    strikes: Mutex<BTreeMap<(u64, u32, String), Micros>>,
     /// Until then, the controllers are left alone.
     truce_until: Mutex<Micros>,
 }
@@ -150,13 +157,8 @@ impl Lab {
     fn new(site: Site, weather: Weather, seed: u64) -> anyhow::Result<Lab> {
         let racks = workload::nodes().map(|(node, rack)| (node, format!("r{rack}"))).collect();
         let has_budgets = workload::budgets(seed).is_some();
-        let setup = Setup {
-            racks,
-            node_timeout: NODE_TIMEOUT.0 * 1_000,
-            reconnect: 4 * SECOND,
-            slack: 3 * SECOND,
-            has_budgets,
-        };
+        let setup =
+            Setup { racks, node_timeout: NODE_TIMEOUT.0 * 1_000, reconnect: 4 * SECOND, slack: SLACK, has_budgets };
         Ok(Lab {
             client: site.client(0)?,
             site,
@@ -167,6 +169,8 @@ impl Lab {
             leader: Mutex::new(*FOUNDERS.start()),
             members: Mutex::default(),
             trays: NODE_HOSTS.map(|host| (host, Default::default())).collect(),
+            stand_ins: Default::default(),
+            strikes: Mutex::default(),
             truce_until: Mutex::default(),
         })
     }
@@ -243,21 +247,19 @@ impl Lab {
         let ended = self.now();
         // Long enough for any task that is left to show itself.
         sleep(task::TICK * 3).await;
+        let tallies = clients::tally_logs(self).await;
         let mut history = std::mem::take(&mut *locked(&self.history));
         history.troubles.extend(troubles);
         let workload = locked(&self.workload);
         ensure!(!workload.plans.is_empty(), "no job was submitted");
         (history.plans, history.calls) = (workload.plans.clone(), workload.calls.clone());
+        let mut tasks = task::read_all(&self.site.folder)?;
+        for task in tasks.iter_mut().filter(|task| task.crashed) {
+            let struck = locked(&self.strikes).get(&(task.job, task.attempt, task.node.clone())).copied();
+            task.broke_its_tray = struck.is_some_and(|at| (task.began..=task.last_seen).contains(&at));
+        }
         let (placements, hooks) = (restarts::placements(&jobs, &history, self.now()), faults::hooks(self));
         let (preemptions, jobs) = (preemptions::among(&jobs, self.now()), jobs.iter().map(clients::view).collect());
-        Ok(History {
-            preemptions,
-            placements,
-            hooks,
-            tasks: task::read_all(&self.site.folder)?,
-            jobs,
-            ended,
-            ..history
-        })
+        Ok(History { preemptions, placements, hooks, tallies, tasks, jobs, ended, ..history })
     }
 }

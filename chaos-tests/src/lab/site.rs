@@ -29,7 +29,7 @@ pub const CONTROLLER_HOSTS: RangeInclusive<Host> = 1..=5;
 pub const FOUNDERS: RangeInclusive<Host> = 1..=3;
 pub const NODE_HOSTS: RangeInclusive<Host> = 6..=5 + (RACKS * TRAYS) as usize;
 /// Few, so that a controller that is away for a moment needs a snapshot.
-const SNAPSHOT_EVERY: &str = "100";
+pub const SNAPSHOT_EVERY: u64 = 100;
 
 pub struct Site {
     pub folder: PathBuf,
@@ -158,7 +158,7 @@ impl Site {
         if NODE_HOSTS.contains(&host) {
             command.arg("node-daemon");
         } else {
-            command.args(["controller", "--snapshot-every", SNAPSHOT_EVERY]);
+            command.args(["controller", "--snapshot-every", &SNAPSHOT_EVERY.to_string()]);
             let [told, real] =
                 [self.network.address(host), self.network.listen_address(host)].map(|ip| format!("\"{ip}:"));
             if told != real {

@@ -13,7 +13,7 @@ use rustix::fs::{CWD, FileType, Mode, major, makedev, mknodat};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::monotonic;
+use super::{SLACK, monotonic};
 use crate::history::{Micros, Plan, Task};
 use crate::workload::CHANNELS;
 
@@ -91,6 +91,9 @@ pub async fn run(brief: &str) -> anyhow::Result<u8> {
         terminated: None,
         exit: None,
         crashed: false,
+        broke_its_tray: false,
+        freezes: Vec::new(),
+        stopped_frozen: None,
         job,
         attempt,
         node,
@@ -152,7 +155,10 @@ pub fn read_all(folder: &Path) -> anyhow::Result<Vec<Task>> {
         let Some((first, rest)) = text.split_once('\n') else { continue };
         let mut task: Task = serde_json::from_str(first).with_context(|| entry.path().display().to_string())?;
         for (word, time) in rest.lines().filter_map(|line| line.split_once(' ')) {
-            task.last_seen = time.parse()?;
+            let before = std::mem::replace(&mut task.last_seen, time.parse()?);
+            if task.last_seen > before + SLACK {
+                task.freezes.push(before);
+            }
             match word {
                 "warned" => (task.warned, task.warnings) = (task.warned.or(Some(task.last_seen)), task.warnings + 1),
                 "terminated" => {

@@ -42,7 +42,12 @@ fn answer(result: Result<Reply, Refusal>) -> Answer {
 impl World {
     pub(super) fn call(&mut self) {
         match self.workload.next(self.micros()) {
-            Some(request) => self.send(request),
+            Some(request) => {
+                if (request.op, request.key) == (Op::Submit, Key::Fresh) && self.faults.has_harmful_jobs() {
+                    self.workload.plans[request.plan].harms_trays = self.one_in(10);
+                }
+                self.send(request);
+            }
             None => self.after(200, World::call),
         }
     }

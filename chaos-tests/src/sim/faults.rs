@@ -1,9 +1,10 @@
 //! What goes wrong in a simulated run. Each seed has its own mix and rates.
 
 use rand::RngExt;
+use rand::seq::IteratorRandom;
 
-use super::nodes::Node;
-use super::{FAULTY_MS, World};
+use super::nodes::{Flaw, Node};
+use super::{FAULTY_MS, NODE_TIMEOUT, World};
 use crate::Random;
 use crate::history::{Fault, Harm};
 use crate::workload::{Sickness, TRAYS};
@@ -12,12 +13,21 @@ use crate::workload::{Sickness, TRAYS};
 const TRUCE_MS: u64 = 10_000;
 const LONGEST_MS: u64 = 22_000;
 
+/// A cause whose blame could spread. A seed has one at most.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Menace {
+    HarmfulJobs,
+    BadTray(Flaw),
+    BrokenCheck,
+}
+
 pub struct Faults {
     /// The longest calm between two faults of the controllers, and of the nodes.
     calm_ms: [u64; 2],
     /// The same for troubles, on a cluster that knows of them.
     well_ms: Option<u64>,
     restore_at: Option<u64>,
+    menace: Option<Menace>,
     active: usize,
 }
 
@@ -30,7 +40,19 @@ impl Faults {
         let restore_at =
             (feature_level >= 2 && random.random_ratio(1, 8)).then(|| random.random_range(10_000..FAULTY_MS));
         let well_ms = (feature_level >= 2).then(|| [3_000, 8_000, 60_000][random.random_range(..3usize)]);
-        Faults { calm_ms, well_ms, restore_at, active: 0 }
+        let menace = match random.random_range(0..8) {
+            _ if feature_level < 3 => None,
+            0 => Some(Menace::HarmfulJobs),
+            1 => Some(Menace::BadTray(Flaw::LostFolder)),
+            2 => Some(Menace::BadTray(Flaw::RefusingProlog)),
+            3 => Some(Menace::BrokenCheck),
+            _ => None,
+        };
+        Faults { calm_ms, well_ms, restore_at, menace, active: 0 }
+    }
+
+    pub fn has_harmful_jobs(&self) -> bool {
+        self.menace == Some(Menace::HarmfulJobs)
     }
 
     pub fn are_drawn(&self, now: u64) -> bool {
@@ -55,6 +77,11 @@ impl World {
         self.within(0..self.faults.calm_ms[0], World::harm_controllers);
         self.within(0..self.faults.calm_ms[1], World::harm_nodes);
         self.await_trouble();
+        match self.faults.menace {
+            Some(Menace::BadTray(flaw)) => self.within(0..10_000, move |world| world.spoil_a_tray(flaw)),
+            Some(Menace::BrokenCheck) => self.within(3_000..20_000, World::break_the_check),
+            Some(Menace::HarmfulJobs) | None => {}
+        }
         if let Some(at) = self.faults.restore_at {
             self.within(0..at - self.now, World::take_backup);
             self.after(at - self.now, |world| {
@@ -87,6 +114,24 @@ impl World {
         });
     }
 
+    fn spoil_a_tray(&mut self, flaw: Flaw) {
+        let (n, length_ms) = (self.random.random_range(..self.nodes.len()), FAULTY_MS - self.now);
+        let name = self.nodes[n].name.to_string();
+        let kind = match flaw {
+            Flaw::LostFolder => "lost folder",
+            Flaw::RefusingProlog => "refusing prolog",
+        };
+        self.nodes[n].health.flaw = Some(flaw);
+        let heal = move |world: &mut World| world.nodes[n].health.flaw = None;
+        self.inject(kind, name.clone(), Harm::Sickens { node: name, fatal: false }, length_ms, heal);
+    }
+
+    fn break_the_check(&mut self) {
+        let length_ms = self.random.random_range(6_000..LONGEST_MS);
+        self.set_check(true);
+        self.inject("fatal check", "all".into(), Harm::FailsEverywhere, length_ms, |world| world.set_check(false));
+    }
+
     fn length_ms(&mut self) -> u64 {
         if self.one_in(3) { self.random.random_range(6_000..LONGEST_MS) } else { self.random.random_range(100..2_500) }
     }
@@ -98,10 +143,11 @@ impl World {
         self.within(1..self.faults.calm_ms[0], World::harm_controllers);
         let replica = self.random.random_range(..3usize);
         self.take_snapshot(replica);
-        let (kind, linger_ms, length_ms) = match self.random.random_range(0..6) {
-            0 | 1 => ("kill", 0, self.random.random_range(300..900)),
-            2 | 3 => ("partition", 1_500, self.random.random_range(300..900)),
-            4 => ("lost quorum", 1_500, self.length_ms()),
+        let (kind, linger_ms, length_ms) = match self.random.random_range(0..13) {
+            0..4 => ("kill", 0, self.random.random_range(300..900)),
+            4..8 => ("partition", 1_500, self.random.random_range(300..900)),
+            8 | 9 => ("lost quorum", 1_500, self.length_ms()),
+            10 => ("outage", 0, self.random.random_range(NODE_TIMEOUT.0..LONGEST_MS)),
             _ => ("handover", 0, 5),
         };
         if self.faults.clashes_with_restore(self.now, length_ms) {
@@ -156,7 +202,15 @@ impl World {
         }
         let (name, rack) = (self.nodes[n].name.to_string(), n - n % TRAYS as usize);
         let restart = move |world: &mut World| world.start_daemon(n);
-        let (kind, nodes, change): (_, _, fn(&mut Node, i32)) = match self.random.random_range(0..10) {
+        let (kind, nodes, change): (_, _, fn(&mut Node, i32)) = match self.random.random_range(0..13) {
+            10 | 11 => {
+                return self
+                    .cut_some("cut from the controllers", length_ms, Harm::Silences, |node, by| node.leaderless += by);
+            }
+            12 => {
+                return self
+                    .cut_some("cut from the witnesses", length_ms, Harm::Secludes, |node, by| node.secluded += by);
+            }
             0..4 if !self.nodes[n].has_daemon() => return,
             0 | 1 => {
                 self.kill_daemon(n);
@@ -173,6 +227,16 @@ impl World {
         let names: Vec<_> = self.nodes[nodes.clone()].iter().map(|node| node.name.to_string()).collect();
         let heal = move |world: &mut World| world.nodes[nodes].iter_mut().for_each(|node| change(node, -1));
         self.inject(kind, names.join(" "), Harm::Silences(names), length_ms, heal);
+    }
+
+    /// Any nodes but all, so that they may or may not include a majority of the witnesses.
+    fn cut_some(&mut self, kind: &str, length_ms: u64, harm: fn(Vec<String>) -> Harm, change: fn(&mut Node, i32)) {
+        let count = self.random.random_range(1..self.nodes.len());
+        let chosen = (0..self.nodes.len()).sample(&mut self.random, count);
+        chosen.iter().for_each(|n| change(&mut self.nodes[*n], 1));
+        let names = Vec::from_iter(chosen.iter().map(|n| self.nodes[*n].name.to_string()));
+        let heal = move |world: &mut World| chosen.iter().for_each(|n| change(&mut world.nodes[*n], -1));
+        self.inject(kind, names.join(" "), harm(names), length_ms, heal);
     }
 }
 

@@ -7,6 +7,7 @@
 mod clients;
 mod controllers;
 mod faults;
+mod flood;
 mod nodes;
 mod sessions;
 mod witness;
@@ -27,6 +28,8 @@ const FAULTY_MS: u64 = 32_000;
 /// For the work that is left once the faults have ended.
 const PATIENCE_MS: u64 = 400_000;
 const CLIENTS: usize = 2;
+/// One seed in this many ends with a flood of jobs, which takes longer than the rest of it.
+const FLOOD_EVERY: u64 = 16;
 
 type Event = Box<dyn FnOnce(&mut World)>;
 
@@ -90,6 +93,9 @@ pub fn run(seed: u64, feature_level: u32) -> Run {
                 break;
             }
         }
+    }
+    if let Some(state) = world.controllers.leader_state().filter(|_| feature_level >= 3 && seed % FLOOD_EVERY == 4) {
+        world.history.tallies = flood::tallies(state.clone());
     }
     world.finish()
 }

@@ -19,6 +19,7 @@ pub struct Session {
     sent: Option<Vec<(AttemptId, Order)>>,
     repair: Option<RepairOrder>,
     panel: Option<Panel>,
+    recheck: u64,
 }
 
 impl World {
@@ -32,7 +33,15 @@ impl World {
         if sequence == 0 && office.sessions.get(&node).is_none_or(|old| old.stream < stream) {
             office.sessions.insert(
                 node,
-                Session { stream, boot_id: boot_id.clone(), sequence, sent: None, repair: None, panel: None },
+                Session {
+                    stream,
+                    boot_id: boot_id.clone(),
+                    sequence,
+                    sent: None,
+                    repair: None,
+                    panel: None,
+                    recheck: 0,
+                },
             );
         }
         let Some(session) = office.sessions.get_mut(&node).filter(|session| session.stream == stream) else {
@@ -80,16 +89,23 @@ impl World {
     pub(super) fn send_desired(&mut self, term: usize, node: usize) {
         let Some(Office { state, sessions, .. }) = self.controllers.offices.get_mut(&term) else { return };
         let Some((session, known)) = sessions.get_mut(&node).zip(state.node(&self.nodes[node].name)) else { return };
-        let (repair, panel) = (repair_order(known), Panel::of(state, known));
+        let (repair, panel, recheck) = (repair_order(known), Panel::of(state, known), known.recheck.unwrap_or(0));
         let is_new = |orders: &Vec<_>| {
-            (session.sent.as_ref(), &session.repair, &session.panel) != (Some(orders), &repair, &panel)
+            (session.sent.as_ref(), &session.repair, &session.panel, session.recheck)
+                != (Some(orders), &repair, &panel, recheck)
         };
         let Some(orders) = orders(state, known, &session.boot_id).filter(is_new) else { return };
         (session.sent, session.repair, session.panel) = (Some(orders.clone()), repair.clone(), panel.clone());
+        session.recheck = recheck;
         let preparing = known.working_holds().zip(&orders).filter(|(_, (_, order))| *order == Order::Prepare);
         let launches = preparing.filter_map(|(hold, _)| Some((hold.attempt, Launch::of(state, hold)?))).collect();
         let position = Position { epoch: state.cluster().map_or(0, |cluster| cluster.epoch), index: state.index() };
         let (stream, boot_id) = (session.stream, session.boot_id.clone());
-        self.tell(node, (term, stream), &boot_id, Message::Desired { position, orders, launches, repair, panel });
+        self.tell(
+            node,
+            (term, stream),
+            &boot_id,
+            Message::Desired { position, orders, launches, repair, panel, recheck },
+        );
     }
 }

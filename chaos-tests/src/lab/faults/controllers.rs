@@ -12,7 +12,7 @@ use super::{Draw, Kind};
 use crate::history::Harm;
 use crate::lab::network::Host;
 use crate::lab::site::{CONTROLLER_HOSTS, FOUNDERS, Site};
-use crate::lab::{Lab, PATIENCE, disk, locked};
+use crate::lab::{Lab, NODE_TIMEOUT, PATIENCE, SLACK, disk, locked};
 
 pub struct Members {
     pub hosts: Vec<Host>,
@@ -121,6 +121,7 @@ pub async fn harm(mut draw: Draw<'_>) -> anyhow::Result<()> {
     let hits_all = match kind {
         Kind::PowerCut => draw.round.is_multiple_of(2),
         Kind::Kill => draw.round % 4 == 1,
+        Kind::Outage => true,
         _ => false,
     };
     let (name, hosts) = (Site::name(host), if hits_all { members.clone() } else { vec![host] });
@@ -206,7 +207,13 @@ pub async fn harm(mut draw: Draw<'_>) -> anyhow::Result<()> {
                         site.disk(host).cut_power().await?;
                     }
                 }
-                sleep(if hits_all { length / 4 } else { length }).await;
+                let absence = match kind {
+                    // So long that a task frozen for want of a permit would show a gap.
+                    Kind::Outage => Duration::from(NODE_TIMEOUT) + Duration::from_micros(SLACK) + length,
+                    _ if hits_all => length / 4,
+                    _ => length,
+                };
+                sleep(absence).await;
                 hosts.iter().try_for_each(|host| site.start(*host))?;
             }
         }

@@ -53,7 +53,22 @@ fn hooks_of(site: &Site, host: Host, origin: Micros) -> Vec<Hook> {
 }
 
 pub async fn harm(mut draw: Draw<'_>, rack: usize) -> anyhow::Result<()> {
-    let (lab, host, sickness) = (draw.lab, draw.tray(rack), Sickness::draw(draw.random));
+    let _no_menace = draw.lab.stand_ins.read().await;
+    let (host, sickness) = (draw.tray(rack), Sickness::draw(draw.random));
+    sicken(&draw, host, sickness).await
+}
+
+/// As an operator would.
+pub async fn resume(lab: &Lab, node: &str) -> anyhow::Result<()> {
+    let begin = lab.now();
+    lab.client.control_nodes(node, NodeAction::Resume, "").await?;
+    locked(&lab.history).resumes.push(Resume { node: node.into(), begin, end: lab.now() });
+    Ok(())
+}
+
+/// Returns once the tray is well again.
+pub async fn sicken(draw: &Draw<'_>, host: Host, sickness: Sickness) -> anyhow::Result<()> {
+    let lab = draw.lab;
     let (name, stand_ins) = (Site::name(host), lab.site.disk(host).0);
     let mode = match sickness.remedy {
         Remedy::Mends => "mends",
@@ -92,9 +107,7 @@ pub async fn harm(mut draw: Draw<'_>, rack: usize) -> anyhow::Result<()> {
             if node.reason().contains("waiting for the reboot") && !is(&["silent"]) {
                 super::nodes::strike(&reboot, host, Duration::from_millis(300)).await?;
             } else if is(&["needs-person", "quarantined"]) {
-                let begin = lab.now();
-                lab.client.control_nodes(&name, NodeAction::Resume, "").await?;
-                locked(&lab.history).resumes.push(Resume { node: name.clone(), begin, end: lab.now() });
+                resume(lab, &name).await?;
                 was_noticed = true;
             } else if was_noticed && !is(&["warning", "fatal", "repair", "silent"]) {
                 return Ok(());

@@ -1,10 +1,12 @@
 //! The kinds of fault, and the lanes in which they are drawn.
 //!
 //! Lanes run at the same time, so their faults overlap: one for the controllers' processes and
-//! disks, one for the network, and two for each rack, of which one is for troubles. Within a lane, a fault ends before the next.
+//! disks, one for the network, one for bad jobs, trays and checks, and two for each rack, of which one is for troubles.
+//! Within a lane, a fault ends before the next.
 
 mod controllers;
 mod health;
+mod menaces;
 mod network;
 mod nodes;
 
@@ -28,11 +30,15 @@ pub enum Kind {
     Kill,
     Pause,
     Restart,
+    Outage,
     Partition,
     Loss,
     Delay,
     Reboot,
     Trouble,
+    BadJob,
+    BadTray,
+    BadCheck,
     Membership,
     Snapshot,
     BitFlip,
@@ -43,15 +49,19 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [(Kind, &str); 15] = [
+    pub const ALL: [(Kind, &str); 19] = [
         (Kind::Kill, "kill"),
         (Kind::Pause, "pause"),
         (Kind::Restart, "restart"),
+        (Kind::Outage, "outage"),
         (Kind::Partition, "partition"),
         (Kind::Loss, "loss"),
         (Kind::Delay, "delay"),
         (Kind::Reboot, "reboot"),
         (Kind::Trouble, "trouble"),
+        (Kind::BadJob, "bad-job"),
+        (Kind::BadTray, "bad-tray"),
+        (Kind::BadCheck, "bad-check"),
         (Kind::Membership, "membership"),
         (Kind::Snapshot, "snapshot"),
         (Kind::BitFlip, "bit-flip"),
@@ -73,6 +83,7 @@ impl Kind {
         match self {
             Kind::Kill | Kind::Pause => matches!(lane, Lane::Controllers | Lane::Rack(_)),
             Kind::Trouble => matches!(lane, Lane::Health(_)),
+            Kind::BadJob | Kind::BadTray | Kind::BadCheck => lane == Lane::Menaces,
             Kind::Partition | Kind::Loss | Kind::Delay => lane == Lane::Network,
             Kind::Reboot => matches!(lane, Lane::Rack(_)),
             _ => lane == Lane::Controllers,
@@ -84,6 +95,7 @@ impl Kind {
 enum Lane {
     Controllers,
     Network,
+    Menaces,
     Rack(usize),
     Health(usize),
 }
@@ -143,7 +155,7 @@ impl Draw<'_> {
 /// once one could not be injected or mended.
 pub async fn run(lab: &Lab, kinds: &[Kind], seed: u64, goes_on: impl Fn() -> bool) {
     let mut seeds = Random::seed_from_u64(seed);
-    let lanes = [Lane::Controllers, Lane::Network]
+    let lanes = [Lane::Controllers, Lane::Network, Lane::Menaces]
         .into_iter()
         .chain([Lane::Rack, Lane::Health].into_iter().flat_map(|lane| (0..RACKS as usize).map(lane)));
     let lanes = lanes.map(|lane| run_lane(lab, lane, kinds, Random::from_rng(&mut seeds), &goes_on));
@@ -171,6 +183,7 @@ async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goe
             let outcome = match lane {
                 Lane::Controllers => controllers::harm(draw).await,
                 Lane::Network => network::harm(draw).await,
+                Lane::Menaces => menaces::harm(draw).await,
                 Lane::Rack(rack) => nodes::harm(draw, rack).await,
                 Lane::Health(rack) => health::harm(draw, rack).await,
             };

@@ -19,7 +19,7 @@ pub async fn harm(mut draw: Draw<'_>) -> anyhow::Result<()> {
     let rack = Vec::from_iter(first..first + TRAYS as usize);
 
     // In turn, so that a short run has them all.
-    let (what, from, to, both_ways): (_, Vec<Host>, Vec<Host>, _) = match (draw.kind, draw.round % 8) {
+    let (what, from, to, both_ways): (_, Vec<Host>, Vec<Host>, _) = match (draw.kind, draw.round % 9) {
         (Kind::Partition, 0) => ("the leader isolated", vec![leader], everyone, true),
         (Kind::Partition, 1) => ("a rack cut off", rack, everyone, true),
         (Kind::Partition, 2) => ("the leader hears no peer", peers, vec![leader], false),
@@ -27,6 +27,7 @@ pub async fn harm(mut draw: Draw<'_>) -> anyhow::Result<()> {
         (Kind::Partition, 4) => ("no peer hears the leader", vec![leader], peers, false),
         (Kind::Partition, 5) => ("a node hears nothing", everyone, vec![node], false),
         (Kind::Partition, 6) => ("the leader cut from one peer", vec![leader], vec![follower], true),
+        (Kind::Partition, 7) => ("a rack cut from the controllers", rack, peers, true),
         (Kind::Partition, _) => ("nobody hears a node", vec![node], everyone, false),
         (_, round) if round % 3 == 0 => ("between the controllers", peers.clone(), peers, true),
         (_, round) if round % 3 == 1 => ("at a rack", rack, everyone, true),

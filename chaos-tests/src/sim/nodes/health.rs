@@ -16,8 +16,25 @@ enum HookState {
     Ended(Remedy),
 }
 
+const CHECK: &str = "check site";
+/// Between two runs of it.
+const CHECK_INTERVAL_MS: u64 = 3_000;
+
+/// What keeps every attempt from preparing on a node, and shows in no check.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flaw {
+    LostFolder,
+    RefusingProlog,
+}
+
 #[derive(Default)]
 pub struct Health {
+    pub flaw: Option<Flaw>,
+    /// Whether the operator's fatal check would fail now, and whether its last run did.
+    is_check_broken: bool,
+    has_failed_check: bool,
+    /// The leader's last request to run it that has been met.
+    pub rechecked: u64,
     /// With its place in the history. A reboot ends it.
     sickness: Option<(Sickness, usize)>,
     /// The kernel has logged nothing, and NVML has not been asked yet.
@@ -41,13 +58,23 @@ impl Health {
     pub fn troubles(&self) -> Vec<Trouble> {
         let trouble =
             |(one, _): &(Sickness, _)| Trouble { check: "xid".into(), fatal: one.fatal, message: "an Xid".into() };
-        self.sickness.iter().filter(|_| !self.is_hidden).map(trouble).collect()
+        let failed = |check| Trouble { check, fatal: true, message: "it has failed".into() };
+        let xids = self.sickness.iter().filter(|_| !self.is_hidden).map(trouble);
+        xids.chain(self.failing_checks().into_iter().map(failed)).collect()
+    }
+
+    pub fn failing_checks(&self) -> Vec<String> {
+        Vec::from_iter(self.has_failed_check.then(|| CHECK.into()))
+    }
+
+    fn run_check(&mut self) {
+        self.has_failed_check = self.is_check_broken;
     }
 
     /// While there is one, no attempt can prepare.
     pub fn fault(&self) -> Option<String> {
         let is_fatal = self.sickness.is_some_and(|(sickness, _)| sickness.fatal && !self.is_hidden);
-        (is_fatal || self.ledger.unfinished().is_some()).then(|| "it is not well".into())
+        (is_fatal || self.has_failed_check || self.ledger.unfinished().is_some()).then(|| "it is not well".into())
     }
 
     pub fn repaired(&self, order: Option<&RepairOrder>) -> Option<Repaired> {
@@ -67,6 +94,26 @@ impl World {
             self.crash_tasks(n);
         }
         self.reconcile(n);
+    }
+
+    /// Each node finds out at its next run of the check.
+    pub(in crate::sim) fn set_check(&mut self, is_broken: bool) {
+        for n in 0..self.nodes.len() {
+            self.nodes[n].health.is_check_broken = is_broken;
+            self.within(0..CHECK_INTERVAL_MS, move |world| {
+                world.nodes[n].health.run_check();
+                world.reconcile(n);
+            });
+        }
+    }
+
+    pub(super) fn recheck(&mut self, n: usize, request: u64) {
+        if request != self.nodes[n].health.rechecked {
+            self.later(n, 5..300, move |world| {
+                world.nodes[n].health.run_check();
+                world.nodes[n].health.rechecked = request;
+            });
+        }
     }
 
     /// The node is kept from work for a moment after it.

@@ -16,6 +16,7 @@ use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
+pub use self::health::Flaw;
 use self::health::Health;
 pub use self::permits::Panel;
 use self::permits::Permits;
@@ -37,6 +38,7 @@ pub enum Message {
         launches: Vec<(AttemptId, Launch)>,
         repair: Option<RepairOrder>,
         panel: Option<Panel>,
+        recheck: u64,
     },
     Closed,
 }
@@ -94,6 +96,9 @@ pub struct Node {
     pub deaf: i32,
     pub mute: i32,
     pub lossy: i32,
+    /// How many cut it from the controllers alone, and from the other nodes alone.
+    pub leaderless: i32,
+    pub secluded: i32,
     /// Every attempt that has ever prepared here.
     prepared: Vec<Id>,
 }
@@ -119,12 +124,22 @@ impl Node {
             deaf: 0,
             mute: 0,
             lossy: 0,
+            leaderless: 0,
+            secluded: 0,
             prepared,
         }
     }
 
     fn boot_id(&self) -> String {
         self.boot.to_string()
+    }
+
+    fn hears_controllers(&self) -> bool {
+        self.deaf + self.leaderless == 0
+    }
+
+    fn reaches_controllers(&self) -> bool {
+        self.mute + self.leaderless == 0
     }
 
     fn link(&mut self) -> Option<&mut Link> {
@@ -175,13 +190,16 @@ impl World {
         self.lose_power_in_repair(n);
         let (now, node) = (self.micros(), &mut self.nodes[n]);
         node.running_tasks().for_each(|task| self.history.tasks[task].last_seen = now);
+        for task in node.supervisors.values().filter_map(Supervisor::frozen_task) {
+            self.history.tasks[task].stopped_frozen.get_or_insert(now);
+        }
         (node.boot, node.daemon, node.position, node.supervisors) =
             (node.boot + 1, None, Position::default(), BTreeMap::new());
     }
 
     fn drop_link(&mut self, n: usize) {
         let Some(link) = self.nodes[n].daemon.as_mut().and_then(|daemon| daemon.link.take()) else { return };
-        if self.nodes[n].mute == 0 {
+        if self.nodes[n].reaches_controllers() {
             self.within(1..20, move |world| world.hang_up(n, link.stream));
         }
         self.within(30..500, move |world| world.dial(n));
@@ -229,8 +247,8 @@ impl World {
             troubles: node.health.troubles(),
             repaired: node.health.repaired(order.as_ref()),
             held: held.collect(),
-            failing_checks: Vec::new(),
-            rechecked: 0,
+            failing_checks: node.health.failing_checks(),
+            rechecked: node.health.rechecked,
             witness: WitnessReport { port: Some(1), reaches_panel: permits.reaches_panel() },
         };
         let changed = link.last.as_ref().is_none_or(|last| (last.0, &last.1) != (epoch, &report));
@@ -245,7 +263,7 @@ impl World {
         let (stream, heartbeat) =
             (link.stream, Heartbeat { sequence: link.sequence, sent_ms: now, epoch, report, testimony, changed });
         (link.sequence, link.spoke) = (link.sequence + 1, now);
-        if node.mute == 0 && !(node.lossy > 0 && self.one_in(4)) {
+        if node.reaches_controllers() && !(node.lossy > 0 && self.one_in(4)) {
             let latency = self.latency();
             self.after(latency, move |world| world.hear(n, stream, heartbeat));
         }
@@ -263,7 +281,7 @@ impl World {
         }
         let latency = self.latency();
         self.after(latency, move |world| {
-            if world.nodes[n].deaf == 0 && !(world.nodes[n].lossy > 0 && world.one_in(4)) {
+            if world.nodes[n].hears_controllers() && !(world.nodes[n].lossy > 0 && world.one_in(4)) {
                 world.receive(n, boot, Some(stream), message);
             } else if matches!(message, Message::Desired { .. }) {
                 world.within(0..1_000, move |world| world.hang_up(n, stream));
@@ -273,7 +291,8 @@ impl World {
 
     fn receive(&mut self, n: usize, boot: u32, stream: Option<Stream>, message: Message) {
         let (now, node) = (self.now, &mut self.nodes[n]);
-        let Some(daemon) = node.daemon.as_mut().filter(|_| node.boot == boot && node.deaf == 0) else { return };
+        let arrives = node.boot == boot && node.hears_controllers();
+        let Some(daemon) = node.daemon.as_mut().filter(|_| arrives) else { return };
         let mut link = daemon.link.as_mut().filter(|link| Some(link.stream) == stream);
         link.iter_mut().for_each(|link| link.heard = now);
         match message {
@@ -291,7 +310,7 @@ impl World {
                 let renewal = Permit::from_leader(sent_ms, permit_ms);
                 permitted.into_iter().for_each(|attempt| self.renew(n, id(attempt), renewal));
             }
-            Message::Desired { position, orders, launches, repair, panel } => {
+            Message::Desired { position, orders, launches, repair, panel, recheck } => {
                 let goal = |order| match order {
                     Order::Prepare => Goal::Prepare,
                     Order::Run { master_port } => Goal::Run { master_port },
@@ -313,6 +332,7 @@ impl World {
                     if std::mem::replace(&mut node.panel, panel) != node.panel {
                         self.sit(n);
                     }
+                    self.recheck(n, recheck);
                 }
                 self.reconcile(n);
             }

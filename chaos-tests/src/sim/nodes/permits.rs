@@ -102,7 +102,8 @@ impl World {
 
     fn send_datagram(&mut self, from: usize, to: usize, deliver: impl FnOnce(&mut World) + 'static) {
         let (sender, receiver) = (&self.nodes[from], &self.nodes[to]);
-        let (is_cut, is_lossy) = (sender.mute + receiver.deaf > 0, sender.lossy + receiver.lossy > 0);
+        let is_cut = sender.mute + receiver.deaf + sender.secluded + receiver.secluded > 0;
+        let is_lossy = sender.lossy + receiver.lossy > 0;
         if from != to && (is_cut || (is_lossy && self.one_in(4))) {
             return;
         }

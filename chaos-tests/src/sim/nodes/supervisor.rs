@@ -9,9 +9,10 @@ use rackem_proto::node::Renewal;
 use rackem_state::{Failure, Hold, State};
 use rand::RngExt;
 
-use crate::history::Task;
+use super::Flaw;
+use crate::history::{FalseStart, Task};
 use crate::sim::World;
-use crate::workload;
+use crate::workload::{self, Remedy, Sickness};
 
 /// How long a task waits for a rank that has failed. Only a restore may leave one to wait it out.
 const WAIT_MS: [u64; 2] = [600_000, 30_000];
@@ -64,6 +65,12 @@ pub struct Supervisor {
     exit: (u64, u8),
 }
 
+impl Supervisor {
+    pub fn frozen_task(&self) -> Option<usize> {
+        self.frozen_at.and(self.task)
+    }
+}
+
 impl World {
     fn supervisor(&mut self, n: usize, id: Id) -> Option<&mut Supervisor> {
         self.nodes[n].supervisors.get_mut(&id)
@@ -104,20 +111,28 @@ impl World {
         self.watch_permit(n, id);
         let (is_slow, is_unlucky) = (self.one_in(20), self.faults.are_drawn(self.now) && self.one_in(60));
         self.nodes[n].health.look();
-        let is_broken = is_unlucky || self.nodes[n].health.fault().is_some();
-        self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match world.supervisor(n, id) {
-            Some(one) if one.countdown.is_stopping() => {}
-            Some(_) if is_broken => {
+        let blame = match self.nodes[n].health.flaw {
+            _ if is_unlucky || self.nodes[n].health.fault().is_some() => Some(Blame::Node),
+            Some(Flaw::RefusingProlog) => Some(Blame::Node),
+            // The node cannot tell its lost mount from a user's typo.
+            Some(Flaw::LostFolder) => Some(Blame::Job),
+            None => None,
+        };
+        self.later(n, if is_slow { 200..2_000 } else { 2..40 }, move |world| match (world.supervisor(n, id), blame) {
+            (Some(one), _) if one.countdown.is_stopping() => {}
+            (Some(_), Some(blame)) => {
                 if is_unlucky {
                     world.note_failed_preparation(n);
                 }
-                world.fail(n, id, Blame::Node, "the node could not prepare");
+                let (node, at) = (world.nodes[n].name.to_string(), world.micros());
+                world.history.false_starts.push(FalseStart { job: id.job, attempt: id.attempt, node, at });
+                world.fail(n, id, blame, "the node could not prepare");
             }
-            Some(one) => {
+            (Some(one), None) => {
                 (one.progress.sandboxed, one.progress.prepared) = (true, true);
                 world.nodes[n].prepared.push(id);
             }
-            None => {}
+            (None, _) => {}
         });
     }
 
@@ -145,7 +160,10 @@ impl World {
             None => {}
             Some(0) => {
                 one.frozen_at = Some(now);
-                one.task.into_iter().for_each(|place| self.history.tasks[place].last_seen = micros);
+                if let Some(place) = one.task {
+                    self.history.tasks[place].last_seen = micros;
+                    self.history.tasks[place].freezes.push(micros);
+                }
             }
             Some(left) => self.after(left, move |world| world.watch_permit(n, id)),
         }
@@ -196,6 +214,9 @@ impl World {
             Some(rank) if rank != task.rank => (1, WAIT_MS[usize::from(self.faults.will_restore())]),
             failing => (u8::from(failing.is_some()), plan.run_ms_in(task.attempt)),
         };
+        if plan.harms_trays && task.rank == 0 {
+            self.later(n, 20..200, move |world| world.break_tray(n, id, place));
+        }
         self.history.tasks.push(Task { node, unprepared, began: now, last_seen: now, ..task });
         let exit = (self.now + run_ms + self.random.random_range(0..50), status);
         self.supervisor(n, id).into_iter().for_each(|one| one.exit = exit);
@@ -219,6 +240,16 @@ impl World {
         });
     }
 
+    fn break_tray(&mut self, n: usize, id: Id, place: usize) {
+        let is_running =
+            |one: &mut Supervisor| (one.task, one.frozen_at) == (Some(place), None) && !one.countdown.is_stopping();
+        let can_break = self.faults.are_drawn(self.now) && !self.nodes[n].health.is_sick();
+        if can_break && self.supervisor(n, id).is_some_and(is_running) {
+            self.history.tasks[place].broke_its_tray = true;
+            self.sicken(n, Sickness { fatal: true, crashes: true, remedy: Remedy::Mends });
+        }
+    }
+
     /// The node's tasks exit with 1 at once, and their peers a moment later.
     pub(super) fn crash_tasks(&mut self, broken: usize) {
         let live = self.nodes[broken].supervisors.iter().filter(|(_, one)| one.task.is_some());
@@ -236,8 +267,12 @@ impl World {
     }
 
     fn stop(&mut self, n: usize, id: Id, notice: Notice) {
-        let now = self.now;
-        self.supervisor(n, id).into_iter().for_each(|one| one.countdown.stop(notice, now));
+        let (now, micros) = (self.now, self.micros());
+        let Some(one) = self.supervisor(n, id) else { return };
+        one.countdown.stop(notice, now);
+        if let Some(place) = one.frozen_task() {
+            self.history.tasks[place].stopped_frozen.get_or_insert(micros);
+        }
         self.count_down(n, id);
     }
 
@@ -246,7 +281,7 @@ impl World {
         let (now, micros) = (self.now, self.micros());
         let is_stopping = |one: &&mut Supervisor| one.countdown.is_stopping() && !one.progress.gone;
         let Some(one) = self.nodes[n].supervisors.get_mut(&id).filter(is_stopping) else { return };
-        let is_frozen = one.frozen_at.is_some() && one.task.is_some();
+        let is_frozen = one.frozen_task().is_some();
         // It gets no signal but the kill.
         if is_frozen && one.countdown.overdue_ms(now).is_none() {
             return self.later(n, 200..201, move |world| world.count_down(n, id));

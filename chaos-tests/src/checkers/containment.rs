@@ -1,0 +1,195 @@
+//! P12: how far the harm of one job, one tray or one check may spread.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::attempts::{self, Attempt};
+use super::outages::{heard_by, unheard_since, was_harmed, was_outage};
+use super::{Excuse, Findings};
+use crate::History;
+use crate::history::{Answer, Call, FalseStart, Fault, Harm, Micros, Op, Phase, Plan, View, seconds};
+use crate::workload::DRAINS;
+
+/// On this many trays, a failure is taken to have a cause that is not theirs.
+const FEW: usize = 3;
+/// Trays that fall silent or reboot count against a job from this many attempts in a row.
+const SILENT_ATTEMPTS: usize = 5;
+
+type Attempts<'a> = BTreeMap<(u64, u32), Attempt<'a>>;
+
+pub fn check(history: &History, findings: &mut Findings) {
+    let attempts = attempts::all(history);
+    for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
+        let own = attempts::of(&attempts, view.job);
+        check_hold(&attempts, &own, findings);
+        check_false_starts(history, view, findings);
+    }
+    for fault in history.faults.iter().filter(|fault| fault.harm == Harm::FailsEverywhere) {
+        check_stops(&attempts, fault, findings);
+        check_repairs(history, fault, findings);
+    }
+}
+
+/// A job that has lost a tray is a case: it must not be shown held unasked, unless it has lost enough of them.
+fn check_hold(all: &Attempts, own: &[&Attempt], findings: &mut Findings) {
+    let Some(Attempt { history, job, calls, .. }) = own.first() else { return };
+    let asked = calls.iter().filter(|call| call.op == Op::Hold).map(|call| call.begin).min().unwrap_or(Micros::MAX);
+    // A restore holds the jobs of its backup.
+    let restored = history.restore().map(|restore| restore.begin).filter(|at| calls[0].begin <= *at);
+    let asked = asked.min(restored.unwrap_or(Micros::MAX));
+    let is_wrong = |read: &&&Call| {
+        matches!(read.answer, Answer::Seen(view) if view.held) && read.end < asked && !shows_deserved_hold(all, read)
+    };
+    let wrong = calls.iter().find(is_wrong);
+    if wrong.is_some() || own.iter().any(|attempt| !broken_trays(attempt, history.ended).is_empty()) {
+        findings.require(wrong.is_none(), || {
+            format!("job {job} was held at {}, and had lost too few trays for that", seconds(wrong.unwrap().end))
+        });
+    }
+}
+
+/// Those that the controllers may have found broken while the attempt held them, up to `until`.
+fn broken_trays<'a>(attempt: &Attempt<'a>, until: Micros) -> Vec<&'a String> {
+    let history = attempt.history;
+    let began = attempt.began().map_or(0, |began| unheard_since(history, attempt.nodes, began));
+    let ended = attempt.last_seen().map_or(until, |last| heard_by(history, attempt.nodes, last).min(until));
+    let broken = |fault: &'a Fault| match &fault.harm {
+        Harm::Sickens { node, fatal: true } if fault.begin <= ended && fault.end >= began => Some(node),
+        _ => None,
+    };
+    history.faults.iter().filter_map(broken).filter(|node| attempt.nodes.contains(node)).collect()
+}
+
+/// Whether the read shows a held job that has lost three trays in two attempts, two in three, or any in five.
+pub fn shows_deserved_hold(attempts: &Attempts, read: &Call) -> bool {
+    let Answer::Seen(view @ View { held: true, .. }) = read.answer else { return false };
+    let (mut trays, mut fatal, mut struck) = (BTreeSet::new(), 0, 0);
+    for attempt in attempts::of(attempts, view.job).into_iter().filter(|attempt| attempt.number <= view.attempt) {
+        let (broken, span) = (broken_trays(attempt, read.end), (0, read.end));
+        if !broken.is_empty() || attempt.was_rebooted(span) || attempt.was_silenced(span) {
+            struck += 1;
+            fatal += usize::from(!broken.is_empty());
+            trays.extend(broken);
+        } else if !attempt.tasks.is_empty() && attempt.history.restore().is_none() {
+            (trays, fatal, struck) = (BTreeSet::new(), 0, 0);
+        }
+        if (trays.len().min(fatal) >= 2 && trays.len().max(fatal) >= FEW) || struck >= SILENT_ATTEMPTS {
+            return true;
+        }
+    }
+    false
+}
+
+/// The false start with which the job failed, if it did.
+pub fn failed_to_start<'a>(history: &'a History, view: &View) -> Option<&'a FalseStart> {
+    let is_last = |start: &&FalseStart| (start.job, start.attempt) == (view.job, view.attempt);
+    history.false_starts.iter().find(is_last).filter(|_| view.phase == Phase::Failed)
+}
+
+/// A job that a tray could not start is not failed for that, while it has another to try.
+fn check_false_starts(history: &History, view: &View, findings: &mut Findings) {
+    match failed_to_start(history, view) {
+        Some(last) => findings.require_or(
+            false,
+            || why_charged(history, view, last),
+            || format!("job {} failed because {} could not start it at {}", view.job, last.node, seconds(last.at)),
+        ),
+        None if history.false_starts.iter().any(|start| start.job == view.job) => findings.require(true, String::new),
+        None => {}
+    }
+}
+
+/// Why this false start may count as the job's own failure.
+pub fn why_charged(history: &History, view: &View, start: &FalseStart) -> Option<Excuse> {
+    let so_far = history.false_starts.iter().filter(|one| one.job == view.job && one.attempt <= start.attempt);
+    let tried = BTreeSet::from_iter(so_far.map(|one| &one.node));
+    let judged = heard_by(history, std::slice::from_ref(&start.node), start.at);
+    let is_well = |tray: &&String| {
+        let alone = std::slice::from_ref(*tray);
+        !tried.contains(tray) && !was_harmed(history, alone, (unheard_since(history, alone, start.at), judged))
+    };
+    if tried.len() >= FEW {
+        Some("false starts on three trays")
+    } else {
+        let well = history.setup.racks.keys().filter(is_well);
+        (!fits(history, &history.plans[view.plan], well)).then_some("no other tray to try")
+    }
+}
+
+fn fits<'a>(history: &History, plan: &Plan, trays: impl Iterator<Item = &'a String>) -> bool {
+    let mut racks = BTreeMap::<_, u32>::new();
+    trays.for_each(|tray| *racks.entry(&history.setup.racks[tray]).or_default() += 1);
+    let segment = plan.segment.unwrap_or(plan.nodes);
+    racks.values().map(|trays| trays / (segment + plan.spares)).sum::<u32>() >= plan.nodes / segment
+}
+
+/// Each task that the check met goes on, or is stopped for something else.
+fn check_stops(attempts: &Attempts, fault: &Fault, findings: &mut Findings) {
+    for attempt in attempts.values() {
+        for task in attempt.tasks.iter().filter(|task| task.began < fault.end && task.last_seen > fault.begin) {
+            findings.require_or(
+                task.exit.is_some() || task.crashed,
+                || attempt.cause_of_stop(attempt.stop_of(task)),
+                || format!("{task} was stopped for a check that failed everywhere"),
+            );
+        }
+    }
+}
+
+/// No tray returns while the check fails, so each keeps its turn. The first few may be repaired before it has company.
+fn check_repairs(history: &History, fault: &Fault, findings: &mut Findings) {
+    let has_own_trouble = |tray: &String| {
+        let is_own = |harm: &Harm| matches!(harm, Harm::Sickens { node, .. } if node == tray);
+        was_outage(history, is_own, 0, (unheard_since(history, std::slice::from_ref(tray), fault.begin), fault.end))
+    };
+    let hooks = history.hooks.iter().filter(|hook| (fault.begin..fault.end).contains(&hook.began));
+    let repaired = BTreeSet::from_iter(hooks.map(|hook| &hook.node).filter(|tray| !has_own_trouble(tray))).len();
+    findings.require(repaired < DRAINS as usize + FEW, || {
+        format!("{repaired} trays were repaired for the check that failed everywhere at {}", seconds(fault.begin))
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::made_up::{MadeUp, breaks};
+    use super::*;
+    use crate::history::{Hook, SECOND};
+
+    #[test]
+    fn a_hold_needs_losses_in_a_row() {
+        let held = |victims: &[&str]| {
+            let view = View { job: 1, plan: 0, phase: Phase::Pending, held: true, attempt: 4 };
+            let mut made_up = MadeUp::job(1).call(Op::Read, 60, Answer::Seen(view)).ended(4, Phase::Cancelled);
+            for (number, tray) in (1..).zip(["a1", "a2", "a3", "a4"]) {
+                let at = u64::from(number) * 10;
+                made_up = made_up.ran(number, tray, at..at + 1, None);
+                if victims.contains(&tray) {
+                    made_up = made_up.fault(breaks(tray), at + 1..at + 5);
+                }
+            }
+            made_up.violations(check)
+        };
+        assert_eq!([held(&["a2", "a3", "a4"]), held(&["a3", "a4"]), held(&["a1", "a3", "a4"])], [0, 1, 1]);
+    }
+
+    #[test]
+    fn a_bad_tray_fails_a_job_only_if_it_fits_nowhere_else() {
+        let failed = |span| {
+            let start = FalseStart { job: 1, attempt: 1, node: "a1".into(), at: 30 * SECOND };
+            let made_up = MadeUp::job(4).with(|history| history.false_starts.push(start));
+            made_up.ended(1, Phase::Failed).fault(breaks("b1"), span).violations(check)
+        };
+        assert_eq!([failed(25..35), failed(1..5)], [0, 1]);
+    }
+
+    #[test]
+    fn a_check_that_fails_everywhere_stops_no_task_and_has_few_trays_repaired() {
+        let broken = || MadeUp::job(1).fault(Harm::FailsEverywhere, 10..30);
+        assert_eq!([Some(0), None].map(|exit| broken().ran(1, "a1", 1..12, exit).violations(check)), [0, 1]);
+        let repaired = |trays: &str| {
+            let at = 15 * SECOND;
+            let hook = |node: &str| Hook { node: node.into(), order: 1, began: at, ended: at, left_unwell: false };
+            broken().with(|history| history.hooks.extend(trays.split(' ').map(hook))).violations(check)
+        };
+        assert_eq!([repaired("a1 a2 b1 b2"), repaired("a1 a2 a3 b1 b2")], [0, 1]);
+    }
+}
