@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::attempts::{self, Attempt};
-use super::outages::{heard_by, unheard_since, was_harmed, was_outage};
-use super::{Excuse, Findings};
+use super::outages::{Span, heard_by, silences, unheard_since, was_harmed, was_outage};
+use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{Answer, Call, FalseStart, Fault, Harm, Micros, Op, Phase, Plan, View, seconds};
+use crate::history::{Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, View, seconds};
 use crate::workload::DRAINS;
 
 /// On this many trays, a failure is taken to have a cause that is not theirs.
@@ -20,6 +20,7 @@ pub fn check(history: &History, findings: &mut Findings) {
     let attempts = attempts::all(history);
     for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
         let own = attempts::of(&attempts, view.job);
+        check_harmful_job(&own, findings);
         check_hold(&attempts, &own, findings);
         check_false_starts(history, view, findings);
     }
@@ -27,6 +28,48 @@ pub fn check(history: &History, findings: &mut Findings) {
         check_stops(&attempts, fault, findings);
         check_repairs(history, fault, findings);
     }
+}
+
+/// After breaking two trays or more in three attempts in a row, a job runs again only if it is released.
+fn check_harmful_job(attempts: &[&Attempt], findings: &mut Findings) {
+    let ran = Vec::from_iter(attempts.iter().filter(|attempt| !attempt.tasks.is_empty()));
+    for (place, row) in ran.windows(FEW).enumerate() {
+        let culprits = Vec::from_iter(row.iter().flat_map(|attempt| &attempt.tasks).filter(|task| task.broke_its_tray));
+        let trays = BTreeSet::from_iter(culprits.iter().map(|task| &task.node));
+        if culprits.len() < FEW || trays.len() < 2 {
+            continue;
+        }
+        let (first, history) = (row[0], row[0].history);
+        let next = ran.get(place + FEW).and_then(|next| next.began());
+        let span = (culprits[0].began, next.unwrap_or(history.ended));
+        let was_released = first
+            .calls
+            .iter()
+            .any(|call| (call.op, call.key) == (Op::Release, Key::Fresh) && call.may_have_acted(history, span));
+        let excuse = || {
+            let was_unheard = culprits.iter().any(|task| {
+                was_outage(
+                    history,
+                    |harm| silences(harm, &task.node),
+                    0,
+                    (task.last_seen, heard_by(history, std::slice::from_ref(&task.node), task.last_seen)),
+                )
+            });
+            restore_in(history, span).or(was_unheard.then_some("an Xid on a tray that was out of touch"))
+        };
+        findings.require_or(next.is_none() || was_released, excuse, || {
+            format!(
+                "job {} broke {} trays from attempt {} on, and ran again unasked",
+                first.job,
+                trays.len(),
+                first.number
+            )
+        });
+    }
+}
+
+fn restore_in(history: &History, (from, to): Span) -> Option<Excuse> {
+    history.restore().filter(|restore| restore.begin <= to && restore.end >= from).map(|_| RESTORED)
 }
 
 /// A job that has lost a tray is a case: it must not be shown held unasked, unless it has lost enough of them.
@@ -153,6 +196,17 @@ mod tests {
     use super::super::made_up::{MadeUp, breaks};
     use super::*;
     use crate::history::{Hook, SECOND};
+
+    #[test]
+    fn a_job_that_broke_three_trays_runs_again_only_once_released() {
+        let fourth = || {
+            let thrice = MadeUp::job(1).ran(1, "a1", 1..2, None).ran(2, "a2", 3..4, None).ran(3, "a3", 5..6, None);
+            let broke = thrice.with(|history| history.tasks.iter_mut().for_each(|task| task.broke_its_tray = true));
+            broke.ran(4, "a4", 10..11, Some(0)).ended(4, Phase::Completed)
+        };
+        let released = |at| fourth().call(Op::Release, at, Answer::Done).violations(check);
+        assert_eq!([fourth().violations(check), released(8), released(12)], [1, 0, 1]);
+    }
 
     #[test]
     fn a_hold_needs_losses_in_a_row() {

@@ -152,7 +152,6 @@ impl Planner {
         let capacity = &self.scheduler.books.capacity;
         let view = View { state, reports: &self.reports, watch: &self.watch, capacity, now };
         commands.extend(self.fencing.plan(view, &nodes));
-        commands.extend(self.casualties.plan(state, &jobs, now));
         commands.extend(self.repairs.plan(view, &nodes, &commands));
         commands.extend(self.gangs.plan(view, &jobs, &nodes));
         if !queue_may_move && commands.is_empty() {
@@ -161,6 +160,15 @@ impl Planner {
         // Planning on top of this entry's other commands lets it release a node and reuse it at once.
         let mut after = state.clone();
         after.apply(state.index() + 1, now, commands.iter().cloned());
+        // A job may lose its last node in this very entry, and must be held before it is given others.
+        jobs.extend(after.jobs_changed_since(state));
+        jobs.sort_unstable();
+        jobs.dedup();
+        let verdicts = self.casualties.plan(&after, &jobs, now);
+        if !verdicts.is_empty() {
+            after.apply(state.index() + 1, now, verdicts.iter().cloned());
+            commands.extend(verdicts);
+        }
         // Before any start, which would otherwise go without a permit.
         if let Some(appointment) = self.fencing.appoint(&after, &self.reports, &nodes) {
             after.apply(state.index() + 1, now, [appointment.clone()]);

@@ -61,11 +61,14 @@ struct Inquiry {
 
 impl Inquiry {
     fn is_over(&self, view: View) -> bool {
-        let has_answered = |name: &NodeName| {
-            view.report(name).is_some_and(|report| report.rechecked > self.after)
-                || view.state.node(name).is_none_or(|node| node.liveness != Liveness::Alive)
+        let answer = |name: &NodeName| view.report(name).filter(|report| report.rechecked > self.after);
+        let is_awaited = |name: &NodeName| {
+            answer(name).is_none() && view.state.node(name).is_some_and(|node| node.liveness == Liveness::Alive)
         };
-        self.deadline <= view.now || self.asked.iter().all(has_answered)
+        // Only a node that passes shows that the check can. With none in reach, each would be found alone in turn.
+        let has_passed = self.asked.iter().filter_map(answer).any(|report| report.failing_checks.is_empty());
+        let can_ask = view.state.at_level(3) && view.state.node_count() > 1;
+        !can_ask || self.deadline <= view.now || (has_passed && !self.asked.iter().any(is_awaited))
     }
 }
 
