@@ -41,6 +41,7 @@ fn stored_fixtures_keep_their_meaning() {
     });
     let progress = Progress {
         killed: false,
+        frozen: false,
         sign: None,
         prepared: true,
         master_port: 20_000,

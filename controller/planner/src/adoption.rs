@@ -22,7 +22,7 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
             let is_broken = progress.is_none_or(|p| p.failure.is_some() || (p.prepared && !p.started) || p.gone);
             if progress.is_some_and(|progress| progress.succeeded && hosts_for(progress).is_none()) {
                 over.entry(id).or_default().insert(node.name.clone());
-            } else if is_broken {
+            } else if is_broken || node.hold(id).is_some_and(|hold| hold.fenced) {
                 let gang = state.adopted(id.job).filter(|(attempt, _)| *attempt == id);
                 over.entry(id).or_default().extend(gang.map(|(_, node)| node.clone()));
             }
@@ -57,5 +57,6 @@ fn survivor(node: &Node, attempt: AttemptId, progress: &Progress) -> Option<Surv
         resources: Resources { gpus, cpus: share.cpus, memory: share.memory, bandwidth: share.bandwidth },
         channel: share.channel,
         interrupted: !by_itself && (progress.failure.is_some() || progress.gone),
+        frozen: progress.frozen && !progress.succeeded,
     })
 }

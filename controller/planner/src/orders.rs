@@ -51,8 +51,10 @@ pub fn orders(state: &State, node: &Node, boot_id: &str) -> Option<Vec<(AttemptI
 }
 
 /// The attempts whose permits the leader renews. A node that is down gets none, since it may be about to be fenced.
+/// Nor does one that has yet to tell a restored cluster which of its attempts are frozen.
 pub fn permitted(node: &Node) -> impl Iterator<Item = AttemptId> {
-    node.working_holds().filter(|hold| !hold.fenced && node.liveness != Liveness::Down).map(|hold| hold.attempt)
+    let is_current = node.liveness != Liveness::Down && !node.unreported;
+    node.working_holds().filter(move |hold| is_current && !hold.fenced).map(|hold| hold.attempt)
 }
 
 fn order(state: &State, node: &Node, hold: &Hold) -> Order {

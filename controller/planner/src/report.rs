@@ -55,6 +55,8 @@ pub struct Progress {
     pub gone: bool,
     /// Every process has had SIGKILL, so what is left runs none of the job's code.
     pub killed: bool,
+    /// Its permit has lapsed.
+    pub frozen: bool,
     /// Trouble with the fabric, IMEX or a GPU that the node saw around the end, if the tasks did not succeed.
     pub sign: Option<String>,
     /// What it was launched with, unless the node has no record of that.

@@ -376,6 +376,8 @@ pub struct Survivor {
     pub channel: ChannelId,
     /// It was stopped, or its node failed it.
     pub interrupted: bool,
+    /// Its permit has lapsed, so a leader may have replaced it since the backup.
+    pub frozen: bool,
 }
 
 /// Tells these nodes to stop an adopted attempt.

@@ -66,6 +66,7 @@ impl Command {
                 Action::BindToken(_) => Some(("a join token for one controller", 3)),
                 Action::ControlJob(_) | Action::ApplyTopologies(_) | Action::Book(_) | Action::Unbook(_) => None,
             },
+            Command::Adopt(adopt) if adopt.attempts.iter().any(|one| one.frozen) => Some(("a permit", 3)),
             Command::Restore(_) | Command::Adopt(_) | Command::Dismiss(_) => Some(("a restore", 2)),
             Command::Reserve(_) | Command::Preempt(_) => Some(("a preemption", 2)),
             Command::Diagnose(_) | Command::SetPhase(_) => Some(("a repair", 2)),

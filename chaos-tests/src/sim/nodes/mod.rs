@@ -238,7 +238,7 @@ impl World {
         let held = node
             .supervisors
             .iter()
-            .map(|(id, one)| (AttemptId { job: JobId(id.job), number: id.attempt }, one.progress.clone()));
+            .map(|(id, one)| (AttemptId { job: JobId(id.job), number: id.attempt }, one.report()));
         let report = Report {
             boot_id,
             acted_on,

@@ -71,6 +71,12 @@ impl Supervisor {
     }
 }
 
+impl Supervisor {
+    pub fn report(&self) -> Progress {
+        Progress { frozen: self.frozen_at.is_some() && self.task.is_some(), ..self.progress.clone() }
+    }
+}
+
 impl World {
     fn supervisor(&mut self, n: usize, id: Id) -> Option<&mut Supervisor> {
         self.nodes[n].supervisors.get_mut(&id)

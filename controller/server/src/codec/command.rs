@@ -46,7 +46,7 @@ messages! {
     Settle { attempt }
     RaiseLevel { level }
     Restore { epoch, last_job, skipped_attempts }
-    Survivor { attempt, resources, channel, interrupted }
+    Survivor { attempt, resources, channel, interrupted, frozen }
     Adopt { node, boot_id, attempts }
     Dismiss { attempt, nodes }
     NewShare { account, share }

@@ -85,7 +85,7 @@ fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
 
 /// Unless `is_full`, it leaves out what feature level 1 cannot log.
 fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: pb::Held, is_full: bool) -> Progress {
-    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed, killed, sign } =
+    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed, killed, sign, frozen } =
         progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
         blame: match failure.kind() {
@@ -113,7 +113,20 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
         });
     let activity = signs.filter(|_| is_full).map(activity).unwrap_or_default();
     let sign = sign.as_deref().map(text);
-    Progress { sandboxed, prepared, master_port, started, succeeded, failure, gone, killed, sign, share, activity }
+    Progress {
+        sandboxed,
+        prepared,
+        master_port,
+        started,
+        succeeded,
+        failure,
+        gone,
+        killed,
+        frozen,
+        sign,
+        share,
+        activity,
+    }
 }
 
 /// `last` is the stream's report before this one.

@@ -72,12 +72,16 @@ impl Change<'_> {
             };
             self.state.edit_node(&name, |node| node.holds.push(hold));
         }
-        self.state.edit_node(&name, |node| node.unreported = false);
+        let frozen = BTreeSet::from_iter(attempts.iter().filter(|one| one.frozen).map(|one| one.attempt));
+        self.state.edit_node(&name, |node| {
+            node.unreported = false;
+            node.holds.iter_mut().filter(|hold| frozen.contains(&hold.attempt)).for_each(|hold| hold.fenced = true);
+        });
 
         for id in node.working_holds().map(|hold| hold.attempt) {
             let Ok(mut job) = self.job_at(id, |attempt| attempt.stopped.is_none()) else { continue };
             let members = job.attempt().map(|attempt| attempt.members.clone()).unwrap_or_default();
-            if !attempts.iter().any(|survivor| survivor.attempt == id && !survivor.interrupted) {
+            if !attempts.iter().any(|survivor| survivor.attempt == id && !survivor.interrupted && !survivor.frozen) {
                 let failure = Failure::of_node(&name, "the attempt ended after the backup was taken");
                 self.begin_stop(&mut job, Outcome::NodeFailed, Some(failure), None);
             } else if members.iter().all(|member| self.state.node(&member.node).is_some_and(|node| !node.unreported)) {
