@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use rackem_state::command::{Acquit, BackOff, Divert, Stop};
 use rackem_state::{
-    Attempt, AttemptId, Command, Failure, FalseStarts, Job, JobId, Liveness, NodeName, Outcome, Shape, Span, State,
-    Time, limits,
+    Attempt, AttemptId, Command, Failure, FalseStarts, Job, JobId, Liveness, NodeName, Outcome, Phase, Repair, Shape,
+    Span, State, Time, limits,
 };
 
 use super::FEW;
@@ -275,7 +275,9 @@ impl Outlook for WithoutHelp<'_> {
 
     fn look(&self, node: usize) -> Look {
         let node = &self.0.spots[node].node;
-        let available = node.liveness != Liveness::Down && node.drain.is_none() && node.repair.is_none();
+        let is_stuck = |repair: &Repair| matches!(repair.phase, Phase::NeedsPerson | Phase::Quarantined);
+        let available =
+            node.liveness != Liveness::Down && node.drain.is_none() && !node.repair.as_ref().is_some_and(is_stuck);
         Look { available, idle: available, preference: 0 }
     }
 

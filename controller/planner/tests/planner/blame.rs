@@ -68,6 +68,17 @@ fn three_bad_nodes_in_a_busy_cluster_fail_one_job_at_most() {
 }
 
 #[test]
+fn a_job_that_cannot_start_on_one_node_waits_for_the_repair_of_the_other() {
+    let mut rig = Rig::new(&[2]);
+    rig.sicken("r1t02", true);
+    refuse(&mut rig, "r1t01", None, Blame::Job);
+    let job = rig.gang(1, None);
+    rig.pass(1);
+    rig.repair("r1t02", None);
+    assert_eq!((rig.state(job), rig.nodes(job).as_str()), (JobState::Running, "r1t02"));
+}
+
+#[test]
 fn a_diverted_job_tries_a_mended_node_again() {
     let mut rig = Rig::new(&[2]);
     rig.gang(1, None);
