@@ -36,12 +36,16 @@ pub fn budgets(seed: u64) -> Option<String> {
 
 /// How many nodes warnings may take out at once.
 pub const DRAINS: u32 = 2;
+/// After this many, a node that fails again is quarantined.
+pub const REPAIRS: usize = 3;
+pub const REPAIR_TIMEOUT_S: u64 = 15;
 
 /// The `[health]` table. It goes before the others.
 pub fn health() -> String {
     let percent = 100 * DRAINS / (RACKS * TRAYS);
     format!(
-        "[health]\ndrains_per_block = 1\ndrains_percent = {percent}\nrepair_timeout = '15s'\nkeep_gang = '{KEEP_GANG_MS}ms'\n"
+        "[health]\ndrains_per_block = 1\ndrains_percent = {percent}\nmax_repairs = {REPAIRS}\n\
+         repair_timeout = '{REPAIR_TIMEOUT_S}s'\nkeep_gang = '{KEEP_GANG_MS}ms'\n"
     )
 }
 

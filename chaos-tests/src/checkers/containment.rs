@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::attempts::{self, Attempt};
-use super::outages::{Span, heard_by, silences, unheard_since, was_harmed, was_outage};
+use super::outages::{Span, heard_by, parts, silences, unheard_since, was_harmed, was_outage};
 use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, View, seconds};
-use crate::workload::DRAINS;
+use crate::history::{Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, SECOND, View, seconds};
+use crate::workload::{DRAINS, REPAIR_TIMEOUT_S, REPAIRS};
 
 /// On this many trays, a failure is taken to have a cause that is not theirs.
 const FEW: usize = 3;
@@ -72,29 +72,33 @@ fn restore_in(history: &History, (from, to): Span) -> Option<Excuse> {
     history.restore().filter(|restore| restore.begin <= to && restore.end >= from).map(|_| RESTORED)
 }
 
-/// A job that has lost a tray is a case: it must not be shown held unasked, unless it has lost enough of them.
+/// A job must not be shown held unasked, unless it has lost enough trays.
 fn check_hold(all: &Attempts, own: &[&Attempt], findings: &mut Findings) {
     let Some(Attempt { history, job, calls, .. }) = own.first() else { return };
     let asked = calls.iter().filter(|call| call.op == Op::Hold).map(|call| call.begin).min().unwrap_or(Micros::MAX);
     // A restore holds the jobs of its backup.
     let restored = history.restore().map(|restore| restore.begin).filter(|at| calls[0].begin <= *at);
     let asked = asked.min(restored.unwrap_or(Micros::MAX));
-    let is_wrong = |read: &&&Call| {
-        matches!(read.answer, Answer::Seen(view) if view.held) && read.end < asked && !shows_deserved_hold(all, read)
-    };
-    let wrong = calls.iter().find(is_wrong);
-    if wrong.is_some() || own.iter().any(|attempt| !broken_trays(attempt, history.ended).is_empty()) {
+    let is_unasked = |read: &&&Call| matches!(read.answer, Answer::Seen(view) if view.held) && read.end < asked;
+    let unasked = Vec::from_iter(calls.iter().filter(is_unasked));
+    let wrong = unasked.iter().find(|read| !shows_deserved_hold(all, read));
+    if !unasked.is_empty() {
         findings.require(wrong.is_none(), || {
             format!("job {job} was held at {}, and had lost too few trays for that", seconds(wrong.unwrap().end))
         });
     }
 }
 
+/// By when the controllers must have known that it was over, or `until`.
+fn end_of(attempt: &Attempt, until: Micros) -> Micros {
+    attempt.last_seen().map_or(until, |last| heard_by(attempt.history, attempt.nodes, last).min(until))
+}
+
 /// Those that the controllers may have found broken while the attempt held them, up to `until`.
 fn broken_trays<'a>(attempt: &Attempt<'a>, until: Micros) -> Vec<&'a String> {
     let history = attempt.history;
     let began = attempt.began().map_or(0, |began| unheard_since(history, attempt.nodes, began));
-    let ended = attempt.last_seen().map_or(until, |last| heard_by(history, attempt.nodes, last).min(until));
+    let ended = end_of(attempt, until);
     let broken = |fault: &'a Fault| match &fault.harm {
         Harm::Sickens { node, fatal: true } if fault.begin <= ended && fault.end >= began => Some(node),
         _ => None,
@@ -102,24 +106,28 @@ fn broken_trays<'a>(attempt: &Attempt<'a>, until: Micros) -> Vec<&'a String> {
     history.faults.iter().filter_map(broken).filter(|node| attempt.nodes.contains(node)).collect()
 }
 
-/// Whether the read shows a held job that has lost three trays in two attempts, two in three, or any in five.
+/// Whether the read shows a held job whose last attempts have lost three trays in two, two in three, or any in five.
 pub fn shows_deserved_hold(attempts: &Attempts, read: &Call) -> bool {
     let Answer::Seen(view @ View { held: true, .. }) = read.answer else { return false };
     let (mut trays, mut fatal, mut struck) = (BTreeSet::new(), 0, 0);
-    for attempt in attempts::of(attempts, view.job).into_iter().filter(|attempt| attempt.number <= view.attempt) {
-        let (broken, span) = (broken_trays(attempt, read.end), (0, read.end));
+    for attempt in attempts::of(attempts, view.job).into_iter().rev().filter(|one| one.number <= view.attempt) {
+        let (history, broken) = (attempt.history, broken_trays(attempt, read.end));
+        let span = (0, end_of(attempt, read.end));
+        let is_forgotten = || {
+            let lost = history.backup.zip(history.restore()).map(|(backup, restore)| backup..=restore.end);
+            lost.is_some_and(|lost| {
+                attempt.began().is_some_and(|began| began <= *lost.end()) && span.1 >= *lost.start()
+            })
+        };
         if !broken.is_empty() || attempt.was_rebooted(span) || attempt.was_silenced(span) {
             struck += 1;
             fatal += usize::from(!broken.is_empty());
             trays.extend(broken);
-        } else if !attempt.tasks.is_empty() && attempt.history.restore().is_none() {
-            (trays, fatal, struck) = (BTreeSet::new(), 0, 0);
-        }
-        if (trays.len().min(fatal) >= 2 && trays.len().max(fatal) >= FEW) || struck >= SILENT_ATTEMPTS {
-            return true;
+        } else if !attempt.tasks.is_empty() && !is_forgotten() {
+            break;
         }
     }
-    false
+    (trays.len().min(fatal) >= 2 && trays.len().max(fatal) >= FEW) || struck >= SILENT_ATTEMPTS
 }
 
 /// The false start with which the job failed, if it did.
@@ -148,7 +156,7 @@ pub fn why_charged(history: &History, view: &View, start: &FalseStart) -> Option
     let judged = heard_by(history, std::slice::from_ref(&start.node), start.at);
     let is_well = |tray: &&String| {
         let alone = std::slice::from_ref(*tray);
-        !tried.contains(tray) && !was_harmed(history, alone, (unheard_since(history, alone, start.at), judged))
+        !tried.contains(tray) && !may_need_help(history, tray, (unheard_since(history, alone, start.at), judged))
     };
     if tried.len() >= FEW {
         Some("false starts on three trays")
@@ -156,6 +164,16 @@ pub fn why_charged(history: &History, view: &View, start: &FalseStart) -> Option
         let well = history.setup.racks.keys().filter(is_well);
         (!fits(history, &history.plans[view.plan], well)).then_some("no other tray to try")
     }
+}
+
+/// A job waits for a tray that is being repaired, but not for one that may be down or may need a person.
+fn may_need_help(history: &History, tray: &String, span: Span) -> bool {
+    let hooks = Vec::from_iter(history.hooks.iter().filter(|hook| hook.node == *tray && hook.began <= span.1));
+    let is_past_repair = hooks.len() >= REPAIRS
+        || hooks.last().is_some_and(|hook| hook.left_unwell)
+        || was_outage(history, |harm| parts(harm, tray), REPAIR_TIMEOUT_S * SECOND, (0, span.1));
+    was_outage(history, |harm| silences(harm, tray) || *harm == Harm::FailsEverywhere, 0, span)
+        || (is_past_repair && was_harmed(history, std::slice::from_ref(tray), span))
 }
 
 fn fits<'a>(history: &History, plan: &Plan, trays: impl Iterator<Item = &'a String>) -> bool {
@@ -195,7 +213,7 @@ fn check_repairs(history: &History, fault: &Fault, findings: &mut Findings) {
 mod tests {
     use super::super::made_up::{MadeUp, breaks};
     use super::*;
-    use crate::history::{Hook, SECOND};
+    use crate::history::Hook;
 
     #[test]
     fn a_job_that_broke_three_trays_runs_again_only_once_released() {
@@ -227,12 +245,13 @@ mod tests {
 
     #[test]
     fn a_bad_tray_fails_a_job_only_if_it_fits_nowhere_else() {
-        let failed = |span| {
+        let failed = |harm, span| {
             let start = FalseStart { job: 1, attempt: 1, node: "a1".into(), at: 30 * SECOND };
             let made_up = MadeUp::job(4).with(|history| history.false_starts.push(start));
-            made_up.ended(1, Phase::Failed).fault(breaks("b1"), span).violations(check)
+            made_up.ended(1, Phase::Failed).fault(harm, span).violations(check)
         };
-        assert_eq!([failed(25..35), failed(1..5)], [0, 1]);
+        let silence = || Harm::Silences(vec!["b1".into()]);
+        assert_eq!([failed(silence(), 25..35), failed(silence(), 1..5), failed(breaks("b1"), 25..35)], [0, 1, 1]);
     }
 
     #[test]

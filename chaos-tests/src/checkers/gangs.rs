@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::attempts::{self, Attempt};
 use super::isolation::overlap;
-use super::outages::unheard_since;
+use super::outages::{heard_by, unheard_since};
+use super::permits::unknown_to_backup;
 use super::{Findings, RESTORED};
 use crate::History;
 use crate::history::{Answer, Call, Phase, Task, seconds};
@@ -52,7 +53,8 @@ fn check_running(attempt: &Attempt, read: &Call, findings: &mut Findings) {
     // A real task that is killed at once may not have had the time to say that it began.
     let killed = || {
         let first_read = attempt.sightings().find(|(_, view)| view.phase == Phase::Running)?.0;
-        attempt.cause_of_stop((first_read.end, first_read.end)).filter(|_| slack > 0 && has_begun)
+        let is_news = read.begin <= heard_by(history, attempt.nodes, first_read.end);
+        attempt.cause_of_stop((first_read.end, first_read.end)).filter(|_| slack > 0 && has_begun && is_news)
     };
     findings.require_or(has_begun && attempt.is_whole(), killed, || {
         format!("{attempt} was shown running at {}, before all its tasks were", seconds(read.end))
@@ -76,7 +78,7 @@ pub fn segments(history: &History, findings: &mut Findings) {
 }
 
 pub fn fences(history: &History, findings: &mut Findings) {
-    let (mut jobs, undone) = (BTreeMap::<u64, Vec<&Task>>::new(), history.undone());
+    let (mut jobs, attempts) = (BTreeMap::<u64, Vec<&Task>>::new(), attempts::all(history));
     for task in history.tasks.iter().filter(|task| history.plans[task.plan].fence_ms.is_some()) {
         jobs.entry(task.job).or_default().push(task);
     }
@@ -84,11 +86,9 @@ pub fn fences(history: &History, findings: &mut Findings) {
         for (old, new) in
             tasks.iter().flat_map(|old| tasks.iter().filter(|new| new.attempt > old.attempt).map(move |new| (old, new)))
         {
-            // A restore leaves it to the operator to say when a held job may run again.
-            let restore = history.restore().filter(|restore| undone[new.plan] && restore.begin <= new.began);
             findings.require_or(
                 !overlap(old, new) && old.began < new.began,
-                || restore.map(|_| RESTORED),
+                || unknown_to_backup(&attempts[&(old.job, old.attempt)], new.began),
                 || format!("{old} was still there for {new}"),
             );
         }
@@ -111,6 +111,7 @@ mod tests {
         assert_eq!(silent().real().fault(reboots("a1"), 10..11).violations(launch), 0);
         assert_eq!(silent().real().fault(reboots("a1"), 20..21).violations(launch), 1);
         assert_eq!(silent().real().fault(reboots("a2"), 10..11).violations(launch), 1);
+        assert_eq!(silent().seen(40, 1, Phase::Running).real().fault(reboots("a1"), 10..11).violations(launch), 1);
         // A simulated task always has the time to say that it began.
         assert_eq!(silent().fault(reboots("a1"), 10..11).violations(launch), 1);
     }
@@ -135,6 +136,6 @@ mod tests {
             let made_up = job.ran(1, "a1", 2..20, None).ran(2, "a2", 15..20, Some(0));
             [launch, fences].map(|check| made_up.violations(check))
         };
-        assert_eq!([twice(10), twice(30)], [[0, 0], [1, 1]]);
+        assert_eq!([twice(14), twice(30)], [[0, 0], [1, 1]]);
     }
 }

@@ -1,10 +1,10 @@
 //! P11: what a node that is out of touch may run, and what it must.
 
 use super::attempts::{self, Attempt};
-use super::outages::{Span, heard_by, parts, silences, was_leaderless, was_outage};
+use super::outages::{Span, heard_by, parts, silences, was_outage};
 use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{Harm, Micros, Phase, Setup, Task, seconds};
+use crate::history::{Fault, Harm, Micros, Phase, Setup, Task, seconds};
 
 /// With fewer of them out, a panel of three or more still has a majority.
 const WITNESSES_TO_LOSE: usize = 2;
@@ -41,15 +41,19 @@ pub fn check(history: &History, findings: &mut Findings) {
 }
 
 /// A restored state knows nothing of an attempt that began after its backup, until the nodes have reported.
-fn unknown_to_backup(attempt: &Attempt, at: Micros) -> Option<Excuse> {
+pub fn unknown_to_backup(attempt: &Attempt, at: Micros) -> Option<Excuse> {
     let (backup, restore) = attempt.history.backup.zip(attempt.history.restore())?;
     let reported = heard_by(attempt.history, attempt.nodes, restore.begin);
     ((backup..=reported).contains(&attempt.began()?) && (restore.begin..=reported).contains(&at)).then_some(RESTORED)
 }
 
-/// A task is a case if it was frozen, or met a fault of the controllers.
+/// A task is a case if it was frozen, or outlived an outage of the controllers that was as long as a permit.
 fn check_freezes(history: &History, task: &Task, findings: &mut Findings) {
-    if task.freezes.is_empty() && was_leaderless(history, (task.began, task.last_seen)) {
+    let permit = history.setup.node_timeout;
+    let outlived = |fault: &Fault| {
+        fault.harm == Harm::None && fault.begin.max(task.began) + permit <= fault.end.min(task.last_seen)
+    };
+    if task.freezes.is_empty() && history.faults.iter().any(outlived) {
         findings.require(true, String::new);
     }
     for &at in &task.freezes {

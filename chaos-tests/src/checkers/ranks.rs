@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::attempts::{self, Attempt};
-use super::outages::{unheard_since, was_disturbed};
+use super::outages::{unheard_since, was_harmed};
 use super::{Excuse, Findings};
 use crate::History;
 
@@ -53,7 +53,7 @@ impl<'a> Restart<'a> {
         let (history, node) = (self.old.history, &self.old.nodes[rank..=rank]);
         let from = self.old.began().map_or(0, |began| unheard_since(history, node, began));
         let to = self.new.began().or_else(|| self.new.sightings().map(|(call, _)| call.end).min());
-        self.has_left(rank) && was_disturbed(history, node, (from, to.unwrap_or(history.ended)))
+        self.has_left(rank) && was_harmed(history, node, (from, to.unwrap_or(history.ended)))
     }
 
     /// A segment moves only for a failed tray, and its survivors may then fill others' gaps.

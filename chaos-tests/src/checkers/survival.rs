@@ -22,9 +22,15 @@ pub fn check(history: &History, findings: &mut Findings) {
     // P2 objects to a job that nobody submitted.
     for view in history.jobs.iter().filter(|view| view.plan < history.plans.len()) {
         let own = attempts::of(&attempts, view.job);
+        // A restore ends the attempts that its backup has running, and their nodes have not.
+        let was_in_backup = || {
+            let ended = own.iter().flat_map(|attempt| attempt.sightings()).filter(|(_, view)| view.phase.is_finished());
+            let has_ended = history.backup.is_some_and(|backup| ended.into_iter().any(|(read, _)| read.end < backup));
+            undone[view.plan] && !has_ended && view.phase == Phase::Failed
+        };
         findings.require_or(
             has_earned_its_end(history, view, &own),
-            || (undone[view.plan] && !history.plans[view.plan].requeue).then_some(RESTORED),
+            || (!history.plans[view.plan].requeue && was_in_backup()).then_some(RESTORED),
             || format!("job {} is shown {:?}, and did nothing to earn it", view.job, view.phase),
         );
         for (place, attempt) in own.iter().enumerate().filter(|(_, attempt)| attempt.has_succeeded()) {

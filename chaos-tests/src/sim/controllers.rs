@@ -9,7 +9,7 @@ use rand::RngExt;
 
 use super::nodes::Message;
 use super::sessions::Session;
-use super::{NODE_TIMEOUT, World, witness};
+use super::{NODE_TIMEOUT, World, log_reader};
 use crate::history::{self, Micros};
 
 const REPLICAS: usize = 3;
@@ -120,7 +120,7 @@ impl World {
     pub(super) fn note_preemptions(&mut self, first: usize) {
         let Controllers { log, times, .. } = &self.controllers;
         if log.iter().flat_map(|(_, commands)| commands).any(|command| matches!(command, Command::Preempt(_))) {
-            self.history.preemptions.extend(witness::preemptions(log, times, first));
+            self.history.preemptions.extend(log_reader::preemptions(log, times, first));
         }
     }
 

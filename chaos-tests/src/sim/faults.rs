@@ -127,7 +127,8 @@ impl World {
     }
 
     fn break_the_check(&mut self) {
-        let length_ms = self.random.random_range(6_000..LONGEST_MS);
+        // Some outlast the wait for other nodes' answers.
+        let length_ms = self.random.random_range(6_000..3 * LONGEST_MS);
         self.set_check(true);
         self.inject("fatal check", "all".into(), Harm::FailsEverywhere, length_ms, |world| world.set_check(false));
     }

@@ -8,9 +8,9 @@ mod clients;
 mod controllers;
 mod faults;
 mod flood;
+mod log_reader;
 mod nodes;
 mod sessions;
-mod witness;
 
 use std::collections::BTreeMap;
 
@@ -142,7 +142,7 @@ impl World {
         self.history.troubles.extend(troubles);
         self.compare_replicas();
         self.note_preemptions(0);
-        self.history.placements = self.controllers.leader_state().map(witness::placements).unwrap_or_default();
+        self.history.placements = self.controllers.leader_state().map(log_reader::placements).unwrap_or_default();
         self.history.faults.iter_mut().for_each(|fault| fault.end = fault.end.min(ended));
         self.nodes.iter().flat_map(Node::running_tasks).for_each(|task| self.history.tasks[task].last_seen = ended);
         let jobs =

@@ -13,16 +13,19 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
     for node in changed.iter().filter_map(|name| state.node(name)) {
         let Some(report) = reports.get(&node.name).filter(|report| report.boot_id == node.boot_id) else { continue };
         if node.unreported {
-            let attempts = report.held.iter().filter_map(|(id, progress)| survivor(node, *id, progress)).collect();
+            let attempts =
+                report.held.iter().filter_map(|(id, progress)| survivor(state, node, *id, progress)).collect();
             commands.push(Command::Adopt(Adopt { node: node.name.clone(), boot_id: node.boot_id.clone(), attempts }));
         }
         for id in node.holds.iter().filter(|hold| hold.adopted && hold.stopped_at.is_none()).map(|hold| hold.attempt) {
             let progress = report.held.get(&id);
             // Nobody is left to commit one that has only prepared.
             let is_broken = progress.is_none_or(|p| p.failure.is_some() || (p.prepared && !p.started) || p.gone);
-            if progress.is_some_and(|progress| progress.succeeded && hosts_for(progress).is_none()) {
+            let is_fenced = node.hold(id).is_some_and(|hold| hold.fenced)
+                || (!state.at_level(3) && progress.is_some_and(|p| p.frozen));
+            if progress.is_some_and(is_done) {
                 over.entry(id).or_default().insert(node.name.clone());
-            } else if is_broken || node.hold(id).is_some_and(|hold| hold.fenced) {
+            } else if is_broken || is_fenced {
                 let gang = state.adopted(id.job).filter(|(attempt, _)| *attempt == id);
                 over.entry(id).or_default().extend(gang.map(|(_, node)| node.clone()));
             }
@@ -47,16 +50,23 @@ fn hosts_for(progress: &Progress) -> Option<&NodeName> {
     progress.share.as_ref()?.hosts_for.as_ref()
 }
 
-fn survivor(node: &Node, attempt: AttemptId, progress: &Progress) -> Option<Survivor> {
+fn is_done(progress: &Progress) -> bool {
+    progress.succeeded && hosts_for(progress).is_none()
+}
+
+fn survivor(state: &State, node: &Node, attempt: AttemptId, progress: &Progress) -> Option<Survivor> {
     let share = progress.share.as_ref()?;
     let places = node.inventory.gpus.iter().enumerate().filter(|(_, gpu)| share.gpu_minors.contains(&gpu.minor));
     let gpus = GpuSet(places.fold(0, |set, (place, _)| set | 1 << place));
     let by_itself = progress.succeeded || progress.failure.as_ref().is_some_and(|failure| failure.blame == Blame::Job);
+    let frozen = progress.frozen && !is_done(progress);
+    // A backup from before there were permits can only be told that the attempt is over.
+    let has_permits = state.at_level(3);
     Some(Survivor {
         attempt,
         resources: Resources { gpus, cpus: share.cpus, memory: share.memory, bandwidth: share.bandwidth },
         channel: share.channel,
-        interrupted: !by_itself && (progress.failure.is_some() || progress.gone),
-        frozen: progress.frozen && !progress.succeeded,
+        interrupted: (!by_itself && (progress.failure.is_some() || progress.gone)) || (frozen && !has_permits),
+        frozen: frozen && has_permits,
     })
 }

@@ -48,6 +48,11 @@ impl AttemptTokens {
         self.0.as_ref()
     }
 
+    /// The same on every controller. Without the CA's key it is empty, and nodes then find that they have no witnesses.
+    pub fn witness_key(&self) -> Vec<u8> {
+        self.key().map_or(Vec::new(), |key| hmac::sign(key, b"witnesses").as_ref().to_vec())
+    }
+
     pub fn issue(&self, id: AttemptId) -> Option<String> {
         Some(format!("{}.{}", signed(id), hex::encode(hmac::sign(self.0.as_ref()?, signed(id).as_bytes()))))
     }

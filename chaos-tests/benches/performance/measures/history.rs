@@ -76,14 +76,16 @@ pub async fn run(options: &Options) -> Result<()> {
 }
 
 async fn round(cluster: &Cluster, load: &Load) -> Result<()> {
+    let long =
+        |number: u64| Submission::new(["echo".to_owned(), format!("{:0COMMAND_BYTES$}", load.finished.get() + number)]);
     let single = async |number: usize| {
         let client = &cluster.clients[number % CONNECTIONS];
-        let id = client.submit(Job::TRIVIAL.submission()).await?.job_id;
+        let submission = if number.is_multiple_of(10) { long(number as u64) } else { Job::TRIVIAL.submission() };
+        let id = client.submit(submission).await?.job_id;
         Ok(client.cancel(id).await?)
     };
     drive(CALLERS, Extent::Calls(load.tasks as usize), single).await?;
-    let command = format!("{:0COMMAND_BYTES$}", load.finished.get());
-    let array = Submission::new(["echo".to_owned(), command]).array(format!("1-{}", load.tasks));
+    let array = long(0).array(format!("1-{}", load.tasks));
     let id = cluster.client().submit(array).await?.job_id;
     cluster.client().control_array(id, JobAction::Cancel).await?;
     load.finished.set(load.finished.get() + 2 * load.tasks);

@@ -120,12 +120,14 @@ impl Draw<'_> {
 
     /// For a fault of nodes: mostly well within `node_timeout`, and sometimes past it.
     fn silence(&mut self) -> Duration {
-        if !self.random.random_ratio(1, 12) {
+        // The first rack to be cut off stays so for long, so that a short run has one.
+        let is_first = (self.kind, self.round) == (Kind::Partition, 1);
+        if !is_first && !self.random.random_ratio(1, 12) {
             return self.between(100, 1_500);
         }
         let length = self.between(10_000, 14_000);
         // Each new leader restarts the nodes' clocks, so with no truce no node would ever be declared down.
-        if self.random.random_ratio(2, 3) {
+        if is_first || self.random.random_ratio(2, 3) {
             *locked(&self.lab.truce_until) = self.lab.now() + length.as_micros() as u64;
         }
         length

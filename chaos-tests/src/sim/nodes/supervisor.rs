@@ -69,11 +69,9 @@ impl Supervisor {
     pub fn frozen_task(&self) -> Option<usize> {
         self.frozen_at.and(self.task)
     }
-}
 
-impl Supervisor {
     pub fn report(&self) -> Progress {
-        Progress { frozen: self.frozen_at.is_some() && self.task.is_some(), ..self.progress.clone() }
+        Progress { frozen: self.frozen_at.is_some() && !self.progress.gone, ..self.progress.clone() }
     }
 }
 

@@ -125,25 +125,35 @@ impl Casualties {
         commands
     }
 
-    /// A sweep of many short jobs meets many failures by chance, so most of its attempts must have been struck.
+    /// Each of its arrays by itself, and then all of its jobs together.
     fn judge_family(&self, state: &State, family: &Family) -> Vec<Command> {
         let struck = self.recent.get(family).into_iter().flatten().filter_map(|(id, _)| state.job(*id));
-        let all = Vec::from_iter(struck.flat_map(|job| losses(job)));
-        let Some(since) = all.iter().map(|loss| loss.began).min().filter(|_| are_no_accident(&all)) else {
-            return Vec::new();
-        };
+        let struck = Vec::from_iter(struck.map(Arc::as_ref));
+        let array_of = |job: &Job| job.task.as_ref().map(|task| task.array);
+        for array in BTreeSet::from_iter(struck.iter().filter_map(|job| array_of(job))) {
+            let is_task = |job: &Job| array_of(job) == Some(array);
+            let own = Vec::from_iter(struck.iter().filter(|job| is_task(job)).flat_map(|job| losses(job)));
+            if let Some(commands) = judge_together(state, &own, is_task) {
+                return commands;
+            }
+        }
         // A name is often just a program's, so jobs that share no more than that need twice the evidence.
-        let arrays = all.iter().map(|loss| Some(state.job(loss.job)?.task.as_ref()?.array));
-        let is_one_array = matches!(Vec::from_iter(BTreeSet::from_iter(arrays))[..], [Some(_)]);
-        if !is_one_array && casualties(&all, false).len() < 2 * FEW {
+        let all = Vec::from_iter(struck.iter().flat_map(|job| losses(job)));
+        if casualties(&all, false).len().max(rounds(all.iter())) < 2 * FEW {
             return Vec::new();
         }
-        let members = || state.jobs().filter(|job| family.has(job));
-        let is_since = |attempt: &&Arc<Attempt>| attempt.committed_at.is_some_and(|began| began >= since);
-        if members().flat_map(|job| job.attempts.iter().filter(is_since)).count() > 2 * all.len() {
-            return Vec::new();
-        }
-        let waiting = members().filter(|job| job.state == JobState::Pending && job.held_by.is_none());
-        verdict(&all, waiting.map(|job| job.id), "jobs of this name")
+        judge_together(state, &all, |job| family.has(job)).unwrap_or_default()
     }
+}
+
+/// A sweep of many short jobs meets many failures by chance, so most of its attempts must have been struck.
+fn judge_together(state: &State, losses: &[Loss], is_member: impl Fn(&Job) -> bool) -> Option<Vec<Command>> {
+    let since = losses.iter().map(|loss| loss.began).min().filter(|_| are_no_accident(losses))?;
+    let members = || state.jobs().filter(|job| is_member(job));
+    let is_since = |attempt: &&Arc<Attempt>| attempt.committed_at.is_some_and(|began| began >= since);
+    if members().flat_map(|job| job.attempts.iter().filter(is_since)).count() > 2 * losses.len() {
+        return None;
+    }
+    let waiting = members().filter(|job| job.state == JobState::Pending && job.held_by.is_none());
+    Some(verdict(losses, waiting.map(|job| job.id), "jobs of this name"))
 }

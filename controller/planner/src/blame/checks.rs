@@ -8,6 +8,7 @@ use rackem_state::command::Recheck;
 use rackem_state::{Command, Liveness, Node, NodeName, Span, State, Time, Trouble};
 
 use super::FEW;
+use crate::Report;
 use crate::gangs::View;
 
 /// Failures that begin within this of each other are together.
@@ -60,13 +61,14 @@ struct Inquiry {
 }
 
 impl Inquiry {
-    fn is_over(&self, view: View) -> bool {
+    fn is_over(&self, view: View, checks: &[&String]) -> bool {
         let answer = |name: &NodeName| view.report(name).filter(|report| report.rechecked > self.after);
         let is_awaited = |name: &NodeName| {
             answer(name).is_none() && view.state.node(name).is_some_and(|node| node.liveness == Liveness::Alive)
         };
         // Only a node that passes shows that the check can. With none in reach, each would be found alone in turn.
-        let has_passed = self.asked.iter().filter_map(answer).any(|report| report.failing_checks.is_empty());
+        let passes = |report: &Report| !report.failing_checks.iter().any(|check| checks.contains(&check));
+        let has_passed = self.asked.iter().filter_map(answer).any(passes);
         let can_ask = view.state.at_level(3) && view.state.node_count() > 1;
         !can_ask || self.deadline <= view.now || (has_passed && !self.asked.iter().any(is_awaited))
     }
@@ -150,7 +152,7 @@ impl Checks {
                 self.inquiries.remove(name);
                 true
             }
-            Some(node) => !self.inquire(view, node, commands).is_over(view),
+            Some(node) => !self.inquire(view, node, commands).is_over(view, &verdicts),
         };
         if !is_in_doubt {
             self.doubted.remove(name);

@@ -16,7 +16,7 @@ pub(crate) use casualties::Casualties;
 pub(crate) use checks::Checks;
 pub use checks::widespread_troubles;
 pub(crate) use crashes::excuse;
-pub(crate) use starts::{FalseStart, Starts, end_of_diversion};
+pub(crate) use starts::{FalseStart, Starts, diverted_until, end_diversion};
 
 /// What goes wrong in the same way on this many nodes is taken to have one cause, which is not theirs.
 const FEW: usize = 3;

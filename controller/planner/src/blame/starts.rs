@@ -56,6 +56,12 @@ struct Mishap {
     at: Time,
 }
 
+impl Mishap {
+    fn of(job: &Job, at: Time) -> Mishap {
+        Mishap { job: job.id, user: job.user.clone(), at }
+    }
+}
+
 /// The last two that were of different jobs, or users, so that each can learn of another's.
 #[derive(Default)]
 struct LastTwo(Vec<Mishap>);
@@ -99,12 +105,11 @@ impl Starts {
     ) -> Vec<Command> {
         let has_own_fault = |name: &NodeName| view.report(name).is_some_and(|report| report.fault.is_some());
         let is_the_nodes = start.is_local() || start.failed.iter().all(has_own_fault);
+        let can_divert = view.state.at_level(3);
         match start.blame {
-            Blame::Job if !view.state.at_level(3) => vec![start.stop(id, Outcome::Failed, Vec::new())],
+            Blame::Job if !can_divert => vec![start.stop(id, Outcome::Failed, Vec::new())],
             Blame::Job => judge_own_paths(view, job, id, self.trial(view, job, attempt, &start), &start),
-            _ if is_the_nodes || !view.state.at_level(3) => {
-                vec![start.stop(id, Outcome::NodeFailed, start.failed.clone())]
-            }
+            _ if is_the_nodes || !can_divert => vec![start.stop(id, Outcome::NodeFailed, start.failed.clone())],
             _ => {
                 let trial = self.trial(view, job, attempt, &start);
                 self.judge_refusal(view, job, id, trial, &start)
@@ -116,7 +121,7 @@ impl Starts {
     pub fn started(&mut self, state: &State, job: &Job, attempt: &Attempt) -> Vec<Command> {
         self.last_start = self.last_start.max(attempt.allocated_at);
         // With more, it is as likely that the job needs something that few nodes have.
-        let Some(record) = job.false_starts.as_ref().filter(|record| record.suspects.len() <= FEW) else {
+        let Some(record) = job.false_starts.as_ref().filter(|record| (1..=FEW).contains(&record.suspects.len())) else {
             return Vec::new();
         };
         let reason = format!("job {} could not start here, and did start elsewhere", job.id);
@@ -147,7 +152,7 @@ impl Starts {
         let has_company = self.refused_jobs.since(record.since).any(|other| other.job != job.id);
         let is_shared = has_company && self.last_start <= record.since;
         let hits_others = self.refused_users.since(record.since).any(|other| other.user != job.user);
-        let mishap = Mishap { job: job.id, user: job.user.clone(), at: view.now };
+        let mishap = Mishap::of(job, view.now);
         self.refused_jobs.note(mishap.clone(), |a, b| a.job == b.job);
         self.refused_users.note(mishap, |a, b| a.user == b.user);
 
@@ -192,8 +197,7 @@ impl Starts {
 
         let doubtful = self.doubtful_nodes(job.id, view.now);
         for node in &start.failed {
-            let mishap = Mishap { job: job.id, user: job.user.clone(), at: view.now };
-            self.by_node.entry(node.clone()).or_default().note(mishap, |a, b| a.job == b.job);
+            self.by_node.entry(node.clone()).or_default().note(Mishap::of(job, view.now), |a, b| a.job == b.job);
         }
         // A failure where others have failed too says little about the job, as long as it could try a node with no such past.
         let says_little = start.failed.iter().all(|node| doubtful.contains(node));
@@ -244,12 +248,15 @@ fn judge_own_paths(view: View, job: &Job, id: AttemptId, trial: Trial, start: &F
     }
 }
 
-/// When a pending job is to stop keeping off nodes, which may have been mended, and the command for that.
-pub(crate) fn end_of_diversion(job: &Job) -> Option<(Time, Command)> {
-    let record = job.false_starts.as_ref().filter(|record| record.shape != job.spec.shape)?;
-    let due = job.attempt()?.ended_at? + DIVERSION;
-    let record = Arc::new(FalseStarts { shape: job.spec.shape.clone(), ..FalseStarts::clone(record) });
-    Some((due, Command::Divert(Divert { attempt: job.next_attempt(), record })))
+/// When a pending job is to stop keeping off nodes, which may have been mended.
+pub(crate) fn diverted_until(job: &Job) -> Option<Time> {
+    job.false_starts.as_ref().filter(|record| record.shape != job.spec.shape)?;
+    Some(job.attempt()?.ended_at? + DIVERSION)
+}
+
+pub(crate) fn end_diversion(job: &Job) -> Option<Command> {
+    let record = FalseStarts { shape: job.spec.shape.clone(), ..job.false_starts.as_deref()?.clone() };
+    Some(Command::Divert(Divert { attempt: job.next_attempt(), record: Arc::new(record) }))
 }
 
 fn union<'a>(first: &'a [NodeName], second: impl IntoIterator<Item = &'a NodeName>) -> Vec<NodeName> {

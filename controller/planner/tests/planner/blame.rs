@@ -194,6 +194,21 @@ fn jobs_that_share_only_a_name_are_held_after_six_nodes() {
 }
 
 #[test]
+fn jobs_of_one_name_are_held_on_a_cluster_of_fewer_than_six_nodes() {
+    let mut rig = Rig::new(&[4]);
+    let waiting = rig.submit(spec(shape(5, None)));
+    for round in 0..6 {
+        assert_eq!(rig.bench.job(waiting).hold_reason, None);
+        let node = format!("r1t0{}", round % 4 + 1);
+        let job = rig.submit(JobSpec { requeue: false, ..spec(Shape { nodelist: names(&node), ..shape(1, None) }) });
+        lose_a_node(&mut rig, job, 5);
+        rig.pass(1);
+        rig.repair(&node, None);
+    }
+    assert!(rig.reason(waiting).contains("4 nodes failed soon after jobs of this name"), "{}", rig.reason(waiting));
+}
+
+#[test]
 fn a_crash_beside_a_sign_is_excused_three_times() {
     let mut rig = Rig::new(&[2]);
     let job = rig.gang(2, None);

@@ -33,13 +33,13 @@ pub fn repair(node: &Node) -> Option<pb::RepairOrder> {
     })
 }
 
-pub fn panel(state: &State, node: &Node, key: &[u8]) -> Option<pb::Panel> {
+pub fn panel(state: &State, node: &Node, key: Vec<u8>) -> Option<pb::Panel> {
     let panel = state.panel()?;
     let seat = |seat: &Seat| pb::Seat { node: seat.node.to_string(), host: seat.host.clone(), port: seat.port };
     Some(pb::Panel {
         witnesses: panel.witnesses.iter().map(seat).collect(),
         permit_ms: panel.permit.0,
-        key: key.to_vec(),
+        key,
         exempt: node.exemption.is_some_and(|exemption| exemption.revoked_at.is_none()),
     })
 }

@@ -6,12 +6,11 @@ mod session;
 mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rackem_planner::{Report, Testimony};
 use rackem_proto::node::{OutputWanted, output_part::Part, to_node};
 use rackem_state::{Liveness, NodeName, State, Time};
-use ring::hmac;
 pub use session::LinkService;
 use tokio::sync::{Notify, mpsc, oneshot};
 pub use tunnel::Tunnel;
@@ -51,21 +50,11 @@ struct Tables {
 pub struct Links {
     tables: Mutex<Tables>,
     urgent: Notify,
-    witness_key: OnceLock<Vec<u8>>,
 }
 
 impl Links {
     fn tables(&self) -> MutexGuard<'_, Tables> {
         self.tables.lock().expect("a panic stops the process")
-    }
-
-    /// The same on every controller. Without the CA's key it is empty, and nodes then find that they have no witnesses.
-    fn witness_key(&self, controller: &Controller) -> &[u8] {
-        self.witness_key.get_or_init(|| {
-            let Ok(authority) = controller.authority() else { return Vec::new() };
-            let key = hmac::Key::new(hmac::HMAC_SHA256, authority.key().as_bytes());
-            hmac::sign(&key, b"witnesses").as_ref().to_vec()
-        })
     }
 
     pub fn take_news(&self) -> BTreeMap<NodeName, News> {

@@ -251,7 +251,7 @@ impl Link {
             attempts: orders.into_iter().map(|(id, order)| desired::wanted(&state, id, order)).collect(),
             repair: desired::repair(node),
             reboot: reboot_order(node),
-            panel: desired::panel(&state, node, self.office.links.witness_key(&self.controller)),
+            panel: desired::panel(&state, node, self.controller.attempt_tokens.witness_key()),
             recheck: node.recheck.unwrap_or(0),
         };
         // The planner waits for the node to have acted on these entries, even if they leave it as it was.

@@ -82,7 +82,12 @@ impl Change<'_> {
             let Ok(mut job) = self.job_at(id, |attempt| attempt.stopped.is_none()) else { continue };
             let members = job.attempt().map(|attempt| attempt.members.clone()).unwrap_or_default();
             if !attempts.iter().any(|survivor| survivor.attempt == id && !survivor.interrupted && !survivor.frozen) {
-                let failure = Failure::of_node(&name, "the attempt ended after the backup was taken");
+                let cause = if frozen.contains(&id) {
+                    "the restore found the attempt frozen, and it may have been replaced"
+                } else {
+                    "the attempt ended after the backup was taken"
+                };
+                let failure = Failure::of_node(&name, cause);
                 self.begin_stop(&mut job, Outcome::NodeFailed, Some(failure), None);
             } else if members.iter().all(|member| self.state.node(&member.node).is_some_and(|node| !node.unreported)) {
                 job.held_by.take_if(|holder| holder == RESTORE);

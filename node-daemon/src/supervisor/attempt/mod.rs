@@ -189,7 +189,7 @@ impl Attempt {
         let all = |done: fn(&Task) -> bool| self.progress.failure.is_none() && self.tasks.iter().all(done);
         let (sandboxed, prepared, succeeded) =
             (all(|task| task.sandboxed), all(|task| task.ready), all(|task| task.succeeded));
-        self.progress.frozen = self.launched && !self.is_permitted();
+        self.progress.frozen = !self.is_permitted();
         self.progress.sandboxed |= sandboxed;
         self.progress.prepared |= prepared && !self.countdown.is_stopping();
         self.progress.started |= self.launched && self.tasks.iter().all(|task| task.executed);

@@ -2,19 +2,18 @@
 //!
 //! Each waits for the whole gang, so a gang costs a few log entries however many nodes it has.
 
+mod advance;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_state::command::{Commit, Flag, Freed, MarkStarted, Release, Settle, Stop, Wake};
-use rackem_state::{
-    Attempt, AttemptId, Command, Failure, Hold, Job, JobId, Liveness, Node, NodeName, Outcome, Span, State, Time,
-};
-use rackem_text::excerpt;
-use rackem_topology::hostlist;
+use rackem_state::command::{Freed, Release, Settle, Wake};
+use rackem_state::{Attempt, AttemptId, Command, Hold, Job, JobId, Liveness, Node, NodeName, Span, State, Time};
 
-use crate::blame::{self, FalseStart, Starts};
+use self::advance::Gang;
+use crate::blame::{self, Starts};
 use crate::liveness::Watch;
-use crate::{Blame, Capacity, Progress, Report, ReportedFailure, stalls};
+use crate::{Blame, Capacity, Progress, Report, ReportedFailure};
 
 /// Nodes that have stopped wait this long for the rest, to share their log entry.
 const GATHER: Span = Span::secs(1);
@@ -25,8 +24,6 @@ const FAILED_PATIENCE: Span = Span::secs(2);
 /// Added to a fence. It covers the age of a deposed leader's last confirmation, a step of cluster
 /// time, the second that fenced tasks get after SIGTERM, and their dying.
 const FENCE_MARGIN: Span = Span::secs(4);
-/// From the allocation, how long a failure to start waits to be compared with how the other members fare.
-const COMPARISON_PATIENCE: Span = Span::secs(10);
 
 #[derive(Default)]
 pub(crate) struct Gangs {
@@ -120,7 +117,7 @@ impl Gangs {
             let Some(job) = state.job(job_id) else { continue };
             let wake = match job.live_attempt() {
                 Some((id, attempt)) => match &attempt.stopped {
-                    None => advance(view, &mut self.starts, job, (id, attempt), &mut commands),
+                    None => Gang { view, job, id, attempt }.advance(&mut self.starts, &mut commands),
                     Some(stopped) => {
                         self.wind_down(view, job, (id, attempt), stopped.at, gathering_since, &mut commands)
                     }
@@ -129,13 +126,12 @@ impl Gangs {
                     commands.push(Command::Wake(Wake { job: job_id }));
                     None
                 }
-                None => match blame::end_of_diversion(job) {
-                    Some((due, command)) if due <= now => {
-                        commands.push(command);
+                None => match blame::diverted_until(job) {
+                    Some(due) if due <= now => {
+                        commands.extend(blame::end_diversion(job));
                         job.not_before
                     }
-                    Some((due, _)) => Some(job.not_before.map_or(due, |time| time.min(due))),
-                    None => job.not_before,
+                    due => due.into_iter().chain(job.not_before).min(),
                 },
             };
             if let Some(time) = wake {
@@ -206,120 +202,4 @@ impl Gangs {
         commands.push(Command::Settle(Settle { attempt: id }));
         None
     }
-}
-
-/// Takes an attempt that has not been told to stop as far as its nodes have got. Gives the next deadline.
-fn advance(
-    view: View,
-    starts: &mut Starts,
-    job: &Job,
-    (id, attempt): (AttemptId, &Attempt),
-    commands: &mut Vec<Command>,
-) -> Option<Time> {
-    let progress = || attempt.members.iter().map(|member| view.progress(&member.node, id));
-    let all = |done: fn(&Progress) -> bool| progress().all(|progress| progress.is_some_and(done));
-    let nodes_where = |chosen: &dyn Fn(Option<&Progress>) -> bool| -> Vec<NodeName> {
-        let members = attempt.members.iter().zip(progress());
-        members.filter(|(_, progress)| chosen(*progress)).map(|(member, _)| member.node.clone()).collect()
-    };
-    let stop = |outcome, failure| Command::Stop(Stop { attempt: id, outcome, failure, blamed: Vec::new() });
-    let committed = attempt.committed_at.is_some();
-    let ready = || progress().flatten().filter(|progress| progress.prepared && progress.failure.is_none()).count();
-
-    let started = attempt.started || (committed && all(|progress| progress.started));
-    if started && !attempt.started {
-        commands.extend(starts.started(view.state, job, attempt));
-        commands.push(Command::MarkStarted(MarkStarted { attempt: id }));
-    }
-    if let Some(ReportedFailure { blame, failure, .. }) = first_failure(progress().flatten()) {
-        if started || (committed && *blame == Blame::Job) {
-            let outcome = if *blame == Blame::Job { Outcome::Failed } else { Outcome::NodeFailed };
-            commands.push(stop(outcome, Some(failure.clone())));
-            return None;
-        }
-        let failed =
-            nodes_where(&|own| own.and_then(|own| own.failure.as_ref()).is_some_and(|own| own.blame == *blame));
-        let is_compared = all(|progress| progress.prepared || progress.failure.is_some())
-            || (*blame == Blame::Node && ready() >= failed.len());
-        let compared_by = attempt.allocated_at + COMPARISON_PATIENCE;
-        if !is_compared && view.now < compared_by {
-            return Some(compared_by);
-        }
-        // A new leader's scheduler has yet to make its first pass.
-        if view.capacity.spots.is_empty() {
-            return Some(view.now);
-        }
-        let start = FalseStart { failure: failure.clone(), blame: *blame, failed, prepared: ready() };
-        commands.extend(starts.judge(view, job, (id, attempt), start));
-        return None;
-    }
-    if started && all(|progress| progress.succeeded) {
-        commands.push(stop(Outcome::Completed, None));
-        return None;
-    }
-    if !committed && all(|progress| progress.prepared) {
-        let master_port = progress().flatten().next().map_or(0, |first| first.master_port);
-        commands.push(Command::Commit(Commit { attempt: id, master_port }));
-        return None;
-    }
-
-    let start_timeout = job.spec.start_timeout(view.state.config());
-    let start_by = (!started).then_some(attempt.allocated_at + start_timeout);
-    let end_by = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| start + limit);
-    // A new leader judges nothing late before the nodes have told it how far they are.
-    let informed = attempt.members.iter().all(|member| {
-        view.report(&member.node).is_some()
-            || view.state.node(&member.node).is_some_and(|node| node.liveness != Liveness::Alive)
-    });
-    if informed && end_by.is_some_and(|deadline| deadline <= view.now) {
-        commands.push(stop(Outcome::TimedOut, None));
-        return None;
-    }
-    if informed && start_by.is_some_and(|deadline| deadline <= view.now) {
-        // A slow registry is no fault of the nodes that did not have the image yet.
-        if let Some(container) = job.spec.first_step.container.as_ref().filter(|_| all(|progress| progress.sandboxed))
-            && let Some(late) = nodes_where(&|progress| !progress.is_some_and(|progress| progress.prepared)).first()
-        {
-            let image = excerpt(&container.image, 300);
-            let cause = format!("the image {image} was not ready within {start_timeout}; --start-timeout allows more");
-            commands.push(stop(Outcome::Failed, Some(Failure::of_node(late, cause))));
-            return None;
-        }
-        let late = nodes_where(&|progress| !progress.is_some_and(|p| if committed { p.started } else { p.prepared }));
-        let hangs_on_own_paths = all(|progress| progress.sandboxed && !progress.prepared);
-        let (blame, cause) = match hangs_on_own_paths {
-            true => {
-                (Blame::Job, format!("the job's folder, program or output file did not open within {start_timeout}"))
-            }
-            false => {
-                (Blame::Node, format!("not ready within {start_timeout}: {}", excerpt(&hostlist::compress(&late), 500)))
-            }
-        };
-        let failure = Failure::of_node(late.first()?, cause);
-        // A limit of the job's own that no node meets says nothing about the nodes.
-        let is_hasty =
-            start_timeout < view.state.policy().start_timeout && late.len() == attempt.members.len() && !committed;
-        if is_hasty && blame == Blame::Node {
-            commands.push(stop(Outcome::Aborted, Some(failure)));
-        } else {
-            let prepared = attempt.members.len() - late.len();
-            commands.extend(starts.judge(
-                view,
-                job,
-                (id, attempt),
-                FalseStart { failure, blame, failed: late, prepared },
-            ));
-        }
-        return None;
-    }
-    if let Some(progress) = progress().collect::<Option<Vec<_>>>().filter(|_| attempt.started) {
-        let stall = stalls::judge(job, attempt, &progress, job.spec.stall_timeout(view.state.config()));
-        let reason = stall.as_ref().map(|stall| stall.message.clone());
-        if stall.is_some() && job.spec.retry.stall {
-            commands.push(stop(Outcome::Stalled, stall));
-        } else if reason.as_ref() != attempt.stall.as_ref().map(|flagged| &flagged.reason) {
-            commands.push(Command::Flag(Flag { attempt: id, reason }));
-        }
-    }
-    start_by.into_iter().chain(end_by).filter(|deadline| *deadline > view.now).min()
 }
