@@ -6,7 +6,9 @@ use super::attempts::{self, Attempt};
 use super::outages::{Span, heard_by, parts, silences, unheard_since, was_harmed, was_outage};
 use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, SECOND, View, seconds};
+use crate::history::{
+    Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, SECOND, Task, View, seconds,
+};
 use crate::workload::{DRAINS, REPAIR_TIMEOUT_S, REPAIRS};
 
 /// On this many trays, a failure is taken to have a cause that is not theirs.
@@ -42,10 +44,10 @@ fn check_harmful_job(attempts: &[&Attempt], findings: &mut Findings) {
         let (first, history) = (row[0], row[0].history);
         let next = ran.get(place + FEW).and_then(|next| next.began());
         let span = (culprits[0].began, next.unwrap_or(history.ended));
-        let was_released = first
-            .calls
-            .iter()
-            .any(|call| (call.op, call.key) == (Op::Release, Key::Fresh) && call.may_have_acted(history, span));
+        // A restore may forget a request's key, and its repeat is then new.
+        let is_new = |call: &Call| call.key == Key::Fresh || history.restore().is_some_and(|one| one.begin <= call.end);
+        let was_released =
+            first.calls.iter().any(|call| call.op == Op::Release && is_new(call) && call.may_have_acted(history, span));
         let excuse = || {
             let was_unheard = culprits.iter().any(|task| {
                 was_outage(
@@ -119,11 +121,16 @@ pub fn shows_deserved_hold(attempts: &Attempts, read: &Call) -> bool {
                 attempt.began().is_some_and(|began| began <= *lost.end()) && span.1 >= *lost.start()
             })
         };
+        let ended_by_itself = |task: &&Task| {
+            task.exit.is_some()
+                && attempt.cause_of_sudden_stop(attempt.stop_of(task)).is_none()
+                && !history.preempted().contains(&(attempt.job, attempt.number))
+        };
         if !broken.is_empty() || attempt.was_rebooted(span) || attempt.was_silenced(span) {
             struck += 1;
             fatal += usize::from(!broken.is_empty());
             trays.extend(broken);
-        } else if !attempt.tasks.is_empty() && !is_forgotten() {
+        } else if attempt.tasks.iter().any(ended_by_itself) && !is_forgotten() {
             break;
         }
     }
@@ -133,7 +140,9 @@ pub fn shows_deserved_hold(attempts: &Attempts, read: &Call) -> bool {
 /// The false start with which the job failed, if it did.
 pub fn failed_to_start<'a>(history: &'a History, view: &View) -> Option<&'a FalseStart> {
     let is_last = |start: &&FalseStart| (start.job, start.attempt) == (view.job, view.attempt);
-    history.false_starts.iter().find(is_last).filter(|_| view.phase == Phase::Failed)
+    // A restore may have taken the job back to that attempt.
+    let has_run_since = || history.tasks.iter().any(|task| task.job == view.job && task.attempt > view.attempt);
+    history.false_starts.iter().find(is_last).filter(|_| view.phase == Phase::Failed && !has_run_since())
 }
 
 /// A job that a tray could not start is not failed for that, while it has another to try.
@@ -196,15 +205,20 @@ fn check_stops(attempts: &Attempts, fault: &Fault, findings: &mut Findings) {
     }
 }
 
-/// No tray returns while the check fails, so each keeps its turn. The first few may be repaired before it has company.
+/// No tray returns while the check fails, so each keeps its turn.
 fn check_repairs(history: &History, fault: &Fault, findings: &mut Findings) {
     let has_own_trouble = |tray: &String| {
         let is_own = |harm: &Harm| matches!(harm, Harm::Sickens { node, .. } if node == tray);
         was_outage(history, is_own, 0, (unheard_since(history, std::slice::from_ref(tray), fault.begin), fault.end))
     };
-    let hooks = history.hooks.iter().filter(|hook| (fault.begin..fault.end).contains(&hook.began));
-    let repaired = BTreeSet::from_iter(hooks.map(|hook| &hook.node).filter(|tray| !has_own_trouble(tray))).len();
-    findings.require(repaired < DRAINS as usize + FEW, || {
+    let repaired_in = |(from, to): Span| {
+        let hooks = history.hooks.iter().filter(|hook| (from..to).contains(&hook.began));
+        BTreeSet::from_iter(hooks.map(|hook| &hook.node).filter(|tray| !has_own_trouble(tray))).len()
+    };
+    // A restore forgets whose turn it was.
+    let restored = history.restore().map_or(fault.end, |restore| restore.end.clamp(fault.begin, fault.end));
+    let repaired = repaired_in((fault.begin, restored)).max(repaired_in((restored, fault.end)));
+    findings.require(repaired <= DRAINS as usize, || {
         format!("{repaired} trays were repaired for the check that failed everywhere at {}", seconds(fault.begin))
     });
 }
@@ -233,7 +247,7 @@ mod tests {
             let mut made_up = MadeUp::job(1).call(Op::Read, 60, Answer::Seen(view)).ended(4, Phase::Cancelled);
             for (number, tray) in (1..).zip(["a1", "a2", "a3", "a4"]) {
                 let at = u64::from(number) * 10;
-                made_up = made_up.ran(number, tray, at..at + 1, None);
+                made_up = made_up.ran(number, tray, at..at + 1, (!victims.contains(&tray)).then_some(1));
                 if victims.contains(&tray) {
                     made_up = made_up.fault(breaks(tray), at + 1..at + 5);
                 }
@@ -263,6 +277,6 @@ mod tests {
             let hook = |node: &str| Hook { node: node.into(), order: 1, began: at, ended: at, left_unwell: false };
             broken().with(|history| history.hooks.extend(trays.split(' ').map(hook))).violations(check)
         };
-        assert_eq!([repaired("a1 a2 b1 b2"), repaired("a1 a2 a3 b1 b2")], [0, 1]);
+        assert_eq!([repaired("a1 b1"), repaired("a1 a2 b1")], [0, 1]);
     }
 }

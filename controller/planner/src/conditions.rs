@@ -6,6 +6,7 @@ use crate::Capacity;
 
 /// How many leftovers of attempts are listed.
 const LEFTOVERS: usize = 4;
+pub const REVOKED: &str = "its certificate has been revoked";
 const NO_WITNESSES: &str = "it cannot reach the witnesses, so if it falls silent its jobs wait for it";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,7 +26,7 @@ pub fn conditions(capacity: &Capacity, node: &Node) -> Vec<Condition> {
     let (state, since, mut all) = (capacity.state(), &node.since, Vec::new());
     all.extend((node.liveness != Liveness::Alive).then(|| condition("silent", "not answering", since.silence)));
     all.extend(node.unreported.then(|| condition("unreported", "has not said what it runs since the restore", None)));
-    all.extend(node.revoked.then(|| condition("fault", "its certificate has been revoked", None)));
+    all.extend(node.revoked.then(|| condition("fault", REVOKED, None)));
     all.extend(node.drain.as_ref().map(|reason| condition("drain", reason, since.drain)));
     all.extend(node.reboot.map(|reboot| condition("reboot", rebooting(node, reboot.resumes), since.drain)));
     all.extend(node.troubles.iter().map(|found| trouble(node, found)));

@@ -46,7 +46,7 @@ pub use admission::{Admission, Verdict, add_spares, check_possible, fragility, r
 pub use blame::widespread_troubles;
 pub use capacity::Capacity;
 pub use charging::settle_account;
-pub use conditions::{Condition, conditions, node_reason};
+pub use conditions::{Condition, REVOKED, conditions, node_reason};
 pub use explain::ending;
 pub use fencing::Testimony;
 pub use liveness::{heartbeat_interval, suspect_after};

@@ -6,7 +6,7 @@ use rackem_state::command::{Diagnose, Preempt, SetPhase};
 use rackem_state::{BlockName, Command, Hold, Liveness, Node, NodeName, Phase, Repair, Span, Time, Trouble};
 use rackem_text::count;
 
-use crate::blame::Checks;
+use crate::blame::{Checks, is_by_script};
 use crate::gangs::{KILL_PATIENCE, View};
 
 /// How often the sick nodes are looked at.
@@ -77,9 +77,11 @@ fn drains(view: View, sick: &[&Node], checks: &mut Checks) -> Vec<Command> {
     let most = (view.state.node_count() * limits.drains_percent as usize).div_ceil(100);
     let out = Vec::from_iter(sick.iter().filter(|node| node.repair.as_ref().is_some_and(|repair| !repair.fatal)));
     // Nothing is lost with a node that has no work and takes none, unless a repair is not what it needs.
+    // A script may be failing on nodes that are out of reach too.
     let is_free = |node: &&Node| {
         node.fault.is_some()
             && node.holds.iter().all(|hold| hold.stopped_at.is_some())
+            && !node.troubles.iter().any(|found| is_by_script(&found.trouble))
             && !checks.is_widespread(view, node, node.troubles.iter().map(|found| &found.trouble.check))
     };
     let (free, mut waiting): (Vec<&Node>, Vec<&Node>) =

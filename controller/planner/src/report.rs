@@ -106,6 +106,13 @@ pub struct ReportedFailure {
     pub failure: Failure,
 }
 
+impl ReportedFailure {
+    /// Whether the job's own `--fence-after` has run out. Nodes have always said so with this word.
+    pub(crate) fn is_fence(&self) -> bool {
+        self.blame == Blame::Node && self.failure.message.starts_with("fenced: ")
+    }
+}
+
 /// Of failures reported together, the earlier kind here is taken as the cause of the later.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Blame {

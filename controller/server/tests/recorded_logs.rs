@@ -238,7 +238,7 @@ fn verdicts() -> Vec<Command> {
         exempt(ExemptStep::Revoke),
         exempt(ExemptStep::End),
         exempt(ExemptStep::Grant),
-        Command::BackOff(BackOff { node: name("r2t03"), reason: "a job started elsewhere".into() }),
+        Command::BackOff(BackOff { node: name("r2t03"), reason: "a job started elsewhere".into(), strikes: 0 }),
         Command::Recheck(Recheck { nodes: vec![name("r2t02"), name("r2t03")] }),
     ]
 }

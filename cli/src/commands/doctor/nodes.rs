@@ -50,8 +50,14 @@ pub fn check(report: &mut Report, nodes: &[Node]) {
         return report.warn("nodes", "none has joined", "run `rackem enrol` and `rackem node-daemon` on each tray");
     }
     let has = |node: &Node, kind| node.conditions.iter().any(|condition| condition.kind == kind);
+    let is_revoked = |node: &Node| node.conditions.iter().any(|condition| condition.text == rackem_planner::REVOKED);
     // An operator who has drained a node knows of it.
-    if let Some(down) = names(nodes, |node| node.state() == NodeState::Down && !has(node, "drain")) {
+    if let Some(revoked) = names(nodes, |node| is_revoked(node) && !has(node, "drain")) {
+        let fix = "enrol them again, with a token from `rackem cluster join-token --replace`; or drain them";
+        report.fail("nodes", format_args!("revoked: {revoked}"), fix);
+    }
+    if let Some(down) = names(nodes, |node| node.state() == NodeState::Down && !has(node, "drain") && !is_revoked(node))
+    {
         let fix = "start their daemons, and run `rackem doctor` there; `rackem node drain` those that are to stay off";
         report.fail("nodes", format_args!("down: {down}"), fix);
     }
@@ -60,6 +66,11 @@ pub fn check(report: &mut Report, nodes: &[Node]) {
     flag_conditions(report, (Status::Failed, "nodes"), up(), &["needs-person", "quarantined"], resume);
     let lesser = ["silent", "unreported", "fault", "fatal", "warning", "backoff"];
     flag_conditions(report, (Status::Warning, "nodes"), up(), &lesser, "if it lasts, run `rackem doctor` there");
+    let warnings = up().flat_map(|node| &node.conditions).filter(|condition| condition.kind == "warning");
+    if warnings.count() * 2 > nodes.len().max(2) {
+        let fix = "look at the check's script, and at what the nodes share; until then no job is stopped for it";
+        report.warn("nodes", "checks fail on most of them, so the cause is unlikely to be theirs", fix);
+    }
     let ready = nodes.iter().filter(|node| node.state() == NodeState::Ready).count();
     if ready == 0 {
         report.fail("nodes", "none takes work", "`rackem nodes` gives each one's reason");

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rackem_state::command::{Acquit, Detain};
-use rackem_state::{Attempt, Command, Job, JobId, JobState, NodeName, Span, State, Time};
+use rackem_state::{Attempt, Command, Job, JobId, JobState, NodeName, Outcome, Span, State, Time};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -43,16 +43,27 @@ struct Loss<'a> {
     ended: Time,
 }
 
+impl Loss<'_> {
+    fn came_soon(&self) -> bool {
+        let soon = Span(SOON_IN_NODE_TIME.0 / self.attempt.members.len().max(1) as u64).min(SOON);
+        self.ended.since(self.began) < soon
+    }
+
+    /// Something else stopped it before it could show whether it does harm.
+    fn was_cut_short(&self) -> bool {
+        let outcome = self.attempt.stopped.as_ref().map(|stopped| stopped.outcome);
+        let is_imposed = matches!(outcome, Some(Outcome::Preempted | Outcome::NodeFailed));
+        is_imposed && self.attempt.casualties.is_empty() && self.came_soon()
+    }
+}
+
 /// The job's last attempts, as far back as each was such a loss.
 fn losses(job: &Job) -> impl Iterator<Item = Loss<'_>> {
     let ran = job.attempts.iter().rev().filter_map(|attempt| {
         let (began, ended) = (attempt.committed_at?, attempt.stopped.as_ref()?.at);
         Some(Loss { job: job.id, attempt, began, ended })
     });
-    ran.take_while(|loss| {
-        let soon = Span(SOON_IN_NODE_TIME.0 / loss.attempt.members.len().max(1) as u64).min(SOON);
-        !loss.attempt.casualties.is_empty() && loss.ended.since(loss.began) < soon
-    })
+    ran.filter(|loss| !loss.was_cut_short()).take_while(|loss| !loss.attempt.casualties.is_empty() && loss.came_soon())
 }
 
 /// How many of them came one after another. What strikes all at once is as likely a rack's own fault.
@@ -133,7 +144,7 @@ impl Casualties {
         for array in BTreeSet::from_iter(struck.iter().filter_map(|job| array_of(job))) {
             let is_task = |job: &Job| array_of(job) == Some(array);
             let own = Vec::from_iter(struck.iter().filter(|job| is_task(job)).flat_map(|job| losses(job)));
-            if let Some(commands) = judge_together(state, &own, is_task) {
+            if let Some(commands) = judge_together(state, &own, "tasks of its array", is_task) {
                 return commands;
             }
         }
@@ -142,12 +153,12 @@ impl Casualties {
         if casualties(&all, false).len().max(rounds(all.iter())) < 2 * FEW {
             return Vec::new();
         }
-        judge_together(state, &all, |job| family.has(job)).unwrap_or_default()
+        judge_together(state, &all, "jobs of this name", |job| family.has(job)).unwrap_or_default()
     }
 }
 
 /// A sweep of many short jobs meets many failures by chance, so most of its attempts must have been struck.
-fn judge_together(state: &State, losses: &[Loss], is_member: impl Fn(&Job) -> bool) -> Option<Vec<Command>> {
+fn judge_together(state: &State, losses: &[Loss], who: &str, is_member: impl Fn(&Job) -> bool) -> Option<Vec<Command>> {
     let since = losses.iter().map(|loss| loss.began).min().filter(|_| are_no_accident(losses))?;
     let members = || state.jobs().filter(|job| is_member(job));
     let is_since = |attempt: &&Arc<Attempt>| attempt.committed_at.is_some_and(|began| began >= since);
@@ -155,5 +166,5 @@ fn judge_together(state: &State, losses: &[Loss], is_member: impl Fn(&Job) -> bo
         return None;
     }
     let waiting = members().filter(|job| job.state == JobState::Pending && job.held_by.is_none());
-    Some(verdict(losses, waiting.map(|job| job.id), "jobs of this name"))
+    Some(verdict(losses, waiting.map(|job| job.id), who))
 }

@@ -15,14 +15,18 @@ use crate::gangs::View;
 const TOGETHER: Span = Span::minutes(10);
 /// When the common cause ends, the last node to notice gets this long before it is taken to be alone.
 const RECOVERY: Span = Span::minutes(1);
-/// For the nodes that are asked to run a check, which by default may take 30 s.
+/// For the nodes that are asked to run a check, which by default may take 30 s. If none has passed by then, it asks again.
 const ANSWER_PATIENCE: Span = Span::secs(45);
 /// So many are asked in the node's own block, and as many in others.
 const ASKED: usize = 2;
 
 /// The hardware's own signs are never doubted.
+pub(crate) fn is_by_script(trouble: &Trouble) -> bool {
+    trouble.check.starts_with("check ")
+}
+
 fn is_fatal_by_script(trouble: &Trouble) -> bool {
-    trouble.fatal && trouble.check.starts_with("check ")
+    trouble.fatal && is_by_script(trouble)
 }
 
 /// When one check began to fail, on each node where it does.
@@ -52,26 +56,51 @@ impl Onsets {
     }
 }
 
-/// Other nodes have been asked to run their checks.
+/// Nodes have been asked to run their checks.
 struct Inquiry {
+    stage: Stage,
     asked: Vec<NodeName>,
     /// The last log index before that.
     after: u64,
     deadline: Time,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Only a node that passes shows that the check can.
+    Others,
+    /// Its last run may be from before a common cause ended.
+    Itself,
+}
+
 impl Inquiry {
-    fn is_over(&self, view: View, checks: &[&String]) -> bool {
-        let answer = |name: &NodeName| view.report(name).filter(|report| report.rechecked > self.after);
-        let is_awaited = |name: &NodeName| {
-            answer(name).is_none() && view.state.node(name).is_some_and(|node| node.liveness == Liveness::Alive)
-        };
-        // Only a node that passes shows that the check can. With none in reach, each would be found alone in turn.
-        let passes = |report: &Report| !report.failing_checks.iter().any(|check| checks.contains(&check));
-        let has_passed = self.asked.iter().filter_map(answer).any(passes);
-        let can_ask = view.state.at_level(3) && view.state.node_count() > 1;
-        !can_ask || self.deadline <= view.now || (has_passed && !self.asked.iter().any(is_awaited))
+    fn open(view: View, stage: Stage, asked: Vec<NodeName>, commands: &mut Vec<Command>) -> Inquiry {
+        commands.extend((!asked.is_empty()).then(|| Command::Recheck(Recheck { nodes: asked.clone() })));
+        Inquiry { stage, asked, after: view.state.index(), deadline: view.now + ANSWER_PATIENCE }
     }
+
+    fn answer<'a>(&self, view: View<'a>, name: &NodeName) -> Option<&'a Report> {
+        view.report(name).filter(|report| report.rechecked > self.after)
+    }
+
+    fn awaits_answers(&self, view: View) -> bool {
+        let is_alive = |name: &NodeName| view.state.node(name).is_some_and(|node| node.liveness == Liveness::Alive);
+        let can_answer = |name: &NodeName| self.stage == Stage::Itself || is_alive(name);
+        view.now < self.deadline && self.asked.iter().any(|name| can_answer(name) && self.answer(view, name).is_none())
+    }
+
+    fn has_a_pass(&self, view: View, checks: &[&String]) -> bool {
+        let passes = |report: &Report| !report.failing_checks.iter().any(|check| checks.contains(&check));
+        self.asked.iter().filter_map(|name| self.answer(view, name)).any(passes)
+    }
+}
+
+/// Some nodes of its block, and some of others.
+fn peers(state: &State, node: &Node) -> Vec<NodeName> {
+    let others = || state.nodes().filter(|other| other.takes_work() && other.name != node.name);
+    let beside = others().filter(|other| other.block == node.block).take(ASKED);
+    let apart = others().filter(|other| other.block != node.block).take(ASKED);
+    beside.chain(apart).map(|other| other.name.clone()).collect()
 }
 
 #[derive(Default)]
@@ -152,7 +181,8 @@ impl Checks {
                 self.inquiries.remove(name);
                 true
             }
-            Some(node) => !self.inquire(view, node, commands).is_over(view, &verdicts),
+            Some(_) if !view.state.at_level(3) || view.state.node_count() == 1 => false,
+            Some(node) => !self.is_confirmed(view, node, &verdicts, commands),
         };
         if !is_in_doubt {
             self.doubted.remove(name);
@@ -162,16 +192,17 @@ impl Checks {
         reported.iter().map(|one| Trouble { fatal: one.fatal && !is_fatal_by_script(one), ..one.clone() }).collect()
     }
 
-    fn inquire(&mut self, view: View, node: &Node, commands: &mut Vec<Command>) -> &Inquiry {
-        self.inquiries.entry(node.name.clone()).or_insert_with(|| {
-            let can_answer = |other: &&std::sync::Arc<Node>| other.takes_work() && view.state.at_level(3);
-            let others = || view.state.nodes().filter(can_answer).filter(|other| other.name != node.name);
-            let beside = others().filter(|other| other.block == node.block).take(ASKED);
-            let apart = others().filter(|other| other.block != node.block).take(ASKED);
-            let asked = Vec::from_iter(beside.chain(apart).map(|other| other.name.clone()));
-            commands.extend((!asked.is_empty()).then(|| Command::Recheck(Recheck { nodes: asked.clone() })));
-            Inquiry { asked, after: view.state.index(), deadline: view.now + ANSWER_PATIENCE }
-        })
+    /// Takes the inquiry a step further.
+    fn is_confirmed(&mut self, view: View, node: &Node, checks: &[&String], commands: &mut Vec<Command>) -> bool {
+        let (stage, asked) = match self.inquiries.get(&node.name) {
+            Some(inquiry) if inquiry.awaits_answers(view) => return false,
+            Some(inquiry) if inquiry.stage == Stage::Itself => return true,
+            Some(inquiry) if inquiry.has_a_pass(view, checks) => (Stage::Itself, vec![node.name.clone()]),
+            Some(inquiry) if view.now < inquiry.deadline => return false,
+            _ => (Stage::Others, peers(view.state, node)),
+        };
+        self.inquiries.insert(node.name.clone(), Inquiry::open(view, stage, asked, commands));
+        false
     }
 }
 

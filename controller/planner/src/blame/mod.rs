@@ -5,17 +5,21 @@
 //! | `starts` | A job cannot start on a node. Is that the node's fault, or the job's? |
 //! | `casualties` | Nodes fail under a job. Is the job bringing them down? |
 //! | `crashes` | A job's tasks have crashed. Did a node's fabric or GPU cause that? |
+//! | `black_holes` | Job after job fails at once on a node. Is that the node's fault, or the jobs'? |
 //! | `checks` | A check fails on a node. Is it the node, or the script or a service that all nodes share? |
 
+mod allowance;
+mod black_holes;
 mod casualties;
 mod checks;
 mod crashes;
 mod starts;
 
+use allowance::Allowance;
 pub(crate) use casualties::Casualties;
-pub(crate) use checks::Checks;
 pub use checks::widespread_troubles;
-pub(crate) use crashes::excuse;
+pub(crate) use checks::{Checks, is_by_script};
+pub(crate) use crashes::Crashes;
 pub(crate) use starts::{FalseStart, Starts, diverted_until, end_diversion};
 
 /// What goes wrong in the same way on this many nodes is taken to have one cause, which is not theirs.

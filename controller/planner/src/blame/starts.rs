@@ -9,7 +9,7 @@ use rackem_state::{
     Span, State, Time, limits,
 };
 
-use super::FEW;
+use super::{Allowance, FEW};
 use crate::gangs::View;
 use crate::placement::{Look, Outlook, Request};
 use crate::{Blame, Capacity};
@@ -18,8 +18,6 @@ use crate::{Blame, Capacity};
 const MOST_ATTEMPTS: u32 = 8;
 /// A service that all nodes share gets this long to come back, before a job that they all refuse is failed.
 const SECOND_CHANCE: Span = Span::secs(30);
-/// Jobs' word alone keeps work off no more than this share of the nodes, or a few.
-const CONVICTED_PERCENT: usize = 5;
 /// How long a job keeps off the nodes on which it could not start.
 const DIVERSION: Span = Span::minutes(10);
 /// How long one job's false start on a node casts doubt on the next job's. It outlasts a diversion.
@@ -86,13 +84,12 @@ pub(crate) struct Starts {
     refused_users: LastTwo,
     /// When the last attempt to have started was allocated.
     last_start: Time,
-    /// How many more nodes this plan may back off on jobs' word.
-    room: Option<usize>,
+    allowance: Allowance,
 }
 
 impl Starts {
     pub fn begin_plan(&mut self) {
-        self.room = None;
+        self.allowance = Allowance::default();
     }
 
     /// The commands that stop the attempt, and that carry out the verdict.
@@ -125,18 +122,8 @@ impl Starts {
             return Vec::new();
         };
         let reason = format!("job {} could not start here, and did start elsewhere", job.id);
-        let back_off = |node| Command::BackOff(BackOff { node, reason: reason.clone() });
-        self.within_room(state, &record.suspects).into_iter().map(back_off).collect()
-    }
-
-    /// As many of the nodes as may still be backed off.
-    fn within_room(&mut self, state: &State, nodes: &[NodeName]) -> Vec<NodeName> {
-        let most = (state.node_count() * CONVICTED_PERCENT / 100).max(FEW);
-        let backed_off = || state.nodes().filter(|node| node.backoff.is_some()).count();
-        let room = self.room.get_or_insert_with(|| most.saturating_sub(backed_off()));
-        let chosen = nodes[..nodes.len().min(FEW).min(*room)].to_vec();
-        *room -= chosen.len();
-        chosen
+        let back_off = |node| Command::BackOff(BackOff { node, reason: reason.clone(), strikes: 0 });
+        self.allowance.take(state, &record.suspects).into_iter().map(back_off).collect()
     }
 
     /// The nodes back off, until so many have refused the job that the cause must be the job's or one that they share.
@@ -166,7 +153,7 @@ impl Starts {
         let blamed = match (is_the_jobs, hits_others) {
             (true, _) => Vec::new(),
             (false, true) => start.failed.clone(),
-            (false, false) => self.within_room(view.state, &start.failed),
+            (false, false) => self.allowance.take(view.state, &start.failed),
         };
         // A node that does not back off would be tried again at once.
         let is_open = blamed.len() < start.failed.len();

@@ -35,6 +35,11 @@ impl<'a> Gang<'a> {
                 commands.push(self.stop(outcome, Some(first.failure.clone())));
                 return None;
             }
+            // An outage of the controllers is no fault of the nodes.
+            if first.is_fence() {
+                commands.push(self.stop(Outcome::Aborted, Some(first.failure.clone())));
+                return None;
+            }
             return self.judge_false_start(first, starts, commands);
         }
         if started && self.all(|progress| progress.succeeded) {

@@ -11,7 +11,7 @@ use rackem_state::command::{Freed, Release, Settle, Wake};
 use rackem_state::{Attempt, AttemptId, Command, Hold, Job, JobId, Liveness, Node, NodeName, Span, State, Time};
 
 use self::advance::Gang;
-use crate::blame::{self, Starts};
+use crate::blame::{self, Crashes, Starts};
 use crate::liveness::Watch;
 use crate::{Blame, Capacity, Progress, Report, ReportedFailure};
 
@@ -28,6 +28,7 @@ const FENCE_MARGIN: Span = Span::secs(4);
 #[derive(Default)]
 pub(crate) struct Gangs {
     starts: Starts,
+    crashes: Crashes,
     wakes: BTreeSet<(Time, JobId)>,
     wake_of: BTreeMap<JobId, Time>,
     gathering_since: BTreeMap<JobId, Time>,
@@ -51,7 +52,7 @@ impl<'a> View<'a> {
         self.reports.get(node).filter(|report| known.boot_id == report.boot_id)
     }
 
-    fn progress(&self, node: &NodeName, id: AttemptId) -> Option<&'a Progress> {
+    pub fn progress(&self, node: &NodeName, id: AttemptId) -> Option<&'a Progress> {
         self.report(node)?.held.get(&id)
     }
 
@@ -97,6 +98,7 @@ impl Gangs {
     pub fn plan(&mut self, view: View, changed_jobs: &[JobId], changed_nodes: &BTreeSet<NodeName>) -> Vec<Command> {
         let View { state, now, .. } = view;
         self.starts.begin_plan();
+        self.crashes.begin_plan();
         let mut commands = Vec::new();
         let mut due: BTreeSet<JobId> = changed_jobs.iter().copied().collect();
         due.extend(self.wakes.iter().take_while(|(time, _)| *time <= now).map(|(_, job)| *job));
@@ -165,8 +167,8 @@ impl Gangs {
                 self.gathering_since.insert(job.id, since);
                 return Some(since + GATHER);
             }
-            let signs = freed.iter().filter_map(|(freed, progress)| Some((&freed.node, progress.sign.as_ref()?)));
-            commands.extend(blame::excuse(view, job, (id, attempt), signs));
+            let sign = freed.iter().find_map(|(freed, progress)| Some((&freed.node, progress.sign.as_ref()?)));
+            commands.extend(self.crashes.judge(view, job, (id, attempt), sign));
             commands.push(release(id, freed));
             return None;
         }

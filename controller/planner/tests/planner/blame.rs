@@ -214,7 +214,7 @@ fn a_crash_beside_a_sign_is_excused_three_times() {
     let job = rig.gang(2, None);
     rig.signs.insert(name("r1t02"), "Xid 94".into());
     rig.crashing.insert(job);
-    rig.pass(5);
+    rig.pass(300);
     let failed = Outcome::NodeFailed;
     assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Failed, vec![failed, failed, failed, Outcome::Failed]));
     assert_eq!(out_of_service(&rig), "");
@@ -230,6 +230,19 @@ fn a_fatal_check_stops_a_gang_only_once_others_have_passed_it() {
     assert_eq!(rig.outcomes(job), []);
     rig.stuck.clear();
     rig.pass(1);
+    assert_eq!(rig.outcomes(job), [Outcome::NodeFailed]);
+}
+
+#[test]
+fn a_fatal_check_stops_no_gang_while_no_other_node_can_be_asked() {
+    let mut rig = Rig::new(&[3]);
+    let job = rig.gang(1, None);
+    rig.silence("r1t[02-03]");
+    fail_check(&mut rig, "r1t01");
+    rig.pass(100);
+    assert_eq!(rig.outcomes(job), []);
+    rig.silent.clear();
+    rig.pass(50);
     assert_eq!(rig.outcomes(job), [Outcome::NodeFailed]);
 }
 
@@ -266,4 +279,53 @@ fn a_job_that_requeues_itself_goes_to_the_back_and_slows_down() {
     }
     assert_eq!(rig.outcomes(first).len(), 6);
     assert!(rig.reason(first).starts_with("backing off for 40s after 5 quick requeues"), "{}", rig.reason(first));
+}
+
+#[test]
+fn a_second_crash_beside_one_node_moves_the_gang_to_its_spare() {
+    let mut rig = Rig::new(&[3]);
+    rig.signs.insert(name("r1t01"), "Xid 94".into());
+    rig.black_holes.insert(name("r1t01"));
+    let job = rig.submit(spec(shape(2, Some(2)).with_spares(1)));
+    assert_eq!((rig.state(job), rig.nodes(job).as_str()), (JobState::Running, "r1t[03,02]"));
+    assert_eq!(rig.outcomes(job), [Outcome::NodeFailed; 2]);
+}
+
+#[test]
+fn no_sign_excuses_a_stop_that_no_node_has_asked_for() {
+    let mut rig = Rig::new(&[1]);
+    let job = rig.gang(1, None);
+    rig.signs.insert(name("r1t01"), "Xid 94".into());
+    let (attempt, failure) =
+        (AttemptId { job, number: 1 }, Some(Failure::of_node(&name("r1t01"), "its command has gone")));
+    rig.bench.must(Command::Stop(command::Stop { attempt, outcome: Outcome::Failed, failure, blamed: Vec::new() }));
+    rig.settle();
+    assert_eq!(rig.outcomes(job), [Outcome::Failed]);
+}
+
+#[test]
+fn a_node_on_which_every_task_fails_at_once_swallows_only_three_jobs() {
+    let mut rig = Rig::new(&[3]);
+    let running = [(); 2].map(|()| rig.gang(1, None));
+    rig.black_holes.insert(name("r1t03"));
+    rig.pass(1);
+    let queue = Vec::from_iter((0..20).map(|_| rig.bench.submit(spec(shape(1, None)))));
+    rig.pass(35);
+    assert!(
+        rig.node_reason("r1t03").ends_with("job after job has failed here at once"),
+        "{}",
+        rig.node_reason("r1t03")
+    );
+    running.iter().chain(&queue).for_each(|job| rig.finish(*job));
+    assert_eq!(queue.iter().filter(|job| rig.state(**job) != JobState::Completed).count(), 3);
+}
+
+#[test]
+fn one_users_broken_jobs_take_out_no_node() {
+    let mut rig = Rig::new(&[3]);
+    rig.gang(1, None);
+    rig.pass(61);
+    rig.crashing.extend((2..=12).map(JobId));
+    let jobs = [(); 10].map(|()| rig.gang(1, None));
+    assert_eq!((jobs.map(|job| rig.outcomes(job).len()), out_of_service(&rig).as_str()), ([1; 10], ""));
 }

@@ -18,6 +18,8 @@ pub struct Rig {
     pub finished: BTreeSet<JobId>,
     /// A task of each crashes on its first node, in every attempt.
     pub crashing: BTreeSet<JobId>,
+    /// Every task crashes there.
+    pub black_holes: BTreeSet<NodeName>,
     /// They say that they can take no work.
     pub faulty: BTreeSet<NodeName>,
     pub troubles: BTreeMap<NodeName, Vec<Trouble>>,
@@ -42,6 +44,7 @@ impl Rig {
             hangs_on_files: true,
             finished: BTreeSet::new(),
             crashing: BTreeSet::new(),
+            black_holes: BTreeSet::new(),
             faulty: BTreeSet::new(),
             troubles: BTreeMap::new(),
             repaired: BTreeMap::new(),
@@ -60,7 +63,8 @@ impl Rig {
             let gone = working && hold.stopped_at.is_some();
             let refusal = |job| self.refusals.get(&(node.name.clone(), job)).filter(|_| !started);
             let refused = refusal(None).or(refusal(Some(hold.attempt.job))).map(|blame| (*blame, "no such folder"));
-            let has_crashed = started && hold.rank == 0 && self.crashing.contains(&hold.attempt.job);
+            let crashes = hold.rank == 0 && self.crashing.contains(&hold.attempt.job);
+            let has_crashed = started && (crashes || self.black_holes.contains(&node.name));
             let failure = refused.or(has_crashed.then_some((Blame::Job, "exited with 1")));
             let progress = Progress {
                 sandboxed: working || started || self.hangs_on_files,

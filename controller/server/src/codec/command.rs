@@ -66,7 +66,7 @@ messages! {
     Exempt { node, step }
     Fence { node }
     Divert { attempt, record }
-    BackOff { node, reason }
+    BackOff { node, reason, strikes }
     Acquit { nodes, since }
     Detain { jobs, reason }
     Excuse { attempt, failure }

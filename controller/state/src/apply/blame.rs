@@ -26,8 +26,9 @@ impl Change<'_> {
         Ok(())
     }
 
-    pub(super) fn order_back_off(&mut self, BackOff { node, reason }: BackOff) -> Result<(), Refusal> {
+    pub(super) fn order_back_off(&mut self, BackOff { node, reason, strikes }: BackOff) -> Result<(), Refusal> {
         self.known(&node)?;
+        self.state.edit_node(&node, |node| node.strikes = node.strikes.max(strikes.saturating_sub(1)));
         self.back_off(&node, reason);
         Ok(())
     }

@@ -17,6 +17,8 @@ pub struct Divert {
 pub struct BackOff {
     pub node: NodeName,
     pub reason: String,
+    /// It counts as at least this many in a row. A node on which jobs do start forgets its own count.
+    pub strikes: u32,
 }
 
 /// What has gone wrong on these nodes since then was a job's doing. Their back-offs end, and their repairs do not count.

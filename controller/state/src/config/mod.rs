@@ -142,7 +142,7 @@ fn one_or_more<'de, T: de::DeserializeOwned, D: Deserializer<'de>>(from: D) -> R
 
 /// The names in one entry of a list. No name has a comma or a space, so `"ada,bo"` is two.
 fn names_in(entry: &str) -> impl Iterator<Item = String> {
-    entry.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty()).map(String::from)
+    entry.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|name| !name.is_empty()).map(String::from)
 }
 
 fn quoted(text: &impl ToString) -> String {
