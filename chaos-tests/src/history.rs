@@ -155,7 +155,11 @@ impl Call {
             Answer::Done => self.end,
             // The next leader may yet commit it.
             Answer::Unknown => self.end + history.setup.reconnect,
-            _ => return false,
+            // The answer may be to a retry, from a state that has forgotten the first try.
+            _ => match history.restore().filter(|restore| self.begin <= restore.begin && restore.begin <= self.end) {
+                Some(restore) => restore.begin,
+                None => return false,
+            },
         };
         self.begin <= to && end >= from
     }

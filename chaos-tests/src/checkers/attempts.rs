@@ -110,7 +110,7 @@ impl Attempt<'_> {
         self.nodes.iter().any(|node| was_silenced(self.history, node, (from.max(began), to)))
     }
 
-    fn was_fenced(&self, span: Span) -> bool {
+    pub fn was_fenced(&self, span: Span) -> bool {
         let Some(fence_ms) = self.plan.fence_ms else { return false };
         self.nodes.iter().any(|node| was_outage(self.history, |harm| parts(harm, node), fence_ms * 1_000, span))
     }
@@ -163,10 +163,12 @@ impl Attempt<'_> {
         } else if self.was_fenced(span) {
             Some("a fence")
         } else {
-            // A restore stops a gang that it finds half started, or half stopped.
+            // A restore stops a gang that it finds half started, half stopped or frozen.
             let restore = self.history.restore().filter(|fault| fault.begin <= to && fault.end >= from)?;
             let was_stopping = |task: &&Task| task.warned.is_some_and(|warned| warned < restore.end.min(at.0));
-            (!self.is_whole() || self.tasks.iter().any(was_stopping)).then_some(RESTORED)
+            let was_frozen = |task: &&Task| task.freezes.last().is_some_and(|frozen| *frozen < at.0);
+            (!self.is_whole() || self.tasks.iter().any(|task| was_stopping(&task) || was_frozen(&task)))
+                .then_some(RESTORED)
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::history::{
 use crate::workload::{DRAINS, REPAIR_TIMEOUT_S, REPAIRS};
 
 /// On this many trays, a failure is taken to have a cause that is not theirs.
-const FEW: usize = 3;
+pub const FEW: usize = 3;
 /// Trays that fall silent or reboot count against a job from this many attempts in a row.
 const SILENT_ATTEMPTS: usize = 5;
 
@@ -140,9 +140,10 @@ pub fn shows_deserved_hold(attempts: &Attempts, read: &Call) -> bool {
 /// The false start with which the job failed, if it did.
 pub fn failed_to_start<'a>(history: &'a History, view: &View) -> Option<&'a FalseStart> {
     let is_last = |start: &&FalseStart| (start.job, start.attempt) == (view.job, view.attempt);
-    // A restore may have taken the job back to that attempt.
-    let has_run_since = || history.tasks.iter().any(|task| task.job == view.job && task.attempt > view.attempt);
-    history.false_starts.iter().find(is_last).filter(|_| view.phase == Phase::Failed && !has_run_since())
+    // With `--no-requeue`, a restore fails the attempt that it finds gone. P8 judges that.
+    let is_before_restore = |start: &FalseStart| history.restore().is_some_and(|restore| start.at <= restore.end);
+    let is_the_cause = |start: &&FalseStart| history.plans[view.plan].requeue || !is_before_restore(start);
+    history.false_starts.iter().find(is_last).filter(|_| view.phase == Phase::Failed).filter(is_the_cause)
 }
 
 /// A job that a tray could not start is not failed for that, while it has another to try.

@@ -30,9 +30,13 @@ pub fn check(history: &History, findings: &mut Findings) {
                     && seen <= restore.end
                     && last.began >= restore.begin
             });
+            // A job does not wait for the end of an attempt that its backup lacks.
+            let is_adopted = history
+                .restore()
+                .is_some_and(|restore| unknown_to_backup(old, restore.begin).is_some() && restore.begin <= seen);
             findings.require_or(
                 last.last_seen <= seen,
-                || is_undone.then_some(RESTORED).or_else(|| unknown_to_backup(old, seen)),
+                || (is_undone || is_adopted).then_some(RESTORED),
                 || format!("{last} still ran after its job was shown cancelled at {}", seconds(seen)),
             );
         }
@@ -79,9 +83,18 @@ pub fn cause_of_freeze(history: &History, task: &Task, at: Micros) -> Option<Exc
         Some("a fault of its own node")
     } else if racks.keys().filter(|node| was_out(node)).count() >= WITNESSES_TO_LOSE {
         Some("an outage with witnesses out of reach")
+    } else if had_a_leader(history, (at.saturating_sub(node_timeout / 2), at)) {
+        Some("a leader that came and went before its node had found it")
     } else {
         None
     }
+}
+
+/// Whether the controllers were free of faults at some moment in the span.
+fn had_a_leader(history: &History, (from, to): Span) -> bool {
+    let faults = || history.faults.iter().filter(|fault| matches!(fault.harm, Harm::None | Harm::Restores));
+    let is_clear = |at: Micros| faults().all(|fault| !(fault.begin..fault.end).contains(&at));
+    faults().map(|fault| fault.end).filter(|end| (from..=to).contains(end)).chain([from]).any(is_clear)
 }
 
 #[cfg(test)]

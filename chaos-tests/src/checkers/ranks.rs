@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::attempts::{self, Attempt};
+use super::containment::FEW;
 use super::outages::{unheard_since, was_harmed};
 use super::{Excuse, Findings};
 use crate::History;
@@ -53,7 +54,11 @@ impl<'a> Restart<'a> {
         let (history, node) = (self.old.history, &self.old.nodes[rank..=rank]);
         let from = self.old.began().map_or(0, |began| unheard_since(history, node, began));
         let to = self.new.began().or_else(|| self.new.sightings().map(|(call, _)| call.end).min());
-        self.has_left(rank) && was_harmed(history, node, (from, to.unwrap_or(history.ended)))
+        let to = to.unwrap_or(history.ended);
+        // A tray on which job after job fails backs off, even if those jobs were all at fault.
+        let failed = history.tasks.iter().filter(|task| task.node == node[0] && task.last_seen <= to);
+        let failed = BTreeSet::from_iter(failed.filter(|task| task.has_failed() || task.crashed).map(|task| task.job));
+        self.has_left(rank) && (was_harmed(history, node, (from, to)) || failed.len() >= FEW)
     }
 
     /// A segment moves only for a failed tray, and its survivors may then fill others' gaps.

@@ -65,6 +65,7 @@ fn has_earned_its_end(history: &History, view: &View, attempts: &[&Attempt]) -> 
         last.is_whole()
             || history.preempted().contains(&(last.job, last.number))
             || was_harmed(history, last.nodes, span)
+            || last.was_fenced(span)
     };
     has_failed || (!history.plans[view.plan].requeue && attempts.last().is_some_and(was_cut_short))
 }

@@ -174,7 +174,10 @@ impl Planner {
             after.apply(state.index() + 1, now, [appointment.clone()]);
             commands.push(appointment);
         }
-        commands.extend(self.scheduler.plan(&mut after, now));
+        // A stop that has gone stale backs off no node, and a claim must not be given up for nothing.
+        if !commands.iter().any(|command| matches!(command, Command::Stop(stop) if !stop.blamed.is_empty())) {
+            commands.extend(self.scheduler.plan(&mut after, now));
+        }
         commands
     }
 
