@@ -6,9 +6,7 @@ use super::attempts::{self, Attempt};
 use super::outages::{Span, heard_by, parts, silences, unheard_since, was_harmed, was_outage};
 use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{
-    Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, SECOND, Task, View, seconds,
-};
+use crate::history::{Answer, Call, FalseStart, Fault, Harm, Key, Micros, Op, Phase, Plan, SECOND, View, seconds};
 use crate::workload::{DRAINS, REPAIR_TIMEOUT_S, REPAIRS};
 
 /// On this many trays, a failure is taken to have a cause that is not theirs.
@@ -121,16 +119,16 @@ pub fn shows_deserved_hold(attempts: &Attempts, read: &Call) -> bool {
                 attempt.began().is_some_and(|began| began <= *lost.end()) && span.1 >= *lost.start()
             })
         };
-        let ended_by_itself = |task: &&Task| {
-            task.exit.is_some()
-                && attempt.cause_of_sudden_stop(attempt.stop_of(task)).is_none()
-                && !history.preempted().contains(&(attempt.job, attempt.number))
+        let ended_by_itself = || {
+            let was_stopped = history.preempted().contains(&(attempt.job, attempt.number))
+                || attempt.was_fenced((attempt.began().unwrap_or(0), span.1));
+            attempt.tasks.iter().any(|task| task.exit.is_some()) && !was_stopped
         };
         if !broken.is_empty() || attempt.was_rebooted(span) || attempt.was_silenced(span) {
             struck += 1;
             fatal += usize::from(!broken.is_empty());
             trays.extend(broken);
-        } else if attempt.tasks.iter().any(ended_by_itself) && !is_forgotten() {
+        } else if ended_by_itself() && !is_forgotten() {
             break;
         }
     }
