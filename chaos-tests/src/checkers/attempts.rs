@@ -167,7 +167,7 @@ impl Attempt<'_> {
             let restore = self.history.restore().filter(|fault| fault.begin <= to && fault.end >= from)?;
             let was_stopping = |task: &&Task| task.warned.is_some_and(|warned| warned < restore.end.min(at.0));
             let was_frozen = |task: &&Task| task.freezes.last().is_some_and(|frozen| *frozen < at.0);
-            (!self.is_whole() || self.tasks.iter().any(|task| was_stopping(&task) || was_frozen(&task)))
+            (!self.is_whole() || self.tasks.iter().any(|task| was_stopping(task) || was_frozen(task)))
                 .then_some(RESTORED)
         }
     }

@@ -177,8 +177,9 @@ pub fn why_charged(history: &History, view: &View, start: &FalseStart) -> Option
 /// A job waits for a tray that is being repaired, but not for one that may be down or may need a person.
 fn may_need_help(history: &History, tray: &String, span: Span) -> bool {
     let hooks = Vec::from_iter(history.hooks.iter().filter(|hook| hook.node == *tray && hook.began <= span.1));
+    let latest = hooks.iter().rposition(|hook| hook.began < span.0).unwrap_or(0);
     let is_past_repair = hooks.len() >= REPAIRS
-        || hooks.last().is_some_and(|hook| hook.left_unwell)
+        || hooks[latest..].iter().any(|hook| hook.left_unwell)
         || was_outage(history, |harm| parts(harm, tray), REPAIR_TIMEOUT_S * SECOND, (0, span.1));
     was_outage(history, |harm| silences(harm, tray) || *harm == Harm::FailsEverywhere, 0, span)
         || (is_past_repair && was_harmed(history, std::slice::from_ref(tray), span))
