@@ -13,12 +13,14 @@ pub fn placements(jobs: &[Job], history: &History, now: Micros) -> Vec<Placement
     let in_run = |time: i64| (time - origin).max(0) as Micros;
     for job in jobs {
         let plan = view(job).plan;
-        // A gang that is held lets go.
-        let was_held = |(from, to)| {
+        let acted = |op, (from, to)| {
             let span = (in_run(from).saturating_sub(history.setup.slack), in_run(to) + history.setup.slack);
-            calls.get(plan).into_iter().flatten().any(|call| call.op == Op::Hold && call.may_have_acted(history, span))
+            calls.get(plan).into_iter().flatten().any(|call| call.op == op && call.may_have_acted(history, span))
         };
         for (place, attempt) in job.attempts.iter().enumerate() {
+            // A gang that is held lets go. The controller's own hold, after losses in a row, shows in its release.
+            let losses = job.attempts[..place].iter().filter(|one| one.outcome() == Outcome::NodeFailed).count();
+            let was_held = |span| acted(Op::Hold, span) || (losses > 1 && acted(Op::Release, span));
             let kept = kept_during(&job.attempts[..place], attempt).is_some_and(|span| !was_held(span));
             placements.push(Placement { plan, job: job.id, attempt: attempt.attempt, nodes: nodes(attempt), kept });
         }
