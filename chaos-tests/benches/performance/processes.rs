@@ -10,7 +10,8 @@ use rustix::process::{Pid, setpriority_process};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The longest wait is for a follower to catch up on 2,000,000 jobs under load.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn scratch() -> Result<TempDir> {
     Ok(tempfile::Builder::new().prefix("rackem-bench").tempdir()?)

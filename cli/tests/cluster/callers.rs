@@ -48,7 +48,8 @@ fn what_a_killed_caller_leaves_ends_under_the_next_leader_and_daemon() {
     task(&cluster, "salloc");
     let srun = call(&cluster, "srun --exclusive", "srun");
     let of_srun = task(&cluster, "srun");
-    cluster.reach(cluster.submit("", &wait_for("end")), "running");
+    // It must outlast its steps, since a job's end stops them.
+    cluster.reach(cluster.submit("", &wait_for("job-end")), "running");
     let step = call(&cluster, "srun --jobid 3", "step");
     let exec = call(&cluster, &format!("{BINARY} exec 3 --"), "exec");
     let mut staying = call(&cluster, &format!("{BINARY} exec 3 --"), "staying");
@@ -76,7 +77,8 @@ fn what_a_killed_caller_leaves_ends_under_the_next_leader_and_daemon() {
 
     assert!(is_running(of_staying));
     cluster.write("end", "");
-    assert!(staying.0.wait().unwrap().success());
+    assert!(staying.0.wait().unwrap().success(), "{}", cluster.read("staying.log"));
+    cluster.write("job-end", "");
     cluster.reach(3, "completed");
 }
 
