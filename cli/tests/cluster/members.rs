@@ -186,12 +186,16 @@ fn an_interrupted_init_or_add_can_be_run_again() {
     site.settle(&FOUNDERS);
 
     let add = format!("cluster add c4={} --dir dev/controllers/c4", site.host(4));
+    // As a kill leaves it while the store is being made.
+    std::fs::create_dir_all(site.path("dev/controllers/c4/store.joining")).unwrap();
+    std::fs::write(site.path("dev/controllers/c4/store.joining/rows.redb"), [0; 4_096]).unwrap();
     for delay_ms in (0..).step_by(15) {
-        let mut adding = Running(site.command(&add).stderr(Stdio::null()).spawn().unwrap());
+        let said = std::fs::File::create(site.path("said")).unwrap();
+        let mut adding = Running(site.command(&add).stderr(said).spawn().unwrap());
         std::thread::sleep(std::time::Duration::from_millis(delay_ms));
         let _ = adding.0.kill();
         if let Some(status) = adding.0.wait().unwrap().code() {
-            assert_eq!(status, 0);
+            assert_eq!(status, 0, "{}", site.read("said"));
             break;
         }
     }

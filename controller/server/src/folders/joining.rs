@@ -85,11 +85,7 @@ impl Joining {
             let addresses = old.map(|old| old.addresses).unwrap_or_default();
             Settings { listen: address.listen_with_peer(&answer.peer_address), addresses }.save(folder)?;
         }
-        staging
-            .read_dir()?
-            .flatten()
-            .filter(|entry| entry.path().is_dir())
-            .try_for_each(|entry| clear(&entry.path()))?;
+        clear_but_for_id(&staging)?;
         let AddControllerResponse { cluster_id, epoch, joined_at, .. } = answer;
         let identity =
             Identity { cluster_id, epoch, controller_id: self.request.id, name, joined_at, ..Identity::default() };
@@ -102,4 +98,17 @@ impl Joining {
         rename(&staging, &store)?;
         Ok(aside)
     }
+}
+
+/// Removes whatever part of a store an interrupted run has made.
+fn clear_but_for_id(staging: &Path) -> anyhow::Result<()> {
+    for entry in staging.read_dir()? {
+        let path = entry?.path();
+        if path.is_dir() {
+            clear(&path)?;
+        } else if !path.ends_with(ID) {
+            std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+    }
+    Ok(())
 }
