@@ -1,7 +1,7 @@
 //! The made-up cluster that a workload runs on, and its jobs as a controller would take them.
 
 use rackem_accounting::{Node, Outage, Record, Team};
-use rackem_planner::{Capacity, check_possible, rule_messages, settle_account, settle_segment};
+use rackem_scheduler::{Capacity, check_possible, rule_messages, settle_account, settle_segment};
 use rackem_state::bench::{self, Bench};
 use rackem_state::command::Found;
 use rackem_state::{Ask, Command, Fraction, JobSpec, Role, RuleAction, Span, State, Time};
@@ -63,7 +63,7 @@ pub fn blank_record(workload: &Workload, state: &State) -> Record {
 /// Makes the checks of a submission. What depends on the nodes is asked once for each shape.
 #[derive(Default)]
 pub struct Door {
-    pub capacity: Capacity,
+    capacity: Capacity,
     shapes: std::collections::BTreeMap<rackem_state::Shape, Result<(), String>>,
 }
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use rackem_accounting::{self as accounting, Record, Run};
-use rackem_planner::Scheduler;
+use rackem_scheduler::{Scheduler, Tuning};
 use rackem_state::command::{Allocate, Call, Commit, Freed, MarkStarted, Release, SetLiveness, Stop};
-use rackem_state::{AttemptId, Command, JobId, Liveness, Outcome, Role, Span, State, Time, bench};
+use rackem_state::{AttemptId, Command, JobId, Liveness, Member, Outcome, Role, Span, State, Time, bench};
 use rackem_workload::Workload;
 
 use crate::cluster::{self, Door, time};
@@ -47,7 +47,7 @@ fn place(job: JobId) -> usize {
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(workload: &'a Workload, policy: Policy) -> Engine<'a> {
+    pub fn new(workload: &'a Workload, policy: Policy, tuning: Tuning) -> Engine<'a> {
         let founded = cluster::found(workload, policy);
         let (door, state) = (founded.as_ref().map(Door::new).map_err(String::clone), founded.unwrap_or_default());
         let submits = workload.jobs.iter().enumerate().map(|(i, job)| (time(job.submit_s), Event::Submit(i)));
@@ -61,7 +61,10 @@ impl<'a> Engine<'a> {
             policy,
             record: cluster::blank_record(workload, &state),
             state,
-            scheduler: if policy == Policy::Budgets { Scheduler::default() } else { Scheduler::without_reservations() },
+            scheduler: Scheduler::new(match policy {
+                Policy::Budgets | Policy::Priority => tuning,
+                Policy::Leases | Policy::Blind => Tuning { reservations: 0, ..tuning },
+            }),
             door,
             now: time(0),
             events: submits.chain(faults).collect(),
@@ -81,7 +84,9 @@ impl<'a> Engine<'a> {
                 self.events.pop_first();
                 self.handle(event);
             }
-            for command in self.scheduler.plan(&mut self.state, now) {
+            let decisions = self.scheduler.plan(&mut self.state, now);
+            assert_eq!(decisions.refused, [], "the scheduler is in step with the state");
+            for command in decisions.commands {
                 self.obey(command);
             }
             if now.0 / 1_000 > told + total / 1_000 {
@@ -159,11 +164,8 @@ impl<'a> Engine<'a> {
 
     fn launch(&mut self, Allocate { attempt: id, members, .. }: Allocate) {
         let Some(job) = self.state.job(id.job).cloned() else { return };
-        let nodes = self
-            .door
-            .as_ref()
-            .map(|door| door.capacity.places_of(members.iter().map(|member| &member.node)))
-            .unwrap_or_default();
+        let number = |member: &Member| self.record.nodes.binary_search_by(|node| node.name.cmp(&member.node)).ok();
+        let nodes = members.iter().filter_map(number).map(|node| node as u32).collect();
         let restart = if id.number > 1 { RESTART } else { Span::ZERO };
         let run = Run {
             attempt: id.number,
@@ -171,7 +173,7 @@ impl<'a> Engine<'a> {
             stop: self.record.end,
             end: self.record.end,
             promised: job.attempt().and_then(|attempt| attempt.promised).map(whole_seconds),
-            nodes: nodes.into_iter().map(|node| node as u32).collect(),
+            nodes,
             restart: restart.min(self.record.end.since(self.now)),
             ..Run::default()
         };

@@ -7,6 +7,7 @@ mod cluster;
 mod engine;
 
 use rackem_accounting::Record;
+use rackem_scheduler::Tuning;
 use rackem_workload::Workload;
 
 /// Ours, or a baseline to hold it against.
@@ -33,5 +34,10 @@ pub struct Simulation {
 
 /// `progress` is told the seconds done and the seconds in all, about a thousand times.
 pub fn simulate(workload: &Workload, policy: Policy, progress: &mut dyn FnMut(u64, u64)) -> Simulation {
-    engine::Engine::new(workload, policy).run(progress)
+    simulate_with(workload, policy, Tuning::default(), progress)
+}
+
+/// The same, with other numbers for the policy.
+pub fn simulate_with(workload: &Workload, policy: Policy, tuning: Tuning, progress: &mut dyn FnMut(u64, u64)) -> Simulation {
+    engine::Engine::new(workload, policy, tuning).run(progress)
 }

@@ -243,6 +243,11 @@ impl State {
         ledger
     }
 
+    /// How much of a window the ledger has seen.
+    pub fn ledger_span(&self) -> Span {
+        self.ledger.span(self.policy())
+    }
+
     /// Brings the ledger in line with the budgets, the nodes and the jobs. Teams keep their past.
     pub(crate) fn recount(&mut self) {
         let (old, config, now) = (std::mem::take(&mut self.ledger), self.config().clone(), self.now());

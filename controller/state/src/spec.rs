@@ -119,6 +119,14 @@ impl JobSpec {
         (!config.budgets.is_empty()).then(|| bounds.fold(config.policy.max_min_runtime(), Span::min))
     }
 
+    /// How long after their start the tasks are warned of the time limit. `None` if that would be at the
+    /// start, where the signal would kill a program that has yet to handle it.
+    pub fn time_limit_warning(&self) -> Option<Span> {
+        // With no lead at all, it would race the stop.
+        let lead = self.warning?.lead.max(Span::secs(1));
+        self.time_limit.filter(|limit| *limit > lead).map(|limit| Span(limit.0 - lead.0))
+    }
+
     pub fn start_timeout(&self, config: &Config) -> Span {
         self.start_timeout.unwrap_or(config.policy.start_timeout)
     }

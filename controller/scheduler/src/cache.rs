@@ -1,0 +1,168 @@
+//! The scheduler's indexes of the state, kept in step with it at a cost that follows what changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use rackem_state::{Job, JobId, State, Time};
+
+use crate::cluster::jobs::{NEVER, TeamId, team_of};
+use crate::cluster::{NodeId, Owner, Purpose, Running, Snapshot, Timeline, Window};
+use crate::fair_share::FairTree;
+use crate::placement::{Claimant, Claimants};
+use crate::queue::Queue;
+use crate::{Tuning, debug_pool};
+
+/// What has happened since a pass last took the events.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Events {
+    pub any: bool,
+    /// A job that could not start might now.
+    pub opening: bool,
+    /// How many nodes have more free.
+    pub freed: usize,
+    /// What plans were made on has changed: the nodes' arrangement, a booking, or a running job's time limit.
+    pub upheaval: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Cache {
+    pub snapshot: Snapshot,
+    pub queue: Queue,
+    pub running: Running,
+    pub claimants: Claimants,
+    /// The jobs that keep nodes after a fault, queued or still stopping.
+    pub kept: BTreeMap<JobId, Arc<Job>>,
+    pub tree: Arc<FairTree>,
+    pub events: Events,
+    /// The jobs whose reserved nodes will not be ready in time.
+    pub broken: BTreeSet<JobId>,
+    /// Jobs over which the scheduler has panicked. It leaves each alone until someone changes what it asks for.
+    pub set_aside: imbl::OrdMap<JobId, Arc<rackem_state::JobSpec>>,
+    /// The job that is being filed or decided on.
+    pub at_hand: Option<JobId>,
+}
+
+impl Cache {
+    pub fn state(&self) -> &State {
+        self.snapshot.state()
+    }
+
+    pub fn follow(&mut self, state: &State, now: Time, tuning: &Tuning) {
+        let (changes, old) = self.snapshot.capacity.update(state);
+        self.snapshot.timeline.now = now;
+        if changes.rearranged {
+            self.rebuild(state, state.config() != old.config(), &changes.jobs, tuning);
+        } else {
+            for id in &changes.jobs {
+                let (was, is) = (old.job(*id), state.job(*id));
+                let has_new_limit = was.zip(is).is_some_and(|(was, is)| was.spec.time_limit != is.spec.time_limit);
+                self.events.upheaval |= has_new_limit && is.is_some_and(|job| job.state.has_nodes());
+                self.file_waiting(*id, is, tuning);
+                self.file_on_nodes(*id, is);
+            }
+            if !state.bookings().eq(old.bookings()) {
+                self.snapshot.redraw_bookings();
+                self.events.upheaval = true;
+            }
+        }
+        for node in &changes.serviced {
+            let info = &self.snapshot.capacity.nodes[*node];
+            if !info.in_service && !info.is_away() {
+                self.broken.extend(self.snapshot.timeline.on(*node).filter_map(|one| Some(one.reservation()?.job.id)));
+            }
+        }
+        let have_leases_ended = self.running.expire(now);
+        let have_jobs_cooled = self.queue.cool(&self.snapshot.capacity, now, tuning);
+
+        let events = &mut self.events;
+        events.upheaval |= changes.rearranged;
+        events.freed += changes.freed;
+        events.opening |= changes.freed > 0 || !changes.serviced.is_empty() || events.upheaval;
+        events.any |= events.opening || have_leases_ended || have_jobs_cooled || !changes.jobs.is_empty();
+    }
+
+    fn rebuild(&mut self, state: &State, is_reconfigured: bool, changed: &[JobId], tuning: &Tuning) {
+        let unfinished = || state.jobs().filter(|job| !job.state.is_finished());
+        self.snapshot.timeline = Timeline::new(self.snapshot.capacity.nodes.len(), self.snapshot.now());
+        self.snapshot.redraw_bookings();
+        (self.running, self.claimants) = Default::default();
+        if is_reconfigured {
+            (self.tree, self.queue, self.kept) = (Arc::new(FairTree::of(state.config())), Queue::default(), BTreeMap::new());
+            unfinished().for_each(|job| self.file_waiting(job.id, Some(job), tuning));
+        } else {
+            changed.iter().for_each(|id| self.file_waiting(*id, state.job(*id), tuning));
+            self.queue.remeasure(&self.snapshot.capacity);
+        }
+        let on_nodes = unfinished().filter(|job| job.state.has_nodes() || job.claim.is_some() || job.kept.is_some());
+        on_nodes.for_each(|job| self.file_on_nodes(job.id, Some(job)));
+
+        let is_lost = |node: &NodeId| !self.snapshot.capacity.nodes[*node].node.is_healthy();
+        let broken = self.snapshot.timeline.reservations().filter(|one| one.nodes.iter().any(is_lost));
+        self.broken = broken.map(|one| one.job.id).collect();
+    }
+
+    /// The job, unless it is waiting and set aside.
+    fn unless_set_aside<'a>(&mut self, id: JobId, job: Option<&'a Arc<Job>>) -> Option<&'a Arc<Job>> {
+        let Some(spec) = self.set_aside.get(&id) else { return job };
+        match job.filter(|job| job.spec == *spec && !job.state.is_finished()) {
+            Some(job) => job.state.has_nodes().then_some(job),
+            None => {
+                self.set_aside.remove(&id);
+                job
+            }
+        }
+    }
+
+    fn file_waiting(&mut self, id: JobId, job: Option<&Arc<Job>>, tuning: &Tuning) {
+        self.queue.remove(id);
+        self.kept.remove(&id);
+        let Some(job) = self.unless_set_aside(id, job) else { return };
+        let at_hand = self.at_hand.replace(id);
+        if job.kept.is_some() {
+            self.kept.insert(id, job.clone());
+        } else if job.is_queued() && job.claim.is_none() {
+            self.queue.insert(job, &self.snapshot.capacity, self.snapshot.now(), tuning);
+        }
+        self.at_hand = at_hand;
+    }
+
+    fn file_on_nodes(&mut self, id: JobId, job: Option<&Arc<Job>>) {
+        let job = self.unless_set_aside(id, job);
+        let capacity = &self.snapshot.capacity;
+        self.running.update(id, job.map(Arc::as_ref), capacity, debug_pool::size(capacity) > 0);
+        match job.and_then(|job| Some((job, job.firm_claim()?))) {
+            Some((job, claim)) => {
+                self.claimants.insert(id, Claimant { job: job.clone(), nodes: capacity.nodes.ids_of(claim.nodes.iter()) });
+            }
+            None => _ = self.claimants.remove(&id),
+        }
+        self.broken.remove(&id);
+        self.events.opening |= self.snapshot.redraw_job(id, job);
+    }
+
+    /// Moves the debug pool to the best nodes.
+    pub fn draw_pool(&mut self) -> debug_pool::DebugPool {
+        let pool = debug_pool::choose(&self.snapshot, &self.running, &[]);
+        let timeline = &mut self.snapshot.timeline;
+        if timeline.debug_pool() != pool.nodes {
+            self.events.opening |= timeline.debug_pool().iter().any(|node| !pool.nodes.contains(node));
+            timeline.remove(Owner::DebugPool);
+            timeline.put(Window { start: Time(0), end: NEVER, purpose: Purpose::DebugPool, nodes: pool.nodes.clone() });
+        }
+        pool
+    }
+
+    /// For each budget: what its leases have yet to run, with those of its claims and reservations.
+    pub fn leased(&self) -> Vec<u64> {
+        let (config, now) = (self.state().config(), self.snapshot.now());
+        let mut leased = Vec::from_iter((0..config.budgets.len()).map(|team| self.running.leased(TeamId(team), now)));
+        let reserved = self.snapshot.timeline.reservations().map(|one| (&one.job, one.team));
+        let claimed = self.claimants.values().map(|one| (&one.job, team_of(&one.job, config)));
+        for (job, team) in reserved.chain(claimed) {
+            let Some((TeamId(team), lease)) = team.zip(job.spec.lease(config)) else { continue };
+            let amount = self.snapshot.capacity.gpus_of(&job.spec.shape).saturating_mul(lease.0);
+            leased[team] = leased[team].saturating_add(amount);
+        }
+        leased
+    }
+}

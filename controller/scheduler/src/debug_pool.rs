@@ -1,0 +1,151 @@
+//! The debug pool: a few nodes kept idle, so that short, small jobs need not wait.
+//!
+//! It is no fixed place. It is drawn over the idle nodes that others have the least use for, in pairs that share a
+//! block, so that a two-node job fits.
+
+use std::cmp::Reverse;
+
+use rackem_state::{Job, Shape, Span};
+
+use crate::cluster::jobs::{DEBUG_LEASE, DEBUG_NODES, has_budgets};
+use crate::cluster::{Candidate, Capacity, NodeId, Running, Snapshot};
+use crate::placement::Role;
+
+/// How many nodes it is to have. By default that is at most a hundredth of the cluster.
+pub(crate) fn size(capacity: &Capacity) -> usize {
+    match (capacity.state().policy().debug_nodes, capacity.nodes.len()) {
+        (Some(size), _) => size as usize,
+        (None, nodes) if nodes < 200 || !has_budgets(capacity.state()) => 0,
+        (None, ..2_000) => 2,
+        (None, _) => 4,
+    }
+}
+
+/// Any debug job.
+pub(crate) fn candidate<'a>() -> Candidate<'a> {
+    Candidate { may_use_pool: true, ..Candidate::anyone(DEBUG_LEASE) }
+}
+
+/// How soon a node can take a debug job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Readiness {
+    Idle,
+    Vacating,
+    /// Debug jobs have it.
+    Debugging,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Prospect {
+    unit: usize,
+    readiness: Readiness,
+    is_reserved: bool,
+    node: NodeId,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct DebugPool {
+    pub nodes: Vec<NodeId>,
+    /// Those of its nodes whose pair is whole, and idle or soon to be.
+    pub sound: Vec<NodeId>,
+}
+
+/// The best pool that leaves out the `taken` nodes.
+pub(crate) fn choose(snapshot: &Snapshot, running: &Running, taken: &[rackem_state::NodeName]) -> DebugPool {
+    let (size, mut pool) = (size(&snapshot.capacity), DebugPool::default());
+    let Some(terrain) = snapshot.capacity.terrain(None).ok().filter(|_| size > 0) else { return pool };
+    let old = snapshot.timeline.debug_pool();
+    let nodes = snapshot.capacity.open_or_vacating().chain(old.iter().copied());
+    let nodes = nodes.filter(|node| taken.is_empty() || taken.binary_search(snapshot.capacity.nodes.name(*node)).is_err());
+    let mut prospects = Vec::from_iter(nodes.filter_map(|node| {
+        let lacks_gpus = terrain.has_gpus && snapshot.capacity.nodes[node].total.gpus.count() == 0;
+        let readiness = readiness(node, snapshot, running).filter(|_| !lacks_gpus)?;
+        let is_reserved = snapshot.timeline.on(node).any(|window| window.reservation().is_some());
+        Some(Prospect { unit: terrain.unit_of(node)?, readiness, is_reserved, node })
+    }));
+    prospects.sort_unstable();
+    prospects.dedup();
+
+    let (mut units, mut idle) = (Vec::from_iter(prospects.chunk_by(|a, b| a.unit == b.unit)), 0);
+    let slot = 1 << terrain.largest.max(1).ilog2();
+    while pool.nodes.len() < size {
+        let wanted = DEBUG_NODES.min(size - pool.nodes.len());
+        let best = units.iter_mut().filter(|unit| !unit.is_empty()).min_by_key(|unit| {
+            let pair = &unit[..wanted.min(unit.len())];
+            let breaks_slot = (unit.len() - pair.len()) / slot < unit.len() / slot;
+            let readiness = (pair[pair.len() - 1].readiness, pair[0].readiness);
+            (Reverse(pair.len()), readiness, pair[0].is_reserved, breaks_slot, unit.len())
+        });
+        let Some(pair) = best.and_then(|unit| unit.split_off(..wanted.min(unit.len()))) else { break };
+        pool.nodes.extend(pair.iter().map(|one| one.node));
+        if pair.len() == wanted && pair.iter().all(|one| one.readiness != Readiness::Debugging) {
+            pool.sound.extend(pair.iter().map(|one| one.node));
+        }
+        idle += pair.iter().filter(|one| one.readiness == Readiness::Idle).count();
+    }
+    let others = |readiness| {
+        let others = prospects.iter().filter(move |one| one.readiness == readiness).map(|one| one.node);
+        others.filter(|node| !pool.nodes.contains(node))
+    };
+    // The rest of a node that debug jobs have is kept for more of them.
+    let shared = others(Readiness::Debugging).filter(|node| snapshot.capacity.is_open(*node));
+    // Until all of its new nodes are idle, it keeps those that were.
+    let still_needed = others(Readiness::Idle).filter(|node| old.contains(node));
+    let more = Vec::from_iter(shared.take(size.div_ceil(DEBUG_NODES)).chain(still_needed.take(size - idle)));
+    pool.nodes.extend(more);
+    pool
+}
+
+fn readiness(node: NodeId, snapshot: &Snapshot, running: &Running) -> Option<Readiness> {
+    let (info, timeline) = (&snapshot.capacity.nodes[node], &snapshot.timeline);
+    if info.is_claimed || !info.in_service {
+        return None;
+    }
+    let is_debugging = || {
+        let mut holds = info.node.holds.iter();
+        timeline.debug_pool().contains(&node) && holds.all(|hold| hold.stopped_at.is_some() || running.is_debug(hold.attempt.job))
+    };
+    let readiness = if info.is_idle() {
+        Readiness::Idle
+    } else if info.soon == info.total {
+        Readiness::Vacating
+    } else {
+        is_debugging().then_some(Readiness::Debugging)?
+    };
+    // A reservation with no promise was planned around the pool, and will be again.
+    let binds = |window: &crate::cluster::Window| window.reservation().is_none_or(|one| one.latest.is_some());
+    (!timeline.conflicts(node, &candidate(), timeline.now).any(binds)).then_some(readiness)
+}
+
+/// Whether a job of this shape has so little choice of nodes that the pool could keep it waiting for ever.
+pub(crate) fn is_confined(shape: &Shape, capacity: &Capacity) -> bool {
+    let all = capacity.terrain(shape.partition.as_deref()).map_or(0, |terrain| terrain.size);
+    let is_vast = (shape.nodes as usize + size(capacity)) * 4 >= all;
+    size(capacity) > 0 && (is_vast || shape.spread || shape.exclusive || !shape.nodelist.is_empty())
+}
+
+/// Whether the job's partition has too few nodes for it and the pool together.
+pub(crate) fn is_crowded_by(job: &Job, capacity: &Capacity) -> bool {
+    let all = capacity.terrain(job.spec.shape.partition.as_deref()).map_or(0, |terrain| terrain.size);
+    job.spec.shape.nodes as usize + size(capacity) > capacity.in_service.min(all)
+}
+
+/// Whether a job that is no debug job may have the pool's nodes, because it would otherwise wait for ever.
+pub(crate) fn yields_to(job: &Job, snapshot: &Snapshot, running: &Running) -> bool {
+    let (capacity, shape, pool) = (&snapshot.capacity, job.shape(), snapshot.timeline.debug_pool());
+    if !is_confined(shape, capacity) {
+        return false;
+    }
+    if is_crowded_by(job, capacity) {
+        return true;
+    }
+    if !shape.nodelist.is_empty() {
+        let can_move = choose(snapshot, running, &shape.nodelist).sound.len() >= size(capacity);
+        // Naming its nodes is no quick way onto them, and at lease 0 the job would be preempted at once to refill it.
+        let has_waited = snapshot.now().since(job.eligible_at()) >= snapshot.state().policy().max_min_runtime();
+        return can_move || (has_waited && job.spec.min_runtime != Some(Span::ZERO));
+    }
+    let is_there = |node: NodeId| capacity.nodes[node].in_service && !pool.contains(&node);
+    let is_hemmed_in = |role: Role| !role.fits(role.empty_cluster(is_there));
+    shape.nodes as usize > DEBUG_NODES && !pool.is_empty() && Role::new(shape, capacity).is_ok_and(is_hemmed_in)
+}

@@ -1,0 +1,29 @@
+//! Who runs where. `docs/sharing.md` gives the policy to its users, and `docs/architecture.md` maps the folders.
+//!
+//! Pure, like the state: a state and the time go in, commands come out. None of it is replicated, and `apply` refuses
+//! a decision that has gone stale, so policy can change without a new feature level.
+
+mod admission;
+mod cache;
+mod claims;
+mod cluster;
+mod debug_pool;
+mod decision;
+mod fair_share;
+mod pass;
+mod placement;
+mod preemption;
+mod queue;
+mod reservations;
+mod restarts;
+mod scheduler;
+mod tuning;
+
+pub use admission::{
+    Admission, Verdict, add_spares, check_possible, fits_on, fragility, rule_messages, settle_account, settle_segment,
+};
+pub use cluster::Capacity;
+pub use fair_share::{Standing, standings};
+pub use pass::Decisions;
+pub use scheduler::Scheduler;
+pub use tuning::Tuning;

@@ -1,0 +1,9 @@
+//! Nodes set aside for waiting jobs: who gets them, and from when.
+//!
+//! Until a reservation starts, its nodes go only to jobs whose leases end before then. What is past its lease runs on.
+
+mod earliest;
+mod grants;
+
+pub(crate) use earliest::{Plan, earliest};
+pub(crate) use grants::{gangs_by_urgency, is_near_the_front, large_reservation, may_reserve};

@@ -1,0 +1,185 @@
+//! Finds nodes for the gaps in a kept gang, and leaves every other node its rank.
+//!
+//! For each segment with a gap, in this order: a spare, a free tray in its block, one whose jobs can be
+//! preempted, and another block for the whole segment. Failing that, the gang is placed anew.
+
+use std::collections::BTreeSet;
+
+use rackem_state::{Job, JobId, Shape};
+
+use super::spares::kept_nodes;
+use crate::cluster::{Candidate, Delays, NodeId, Unit};
+use crate::placement::{FreeNow, NodeOffer, Only, Outlook, Placement, Request, Role};
+use crate::preemption::{Circumstances, Eviction, Rule, VictimSearch, victims};
+
+pub(super) struct GapSearch<'a> {
+    at: Circumstances<'a>,
+    role: &'a Role<'a>,
+    candidate: Candidate<'a>,
+    /// The last attempt's nodes, in rank order.
+    old: Vec<NodeId>,
+    /// The kept nodes that are of use. Sorted.
+    own: Vec<NodeId>,
+    /// It may take nodes that are promised to others, if nothing else will do.
+    is_in_turn: bool,
+}
+
+/// A gang as far as it has been put together.
+struct Draft<'r> {
+    ranks: Vec<Option<NodeId>>,
+    /// Kept nodes with no rank.
+    unranked: Vec<NodeId>,
+    /// Whom it may preempt, if anyone.
+    rule: Option<&'r Rule>,
+    victims: BTreeSet<JobId>,
+}
+
+impl<'a> GapSearch<'a> {
+    /// `None` if its turn is over and its nodes are promised to another gang.
+    pub fn new(job: &Job, role: &'a Role, candidate: Candidate<'a>, is_in_turn: bool, at: Circumstances<'a>) -> Option<Self> {
+        let own = kept_nodes(job, role, &Candidate { delays: Delays::All, ..candidate }, at.snapshot);
+        if !is_in_turn && own.len() > kept_nodes(job, role, &candidate, at.snapshot).len() {
+            return None;
+        }
+        let old = at.snapshot.capacity.nodes.ids_of(job.attempt()?.members.iter().map(|member| &member.node));
+        Some(GapSearch { at, role, candidate, old, own, is_in_turn })
+    }
+
+    fn is_own(&self, node: NodeId) -> bool {
+        self.own.binary_search(&node).is_ok()
+    }
+
+    fn draft<'r>(&self, rule: Option<&'r Rule>) -> Draft<'r> {
+        let ranked = BTreeSet::from_iter(&self.old);
+        Draft {
+            ranks: self.old.iter().map(|node| Some(*node).filter(|node| self.is_own(*node))).collect(),
+            unranked: self.own.iter().copied().filter(|node| !ranked.contains(node)).collect(),
+            rule,
+            victims: BTreeSet::new(),
+        }
+    }
+
+    /// With no blocks, all nodes are alike.
+    fn block_of(&self, node: NodeId) -> Option<usize> {
+        self.role.terrain.unit_of(node).filter(|_| self.role.terrain.has_blocks())
+    }
+
+    /// The runs of ranks that share a block and have a gap: segments, or a larger whole's part in one block.
+    fn broken_pieces(&self) -> Vec<Vec<usize>> {
+        let shape = self.role.shape;
+        let together = |a: &usize, b: &usize| {
+            shape.segment_of(*a) == shape.segment_of(*b) && self.block_of(self.old[*a]) == self.block_of(self.old[*b])
+        };
+        let ranks = Vec::from_iter(0..self.old.len());
+        let broken = ranks.chunk_by(together).filter(|piece| !piece.iter().all(|rank| self.is_own(self.old[*rank])));
+        broken.map(<[usize]>::to_vec).collect()
+    }
+
+    /// The free trays that would fill gaps which the kept nodes cannot.
+    pub fn free_replacements(&self) -> Vec<NodeId> {
+        let mut draft = self.draft(None);
+        for piece in self.broken_pieces() {
+            self.patch(&mut draft, &piece);
+        }
+        draft.ranks.into_iter().flatten().filter(|node| !self.is_own(*node)).collect()
+    }
+
+    pub fn run(&self, rule: Option<&Rule>) -> Option<Eviction> {
+        // A node that is only silent is not worth a preemption or a move.
+        let is_sure = !self.old.iter().any(|node| self.at.snapshot.capacity.nodes[*node].is_away());
+        let mut draft = self.draft(rule.filter(|_| is_sure));
+        let mut mend = |piece: &Vec<usize>| self.patch(&mut draft, piece) || (is_sure && self.relocate(&mut draft, piece));
+        let is_whole = self.broken_pieces().iter().all(&mut mend);
+        let nodes = Vec::from_iter(draft.ranks.into_iter().flatten());
+        if is_whole && self.role.fits(nodes.iter().map(|node| NodeOffer::plain(*node, false)).collect()) {
+            return Some(Eviction { placement: Placement(vec![nodes]), victims: draft.victims.into_iter().collect() });
+        }
+        let nodes = is_sure.then(|| self.role.place(self.usable_offers(self.role)))??;
+        Some(Eviction { placement: Placement(vec![nodes]), victims: Vec::new() })
+    }
+
+    /// Fills the piece's gaps from its own block, or for a job with no segment from any of its blocks.
+    fn patch(&self, draft: &mut Draft, piece: &[usize]) -> bool {
+        let gaps = Vec::from_iter(piece.iter().copied().filter(|rank| draft.ranks[*rank].is_none()));
+        let home = self.block_of(self.old[piece[0]]);
+        let nodes = self.gather(draft, gaps.len(), &|node| self.block_of(node) == home).or_else(|| {
+            let all = BTreeSet::from_iter(self.old.iter().map(|node| self.block_of(*node)));
+            let may_stray = self.role.shape.segment.is_none() && all.len() > 1;
+            may_stray.then(|| self.gather(draft, gaps.len(), &|node| all.contains(&self.block_of(node))))?
+        });
+        let Some(nodes) = nodes else { return false };
+        gaps.iter().zip(nodes).for_each(|(rank, node)| draft.ranks[*rank] = Some(node));
+        true
+    }
+
+    /// Takes this many nodes from there, kept ones with no rank first.
+    fn gather(&self, draft: &mut Draft, count: usize, is_there: &dyn Fn(NodeId) -> bool) -> Option<Vec<NodeId>> {
+        let mut nodes = Vec::from_iter(draft.unranked.iter().copied().filter(|node| is_there(*node)).take(count));
+        if nodes.len() < count {
+            // Each is placed by itself, since they need not share a block.
+            let segment = self.role.terrain.has_blocks().then_some(1);
+            let shape = Shape { nodes: (count - nodes.len()) as u32, segment, ..self.bare_shape() };
+            nodes.extend(self.find(&shape, draft, is_there)?);
+        }
+        draft.unranked.retain(|node| !nodes.contains(node));
+        Some(nodes)
+    }
+
+    /// Moves the whole piece to another block. Its survivors may then fill other gaps.
+    fn relocate(&self, draft: &mut Draft, piece: &[usize]) -> bool {
+        let (whole, size) = (self.role.shape, piece.len() as u32);
+        let shape = Shape { nodes: size, segment: Some(size), exclusive: whole.exclusive, ..self.bare_shape() };
+        let used = BTreeSet::from_iter(draft.ranks.iter().flatten().map(|node| self.block_of(*node)));
+        let is_there = |node: NodeId| !whole.spread || !used.contains(&self.block_of(node));
+        // A block may have room only together with the nodes that the gang keeps there.
+        let nodes = self.find(&shape, draft, &is_there).or_else(|| {
+            let kept = draft.unranked.iter().copied().filter(|node| is_there(*node));
+            let mut blocks = BTreeSet::from_iter(kept.map(|node| self.block_of(node))).into_iter();
+            blocks.find_map(|block| self.gather(draft, piece.len(), &|node| self.block_of(node) == block))
+        });
+        let Some(nodes) = nodes else { return false };
+        for (rank, node) in piece.iter().zip(nodes) {
+            draft.unranked.extend(draft.ranks[*rank].replace(node));
+        }
+        true
+    }
+
+    fn bare_shape(&self) -> Shape {
+        Shape { ask: self.role.shape.ask, partition: self.role.shape.partition.clone(), ..Shape::default() }
+    }
+
+    /// Nodes that the gang does not have: free ones, else by preemption; and promised ones last.
+    fn find(&self, shape: &Shape, draft: &mut Draft, is_there: &dyn Fn(NodeId) -> bool) -> Option<Vec<NodeId>> {
+        let (snapshot, taken) = (self.at.snapshot, BTreeSet::from_iter(draft.ranks.iter().flatten().copied()));
+        let is_open =
+            |node: NodeId| is_there(node) && self.role.need(node).is_some() && !self.is_own(node) && !taken.contains(&node);
+        let request = Request::of(shape, &snapshot.capacity).ok()?;
+        let delays = [Some(Delays::None), self.is_in_turn.then_some(Delays::All)];
+        let Eviction { placement, victims } = delays.into_iter().flatten().find_map(|delays| {
+            let candidate = Candidate { delays, ..self.candidate };
+            match request.place(&Only(FreeNow::new(snapshot, &candidate), &is_open)) {
+                Some(placement) => Some(Eviction { placement, victims: Vec::new() }),
+                None => {
+                    let is_of_use = |(job, _): &(&crate::cluster::RunningJob, f64)| job.nodes.iter().any(|node| is_there(*node));
+                    VictimSearch::new(snapshot, candidate).run(&request, victims(draft.rule?, self.at).filter(is_of_use), &is_open)
+                }
+            }
+        })?;
+        draft.victims.extend(victims);
+        Some(placement.nodes())
+    }
+}
+
+/// The kept nodes, and the free ones.
+impl Outlook for GapSearch<'_> {
+    fn offers(&self, role: &Role) -> Vec<NodeOffer> {
+        let mut offers = FreeNow::new(self.at.snapshot, &self.candidate).offers(role);
+        offers.retain(|offer| !self.is_own(offer.node));
+        offers.extend(self.own.iter().map(|node| NodeOffer::plain(*node, false)));
+        offers
+    }
+
+    fn is_clear(&self, unit: &Unit) -> bool {
+        FreeNow::new(self.at.snapshot, &self.candidate).is_clear(unit)
+    }
+}

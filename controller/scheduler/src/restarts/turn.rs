@@ -1,0 +1,30 @@
+//! How long a gang that has lost a node goes before others.
+
+use rackem_state::{Job, Span, State, Time};
+
+use crate::Tuning;
+use crate::tuning::part_of;
+
+/// Whether it was stopped early in the lease with which it left the queue. A restart begins a new lease, so later it
+/// would delay others by far more than it had left; and a large gang may fail so often that none of its leases would
+/// end.
+pub(crate) fn is_in_turn(job: &Job, tuning: &Tuning) -> bool {
+    let first = job.attempts.iter().rev().find(|attempt| !attempt.mended).or(job.attempts.first());
+    let lease = first.and_then(|first| first.lease_end().zip(first.lease));
+    let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
+    lease.zip(stopped).is_none_or(|((end, lease), stopped)| stopped.at + part_of(lease, 1.0 - tuning.turn) < end)
+}
+
+/// How long the gang waits for a replacement.
+pub(crate) fn patience(job: &Job, state: &State, tuning: &Tuning) -> Span {
+    let whole = if is_in_turn(job, tuning) { state.config().health.keep_gang.0 } else { 0 };
+    Span(whole.min(whole.saturating_mul(tuning.full_wait_nodes) / u64::from(job.spec.shape.nodes)))
+}
+
+/// When it must let go of its nodes.
+pub(crate) fn deadline(job: &Job, state: &State, tuning: &Tuning) -> Option<Time> {
+    let (attempt, policy) = (job.attempt()?, state.policy());
+    // Only a fenced attempt can take longer than this to end.
+    let ended = attempt.ended_at.unwrap_or(attempt.stopped.as_ref()?.at + job.notice(policy) + policy.lost_timeout);
+    Some(ended + patience(job, state, tuning))
+}
