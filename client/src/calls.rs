@@ -150,8 +150,14 @@ impl Client {
 
     /// The partitions. With none configured there is one, whose name is empty.
     pub async fn partitions(&self) -> Result<Read<Vec<Partition>>, Error> {
+        let listing = self.partition_listing().await?;
+        Ok(Read { value: listing.value.partitions, stale: listing.stale })
+    }
+
+    /// The partitions, and whether the nodes have features and GPU types to choose by.
+    pub async fn partition_listing(&self) -> Result<Read<ListPartitionsResponse>, Error> {
         let answer = self.read(ListPartitionsRequest {}, rpc!(list_partitions), |answer| answer.stale).await?;
-        Ok(Read { value: answer.partitions, stale: answer.stale })
+        Ok(Read { stale: answer.stale, value: answer })
     }
 
     /// Drains, resumes or confirms dead all of the nodes in a hostlist, or none. For operators.

@@ -105,6 +105,20 @@ impl Submission {
         self
     }
 
+    /// The features that every node must have, such as `ib&(nvme|ssd)`.
+    #[must_use]
+    pub fn constraint(mut self, expression: impl Into<String>) -> Submission {
+        self.spec.constraint = expression.into();
+        self
+    }
+
+    /// The type of every node's GPUs, or whole words of it: `gb200` means `nvidia_gb200` too.
+    #[must_use]
+    pub fn gpu_type(mut self, name: impl Into<String>) -> Submission {
+        self.spec.gpu_type = name.into();
+        self
+    }
+
     /// A node that hears from no leader for this long stops its tasks, even in an outage of the controllers.
     #[must_use]
     pub fn fence_after(mut self, after: Duration) -> Submission {

@@ -20,7 +20,7 @@ use crate::health::{self, Health};
 use crate::permit::Permit;
 use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
 use crate::repair::{Mechanic, Wish};
-use crate::settings::Settings;
+use crate::settings::{Flags, Settings};
 use crate::witness::vouching::Witness;
 use crate::witness::{self, Needs};
 use crate::{activity, link, output};
@@ -97,8 +97,9 @@ pub enum Event {
 /// Runs the daemon whose `node.toml` and certificates are in `folder`, until it is signalled. Its jobs go on.
 ///
 /// `cloud` is its instance id and its region, which count unless `node.toml` gives them.
-pub fn run(folder: &Path, cloud: Option<(String, String)>) -> anyhow::Result<()> {
+pub fn run(folder: &Path, flags: Flags, cloud: Option<(String, String)>) -> anyhow::Result<()> {
     let mut host = Host::open(folder)?;
+    host.settings.add(flags)?;
     if let Some((instance, region)) = cloud {
         host.settings.instance.get_or_insert(instance);
         host.settings.region.get_or_insert(region);

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use rackem_text::Span;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
+use rackem_text::{Span, features, gpu_type};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::container::Containers;
@@ -29,6 +29,10 @@ pub struct Settings {
     /// Its cloud's id for it, by which topology providers know it.
     pub instance: Option<String>,
     pub region: Option<String>,
+    /// What jobs can ask for with `--constraint`.
+    pub features: Vec<String>,
+    /// Empty states none. Default: the product's name, from NVML.
+    pub gpu_type: Option<String>,
     /// With any other number the node takes no work. Default: the most that it has had.
     pub gpus: Option<u32>,
     pub cpus: Option<std::num::NonZeroU32>,
@@ -108,6 +112,15 @@ pub struct MadeUp {
     pub hosts: Option<PathBuf>,
 }
 
+/// What the daemon's command line says of the node.
+#[derive(Debug, Clone, Default)]
+pub struct Flags {
+    /// Beside the file's.
+    pub features: Vec<String>,
+    /// In place of the file's.
+    pub gpu_type: Option<String>,
+}
+
 impl Default for Settings {
     fn default() -> Settings {
         Settings {
@@ -117,6 +130,8 @@ impl Default for Settings {
             block: None,
             instance: None,
             region: None,
+            features: Vec::new(),
+            gpu_type: None,
             gpus: None,
             cpus: None,
             memory: None,
@@ -202,7 +217,7 @@ fn some_bandwidth<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::
 impl Settings {
     pub fn load(folder: &Path) -> anyhow::Result<Settings> {
         let path = folder.join(FILE);
-        let settings: Settings = rackem_disk::read_settings(&path, &[])?;
+        let mut settings: Settings = rackem_disk::read_settings(&path, &[])?;
         ensure!(!settings.endpoints.is_empty(), "{}: `endpoints` must list the controllers", path.display());
         ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());
         ensure!(settings.paths.heartbeats.is_absolute(), "{}: `paths.heartbeats` must be absolute", path.display());
@@ -215,7 +230,18 @@ impl Settings {
         );
         settings.containers.validate().with_context(|| path.display().to_string())?;
         health::validate(&settings).with_context(|| path.display().to_string())?;
+        settings.add(Flags::default()).with_context(|| path.display().to_string())?;
         Ok(settings)
+    }
+
+    /// Also checks the features and the GPU type, and puts them in their usual form.
+    pub(crate) fn add(&mut self, flags: Flags) -> anyhow::Result<()> {
+        self.features = features::settle([self.features.clone(), flags.features].concat())?;
+        self.gpu_type = flags.gpu_type.or(self.gpu_type.take());
+        if let Some(name) = self.gpu_type.as_mut().filter(|name| !name.is_empty()) {
+            *name = gpu_type::parse(name)?;
+        }
+        Ok(())
     }
 
     /// Whether jobs get a sandbox. Without root they cannot.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum, value_parser};
 use rackem_discovery::Params;
 use rackem_discovery::providers::cloud::Cloud;
+use rackem_node_daemon::settings::Flags;
 use rackem_node_daemon::{HOOK_COMMAND, SUPERVISE_COMMAND, TASK_INIT_COMMAND};
 use rackem_state::FEATURE_LEVEL;
 use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
@@ -104,18 +105,29 @@ pub struct NodeDaemon {
     /// That service's address, if not the cloud's usual one
     #[arg(long, env = "RACKEM_METADATA_URL", value_name = "URL", requires = "cloud")]
     metadata_url: Option<String>,
+    /// A feature that jobs can ask for with --constraint, beside those in node.toml; can be repeated
+    #[arg(long = "feature", value_name = "NAME", value_parser = feature)]
+    features: Vec<String>,
+    /// The type of its GPUs, for jobs' --gpu-type [default: as in node.toml, else the product's name, such as nvidia_gb200]
+    #[arg(long, value_name = "TYPE", value_parser = rackem_text::gpu_type::parse)]
+    gpu_type: Option<String>,
     #[command(flatten)]
     logging: Logging,
+}
+
+fn feature(text: &str) -> Result<String, rackem_text::Error> {
+    rackem_text::features::check_feature(text).map(|()| text.to_owned())
 }
 
 impl NodeDaemon {
     pub fn run(self) -> Outcome {
         self.logging.start()?;
+        let flags = Flags { features: self.features.clone(), gpu_type: self.gpu_type.clone() };
         if self.probe {
-            return probe(&self.dir);
+            return probe(&self.dir, flags);
         }
         exit_with_parent()?;
-        Ok(rackem_node_daemon::run(&self.dir, self.identify()?)?)
+        Ok(rackem_node_daemon::run(&self.dir, flags, self.identify()?)?)
     }
 
     fn identify(&self) -> Outcome<Option<(String, String)>> {
@@ -148,8 +160,8 @@ impl LoginDaemon {
     }
 }
 
-fn probe(folder: &Path) -> Outcome {
-    let (name, found, condition) = rackem_node_daemon::inspect(folder)?;
+fn probe(folder: &Path, flags: Flags) -> Outcome {
+    let (name, found, condition) = rackem_node_daemon::inspect(folder, flags)?;
     let troubles = condition.troubles.iter().map(|trouble| {
         json!({"severity": rackem_node_daemon::severity_word(trouble), "check": trouble.check, "message": trouble.message})
     });
@@ -158,6 +170,7 @@ fn probe(folder: &Path) -> Outcome {
         "troubles": troubles.collect::<Vec<_>>(),
         "gpus": found.gpus.iter().map(|gpu| json!({"uuid": gpu.uuid, "minor": gpu.minor})).collect::<Vec<_>>(),
         "nvlink_domain": found.cluster_uuid.as_ref().map(|uuid| format!("{uuid}.{}", found.clique)),
+        "features": found.features, "gpu_type": found.gpu_type,
         "imex_channels": found.imex_channels, "cpus": found.cpus, "memory_bytes": found.memory_bytes,
         "bandwidth_mbit": found.bandwidth_mbit, "isolation": show::isolation(found.isolated),
     }))?;

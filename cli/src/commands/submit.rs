@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 use rackem_client::api::{JobSpec, Moment, RequeueOn, Warning};
 use rackem_client::{OutputOptions, Submission};
 use rackem_text::Span;
+use rackem_text::features::Constraint;
 use rackem_text::quantity::{parse_bandwidth, parse_size};
 use serde_json::json;
 
@@ -26,6 +27,12 @@ struct JobOptions {
     /// [default: the default one]
     #[arg(short, long, value_name = "NAME")]
     partition: Option<String>,
+    /// The features that every node must have: a&b, a|b or a&(b|c)
+    #[arg(short = 'C', long, value_name = "EXPR")]
+    constraint: Option<Constraint>,
+    /// The type of every node's GPUs, or whole words of it: gb200 means nvidia_gb200 too
+    #[arg(long, value_name = "TYPE", value_parser = rackem_text::gpu_type::parse)]
+    gpu_type: Option<String>,
     /// The team to charge, such as nlp/pretrain; rules and reservations match it too [default: your one team]
     #[arg(short = 'A', long, value_name = "PATH")]
     account: Option<String>,
@@ -167,6 +174,8 @@ impl JobOptions {
         submission.held = self.hold;
         submission.spec = self.placement.to_spec(JobSpec {
             partition: self.partition.unwrap_or_default(),
+            constraint: self.constraint.as_ref().map(ToString::to_string).unwrap_or_default(),
+            gpu_type: self.gpu_type.unwrap_or_default(),
             account: self.account.unwrap_or_default(),
             name: self.name.unwrap_or_default(),
             output: self.output.unwrap_or_default(),

@@ -158,6 +158,8 @@ pub fn to_json(job: &Job) -> Value {
     all["kind"] = json!(kind);
     all["restarts"] = json!(job.restarts);
     all["error"] = json!(given(spec.error));
+    all["constraint"] = json!(given(spec.constraint));
+    all["gpu_type"] = json!(given(spec.gpu_type));
     all
 }
 
@@ -227,6 +229,8 @@ pub fn details(job: &Job) -> io::Result<()> {
         (spec.imex_per_segment, "--imex-per-segment".into()),
         (!spec.nodelist.is_empty(), format!("--nodelist {}", excerpt(&spec.nodelist, 200))),
         (!spec.exclude.is_empty(), format!("--exclude {}", excerpt(&spec.exclude, 200))),
+        (!spec.constraint.is_empty(), format!("--constraint {}", quoted(&spec.constraint))),
+        (!spec.gpu_type.is_empty(), format!("--gpu-type {}", quoted(&spec.gpu_type))),
     ];
     let placement =
         options.into_iter().filter_map(|(given, option)| given.then_some(option)).collect::<Vec<_>>().join(" ");

@@ -27,7 +27,7 @@ pub fn to_json(node: &Node) -> Value {
     json!({
         "name": node.name, "block": node.block, "state": state(node), "reason": node.reason, "jobs": node.jobs,
         "isolation": isolation(node.isolated), "nvlink_domain": node.nvlink_domain,
-        "instance": node.instance, "region": node.region,
+        "instance": node.instance, "region": node.region, "features": node.features, "gpu_type": node.gpu_type,
         "conditions": conditions.collect::<Vec<_>>(), "spare_for": node.spare_for,
         "imex_channels": node.imex_channels, "total": resources(node.total), "free": resources(node.free),
     })

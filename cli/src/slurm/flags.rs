@@ -79,7 +79,8 @@ static TABLE: &[Row] = &[
     row(ALL, Refused, "-M/--clusters=", "RACKEM_CONFIG chooses the cluster"),
 
     row(JOB, Works, "-N/--nodes= -n/--ntasks= --ntasks-per-node= --tasks-per-node= --ntasks-per-gpu=", "a range of nodes gets the least that will do"),
-    row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only; a type is ignored with a warning"),
+    row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only, of one [type](jobs.md#features-and-gpu-types); a type warns if no node states one"),
+    row(JOB, Works, "-C/--constraint=", "[features](jobs.md#features-and-gpu-types), with no counts or brackets; it warns if no node has any"),
     row(JOB, Works, "-c/--cpus-per-task= --cpus-per-gpu= --mincpus= -O/--overcommit --mem= --mem-per-cpu= --mem-per-gpu=", ""),
     row(JOB, Works, "--gpu-bind=", "`none`, with which tasks see each other's GPUs; any other warns"),
     row(JOB, Works, "--exclusive[=]", "`user` and `mcs` take whole nodes too"),
@@ -105,7 +106,7 @@ static TABLE: &[Row] = &[
     row("salloc", Always, "--no-bell", ""),
     row(JOB, Warns, "-q/--qos=", "budgets and --min-runtime take the place of a QOS"),
     row(JOB, Warns, "--reservation=", "a reservation's nodes go to the jobs of its account"),
-    row(JOB, Warns, "-C/--constraint= --prefer= --tmp=", "nodes have no features or disks to choose by; use a partition"),
+    row(JOB, Warns, "--prefer= --tmp=", "nodes are not chosen by preferences or disks; use --constraint or a partition"),
     row(JOB, Warns, "--switches= --contiguous --spread-job --use-min-nodes", "--segment says what must be close together"),
     row(JOB, Warns, "--mail-type= --mail-user=", "no mail is sent"),
     row(JOB, Warns, "--hint= --threads-per-core= --cores-per-socket= --sockets-per-node= -B/--extra-node-info= --ntasks-per-core= --ntasks-per-socket= -S/--core-spec= --thread-spec= --mem-bind= --tres-bind= --gres-flags=", "only srun's --cpu-bind binds tasks"),

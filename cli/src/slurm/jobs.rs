@@ -197,7 +197,11 @@ impl Entry {
     }
 
     pub fn gres(&self) -> String {
-        self.on_each().2.filter(|gpus| *gpus > 0).map_or("N/A".into(), |gpus| format!("gres/gpu:{gpus}"))
+        match (self.on_each().2, self.spec.gpu_type.as_str()) {
+            (None | Some(0), _) => "N/A".into(),
+            (Some(gpus), "") => format!("gres/gpu:{gpus}"),
+            (Some(gpus), kind) => format!("gres/gpu:{kind}:{gpus}"),
+        }
     }
 
     pub fn tres(&self) -> String {

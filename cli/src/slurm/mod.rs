@@ -1,5 +1,6 @@
 //! Slurm's commands, on the SDK. The binary is one of them when it is called by that name.
 
+mod constraints;
 mod environment;
 mod flags;
 mod format;

@@ -53,6 +53,10 @@ pub fn gres(gpus: u32) -> String {
     if gpus == 0 { "(null)".into() } else { format!("gpu:{gpus}") }
 }
 
+pub fn features(node: &Node) -> String {
+    super::jobs::or_null(&node.features.join(","))
+}
+
 pub fn is_silent(node: &Node) -> bool {
     node.conditions.iter().any(|condition| condition.kind == "silent")
 }

@@ -8,7 +8,7 @@ use rackem_topology::hostlist;
 
 use super::options::Options;
 use super::size::{Counts, Size};
-use super::{environment, nodes, values};
+use super::{constraints, environment, nodes, values};
 use crate::commands::placement::hosts;
 use crate::exit::Outcome;
 use crate::show;
@@ -35,12 +35,14 @@ pub async fn read(options: &Options, kind: JobKind, name: &str) -> Outcome<Reque
     submission.spec = spec(options, JobSpec { kind: kind.into(), name: name.into(), ..submission.spec })?;
 
     let client = super::client(None)?;
-    let partitions = show::fresh(client.partitions().await?);
-    let partition = partition(options, &partitions)?;
+    let listing = show::fresh(client.partition_listing().await?);
+    let partition = partition(options, &listing.partitions)?;
     let listed = listed_nodes(&client, &submission.spec.nodelist).await?.len() as u32;
     let size = counts.size(options, listed, &partition.largest.unwrap_or_default())?;
     submission.spec = JobSpec {
         partition: partition.name,
+        constraint: constraints::constraint(options, listing.has_features)?,
+        gpu_type: constraints::gpu_type(&counts.gpu_types, listing.has_gpu_types)?,
         nodes: Some(size.nodes),
         gpus_per_node: size.gpus,
         cpus_per_node: size.cpus,

@@ -34,6 +34,7 @@ static FIELDS: &[Field] = &[
     Field("AllocTRES", 10, Entry::allocated_tres),
     Field("Cluster", 10, |_| rackem_client::slurm::CLUSTER_NAME.into()),
     Field("Comment", 14, |row| row.spec.comment.clone()),
+    Field("Constraints", 10, |row| row.spec.constraint.clone()),
     Field("CPUTime", 10, |row| clock(Some(row.elapsed().saturating_mul(row.cpus() as i64)))),
     Field("CPUTimeRAW", 10, |row| row.elapsed().saturating_mul(row.cpus() as i64).to_string()),
     Field("DerivedExitCode", 15, Entry::exit_code),
@@ -76,7 +77,7 @@ static FIELDS: &[Field] = &[
 ];
 
 /// What is not recorded. Most are a step's, and are blank in a job's row in Slurm too.
-const BLANK: &str = "AveCPU AveDiskRead AveDiskWrite AveRSS AveVMSize Constraints ConsumedEnergy Group MaxDiskRead \
+const BLANK: &str = "AveCPU AveDiskRead AveDiskWrite AveRSS AveVMSize ConsumedEnergy Group MaxDiskRead \
     MaxDiskWrite MaxRSS MaxRSSNode MaxRSSTask MaxVMSize MinCPU NTasks QOS Reservation SubmitLine SystemCPU TotalCPU \
     TRESUsageInAve TRESUsageInMax TRESUsageInTot UserCPU WCKey";
 

@@ -7,7 +7,6 @@ use rackem_client::api::{Node, NodeState, Partition};
 use rackem_topology::hostlist;
 
 use super::format::{self, Field, Format, Order};
-use super::jobs::or_null;
 use super::nodes::{self, Site, is_silent, total, used};
 use super::options::Options;
 use super::request;
@@ -29,6 +28,10 @@ const STATES: &str = "idle mixed allocated down drain drained draining drng fail
 impl Group {
     fn of_first(&self, value: impl Fn(&Node) -> String) -> String {
         self.nodes.first().map_or("n/a".into(), |node| value(node))
+    }
+
+    fn features(&self) -> String {
+        self.nodes.first().map_or("(null)".into(), |node| nodes::features(node))
     }
 
     fn state(&self, name: fn((&'static str, &'static str)) -> &'static str) -> String {
@@ -77,6 +80,8 @@ static FIELDS: &[Field<Group>] = &[
     Field(' ', "AllocMem", "ALLOCMEM", |row| row.of_first(|node| (used(node).memory_bytes >> 20).to_string())),
     Field('G', "Gres", "GRES", |row| row.of_first(|node| nodes::gres(total(node).gpus))),
     Field(' ', "GresUsed", "GRES_USED", |row| row.of_first(|node| format!("gpu:{}", used(node).gpus))),
+    Field('f', "Features", "AVAIL_FEATURES", Group::features),
+    Field('b', "Features_Act", "ACTIVE_FEATURES", Group::features),
     Field('E', "Reason", "REASON", |row| row.of_first(|node| node.reason.clone().unwrap_or("none".into()))),
     Field('H', "Timestamp", "TIMESTAMP", |row| row.of_first(|node| date(nodes::since(node), "Unknown"))),
     Field('V', "Cluster", "CLUSTER", |_| rackem_client::slurm::CLUSTER_NAME.into()),
@@ -88,8 +93,6 @@ static FIELDS: &[Field<Group>] = &[
     Field('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
     Field('g', "Groups", "GROUPS", |_| "all".into()),
     Field('i', "Reservation", "RESERVATION", |_| String::new()),
-    Field('f', "Features", "AVAIL_FEATURES", |_| or_null("")),
-    Field('b', "Features_Act", "ACTIVE_FEATURES", |_| or_null("")),
     Field('w', "Weight", "WEIGHT", |_| "1".into()),
     Field('d', "Disk", "TMP_DISK", |_| "0".into()),
     Field('z', "SocketCoreThread", "S:C:T", |_| "N/A".into()),

@@ -1,5 +1,7 @@
 //! From Slurm's counts of tasks, CPUs, GPUs and memory to a number of nodes, and what the job takes on each.
 
+use std::collections::BTreeSet;
+
 use rackem_client::api::Resources;
 use rackem_text::count;
 use rackem_text::quantity::parse_size;
@@ -19,6 +21,8 @@ pub struct Counts {
     pub gpus: Option<u32>,
     pub gpus_per_node: Option<u32>,
     pub gpus_per_task: Option<u32>,
+    /// Those that the GPU flags name.
+    pub gpu_types: BTreeSet<String>,
     pub is_cyclic: Option<bool>,
     /// `--gpu-bind=none`.
     pub shares_gpus: bool,
@@ -37,7 +41,13 @@ pub struct Size {
 
 impl Counts {
     pub fn read(options: &Options) -> Outcome<Counts> {
-        let per_node = options.get("gres gpus-per-node");
+        let mut gpu_types = BTreeSet::new();
+        let mut gpus = |names| -> Outcome<Option<u32>> {
+            let Some(given) = options.get(names) else { return Ok(None) };
+            let asked = given.parse(if given.name() == "gres" { values::gres } else { values::gpus })?;
+            gpu_types.extend(asked.types);
+            Ok(Some(asked.count))
+        };
         let binding = options.get("gpu-bind");
         let shares_gpus =
             binding.is_some_and(|given| given.value.to_lowercase().trim_start_matches("verbose,") == "none");
@@ -50,11 +60,10 @@ impl Counts {
             tasks_per_node: options.parse("ntasks-per-node tasks-per-node", values::positive)?,
             tasks_per_gpu: options.parse("ntasks-per-gpu", values::positive)?,
             cpus_per_task: options.parse("cpus-per-task", values::positive)?,
-            gpus: options.parse("gpus", values::gpus)?,
-            gpus_per_node: (per_node
-                .map(|given| given.parse(if given.name() == "gres" { values::gres } else { values::gpus })))
-            .transpose()?,
-            gpus_per_task: options.parse("gpus-per-task", values::gpus)?,
+            gpus: gpus("gpus")?,
+            gpus_per_node: gpus("gres gpus-per-node")?,
+            gpus_per_task: gpus("gpus-per-task")?,
+            gpu_types,
             is_cyclic: options.parse("distribution", values::is_cyclic)?,
             shares_gpus,
         })

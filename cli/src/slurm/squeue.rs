@@ -65,12 +65,12 @@ static FIELDS: &[Field<Entry>] = &[
     Field(' ', "RestartCnt", "RESTART_COUNT", |row| row.job.restarts.to_string()),
     Field(' ', "Requeue", "REQUEUE", |row| u8::from(!row.spec.no_requeue).to_string()),
     Field(' ', "exit_code", "EXIT_CODE", Entry::exit_code),
+    Field('f', "Feature", "FEATURES", |row| or_null(&row.spec.constraint)),
     Field(' ', "SegmentSize", "SEGMENT_SIZE", |row| row.spec.segment().to_string()),
     Field(' ', "Cluster", "CLUSTER", |_| rackem_client::slurm::CLUSTER_NAME.into()),
     // No job has any of these, and Slurm says so in this way.
     Field('q', "QOS", "QOS", |_| or_null("")),
     Field('v', "Reservation", "RESERVATION", |_| or_null("")),
-    Field('f', "Feature", "FEATURES", |_| or_null("")),
     Field('W', "Licenses", "LICENSES", |_| or_null("")),
 ];
 

@@ -10,7 +10,7 @@ use rackem_topology::hostlist;
 use super::options::{Options, Source};
 use super::request::{self, Request};
 use super::size::Counts;
-use super::{environment, job_in, values};
+use super::{constraints, environment, job_in, values};
 use crate::attend;
 use crate::exit::{Exit, Outcome, REFUSED};
 use crate::show;
@@ -46,6 +46,7 @@ pub async fn run(mut options: Options) -> Outcome {
     let (client, job) = match job {
         Some((client, job)) => {
             let counts = Counts::read(&options)?;
+            warn_of_other_gpu_types(&counts, &job);
             spec.shape = Some(shape_inside(&options, &counts, &client, &job).await?);
             spec.environment = Some(environment_inside(&options, &counts, is_inside)?);
             attending.time_limit =
@@ -79,6 +80,14 @@ pub async fn run(mut options: Options) -> Outcome {
         job: job.clone(),
     });
     super::end_as(attend::run(&client, job.id, job.attempt, spec, attending).await?)
+}
+
+/// A step cannot choose its nodes' GPUs, but scripts often repeat the job's type.
+fn warn_of_other_gpu_types(counts: &Counts, job: &Job) {
+    let own = job.spec.as_ref().map_or("", |spec| &spec.gpu_type);
+    let mut others = counts.gpu_types.clone();
+    others.retain(|name| !name.eq_ignore_ascii_case(own));
+    constraints::ignore_gpu_types(&others, "a step has its job's GPUs");
 }
 
 /// The job to run in, if there is one.

@@ -32,27 +32,51 @@ pub fn node_range(text: &str) -> Result<(u32, u32), String> {
     range.ok_or_else(|| bad(text, "a number of nodes, such as 4 or 2-8"))
 }
 
+/// What one of the GPU flags asks for.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Gpus {
+    pub count: u32,
+    /// As they were written.
+    pub types: Vec<String>,
+}
+
+impl Gpus {
+    /// Takes in `4` or `b200:4`.
+    fn add(&mut self, item: &str) -> Result<(), String> {
+        let (kind, count) = item.split_once(':').unwrap_or(("", item));
+        let count = number(count)?;
+        self.count = self.count.saturating_add(count);
+        if count > 0 && !kind.is_empty() {
+            self.types.push(kind.into());
+        }
+        Ok(())
+    }
+}
+
 /// `4` or `b200:4`.
-pub fn gpus(text: &str) -> Result<u32, String> {
-    let count = |item: &str| match item.split_once(':') {
-        Some((kind, count)) => number(count).inspect(|_| warn(format_args!("the GPU type {kind} is ignored"))),
-        None => number(item),
-    };
-    text.split(',').try_fold(0u32, |sum, item| Ok(sum.saturating_add(count(item)?)))
+pub fn gpus(text: &str) -> Result<Gpus, String> {
+    let mut gpus = Gpus::default();
+    text.split(',').try_for_each(|item| gpus.add(item))?;
+    Ok(gpus)
 }
 
 /// The GPUs in `gpu`, `gpu:4`, `gpu:b200:4` or `none`.
-pub fn gres(text: &str) -> Result<u32, String> {
-    let count = |item: &str| {
+pub fn gres(text: &str) -> Result<Gpus, String> {
+    let mut gpus = Gpus::default();
+    for item in text.split(',') {
         let item = item.trim_start_matches("gres/").trim_start_matches("gres:");
         match item.split_once(':').unwrap_or((item, "1")) {
-            (name, _) if name.eq_ignore_ascii_case("none") => Ok(0),
-            (name, _) if !name.eq_ignore_ascii_case("gpu") => Err(bad(item, "a resource here; write gpu:N or none")),
-            (_, kind) if kind.starts_with(char::is_alphabetic) && !kind.contains(':') => gpus(&format!("{kind}:1")),
-            (_, count) => gpus(count),
+            (name, _) if name.eq_ignore_ascii_case("none") => {}
+            (name, _) if !name.eq_ignore_ascii_case("gpu") => {
+                return Err(bad(item, "a resource here; write gpu:N or none"));
+            }
+            (_, kind) if kind.starts_with(char::is_alphabetic) && !kind.contains(':') => {
+                gpus.add(&format!("{kind}:1"))?
+            }
+            (_, count) => gpus.add(count)?,
         }
-    };
-    text.split(',').try_fold(0u32, |sum, item| Ok(sum.saturating_add(count(item)?)))
+    }
+    Ok(gpus)
 }
 
 /// Zero is no limit. Slurm's forms are rounded up to minutes, as it does; ours, such as `90s`, are exact.
@@ -213,7 +237,8 @@ mod tests {
         for (text, count) in
             [("gpu", 1), ("gpu:4", 4), ("GPU:b200:2", 2), ("gpu:b200", 1), ("gres/gpu:3", 3), ("none", 0)]
         {
-            assert_eq!(gres(text), Ok(count), "{text}");
+            let types = Vec::from_iter(text.contains("b200").then(|| "b200".to_owned()));
+            assert_eq!(gres(text), Ok(Gpus { count, types }), "{text}");
         }
         for bad in ["", "nic:1", "gpu:", "gpu:-1", "gpu:a:b"] {
             assert!(gres(bad).is_err(), "{bad}");

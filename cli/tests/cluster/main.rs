@@ -8,6 +8,7 @@ mod blame;
 mod browser;
 mod callers;
 mod completions;
+mod constraints;
 mod containers;
 mod deploy;
 mod discovery;

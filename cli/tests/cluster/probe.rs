@@ -100,6 +100,24 @@ fn the_probe_reads_gpus_and_their_domain() {
 }
 
 #[test]
+fn the_gpu_type_is_the_products_name_unless_one_is_stated() {
+    let cluster = lone_node();
+    let gpu_type = |flags: &str, state| {
+        let ran = with_nvml(&cluster, &format!("node-daemon --probe --dir dev/nodes/r1t01 {flags}"), state);
+        serde_json::from_str::<Value>(&ran.ok()).unwrap()["gpu_type"].take()
+    };
+    assert_eq!(gpu_type("", "healthy"), "nvidia_gb200");
+    assert_eq!([gpu_type("", "mixed"), gpu_type("", "unsupported")], [Value::Null, Value::Null]);
+    assert_eq!(gpu_type("--gpu-type B200", "healthy"), "b200");
+    let settings = cluster.read(SETTINGS);
+    let state = |line: &str| cluster.write(SETTINGS, &settings.replace("unenforced", &format!("{line}\nunenforced")));
+    state("gpu_type = ''");
+    assert_eq!(gpu_type("", "healthy"), Value::Null);
+    state("gpu_type = 'gb200:4'");
+    probe(&cluster, "healthy").fails(1, "node.toml: \"gb200:4\" is not a GPU type");
+}
+
+#[test]
 fn each_thing_that_nvml_says_has_its_severity() {
     let cluster = lone_node();
     for (state, expected) in [

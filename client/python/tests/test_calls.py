@@ -67,6 +67,12 @@ def test_keywords_make_the_request_that_the_options_make(cluster, client):
         client.submit(["false"], request_id="same-1")
 
 
+def test_features_and_a_gpu_type_are_asked_for(client):
+    assert {(node.features, node.gpu_type) for node in client.nodes()} == {((), None)}
+    with pytest.raises(rackem.Refused, match="no node has the features a&b and GPUs of type gb200"):
+        client.submit(["true"], constraint="a,b", gpu_type="GB200")
+
+
 def test_a_job_inherits_and_its_result_is_plain(client, monkeypatch):
     monkeypatch.setenv("INHERITED", "yes")
     script = r"echo $INHERITED $GIVEN $(pwd); printf 'a\r\nb\rc\377'; exit 3"

@@ -77,8 +77,19 @@ pub fn tray(node: &str, block: &str) -> Register {
         isolated: true,
         instance: None,
         region: None,
+        features: Vec::new(),
+        gpu_type: None,
     };
     Register { node: name(node), boot_id: "first".into(), inventory: Arc::new(inventory), fault: None }
+}
+
+/// A [`tray`] that states its features and its type of GPU.
+pub fn tray_with(node: &str, block: &str, features: &[&str], gpu_type: &str) -> Register {
+    let mut tray = tray(node, block);
+    let inventory = Arc::make_mut(&mut tray.inventory);
+    inventory.features = features.iter().map(|name| name.to_string()).collect();
+    inventory.gpu_type = Some(gpu_type.into());
+    tray
 }
 
 pub fn found() -> Found {

@@ -34,6 +34,8 @@ impl Command {
         match self {
             Command::Found(found) => of_config(&found.config),
             Command::Call(call) => match &call.action {
+                Action::Submit(submit) if submit.spec.shape.constraint.is_some() => Some(("--constraint", 3)),
+                Action::Submit(submit) if submit.spec.shape.gpu_type.is_some() => Some(("--gpu-type", 3)),
                 Action::Submit(submit) => first(&[
                     (submit.spec.fence_after.is_some(), "--fence-after"),
                     (submit.spec.min_runtime.is_some(), "--min-runtime"),
@@ -82,6 +84,8 @@ impl Command {
             | Command::Excuse(_)
             | Command::Recheck(_) => Some(("a verdict", 3)),
             Command::Archive(_) | Command::Redraw(_) => Some(("discovery", 2)),
+            Command::Register(node) if !node.inventory.features.is_empty() => Some(("a node's feature", 3)),
+            Command::Register(node) if node.inventory.gpu_type.is_some() => Some(("a GPU type", 3)),
             Command::Register(Register { inventory, .. }) => {
                 first(&[(inventory.instance.is_some() || inventory.region.is_some(), "an instance id")])
             }

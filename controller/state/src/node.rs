@@ -136,6 +136,12 @@ pub struct Inventory {
     pub instance: Option<String>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub region: Option<String>,
+    /// Sorted.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub features: Vec<String>,
+    /// Such as `nvidia_gb200`.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub gpu_type: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -1,12 +1,14 @@
 //! What a job asks for, and the checks that need no knowledge of the cluster.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use rackem_text::quantity::show_size;
 use rackem_text::{Span, count};
 use serde::Serialize;
 
-use crate::{Ask, Config, Kind, NodeName, Retry, Step, Time, limits};
+use crate::constraints::check_gpu_type;
+use crate::{Ask, Config, Constraint, Kind, NodeName, Retry, Step, Time, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct JobSpec {
@@ -80,6 +82,12 @@ pub struct Shape {
     pub nodelist: Vec<NodeName>,
     /// Sorted.
     pub exclude: Vec<NodeName>,
+    /// The features that every node must have.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub constraint: Option<Arc<Constraint>>,
+    /// Some whole words of every node's GPU type, in lower case.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub gpu_type: Option<String>,
 }
 
 pub(crate) fn within(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
@@ -110,7 +118,10 @@ impl JobSpec {
     /// Roughly the memory that its parts of no fixed size take.
     pub(crate) fn bytes(&self) -> u64 {
         let names = self.shape.nodelist.iter().chain(&self.shape.exclude).map(NodeName::as_str);
-        self.first_step.texts().chain(names).map(|text| text.len() as u64 + 32).sum::<u64>() + self.comment.len() as u64
+        let constraint = self.shape.constraint.as_ref().map(ToString::to_string);
+        let wishes = constraint.as_deref().into_iter().chain(self.shape.gpu_type.as_deref());
+        self.first_step.texts().chain(names).chain(wishes).map(|text| text.len() as u64 + 32).sum::<u64>()
+            + self.comment.len() as u64
     }
 
     /// How long an attempt that began now could not be preempted. `None`, with no budgets, is all of it.
@@ -192,6 +203,7 @@ impl Shape {
         if self.nodelist.len().max(self.exclude.len()) > limits::NODES_PER_JOB as usize {
             return Err(format!("--nodelist and --exclude can each name at most {} nodes", limits::NODES_PER_JOB));
         }
+        self.gpu_type.as_deref().map(check_gpu_type).transpose()?;
         if self.ask.cpus == Some(0) {
             return Err("--cpus-per-node must be at least 1".into());
         }

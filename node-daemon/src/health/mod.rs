@@ -27,7 +27,7 @@ use self::checks::Checker;
 use self::latches::Latches;
 use crate::daemon::Host;
 use crate::probe::{self, Prober};
-use crate::settings::Settings;
+use crate::settings::{Flags, Settings};
 use crate::uptime_ms;
 
 /// Between reads of the kernel log while attempts run, and otherwise.
@@ -241,8 +241,10 @@ pub async fn watch(host: Arc<Host>, is_running: watch::Receiver<bool>) {
 }
 
 /// Checks everything once, as the daemon in `folder` would, and changes no file. Gives the node's name too.
-pub fn inspect(folder: &Path) -> anyhow::Result<(String, pb::Inventory, Condition)> {
-    let host = Arc::new(Host::open(folder)?);
+pub fn inspect(folder: &Path, flags: Flags) -> anyhow::Result<(String, pb::Inventory, Condition)> {
+    let mut host = Host::open(folder)?;
+    host.settings.add(flags)?;
+    let host = Arc::new(host);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(check_all(&host));
     runtime.shutdown_background();

@@ -52,6 +52,7 @@ impl Prober {
         let mut findings = readings::judge(&readings, &mut inventory);
         findings.extend(self.count.judge(host, readings.len() as u32, may_write));
         inventory.imex_channels = driver.imex_channels;
+        inventory.gpu_type = readings::gpu_type(&readings, host.settings.gpu_type.as_deref());
         let set_up = driver.check_imex(inventory.cluster_uuid.is_some()).and_then(|()| self.enforce(&host.settings));
         findings.extend(set_up.err().map(|error| Verdict::Fault.of(SET_UP, error)));
         Probed { inventory, findings, has_gpus: !readings.is_empty() }
@@ -128,6 +129,7 @@ pub fn plain(host: &Host) -> pb::Inventory {
         block: settings.block.clone(),
         instance: settings.instance.clone(),
         region: settings.region.clone(),
+        features: settings.features.clone(),
         cpus: settings.cpus.map_or_else(cpus, Into::into),
         memory_bytes: settings.memory.unwrap_or(memory),
         bandwidth_mbit: settings.bandwidth.unwrap_or_else(|| bandwidth(settings)),

@@ -26,7 +26,7 @@ impl Library {
             let device = self.0.device_by_index(index)?;
             let gpu = Gpu { uuid: device.uuid()?, minor: device.minor_number()? };
             let (remap_pending, remap_failed) = self.remapping(&device)?;
-            Ok(Reading { gpu, fabric: self.fabric(&device)?, remap_pending, remap_failed })
+            Ok(Reading { gpu, product: device.name().ok(), fabric: self.fabric(&device)?, remap_pending, remap_failed })
         };
         Ok((0..self.0.device_count().context("NVML cannot count the GPUs")?).map(read).collect())
     }

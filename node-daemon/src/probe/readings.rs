@@ -26,6 +26,8 @@ pub struct Fabric {
 #[derive(Debug, Clone, Default)]
 pub struct Reading {
     pub gpu: Gpu,
+    /// Such as `NVIDIA GB200`.
+    pub product: Option<String>,
     pub fabric: Fabric,
     pub remap_pending: bool,
     pub remap_failed: bool,
@@ -71,13 +73,21 @@ impl Fabric {
     }
 }
 
+/// What the settings state, else the product that all of the GPUs are. A node with no GPUs has no type.
+pub fn gpu_type(readings: &[Result<Reading, NvmlError>], stated: Option<&str>) -> Option<String> {
+    let mut products = readings.iter().flatten().map(|reading| reading.product.as_deref());
+    let first = products.next()?;
+    let common = first.filter(|_| products.all(|product| product == first));
+    rackem_text::gpu_type::parse(stated.or(common)?).ok()
+}
+
 /// Fills in the inventory's GPUs and domain.
 pub fn judge(readings: &[Result<Reading, NvmlError>], inventory: &mut Inventory) -> Vec<Finding> {
     let (mut findings, mut first) = (Vec::new(), None);
     for (index, reading) in readings.iter().enumerate() {
         let mut find =
             |verdict: Verdict, check, what: &str| findings.push(verdict.of(check, format!("GPU {index}: {what}")));
-        let Reading { gpu, fabric, remap_pending, remap_failed } = match reading {
+        let Reading { gpu, fabric, remap_pending, remap_failed, .. } = match reading {
             Ok(reading) => reading,
             Err(error) => {
                 match error {

@@ -3,6 +3,8 @@
 pub mod array;
 pub mod container;
 pub mod dependency;
+pub mod features;
+pub mod gpu_type;
 pub mod pattern;
 pub mod quantity;
 pub mod settings;

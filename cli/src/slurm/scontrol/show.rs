@@ -126,6 +126,7 @@ fn job(row: &Entry, has_details: bool) -> Record {
     lines.extend(spec.exclusive_topo.then(|| "Exclusive=TOPO".into()));
     lines.push(format!("Command={}", or_null(&spec.command.join(" "))));
     let optional = [
+        ("Features", spec.constraint.clone()),
         ("WorkDir", spec.working_dir.clone()),
         ("Comment", spec.comment.clone()),
         ("SystemComment", job.reason().into()),
@@ -182,7 +183,8 @@ fn node(node: &Node, partitions: Vec<String>, blocks: Vec<String>) -> Record {
     let mut lines = vec![
         format!("NodeName={name}"),
         format!("CPUAlloc={} CPUEfctv={1} CPUTot={1}", used.cpus, total.cpus),
-        "AvailableFeatures=(null)".into(),
+        format!("AvailableFeatures={}", nodes::features(node)),
+        format!("ActiveFeatures={}", nodes::features(node)),
         format!("Gres={}", nodes::gres(total.gpus)),
         format!("NodeAddr={name} NodeHostName={name}"),
         format!("RealMemory={} AllocMem={}", total.memory_bytes >> 20, used.memory_bytes >> 20),

@@ -4,6 +4,7 @@ mod audit;
 mod budgets;
 mod certificates;
 mod cluster;
+mod constraints;
 mod discovery;
 mod events;
 mod filter;

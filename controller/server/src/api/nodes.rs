@@ -94,5 +94,10 @@ pub async fn partitions(context: Context, _: pb::ListPartitionsRequest) -> Resul
             largest: Some(largest),
         }
     });
-    Ok(pb::ListPartitionsResponse { partitions: partitions.collect(), stale })
+    Ok(pb::ListPartitionsResponse {
+        partitions: partitions.collect(),
+        stale,
+        has_features: state.nodes().any(|node| !node.inventory.features.is_empty()),
+        has_gpu_types: state.nodes().any(|node| node.inventory.gpu_type.is_some()),
+    })
 }

@@ -11,7 +11,7 @@ use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::topology::hosts;
-use super::{Context, gates, tasks};
+use super::{Context, constraints, gates, tasks};
 use crate::controller::Controller;
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
@@ -54,7 +54,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
             return Err(Status::failed_precondition(rejections.join(" ")));
         }
         let possible = controller.admission().judge(state, &spec.shape).possible;
-        possible.map_err(Status::failed_precondition)?;
+        possible.map_err(|why| Status::failed_precondition(constraints::unmet(state, &spec.shape).unwrap_or(why)))?;
         Ok(Action::Submit(Submit {
             spec,
             environment: environment.into(),
@@ -143,6 +143,8 @@ fn resolve(
         partition: partition.map(|found| found.name.as_str()).or(asked).map(Into::into),
         nodelist,
         exclude: hosts(state, &wire.exclude)?,
+        constraint: constraints::constraint(&wire.constraint)?,
+        gpu_type: constraints::gpu_type(&wire.gpu_type)?,
     };
     warnings.extend(settle_segment(&mut shape));
     let time_limit =

@@ -163,6 +163,8 @@ fn spec(spec: &JobSpec, own: bool) -> pb::JobSpec {
         imex_per_segment: spec.shape.channel_per_segment,
         nodelist: hostlist::compress(&spec.shape.nodelist),
         exclude: hostlist::compress(&spec.shape.exclude),
+        constraint: spec.shape.constraint.as_ref().map(ToString::to_string).unwrap_or_default(),
+        gpu_type: spec.shape.gpu_type.clone().unwrap_or_default(),
         partition: spec.shape.partition.clone().unwrap_or_default(),
         account: spec.account.clone().unwrap_or_default(),
         begin: spec.begin.map(|time| pb::Moment { when: Some(pb::moment::When::At(timestamp(time))) }),
@@ -252,6 +254,8 @@ pub fn node(capacity: &Capacity, node: &Node, for_operator: bool) -> pb::Node {
         nvlink_domain: node.inventory.fabric.as_ref().map(|fabric| fabric.name()),
         instance: node.inventory.instance.clone(),
         region: node.inventory.region.clone(),
+        features: node.inventory.features.clone(),
+        gpu_type: node.inventory.gpu_type.clone(),
         imex_channels: node.working_holds().map(|hold| hold.channel.0).collect(),
     }
 }

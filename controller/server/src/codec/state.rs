@@ -17,6 +17,7 @@ wire!(Share as Option<u64>, |this| this.0, |stored| Share(stored));
 wire!(Domain as String, |this| this.0.to_string(), |stored| Domain(stored.into()));
 wire!(NodeName as String, |this| this.to_string(), |stored| stored.parse()?);
 wire!(BlockName as String, |this| this.to_string(), |stored| stored.parse()?);
+wire!(Constraint as String, |this| this.to_string(), |stored| stored.parse()?);
 wire!(Digest as Bytes, |this| Bytes::copy_from_slice(&this.0), |stored| Digest(stored[..].try_into()?));
 
 wire!(Vec<NodeName> as pb::Kept, |this| pb::Kept { nodes: this.to_wire() }, |stored| Wire::from_wire(stored.nodes)?);
@@ -67,7 +68,10 @@ messages! {
     Request { id, reply, at, sequence }
     Gpu { uuid, minor }
     Fabric { cluster_uuid, clique }
-    Inventory { address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated, instance, region }
+    Inventory {
+        address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated, instance, region, features,
+        gpu_type
+    }
     Resources { gpus, cpus, memory, bandwidth }
     AttemptId { job, number }
     Hold { attempt, rank, resources, domain, channel, stopped_at, adopted, spare, panel, fenced }
@@ -86,7 +90,8 @@ messages! {
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth }
     Shape {
-        nodes, segment, spares, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude
+        nodes, segment, spares, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude,
+        constraint, gpu_type
     }
     Step { command, working_dir, environment, output, separate_stderr, tasks_per_node, kind, error, open_mode, container }
     Container { image, mounts, workdir, name, mount_home, remap_root, read_only, keep_variables }

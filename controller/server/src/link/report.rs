@@ -7,11 +7,13 @@ use rackem_planner::{
 };
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
-use rackem_state::{AttemptId, ChannelId, Fabric, Failure, Gpu, Inventory, JobId, NodeName, State, Trouble, limits};
-use rackem_text::{excerpt, printable};
+use rackem_state::{
+    AttemptId, ChannelId, FEATURE_LEVEL, Fabric, Failure, Gpu, Inventory, JobId, NodeName, State, Trouble, limits,
+};
+use rackem_text::{excerpt, features, gpu_type, printable};
 use tonic::Status;
 
-const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == rackem_state::FEATURE_LEVEL);
+const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == FEATURE_LEVEL);
 
 const COMMUNICATORS: usize = 32;
 const CHECKS: usize = 32;
@@ -28,8 +30,15 @@ fn name(what: &str, name: String) -> Result<String, Status> {
     }
 }
 
-/// Unless `is_full`, it leaves out what feature level 1 cannot log.
-fn inventory(wire: pb::Inventory, is_full: bool) -> Result<Inventory, Status> {
+/// It leaves out what the cluster's feature level cannot log.
+fn inventory(mut wire: pb::Inventory, state: &State) -> Result<Inventory, Status> {
+    if !state.at_level(2) {
+        (wire.instance, wire.region) = (None, None);
+    }
+    if !state.at_level(3) {
+        (wire.features, wire.gpu_type) = (Vec::new(), None);
+    }
+    let invalid = |error: rackem_text::Error| Status::invalid_argument(error.0);
     if wire.gpus.len() > limits::GPUS_PER_NODE {
         return Err(Status::invalid_argument(format!("a node can have at most {} GPUs", limits::GPUS_PER_NODE)));
     }
@@ -46,9 +55,17 @@ fn inventory(wire: pb::Inventory, is_full: bool) -> Result<Inventory, Status> {
         fabric: cluster_uuid.map(|cluster_uuid| Fabric { cluster_uuid, clique: wire.clique }),
         imex_channels: wire.imex_channels,
         isolated: wire.isolated,
-        instance: wire.instance.filter(|_| is_full).map(|id| name("the instance id", id)).transpose()?,
-        region: wire.region.filter(|_| is_full).map(|region| name("the region", region)).transpose()?,
+        instance: wire.instance.map(|id| name("the instance id", id)).transpose()?,
+        region: wire.region.map(|region| name("the region", region)).transpose()?,
+        features: features::settle(wire.features).map_err(invalid)?,
+        gpu_type: wire.gpu_type.as_deref().map(gpu_type::parse).transpose().map_err(invalid)?,
     })
+}
+
+/// The report's inventory, if [`read`] may leave out a part of it. A node sends it only when it changes, so it must be
+/// kept and read again until the feature level has risen.
+pub fn partly_read(state: &State, wire: &pb::Report) -> Option<pb::Inventory> {
+    wire.inventory.as_ref().filter(|_| !state.at_level(FEATURE_LEVEL)).cloned()
 }
 
 /// The last lines that fit.
@@ -137,7 +154,7 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
         return Err(Status::failed_precondition(cause));
     }
     let inventory = match (wire.inventory, last) {
-        (Some(new), _) => Arc::new(inventory(new, state.handles_faults())?),
+        (Some(new), _) => Arc::new(inventory(new, state)?),
         (None, Some(last)) => last.inventory.clone(),
         (None, None) => return Err(Status::invalid_argument("the first report must carry the inventory")),
     };

@@ -59,7 +59,9 @@ impl NodeLink for LinkService {
         let Heartbeat { report: first, sent_ms, .. } =
             first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
         let feature_level = first.feature_level;
-        let first = report::read(&node, &self.0.state(), first, None)?;
+        let state = self.0.state();
+        let partly_read = report::partly_read(&state, &first);
+        let first = report::read(&node, &state, first, None)?;
 
         let (invitations, invited) = mpsc::channel(16);
         let session = Arc::new(Session {
@@ -80,6 +82,7 @@ impl NodeLink for LinkService {
             session,
             outbound,
             last: first,
+            partly_read,
             sent_ms,
             sent: None,
             launched: BTreeSet::new(),
@@ -152,7 +155,9 @@ struct Link {
     /// Boxed, because a channel sets room aside for 32 messages.
     outbound: mpsc::Sender<Box<Result<pb::ToNode, Status>>>,
     last: Report,
-    /// When the node sent it, by its own clock.
+    /// The last inventory, while the feature level is too low for all of it.
+    partly_read: Option<pb::Inventory>,
+    /// When the node sent its last report, by its own clock.
     sent_ms: u64,
     /// Without its position, and with the last log index that the node must be seen to act on.
     sent: Option<(pb::Desired, Option<u64>)>,
@@ -186,7 +191,7 @@ impl Link {
             tokio::select! {
                 wire = next_report(&mut inbound) => {
                     let Heartbeat { report: wire, sent_ms, testimony } = wire?;
-                    let report = report::read(&self.node, &self.controller.state(), wire, Some(&self.last))?;
+                    let report = self.read(wire)?;
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));
                     }
@@ -198,6 +203,13 @@ impl Link {
                 Some(invitation) = invited.recv() => self.send(*invitation).await?,
             }
         }
+    }
+
+    fn read(&mut self, mut wire: pb::Report) -> Result<Report, Status> {
+        let state = self.controller.state();
+        wire.inventory = wire.inventory.or(self.partly_read.take());
+        self.partly_read = report::partly_read(&state, &wire);
+        report::read(&self.node, &state, wire, Some(&self.last))
     }
 
     fn send(&self, message: Message) -> impl Future<Output = Result<(), Status>> {

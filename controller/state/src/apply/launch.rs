@@ -7,13 +7,21 @@ use super::RefusalKind::{Conflict, Invalid};
 use super::{Change, Refusal};
 use crate::command::{Allocate, Commit, Flag, MarkStarted};
 use crate::{
-    Attempt, AttemptId, BlockName, ChannelUse, Claim, Hold, Job, JobState, Member, NodeName, Shape, Stall, State,
+    Attempt, AttemptId, BlockName, ChannelUse, Claim, Hold, Job, JobState, Member, Node, NodeName, Shape, Stall, State,
     limits,
 };
 
 /// The job's current or last attempt, to change.
 pub(super) fn last_attempt(job: &mut Job) -> Option<&mut Attempt> {
     job.attempts.last_mut().map(Arc::make_mut)
+}
+
+pub(super) fn check_accepted(shape: &Shape, node: &Node) -> Result<(), Refusal> {
+    if shape.accepts(&node.inventory) {
+        return Ok(());
+    }
+    let wanted = shape.describe_constraints().unwrap_or_default();
+    Err(Conflict.because(format!("{}: it lacks {wanted}", node.name)))
 }
 
 impl Change<'_> {
@@ -127,6 +135,7 @@ impl Change<'_> {
             if self.state.block_in(partition, node) != member.block || node.inventory.isolated != member.isolated {
                 return stale("it has changed");
             }
+            check_accepted(shape, node)?;
             if (!is_spare && member.segment != shape.segment_of(rank))
                 || member.resources.amounts() != shape.ask.on(&node.inventory.total())
             {

@@ -24,6 +24,7 @@ impl Change<'_> {
         if inventory.gpus.len() > limits::GPUS_PER_NODE {
             return Err(Invalid.because(format!("{name} has more than {} GPUs", limits::GPUS_PER_NODE)));
         }
+        inventory.check_features().map_err(|cause| Invalid.because(format!("{name}: {cause}")))?;
         let gpus = inventory.gpus.len();
         let block = inventory.block_of(&name, self.state);
         let liveness = Liveness::Alive;

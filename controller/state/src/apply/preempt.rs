@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::RefusalKind::{Conflict, Invalid};
-use super::launch::last_attempt;
+use super::launch::{check_accepted, last_attempt};
 use super::{Change, Refusal};
 use crate::command::{Preempt, Reserve};
 use crate::{AttemptId, Claim, Job, JobId, NodeName, Outcome};
@@ -68,6 +68,7 @@ impl Change<'_> {
         self.check_distinct(shape, nodes.iter())?;
         for name in nodes {
             let node = self.known(name)?;
+            check_accepted(shape, &node)?;
             let need = shape.ask.on(&node.inventory.total());
             if !node.takes_work() || !self.state.has_room(&node, job.id, &need, |id| leaving.contains(&id)) {
                 return Err(Conflict.because(format!("{name}: job {} would not fit there", job.id)));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::RefusalKind::Conflict;
-use super::launch::last_attempt;
+use super::launch::{check_accepted, last_attempt};
 use super::{Change, Refusal};
 use crate::command::{Keep, Wake};
 use crate::{Job, NodeName, Outcome, QueuePlace, Span, Strikes};
@@ -33,6 +33,7 @@ impl Change<'_> {
         };
         for name in &nodes {
             let node = self.known(name)?;
+            check_accepted(&job.spec.shape, &node)?;
             let need = job.spec.shape.ask.on(&node.inventory.total());
             if !node.takes_work() || !self.state.has_room(&node, job.id, &need, |_| false) {
                 return Err(Conflict.because(format!("{name}: job {} would not fit there", job.id)));

@@ -3,6 +3,7 @@
 mod access;
 mod apply;
 mod condition_lists;
+mod constraints;
 mod discovery;
 mod gates;
 mod gates_at_random;

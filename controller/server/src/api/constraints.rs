@@ -1,0 +1,50 @@
+//! A submission's `--constraint` and `--gpu-type`: reading them, and saying so when no node meets them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rackem_state::{Constraint, Shape, State};
+use rackem_text::{excerpt, gpu_type};
+
+pub fn constraint(text: &str) -> Result<Option<Arc<Constraint>>, String> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let constraint = text.parse().map_err(|error| format!("--constraint: {error}"))?;
+    Ok(Some(Arc::new(constraint)))
+}
+
+pub fn gpu_type(text: &str) -> Result<Option<String>, String> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    gpu_type::parse(text).map(Some).map_err(|error| format!("--gpu-type: {error}"))
+}
+
+/// Why the job cannot run, if that is because it accepts no node at all. It looks at every node.
+pub fn unmet(state: &State, shape: &Shape) -> Option<String> {
+    let wanted = shape.describe_constraints()?;
+    if !state.at_level(3) {
+        return Some(format!(
+            "asking for {wanted} needs feature level 3, and the cluster is at {}",
+            state.feature_level()
+        ));
+    }
+    let inventories = || state.nodes().map(|node| &*node.inventory);
+    if inventories().any(|inventory| shape.accepts(inventory)) {
+        return None;
+    }
+    let mut message = format!("no node has {wanted}");
+    if shape.constraint.is_some() {
+        message += &format!("; the nodes' features: {}", list(inventories().flat_map(|one| &one.features)));
+    }
+    if shape.gpu_type.is_some() {
+        message += &format!("; the nodes' GPU types: {}", list(inventories().flat_map(|one| &one.gpu_type)));
+    }
+    Some(message)
+}
+
+fn list<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let distinct = Vec::from_iter(BTreeSet::from_iter(names.map(String::as_str)));
+    if distinct.is_empty() { "none".into() } else { excerpt(&distinct.join(", "), 300) }
+}
