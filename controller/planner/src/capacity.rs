@@ -152,7 +152,8 @@ impl Capacity {
         let (old, new) = (&self.spots[place], Spot::of(node, Some(&self.spots[place]), &self.seen, &mut self.classes));
         let (was, is) = (&old.node.inventory, &node.inventory);
         let has_other_kind = was.gpus.is_empty() != is.gpus.is_empty() || was.fabric.is_some() != is.fabric.is_some();
-        if old.node.block != node.block || has_other_kind {
+        let has_other_features = was.features != is.features || was.gpu_type != is.gpu_type;
+        if old.node.block != node.block || has_other_kind || has_other_features {
             return false;
         }
         let has_other_vote = old.node.liveness != node.liveness || old.node.inventory.fabric != node.inventory.fabric;

@@ -145,6 +145,7 @@ impl<'a> Request<'a> {
     fn could_suit(&self, node: usize) -> bool {
         self.terrain.unit_of[node].is_some_and(|unit| self.shape.nodes == 1 || Some(unit) != self.terrain.loose)
             && self.need(node).is_some()
+            && self.shape.accepts(&self.capacity.spots[node].node.inventory)
             && self.excluded.binary_search(&node).is_err()
             && self.only.as_ref().is_none_or(|only| only.binary_search(&node).is_ok())
     }
