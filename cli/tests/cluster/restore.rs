@@ -4,6 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use rackem_client::Submission;
 use rackem_client::api::JobKind;
+use rackem_disk::record;
+use rackem_proto::store;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -149,4 +151,41 @@ fn one_survivor_recovers_a_lost_quorum() {
     assert_eq!(site.reach(running, "completed")["attempt"], 1);
     site.rackem("release --restored").ok();
     site.reach(waiting, "completed");
+}
+
+/// Calls `visit` on the header of the state in a backup, and writes the backup again.
+fn visit_header(site: &Site, file: &str, mut visit: impl FnMut(&mut store::Header)) {
+    let bytes = std::fs::read(site.path(file)).unwrap();
+    let (mut rest, mut written) = (&bytes[..], Vec::new());
+    while let Some(mut one) = record::read_next::<store::SnapshotRecord>(&mut rest).unwrap() {
+        if let Some(store::snapshot_record::Kind::Part(part)) = &mut one.kind
+            && let Some(store::part::Kind::Header(header)) = &mut part.kind
+        {
+            visit(header);
+        }
+        written.extend(record::encode(&one));
+    }
+    std::fs::write(site.path(file), written).unwrap();
+}
+
+#[test]
+fn a_leader_replaces_the_restart_rules_of_another_release() {
+    let mut site = Site::start(0, "");
+    site.settle(&FOUNDERS);
+    site.runbook("cluster backup", "c1").ok();
+    FOUNDERS.into_iter().for_each(|name| _ = site.down(name, Signal::KILL));
+    let theirs =
+        store::RestartRules { crash_loop: 7, hopeless: 7, first_pause: 7, longest_backoff: 7, ..Default::default() };
+    visit_header(&site, "rackem.backup", |header| header.restart_rules = Some(theirs));
+    site.runbook("cluster restore", "c1").ok();
+    Ran::of(&mut site.shell("mv dev/controllers old; mv restored/controllers dev")).ok();
+    FOUNDERS.into_iter().for_each(|name| site.up(name));
+
+    let logs = || FOUNDERS.map(|name| site.read(&format!("dev/logs/{name}.log"))).concat();
+    until("the leader has logged its own", || logs().contains("refunds and back-offs have changed").then_some(()));
+    site.settle(&FOUNDERS);
+    site.rackem("cluster backup later.backup").ok();
+    let mut found = Vec::new();
+    visit_header(&site, "later.backup", |header| found.push(header.restart_rules));
+    assert!(found.len() == 1 && found[0] != Some(theirs), "{found:?}");
 }

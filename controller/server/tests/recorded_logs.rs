@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rackem_disk::record;
 use rackem_server::{decode_batch, encode_batch};
-use rackem_state::bench::{caller, name, shape, spec, submission, submit};
+use rackem_state::bench::{caller, name, shape, spec, submission, submit, tray_with};
 use rackem_state::command::*;
 use rackem_state::*;
 
@@ -24,7 +24,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
-    "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck",
+    "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -223,6 +223,29 @@ fn guarded_commands(first: JobId) -> Vec<Command> {
     ]
 }
 
+/// Nor does it ask for features, or change the numbers for back-offs. `first` is the id that its job will get.
+fn choosy_commands(first: JobId) -> Vec<Command> {
+    let by = |role, action| Command::Call(Call { caller: caller("cy", role), request: None, action });
+    let constraint = Some(Arc::new("ib&(nvme|ssd)".parse().unwrap()));
+    let choosy = spec(Shape { constraint, gpu_type: Some("gb200".into()), ..shape(1, None) });
+    let trays =
+        [tray_with("r9t01", "r9", &["ib"], "nvidia_gb200"), tray_with("r9t02", "r9", &["ib", "ssd"], "nvidia_gb200")];
+    let attempt = AttemptId { job: first, number: 1 };
+    let allocate = |tray: &Register| {
+        let (node, resources) = (tray.node.clone(), tray.inventory.total());
+        let member =
+            Member { block: (&node).into(), node, segment: 0, resources, channel: ChannelId(1), isolated: true };
+        Command::Allocate(Allocate { attempt, members: Arc::new(vec![member]), spares: Arc::default() })
+    };
+    let rules = RestartRules { refund: Span::minutes(5), longest_backoff: Span::secs(15), ..RestartRules::default() };
+    let mut commands = vec![by(Role::Operator, Action::Configure(Config::default())), by(Role::User, submit(choosy))];
+    commands.extend(trays.clone().map(Command::Register));
+    commands.extend(trays.iter().map(allocate));
+    commands.push(Command::SetRestartRules(rules));
+    commands.push(Command::BackOff(BackOff { node: name("r9t01"), reason: "it fails every job".into(), strikes: 5 }));
+    commands
+}
+
 /// The id that the next job after this log gets.
 fn next_job(log: &Log) -> JobId {
     let mut state = State::default();
@@ -273,6 +296,7 @@ fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     if level >= 3 {
         log.extend(guarded_commands(next_job(&log)).into_iter().map(|command| (at, vec![command])));
         log.extend(verdicts().into_iter().map(|command| (at, vec![command])));
+        log.extend(choosy_commands(next_job(&log)).into_iter().map(|command| (at, vec![command])));
         excuse_the_last_crash(&mut log);
     }
     // Simulated tasks never stall.

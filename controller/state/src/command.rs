@@ -12,8 +12,8 @@ pub use self::blame::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
 pub use self::fencing::{Appoint, Exempt, ExemptStep, Fence, Retire};
 use crate::{
     AttemptId, Caller, ChannelId, Claim, Cluster, Config, Dependency, Digest, Failure, Host, Inventory, Invitation,
-    JobId, JobSpec, Joiner, Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, Share, Span,
-    Time, Trouble,
+    JobId, JobSpec, Joiner, Liveness, Member, NodeName, Outcome, Phase, Record, RequestKey, Resources, RestartRules,
+    Share, Span, Time, Trouble,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,6 +55,7 @@ pub enum Command {
     Detain(Detain),
     Excuse(Excuse),
     Recheck(Recheck),
+    SetRestartRules(RestartRules),
 }
 
 /// A cluster's first command.

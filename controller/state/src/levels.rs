@@ -93,6 +93,7 @@ impl Command {
                 first(&[(stop.outcome == Outcome::Stalled, "a stall"), (has_lines(&stop.failure), "output")])
             }
             Command::Release(release) => first(&[(has_lines(&release.failure), "output")]),
+            Command::SetRestartRules(_) => Some(("changing the numbers for refunds and back-offs", 3)),
             Command::Reorder(_) => Some(("a user's own priority", 3)),
             Command::RaiseLevel(_)
             | Command::SetLiveness(_)

@@ -74,7 +74,7 @@ pub use rackem_text::features::Constraint;
 pub use rackem_topology::{BlockName, NodeName};
 pub use requests::{Request, RequestKey};
 pub use resources::{Ask, GpuSet, Need, Resources};
-pub use restarts::{Retry, Strikes};
+pub use restarts::{RestartRules, Retry, Strikes};
 pub use spec::{JobSpec, Shape, Warning, is_within_account};
 pub use state::{Cluster, State};
 pub use step::{Container, Kind, OpenMode, Step};

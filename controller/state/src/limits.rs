@@ -69,7 +69,6 @@ pub const SPARES: u32 = 64;
 pub const MAX_ATTEMPTS: u32 = 1_000_000;
 pub const MAX_START_TIMEOUT: Span = Span::minutes(8 * 60);
 
-pub const MAX_BACKOFF: Span = Span::minutes(10);
 pub const MIN_FENCE: Span = Span::secs(1);
 pub const MAX_JOIN_LIFETIME: Span = Span::days(7);
 pub const MIN_CERTIFICATE_LIFETIME: Span = Span::secs(10);

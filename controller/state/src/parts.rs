@@ -8,7 +8,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::{
     Booking, Certificate, ChannelUse, Cluster, ConditionList, Config, Digest, Job, JobId, JobSpec, Node, Outage,
-    PastRepair, Record, Request, State, Supply, Time, Token, Usage,
+    PastRepair, Record, Request, RestartRules, State, Supply, Time, Token, Usage,
 };
 
 /// All that is not a row of some table.
@@ -30,6 +30,8 @@ pub struct Header {
     pub discovered: Arc<Topologies>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub panels: Arc<Vec<crate::Panel>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub restart_rules: RestartRules,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -1,8 +1,8 @@
-//! When a job starts again after a fault of its own, and how a crash loop is slowed down.
+//! When a job starts again after a fault of its own, how a crash loop is slowed down, and the numbers for that.
 
 use serde::Serialize;
 
-use crate::{Outcome, Span, limits};
+use crate::{Outcome, Span};
 
 /// What `--requeue-on` and `--max-attempts` ask for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -22,25 +22,67 @@ pub struct Strikes {
     pub quick: u32,
 }
 
-impl Strikes {
+/// The numbers that `apply` goes by between two attempts. A leader logs its own, so a release can change them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct RestartRules {
+    /// A node's fault is taken to have undone up to this much of an attempt.
+    pub refund: Span,
     /// An attempt that fails or stalls sooner than this is a quick failure.
-    pub const QUICK: Span = Span::minutes(10);
+    pub quick_failure: Span,
     /// A requeue that comes sooner than this after the start counts like a quick failure.
-    pub const QUICK_REQUEUE: Span = Span::minutes(1);
+    pub quick_requeue: Span,
     /// This many quick failures are a crash loop.
-    pub const LOOP: u32 = 3;
+    pub crash_loop: u32,
     /// With no `--max-attempts`, a job ends after this many.
-    pub const HOPELESS: u32 = 10;
-    pub(crate) const FIRST_PAUSE: Span = Span::secs(10);
+    pub hopeless: u32,
+    /// Of a crash loop. Each later one is twice the last.
+    pub first_pause: Span,
+    /// Of a job, and of a node unless `node_backoff` is longer.
+    pub longest_backoff: Span,
+}
 
-    pub fn is_looping(self) -> bool {
-        self.quick >= Strikes::LOOP
+/// In force until others are logged. Released logs replay by these, so they can never change.
+impl Default for RestartRules {
+    fn default() -> RestartRules {
+        RestartRules {
+            refund: Span::minutes(30),
+            quick_failure: Span::minutes(10),
+            quick_requeue: Span::minutes(1),
+            crash_loop: 3,
+            hopeless: 10,
+            first_pause: Span::secs(10),
+            longest_backoff: Span::minutes(10),
+        }
+    }
+}
+
+impl RestartRules {
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        if self.crash_loop == 0 || self.hopeless == 0 {
+            return Err("a crash loop, and giving up, each take at least one quick failure".into());
+        }
+        if self.first_pause == Span::ZERO || self.first_pause > self.longest_backoff {
+            return Err("the first pause must be above 0, and no longer than the longest back-off".into());
+        }
+        if [self.refund, self.quick_failure, self.quick_requeue, self.longest_backoff]
+            .iter()
+            .any(|span| *span > Span::MAX)
+        {
+            return Err(format!("a duration can be at most {}", Span::MAX));
+        }
+        Ok(())
+    }
+}
+
+impl Strikes {
+    pub fn is_looping(self, rules: &RestartRules) -> bool {
+        self.quick >= rules.crash_loop
     }
 
     /// How long the job waits before it is queued again.
-    pub(crate) fn pause(self) -> Option<Span> {
-        let doublings = self.quick.checked_sub(Strikes::LOOP)?.min(20);
-        Some(Span(Strikes::FIRST_PAUSE.0 << doublings).min(limits::MAX_BACKOFF))
+    pub(crate) fn pause(self, rules: &RestartRules) -> Option<Span> {
+        let doublings = self.quick.checked_sub(rules.crash_loop)?.min(20);
+        Some(Span(rules.first_pause.0.saturating_mul(1 << doublings)).min(rules.longest_backoff))
     }
 }
 
@@ -54,7 +96,7 @@ impl Retry {
         }
     }
 
-    pub fn is_spent(self, strikes: Strikes) -> bool {
-        self.max_attempts.map_or(strikes.quick >= Strikes::HOPELESS, |most| strikes.all >= most)
+    pub fn is_spent(self, strikes: Strikes, rules: &RestartRules) -> bool {
+        self.max_attempts.map_or(strikes.quick >= rules.hopeless, |most| strikes.all >= most)
     }
 }

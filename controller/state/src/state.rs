@@ -19,7 +19,7 @@ use crate::requests::Requests;
 use crate::waits::Waits;
 use crate::{
     AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Digest, Domain, Header, Holding, Host, Job, JobId,
-    Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, Time, Token,
+    Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, RestartRules, Time, Token,
 };
 
 /// Of an NVL72. A tray reports its NVLink domain, but not how many others belong to it.
@@ -103,6 +103,10 @@ impl State {
 
     pub fn policy(&self) -> &Policy {
         &self.header.config.policy
+    }
+
+    pub fn restart_rules(&self) -> &RestartRules {
+        &self.header.restart_rules
     }
 
     /// Empty until an operator applies some. Until then, blocks are as discovered.

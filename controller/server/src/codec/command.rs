@@ -85,5 +85,6 @@ oneof!(Action in action {
 oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
-    Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck
+    Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck,
+    SetRestartRules
 });

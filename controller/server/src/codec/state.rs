@@ -51,7 +51,8 @@ messages! {
     Booking { id, nodes, start, end, account, reason, by }
     Record { key, bytes }
     Header {
-        cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels
+        cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
+        restart_rules
     }
     Panel { generation, witnesses, permit }
     Seat { node, host, port }
@@ -138,6 +139,7 @@ messages! {
     Since { silence, fault, drain, backoff, moved }
     Retry { failure, timeout, stall, max_attempts }
     Strikes { all, quick }
+    RestartRules { refund, quick_failure, quick_requeue, crash_loop, hopeless, first_pause, longest_backoff }
 }
 
 oneof!(Part in part {

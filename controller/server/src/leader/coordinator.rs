@@ -145,6 +145,7 @@ fn log(command: &Command) {
         | Command::EndBackoff(_)
         | Command::Commit(_)
         | Command::RaiseLevel(_)
+        | Command::SetRestartRules(_)
         | Command::Restore(_) => {}
     }
 }

@@ -13,7 +13,7 @@ use rackem_state::{Caller, Command, Digest, Role, Token};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use super::{Office, handover};
+use super::{Office, handover, restart_rules};
 use crate::controller::Controller;
 use crate::journal::Deed;
 use crate::raft::{Member, Metrics};
@@ -205,11 +205,15 @@ pub async fn remove(controller: &Controller, by: &Caller, name: &str) -> Result<
     Ok(true)
 }
 
-/// Finishes changes, lets learners vote once they have caught up, and raises the feature level.
+/// Finishes changes, lets learners vote once they have caught up, raises the feature level, and logs this release's
+/// restart rules.
 pub async fn steward(controller: Arc<Controller>, office: Arc<Office>) {
     loop {
         if let Err(status) = tend(&controller, &office).await {
             tracing::debug!(cause = status.message(), "the members are not settled");
+        }
+        if let Err(status) = restart_rules::keep_logged(&controller.state(), &office.proposer).await {
+            tracing::debug!(cause = status.message(), "the restart rules are not logged");
         }
         sleep(INTERVAL).await;
     }

@@ -9,6 +9,7 @@ mod coordinator;
 pub mod handover;
 pub mod members;
 mod proposer;
+mod restart_rules;
 
 use std::sync::Arc;
 use std::time::Duration;

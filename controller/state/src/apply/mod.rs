@@ -181,6 +181,7 @@ impl Change<'_> {
             Command::Detain(detain) => self.detain(detain),
             Command::Excuse(excuse) => self.excuse(excuse),
             Command::Recheck(recheck) => self.recheck(recheck),
+            Command::SetRestartRules(rules) => self.set_restart_rules(rules),
         };
         done.map(|()| Reply::default())
     }

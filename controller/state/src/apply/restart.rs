@@ -3,16 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::RefusalKind::Conflict;
+use super::RefusalKind::{Conflict, Invalid};
 use super::launch::{check_accepted, last_attempt};
 use super::{Change, Refusal};
 use crate::command::{Keep, Wake};
-use crate::{Job, NodeName, Outcome, QueuePlace, Span, Strikes};
-
-/// Nobody knows when a job last saved its work, so a node's fault is taken to have undone up to this much.
-const REFUND: Span = Span::minutes(30);
+use crate::{Job, NodeName, Outcome, QueuePlace, RestartRules, Span};
 
 impl Change<'_> {
+    pub(super) fn set_restart_rules(&mut self, rules: RestartRules) -> Result<(), Refusal> {
+        rules.validate().map_err(|cause| Invalid.because(cause))?;
+        self.state.header.restart_rules = rules;
+        Ok(())
+    }
+
     /// Keeps the nodes of the attempt that has just been stopped. The caller saves the job.
     pub(super) fn keep_gang(&mut self, job: &mut Job) {
         let nodes = job.attempt().into_iter().flat_map(|attempt| attempt.with_spares()).map(|one| one.node.clone());
@@ -62,31 +65,32 @@ impl Change<'_> {
     pub(super) fn reckon(&mut self, job: &mut Job) -> bool {
         let Some(attempt) = job.attempts.last().cloned() else { return false };
         let Some(stopped) = attempt.stopped.as_ref().filter(|_| self.state.handles_faults()) else { return false };
+        let rules = *self.state.restart_rules();
         let (now, ran) = (self.state.now(), attempt.committed_at.map_or(Span::ZERO, |start| stopped.at.since(start)));
         if stopped.outcome == Outcome::NodeFailed
             && attempt.lease > Some(Span::ZERO)
             && let Some(account) = &job.spec.account
         {
-            self.state.ledger.refund(account, attempt.gpus().saturating_mul(ran.min(REFUND).0));
+            self.state.ledger.refund(account, attempt.gpus().saturating_mul(ran.min(rules.refund).0));
         }
         // A stall takes its timeout to show, and that was no work.
         let wasted =
             if stopped.outcome == Outcome::Stalled { job.spec.stall_timeout(self.state.config()).0 } else { 0 };
-        let is_quick = Span(ran.0.saturating_sub(wasted)) < Strikes::QUICK;
+        let is_quick = Span(ran.0.saturating_sub(wasted)) < rules.quick_failure;
         if !is_quick {
             job.strikes.quick = 0;
         }
         if stopped.pauses {
             job.strikes.quick = job.strikes.quick.saturating_add(1);
-            (job.not_before, job.kept) = (Some(now + job.strikes.pause().unwrap_or(Strikes::FIRST_PAUSE)), None);
+            (job.not_before, job.kept) = (Some(now + job.strikes.pause(&rules).unwrap_or(rules.first_pause)), None);
         }
         if let Some(pause) = job.false_starts.as_ref().and_then(|record| record.pause) {
             (job.not_before, job.kept) = (Some(now + pause), None);
         }
         // A drain's requeue has a failure, and is no doing of the job's.
         if stopped.outcome == Outcome::Requeued && attempt.first_failure.is_none() && self.state.at_level(3) {
-            job.strikes.quick = if ran < Strikes::QUICK_REQUEUE { job.strikes.quick.saturating_add(1) } else { 0 };
-            job.not_before = job.strikes.pause().map(|pause| now + pause);
+            job.strikes.quick = if ran < rules.quick_requeue { job.strikes.quick.saturating_add(1) } else { 0 };
+            job.not_before = job.strikes.pause(&rules).map(|pause| now + pause);
             self.send_to_the_back(job);
         }
         if matches!(stopped.outcome, Outcome::Failed | Outcome::Stalled | Outcome::TimedOut) {
@@ -101,9 +105,9 @@ impl Change<'_> {
             true => job.strikes.quick.saturating_add(1),
             false => 0,
         };
-        job.not_before = job.strikes.pause().map(|pause| now + pause);
+        job.not_before = job.strikes.pause(&rules).map(|pause| now + pause);
         self.send_to_the_back(job);
-        !job.spec.retry.is_spent(job.strikes)
+        !job.spec.retry.is_spent(job.strikes, &rules)
     }
 
     /// Puts the job behind all others of its priority, or by starting again it could keep its nodes for ever.

@@ -37,7 +37,7 @@ impl Change<'_> {
         // Several jobs that fail together on one node are one failure.
         let Some(node) = self.state.node(name).filter(|node| node.backoff.is_none()) else { return };
         let strikes = node.strikes.saturating_add(1);
-        let until = self.state.now() + self.state.policy().backoff(strikes);
+        let until = self.state.now() + self.state.policy().backoff(strikes, self.state.restart_rules());
         self.state.edit_node(name, |node| (node.strikes, node.backoff) = (strikes, Some(Backoff { until, reason })));
     }
 

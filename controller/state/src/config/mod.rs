@@ -16,7 +16,7 @@ use rackem_text::{Error, Span, settings};
 pub use rule::{Condition, Range, Rule, RuleAction};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::limits;
+use crate::{RestartRules, limits};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -170,9 +170,9 @@ impl Policy {
     }
 
     /// The back-off after this many failures in a row.
-    pub fn backoff(&self, strikes: u32) -> Span {
+    pub fn backoff(&self, strikes: u32, rules: &RestartRules) -> Span {
         let doubled = self.node_backoff.0.saturating_mul(1 << strikes.saturating_sub(1).min(20));
-        Span(doubled).min(limits::MAX_BACKOFF.max(self.node_backoff))
+        Span(doubled).min(rules.longest_backoff.max(self.node_backoff))
     }
 }
 
@@ -374,7 +374,8 @@ mod tests {
 
     #[test]
     fn back_off_doubles_up_to_a_cap() {
-        let seconds = [1, 2, 3, 7, u32::MAX].map(|strikes| Policy::default().backoff(strikes).0 / 1000);
+        let seconds =
+            [1, 2, 3, 7, u32::MAX].map(|strikes| Policy::default().backoff(strikes, &RestartRules::default()).0 / 1000);
         assert_eq!(seconds, [10, 20, 40, 600, 600]);
     }
 }

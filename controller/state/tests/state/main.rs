@@ -10,5 +10,6 @@ mod gates_at_random;
 mod ledger;
 mod preemption;
 mod priority;
+mod restart_rules;
 mod steps;
 mod update;

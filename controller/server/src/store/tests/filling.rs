@@ -40,6 +40,14 @@ fn batch() -> JobSpec {
     JobSpec { first_step, warning, comment: "a sweep".into(), begin: Some(Time(5_000)), ..plain }
 }
 
+fn choosy() -> Shape {
+    Shape { constraint: "ib|roce".parse().ok().map(Arc::new), gpu_type: Some("gb200".into()), ..shape(2, Some(2)) }
+}
+
+fn rules() -> RestartRules {
+    RestartRules { refund: Span::minutes(5), crash_loop: 2, ..RestartRules::default() }
+}
+
 impl Store {
     pub(super) fn state(&self) -> Arc<State> {
         self.machine.subscribe().borrow().clone()
@@ -128,20 +136,25 @@ impl Store {
             call(Action::ControlNodes(ControlNodes { nodes: vec![name(node)], action, reason: "a fan".into() }))
         };
         self.log.save_vote(&Vote::new_committed(1, 1)).await.unwrap();
-        let trays = ["r1t01", "r1t02", "r1t03"].map(|node| Command::Register(tray(node, "r1")));
+        let trays =
+            ["r1t01", "r1t02", "r1t03"].map(|node| Command::Register(tray_with(node, "r1", &["ib"], "nvidia_gb200")));
         let budgets =
             b"[policy]\nwindow = '168s'\n[budgets.a]\nshare = 2.5\nmanagers = ['m']\n[budgets.b]\nmembers = 'owner'";
         let found = Command::Found(Found { config: Config::parse(budgets).unwrap(), ..found() });
         self.commit(1_000, &[&[found], &trays[..], &[nodes("r1t01", NodeAction::Drain)]].concat()).await;
         let request = Some(RequestKey::new("owner", "key", b"body"));
-        let first = Call { caller: caller("owner", Role::User), request, action: submit(of("a", shape(2, Some(2)))) };
+        let first = Call { caller: caller("owner", Role::User), request, action: submit(of("a", choosy())) };
         self.commit(2_000, &[Command::Call(first), nodes("r1t01", NodeAction::Resume)]).await;
         self.settle(3_000, true).await;
         let block =
             rackem_topology::files::parse("t", b"BlockName=r1 Nodes=r1t01\nBlockSizes=4", &mut |_| Err(String::new()));
         let put = vec![rackem_state::Record { key: "key".into(), bytes: b"bytes"[..].into() }];
         let redraw = Command::Redraw(Redraw { discovered: block.unwrap().topologies });
-        self.commit(3_000, &[Command::Archive(Archive { put, remove: Vec::new() }), redraw]).await;
+        self.commit(
+            3_000,
+            &[Command::Archive(Archive { put, remove: Vec::new() }), redraw, Command::SetRestartRules(rules())],
+        )
+        .await;
         self.compact().await;
 
         let warning = Some(Warning { signal: 10, lead: Span::secs(5), script: false });
@@ -192,6 +205,10 @@ impl Store {
         assert_eq!(self.log.reader().read_vote().await.unwrap(), Some(Vote::new_committed(1, 1)));
         if state.feature_level() > 1 {
             assert_shared(&state);
+        }
+        if state.at_level(3) {
+            assert_eq!((state.restart_rules(), &state.job(JobId(1)).unwrap().spec.shape), (&rules(), &choosy()));
+            assert!(state.nodes().all(|node| choosy().accepts(&node.inventory)));
         }
     }
 }

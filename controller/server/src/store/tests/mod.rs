@@ -14,11 +14,11 @@ use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
 use rackem_planner::{Planner, Progress, Report};
 use rackem_proto::store::BackupHeader;
-use rackem_state::bench::{caller, found, name, shape, spec, submission, submit, tray};
+use rackem_state::bench::{caller, found, name, shape, spec, submission, submit, tray_with};
 use rackem_state::command::*;
 use rackem_state::{
     After, AttemptId, Config, Container, Dependency, Digest, JobId, JobSpec, JobState, Kind, OpenMode, Prerequisite,
-    RequestKey, Role, Share, Span, State, Step, Target, Time, Warning, limits,
+    RequestKey, RestartRules, Role, Shape, Share, Span, State, Step, Target, Time, Warning, limits,
 };
 use tempfile::TempDir;
 
