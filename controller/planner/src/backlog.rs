@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_state::{Config, Job, JobId, Outcome, Shape, Span, Time};
+use rackem_state::{Config, Job, JobId, Outcome, Shape, Span, State, Time};
 
 use crate::Capacity;
 use crate::lane::is_debug;
@@ -88,10 +88,10 @@ fn queued_at(job: &Job) -> Time {
 }
 
 /// Until when the job may evict nobody.
-pub(crate) fn cools_at(job: &Job) -> Option<Time> {
+pub(crate) fn cools_at(job: &Job, state: &State) -> Option<Time> {
     let stopped = job.attempt()?.stopped.as_ref()?;
     match stopped.outcome {
-        _ if job.strikes.is_looping() => Some(NEVER),
+        _ if job.strikes.is_looping(state.restart_rules()) => Some(NEVER),
         Outcome::Preempted => Some(stopped.at + COOLING),
         Outcome::Failed | Outcome::Stalled | Outcome::Aborted if job.strikes.quick > 0 => Some(stopped.at + COOLING),
         _ => None,
@@ -144,7 +144,7 @@ impl Backlog {
             job: job.clone(),
             shape: *shape,
             length: Seeker::of(job, state).length,
-            cools_at: cools_at(job).filter(|time| *time > now && lease > Some(Span::ZERO)),
+            cools_at: cools_at(job, state).filter(|time| *time > now && lease > Some(Span::ZERO)),
             // One that has had its turn gets no second, or it could stay for ever.
             is_debug: job.attempts.is_empty() && is_debug(&job.spec, lease) && (lease.is_none() || team != NO_TEAM),
         };

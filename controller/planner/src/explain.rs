@@ -32,7 +32,7 @@ pub(crate) fn between_attempts(state: &State, job: &Job) -> Option<String> {
     if let Some(time) = job.not_before {
         let pause = time.since(attempt.ended_at?);
         let is_requeued = attempt.stopped.as_ref().is_some_and(|stopped| stopped.outcome == Outcome::Requeued);
-        return Some(match job.strikes.is_looping() {
+        return Some(match job.strikes.is_looping(state.restart_rules()) {
             true if is_requeued => {
                 format!("backing off for {pause} after {} in a row", count(job.strikes.quick, "quick requeue"))
             }

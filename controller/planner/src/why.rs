@@ -258,7 +258,7 @@ fn in_words(state: &State, now: Time, job: &Job, standings: &[Standing]) -> Stri
         return "it charges no team, so it comes after all that do".into();
     };
     let teams = standings.iter().filter(|standing| standing.rank.is_some()).count();
-    let cooling = match (cools_at(job) > Some(now), job.strikes.quick) {
+    let cooling = match (cools_at(job, state) > Some(now), job.strikes.quick) {
         (false, _) => "",
         (true, 0) => "; it has just been preempted, and so preempts nobody yet",
         (true, _) => "; it has failed soon after its start, and so preempts nobody",

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rackem_state::command::{Acquit, BackOff, Divert, Stop};
 use rackem_state::{
     Attempt, AttemptId, Command, Failure, FalseStarts, Job, JobId, Liveness, NodeName, Outcome, Phase, Repair, Shape,
-    Span, State, Time, limits,
+    Span, State, Time,
 };
 
 use super::{Allowance, FEW};
@@ -159,7 +159,8 @@ impl Starts {
         let is_open = blamed.len() < start.failed.len();
         let others = || if_possible(avoiding(job, &record.nodes), view.capacity).filter(|_| is_open && !is_conclusive);
         let elsewhere = elsewhere.or_else(others);
-        let pause = last_pause.map_or(SECOND_CHANCE, |last| Span(last.0 * 2).min(limits::MAX_BACKOFF));
+        let pause =
+            last_pause.map_or(SECOND_CHANCE, |last| Span(last.0 * 2).min(view.state.restart_rules().longest_backoff));
         record.pause = (is_conclusive || (is_open && elsewhere.is_none())).then_some(pause);
         record.shape = elsewhere.unwrap_or_else(|| avoiding(job, &record.suspects));
         let divert = Command::Divert(Divert { attempt: id, record: Arc::new(record) });

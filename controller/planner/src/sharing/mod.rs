@@ -166,7 +166,8 @@ impl Sharing<'_, '_> {
     fn mend_gangs(&mut self) {
         let order = &self.order;
         let victims = |books: &Books, job: &Job| {
-            let may_evict = job.spec.lease(books.state().config()) > Some(Span::ZERO) && !job.strikes.is_looping();
+            let may_evict = job.spec.lease(books.state().config()) > Some(Span::ZERO)
+                && !job.strikes.is_looping(books.state().restart_rules());
             let resists = may_evict.then(|| books.resisters_anywhere(order, job))?;
             let gives_way = |tenant: &Tenant| tenant.nodes.len() <= job.spec.shape.nodes as usize && !resists(tenant);
             Some(books.field(|_| true, |tenant| gives_way(tenant).then(|| order.price(tenant))))

@@ -130,7 +130,7 @@ impl Books {
         let gives_way = |tenant: &Tenant| tenant.is_guest || order.outranks(self, own, tenant.team);
         order.teams.iter().find_map(first) == Some(Rank::of(job))
             && self.backlog.claimants.is_empty()
-            && cools_at(job) <= Some(self.timeline.now)
+            && cools_at(job, self.state()) <= Some(self.timeline.now)
             && blockers.iter().filter_map(|id| self.tenants.get(*id)).all(gives_way)
     }
 }
