@@ -1,6 +1,7 @@
 //! Printing. Results go to standard output and all else to standard error, and neither panics on a closed pipe.
 
 pub mod budget;
+pub mod comparison;
 pub mod figures;
 pub mod job;
 pub mod node;

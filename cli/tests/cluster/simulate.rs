@@ -33,6 +33,39 @@ fn the_manuals_example_gives_the_same_files_each_time() {
 }
 
 #[test]
+fn several_policies_are_compared_in_one_report() {
+    let desk = desk();
+    let simulate = |options: &str| desk.rackem(&format!("simulate examples/workload {options}"));
+    let json = |policy: &str| desk.json(&format!("simulate examples/workload --policy {policy}"));
+    let alone = ["budgets", "priority", "leases", "blind"].map(json);
+    assert_eq!(json("all"), serde_json::json!({"policies": alone}));
+    assert_eq!(json("fifo,priority"), alone[1]);
+
+    let ran = simulate("--policy Leases,fifo --policy budgets,leases --report compared.html");
+    ran.fails(0, " under priority");
+    let cells = |label: &str| {
+        let row = ran.stdout.lines().find_map(|line| line.strip_prefix(label)?.strip_prefix("  "));
+        Vec::from_iter(row.unwrap().split_whitespace().map(String::from))
+    };
+    let figure = |name| [2, 1, 0].map(|policy| alone[policy]["summary"][name].as_f64().unwrap());
+    assert_eq!(cells("FIGURE"), ["leases", "priority", "budgets"]);
+    assert_eq!(cells("Occupancy"), figure("occupancy_pct").map(|value| format!("{value:.2}%")));
+    assert_eq!(cells("Preemptions"), figure("preemptions").map(|value| value.to_string()));
+    let page = desk.read("compared.html");
+    assert!(page.contains("<th>leases</th><th>priority</th><th>budgets</th>"), "{page}");
+    assert_eq!([page.matches("<svg").count(), page.matches("<h3>priority</h3>").count()], [12, 4]);
+
+    simulate("--policy all --runs runs.csv").fails(2, "--runs writes the attempts of one policy");
+    assert!(!desk.path("runs.csv").exists());
+    simulate("--policy budgets,best").fails(2, "invalid value 'best'");
+
+    desk.write("some.csv", "id,submit_s,account,gpus,runtime_s\n1,0,vision,4000,5\n2,9,vision,4,5\n");
+    let ran = simulate("--jobs some.csv --policy budgets,leases");
+    assert_eq!(ran.stderr.matches("job 1 is refused").count(), 1, "{ran:?}");
+    assert!(ran.ok().lines().any(|line| line.split_whitespace().eq(["Jobs", "refused", "1", "1"])));
+}
+
+#[test]
 fn a_slurm_log_is_replayed_under_our_budgets() {
     let desk = desk();
     desk.write(

@@ -11,6 +11,8 @@ const REDRAW: Duration = Duration::from_millis(100);
 const STEP: u64 = 25;
 
 pub struct Progress {
+    /// Ends each line, to tell one policy's run from another's.
+    suffix: String,
     on_terminal: bool,
     began: Instant,
     drawn: Option<Instant>,
@@ -18,16 +20,16 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new() -> Progress {
-        Progress { on_terminal: io::stderr().is_terminal(), began: Instant::now(), drawn: None, steps_told: 0 }
+    pub fn new(suffix: String) -> Progress {
+        Progress { suffix, on_terminal: io::stderr().is_terminal(), began: Instant::now(), drawn: None, steps_told: 0 }
     }
 
     pub fn show(&mut self, done_s: u64, total_s: u64) {
         let percent = (100 * done_s).checked_div(total_s).unwrap_or(100);
-        let began = self.began;
+        let (began, suffix) = (self.began, &self.suffix);
         let text = || {
             let [total, taken] = [total_s as f64, began.elapsed().as_secs_f64()].map(duration);
-            format!("rackem: simulated {percent}% of {total} in {taken}")
+            format!("rackem: simulated {percent}% of {total} in {taken}{suffix}")
         };
         if self.on_terminal && self.drawn.is_none_or(|drawn| drawn.elapsed() >= REDRAW) {
             self.drawn = Some(Instant::now());

@@ -1,4 +1,4 @@
-//! A simulation as one HTML page, which loads nothing and has no script.
+//! A simulation, or a comparison of several, as one HTML page, which loads nothing and has no script.
 
 mod bars;
 mod plot;
@@ -8,6 +8,7 @@ use rackem_accounting::{Grouping, Query, Record, Row, Summary};
 use rackem_text::printable;
 
 use self::series::Series;
+use super::comparison::{self, Column};
 use super::figures::{self, Grid, Kind, Sheet};
 use super::or_dash;
 
@@ -44,41 +45,61 @@ fn headlines(of: &Summary) -> String {
     format!("<div class=\"tiles\">{}</div>\n", tiles.concat())
 }
 
-fn section(title: &str, explanation: &str, body: &[String]) -> String {
-    format!("<section><h2>{title}</h2>\n<p>{explanation}</p>\n{}</section>\n", body.concat())
+/// Each section's title and explanation.
+const SECTIONS: [(&str, &str); 4] = [
+    ("Occupancy", "The part of the cluster's GPUs that jobs held. A gang has 32 nodes or more."),
+    (
+        "Idle trays",
+        "Trays with no job while some job waited. Stranded ones lie in a block with too few for any waiting job.",
+    ),
+    (
+        "Waits by size",
+        "From submit to first start, on a logarithmic scale. A job that never started counts until the end. \
+         A debug job has at most 2 nodes and a lease of up to 15 minutes, and a giant a quarter of the cluster or more.",
+    ),
+    (
+        "Usage against budget",
+        "In GPU hours. Each hour, a team is owed the lesser of its budget and what its charged jobs ask for.",
+    ),
+];
+
+/// One simulation's plots and tables for each of [`SECTIONS`].
+fn plots(record: &Record, summary: &Summary, accounts: &[Row]) -> [String; 4] {
+    let query = Query::after_warm_up(record);
+    let (series, sizes) = (Series::of(record, query.since()), query.rows(&Grouping::Size));
+    let grid = |kind, rows| table(Sheet::new(kind, rows).to_grid());
+    [
+        series.occupancy(),
+        series.idle_trays(),
+        [bars::waits(&sizes), grid(Kind::Size, &sizes), table(figures::waits(&summary.waits))].concat(),
+        [bars::usage(accounts), grid(Kind::Account, accounts)].concat(),
+    ]
+}
+
+fn sections(bodies: [String; 4]) -> String {
+    let section =
+        |((title, explanation), body)| format!("<section><h2>{title}</h2>\n<p>{explanation}</p>\n{body}</section>\n");
+    SECTIONS.into_iter().zip(bodies).map(section).collect()
 }
 
 /// `summary` and `accounts` are those of the record after its warm-up.
 pub fn render(heading: &[(&str, String)], record: &Record, summary: &Summary, accounts: &[Row]) -> String {
-    let query = Query::after_warm_up(record);
-    let (series, sizes) = (Series::of(record, query.since()), query.rows(&Grouping::Size));
-    let grid = |kind, rows| table(Sheet::new(kind, rows).to_grid());
-    let body = [
-        facts(heading),
-        headlines(summary),
-        facts(&figures::facts(summary)),
-        section(
-            "Occupancy",
-            "The part of the cluster's GPUs that jobs held. A gang has 32 nodes or more.",
-            &[series.occupancy()],
-        ),
-        section(
-            "Idle trays",
-            "Trays with no job while some job waited. Stranded ones lie in a block with too few for any waiting job.",
-            &[series.idle_trays()],
-        ),
-        section(
-            "Waits by size",
-            "From submit to first start, on a logarithmic scale. A job that never started counts until the end. \
-             A debug job has at most 2 nodes and a lease of up to 15 minutes, and a giant a quarter of the cluster or more.",
-            &[bars::waits(&sizes), grid(Kind::Size, &sizes), table(figures::waits(&summary.waits))],
-        ),
-        section(
-            "Usage against budget",
-            "In GPU hours. Each hour, a team is owed the lesser of its budget and what its charged jobs ask for.",
-            &[bars::usage(accounts), grid(Kind::Account, accounts)],
-        ),
-    ];
+    let plots = sections(plots(record, summary, accounts));
+    document(&[facts(heading), headlines(summary), facts(&figures::facts(summary)), plots])
+}
+
+/// The table of all policies, and then each kind of plot for one policy after another.
+pub fn render_comparison(heading: &[(&str, String)], columns: &[Column]) -> String {
+    let mut bodies: [String; 4] = Default::default();
+    for column in columns {
+        for (body, plot) in bodies.iter_mut().zip(plots(column.record, column.summary, column.accounts)) {
+            *body += &format!("<h3>{}</h3>\n{plot}", column.policy);
+        }
+    }
+    document(&[facts(heading), table(comparison::to_grid(columns)), sections(bodies)])
+}
+
+fn document(body: &[String]) -> String {
     format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
