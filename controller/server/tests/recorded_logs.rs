@@ -240,17 +240,24 @@ fn choosy_commands(first: JobId) -> Vec<Command> {
     let rules = RestartRules { refund: Span::minutes(5), longest_backoff: Span::secs(15), ..RestartRules::default() };
     let mut commands = vec![by(Role::Operator, Action::Configure(Config::default())), by(Role::User, submit(choosy))];
     commands.extend(trays.clone().map(Command::Register));
+    // After a restore, a node takes no work until it has said what it runs.
+    let adopt = |tray: Register| Adopt { node: tray.node, boot_id: tray.boot_id, attempts: Vec::new() };
+    commands.extend(trays.clone().map(adopt).map(Command::Adopt));
     commands.extend(trays.iter().map(allocate));
     commands.push(Command::SetRestartRules(rules));
     commands.push(Command::BackOff(BackOff { node: name("r9t01"), reason: "it fails every job".into(), strikes: 5 }));
     commands
 }
 
-/// The id that the next job after this log gets.
-fn next_job(log: &Log) -> JobId {
+fn state_after(log: &Log) -> State {
     let mut state = State::default();
     (1..).zip(log).for_each(|(index, (at, commands))| _ = state.apply(index, *at, commands.clone()));
-    JobId(state.last_job().0 + 1)
+    state
+}
+
+/// The id that the next job after this log gets.
+fn next_job(log: &Log) -> JobId {
+    JobId(state_after(log).last_job().0 + 1)
 }
 
 /// What few runs have.
@@ -296,7 +303,9 @@ fn simulated_log(level: u32, seed: u64) -> Option<Log> {
     if level >= 3 {
         log.extend(guarded_commands(next_job(&log)).into_iter().map(|command| (at, vec![command])));
         log.extend(verdicts().into_iter().map(|command| (at, vec![command])));
-        log.extend(choosy_commands(next_job(&log)).into_iter().map(|command| (at, vec![command])));
+        let choosy = next_job(&log);
+        log.extend(choosy_commands(choosy).into_iter().map(|command| (at, vec![command])));
+        assert_eq!(state_after(&log).job(choosy).unwrap().attempt().unwrap().members[0].node, name("r9t02"));
         excuse_the_last_crash(&mut log);
     }
     // Simulated tasks never stall.
