@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_state::{Job, JobId, State, Time};
+use rackem_state::{Applied, Command, Delta, Job, JobId, State, Time};
 
 use crate::cluster::jobs::{NEVER, TeamId, team_of};
-use crate::cluster::{NodeId, Owner, Purpose, Running, Snapshot, Timeline, Window};
+use crate::cluster::{Changes, NodeId, Owner, Purpose, Running, Snapshot, Timeline, Window};
 use crate::fair_share::FairTree;
 use crate::placement::{Claimant, Claimants};
 use crate::queue::Queue;
@@ -22,6 +22,8 @@ pub(crate) struct Events {
     pub freed: usize,
     /// What plans were made on has changed: the nodes' arrangement, a booking, or a running job's time limit.
     pub upheaval: bool,
+    /// Some node has gone into or out of service.
+    pub service: bool,
 }
 
 #[derive(Debug, Default)]
@@ -48,21 +50,32 @@ impl Cache {
     }
 
     pub fn follow(&mut self, state: &State, now: Time, tuning: &Tuning) {
-        let (changes, old) = self.snapshot.capacity.update(state);
+        let changes = self.snapshot.capacity.update(state);
+        self.take_in(changes, now, tuning);
+    }
+
+    /// Applies commands to its own copy of the state.
+    pub fn apply(&mut self, index: u64, now: Time, commands: Vec<Command>, tuning: &Tuning) -> Applied {
+        let (applied, changes) = self.snapshot.capacity.apply(index, now, commands);
+        self.take_in(changes, now, tuning);
+        applied
+    }
+
+    fn take_in(&mut self, changes: Changes, now: Time, tuning: &Tuning) {
         self.snapshot.timeline.now = now;
+        let delta = &changes.delta;
         if changes.rearranged {
-            self.rebuild(state, state.config() != old.config(), &changes.jobs, tuning);
+            self.rebuild(delta, tuning);
         } else {
-            for id in &changes.jobs {
-                let (was, is) = (old.job(*id), state.job(*id));
-                let has_new_limit = was.zip(is).is_some_and(|(was, is)| was.spec.time_limit != is.spec.time_limit);
-                self.events.upheaval |= has_new_limit && is.is_some_and(|job| job.state.has_nodes());
-                self.file_waiting(*id, is, tuning);
-                self.file_on_nodes(*id, is);
+            for (id, was) in &delta.jobs {
+                let is = self.state().job(*id).cloned();
+                let on_nodes = was.as_ref().zip(is.as_ref()).filter(|(_, is)| is.state.has_nodes());
+                self.events.upheaval |= on_nodes.is_some_and(|(was, is)| was.spec.time_limit != is.spec.time_limit);
+                self.file_waiting(*id, is.as_ref(), tuning);
+                self.file_on_nodes(*id, is.as_ref());
             }
-            if !state.bookings().eq(old.bookings()) {
+            if delta.is_rebooked {
                 self.snapshot.redraw_bookings();
-                self.events.upheaval = true;
             }
         }
         for node in &changes.serviced {
@@ -71,26 +84,33 @@ impl Cache {
                 self.broken.extend(self.snapshot.timeline.on(*node).filter_map(|one| Some(one.reservation()?.job.id)));
             }
         }
-        let have_leases_ended = self.running.expire(now);
-        let have_jobs_cooled = self.queue.cool(&self.snapshot.capacity, now, tuning);
-
         let events = &mut self.events;
-        events.upheaval |= changes.rearranged;
+        events.upheaval |= changes.rearranged || delta.is_rebooked;
+        events.service |= changes.rearranged || !changes.serviced.is_empty();
         events.freed += changes.freed;
-        events.opening |= changes.freed > 0 || !changes.serviced.is_empty() || events.upheaval;
-        events.any |= events.opening || have_leases_ended || have_jobs_cooled || !changes.jobs.is_empty();
+        events.opening |= changes.freed > 0 || events.service || events.upheaval;
+        events.any |= events.opening || !delta.jobs.is_empty();
+        self.advance(now, tuning);
     }
 
-    fn rebuild(&mut self, state: &State, is_reconfigured: bool, changed: &[JobId], tuning: &Tuning) {
+    /// Lets leases end and jobs cool.
+    pub fn advance(&mut self, now: Time, tuning: &Tuning) {
+        self.snapshot.timeline.now = now;
+        self.events.any |= self.running.expire(now);
+        self.events.any |= self.queue.cool(&self.snapshot.capacity, now, tuning);
+    }
+
+    fn rebuild(&mut self, delta: &Delta, tuning: &Tuning) {
+        let state = self.state().clone();
         let unfinished = || state.jobs().filter(|job| !job.state.is_finished());
         self.snapshot.timeline = Timeline::new(self.snapshot.capacity.nodes.len(), self.snapshot.now());
         self.snapshot.redraw_bookings();
         (self.running, self.claimants) = Default::default();
-        if is_reconfigured {
+        if delta.is_reconfigured {
             (self.tree, self.queue, self.kept) = (Arc::new(FairTree::of(state.config())), Queue::default(), BTreeMap::new());
             unfinished().for_each(|job| self.file_waiting(job.id, Some(job), tuning));
         } else {
-            changed.iter().for_each(|id| self.file_waiting(*id, state.job(*id), tuning));
+            delta.jobs.iter().for_each(|(id, _)| self.file_waiting(*id, state.job(*id), tuning));
             self.queue.remeasure(&self.snapshot.capacity);
         }
         let on_nodes = unfinished().filter(|job| job.state.has_nodes() || job.claim.is_some() || job.kept.is_some());

@@ -4,6 +4,7 @@
 //! block, so that a two-node job fits.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use rackem_state::{Job, Shape, Span};
 
@@ -121,7 +122,8 @@ fn readiness(node: NodeId, snapshot: &Snapshot, running: &Running) -> Option<Rea
 pub(crate) fn is_confined(shape: &Shape, capacity: &Capacity) -> bool {
     let all = capacity.terrain(shape.partition.as_deref()).map_or(0, |terrain| terrain.size);
     let is_vast = (shape.nodes as usize + size(capacity)) * 4 >= all;
-    size(capacity) > 0 && (is_vast || shape.spread || shape.exclusive || !shape.nodelist.is_empty())
+    let is_choosy = !shape.nodelist.is_empty() || shape.constraint.is_some() || shape.gpu_type.is_some();
+    size(capacity) > 0 && (is_vast || shape.spread || shape.exclusive || is_choosy)
 }
 
 /// Whether the job's partition has too few nodes for it and the pool together.
@@ -131,7 +133,7 @@ pub(crate) fn is_crowded_by(job: &Job, capacity: &Capacity) -> bool {
 }
 
 /// Whether a job that is no debug job may have the pool's nodes, because it would otherwise wait for ever.
-pub(crate) fn yields_to(job: &Job, snapshot: &Snapshot, running: &Running) -> bool {
+pub(crate) fn yields_to(job: &Job, snapshot: &Snapshot, running: &Running, hemmed_in: &mut BTreeMap<Shape, bool>) -> bool {
     let (capacity, shape, pool) = (&snapshot.capacity, job.shape(), snapshot.timeline.debug_pool());
     if !is_confined(shape, capacity) {
         return false;
@@ -145,7 +147,14 @@ pub(crate) fn yields_to(job: &Job, snapshot: &Snapshot, running: &Running) -> bo
         let has_waited = snapshot.now().since(job.eligible_at()) >= snapshot.state().policy().max_min_runtime();
         return can_move || (has_waited && job.spec.min_runtime != Some(Span::ZERO));
     }
+    if let Some(is_hemmed_in) = hemmed_in.get(shape) {
+        return *is_hemmed_in;
+    }
     let is_there = |node: NodeId| capacity.nodes[node].in_service && !pool.contains(&node);
-    let is_hemmed_in = |role: Role| !role.fits(role.empty_cluster(is_there));
-    shape.nodes as usize > DEBUG_NODES && !pool.is_empty() && Role::new(shape, capacity).is_ok_and(is_hemmed_in)
+    let is_hemmed_in = Role::new(shape, capacity).is_ok_and(|role| !role.fits(role.empty_cluster(is_there)));
+    // The pool may yet take the nodes that it needs.
+    if is_hemmed_in || pool.len() >= size(capacity) {
+        hemmed_in.insert(shape.clone(), is_hemmed_in);
+    }
+    is_hemmed_in
 }

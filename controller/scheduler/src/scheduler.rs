@@ -1,12 +1,12 @@
 //! Decides who runs where. The controller and the simulator both drive this.
 
-use rackem_state::{State, Time};
+use rackem_state::{Applied, Command, State, Time};
 
 use crate::cache::Cache;
 use crate::pass::{Decisions, Pace, Pass};
 use crate::{Capacity, Tuning};
 
-/// Call [`Scheduler::plan`] whenever the state has changed, and at [`Scheduler::next_wake`].
+/// It has a copy of the state. Call [`Scheduler::plan`] whenever that has changed, and at [`Scheduler::next_wake`].
 #[derive(Debug, Default)]
 pub struct Scheduler {
     cache: Cache,
@@ -19,9 +19,23 @@ impl Scheduler {
         Scheduler { tuning, ..Scheduler::default() }
     }
 
-    /// Applies its decisions to `state`.
-    pub fn plan(&mut self, state: &mut State, now: Time) -> Decisions {
-        Pass::run(&mut self.cache, &mut self.pace, &self.tuning, state, now)
+    /// With its own decisions applied.
+    pub fn state(&self) -> &State {
+        self.cache.state()
+    }
+
+    /// Takes `state` for its own.
+    pub fn follow(&mut self, state: &State, now: Time) {
+        self.cache.follow(state, now, &self.tuning);
+    }
+
+    /// Applies a log entry to its state, for a caller that keeps no other.
+    pub fn apply(&mut self, commands: Vec<Command>, now: Time) -> Applied {
+        self.cache.apply(self.state().index() + 1, now, commands, &self.tuning)
+    }
+
+    pub fn plan(&mut self, now: Time) -> Decisions {
+        Pass::run(&mut self.cache, &mut self.pace, &self.tuning, now)
     }
 
     /// When it may have more to decide with no other event.
@@ -29,7 +43,6 @@ impl Scheduler {
         self.pace.next_wake(&self.cache, &self.tuning)
     }
 
-    /// As of the last pass.
     pub fn capacity(&self) -> &Capacity {
         &self.cache.snapshot.capacity
     }

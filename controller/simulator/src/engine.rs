@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rackem_accounting::{self as accounting, Record, Run};
 use rackem_scheduler::{Scheduler, Tuning};
 use rackem_state::command::{Allocate, Call, Commit, Freed, MarkStarted, Release, SetLiveness, Stop};
-use rackem_state::{AttemptId, Command, JobId, Liveness, Member, Outcome, Role, Span, State, Time, bench};
+use rackem_state::{AttemptId, Command, JobId, Liveness, Member, Outcome, Role, Span, Time, bench};
 use rackem_workload::Workload;
 
 use crate::cluster::{self, Door, time};
@@ -31,7 +31,6 @@ enum Event {
 pub struct Engine<'a> {
     workload: &'a Workload,
     policy: Policy,
-    state: State,
     scheduler: Scheduler,
     door: Result<Door, String>,
     now: Time,
@@ -56,15 +55,16 @@ impl<'a> Engine<'a> {
             .iter()
             .enumerate()
             .flat_map(|(i, fault)| [(time(fault.down_s), Event::Fault(i)), (time(fault.up_s), Event::Repair(i))]);
+        let mut scheduler = Scheduler::new(match policy {
+            Policy::Budgets | Policy::Priority => tuning,
+            Policy::Leases | Policy::Blind => Tuning { reservations: 0, ..tuning },
+        });
+        scheduler.follow(&state, time(0));
         Engine {
             workload,
             policy,
             record: cluster::blank_record(workload, &state),
-            state,
-            scheduler: Scheduler::new(match policy {
-                Policy::Budgets | Policy::Priority => tuning,
-                Policy::Leases | Policy::Blind => Tuning { reservations: 0, ..tuning },
-            }),
+            scheduler,
             door,
             now: time(0),
             events: submits.chain(faults).collect(),
@@ -84,7 +84,7 @@ impl<'a> Engine<'a> {
                 self.events.pop_first();
                 self.handle(event);
             }
-            let decisions = self.scheduler.plan(&mut self.state, now);
+            let decisions = self.scheduler.plan(now);
             assert_eq!(decisions.refused, [], "the scheduler is in step with the state");
             for command in decisions.commands {
                 self.obey(command);
@@ -95,14 +95,14 @@ impl<'a> Engine<'a> {
             }
         }
         progress(total, total);
-        for job in self.state.queue() {
+        for job in self.scheduler.state().queue() {
             self.record.jobs[place(job.id)].promised = job.promised.map(whole_seconds);
         }
         Simulation { record: self.record, refused: self.refused }
     }
 
     fn apply(&mut self, commands: impl IntoIterator<Item = Command>) -> Result<(), String> {
-        let results = self.state.apply(self.state.index() + 1, self.now, commands).results;
+        let results = self.scheduler.apply(commands.into_iter().collect(), self.now).results;
         results.into_iter().try_for_each(|result| result.map(drop)).map_err(|refusal| refusal.message)
     }
 
@@ -163,7 +163,7 @@ impl<'a> Engine<'a> {
     }
 
     fn launch(&mut self, Allocate { attempt: id, members, .. }: Allocate) {
-        let Some(job) = self.state.job(id.job).cloned() else { return };
+        let Some(job) = self.scheduler.state().job(id.job).cloned() else { return };
         let number = |member: &Member| self.record.nodes.binary_search_by(|node| node.name.cmp(&member.node)).ok();
         let nodes = members.iter().filter_map(number).map(|node| node as u32).collect();
         let restart = if id.number > 1 { RESTART } else { Span::ZERO };
@@ -191,7 +191,7 @@ impl<'a> Engine<'a> {
     }
 
     fn is_running(&self, id: AttemptId) -> bool {
-        self.state.live_job(id).and_then(|job| job.attempt()).is_some_and(|attempt| attempt.stopped.is_none())
+        self.scheduler.state().live_job(id).and_then(|job| job.attempt()).is_some_and(|attempt| attempt.stopped.is_none())
     }
 
     fn work_so_far(&self, id: AttemptId) -> Span {
@@ -211,14 +211,14 @@ impl<'a> Engine<'a> {
         }
         match outcome {
             accounting::Outcome::Completed | accounting::Outcome::NodeFailed => self.leave(id),
-            _ => drop(self.events.insert((whole_seconds(self.now + self.state.policy().grace), Event::Leave(id)))),
+            _ => drop(self.events.insert((whole_seconds(self.now + self.scheduler.state().policy().grace), Event::Leave(id)))),
         }
     }
 
     /// Its nodes say that it has gone.
     fn leave(&mut self, id: AttemptId) {
         let Some(members) =
-            self.state.live_job(id).and_then(|job| job.attempt()).map(|attempt| attempt.members.clone())
+            self.scheduler.state().live_job(id).and_then(|job| job.attempt()).map(|attempt| attempt.members.clone())
         else {
             return;
         };
@@ -238,7 +238,7 @@ impl<'a> Engine<'a> {
     fn fail(&mut self, i: usize) {
         let name = &self.workload.faults[i].node;
         let held: Vec<AttemptId> =
-            self.state.node(name).iter().flat_map(|node| &node.holds).map(|hold| hold.attempt).collect();
+            self.scheduler.state().node(name).iter().flat_map(|node| &node.holds).map(|hold| hold.attempt).collect();
         for id in held {
             if self.is_running(id) {
                 self.tell([Command::Stop(Stop {

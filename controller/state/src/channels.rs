@@ -82,7 +82,7 @@ impl Channels {
             tally(&mut self.unreported, node.domain(), change);
         }
         for hold in node.holds.iter().filter(|hold| other.is_none_or(|other| other.hold(hold.attempt).is_none())) {
-            let moved_to = Some(node.domain()).filter(|domain| *domain != hold.domain);
+            let moved_to = (!node.is_in(&hold.domain)).then(|| node.domain());
             for domain in moved_to.into_iter().chain([hold.domain.clone()]) {
                 tally(&mut self.holders, (domain, hold.channel), change);
             }
@@ -91,8 +91,10 @@ impl Channels {
 }
 
 fn tally<K: Ord + Clone>(counts: &mut OrdMap<K, u32>, key: K, change: i32) {
-    match counts.get(&key).unwrap_or(&0).saturating_add_signed(change) {
-        0 => counts.remove(&key),
-        count => counts.insert(key, count),
-    };
+    match counts.get_mut(&key) {
+        Some(count) if count.saturating_add_signed(change) > 0 => *count = count.saturating_add_signed(change),
+        Some(_) => _ = counts.remove(&key),
+        None if change > 0 => _ = counts.insert(key, change.unsigned_abs()),
+        None => {}
+    }
 }

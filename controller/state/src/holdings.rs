@@ -54,6 +54,10 @@ impl Holdings {
     pub fn follow(&mut self, old: Option<&Job>, new: Option<&Job>) {
         let [old, new] = [old, new].map(|job| job.filter(|job| job.ended.is_none()));
         let Some(Job { user, .. }) = old.or(new) else { return };
+        let weight = |job: &Job| (job.state == JobState::Pending, job.bytes(), environment(job));
+        if old.map(weight) == new.map(weight) {
+            return;
+        }
         let holding = self.0.entry(user.clone()).or_default();
         new.into_iter().for_each(|job| holding.add(job));
         old.into_iter().for_each(|job| holding.remove(job));

@@ -18,6 +18,7 @@ pub mod command;
 mod condition_lists;
 mod config;
 mod constraints;
+mod delta;
 mod discovery;
 mod evidence;
 mod gates;
@@ -54,6 +55,7 @@ pub use config::{
     Access, Allowance, Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Limits, Partition, Policy,
     Range, Rule, RuleAction, Share, UserLimits, lineage,
 };
+pub use delta::Delta;
 pub use discovery::Record;
 pub use evidence::{Casualty, FalseStarts};
 pub use gates::{After, ArrayTask, Dependency, Fate, Prerequisite, Target, Unmet};

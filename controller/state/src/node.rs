@@ -217,6 +217,14 @@ impl Node {
         self.liveness != Liveness::Down && !self.is_set_aside() && !self.revoked
     }
 
+    /// Whether that is its domain. This is asked for every hold, and builds no text.
+    pub(crate) fn is_in(&self, domain: &Domain) -> bool {
+        match &self.inventory.fabric {
+            Some(fabric) => *domain.0 == fabric.cluster_uuid,
+            None => domain.0.strip_prefix("block ") == Some(self.block.as_str()),
+        }
+    }
+
     pub fn domain(&self) -> Domain {
         Domain(match &self.inventory.fabric {
             Some(fabric) => fabric.cluster_uuid.as_str().into(),

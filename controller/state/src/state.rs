@@ -18,7 +18,7 @@ use crate::holdings::Holdings;
 use crate::requests::Requests;
 use crate::waits::Waits;
 use crate::{
-    AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Digest, Domain, Header, Holding, Host, Job, JobId,
+    AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Delta, Digest, Domain, Header, Holding, Host, Job, JobId,
     Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, RestartRules, Time, Token,
 };
 
@@ -64,6 +64,8 @@ pub struct State {
     /// Only those that still hold something.
     pub(crate) revoked_nodes: OrdSet<NodeName>,
     pub(crate) waits: Waits,
+    /// Only during [`State::apply_noting`].
+    pub(crate) noted: Option<Delta>,
 }
 
 impl State {
@@ -282,6 +284,9 @@ impl State {
 
     pub(crate) fn put_job(&mut self, job: Arc<Job>) {
         let old = self.jobs.insert(job.id, job.clone());
+        if let Some(delta) = &mut self.noted {
+            delta.jobs.push((job.id, old.clone()));
+        }
         self.waits.follow(job.id, old.as_deref(), Some(&job));
         self.condition_lists.follow(old.as_deref(), Some(&job));
         self.holdings.follow(old.as_deref(), Some(&job));
@@ -306,6 +311,9 @@ impl State {
 
     pub(crate) fn remove_job(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
+        if let Some(delta) = &mut self.noted {
+            delta.jobs.push((id, Some(job.clone())));
+        }
         self.waits.follow(id, Some(&job), None);
         self.condition_lists.follow(Some(&job), None);
         self.holdings.follow(Some(&job), None);
@@ -335,6 +343,9 @@ impl State {
 
     pub(crate) fn put_node(&mut self, node: Arc<Node>) {
         let old = self.nodes.insert(node.name.clone(), node.clone());
+        if let Some(delta) = &mut self.noted {
+            delta.nodes.push(node.clone());
+        }
         for hold in old.iter().flat_map(|old| &old.holds).filter(|hold| hold.adopted) {
             match self.adopted.get_mut(&hold.attempt.job) {
                 Some(places) if places.len() > 1 => drop(places.remove(&(hold.attempt, node.name.clone()))),

@@ -30,7 +30,7 @@ impl Admission {
     /// Of this state, or of a later one that it has been shown.
     pub fn capacity(&mut self, state: &State) -> &Capacity {
         if state.index() > self.capacity.state().index() {
-            let (changes, _) = self.capacity.update(state);
+            let changes = self.capacity.update(state);
             if changes.rearranged || !changes.serviced.is_empty() {
                 self.verdicts.clear();
             }

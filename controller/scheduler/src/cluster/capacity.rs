@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use rackem_state::{Job, JobId, Node, NodeName, Shape, State};
+use rackem_state::{Applied, Command, Delta, Job, Node, NodeName, Shape, State, Time};
 
 use super::nodes::Nodes;
 use super::table::NodeId;
@@ -25,7 +25,7 @@ pub struct Capacity {
 /// What [`Capacity::update`] found.
 #[derive(Debug, Default)]
 pub(crate) struct Changes {
-    pub jobs: Vec<JobId>,
+    pub delta: Delta,
     /// Nodes and teams may have other numbers than before.
     pub rearranged: bool,
     /// How many nodes have more free than they had.
@@ -49,15 +49,25 @@ impl Capacity {
         self.nodes.len() == 0
     }
 
-    /// Gives the changes, and the state as it was.
-    pub(crate) fn update(&mut self, state: &State) -> (Changes, State) {
-        let old = std::mem::replace(&mut self.state, state.clone());
-        let mut changes = Changes { jobs: state.jobs_changed_since(&old), ..Changes::default() };
-        if self.terrains.is_empty() || !state.is_arranged_like(&old) || !self.refresh(&old, state, &mut changes) {
+    pub(crate) fn update(&mut self, state: &State) -> Changes {
+        let delta = state.changes_since(&self.state);
+        self.state = state.clone();
+        self.take_in(delta)
+    }
+
+    /// Applies commands to its own copy of the state.
+    pub(crate) fn apply(&mut self, index: u64, at: Time, commands: Vec<Command>) -> (Applied, Changes) {
+        let (applied, delta) = self.state.apply_noting(index, at, commands);
+        (applied, self.take_in(delta))
+    }
+
+    fn take_in(&mut self, delta: Delta) -> Changes {
+        let mut changes = Changes::default();
+        if self.terrains.is_empty() || delta.is_rearranged || delta.has_lost_nodes || !self.refresh(&delta, &mut changes) {
             self.rebuild();
-            changes = Changes { jobs: changes.jobs, rearranged: true, freed: self.nodes.len(), serviced: Vec::new() };
+            changes = Changes { rearranged: true, freed: self.nodes.len(), ..Changes::default() };
         }
-        (changes, old)
+        Changes { delta, ..changes }
     }
 
     fn rebuild(&mut self) {
@@ -73,16 +83,17 @@ impl Capacity {
     }
 
     /// Fails if a node has come, gone or moved.
-    fn refresh(&mut self, old: &State, state: &State, changes: &mut Changes) -> bool {
-        let mut names = state.nodes_changed_since(old);
-        for id in &changes.jobs {
-            names.extend(touched_by(old.job(*id).map(Arc::as_ref), state.job(*id).map(Arc::as_ref)).cloned());
-        }
-        let ids = self.nodes.ids_of(&names);
-        if ids.len() < names.len() {
+    fn refresh(&mut self, delta: &Delta, changes: &mut Changes) -> bool {
+        let ids = self.nodes.ids_of(delta.nodes.iter().map(|node| &node.name));
+        if ids.len() < delta.nodes.len() || !ids.iter().zip(&delta.nodes).all(|(id, node)| self.refresh_node(*id, node, changes)) {
             return false;
         }
-        names.iter().zip(ids).all(|(name, id)| state.node(name).is_some_and(|node| self.refresh_node(id, node, changes)))
+        let jobs = delta.jobs.iter().map(|(id, old)| (old.as_deref(), self.state.job(*id).map(Arc::as_ref)));
+        let mut others = self.nodes.ids_of(jobs.flat_map(|(old, new)| touched_by(old, new)));
+        if others == ids {
+            others.clear();
+        }
+        others.into_iter().all(|id| self.refresh_node(id, &self.nodes[id].node.clone(), changes))
     }
 
     fn refresh_node(&mut self, id: NodeId, node: &Arc<Node>, changes: &mut Changes) -> bool {

@@ -10,6 +10,7 @@ mod terrain;
 mod timeline;
 
 pub use capacity::Capacity;
+pub(crate) use capacity::Changes;
 pub(crate) use nodes::NodeInfo;
 pub(crate) use running::{Running, RunningJob, Tier};
 pub(crate) use snapshot::{Snapshot, closing, start_margin};

@@ -16,7 +16,8 @@ pub(crate) struct NodeKind {
 
 impl NodeKind {
     fn includes(&self, inventory: &Inventory) -> bool {
-        self.total == inventory.total()
+        let own = &self.inventory;
+        self.total == inventory.total() && own.features == inventory.features && own.gpu_type == inventory.gpu_type
     }
 }
 

@@ -1,6 +1,5 @@
 //! Who has nodes set aside, and for when: bookings, exclusive jobs, reservations and the debug pool.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rackem_state::{Booking, Job, JobId, Span, State, Time};

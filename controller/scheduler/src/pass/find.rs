@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rackem_state::{Job, Span, Time};
 
 use super::bounds::{ANY, Bounds};
-use super::pace::{Depth, interval};
+use super::pace::{Depth, Memo, interval};
 use super::turn::Turn;
 use crate::cache::Cache;
 use crate::cluster::jobs::{Rank, has_budgets, just_after, longest_notice};
@@ -55,14 +55,14 @@ struct Trial<'a> {
 pub(super) struct Finder {
     bounds: Bounds,
     rules: Rules,
-    pub unreservable: BTreeSet<ClassId>,
+    pub memo: Memo,
     /// How many more plans may come to nothing, such as those for jobs that wait on a repair.
     futile_plans_left: usize,
 }
 
 impl Finder {
-    pub fn new(unreservable: BTreeSet<ClassId>, tuning: &Tuning) -> Finder {
-        Finder { bounds: Bounds::default(), rules: Rules::default(), unreservable, futile_plans_left: tuning.reservations * 4 }
+    pub fn new(memo: Memo, tuning: &Tuning) -> Finder {
+        Finder { bounds: Bounds::default(), rules: Rules::default(), memo, futile_plans_left: tuning.reservations * 4 }
     }
 
     /// A decision has taken effect.
@@ -75,7 +75,7 @@ impl Finder {
     }
 
     pub fn may_plan(&self, class: ClassId) -> bool {
-        self.futile_plans_left > 0 && !self.unreservable.contains(&class)
+        self.futile_plans_left > 0 && !self.memo.unreservable.contains(&class)
     }
 
     /// The longest job of the class that might start on free nodes.
@@ -110,7 +110,7 @@ impl Finder {
 
     pub fn find(&mut self, turn: Turn, job: &Job, view: &View) -> Decision {
         let (Cache { snapshot, running, claimants, queue, .. }, at) = (view.cache, view.circumstances());
-        let may_use_pool = turn == Turn::Debug || (turn != Turn::Claim && debug_pool::yields_to(job, snapshot, running));
+        let may_use_pool = turn == Turn::Debug || (turn != Turn::Claim && debug_pool::yields_to(job, snapshot, running, &mut self.memo.hemmed_in));
         let candidate = Candidate { may_use_pool, delays: turn.delays(), ..Candidate::of(job, snapshot.state()) };
         match turn {
             Turn::Claim => return claimants.get(&job.id).map_or(Decision::Wait, |own| claims::find(own, &candidate, snapshot)),
@@ -207,7 +207,7 @@ impl Finder {
         }
         let decision = plan(trial, Ground::Reservation, Delays::None, view).map(|planned| planned.decide(trial, view));
         if matches!(decision, None | Some(Decision::Wait)) {
-            self.unreservable.insert(id);
+            self.memo.unreservable.insert(id);
             self.futile_plans_left -= 1;
             return None;
         }

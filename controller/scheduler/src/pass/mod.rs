@@ -17,7 +17,7 @@ use order::{Order, Outcome};
 use pace::Depth;
 pub(crate) use pace::Pace;
 use rackem_state::command::{Allocate, Keep, Preempt, Reserve};
-use rackem_state::{Claim, Command, Job, JobId, Refusal, State, Time};
+use rackem_state::{Claim, Command, Job, JobId, Refusal, Time};
 use turn::Turn;
 
 use crate::Tuning;
@@ -48,7 +48,6 @@ pub(crate) struct Pass<'a> {
     cache: &'a mut Cache,
     pace: &'a mut Pace,
     tuning: &'a Tuning,
-    state: &'a mut State,
     now: Time,
     depth: Depth,
     arrivals: BTreeMap<ClassId, Arrival>,
@@ -57,18 +56,18 @@ pub(crate) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// Applies its decisions to `state`.
-    pub fn run(cache: &mut Cache, pace: &mut Pace, tuning: &Tuning, state: &mut State, now: Time) -> Decisions {
-        cache.follow(state, now, tuning);
+    /// Applies its decisions to the cache's state.
+    pub fn run(cache: &mut Cache, pace: &mut Pace, tuning: &Tuning, now: Time) -> Decisions {
+        cache.advance(now, tuning);
         let (depth, arrivals) = (Depth::Arrivals, BTreeMap::new());
-        let mut pass = Pass { cache, pace, tuning, state, now, depth, arrivals, decisions: Decisions::default(), nodes_given: 0 };
+        let mut pass = Pass { cache, pace, tuning, now, depth, arrivals, decisions: Decisions::default(), nodes_given: 0 };
         pass.begin();
-        let mut finder = Finder::new(std::mem::take(&mut pass.pace.unreservable), tuning);
+        let mut finder = Finder::new(std::mem::take(&mut pass.pace.memo), tuning);
         for turn in Turn::ALL {
             pass.take_turn(turn, &mut finder);
         }
         pass.reclaim();
-        pass.pace.unreservable = finder.unreservable;
+        pass.pace.memo = finder.memo;
         if pass.is_full() {
             pass.pace.cut_short(pass.depth.max(Depth::Starts));
             pass.cache.queue.arrivals.append(&mut pass.arrivals);
@@ -92,7 +91,7 @@ impl<'a> Pass<'a> {
             self.depth = self.depth.max(Depth::Starts);
         }
         if self.depth >= Depth::Round {
-            let standings = Standings::of(self.state, self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
+            let standings = Standings::of(self.cache.state(), self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
             self.pace.standings = Arc::new(standings);
         }
     }
@@ -155,8 +154,8 @@ impl<'a> Pass<'a> {
             return Outcome::Blocked;
         }
         if turn == Turn::BestEffort {
-            self.pace.last_best_effort = team_of(job, self.state.config());
-        } else if has_budgets(self.state) {
+            self.pace.last_best_effort = team_of(job, self.cache.state().config());
+        } else if has_budgets(self.cache.state()) {
             Arc::make_mut(&mut self.pace.standings).rerank(&self.cache.leased());
         }
         if self.reorder() { Outcome::Reordered } else { Outcome::Moved }
@@ -178,13 +177,12 @@ impl<'a> Pass<'a> {
 
     /// Returns whether it took effect.
     fn issue(&mut self, command: Command) -> bool {
-        let results = self.state.apply(self.state.index(), self.now, [command.clone()]).results;
+        let results = self.cache.apply(self.cache.state().index(), self.now, vec![command.clone()], self.tuning).results;
         if let Some(refusal) = results.into_iter().find_map(Result::err) {
             self.decisions.refused.push(refusal);
             return false;
         }
         self.decisions.commands.push(command);
-        self.cache.follow(self.state, self.now, self.tuning);
         true
     }
 
@@ -211,7 +209,7 @@ impl<'a> Pass<'a> {
         let has_claimed = self.issue(Command::Preempt(preempt));
         self.nodes_given += nodes.len();
         if has_claimed {
-            self.displace(job, &nodes, self.now + crate::cluster::jobs::longest_notice(self.state));
+            self.displace(job, &nodes, self.now + crate::cluster::jobs::longest_notice(self.cache.state()));
         }
         has_claimed
     }
@@ -224,12 +222,12 @@ impl<'a> Pass<'a> {
     /// With budgets a reservation is a promise, which a new leader must keep, so it is logged.
     fn reserve(&mut self, job: &Arc<Job>, Plan { start, placement }: Plan) -> bool {
         let nodes = placement.nodes();
-        if !has_budgets(self.state) {
+        if !has_budgets(self.cache.state()) {
             self.cache.snapshot.reserve(job, start, &nodes, None);
             return true;
         }
         // Any node can be had within one lease, so this leaves time to replace one that fails.
-        let promised = Some(start + self.state.policy().max_min_runtime() + start_margin(self.state));
+        let promised = Some(start + self.cache.state().policy().max_min_runtime() + start_margin(self.cache.state()));
         let names = Arc::new(self.cache.snapshot.capacity.nodes.names(&nodes));
         let claim = Claim { nodes: names, due: start, firm: false, spares: Arc::default(), spares_due: start };
         let has_reserved = self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: Some(claim), promised }));
@@ -249,7 +247,7 @@ impl<'a> Pass<'a> {
 
     /// The job has these nodes from `start`. Reservations that it delays must be planned anew, and the pool moves.
     fn displace(&mut self, job: &Job, nodes: &[NodeId], start: Time) {
-        let (timeline, candidate) = (&self.cache.snapshot.timeline, Candidate::of(job, self.state));
+        let (timeline, candidate) = (&self.cache.snapshot.timeline, Candidate::of(job, self.cache.snapshot.state()));
         let mut is_on_pool = false;
         for window in nodes.iter().flat_map(|node| timeline.conflicts(*node, &candidate, start)) {
             self.cache.broken.extend(window.reservation().map(|reservation| reservation.job.id));
@@ -272,10 +270,10 @@ impl<'a> Pass<'a> {
     }
 
     fn reclaim(&mut self) {
-        if !has_budgets(self.state) || (self.depth == Depth::Arrivals && self.decisions.commands.is_empty()) {
+        if !has_budgets(self.cache.state()) || (self.depth == Depth::Arrivals && self.decisions.commands.is_empty()) {
             return;
         }
-        for booking in Vec::from_iter(self.state.bookings().filter(|_| self.depth >= Depth::Round).cloned()) {
+        for booking in Vec::from_iter(self.cache.state().bookings().filter(|_| self.depth >= Depth::Round).cloned()) {
             let victims = reclaim::from_booking(&booking, self.view().circumstances());
             if !victims.is_empty() {
                 self.issue(Command::Preempt(self.eviction_of(&victims, format!("reservation {}", booking.id))));

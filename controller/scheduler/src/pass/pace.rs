@@ -3,10 +3,10 @@
 //! Starts on free nodes are tried at every event. Searches for victims and for reservations are made in rounds, and at
 //! once for a job that is new. Every few rounds, a review looks for earlier starts for the reservations.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_state::{Span, Time};
+use rackem_state::{Shape, Span, Time};
 
 use crate::cache::{Cache, Events};
 use crate::cluster::closing;
@@ -30,6 +30,15 @@ pub(crate) enum Depth {
     Review,
 }
 
+/// Answers that cost a look at every node.
+#[derive(Debug, Default)]
+pub(crate) struct Memo {
+    /// The classes for which no reservation could be planned since the last review.
+    pub unreservable: BTreeSet<ClassId>,
+    /// Whether a shape fits only with the debug pool's nodes, since a node last went into or out of service.
+    pub hemmed_in: BTreeMap<Shape, bool>,
+}
+
 /// What lasts from pass to pass. A new leader does without it at no cost but a little work.
 #[derive(Debug, Default)]
 pub(crate) struct Pace {
@@ -42,8 +51,7 @@ pub(crate) struct Pace {
     unfinished: Option<Depth>,
     /// As of the last round, and of the decisions since.
     pub standings: Arc<Standings>,
-    /// The classes for which no reservation could be planned since the last review.
-    pub unreservable: BTreeSet<ClassId>,
+    pub memo: Memo,
     /// Whose turn it is at lease 0: the team after this one.
     pub last_best_effort: Option<TeamId>,
 }
@@ -79,12 +87,15 @@ impl Pace {
             Depth::Arrivals
         };
         self.last_pass = now;
+        if events.service {
+            self.memo.hemmed_in.clear();
+        }
         if depth >= Depth::Round {
             (self.last_round, self.is_stale) = (now, false);
         }
         if depth == Depth::Review {
             self.last_review = now;
-            self.unreservable.clear();
+            self.memo.unreservable.clear();
         }
         self.unfinished.take().map_or(depth, |unfinished| unfinished.max(depth))
     }

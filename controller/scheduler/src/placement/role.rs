@@ -82,7 +82,7 @@ impl<'a> Role<'a> {
         let needs = capacity.nodes.kinds().iter().map(|kind| {
             // "All of the GPUs" does not mean none, where other nodes have some.
             let lacks_gpus = shape.ask.gpus.is_none() && kind.total.gpus.count() == 0 && terrain.has_gpus;
-            Some(shape.ask.on(&kind.total)).filter(|need| !lacks_gpus && kind.total.covers(need))
+            Some(shape.ask.on(&kind.total)).filter(|need| !lacks_gpus && kind.total.covers(need) && shape.accepts(&kind.inventory))
         });
         let (needs, layout) = (needs.collect(), Layout::of(shape, size, terrain));
         let mut role = Role { shape, capacity, terrain, most: size, layout, needs, required, only, excluded };
@@ -267,6 +267,9 @@ impl<'a> Role<'a> {
         let mut text = self.layout.describe();
         if self.shape.spares > 0 {
             text += &format!(", counting {} in each", count(self.shape.spares, "spare"));
+        }
+        if let Some(constraints) = self.shape.describe_constraints() {
+            text += &format!(", with {constraints}");
         }
         if self.shape.exclusive {
             text += ", with no other job beside it";

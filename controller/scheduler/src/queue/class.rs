@@ -34,17 +34,17 @@ impl ClassKey {
             group: Group { is_best_effort: lease == Some(Span::ZERO), team: team_of(job, state.config()) },
             shape: job.shape().clone(),
             account: job.spec.account.clone(),
-            is_cooling: lease > Some(Span::ZERO) && cools_at(job, tuning) > Some(now),
+            is_cooling: lease > Some(Span::ZERO) && cools_at(job, state, tuning) > Some(now),
         }
     }
 }
 
 /// Until when the job may preempt nobody, because it was itself preempted or has failed quickly.
-pub(crate) fn cools_at(job: &Job, tuning: &Tuning) -> Option<Time> {
+pub(crate) fn cools_at(job: &Job, state: &State, tuning: &Tuning) -> Option<Time> {
     let stopped = job.attempt()?.stopped.as_ref()?;
     let cooled = stopped.at + tuning.cooling;
     match stopped.outcome {
-        _ if job.strikes.is_looping() => Some(NEVER),
+        _ if job.strikes.is_looping(state.restart_rules()) => Some(NEVER),
         Outcome::Preempted => Some(cooled),
         Outcome::Failed | Outcome::Stalled | Outcome::Aborted if job.strikes.quick > 0 => Some(cooled),
         _ => None,

@@ -135,7 +135,7 @@ impl Queue {
         if !has_budgets(state) {
             self.users.add(job);
         }
-        let cools_at = cools_at(job, tuning).filter(|_| is_cooling);
+        let cools_at = cools_at(job, state, tuning).filter(|_| is_cooling);
         self.cooling.extend(cools_at.map(|time| (time, job.id)));
         self.tickets.insert(job.id, Ticket { class: id, rank, cools_at, is_debug });
         (id, if stands_out && !is_cooling { Arrival::InFront } else { Arrival::Behind })

@@ -7,4 +7,4 @@ mod walk;
 
 pub(crate) use class::{ClassKey, Group, JobClass, cools_at};
 pub(crate) use index::{Arrival, ClassId, Queue};
-pub(crate) use walk::{Cursor, Hope, Walk};
+pub(crate) use walk::{Cursor, Walk};

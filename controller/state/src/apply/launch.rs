@@ -43,8 +43,11 @@ impl Change<'_> {
         self.check_members(&job, &members, &spares)?;
 
         let sequence = self.state.next_sequence();
+        let mut last_domain = None;
         for (place, member) in members.iter().chain(spares.iter()).enumerate() {
-            let Some(domain) = self.state.node(&member.node).map(|node| node.domain()) else { continue };
+            let Some(node) = self.state.node(&member.node) else { continue };
+            last_domain.take_if(|domain| !node.is_in(domain));
+            let domain = last_domain.get_or_insert_with(|| node.domain()).clone();
             let (resources, channel, spare) = (member.resources, member.channel, place >= members.len());
             if !spare {
                 self.state.channels.note_use(ChannelUse { domain: domain.clone(), channel, sequence });
@@ -126,6 +129,7 @@ impl Change<'_> {
         if job.firm_claim().is_some_and(|claim| !is_as_claimed(claim)) {
             return Err(Conflict.because(format!("job {} has claimed other nodes", job.id)));
         }
+        let mut free_channel = None;
         for (rank, member) in members.iter().chain(spares).enumerate() {
             let is_spare = rank >= members.len();
             let stale = |what: &str| Err(Conflict.because(format!("{}: {what}", member.node)));
@@ -149,11 +153,18 @@ impl Change<'_> {
             {
                 return stale("another job has claimed it");
             }
-            if !is_spare
-                && (member.channel.0 >= node.inventory.imex_channels
-                    || !self.state.channels.is_free(&node.domain(), member.channel))
+            if is_spare {
+                continue;
+            }
+            // A gang's nodes in one domain mostly share a channel.
+            let is_known = free_channel.as_ref().is_some_and(|(domain, id)| *id == member.channel && node.is_in(domain));
+            if member.channel.0 >= node.inventory.imex_channels
+                || !(is_known || self.state.channels.is_free(&node.domain(), member.channel))
             {
                 return stale("the channel is not free");
+            }
+            if !is_known {
+                free_channel = Some((node.domain(), member.channel));
             }
         }
         self.check_segments(shape, &members.iter().map(|member| &member.block).collect::<Vec<_>>())
