@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rackem_planner::Planner;
+use rackem_lifecycle::Planner;
 use rackem_state::command::{Action, Call, Found, Restore};
 use rackem_state::{Command, Config, JobId, Part, Refusal, Reply, Role, State, Time, bench};
 use rand::RngExt;
@@ -266,6 +266,7 @@ impl World {
             return;
         };
         let commands = office.planner.plan(&office.state, Time(office.offset + now));
+        assert_eq!(office.planner.take_faults(), [], "the scheduler has a bug");
         if commands.is_empty() {
             let wake = office.planner.next_wake().0.saturating_sub(office.offset).max(now + 1);
             if office.wake <= now || wake < office.wake {

@@ -1,7 +1,7 @@
 //! A leader's end of the nodes' streams.
 
+use rackem_lifecycle::{CONFIRMATION_AGE, Order, RepairOrder, Testimony, orders, pace, permitted, repair_order};
 use rackem_node_daemon::reconciler::Position;
-use rackem_planner::{CONFIRMATION_AGE, Order, RepairOrder, Testimony, orders, pace, permitted, repair_order};
 use rackem_state::{AttemptId, Span, Time};
 
 use super::World;

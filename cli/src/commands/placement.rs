@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 use rackem_client::api::JobSpec;
-use rackem_planner::offline::{self, Placement};
+use rackem_scheduler::offline::{self, Placement};
 use rackem_state::{NodeName, Shape};
 use rackem_text::excerpt;
 use rackem_topology::{Topologies, hostlist};
@@ -136,7 +136,7 @@ impl Place {
             hostlist::compress(busy.iter().chain(&down).chain(&shape.exclude).filter(|name| !known.contains(name)));
         let strangers =
             (!strangers.is_empty()).then(|| format!("the topology does not have {}", excerpt(&strangers, 200)));
-        rackem_planner::settle_segment(&mut shape).into_iter().chain(strangers).for_each(show::warn);
+        rackem_scheduler::settle_segment(&mut shape).into_iter().chain(strangers).for_each(show::warn);
 
         let (segment, placement) =
             (shape.segment.unwrap_or(shape.nodes) as usize, offline::place(&topologies, &busy, &down, shape));

@@ -155,6 +155,8 @@ pub fn to_json(job: &Job) -> Value {
     all["begin"] = json!(spec.begin.and_then(begin));
     all["dependency"] = json!(given(spec.dependency));
     all["comment"] = json!(given(spec.comment));
+    all["starts_by"] = json!(time(job.starts_by));
+    all["reserved_nodes"] = json!(job.reserved_nodes);
     all["kind"] = json!(kind);
     all["restarts"] = json!(job.restarts);
     all["error"] = json!(given(spec.error));
@@ -280,6 +282,7 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Errors", Some(spec.error)),
         ("Submitted", time(job.submitted_at)),
         ("Not before", time(job.not_before)),
+        ("Starts by", time(job.starts_by)),
         ("Promised by", time(job.promised_by)),
         ("Started", time(job.started_at)),
         ("Stalled since", time(job.stalled_since)),

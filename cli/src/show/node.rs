@@ -29,6 +29,7 @@ pub fn to_json(node: &Node) -> Value {
         "isolation": isolation(node.isolated), "nvlink_domain": node.nvlink_domain,
         "instance": node.instance, "region": node.region, "features": node.features, "gpu_type": node.gpu_type,
         "conditions": conditions.collect::<Vec<_>>(), "spare_for": node.spare_for,
+        "set_aside": node.set_aside.as_ref().map(|one| json!({"kind": one.kind, "text": one.text})),
         "imex_channels": node.imex_channels, "total": resources(node.total), "free": resources(node.free),
     })
 }
@@ -45,6 +46,7 @@ fn rows(node: &Node) -> Vec<Vec<String>> {
     ];
     let since = |condition: &NodeCondition| or_dash(moment(condition.since).map(|at| format!("{at:.0}")));
     let mut reasons: Vec<_> = node.conditions.iter().map(|one| [since(one), one.text.clone()]).collect();
+    reasons.extend(node.set_aside.as_ref().map(|one| [String::new(), one.text.clone()]));
     if reasons.is_empty() {
         reasons.push([String::new(), node.reason.clone().unwrap_or_default()]);
     }
@@ -61,12 +63,16 @@ pub fn list(nodes: &[Node]) -> io::Result<()> {
     table(&["NODES", "BLOCK", "STATE", "FREE GPUS", "JOBS", "ISOLATION", "SINCE", "REASON"], rows)
 }
 
-/// A line for each block and a cell for each tray: its jobs, `.` if it is idle, `x` if it is out of service.
+/// A line for each block and a cell for each tray: its jobs, `.` if it is free, `r` if it is set aside, `x` if it is out of service.
 pub fn racks(nodes: &[Node]) -> io::Result<()> {
     let mut blocks = BTreeMap::<&str, String>::new();
     for node in nodes {
-        let cell =
-            joined(&node.jobs).unwrap_or_else(|| if node.state() == NodeState::Ready { "." } else { "x" }.into());
+        let idle = match (node.state(), &node.set_aside) {
+            (NodeState::Ready, None) => ".",
+            (NodeState::Ready, Some(_)) => "r",
+            _ => "x",
+        };
+        let cell = joined(&node.jobs).unwrap_or_else(|| idle.into());
         *blocks.entry(&node.block).or_default() += &format!("{cell:^3} ");
     }
     blocks.into_iter().try_for_each(|(block, trays)| line(format_args!("{block} [ {trays}]")))

@@ -81,6 +81,12 @@ pub fn state(node: &Node) -> (&'static str, &'static str) {
         NodeState::Draining => ("draining", "drng"),
         NodeState::Drained => ("drained", "drain"),
         NodeState::Suspect if !is_silent(node) => ("fail", "fail"),
-        _ => occupancy(node),
+        _ => match node.set_aside.as_ref().filter(|_| node.jobs.is_empty()).map(|set_aside| set_aside.kind.as_str()) {
+            None => occupancy(node),
+            Some("maintenance") => ("maint", "maint"),
+            Some("planned") => ("planned", "plnd"),
+            Some("exclusive") => ("blocked", "block"),
+            Some(_) => ("reserved", "resv"),
+        },
     }
 }

@@ -44,7 +44,8 @@ impl Group {
         for node in &self.nodes {
             let (used, total) = amounts(node);
             sums[0] += u64::from(used);
-            sums[if node.state() == NodeState::Ready { 1 } else { 2 }] += u64::from(total - used);
+            sums[if node.state() == NodeState::Ready && node.set_aside.is_none() { 1 } else { 2 }] +=
+                u64::from(total - used);
             sums[3] += u64::from(total);
         }
         sums.map(|sum| sum.to_string())

@@ -1,8 +1,5 @@
 //! `squeue`.
 
-use futures_util::{StreamExt, TryStreamExt};
-use rackem_client::Client;
-
 use super::format::{self, Field, Format, Order};
 use super::jobs::{self, Entry, or_null};
 use super::options::Options;
@@ -17,8 +14,6 @@ const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
 /// How long a finished job can be seen with `--states`, as by Slurm's MinJobAge.
 const LINGER: i64 = 300;
-/// Each start time takes a call, and only the head of the queue has one.
-const MAX_ESTIMATES: usize = 1_000;
 
 static FIELDS: &[Field<Entry>] = &[
     Field('i', "JobArrayID", "JOBID", Entry::id),
@@ -111,9 +106,7 @@ pub async fn run(mut options: Options) -> Outcome {
         }
         rows.retain(|row| selection.admits(row));
         let mut rows = if options.has("array") { rows } else { jobs::fold(rows) };
-        if format.has("SeY") {
-            estimate(&client, &mut rows).await?;
-        }
+        estimate(&mut rows);
         Ok(format.text(&order.sort(rows), !options.has("noheader")))
     })
     .await
@@ -122,16 +115,9 @@ pub async fn run(mut options: Options) -> Outcome {
 const UNFINISHED: [&str; 4] = ["PENDING", "CONFIGURING", "RUNNING", "COMPLETING"];
 
 /// Gives the waiting jobs the starts and the nodes that are reserved for them.
-pub async fn estimate(client: &Client, rows: &mut [Entry]) -> Outcome {
-    let mut waiting = Vec::from_iter(rows.iter_mut().filter(|row| row.state == "PENDING"));
-    waiting.iter_mut().for_each(|row| row.start = row.job.not_before.map(|time| time.seconds));
-    waiting.retain(|row| row.reason() == "Resources");
-    waiting.sort_by_key(|row| row.job.promised_by.is_none());
-    let each = futures_util::stream::iter(waiting.into_iter().take(MAX_ESTIMATES)).map(Ok);
-    each.try_for_each_concurrent(16, async |row| {
-        let why = client.why(row.job.id).await?.value;
-        (row.start, row.reserved_nodes) = (why.starts_by.map(|time| time.seconds), why.reserved_nodes);
-        Ok(())
-    })
-    .await
+pub fn estimate(rows: &mut [Entry]) {
+    for row in rows.iter_mut().filter(|row| row.state == "PENDING") {
+        row.start = row.job.starts_by.or(row.job.not_before).map(|time| time.seconds);
+        row.reserved_nodes.clone_from(&row.job.reserved_nodes);
+    }
 }

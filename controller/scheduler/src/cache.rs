@@ -107,7 +107,8 @@ impl Cache {
         self.snapshot.redraw_bookings();
         (self.running, self.claimants) = Default::default();
         if delta.is_reconfigured {
-            (self.tree, self.queue, self.kept) = (Arc::new(FairTree::of(state.config())), Queue::default(), BTreeMap::new());
+            (self.tree, self.queue, self.kept) =
+                (Arc::new(FairTree::of(state.config())), Queue::default(), BTreeMap::new());
             unfinished().for_each(|job| self.file_waiting(job.id, Some(job), tuning));
         } else {
             delta.jobs.iter().for_each(|(id, _)| self.file_waiting(*id, state.job(*id), tuning));
@@ -152,7 +153,8 @@ impl Cache {
         self.running.update(id, job.map(Arc::as_ref), capacity, debug_pool::size(capacity) > 0);
         match job.and_then(|job| Some((job, job.firm_claim()?))) {
             Some((job, claim)) => {
-                self.claimants.insert(id, Claimant { job: job.clone(), nodes: capacity.nodes.ids_of(claim.nodes.iter()) });
+                self.claimants
+                    .insert(id, Claimant { job: job.clone(), nodes: capacity.nodes.ids_of(claim.nodes.iter()) });
             }
             None => _ = self.claimants.remove(&id),
         }

@@ -57,7 +57,8 @@ pub(crate) fn choose(snapshot: &Snapshot, running: &Running, taken: &[rackem_sta
     let Some(terrain) = snapshot.capacity.terrain(None).ok().filter(|_| size > 0) else { return pool };
     let old = snapshot.timeline.debug_pool();
     let nodes = snapshot.capacity.open_or_vacating().chain(old.iter().copied());
-    let nodes = nodes.filter(|node| taken.is_empty() || taken.binary_search(snapshot.capacity.nodes.name(*node)).is_err());
+    let nodes =
+        nodes.filter(|node| taken.is_empty() || taken.binary_search(snapshot.capacity.nodes.name(*node)).is_err());
     let mut prospects = Vec::from_iter(nodes.filter_map(|node| {
         let lacks_gpus = terrain.has_gpus && snapshot.capacity.nodes[node].total.gpus.count() == 0;
         let readiness = readiness(node, snapshot, running).filter(|_| !lacks_gpus)?;
@@ -104,7 +105,8 @@ fn readiness(node: NodeId, snapshot: &Snapshot, running: &Running) -> Option<Rea
     }
     let is_debugging = || {
         let mut holds = info.node.holds.iter();
-        timeline.debug_pool().contains(&node) && holds.all(|hold| hold.stopped_at.is_some() || running.is_debug(hold.attempt.job))
+        timeline.debug_pool().contains(&node)
+            && holds.all(|hold| hold.stopped_at.is_some() || running.is_debug(hold.attempt.job))
     };
     let readiness = if info.is_idle() {
         Readiness::Idle
@@ -133,7 +135,12 @@ pub(crate) fn is_crowded_by(job: &Job, capacity: &Capacity) -> bool {
 }
 
 /// Whether a job that is no debug job may have the pool's nodes, because it would otherwise wait for ever.
-pub(crate) fn yields_to(job: &Job, snapshot: &Snapshot, running: &Running, hemmed_in: &mut BTreeMap<Shape, bool>) -> bool {
+pub(crate) fn yields_to(
+    job: &Job,
+    snapshot: &Snapshot,
+    running: &Running,
+    hemmed_in: &mut BTreeMap<Shape, bool>,
+) -> bool {
     let (capacity, shape, pool) = (&snapshot.capacity, job.shape(), snapshot.timeline.debug_pool());
     if !is_confined(shape, capacity) {
         return false;

@@ -10,6 +10,8 @@ mod cluster;
 mod debug_pool;
 mod decision;
 mod fair_share;
+mod forecast;
+pub mod offline;
 mod pass;
 mod placement;
 mod preemption;
@@ -24,6 +26,7 @@ pub use admission::{
 };
 pub use cluster::Capacity;
 pub use fair_share::{Standing, standings};
+pub use forecast::{Earmark, Fit, Forecast, Prospect, Reasons, Survey, Tray};
 pub use pass::Decisions;
-pub use scheduler::Scheduler;
+pub use scheduler::{Panic, Scheduler, catches_panics};
 pub use tuning::Tuning;

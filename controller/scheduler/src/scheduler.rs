@@ -1,10 +1,33 @@
 //! Decides who runs where. The controller and the simulator both drive this.
 
-use rackem_state::{Applied, Command, State, Time};
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rackem_state::{Applied, Command, JobId, Span, State, Time};
 
 use crate::cache::Cache;
 use crate::pass::{Decisions, Pace, Pass};
-use crate::{Capacity, Tuning};
+use crate::{Capacity, Forecast, Tuning};
+
+/// After a panic that no job accounts for, passes are this far apart.
+const PAUSE_AFTER_PANIC: Span = Span::secs(5);
+
+thread_local! {
+    static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a panic on this thread, now, is the scheduler's and will be caught. For a hook that would end the process.
+pub fn catches_panics() -> bool {
+    IS_GUARDED.get()
+}
+
+/// A pass has panicked, and decided nothing.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Panic {
+    pub message: String,
+    /// The job that was at hand. It is left alone until it is updated.
+    pub set_aside: Option<JobId>,
+}
 
 /// It has a copy of the state. Call [`Scheduler::plan`] whenever that has changed, and at [`Scheduler::next_wake`].
 #[derive(Debug, Default)]
@@ -12,6 +35,8 @@ pub struct Scheduler {
     cache: Cache,
     pace: Pace,
     tuning: Tuning,
+    /// After a panic: when it next tries.
+    resumes_at: Option<Time>,
 }
 
 impl Scheduler {
@@ -38,12 +63,104 @@ impl Scheduler {
         Pass::run(&mut self.cache, &mut self.pace, &self.tuning, now)
     }
 
+    /// Follows `state` and plans, and survives a panic. Whatever made it would make the next leader panic too.
+    pub fn plan_guarded(&mut self, state: &State, now: Time) -> Result<Decisions, Panic> {
+        self.guard(state, now, Scheduler::plan)
+    }
+
+    fn guard(
+        &mut self,
+        state: &State,
+        now: Time,
+        plan: impl FnOnce(&mut Self, Time) -> Decisions,
+    ) -> Result<Decisions, Panic> {
+        if self.resumes_at.is_some_and(|time| now < time) {
+            return Ok(Decisions::default());
+        }
+        self.resumes_at = None;
+        let pass = AssertUnwindSafe(|| {
+            self.follow(state, now);
+            plan(self, now)
+        });
+        IS_GUARDED.set(true);
+        let result = catch_unwind(pass);
+        IS_GUARDED.set(false);
+        result.map_err(|payload| {
+            let message =
+                payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
+            Panic { message: message.unwrap_or_default().to_owned(), set_aside: self.start_afresh(state, now) }
+        })
+    }
+
+    /// Its indexes may be half updated, so it keeps only the jobs that are set aside. Gives the one that joins them.
+    fn start_afresh(&mut self, state: &State, now: Time) -> Option<JobId> {
+        let old = std::mem::replace(self, Scheduler::new(self.tuning.clone())).cache;
+        let culprit = old.at_hand.and_then(|id| state.job(id));
+        self.cache.set_aside = old.set_aside;
+        self.cache.set_aside.extend(culprit.map(|job| (job.id, job.spec.clone())));
+        self.resumes_at = Some(if culprit.is_some() { now } else { now + PAUSE_AFTER_PANIC });
+        culprit.map(|job| job.id)
+    }
+
     /// When it may have more to decide with no other event.
     pub fn next_wake(&self) -> Option<Time> {
-        self.pace.next_wake(&self.cache, &self.tuning)
+        self.resumes_at.or_else(|| self.pace.next_wake(&self.cache, &self.tuning))
+    }
+
+    /// Of the last pass. `None` if that panicked.
+    pub fn forecast(&self) -> Option<Forecast> {
+        self.resumes_at.is_none().then(|| Forecast::of(&self.cache, &self.pace.standings, &self.tuning))
+    }
+
+    /// What a new leader's first pass would leave, for a reader that has no leader's forecast.
+    pub fn rehearse(state: &State, now: Time) -> Forecast {
+        let mut scheduler = Scheduler::default();
+        // After a panic it is as new, and its forecast knows no job.
+        let _ = scheduler.plan_guarded(state, now);
+        Forecast::of(&scheduler.cache, &scheduler.pace.standings, &scheduler.tuning)
     }
 
     pub fn capacity(&self) -> &Capacity {
         &self.cache.snapshot.capacity
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rackem_state::bench::{Bench, shape, spec};
+
+    use super::*;
+
+    fn started(decisions: Decisions) -> Vec<JobId> {
+        let started = |command| if let Command::Allocate(start) = command { Some(start.attempt.job) } else { None };
+        decisions.commands.into_iter().filter_map(started).collect()
+    }
+
+    #[test]
+    fn a_panic_sets_the_job_at_hand_aside_and_the_others_start() {
+        let mut bench = Bench::with_racks(&[4]);
+        let [poison, other] = [1, 2].map(|nodes| bench.submit(spec(shape(nodes, None))));
+        let mut scheduler = Scheduler::default();
+        let panic = scheduler.guard(&bench.state, bench.now, |scheduler, _| {
+            scheduler.cache.at_hand = Some(poison);
+            panic!("a bug")
+        });
+        assert_eq!(panic.unwrap_err(), Panic { message: "a bug".into(), set_aside: Some(poison) });
+        assert_eq!(scheduler.next_wake(), Some(bench.now));
+        assert_eq!(started(scheduler.plan_guarded(&bench.state, bench.now).unwrap()), [other]);
+        let forecast = scheduler.forecast().unwrap();
+        assert!(forecast.reasons().of(bench.job(poison)).starts_with("set aside"));
+        assert_eq!(forecast.jobs_set_aside(), 1);
+    }
+
+    #[test]
+    fn a_panic_over_no_job_is_followed_by_a_pause() {
+        let mut bench = Bench::with_racks(&[4]);
+        let job = bench.submit(spec(shape(1, None)));
+        let mut scheduler = Scheduler::default();
+        assert_eq!(scheduler.guard(&bench.state, bench.now, |_, _| panic!("a bug")).unwrap_err().set_aside, None);
+        assert_eq!(started(scheduler.plan_guarded(&bench.state, bench.now).unwrap()), []);
+        let later = scheduler.next_wake().unwrap();
+        assert_eq!(started(scheduler.plan_guarded(&bench.state, later).unwrap()), [job]);
     }
 }

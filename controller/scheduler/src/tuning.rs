@@ -35,6 +35,11 @@ pub struct Tuning {
     pub longest_round: Span,
     pub rounds_per_review: u64,
     pub x: u64,
+    pub needy_large: f64,
+    pub large_reserved: f64,
+    pub idle_weight: f64,
+    pub fill_gpus: u64,
+    pub fill_served: f64,
 }
 
 impl Default for Tuning {
@@ -42,7 +47,7 @@ impl Default for Tuning {
         Tuning {
             cushion: 1.15,
             margin: 0.05,
-            lookahead: 0.5,
+            lookahead: 1.0,
             lease_weight: 1.0,
             lease_price: 8.0,
             cooling: Span::minutes(10),
@@ -57,7 +62,7 @@ impl Default for Tuning {
             patience: 0.125,
             large_gang: 0.04,
             first_start: 30.0,
-            need_power: 8,
+            need_power: 20,
             size_power: 2,
             over_power: 0,
             idle_to_fill: 0.005,
@@ -69,6 +74,11 @@ impl Default for Tuning {
             longest_round: Span::minutes(4),
             rounds_per_review: 5,
             x: 0,
+            needy_large: 1.0,
+            large_reserved: 0.0,
+            idle_weight: 20.0,
+            fill_gpus: 72,
+            fill_served: 1e9,
         }
     }
 }

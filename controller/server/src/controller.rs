@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
-use rackem_planner::{Admission, Explainer};
 use rackem_proto::store::Identity;
+use rackem_scheduler::{Admission, Forecast};
 use rackem_state::command::{Action, Call, Note};
 use rackem_state::{Caller, Command, Job, JobId, Refusal, RefusalKind, Reply, RequestKey, State, Time};
 use tokio::sync::watch;
@@ -50,7 +50,7 @@ pub struct Controller {
     pub leader_heard: watch::Sender<std::time::Instant>,
     /// These two and the planner each have their own index, so that none waits for another.
     pub admission: Mutex<Admission>,
-    pub explainer: Mutex<Explainer>,
+    pub rehearsed: crate::forecasts::Rehearsed,
     pub limiter: crate::layers::limit::Limiter,
 }
 
@@ -119,8 +119,14 @@ impl Controller {
         self.office().map_or_else(|_| self.state().now().max(Time(crate::raft::unix_ms())), |office| office.clock.now())
     }
 
-    pub fn explain<T>(&self, look: impl FnOnce(&mut Explainer, Time) -> T) -> T {
-        look(&mut self.explainer.lock().expect("a panic stops the process"), self.now())
+    /// The scheduler's forecast, for a reader of this state.
+    pub async fn forecast(&self, state: &Arc<State>) -> Result<Arc<Forecast>, Status> {
+        if let Ok(office) = self.office()
+            && let Some(forecast) = office.forecasts.as_of(state).await
+        {
+            return Ok(forecast);
+        }
+        self.rehearsed.as_of(state, self.now()).await.map_err(|error| Status::internal(error.to_string()))
     }
 
     pub fn admission(&self) -> MutexGuard<'_, Admission> {

@@ -9,6 +9,7 @@ mod codec;
 mod controller;
 pub mod discovery;
 pub mod folders;
+mod forecasts;
 mod hosts;
 mod https;
 mod journal;

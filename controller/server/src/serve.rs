@@ -70,10 +70,11 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     if let Some(why) = runs.retirement() {
         anyhow::bail!("this controller takes no part: {why}");
     }
-    // A task that died alone would leave a controller that is up and does nothing. Discovery raises its own alarm,
-    // and the same input would stop every leader in turn.
+    // A task that died alone would leave a controller that is up and does nothing. Discovery and the scheduler raise
+    // their own alarms, and the same input would stop every leader in turn.
     std::panic::set_hook(Box::new(|panic| match std::thread::current().name() {
         Some(discovery::THREAD) => tracing::error!("topology discovery: {panic}"),
+        _ if rackem_scheduler::catches_panics() => tracing::error!("the scheduler: {panic}"),
         _ => fatal(panic),
     }));
 
@@ -118,7 +119,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         stopping: Default::default(),
         leader_heard: watch::Sender::new(Instant::now()),
         admission: Default::default(),
-        explainer: Default::default(),
+        rehearsed: Default::default(),
         limiter: Default::default(),
     });
     raft_threads.block_on(initialize(&controller))?;

@@ -191,7 +191,11 @@ impl<'a> Engine<'a> {
     }
 
     fn is_running(&self, id: AttemptId) -> bool {
-        self.scheduler.state().live_job(id).and_then(|job| job.attempt()).is_some_and(|attempt| attempt.stopped.is_none())
+        self.scheduler
+            .state()
+            .live_job(id)
+            .and_then(|job| job.attempt())
+            .is_some_and(|attempt| attempt.stopped.is_none())
     }
 
     fn work_so_far(&self, id: AttemptId) -> Span {
@@ -211,7 +215,9 @@ impl<'a> Engine<'a> {
         }
         match outcome {
             accounting::Outcome::Completed | accounting::Outcome::NodeFailed => self.leave(id),
-            _ => drop(self.events.insert((whole_seconds(self.now + self.scheduler.state().policy().grace), Event::Leave(id)))),
+            _ => drop(
+                self.events.insert((whole_seconds(self.now + self.scheduler.state().policy().grace), Event::Leave(id))),
+            ),
         }
     }
 

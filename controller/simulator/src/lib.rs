@@ -38,6 +38,11 @@ pub fn simulate(workload: &Workload, policy: Policy, progress: &mut dyn FnMut(u6
 }
 
 /// The same, with other numbers for the policy.
-pub fn simulate_with(workload: &Workload, policy: Policy, tuning: Tuning, progress: &mut dyn FnMut(u64, u64)) -> Simulation {
+pub fn simulate_with(
+    workload: &Workload,
+    policy: Policy,
+    tuning: Tuning,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Simulation {
     engine::Engine::new(workload, policy, tuning).run(progress)
 }

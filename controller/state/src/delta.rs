@@ -33,7 +33,12 @@ impl State {
     }
 
     /// [`State::apply`], and what it has changed. This is much quicker than keeping a copy to compare with.
-    pub fn apply_noting(&mut self, index: u64, at: Time, commands: impl IntoIterator<Item = Command>) -> (Applied, Delta) {
+    pub fn apply_noting(
+        &mut self,
+        index: u64,
+        at: Time,
+        commands: impl IntoIterator<Item = Command>,
+    ) -> (Applied, Delta) {
         let (config, topologies) = (self.config().clone(), [self.topologies().clone(), self.discovered().clone()]);
         let (bookings, nodes) = (Vec::from_iter(self.bookings().cloned()), self.node_count());
         self.noted = Some(Delta::default());

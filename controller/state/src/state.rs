@@ -18,8 +18,8 @@ use crate::holdings::Holdings;
 use crate::requests::Requests;
 use crate::waits::Waits;
 use crate::{
-    AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Delta, Digest, Domain, Header, Holding, Host, Job, JobId,
-    Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, RestartRules, Time, Token,
+    AttemptId, BlockName, Booking, Certificate, ChannelId, Config, Delta, Digest, Domain, Header, Holding, Host, Job,
+    JobId, Ledger, Node, NodeName, Outage, PastRepair, Policy, QueuePlace, Record, RestartRules, Time, Token,
 };
 
 /// Of an NVL72. A tray reports its NVLink domain, but not how many others belong to it.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rackem_client::JobFilter;
 use rackem_client::api::JobState;
-use rackem_planner::{Explainer, Scheduler};
+use rackem_scheduler::Scheduler;
 
 use super::model::{Model, Policy};
 use crate::Options;
@@ -73,20 +73,8 @@ fn plan_from_nothing(policy: Policy) -> Result<Duration> {
     model.queue(QUEUED)?;
     let (state, now) = (&model.bench.state, model.bench.now);
     let start = Instant::now();
-    match policy {
-        // Only an explanation makes the reservations on which no start depends.
-        Policy::Queue => {
-            let first = state.queue().next().map(|job| Explainer::default().why(state, now, job));
-            ensure!(first.is_some_and(|why| why.starts_by.is_some()), "the first job has no reservation");
-        }
-        Policy::Budgets => {
-            let commands = Scheduler::default().plan(&mut state.clone(), now);
-            let reserves = |command: &_| matches!(command, rackem_state::Command::Reserve(_));
-            ensure!(
-                commands.iter().any(reserves) || state.jobs().any(|job| job.claim.is_some()),
-                "nothing is reserved"
-            );
-        }
-    }
-    Ok(start.elapsed())
+    let forecast = Scheduler::rehearse(state, now);
+    let took = start.elapsed();
+    ensure!(state.queue().any(|job| forecast.prospect(job).starts_by.is_some()), "nothing is reserved");
+    Ok(took)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rackem_planner::{Planner, Progress, Report};
+use rackem_lifecycle::{Planner, Progress, Report};
 use rackem_state::bench::{Bench, caller, found, shape, spec, submit, tray};
 use rackem_state::command::Call;
 use rackem_state::{Command, Config, Hold, JobId, JobSpec, Node, RequestKey, Role, Span, State};

@@ -1,7 +1,7 @@
 //! A node's trouble and a stand-in for its repair hook, around the real ledger of orders.
 
+use rackem_lifecycle::Repaired;
 use rackem_node_daemon::repair::Ledger;
-use rackem_planner::Repaired;
 use rackem_proto::node::RepairOrder;
 use rackem_state::Trouble;
 

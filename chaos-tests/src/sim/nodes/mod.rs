@@ -7,10 +7,10 @@ mod supervisor;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rackem_lifecycle::{Order, RepairOrder, Report, WitnessReport};
 use rackem_node_daemon::countdown::Notice;
 use rackem_node_daemon::permit::Permit;
 use rackem_node_daemon::reconciler::{Action, Goal, Id, Position, Reconciler};
-use rackem_planner::{Order, RepairOrder, Report, WitnessReport};
 use rackem_proto::node as pb;
 use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
 use rand::RngExt;
@@ -146,7 +146,7 @@ impl Node {
         self.daemon.as_mut()?.link.as_mut()
     }
 
-    pub fn leftovers(&self) -> Vec<(&Id, &rackem_planner::Progress)> {
+    pub fn leftovers(&self) -> Vec<(&Id, &rackem_lifecycle::Progress)> {
         self.supervisors.iter().map(|(id, one)| (id, &one.progress)).collect()
     }
 

@@ -1,10 +1,10 @@
 //! A stand-in for an attempt's supervisor and its one task, which writes the history as a real task would.
 
+use rackem_lifecycle::{Blame, Progress, ReportedFailure, Share};
 use rackem_node_daemon::countdown::{Countdown, Due, Notice};
 use rackem_node_daemon::fence::{self, Fence};
 use rackem_node_daemon::permit::Permit;
 use rackem_node_daemon::reconciler::{Goal, Id};
-use rackem_planner::{Blame, Progress, ReportedFailure, Share};
 use rackem_proto::node::Renewal;
 use rackem_state::{Failure, Hold, State};
 use rand::RngExt;

@@ -50,7 +50,7 @@ pub fn check(report: &mut Report, nodes: &[Node]) {
         return report.warn("nodes", "none has joined", "run `rackem enrol` and `rackem node-daemon` on each tray");
     }
     let has = |node: &Node, kind| node.conditions.iter().any(|condition| condition.kind == kind);
-    let is_revoked = |node: &Node| node.conditions.iter().any(|condition| condition.text == rackem_planner::REVOKED);
+    let is_revoked = |node: &Node| node.conditions.iter().any(|condition| condition.text == rackem_lifecycle::REVOKED);
     // An operator who has drained a node knows of it.
     if let Some(revoked) = names(nodes, |node| is_revoked(node) && !has(node, "drain")) {
         let fix = "enrol them again, with a token from `rackem cluster join-token --replace`; or drain them";

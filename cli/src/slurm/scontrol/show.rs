@@ -87,7 +87,7 @@ async fn job_records(ids: Option<String>, has_details: bool) -> Outcome<Vec<Reco
         return Err(Exit::bad_input(format!("Invalid job id specified: there is no job {ids}")));
     }
     let mut rows = jobs::fold(rows);
-    squeue::estimate(&client, &mut rows).await?;
+    squeue::estimate(&mut rows);
     Ok(rows.iter().map(|row| job(row, has_details)).collect())
 }
 
@@ -178,6 +178,10 @@ fn node(node: &Node, partitions: Vec<String>, blocks: Vec<String>) -> Record {
     let flag = match nodes::state(node).0 {
         "draining" | "drained" => "+DRAIN",
         "fail" => "+FAIL",
+        "maint" => "+MAINTENANCE+RESERVED",
+        "reserved" => "+RESERVED",
+        "planned" => "+PLANNED",
+        "blocked" => "+BLOCKED",
         _ => "",
     };
     let mut lines = vec![

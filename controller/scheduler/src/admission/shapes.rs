@@ -145,7 +145,8 @@ pub fn check_possible(shape: &Shape, capacity: &Capacity) -> Result<(), String> 
 
 /// Whether the job could run on these nodes, if they had no other.
 pub fn fits_on(shape: &Shape, capacity: &Capacity, is_there: impl Fn(&Node) -> bool) -> bool {
-    Role::new(shape, capacity).is_ok_and(|role| role.fits(role.empty_cluster(|node| is_there(&capacity.nodes[node].node))))
+    Role::new(shape, capacity)
+        .is_ok_and(|role| role.fits(role.empty_cluster(|node| is_there(&capacity.nodes[node].node))))
 }
 
 /// Warns of a segment size that a few trays out of service make hard to place.

@@ -63,7 +63,11 @@ impl Capacity {
 
     fn take_in(&mut self, delta: Delta) -> Changes {
         let mut changes = Changes::default();
-        if self.terrains.is_empty() || delta.is_rearranged || delta.has_lost_nodes || !self.refresh(&delta, &mut changes) {
+        if self.terrains.is_empty()
+            || delta.is_rearranged
+            || delta.has_lost_nodes
+            || !self.refresh(&delta, &mut changes)
+        {
             self.rebuild();
             changes = Changes { rearranged: true, freed: self.nodes.len(), ..Changes::default() };
         }
@@ -85,7 +89,9 @@ impl Capacity {
     /// Fails if a node has come, gone or moved.
     fn refresh(&mut self, delta: &Delta, changes: &mut Changes) -> bool {
         let ids = self.nodes.ids_of(delta.nodes.iter().map(|node| &node.name));
-        if ids.len() < delta.nodes.len() || !ids.iter().zip(&delta.nodes).all(|(id, node)| self.refresh_node(*id, node, changes)) {
+        if ids.len() < delta.nodes.len()
+            || !ids.iter().zip(&delta.nodes).all(|(id, node)| self.refresh_node(*id, node, changes))
+        {
             return false;
         }
         let jobs = delta.jobs.iter().map(|(id, old)| (old.as_deref(), self.state.job(*id).map(Arc::as_ref)));

@@ -65,7 +65,8 @@ impl Snapshot {
                 _ => !window.brings_jobs(),
             };
             (node.liveness == Liveness::Down || node.holds.iter().all(is_over))
-                && (start > self.now() || self.state().claimants(&node.name).iter().all(|job| *job == candidate.rank.job))
+                && (start > self.now()
+                    || self.state().claimants(&node.name).iter().all(|job| *job == candidate.rank.job))
                 && self.timeline.conflicts(*id, candidate, start).all(gives_way)
         })
     }
@@ -78,7 +79,14 @@ impl Snapshot {
             start,
             end: start + longest_notice(state) + length(job, state),
             nodes: self.taken_by(job, nodes),
-            purpose: Purpose::Reservation(Reservation { job: job.clone(), rank, team, start, nodes: nodes.into(), latest }),
+            purpose: Purpose::Reservation(Reservation {
+                job: job.clone(),
+                rank,
+                team,
+                start,
+                nodes: nodes.into(),
+                latest,
+            }),
         });
     }
 
@@ -87,7 +95,8 @@ impl Snapshot {
             return nodes.to_vec();
         }
         // A running job's partition may have been removed since.
-        let terrain = self.capacity.terrain(job.spec.shape.partition.as_deref()).or_else(|_| self.capacity.terrain(None));
+        let terrain =
+            self.capacity.terrain(job.spec.shape.partition.as_deref()).or_else(|_| self.capacity.terrain(None));
         terrain.map_or_else(|_| nodes.to_vec(), |terrain| terrain.with_their_blocks(nodes))
     }
 

@@ -154,7 +154,8 @@ impl Terrain {
         }
         let domain =
             |node: NodeId| nodes[node].node.inventory.fabric.as_ref().map(|own| (&own.cluster_uuid, own.clique));
-        let with_gpus = || self.units[unit].all_nodes.iter().copied().filter(|node| nodes[*node].total.gpus.count() > 0);
+        let with_gpus =
+            || self.units[unit].all_nodes.iter().copied().filter(|node| nodes[*node].total.gpus.count() > 0);
         let mut votes = BTreeMap::new();
         for node in with_gpus().filter(|node| nodes[*node].node.liveness != Liveness::Down) {
             votes.entry(domain(node)).or_insert((0, node)).0 += 1;

@@ -52,8 +52,8 @@ pub(crate) struct Window {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Delays {
     None,
-    /// Any, as far as its promise allows.
-    WithinPromise,
+    /// This job's, until this time.
+    Until(JobId, Time),
     /// Those that begin at this time or later.
     From(Time),
     All,
@@ -131,9 +131,9 @@ impl Window {
             Purpose::Reservation(Reservation { rank, latest, .. }) => match (latest, candidate.delays) {
                 (_, Delays::All) => false,
                 (None, _) => *rank < candidate.rank,
-                (Some(latest), Delays::WithinPromise) => return Some(self.start.max(*latest)),
+                (Some(_), Delays::Until(job, time)) if job == rank.job => return Some(time),
                 (Some(_), Delays::From(time)) => self.start < time,
-                (Some(_), Delays::None) => true,
+                (Some(_), Delays::None | Delays::Until(..)) => true,
             },
         };
         applies.then_some(self.start)

@@ -72,10 +72,11 @@ impl Standings {
             rank: None,
         });
         let mut report = Vec::from_iter(blank);
-        for (team, rank) in self.ranks() {
-            report[team.0].rank = Some(rank);
+        for team in self.order().flatten() {
+            report[team.0].rank = Some(self.rank(team));
             let own = &self.accounts[team.0];
-            for place in lineage(&config.budgets[team.0].account).filter_map(|account| config.place_of_budget(account)) {
+            for place in lineage(&config.budgets[team.0].account).filter_map(|account| config.place_of_budget(account))
+            {
                 let sum = &mut report[place];
                 sum.used = sum.used.saturating_add(own.window.charged());
                 sum.leased = sum.leased.saturating_add(own.leased);
@@ -84,15 +85,5 @@ impl Standings {
             }
         }
         report
-    }
-
-    /// From 1. Teams that are not behind, and that Fair Tree ties, share one.
-    fn ranks(&self) -> Vec<(TeamId, usize)> {
-        let mut ahead_in_tree = vec![0; self.accounts.len()];
-        self.tree.rank(&self.usage).into_iter().for_each(|(team, ahead)| ahead_in_tree[team] = ahead);
-        let is_tied = |a: &TeamId, b: &TeamId| !self.is_behind(*a) && ahead_in_tree[a.0] == ahead_in_tree[b.0];
-        let order = Vec::from_iter(self.order().flatten());
-        let ties = order.chunk_by(is_tied);
-        ties.flat_map(|tied| tied.iter().map(|team| (*team, self.place(Some(tied[0])) + 1))).collect()
     }
 }

@@ -23,6 +23,8 @@ pub(super) struct Account {
     served: f64,
     /// In [`Standings::order`].
     place: usize,
+    /// The same, but teams that are tied share the first of their places.
+    shared_place: usize,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -30,7 +32,7 @@ pub(crate) struct Standings {
     pub(super) tree: Arc<FairTree>,
     pub(super) accounts: Vec<Account>,
     /// For each budget: what Fair Tree counts.
-    pub(super) usage: Vec<u64>,
+    usage: Vec<u64>,
     order: Vec<TeamId>,
     cushion: f64,
     margin: f64,
@@ -69,10 +71,20 @@ impl Standings {
             account.served = if account.due == 0 { f64::INFINITY } else { had / account.due as f64 };
             self.tree.charge(&mut self.usage, place, account.window.charged().saturating_add(account.leased));
         }
-        let mut order = Vec::from_iter(self.tree.rank(&self.usage).into_iter().map(|(team, _)| TeamId(team)));
-        order.sort_by(|a, b| self.served(*a).min(self.cushion).total_cmp(&self.served(*b).min(self.cushion)));
-        order.iter().enumerate().for_each(|(place, team)| self.accounts[team.0].place = place);
-        self.order = order;
+        let mut ranked =
+            Vec::from_iter(self.tree.rank(&self.usage).into_iter().map(|(team, ahead)| (TeamId(team), ahead)));
+        ranked.sort_by(|a, b| self.served(a.0).min(self.cushion).total_cmp(&self.served(b.0).min(self.cushion)));
+        self.order.clear();
+        let keys = Vec::from_iter(
+            ranked.into_iter().map(|(team, ahead)| (team, (self.served(team).min(self.cushion), ahead))),
+        );
+        for tied in keys.chunk_by(|a, b| a.1 == b.1) {
+            let shared_place = self.order.len();
+            for (team, _) in tied {
+                (self.accounts[team.0].place, self.accounts[team.0].shared_place) = (self.order.len(), shared_place);
+                self.order.push(*team);
+            }
+        }
     }
 
     /// The most deserving first, and last the jobs with no team.
@@ -87,6 +99,11 @@ impl Standings {
     /// How many teams are ahead of it.
     pub fn place(&self, team: Option<TeamId>) -> usize {
         team.map_or(self.order.len(), |team| self.accounts[team.0].place)
+    }
+
+    /// As people are told it: from 1, and tied teams share one.
+    pub fn rank(&self, team: TeamId) -> usize {
+        self.accounts[team.0].shared_place + 1
     }
 
     /// 1 is exactly what it is owed.

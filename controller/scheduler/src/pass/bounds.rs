@@ -49,7 +49,8 @@ impl Bounds {
         let demand = demand_outside_pool(class, snapshot)?;
         // Teams come in order of standing, so the last such search had the fewest victims.
         let mut searches = self.searches.iter_mut().rev();
-        let search = searches.find(|one| (one.terrain, one.delays) == (demand.terrain, delays) && one.rule.covers(rule));
+        let search =
+            searches.find(|one| (one.terrain, one.delays) == (demand.terrain, delays) && one.rule.covers(rule));
         longest_in(search.map(|search| &mut search.room), &demand)
     }
 

@@ -15,7 +15,7 @@ use crate::fair_share::Standings;
 use crate::placement::{FreeNow, Gang, Only, Request, Room, Shortage, assemble, short_of_channels};
 use crate::preemption::{Circumstances, Eviction, Ground, Rule, Rules, VictimSearch, victims};
 use crate::queue::{Arrival, ClassId, JobClass};
-use crate::reservations::{Plan, earliest, is_near_the_front, may_reserve};
+use crate::reservations::{Plan, earliest, is_near_the_front, may_reserve, postponement};
 use crate::{Tuning, claims, debug_pool, restarts};
 
 /// All that a pass reads.
@@ -32,6 +32,10 @@ impl<'a> View<'a> {
     pub fn circumstances(&self) -> Circumstances<'a> {
         let Cache { snapshot, running, .. } = self.cache;
         Circumstances { snapshot, running, standings: self.standings, tuning: self.tuning }
+    }
+
+    pub fn delays(&self, turn: Turn) -> Delays {
+        if turn == Turn::Postpone { postponement(self.circumstances()).unwrap_or(Delays::None) } else { Delays::None }
     }
 
     /// Whether the class gets a search for victims and a reservation in this pass.
@@ -103,18 +107,24 @@ impl Finder {
 
     /// The longest job of the class that might start by preempting. Its first job may preempt the most.
     pub fn hope_to_preempt(&mut self, turn: Turn, class: &JobClass, view: &View) -> Option<Span> {
-        let (snapshot, rule) = (&view.cache.snapshot, self.rules.of(turn.ground()?, class.first_job()?, view.circumstances()));
-        let with_notice = self.bounds.to_preempt(class, &rule, turn.delays(), snapshot)?;
+        let (snapshot, rule) =
+            (&view.cache.snapshot, self.rules.of(turn.ground()?, class.first_job()?, view.circumstances()));
+        let with_notice = self.bounds.to_preempt(class, &rule, view.delays(turn), snapshot)?;
         with_notice.0.checked_sub(longest_notice(snapshot.state()).0).map(Span)
     }
 
     pub fn find(&mut self, turn: Turn, job: &Job, view: &View) -> Decision {
         let (Cache { snapshot, running, claimants, queue, .. }, at) = (view.cache, view.circumstances());
-        let may_use_pool = turn == Turn::Debug || (turn != Turn::Claim && debug_pool::yields_to(job, snapshot, running, &mut self.memo.hemmed_in));
-        let candidate = Candidate { may_use_pool, delays: turn.delays(), ..Candidate::of(job, snapshot.state()) };
+        let may_use_pool = turn == Turn::Debug
+            || (turn != Turn::Claim && debug_pool::yields_to(job, snapshot, running, &mut self.memo.hemmed_in));
+        let candidate = Candidate { may_use_pool, delays: view.delays(turn), ..Candidate::of(job, snapshot.state()) };
         match turn {
-            Turn::Claim => return claimants.get(&job.id).map_or(Decision::Wait, |own| claims::find(own, &candidate, snapshot)),
-            Turn::Restart => return restarts::find(job, candidate, &self.rules.of(Ground::Restart, job, at), claimants, at),
+            Turn::Claim => {
+                return claimants.get(&job.id).map_or(Decision::Wait, |own| claims::find(own, &candidate, snapshot));
+            }
+            Turn::Restart => {
+                return restarts::find(job, candidate, &self.rules.of(Ground::Restart, job, at), claimants, at);
+            }
             Turn::Promise if !has_budgets(snapshot.state()) => return Decision::Release,
             _ => {}
         }
@@ -168,14 +178,17 @@ impl Finder {
                 let rule = view.searches_for(id).then(|| self.rules.of(ground, trial.job, view.circumstances()))?;
                 let eviction = self.evict_within_bounds(trial, class, rule, view)?;
                 let idle = || snapshot.capacity.count_idle(eviction.placement.nodes()) as f64;
-                (ground != Ground::Fill || idle() >= trial.request.size() as f64 * view.tuning.fills).then_some(eviction)
+                (ground != Ground::Fill || idle() >= trial.request.size() as f64 * view.tuning.fills)
+                    .then_some(eviction)
             }
         }
     }
 
     fn evict_within_bounds(&mut self, trial: &Trial, class: &JobClass, rule: Rule, view: &View) -> Option<Eviction> {
         let (snapshot, delays) = (&view.cache.snapshot, trial.candidate.delays);
-        if self.bounds.to_preempt(class, &rule, delays, snapshot) < Some(trial.candidate.after_notice(snapshot.state()).length) {
+        if self.bounds.to_preempt(class, &rule, delays, snapshot)
+            < Some(trial.candidate.after_notice(snapshot.state()).length)
+        {
             return None;
         }
         let search = match evict(trial, trial.candidate, &rule, &|_| true, view) {
@@ -255,7 +268,8 @@ impl Planned {
 /// There is none while the job waits for a repair, or under budgets for a job that began with no lease.
 fn plan(trial: &Trial, ground: Ground, delays: Delays, view: &View) -> Option<Planned> {
     let Cache { snapshot, running, .. } = view.cache;
-    let (rule, has_budgets) = (Rules::default().of(ground, trial.job, view.circumstances()), has_budgets(snapshot.state()));
+    let (rule, has_budgets) =
+        (Rules::default().of(ground, trial.job, view.circumstances()), has_budgets(snapshot.state()));
     let candidate = Candidate { delays, ..trial.candidate.after_notice(snapshot.state()) };
     let plan = earliest(&trial.request, &candidate, snapshot, running, |other| has_budgets && !rule.allows(other))?;
     (!has_budgets || snapshot.is_foreseeable(plan.start)).then_some(Planned { plan, rule, delays })
@@ -268,7 +282,9 @@ fn replan(trial: &Trial, old: Option<&Reservation>, view: &View) -> Decision {
     if let Some(old) = sound {
         let is_reviewed = view.depth == Depth::Review && (view.tuning.x & 2 == 0 || old.nodes.len() > 16);
         let planned = is_reviewed.then(|| plan(trial, Ground::Reservation, Delays::None, view)).flatten();
-        return planned.filter(|new| is_better(&new.plan, old, view)).map_or(Decision::Wait, |new| new.decide(trial, view));
+        return planned
+            .filter(|new| is_better(&new.plan, old, view))
+            .map_or(Decision::Wait, |new| new.decide(trial, view));
     }
     let latest = job.promised.map(|promised| Time(promised.0.saturating_sub(start_margin(snapshot.state()).0)));
     let in_time = |new: &Planned| latest.is_none_or(|latest| new.plan.start <= latest);
@@ -286,6 +302,7 @@ fn replan(trial: &Trial, old: Option<&Reservation>, view: &View) -> Decision {
 fn is_better(new: &Plan, old: &Reservation, view: &View) -> bool {
     let (capacity, now) = (&view.cache.snapshot.capacity, view.cache.snapshot.now());
     let is_earlier = new.start <= just_after(now) || new.start + interval(view.cache, view.tuning) < old.start;
-    let frees_nodes = view.tuning.x & 4 == 0 && capacity.count_idle(new.placement.nodes()) + 8 <= capacity.count_idle(old.nodes.iter().copied());
+    let frees_nodes = view.tuning.x & 4 == 0
+        && capacity.count_idle(new.placement.nodes()) + 8 <= capacity.count_idle(old.nodes.iter().copied());
     is_earlier || (new.start <= old.start && frees_nodes)
 }

@@ -60,7 +60,8 @@ impl<'a> Pass<'a> {
     pub fn run(cache: &mut Cache, pace: &mut Pace, tuning: &Tuning, now: Time) -> Decisions {
         cache.advance(now, tuning);
         let (depth, arrivals) = (Depth::Arrivals, BTreeMap::new());
-        let mut pass = Pass { cache, pace, tuning, now, depth, arrivals, decisions: Decisions::default(), nodes_given: 0 };
+        let mut pass =
+            Pass { cache, pace, tuning, now, depth, arrivals, decisions: Decisions::default(), nodes_given: 0 };
         pass.begin();
         let mut finder = Finder::new(std::mem::take(&mut pass.pace.memo), tuning);
         for turn in Turn::ALL {
@@ -91,7 +92,8 @@ impl<'a> Pass<'a> {
             self.depth = self.depth.max(Depth::Starts);
         }
         if self.depth >= Depth::Round {
-            let standings = Standings::of(self.cache.state(), self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
+            let standings =
+                Standings::of(self.cache.state(), self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
             self.pace.standings = Arc::new(standings);
         }
     }
@@ -121,7 +123,13 @@ impl<'a> Pass<'a> {
     }
 
     fn view(&self) -> View<'_> {
-        View { cache: self.cache, standings: &self.pace.standings, tuning: self.tuning, depth: self.depth, arrivals: &self.arrivals }
+        View {
+            cache: self.cache,
+            standings: &self.pace.standings,
+            tuning: self.tuning,
+            depth: self.depth,
+            arrivals: &self.arrivals,
+        }
     }
 
     fn is_full(&self) -> bool {
@@ -177,7 +185,8 @@ impl<'a> Pass<'a> {
 
     /// Returns whether it took effect.
     fn issue(&mut self, command: Command) -> bool {
-        let results = self.cache.apply(self.cache.state().index(), self.now, vec![command.clone()], self.tuning).results;
+        let results =
+            self.cache.apply(self.cache.state().index(), self.now, vec![command.clone()], self.tuning).results;
         if let Some(refusal) = results.into_iter().find_map(Result::err) {
             self.decisions.refused.push(refusal);
             return false;
@@ -230,7 +239,8 @@ impl<'a> Pass<'a> {
         let promised = Some(start + self.cache.state().policy().max_min_runtime() + start_margin(self.cache.state()));
         let names = Arc::new(self.cache.snapshot.capacity.nodes.names(&nodes));
         let claim = Claim { nodes: names, due: start, firm: false, spares: Arc::default(), spares_due: start };
-        let has_reserved = self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: Some(claim), promised }));
+        let has_reserved =
+            self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: Some(claim), promised }));
         if has_reserved {
             self.displace(job, &nodes, start);
         }
@@ -238,7 +248,8 @@ impl<'a> Pass<'a> {
     }
 
     fn release(&mut self, turn: Turn, job: &Job) -> bool {
-        let has_released = self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: None, promised: None }));
+        let has_released =
+            self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: None, promised: None }));
         if turn == Turn::Claim && job.promised.is_some() && job.kept.is_none() {
             self.cache.broken.insert(job.id);
         }

@@ -14,7 +14,7 @@ use crate::cluster::jobs::{TeamId, has_budgets, length, longest_notice};
 use crate::debug_pool;
 use crate::preemption::is_large;
 use crate::queue::{ClassId, Cursor, Group, JobClass, Walk};
-use crate::reservations::{gangs_by_urgency, large_reservation};
+use crate::reservations::{gangs_by_urgency, has_room_for_large, postponement};
 
 /// What became of a job in its turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,7 +31,10 @@ pub(super) enum Outcome {
 pub(super) enum Order {
     Listed(VecDeque<Arc<Job>>),
     /// Gangs out of their teams' turn. Each that moves changes who is most urgent.
-    ByUrgency { left: Option<VecDeque<Arc<Job>>>, tried: BTreeSet<JobId> },
+    ByUrgency {
+        left: Option<VecDeque<Arc<Job>>>,
+        tried: BTreeSet<JobId>,
+    },
     ByTeam(TeamWalks),
 }
 
@@ -54,7 +57,8 @@ impl Order {
             Order::Listed(jobs) => jobs.pop_front(),
             Order::ByUrgency { left, tried } => {
                 let left = left.get_or_insert_with(|| urgent_gangs(turn, view).into());
-                std::iter::from_fn(|| left.pop_front()).find(|job| is_worth_trying(turn, job, view, finder) && tried.insert(job.id))
+                std::iter::from_fn(|| left.pop_front())
+                    .find(|job| is_worth_trying(turn, job, view, finder) && tried.insert(job.id))
             }
             Order::ByTeam(walks) => walks.next(turn, view, finder),
         }
@@ -97,18 +101,18 @@ fn debug_jobs<'a>(view: &View<'a>) -> Vec<&'a Arc<Job>> {
 
 fn urgent_gangs(turn: Turn, view: &View) -> Vec<Arc<Job>> {
     let (cache, tuning, at) = (view.cache, view.tuning, view.circumstances());
-    let (Snapshot { capacity, timeline }, block) = (&cache.snapshot, many_nodes(cache, 0.0));
-    let is_gang = |class: &ClassId| cache.queue.class(*class).is_some_and(|class| class.key.shape.nodes as usize > block);
+    let (capacity, block) = (&cache.snapshot.capacity, many_nodes(cache, 0.0));
+    let is_gang =
+        |class: &ClassId| cache.queue.class(*class).is_some_and(|class| class.key.shape.nodes as usize > block);
     let is_asked = view.depth >= Depth::Round || (turn == Turn::LargeGang && view.arrivals.keys().any(is_gang));
     if !is_asked || !has_budgets(cache.state()) || tuning.reservations == 0 {
         return Vec::new();
     }
-    let is_wasteful = |nodes: &[_]| capacity.count_idle(nodes.iter().copied()) > many_nodes(cache, tuning.idle_to_postpone);
     let idle = capacity.count_idle(capacity.open());
     let is_wanted = match turn {
         Turn::Fill => idle > many_nodes(cache, tuning.idle_to_fill),
-        Turn::Postpone => timeline.reservations().any(|one| is_wasteful(&one.nodes)),
-        _ => capacity.terrains().iter().any(|terrain| large_reservation(&terrain.partition, at).is_none()),
+        Turn::Postpone => postponement(at).is_some(),
+        _ => true,
     };
     let mut gangs = if is_wanted { gangs_by_urgency(&cache.queue, block, at) } else { Vec::new() };
     gangs.retain(|job| match turn {
@@ -121,7 +125,8 @@ fn urgent_gangs(turn: Turn, view: &View) -> Vec<Arc<Job>> {
 fn is_worth_trying(turn: Turn, job: &Job, view: &View, finder: &mut Finder) -> bool {
     let Some((id, class)) = view.cache.queue.class_of(job.id) else { return false };
     match turn {
-        Turn::LargeGang => finder.may_plan(id) && large_reservation(&job.spec.shape.partition, view.circumstances()).is_none(),
+        Turn::LargeGang => finder.may_plan(id) && has_room_for_large(job, view.circumstances()),
+        _ if class.key.group.team.is_some_and(|team| view.standings.served(team) > view.tuning.fill_served) => false,
         _ => finder.hope_to_preempt(turn, class, view) >= Some(length(job, view.cache.state())),
     }
 }
@@ -162,7 +167,9 @@ impl TeamWalks {
                     _ => Walk::over(queue.classes(*group), hope),
                 }
             });
-            if let Some((cursor, job)) = walk.next(queue, &mut |id, class: &JobClass, rank| finder.hope(turn, (id, class), rank, view)) {
+            if let Some((cursor, job)) =
+                walk.next(queue, &mut |id, class: &JobClass, rank| finder.hope(turn, (id, class), rank, view))
+            {
                 self.cursor = Some(cursor);
                 return Some(job);
             }
@@ -175,7 +182,9 @@ impl TeamWalks {
         let (Some(cursor), Some((_, Some(walk)))) = (self.cursor.take(), self.groups.front_mut()) else { return };
         let queue = &view.cache.queue;
         let longest = match outcome {
-            Outcome::Blocked => queue.class(cursor.class).and_then(|class| next_shorter(job, class, &view.cache.snapshot)),
+            Outcome::Blocked => {
+                queue.class(cursor.class).and_then(|class| next_shorter(job, class, &view.cache.snapshot))
+            }
             Outcome::Moved | Outcome::Reordered | Outcome::Waits => Some(ANY),
         };
         if let Some(longest) = longest {
@@ -184,7 +193,9 @@ impl TeamWalks {
         match (outcome, turn) {
             (Outcome::Reordered, _) => *self = TeamWalks::of(turn, &View { depth: Depth::Starts, ..*view }, None),
             (Outcome::Moved, Turn::BestEffort) => self.groups.rotate_left(1),
-            (Outcome::Moved, _) => self.groups.make_contiguous().sort_by_key(|(group, _)| view.standings.place(group.team)),
+            (Outcome::Moved, _) => {
+                self.groups.make_contiguous().sort_by_key(|(group, _)| view.standings.place(group.team))
+            }
             (Outcome::Waits | Outcome::Blocked, _) => {}
         }
     }

@@ -110,7 +110,10 @@ impl Pace {
         let state = cache.state();
         let is_waited_for = cache.queue.has_leased_jobs() || cache.snapshot.timeline.reservations().next().is_some();
         let known = (has_budgets(state) && is_waited_for).then(|| state.ledger_span())?;
-        Some(self.last_round + part_of(known, tuning.margin / 2.0).clamp(Span::secs(1), tuning.cooling.max(Span::secs(1))))
+        Some(
+            self.last_round
+                + part_of(known, tuning.margin / 2.0).clamp(Span::secs(1), tuning.cooling.max(Span::secs(1))),
+        )
     }
 
     pub fn next_wake(&self, cache: &Cache, tuning: &Tuning) -> Option<Time> {

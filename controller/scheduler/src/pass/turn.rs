@@ -1,6 +1,5 @@
 //! The turns of a pass, in order, and what a job may do in each.
 
-use crate::cluster::Delays;
 use crate::preemption::Ground;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,9 +47,5 @@ impl Turn {
             Turn::Team => Some(Ground::Standing),
             Turn::Claim | Turn::LargeGang | Turn::BestEffort => None,
         }
-    }
-
-    pub fn delays(self) -> Delays {
-        if self == Turn::Postpone { Delays::WithinPromise } else { Delays::None }
     }
 }

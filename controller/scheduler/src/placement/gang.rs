@@ -26,7 +26,11 @@ pub(crate) enum Shortage {
 }
 
 /// The gang, with any spares among its members, if the outlook has the nodes and their domains the channels.
-pub(crate) fn assemble(request: &Request, outlook: impl Outlook, claimants: &Claimants) -> Result<Vec<Member>, Shortage> {
+pub(crate) fn assemble(
+    request: &Request,
+    outlook: impl Outlook,
+    claimants: &Claimants,
+) -> Result<Vec<Member>, Shortage> {
     let mut placement = request.place_largest(&outlook).ok_or(Shortage::Nodes)?;
     let exhausted = std::cell::RefCell::new(BTreeSet::new());
     let has_channels = |node| !exhausted.borrow().contains(&request.roles[0].capacity.nodes[node].domain);
@@ -95,7 +99,8 @@ pub(crate) fn short_of_channels(
         if free == enough {
             return false;
         }
-        let claimed = claims().filter_map(|claim| Some(wanted([claim].into_iter(), capacity).get(domain)?.sharers.len()));
+        let claimed =
+            claims().filter_map(|claim| Some(wanted([claim].into_iter(), capacity).get(domain)?.sharers.len()));
         let nodes = claims().flat_map(|(_, nodes)| nodes).chain(placement.0.iter().flatten());
         let leaving = nodes.flat_map(|node| &capacity.nodes[*node].node.holds).filter(|hold| {
             hold.domain == *domain && (hold.stopped_at.is_some() || victims.contains(&hold.attempt.job))

@@ -7,8 +7,8 @@ use rackem_state::Shape;
 use rackem_text::count;
 
 use super::clearing::Clearing;
-use super::knapsack::{Aim, Choice, Offer, Prices, cheapest};
 use super::extent::{ALL, Extent, fitting, required};
+use super::knapsack::{Aim, Choice, Offer, Prices, cheapest};
 use super::wide;
 use crate::cluster::{Kind, Terrain};
 
@@ -162,7 +162,9 @@ impl Layout {
         };
         match self.form {
             Form::Segments { size } => take(area, size, if self.spread { 1 } else { ALL }),
-            Form::Wide { size, extent } => wide::search(area, self.nodes / size, size, extent, self.spread, Some(prices)),
+            Form::Wide { size, extent } => {
+                wide::search(area, self.nodes / size, size, extent, self.spread, Some(prices))
+            }
             Form::Whole => {
                 let parts = self.extent.parts_of(area, self.nodes)?;
                 let parts_used = |choice: &Choice| {
@@ -186,7 +188,9 @@ impl Layout {
             Extent { run: ALL, part: 1, parts } => format!(" within {}", count(parts, "block")),
             Extent { run: ALL, part, parts } => format!(" within {} of {part} blocks", count(parts, "aggregate")),
             Extent { run, part, parts } if part * parts >= run => format!(" within one aggregate of {run} blocks"),
-            Extent { run, part, parts } => format!(" within {} of one aggregate of {run}", count(part * parts, "block")),
+            Extent { run, part, parts } => {
+                format!(" within {} of one aggregate of {run}", count(part * parts, "block"))
+            }
         };
         let (size, each) = match self.form {
             Form::Whole if self.is_tree => return format!("{} nodes below one switch", self.nodes),

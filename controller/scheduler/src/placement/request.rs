@@ -109,3 +109,58 @@ impl<'a> Request<'a> {
         offers
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rackem_state::bench::{Bench, shape};
+
+    use super::*;
+
+    struct Empty;
+
+    impl Outlook for Empty {
+        fn offers(&self, role: &Role) -> Vec<NodeOffer> {
+            role.repaired_cluster()
+        }
+
+        fn is_clear(&self, _: &Unit) -> bool {
+            true
+        }
+    }
+
+    /// For each role, given with the most nodes that it can use: the blocks of its nodes.
+    fn place(racks: &[u32], roles: &[(Shape, usize)]) -> Option<Vec<String>> {
+        let mut capacity = Capacity::default();
+        capacity.follow(&Bench::with_racks(racks).state);
+        let mut request = Request { roles: Vec::new() };
+        for (shape, most) in roles {
+            request.roles.push(Role::new(shape, &capacity).unwrap());
+            request.roles.last_mut().unwrap().most = *most;
+        }
+        let placement = request.place_largest(&Empty)?;
+        assert_eq!(BTreeSet::from_iter(placement.nodes()).len(), placement.nodes().len(), "no node is taken twice");
+        let blocks = |nodes: &Vec<NodeId>| {
+            let blocks = Vec::from_iter(nodes.iter().map(|node| capacity.nodes[*node].node.block.to_string()));
+            Vec::from_iter(blocks.chunk_by(|a, b| a == b).map(|run| format!("{}:{}", run[0], run.len()))).join(" ")
+        };
+        Some(placement.0.iter().map(blocks).collect())
+    }
+
+    #[test]
+    fn the_role_with_the_largest_segment_chooses_first() {
+        let roles = [(shape(4, Some(2)), 4), (shape(8, Some(8)), 8)];
+        assert_eq!(place(&[10, 2], &roles).unwrap(), ["r1:2 r2:2", "r1:8"]);
+    }
+
+    #[test]
+    fn all_roles_are_placed_or_none() {
+        assert_eq!(place(&[9, 3], &[(shape(4, Some(2)), 4), (shape(8, Some(8)), 8)]), None);
+    }
+
+    #[test]
+    fn a_role_grows_by_whole_segments_into_what_the_others_leave() {
+        assert_eq!(place(&[9, 9], &[(shape(4, Some(4)), 32)]).unwrap(), ["r1:8 r2:8"]);
+        let roles = [(shape(4, Some(4)), 32), (shape(6, Some(6)), 6)];
+        assert_eq!(place(&[9, 9], &roles).unwrap(), ["r2:8", "r1:6"]);
+    }
+}

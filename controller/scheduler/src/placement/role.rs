@@ -82,7 +82,8 @@ impl<'a> Role<'a> {
         let needs = capacity.nodes.kinds().iter().map(|kind| {
             // "All of the GPUs" does not mean none, where other nodes have some.
             let lacks_gpus = shape.ask.gpus.is_none() && kind.total.gpus.count() == 0 && terrain.has_gpus;
-            Some(shape.ask.on(&kind.total)).filter(|need| !lacks_gpus && kind.total.covers(need) && shape.accepts(&kind.inventory))
+            Some(shape.ask.on(&kind.total))
+                .filter(|need| !lacks_gpus && kind.total.covers(need) && shape.accepts(&kind.inventory))
         });
         let (needs, layout) = (needs.collect(), Layout::of(shape, size, terrain));
         let mut role = Role { shape, capacity, terrain, most: size, layout, needs, required, only, excluded };

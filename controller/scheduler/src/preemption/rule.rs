@@ -133,9 +133,11 @@ impl Rules {
             Ground::Restart if job.strikes.is_looping(state.restart_rules()) => Rule::default(),
             Ground::Restart => Rule { largest: Some(gpus), ..for_gang(job, gpus, at) },
             // Evictions must not cascade. It may still claim nodes that are being left.
-            Ground::Standing | Ground::Fill if cools_at(job, state, tuning) > Some(at.snapshot.now()) => Rule::default(),
+            Ground::Standing | Ground::Fill if cools_at(job, state, tuning) > Some(at.snapshot.now()) => {
+                Rule::default()
+            }
             Ground::Standing => self.by_standing(job, gpus, at),
-            Ground::Fill => Rule::up_to(tuning.modest_gpus / 2),
+            Ground::Fill => Rule::up_to(tuning.fill_gpus),
         }
     }
 

@@ -85,7 +85,12 @@ impl<'a> VictimSearch<'a> {
     }
 
     /// A victim in several blocks was priced in part, and may have enough nodes to make others needless.
-    fn spare_the_needless(&self, request: &Request, placement: Placement, is_open: &dyn Fn(NodeId) -> bool) -> Eviction {
+    fn spare_the_needless(
+        &self,
+        request: &Request,
+        placement: Placement,
+        is_open: &dyn Fn(NodeId) -> bool,
+    ) -> Eviction {
         let chosen = self.victims_of(request, &placement);
         let their_nodes: usize = chosen.iter().map(|victim| victim.job.nodes.len()).sum();
         let first = Eviction { victims: chosen.iter().map(|victim| victim.job.id.job).collect(), placement };

@@ -122,7 +122,8 @@ impl Queue {
             self.classes_made += 1;
             ClassId { group, number: self.classes_made }
         });
-        let class = self.groups.entry(group).or_default().entry(id).or_insert_with(|| JobClass::new(key, rank, capacity));
+        let class =
+            self.groups.entry(group).or_default().entry(id).or_insert_with(|| JobClass::new(key, rank, capacity));
         let stands_out = class.insert(rank, Entry { job: job.clone(), length: length(job, state) });
 
         // One that has had its turn gets no second, or it could stay for ever.

@@ -41,9 +41,13 @@ impl Walk {
     pub fn next(&mut self, queue: &Queue, hope: &mut impl Hope) -> Option<(Cursor, Arc<Job>)> {
         while let Some(Reverse(cursor)) = self.0.pop() {
             let Some(class) = queue.class(cursor.class) else { continue };
-            let Some(longest) = hope(cursor.class, class, cursor.rank).map(|own| own.min(cursor.longest)) else { continue };
+            let Some(longest) = hope(cursor.class, class, cursor.rank).map(|own| own.min(cursor.longest)) else {
+                continue;
+            };
             match class.next_within(Included(cursor.rank), longest) {
-                Some((rank, entry)) if rank == cursor.rank => return Some((Cursor { longest, ..cursor }, entry.job.clone())),
+                Some((rank, entry)) if rank == cursor.rank => {
+                    return Some((Cursor { longest, ..cursor }, entry.job.clone()));
+                }
                 Some((rank, _)) => self.0.push(Reverse(Cursor { rank, longest, ..cursor })),
                 None => {}
             }

@@ -31,7 +31,8 @@ pub(crate) fn earliest(
 
     let timeline = &snapshot.timeline;
     let bounds = request.roles.iter().zip(&ready).map(|(role, ready)| {
-        let openings = ready.iter().enumerate().map(|(node, time)| timeline.next_opening(NodeId::new(node), candidate, *time));
+        let openings =
+            ready.iter().enumerate().map(|(node, time)| timeline.next_opening(NodeId::new(node), candidate, *time));
         role.lower_bound(&Vec::from_iter(openings)).unwrap_or(NEVER)
     });
     let bound = bounds.max().filter(|bound| *bound < NEVER)?;
@@ -39,7 +40,8 @@ pub(crate) fn earliest(
         return Some(plan);
     }
 
-    let mut times = Vec::from_iter(ready.iter().flatten().copied().chain(timeline.windows().map(|one| timeline.end_of(one))));
+    let mut times =
+        Vec::from_iter(ready.iter().flatten().copied().chain(timeline.windows().map(|one| timeline.end_of(one))));
     if request.roles.iter().any(|role| role.shape.exclusive) {
         let holds = snapshot.capacity.nodes.iter().flat_map(|(_, info)| &info.node.holds);
         times.extend(holds.map(|hold| snapshot.hold_end(hold)));
@@ -69,7 +71,8 @@ struct Ends<'a, F> {
 
 impl<'a, F: Fn(&RunningJob) -> bool> Ends<'a, F> {
     fn of(snapshot: &'a Snapshot, running: &'a Running, stays: F) -> Self {
-        let mut ends = Ends { snapshot, running, stays, last: vec![(snapshot.now(), 0); snapshot.capacity.nodes.len()] };
+        let mut ends =
+            Ends { snapshot, running, stays, last: vec![(snapshot.now(), 0); snapshot.capacity.nodes.len()] };
         for job in running.iter() {
             let Some(end) = ends.end_of(job) else { continue };
             for node in job.nodes.iter() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rackem_state::{Job, Span};
 
 use crate::cluster::jobs::{Rank, TeamId, has_budgets, queued_at};
-use crate::cluster::{Reservation, Snapshot};
+use crate::cluster::{Delays, Reservation, Snapshot};
 use crate::debug_pool;
 use crate::preemption::{Circumstances, is_large};
 use crate::queue::{Group, JobClass, Queue};
@@ -80,8 +80,35 @@ fn urgency(job: &Job, team: TeamId, at: Circumstances) -> f64 {
     f64::from(job.spec.shape.nodes).powi(tuning.size_power) * waited as f64 * first_start * need
 }
 
-/// Each partition has at most one.
-pub(crate) fn large_reservation<'a>(partition: &Option<String>, at: Circumstances<'a>) -> Option<&'a Reservation> {
-    let mut all = at.snapshot.timeline.reservations();
-    all.find(|one| one.job.spec.shape.partition == *partition && is_large(&one.job, at.snapshot, at.tuning))
+/// Whether a large gang may have a reservation beside those that its partition has.
+pub(crate) fn has_room_for_large(job: &Job, at: Circumstances) -> bool {
+    let (snapshot, shape) = (at.snapshot, &job.spec.shape);
+    let others = snapshot.timeline.reservations().filter(|one| one.job.spec.shape.partition == shape.partition);
+    let others = Vec::from_iter(others.filter(|one| is_large(&one.job, snapshot, at.tuning)));
+    let reserved = shape.nodes as usize + others.iter().map(|one| one.nodes.len()).sum::<usize>();
+    let all = snapshot.capacity.terrain(shape.partition.as_deref()).map_or(0, |terrain| terrain.size);
+    let team = crate::cluster::jobs::team_of(job, snapshot.state().config());
+    let is_needy = team.is_some_and(|team| at.standings.served(team) < at.tuning.needy_large);
+    others.is_empty()
+        || (is_needy
+            && reserved as f64 <= all as f64 * at.tuning.large_reserved
+            && others.iter().all(|one| one.team != team))
+}
+
+/// How far a reservation that keeps many nodes idle may be delayed, by a gang that would fill them.
+pub(crate) fn postponement(at: Circumstances) -> Option<Delays> {
+    let (snapshot, tuning) = (at.snapshot, at.tuning);
+    let least = (snapshot.capacity.in_service as f64 * tuning.idle_to_postpone) as usize;
+    snapshot.timeline.reservations().filter(|one| one.nodes.len() > least).find_map(|one: &Reservation| {
+        let idle = Some(snapshot.capacity.count_idle(one.nodes.iter().copied())).filter(|idle| *idle > least)?;
+        let patience = Span(snapshot.state().policy().max_min_runtime().0 * 2);
+        let has_waited = one.job.attempts.is_empty() && snapshot.now().since(one.job.eligible_at()) > patience;
+        if (tuning.x & 8 == 0 && has_waited)
+            || (tuning.x & 16 == 16 && one.team.is_some_and(|team| at.standings.served(team) < tuning.needy_large))
+        {
+            return None;
+        }
+        let worth = part_of(one.start.since(snapshot.now()), tuning.idle_weight * idle as f64 / one.nodes.len() as f64);
+        Some(Delays::Until(one.job.id, one.latest.filter(|latest| *latest > one.start)?.min(one.start + worth)))
+    })
 }

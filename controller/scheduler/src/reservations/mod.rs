@@ -6,4 +6,4 @@ mod earliest;
 mod grants;
 
 pub(crate) use earliest::{Plan, earliest};
-pub(crate) use grants::{gangs_by_urgency, is_near_the_front, large_reservation, may_reserve};
+pub(crate) use grants::{gangs_by_urgency, has_room_for_large, is_near_the_front, may_reserve, postponement};

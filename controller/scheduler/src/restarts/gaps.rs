@@ -36,7 +36,13 @@ struct Draft<'r> {
 
 impl<'a> GapSearch<'a> {
     /// `None` if its turn is over and its nodes are promised to another gang.
-    pub fn new(job: &Job, role: &'a Role, candidate: Candidate<'a>, is_in_turn: bool, at: Circumstances<'a>) -> Option<Self> {
+    pub fn new(
+        job: &Job,
+        role: &'a Role,
+        candidate: Candidate<'a>,
+        is_in_turn: bool,
+        at: Circumstances<'a>,
+    ) -> Option<Self> {
         let own = kept_nodes(job, role, &Candidate { delays: Delays::All, ..candidate }, at.snapshot);
         if !is_in_turn && own.len() > kept_nodes(job, role, &candidate, at.snapshot).len() {
             return None;
@@ -88,7 +94,8 @@ impl<'a> GapSearch<'a> {
         // A node that is only silent is not worth a preemption or a move.
         let is_sure = !self.old.iter().any(|node| self.at.snapshot.capacity.nodes[*node].is_away());
         let mut draft = self.draft(rule.filter(|_| is_sure));
-        let mut mend = |piece: &Vec<usize>| self.patch(&mut draft, piece) || (is_sure && self.relocate(&mut draft, piece));
+        let mut mend =
+            |piece: &Vec<usize>| self.patch(&mut draft, piece) || (is_sure && self.relocate(&mut draft, piece));
         let is_whole = self.broken_pieces().iter().all(&mut mend);
         let nodes = Vec::from_iter(draft.ranks.into_iter().flatten());
         if is_whole && self.role.fits(nodes.iter().map(|node| NodeOffer::plain(*node, false)).collect()) {
@@ -151,8 +158,9 @@ impl<'a> GapSearch<'a> {
     /// Nodes that the gang does not have: free ones, else by preemption; and promised ones last.
     fn find(&self, shape: &Shape, draft: &mut Draft, is_there: &dyn Fn(NodeId) -> bool) -> Option<Vec<NodeId>> {
         let (snapshot, taken) = (self.at.snapshot, BTreeSet::from_iter(draft.ranks.iter().flatten().copied()));
-        let is_open =
-            |node: NodeId| is_there(node) && self.role.need(node).is_some() && !self.is_own(node) && !taken.contains(&node);
+        let is_open = |node: NodeId| {
+            is_there(node) && self.role.need(node).is_some() && !self.is_own(node) && !taken.contains(&node)
+        };
         let request = Request::of(shape, &snapshot.capacity).ok()?;
         let delays = [Some(Delays::None), self.is_in_turn.then_some(Delays::All)];
         let Eviction { placement, victims } = delays.into_iter().flatten().find_map(|delays| {
@@ -160,8 +168,13 @@ impl<'a> GapSearch<'a> {
             match request.place(&Only(FreeNow::new(snapshot, &candidate), &is_open)) {
                 Some(placement) => Some(Eviction { placement, victims: Vec::new() }),
                 None => {
-                    let is_of_use = |(job, _): &(&crate::cluster::RunningJob, f64)| job.nodes.iter().any(|node| is_there(*node));
-                    VictimSearch::new(snapshot, candidate).run(&request, victims(draft.rule?, self.at).filter(is_of_use), &is_open)
+                    let is_of_use =
+                        |(job, _): &(&crate::cluster::RunningJob, f64)| job.nodes.iter().any(|node| is_there(*node));
+                    VictimSearch::new(snapshot, candidate).run(
+                        &request,
+                        victims(draft.rule?, self.at).filter(is_of_use),
+                        &is_open,
+                    )
                 }
             }
         })?;

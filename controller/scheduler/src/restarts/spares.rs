@@ -40,7 +40,8 @@ fn spares_left(job: &Job, members: &[Member], candidate: &Candidate, snapshot: &
     let unit_of = |node: NodeId| role.terrain.unit_of(node).filter(|_| shape.segment.is_some());
     let mut spares = Vec::new();
     for (segment, piece) in (0..).zip(ranked.chunks(shape.piece() as usize)) {
-        let beside = pool.extract_if(.., |node| unit_of(*node) == unit_of(piece[0])).take(job.spec.shape.spares as usize);
+        let beside =
+            pool.extract_if(.., |node| unit_of(*node) == unit_of(piece[0])).take(job.spec.shape.spares as usize);
         spares.extend(beside.filter_map(|node| member(&role, node, nodes[node].node.free(), segment, ChannelId(0))));
     }
     Some(spares)

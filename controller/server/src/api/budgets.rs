@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use rackem_planner::{Standing, standings};
 use rackem_proto::api as pb;
+use rackem_scheduler::{Standing, standings};
 use rackem_state::command::{Action, NewShare, SetShares};
 use rackem_state::{Config, Fraction, is_within_account, limits};
 use rackem_text::excerpt;
@@ -38,7 +38,7 @@ pub async fn list(context: Context, request: pb::ListBudgetsRequest) -> Result<p
     }
     // Leases are summed over all jobs, which can take a while.
     let answer = move || {
-        let all = if state.config().budgets.is_empty() { Vec::new() } else { standings(&state, now) };
+        let all = standings(&state, now);
         let chosen = all.iter().filter(|one| tree.is_empty() || is_within_account(&one.account, &tree));
         let budgets = chosen.map(|one| view(state.config(), one)).collect();
         pb::ListBudgetsResponse { budgets, window: Some(views::duration(state.policy().window())), stale }

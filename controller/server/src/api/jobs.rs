@@ -6,14 +6,15 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use prost::Message;
 use rackem_proto::api as pb;
+use rackem_scheduler::{Prospect, Reasons};
 use rackem_state::command::{Action, ControlJob, JobAction};
-use rackem_state::{Job, JobId, JobState, State, Time};
+use rackem_state::{Job, JobId, JobState, NodeName, State, Time};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Answers, Context, bad_page_token, budgets, gates, page_size, steps, views};
+use super::{Answers, Context, bad_page_token, budgets, gates, off_thread, page_size, steps, views};
 use crate::controller::Reading;
 
 const PAGE_JOBS: usize = 1_000;
@@ -24,10 +25,30 @@ const PAGE_SCAN: usize = 20_000;
 /// Why a job waits can change with any log entry, so a watcher is told at most this often.
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
 
-fn view(context: &Context, state: &State, job: &Arc<Job>) -> pb::Job {
-    let readable = views::readable(job, context.reader(job));
-    let reason = context.controller.explain(|explainer, now| explainer.reason(state, now, &readable));
-    views::job(&state.in_full(job), reason, context.reader(job))
+/// Only a pending job needs the scheduler's word.
+async fn view(context: &Context, state: &Arc<State>, job: &Arc<Job>) -> Result<pb::Job, Status> {
+    let reader = context.reader(job);
+    let view = views::job(&state.in_full(job), None, reader);
+    if job.state != JobState::Pending {
+        return Ok(pb::Job { reason: rackem_lifecycle::after_start(state, &views::readable(job, reader)), ..view });
+    }
+    let (forecast, state, job) = (context.controller.forecast(state).await?, state.clone(), job.clone());
+    off_thread(move || explained(view, &state, &views::readable(&job, reader), &mut forecast.reasons())).await
+}
+
+fn explained(view: pb::Job, state: &State, job: &Job, reasons: &mut Reasons) -> pb::Job {
+    let Prospect { starts_by, reserved_nodes } =
+        if job.is_queued() { reasons.forecast().prospect(job) } else { Prospect::default() };
+    pb::Job {
+        reason: rackem_lifecycle::reason(state, job, reasons),
+        starts_by: starts_by.map(views::timestamp),
+        reserved_nodes: hostlist_of(&reserved_nodes),
+        ..view
+    }
+}
+
+fn hostlist_of(nodes: &[NodeName]) -> Option<String> {
+    (!nodes.is_empty()).then(|| rackem_topology::hostlist::compress(nodes))
 }
 
 pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result<pb::ControlJobResponse, Status> {
@@ -68,20 +89,21 @@ async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Sta
 pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::GetJobResponse, Status> {
     let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
     let _present = steps::wait_for_session(&context, &job);
-    Ok(pb::GetJobResponse { job: Some(view(&context, &state, &job)), stale })
+    Ok(pb::GetJobResponse { job: Some(view(&context, &state, &job).await?), stale })
 }
 
 pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::GetWhyResponse, Status> {
     let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
-    let job = views::readable(&job, context.reader(&job));
-    let why = context.controller.explain(|explainer, now| explainer.why(&state, now, &job));
+    let (forecast, reader) = (context.controller.forecast(&state).await?, context.reader(&job));
+    let (seen, asked, now) = (state.clone(), job.clone(), context.controller.now());
+    let why =
+        off_thread(move || rackem_lifecycle::why(&seen, now, &views::readable(&asked, reader), &forecast)).await?;
     Ok(pb::GetWhyResponse {
         state: views::job_state(job.state).into(),
         reason: why.reason,
         blocking_jobs: why.blocking_jobs.iter().map(|id| id.0).collect(),
         starts_by: why.starts_by.map(views::timestamp),
-        reserved_nodes: (!why.reserved_nodes.is_empty())
-            .then(|| rackem_topology::hostlist::compress(&why.reserved_nodes)),
+        reserved_nodes: hostlist_of(&why.reserved_nodes),
         would_start_with_segment: why.would_start_with_segment,
         free_by_block: why
             .free_by_block
@@ -109,6 +131,7 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
         None => (after, state.last_job()),
     };
     let ended_after = request.ended_after.map(views::time);
+    let forecast = context.controller.forecast(&state).await?;
     let page = move || {
         let mut recent = state.jobs_after(after).take_while(|job| job.id <= last).cloned().peekable();
         let start = || after.max(history_start(&context, ended_after, last));
@@ -120,29 +143,25 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
         });
 
         let (mut chosen, mut bytes, mut next_page_token) = (Vec::new(), 0, String::new());
+        let mut reasons = forecast.reasons();
         for (scanned, job) in (1..).zip(merged) {
             let id = job.id;
             let is_shown = job.ended.is_none_or(|ended| request.all && Some(ended.at) >= ended_after);
             if is_shown && (request.user.is_empty() || request.user == job.user) {
-                let view = views::job(&state.in_full(&job), None, context.reader(&job));
+                let reader = context.reader(&job);
+                let view = views::job(&state.in_full(&job), None, reader);
+                let view = explained(view, &state, &views::readable(&job, reader), &mut reasons);
                 bytes += view.encoded_len();
-                chosen.push((job, view));
+                chosen.push(view);
             }
             if chosen.len() >= page_size(request.page_size, PAGE_JOBS) || bytes >= PAGE_BYTES || scanned >= PAGE_SCAN {
                 next_page_token = id.to_string();
                 break;
             }
         }
-        let jobs = context.controller.explain(|explainer, now| {
-            let explained = |(job, view): (Arc<Job>, _)| pb::Job {
-                reason: explainer.reason(&state, now, &views::readable(&job, context.reader(&job))),
-                ..view
-            };
-            chosen.into_iter().map(explained).collect()
-        });
-        pb::ListJobsResponse { jobs, next_page_token, stale }
+        pb::ListJobsResponse { jobs: chosen, next_page_token, stale }
     };
-    tokio::task::spawn_blocking(page).await.map_err(|error| Status::internal(error.to_string()))
+    off_thread(page).await
 }
 
 /// An id up to which no job has finished since this time. It spares a listing of the last day a scan of every month.
@@ -182,7 +201,7 @@ async fn send_changes(
     loop {
         let state = states.borrow_and_update().clone();
         let job = context.controller.job(&state, id)?;
-        let now = Some(view(context, &state, &job));
+        let now = Some(view(context, &state, &job).await?);
         let index = state.index();
         drop(state);
         if now != sent {

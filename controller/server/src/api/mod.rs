@@ -332,3 +332,8 @@ impl Scheduler for Api {
         self.answer(request, certificates::revoke).await
     }
 }
+
+/// For work that grows with the cluster or the queue, which must not hold up other calls.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+}

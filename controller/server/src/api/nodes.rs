@@ -9,7 +9,7 @@ use rackem_state::{NodeName, State};
 use rackem_topology::hostlist;
 use tonic::Status;
 
-use super::{Context, bad_page_token, page_size, views};
+use super::{Context, bad_page_token, off_thread, page_size, views};
 use crate::controller::Reading;
 
 const PAGE_NODES: usize = 5_000;
@@ -19,11 +19,11 @@ pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb:
     let after =
         (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose().map_err(bad_page_token)?;
     let Reading { state, stale } = context.read().await?;
-    let (mut page, mut bytes) = (pb::ListNodesResponse { stale, ..Default::default() }, 0);
-    context.controller.explain(|explainer, _| {
-        let capacity = explainer.capacity(&state);
+    let forecast = context.controller.forecast(&state).await?;
+    off_thread(move || {
+        let (mut page, mut bytes) = (pb::ListNodesResponse { stale, ..Default::default() }, 0);
         for node in state.nodes_after(after) {
-            let view = views::node(capacity, node, context.caller.is_operator());
+            let view = views::node(&state, &forecast, node, context.caller.is_operator());
             bytes += view.encoded_len();
             page.nodes.push(view);
             if page.nodes.len() >= page_size(request.page_size, PAGE_NODES) || bytes >= PAGE_BYTES {
@@ -31,8 +31,9 @@ pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb:
                 break;
             }
         }
-    });
-    Ok(page)
+        page
+    })
+    .await
 }
 
 /// Names all of the nodes that the cluster does not have.

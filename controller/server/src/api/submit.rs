@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use rackem_planner::{add_spares, rule_messages, settle_account, settle_segment};
 use rackem_proto::api as pb;
+use rackem_scheduler::{add_spares, rule_messages, settle_account, settle_segment};
 use rackem_state::command::{Action, Array, Submit};
 use rackem_state::{Ask, Digest, JobSpec, Retry, RuleAction, Shape, Span, State, Time, Warning};
 use rackem_text::{excerpt, printable, signal};

@@ -25,6 +25,7 @@ pub async fn list(
     }
     let phase = pb::JobPhase::try_from(request.phase).map_err(|_| Status::invalid_argument("the phase is unknown"))?;
     let Reading { state, stale } = context.read().await?;
+    let forecast = context.controller.forecast(&state).await?;
     let answer = move || {
         let active = active(&state);
         let waiting = state.live_jobs().saturating_sub(active.len());
@@ -49,13 +50,12 @@ pub async fn list(
             }
             matching += 1;
         }
-        let jobs = context.controller.explain(|explainer, now| {
-            let explained = |(job, summary): (&Arc<Job>, _)| pb::JobSummary {
-                reason: explainer.reason(&state, now, &views::readable(job, context.reader(job))),
-                ..summary
-            };
-            chosen.into_iter().map(explained).collect()
-        });
+        let mut reasons = forecast.reasons();
+        let explained = |(job, summary): (&Arc<Job>, _)| pb::JobSummary {
+            reason: rackem_lifecycle::reason(&state, &views::readable(job, context.reader(job)), &mut reasons),
+            ..summary
+        };
+        let jobs = chosen.into_iter().map(explained).collect();
         let [waiting, active, finished] = [waiting, active.len(), state.finished_jobs().count()].map(|n| n as u32);
         pb::ListJobSummariesResponse { jobs, matching, partial, waiting, active, finished, stale }
     };

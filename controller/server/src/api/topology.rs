@@ -1,14 +1,14 @@
 //! The topologies, and the free capacity in them.
 
-use rackem_planner::{Tray, survey};
 use rackem_proto::api as pb;
+use rackem_scheduler::Tray;
 use rackem_state::command::Action;
 use rackem_state::{NodeName, State, limits};
 use rackem_text::excerpt;
 use rackem_topology::{Block, Blocks, Layout, Topologies, Topology, Tree, files, hostlist};
 use tonic::Status;
 
-use super::Context;
+use super::{Context, off_thread};
 use crate::controller::Reading;
 
 /// The blocks that nodes are in and the switches that were discovered, as topologies that could be applied.
@@ -79,11 +79,10 @@ pub async fn capacity(context: Context, request: pb::GetCapacityRequest) -> Resu
         return Err(Status::invalid_argument(format!("a segment has 1 to {} nodes", limits::NODES_PER_JOB)));
     }
     let Reading { state, stale } = context.read().await?;
-    let partition = Some(request.partition.as_str()).filter(|name| !name.is_empty());
-    let found = context
-        .controller
-        .explain(|explainer, now| survey(explainer.capacity(&state), now, partition, request.segment));
-    let found = found.map_err(Status::failed_precondition)?;
+    let forecast = context.controller.forecast(&state).await?;
+    let survey =
+        move || forecast.survey(Some(request.partition.as_str()).filter(|name| !name.is_empty()), request.segment);
+    let found = off_thread(survey).await?.map_err(Status::failed_precondition)?;
     let tray = |tray| match tray {
         Tray::Free => pb::TrayState::Free,
         Tray::Shared => pb::TrayState::Shared,

@@ -1,7 +1,7 @@
 //! Checks an update as a submission of the changed job would be, and logs it.
 
-use rackem_planner::{add_spares, rule_messages, settle_account};
 use rackem_proto::api as pb;
+use rackem_scheduler::{add_spares, rule_messages, settle_account};
 use rackem_state::command::{Action, Update};
 use rackem_state::{JobId, JobSpec, JobState, Reach, RuleAction, Span, State, Time};
 use rackem_text::count;

@@ -4,8 +4,9 @@ pub mod public;
 
 use std::borrow::Cow;
 
-use rackem_planner::{Capacity, Condition, conditions, node_reason};
+use rackem_lifecycle::{Condition, conditions, node_reason};
 use rackem_proto::api as pb;
+use rackem_scheduler::{Earmark, Forecast};
 use rackem_state::{
     ArrayTask, Attempt, Job, JobSpec, JobState, Liveness, Member, Node, Outcome, Resources, Span, Time,
 };
@@ -101,6 +102,8 @@ pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
         exit_code: job.exit_code(),
         submitted_at: Some(timestamp(job.submitted_at)),
         started_at: begun.and_then(|attempt| attempt.committed_at).map(timestamp),
+        starts_by: None,
+        reserved_nodes: None,
         lease_ends_at: job.live_attempt().and_then(|(_, attempt)| attempt.lease_end()).map(timestamp),
         promised_by: begun.map_or(job.promised, |attempt| attempt.promised).map(timestamp),
         ended_at: job.ended.map(|ended| timestamp(ended.at)),
@@ -224,9 +227,20 @@ pub fn node_state(node: &Node) -> pb::NodeState {
     }
 }
 
+fn set_aside(earmark: Earmark) -> pb::NodeCondition {
+    let kind = match earmark {
+        Earmark::Maintenance { .. } => "maintenance",
+        Earmark::Account { .. } => "account",
+        Earmark::Exclusive(_) => "exclusive",
+        Earmark::DebugPool => "debug",
+        Earmark::Planned(_) => "planned",
+    };
+    pb::NodeCondition { kind: kind.into(), text: earmark.to_string(), since: None }
+}
+
 /// Only an operator sees what its conditions quote of jobs. A drain's reason is an operator's own words.
-pub fn node(capacity: &Capacity, node: &Node, for_operator: bool) -> pb::Node {
-    let (state, mut conditions) = (node_state(node), conditions(capacity, node));
+pub fn node(state: &rackem_state::State, forecast: &Forecast, node: &Node, for_operator: bool) -> pb::Node {
+    let (state, mut conditions) = (node_state(node), conditions(state, forecast.capacity(), node));
     for condition in conditions.iter_mut().filter(|condition| !for_operator && condition.kind != "drain") {
         condition.text = public::node_text(&condition.text).into();
     }
@@ -238,6 +252,7 @@ pub fn node(capacity: &Capacity, node: &Node, for_operator: bool) -> pb::Node {
         block: node.block.to_string(),
         state: state.into(),
         reason: node_reason(&conditions),
+        set_aside: forecast.earmark(&node.name).map(set_aside),
         conditions: conditions
             .into_iter()
             .map(|Condition { kind, text, since }| pb::NodeCondition {

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_planner::ending;
+use rackem_lifecycle::ending;
 use rackem_proto::api::{Event, NodeState};
 use rackem_state::{Attempt, Booking, Command, Effect, Job, JobState, Liveness, Node, NodeName, Phase, State, limits};
 use rackem_text::{count, excerpt};

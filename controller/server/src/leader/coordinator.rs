@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rackem_planner::Planner;
+use rackem_lifecycle::{Planner, SchedulerFault};
 use rackem_state::{Command, Span};
 use rackem_topology::hostlist;
-use tracing::{debug, info, warn};
+use tracing::{debug, error, info, warn};
 
 use super::Office;
 use crate::controller::Controller;
+use crate::metrics::Meters;
 
 /// The planner wakes several times a second. A longer gap means that this process or its log stalled.
 const STALL: Span = Span::secs(1);
@@ -18,7 +19,19 @@ const STALL: Span = Span::secs(1);
 const LONG_PASS: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_millis(100);
 
-pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
+/// On a thread of its own until the office closes, so that a long pass holds up no call and no node's stream.
+pub fn start(controller: Arc<Controller>, office: Arc<Office>) {
+    let plan = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+        let runtime = runtime.unwrap_or_else(|error| crate::fatal(format_args!("cannot start the planner: {error}")));
+        runtime.block_on(office.closed.clone().run_until_cancelled_owned(run(controller, office)));
+    };
+    if let Err(error) = std::thread::Builder::new().name("planner".into()).spawn(plan) {
+        crate::fatal(format_args!("cannot start the planner: {error}"));
+    }
+}
+
+async fn run(controller: Arc<Controller>, office: Arc<Office>) {
     let mut states = controller.states.clone();
     let mut last_round = office.clock.now();
     let mut planner = Planner::new(last_round);
@@ -47,6 +60,8 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
         let commands = planner.plan(&state, now);
         let took = began.elapsed();
         meters.passes.observe(took.as_secs_f64());
+        office.forecasts.publish(state.index(), planner.take_forecast());
+        planner.take_faults().into_iter().for_each(|fault| report(fault, meters));
         let rested = tokio::time::Instant::now() + took.min(LONGEST_REST);
         if !commands.is_empty() {
             match office.proposer.propose_plan(&commands).await {
@@ -75,6 +90,19 @@ pub async fn run(controller: Arc<Controller>, office: Arc<Office>) {
         }
         if took > LONG_PASS {
             tokio::time::sleep_until(rested).await;
+        }
+    }
+}
+
+fn report(fault: SchedulerFault, meters: &Meters) {
+    match fault {
+        SchedulerFault::Panic(panic) => {
+            meters.panics.inc();
+            error!(set_aside = panic.set_aside.map(|job| job.0), cause = panic.message, "the scheduler has panicked");
+        }
+        SchedulerFault::Refused(refusal) => {
+            meters.refused.inc();
+            warn!(%refusal, "the state has refused a decision of the scheduler");
         }
     }
 }

@@ -47,6 +47,7 @@ pub struct Office {
     pub links: Links,
     pub steps: crate::api::Callers,
     pub followers: crate::api::Followers,
+    pub forecasts: crate::forecasts::Published,
     pub census: metrics::Census,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
@@ -150,11 +151,12 @@ async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToke
         links: Links::default(),
         steps: Default::default(),
         followers: Default::default(),
+        forecasts: Default::default(),
         census: Default::default(),
         members: Default::default(),
         closed: closed.clone(),
     });
-    tokio::spawn(closed.clone().run_until_cancelled_owned(coordinator::run(controller.clone(), office.clone())));
+    coordinator::start(controller.clone(), office.clone());
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(metrics::follow_jobs(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(api::end_abandoned(controller.clone(), office.clone())));

@@ -1,6 +1,6 @@
 //! What a node should hold, as it is sent.
 
-use rackem_planner::{Order, RepairOrder, repair_order, time_limit_warning};
+use rackem_lifecycle::{Order, RepairOrder, repair_order};
 use rackem_proto::node::wanted::Goal;
 use rackem_proto::{api, node as pb, slurm};
 use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, Seat, State};
@@ -16,7 +16,7 @@ pub fn wanted(state: &State, id: AttemptId, order: Order) -> pb::Wanted {
     match order {
         Order::Prepare => plain(Goal::Prepare),
         Order::Run { master_port } => {
-            let warn_after_ms = state.job(id.job).map(|job| time_limit_warning(&job.spec).unwrap_or_default().0);
+            let warn_after_ms = state.job(id.job).map(|job| job.spec.time_limit_warning().unwrap_or_default().0);
             pb::Wanted { master_port, warn_after_ms, ..plain(Goal::Run) }
         }
         Order::Stop { warning, grace } => {
@@ -74,7 +74,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         feature_level: state.feature_level(),
         grace_ms: job.grace(state.policy()).0,
         warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
-        warn_after_ms: time_limit_warning(&job.spec).unwrap_or_default().0,
+        warn_after_ms: job.spec.time_limit_warning().unwrap_or_default().0,
         stall_timeout_ms: job.spec.stall_timeout(state.config()).0,
         first_step: Some(pb::Step {
             command: step.command.clone(),

@@ -8,7 +8,7 @@ mod tunnel;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use rackem_planner::{Report, Testimony};
+use rackem_lifecycle::{Report, Testimony};
 use rackem_proto::node::{OutputWanted, output_part::Part, to_node};
 use rackem_state::{Liveness, NodeName, State, Time};
 pub use session::LinkService;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rackem_planner::{
+use rackem_lifecycle::{
     Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, WitnessReport,
 };
 use rackem_proto::node as pb;

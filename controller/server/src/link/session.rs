@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryFutureExt};
 use openraft::async_runtime::WatchReceiver;
-use rackem_planner::{CONFIRMATION_AGE, Report, Testimony, orders, pace, permitted, reboot_order, suspect_after};
+use rackem_lifecycle::{CONFIRMATION_AGE, Report, Testimony, orders, pace, permitted, reboot_order, suspect_after};
 use rackem_proto::node::node_link_server::NodeLink;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::wanted::Goal;

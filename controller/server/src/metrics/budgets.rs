@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rackem_planner::Standing;
+use rackem_scheduler::Standing;
 use rackem_state::{Fraction, State, Time, lineage};
 
 use super::sheet::{Sheet, seconds};

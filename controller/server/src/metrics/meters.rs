@@ -34,6 +34,8 @@ pub struct Meters {
     pub passes: Histogram,
     pub applied: Counter,
     pub stale: Counter,
+    pub refused: Counter,
+    pub panics: Counter,
     pub submitted: Counter,
     waits: Family<Labels, Histogram>,
     pub launches: Histogram,
@@ -85,6 +87,8 @@ impl Default for Meters {
             passes: latencies(),
             applied: Counter::default(),
             stale: Counter::default(),
+            refused: Counter::default(),
+            panics: Counter::default(),
             submitted: Counter::default(),
             waits: Family::new_with_constructor(waits),
             launches: Histogram::new([0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0]),
@@ -126,6 +130,8 @@ impl Meters {
         sheet.add("rackem_planner_pass_duration_seconds", "One look at what has changed", self.passes.clone());
         sheet.add("rackem_planner_decisions", "Decisions that took effect", self.applied.clone());
         sheet.add("rackem_planner_stale_decisions", "Decisions that the state refused", self.stale.clone());
+        sheet.add("rackem_scheduler_refused_decisions", "Decisions that were wrong when made", self.refused.clone());
+        sheet.add("rackem_scheduler_panics", "Passes that have panicked", self.panics.clone());
         sheet.add("rackem_jobs_submitted", "Jobs accepted, each task of an array among them", self.submitted.clone());
         sheet.add("rackem_queue_wait_seconds", "Until a job's first allocation", self.waits.clone());
         sheet.add("rackem_launch_duration_seconds", "For all of an attempt's nodes to prepare", self.launches.clone());

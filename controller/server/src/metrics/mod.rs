@@ -24,7 +24,7 @@ use http::{HeaderMap, StatusCode};
 pub(crate) use meters::{Meters, latencies};
 use rackem_discovery::service::{METRICS, METRICS_TYPE, refusal, token};
 use rackem_discovery::{Error, Result};
-use rackem_planner::Explainer;
+use rackem_scheduler::{Forecast, standings};
 use rackem_state::Time;
 use tokio::task::spawn_blocking;
 
@@ -99,9 +99,10 @@ async fn leaders_text(controller: Arc<Controller>, office: Arc<Office>) -> Resul
         if let Some((_, text)) = last.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
             return Ok(text.clone());
         }
-        let own = office.clone();
+        let (own, forecast) =
+            (office.clone(), controller.forecast(&controller.state()).await.map_err(Error::internal)?);
         let walk = move || {
-            let look = |jobs: &Jobs| controller.explain(|explainer, now| cluster(jobs, explainer, now));
+            let look = |jobs: &Jobs| cluster(jobs, &forecast, controller.now());
             own.census.with_jobs(&controller, look).text() + &own.discovery.metrics()
         };
         let text = spawn_blocking(walk).await.map_err(Error::internal)?;
@@ -110,11 +111,12 @@ async fn leaders_text(controller: Arc<Controller>, office: Arc<Office>) -> Resul
     tokio::spawn(fresh_or_new).await.map_err(Error::internal)?
 }
 
-/// Its cost follows the nodes and the budgets, and not the queue.
-fn cluster(jobs: &Jobs, explainer: &mut Explainer, now: Time) -> Sheet {
+fn cluster(jobs: &Jobs, forecast: &Forecast, now: Time) -> Sheet {
     let (mut sheet, state) = (Sheet::default(), jobs.state());
     jobs.write(&mut sheet, now);
-    nodes::write(&mut sheet, state, explainer.capacity(state), jobs.smallest_piece());
-    budgets::write(&mut sheet, state, explainer.standings(state, now), now);
+    nodes::write(&mut sheet, state, forecast.capacity(), jobs.smallest_piece());
+    budgets::write(&mut sheet, state, standings(state, now), now);
+    let set_aside = forecast.jobs_set_aside() as f64;
+    sheet.gauge("rackem_jobs_set_aside", "Jobs that the scheduler has panicked over, and leaves alone", set_aside);
     sheet
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_planner::{Capacity, conditions, widespread_troubles};
+use rackem_lifecycle::{conditions, widespread_troubles};
 use rackem_proto::api::NodeState;
+use rackem_scheduler::Capacity;
 use rackem_state::{ChannelId, Domain, Node, State};
 
 use super::sheet::Sheet;
@@ -39,7 +40,7 @@ const KINDS: [&str; 15] = [
 
 pub fn write(sheet: &mut Sheet, state: &State, capacity: &Capacity, smallest_piece: Option<u32>) {
     let nodes: Vec<&Node> = state.nodes().map(|node| &**node).collect();
-    health(sheet, &nodes, capacity);
+    health(sheet, state, &nodes, capacity);
     let widespread = widespread_troubles(state).into_iter().map(|(_, nodes)| nodes).max().unwrap_or(0) as f64;
     sheet.gauge(
         "rackem_nodes_failing_together",
@@ -51,7 +52,7 @@ pub fn write(sheet: &mut Sheet, state: &State, capacity: &Capacity, smallest_pie
     channels(sheet, &nodes, state);
 }
 
-fn health(sheet: &mut Sheet, nodes: &[&Node], capacity: &Capacity) {
+fn health(sheet: &mut Sheet, state: &State, nodes: &[&Node], capacity: &Capacity) {
     let count = |has: &dyn Fn(&Node) -> bool| nodes.iter().filter(|node| has(node)).count() as f64;
     let states = STATES.map(|(state, word)| ([word], count(&|node| views::node_state(node) == state)));
     sheet.gauges("rackem_nodes", "As `rackem nodes` shows them", ["state"], states);
@@ -59,7 +60,7 @@ fn health(sheet: &mut Sheet, nodes: &[&Node], capacity: &Capacity) {
 
     let mut by_kind = BTreeMap::from(KINDS.map(|kind| (kind, Vec::new())));
     for node in nodes {
-        for kind in BTreeSet::from_iter(conditions(capacity, node).iter().map(|condition| condition.kind)) {
+        for kind in BTreeSet::from_iter(conditions(state, capacity, node).iter().map(|condition| condition.kind)) {
             by_kind.entry(kind).or_default().push(node.name.as_str());
         }
     }

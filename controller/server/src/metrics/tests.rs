@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_planner::{Explainer, Scheduler};
+use rackem_scheduler::Scheduler;
 use rackem_state::bench::{Bench, shape, spec};
 use rackem_state::command::{JobAction, NodeAction};
 use rackem_state::{JobSpec, Span};
@@ -14,24 +14,24 @@ struct Rig {
     bench: Bench,
     jobs: Jobs,
     meters: Meters,
-    explainer: Explainer,
 }
 
 impl Rig {
     fn new(bench: Bench) -> Rig {
         let jobs = Jobs::of(&Arc::new(bench.state.clone()));
-        Rig { bench, jobs, meters: Meters::default(), explainer: Explainer::default() }
+        Rig { bench, jobs, meters: Meters::default() }
     }
 
     fn plan(&mut self) {
-        for command in Scheduler::default().plan(&mut self.bench.state.clone(), self.bench.now) {
+        for command in Scheduler::default().plan_guarded(&self.bench.state, self.bench.now).unwrap().commands {
             self.bench.must(command);
         }
     }
 
     fn scrape(&mut self) -> BTreeMap<String, f64> {
         self.jobs.follow(&Arc::new(self.bench.state.clone()), &self.meters);
-        let mut sheet: Sheet = cluster(&self.jobs, &mut self.explainer, self.bench.now);
+        let mut sheet: Sheet =
+            cluster(&self.jobs, &Scheduler::rehearse(&self.bench.state, self.bench.now), self.bench.now);
         self.meters.write(&mut sheet);
         let text = sheet.text();
         let samples = text.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());

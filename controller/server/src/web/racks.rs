@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_proto::api as pb;
-use rackem_topology::{BlockName, NodeName, files, hostlist};
+use rackem_topology::{BlockName, NodeName, files};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tonic::Status;
@@ -43,7 +43,7 @@ struct Tray {
     jobs: Vec<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     spare_for: Vec<u64>,
-    /// By an operator's reservation, now.
+    /// By an operator, for debug jobs, or for a waiting job.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     reserved: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -65,12 +65,11 @@ pub async fn racks(call: Call) -> Result<Racks, Status> {
     }
     // With no quorum each call waits for one, so these wait together.
     let topology = async { call.api().get_topology(call.request(pb::GetTopologyRequest {})).await };
-    let bookings = async { call.api().list_reservations(call.request(pb::ListReservationsRequest {})).await };
-    let (found, topology, bookings) = tokio::try_join!(active_jobs(&call), topology, bookings)?;
+    let (found, topology) = tokio::try_join!(active_jobs(&call), topology)?;
     let arranged = move || {
         let label = |job: &pb::JobSummary| json!({"id": job.id, "name": job.name, "user": job.user, "account": job.account, "stalled": job.stalled});
         Racks {
-            racks: arrange(nodes, topology.get_ref(), &bookings.get_ref().reservations),
+            racks: arrange(nodes, topology.get_ref()),
             jobs: found.jobs.iter().map(label).collect(),
             active: found.active,
             waiting: found.waiting,
@@ -94,17 +93,12 @@ async fn active_jobs(call: &Call) -> Result<pb::ListJobSummariesResponse, Status
 }
 
 /// Racks and trays come in the order that people count in.
-fn arrange(nodes: Vec<pb::Node>, topology: &pb::GetTopologyResponse, bookings: &[pb::Reservation]) -> Vec<Rack> {
-    let now = (crate::raft::unix_ms() / 1_000) as i64;
-    let begun = bookings.iter().filter(|booking| booking.start.is_some_and(|start| start.seconds <= now));
-    let reserved: BTreeSet<_> = begun.flat_map(|booking| hostlist::nodes(&booking.nodes).unwrap_or_default()).collect();
-
+fn arrange(nodes: Vec<pb::Node>, topology: &pb::GetTopologyResponse) -> Vec<Rack> {
     let (mut racks, mut joined) = (BTreeMap::<BlockName, BTreeMap<NodeName, Tray>>::new(), BTreeSet::new());
     for node in nodes {
         let (Ok(block), Ok(name)) = (node.block.parse(), node.name.parse::<NodeName>()) else { continue };
         joined.insert(name.clone());
-        let tray = Tray { reserved: reserved.contains(&name), ..tray(node) };
-        racks.entry(block).or_default().insert(name, tray);
+        racks.entry(block).or_default().insert(name, tray(node));
     }
     let parse = || files::parse("the topology", topology.yaml.as_bytes(), &mut |_: &str| Err(String::new())).ok();
     let applied = topology.applied.then(parse).flatten();
@@ -126,7 +120,7 @@ fn tray(node: pb::Node) -> Tray {
         name: node.name,
         jobs: node.jobs,
         spare_for: node.spare_for,
-        reserved: false,
-        reason: node.reason,
+        reserved: node.set_aside.is_some(),
+        reason: node.reason.or(node.set_aside.map(|set_aside| set_aside.text)),
     }
 }

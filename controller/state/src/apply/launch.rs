@@ -157,7 +157,8 @@ impl Change<'_> {
                 continue;
             }
             // A gang's nodes in one domain mostly share a channel.
-            let is_known = free_channel.as_ref().is_some_and(|(domain, id)| *id == member.channel && node.is_in(domain));
+            let is_known =
+                free_channel.as_ref().is_some_and(|(domain, id)| *id == member.channel && node.is_in(domain));
             if member.channel.0 >= node.inventory.imex_channels
                 || !(is_known || self.state.channels.is_free(&node.domain(), member.channel))
             {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use openraft::storage::{IOFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{EntryPayload, RaftLogReader, RaftSnapshotBuilder, StorageError};
-use rackem_planner::{Planner, Progress, Report};
+use rackem_lifecycle::{Planner, Progress, Report};
 use rackem_proto::store::BackupHeader;
 use rackem_state::bench::{caller, found, name, shape, spec, submission, submit, tray_with};
 use rackem_state::command::*;

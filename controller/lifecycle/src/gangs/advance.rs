@@ -1,0 +1,168 @@
+//! Takes an attempt that has not been told to stop as far as its nodes have got.
+
+use rackem_state::command::{Commit, Flag, MarkStarted, Stop};
+use rackem_state::{Attempt, AttemptId, Command, Failure, Job, Liveness, NodeName, Outcome, Span, Time};
+use rackem_text::excerpt;
+use rackem_topology::hostlist;
+
+use super::{View, first_failure};
+use crate::blame::{FalseStart, Starts};
+use crate::{Blame, Progress, ReportedFailure, stalls};
+
+/// From the allocation, how long a failure to start waits to be compared with how the other members fare.
+const COMPARISON_PATIENCE: Span = Span::secs(10);
+
+/// One attempt, with what its nodes have reported.
+pub(super) struct Gang<'a> {
+    pub view: View<'a>,
+    pub job: &'a Job,
+    pub id: AttemptId,
+    pub attempt: &'a Attempt,
+}
+
+impl<'a> Gang<'a> {
+    /// Gives the next deadline.
+    pub fn advance(&self, starts: &mut Starts, commands: &mut Vec<Command>) -> Option<Time> {
+        let Gang { view, job, id, attempt } = *self;
+        let started = attempt.started || (self.is_committed() && self.all(|progress| progress.started));
+        if started && !attempt.started {
+            commands.extend(starts.started(view.state, job, attempt));
+            commands.push(Command::MarkStarted(MarkStarted { attempt: id }));
+        }
+        if let Some(first) = first_failure(self.progress().flatten()) {
+            if started || (self.is_committed() && first.blame == Blame::Job) {
+                let outcome = if first.blame == Blame::Job { Outcome::Failed } else { Outcome::NodeFailed };
+                commands.push(self.stop(outcome, Some(first.failure.clone())));
+                return None;
+            }
+            // An outage of the controllers is no fault of the nodes.
+            if first.is_fence() {
+                commands.push(self.stop(Outcome::Aborted, Some(first.failure.clone())));
+                return None;
+            }
+            return self.judge_false_start(first, starts, commands);
+        }
+        if started && self.all(|progress| progress.succeeded) {
+            commands.push(self.stop(Outcome::Completed, None));
+            return None;
+        }
+        if !self.is_committed() && self.all(|progress| progress.prepared) {
+            let master_port = self.progress().flatten().next().map_or(0, |first| first.master_port);
+            commands.push(Command::Commit(Commit { attempt: id, master_port }));
+            return None;
+        }
+
+        let start_by = (!started).then_some(attempt.allocated_at + job.spec.start_timeout(view.state.config()));
+        let end_by = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| start + limit);
+        let has_passed = |deadline: Option<Time>| deadline.is_some_and(|at| at <= view.now) && self.is_informed();
+        if has_passed(end_by) {
+            commands.push(self.stop(Outcome::TimedOut, None));
+            return None;
+        }
+        if has_passed(start_by) {
+            commands.extend(self.judge_late_start(starts));
+            return None;
+        }
+        commands.extend(self.judge_stall());
+        start_by.into_iter().chain(end_by).filter(|deadline| *deadline > view.now).min()
+    }
+
+    /// Gives the time until which the verdict waits, if it does.
+    fn judge_false_start(
+        &self,
+        first: &ReportedFailure,
+        starts: &mut Starts,
+        commands: &mut Vec<Command>,
+    ) -> Option<Time> {
+        let Gang { view, job, id, attempt } = *self;
+        let blame = first.blame;
+        let failed =
+            self.nodes_where(|own| own.and_then(|own| own.failure.as_ref()).is_some_and(|own| own.blame == blame));
+        let prepared = self.progress().flatten().filter(|own| own.prepared && own.failure.is_none()).count();
+        let is_compared =
+            self.all(|own| own.prepared || own.failure.is_some()) || (blame == Blame::Node && prepared >= failed.len());
+        let compared_by = attempt.allocated_at + COMPARISON_PATIENCE;
+        if !is_compared && view.now < compared_by {
+            return Some(compared_by);
+        }
+        // A new leader's scheduler has yet to make its first pass.
+        if view.capacity.is_empty() {
+            return Some(view.now);
+        }
+        let start = FalseStart { failure: first.failure.clone(), blame, failed, prepared };
+        commands.extend(starts.judge(view, job, (id, attempt), start));
+        None
+    }
+
+    fn judge_late_start(&self, starts: &mut Starts) -> Vec<Command> {
+        let Gang { view, job, id, attempt } = *self;
+        let timeout = job.spec.start_timeout(view.state.config());
+        let is_in_time = |own: &Progress| if self.is_committed() { own.started } else { own.prepared };
+        let late = self.nodes_where(|own| !own.is_some_and(is_in_time));
+        // With none, it would have been committed or marked as started.
+        let Some(first) = late.first() else { return Vec::new() };
+
+        // A slow registry is no fault of the nodes that did not have the image yet.
+        let is_pulling = self.all(|own| own.sandboxed) && !self.all(|own| own.prepared);
+        if let Some(container) = job.spec.first_step.container.as_ref().filter(|_| is_pulling) {
+            let image = excerpt(&container.image, 300);
+            let cause = format!("the image {image} was not ready within {timeout}; --start-timeout allows more");
+            return vec![self.stop(Outcome::Failed, Some(Failure::of_node(first, cause)))];
+        }
+        let (blame, cause) = if self.all(|own| own.sandboxed && !own.prepared) {
+            (Blame::Job, format!("the job's folder, program or output file did not open within {timeout}"))
+        } else {
+            (Blame::Node, format!("not ready within {timeout}: {}", excerpt(&hostlist::compress(&late), 500)))
+        };
+        let failure = Failure::of_node(first, cause);
+        let prepared = attempt.members.len() - late.len();
+        // A limit of the job's own that no node meets says nothing about the nodes.
+        let is_hasty = timeout < view.state.policy().start_timeout && prepared == 0 && !self.is_committed();
+        if is_hasty && blame == Blame::Node {
+            return vec![self.stop(Outcome::Aborted, Some(failure))];
+        }
+        starts.judge(view, job, (id, attempt), FalseStart { failure, blame, failed: late, prepared })
+    }
+
+    fn judge_stall(&self) -> Option<Command> {
+        let Gang { view, job, id, attempt } = *self;
+        let progress = self.progress().collect::<Option<Vec<_>>>().filter(|_| attempt.started)?;
+        let stall = stalls::judge(job, attempt, &progress, job.spec.stall_timeout(view.state.config()));
+        if stall.is_some() && job.spec.retry.stall {
+            return Some(self.stop(Outcome::Stalled, stall));
+        }
+        let reason = stall.map(|stall| stall.message);
+        let is_news = reason.as_ref() != attempt.stall.as_ref().map(|flagged| &flagged.reason);
+        is_news.then_some(Command::Flag(Flag { attempt: id, reason }))
+    }
+
+    /// A new leader judges nothing late before the nodes have told it how far they are.
+    fn is_informed(&self) -> bool {
+        self.attempt.members.iter().all(|member| {
+            self.view.report(&member.node).is_some()
+                || self.view.state.node(&member.node).is_some_and(|node| node.liveness != Liveness::Alive)
+        })
+    }
+
+    fn is_committed(&self) -> bool {
+        self.attempt.committed_at.is_some()
+    }
+
+    /// By rank.
+    fn progress(&self) -> impl Iterator<Item = Option<&'a Progress>> {
+        self.attempt.members.iter().map(|member| self.view.progress(&member.node, self.id))
+    }
+
+    fn all(&self, is_so: fn(&Progress) -> bool) -> bool {
+        self.progress().all(|progress| progress.is_some_and(is_so))
+    }
+
+    fn nodes_where(&self, is_chosen: impl Fn(Option<&Progress>) -> bool) -> Vec<NodeName> {
+        let members = self.attempt.members.iter().zip(self.progress());
+        members.filter(|(_, progress)| is_chosen(*progress)).map(|(member, _)| member.node.clone()).collect()
+    }
+
+    fn stop(&self, outcome: Outcome, failure: Option<Failure>) -> Command {
+        Command::Stop(Stop { attempt: self.id, outcome, failure, blamed: Vec::new() })
+    }
+}

@@ -1,0 +1,105 @@
+//! What the leader tells a node, read from the state.
+
+use rackem_state::{AttemptId, Hold, Job, Liveness, Node, Outcome, Phase, Span, State};
+
+use crate::heartbeat_interval;
+
+/// A leader renews fences only if a quorum has confirmed it within this time.
+pub const CONFIRMATION_AGE: Span = Span(500);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// For an attempt that is past preparing, this changes nothing.
+    Prepare,
+    Run {
+        master_port: u32,
+    },
+    Stop {
+        /// The job's warning signal comes first, this long before SIGTERM.
+        warning: Option<Span>,
+        grace: Span,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RepairOrder {
+    pub number: u64,
+    /// An operator vouches for the node, so its hook is not run.
+    pub only_check: bool,
+    pub cause: String,
+}
+
+/// It stands until the repair ends, since a node that was away may not have had it yet.
+pub fn repair_order(node: &Node) -> Option<RepairOrder> {
+    let repair = node.repair.as_ref().filter(|repair| !matches!(repair.phase, Phase::Draining | Phase::Quarantined))?;
+    Some(RepairOrder { number: repair.order, only_check: repair.only_check, cause: repair.cause.clone() })
+}
+
+/// The number of the order to reboot, once the node's jobs have been told to stop and no repair hook is at work.
+/// The node itself waits until their processes have gone.
+pub fn reboot_order(node: &Node) -> Option<u64> {
+    let is_repairing = node.repair.as_ref().is_some_and(|repair| repair.phase == Phase::Running);
+    let is_idle = node.holds.iter().all(|hold| hold.stopped_at.is_some()) && !is_repairing;
+    node.reboot.filter(|_| is_idle).map(|reboot| reboot.order)
+}
+
+/// All that this boot of the node should hold. `None` while the leader must leave it as it is:
+/// the holds may be an earlier boot's, or lack what a restored backup does not know.
+pub fn orders(state: &State, node: &Node, boot_id: &str) -> Option<Vec<(AttemptId, Order)>> {
+    let is_known = node.boot_id == boot_id && !node.unreported;
+    is_known.then(|| node.working_holds().map(|hold| (hold.attempt, order(state, node, hold))).collect())
+}
+
+/// The attempts whose permits the leader renews. A node that is down gets none, since it may be about to be fenced.
+/// Nor does one that has yet to tell a restored cluster which of its attempts are frozen.
+pub fn permitted(node: &Node) -> impl Iterator<Item = AttemptId> {
+    let is_current = node.liveness != Liveness::Down && !node.unreported;
+    node.working_holds().filter(move |hold| is_current && !hold.fenced).map(|hold| hold.attempt)
+}
+
+fn order(state: &State, node: &Node, hold: &Hold) -> Order {
+    let job = state.job(hold.attempt.job);
+    let attempt = job.and_then(|job| job.attempt_numbered(hold.attempt.number)).filter(|_| hold.stopped_at.is_none());
+    match attempt {
+        _ if hold.adopted && hold.stopped_at.is_none() => Order::Prepare,
+        Some(attempt) if attempt.committed_at.is_some() => Order::Run { master_port: attempt.master_port },
+        Some(_) => Order::Prepare,
+        // There is no work to save on a failed node, and the gang waits for it.
+        // A fenced attempt's successor may be running.
+        None if node.has_failed() || hold.fenced => Order::Stop { warning: None, grace: Span::ZERO },
+        None => Order::Stop {
+            warning: job.and_then(|job| preemption_warning(state, job, hold)),
+            grace: job.map_or(state.policy().grace, |job| job.grace(state.policy())),
+        },
+    }
+}
+
+/// A job that has been cancelled or has moved on has no work to save, and none runs past its time limit.
+fn preemption_warning(state: &State, job: &Job, hold: &Hold) -> Option<Span> {
+    let (_, attempt) = job.live_attempt().filter(|(id, _)| *id == hold.attempt && job.cancelled_by.is_none())?;
+    let stopped = attempt.stopped.as_ref().filter(|stopped| stopped.outcome == Outcome::Preempted)?;
+    // The other nodes of a batch job wait out the lead only for its script's sake.
+    let first = attempt
+        .members
+        .first()
+        .and_then(|first| state.node(&first.node))
+        .filter(|_| job.spec.first_step.kind.is_some());
+    if first.is_some_and(|first| first.hold(hold.attempt).is_none()) {
+        return None;
+    }
+    let left = attempt.committed_at.zip(job.spec.time_limit).map(|(start, limit)| (start + limit).since(stopped.at));
+    job.spec.warning.map(|_| job.preemption_warning(state.policy()).min(left.unwrap_or(Span::MAX)))
+}
+
+/// Beyond this many, nodes report half as often, which is still twice before they would be suspect.
+const MANY_NODES: usize = 6_000;
+
+/// How often the node is to report: several times within its shortest fence.
+pub fn pace(state: &State, node: Option<&Node>) -> Span {
+    let fences = node.iter().flat_map(|node| &node.holds).filter_map(|hold| match hold.adopted {
+        true => Some(rackem_state::limits::MIN_FENCE),
+        false => state.job(hold.attempt.job)?.spec.fence_after,
+    });
+    let usual = heartbeat_interval(state.policy()).0 * if state.node_count() > MANY_NODES { 2 } else { 1 };
+    fences.map(|after| Span(after.0 / 8)).fold(Span(usual), Span::min)
+}

@@ -1,0 +1,19 @@
+//! The planner and the state together, with made-up nodes on a virtual clock.
+
+mod attempts;
+mod backfill;
+mod blame;
+mod fencing;
+mod forecast;
+mod gates;
+mod histories;
+mod own_priority;
+mod placement;
+mod preemption;
+mod promises;
+mod repairs;
+mod restarts;
+mod restarts_in_place;
+mod rig;
+mod stalls;
+mod warnings;

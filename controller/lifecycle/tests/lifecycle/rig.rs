@@ -1,0 +1,258 @@
+//! A planner, a state, and made-up nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_lifecycle::*;
+use rackem_scheduler::{Capacity, Forecast};
+use rackem_state::bench::*;
+use rackem_state::*;
+
+/// Nodes do at once what the state asks of them, unless they are silent or stuck.
+pub struct Rig {
+    pub bench: Bench,
+    pub planner: Planner,
+    /// Of the planner's last pass.
+    pub forecast: Forecast,
+    pub silent: BTreeSet<NodeName>,
+    /// They answer, but never prepare and never stop.
+    pub stuck: BTreeSet<NodeName>,
+    /// Stuck nodes have done their own part of preparing.
+    pub hangs_on_files: bool,
+    pub finished: BTreeSet<JobId>,
+    /// A task of each crashes on its first node, in every attempt.
+    pub crashing: BTreeSet<JobId>,
+    /// Every task crashes there.
+    pub black_holes: BTreeSet<NodeName>,
+    /// They say that they can take no work.
+    pub faulty: BTreeSet<NodeName>,
+    pub troubles: BTreeMap<NodeName, Vec<Trouble>>,
+    pub repaired: BTreeMap<NodeName, Repaired>,
+    pub activity: BTreeMap<NodeName, Activity>,
+    /// They cannot reach the witnesses.
+    pub firewalled: BTreeSet<NodeName>,
+    /// Jobs that cannot prepare on a node, and whose fault it says that is. With no job, all of them.
+    pub refusals: BTreeMap<(NodeName, Option<JobId>), Blame>,
+    pub signs: BTreeMap<NodeName, String>,
+}
+
+impl Rig {
+    pub fn new(racks: &[u32]) -> Rig {
+        let bench = Bench::with_racks(racks);
+        let planner = Planner::new(bench.now);
+        Rig {
+            forecast: rackem_scheduler::Scheduler::rehearse(&bench.state, bench.now),
+            bench,
+            planner,
+            silent: BTreeSet::new(),
+            stuck: BTreeSet::new(),
+            hangs_on_files: true,
+            finished: BTreeSet::new(),
+            crashing: BTreeSet::new(),
+            black_holes: BTreeSet::new(),
+            faulty: BTreeSet::new(),
+            troubles: BTreeMap::new(),
+            repaired: BTreeMap::new(),
+            activity: BTreeMap::new(),
+            firewalled: BTreeSet::new(),
+            refusals: BTreeMap::new(),
+            signs: BTreeMap::new(),
+        }
+    }
+
+    pub fn report(&self, node: &Node) -> Report {
+        let progress = |hold: &Hold| {
+            let attempt = self.bench.job(hold.attempt.job).attempt_numbered(hold.attempt.number).unwrap();
+            let (working, started) = (!self.stuck.contains(&node.name), attempt.committed_at.is_some());
+            let succeeded = started && self.finished.contains(&hold.attempt.job);
+            let gone = working && hold.stopped_at.is_some();
+            let refusal = |job| self.refusals.get(&(node.name.clone(), job)).filter(|_| !started);
+            let refused = refusal(None).or(refusal(Some(hold.attempt.job))).map(|blame| (*blame, "no such folder"));
+            let crashes = hold.rank == 0 && self.crashing.contains(&hold.attempt.job);
+            let has_crashed = started && (crashes || self.black_holes.contains(&node.name));
+            let failure = refused.or(has_crashed.then_some((Blame::Job, "exited with 1")));
+            let progress = Progress {
+                sandboxed: working || started || self.hangs_on_files,
+                prepared: (working || started) && refused.is_none(),
+                started,
+                succeeded,
+                gone,
+                killed: hold.stopped_at.is_some(),
+                sign: self.signs.get(&node.name).filter(|_| gone).cloned(),
+                failure: failure.map(|(blame, message)| ReportedFailure {
+                    blame,
+                    unix_ms: 0,
+                    failure: Failure::of_node(&node.name, message),
+                }),
+                activity: self.activity.get(&node.name).cloned().unwrap_or_default(),
+                ..Progress::default()
+            };
+            (hold.attempt, progress)
+        };
+        Report {
+            boot_id: node.boot_id.clone(),
+            acted_on: self.bench.state.index(),
+            inventory: node.inventory.clone(),
+            fault: self.faulty.contains(&node.name).then(|| "Xid 79".into()),
+            held: node.working_holds().map(progress).collect(),
+            troubles: self.troubles.get(&node.name).cloned().unwrap_or_default(),
+            repaired: self.repaired.get(&node.name).cloned(),
+            failing_checks: Vec::new(),
+            rechecked: node.recheck.filter(|_| !self.stuck.contains(&node.name)).unwrap_or(0),
+            witness: WitnessReport { port: Some(7403), reaches_panel: Some(!self.firewalled.contains(&node.name)) },
+        }
+    }
+
+    /// Plans until nothing is left to do. No decision may be refused.
+    pub fn settle(&mut self) {
+        loop {
+            for node in self.bench.state.nodes().filter(|node| !self.silent.contains(&node.name)) {
+                self.planner.heard(&node.name, self.bench.now, Some(self.report(node)));
+                self.planner.testify(&node.name, Testimony::new(self.bench.now, Span::MAX, self.bench.now));
+            }
+            let commands = self.planner.plan(&self.bench.state, self.bench.now);
+            assert_eq!(self.planner.take_faults(), []);
+            if let Some(forecast) = self.planner.take_forecast() {
+                self.forecast = forecast;
+            }
+            if commands.is_empty() {
+                return;
+            }
+            let applied = self.bench.state.apply(self.bench.state.index() + 1, self.bench.now, commands.clone());
+            assert!(applied.results.iter().all(Result::is_ok), "{commands:?} {:?}", applied.results);
+        }
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.bench.wait(Span::secs(1));
+            self.settle();
+        }
+    }
+
+    pub fn submit(&mut self, spec: JobSpec) -> JobId {
+        let job = self.bench.submit(spec);
+        self.settle();
+        job
+    }
+
+    pub fn gang(&mut self, nodes: u32, segment: Option<u32>) -> JobId {
+        self.submit(spec(shape(nodes, segment)))
+    }
+
+    pub fn finish(&mut self, job: JobId) {
+        self.finished.insert(job);
+        self.settle();
+    }
+
+    pub fn state(&self, job: JobId) -> JobState {
+        self.bench.job(job).state
+    }
+
+    /// Such as `r1:16 r2:16`.
+    pub fn blocks(&self, job: JobId) -> String {
+        let members = &self.bench.job(job).attempt().expect("the job has started").members;
+        let runs = members.chunk_by(|a, b| a.block == b.block).map(|run| format!("{}:{}", run[0].block, run.len()));
+        runs.collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn reason(&self, job: JobId) -> String {
+        self.why(job).reason.unwrap()
+    }
+
+    pub fn why(&self, job: JobId) -> Why {
+        why(&self.bench.state, self.bench.now, self.bench.job(job), &self.forecast)
+    }
+
+    pub fn node_reason(&self, node: &str) -> String {
+        node_reason(&conditions(
+            &self.bench.state,
+            Capacity::default().follow(&self.bench.state),
+            self.bench.node(node),
+        ))
+        .unwrap_or_default()
+    }
+
+    /// A hostlist in rank order.
+    pub fn nodes(&self, job: JobId) -> String {
+        let members = &self.bench.job(job).attempt().expect("the job has started").members;
+        rackem_topology::hostlist::compress(members.iter().map(|member| &member.node))
+    }
+
+    pub fn timed(&mut self, nodes: u32, minutes: u64) -> JobId {
+        self.submit(JobSpec { time_limit: Some(Span::minutes(minutes)), ..spec(shape(nodes, None)) })
+    }
+
+    pub fn silence(&mut self, hostlist: &str) {
+        self.silent.extend(rackem_topology::hostlist::nodes(hostlist).unwrap());
+    }
+
+    /// The nodes' checks find one trouble.
+    pub fn sicken(&mut self, hostlist: &str, fatal: bool) {
+        let trouble = Trouble { check: "xid".into(), fatal, message: "Xid 79".into() };
+        self.troubles.extend(names(hostlist).into_iter().map(|node| (node, vec![trouble.clone()])));
+        self.pass(1);
+    }
+
+    /// The node carries out its repair order. Its troubles end unless the hook has a `failure`.
+    pub fn repair(&mut self, node: &str, failure: Option<&str>) {
+        let order = repair_order(self.bench.node(node)).expect("it has been told to repair itself").number;
+        self.repaired.insert(name(node), Repaired { order, failure: failure.map(Into::into) });
+        self.troubles.retain(|sick, _| *sick != name(node) || failure.is_some());
+        self.pass(1);
+    }
+
+    /// How each attempt has ended.
+    pub fn outcomes(&self, job: JobId) -> Vec<Outcome> {
+        self.bench.job(job).attempts.iter().filter_map(|attempt| Some(attempt.stopped.as_ref()?.outcome)).collect()
+    }
+
+    pub fn count(&self, liveness: Liveness) -> usize {
+        self.bench.state.nodes().filter(|node| node.liveness == liveness).count()
+    }
+}
+
+pub fn with_gpus(gpus: u32, shape: Shape) -> JobSpec {
+    spec(Shape { ask: Ask { gpus: Some(gpus), ..Ask::default() }, ..shape })
+}
+
+pub fn names(hostlist: &str) -> Vec<NodeName> {
+    rackem_topology::hostlist::nodes(hostlist).unwrap()
+}
+
+impl Rig {
+    /// With the teams `a`, `b` and `c` at equal shares, and these further lines under `[policy]`.
+    pub fn shared(racks: &[u32], policy: &str) -> Rig {
+        let mut rig = Rig::new(racks);
+        rig.configure(&format!("[policy]\n{policy}\n[budgets.a]\n[budgets.b]\n[budgets.c]"));
+        rig
+    }
+
+    pub fn configure(&mut self, config: &str) {
+        let action = command::Action::Configure(Config::parse(config.as_bytes()).unwrap());
+        self.bench.call(caller("operator", Role::Operator), action).unwrap();
+        self.settle();
+    }
+
+    pub fn lease(&mut self, account: &str, nodes: u32, minutes: u64) -> JobId {
+        self.submit(leased(account, shape(nodes, None), minutes))
+    }
+
+    pub fn pass_minutes(&mut self, minutes: u64) {
+        for _ in 0..minutes {
+            self.bench.wait(Span::minutes(1));
+            self.settle();
+        }
+    }
+
+    /// The jobs that have been preempted, each once for every time.
+    pub fn victims(&self) -> Vec<JobId> {
+        let attempts = self.bench.state.jobs().flat_map(|job| job.attempts.iter().map(|attempt| (job.id, attempt)));
+        let is_preempted =
+            |attempt: &Attempt| attempt.stopped.as_ref().is_some_and(|stopped| stopped.outcome == Outcome::Preempted);
+        attempts.filter(|(_, attempt)| is_preempted(attempt)).map(|(job, _)| job).collect()
+    }
+}
+
+pub fn leased(account: &str, shape: Shape, minutes: u64) -> JobSpec {
+    JobSpec { account: Some(account.into()), min_runtime: Some(Span::minutes(minutes)), ..spec(shape) }
+}

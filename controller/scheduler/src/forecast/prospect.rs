@@ -1,0 +1,113 @@
+//! When a queued job will start, who is in its way, and what it could do about that.
+
+use std::collections::BTreeSet;
+
+use rackem_state::{Hold, Job, JobId, JobSpec, NodeName, RuleAction, Shape, Time};
+
+use super::reasons::is_not_reservation;
+use super::record::Forecast;
+use crate::admission::rule_messages;
+use crate::cluster::jobs::{has_budgets, just_after};
+use crate::cluster::{Candidate, NodeId, Window};
+use crate::placement::{Claimants, FreeNow, Outlook, Request, assemble};
+
+/// What the pass has set aside for a job. It is empty for one with no reservation.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Prospect {
+    pub starts_by: Option<Time>,
+    pub reserved_nodes: Vec<NodeName>,
+}
+
+impl Forecast {
+    /// The start and the nodes of its reservation or its claim.
+    fn plan_of(&self, job: JobId) -> Option<(Time, Vec<NodeId>)> {
+        if let Some(reservation) = self.snapshot.timeline.reservation(job) {
+            return Some((reservation.start, reservation.nodes.to_vec()));
+        }
+        let claim = self.state().job(job)?.firm_claim()?;
+        Some((claim.due, self.capacity().nodes.ids_of(claim.nodes.iter())))
+    }
+
+    /// The holds on these nodes that will have made way by `due`.
+    fn in_the_way<'a>(&'a self, nodes: &'a [NodeId], due: Time) -> impl Iterator<Item = &'a Hold> {
+        let holds = nodes.iter().flat_map(|node| &self.capacity().nodes[*node].node.holds);
+        holds.filter(move |hold| hold.stopped_at.is_some() || self.snapshot.hold_end(hold) <= due)
+    }
+
+    pub fn prospect(&self, job: &Job) -> Prospect {
+        let (state, now) = (self.state(), self.snapshot.now());
+        let seen = state.job(job.id);
+        if seen.is_some_and(|seen| seen.state.has_nodes() && seen.next_attempt() > job.next_attempt()) {
+            return Prospect { starts_by: Some(now), reserved_nodes: Vec::new() };
+        }
+        let Some((start, nodes)) = self.plan_of(job.id) else {
+            let kept = seen.and_then(|seen| seen.kept.as_ref());
+            return Prospect { starts_by: None, reserved_nodes: kept.map(|kept| kept.to_vec()).unwrap_or_default() };
+        };
+        // Those that are preempted then take their notice.
+        let due = start.max(just_after(now));
+        let holders = BTreeSet::from_iter(self.in_the_way(&nodes, due).map(|hold| hold.attempt.job));
+        let gone = holders.into_iter().filter_map(|id| state.job(id)).filter(|_| has_budgets(state)).map(|holder| {
+            let stopped = holder.attempt().and_then(|attempt| attempt.stopped.as_ref());
+            stopped.map_or(due, |stopped| stopped.at) + holder.notice(state.policy())
+        });
+        let is_sure =
+            self.snapshot.is_foreseeable(start) && nodes.iter().all(|node| self.capacity().nodes[*node].in_service);
+        Prospect {
+            starts_by: is_sure.then(|| gone.fold(due, Time::max)),
+            reserved_nodes: self.capacity().nodes.names(&nodes),
+        }
+    }
+
+    /// Those that hold its reserved nodes, or have nodes reserved ahead of it.
+    pub fn blocking_jobs(&self, job: &Job) -> Vec<JobId> {
+        let (timeline, now) = (&self.snapshot.timeline, self.snapshot.now());
+        let Ok(request) = Request::of(job.shape(), self.capacity()) else { return Vec::new() };
+        let (role, candidate) = (&request.roles[0], Candidate::of(job, self.state()));
+        let mut blockers = BTreeSet::new();
+        match self.plan_of(job.id) {
+            Some((start, nodes)) => {
+                let nodes = if role.shape.exclusive { role.terrain.with_their_blocks(&nodes) } else { nodes };
+                blockers.extend(self.in_the_way(&nodes, start.max(just_after(now))).map(|hold| hold.attempt.job));
+                let windows = nodes.iter().flat_map(|node| timeline.on(*node));
+                blockers.extend(windows.filter(|window| window.end <= start).filter_map(Window::job));
+            }
+            None if role.fits(role.empty_cluster(|node| self.capacity().nodes[node].in_service)) => {
+                let ahead =
+                    timeline.reservations().filter(|other| other.latest.is_none() && other.rank < candidate.rank);
+                blockers.extend(ahead.map(|other| other.job.id));
+            }
+            None => {}
+        }
+        // It may fit nowhere else only because of nodes that it leaves to others.
+        if let Some(placement) = request.place(&FreeNow::heeding(&self.snapshot, &candidate, is_not_reservation)) {
+            let windows = placement.nodes().into_iter().flat_map(|node| timeline.conflicts(node, &candidate, now));
+            blockers.extend(windows.filter_map(Window::job));
+        }
+        blockers.into_iter().collect()
+    }
+
+    /// The nodes that it could use now but for reservations, in every block.
+    pub fn free_by_block(&self, job: &Job) -> Vec<(String, usize)> {
+        let Ok(request) = Request::of(job.shape(), self.capacity()) else { return Vec::new() };
+        let (role, candidate) = (&request.roles[0], Candidate::of(job, self.state()));
+        let offers = FreeNow::heeding(&self.snapshot, &candidate, is_not_reservation).usable_offers(role);
+        let free = std::collections::BTreeMap::from_iter(role.available(offers));
+        let units = role.terrain.units.iter().filter(|unit| !unit.nodes.is_empty());
+        units.map(|unit| (unit.name.clone(), free.get(unit.name.as_str()).copied().unwrap_or(0))).collect()
+    }
+
+    /// The largest smaller segment with which it would start now.
+    pub fn would_start_with_segment(&self, job: &Job) -> Option<u32> {
+        let (asked, candidate) = (job.shape().ranked(), Candidate::of(job, self.state()));
+        let starts = |size: &u32| {
+            let shape = Shape { segment: Some(*size), ..Shape::clone(&asked) }.with_spares(job.shape().spares);
+            let spec = JobSpec { shape, ..JobSpec::clone(&job.spec) };
+            let fits =
+                |request| assemble(&request, FreeNow::new(&self.snapshot, &candidate), &Claimants::new()).is_ok();
+            rule_messages(self.state().config(), &spec, RuleAction::Reject).is_empty()
+                && Request::of(&spec.shape, self.capacity()).is_ok_and(fits)
+        };
+        (1..asked.piece()).rev().filter(|size| asked.nodes.is_multiple_of(*size)).find(starts)
+    }
+}

@@ -1,0 +1,71 @@
+//! Places one job on a made-up cluster, through the same state and the same pass as a controller.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rackem_state::bench::{self as made_up, Bench};
+use rackem_state::command::{Action, Found};
+use rackem_state::{AttemptId, ChannelId, Command, Hold, JobId, Liveness, NodeName, Part, Role, Shape};
+use rackem_topology::Topologies;
+
+use crate::{Capacity, Scheduler, check_possible};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Placement {
+    /// In rank order.
+    Placed(Vec<NodeName>),
+    Pending(String),
+    /// It could not run even on the idle, healthy cluster.
+    Rejected(String),
+}
+
+/// The cluster has a 4-GPU tray for each node that the topologies name.
+pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet<NodeName>, shape: Shape) -> Placement {
+    let mut bench = Bench::founded(Found { topologies: topologies.clone(), ..made_up::found() });
+    for name in topologies.nodes() {
+        bench.must(Command::Register(made_up::tray(name.as_str(), "")));
+        let Some(mut node) = bench.state.node(name).cloned().filter(|_| busy.contains(name) || down.contains(name))
+        else {
+            continue;
+        };
+        let (resources, domain, changed) = (node.inventory.total(), node.domain(), Arc::make_mut(&mut node));
+        if down.contains(name) {
+            changed.liveness = Liveness::Down;
+        } else {
+            let attempt = AttemptId { job: JobId(0), number: 1 };
+            changed.holds.push(Hold {
+                attempt,
+                rank: 0,
+                resources,
+                domain,
+                channel: ChannelId(1),
+                stopped_at: None,
+                adopted: false,
+                spare: false,
+                panel: None,
+                fenced: false,
+            });
+        }
+        bench.state.restore(Part::Node(node));
+    }
+
+    let mut capacity = Capacity::default();
+    if let Err(reason) = shape.validate().and_then(|()| check_possible(&shape, capacity.follow(&bench.state))) {
+        return Placement::Rejected(reason);
+    }
+    let submit: Action = made_up::submit(made_up::spec(shape));
+    let job = match bench.call(made_up::caller("user", Role::User), submit) {
+        Ok(reply) => reply.job.unwrap_or_default(),
+        Err(refusal) => return Placement::Rejected(refusal.message),
+    };
+    let mut scheduler = Scheduler::default();
+    scheduler.follow(&bench.state, bench.now);
+    match scheduler.plan(bench.now).commands.first() {
+        Some(Command::Allocate(start)) => {
+            Placement::Placed(start.members.iter().map(|member| member.node.clone()).collect())
+        }
+        _ => Placement::Pending(
+            scheduler.forecast().map(|forecast| forecast.reasons().of(bench.job(job))).unwrap_or_default(),
+        ),
+    }
+}
