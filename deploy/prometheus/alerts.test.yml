@@ -148,6 +148,20 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'rackem_scheduler_panics_total{job="rackem",instance="a"}', values: '0x55 1x5'}
+      - {series: 'rackem_scheduler_panics_total{job="rackem-well",instance="a"}', values: '1x60'}
+      - {series: 'rackem_jobs_set_aside{job="rackem-well",instance="a"}', values: '0x60'}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: RackemSchedulerFault
+        exp_alerts:
+          - exp_labels: {job: rackem, severity: warning}
+            exp_annotations:
+              summary: 'The scheduler has met a bug of its own'
+              description: "Report it with the leader's log. A job that is set aside waits until it is updated."
+
+  - interval: 1m
+    input_series:
       - {series: 'rackem_topology_last_success_age_seconds{job="rackem",instance="a",origin="service"}', values: '0+60x60'}
       - {series: 'rackem_topology_last_success_age_seconds{job="rackem-well",instance="a",origin="service"}', values: '200x60'}
       - {series: 'rackem_topology_last_success_age_seconds{job="rackem-well",instance="a",origin="api"}', values: '9000x60'}

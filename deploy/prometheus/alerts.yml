@@ -88,6 +88,16 @@ groups:
           summary: 'The planner has almost no time to spare'
           description: 'Jobs start late. Look for a flood of jobs of many different shapes.'
 
+      - alert: RackemSchedulerFault
+        expr: >-
+          max by (job) (increase(rackem_scheduler_panics_total[10m])) > 0
+          or max by (job) (increase(rackem_scheduler_refused_decisions_total[10m])) > 0
+          or max by (job) (rackem_jobs_set_aside) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: 'The scheduler has met a bug of its own'
+          description: "Report it with the leader's log. A job that is set aside waits until it is updated."
+
   - name: rackem-cluster
     rules:
       - alert: RackemTopologyStale

@@ -15,7 +15,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use measures::{churn, failover, history, large, launches, overload, scale, streams, submissions};
+use measures::{churn, failover, growth, history, large, launches, overload, scale, streams, submissions};
 
 const INSIDE: &str = "RACKEM_BENCH_INSIDE";
 /// Slurm resolves names with AI_ADDRCONFIG, which finds nothing on a host that has only 127.0.0.1.
@@ -36,6 +36,8 @@ enum Measure {
     Elections,
     /// The state and the planner at 10,000 and 100,000 nodes
     Scale,
+    /// The scheduler with ten times the jobs, shapes, limits, teams or nodes
+    Growth,
     /// 10,000 node streams through a large launch and a leader kill
     Streams,
     /// Submissions during snapshots
@@ -112,6 +114,7 @@ async fn run(measure: Measure, options: &Options) -> Result<()> {
         Measure::Failover => failover::run(options).await,
         Measure::Elections => failover::elections(options).await,
         Measure::Scale => scale::run(options).await,
+        Measure::Growth => growth::run(options),
         Measure::Streams => streams::run().await,
         Measure::Snapshots => submissions::during_snapshots().await,
         Measure::Overload => overload::run().await,

@@ -169,6 +169,24 @@ fn srun_and_salloc_get_nodes_of_their_own() {
 }
 
 #[test]
+fn every_view_agrees_on_a_reservation_and_on_the_trays_that_are_set_aside() {
+    let cluster = start("--trays 3");
+    let says = |script: &str, expected: &str| prints(&cluster, script, expected);
+    cluster.rackem("reservation create --nodes r1t03 --duration 1d --reason firmware").ok();
+    let running = cluster.submit("-w r1t01 --time 1h", &wait_for("go"));
+    cluster.reach(running, "running");
+    let gang = cluster.submit("-N 2 --time 1h", "true");
+
+    let (why, job) = (cluster.json(&format!("why {gang}")), cluster.job(gang));
+    assert_eq!((&job["starts_by"], job["reserved_nodes"].as_str()), (&why["starts_by"], Some("r1t[01-02]")));
+    let start = &why["starts_by"].as_str().unwrap()[..19];
+    says(&format!("TZ=UTC squeue --start -hj{gang} -o '%S %Y'"), &format!("{start} r1t[01-02]"));
+    says("sinfo -hN -o '%N %t'; sinfo -ho %F", "r1t01 alloc\nr1t02 plnd\nr1t03 maint\n1/0/2/3");
+    assert_eq!(cluster.node("r1t02")["set_aside"]["text"], format!("reserved for the start of job {gang}"));
+    assert_eq!(cluster.node("r1t03")["set_aside"]["kind"], "maintenance");
+}
+
+#[test]
 fn the_queue_is_listed_and_controlled() {
     let cluster = start("--trays 2");
     let says = |script: &str, expected: &str| prints(&cluster, script, expected);

@@ -116,7 +116,7 @@ fn readiness(node: NodeId, snapshot: &Snapshot, running: &Running) -> Option<Rea
         is_debugging().then_some(Readiness::Debugging)?
     };
     // A reservation with no promise was planned around the pool, and will be again.
-    let binds = |window: &crate::cluster::Window| window.reservation().is_none_or(|one| one.latest.is_some());
+    let binds = |window: &crate::cluster::Window| window.reservation().is_none_or(|one| one.is_promised);
     (!timeline.conflicts(node, &candidate(), timeline.now).any(binds)).then_some(readiness)
 }
 

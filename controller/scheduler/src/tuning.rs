@@ -6,49 +6,71 @@ use serde::Deserialize;
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tuning {
+    /// A team is behind until it has had this many times what it is owed. A team of large gangs gets its time in
+    /// lumps, and the gap between two lumps must not leave it short.
     pub cushion: f64,
+    /// A team with little waiting counts as having had this much less. It has no work with which to make up for a wait.
+    pub light_bonus: f64,
+    /// The bonus is whole while the team wants up to this many times its share, and shrinks in proportion above that.
+    pub light_demand: f64,
+    /// A team preempts another only if that one stands worse by this much, or the two would trade places all day.
     pub margin: f64,
-    pub lookahead: f64,
-    pub lease_weight: f64,
-    pub lease_price: f64,
-    pub cooling: Span,
-    pub restart_cost: Span,
-    pub modest_gpus: u64,
-    pub peer: f64,
-    pub debug_victim_gpus: u64,
-    pub reservations: usize,
-    pub reserved_share: f64,
-    pub needy: f64,
-    pub front: usize,
-    pub patience: f64,
-    pub large_gang: f64,
-    pub first_start: f64,
+    /// How steeply a team's need grows as it falls behind. It must outweigh a gang's size and wait within a few percent.
     pub need_power: i32,
-    pub size_power: i32,
-    pub over_power: i32,
+
+    /// How many times as dear a victim with a lease is as one at lease 0, which has agreed to stop at any moment.
+    pub lease_price: f64,
+    /// A job that was preempted or failed quickly preempts nobody for this long, which stops cascades.
+    pub cooling: Span,
+    /// What a preemption is taken to cost its victim: the grace, and getting back to work.
+    pub restart_cost: Span,
+    /// A victim of up to this many GPUs, two NVL72 racks, is never too large to stop for a small job or to fill idle nodes.
+    pub modest_gpus: u64,
+    /// A job with up to this part of a gang's GPUs makes way for it whatever its standing, since it soon finds another place.
+    pub peer: f64,
+    /// The largest job that makes way for debug jobs, which need two nodes at most.
+    pub debug_victim_gpus: u64,
+
+    /// How many jobs have a reservation at a time, besides the large gangs. Reserved nodes suit only short jobs.
+    pub reservations: usize,
+    /// A team that has had less than it is owed may reserve this part of its share. With only one reservation, the
+    /// small jobs of other teams refill its nodes piece by piece faster than it can gather them.
+    pub reserved_share: f64,
+    /// A job of one node gets no reservation until it has waited this part of the longest lease. Most find a place sooner.
+    pub patience: f64,
+    /// A large gang has more than this part of the nodes, and more than a block. So many never come free by luck.
+    pub large_gang: f64,
+    /// How many times as much the wait of a gang counts if it has never run, since its owner does not yet know that it works.
+    pub first_start: f64,
+    /// Gangs go out of their turn to fill idle nodes once more than this part of the cluster is idle. Small jobs fill less.
     pub idle_to_fill: f64,
-    pub idle_to_postpone: f64,
+    /// Such a gang must find this part of its nodes idle, or it would stop more work than it adds.
     pub fills: f64,
+
+    /// A gang that loses a node goes before promises for this part of its first lease. Later it would delay them by far
+    /// more than it had left.
     pub turn: f64,
+    /// A gang with more nodes than this waits less in proportion for a replacement, since they all lie idle.
     pub full_wait_nodes: u64,
+
+    /// Rounds are this much further apart for each node, since they cost more on a larger cluster and have more to gather.
     pub round_per_node: Span,
+    /// The longest that a job waits for a search after its prospects have changed.
     pub longest_round: Span,
+    /// Jobs end before their leases do, so every so many rounds a large gang's reservation is planned again.
     pub rounds_per_review: u64,
     pub x: u64,
-    pub needy_large: f64,
-    pub large_reserved: f64,
-    pub idle_weight: f64,
-    pub fill_gpus: u64,
-    pub fill_served: f64,
+    pub needy: f64,
 }
 
 impl Default for Tuning {
     fn default() -> Tuning {
         Tuning {
             cushion: 1.15,
-            margin: 0.05,
-            lookahead: 1.0,
-            lease_weight: 1.0,
+            light_bonus: 0.1,
+            light_demand: 2.0,
+            margin: 0.06,
+            need_power: 24,
             lease_price: 8.0,
             cooling: Span::minutes(10),
             restart_cost: Span::secs(150),
@@ -57,16 +79,10 @@ impl Default for Tuning {
             debug_victim_gpus: 32,
             reservations: 16,
             reserved_share: 0.5,
-            needy: 1.0,
-            front: 1,
             patience: 0.125,
             large_gang: 0.04,
             first_start: 30.0,
-            need_power: 20,
-            size_power: 2,
-            over_power: 0,
-            idle_to_fill: 0.005,
-            idle_to_postpone: 0.04,
+            idle_to_fill: 0.02,
             fills: 0.33,
             turn: 0.75,
             full_wait_nodes: 256,
@@ -74,11 +90,7 @@ impl Default for Tuning {
             longest_round: Span::minutes(4),
             rounds_per_review: 5,
             x: 0,
-            needy_large: 1.0,
-            large_reserved: 0.0,
-            idle_weight: 20.0,
-            fill_gpus: 72,
-            fill_served: 1e9,
+            needy: 1.0,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod churn;
 pub mod failover;
+pub mod growth;
 pub mod history;
 pub mod large;
 pub mod launches;

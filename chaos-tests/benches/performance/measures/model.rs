@@ -168,6 +168,7 @@ impl Model {
         let start = Instant::now();
         let commands = self.planner.plan(&self.bench.state, self.bench.now);
         self.busy += start.elapsed();
+        ensure!(self.planner.take_faults().is_empty(), "the scheduler has a bug");
         let has_work = !commands.is_empty();
         if has_work {
             self.apply(commands)?;

@@ -137,6 +137,7 @@ fn why_offers_the_largest_segment_that_would_start() {
     assert_eq!((why.would_start_with_segment, why.starts_by), (Some(8), None));
     let config = Config::parse(b"rules = [{ when.segment = 8, action = 'reject', message = 'No.' }]").unwrap();
     rig.bench.call(caller("operator", Role::Operator), Action::Configure(config)).unwrap();
+    rig.settle();
     assert_eq!(rig.why(job).would_start_with_segment, Some(4));
 }
 

@@ -134,7 +134,7 @@ fn a_victim_evicts_nobody_for_ten_minutes() {
     rig.pass_minutes(9);
     assert_eq!(rig.victims(), [victim]);
     rig.pass_minutes(1);
-    assert_eq!((rig.state(victim), rig.victims()), (Running, vec![victim, guest]));
+    assert_eq!((rig.state(victim), rig.victims()), (Running, vec![victim, guest]), "{}", rig.reason(victim));
 }
 
 #[test]
@@ -200,8 +200,8 @@ fn a_team_does_not_pay_for_its_siblings_use_for_long() {
     (0..4).for_each(|_| _ = rig.lease("q", 1, 20));
     let small = rig.lease("p/small", 1, 60);
     rig.pass_minutes(10);
-    assert_eq!(rank(&rig), [3, 2, 1]);
-    rig.pass_minutes(120);
+    assert_eq!(rank(&rig), [3, 1, 2]);
+    rig.pass_minutes(10);
     assert_eq!(rig.state(small), Running);
 }
 

@@ -88,7 +88,7 @@ fn debug_jobs_find_idle_nodes_and_nobody_stays_there() {
     rig.pass_minutes(60);
     assert_eq!((rig.state(squatter), rig.victims()), (Pending, vec![squatter]));
     let pair = as_user(&mut rig, "two", leased("b", shape(2, None), 5));
-    assert_eq!(rig.state(pair), Running);
+    assert_eq!(rig.state(pair), Running, "{}", rig.reason(pair));
 }
 
 #[test]

@@ -16,4 +16,4 @@ pub(crate) use running::{Running, RunningJob, Tier};
 pub(crate) use snapshot::{Snapshot, closing, start_margin};
 pub(crate) use table::NodeId;
 pub(crate) use terrain::{Kind, Terrain, Unit};
-pub(crate) use timeline::{Candidate, Delays, Owner, Purpose, Reservation, Timeline, Window};
+pub(crate) use timeline::{Candidate, Delays, Owner, Purpose, Timeline, Window};

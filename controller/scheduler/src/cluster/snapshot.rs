@@ -72,7 +72,7 @@ impl Snapshot {
     }
 
     /// Sets the nodes aside for a waiting job, and for an exclusive one their whole blocks.
-    pub fn reserve(&mut self, job: &Arc<Job>, start: Time, nodes: &[NodeId], latest: Option<Time>) {
+    pub fn reserve(&mut self, job: &Arc<Job>, start: Time, nodes: &[NodeId], is_promised: bool) {
         let state = self.state();
         let (rank, team) = (Rank::of(job), team_of(job, state.config()));
         self.timeline.put(Window {
@@ -85,7 +85,7 @@ impl Snapshot {
                 team,
                 start,
                 nodes: nodes.into(),
-                latest,
+                is_promised,
             }),
         });
     }
@@ -115,17 +115,12 @@ impl Snapshot {
         let had_reservation = self.timeline.remove(Owner::Reservation(id));
         let had_blocks = self.timeline.remove(Owner::Exclusive(id));
         if let Some(job) = job {
-            self.draw_promise(job);
+            if let Some(claim) = job.claim.as_ref().filter(|claim| !claim.firm) {
+                self.reserve(job, claim.due, &self.capacity.nodes.ids_of(claim.nodes.iter()), true);
+            }
             self.draw_exclusive(job);
         }
         had_reservation || had_blocks
-    }
-
-    fn draw_promise(&mut self, job: &Arc<Job>) {
-        let Some(claim) = job.claim.as_ref().filter(|claim| !claim.firm) else { return };
-        let margin = start_margin(self.state());
-        let latest = job.promised.map_or(claim.due, |promised| Time(promised.0.saturating_sub(margin.0)));
-        self.reserve(job, claim.due, &self.capacity.nodes.ids_of(claim.nodes.iter()), Some(latest));
     }
 
     fn draw_exclusive(&mut self, job: &Job) {

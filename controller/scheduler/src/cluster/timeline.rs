@@ -17,9 +17,9 @@ pub(crate) struct Reservation {
     pub start: Time,
     /// In rank order.
     pub nodes: Arc<[NodeId]>,
-    /// The last `start` that keeps its promise. A promised reservation is in the log, and keeps off every job.
-    /// One with no promise keeps off only the jobs behind it, and is planned anew in each round.
-    pub latest: Option<Time>,
+    /// A promised reservation is in the log, and keeps off every job. One with no promise keeps off only the jobs
+    /// behind it, and is planned anew in each round.
+    pub is_promised: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -52,8 +52,6 @@ pub(crate) struct Window {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Delays {
     None,
-    /// This job's, until this time.
-    Until(JobId, Time),
     /// Those that begin at this time or later.
     From(Time),
     All,
@@ -128,12 +126,11 @@ impl Window {
             Purpose::Exclusive(job) => *job != candidate.rank.job,
             Purpose::DebugPool => !candidate.may_use_pool,
             Purpose::Reservation(Reservation { rank, .. }) if rank.job == candidate.rank.job => false,
-            Purpose::Reservation(Reservation { rank, latest, .. }) => match (latest, candidate.delays) {
-                (_, Delays::All) => false,
-                (None, _) => *rank < candidate.rank,
-                (Some(_), Delays::Until(job, time)) if job == rank.job => return Some(time),
-                (Some(_), Delays::From(time)) => self.start < time,
-                (Some(_), Delays::None | Delays::Until(..)) => true,
+            Purpose::Reservation(Reservation { rank, is_promised, .. }) => match candidate.delays {
+                Delays::All => false,
+                _ if !is_promised => *rank < candidate.rank,
+                Delays::From(time) => self.start < time,
+                Delays::None => true,
             },
         };
         applies.then_some(self.start)
@@ -162,10 +159,10 @@ impl Timeline {
 
     /// Returns whether there was one.
     pub fn remove(&mut self, owner: Owner) -> bool {
-        if !self.windows.contains_key(&owner) {
+        // A removal copies what a forecast shares, even if it finds nothing.
+        let Some(window) = self.windows.contains_key(&owner).then(|| self.windows.remove(&owner)).flatten() else {
             return false;
-        }
-        let Some(window) = self.windows.remove(&owner) else { return false };
+        };
         window.nodes.iter().for_each(|node| self.by_node[*node].retain(|other| !Arc::ptr_eq(other, &window)));
         true
     }

@@ -9,7 +9,6 @@ use rackem_state::{Slot, State, Time};
 use super::fair_tree::FairTree;
 use crate::Tuning;
 use crate::cluster::jobs::TeamId;
-use crate::tuning::part_of;
 
 /// One budget's figures, in GPU-milliseconds. Only a team has any.
 #[derive(Debug, Clone, Copy, Default)]
@@ -17,14 +16,31 @@ pub(super) struct Account {
     pub window: Slot,
     /// What its leases, granted or reserved, have yet to run.
     pub leased: u64,
-    /// What it has been owed, and soon will be if its jobs go on as they are.
-    due: u64,
-    /// What it has had and has under lease, over what is due. Infinite if nothing is.
+    /// Its part of the cluster over the longest lease, and what its jobs want over the same time.
+    part: u64,
+    wanted: u64,
     served: f64,
     /// In [`Standings::order`].
     place: usize,
     /// The same, but teams that are tied share the first of their places.
     shared_place: usize,
+}
+
+impl Account {
+    /// What it has had, over what it is owed. Infinite if it is owed nothing.
+    ///
+    /// Leases count from when they are granted, so a burst gains nothing; but so does what it will be owed while they
+    /// run. A refund does not count, so it takes nothing from what other teams are owed.
+    fn served(&self, tuning: &Tuning) -> f64 {
+        let soon_owed = self.part.min(self.wanted);
+        if self.window.owed == 0 && soon_owed == 0 {
+            return f64::INFINITY;
+        }
+        let had = self.window.used.saturating_add(self.leased);
+        let owed = self.window.owed.saturating_add(soon_owed.min(self.leased)).max(1);
+        let lightness = (self.part as f64 * tuning.light_demand / self.wanted.max(1) as f64).min(1.0);
+        had as f64 / owed as f64 - tuning.light_bonus * lightness
+    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -34,29 +50,21 @@ pub(crate) struct Standings {
     /// For each budget: what Fair Tree counts.
     usage: Vec<u64>,
     order: Vec<TeamId>,
-    cushion: f64,
-    margin: f64,
-    weight: f64,
+    tuning: Tuning,
 }
 
 impl Standings {
     /// `leased` has an amount for each budget.
     pub fn of(state: &State, now: Time, tree: &Arc<FairTree>, leased: &[u64], tuning: &Tuning) -> Standings {
-        let (ledger, lookahead) = (state.ledger(now), part_of(state.policy().max_min_runtime(), tuning.lookahead));
-        let accounts = state.config().budgets.iter().zip(&tree.branches).map(|(budget, branch)| {
-            let window = ledger.total(&budget.account);
-            let part = branch.fraction.of(state.healthy_gpus().saturating_mul(lookahead.0));
-            let wanted = ledger.rate(&budget.account).wanted.saturating_mul(lookahead.0);
-            Account { window, due: window.owed.saturating_add(part.min(wanted)), ..Account::default() }
+        let (ledger, longest_lease) = (state.ledger(now), state.policy().max_min_runtime().0);
+        let accounts = state.config().budgets.iter().zip(&tree.branches).map(|(budget, branch)| Account {
+            window: ledger.total(&budget.account),
+            part: branch.fraction.of(state.healthy_gpus().saturating_mul(longest_lease)),
+            wanted: ledger.rate(&budget.account).wanted.saturating_mul(longest_lease),
+            ..Account::default()
         });
-        let mut standings = Standings {
-            tree: tree.clone(),
-            accounts: accounts.collect(),
-            cushion: tuning.cushion,
-            margin: tuning.margin,
-            weight: tuning.lease_weight,
-            ..Standings::default()
-        };
+        let (tree, accounts, tuning) = (tree.clone(), accounts.collect(), tuning.clone());
+        let mut standings = Standings { tree, accounts, tuning, ..Standings::default() };
         standings.rerank(leased);
         standings
     }
@@ -66,21 +74,17 @@ impl Standings {
         self.usage = vec![0; self.accounts.len()];
         for (place, account) in self.accounts.iter_mut().enumerate().filter(|(at, _)| self.tree.branches[*at].is_team) {
             account.leased = leased[place];
-            // A refund improves its rank in the tree, but does not put it ahead of a team that is behind.
-            let had = account.window.used as f64 + account.leased as f64 * self.weight;
-            account.served = if account.due == 0 { f64::INFINITY } else { had / account.due as f64 };
+            account.served = account.served(&self.tuning);
             self.tree.charge(&mut self.usage, place, account.window.charged().saturating_add(account.leased));
         }
-        let mut ranked =
-            Vec::from_iter(self.tree.rank(&self.usage).into_iter().map(|(team, ahead)| (TeamId(team), ahead)));
-        ranked.sort_by(|a, b| self.served(a.0).min(self.cushion).total_cmp(&self.served(b.0).min(self.cushion)));
+        let key = |team: usize, ahead_in_tree| (self.accounts[team].served.min(self.tuning.cushion), ahead_in_tree);
+        let by_tree = self.tree.rank(&self.usage).into_iter();
+        let mut ranked = Vec::from_iter(by_tree.map(|(team, ahead)| (key(team, ahead), TeamId(team))));
+        ranked.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0));
         self.order.clear();
-        let keys = Vec::from_iter(
-            ranked.into_iter().map(|(team, ahead)| (team, (self.served(team).min(self.cushion), ahead))),
-        );
-        for tied in keys.chunk_by(|a, b| a.1 == b.1) {
+        for tied in ranked.chunk_by(|a, b| a.0 == b.0) {
             let shared_place = self.order.len();
-            for (team, _) in tied {
+            for (_, team) in tied {
                 (self.accounts[team.0].place, self.accounts[team.0].shared_place) = (self.order.len(), shared_place);
                 self.order.push(*team);
             }
@@ -88,7 +92,7 @@ impl Standings {
     }
 
     /// The most deserving first, and last the jobs with no team.
-    pub fn order(&self) -> impl DoubleEndedIterator<Item = Option<TeamId>> {
+    pub fn order(&self) -> impl Iterator<Item = Option<TeamId>> {
         self.order.iter().copied().map(Some).chain([None])
     }
 
@@ -111,8 +115,14 @@ impl Standings {
         self.accounts[team.0].served
     }
 
-    pub fn is_behind(&self, team: TeamId) -> bool {
-        self.served(team) < self.cushion
+    fn is_behind(&self, team: TeamId) -> bool {
+        self.served(team) < self.tuning.cushion
+    }
+
+    /// How many times as much its GPUs and its waits weigh. It is 1 for a team that is not behind.
+    pub fn need(&self, team: TeamId) -> f64 {
+        let ratio = self.tuning.cushion / self.served(team).clamp(self.tuning.cushion / 100.0, self.tuning.cushion);
+        ratio.powi(self.tuning.need_power)
     }
 
     /// Its part of the healthy GPUs.
@@ -123,9 +133,9 @@ impl Standings {
     /// Whether the first is clearly more deserving.
     pub fn outranks(&self, team: Option<TeamId>, other: Option<TeamId>) -> bool {
         let (Some(team), Some(other)) = (team, other) else { return team.is_some() };
-        if self.is_behind(team) && self.served(team) + self.margin < self.served(other) {
+        if self.is_behind(team) && self.served(team) + self.tuning.margin < self.served(other) {
             return true;
         }
-        !self.is_behind(other) && self.tree.outranks(team.0, other.0, &self.usage, self.margin)
+        !self.is_behind(other) && self.tree.outranks(team.0, other.0, &self.usage, self.tuning.margin)
     }
 }

@@ -73,8 +73,7 @@ impl Forecast {
                 blockers.extend(windows.filter(|window| window.end <= start).filter_map(Window::job));
             }
             None if role.fits(role.empty_cluster(|node| self.capacity().nodes[node].in_service)) => {
-                let ahead =
-                    timeline.reservations().filter(|other| other.latest.is_none() && other.rank < candidate.rank);
+                let ahead = timeline.reservations().filter(|other| !other.is_promised && other.rank < candidate.rank);
                 blockers.extend(ahead.map(|other| other.job.id));
             }
             None => {}

@@ -2,7 +2,7 @@
 
 use rackem_state::Span;
 
-use crate::cluster::{Delays, Snapshot};
+use crate::cluster::Snapshot;
 use crate::placement::{Demand, Room};
 use crate::preemption::Rule;
 use crate::queue::JobClass;
@@ -13,7 +13,6 @@ pub(super) const ANY: Span = Span(u64::MAX);
 #[derive(Debug)]
 struct FailedSearch {
     terrain: usize,
-    delays: Delays,
     rule: Rule,
     room: Room,
 }
@@ -45,12 +44,11 @@ impl Bounds {
     }
 
     /// The longest that could start by preempting, its victims' notice included.
-    pub fn to_preempt(&mut self, class: &JobClass, rule: &Rule, delays: Delays, snapshot: &Snapshot) -> Option<Span> {
+    pub fn to_preempt(&mut self, class: &JobClass, rule: &Rule, snapshot: &Snapshot) -> Option<Span> {
         let demand = demand_outside_pool(class, snapshot)?;
         // Teams come in order of standing, so the last such search had the fewest victims.
         let mut searches = self.searches.iter_mut().rev();
-        let search =
-            searches.find(|one| (one.terrain, one.delays) == (demand.terrain, delays) && one.rule.covers(rule));
+        let search = searches.find(|one| one.terrain == demand.terrain && one.rule.covers(rule));
         longest_in(search.map(|search| &mut search.room), &demand)
     }
 
@@ -61,9 +59,9 @@ impl Bounds {
         }
     }
 
-    pub fn search_failed(&mut self, terrain: usize, delays: Delays, rule: Rule, room: Room) {
-        self.searches.retain(|one| (one.terrain, one.delays) != (terrain, delays) || !rule.covers(&one.rule));
-        self.searches.push(FailedSearch { terrain, delays, rule, room });
+    pub fn search_failed(&mut self, terrain: usize, rule: Rule, room: Room) {
+        self.searches.retain(|one| one.terrain != terrain || !rule.covers(&one.rule));
+        self.searches.push(FailedSearch { terrain, rule, room });
     }
 
     /// Nodes have been taken or reserved.

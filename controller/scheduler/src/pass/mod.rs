@@ -7,18 +7,21 @@ mod find;
 mod order;
 mod pace;
 mod reclaim;
+mod trial;
 mod turn;
+mod view;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use find::{Finder, View};
+use find::Finder;
 use order::{Order, Outcome};
 use pace::Depth;
 pub(crate) use pace::Pace;
 use rackem_state::command::{Allocate, Keep, Preempt, Reserve};
 use rackem_state::{Claim, Command, Job, JobId, Refusal, Time};
 use turn::Turn;
+use view::View;
 
 use crate::Tuning;
 use crate::cache::Cache;
@@ -66,8 +69,10 @@ impl<'a> Pass<'a> {
         let mut finder = Finder::new(std::mem::take(&mut pass.pace.memo), tuning);
         for turn in Turn::ALL {
             pass.take_turn(turn, &mut finder);
+            if turn == Turn::Debug {
+                pass.reclaim();
+            }
         }
-        pass.reclaim();
         pass.pace.memo = finder.memo;
         if pass.is_full() {
             pass.pace.cut_short(pass.depth.max(Depth::Starts));
@@ -84,14 +89,10 @@ impl<'a> Pass<'a> {
         let events = std::mem::take(&mut self.cache.events);
         self.depth = self.pace.begin(self.cache, events, self.tuning);
         self.arrivals = std::mem::take(&mut self.cache.queue.arrivals);
-        let Cache { snapshot, broken, .. } = self.cache;
-        let unpromised = snapshot.timeline.reservations().filter(|one| one.latest.is_none()).map(|one| one.job.id);
-        for job in Vec::from_iter(unpromised.filter(|job| self.depth >= Depth::Round || broken.contains(job))) {
-            snapshot.timeline.remove(Owner::Reservation(job));
-            broken.remove(&job);
-            self.depth = self.depth.max(Depth::Starts);
-        }
+        let timeline = &mut self.cache.snapshot.timeline;
         if self.depth >= Depth::Round {
+            let unpromised = timeline.reservations().filter(|one| !one.is_promised).map(|one| one.job.id);
+            Vec::from_iter(unpromised).into_iter().for_each(|job| _ = timeline.remove(Owner::Reservation(job)));
             let standings =
                 Standings::of(self.cache.state(), self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
             self.pace.standings = Arc::new(standings);
@@ -103,7 +104,11 @@ impl<'a> Pass<'a> {
             self.depth = self.depth.max(Depth::Starts);
         }
         let mut order = Order::of(turn, &self.view(), self.pace.last_best_effort);
-        let broken = if turn == Turn::Promise { self.cache.broken.clone() } else { Default::default() };
+        let broken = if turn == Turn::Promise && self.depth >= Depth::Round {
+            self.cache.broken.clone()
+        } else {
+            Default::default()
+        };
         while !self.is_full()
             && let Some(job) = order.next(turn, &self.view(), finder)
         {
@@ -232,7 +237,7 @@ impl<'a> Pass<'a> {
     fn reserve(&mut self, job: &Arc<Job>, Plan { start, placement }: Plan) -> bool {
         let nodes = placement.nodes();
         if !has_budgets(self.cache.state()) {
-            self.cache.snapshot.reserve(job, start, &nodes, None);
+            self.cache.snapshot.reserve(job, start, &nodes, false);
             return true;
         }
         // Any node can be had within one lease, so this leaves time to replace one that fails.

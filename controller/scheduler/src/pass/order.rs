@@ -6,15 +6,16 @@ use std::sync::Arc;
 use rackem_state::{Job, JobId, Span};
 
 use super::bounds::ANY;
-use super::find::{Finder, View};
+use super::find::Finder;
 use super::pace::{Depth, many_nodes};
 use super::turn::Turn;
+use super::view::View;
 use crate::cluster::Snapshot;
 use crate::cluster::jobs::{TeamId, has_budgets, length, longest_notice};
 use crate::debug_pool;
 use crate::preemption::is_large;
 use crate::queue::{ClassId, Cursor, Group, JobClass, Walk};
-use crate::reservations::{gangs_by_urgency, has_room_for_large, postponement};
+use crate::reservations::{gangs_by_urgency, has_large_reservation};
 
 /// What became of a job in its turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,7 +48,7 @@ impl Order {
             Turn::Restart => listed(cache.kept.values().filter(|job| job.claim.is_none()).collect()),
             Turn::Promise => listed(with_promises(view)),
             Turn::Debug => listed(debug_jobs(view)),
-            Turn::Fill | Turn::Postpone | Turn::LargeGang => Order::ByUrgency { left: None, tried: BTreeSet::new() },
+            Turn::Fill | Turn::LargeGang => Order::ByUrgency { left: None, tried: BTreeSet::new() },
             Turn::Team | Turn::BestEffort => Order::ByTeam(TeamWalks::of(turn, view, last_best_effort)),
         }
     }
@@ -78,9 +79,14 @@ impl Order {
 fn with_promises<'a>(view: &View<'a>) -> Vec<&'a Arc<Job>> {
     let (cache, now) = (view.cache, view.cache.snapshot.now());
     let open = if view.depth > Depth::Arrivals { cache.snapshot.capacity.count_open() } else { 0 };
-    let holders = cache.snapshot.timeline.reservations().filter(|one| one.latest.is_some());
+    let holders = cache.snapshot.timeline.reservations().filter(|one| one.is_promised);
     let holders = holders.filter(|one| view.depth == Depth::Review || one.start <= now || one.nodes.len() <= open);
-    let broken = cache.broken.iter().filter_map(|id| cache.state().job(*id)).filter(|job| job.promised.is_some());
+    let broken = cache
+        .broken
+        .iter()
+        .filter(|_| view.depth >= Depth::Round)
+        .filter_map(|id| cache.state().job(*id))
+        .filter(|job| job.promised.is_some());
     let mut jobs = Vec::from_iter(holders.map(|one| &one.job).chain(broken));
     jobs.sort_by_key(|job| (job.claim.as_ref().map(|claim| claim.due), job.id));
     jobs.dedup_by_key(|job| job.id);
@@ -111,13 +117,12 @@ fn urgent_gangs(turn: Turn, view: &View) -> Vec<Arc<Job>> {
     let idle = capacity.count_idle(capacity.open());
     let is_wanted = match turn {
         Turn::Fill => idle > many_nodes(cache, tuning.idle_to_fill),
-        Turn::Postpone => postponement(at).is_some(),
-        _ => true,
+        _ => capacity.terrains().iter().any(|terrain| !has_large_reservation(&terrain.partition, at)),
     };
     let mut gangs = if is_wanted { gangs_by_urgency(&cache.queue, block, at) } else { Vec::new() };
     gangs.retain(|job| match turn {
-        Turn::LargeGang => is_large(job, &cache.snapshot, tuning),
-        _ => f64::from(job.spec.shape.nodes) * tuning.fills <= idle as f64,
+        Turn::Fill => f64::from(job.spec.shape.nodes) * tuning.fills <= idle as f64,
+        _ => is_large(job, &cache.snapshot, tuning),
     });
     gangs
 }
@@ -125,9 +130,8 @@ fn urgent_gangs(turn: Turn, view: &View) -> Vec<Arc<Job>> {
 fn is_worth_trying(turn: Turn, job: &Job, view: &View, finder: &mut Finder) -> bool {
     let Some((id, class)) = view.cache.queue.class_of(job.id) else { return false };
     match turn {
-        Turn::LargeGang => finder.may_plan(id) && has_room_for_large(job, view.circumstances()),
-        _ if class.key.group.team.is_some_and(|team| view.standings.served(team) > view.tuning.fill_served) => false,
-        _ => finder.hope_to_preempt(turn, class, view) >= Some(length(job, view.cache.state())),
+        Turn::Fill => finder.hope_to_preempt(turn, class, view) >= Some(length(job, view.cache.state())),
+        _ => finder.may_plan(id) && !has_large_reservation(&job.spec.shape.partition, view.circumstances()),
     }
 }
 

@@ -1,7 +1,7 @@
 //! When the costly parts of a pass are done.
 //!
 //! Starts on free nodes are tried at every event. Searches for victims and for reservations are made in rounds, and at
-//! once for a job that is new. Every few rounds, a review looks for earlier starts for the reservations.
+//! once for a job that is new. Every few rounds, a review looks for earlier starts for the large gangs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -72,7 +72,8 @@ pub(crate) fn many_nodes(cache: &Cache, part: f64) -> usize {
 impl Pace {
     pub fn begin(&mut self, cache: &Cache, events: Events, tuning: &Tuning) -> Depth {
         let (now, interval) = (cache.snapshot.now(), interval(cache, tuning));
-        self.is_stale |= events.any || self.next_drift(cache, tuning).is_some_and(|time| time <= now);
+        self.is_stale |=
+            events.any || !cache.broken.is_empty() || self.next_drift(cache, tuning).is_some_and(|time| time <= now);
         let has_booking_changed = booking_edges(cache).any(|time| self.last_pass < time && time <= now);
         let is_round = self.is_stale && now >= self.last_round + interval;
         let is_review = is_round && now >= self.last_review + Span(interval.0 * tuning.rounds_per_review);
@@ -112,13 +113,13 @@ impl Pace {
         let known = (has_budgets(state) && is_waited_for).then(|| state.ledger_span())?;
         Some(
             self.last_round
-                + part_of(known, tuning.margin / 2.0).clamp(Span::secs(1), tuning.cooling.max(Span::secs(1))),
+                + part_of(known, tuning.margin / 2.0).clamp(Span::secs(1), tuning.longest_round.max(Span::secs(1))),
         )
     }
 
     pub fn next_wake(&self, cache: &Cache, tuning: &Tuning) -> Option<Time> {
         let (state, now) = (cache.state(), cache.snapshot.now());
-        if self.unfinished.is_some() || cache.events.opening || !cache.broken.is_empty() {
+        if self.unfinished.is_some() || cache.events.opening {
             return Some(now);
         }
         let is_wanted = cache.queue.has_leased_jobs()
@@ -126,7 +127,7 @@ impl Pace {
             || !cache.kept.is_empty()
             || debug_pool::size(&cache.snapshot.capacity) > 0;
         let changes = [
-            self.is_stale.then_some(now),
+            (self.is_stale || !cache.broken.is_empty()).then_some(now),
             self.next_drift(cache, tuning),
             cache.running.next_expiry(),
             cache.queue.next_cooled(),
@@ -134,7 +135,7 @@ impl Pace {
         let change = changes.into_iter().flatten().min().filter(|_| is_wanted);
         let round = change.map(|time| time.max(self.last_round + interval(cache, tuning)));
 
-        let promises = cache.snapshot.timeline.reservations().filter(|one| one.latest.is_some()).map(|one| one.start);
+        let promises = cache.snapshot.timeline.reservations().filter(|one| one.is_promised).map(|one| one.start);
         let waiting = cache.kept.values().filter(|job| job.claim.is_none());
         let restarts = waiting.filter_map(|job| restarts::deadline(job, state, tuning));
         promises.chain(restarts).chain(booking_edges(cache)).filter(|time| *time > now).chain(round).min()

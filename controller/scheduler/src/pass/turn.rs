@@ -14,8 +14,6 @@ pub(crate) enum Turn {
     Debug,
     /// Where many nodes lie idle, gangs that would fill them. A gang's end frees more than small jobs can use.
     Fill,
-    /// The same where the idle nodes are reserved, as far as the promise on them allows.
-    Postpone,
     /// The most urgent large gang, if its partition has no reservation for one.
     LargeGang,
     /// The teams by their standing, and each team's jobs by rank. With no budgets, all jobs are of one team.
@@ -25,27 +23,24 @@ pub(crate) enum Turn {
 }
 
 impl Turn {
-    pub const ALL: [Turn; 9] = [
+    pub const ALL: [Turn; 8] = [
         Turn::Claim,
         Turn::Restart,
         Turn::Promise,
         Turn::Debug,
         Turn::Fill,
-        Turn::Postpone,
         Turn::LargeGang,
         Turn::Team,
         Turn::BestEffort,
     ];
 
-    /// On what ground a job may preempt at once.
+    /// On what ground a queued job may preempt at once. The others have nodes set aside, or first get a reservation.
     pub fn ground(self) -> Option<Ground> {
         match self {
-            Turn::Restart => Some(Ground::Restart),
-            Turn::Promise => Some(Ground::Reservation),
             Turn::Debug => Some(Ground::Debug),
-            Turn::Fill | Turn::Postpone => Some(Ground::Fill),
+            Turn::Fill => Some(Ground::Fill),
             Turn::Team => Some(Ground::Standing),
-            Turn::Claim | Turn::LargeGang | Turn::BestEffort => None,
+            Turn::Claim | Turn::Restart | Turn::Promise | Turn::LargeGang | Turn::BestEffort => None,
         }
     }
 }

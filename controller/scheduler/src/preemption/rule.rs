@@ -13,6 +13,9 @@ use crate::cluster::{Running, RunningJob, Snapshot, Tier};
 use crate::fair_share::Standings;
 use crate::queue::cools_at;
 
+/// Bounds a team's need as a factor of a price, so that no sum of prices overflows.
+const DEAREST: f64 = 1_000.0;
+
 /// Why a job may have others' places.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ground {
@@ -39,10 +42,8 @@ impl Teams {
         team.map_or(0, |team| team.0 + 1)
     }
 
-    /// Only those with jobs past their leases matter.
-    fn those(at: Circumstances, is_in: impl Fn(Option<TeamId>) -> bool) -> Teams {
-        let teams = at.running.expired_tiers().filter_map(Tier::team);
-        Teams(Arc::new(teams.filter(|team| is_in(*team)).map(Teams::bit).collect()))
+    fn of(teams: impl Iterator<Item = Option<TeamId>>) -> Teams {
+        Teams(Arc::new(teams.map(Teams::bit).collect()))
     }
 
     fn contains(&self, team: Option<TeamId>) -> bool {
@@ -137,7 +138,7 @@ impl Rules {
                 Rule::default()
             }
             Ground::Standing => self.by_standing(job, gpus, at),
-            Ground::Fill => Rule::up_to(tuning.fill_gpus),
+            Ground::Fill => Rule::up_to(tuning.modest_gpus),
         }
     }
 
@@ -145,13 +146,15 @@ impl Rules {
     fn by_standing(&mut self, job: &Job, gpus: u64, at: Circumstances) -> Rule {
         let Some(team) = team_of(job, at.snapshot.state().config()) else { return Rule::default() };
         self.outranked.take_if(|(known, _)| *known != team);
-        let outranked = || (team, Teams::those(at, |other| at.standings.outranks(Some(team), other)));
+        // Only those with jobs past their leases matter now, and without the rest more rules cover each other.
+        let others = at.running.expired_tiers().filter_map(Tier::team);
+        let outranked = || (team, Teams::of(others.filter(|other| at.standings.outranks(Some(team), *other))));
         let priority = job.queue_priority();
         let has_lower = at.running.lowest_expired_priority(Some(team)).is_some_and(|lowest| lowest < priority);
 
         // A small job stops a much larger one only once its own wait has cost as much as that one's restart.
         let waited = at.snapshot.now().since(queued_at(job));
-        let worth = gpus.max(1).saturating_mul(2 + waited.0 / at.tuning.restart_cost.0.max(1));
+        let worth = gpus.max(1).saturating_mul(1 + waited.0 / at.tuning.restart_cost.0.max(1));
         Rule {
             largest: at.running.largest_expired(worth.max(at.tuning.modest_gpus)),
             small: None,
@@ -174,7 +177,7 @@ fn for_gang(job: &Job, gpus: u64, at: Circumstances) -> Rule {
     Rule {
         largest: Some(u64::MAX),
         small: Some((gpus as f64 * at.tuning.peer) as u64),
-        teams: Teams::those(at, gives_way),
+        teams: Teams::of(at.standings.order().filter(|other| gives_way(*other))),
         own: Some((team, Rank::of(job))),
         reserved: Vec::new(),
     }
@@ -202,9 +205,8 @@ pub(crate) fn victims<'a>(rule: &Rule, at: Circumstances<'a>) -> impl Iterator<I
     let price = move |tier: Tier| match tier {
         Tier::BestEffort => 1.0,
         Tier::Leased(team) => {
-            let behind = team.map_or(0.0, |team| at.tuning.cushion - at.standings.served(team)).max(0.0);
             let ahead = 1.0 - at.standings.place(team) as f64 / at.standings.teams().max(1) as f64;
-            at.tuning.lease_price * (1.0 + ahead / 2.0 + behind * 20.0)
+            at.tuning.lease_price * (1.0 + ahead) * team.map_or(1.0, |team| at.standings.need(team)).min(DEAREST)
         }
     };
     let tiers = at.running.expired_tiers().filter(|tier| rule.reaches(*tier));

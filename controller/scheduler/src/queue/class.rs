@@ -100,6 +100,12 @@ impl JobClass {
         self.jobs.values().next().map(|entry| &entry.job)
     }
 
+    /// Among those of the first job's priority.
+    pub fn first_that_has_never_run(&self) -> Option<&Arc<Job>> {
+        let peers = self.jobs.iter().take_while(|(rank, _)| rank.priority == self.first.priority);
+        peers.map(|(_, entry)| &entry.job).find(|job| job.attempts.is_empty())
+    }
+
     /// The first job from this rank on that is no longer than `longest`.
     pub fn next_within(&self, from: std::ops::Bound<Rank>, longest: Span) -> Option<(Rank, &Entry)> {
         if self.shortest > longest {
