@@ -172,7 +172,7 @@ fn srun_and_salloc_get_nodes_of_their_own() {
 fn every_view_agrees_on_a_reservation_and_on_the_trays_that_are_set_aside() {
     let cluster = start("--trays 3");
     let says = |script: &str, expected: &str| prints(&cluster, script, expected);
-    cluster.rackem("reservation create --nodes r1t03 --duration 1d --reason firmware").ok();
+    cluster.rackem("reservation create --nodes r1t03 --start now --duration 1d --reason firmware").ok();
     let running = cluster.submit("-w r1t01 --time 1h", &wait_for("go"));
     cluster.reach(running, "running");
     let gang = cluster.submit("-N 2 --time 1h", "true");

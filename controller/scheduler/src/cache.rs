@@ -1,12 +1,13 @@
 //! The scheduler's indexes of the state, kept in step with it at a cost that follows what changed.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rackem_state::{Applied, Command, Delta, Job, JobId, State, Time};
 
 use crate::cluster::jobs::{NEVER, TeamId, team_of};
-use crate::cluster::{Changes, NodeId, Owner, Purpose, Running, Snapshot, Timeline, Window};
+use crate::cluster::{Changes, Owner, Purpose, Running, Snapshot, Timeline, Window};
 use crate::fair_share::FairTree;
 use crate::placement::{Claimant, Claimants};
 use crate::queue::Queue;
@@ -41,7 +42,7 @@ pub(crate) struct Cache {
     /// Jobs over which the scheduler has panicked. It leaves each alone until someone changes what it asks for.
     pub set_aside: imbl::OrdMap<JobId, Arc<rackem_state::JobSpec>>,
     /// The job that is being filed or decided on.
-    pub at_hand: Option<JobId>,
+    pub at_hand: Cell<Option<JobId>>,
 }
 
 impl Cache {
@@ -76,6 +77,8 @@ impl Cache {
             }
             if delta.is_rebooked {
                 self.snapshot.redraw_bookings();
+                let unsound = self.snapshot.timeline.reservations().filter(|one| !self.snapshot.is_sound(one));
+                self.broken.extend(unsound.map(|one| one.job.id));
             }
         }
         for node in &changes.serviced {
@@ -116,10 +119,6 @@ impl Cache {
         }
         let on_nodes = unfinished().filter(|job| job.state.has_nodes() || job.claim.is_some() || job.kept.is_some());
         on_nodes.for_each(|job| self.file_on_nodes(job.id, Some(job)));
-
-        let is_lost = |node: &NodeId| !self.snapshot.capacity.nodes[*node].node.is_healthy();
-        let broken = self.snapshot.timeline.reservations().filter(|one| one.nodes.iter().any(is_lost));
-        self.broken = broken.map(|one| one.job.id).collect();
     }
 
     /// The job, unless it is waiting and set aside.
@@ -138,13 +137,13 @@ impl Cache {
         self.queue.remove(id);
         self.kept.remove(&id);
         let Some(job) = self.unless_set_aside(id, job) else { return };
-        let at_hand = self.at_hand.replace(id);
+        let at_hand = self.at_hand.replace(Some(id));
         if job.kept.is_some() {
             self.kept.insert(id, job.clone());
         } else if job.is_queued() && job.claim.is_none() {
             self.queue.insert(job, &self.snapshot.capacity, self.snapshot.now(), tuning);
         }
-        self.at_hand = at_hand;
+        self.at_hand.set(at_hand);
     }
 
     fn file_on_nodes(&mut self, id: JobId, job: Option<&Arc<Job>>) {
@@ -158,8 +157,10 @@ impl Cache {
             }
             None => _ = self.claimants.remove(&id),
         }
-        self.broken.remove(&id);
         self.events.opening |= self.snapshot.redraw_job(id, job);
+        if self.snapshot.timeline.reservation(id).is_some_and(|own| !self.snapshot.is_sound(own)) {
+            self.broken.insert(id);
+        }
     }
 
     /// Moves the debug pool to the best nodes.

@@ -4,7 +4,7 @@ use rackem_state::{Liveness, Span};
 
 use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, start_margin};
 use crate::decision::Decision;
-use crate::placement::{Claimant, Placement, Request, Role, equip};
+use crate::placement::{Claimant, NodeOffer, Placement, Request, Role, equip};
 use crate::restarts::gang_of;
 
 /// The best first, so that a claim stands as its worst node does.
@@ -22,7 +22,8 @@ pub(crate) fn find(Claimant { job, nodes }: &Claimant, candidate: &Candidate, sn
     let own = nodes.iter().map(|node| readiness(*node, role, candidate, snapshot));
     let blocks = if shape.exclusive { role.terrain.with_their_blocks(nodes) } else { Vec::new() };
     match own.chain(blocks.iter().map(|node| emptiness(*node, snapshot))).max() {
-        Some(Readiness::Ready) if nodes.len() == role.size() => {}
+        // Its nodes may have changed blocks since.
+        Some(Readiness::Ready) if role.fits(nodes.iter().map(|node| NodeOffer::plain(*node, false)).collect()) => {}
         Some(Readiness::Vacating) => return Decision::Wait,
         _ => return Decision::Release,
     }

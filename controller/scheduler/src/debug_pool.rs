@@ -6,8 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use rackem_state::{Job, Shape, Span};
+use rackem_state::{Job, Resources, Shape, Span};
 
+use crate::Tuning;
 use crate::cluster::jobs::{DEBUG_LEASE, DEBUG_NODES, has_budgets};
 use crate::cluster::{Candidate, Capacity, NodeId, Running, Snapshot};
 use crate::placement::Role;
@@ -37,7 +38,7 @@ enum Readiness {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Prospect {
+struct PoolNode {
     unit: usize,
     readiness: Readiness,
     is_reserved: bool,
@@ -59,16 +60,16 @@ pub(crate) fn choose(snapshot: &Snapshot, running: &Running, taken: &[rackem_sta
     let nodes = snapshot.capacity.open_or_vacating().chain(old.iter().copied());
     let nodes =
         nodes.filter(|node| taken.is_empty() || taken.binary_search(snapshot.capacity.nodes.name(*node)).is_err());
-    let mut prospects = Vec::from_iter(nodes.filter_map(|node| {
+    let mut suitable = Vec::from_iter(nodes.filter_map(|node| {
         let lacks_gpus = terrain.has_gpus && snapshot.capacity.nodes[node].total.gpus.count() == 0;
         let readiness = readiness(node, snapshot, running).filter(|_| !lacks_gpus)?;
         let is_reserved = snapshot.timeline.on(node).any(|window| window.reservation().is_some());
-        Some(Prospect { unit: terrain.unit_of(node)?, readiness, is_reserved, node })
+        Some(PoolNode { unit: terrain.unit_of(node)?, readiness, is_reserved, node })
     }));
-    prospects.sort_unstable();
-    prospects.dedup();
+    suitable.sort_unstable();
+    suitable.dedup();
 
-    let (mut units, mut idle) = (Vec::from_iter(prospects.chunk_by(|a, b| a.unit == b.unit)), 0);
+    let (mut units, mut idle) = (Vec::from_iter(suitable.chunk_by(|a, b| a.unit == b.unit)), 0);
     let slot = 1 << terrain.largest.max(1).ilog2();
     while pool.nodes.len() < size {
         let wanted = DEBUG_NODES.min(size - pool.nodes.len());
@@ -86,7 +87,7 @@ pub(crate) fn choose(snapshot: &Snapshot, running: &Running, taken: &[rackem_sta
         idle += pair.iter().filter(|one| one.readiness == Readiness::Idle).count();
     }
     let others = |readiness| {
-        let others = prospects.iter().filter(move |one| one.readiness == readiness).map(|one| one.node);
+        let others = suitable.iter().filter(move |one| one.readiness == readiness).map(|one| one.node);
         others.filter(|node| !pool.nodes.contains(node))
     };
     // The rest of a node that debug jobs have is kept for more of them.
@@ -124,8 +125,12 @@ fn readiness(node: NodeId, snapshot: &Snapshot, running: &Running) -> Option<Rea
 pub(crate) fn is_confined(shape: &Shape, capacity: &Capacity) -> bool {
     let all = capacity.terrain(shape.partition.as_deref()).map_or(0, |terrain| terrain.size);
     let is_vast = (shape.nodes as usize + size(capacity)) * 4 >= all;
-    let is_choosy = !shape.nodelist.is_empty() || shape.constraint.is_some() || shape.gpu_type.is_some();
-    size(capacity) > 0 && (is_vast || shape.spread || shape.exclusive || is_choosy)
+    let is_too_small = |total: &Resources| total.gpus.count() > 0 && !total.covers(&shape.ask.on(total));
+    let is_choosy = || {
+        !(shape.nodelist.is_empty() && shape.exclude.is_empty() && shape.describe_constraints().is_none())
+            || capacity.nodes.kinds().iter().any(|kind| is_too_small(&kind.total))
+    };
+    size(capacity) > 0 && (is_vast || shape.spread || shape.exclusive || is_choosy())
 }
 
 /// Whether the job's partition has too few nodes for it and the pool together.
@@ -139,6 +144,7 @@ pub(crate) fn yields_to(
     job: &Job,
     snapshot: &Snapshot,
     running: &Running,
+    tuning: &Tuning,
     hemmed_in: &mut BTreeMap<Shape, bool>,
 ) -> bool {
     let (capacity, shape, pool) = (&snapshot.capacity, job.shape(), snapshot.timeline.debug_pool());
@@ -148,20 +154,22 @@ pub(crate) fn yields_to(
     if is_crowded_by(job, capacity) {
         return true;
     }
+    // At lease 0 a small job would be preempted at once, to refill the pool.
+    let would_stay = job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(shape) > tuning.debug_victim_gpus;
     if !shape.nodelist.is_empty() {
         let can_move = choose(snapshot, running, &shape.nodelist).sound.len() >= size(capacity);
-        // Naming its nodes is no quick way onto them, and at lease 0 the job would be preempted at once to refill it.
+        // Naming its nodes is no quick way onto them.
         let has_waited = snapshot.now().since(job.eligible_at()) >= snapshot.state().policy().max_min_runtime();
-        return can_move || (has_waited && job.spec.min_runtime != Some(Span::ZERO));
+        return can_move || (has_waited && would_stay);
+    }
+    if !would_stay {
+        return false;
     }
     if let Some(is_hemmed_in) = hemmed_in.get(shape) {
         return *is_hemmed_in;
     }
     let is_there = |node: NodeId| capacity.nodes[node].in_service && !pool.contains(&node);
     let is_hemmed_in = Role::new(shape, capacity).is_ok_and(|role| !role.fits(role.empty_cluster(is_there)));
-    // The pool may yet take the nodes that it needs.
-    if is_hemmed_in || pool.len() >= size(capacity) {
-        hemmed_in.insert(shape.clone(), is_hemmed_in);
-    }
+    hemmed_in.insert(shape.clone(), is_hemmed_in);
     is_hemmed_in
 }

@@ -28,5 +28,5 @@ pub use cluster::Capacity;
 pub use fair_share::{Standing, standings};
 pub use forecast::{Earmark, Fit, Forecast, Prospect, Reasons, Survey, Tray};
 pub use pass::Decisions;
-pub use scheduler::{Panic, Scheduler, catches_panics};
+pub use scheduler::{Panic, Scheduler, catches_panics, guarded};
 pub use tuning::Tuning;

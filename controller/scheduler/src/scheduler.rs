@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
-use rackem_state::{Applied, Command, JobId, Span, State, Time};
+use rackem_state::{Applied, Command, Job, JobId, Span, State, Time};
 
 use crate::cache::Cache;
 use crate::pass::{Decisions, Pace, Pass};
@@ -21,11 +22,22 @@ pub fn catches_panics() -> bool {
     IS_GUARDED.get()
 }
 
+/// Runs work on a [`Forecast`] or a pass, and gives a panic's message.
+pub fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    let was_guarded = IS_GUARDED.replace(true);
+    let result = catch_unwind(AssertUnwindSafe(work));
+    IS_GUARDED.set(was_guarded);
+    result.map_err(|payload| {
+        let message = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
+        message.unwrap_or_default().to_owned()
+    })
+}
+
 /// A pass has panicked, and decided nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Panic {
     pub message: String,
-    /// The job that was at hand. It is left alone until it is updated.
+    /// The job that was at hand. It and its user's queued jobs of the same shape are left alone until they are updated.
     pub set_aside: Option<JobId>,
 }
 
@@ -78,26 +90,23 @@ impl Scheduler {
             return Ok(Decisions::default());
         }
         self.resumes_at = None;
-        let pass = AssertUnwindSafe(|| {
+        let decisions = guarded(|| {
             self.follow(state, now);
             plan(self, now)
         });
-        IS_GUARDED.set(true);
-        let result = catch_unwind(pass);
-        IS_GUARDED.set(false);
-        result.map_err(|payload| {
-            let message =
-                payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
-            Panic { message: message.unwrap_or_default().to_owned(), set_aside: self.start_afresh(state, now) }
-        })
+        decisions.map_err(|message| Panic { message, set_aside: self.start_afresh(state, now) })
     }
 
     /// Its indexes may be half updated, so it keeps only the jobs that are set aside. Gives the one that joins them.
     fn start_afresh(&mut self, state: &State, now: Time) -> Option<JobId> {
         let old = std::mem::replace(self, Scheduler::new(self.tuning.clone())).cache;
-        let culprit = old.at_hand.and_then(|id| state.job(id));
+        let culprit = old.at_hand.get().and_then(|id| state.job(id));
         self.cache.set_aside = old.set_aside;
-        self.cache.set_aside.extend(culprit.map(|job| (job.id, job.spec.clone())));
+        // Each task of an array would otherwise cost a panic of its own.
+        let is_alike =
+            |job: &&Arc<Job>| culprit.is_some_and(|own| own.user == job.user && own.spec.shape == job.spec.shape);
+        let alike = state.queue().filter(is_alike).chain(culprit);
+        self.cache.set_aside.extend(alike.map(|job| (job.id, job.spec.clone())));
         self.resumes_at = Some(if culprit.is_some() { now } else { now + PAUSE_AFTER_PANIC });
         culprit.map(|job| job.id)
     }
@@ -139,10 +148,10 @@ mod tests {
     #[test]
     fn a_panic_sets_the_job_at_hand_aside_and_the_others_start() {
         let mut bench = Bench::with_racks(&[4]);
-        let [poison, other] = [1, 2].map(|nodes| bench.submit(spec(shape(nodes, None))));
+        let [poison, _twin, other] = [1, 1, 2].map(|nodes| bench.submit(spec(shape(nodes, None))));
         let mut scheduler = Scheduler::default();
         let panic = scheduler.guard(&bench.state, bench.now, |scheduler, _| {
-            scheduler.cache.at_hand = Some(poison);
+            scheduler.cache.at_hand.set(Some(poison));
             panic!("a bug")
         });
         assert_eq!(panic.unwrap_err(), Panic { message: "a bug".into(), set_aside: Some(poison) });
@@ -150,7 +159,7 @@ mod tests {
         assert_eq!(started(scheduler.plan_guarded(&bench.state, bench.now).unwrap()), [other]);
         let forecast = scheduler.forecast().unwrap();
         assert!(forecast.reasons().of(bench.job(poison)).starts_with("set aside"));
-        assert_eq!(forecast.jobs_set_aside(), 1);
+        assert_eq!(forecast.jobs_set_aside(), 2);
     }
 
     #[test]

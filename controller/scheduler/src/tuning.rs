@@ -49,7 +49,7 @@ pub struct Tuning {
 
     /// A gang that loses a node goes before promises for this part of its first lease. Later it would delay them by far
     /// more than it had left.
-    pub turn: f64,
+    pub restart_window: f64,
     /// A gang with more nodes than this waits less in proportion for a replacement, since they all lie idle.
     pub full_wait_nodes: u64,
 
@@ -57,10 +57,9 @@ pub struct Tuning {
     pub round_per_node: Span,
     /// The longest that a job waits for a search after its prospects have changed.
     pub longest_round: Span,
-    /// Jobs end before their leases do, so every so many rounds a large gang's reservation is planned again.
+    /// Jobs end before their leases do, so every so many rounds the reservations of large gangs, and those with idle nodes,
+    /// are planned again.
     pub rounds_per_review: u64,
-    pub x: u64,
-    pub needy: f64,
 }
 
 impl Default for Tuning {
@@ -69,7 +68,7 @@ impl Default for Tuning {
             cushion: 1.15,
             light_bonus: 0.1,
             light_demand: 2.0,
-            margin: 0.06,
+            margin: 0.05,
             need_power: 24,
             lease_price: 8.0,
             cooling: Span::minutes(10),
@@ -83,14 +82,12 @@ impl Default for Tuning {
             large_gang: 0.04,
             first_start: 30.0,
             idle_to_fill: 0.02,
-            fills: 0.33,
-            turn: 0.75,
+            fills: 0.25,
+            restart_window: 0.75,
             full_wait_nodes: 256,
             round_per_node: Span(200),
             longest_round: Span::minutes(4),
             rounds_per_review: 5,
-            x: 0,
-            needy: 1.0,
         }
     }
 }

@@ -85,9 +85,9 @@ impl<'a> Gang<'a> {
         if !is_compared && view.now < compared_by {
             return Some(compared_by);
         }
-        // A new leader's scheduler has yet to make its first pass.
+        // A new leader's scheduler has yet to make its first pass, or it is pausing after a panic.
         if view.capacity.is_empty() {
-            return Some(view.now);
+            return Some(view.now + rackem_state::Span(20));
         }
         let start = FalseStart { failure: first.failure.clone(), blame, failed, prepared };
         commands.extend(starts.judge(view, job, (id, attempt), start));

@@ -143,3 +143,61 @@ fn with_no_budgets_a_short_time_limit_makes_a_debug_job() {
     let jobs = [(1, 60), (1, 60), (1, 60), (1, 15)].map(|(nodes, minutes)| rig.timed(nodes, minutes));
     assert_eq!(jobs.map(|job| rig.state(job)), [Running, Running, Pending, Running]);
 }
+
+#[test]
+fn two_promises_that_need_one_rack_do_not_displace_each_other_for_ever() {
+    let mut rig = Rig::shared(&[4, 4], "");
+    for (rack, minutes) in [("r1t0[1-4]", 60), ("r2t0[1-4]", 420)] {
+        (0..4).for_each(|_| _ = rig.submit(leased("c", Shape { nodelist: names(rack), ..shape(1, None) }, minutes)));
+    }
+    rig.pass_minutes(10);
+    let [first, second] = ["a", "b"].map(|team| rig.lease(team, 4, 480));
+    rig.bench.control_nodes("r1t01", NodeAction::Drain).unwrap();
+    rig.settle();
+    let due = |job| rig.bench.job(job).claim.as_ref().unwrap().due;
+    assert!(due(first) < due(second));
+}
+
+#[test]
+fn a_lease_that_ends_a_moment_late_does_not_cost_a_gang_its_place() {
+    let mut rig = Rig::shared(&[2], "");
+    rig.stuck.insert(name("r1t01"));
+    rig.lease("c", 1, 60);
+    let [first, second] = ["a", "b"].map(|team| rig.lease(team, 2, 120));
+    rig.pass(3);
+    rig.stuck.clear();
+    rig.settle();
+    rig.pass_minutes(59);
+    rig.pass(65);
+    assert_eq!([first, second].map(|job| rig.state(job)), [Running, Pending]);
+}
+
+#[test]
+fn the_debug_nodes_yield_to_a_job_that_no_other_node_is_large_enough_for() {
+    let mut rig = Rig::shared(&[18], "debug_nodes = 2");
+    for node in ["big1", "big2"] {
+        let mut tray = tray(node, "big");
+        std::sync::Arc::make_mut(&mut tray.inventory).memory *= 4;
+        rig.bench.must(Command::Register(tray));
+    }
+    rig.settle();
+    let mut shape = shape(1, None);
+    shape.ask.memory = Some(rig.bench.node("big1").inventory.memory);
+    let job = rig.submit(leased("a", shape, 60));
+    assert_eq!(rig.state(job), Running, "{}", rig.reason(job));
+}
+
+#[test]
+fn a_reservation_moves_out_of_the_way_of_a_booking() {
+    let (mut rig, gang) = waiting_gang(&[18, 18]);
+    let book = command::Book {
+        nodes: names("r1t01"),
+        start: None,
+        duration: Span::days(1),
+        account: None,
+        reason: String::new(),
+    };
+    rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
+    rig.settle();
+    assert_eq!(rig.why(gang).reserved_nodes, names("r2t[01-18]"));
+}

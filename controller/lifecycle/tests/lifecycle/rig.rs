@@ -104,7 +104,8 @@ impl Rig {
 
     /// Plans until nothing is left to do. No decision may be refused.
     pub fn settle(&mut self) {
-        loop {
+        for plans in 0.. {
+            assert!(plans < 10_000, "the planner never rests");
             for node in self.bench.state.nodes().filter(|node| !self.silent.contains(&node.name)) {
                 self.planner.heard(&node.name, self.bench.now, Some(self.report(node)));
                 self.planner.testify(&node.name, Testimony::new(self.bench.now, Span::MAX, self.bench.now));

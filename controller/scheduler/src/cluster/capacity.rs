@@ -171,8 +171,7 @@ impl Capacity {
 
     /// About how many GPUs a job of this shape will have.
     pub(crate) fn gpus_of(&self, shape: &Shape) -> u64 {
-        let most = || self.nodes.kinds().iter().map(|kind| kind.total.gpus.count()).max().unwrap_or(0);
-        u64::from(shape.ask.gpus.unwrap_or_else(most)) * u64::from(shape.nodes)
+        u64::from(shape.ask.gpus.unwrap_or(self.nodes.most_gpus)) * u64::from(shape.nodes)
     }
 
     /// If the node's NVLink domain is not its block's: that block, and a node that has the block's domain.

@@ -14,12 +14,7 @@ pub(crate) struct NodeKind {
     pub inventory: Arc<Inventory>,
 }
 
-impl NodeKind {
-    fn includes(&self, inventory: &Inventory) -> bool {
-        let own = &self.inventory;
-        self.total == inventory.total() && own.features == inventory.features && own.gpu_type == inventory.gpu_type
-    }
-}
+type KindKey = (Resources, Vec<String>, Option<String>);
 
 #[derive(Debug, Clone)]
 pub(crate) struct NodeInfo {
@@ -74,6 +69,9 @@ pub(crate) struct Nodes {
     table: NodeTable<NodeInfo>,
     names: Arc<[NodeName]>,
     kinds: Arc<Vec<NodeKind>>,
+    kinds_by_key: imbl::OrdMap<KindKey, usize>,
+    /// The most that any node has had.
+    pub most_gpus: u32,
 }
 
 impl Nodes {
@@ -95,11 +93,13 @@ impl Nodes {
     }
 
     fn kind_of(&mut self, inventory: &Arc<Inventory>) -> usize {
-        if let Some(kind) = self.kinds.iter().position(|kind| kind.includes(inventory)) {
-            return kind;
-        }
-        Arc::make_mut(&mut self.kinds).push(NodeKind { total: inventory.total(), inventory: inventory.clone() });
-        self.kinds.len() - 1
+        let total = inventory.total();
+        let key = (total, inventory.features.clone(), inventory.gpu_type.clone());
+        *self.kinds_by_key.entry(key).or_insert_with(|| {
+            self.most_gpus = self.most_gpus.max(total.gpus.count());
+            Arc::make_mut(&mut self.kinds).push(NodeKind { total, inventory: inventory.clone() });
+            self.kinds.len() - 1
+        })
     }
 
     pub fn kinds(&self) -> &[NodeKind] {

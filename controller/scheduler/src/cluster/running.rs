@@ -30,7 +30,9 @@ pub(crate) struct RunningJob {
     pub team: Option<TeamId>,
     pub tier: Tier,
     pub nodes: Arc<[NodeId]>,
-    pub gpus: u64,
+    gpus: u64,
+    /// Its GPUs, with at least one for each node, so that a job of many CPU nodes does not count as small.
+    pub size: u64,
     /// What it has on each node, if that is the same on all.
     pub each: Option<Need>,
     /// When its nodes are free or can be taken back, once it has been committed.
@@ -80,7 +82,7 @@ impl Running {
     }
 
     pub fn has_expired(&self, job: JobId) -> bool {
-        self.get(job).is_some_and(|running| self.expired_by_size.contains(&(running.gpus, job)))
+        self.get(job).is_some_and(|running| self.expired_by_size.contains(&(running.size, job)))
     }
 
     /// The tiers that have jobs past their leases.
@@ -93,7 +95,7 @@ impl Running {
         self.expired.get(&tier).into_iter().flat_map(|jobs| jobs.values().rev()).map(Arc::as_ref)
     }
 
-    /// The GPUs of the largest job past its lease that has at most `most`.
+    /// The size of the largest job past its lease, up to `most`.
     pub fn largest_expired(&self, most: u64) -> Option<u64> {
         self.expired_by_size.range(..=(most, JobId(u64::MAX))).next_back().map(|(gpus, _)| *gpus)
     }
@@ -120,7 +122,7 @@ impl Running {
             self.expiries.remove(&(end, job));
             let Some(running) = self.all.get(&job).cloned() else { continue };
             self.end_lease(&running);
-            self.expired_by_size.insert((running.gpus, job));
+            self.expired_by_size.insert((running.size, job));
             self.expired_by_priority.insert((running.tier, running.rank.priority.0, job));
             self.expired.entry(running.tier).or_default().insert(job, running);
         }
@@ -148,6 +150,7 @@ impl Running {
             rank: Rank::of(job),
             team,
             tier: if is_debug || lease == Some(Span::ZERO) { Tier::BestEffort } else { Tier::Leased(team) },
+            size: attempt.gpus().max(nodes.len() as u64),
             nodes,
             gpus: attempt.gpus(),
             each: first.filter(|first| attempt.with_spares().all(|member| member.resources.amounts() == *first)),
@@ -169,7 +172,7 @@ impl Running {
 
     fn remove(&mut self, job: JobId) -> Option<Arc<RunningJob>> {
         let running = self.all.remove(&job)?;
-        if !self.expired_by_size.remove(&(running.gpus, job)) {
+        if !self.expired_by_size.remove(&(running.size, job)) {
             self.end_lease(&running);
         } else if let Some(jobs) = self.expired.get_mut(&running.tier) {
             self.expired_by_priority.remove(&(running.tier, running.rank.priority.0, job));

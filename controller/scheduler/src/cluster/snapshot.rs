@@ -71,6 +71,16 @@ impl Snapshot {
         })
     }
 
+    /// Whether its nodes are healthy, and no operator has booked them for its time.
+    pub fn is_sound(&self, reservation: &Reservation) -> bool {
+        let candidate = Candidate::of(&reservation.job, self.state());
+        reservation.nodes.iter().all(|node| {
+            let mut windows = self.timeline.conflicts(*node, &candidate, reservation.start);
+            self.capacity.nodes[*node].node.is_healthy()
+                && !windows.any(|one| matches!(one.purpose, Purpose::Booking(_)))
+        })
+    }
+
     /// Sets the nodes aside for a waiting job, and for an exclusive one their whole blocks.
     pub fn reserve(&mut self, job: &Arc<Job>, start: Time, nodes: &[NodeId], is_promised: bool) {
         let state = self.state();

@@ -54,6 +54,8 @@ pub(crate) enum Delays {
     None,
     /// Those that begin at this time or later.
     From(Time),
+    /// Those that were promised a later start than this. No two jobs can delay each other.
+    PromisedAfter(Option<Time>),
     All,
 }
 
@@ -126,10 +128,11 @@ impl Window {
             Purpose::Exclusive(job) => *job != candidate.rank.job,
             Purpose::DebugPool => !candidate.may_use_pool,
             Purpose::Reservation(Reservation { rank, .. }) if rank.job == candidate.rank.job => false,
-            Purpose::Reservation(Reservation { rank, is_promised, .. }) => match candidate.delays {
+            Purpose::Reservation(Reservation { job, rank, is_promised, .. }) => match candidate.delays {
                 Delays::All => false,
                 _ if !is_promised => *rank < candidate.rank,
                 Delays::From(time) => self.start < time,
+                Delays::PromisedAfter(time) => (job.promised, job.id) < (time, candidate.rank.job),
                 Delays::None => true,
             },
         };

@@ -27,13 +27,13 @@ pub(super) struct Account {
 }
 
 impl Account {
-    /// What it has had, over what it is owed. Infinite if it is owed nothing.
+    /// What it has had, over what it is owed. Infinite if it has no share.
     ///
     /// Leases count from when they are granted, so a burst gains nothing; but so does what it will be owed while they
     /// run. A refund does not count, so it takes nothing from what other teams are owed.
     fn served(&self, tuning: &Tuning) -> f64 {
         let soon_owed = self.part.min(self.wanted);
-        if self.window.owed == 0 && soon_owed == 0 {
+        if self.window.owed == 0 && self.part == 0 {
             return f64::INFINITY;
         }
         let had = self.window.used.saturating_add(self.leased);
@@ -110,8 +110,12 @@ impl Standings {
         self.accounts[team.0].shared_place + 1
     }
 
-    /// 1 is exactly what it is owed.
-    pub fn served(&self, team: TeamId) -> f64 {
+    /// Whether it has had less than it is owed.
+    pub fn is_short(&self, team: TeamId) -> bool {
+        self.served(team) < 1.0
+    }
+
+    fn served(&self, team: TeamId) -> f64 {
         self.accounts[team.0].served
     }
 

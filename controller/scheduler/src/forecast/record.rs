@@ -49,6 +49,10 @@ impl Forecast {
         self.set_aside.len()
     }
 
+    pub fn is_set_aside(&self, job: JobId) -> bool {
+        self.set_aside.contains_key(&job)
+    }
+
     /// How long a gang that has lost a node waits for a replacement.
     pub fn patience(&self, job: &Job) -> Span {
         restarts::patience(job, self.state(), &self.tuning)

@@ -14,7 +14,7 @@ use crate::decision::Decision;
 use crate::placement::{FreeNow, Gang, Only, Request, Room, Shortage, assemble};
 use crate::preemption::{Eviction, Ground, Rules, victims};
 use crate::queue::{ClassId, JobClass};
-use crate::reservations::{comes_free_at_once, may_reserve};
+use crate::reservations::{is_needless, may_reserve};
 use crate::{Tuning, claims, debug_pool, restarts};
 
 /// What a pass learns as it goes.
@@ -54,6 +54,7 @@ impl Finder {
     /// The longest job of the class, from this rank on, for which the turn might find anything.
     pub fn hope(&mut self, turn: Turn, (id, class): (ClassId, &JobClass), rank: Rank, view: &View) -> Option<Span> {
         let (snapshot, at) = (&view.cache.snapshot, view.circumstances());
+        view.cache.at_hand.set(Some(class.first.job));
         let to_start = self.hope_to_start(class, view);
         if !has_budgets(snapshot.state()) {
             let may_reserve = self.may_plan(id) && view.is_near_the_front(rank);
@@ -79,7 +80,7 @@ impl Finder {
     pub fn find(&mut self, turn: Turn, job: &Job, view: &View) -> Decision {
         let (Cache { snapshot, running, claimants, .. }, at) = (view.cache, view.circumstances());
         let may_use_pool =
-            turn == Turn::Debug || debug_pool::yields_to(job, snapshot, running, &mut self.memo.hemmed_in);
+            turn == Turn::Debug || debug_pool::yields_to(job, snapshot, running, view.tuning, &mut self.memo.hemmed_in);
         let candidate = Candidate { may_use_pool, ..Candidate::of(job, snapshot.state()) };
         match turn {
             Turn::Claim => claimants.get(&job.id).map_or(Decision::Wait, |own| claims::find(own, &candidate, snapshot)),
@@ -170,8 +171,8 @@ impl Finder {
             return None;
         }
         let planned = trial.plan(Ground::Reservation, Delays::None);
-        let needed = planned
-            .filter(|planned| !(is_for_team && view.tuning.x & 1 == 0 && comes_free_at_once(&planned.plan, snapshot)));
+        let needed =
+            planned.filter(|planned| !(is_for_team && is_needless(&planned.plan, class, view.circumstances())));
         let decision = needed.and_then(|planned| trial.decide(planned));
         if decision.is_none() {
             self.memo.unreservable.insert(id);

@@ -19,13 +19,13 @@ use order::{Order, Outcome};
 use pace::Depth;
 pub(crate) use pace::Pace;
 use rackem_state::command::{Allocate, Keep, Preempt, Reserve};
-use rackem_state::{Claim, Command, Job, JobId, Refusal, Time};
+use rackem_state::{Claim, Command, Job, JobId, Refusal, Span, Time};
 use turn::Turn;
 use view::View;
 
 use crate::Tuning;
 use crate::cache::Cache;
-use crate::cluster::jobs::{has_budgets, team_of};
+use crate::cluster::jobs::{has_budgets, length, longest_notice, team_of};
 use crate::cluster::{Candidate, NodeId, Owner, start_margin};
 use crate::decision::Decision;
 use crate::fair_share::Standings;
@@ -83,7 +83,8 @@ impl<'a> Pass<'a> {
 
     fn begin(&mut self) {
         self.reorder();
-        if self.cache.events.opening || self.cache.events.any {
+        self.free_nodes_of_jobs_set_aside();
+        if self.cache.events.any {
             self.cache.draw_pool();
         }
         let events = std::mem::take(&mut self.cache.events);
@@ -93,9 +94,20 @@ impl<'a> Pass<'a> {
         if self.depth >= Depth::Round {
             let unpromised = timeline.reservations().filter(|one| !one.is_promised).map(|one| one.job.id);
             Vec::from_iter(unpromised).into_iter().for_each(|job| _ = timeline.remove(Owner::Reservation(job)));
+            let Cache { snapshot, broken, set_aside, .. } = self.cache;
+            let has_promise = |id: &JobId| snapshot.state().job(*id).is_some_and(|job| job.promised.is_some());
+            broken.retain(|id| has_promise(id) && !set_aside.contains_key(id));
             let standings =
                 Standings::of(self.cache.state(), self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
             self.pace.standings = Arc::new(standings);
+        }
+    }
+
+    fn free_nodes_of_jobs_set_aside(&mut self) {
+        let jobs = self.cache.set_aside.keys().filter_map(|id| self.cache.state().job(*id));
+        for job in Vec::from_iter(jobs.filter(|job| job.claim.is_some() || job.kept.is_some()).cloned()) {
+            let decision = if job.claim.is_some() { Decision::Release } else { Decision::Disband };
+            self.give_up(&job, &decision);
         }
     }
 
@@ -104,27 +116,22 @@ impl<'a> Pass<'a> {
             self.depth = self.depth.max(Depth::Starts);
         }
         let mut order = Order::of(turn, &self.view(), self.pace.last_best_effort);
-        let broken = if turn == Turn::Promise && self.depth >= Depth::Round {
-            self.cache.broken.clone()
-        } else {
-            Default::default()
-        };
         while !self.is_full()
             && let Some(job) = order.next(turn, &self.view(), finder)
         {
-            self.cache.at_hand = Some(job.id);
+            self.cache.at_hand.set(Some(job.id));
             let decision = finder.find(turn, &job, &self.view());
+            if turn == Turn::Promise && self.depth >= Depth::Round {
+                self.cache.broken.remove(&job.id);
+            }
             let has_leftovers = self.has_leftovers(&decision);
             let outcome = self.carry_out(turn, &job, decision);
-            self.cache.at_hand = None;
             if matches!(outcome, Outcome::Moved | Outcome::Reordered) {
                 finder.note_change(has_leftovers);
             }
             order.note(turn, &job, outcome, &self.view());
         }
-        if !self.is_full() {
-            self.cache.broken.retain(|job| !broken.contains(job));
-        }
+        self.cache.at_hand.set(None);
     }
 
     fn view(&self) -> View<'_> {
@@ -154,9 +161,8 @@ impl<'a> Pass<'a> {
             Decision::Start(gang) => self.start(turn, job, gang),
             Decision::Preempt(eviction) => self.preempt(job, eviction),
             Decision::Reserve(plan) => self.reserve(job, plan),
-            Decision::Release => self.release(turn, job),
+            Decision::Release | Decision::Disband => self.give_up(job, &decision),
             Decision::Keep(nodes) => self.issue(Command::Keep(Keep { attempt, nodes })),
-            Decision::Disband => self.issue(Command::Keep(Keep { attempt, nodes: Vec::new() })),
             Decision::Wait => return Outcome::Waits,
             Decision::Blocked(shortage) => {
                 self.record(turn, job, shortage);
@@ -205,9 +211,14 @@ impl<'a> Pass<'a> {
         let allocate = Allocate { attempt: job.next_attempt(), members: Arc::new(members), spares: Arc::new(spares) };
         let has_started = self.issue(Command::Allocate(allocate));
         self.nodes_given += nodes.len();
-        // A claim has had its effect on others already.
-        if has_started && turn != Turn::Claim {
-            self.displace(job, &nodes, self.now);
+        match (turn, has_started) {
+            // A claim has had its effect on others already.
+            (Turn::Claim, true) => {}
+            (_, true) => self.displace(job, &nodes, self.now),
+            // Or it would keep its nodes idle for ever.
+            (Turn::Claim, false) => return self.give_up(job, &Decision::Release),
+            (Turn::Restart, false) => return self.give_up(job, &Decision::Disband),
+            (_, false) => {}
         }
         has_started
     }
@@ -223,7 +234,7 @@ impl<'a> Pass<'a> {
         let has_claimed = self.issue(Command::Preempt(preempt));
         self.nodes_given += nodes.len();
         if has_claimed {
-            self.displace(job, &nodes, self.now + crate::cluster::jobs::longest_notice(self.cache.state()));
+            self.displace(job, &nodes, self.now + longest_notice(self.cache.state()));
         }
         has_claimed
     }
@@ -252,18 +263,25 @@ impl<'a> Pass<'a> {
         has_reserved
     }
 
-    fn release(&mut self, turn: Turn, job: &Job) -> bool {
-        let has_released =
-            self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: None, promised: None }));
-        if turn == Turn::Claim && job.promised.is_some() && job.kept.is_none() {
+    fn give_up(&mut self, job: &Job, decision: &Decision) -> bool {
+        let attempt = job.next_attempt();
+        let has_let_go = self.issue(match decision {
+            Decision::Disband => Command::Keep(Keep { attempt, nodes: Vec::new() }),
+            _ => Command::Reserve(Reserve { attempt, claim: None, promised: None }),
+        });
+        // Its promise stands.
+        if job.firm_claim().is_some() && job.promised.is_some() && job.kept.is_none() {
             self.cache.broken.insert(job.id);
         }
-        has_released
+        has_let_go
     }
 
     /// The job has these nodes from `start`. Reservations that it delays must be planned anew, and the pool moves.
     fn displace(&mut self, job: &Job, nodes: &[NodeId], start: Time) {
-        let (timeline, candidate) = (&self.cache.snapshot.timeline, Candidate::of(job, self.cache.snapshot.state()));
+        let (timeline, state) = (&self.cache.snapshot.timeline, self.cache.snapshot.state());
+        // A reservation slips by as much as a launch may take, and keeps its place.
+        let length = Span(length(job, state).0.saturating_sub(state.policy().start_timeout.0));
+        let candidate = Candidate { length, ..Candidate::of(job, state) };
         let mut is_on_pool = false;
         for window in nodes.iter().flat_map(|node| timeline.conflicts(*node, &candidate, start)) {
             self.cache.broken.extend(window.reservation().map(|reservation| reservation.job.id));

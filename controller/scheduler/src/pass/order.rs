@@ -107,7 +107,8 @@ fn debug_jobs<'a>(view: &View<'a>) -> Vec<&'a Arc<Job>> {
 
 fn urgent_gangs(turn: Turn, view: &View) -> Vec<Arc<Job>> {
     let (cache, tuning, at) = (view.cache, view.tuning, view.circumstances());
-    let (capacity, block) = (&cache.snapshot.capacity, many_nodes(cache, 0.0));
+    let capacity = &cache.snapshot.capacity;
+    let block = capacity.terrains().iter().map(|terrain| terrain.largest).min().unwrap_or(0);
     let is_gang =
         |class: &ClassId| cache.queue.class(*class).is_some_and(|class| class.key.shape.nodes as usize > block);
     let is_asked = view.depth >= Depth::Round || (turn == Turn::LargeGang && view.arrivals.keys().any(is_gang));

@@ -1,7 +1,7 @@
 //! When the costly parts of a pass are done.
 //!
 //! Starts on free nodes are tried at every event. Searches for victims and for reservations are made in rounds, and at
-//! once for a job that is new. Every few rounds, a review looks for earlier starts for the large gangs.
+//! once for a job that is new. Every few rounds, a review looks for earlier starts for the reservations.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,9 +33,9 @@ pub(crate) enum Depth {
 /// Answers that cost a look at every node.
 #[derive(Debug, Default)]
 pub(crate) struct Memo {
-    /// The classes for which no reservation could be planned since the last review.
+    /// The classes for which no reservation could be planned since the last review, or change in a node's service.
     pub unreservable: BTreeSet<ClassId>,
-    /// Whether a shape fits only with the debug pool's nodes, since a node last went into or out of service.
+    /// Whether a shape fits only with the debug pool's nodes, as of this round.
     pub hemmed_in: BTreeMap<Shape, bool>,
 }
 
@@ -88,14 +88,14 @@ impl Pace {
             Depth::Arrivals
         };
         self.last_pass = now;
-        if events.service {
-            self.memo.hemmed_in.clear();
-        }
         if depth >= Depth::Round {
             (self.last_round, self.is_stale) = (now, false);
+            self.memo.hemmed_in.clear();
         }
         if depth == Depth::Review {
             self.last_review = now;
+        }
+        if depth == Depth::Review || events.service {
             self.memo.unreservable.clear();
         }
         self.unfinished.take().map_or(depth, |unfinished| unfinished.max(depth))

@@ -67,19 +67,19 @@ impl<'a> Trial<'a> {
     /// For a job with a promise that cannot start on free nodes. `None` leaves things as they are.
     pub fn keep_promise(&self) -> Option<Decision> {
         let (cache, now) = (self.view.cache, self.view.cache.snapshot.now());
-        let Some(own) = cache.snapshot.timeline.reservation(self.job.id) else { return self.plan_anew(now) };
+        let Some(own) = cache.snapshot.timeline.reservation(self.job.id) else { return self.plan_anew() };
         if own.start <= now {
             let (rule, nodes) = (self.rule(Ground::Reservation), BTreeSet::from_iter(own.nodes.iter().copied()));
             // If it is a moment late, it reaches into a reservation that begins exactly where its own ends.
             let on_its_own = || self.evict(&rule, Delays::From(own.start), &|node| nodes.contains(&node));
             let eviction = self.evict(&rule, Delays::None, &|_| true).or_else(on_its_own);
-            return eviction.map(Decision::Preempt).or_else(|| self.plan_anew(own.start));
+            return eviction.map(Decision::Preempt).or_else(|| self.slip(own.start)).or_else(|| self.plan_anew());
         }
         if self.view.depth >= Depth::Round && cache.broken.contains(&self.job.id) {
-            return self.plan_anew(own.start);
+            return self.plan_anew();
         }
-        if self.view.depth < Depth::Review
-            || !(self.view.tuning.x & 2 == 2 || is_large(self.job, &cache.snapshot, self.view.tuning))
+        let wastes_nodes = || cache.snapshot.capacity.count_idle(own.nodes.iter().copied()) > 0;
+        if self.view.depth < Depth::Review || !(is_large(self.job, &cache.snapshot, self.view.tuning) || wastes_nodes())
         {
             return None;
         }
@@ -90,13 +90,19 @@ impl<'a> Trial<'a> {
             .then(|| self.decide(planned))?
     }
 
-    /// As gently as the promise allows. At the last, it goes before the reservations that were due after its own.
-    fn plan_anew(&self, due: Time) -> Option<Decision> {
+    /// A lease runs from the commit, so one may end a moment after it was planned to. The job keeps its place then.
+    fn slip(&self, due: Time) -> Option<Decision> {
+        let latest = due + self.view.cache.state().policy().start_timeout;
+        self.decide(self.plan(Ground::Reservation, Delays::From(due)).filter(|planned| planned.plan.start <= latest)?)
+    }
+
+    /// As gently as the promise allows. At the last, it goes before those that were promised a later start.
+    fn plan_anew(&self) -> Option<Decision> {
         let margin = start_margin(self.view.cache.state());
         let is_in_time = |new: &Planned| self.job.promised.is_none_or(|promised| new.plan.start + margin <= promised);
         let mut gentle = [Ground::Reservation, Ground::Promise].into_iter();
         let planned = gentle.find_map(|ground| self.plan(ground, Delays::None).filter(is_in_time));
-        match planned.or_else(|| self.plan(Ground::Promise, Delays::From(due))) {
+        match planned.or_else(|| self.plan(Ground::Promise, Delays::PromisedAfter(self.job.promised))) {
             Some(planned) => self.decide(planned),
             None => self.job.claim.is_some().then_some(Decision::Release),
         }

@@ -51,7 +51,7 @@ impl Teams {
     }
 }
 
-/// Whom one job may preempt.
+/// Whom one job may preempt. `reaches` and `covers` save searches, and name every field so that none is forgotten.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Rule {
     /// No job with more GPUs than this gives way. With `None`, nobody does.
@@ -62,7 +62,7 @@ pub(crate) struct Rule {
     teams: Teams,
     /// So do this team's jobs behind this rank.
     own: Option<(Option<TeamId>, Rank)>,
-    /// So do these, which are on the job's reserved nodes: a promise holds whatever the standings have become. Sorted.
+    /// These do in any case. They are on the job's reserved nodes, and a promise holds whatever has changed. Sorted.
     reserved: Vec<JobId>,
 }
 
@@ -79,30 +79,29 @@ impl Rule {
     /// Whether the running job gives way once its lease is over.
     #[inline]
     pub fn allows(&self, victim: &RunningJob) -> bool {
-        Some(victim.gpus) <= self.largest
+        let gives_way = Some(victim.size) <= self.largest
             && (victim.tier == Tier::BestEffort
-                || Some(victim.gpus) <= self.small
+                || Some(victim.size) <= self.small
                 || self.teams.contains(victim.team)
-                || self.own.is_some_and(|(team, rank)| victim.team == team && victim.rank > rank)
-                || self.reserved.binary_search(&victim.id.job).is_ok())
+                || self.own.is_some_and(|(team, rank)| victim.team == team && victim.rank > rank));
+        gives_way || self.reserved.binary_search(&victim.id.job).is_ok()
     }
 
     /// Whether it could allow any job of the tier.
     pub fn reaches(&self, tier: Tier) -> bool {
         let Tier::Leased(team) = tier else { return self.largest.is_some() };
-        self.small.is_some()
-            || !self.reserved.is_empty()
-            || self.own.is_some_and(|(own, _)| own == team)
-            || self.teams.contains(team)
+        let Rule { largest: _, small, teams, own, reserved } = self;
+        small.is_some() || teams.contains(team) || own.is_some_and(|(own, _)| own == team) || !reserved.is_empty()
     }
 
     /// Whether it allows every job that the other does, so that a search which failed under it would fail again.
     pub fn covers(&self, other: &Rule) -> bool {
-        self.largest >= other.largest
-            && self.small >= other.small
-            && self.teams.0.is_superset(&other.teams.0)
-            && (other.own.is_none() || self.own == other.own)
-            && other.reserved.is_empty()
+        let Rule { largest, small, teams, own, reserved } = other;
+        self.largest >= *largest
+            && self.small >= *small
+            && self.teams.0.is_superset(&teams.0)
+            && (own.is_none() || self.own == *own)
+            && reserved.is_empty()
     }
 
     /// Small jobs, whatever their standing.
@@ -151,18 +150,20 @@ impl Rules {
         let outranked = || (team, Teams::of(others.filter(|other| at.standings.outranks(Some(team), *other))));
         let priority = job.queue_priority();
         let has_lower = at.running.lowest_expired_priority(Some(team)).is_some_and(|lowest| lowest < priority);
-
-        // A small job stops a much larger one only once its own wait has cost as much as that one's restart.
-        let waited = at.snapshot.now().since(queued_at(job));
-        let worth = gpus.max(1).saturating_mul(1 + waited.0 / at.tuning.restart_cost.0.max(1));
         Rule {
-            largest: at.running.largest_expired(worth.max(at.tuning.modest_gpus)),
+            largest: at.running.largest_expired(largest_worth_stopping(job, gpus, at)),
             small: None,
             teams: self.outranked.get_or_insert_with(outranked).1.clone(),
             own: has_lower.then(|| (Some(team), Rank::last_of(priority))),
             reserved: Vec::new(),
         }
     }
+}
+
+/// A small job stops a much larger one only once its own wait has cost as much as that one's restart.
+fn largest_worth_stopping(job: &Job, gpus: u64, at: Circumstances) -> u64 {
+    let restarts = at.snapshot.now().since(queued_at(job)).0 / at.tuning.restart_cost.0.max(1);
+    gpus.max(1).saturating_mul(1 + restarts).max(at.tuning.modest_gpus)
 }
 
 /// All but the gang's peers in size that are ahead of it. Only a large gang wins against a team that stands as well as
@@ -175,7 +176,7 @@ fn for_gang(job: &Job, gpus: u64, at: Circumstances) -> Rule {
         false => at.standings.outranks(team, other),
     };
     Rule {
-        largest: Some(u64::MAX),
+        largest: Some(if is_large { u64::MAX } else { largest_worth_stopping(job, gpus, at) }),
         small: Some((gpus as f64 * at.tuning.peer) as u64),
         teams: Teams::of(at.standings.order().filter(|other| gives_way(*other))),
         own: Some((team, Rank::of(job))),
@@ -194,7 +195,6 @@ fn on_reserved_nodes(job: &Job, at: Circumstances) -> Vec<JobId> {
     let nodes = at.snapshot.timeline.reservation(job.id).into_iter().flat_map(|reservation| reservation.nodes.iter());
     let holds = nodes.flat_map(|node| &at.snapshot.capacity.nodes[*node].node.holds);
     let mut jobs = Vec::from_iter(holds.map(|hold| hold.attempt.job));
-    jobs.dedup();
     jobs.sort_unstable();
     jobs.dedup();
     jobs

@@ -65,7 +65,7 @@ impl<'a> VictimSearch<'a> {
                 && let Some((job, price)) = victims.next()
             {
                 nodes += job.nodes.len();
-                self.add(Victim { job, price: (job.gpus.max(1) as f64 * price * PRICE_UNIT) as u64 });
+                self.add(Victim { job, price: (job.size as f64 * price * PRICE_UNIT) as u64 });
             }
             self.occupancies.sort();
             if let Some(placement) = request.place(&Only(&*self, is_open)) {

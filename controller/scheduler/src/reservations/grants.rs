@@ -8,8 +8,8 @@ use std::sync::Arc;
 use rackem_state::{Job, Span};
 
 use super::earliest::Plan;
+use crate::cluster::NodeId;
 use crate::cluster::jobs::{TeamId, queued_at};
-use crate::cluster::{NodeId, Snapshot};
 use crate::debug_pool;
 use crate::preemption::{Circumstances, is_large};
 use crate::queue::{Group, JobClass, Queue};
@@ -20,7 +20,7 @@ use crate::tuning::part_of;
 pub(crate) fn may_reserve(job: &Job, class: &JobClass, queue: &Queue, at: Circumstances) -> bool {
     let Circumstances { snapshot, standings, tuning, .. } = at;
     let Some(team) = class.key.group.team.filter(|_| !class.key.is_cooling) else { return false };
-    let is_short = standings.served(team) < tuning.needy;
+    let is_short = standings.is_short(team);
     let is_waiting = |team: &Option<TeamId>| queue.has_group(Group { is_best_effort: false, team: *team });
     if !is_short && standings.order().find(is_waiting) != Some(Some(team)) {
         return false;
@@ -46,13 +46,14 @@ fn patience(at: Circumstances) -> Span {
     part_of(at.snapshot.state().policy().max_min_runtime(), at.tuning.patience)
 }
 
-/// Whether one job has all the planned nodes. They will come free together, so the order alone can decide who is next,
-/// and a promise would only bind it.
-pub(crate) fn comes_free_at_once(plan: &Plan, snapshot: &Snapshot) -> bool {
-    let holders = |node: &NodeId| snapshot.capacity.nodes[*node].node.holds.iter().map(|hold| hold.attempt);
+/// Whether one job has all the planned nodes, and the team is not short. They will come free together, so the order
+/// alone can decide who is next, and a promise would only bind it.
+pub(crate) fn is_needless(plan: &Plan, class: &JobClass, at: Circumstances) -> bool {
+    let holders = |node: &NodeId| at.snapshot.capacity.nodes[*node].node.holds.iter().map(|hold| hold.attempt);
     let nodes = plan.placement.nodes();
     let Some(first) = nodes.first().and_then(|node| holders(node).next()) else { return false };
-    nodes.iter().all(|node| holders(node).eq([first]))
+    !class.key.group.team.is_some_and(|team| at.standings.is_short(team))
+        && nodes.iter().all(|node| holders(node).eq([first]))
 }
 
 pub(crate) fn has_large_reservation(partition: &Option<String>, at: Circumstances) -> bool {

@@ -6,4 +6,4 @@ mod earliest;
 mod grants;
 
 pub(crate) use earliest::{Plan, earliest};
-pub(crate) use grants::{comes_free_at_once, gangs_by_urgency, has_large_reservation, may_reserve};
+pub(crate) use grants::{gangs_by_urgency, has_large_reservation, is_needless, may_reserve};

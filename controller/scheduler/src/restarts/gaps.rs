@@ -21,7 +21,7 @@ pub(super) struct GapSearch<'a> {
     /// The kept nodes that are of use. Sorted.
     own: Vec<NodeId>,
     /// It may take nodes that are promised to others, if nothing else will do.
-    is_in_turn: bool,
+    is_early: bool,
 }
 
 /// A gang as far as it has been put together.
@@ -35,20 +35,20 @@ struct Draft<'r> {
 }
 
 impl<'a> GapSearch<'a> {
-    /// `None` if its turn is over and its nodes are promised to another gang.
+    /// `None` if it was stopped late in its lease, and its nodes are promised to another gang.
     pub fn new(
         job: &Job,
         role: &'a Role,
         candidate: Candidate<'a>,
-        is_in_turn: bool,
+        is_early: bool,
         at: Circumstances<'a>,
     ) -> Option<Self> {
         let own = kept_nodes(job, role, &Candidate { delays: Delays::All, ..candidate }, at.snapshot);
-        if !is_in_turn && own.len() > kept_nodes(job, role, &candidate, at.snapshot).len() {
+        if !is_early && own.len() > kept_nodes(job, role, &candidate, at.snapshot).len() {
             return None;
         }
         let old = at.snapshot.capacity.nodes.ids_of(job.attempt()?.members.iter().map(|member| &member.node));
-        Some(GapSearch { at, role, candidate, old, own, is_in_turn })
+        Some(GapSearch { at, role, candidate, old, own, is_early })
     }
 
     fn is_own(&self, node: NodeId) -> bool {
@@ -162,7 +162,7 @@ impl<'a> GapSearch<'a> {
             is_there(node) && self.role.need(node).is_some() && !self.is_own(node) && !taken.contains(&node)
         };
         let request = Request::of(shape, &snapshot.capacity).ok()?;
-        let delays = [Some(Delays::None), self.is_in_turn.then_some(Delays::All)];
+        let delays = [Some(Delays::None), self.is_early.then_some(Delays::All)];
         let Eviction { placement, victims } = delays.into_iter().flatten().find_map(|delays| {
             let candidate = Candidate { delays, ..self.candidate };
             match request.place(&Only(FreeNow::new(snapshot, &candidate), &is_open)) {

@@ -4,12 +4,12 @@
 
 mod gaps;
 mod spares;
-mod turn;
+mod window;
 
 use gaps::GapSearch;
 use rackem_state::{Job, JobState};
 pub(crate) use spares::gang_of;
-pub(crate) use turn::{deadline, patience};
+pub(crate) use window::{deadline, patience};
 
 use crate::cluster::Candidate;
 use crate::cluster::jobs::has_budgets;
@@ -18,10 +18,10 @@ use crate::placement::{Claimants, Request, equip, short_of_channels};
 use crate::preemption::{Circumstances, Rule};
 
 pub(crate) fn find(job: &Job, candidate: Candidate, rule: &Rule, claimants: &Claimants, at: Circumstances) -> Decision {
-    let (snapshot, shape, is_in_turn) = (at.snapshot, job.next_shape(), turn::is_in_turn(job, at.tuning));
+    let (snapshot, shape, is_early) = (at.snapshot, job.next_shape(), window::is_early(job, at.tuning));
     let Ok(request) = Request::of(&shape, &snapshot.capacity) else { return Decision::Disband };
-    let with_pool = Candidate { may_use_pool: candidate.may_use_pool || is_in_turn, ..candidate };
-    let Some(search) = GapSearch::new(job, &request.roles[0], with_pool, is_in_turn, at) else {
+    let with_pool = Candidate { may_use_pool: candidate.may_use_pool || is_early, ..candidate };
+    let Some(search) = GapSearch::new(job, &request.roles[0], with_pool, is_early, at) else {
         return Decision::Disband;
     };
     let may_wait = deadline(job, snapshot.state(), at.tuning).is_some_and(|time| snapshot.now() < time);

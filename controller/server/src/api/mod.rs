@@ -333,7 +333,14 @@ impl Scheduler for Api {
     }
 }
 
-/// For work that grows with the cluster or the queue, which must not hold up other calls.
+/// For work on a forecast. It grows with the cluster or the queue, so only a few calls do it at a time, off the threads
+/// that serve the rest. A panic in it would end one leader after another as the caller tried again, so it fails the call.
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+    static AT_ONCE: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(4);
+    let permit = AT_ONCE.acquire().await.map_err(|error| Status::internal(error.to_string()))?;
+    let done = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        rackem_scheduler::guarded(work)
+    });
+    done.await.map_err(|error| error.to_string()).flatten().map_err(Status::internal)
 }

@@ -59,7 +59,7 @@ pub async fn list(
         let [waiting, active, finished] = [waiting, active.len(), state.finished_jobs().count()].map(|n| n as u32);
         pb::ListJobSummariesResponse { jobs, matching, partial, waiting, active, finished, stale }
     };
-    tokio::task::spawn_blocking(answer).await.map_err(|error| Status::internal(error.to_string()))
+    super::off_thread(answer).await
 }
 
 /// Found through the nodes, which are far fewer than the queue can be long.

@@ -8,16 +8,18 @@ use crate::tuning::part_of;
 /// Whether it was stopped early in the lease with which it left the queue. A restart begins a new lease, so later it
 /// would delay others by far more than it had left; and a large gang may fail so often that none of its leases would
 /// end.
-pub(crate) fn is_in_turn(job: &Job, tuning: &Tuning) -> bool {
+pub(crate) fn is_early(job: &Job, tuning: &Tuning) -> bool {
     let first = job.attempts.iter().rev().find(|attempt| !attempt.mended).or(job.attempts.first());
     let lease = first.and_then(|first| first.lease_end().zip(first.lease));
     let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
-    lease.zip(stopped).is_none_or(|((end, lease), stopped)| stopped.at + part_of(lease, 1.0 - tuning.turn) < end)
+    lease
+        .zip(stopped)
+        .is_none_or(|((end, lease), stopped)| stopped.at + part_of(lease, 1.0 - tuning.restart_window) < end)
 }
 
 /// How long the gang waits for a replacement.
 pub(crate) fn patience(job: &Job, state: &State, tuning: &Tuning) -> Span {
-    let whole = if is_in_turn(job, tuning) { state.config().health.keep_gang.0 } else { 0 };
+    let whole = if is_early(job, tuning) { state.config().health.keep_gang.0 } else { 0 };
     Span(whole.min(whole.saturating_mul(tuning.full_wait_nodes) / u64::from(job.spec.shape.nodes)))
 }
 
