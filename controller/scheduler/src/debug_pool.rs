@@ -155,7 +155,7 @@ pub(crate) fn yields_to(
         return true;
     }
     // At lease 0 a small job would be preempted at once, to refill the pool.
-    let would_stay = job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(shape) > tuning.debug_victim_gpus;
+    let would_stay = job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(shape) > tuning.small_gpus;
     if !shape.nodelist.is_empty() {
         let can_move = choose(snapshot, running, &shape.nodelist).sound.len() >= size(capacity);
         // Naming its nodes is no quick way onto them.

@@ -20,16 +20,17 @@ pub struct Tuning {
 
     /// How many times as dear a victim with a lease is as one at lease 0, which has agreed to stop at any moment.
     pub lease_price: f64,
-    /// A job that was preempted or failed quickly preempts nobody for this long, which stops cascades.
+    /// A job that has failed quickly preempts nobody for this long, since it will likely fail again.
     pub cooling: Span,
     /// What a preemption is taken to cost its victim: the grace, and getting back to work.
     pub restart_cost: Span,
     /// A victim of up to this many GPUs, two NVL72 racks, is never too large to stop for a small job or to fill idle nodes.
     pub modest_gpus: u64,
-    /// A job with up to this part of a gang's GPUs makes way for it whatever its standing, since it soon finds another place.
-    pub peer: f64,
-    /// The largest job that makes way for debug jobs, which need two nodes at most.
-    pub debug_victim_gpus: u64,
+    /// A job of up to this many GPUs is small. It soon finds another place, so it makes way for debug jobs.
+    pub small_gpus: u64,
+    /// A small job also makes way, whatever its standing, for a gang with this many times its GPUs. Any job does for one
+    /// with the square of that. Nearer in size, the victim would need a reservation of its own.
+    pub outweighs: u64,
 
     /// How many jobs have a reservation at a time, besides the large gangs. Reserved nodes suit only short jobs.
     pub reservations: usize,
@@ -74,19 +75,19 @@ impl Default for Tuning {
             cooling: Span::minutes(10),
             restart_cost: Span::secs(150),
             modest_gpus: 144,
-            peer: 0.25,
-            debug_victim_gpus: 32,
+            small_gpus: 32,
+            outweighs: 4,
             reservations: 16,
             reserved_share: 0.5,
             patience: 0.125,
             large_gang: 0.04,
             first_start: 30.0,
-            idle_to_fill: 0.02,
+            idle_to_fill: 0.015,
             fills: 0.25,
             restart_window: 0.75,
             full_wait_nodes: 256,
             round_per_node: Span(200),
-            longest_round: Span::minutes(4),
+            longest_round: Span::minutes(5),
             rounds_per_review: 5,
         }
     }

@@ -133,11 +133,8 @@ fn standing(forecast: &Forecast, job: &Job) -> String {
     let Some(team) = team_of(job, state.config()) else {
         return "it charges no team, so it comes after all that do".into();
     };
-    let cooling = match (cools_at(job, state, &forecast.tuning) > Some(forecast.snapshot.now()), job.strikes.quick) {
-        (false, _) => "",
-        (true, 0) => "; it has just been preempted, and so preempts nobody yet",
-        (true, _) => "; it has failed soon after its start, and so preempts nobody",
-    };
+    let is_cooling = cools_at(job, state, &forecast.tuning) > Some(forecast.snapshot.now());
+    let cooling = if is_cooling { "; it has failed soon after its start, and so preempts nobody" } else { "" };
     let (account, teams) = (&state.config().budgets[team.0].account, count(forecast.standings.teams(), "team"));
     format!("{account} is number {} of {teams} in line{cooling}", forecast.standings.rank(team))
 }

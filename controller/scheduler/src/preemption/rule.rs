@@ -106,7 +106,7 @@ impl Rule {
 
     /// Small jobs, whatever their standing.
     pub fn for_debug_jobs(tuning: &Tuning) -> Rule {
-        Rule::up_to(tuning.debug_victim_gpus)
+        Rule::up_to(tuning.small_gpus)
     }
 
     fn up_to(gpus: u64) -> Rule {
@@ -132,7 +132,7 @@ impl Rules {
             Ground::Reservation => Rule { reserved: on_reserved_nodes(job, at), ..for_gang(job, gpus, at) },
             Ground::Restart if job.strikes.is_looping(state.restart_rules()) => Rule::default(),
             Ground::Restart => Rule { largest: Some(gpus), ..for_gang(job, gpus, at) },
-            // Evictions must not cascade. It may still claim nodes that are being left.
+            // One that keeps crashing would stop others for nothing. It may still claim nodes that are being left.
             Ground::Standing | Ground::Fill if cools_at(job, state, tuning) > Some(at.snapshot.now()) => {
                 Rule::default()
             }
@@ -177,11 +177,18 @@ fn for_gang(job: &Job, gpus: u64, at: Circumstances) -> Rule {
     };
     Rule {
         largest: Some(if is_large { u64::MAX } else { largest_worth_stopping(job, gpus, at) }),
-        small: Some((gpus as f64 * at.tuning.peer) as u64),
+        small: Some(largest_outweighed(gpus, at.tuning)),
         teams: Teams::of(at.standings.order().filter(|other| gives_way(*other))),
         own: Some((team, Rank::of(job))),
         reserved: Vec::new(),
     }
+}
+
+/// The largest job that makes way for a gang by size alone.
+fn largest_outweighed(gpus: u64, tuning: &Tuning) -> u64 {
+    let ratio = tuning.outweighs.max(1);
+    let small = (gpus / ratio).min(tuning.small_gpus);
+    small.max(gpus / ratio / ratio)
 }
 
 /// Whether the job is too large to start by luck: more than a block, and than a set part of the cluster.

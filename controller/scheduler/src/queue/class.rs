@@ -39,14 +39,14 @@ impl ClassKey {
     }
 }
 
-/// Until when the job may preempt nobody, because it was itself preempted or has failed quickly.
+/// Until when the job may preempt nobody, because it has failed quickly.
 pub(crate) fn cools_at(job: &Job, state: &State, tuning: &Tuning) -> Option<Time> {
     let stopped = job.attempt()?.stopped.as_ref()?;
-    let cooled = stopped.at + tuning.cooling;
     match stopped.outcome {
         _ if job.strikes.is_looping(state.restart_rules()) => Some(NEVER),
-        Outcome::Preempted => Some(cooled),
-        Outcome::Failed | Outcome::Stalled | Outcome::Aborted if job.strikes.quick > 0 => Some(cooled),
+        Outcome::Failed | Outcome::Stalled | Outcome::Aborted if job.strikes.quick > 0 => {
+            Some(stopped.at + tuning.cooling)
+        }
         _ => None,
     }
 }
