@@ -124,17 +124,29 @@ fn a_claim_does_not_wander() {
 }
 
 #[test]
-fn a_victim_evicts_nobody_for_ten_minutes() {
+fn a_victim_takes_the_place_of_a_job_at_lease_0_at_once() {
     let mut rig = Rig::shared(&[2, 1], "");
     let victim = rig.lease("b", 1, 20);
     let place = Shape { nodelist: names(&rig.nodes(victim)), ..shape(1, None) };
     let guest = rig.lease("c", 2, 0);
     rig.pass_minutes(21);
     rig.submit(leased("a", place, 600));
-    rig.pass_minutes(9);
-    assert_eq!(rig.victims(), [victim]);
-    rig.pass_minutes(1);
     assert_eq!((rig.state(victim), rig.victims()), (Running, vec![victim, guest]), "{}", rig.reason(victim));
+}
+
+#[test]
+fn only_much_smaller_jobs_of_a_better_team_make_way_for_a_gang() {
+    for (nodes, expected) in [(3, Running), (6, Pending)] {
+        let mut rig = Rig::shared(&[18], "");
+        let heavy = rig.lease("a", 18, 60);
+        rig.pass_minutes(600);
+        rig.finish(heavy);
+        (0..18 / nodes).for_each(|_| _ = rig.lease("b", nodes, 20));
+        rig.pass_minutes(21);
+        let gang = rig.lease("a", 18, 60);
+        rig.pass_minutes(10);
+        assert_eq!(rig.state(gang), expected, "beside jobs of {nodes} nodes");
+    }
 }
 
 #[test]
