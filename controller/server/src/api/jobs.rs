@@ -24,6 +24,8 @@ const PAGE_BYTES: usize = 2 << 20;
 const PAGE_SCAN: usize = 20_000;
 /// Why a job waits can change with any log entry, so a watcher is told at most this often.
 const REASON_INTERVAL: Duration = Duration::from_secs(1);
+/// With no budgets a reservation is not logged, so a job's start can move with no entry at all.
+const FORECAST_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Only a pending job needs the scheduler's word.
 async fn view(context: &Context, state: &Arc<State>, job: &Arc<Job>) -> Result<pb::Job, Status> {
@@ -215,6 +217,9 @@ async fn send_changes(
         let quiet_until = Instant::now() + REASON_INTERVAL;
         let has_reason = matches!(job.state, JobState::Pending | JobState::Stopping);
         let _ = tokio::time::timeout_at(quiet_until, states.wait_for(differs)).await.map(drop);
-        let _ = states.wait_for(|state| differs(state) || (has_reason && state.index() != index)).await.map(drop);
+        tokio::select! {
+            _ = states.wait_for(|state| differs(state) || (has_reason && state.index() != index)) => {}
+            () = tokio::time::sleep(FORECAST_INTERVAL), if job.is_queued() => {}
+        }
     }
 }
