@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use rackem_scheduler::Scheduler;
-use rackem_state::bench::{Bench, caller, found, shape, spec, tray};
+use rackem_state::bench::{Bench, caller, found, shape, spec, submit, tray};
 use rackem_state::command::{Action, Book, Found};
 use rackem_state::{Command, Config, JobSpec, Role, Span};
 
@@ -32,6 +32,8 @@ const TENFOLD: [(&str, Size); 5] = [
     ("teams", Size { teams: BASE.teams * 10, ..BASE }),
     ("nodes", Size { racks: BASE.racks * 10, ..BASE }),
 ];
+/// Each stays within the limit on pending jobs.
+const USERS: u64 = 7;
 const COSTS: [&str; 4] = ["a new leader's first pass", "a submission", "a round", "the reasons of 1,000 jobs"];
 
 pub fn run(options: &Options) -> Result<()> {
@@ -77,7 +79,9 @@ fn cluster(size: Size, has_budgets: bool) -> Result<Bench> {
     let (start, account) = (Some(bench.now + Span::minutes(60)), Some("guests".into()));
     let book = Book { nodes, start, duration: Span::days(1), account, reason: String::new() };
     bench.call(caller("operator", Role::Operator), Action::Book(book))?;
-    (0..size.jobs).for_each(|number| _ = bench.submit(job(number, size)));
+    for number in 0..size.jobs {
+        bench.call(caller(&format!("user{}", number % USERS), Role::User), submit(job(number, size)))?;
+    }
     Ok(bench)
 }
 
