@@ -65,7 +65,8 @@ fn shares_decide_who_gets_what() {
     let held = |team| {
         runs(&record).filter(|(job, _)| job.account == team).map(|(_, run)| run.end.since(run.start).0).sum::<u64>()
     };
-    assert!((190..=210).contains(&(100 * held("a") / held("b"))), "{} and {}", held("a"), held("b"));
+    // Nobody is preempted within the margin of 5%, and the head start differs by up to 1%.
+    assert!((188..=212).contains(&(100 * held("a") / held("b"))), "{} and {}", held("a"), held("b"));
 }
 
 #[test]
@@ -141,7 +142,8 @@ fn a_gang_that_fills_idle_nodes_does_not_trade_places_with_a_better_team() {
         segment: Some(segment),
         ..job(team, submit_s, nodes, 900_000, lease_s)
     });
-    let config = "policy.debug_nodes = 2\n[budgets.a]\n[budgets.b]";
+    // The first two jobs alone give a more than its share, so b always stands better.
+    let config = "policy.debug_nodes = 2\nbudgets = { a.share = 1, b.share = 3 }";
     let record = run(&workload(3, config, jobs.into(), 28_000), Policy::Budgets);
     assert!(record.jobs[..4].iter().all(|job| (1..=2).contains(&job.runs.len())), "{:?}", record.jobs);
 }

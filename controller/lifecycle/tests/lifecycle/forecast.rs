@@ -56,3 +56,45 @@ fn the_one_short_enough_job_is_found_among_many_limits() {
     assert_eq!(running, [jobs.last().unwrap()]);
     assert!(rig.reason(jobs[200]).starts_with("the free nodes are booked for the account nlp"));
 }
+
+#[test]
+fn a_job_whose_lease_began_a_moment_late_is_still_in_the_way() {
+    let mut rig = Rig::shared(&[2], "");
+    rig.stuck.insert(name("r1t01"));
+    let slow = rig.lease("c", 1, 60);
+    let gang = rig.lease("a", 2, 120);
+    rig.pass(3);
+    rig.stuck.clear();
+    rig.settle();
+    let (why, lease_and_grace) = (rig.why(gang), Span::secs(3_630));
+    assert_eq!((why.starts_by, why.blocking_jobs), (Some(rig.bench.now + lease_and_grace), vec![slow]));
+}
+
+#[test]
+fn a_reservation_names_what_it_waits_for() {
+    let mut rig = Rig::shared(&[2], "");
+    let book =
+        Book { nodes: names("r1t[01-02]"), start: None, duration: Span::days(1), account: None, reason: String::new() };
+    rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
+    let [first, second] = ["a", "b"].map(|team| rig.lease(team, 2, 60));
+    assert_eq!(rig.reason(first), "it has reserved 2 nodes, and waits for the end of reservation 1");
+    assert_eq!(rig.reason(second), format!("it has reserved 2 nodes, and waits for job {first}, which has them first"));
+}
+
+#[test]
+fn a_gang_that_waits_for_a_replacement_has_only_its_healthy_nodes_reserved() {
+    let mut rig = Rig::new(&[3]);
+    let gang = rig.gang(3, None);
+    rig.sicken("r1t02", true);
+    assert_eq!(rig.why(gang).reserved_nodes, names("r1t[01,03]"));
+}
+
+#[test]
+fn the_reason_says_whether_the_team_is_behind() {
+    let mut rig = Rig::shared(&[1], "");
+    rig.lease("a", 1, 480);
+    rig.pass_minutes(300);
+    let [ahead, behind] = ["a", "b"].map(|team| rig.lease(team, 1, 60));
+    assert!(rig.reason(ahead).ends_with("; a is number 3 of 3 teams in line"), "{}", rig.reason(ahead));
+    assert!(rig.reason(behind).contains("; b is behind, and is number "), "{}", rig.reason(behind));
+}

@@ -119,7 +119,7 @@ impl Standings {
         self.accounts[team.0].served
     }
 
-    fn is_behind(&self, team: TeamId) -> bool {
+    pub fn is_behind(&self, team: TeamId) -> bool {
         self.served(team) < self.tuning.cushion
     }
 

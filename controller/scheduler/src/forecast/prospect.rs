@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rackem_state::{Hold, Job, JobId, JobSpec, NodeName, RuleAction, Shape, Time};
+use rackem_state::{Hold, Job, JobId, JobSpec, JobState, NodeName, RuleAction, Shape, Time};
 
 use super::reasons::is_not_reservation;
 use super::record::Forecast;
@@ -28,10 +28,24 @@ impl Forecast {
         Some((claim.due, self.capacity().nodes.ids_of(claim.nodes.iter())))
     }
 
-    /// The holds on these nodes that will have made way by `due`.
-    fn in_the_way<'a>(&'a self, nodes: &'a [NodeId], due: Time) -> impl Iterator<Item = &'a Hold> {
-        let holds = nodes.iter().flat_map(|node| &self.capacity().nodes[*node].node.holds);
-        holds.filter(move |hold| hold.stopped_at.is_some() || self.snapshot.hold_end(hold) <= due)
+    /// The holds on these nodes that will have made way by `due`, and those that leave the job no room. A lease runs
+    /// from the commit, so one may end a little later than it was planned to.
+    fn in_the_way<'a>(&'a self, job: &'a Job, nodes: &'a [NodeId], due: Time) -> impl Iterator<Item = &'a Hold> {
+        nodes.iter().map(|node| &self.capacity().nodes[*node]).flat_map(move |info| {
+            let need = job.shape().ask.on(&info.total);
+            info.node.holds.iter().filter(move |hold| {
+                let leaves_room = info.total.without(&hold.resources).covers(&need);
+                !leaves_room || hold.stopped_at.is_some() || self.snapshot.hold_end(hold) <= due
+            })
+        })
+    }
+
+    /// When the hold's job will have left. One that is preempted first takes its notice.
+    fn gone_by(&self, hold: &Hold, due: Time) -> Option<Time> {
+        let (state, holder) = (self.state(), self.state().live_job(hold.attempt)?);
+        let is_preempted = has_budgets(state) && holder.state != JobState::Stopping;
+        let end = self.snapshot.hold_end(hold);
+        Some(if is_preempted { end.max(due) + holder.notice(state.policy()) } else { end })
     }
 
     pub fn prospect(&self, job: &Job) -> Prospect {
@@ -41,22 +55,16 @@ impl Forecast {
             return Prospect { starts_by: Some(now), reserved_nodes: Vec::new() };
         }
         let Some((start, nodes)) = self.plan_of(job.id) else {
-            let kept = seen.and_then(|seen| seen.kept.as_ref());
-            return Prospect { starts_by: None, reserved_nodes: kept.map(|kept| kept.to_vec()).unwrap_or_default() };
+            let kept = seen.and_then(|seen| seen.kept.as_ref()).into_iter().flat_map(|kept| kept.iter());
+            let healthy = kept.filter(|name| state.node(name).is_some_and(|node| node.is_healthy()));
+            return Prospect { starts_by: None, reserved_nodes: healthy.cloned().collect() };
         };
-        // Those that are preempted then take their notice.
         let due = start.max(just_after(now));
-        let holders = BTreeSet::from_iter(self.in_the_way(&nodes, due).map(|hold| hold.attempt.job));
-        let gone = holders.into_iter().filter_map(|id| state.job(id)).filter(|_| has_budgets(state)).map(|holder| {
-            let stopped = holder.attempt().and_then(|attempt| attempt.stopped.as_ref());
-            stopped.map_or(due, |stopped| stopped.at) + holder.notice(state.policy())
-        });
+        let gone = self.in_the_way(job, &nodes, due).filter_map(|hold| self.gone_by(hold, due));
+        let start = gone.fold(due, Time::max);
         let is_sure =
             self.snapshot.is_foreseeable(start) && nodes.iter().all(|node| self.capacity().nodes[*node].in_service);
-        Prospect {
-            starts_by: is_sure.then(|| gone.fold(due, Time::max)),
-            reserved_nodes: self.capacity().nodes.names(&nodes),
-        }
+        Prospect { starts_by: is_sure.then_some(start), reserved_nodes: self.capacity().nodes.names(&nodes) }
     }
 
     /// Those that hold its reserved nodes, or have nodes reserved ahead of it.
@@ -68,7 +76,7 @@ impl Forecast {
         match self.plan_of(job.id) {
             Some((start, nodes)) => {
                 let nodes = if role.shape.exclusive { role.terrain.with_their_blocks(&nodes) } else { nodes };
-                blockers.extend(self.in_the_way(&nodes, start.max(just_after(now))).map(|hold| hold.attempt.job));
+                blockers.extend(self.in_the_way(job, &nodes, start.max(just_after(now))).map(|hold| hold.attempt.job));
                 let windows = nodes.iter().flat_map(|node| timeline.on(*node));
                 blockers.extend(windows.filter(|window| window.end <= start).filter_map(Window::job));
             }

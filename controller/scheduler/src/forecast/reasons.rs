@@ -47,7 +47,7 @@ impl<'a> Reasons<'a> {
             let nodes = count(claim.nodes.len(), "node");
             return match claim.firm {
                 true => format!("it has claimed {nodes}, and waits for the jobs there to stop"),
-                false => format!("it has reserved {nodes}, and waits for the leases there to end"),
+                false => format!("it has reserved {nodes}, and waits for {}", awaited(forecast, job)),
             };
         }
         let (now, candidate) = (forecast.snapshot.now(), Candidate::of(job, state));
@@ -59,6 +59,19 @@ impl<'a> Reasons<'a> {
         let obstacle =
             self.obstacles.entry(key).or_insert_with_key(|(class, ..)| obstacle(forecast, class, &candidate));
         if has_budgets(state) { format!("{obstacle}; {}", standing(forecast, job)) } else { obstacle.clone() }
+    }
+}
+
+/// What decides the start of the job's reservation.
+fn awaited(forecast: &Forecast, job: &Job) -> String {
+    let timeline = &forecast.snapshot.timeline;
+    let just_before = timeline
+        .reservation(job.id)
+        .and_then(|own| own.nodes.iter().flat_map(|node| timeline.on(*node)).find(|window| window.end == own.start));
+    match just_before.map(|window| &window.purpose) {
+        Some(Purpose::Booking(booking)) => format!("the end of reservation {}", booking.id),
+        Some(Purpose::Reservation(other)) => format!("job {}, which has them first", other.job.id),
+        _ => "the leases there to end".into(),
     }
 }
 
@@ -136,5 +149,6 @@ fn standing(forecast: &Forecast, job: &Job) -> String {
     let is_cooling = cools_at(job, state, &forecast.tuning) > Some(forecast.snapshot.now());
     let cooling = if is_cooling { "; it has failed soon after its start, and so preempts nobody" } else { "" };
     let (account, teams) = (&state.config().budgets[team.0].account, count(forecast.standings.teams(), "team"));
-    format!("{account} is number {} of {teams} in line{cooling}", forecast.standings.rank(team))
+    let behind = if forecast.standings.is_behind(team) { "is behind, and " } else { "" };
+    format!("{account} {behind}is number {} of {teams} in line{cooling}", forecast.standings.rank(team))
 }

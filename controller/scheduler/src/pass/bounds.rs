@@ -38,13 +38,13 @@ fn longest_in(room: Option<&mut Room>, demand: &Demand) -> Option<Span> {
 impl Bounds {
     /// The longest job of the class that could start on free nodes.
     #[inline]
-    pub fn to_start(&mut self, class: &JobClass, snapshot: &Snapshot) -> Option<Span> {
+    pub fn longest_start(&mut self, class: &JobClass, snapshot: &Snapshot) -> Option<Span> {
         let demand = demand_outside_pool(class, snapshot)?;
         longest_in(self.free.get_mut(demand.terrain).and_then(Option::as_mut).map(|(room, _)| room), &demand)
     }
 
     /// The longest that could start by preempting, its victims' notice included.
-    pub fn to_preempt(&mut self, class: &JobClass, rule: &Rule, snapshot: &Snapshot) -> Option<Span> {
+    pub fn longest_preemptor(&mut self, class: &JobClass, rule: &Rule, snapshot: &Snapshot) -> Option<Span> {
         let demand = demand_outside_pool(class, snapshot)?;
         // Teams come in order of standing, so the last such search had the fewest victims.
         let mut searches = self.searches.iter_mut().rev();

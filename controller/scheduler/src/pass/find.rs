@@ -48,7 +48,7 @@ impl Finder {
     /// The longest job of the class that might start on free nodes.
     #[inline]
     pub fn hope_to_start(&mut self, class: &JobClass, view: &View) -> Option<Span> {
-        self.bounds.to_start(class, &view.cache.snapshot)
+        self.bounds.longest_start(class, &view.cache.snapshot)
     }
 
     /// The longest job of the class, from this rank on, for which the turn might find anything.
@@ -73,7 +73,7 @@ impl Finder {
     pub fn hope_to_preempt(&mut self, turn: Turn, class: &JobClass, view: &View) -> Option<Span> {
         let (snapshot, rule) =
             (&view.cache.snapshot, self.rules.of(turn.ground()?, class.first_job()?, view.circumstances()));
-        let with_notice = self.bounds.to_preempt(class, &rule, snapshot)?;
+        let with_notice = self.bounds.longest_preemptor(class, &rule, snapshot)?;
         with_notice.0.checked_sub(longest_notice(snapshot.state()).0).map(Span)
     }
 
@@ -117,7 +117,7 @@ impl Finder {
         let (Trial { job, request, candidate, view }, snapshot) = (trial, &trial.view.cache.snapshot);
         // A bound holds only for the jobs behind the one that left it, and only these turns go in that order.
         let class = class.filter(|_| matches!(turn, Turn::Team | Turn::BestEffort));
-        if class.is_some_and(|class| self.bounds.to_start(class, snapshot) < Some(candidate.length)) {
+        if class.is_some_and(|class| self.bounds.longest_start(class, snapshot) < Some(candidate.length)) {
             return Err(Shortage::Nodes);
         }
         // With no budgets, a debug job goes out of its turn only onto the pool.
@@ -138,7 +138,8 @@ impl Finder {
             return trial.evict(&trial.rule(ground), Delays::None, &|_| true);
         }
         let rule = view.searches_for(id).then(|| self.rules.of(ground, trial.job, view.circumstances()))?;
-        if self.bounds.to_preempt(class, &rule, snapshot) < Some(trial.candidate.after_notice(snapshot.state()).length)
+        if self.bounds.longest_preemptor(class, &rule, snapshot)
+            < Some(trial.candidate.after_notice(snapshot.state()).length)
         {
             return None;
         }

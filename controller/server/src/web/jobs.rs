@@ -65,11 +65,11 @@ pub async fn job(call: Call) -> Result<Value, Status> {
         "node_count": spec.nodes, "segment": spec.segment, "tasks_per_node": spec.tasks_per_node,
         "gpus_per_node": spec.gpus_per_node, "priority": spec.priority, "time_limit_s": seconds(spec.time_limit),
         "dependency": spec.dependency, "command": spec.command, "chdir": spec.working_dir,
-        "image": spec.container.map(|container| container.image),
+        "image": spec.container.map(|container| container.image), "constraint": spec.constraint, "gpu_type": spec.gpu_type,
     });
     let waits = json!({
         "blocking_jobs": why.blocking_jobs, "starts_by": time(why.starts_by), "reserved_nodes": why.reserved_nodes,
-        "would_start_with_segment": why.would_start_with_segment,
+        "would_start_with_segment": why.would_start_with_segment, "promised_by": time(why.promised_by),
     });
     Ok(json!({
         "id": job.id, "user": job.user, "state": state(job.state()), "held": job.held, "reason": job.reason,

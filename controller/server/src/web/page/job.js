@@ -19,6 +19,7 @@ function reason({ reason, why, state }) {
     h("p", {}, theirs(reason)),
     facts([
       ["Starts by", moment(why.starts_by)],
+      ["Promised", moment(why.promised_by)],
       ["Waits for", blockers.length > 0 && [blockers, unlisted > 0 && ` and ${number(unlisted)} more`]],
       ["Reserved", code(why.reserved_nodes)],
       ["Starts now with", why.would_start_with_segment && code(`--segment ${why.would_start_with_segment}`)],
@@ -36,6 +37,8 @@ function request({ spec, user, array }) {
     ["Account", theirs(spec.account)],
     ["Partition", theirs(spec.partition)],
     ["Size", size.filter(Boolean).join(" ")],
+    ["Constraint", code(spec.constraint)],
+    ["GPU type", code(spec.gpu_type)],
     ["Tasks per node", spec.tasks_per_node > 1 && spec.tasks_per_node],
     ["Priority", spec.priority !== 0 && spec.priority],
     ["Array", array && [`task ${array.index} of `, jobLink(array.id), `, which has ${count(array.count, "task")}`]],
