@@ -20,6 +20,14 @@ fn no_seed_breaks_a_promise_and_every_checker_has_work() {
 }
 
 #[test]
+fn seeds_that_have_found_a_fault_are_clean() {
+    let seeds = [(7_487, "the debug pool is in a job's only block"), (8_147, "two claimants have room for one")];
+    for (seed, what) in seeds {
+        assert!(!Verdict::of(&sim::run(seed, FEATURE_LEVEL).history, Scope::Seed).has_violations(), "{what}");
+    }
+}
+
+#[test]
 fn a_seed_decides_everything() {
     let [first, second, other] =
         [7, 7, 8].map(|seed| serde_json::to_string(&sim::run(seed, FEATURE_LEVEL).history).unwrap());

@@ -39,13 +39,12 @@ pub(crate) fn find(Claimant { job, nodes }: &Claimant, candidate: &Candidate, sn
 fn readiness(node: NodeId, role: &Role, candidate: &Candidate, snapshot: &Snapshot) -> Readiness {
     let info = &snapshot.capacity.nodes[node];
     let Some(need) = role.need(node).filter(|_| info.node.is_healthy()) else { return Readiness::Lost };
-    let room = match info.node.free().covers(need) {
-        true if info.in_service => Readiness::Ready,
-        // A node that is only silent will soon have answered or be down.
-        true => Readiness::Vacating,
-        false if snapshot.state().has_room(&info.node, candidate.rank.job, need, |_| false) => Readiness::Vacating,
-        false => Readiness::Lost,
-    };
+    // What is free may be all that the node will have, and another claimant's too.
+    if !snapshot.state().has_room(&info.node, candidate.rank.job, need, |_| false) {
+        return Readiness::Lost;
+    }
+    // A node that is only silent will soon have answered or be down.
+    let room = if info.in_service && info.node.free().covers(need) { Readiness::Ready } else { Readiness::Vacating };
     let windows = snapshot.timeline.conflicts(node, candidate, snapshot.now()).map(|window| match window.purpose {
         Purpose::Exclusive(other) if snapshot.is_leaving(other) => Readiness::Vacating,
         Purpose::Exclusive(_) => Readiness::Lost,

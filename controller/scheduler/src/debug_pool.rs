@@ -6,12 +6,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use rackem_state::{Job, Resources, Shape, Span};
+use rackem_state::{Job, NodeName, Resources, Shape, Span};
 
 use crate::Tuning;
 use crate::cluster::jobs::{DEBUG_LEASE, DEBUG_NODES, has_budgets};
 use crate::cluster::{Candidate, Capacity, NodeId, Running, Snapshot};
-use crate::placement::Role;
+use crate::placement::{FreeNow, Outlook, Role};
 
 /// How many nodes it is to have. By default that is at most a hundredth of the cluster.
 pub(crate) fn size(capacity: &Capacity) -> usize {
@@ -53,7 +53,7 @@ pub(crate) struct DebugPool {
 }
 
 /// The best pool that leaves out the `taken` nodes.
-pub(crate) fn choose(snapshot: &Snapshot, running: &Running, taken: &[rackem_state::NodeName]) -> DebugPool {
+pub(crate) fn choose(snapshot: &Snapshot, running: &Running, taken: &[NodeName]) -> DebugPool {
     let (size, mut pool) = (size(&snapshot.capacity), DebugPool::default());
     let Some(terrain) = snapshot.capacity.terrain(None).ok().filter(|_| size > 0) else { return pool };
     let old = snapshot.timeline.debug_pool();
@@ -147,29 +147,40 @@ pub(crate) fn yields_to(
     tuning: &Tuning,
     hemmed_in: &mut BTreeMap<Shape, bool>,
 ) -> bool {
-    let (capacity, shape, pool) = (&snapshot.capacity, job.shape(), snapshot.timeline.debug_pool());
+    let (capacity, shape) = (&snapshot.capacity, job.shape());
     if !is_confined(shape, capacity) {
         return false;
     }
     if is_crowded_by(job, capacity) {
         return true;
     }
-    // At lease 0 a small job would be preempted at once, to refill the pool.
+    // At lease 0 a small job would be preempted at once, to refill a pool that has nowhere else to go.
     let would_stay = job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(shape) > tuning.small_gpus;
+    let can_leave = |taken: &[NodeName]| choose(snapshot, running, taken).sound.len() >= size(capacity);
     if !shape.nodelist.is_empty() {
-        let can_move = choose(snapshot, running, &shape.nodelist).sound.len() >= size(capacity);
         // Naming its nodes is no quick way onto them.
         let has_waited = snapshot.now().since(job.eligible_at()) >= snapshot.state().policy().max_min_runtime();
-        return can_move || (has_waited && would_stay);
+        return can_leave(&shape.nodelist) || (has_waited && would_stay);
     }
-    if !would_stay {
-        return false;
+    if !hemmed_in.contains_key(shape) {
+        hemmed_in.insert(shape.clone(), !fits_beside_pool(shape, snapshot));
     }
-    if let Some(is_hemmed_in) = hemmed_in.get(shape) {
-        return *is_hemmed_in;
-    }
+    hemmed_in[shape] && (would_stay || place_over_pool(job, snapshot).is_some_and(|nodes| can_leave(&nodes)))
+}
+
+/// Whether the shape would fit if there were nothing on the cluster but the pool, where it is now.
+fn fits_beside_pool(shape: &Shape, snapshot: &Snapshot) -> bool {
+    let (capacity, pool) = (&snapshot.capacity, snapshot.timeline.debug_pool());
     let is_there = |node: NodeId| capacity.nodes[node].in_service && !pool.contains(&node);
-    let is_hemmed_in = Role::new(shape, capacity).is_ok_and(|role| !role.fits(role.empty_cluster(is_there)));
-    hemmed_in.insert(shape.clone(), is_hemmed_in);
-    is_hemmed_in
+    Role::new(shape, capacity).is_ok_and(|role| role.fits(role.empty_cluster(is_there)))
+}
+
+/// The nodes on which the job would start now, if it might have the pool's. Sorted.
+fn place_over_pool(job: &Job, snapshot: &Snapshot) -> Option<Vec<NodeName>> {
+    let role = Role::new(job.shape(), &snapshot.capacity).ok()?;
+    let candidate = Candidate { may_use_pool: true, ..Candidate::of(job, snapshot.state()) };
+    let nodes = role.place(FreeNow::new(snapshot, &candidate).usable_offers(&role))?;
+    let mut names = snapshot.capacity.nodes.names(&nodes);
+    names.sort_unstable();
+    Some(names)
 }

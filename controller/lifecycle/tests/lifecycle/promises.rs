@@ -137,6 +137,27 @@ fn the_debug_nodes_move_out_of_the_way_of_a_named_node() {
 }
 
 #[test]
+fn the_debug_nodes_move_out_of_the_only_block_that_a_job_can_have() {
+    for lease in [0, 60] {
+        let mut rig = Rig::shared(&[4, 4], "debug_nodes = 2");
+        let gang = rig.submit(leased("a", Shape { exclude: names("r2t01"), ..shape(4, Some(4)) }, lease));
+        rig.pass_minutes(90);
+        assert_eq!((rig.state(gang), rig.victims()), (Running, vec![]), "at lease {lease}");
+    }
+}
+
+#[test]
+fn a_job_at_lease_0_keeps_off_debug_nodes_that_have_nowhere_to_go() {
+    let mut rig = Rig::shared(&[4, 4], "debug_nodes = 2");
+    let other = rig.submit(leased("b", Shape { nodelist: names("r2t0[1-4]"), ..shape(4, None) }, 480));
+    let gang = rig.submit(leased("a", Shape { exclude: names("r2t01"), ..shape(4, Some(4)) }, 0));
+    rig.pass_minutes(90);
+    assert_eq!((rig.state(gang), rig.victims()), (Pending, vec![]));
+    rig.finish(other);
+    assert_eq!(rig.state(gang), Running);
+}
+
+#[test]
 fn with_no_budgets_a_short_time_limit_makes_a_debug_job() {
     let mut rig = Rig::new(&[3]);
     rig.configure("policy.debug_nodes = 1");
