@@ -21,7 +21,11 @@ fn no_seed_breaks_a_promise_and_every_checker_has_work() {
 
 #[test]
 fn seeds_that_have_found_a_fault_are_clean() {
-    let seeds = [(7_487, "the debug pool is in a job's only block"), (8_147, "two claimants have room for one")];
+    let seeds = [
+        (7_487, "the debug pool is in a job's only block"),
+        (8_147, "two claimants have room for one"),
+        (38_837, "a job whose reservation was delayed claims its nodes between rounds"),
+    ];
     for (seed, what) in seeds {
         assert!(!Verdict::of(&sim::run(seed, FEATURE_LEVEL).history, Scope::Seed).has_violations(), "{what}");
     }

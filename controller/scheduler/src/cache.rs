@@ -152,6 +152,8 @@ impl Cache {
         self.running.update(id, job.map(Arc::as_ref), capacity, debug_pool::size(capacity) > 0);
         match job.and_then(|job| Some((job, job.firm_claim()?))) {
             Some((job, claim)) => {
+                // Its victims have been told, so it is not planned anew.
+                self.broken.remove(&id);
                 self.claimants
                     .insert(id, Claimant { job: job.clone(), nodes: capacity.nodes.ids_of(claim.nodes.iter()) });
             }
