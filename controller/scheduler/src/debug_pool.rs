@@ -11,7 +11,7 @@ use rackem_state::{Job, NodeName, Resources, Shape, Span};
 use crate::Tuning;
 use crate::cluster::jobs::{DEBUG_LEASE, DEBUG_NODES, has_budgets};
 use crate::cluster::{Candidate, Capacity, NodeId, Running, Snapshot};
-use crate::placement::{FreeNow, Outlook, Role};
+use crate::placement::{FreeNow, Request, Role};
 
 /// How many nodes it is to have. By default that is at most a hundredth of the cluster.
 pub(crate) fn size(capacity: &Capacity) -> usize {
@@ -177,9 +177,9 @@ fn fits_beside_pool(shape: &Shape, snapshot: &Snapshot) -> bool {
 
 /// The nodes on which the job would start now, if it might have the pool's. Sorted.
 fn place_over_pool(job: &Job, snapshot: &Snapshot) -> Option<Vec<NodeName>> {
-    let role = Role::new(job.shape(), &snapshot.capacity).ok()?;
+    let request = Request::of(job.shape(), &snapshot.capacity).ok()?;
     let candidate = Candidate { may_use_pool: true, ..Candidate::of(job, snapshot.state()) };
-    let nodes = role.place(FreeNow::new(snapshot, &candidate).usable_offers(&role))?;
+    let nodes = request.place(&FreeNow::new(snapshot, &candidate))?.nodes();
     let mut names = snapshot.capacity.nodes.names(&nodes);
     names.sort_unstable();
     Some(names)
