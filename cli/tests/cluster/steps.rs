@@ -220,3 +220,14 @@ fn a_step_that_ends_with_its_caller_gone_makes_way() {
     let _second = Running(srun("echo >followed").spawn().unwrap());
     cluster.lines("followed", 1);
 }
+
+#[test]
+fn a_node_whose_tasks_have_gone_has_not_failed_to_answer_a_signal() {
+    let cluster = Cluster::start("--trays 2", "");
+    let script = "if [ $RACKEM_NODE = r1t02 ]; then trap \"\" TERM; fi; echo >>began; exec sleep 600";
+    let job = running(&cluster, "-N 2", script);
+    cluster.lines("began", 2);
+    cluster.rackem(&format!("cancel {job}")).ok();
+    until("r1t01 to be free", || cluster.node("r1t01")["jobs"].as_array().unwrap().is_empty().then_some(()));
+    cluster.rackem(&format!("signal {job} KILL")).ok();
+}

@@ -93,6 +93,8 @@ pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<p
     let ask = |node| async {
         match tokio::time::timeout(SIGNAL_PATIENCE, supervisors.call(&node, &message)).await {
             Ok(Some((_, from_supervisor::Message::Done(tasks)))) => Ok(tasks),
+            // The attempt has left the node, perhaps because this signal has ended it elsewhere.
+            Ok(None) if supervisors.is_up(&node) => Ok(0),
             _ => Err(node),
         }
     };

@@ -45,8 +45,12 @@ impl Supervisors {
             .is_some_and(|node| node.liveness != Liveness::Down && (node.unreported || node.hold(self.id).is_some()))
     }
 
+    pub fn is_up(&self, node: &NodeName) -> bool {
+        self.controller.state().node(node).is_some_and(|node| node.liveness != Liveness::Down)
+    }
+
     pub async fn until_down(&self, node: &NodeName) {
-        while self.controller.state().node(node).is_some_and(|node| node.liveness != Liveness::Down) {
+        while self.is_up(node) {
             sleep(LOSS_INTERVAL).await;
         }
     }
