@@ -1,8 +1,9 @@
 //! Opens sled with the settings under which it keeps what it has flushed.
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
@@ -17,7 +18,9 @@ const CACHE_BYTES: usize = 16 << 20;
 const OPEN_PATIENCE: Duration = Duration::from_secs(10);
 const OPEN_BYTES_PER_SECOND: u64 = 5 << 20;
 /// sled begins by running `sync`, for all of the host's file systems, and then writes this empty file.
-const BEGUN: &str = "DO_NOT_PUT_YOUR_FILES_HERE";
+pub(super) const BEGUN: &str = "DO_NOT_PUT_YOUR_FILES_HERE";
+/// A process that was just killed lets go of its folder's lock before it lets go of sled's.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 fn config(path: &Path) -> sled::Config {
     sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES).zstd_compression_level(1)
@@ -46,7 +49,7 @@ pub fn open<const FANOUT: usize, T: Send + 'static>(
         std::fs::remove_file(&begun)?;
     }
     let opening = std::thread::Builder::new().name("store-open".into()).spawn(move || {
-        let opened = config.open().map_err(anyhow::Error::from).and_then(|db| match scan(&db) {
+        let opened = open_once_unlocked(&config).map_err(anyhow::Error::from).and_then(|db| match scan(&db) {
             Ok(scanned) => Ok((db, scanned)),
             Err(error) => {
                 // Dropping it would flush, and write to a store that someone may want to examine.
@@ -64,6 +67,18 @@ pub fn open<const FANOUT: usize, T: Send + 'static>(
         Ok(opened) => opened,
         Err(RecvTimeoutError::Timeout) => bail!("it did not open within {} s", patience.as_secs()),
         Err(RecvTimeoutError::Disconnected) => bail!("sled cannot make sense of it"),
+    }
+}
+
+fn open_once_unlocked<const FANOUT: usize>(config: &sled::Config) -> std::io::Result<sled::Db<FANOUT>> {
+    let start = Instant::now();
+    loop {
+        match config.open() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && start.elapsed() < LOCK_PATIENCE => {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            opened => return opened,
+        }
     }
 }
 

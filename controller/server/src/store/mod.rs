@@ -156,7 +156,7 @@ fn diagnosis(folder: &Path, error: &anyhow::Error) -> String {
     let is_echo = cause.contains("Previous I/O error");
     if says(Errno::NOSPC) || says(Errno::DQUOT) {
         format!("the disk of {at} is full: {cause}. Make room and start the controller again")
-    } else if is_newer || is_echo || [Errno::ACCESS, Errno::ROFS, Errno::MFILE].into_iter().any(says) {
+    } else if is_newer || is_echo || [Errno::ACCESS, Errno::ROFS, Errno::MFILE, Errno::AGAIN].into_iter().any(says) {
         format!("cannot use the store in {at}: {cause}")
     } else {
         let name = Store::identity(folder).map_or_else(|_| "NAME".into(), |identity| identity.name);

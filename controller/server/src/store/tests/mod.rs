@@ -168,6 +168,30 @@ async fn damage_is_named_and_never_skipped() {
 }
 
 #[tokio::test]
+async fn a_locked_log_is_waited_for_and_is_not_called_damaged() {
+    let (folder, (good, _)) = (tempfile::tempdir().unwrap(), filled().await);
+    copy(good.path(), folder.path());
+    let lock = fs::File::open(folder.path().join(LOG)).unwrap();
+    lock.lock().unwrap();
+    let message = Store::open(folder.path()).err().expect("it is locked").to_string();
+    assert!(message.starts_with("cannot use the store"), "{message}");
+
+    let begun = folder.path().join(LOG).join(super::db::BEGUN);
+    fs::remove_file(&begun).unwrap();
+    let holder = std::thread::spawn(move || {
+        // sled writes the file before each try of the lock, so after the second one try has failed.
+        for _ in 0..2 {
+            while fs::remove_file(&begun).is_err() {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+        }
+        drop(lock);
+    });
+    Store::open(folder.path()).unwrap();
+    holder.join().unwrap();
+}
+
+#[tokio::test]
 async fn a_snapshot_carries_history_that_has_left_the_state() {
     let ((_from, mut sender), (to, mut receiver)) = (fresh(), fresh());
     sender.commit(1, &[Command::Found(found())]).await;
