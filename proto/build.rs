@@ -15,6 +15,8 @@ const INTERNAL: [&str; 5] = [
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=rackem");
+    // For the SDK's build, which reads the options' declarations.
+    println!("cargo::metadata=root={}", std::env::var("CARGO_MANIFEST_DIR")?);
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), protox::compile([PUBLIC], ["."])?.encode_to_vec())?;
     tonic_prost_build::configure()

@@ -1,6 +1,6 @@
 //! What the clients ask for next. It knows only what they have been told.
 
-use rackem_node_daemon::stand_in::{BANDWIDTH_GBIT, CPUS, GPUS, MEMORY_GIB};
+use rackem_stand_ins::{BANDWIDTH_GBIT, CPUS, GPUS, MEMORY_GIB};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 

@@ -2,12 +2,11 @@
 
 use rackem_chaos::checkers::{Conclusion, Scope, Verdict};
 use rackem_chaos::{report, sim};
-use rackem_state::FEATURE_LEVEL;
 
 #[test]
 fn no_seed_breaks_a_promise_and_every_checker_has_work() {
     let judge = |seeds: std::ops::Range<u64>| {
-        Vec::from_iter(seeds.map(|seed| (seed, Verdict::of(&sim::run(seed, FEATURE_LEVEL).history, Scope::Seed))))
+        Vec::from_iter(seeds.map(|seed| (seed, Verdict::of(&sim::run(seed).history, Scope::Seed))))
     };
     let halves = [0..50, 50..100].map(|seeds| std::thread::spawn(move || judge(seeds)));
     let mut all = Verdict::new(Scope::Seeds);
@@ -27,20 +26,19 @@ fn seeds_that_have_found_a_fault_are_clean() {
         (38_837, "a job whose reservation was delayed claims its nodes between rounds"),
     ];
     for (seed, what) in seeds {
-        assert!(!Verdict::of(&sim::run(seed, FEATURE_LEVEL).history, Scope::Seed).has_violations(), "{what}");
+        assert!(!Verdict::of(&sim::run(seed).history, Scope::Seed).has_violations(), "{what}");
     }
 }
 
 #[test]
 fn a_seed_decides_everything() {
-    let [first, second, other] =
-        [7, 7, 8].map(|seed| serde_json::to_string(&sim::run(seed, FEATURE_LEVEL).history).unwrap());
+    let [first, second, other] = [7, 7, 8].map(|seed| serde_json::to_string(&sim::run(seed).history).unwrap());
     assert!(first == second && first != other);
 }
 
 #[test]
 fn the_report_shows_violations_as_text() {
-    let mut history = sim::run(1, FEATURE_LEVEL).history;
+    let mut history = sim::run(1).history;
     history.troubles.push("<script>".into());
     let page = report::page("a <title>", &history, &Verdict::of(&history, Scope::Seed));
     assert!(page.contains("promises were broken") && page.contains("&lt;script&gt;") && !page.contains("<script"));

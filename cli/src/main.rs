@@ -1,13 +1,7 @@
 //! The `rackem` binary: arguments in, tables out.
 
-mod attend;
 mod commands;
-mod exit;
-mod local;
-mod moment;
-mod show;
-mod signals;
-mod slurm;
+mod figures;
 
 use std::process::ExitCode;
 
@@ -16,11 +10,17 @@ use rackem_client::Client;
 use rackem_client::api::JobAction;
 use rackem_text::Span;
 
-use crate::commands::{
-    budgets, chaos, cluster, config, daemons, exec, explain, hosts, jobs, login, logs, nodes, placement, report,
-    reservations, simulate, submit, tokens, topology, update, web,
-};
-use crate::exit::Outcome;
+use crate::commands::access::{hosts, login, tokens};
+use crate::commands::cluster::{self, config};
+use crate::commands::jobs::{control, exec, explain, logs, submit, update};
+use crate::commands::monitoring::{audit, events, web};
+use crate::commands::nodes::{self, reservations};
+use crate::commands::sharing::{budgets, report, simulate};
+use crate::commands::topology::{self, place};
+use crate::commands::trials::{chaos, demo, dev};
+use crate::commands::{completions, daemons, doctor};
+use rackem_console::block_on;
+use rackem_console::exit::{self, Outcome};
 
 /// A gang scheduler for rack-scale GPU clusters.
 #[derive(Parser)]
@@ -78,27 +78,27 @@ enum Command {
     /// Queue a gang, stream its output, and exit with its status
     Run(submit::Run),
     /// List jobs
-    Jobs(jobs::List),
+    Jobs(control::List),
     /// Show one job
-    Job(jobs::Show),
+    Job(control::Show),
     /// Say what keeps a job from starting, and when it will
     Why(explain::Why),
     /// Print a job's output
     Logs(logs::Logs),
     /// Wait until a job has finished, and exit with its status
-    Wait(jobs::Wait),
+    Wait(control::Wait),
     /// Run a command inside a running job, in its sandbox
     Exec(exec::Exec),
     /// Send a signal to a running job's tasks
     Signal(exec::Signal),
     /// Cancel jobs
-    Cancel(jobs::Control),
+    Cancel(control::Control),
     /// Keep jobs from starting
-    Hold(jobs::Control),
+    Hold(control::Control),
     /// Let held jobs start
-    Release(jobs::Release),
+    Release(control::Release),
     /// Stop jobs, if they are running, and queue them again
-    Requeue(jobs::Control),
+    Requeue(control::Control),
     /// Change what a job asks for
     Update(update::Update),
     /// List nodes
@@ -115,9 +115,9 @@ enum Command {
     /// Print an address that opens the web page as you, for the next 2 minutes
     Web(web::Web),
     /// Show what has happened to jobs, nodes and the cluster, or follow it
-    Events(commands::events::Events),
+    Events(events::Events),
     /// Show who changed what
-    Audit(commands::audit::Audit),
+    Audit(audit::Audit),
     /// Book nodes for maintenance or for an account
     #[command(subcommand)]
     Reservation(reservations::Reservation),
@@ -125,7 +125,7 @@ enum Command {
     #[command(subcommand)]
     Topology(topology::Topology),
     /// Try a placement on a topology file, with no cluster
-    Place(placement::Place),
+    Place(place::Place),
     /// Replay a workload or a job log under a policy, with no cluster
     Simulate(simulate::Simulate),
     /// Expand or compress hostlists such as r[1-2]t[01-18]
@@ -154,15 +154,15 @@ enum Command {
     Certificate(hosts::Certificate),
     /// Use Slurm's commands: sbatch, srun, squeue and the rest
     #[command(subcommand)]
-    Slurm(slurm::Slurm),
+    Slurm(rackem_slurm::Slurm),
     /// Check this host or the cluster, and say what to fix
-    Doctor(commands::doctor::Doctor),
+    Doctor(doctor::Doctor),
     /// Print a script with which a shell completes commands and flags
-    Completions(commands::completions::Completions),
+    Completions(completions::Completions),
     /// Start a local cluster, run gangs through a leader kill, and clean up
     Demo,
     /// Run a local cluster with made-up GPUs
-    Dev(local::dev::Dev),
+    Dev(dev::Dev),
     /// Try the promises under injected faults
     #[command(subcommand)]
     Chaos(chaos::Chaos),
@@ -175,9 +175,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    rackem_server::prefer_cheap_handshakes();
-    let own = || daemons::helper().unwrap_or_else(|| dispatch(Cli::parse().command));
-    slurm::main().unwrap_or_else(|| exit::code(own()))
+    rackem_proto::dial::prefer_cheap_handshakes();
+    let own = || daemons::launcher().unwrap_or_else(|| dispatch(Cli::parse().command));
+    rackem_slurm::main().unwrap_or_else(|| exit::code(own()))
 }
 
 fn dispatch(command: Command) -> Outcome {
@@ -220,19 +220,11 @@ fn dispatch(command: Command) -> Outcome {
         Command::Slurm(slurm) => slurm.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Completions(completions) => completions.run(),
-        Command::Demo => block_on(local::demo::run()),
+        Command::Demo => block_on(demo::run()),
         Command::Dev(dev) => block_on(dev.run()),
         Command::Chaos(chaos) => chaos.run(),
         Command::Controller(controller) => controller.run(),
         Command::NodeDaemon(daemon) => daemon.run(),
         Command::LoginDaemon(daemon) => block_on(daemon.run()),
     }
-}
-
-fn block_on<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(command);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
 }

@@ -29,6 +29,13 @@ pub struct JobFilter {
     pub ended_after: Option<std::time::SystemTime>,
 }
 
+/// What is left of a listing of jobs.
+pub struct JobPages {
+    client: Client,
+    /// For the next page, if there is one.
+    request: Option<ListJobsRequest>,
+}
+
 /// Names one of the stub's methods, in the form that the retry loop takes.
 macro_rules! rpc {
     ($method:ident) => {
@@ -36,6 +43,17 @@ macro_rules! rpc {
     };
 }
 pub(crate) use rpc;
+
+impl JobPages {
+    /// `None` after the last page. An earlier one may be empty. After an error, this can be called again.
+    pub async fn next(&mut self) -> Result<Option<Read<Vec<Job>>>, Error> {
+        let Some(request) = self.request.clone() else { return Ok(None) };
+        let page = self.client.read(request.clone(), rpc!(list_jobs), |page| page.stale).await?;
+        let page_token = page.next_page_token;
+        self.request = (!page_token.is_empty()).then_some(ListJobsRequest { page_token, ..request });
+        Ok(Some(Read { value: page.jobs, stale: page.stale }))
+    }
+}
 
 impl Client {
     /// Takes a stale answer only if no other controller has a better one.
@@ -115,21 +133,27 @@ impl Client {
         Ok(Read { value: answer.job.unwrap_or_default(), stale: answer.stale })
     }
 
-    /// Jobs by id. Each page of up to 1,000 is a read of its own.
+    /// Jobs by id, all at once. Each takes about 2 KB, so use [`Client::job_pages`] for a long history.
     pub async fn jobs(&self, filter: &JobFilter) -> Result<Read<Vec<Job>>, Error> {
-        Self::pages(|page_token| async move {
-            let request = ListJobsRequest {
-                all: filter.all,
-                user: filter.user.clone().unwrap_or_default(),
-                page_size: 0,
-                page_token,
-                array: filter.array,
-                ended_after: filter.ended_after.map(Into::into),
-            };
-            let page = self.read(request, rpc!(list_jobs), |page| page.stale).await?;
-            Ok((page.jobs, page.next_page_token, page.stale))
-        })
-        .await
+        let (mut all, mut pages) = (Read { value: Vec::new(), stale: false }, self.job_pages(filter));
+        while let Some(page) = pages.next().await? {
+            all.value.extend(page.value);
+            all.stale |= page.stale;
+        }
+        Ok(all)
+    }
+
+    /// Jobs by id, up to 1,000 at a time. Each page is a read of its own.
+    pub fn job_pages(&self, filter: &JobFilter) -> JobPages {
+        let request = ListJobsRequest {
+            all: filter.all,
+            user: filter.user.clone().unwrap_or_default(),
+            page_size: 0,
+            page_token: String::new(),
+            array: filter.array,
+            ended_after: filter.ended_after.map(Into::into),
+        };
+        JobPages { client: self.clone(), request: Some(request) }
     }
 
     /// Usage, waits and occupancy over a period. The default request is for the last 7 days, by account.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rackem_proto::api::ProbeLeaderRequest;
 use rackem_proto::api::scheduler_client::SchedulerClient;
-use rackem_proto::dial::{Dialer, bare, describe};
+use rackem_proto::dial::{Dialer, Unreachable, bare, describe};
 use rackem_proto::{LEADER_HEADER, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, RETRY_AFTER_HEADER};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -152,7 +152,7 @@ impl Client {
         self.shared.route.lock().await.addresses.len()
     }
 
-    async fn connect(&self) -> Result<(Stub, u64), String> {
+    async fn connect(&self) -> Result<(Stub, u64), Unreachable> {
         let mut route = self.shared.route.lock().await;
         let channel = match route.channel.clone() {
             Some(channel) => channel,
@@ -236,8 +236,10 @@ impl Client {
     {
         let (start, mut is_in_doubt) = (Instant::now(), false);
         loop {
+            let mut is_untrusted = false;
             let attempt = async {
-                let (stub, generation) = self.connect().await?;
+                let connected = self.connect().await.inspect_err(|error| is_untrusted = error.is_untrusted);
+                let (stub, generation) = connected.map_err(|error| error.cause)?;
                 let answer = tokio::select! {
                     biased;
                     answer = timeout(TRY_TIMEOUT, rpc(stub, self.authorized(message.clone()))) => answer,
@@ -272,9 +274,7 @@ impl Client {
                 Err(_) => "the controllers did not answer".into(),
             };
             is_in_doubt = true;
-            if cause.matches("invalid peer certificate").count() == self.controllers().await
-                && start.elapsed() < Duration::from_secs(1)
-            {
+            if is_untrusted && start.elapsed() < Duration::from_secs(1) {
                 return Err(Error::Setup(format!("the client file's `ca` is not this cluster's: {cause}")));
             }
             if start.elapsed() >= self.patience {

@@ -1,7 +1,6 @@
 //! The daemon's side of one attempt: start its supervisor, follow it, and clean up if it dies.
 
 use std::path::Path;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,14 +14,23 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use crate::countdown::Notice;
-use crate::daemon::{Event, Host};
-use crate::folder::{self, AttemptFolder};
+use crate::activity;
+use crate::daemon::Event;
 use crate::health::{self, attempts as vetting};
+use crate::host::Host;
 use crate::portion::Portion;
-use crate::reconciler::{Goal, Id};
-use crate::sandbox::{self, cgroup};
-use crate::{failure, first_step, frames, processes, supervisor, temporary};
+use crate::reconciler::Goal;
+use crate::sandbox::{self, Parents};
+use crate::temporary;
+use rackem_supervisor::Id;
+use rackem_supervisor::countdown::Notice;
+use rackem_supervisor::failure;
+use rackem_supervisor::first_step;
+use rackem_supervisor::folder::{self, AttemptFolder};
+use rackem_supervisor::frames;
+use rackem_supervisor::processes;
+use rackem_supervisor::sandbox::cgroup;
+use rackem_supervisor::{gang, marks};
 
 /// For a stop that nobody can wait for: the host or a local cluster is going away.
 const HURRIED_GRACE_MS: u64 = 1_000;
@@ -53,6 +61,16 @@ impl Orders {
     pub fn plain(goal: Goal) -> Orders {
         Orders { goal, confirmed_ms: 0, renewal: None, warn_after_ms: None }
     }
+}
+
+/// One attempt, as the daemon hands it to its executor.
+pub struct Assignment {
+    pub host: Arc<Host>,
+    pub cluster_id: String,
+    pub id: Id,
+    pub start: Start,
+    pub goals: watch::Receiver<Orders>,
+    pub events: mpsc::Sender<Event>,
 }
 
 /// Tells the daemon of an attempt's progress.
@@ -90,15 +108,15 @@ impl Reporter {
 }
 
 /// Reports the attempt's progress until it is gone.
-pub async fn attend(
-    host: Arc<Host>,
-    cluster_id: String,
-    id: Id,
-    start: Start,
-    mut goals: watch::Receiver<Orders>,
-    events: mpsc::Sender<Event>,
-) {
-    let (folder, began_ms) = (host.attempt(id), crate::uptime_ms());
+pub(crate) async fn attend(Assignment { host, cluster_id, id, start, mut goals, events }: Assignment) {
+    let (folder, began_ms) = (host.attempt(id), rackem_supervisor::uptime_ms());
+    let launch = match &start {
+        Start::Prepare(launch) => (launch.stall_timeout_ms > 0).then(|| (**launch).clone()),
+        Start::Adopt => record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| plan.launch),
+    };
+    if let Some(launch) = launch.filter(|launch| launch.stall_timeout_ms > 0) {
+        tokio::spawn(activity::watch(host.clone(), launch, goals.clone(), events.clone()));
+    }
     let mut reporter = Reporter { host: host.clone(), id, events, known: Default::default(), refusal: None };
     if let Start::Prepare(launch) = start
         && let Err(error) = prepare(&host, &cluster_id, *launch).await
@@ -125,12 +143,12 @@ pub async fn attend(
                 }
                 Ok(None) => {
                     sweeping.notify_one();
-                    let by_name = cgroup::Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
+                    let by_name = Parents::find(&host.settings).ok().filter(|_| host.settings.enforces());
                     let cgroups = by_name.map(|parents| parents.child(&cgroup::name(&cluster_id, &host.name, id)));
                     reporter.known = last_word(&folder, std::mem::take(&mut reporter.known));
                     // The sweep kills before it first waits, and so before this is told.
                     reporter.known.killed = true;
-                    let marks = supervisor::marks(&cluster_id, &host.name, id);
+                    let marks = marks(&cluster_id, &host.name, id);
                     reporter.known = reporter.during(sweep(&folder, reporter.known.clone(), cgroups, &marks)).await;
                 }
                 // The daemon's own trouble, such as too many open files, is no reason to kill a job.
@@ -140,9 +158,7 @@ pub async fn attend(
                 }
             }
         }
-        if let Some(made_up) = &host.settings.made_up {
-            reporter.during(made_up.release_processes()).await;
-        }
+        reporter.during(host.gpus.released()).await;
     };
     vetting::watch_leftovers(&host, id, killed, until_gone).await;
     reporter.during(temporary::remove(&folder)).await;
@@ -157,14 +173,18 @@ async fn prepare(host: &Arc<Host>, cluster_id: &str, launch: pb::Launch) -> anyh
     vetting::ensure_fit(host)?;
     write_plan(host, cluster_id, id, launch.clone())?;
     vetting::prolog(host, &launch).await?;
-    start_supervisor(&host.attempt(id))?;
+    start_supervisor(host, id)?;
     // The supervisor builds the sandbox meanwhile, so this adds nothing to a launch.
     vetting::look(host).await;
     vetting::ensure_fit(host)
 }
 
-fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyhow::Result<()> {
+fn write_plan(host: &Host, cluster_id: &str, id: Id, mut launch: pb::Launch) -> anyhow::Result<()> {
     let settings = &host.settings;
+    // Until the cluster's level has risen, an upgrade can be undone, and the older daemon then reads this plan.
+    if launch.feature_level < 3 {
+        launch.nodes = gang::nodes(&launch);
+    }
     let name = cgroup::name(cluster_id, &host.name, id);
     // The driver is asked afresh, because its majors change when it is reloaded.
     let driver = crate::probe::Driver::read(&settings.paths)?;
@@ -173,7 +193,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     // Steps and jobs that a script starts inherit its `TMPDIR`, and a node below that level would not create it.
     let temporary_folder = (launch.feature_level >= 3).then(|| temporary::choose_folder(host));
     let plan = pb::Plan {
-        containers: Some(crate::container::host(host, &launch)),
+        containers: Some(crate::containers::host(host, &launch)),
         sandbox: settings.enforces().then(|| sandbox::plan(settings, &driver, &name, &launch, portion)).transpose()?,
         channel_folder: driver.imex_major.map(|_| settings.paths.channels.display().to_string()),
         launch: Some(launch),
@@ -181,11 +201,10 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
         output_folder: host.output().join(id.to_string()).display().to_string(),
         output_limit: settings.output_limit,
         output_quota: Some(crate::output::quota(host, portion)),
-        heartbeat_folder: Some(crate::heartbeat::choose_folder(&settings.paths.heartbeats)),
+        heartbeat_folder: Some(rackem_supervisor::heartbeat::choose_folder(&settings.paths.heartbeats)),
         temporary_folder,
         cluster_id: cluster_id.to_owned(),
         ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,
-        hosts_file: settings.made_up.as_ref().and_then(|made_up| Some(made_up.hosts.as_ref()?.display().to_string())),
     };
     let folder = host.attempt(id);
     rackem_disk::private_folder(&folder.0)?;
@@ -193,18 +212,13 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, launch: pb::Launch) -> anyh
     saved.with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
 }
 
-fn start_supervisor(folder: &AttemptFolder) -> anyhow::Result<()> {
-    let spawn = || {
-        let mut command = crate::own_program(crate::SUPERVISE_COMMAND);
-        command.arg(&folder.0).current_dir("/").stdin(std::os::fd::OwnedFd::from(folder.listen()?));
-        command.stdout(Stdio::null()).stderr(std::fs::File::create(folder.log())?);
-        // tokio reaps a child whose handle has been dropped.
-        let pid = tokio::process::Command::from(command).spawn()?.id().unwrap_or(0);
-        // Only needed if the supervisor hangs, so it runs on without.
-        let _ = record::save(&folder.supervisor(), Survive::Crash, &processes::identify(pid as i32));
-        std::io::Result::Ok(())
-    };
-    spawn().with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
+fn start_supervisor(host: &Host, id: Id) -> anyhow::Result<()> {
+    let folder = host.attempt(id);
+    let started = host.launcher.supervise(&folder);
+    let pid = started.with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))?;
+    // Only needed if the supervisor hangs, so it runs on without.
+    let _ = record::save(&folder.supervisor(), Survive::Crash, &processes::identify(pid));
+    Ok(())
 }
 
 fn order(
@@ -309,7 +323,7 @@ async fn sweep(
         }
         tokio::time::sleep(Duration::from_millis((round * 5).min(1_000))).await;
     }
-    crate::heartbeat::remove(&record::load(&folder.plan()).unwrap_or_default());
+    rackem_supervisor::heartbeat::remove(&record::load(&folder.plan()).unwrap_or_default());
     progress.gone = true;
     // If this fails, the next daemon sweeps again.
     let _ = record::save(&folder.status(), Survive::Crash, &pb::Status { progress: Some(progress.clone()), ..status });
@@ -329,7 +343,7 @@ pub async fn stop_boot(boot: &Path, why: &'static str) {
             }
             let marks = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| {
                 let launch = plan.launch?;
-                Some(supervisor::marks(&plan.cluster_id, launch.nodes.get(launch.node_rank as usize)?, id))
+                Some(marks(&plan.cluster_id, gang::nodes(&launch).get(launch.node_rank as usize)?, id))
             });
             sweep(&folder, last_word(&folder, pb::Progress::default()), None, &marks.unwrap_or_default()).await;
             temporary::remove(&folder).await;

@@ -69,7 +69,7 @@ impl Certificate {
         let (dialer, mut untried) = (self.dialer.borrow().clone(), self.addresses());
         let (mut tried, mut last) = (Vec::new(), Status::unavailable("no controller is known"));
         while !untried.is_empty() {
-            let (chosen, channel) = dialer.any(&untried).await.map_err(Status::unavailable)?;
+            let (chosen, channel) = dialer.any(&untried).await.map_err(|error| Status::unavailable(error.cause))?;
             tried.push(untried.remove(chosen));
             last = match timeout(CALL_TIMEOUT, call(HostsClient::new(channel))).await {
                 Ok(Ok(answer)) => return Ok(answer.into_inner()),

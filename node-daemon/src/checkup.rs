@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use rackem_proto::node::Inventory;
 
-use crate::daemon::Host;
 use crate::health::board::{Finding, Source, Verdict};
-use crate::health::{self, Health};
+use crate::health::{self};
+use crate::host::Host;
 use crate::probe;
-use crate::sandbox::{cgroup, check_filter};
+use crate::sandbox::Parents;
 use crate::settings::Settings;
+use rackem_supervisor::sandbox::check_filter;
 
 pub struct Checkup {
     pub inventory: Inventory,
@@ -56,12 +57,11 @@ fn problem(source: Source, Finding { verdict, check, message }: Finding) -> Prob
 }
 
 /// `folder` need not exist yet.
-pub fn checkup(folder: &Path, mut settings: Settings) -> anyhow::Result<Checkup> {
+pub fn checkup(folder: &Path, mut settings: Settings, choose: probe::ChooseDriver) -> anyhow::Result<Checkup> {
     settings.checks.clear();
     let boot_id = std::fs::read_to_string(&settings.paths.boot_id).unwrap_or_default().trim().to_owned();
     let (name, folder) = (String::from("doctor"), folder.canonicalize().unwrap_or(folder.into()));
-    let health = Health::new(&name, &settings, &folder.join("boots").join(&boot_id));
-    let host = Arc::new(Host::new(name, folder, boot_id, settings, health));
+    let host = Arc::new(Host::new(name, folder, boot_id, settings, choose));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let has_gpus = runtime.block_on(health::look(&host));
     runtime.shutdown_background();
@@ -70,8 +70,8 @@ pub fn checkup(folder: &Path, mut settings: Settings) -> anyhow::Result<Checkup>
         inventory: board.inventory.clone(),
         has_gpus,
         problems: board.findings().map(|(source, finding, _)| problem(source, finding.clone())).collect(),
-        cgroups: cgroup::Parents::find(&host.settings).and_then(|parents| parents.check()),
+        cgroups: Parents::find(&host.settings).and_then(|parents| parents.check()),
         device_filter: check_filter(),
-        containers: crate::container::root(&host),
+        containers: crate::containers::root(&host),
     })
 }

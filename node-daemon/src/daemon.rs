@@ -1,86 +1,25 @@
 //! The daemon's main loop: the one owner of the reconciler, fed by the leader, the health checks and the attempts.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use rackem_disk::lock::FolderLock;
+use futures_util::future::BoxFuture;
 use rackem_disk::{Survive, record};
+use rackem_proto::dial::Dialer;
 use rackem_proto::node::{self as pb, wanted};
-use tokio::signal::unix::{SignalKind, signal};
+use rackem_supervisor::countdown::Notice;
+use rackem_supervisor::permit::Permit;
+use rackem_supervisor::{Id, folder, gang};
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use crate::attempt::{self, Orders, Start};
-use crate::certificate::Certificate;
-use crate::countdown::Notice;
-use crate::folder::{self, AttemptFolder};
+use crate::attempt::{self, Assignment, Orders, Start};
 use crate::health::board::{Condition, Source};
-use crate::health::{self, Health};
-use crate::permit::Permit;
-use crate::reconciler::{Action, Goal, Id, Position, Reconciler};
-use crate::repair::{Mechanic, Wish};
-use crate::settings::{Flags, Settings};
-use crate::witness::vouching::Witness;
+use crate::host::Host;
+use crate::link;
+use crate::reconciler::{Action, Goal, Position, Reconciler};
+use crate::repair::Wish;
 use crate::witness::{self, Needs};
-use crate::{activity, link, output};
-
-/// What all parts of a daemon share.
-pub struct Host {
-    pub name: String,
-    pub folder: PathBuf,
-    pub boot_id: String,
-    pub settings: Settings,
-    pub health: Health,
-    /// The probe's latest samples, in percent by UUID. A GPU that could not be sampled is left out.
-    pub utilisation: watch::Sender<BTreeMap<String, u32>>,
-    witness: Mutex<Witness>,
-}
-
-impl Host {
-    pub fn open(folder: &Path) -> anyhow::Result<Host> {
-        let settings = Settings::load(folder)?;
-        let path = &settings.paths.boot_id;
-        let boot_id = String::from_utf8_lossy(&rackem_disk::read_limited(path, 1 << 20)?).trim().to_owned();
-        let plain = !boot_id.is_empty() && boot_id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        ensure!(plain, "{} does not hold a boot id", path.display());
-
-        let path = folder.join("cert.pem");
-        let pem = rackem_disk::read_limited(&path, 1 << 20)?;
-        let name = x509_parser::pem::parse_x509_pem(&pem).ok().and_then(|(_, pem)| {
-            Some(pem.parse_x509().ok()?.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
-        });
-        let name = name.with_context(|| format!("{} is not a node's certificate", path.display()))?;
-        let folder = folder.canonicalize()?;
-        let health = Health::new(&name, &settings, &folder.join("boots").join(&boot_id));
-        Ok(Host::new(name, folder, boot_id, settings, health))
-    }
-
-    pub fn new(name: String, folder: PathBuf, boot_id: String, settings: Settings, health: Health) -> Host {
-        let witness = Mutex::new(Witness::new(crate::uptime_ms()));
-        Host { name, folder, boot_id, settings, health, utilisation: watch::Sender::default(), witness }
-    }
-
-    pub fn witness(&self) -> MutexGuard<'_, Witness> {
-        self.witness.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn boots(&self) -> PathBuf {
-        self.folder.join("boots")
-    }
-
-    pub fn this_boot(&self) -> PathBuf {
-        self.boots().join(&self.boot_id)
-    }
-
-    pub fn attempt(&self, id: Id) -> AttemptFolder {
-        AttemptFolder(self.this_boot().join(id.to_string()))
-    }
-
-    pub fn output(&self) -> PathBuf {
-        self.folder.join("output")
-    }
-}
 
 pub enum Event {
     Launch(Box<pb::Launch>),
@@ -92,64 +31,6 @@ pub enum Event {
     ReachesPanel(Option<bool>),
     Progress(Id, pb::Progress),
     Activity(Id, pb::Activity),
-}
-
-/// Runs the daemon whose `node.toml` and certificates are in `folder`, until it is signalled. Its jobs go on.
-///
-/// `cloud` is its instance id and its region, which count unless `node.toml` gives them.
-pub fn run(folder: &Path, flags: Flags, cloud: Option<(String, String)>) -> anyhow::Result<()> {
-    let mut host = Host::open(folder)?;
-    host.settings.add(flags)?;
-    if let Some((instance, region)) = cloud {
-        host.settings.instance.get_or_insert(instance);
-        host.settings.region.get_or_insert(region);
-    }
-    let host = Arc::new(host);
-    let _lock = FolderLock::take(folder)?;
-    crate::raise_file_limit();
-    let certificate = Certificate::load(folder, &host.settings.endpoints)?;
-    if !host.settings.enforces() {
-        let why = if host.settings.unenforced { "`unenforced` is set" } else { "the daemon is not root" };
-        tracing::warn!("isolation is not enforced, because {why}: jobs get no cgroup, device filter or private mounts");
-    }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(serve(host, certificate));
-    // A read of a hung file system must not keep the daemon from stopping.
-    runtime.shutdown_background();
-    outcome
-}
-
-async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (events, mut inbox) = mpsc::channel(256);
-    let mut daemon = Daemon::resume(host.clone(), events.clone(), Tasks::Real).await?;
-    let socket = witness::bind(&host.settings, daemon.witnesses.port as u16)?;
-    daemon.record_witnesses(pb::Witnesses { port: socket.local_addr()?.port().into(), ..daemon.witnesses.clone() });
-    tokio::spawn(witness::serve(host.clone(), socket, daemon.needs.subscribe(), events.clone()));
-    tokio::spawn(health::recheck(host.clone(), daemon.recheck.subscribe()));
-    let dialer = certificate.dialer.subscribe();
-    tokio::spawn(async move { certificate.keep_fresh().await });
-    let turns = Arc::new(Semaphore::new(1));
-    let mut link = tokio::spawn(link::run(host.clone(), dialer, daemon.report.subscribe(), events.clone(), turns));
-    let mut board = host.health.board.subscribe();
-    tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
-    tokio::spawn(crate::reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
-    let mut checks = std::pin::pin!(health::watch(host.clone(), daemon.uses_gpus.subscribe()));
-    tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
-    crate::temporary::remove_leftovers(&host);
-    tokio::spawn(output::prune(host.clone(), daemon.report.subscribe()));
-    tokio::spawn(crate::container::tidy(host.clone(), daemon.report.subscribe()));
-    tracing::info!(node = host.name, adopted = daemon.attempts.len(), "node daemon started");
-    loop {
-        tokio::select! {
-            Some(event) = inbox.recv() => daemon.handle(event)?,
-            Ok(()) = board.changed() => daemon.publish(),
-            () = &mut checks => {}
-            ended = &mut link => return ended?,
-            _ = terminate.recv() => return Ok(()),
-            _ = interrupt.recv() => return Ok(()),
-        }
-    }
 }
 
 struct Attended {
@@ -173,38 +54,35 @@ impl Attended {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Tasks {
-    Real,
-    /// See [`crate::stand_in::hollow`].
-    StandIn,
-}
+/// Carries out an attempt, and reports its progress until it is gone.
+pub type Executor = fn(Assignment) -> BoxFuture<'static, ()>;
 
 pub struct Daemon {
-    tasks: Tasks,
+    executor: Executor,
     host: Arc<Host>,
-    events: mpsc::Sender<Event>,
+    pub(crate) events: mpsc::Sender<Event>,
+    inbox: mpsc::Receiver<Event>,
     reconciler: Reconciler,
     cluster_id: String,
     launches: BTreeMap<Id, pb::Launch>,
     attempts: BTreeMap<Id, Attended>,
     /// As last logged.
     condition: Condition,
-    wish: watch::Sender<Wish>,
+    pub(crate) wish: watch::Sender<Wish>,
     repair_order: Option<pb::RepairOrder>,
     reboot_order: Option<u64>,
-    due_reboot: watch::Sender<Option<u64>>,
-    uses_gpus: watch::Sender<bool>,
-    witnesses: pb::Witnesses,
-    needs: watch::Sender<Needs>,
+    pub(crate) due_reboot: watch::Sender<Option<u64>>,
+    pub(crate) uses_gpus: watch::Sender<bool>,
+    pub(crate) witnesses: pb::Witnesses,
+    pub(crate) needs: watch::Sender<Needs>,
     reaches_panel: Option<bool>,
-    recheck: watch::Sender<u64>,
+    pub(crate) recheck: watch::Sender<u64>,
     /// `None` until the first probe, before which the node has nothing to say.
-    pub report: watch::Sender<Option<pb::Report>>,
+    pub(crate) report: watch::Sender<Option<pb::Report>>,
 }
 
 impl Daemon {
-    pub async fn resume(host: Arc<Host>, events: mpsc::Sender<Event>, tasks: Tasks) -> anyhow::Result<Daemon> {
+    pub async fn resume(host: Arc<Host>, executor: Executor) -> anyhow::Result<Daemon> {
         for boot in folder::entries(&host.boots()).filter(|boot| *boot != host.this_boot()) {
             attempt::stop_boot(&boot, "the node rebooted").await;
             std::fs::remove_dir_all(&boot).with_context(|| format!("cannot remove {}", boot.display()))?;
@@ -218,12 +96,14 @@ impl Daemon {
         let found: Vec<Id> = folder::attempts_in(&host.this_boot()).map(|(id, _)| id).collect();
         let witnesses: pb::Witnesses = record::load(&host.folder.join(witness::FILE)).unwrap_or_default();
         let needs = Needs { panel: witnesses.panel.clone(), has_attempts: !found.is_empty(), confirmed_ms: None };
+        let (events, inbox) = mpsc::channel(256);
         let mut daemon = Daemon {
             witnesses,
             needs: watch::Sender::new(needs),
             reaches_panel: None,
             recheck: watch::Sender::new(0),
-            tasks,
+            executor,
+            inbox,
             host,
             events,
             reconciler: Reconciler::resume(position(mark.position), found.iter().copied()),
@@ -242,6 +122,27 @@ impl Daemon {
         Ok(daemon)
     }
 
+    pub(crate) fn held(&self) -> usize {
+        self.attempts.len()
+    }
+
+    /// Keeps attached to the leader, and does as it says. It ends only if the leader refuses the node.
+    ///
+    /// It dials only with one of `turns`, which daemons share if they share a thread.
+    pub async fn serve(mut self, dialer: watch::Receiver<Dialer>, turns: Arc<Semaphore>) -> anyhow::Result<()> {
+        let (reports, events) = (self.report.subscribe(), self.events.clone());
+        let mut link = tokio::spawn(link::run(self.host.clone(), dialer, reports, events, turns));
+        let mut board = self.host.health.board.subscribe();
+        self.publish();
+        loop {
+            tokio::select! {
+                Some(event) = self.inbox.recv() => self.handle(event)?,
+                Ok(()) = board.changed() => self.publish(),
+                ended = &mut link => return ended?,
+            }
+        }
+    }
+
     fn attend(&mut self, id: Id, start: Start) {
         let stored;
         let launch = match &start {
@@ -252,28 +153,18 @@ impl Daemon {
             }
         };
         let (orders, goals) = watch::channel(Orders::plain(Goal::Prepare));
-        if let Some(launch) = launch.filter(|launch| launch.stall_timeout_ms > 0 && self.tasks == Tasks::Real) {
-            tokio::spawn(activity::watch(self.host.clone(), launch.clone(), goals.clone(), self.events.clone()));
-        }
         let held =
             pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share), activity: None };
         let is_fenced = launch.is_none_or(|launch| launch.fence_after_ms > 0);
-        let needs_permit = self.tasks == Tasks::Real && launch.is_none_or(|launch| launch.permit_ms > 0);
+        let needs_permit = launch.is_none_or(|launch| launch.permit_ms > 0);
         self.attempts.insert(id, Attended { orders, held, is_fenced, needs_permit });
-        let (host, events) = (self.host.clone(), self.events.clone());
-        match self.tasks {
-            Tasks::Real => tokio::spawn(attempt::attend(host, self.cluster_id.clone(), id, start, goals, events)),
-            Tasks::StandIn => tokio::spawn(crate::stand_in::hollow::attend(id, start, goals, events)),
-        };
+        let (host, cluster_id, events) = (self.host.clone(), self.cluster_id.clone(), self.events.clone());
+        tokio::spawn((self.executor)(Assignment { host, cluster_id, id, start, goals, events }));
     }
 
-    pub fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
         match event {
-            Event::Launch(mut launch) => {
-                let joined = std::mem::take(&mut launch.joined_nodes);
-                if self.tasks == Tasks::Real {
-                    launch.nodes.extend(joined.split_terminator(',').map(String::from));
-                }
+            Event::Launch(launch) => {
                 self.launches.insert(launch.id.into(), *launch);
             }
             Event::Desired(desired) => self.desire(desired)?,
@@ -312,15 +203,13 @@ impl Daemon {
         self.needs.send_modify(|needs| needs.confirmed_ms = Some(sent_ms));
     }
 
-    fn record_witnesses(&mut self, witnesses: pb::Witnesses) {
+    pub(crate) fn record_witnesses(&mut self, witnesses: pb::Witnesses) {
         if std::mem::replace(&mut self.witnesses, witnesses) == self.witnesses {
             return;
         }
         self.needs.send_modify(|needs| needs.panel = self.witnesses.panel.clone());
         let path = self.host.folder.join(witness::FILE);
-        if self.tasks == Tasks::Real
-            && let Err(error) = record::save(&path, Survive::Crash, &self.witnesses)
-        {
+        if let Err(error) = record::save(&path, Survive::Crash, &self.witnesses) {
             // The next daemon must not go by a panel that this one has given up.
             let _ = std::fs::remove_file(&path);
             tracing::error!(%error, "cannot record the witnesses");
@@ -328,11 +217,11 @@ impl Daemon {
     }
 
     /// Brings the report up to date, and what the daemon's other parts know.
-    pub fn publish(&mut self) {
+    fn publish(&mut self) {
         self.needs.send_modify(|needs| needs.has_attempts = self.attempts.values().any(|one| one.needs_permit));
         update(&self.uses_gpus, self.attempts.values().any(Attended::uses_gpus));
         let board = self.host.health.board.borrow();
-        let condition = board.condition(crate::uptime_ms(), self.host.settings.health.settle_time.0);
+        let condition = board.condition(rackem_supervisor::uptime_ms(), self.host.settings.health.settle_time.0);
         let is_over = |(id, attempt): (&Id, &Attended)| {
             attempt.held.progress.as_ref().is_some_and(|progress| progress.gone) || board.has(Source::Leftover(*id))
         };
@@ -440,7 +329,7 @@ fn share(launch: &pb::Launch) -> pb::Share {
         memory_bytes: launch.memory_bytes,
         bandwidth_mbit: launch.bandwidth_mbit,
         imex_channel: launch.imex_channel,
-        hosts_for: launch.nodes.first().filter(|_| crate::first_step::only_hosts(launch)).cloned(),
+        hosts_for: gang::first(launch, 1).pop().filter(|_| rackem_supervisor::first_step::only_hosts(launch)),
     }
 }
 

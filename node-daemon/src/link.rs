@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rackem_disk::{Survive, record};
-use rackem_proto::dial::{Dialer, bare};
+use rackem_proto::dial::{Dialer, Unreachable, bare};
 use rackem_proto::node::node_link_client::NodeLinkClient;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::{self as pb, from_node};
@@ -17,9 +17,11 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use crate::certificate::CONTROLLERS_FILE;
-use crate::daemon::{Event, Host};
+use crate::daemon::Event;
+use crate::host::Host;
+use crate::output;
 use crate::pace::Pace;
-use crate::{output, tunnel};
+use crate::tunnel;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
 const OUTPUT_READERS: usize = 256;
@@ -41,8 +43,6 @@ struct Link {
 }
 
 /// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
-///
-/// It dials only with one of `turns`, which daemons share if they share a thread.
 pub async fn run(
     host: Arc<Host>,
     dialer: watch::Receiver<Dialer>,
@@ -77,7 +77,7 @@ pub async fn run(
         };
         drop(turn);
         let cause = match dialled {
-            Err(cause) => {
+            Err(Unreachable { cause, .. }) => {
                 addresses.sort_by_key(|address| *address == order[0]);
                 cause
             }
@@ -144,7 +144,7 @@ impl Link {
             if std::mem::replace(&mut sent_inventory, report.inventory.clone()) == report.inventory {
                 report.inventory = None;
             }
-            let sent_ms = crate::uptime_ms();
+            let sent_ms = rackem_supervisor::uptime_ms();
             let unvouched_ms = host.witness().unvouched_ms(sent_ms);
             let testimony = leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
             pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony }
@@ -169,7 +169,7 @@ impl Link {
                         Some(Message::Ack(ack)) => {
                             self.pace.heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
                             if let Some(sent_ms) = ack.confirmed_ms {
-                                self.host.witness().hear_leader(crate::uptime_ms());
+                                self.host.witness().hear_leader(rackem_supervisor::uptime_ms());
                                 leader_ms = Some(ack.leader_ms);
                                 let _ = self.events.send(Event::Confirmed(sent_ms, ack)).await;
                             }

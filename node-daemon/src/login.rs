@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 
 use crate::certificate::Certificate;
-use crate::frames;
+use rackem_supervisor::frames;
 
 pub const FILE: &str = "login.toml";
 /// So that one user cannot use up the daemon's descriptors.

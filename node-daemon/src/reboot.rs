@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::daemon::Host;
 use crate::health::board::{Source, Verdict};
-use crate::hooks::{self, once, script};
+use crate::hooks::{self, once};
+use crate::host::Host;
+use rackem_supervisor::script;
 
 /// `orders` has an order only while nothing is left on the node that could still end by itself.
 pub async fn serve(host: Arc<Host>, mut orders: watch::Receiver<Option<u64>>) {
@@ -30,6 +31,6 @@ async fn run(host: &Host, order: u64) -> Result<(), String> {
     rackem_disk::private_folder(&runs).map_err(|error| format!("{error:#}"))?;
     tracing::info!(order, "rebooting");
     let script = hooks::describe(&program.run, program.timeout, [("RACKEM_NODE", host.name.clone())]);
-    let outcome = once::run(&runs.join(order.to_string()), script).await;
+    let outcome = once::run(&host.launcher, &runs.join(order.to_string()), script).await;
     if outcome.status == Some(0) { Ok(()) } else { Err(format!("the reboot program failed: {}", outcome.message)) }
 }

@@ -5,13 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::countdown::Notice;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Id {
-    pub job: u64,
-    pub attempt: u32,
-}
+use rackem_supervisor::Id;
+use rackem_supervisor::countdown::Notice;
 
 /// The leader's state that a message comes from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

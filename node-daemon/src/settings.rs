@@ -8,7 +8,7 @@ use rackem_text::quantity::{parse_bandwidth, parse_size};
 use rackem_text::{Span, features, gpu_type};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::container::Containers;
+use crate::containers::Containers;
 use crate::health::settings::{self as health, Check, Health, Hook, Imex, XidAction};
 
 pub const FILE: &str = "node.toml";
@@ -68,7 +68,7 @@ pub struct Settings {
     pub epilog: Option<Hook<300>>,
     pub repair: Option<Hook<1_200>>,
     pub reboot: Option<Hook<1_200>>,
-    /// Replaces NVML.
+    /// Not read by the daemon, but by whoever chooses its GPU driver.
     pub made_up: Option<MadeUp>,
 }
 

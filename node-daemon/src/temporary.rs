@@ -1,29 +1,20 @@
-//! An attempt's private `TMPDIR`: the supervisor makes it, and the daemon removes it.
-//!
-//! ```text
-//! /tmp/rackem-NODE-RANDOM/tmp
-//! ```
-//!
-//! The outer folder is the daemon's, so its user cannot put anything else in its place. The path is short
-//! because programs put sockets below it, and a socket's path can have only 107 bytes.
+//! Names an attempt's private `TMPDIR`, which its supervisor makes, and removes it afterwards.
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rackem_disk::record;
 use rackem_proto::node as pb;
+use rackem_supervisor::folder::{self, AttemptFolder};
+use rackem_supervisor::temporary::{INNER, PREFIX, VARIABLE};
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
-use crate::daemon::Host;
-use crate::folder::{self, AttemptFolder};
+use crate::host::Host;
 
-pub const VARIABLE: &str = "TMPDIR";
-const PREFIX: &str = "rackem-";
-const INNER: &str = "tmp";
 /// The removal of a large tree goes on after the attempt has been reported gone.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -37,35 +28,6 @@ fn own_prefix(host: &Host) -> String {
 pub fn choose_folder(host: &Host) -> String {
     let name = format!("{}{:08x}", own_prefix(host), rand::random::<u32>());
     host.settings.paths.temporary.join(name).display().to_string()
-}
-
-pub fn path(plan: &pb::Plan) -> Option<PathBuf> {
-    Some(Path::new(plan.temporary_folder.as_ref()?).join(INNER))
-}
-
-/// Whether the path lies in some attempt's folder, on this node or another.
-pub fn is_an_attempts(path: &Path) -> bool {
-    let is_number = |text: &str| text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let is_outer = |folder: &Path| {
-        let numbers = folder.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX)?.split_once('-'));
-        numbers.is_some_and(|(node, random)| is_number(node) && is_number(random))
-    };
-    path.ancestors().any(|inner| inner.ends_with(INNER) && inner.parent().is_some_and(is_outer))
-}
-
-/// Gives a lock that marks the folder as in use, for a daemon that starts and for `systemd-tmpfiles`.
-pub fn create(plan: &pb::Plan, owner: Option<&pb::Account>) -> anyhow::Result<Option<File>> {
-    let Some((outer, inner)) = plan.temporary_folder.as_ref().zip(path(plan)) else { return Ok(None) };
-    let make = || {
-        DirBuilder::new().mode(0o700).create(outer)?;
-        let lock = File::open(outer)?;
-        lock.lock()?;
-        DirBuilder::new().mode(0o700).create(&inner)?;
-        chown(&inner, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
-        lock.set_permissions(Permissions::from_mode(0o711))?;
-        std::io::Result::Ok(Some(lock))
-    };
-    make().with_context(|| format!("cannot create the job's {VARIABLE} in {outer}"))
 }
 
 /// Once the attempt has no process left.
@@ -113,5 +75,5 @@ fn remove_now(outer: &Path) -> anyhow::Result<()> {
     let mounts = fs::read("/proc/self/mounts").context("cannot list the mounts")?;
     let is_inside = |line: &str| line.split(' ').nth(1).is_some_and(|point| point.contains(&inside));
     ensure!(!String::from_utf8_lossy(&mounts).lines().any(is_inside), "something is mounted in it");
-    crate::container::remove_tree(outer)
+    rackem_supervisor::container::remove_tree(outer)
 }

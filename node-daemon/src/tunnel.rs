@@ -10,8 +10,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 
-use crate::daemon::Host;
-use crate::frames;
+use crate::host::Host;
+use rackem_supervisor::frames;
 
 /// On any failure it just ends, and the leader asks again.
 pub async fn run(host: Arc<Host>, channel: Channel, wanted: TunnelWanted) -> Option<()> {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tokio_rustls::rustls::NamedGroup;
+use tokio_rustls::rustls::crypto::CryptoProvider;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 /// The name in every controller's certificate. The cluster's CA gives it to nothing else, so a
@@ -20,6 +22,34 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// Far apart, so that streams which nobody is reading cannot stall the others on their connection.
 pub const STREAM_WINDOW: u32 = 256 << 10;
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
+
+/// The algorithms, the cheapest first.
+pub fn provider() -> CryptoProvider {
+    #[allow(deprecated, reason = "tonic uses ring too, and the alternative needs more than a C compiler to build")]
+    let mut provider = tokio_rustls::rustls::crypto::ring::default_provider();
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    provider
+}
+
+/// Makes this process offer X25519 first when it dials, which spares a P-384 key and a round trip.
+pub fn prefer_cheap_handshakes() {
+    let _ = provider().install_default();
+}
+
+/// Why no address could be connected to.
+#[derive(Debug)]
+pub struct Unreachable {
+    pub cause: String,
+    /// Every one answered, with a certificate that the CA does not vouch for.
+    pub is_untrusted: bool,
+}
+
+fn is_bad_certificate(error: &(dyn Error + 'static)) -> bool {
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    // An `io::Error` leaves what it wraps out of the chain.
+    let wrapped = causes.find_map(|cause| cause.downcast_ref::<std::io::Error>()?.get_ref()?.downcast_ref());
+    matches!(wrapped, Some(tokio_rustls::rustls::Error::InvalidCertificate(_)))
+}
 
 /// Whom to trust, and who we are.
 #[derive(Clone)]
@@ -65,19 +95,25 @@ impl Dialer {
     }
 
     /// Connects to whichever address answers first, preferring the earlier. Gives its place in the list.
-    pub async fn any(&self, addresses: &[String]) -> Result<(usize, Channel), String> {
+    pub async fn any(&self, addresses: &[String]) -> Result<(usize, Channel), Unreachable> {
         let mut waiting = addresses.iter().enumerate();
         let mut racing = FuturesUnordered::new();
-        let mut errors = Vec::new();
+        let (mut errors, mut is_untrusted) = (Vec::new(), true);
         loop {
             racing.extend(waiting.next().map(|(i, address)| async move {
-                let channel = self.endpoint(address)?.connect().await;
-                channel.map(|channel| (i, channel)).map_err(|error| format!("{address}: {}", describe(&error)))
+                let endpoint = self.endpoint(address).map_err(|cause| Unreachable { cause, is_untrusted: false })?;
+                endpoint.connect().await.map(|channel| (i, channel)).map_err(|error| Unreachable {
+                    cause: format!("{address}: {}", describe(&error)),
+                    is_untrusted: is_bad_certificate(&error),
+                })
             }));
             match tokio::time::timeout(self.head_start, racing.next()).await {
                 Ok(Some(Ok(connected))) => return Ok(connected),
-                Ok(Some(Err(error))) => errors.push(error),
-                Ok(None) => return Err(errors.join("; ")),
+                Ok(Some(Err(error))) => {
+                    is_untrusted &= error.is_untrusted;
+                    errors.push(error.cause);
+                }
+                Ok(None) => return Err(Unreachable { cause: errors.join("; "), is_untrusted }),
                 Err(_) => {}
             }
         }

@@ -3,7 +3,6 @@
 
 mod codec;
 pub mod dial;
-pub mod slurm;
 
 pub use generated::node::v1 as node;
 pub use generated::peer::v1 as peer;

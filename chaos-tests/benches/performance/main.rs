@@ -80,11 +80,11 @@ pub struct Options {
 }
 
 fn main() -> Result<()> {
-    rackem_server::prefer_cheap_handshakes();
+    rackem_proto::dial::prefer_cheap_handshakes();
     let options = Options::parse();
     if let Some(list) = &options.hollow {
         let folders = Vec::from_iter(std::fs::read_to_string(list)?.lines().map(PathBuf::from));
-        return rackem_node_daemon::stand_in::hollow::run(&folders);
+        return rackem_stand_ins::hollow::run(&folders);
     }
     if let Some(trial) = &options.trial {
         return scale::trial(trial);

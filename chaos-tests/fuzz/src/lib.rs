@@ -5,9 +5,9 @@ use prost::Message;
 use rackem_disk::record;
 use rackem_proto::store::SnapshotRecord;
 use rackem_proto::store::snapshot_record::Kind;
-use rackem_server::folders::Backup;
-use rackem_server::{decode_batch, encode_batch};
+use rackem_setup::Backup;
 use rackem_state::{Config, State};
+use rackem_store::codec::{decode_batch, encode_batch};
 use rackem_topology::{files, hostlist};
 use rackem_workload::{Arrival, Import, Parsed, read_faults, read_jobs, read_jobs_csv};
 
@@ -19,8 +19,8 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-const LOG: &[u8] = include_bytes!("../../../controller/server/fixtures/log-level-2.records");
-const BACKUP: &[u8] = include_bytes!("../../../controller/server/fixtures/backup-v1-level-2");
+const LOG: &[u8] = include_bytes!("../../../controller/store/fixtures/log-level-2.records");
+const BACKUP: &[u8] = include_bytes!("../../../controller/store/fixtures/backup-v1-level-2");
 
 pub const TARGETS: [Target; 7] = [
     Target {

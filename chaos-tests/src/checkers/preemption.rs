@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rackem_node_daemon::stand_in::GPUS;
+use rackem_stand_ins::GPUS;
 
 use super::outages::{unheard_since, was_disturbed};
 use super::{Findings, RESTORED, attempts};

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rackem_client::{Client, Config};
-use rackem_node_daemon::stand_in;
+use rackem_stand_ins as stand_in;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::disk::{self, Disk};

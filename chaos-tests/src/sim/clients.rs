@@ -110,9 +110,6 @@ impl World {
             Op::Release => control(JobAction::Release),
             Op::Submit | Op::Read => {
                 let plan = &mut self.workload.plans[request.plan];
-                if self.controllers.feature_level < 2 {
-                    (plan.fence_ms, plan.spares, plan.max_attempts) = (None, 0, None);
-                }
                 let [cpus, memory, bandwidth] = plan.share;
                 let (memory, bandwidth) = (Some(u64::from(memory) << 30), Some(u64::from(bandwidth) * 1_000));
                 let ask = Ask { gpus: Some(plan.gpus), cpus: Some(cpus), memory, bandwidth };

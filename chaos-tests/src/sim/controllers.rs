@@ -43,7 +43,6 @@ pub struct Office {
 }
 
 pub struct Controllers {
-    pub feature_level: u32,
     pub log: Vec<(Time, Vec<Command>)>,
     /// When each entry was committed.
     times: Vec<Micros>,
@@ -60,21 +59,15 @@ fn rebuild(parts: &[Part]) -> State {
 }
 
 impl Controllers {
-    pub fn new(feature_level: u32, budgets: Option<String>) -> Controllers {
+    pub fn new(budgets: Option<String>) -> Controllers {
         let policy = format!("[policy]\nnode_timeout = '{NODE_TIMEOUT}'\n{}", crate::workload::POLICY);
         let config = |text: &str| Config::parse(text.as_bytes()).expect("a valid configuration");
-        let mut found = Found { config: config(&policy), ..bench::found() };
-        found.cluster.feature_level = feature_level;
+        let found = Found { config: config(&policy), ..bench::found() };
         let caller = bench::caller("operator", Role::Operator);
         let whole = config(&(crate::workload::health() + &policy + &budgets.unwrap_or_default()));
-        let configure = (feature_level >= 2).then_some(Command::Call(Call {
-            caller,
-            request: None,
-            action: Action::Configure(whole),
-        }));
+        let configure = Command::Call(Call { caller, request: None, action: Action::Configure(whole) });
         Controllers {
-            feature_level,
-            log: vec![(Time(ORIGIN), [Command::Found(found)].into_iter().chain(configure).collect())],
+            log: vec![(Time(ORIGIN), vec![Command::Found(found), configure])],
             times: vec![0],
             replicas: (0..REPLICAS).map(|_| Replica::default()).collect(),
             offices: BTreeMap::new(),

@@ -25,23 +25,21 @@ pub struct Faults {
     /// The longest calm between two faults of the controllers, and of the nodes.
     calm_ms: [u64; 2],
     /// The same for troubles, on a cluster that knows of them.
-    well_ms: Option<u64>,
+    well_ms: u64,
     restore_at: Option<u64>,
     menace: Option<Menace>,
     active: usize,
 }
 
 impl Faults {
-    pub fn new(random: &mut Random, feature_level: u32) -> Faults {
+    pub fn new(random: &mut Random) -> Faults {
         let calm_ms = [
             [2_000, 8_000, 40_000][random.random_range(..3usize)],
             [1_500, 6_000, 30_000][random.random_range(..3usize)],
         ];
-        let restore_at =
-            (feature_level >= 2 && random.random_ratio(1, 8)).then(|| random.random_range(10_000..FAULTY_MS));
-        let well_ms = (feature_level >= 2).then(|| [3_000, 8_000, 60_000][random.random_range(..3usize)]);
+        let restore_at = random.random_ratio(1, 8).then(|| random.random_range(10_000..FAULTY_MS));
+        let well_ms = [3_000, 8_000, 60_000][random.random_range(..3usize)];
         let menace = match random.random_range(0..8) {
-            _ if feature_level < 3 => None,
             0 => Some(Menace::HarmfulJobs),
             1 => Some(Menace::BadTray(Flaw::LostFolder)),
             2 => Some(Menace::BadTray(Flaw::RefusingProlog)),
@@ -178,8 +176,7 @@ impl World {
     }
 
     fn await_trouble(&mut self) {
-        let Some(well_ms) = self.faults.well_ms else { return };
-        self.within(1..well_ms, |world| {
+        self.within(1..self.faults.well_ms, |world| {
             if !world.faults.are_drawn(world.now) {
                 return;
             }

@@ -53,21 +53,20 @@ pub struct Run {
     pub log: Vec<(Time, Vec<Command>)>,
 }
 
-/// At feature level 1, the run uses nothing that came later.
-pub fn run(seed: u64, feature_level: u32) -> Run {
+pub fn run(seed: u64) -> Run {
     let mut random = Random::seed_from_u64(seed);
     let racks = workload::nodes().map(|(node, rack)| (node, format!("r{rack}"))).collect();
-    let budgets = workload::budgets(seed).filter(|_| feature_level >= 2);
+    let budgets = workload::budgets(seed);
     let has_budgets = budgets.is_some();
     let setup = Setup { racks, node_timeout: NODE_TIMEOUT.0 * 1_000, reconnect: 4 * SECOND, slack: 0, has_budgets };
     let mut world = World {
         now: 0,
         events: BTreeMap::new(),
         scheduled: 0,
-        controllers: Controllers::new(feature_level, budgets),
+        controllers: Controllers::new(budgets),
         nodes: workload::nodes().map(|(name, rack)| Node::new(&name, rack)).collect(),
         workload: Workload::new(Random::from_rng(&mut random), 30_000, if seed % 3 == 2 { 2 } else { 14 }, has_budgets),
-        faults: faults::Faults::new(&mut random, feature_level),
+        faults: faults::Faults::new(&mut random),
         random,
         history: History { setup, ..History::default() },
     };
@@ -94,7 +93,7 @@ pub fn run(seed: u64, feature_level: u32) -> Run {
             }
         }
     }
-    if let Some(state) = world.controllers.leader_state().filter(|_| feature_level >= 3 && seed % FLOOD_EVERY == 4) {
+    if let Some(state) = world.controllers.leader_state().filter(|_| seed % FLOOD_EVERY == 4) {
         world.history.tallies = flood::tallies(state.clone());
     }
     world.finish()

@@ -5,7 +5,7 @@ use std::io::Write;
 use clap::{Args, CommandFactory, ValueEnum};
 
 use crate::Cli;
-use crate::exit::Outcome;
+use rackem_console::exit::Outcome;
 
 const HELP: &str = "To install them:
   rackem completions bash > /etc/bash_completion.d/rackem

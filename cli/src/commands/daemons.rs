@@ -6,18 +6,16 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum, value_parser};
 use rackem_discovery::Params;
 use rackem_discovery::providers::cloud::Cloud;
+use rackem_local::PARENT_VARIABLE;
 use rackem_node_daemon::settings::Flags;
-use rackem_node_daemon::{HOOK_COMMAND, SUPERVISE_COMMAND, TASK_INIT_COMMAND};
-use rackem_state::FEATURE_LEVEL;
+use rackem_state::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
+use rackem_supervisor::launcher;
 use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
-use crate::exit::{Exit, Outcome};
-use crate::show;
-
-/// Set by a local cluster to its own process id, so that its children end with it even if it is killed.
-pub const PARENT_VARIABLE: &str = "RACKEM_EXIT_WITH_PARENT";
+use rackem_console::exit::{Exit, Outcome};
+use rackem_console::show;
 
 pub const CONTROLLER_FOLDER: &str = "/var/lib/rackem/controller";
 pub const NODE_FOLDER: &str = "/var/lib/rackem/node";
@@ -70,7 +68,7 @@ pub struct Controller {
     #[arg(long, default_value_t = 5_000, value_name = "N", value_parser = value_parser!(u64).range(10..=1_000_000))]
     snapshot_every: u64,
     /// Keep the cluster from rising above this feature level, so that an upgrade can be undone
-    #[arg(long, default_value_t = FEATURE_LEVEL, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(FEATURE_LEVEL)))]
+    #[arg(long, default_value_t = FEATURE_LEVEL, value_name = "N", value_parser = value_parser!(u32).range(i64::from(LOWEST_FEATURE_LEVEL)..=i64::from(FEATURE_LEVEL)))]
     max_feature_level: u32,
     /// The settings of topology discovery [default: discovery.toml in --dir, if there is one]
     #[arg(long, value_name = "FILE")]
@@ -127,7 +125,7 @@ impl NodeDaemon {
             return probe(&self.dir, flags);
         }
         exit_with_parent()?;
-        Ok(rackem_node_daemon::run(&self.dir, flags, self.identify()?)?)
+        Ok(rackem_node_daemon::run(&self.dir, flags, self.identify()?, rackem_stand_ins::driver)?)
     }
 
     fn identify(&self) -> Outcome<Option<(String, String)>> {
@@ -135,8 +133,9 @@ impl NodeDaemon {
         let cloud: Cloud = serde_json::from_value(json!(cloud)).map_err(Exit::bad_input)?;
         let params = [("imdsUrl".into(), json!(self.metadata_url)), ("timeout".into(), json!("3s"))];
         let params = Params::trusted(&params.into_iter().collect(), &self.dir);
-        let identity =
-            crate::block_on(async { Ok(cloud.identify(&params).await.map_err(|error| error.within("--cloud"))?) })?;
+        let identity = rackem_console::block_on(async {
+            cloud.identify(&params).await.map_err(|error| super::topology::exit_for(error.within("--cloud")))
+        })?;
         Ok(Some((identity.id, identity.region)))
     }
 }
@@ -161,7 +160,7 @@ impl LoginDaemon {
 }
 
 fn probe(folder: &Path, flags: Flags) -> Outcome {
-    let (name, found, condition) = rackem_node_daemon::inspect(folder, flags)?;
+    let (name, found, condition) = rackem_node_daemon::inspect(folder, flags, rackem_stand_ins::driver)?;
     let troubles = condition.troubles.iter().map(|trouble| {
         json!({"severity": rackem_node_daemon::severity_word(trouble), "check": trouble.check, "message": trouble.message})
     });
@@ -178,18 +177,10 @@ fn probe(folder: &Path, flags: Flags) -> Outcome {
     worst.map_or(Ok(()), |worst| Err(anyhow::anyhow!(worst).into()))
 }
 
-/// `None` unless a node daemon has started this process. Every launch starts two, so they skip the parser.
-pub fn helper() -> Option<Outcome> {
+/// `None` unless a node daemon has started this process as its launcher. What that forks stays small without the parser.
+pub fn launcher() -> Option<Outcome> {
     let mut words = std::env::args_os().skip(1);
-    Some(match (words.next()?.to_str()?, words.next()) {
-        (SUPERVISE_COMMAND, Some(folder)) => supervise(folder.as_ref()),
-        (TASK_INIT_COMMAND, None) => rackem_node_daemon::task_init().map_err(Into::into),
-        (HOOK_COMMAND, Some(file)) => rackem_node_daemon::run_hook(file.as_ref()).map_err(Into::into),
-        _ => return None,
-    })
-}
-
-fn supervise(folder: &Path) -> Outcome {
+    let (_, folder) = words.next().filter(|word| word == launcher::COMMAND).zip(words.next())?;
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false).init();
-    Ok(rackem_node_daemon::supervise(folder)?)
+    Some(launcher::serve(rackem_stand_ins::hosts::before_task(folder.as_ref())).map_err(Into::into))
 }

@@ -1,29 +1,13 @@
-//! One module for each family of commands: its arguments, and what it does with them.
+//! A room for each subject, and in it a module for each family of commands: its arguments, and what it does with them.
 
-pub mod audit;
-pub mod budgets;
-pub mod chaos;
+pub mod access;
 pub mod cluster;
 pub mod completions;
-pub mod config;
-pub mod container;
 pub mod daemons;
-pub mod discovery;
 pub mod doctor;
-pub mod events;
-pub mod exec;
-pub mod explain;
-pub mod hosts;
 pub mod jobs;
-pub mod login;
-pub mod logs;
+pub mod monitoring;
 pub mod nodes;
-pub mod placement;
-pub mod report;
-pub mod reservations;
-pub mod simulate;
-pub mod submit;
-pub mod tokens;
+pub mod sharing;
 pub mod topology;
-pub mod update;
-pub mod web;
+pub mod trials;

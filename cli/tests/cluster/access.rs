@@ -24,7 +24,7 @@ fn only_health_is_open_and_a_certificate_is_good_only_for_its_role() {
     let [certificate, key] = ["cert", "key"].map(|file| cluster.read(&format!("dev/nodes/r1t01/{file}.pem")));
     let node = anonymous.clone().with_identity(certificate.as_bytes(), key.as_bytes());
     let peer_port =
-        rackem_server::settings::Settings::load(&cluster.path("dev/controllers/c1")).unwrap().listen.peer.to_string();
+        rackem_setup::settings::Settings::load(&cluster.path("dev/controllers/c1")).unwrap().listen.peer.to_string();
     let bearer = format!("Bearer {}", cluster.config().token);
     block_on(async {
         let dial = |dialer: &Dialer, address: &str| dialer.endpoint(address).unwrap().connect_lazy();

@@ -204,9 +204,24 @@ fn an_interrupted_init_or_add_can_be_run_again() {
 }
 
 #[test]
+fn a_store_of_feature_level_1_is_raised_by_its_first_leader() {
+    let mut site = Site::install(1, "", "--feature-level 2");
+    for name in FOUNDERS {
+        let path = site.path(&format!("dev/controllers/{name}/store/identity"));
+        let mut identity: rackem_proto::store::Identity = rackem_disk::record::load(&path).unwrap();
+        identity.found.as_mut().unwrap().cluster.as_mut().unwrap().feature_level = 1;
+        rackem_disk::record::save(&path, rackem_disk::Survive::Crash, &identity).unwrap();
+        site.up_with(name, "--max-feature-level 2", |_| {});
+    }
+    site.submit("--hold --fence-after 1m", "true");
+    assert_eq!(site.json("cluster status")["feature_level"], 2);
+    assert!(site.rackem("events --kind cluster_upgraded").ok().contains("feature level 2"));
+}
+
+#[test]
 fn a_rolling_upgrade_loses_no_request_and_raises_the_level_last() {
-    let mut site = Site::install(1, "", "--feature-level 1");
-    FOUNDERS.into_iter().for_each(|name| site.up_with(name, "--max-feature-level 1", |_| {}));
+    let mut site = Site::install(1, "", "--feature-level 2");
+    FOUNDERS.into_iter().for_each(|name| site.up_with(name, "--max-feature-level 2", |_| {}));
     site.start_trays();
     let (client, done, accepted) = (site.client(), AtomicBool::new(false), AtomicU64::new(0));
     under_a_job(&mut site, |site| {
@@ -224,7 +239,7 @@ fn a_rolling_upgrade_loses_no_request_and_raises_the_level_last() {
             let _finish = OnDrop(|| done.store(true, SeqCst));
             for name in FOUNDERS {
                 site.rackem(&format!("cluster transfer {name}")).ok();
-                Ran::of(&mut site.script("submit --fence-after 1m", "true")).fails(1, "needs feature level 2");
+                Ran::of(&mut site.script("submit --constraint fast", "true")).fails(1, "feature level 3");
                 let before = accepted.load(SeqCst);
                 assert_eq!(site.down(name, Signal::TERM), Some(0));
                 site.up(name);

@@ -300,7 +300,7 @@ fn each_role_gets_in_where_the_tables_say_and_nowhere_else() {
         cluster.lines(name, 1);
         cluster.reach(id.trim().parse().unwrap(), "running");
     }
-    let peer_port = rackem_server::settings::Settings::load(&cluster.path("dev/controllers/c1")).unwrap().listen.peer;
+    let peer_port = rackem_setup::settings::Settings::load(&cluster.path("dev/controllers/c1")).unwrap().listen.peer;
 
     let (mut wrong, mut told) = (Vec::new(), BTreeSet::new());
     for caller in CALLERS.split_whitespace() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use rackem_node_daemon::stand_in;
+use rackem_stand_ins as stand_in;
 use rustix::process::Signal;
 use serde_json::Value;
 

@@ -101,16 +101,11 @@ pub struct Share {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ReportedFailure {
     pub blame: Blame,
+    /// The job's own `--fence-after` has run out.
+    pub is_fence: bool,
     /// By the node's clock.
     pub unix_ms: u64,
     pub failure: Failure,
-}
-
-impl ReportedFailure {
-    /// Whether the job's own `--fence-after` has run out. Nodes have always said so with this word.
-    pub(crate) fn is_fence(&self) -> bool {
-        self.blame == Blame::Node && self.failure.message.starts_with("fenced: ")
-    }
 }
 
 /// Of failures reported together, the earlier kind here is taken as the cause of the later.

@@ -22,7 +22,8 @@ mod scheduler;
 mod tuning;
 
 pub use admission::{
-    Admission, Verdict, add_spares, check_possible, fits_on, fragility, rule_messages, settle_account, settle_segment,
+    Admission, Admitted, Application, Rejection, Verdict, add_spares, check_possible, fits_on, fragility,
+    settle_account,
 };
 pub use cluster::Capacity;
 pub use fair_share::{Standing, standings};

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rackem_state::bench::{self as made_up, Bench};
-use rackem_state::command::{Action, Found};
-use rackem_state::{AttemptId, ChannelId, Command, Hold, JobId, Liveness, NodeName, Part, Role, Shape};
+use rackem_state::command::Found;
+use rackem_state::{
+    AttemptId, Caller, ChannelId, Command, Hold, JobId, JobSpec, Liveness, NodeName, Part, Role, Shape,
+};
 use rackem_topology::Topologies;
 
-use crate::{Capacity, Scheduler, check_possible};
+use crate::{Admission, Admitted, Application, Scheduler};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Placement {
@@ -19,8 +21,13 @@ pub enum Placement {
     Rejected(String),
 }
 
-/// The cluster has a 4-GPU tray for each node that the topologies name.
-pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet<NodeName>, shape: Shape) -> Placement {
+/// The cluster has a 4-GPU tray for each node that the topologies name. Also gives what a submission would be told.
+pub fn place(
+    topologies: &Topologies,
+    busy: &BTreeSet<NodeName>,
+    down: &BTreeSet<NodeName>,
+    shape: Shape,
+) -> (Placement, Vec<String>) {
     let mut bench = Bench::founded(Found { topologies: topologies.clone(), ..made_up::found() });
     for name in topologies.nodes() {
         bench.must(Command::Register(made_up::tray(name.as_str(), "")));
@@ -49,12 +56,15 @@ pub fn place(topologies: &Topologies, busy: &BTreeSet<NodeName>, down: &BTreeSet
         bench.state.restore(Part::Node(node));
     }
 
-    let mut capacity = Capacity::default();
-    if let Err(reason) = shape.validate().and_then(|()| check_possible(&shape, capacity.follow(&bench.state))) {
-        return Placement::Rejected(reason);
+    let (caller, application) = (made_up::caller("user", Role::User), Application::New { spares: 0 });
+    match Admission::default().admit(&bench.state, &caller, made_up::spec(shape), application) {
+        Ok(Admitted { spec, warnings }) => (plan(bench, caller, spec), warnings),
+        Err(rejection) => (Placement::Rejected(rejection.into_message()), Vec::new()),
     }
-    let submit: Action = made_up::submit(made_up::spec(shape));
-    let job = match bench.call(made_up::caller("user", Role::User), submit) {
+}
+
+fn plan(mut bench: Bench, caller: Caller, spec: JobSpec) -> Placement {
+    let job = match bench.call(caller, made_up::submit(spec)) {
         Ok(reply) => reply.job.unwrap_or_default(),
         Err(refusal) => return Placement::Rejected(refusal.message),
     };

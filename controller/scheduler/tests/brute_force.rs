@@ -160,7 +160,7 @@ impl Case {
             ..Shape::default()
         };
         let topologies = Topologies { list: vec![Topology { name: "t".into(), default: true, layout }] };
-        place(&topologies, &self.names(Tray::Busy), &self.names(Tray::Down), shape)
+        place(&topologies, &self.names(Tray::Busy), &self.names(Tray::Down), shape).0
     }
 }
 

@@ -17,9 +17,12 @@ use tonic::{Code, Status};
 
 use crate::layers::{overloaded, reserve};
 use crate::leader::{Leadership, Office};
-use crate::pki::Authority;
-use crate::raft::{Metrics, Peers, Raft, compaction};
-use crate::store::{Reader, Rows};
+use crate::raft::compaction;
+use rackem_peers::Peers;
+use rackem_setup::pki::Authority;
+use rackem_store::raft::Metrics;
+use rackem_store::raft::Raft;
+use rackem_store::{Reader, Rows};
 
 /// How long a call waits for a leader or a quorum. An election takes about a third of it.
 pub const QUORUM_PATIENCE: Duration = Duration::from_millis(1_500);
@@ -28,7 +31,7 @@ const STALL: Duration = Duration::from_secs(2);
 pub struct Controller {
     pub identity: Identity,
     pub store_folder: PathBuf,
-    pub attempt_tokens: crate::attempt_tokens::AttemptTokens,
+    pub attempt_tokens: crate::auth::attempt_tokens::AttemptTokens,
     /// The highest that it lets the cluster be raised to.
     pub max_feature_level: u32,
     pub http_port: u16,
@@ -37,7 +40,7 @@ pub struct Controller {
     pub peers: Arc<Peers>,
     pub log: Reader,
     pub rows: Rows,
-    pub hasher: crate::state_hash::StateHasher,
+    pub hasher: crate::raft::state_hash::StateHasher,
     pub meters: crate::metrics::Meters,
     pub states: watch::Receiver<Arc<State>>,
     pub leadership: watch::Sender<Leadership>,
@@ -50,7 +53,7 @@ pub struct Controller {
     pub leader_heard: watch::Sender<std::time::Instant>,
     /// These two and the planner each have their own index, so that none waits for another.
     pub admission: Mutex<Admission>,
-    pub rehearsed: crate::forecasts::Rehearsed,
+    pub rehearsed: crate::leader::forecasts::Rehearsed,
     pub limiter: crate::layers::limit::Limiter,
 }
 
@@ -116,7 +119,8 @@ impl Controller {
 
     /// Cluster time, as well as this controller knows it.
     pub fn now(&self) -> Time {
-        self.office().map_or_else(|_| self.state().now().max(Time(crate::raft::unix_ms())), |office| office.clock.now())
+        self.office()
+            .map_or_else(|_| self.state().now().max(Time(rackem_store::unix_ms())), |office| office.clock.now())
     }
 
     /// The scheduler's forecast, for a reader of this state.
@@ -183,10 +187,7 @@ impl Controller {
 
     /// Puts in the audit trail what a person does outside the state. After an error it must not be done.
     pub async fn note(&self, caller: &Caller, request: Option<RequestKey>, note: Note) -> Result<(), Status> {
-        if self.state().keeps_journal() {
-            self.call(caller.clone(), request, |_| Ok(Action::Note(note))).await?;
-        }
-        Ok(())
+        self.call(caller.clone(), request, |_| Ok(Action::Note(note))).await.map(drop)
     }
 
     /// A key is in the rows before a state without it is published, so the state is asked first.

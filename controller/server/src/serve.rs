@@ -25,18 +25,29 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 
 use crate::api::Api;
-use crate::attempt_tokens::AttemptTokens;
-use crate::codec::Wire;
+use crate::auth::attempt_tokens::AttemptTokens;
+use crate::auth::hosts::{self, HostsService};
 use crate::controller::Controller;
-use crate::hosts::{self, HostsService};
+use crate::discovery;
+use crate::layers;
 use crate::leader::{self, Leadership};
 use crate::link::LinkService;
-use crate::pki::Credentials;
-use crate::raft::{self, Membership, Network, PeerService, Peers, Raft};
-use crate::settings::Settings;
-use crate::store::{self, Store};
-use crate::tls::{Shown, incoming};
-use crate::{discovery, fatal, https, layers, priority, probe, web};
+use crate::ports::https;
+use crate::ports::probe;
+use crate::ports::tls::{Shown, incoming};
+use crate::raft;
+use crate::raft::PeerService;
+use crate::web;
+use rackem_peers::Network;
+use rackem_peers::Peers;
+use rackem_setup::pki::Credentials;
+use rackem_setup::settings::Settings;
+use rackem_store::codec::Wire;
+use rackem_store::fatal;
+use rackem_store::priority;
+use rackem_store::raft::Membership;
+use rackem_store::raft::Raft;
+use rackem_store::{self as store, Store};
 
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 

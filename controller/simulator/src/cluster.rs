@@ -1,10 +1,10 @@
 //! The made-up cluster that a workload runs on, and its jobs as a controller would take them.
 
 use rackem_accounting::{Node, Outage, Record, Team};
-use rackem_scheduler::{Capacity, check_possible, rule_messages, settle_account, settle_segment};
+use rackem_scheduler::{Admission, Application, Rejection};
 use rackem_state::bench::{self, Bench};
 use rackem_state::command::Found;
-use rackem_state::{Ask, Command, Fraction, JobSpec, Role, RuleAction, Span, State, Time};
+use rackem_state::{Ask, Command, Fraction, JobSpec, Role, Span, State, Time};
 use rackem_workload::{Arrival, GPUS_PER_NODE, Workload};
 
 use crate::Policy;
@@ -60,42 +60,35 @@ pub fn blank_record(workload: &Workload, state: &State) -> Record {
     }
 }
 
-/// Makes the checks of a submission. What depends on the nodes is asked once for each shape.
-#[derive(Default)]
+/// Takes a workload's jobs as a controller would, by the cluster as it was founded.
 pub struct Door {
-    capacity: Capacity,
-    shapes: std::collections::BTreeMap<rackem_state::Shape, Result<(), String>>,
+    founded: State,
+    admission: Admission,
 }
 
 impl Door {
-    pub fn new(state: &State) -> Door {
-        let mut door = Door::default();
-        door.capacity.follow(state);
-        door
+    /// With the workload's own configuration, since other policies run without its budgets.
+    pub fn new(workload: &Workload) -> Result<Door, String> {
+        Ok(Door { founded: found(workload, Policy::Budgets)?, admission: Admission::default() })
     }
 
     pub fn admit(&mut self, arrival: &Arrival, workload: &Workload, policy: Policy) -> Result<JobSpec, String> {
-        let (config, partition) = (&workload.config, workload.config.partition(None));
+        let is_blind = policy == Policy::Blind && workload.topologies.blocks().is_some();
         let mut spec = JobSpec {
             account: arrival.account.clone(),
-            time_limit: arrival.time_limit_s.map(Span::secs).or(partition.and_then(|partition| partition.default_time)),
+            time_limit: arrival.time_limit_s.map(Span::secs),
             min_runtime: arrival.min_runtime_s.map(Span::secs),
             priority: arrival.priority,
             ..bench::spec(bench::shape(arrival.nodes(), arrival.segment))
         };
         spec.shape.ask = Ask { gpus: Some(arrival.gpus).filter(|gpus| *gpus < GPUS_PER_NODE), ..Ask::default() };
-        spec.shape.partition = partition.map(|partition| partition.name.clone());
-        settle_segment(&mut spec.shape);
-        spec.validate()?;
-        settle_account(config, &bench::caller(&arrival.user, Role::User), &mut spec)?;
-        let rejections = rule_messages(config, &spec, RuleAction::Reject);
-        if !rejections.is_empty() {
-            return Err(rejections.join(" "));
-        }
-        if policy == Policy::Blind && workload.topologies.blocks().is_some() {
+        let caller = bench::caller(&arrival.user, Role::User);
+        let admitted = self.admission.admit(&self.founded, &caller, spec, Application::New { spares: 0 });
+        let mut spec = admitted.map_err(Rejection::into_message)?.spec;
+        // Every policy is judged on the same jobs.
+        if is_blind {
             spec.shape.segment = Some(1);
         }
-        self.shapes.entry(spec.shape.clone()).or_insert_with(|| check_possible(&spec.shape, &self.capacity)).clone()?;
         Ok(spec)
     }
 }

@@ -48,7 +48,7 @@ fn place(job: JobId) -> usize {
 impl<'a> Engine<'a> {
     pub fn new(workload: &'a Workload, policy: Policy, tuning: Tuning) -> Engine<'a> {
         let founded = cluster::found(workload, policy);
-        let (door, state) = (founded.as_ref().map(Door::new).map_err(String::clone), founded.unwrap_or_default());
+        let (door, state) = (founded.clone().and_then(|_| Door::new(workload)), founded.unwrap_or_default());
         let submits = workload.jobs.iter().enumerate().map(|(i, job)| (time(job.submit_s), Event::Submit(i)));
         let faults = workload
             .faults

@@ -66,7 +66,7 @@ pub use job::{
     Attempt, CONTROLLER, Ended, Failure, Job, JobState, Member, Outcome, QueuePlace, RESTORE, Stall, Stopped,
 };
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
-pub use levels::FEATURE_LEVEL;
+pub use levels::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
 pub use node::{Backoff, Fabric, Gpu, Hold, Inventory, Liveness, Node, Reboot, Since};
 pub use outages::Outage;
 pub use panel::{Exemption, Panel, Seat};

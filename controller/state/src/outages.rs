@@ -19,7 +19,7 @@ impl State {
 
     /// The time, for what feature level 1 did not date.
     pub(crate) fn stamp(&self) -> Option<Time> {
-        self.handles_faults().then(|| self.now())
+        self.at_level(2).then(|| self.now())
     }
 
     /// Begins or ends the outage of a node that may have changed, and dates its conditions.

@@ -103,17 +103,6 @@ impl Step {
         matches!(self.kind, None | Some(Kind::Batch))
     }
 
-    /// What in it is newer than feature level 1.
-    pub(crate) fn novelty(&self) -> Option<&'static str> {
-        let things = [
-            (self.kind.is_some(), "a batch script or an allocation"),
-            (self.error.is_some(), "--error"),
-            (self.open_mode.is_some(), "--open-mode"),
-            (self.container.is_some(), "a container"),
-        ];
-        things.into_iter().find(|(used, _)| *used).map(|(_, what)| what)
-    }
-
     pub fn validate(&self) -> Result<(), String> {
         in_range("--tasks-per-node", self.tasks_per_node, limits::TASKS_PER_NODE)?;
         if self.kind.is_some() && self.tasks_per_node != 1 {

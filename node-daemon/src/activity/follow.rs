@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::communicators::Communicators;
 use super::nccl::{Process, Scanner};
-use crate::sandbox::account;
+use rackem_supervisor::sandbox::account;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// The thread works for this share of the time at most.

@@ -19,10 +19,12 @@ use tokio::task::spawn_blocking;
 
 use self::idle::Idleness;
 use crate::attempt::Orders;
-use crate::daemon::{Event, Host};
-use crate::folder::OUTPUT_INDEX;
-use crate::heartbeat::Pulses;
-use crate::reconciler::{Goal, Id};
+use crate::daemon::Event;
+use crate::host::Host;
+use crate::reconciler::Goal;
+use rackem_supervisor::Id;
+use rackem_supervisor::folder::OUTPUT_INDEX;
+use rackem_supervisor::heartbeat::Pulses;
 
 const TICK_FASTEST: Duration = Duration::from_millis(50);
 const TICK_SLOWEST: Duration = Duration::from_secs(1);
@@ -60,8 +62,7 @@ async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, even
     if launch.node_rank > 0 && !output.is_empty() && pattern::is_shared_by_nodes(output) {
         files.clear();
     }
-    let node = launch.nodes.get(launch.node_rank as usize).map_or("", String::as_str);
-    let communicators = follow::start(files, node, timeout, tick);
+    let communicators = follow::start(files, &host.name, timeout, tick);
     let plan: pb::Plan = record::load(&host.attempt(id).plan()).unwrap_or_default();
     let mut pulses = Pulses::new(&plan);
     let (mut samples, mut idleness) = (host.utilisation.subscribe(), Idleness::default());

@@ -12,9 +12,10 @@ use tokio::time::{sleep, timeout};
 
 use super::board::{Source, Verdict};
 use super::{check_imex, condition, latch, look_at_gpus, read_log};
-use crate::daemon::Host;
-use crate::hooks::{self, once, script};
-use crate::reconciler::Id;
+use crate::hooks::{self, once};
+use crate::host::Host;
+use rackem_supervisor::script;
+use rackem_supervisor::{Id, gang};
 
 /// The most that a slow driver adds to a launch or a stop.
 const LOOK_PATIENCE: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ fn variables(host: &Host, launch: &pb::Launch) -> Vec<(&'static str, String)> {
         ("RACKEM_ATTEMPT", id.attempt.to_string()),
         ("RACKEM_JOB_NAME", printable(&launch.job_name)),
         ("RACKEM_JOB_USER", printable(&launch.user)),
-        ("RACKEM_NODES", launch.nodes.join(",")),
+        ("RACKEM_NODES", gang::nodes(launch).join(",")),
         ("RACKEM_NODE_RANK", launch.node_rank.to_string()),
         ("RACKEM_GPUS", gpus(|gpu| gpu.uuid.clone())),
         ("RACKEM_GPU_MINORS", gpus(|gpu| gpu.minor.to_string())),
@@ -52,7 +53,8 @@ fn variables(host: &Host, launch: &pb::Launch) -> Vec<(&'static str, String)> {
 pub async fn prolog(host: &Host, launch: &pb::Launch) -> anyhow::Result<()> {
     let Some(hook) = host.settings.prolog.as_ref().filter(|hook| !script::is_empty(&hook.run)) else { return Ok(()) };
     let script = hooks::describe(&hook.run, hook.timeout, variables(host, launch));
-    let pb::ScriptOutcome { status, message } = once::run(&host.attempt(launch.id.into()).prolog(), script).await;
+    let pb::ScriptOutcome { status, message } =
+        once::run(&host.launcher, &host.attempt(launch.id.into()).prolog(), script).await;
     latch(host, |latches| match status {
         Some(0) => (latches.now.prolog_failures, latches.now.prolog_failure) = Default::default(),
         _ => {
@@ -74,10 +76,11 @@ pub async fn conclude(host: &Arc<Host>, id: Id, succeeded: bool, began_ms: u64) 
     // A task usually crashes before the next probe would see why. Only a gang needs IMEX.
     let launch = record::load::<pb::Plan>(&host.attempt(id).plan()).ok().and_then(|plan| plan.launch);
     let own = host.clone();
-    let imex =
-        launch.filter(|launch| launch.nodes.len() > 1).map(|_| tokio::spawn(async move { check_imex(&own).await }));
+    let imex = launch
+        .filter(|launch| gang::first(launch, 2).len() > 1)
+        .map(|_| tokio::spawn(async move { check_imex(&own).await }));
     let _ = tokio::join!(look(host), timeout(LOOK_PATIENCE, OptionFuture::from(imex)));
-    let sign = host.health.board.borrow().sign(began_ms, crate::uptime_ms());
+    let sign = host.health.board.borrow().sign(began_ms, rackem_supervisor::uptime_ms());
     epilog(host, id, succeeded).await;
     sign
 }
@@ -90,7 +93,8 @@ async fn epilog(host: &Host, id: Id, succeeded: bool) {
     // With no plan, the attempt never came as far as its prolog.
     let Some(launch) = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| plan.launch) else { return };
     let variables = variables(host, &launch).into_iter().chain([("RACKEM_SUCCEEDED", u8::from(succeeded).to_string())]);
-    let outcome = once::run(&folder.epilog(), hooks::describe(&hook.run, hook.timeout, variables)).await;
+    let outcome =
+        once::run(&host.launcher, &folder.epilog(), hooks::describe(&hook.run, hook.timeout, variables)).await;
     if outcome.status != Some(0) {
         let failure = format!("the epilog of job {} failed: {}", id.job, outcome.message);
         latch(host, |latches| latches.now.epilog_failure = Some(failure));

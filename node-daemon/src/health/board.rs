@@ -6,7 +6,7 @@ use rackem_proto::node::trouble::Severity;
 use rackem_proto::node::{Inventory, Repaired, Trouble};
 use rackem_text::{excerpt, printable};
 
-use crate::reconciler::Id;
+use rackem_supervisor::Id;
 
 const MAX_TROUBLES: usize = 16;
 const MESSAGE_BYTES: usize = 300;

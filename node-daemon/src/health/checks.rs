@@ -5,8 +5,8 @@ use rackem_text::Span;
 
 use super::board::{Finding, Source, Verdict};
 use super::settings::{Check, CheckSeverity};
-use crate::hooks::script::Runner;
 use crate::settings::Settings;
+use rackem_supervisor::script::Runner;
 
 pub struct Checker {
     pub source: Source,

@@ -3,13 +3,13 @@
 //! A check posts before it returns, and the daemon reads the board for each report. So whatever waits
 //! for a check and then tells the daemon something is reported with the check's findings or after them.
 
-pub mod attempts;
+pub(crate) mod attempts;
 pub mod board;
 mod checks;
 mod kernel_log;
 mod latches;
 pub mod settings;
-pub mod utilisation;
+pub(crate) mod utilisation;
 mod xid;
 
 use std::path::Path;
@@ -25,10 +25,10 @@ use tokio::time::{sleep, timeout};
 use self::board::{Board, Condition, Finding, Source, Verdict};
 use self::checks::Checker;
 use self::latches::Latches;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::probe::{self, Prober};
 use crate::settings::{Flags, Settings};
-use crate::uptime_ms;
+use rackem_supervisor::uptime_ms;
 
 /// Between reads of the kernel log while attempts run, and otherwise.
 const LOG_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
@@ -184,9 +184,9 @@ pub async fn look(host: &Arc<Host>) -> bool {
 pub async fn without_checks<T>(host: &Arc<Host>, work: impl Future<Output = T>) -> T {
     let _checkers = join_all(host.health.checkers.iter().map(Mutex::lock)).await;
     let close = async {
-        let mut prober = host.health.prober.clone().lock_owned().await;
+        let (prober, host) = (host.health.prober.clone().lock_owned().await, host.clone());
         let closing = tokio::task::spawn_blocking(move || {
-            prober.close();
+            host.gpus.close();
             prober
         });
         closing.await
@@ -241,8 +241,12 @@ pub async fn watch(host: Arc<Host>, is_running: watch::Receiver<bool>) {
 }
 
 /// Checks everything once, as the daemon in `folder` would, and changes no file. Gives the node's name too.
-pub fn inspect(folder: &Path, flags: Flags) -> anyhow::Result<(String, pb::Inventory, Condition)> {
-    let mut host = Host::open(folder)?;
+pub fn inspect(
+    folder: &Path,
+    flags: Flags,
+    choose: probe::ChooseDriver,
+) -> anyhow::Result<(String, pb::Inventory, Condition)> {
+    let mut host = Host::open(folder, choose)?;
     host.settings.add(flags)?;
     let host = Arc::new(host);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

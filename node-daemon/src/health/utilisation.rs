@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::daemon::Host;
+use crate::host::Host;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// An older sample says nothing about the present.
@@ -19,7 +19,11 @@ pub async fn sample(host: Arc<Host>, mut is_running: watch::Receiver<bool>) {
         while *is_running.borrow() {
             let read = async {
                 let (prober, host) = (host.health.prober.clone().lock_owned().await, host.clone());
-                tokio::task::spawn_blocking(move || prober.utilisation(&host)).await.ok()
+                let sample = move || {
+                    let _turn = prober;
+                    host.gpus.utilisation()
+                };
+                tokio::task::spawn_blocking(sample).await.ok()
             };
             host.utilisation.send_replace(timeout(STALE, read).await.ok().flatten().unwrap_or_default());
             sleep(INTERVAL).await;

@@ -1,12 +1,11 @@
 //! Runs the operator's programs: checks, prolog, epilog and repair hook.
 
 pub mod once;
-pub mod script;
 
 use std::path::Path;
 
 use rackem_proto::api::Variable;
-use rackem_proto::node::{Script, ScriptOutcome};
+use rackem_proto::node::Script;
 use rackem_text::Span;
 
 pub fn describe(path: &Path, timeout: Span, variables: impl IntoIterator<Item = (&'static str, String)>) -> Script {
@@ -17,9 +16,4 @@ pub fn describe(path: &Path, timeout: Span, variables: impl IntoIterator<Item = 
         variables: variables.collect(),
         timeout_ms: timeout.0,
     }
-}
-
-/// For a script that did not get to give a status.
-fn undecided(message: impl std::fmt::Display) -> ScriptOutcome {
-    ScriptOutcome { status: None, message: format!("{message:#}") }
 }

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,8 +12,8 @@ use rackem_disk::{Survive, record};
 use rackem_proto::node::{Script, ScriptOutcome, ScriptRun};
 use tokio::time::timeout;
 
-use super::script::Runner;
-use super::undecided;
+use rackem_supervisor::launcher::Launcher;
+use rackem_supervisor::script::undecided;
 
 /// Beyond the script's own timeout, for a helper that hangs.
 const HELPER_PATIENCE: Duration = Duration::from_secs(10);
@@ -36,15 +35,11 @@ pub async fn wait(file: &Path) -> Option<ScriptOutcome> {
 }
 
 /// Starts the script unless `file` says that it has been started, and gives its outcome.
-pub async fn run(file: &Path, script: Script) -> ScriptOutcome {
+pub async fn run(launcher: &Launcher, file: &Path, script: Script) -> ScriptOutcome {
     let start = async {
         let lock = lock(file).await?;
         record::save(file, Survive::Crash, &ScriptRun { script: Some(script), outcome: None })?;
-        let mut command = crate::own_program(crate::HOOK_COMMAND);
-        command.arg(file).current_dir("/").stdin(lock).stdout(Stdio::null()).stderr(Stdio::null());
-        // tokio reaps a child whose handle has been dropped.
-        tokio::process::Command::from(command).process_group(0).spawn()?;
-        anyhow::Ok(())
+        anyhow::Ok(launcher.run_hook(file, lock)?)
     };
     if !file.exists()
         && let Err(error) = start.await.with_context(|| format!("cannot start it in {}", file.display()))
@@ -52,14 +47,4 @@ pub async fn run(file: &Path, script: Script) -> ScriptOutcome {
         return undecided(error);
     }
     wait(file).await.unwrap_or_else(|| undecided("its record was removed"))
-}
-
-/// The body of the helper process, whose standard input is the lock.
-pub fn run_hook(file: &Path) -> anyhow::Result<()> {
-    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let mut run: ScriptRun = record::load(file)?;
-    let script = run.script.as_ref().context("the record has no script")?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    run.outcome = Some(runtime.block_on(Runner::default().run(script)));
-    Ok(record::save(file, Survive::Crash, &run)?)
 }

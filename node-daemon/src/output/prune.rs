@@ -16,10 +16,10 @@ use rackem_proto::node as pb;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use super::{Disk, HOLE_BYTES, half_of_total, punch};
-use crate::daemon::Host;
-use crate::folder::{self, OUTPUT_INDEX};
-use crate::reconciler::Id;
+use super::{HOLE_BYTES, half_of_total, punch};
+use crate::host::Host;
+use rackem_supervisor::Id;
+use rackem_supervisor::folder::{self, OUTPUT_INDEX};
 
 /// No stream is cut to less. Its user's oldest attempts are removed instead.
 const TAIL_BYTES: u64 = 2 * HOLE_BYTES;
@@ -107,11 +107,11 @@ pub async fn prune(host: Arc<Host>, mut reports: watch::Receiver<Option<pb::Repo
 
 /// How much may be kept, when `used` is.
 fn room(host: &Host, used: u64) -> u64 {
-    let disk = Disk::of_output(host);
+    let disk = super::disk(host);
     let most = half_of_total(host, disk);
     // On a disk that other files fill, half of what is left is for running attempts. But a job that fills
     // the disk for a moment must not wipe out everyone's output.
-    let left = (disk.free + used).saturating_sub(disk.reserve());
+    let left = (disk.free + used).saturating_sub(super::reserve(disk));
     (left / 2).clamp(most / 16, most)
 }
 

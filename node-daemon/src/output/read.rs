@@ -14,10 +14,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 
 use super::{Disk, first_kept};
-use crate::daemon::Host;
-use crate::folder::{OUTPUT_INDEX, OUTPUT_LOSS};
-use crate::reconciler::Id;
-use crate::sandbox::account;
+use crate::host::Host;
+use rackem_supervisor::Id;
+use rackem_supervisor::folder::{OUTPUT_INDEX, OUTPUT_LOSS};
+use rackem_supervisor::sandbox::account;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// A follower takes this much from one file before it turns to the next.

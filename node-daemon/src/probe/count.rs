@@ -3,8 +3,8 @@
 use rackem_disk::{Survive, record};
 use rackem_proto::node::GpuCount;
 
-use crate::daemon::Host;
 use crate::health::board::{Finding, Verdict};
+use crate::host::Host;
 
 const FILE: &str = "gpus";
 

@@ -2,26 +2,43 @@
 
 mod count;
 mod driver;
-pub mod made_up;
 mod nvml;
-mod readings;
+pub mod readings;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Instant;
 
 pub use driver::Driver;
+use futures_util::future::BoxFuture;
+pub use nvml::Nvidia;
 use nvml_wrapper::error::NvmlError;
 use rackem_proto::node as pb;
 
 use self::count::Count;
 use self::readings::Reading;
-use crate::daemon::Host;
 use crate::health::board::{Finding, Verdict};
+use crate::host::Host;
 use crate::settings::Settings;
 
 /// The check of the IMEX channels and the sandbox.
 pub const SET_UP: &str = "set-up";
+
+/// What the daemon asks of the GPUs. The first three may block, and are called by one thread at a time.
+pub trait GpuDriver: Send + Sync {
+    /// One for each GPU.
+    fn readings(&self, driver: &Driver) -> anyhow::Result<Vec<Result<Reading, NvmlError>>>;
+    /// In percent, by UUID, for the GPUs that say.
+    fn utilisation(&self) -> BTreeMap<String, u32>;
+    /// Lets go of the GPUs until the next reading, so that they can be reset.
+    fn close(&self);
+    /// Returns once the driver holds nothing of an attempt whose processes have ended.
+    fn released(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}
+
+/// Gives the driver of the node that has this name and these settings.
+pub type ChooseDriver = fn(&str, &Settings) -> Box<dyn GpuDriver>;
 
 pub struct Probed {
     pub inventory: pb::Inventory,
@@ -32,7 +49,6 @@ pub struct Probed {
 
 #[derive(Default)]
 pub struct Prober {
-    nvml: Option<nvml::Library>,
     count: Count,
     can_enforce: bool,
     /// The last probe.
@@ -43,7 +59,9 @@ impl Prober {
     pub fn probe(&mut self, host: &Host, may_write: bool) -> Probed {
         self.began = Some(Instant::now());
         let mut inventory = plain(host);
-        let (driver, readings) = match self.read(host) {
+        let (readings, driver) = match Driver::read(&host.settings.paths)
+            .and_then(|driver| Ok((host.gpus.readings(&driver)?, driver)))
+        {
             Ok(read) => read,
             Err(error) => {
                 return Probed { inventory, findings: vec![Verdict::Unsettled.of("driver", error)], has_gpus: true };
@@ -58,16 +76,6 @@ impl Prober {
         Probed { inventory, findings, has_gpus: !readings.is_empty() }
     }
 
-    /// In percent, by UUID.
-    pub fn utilisation(&self, host: &Host) -> BTreeMap<String, u32> {
-        let made_up = host.settings.made_up.as_ref().map(|made_up| made_up.utilisation(&host.name));
-        made_up.or_else(|| self.nvml.as_ref().map(nvml::Library::utilisation)).unwrap_or_default()
-    }
-
-    pub fn close(&mut self) {
-        self.nvml = None;
-    }
-
     /// Spares the probes from building a sandbox to find out.
     pub fn assume_enforcement(&mut self) {
         self.can_enforce = true;
@@ -75,27 +83,6 @@ impl Prober {
 
     pub fn forget_count(&mut self) {
         self.count.forget();
-    }
-
-    fn read(&mut self, host: &Host) -> anyhow::Result<(Driver, Vec<Result<Reading, NvmlError>>)> {
-        let settings = &host.settings;
-        let driver = Driver::read(&settings.paths)?;
-        let readings = match &settings.made_up {
-            Some(made_up) => made_up.readings(&host.name),
-            None if driver.gpu_major.is_none() => {
-                let unloaded = settings.gpus != Some(0) && has_gpu_on_pci(&settings.paths.pci);
-                anyhow::ensure!(!unloaded, "the node has NVIDIA GPUs, and their driver is not loaded");
-                Vec::new()
-            }
-            None => {
-                // A library that has failed is loaded afresh, in case the driver was.
-                let library = self.nvml.take().map_or_else(|| nvml::Library::load(&settings.paths.nvml), Ok)?;
-                let readings = library.readings()?;
-                self.nvml = readings.iter().all(Result::is_ok).then_some(library);
-                readings
-            }
-        };
-        Ok((driver, readings))
     }
 
     fn enforce(&mut self, settings: &Settings) -> anyhow::Result<()> {
@@ -106,15 +93,6 @@ impl Prober {
         }
         Ok(())
     }
-}
-
-/// NVIDIA's vendor id, and the class of a GPU that drives no display.
-fn has_gpu_on_pci(devices: &Path) -> bool {
-    crate::folder::entries(devices).any(|device| {
-        let starts =
-            |file, prefix| std::fs::read_to_string(device.join(file)).is_ok_and(|text| text.starts_with(prefix));
-        starts("vendor", "0x10de") && starts("class", "0x0302")
-    })
 }
 
 /// All that does not depend on the GPU driver.
@@ -140,8 +118,8 @@ pub fn plain(host: &Host) -> pb::Inventory {
 
 /// The sum of the physical interfaces' speeds.
 fn bandwidth(settings: &Settings) -> u64 {
-    let physical =
-        crate::folder::entries(&settings.paths.network).filter(|interface| interface.join("device").exists());
+    let physical = rackem_supervisor::folder::entries(&settings.paths.network)
+        .filter(|interface| interface.join("device").exists());
     physical
         .filter_map(|interface| std::fs::read_to_string(interface.join("speed")).ok()?.trim().parse::<u64>().ok())
         .sum()

@@ -1,7 +1,8 @@
 //! Asks NVML, loaded at run time, for the GPUs, their NVLink domain and their health.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use nvml_wrapper::error::{NvmlError, nvml_try};
@@ -10,18 +11,72 @@ use nvml_wrapper_sys::bindings as sys;
 use rackem_proto::node::Gpu;
 
 use super::readings::{Fabric, Reading};
+use super::{Driver, GpuDriver};
+use crate::settings::Settings;
 
-pub struct Library(Nvml);
+/// NVIDIA's driver, if the node has it.
+pub struct Nvidia {
+    path: PathBuf,
+    /// Where to look for GPUs that have no driver. `None` if the node should have no GPU.
+    pci: Option<PathBuf>,
+    library: Mutex<Option<Library>>,
+}
+
+impl Nvidia {
+    pub fn new(settings: &Settings) -> Nvidia {
+        let pci = (settings.gpus != Some(0)).then(|| settings.paths.pci.clone());
+        Nvidia { path: settings.paths.nvml.clone(), pci, library: Mutex::new(None) }
+    }
+
+    fn library(&self) -> MutexGuard<'_, Option<Library>> {
+        self.library.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl GpuDriver for Nvidia {
+    fn readings(&self, driver: &Driver) -> anyhow::Result<Vec<Result<Reading, NvmlError>>> {
+        if driver.gpu_major.is_none() {
+            let is_unloaded = self.pci.as_deref().is_some_and(has_gpu_on_pci);
+            anyhow::ensure!(!is_unloaded, "the node has NVIDIA GPUs, and their driver is not loaded");
+            return Ok(Vec::new());
+        }
+        // A library that has failed is loaded afresh, in case the driver was.
+        let mut kept = self.library();
+        let library = kept.take().map_or_else(|| Library::load(&self.path), Ok)?;
+        let readings = library.readings()?;
+        *kept = readings.iter().all(Result::is_ok).then_some(library);
+        Ok(readings)
+    }
+
+    fn utilisation(&self) -> BTreeMap<String, u32> {
+        self.library().as_ref().map(Library::utilisation).unwrap_or_default()
+    }
+
+    fn close(&self) {
+        *self.library() = None;
+    }
+}
+
+/// NVIDIA's vendor id, and the class of a GPU that drives no display.
+fn has_gpu_on_pci(devices: &Path) -> bool {
+    rackem_supervisor::folder::entries(devices).any(|device| {
+        let starts =
+            |file, prefix| std::fs::read_to_string(device.join(file)).is_ok_and(|text| text.starts_with(prefix));
+        starts("vendor", "0x10de") && starts("class", "0x0302")
+    })
+}
+
+struct Library(Nvml);
 
 impl Library {
-    pub fn load(path: &Path) -> anyhow::Result<Library> {
+    fn load(path: &Path) -> anyhow::Result<Library> {
         let loaded = Nvml::builder().lib_path(path.as_os_str()).init();
         loaded
             .map(Library)
             .with_context(|| format!("the NVIDIA driver is loaded, and NVML ({}) does not work", path.display()))
     }
 
-    pub(super) fn readings(&self) -> anyhow::Result<Vec<Result<Reading, NvmlError>>> {
+    fn readings(&self) -> anyhow::Result<Vec<Result<Reading, NvmlError>>> {
         let read = |index| {
             let device = self.0.device_by_index(index)?;
             let gpu = Gpu { uuid: device.uuid()?, minor: device.minor_number()? };
@@ -31,8 +86,7 @@ impl Library {
         Ok((0..self.0.device_count().context("NVML cannot count the GPUs")?).map(read).collect())
     }
 
-    /// In percent, by UUID, for the GPUs that say.
-    pub fn utilisation(&self) -> BTreeMap<String, u32> {
+    fn utilisation(&self) -> BTreeMap<String, u32> {
         let devices = (0..self.0.device_count().unwrap_or(0)).filter_map(|index| self.0.device_by_index(index).ok());
         devices.filter_map(|device| Some((device.uuid().ok()?, device.utilization_rates().ok()?.gpu))).collect()
     }

@@ -11,10 +11,12 @@ use rackem_proto::node::{RepairOrder, Trouble};
 use rackem_text::printable;
 use tokio::sync::watch;
 
-use crate::daemon::Host;
+use crate::health;
 use crate::health::board::{Source, Verdict, severity_word};
-use crate::hooks::{self, once, script};
-use crate::{folder, health};
+use crate::hooks::{self, once};
+use crate::host::Host;
+use rackem_supervisor::folder;
+use rackem_supervisor::script;
 
 /// With this status the hook says that it has asked for a reboot. It is sysexits' `EX_TEMPFAIL`.
 pub const REBOOTING: i32 = 75;
@@ -120,7 +122,7 @@ impl Mechanic {
         let earlier = folder::entries(&runs).filter(|file| file.file_stem() != Some(name.as_ref()));
         earlier.for_each(|file| _ = std::fs::remove_file(file));
         let (file, script) = (runs.join(name), hooks::describe(&hook.run, hook.timeout, variables));
-        let outcome = health::without_checks(host, once::run(&file, script)).await;
+        let outcome = health::without_checks(host, once::run(&host.launcher, &file, script)).await;
         match outcome.status {
             Some(0) => Ok(()),
             Some(REBOOTING) => {

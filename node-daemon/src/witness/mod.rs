@@ -21,9 +21,10 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use self::asking::Asker;
 use self::datagram::Seal;
-use crate::daemon::{Event, Host};
+use crate::daemon::Event;
+use crate::host::Host;
 use crate::settings::Settings;
-use crate::uptime_ms;
+use rackem_supervisor::uptime_ms;
 
 pub const FILE: &str = "witnesses";
 const USUAL_PORT: u16 = 7403;

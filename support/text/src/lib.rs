@@ -5,6 +5,7 @@ pub mod container;
 pub mod dependency;
 pub mod features;
 pub mod gpu_type;
+pub mod moment;
 pub mod pattern;
 pub mod quantity;
 pub mod settings;
@@ -21,25 +22,25 @@ pub struct Error(pub String);
 /// Decodes a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte order
 /// mark, with any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = body.as_chunks::<2>();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(Error("the text is not valid UTF-16".into()))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, body @ ..] => utf16(body, u16::from_le_bytes)?,
-        [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = 1 + bytes[..error.utf8_error().valid_up_to()].iter().filter(|b| **b == b'\n').count();
-            Error(format!("line {line}: the text is not UTF-8; save the file as UTF-8"))
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    match decode_with_marks(bytes) {
+        (text, false) => Ok(text),
+        (text, true) => {
+            let line =
+                1 + text.chars().take_while(|c| *c != char::REPLACEMENT_CHARACTER).filter(|c| *c == '\n').count();
+            Err(Error(format!("line {line}: the text is not UTF-8; save the file as UTF-8")))
+        }
+    }
 }
 
 /// [`decode`], for text in which a stray byte does no harm.
 pub fn decode_lossy(bytes: &[u8]) -> String {
-    decode(bytes).unwrap_or_else(|_| decode(String::from_utf8_lossy(bytes).as_bytes()).unwrap_or_default())
+    decode_with_marks(bytes).0
+}
+
+/// Also says whether any bytes had to be replaced.
+fn decode_with_marks(bytes: &[u8]) -> (String, bool) {
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    (text.replace("\r\n", "\n").replace('\r', "\n"), has_errors)
 }
 
 /// `1 node`, `2 nodes`.

@@ -20,6 +20,7 @@ const ATTEMPTS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 pub const MAX_ANSWER_BYTES: usize = 256 << 20;
+pub const USER_AGENT: &str = concat!("rackem/", env!("CARGO_PKG_VERSION"));
 const MAX_PAGES: usize = 20_000;
 /// Hiding a shorter part of a credential would garble a message and protect nothing.
 const SHORTEST_SECRET: usize = 6;
@@ -94,7 +95,7 @@ impl Web {
         choose_tls_provider();
         // A redirect would take the call to a URL that the operator has not configured.
         let builder = Client::builder().timeout(patience.timeout).redirect(reqwest::redirect::Policy::none());
-        let builder = adjust(builder.user_agent(concat!("rackem/", env!("CARGO_PKG_VERSION"))));
+        let builder = adjust(builder.user_agent(USER_AGENT));
         let client = match ca_pem(params)? {
             Some(pem) => builder.tls_certs_only(Certificate::from_pem_bundle(&pem).unwrap_or_default()).build(),
             None => builder.tls_backend_preconfigured(SYSTEM_TLS.clone()).build(),
@@ -169,10 +170,13 @@ impl Answer {
     /// The message gives the place and quotes nothing, since the answer may hold a token.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.body).map_err(|error| {
-            let text = error.to_string();
-            let cause = match text.starts_with("missing field") || !error.is_data() {
-                true => text,
-                false => format!("a value of the wrong type at line {} column {}", error.line(), error.column()),
+            let cause = match error.is_data() {
+                true => format!(
+                    "a value is missing or of the wrong type at line {} column {}",
+                    error.line(),
+                    error.column()
+                ),
+                false => error.to_string(),
             };
             Error::upstream(format!("{}: the answer is not the JSON expected: {cause}", self.call))
         })
@@ -214,7 +218,7 @@ pub fn sensitive(value: &str) -> Result<HeaderValue> {
     Ok(value)
 }
 
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim();
     let until = || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
     text.parse().ok().map(Duration::from_secs).or_else(until)

@@ -9,12 +9,14 @@ pub const MAX_NAMES: usize = 1_000_000;
 /// The longest name in a hostlist.
 pub const MAX_NAME_BYTES: usize = 253;
 
+#[derive(Clone, Copy, PartialEq)]
 struct Range {
     low: u64,
     high: u64,
     width: usize,
 }
 
+#[derive(PartialEq)]
 enum Part<'a> {
     Text(&'a str),
     Group(Vec<Range>),
@@ -38,6 +40,11 @@ impl Part<'_> {
 
 /// The names in a hostlist, in its order, with any duplicates. The last bracket group varies fastest.
 pub fn expand(list: &str) -> Result<Vec<String>, Error> {
+    first(list, MAX_NAMES)
+}
+
+/// The first `count` names of [`expand`], with no work for the others.
+pub fn first(list: &str, count: usize) -> Result<Vec<String>, Error> {
     let fail = |cause: String| {
         let shown: String = list.chars().take(60).collect();
         Error(format!("bad hostlist {shown:?}{}: {cause}", if shown.len() < list.len() { "..." } else { "" }))
@@ -50,7 +57,7 @@ pub fn expand(list: &str) -> Result<Vec<String>, Error> {
     if items.iter().any(|item| item.iter().map(Part::longest).sum::<usize>() > MAX_NAME_BYTES) {
         return Err(fail(format!("a name is longer than the limit of {MAX_NAME_BYTES} bytes")));
     }
-    Ok(items.iter().flat_map(|item| names_of(item)).collect())
+    Ok(items.iter().flat_map(|item| names_of(item, count)).take(count).collect())
 }
 
 /// [`expand`], for names that must be nodes'.
@@ -58,14 +65,15 @@ pub fn nodes(list: &str) -> Result<Vec<NodeName>, Error> {
     expand(list)?.iter().map(|name| name.parse()).collect()
 }
 
-fn names_of(item: &[Part]) -> Vec<String> {
+fn names_of(item: &[Part], most: usize) -> Vec<String> {
     let mut names = vec![String::new()];
     for part in item {
         match part {
             Part::Text(text) => names.iter_mut().for_each(|name| name.push_str(text)),
             Part::Group(ranges) => {
                 let numbers = || ranges.iter().flat_map(|r| (r.low..=r.high).map(|n| (n, r.width)));
-                names = names.iter().flat_map(|name| numbers().map(move |(n, w)| format!("{name}{n:0w$}"))).collect();
+                let longer = names.iter().flat_map(|name| numbers().map(move |(n, w)| format!("{name}{n:0w$}")));
+                names = longer.take(most).collect();
             }
         }
     }
@@ -113,43 +121,93 @@ fn range(text: &str) -> Result<Range, String> {
     Ok(range)
 }
 
+/// The number that these digits are, as a range of its own.
+fn single(digits: &str) -> Option<Range> {
+    let number = digits.parse::<u64>().ok().filter(|number| *number < u64::MAX)?;
+    Some(Range { low: number, high: number, width: digits.len() })
+}
+
+/// Adds one number to a group.
+fn push(ranges: &mut Vec<Range>, one: Range) {
+    let digits = one.low.checked_ilog10().unwrap_or(0) as usize + 1;
+    match ranges.last_mut() {
+        Some(last) if last.high + 1 == one.low && last.width.max(digits) == one.width => last.high = one.low,
+        _ => ranges.push(one),
+    }
+}
+
+fn write_group(text: &mut String, ranges: &[Range]) {
+    let has_brackets = ranges.len() > 1 || ranges.iter().any(|range| range.high > range.low);
+    text.extend(has_brackets.then_some('['));
+    for (place, Range { low, high, width }) in ranges.iter().enumerate() {
+        text.extend((place > 0).then_some(','));
+        let _ = write!(text, "{low:0width$}");
+        if high > low {
+            let _ = write!(text, "-{high:0width$}");
+        }
+    }
+    text.extend(has_brackets.then_some(']'));
+}
+
 /// A hostlist for these names in this order. Like Slurm, it folds only a name's trailing number.
 pub fn compress<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     let mut runs: Vec<(String, Vec<Range>)> = Vec::new();
     for name in names {
         let name = name.as_ref();
         let (prefix, digits) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-        let Some(n) = digits.parse::<u64>().ok().filter(|n| *n < u64::MAX) else {
+        let Some(one) = single(digits) else {
             runs.push((name.to_owned(), Vec::new()));
             continue;
         };
-        let single = Range { low: n, high: n, width: digits.len() };
         match runs.last_mut().filter(|(last, ranges)| last == prefix && !ranges.is_empty()) {
-            Some((_, ranges)) => match ranges.last_mut() {
-                Some(last) if last.high + 1 == n && format!("{n:0w$}", w = last.width) == digits => last.high = n,
-                _ => ranges.push(single),
-            },
-            None => runs.push((prefix.to_owned(), vec![single])),
+            Some((_, ranges)) => push(ranges, one),
+            None => runs.push((prefix.to_owned(), vec![one])),
         }
     }
-    let show = |(mut text, ranges): (String, Vec<Range>)| {
-        let bracket = ranges.len() > 1 || ranges.iter().any(|range| range.high > range.low);
-        for (i, Range { low, high, width }) in ranges.into_iter().enumerate() {
-            let lead = if i > 0 {
-                ","
-            } else if bracket {
-                "["
-            } else {
-                ""
-            };
-            let _ = write!(text, "{lead}{low:0width$}");
-            if high > low {
-                let _ = write!(text, "-{high:0width$}");
+    runs.iter_mut().for_each(|(text, ranges)| write_group(text, ranges));
+    Vec::from_iter(runs.into_iter().map(|(text, _)| text)).join(",")
+}
+
+/// [`compress`] for programs: it folds every number, so that any count of whole racks is as short as `r[1-9]t[01-18]`.
+pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let mut items = Vec::from_iter(names.into_iter().map(parts_of));
+    // From the end, since the last group varies fastest.
+    for from_end in 1..=items.iter().map(Vec::len).max().unwrap_or(0) {
+        items.dedup_by(|next, last| absorb(last, next, from_end));
+    }
+    let mut text = String::new();
+    for (place, item) in items.iter().enumerate() {
+        text.extend((place > 0).then_some(','));
+        for part in item {
+            match part {
+                Part::Text(plain) => text.push_str(plain),
+                Part::Group(ranges) => write_group(&mut text, ranges),
             }
         }
-        text + if bracket { "]" } else { "" }
+    }
+    text
+}
+
+fn parts_of(name: &str) -> Vec<Part<'_>> {
+    let (mut parts, mut rest) = (Vec::new(), name);
+    while let Some(first) = rest.chars().next() {
+        let end = rest.find(|c: char| c.is_ascii_digit() != first.is_ascii_digit()).unwrap_or(rest.len());
+        let (run, after) = rest.split_at(end);
+        parts.push(single(run).map_or(Part::Text(run), |one| Part::Group(vec![one])));
+        rest = after;
+    }
+    parts
+}
+
+/// Adds `next` to `last`, if they differ only in that one number.
+fn absorb(last: &mut [Part], next: &[Part], from_end: usize) -> bool {
+    let Some(at) = last.len().checked_sub(from_end).filter(|_| last.len() == next.len()) else { return false };
+    let is_rest_equal = last[..at] == next[..at] && last[at + 1..] == next[at + 1..];
+    let (true, Part::Group(ranges), Part::Group(more)) = (is_rest_equal, &mut last[at], &next[at]) else {
+        return false;
     };
-    runs.into_iter().map(show).collect::<Vec<_>>().join(",")
+    more.iter().for_each(|one| push(ranges, *one));
+    true
 }
 
 #[cfg(test)]
@@ -192,11 +250,25 @@ mod tests {
         assert_eq!(compress(["t08", "t09", "t10", "t12", "head", "u1", "t9", "t10"]), "t[08-10,12],head,u1,t[9-10]");
     }
 
+    #[test]
+    fn racks_fold_whatever_their_number() {
+        for list in ["r[001-555]t[01-18]", "r[1-3,7,5]t[01-16]-ib,r6t[01-02,04]-ib,head", "gpu-[1-2]-[8-10]"] {
+            assert_eq!(fold(expand(list).unwrap().iter().map(String::as_str)), list);
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
         #[test]
         fn compression_loses_nothing(names in proptest::collection::vec("[ab]?[0-2]{0,1}[0189]|[ab]", 0..30)) {
             prop_assert_eq!(expand(&compress(&names)).unwrap(), names);
+        }
+
+        #[test]
+        fn nor_does_folding(names in proptest::collection::vec("r?0?[12](t[01]?[09])?x?", 0..30), count in 0..4usize) {
+            let list = fold(names.iter().map(String::as_str));
+            prop_assert_eq!(first(&list, count).unwrap(), &names[..count.min(names.len())]);
+            prop_assert_eq!(expand(&list).unwrap(), names);
         }
     }
 }

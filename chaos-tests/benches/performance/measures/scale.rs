@@ -60,7 +60,7 @@ pub fn trial(words: &str) -> Result<()> {
     let (racks, queued) = *SIZES.get(size.parse::<usize>()?).context("no such size")?;
     let (file, start) = (Path::new("snapshot"), Instant::now());
     if stage == "restart" {
-        let state = rackem_server::read_state(file)?;
+        let state = rackem_store::read_state(file)?;
         Model::of(Bench { now: state.now(), state, effects: Vec::new() }, policy).step()?;
         println!("restart, ms={}", ms(start.elapsed()));
         return Ok(());
@@ -72,7 +72,7 @@ pub fn trial(words: &str) -> Result<()> {
     let after = memory("self", "VmRSS")?;
     println!("memory, MB={after}\nbytes a queued job={}", (after - before) * 1e6 / queued as f64);
     let start = Instant::now();
-    rackem_server::write_state(file, &model.bench.state)?;
+    rackem_store::write_state(file, &model.bench.state)?;
     println!("snapshot, ms={}", ms(start.elapsed()));
     events(&mut model, policy)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use rackem_client::api::NodeAction;
-use rackem_node_daemon::stand_in::faults::{self, Fault};
+use rackem_stand_ins::faults::{self, Fault};
 use tokio::time::{Instant, sleep};
 
 use super::{Draw, Kind};
@@ -89,11 +89,10 @@ pub async fn sicken(draw: &Draw<'_>, host: Host, sickness: Sickness) -> anyhow::
             if sickness.crashes {
                 task::break_gpus(&lab.site.folder, &name, before)?;
             }
-            fs::read(stand_ins.join(rackem_node_daemon::stand_in::BOOT_ID))?
+            fs::read(stand_ins.join(rackem_stand_ins::BOOT_ID))?
         };
         let (start, hooks) = (Instant::now(), hooks_of(&lab.site, host, 0).len());
-        let has_rebooted =
-            || fs::read(stand_ins.join(rackem_node_daemon::stand_in::BOOT_ID)).is_ok_and(|now| now != boot);
+        let has_rebooted = || fs::read(stand_ins.join(rackem_stand_ins::BOOT_ID)).is_ok_and(|now| now != boot);
         let mut was_noticed = false;
         loop {
             sleep(Duration::from_millis(200)).await;

@@ -8,7 +8,7 @@ use anyhow::ensure;
 use futures_util::future::try_join_all;
 use rackem_client::JobFilter;
 use rackem_client::api::Job;
-use rackem_node_daemon::stand_in::faults::{self, Fault};
+use rackem_stand_ins::faults::{self, Fault};
 use rand::RngExt;
 use tokio::time::{Instant, sleep, timeout};
 

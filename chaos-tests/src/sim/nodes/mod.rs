@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rackem_lifecycle::{Order, RepairOrder, Report, WitnessReport};
-use rackem_node_daemon::countdown::Notice;
-use rackem_node_daemon::permit::Permit;
-use rackem_node_daemon::reconciler::{Action, Goal, Id, Position, Reconciler};
+use rackem_node_daemon::reconciler::{Action, Goal, Position, Reconciler};
 use rackem_proto::node as pb;
 use rackem_state::{AttemptId, Inventory, JobId, NodeName, bench};
+use rackem_supervisor::Id;
+use rackem_supervisor::countdown::Notice;
+use rackem_supervisor::permit::Permit;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 

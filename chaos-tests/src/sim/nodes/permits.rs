@@ -1,10 +1,10 @@
 //! A daemon's dealings with the witnesses, around the real asker and the real witness.
 
-use rackem_node_daemon::reconciler::Id;
 use rackem_node_daemon::witness::asking::{Asker, Question};
 use rackem_node_daemon::witness::vouching::Witness;
 use rackem_proto::node::Renewal;
 use rackem_state::{NodeName, Span, State};
+use rackem_supervisor::Id;
 
 use crate::sim::World;
 

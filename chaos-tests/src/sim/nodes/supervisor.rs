@@ -1,12 +1,13 @@
 //! A stand-in for an attempt's supervisor and its one task, which writes the history as a real task would.
 
 use rackem_lifecycle::{Blame, Progress, ReportedFailure, Share};
-use rackem_node_daemon::countdown::{Countdown, Due, Notice};
-use rackem_node_daemon::fence::{self, Fence};
-use rackem_node_daemon::permit::Permit;
-use rackem_node_daemon::reconciler::{Goal, Id};
+use rackem_node_daemon::reconciler::Goal;
 use rackem_proto::node::Renewal;
 use rackem_state::{Failure, Hold, State};
+use rackem_supervisor::Id;
+use rackem_supervisor::countdown::{Countdown, Due, Notice};
+use rackem_supervisor::fence::{self, Fence};
+use rackem_supervisor::permit::Permit;
 use rand::RngExt;
 
 use super::Flaw;
@@ -92,8 +93,12 @@ impl World {
     }
 
     fn fail(&mut self, n: usize, id: Id, blame: Blame, message: &str) {
-        let failure =
-            ReportedFailure { blame, unix_ms: self.now, failure: Failure::of_node(&self.nodes[n].name, message) };
+        self.fail_with(n, id, blame, message, false);
+    }
+
+    fn fail_with(&mut self, n: usize, id: Id, blame: Blame, message: &str, is_fence: bool) {
+        let failure = Failure::of_node(&self.nodes[n].name, message);
+        let failure = ReportedFailure { blame, is_fence, unix_ms: self.now, failure };
         self.supervisor(n, id)
             .into_iter()
             .for_each(|one| _ = one.progress.failure.get_or_insert_with(|| failure.clone()));
@@ -147,7 +152,7 @@ impl World {
         match fence.left_ms(now) {
             0 => {
                 if !one.countdown.is_stopping() && !one.progress.succeeded {
-                    self.fail(n, id, Blame::Node, &fence.reason());
+                    self.fail_with(n, id, Blame::Node, &fence.reason(), true);
                 }
                 self.order(n, id, Goal::Stop(Notice::unwarned(fence::GRACE_MS)));
             }

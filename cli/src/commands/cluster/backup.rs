@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{Args, value_parser};
-use rackem_server::folders::{self, ClusterFolder, Founder, Restored};
+use rackem_setup::{self as folders, ClusterFolder, Founder, Restored};
 use rackem_text::count;
 
-use super::init::{check_free, finish, founder, own_user};
+use super::init::{check_free, finish, founder};
+use crate::Reach;
 use crate::commands::daemons::CONTROLLER_FOLDER;
-use crate::exit::{Exit, Outcome};
-use crate::{Reach, show};
+use rackem_console::exit::{Exit, Outcome};
+use rackem_console::named::own_user;
+use rackem_console::show;
 
 fn summary(backup: &folders::Backup) -> String {
     let (state, taken_at) = (backup.state(), jiff::Timestamp::from_millisecond(backup.taken_at().0 as i64));
@@ -43,7 +45,7 @@ impl Backup {
         let folder = self.file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let partial = tempfile::Builder::new().prefix(".rackem-backup-").tempfile_in(folder);
         let mut partial = partial.map_err(|error| Exit::bad_input(format!("cannot write {at}: {error}")))?;
-        let mut stop = crate::signals::StopSignals::listen()?;
+        let mut stop = rackem_console::signals::StopSignals::listen()?;
         tokio::select! {
             fetched = client.backup(partial.as_file_mut()) => fetched?,
             () = stop.next() => return Err(anyhow::anyhow!("interrupted; {at} is as it was").into()),

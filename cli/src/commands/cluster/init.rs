@@ -3,14 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, value_parser};
+use rackem_console::named::own_user;
 use rackem_disk::Survive;
-use rackem_server::folders::{ClusterFolder, Founder, Founding};
-use rackem_state::FEATURE_LEVEL;
+use rackem_local::write_client_file;
+use rackem_setup::{ClusterFolder, Founder, Founding};
+use rackem_state::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
 use rackem_topology::hostlist;
 
-use crate::commands::{config, topology};
-use crate::exit::{Exit, Outcome};
-use crate::show;
+use crate::commands::cluster::config;
+use crate::commands::topology;
+use rackem_console::exit::{Exit, Outcome};
+use rackem_console::show;
 
 #[derive(Args)]
 pub struct Init {
@@ -33,7 +36,7 @@ pub struct Init {
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     /// Begin at a lower feature level, for controllers of an earlier release [default: this release's]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(FEATURE_LEVEL)))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(i64::from(LOWEST_FEATURE_LEVEL)..=i64::from(FEATURE_LEVEL)))]
     feature_level: Option<u32>,
 }
 
@@ -43,17 +46,6 @@ pub fn founder(text: &str) -> Result<Founder, String> {
 }
 
 /// The caller's Unix user, or a name for a uid that has none.
-pub fn own_user() -> String {
-    let uid = nix::unistd::geteuid();
-    nix::unistd::User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid{uid}"), |user| user.name)
-}
-
-pub fn write_client_file(path: &Path, endpoints: &[String], ca: &Path, token: &str) -> std::io::Result<()> {
-    let (endpoints, ca) = (endpoints.to_vec(), ca.display().to_string());
-    let table = toml::toml! { endpoints = endpoints ca = ca token = token };
-    rackem_disk::replace(path, Survive::PowerCut, table.to_string().as_bytes())
-}
-
 /// Refuses a folder in which a new cluster would overwrite someone's files.
 pub fn check_free(folder: &ClusterFolder) -> Outcome {
     match [folder.0.join("client.toml"), folder.ca()].iter().find(|path| path.exists() && !folder.is_begun()) {

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 use rackem_client::{Client, Error};
-use rackem_server::folders::{Address, Joining};
+use rackem_setup::{Address, Joining};
 use rackem_state::NodeName;
 
+use crate::Reach;
 use crate::commands::daemons::CONTROLLER_FOLDER;
-use crate::exit::{Exit, Outcome, UNKNOWN};
-use crate::{Reach, show};
+use rackem_console::exit::{Exit, Outcome, UNKNOWN};
+use rackem_console::show;
 
 /// For a change that needs no request id, because it is safe to repeat as it is.
 pub fn repeatable(error: Error) -> Exit {

@@ -1,18 +1,18 @@
 //! `cluster`, and its `status`.
 
 mod backup;
+pub mod config;
 mod init;
 mod members;
 
 use clap::Subcommand;
-pub use init::{own_user, write_client_file};
 pub use members::repeatable;
 use rackem_client::api::GetClusterResponse;
 use serde_json::json;
 
 use crate::Reading;
-use crate::exit::Outcome;
-use crate::show::{self, or_dash};
+use rackem_console::exit::Outcome;
+use rackem_console::show::{self, or_dash};
 
 #[derive(Subcommand)]
 pub enum Cluster {
@@ -21,7 +21,7 @@ pub enum Cluster {
     /// Make a new cluster's CA, first token, and a folder to copy to each controller and node
     Init(init::Init),
     /// Print a token with which nodes and login hosts can `enrol`, or a controller can `cluster add`
-    JoinToken(super::hosts::JoinToken),
+    JoinToken(super::access::hosts::JoinToken),
     /// On a new or wiped controller's host: join the cluster, and make its folder
     Add(members::Add),
     /// Take a controller out of the cluster for good

@@ -11,7 +11,7 @@ use rackem_text::Span;
 
 use super::report::Report;
 use super::{certificates, controllers, nodes, reach};
-use crate::exit::Outcome;
+use rackem_console::exit::Outcome;
 
 /// Hashes compare only at one log index, and a busy cluster is seldom all at one.
 const LOOKS: usize = 5;

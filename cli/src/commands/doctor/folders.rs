@@ -7,7 +7,7 @@ use rackem_text::quantity::MIB;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::report::Report;
-use crate::show::quoted;
+use rackem_console::show::quoted;
 
 const LEAST_BYTES: u64 = 128 * MIB;
 /// A large disk with this much left is not about to fill.

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use rackem_node_daemon::settings as node_settings;
 use rackem_proto::dial::Dialer;
-use rackem_server::settings as controller_settings;
+use rackem_setup::settings as controller_settings;
 
 use super::report::Report;
 use super::{certificates, folders, node, reach};
-use crate::exit::{Exit, Outcome};
+use rackem_console::exit::{Exit, Outcome};
 
 const USUAL: &str = "/var/lib/rackem";
 
@@ -108,14 +108,14 @@ fn check_reach(report: &mut Report, dialer: Option<Dialer>, endpoints: &[String]
         report.skip("reach", "it needs good certificates");
         return Ok(());
     };
-    let answers = crate::block_on(async { Ok(reach::ask_all(&dialer, endpoints).await) })?;
+    let answers = rackem_console::block_on(async { Ok(reach::ask_all(&dialer, endpoints).await) })?;
     reach::check(report, &answers);
     Ok(())
 }
 
 fn check_controller(report: &mut Report, folder: &Path, dialer: Option<Dialer>) -> Outcome {
     let Some(settings) = settings(report, controller_settings::Settings::load(folder)) else { return Ok(()) };
-    match rackem_server::folders::check_store(folder) {
+    match rackem_setup::check_store(folder) {
         Ok(name) => report.ok("store", format_args!("it is that of {name}")),
         Err(error) => report.fail("store", error, "`rackem cluster add NAME --replace` here gives it a new one"),
     }
@@ -127,7 +127,7 @@ fn check_controller(report: &mut Report, folder: &Path, dialer: Option<Dialer>) 
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() });
     }
-    match crate::block_on(async { Ok(reach::ask(&dialer, &address.to_string()).await) })? {
+    match rackem_console::block_on(async { Ok(reach::ask(&dialer, &address.to_string()).await) })? {
         Ok(answer) if answer.is_healthy => {
             report.ok("serving", format_args!("it answers at {address}, and has a leader"))
         }

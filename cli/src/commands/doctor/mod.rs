@@ -17,7 +17,7 @@ use rackem_client::Config;
 
 use self::report::Report;
 use crate::Reading;
-use crate::exit::{Exit, Outcome};
+use rackem_console::exit::{Exit, Outcome};
 
 const HELP: &str = "With no SCOPE and no --dir, it checks the host if it has one of rackem's folders or no client \
     file, and the cluster if there is a client file. A host with no folder is checked as a future node.\n\
@@ -59,7 +59,7 @@ impl Doctor {
             host::check(&mut report, &folders)?;
         }
         if of_cluster {
-            crate::block_on(cluster::check(&mut report, &Config::find()?, self.reading.reach.retry_for))?;
+            rackem_console::block_on(cluster::check(&mut report, &Config::find()?, self.reading.reach.retry_for))?;
         }
         report.print(self.reading.json)
     }

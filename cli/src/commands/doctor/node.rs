@@ -10,7 +10,7 @@ use rackem_text::count;
 
 use super::folders::{barrier, check_space};
 use super::report::{Report, Status};
-use crate::exit::Outcome;
+use rackem_console::exit::Outcome;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
 /// Each with its package, and what does not work without it.
@@ -28,7 +28,7 @@ const NAMESPACE_SWITCHES: [(&str, &str, &str); 3] = [
 ];
 
 pub fn check(report: &mut Report, folder: &Path, settings: Settings) -> Outcome {
-    let found = checkup(folder, settings.clone())?;
+    let found = checkup(folder, settings.clone(), rackem_stand_ins::driver)?;
     sandbox(report, &found, &settings);
     driver(report, &found, &settings);
     jobs_folder(report, "heartbeats", &settings.paths.heartbeats, &settings, "mount a tmpfs there");

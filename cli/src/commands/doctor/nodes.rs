@@ -7,7 +7,7 @@ use rackem_text::{count, excerpt};
 use rackem_topology::{Layout, files, hostlist};
 
 use super::report::{Report, Status};
-use crate::show::{self, or_dash};
+use rackem_console::show::{self, or_dash};
 
 /// Of a hostlist in a message.
 const LIST_BYTES: usize = 300;

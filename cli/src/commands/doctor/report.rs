@@ -5,8 +5,8 @@ use std::fmt::Display;
 use rackem_text::{count, printable};
 use serde_json::json;
 
-use crate::exit::{Exit, Outcome, REFUSED};
-use crate::show;
+use rackem_console::exit::{Exit, Outcome, REFUSED};
+use rackem_console::show;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {

@@ -36,7 +36,7 @@ impl<'a> Gang<'a> {
                 return None;
             }
             // An outage of the controllers is no fault of the nodes.
-            if first.is_fence() {
+            if first.is_fence {
                 commands.push(self.stop(Outcome::Aborted, Some(first.failure.clone())));
                 return None;
             }

@@ -80,6 +80,7 @@ impl Rig {
                 sign: self.signs.get(&node.name).filter(|_| gone).cloned(),
                 failure: failure.map(|(blame, message)| ReportedFailure {
                     blame,
+                    is_fence: false,
                     unix_ms: 0,
                     failure: Failure::of_node(&node.name, message),
                 }),

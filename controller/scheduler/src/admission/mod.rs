@@ -1,7 +1,10 @@
-//! What a submission is told before it joins the queue.
+//! Whether a job may join the queue, and what it is told. [`Admission::admit`] is the one way in.
 
+mod admit;
 mod charging;
+mod constraints;
 mod shapes;
 
+pub use admit::{Admitted, Application, Rejection};
 pub use charging::settle_account;
-pub use shapes::{Admission, Verdict, add_spares, check_possible, fits_on, fragility, rule_messages, settle_segment};
+pub use shapes::{Admission, Verdict, add_spares, check_possible, fits_on, fragility, rule_messages};

@@ -9,8 +9,8 @@ use tonic::Status;
 use super::filter::Filter;
 use super::{Context, bad_page_token, page_size, views};
 use crate::controller::Reading;
-use crate::journal::{Deed, horizon};
-use crate::store::{Line, Position};
+use rackem_store::journal::{Deed, horizon};
+use rackem_store::{Line, Position};
 
 const PAGE_ENTRIES: usize = 1_000;
 const PAGE_BYTES: usize = 1 << 20;

@@ -9,8 +9,9 @@ use rcgen::PublicKeyData;
 use tonic::Status;
 
 use super::{Context, bad_page_token, page_size, views};
+use crate::auth::hosts;
 use crate::controller::Reading;
-use crate::{hosts, pki};
+use rackem_setup::pki;
 
 const PAGE_CERTIFICATES: usize = 5_000;
 
@@ -76,7 +77,7 @@ pub async fn revoke(
 ) -> Result<pb::RevokeCertificatesResponse, Status> {
     context.require_operator()?;
     let names =
-        super::topology::hosts(&context.controller.state(), &request.hosts).map_err(Status::invalid_argument)?;
+        crate::views::topology::hosts(&context.controller.state(), &request.hosts).map_err(Status::invalid_argument)?;
     if names.is_empty() {
         return Err(Status::invalid_argument("the hostlist names no host"));
     }

@@ -9,7 +9,8 @@ use tonic::Status;
 
 use super::Context;
 use crate::controller::Reading;
-use crate::raft::{self, Member};
+use crate::raft;
+use rackem_store::raft::Member;
 
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -4,13 +4,12 @@ use http::StatusCode;
 use rackem_discovery::Error;
 use rackem_discovery::service::{Archive, DEFAULT_SOURCE};
 use rackem_proto::api as pb;
-use rackem_state::Command;
 use tonic::Status;
 
 use super::Context;
-use crate::controller::{Reading, refused};
+use crate::controller::Reading;
 use crate::discovery::records;
-use crate::journal::Deed;
+use rackem_store::journal::Deed;
 
 fn source(name: &str) -> &str {
     if name.is_empty() { DEFAULT_SOURCE } else { name }
@@ -50,7 +49,6 @@ pub async fn refresh(
 ) -> Result<pb::RefreshTopologyResponse, Status> {
     context.require_operator()?;
     let (office, user) = (context.controller.office()?, &context.caller.user);
-    context.controller.state().check_level(&Command::Archive(Default::default())).map_err(refused)?;
     let detail = if request.accept_shrink { "accepting a smaller result" } else { "" };
     context.controller.note(&context.caller, None, Deed::RefreshTopology.note("topology", detail)).await?;
     let asked_at = office.discovery.refresh(&format!("{user} asked"), request.accept_shrink);

@@ -17,9 +17,9 @@ use tonic::Status;
 use super::filter::Filter;
 use super::{Answers, Context, views};
 use crate::controller::Controller;
-use crate::journal::Kind;
 use crate::layers::authenticate;
-use crate::store::{Line, Position};
+use rackem_store::journal::Kind;
+use rackem_store::{Line, Position};
 
 const FOLLOWERS: usize = 256;
 const FOLLOWERS_PER_USER: usize = 32;

@@ -8,7 +8,7 @@ use rackem_text::excerpt;
 use rackem_topology::hostlist;
 use tonic::Status;
 
-use super::topology::hosts;
+use crate::views::topology::hosts;
 
 pub struct Filter {
     user: String,
@@ -44,11 +44,6 @@ impl Filter {
         (user, job, nodes): (&str, Option<u64>, &str),
         (asked, known): (&[String], &[&'static str]),
     ) -> Result<Filter, Status> {
-        if !state.keeps_journal() {
-            return Err(Status::failed_precondition(
-                "the audit trail and the events begin at feature level 2, once every controller and node supports it",
-            ));
-        }
         let names = hosts(state, nodes).map_err(Status::invalid_argument)?;
         if names.is_empty() != nodes.is_empty() || names.len() > limits::NODES_PER_JOB as usize {
             return Err(Status::invalid_argument(format!("name from 1 to {} nodes", limits::NODES_PER_JOB)));

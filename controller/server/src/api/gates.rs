@@ -3,27 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_proto::api as pb;
 use rackem_state::command::NewDependency;
-use rackem_state::{ArrayTask, Dependency, Fate, Job, JobId, Prerequisite, Span, State, Target, Time};
+use rackem_state::{ArrayTask, Dependency, Fate, Job, JobId, Prerequisite, State, Target};
 use rackem_text::array::JobRef;
 use rackem_text::dependency as written;
 use tonic::Status;
 
-use super::{submit, views};
 use crate::controller::Controller;
 
 /// Bounds the reads of the history for one dependency.
 const MAX_READS: usize = 100_000;
-
-pub fn begin(moment: Option<pb::Moment>, now: Time) -> Result<Option<Time>, String> {
-    let time = match moment.and_then(|moment| moment.when) {
-        None => return Ok(None),
-        Some(pb::moment::When::At(at)) => views::time(at),
-        Some(pb::moment::When::After(after)) => now + submit::span("--begin", Some(after))?.unwrap_or_default(),
-    };
-    if time > now + Span::MAX { Err(format!("--begin can be at most {} ahead", Span::MAX)) } else { Ok(Some(time)) }
-}
 
 /// Finds the jobs that it names, and takes in what has become of them.
 pub async fn dependency(controller: &Arc<Controller>, text: &str) -> Result<NewDependency, Status> {

@@ -10,12 +10,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{Answers, Context};
-use crate::codec::Wire;
-use crate::folders::Address;
-use crate::journal::Deed;
 use crate::leader::handover;
 use crate::leader::members::{self, Applicant};
-use crate::store::{backup, stream};
+use rackem_setup::Address;
+use rackem_store::codec::Wire;
+use rackem_store::journal::Deed;
+use rackem_store::{backup, stream};
 
 /// Uses up the caller's join token. Only the same store can use it again, until that votes or is removed.
 async fn spend_token(context: &Context, name: NodeName, id: u64) -> Result<(), Status> {

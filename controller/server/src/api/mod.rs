@@ -4,8 +4,8 @@ mod audit;
 mod budgets;
 mod certificates;
 mod cluster;
-mod constraints;
 mod discovery;
+mod environment;
 mod events;
 mod filter;
 mod gates;
@@ -19,11 +19,9 @@ mod reservations;
 mod steps;
 mod submit;
 mod summaries;
-pub(crate) mod tasks;
 mod tokens;
 mod topology;
 mod update;
-pub(crate) mod views;
 
 use std::sync::Arc;
 
@@ -34,9 +32,10 @@ use rackem_proto::api::*;
 use rackem_state::{AttemptId, Caller, Digest, RequestKey, limits};
 use tonic::{Request, Response, Status};
 
-use crate::attempt_tokens::Scope;
+use crate::auth::attempt_tokens::Scope;
 use crate::controller::{Controller, Reading};
 use crate::layers::{GivenUp, authenticate};
+use crate::views;
 
 pub use self::events::Followers;
 pub use self::steps::{Callers, end_abandoned};

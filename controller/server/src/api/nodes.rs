@@ -56,7 +56,7 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
         pb::NodeAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
     let nodes =
-        super::topology::hosts(&context.controller.state(), &request.nodes).map_err(Status::invalid_argument)?;
+        crate::views::topology::hosts(&context.controller.state(), &request.nodes).map_err(Status::invalid_argument)?;
     if nodes.is_empty() {
         return Err(Status::invalid_argument("the hostlist names no node"));
     }

@@ -4,7 +4,7 @@ use rackem_proto::api as pb;
 use tonic::Status;
 
 use super::{Context, views};
-use crate::web::pass::{Pass, Purpose};
+use crate::auth::pass::{Pass, Purpose};
 
 /// `shown` is the purpose of the pass that the call carries in place of a token.
 pub async fn issue(

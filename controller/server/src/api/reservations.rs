@@ -9,7 +9,7 @@ use rackem_text::excerpt;
 use rackem_topology::hostlist;
 use tonic::Status;
 
-use super::{Context, submit, views};
+use super::{Context, views};
 use crate::controller::Reading;
 
 pub async fn create(
@@ -18,7 +18,7 @@ pub async fn create(
 ) -> Result<pb::CreateReservationResponse, Status> {
     context.require_operator()?;
     let key = context.key(&request.request_id, "CreateReservation", &request)?;
-    let span = |what, duration| submit::span(what, duration).map_err(Status::invalid_argument);
+    let span = |what, duration| crate::views::description::span(what, duration).map_err(Status::invalid_argument);
     let now = context.controller.office()?.clock.now();
     let start = match request.start {
         Some(pb::create_reservation_request::Start::At(at)) => Some(views::time(at)),
@@ -35,7 +35,8 @@ pub async fn create(
         )));
     }
     let book = Book {
-        nodes: super::topology::hosts(&context.controller.state(), &request.nodes).map_err(Status::invalid_argument)?,
+        nodes: crate::views::topology::hosts(&context.controller.state(), &request.nodes)
+            .map_err(Status::invalid_argument)?,
         start,
         duration,
         account: Some(request.account).filter(|account| !account.is_empty()),

@@ -78,7 +78,8 @@ pub async fn create(context: Context, request: pb::CreateTokenRequest) -> Result
     };
     let hash = Digest(request.sha256[..].try_into().map_err(|_| Status::invalid_argument("a SHA-256 has 32 bytes"))?);
     let key = context.key(&request.request_id, "CreateToken", &request)?;
-    let lifetime = super::submit::span("the lifetime", request.lifetime).map_err(Status::invalid_argument)?;
+    let lifetime =
+        crate::views::description::span("the lifetime", request.lifetime).map_err(Status::invalid_argument)?;
     if lifetime.is_some() && request.never_expires {
         return Err(Status::invalid_argument("a token that never expires has no lifetime"));
     }
@@ -89,7 +90,7 @@ pub async fn create(context: Context, request: pb::CreateTokenRequest) -> Result
         if bind.is_some() && !state.at_level(3) {
             return Err(Status::failed_precondition("--nodes for a controller needs feature level 3"));
         }
-        let has_default = role != Role::Joiner && !request.never_expires && state.guards_access();
+        let has_default = role != Role::Joiner && !request.never_expires;
         let lifetime = lifetime.or(has_default.then_some(state.config().access.token_lifetime));
         Ok(Action::CreateToken(CreateToken { hash, caller, lifetime, invitation }))
     };

@@ -3,34 +3,14 @@
 use rackem_proto::api as pb;
 use rackem_scheduler::Tray;
 use rackem_state::command::Action;
-use rackem_state::{NodeName, State, limits};
+use rackem_state::{State, limits};
 use rackem_text::excerpt;
-use rackem_topology::{Block, Blocks, Layout, Topologies, Topology, Tree, files, hostlist};
+use rackem_topology::{Layout, Topologies, files, hostlist};
 use tonic::Status;
 
 use super::{Context, off_thread};
 use crate::controller::Reading;
-
-/// The blocks that nodes are in and the switches that were discovered, as topologies that could be applied.
-fn reported(state: &State) -> Topologies {
-    let blocks: Vec<_> =
-        state.blocks().map(|(name, nodes)| Block { name: name.clone(), nodes: nodes.cloned().collect() }).collect();
-    let layout = match blocks.is_empty() {
-        true => Layout::Flat(()),
-        false => Layout::Blocks(Blocks::new(vec![state.largest_block(None) as u32], blocks)),
-    };
-    let switches =
-        |tree: &Tree| Topology { name: "switches".into(), default: false, layout: Layout::Tree(tree.clone()) };
-    let blocks = Topology { name: "default".into(), default: true, layout };
-    Topologies { list: [blocks].into_iter().chain(state.tree().map(switches)).collect() }
-}
-
-/// The nodes of a hostlist, which may name the cluster's blocks and switches.
-pub fn hosts(state: &State, list: &str) -> Result<Vec<NodeName>, String> {
-    let needs_reported = list.contains('{') && state.topologies().list.is_empty();
-    let nodes = if needs_reported { reported(state).resolve(list) } else { state.topologies().resolve(list) };
-    Ok(nodes.map_err(|error| error.0)?.into_iter().collect())
-}
+use crate::views::topology::reported;
 
 pub async fn get(context: Context, _: pb::GetTopologyRequest) -> Result<pb::GetTopologyResponse, Status> {
     let Reading { state, stale } = context.read().await?;

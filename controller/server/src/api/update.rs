@@ -1,15 +1,16 @@
-//! Checks an update as a submission of the changed job would be, and logs it.
+//! Has the changed job admitted, and logs the update.
 
 use rackem_proto::api as pb;
-use rackem_scheduler::{add_spares, rule_messages, settle_account};
+use rackem_scheduler::{Admitted, Application, Rejection};
 use rackem_state::command::{Action, Update};
-use rackem_state::{JobId, JobSpec, JobState, Reach, RuleAction, Span, State, Time};
+use rackem_state::{JobId, JobSpec, JobState, Reach, Span, State, Time};
 use rackem_text::count;
 use tonic::Status;
 
-use super::topology::hosts;
-use super::{Context, gates, submit};
+use super::{Context, gates};
 use crate::controller::refused;
+use crate::views::description;
+use crate::views::topology::hosts;
 
 pub async fn update(context: Context, request: pb::UpdateJobRequest) -> Result<pb::UpdateJobResponse, Status> {
     let key = context.key(&request.request_id, "UpdateJob", &request)?;
@@ -59,42 +60,31 @@ fn resolve(wire: &pb::UpdateJobRequest, state: &State, now: Time) -> Result<Upda
         name: wire.name.clone(),
         comment: wire.comment.clone(),
         priority: wire.priority,
-        time_limit: submit::span("the time limit", wire.time_limit)?,
-        min_runtime: submit::span("--min-runtime", wire.min_runtime)?,
+        time_limit: description::span("the time limit", wire.time_limit)?,
+        min_runtime: description::span("--min-runtime", wire.min_runtime)?,
         partition: partition.map(Into::into),
         account: wire.account.clone(),
         nodelist: list(&wire.nodelist)?,
         exclude: list(&wire.exclude)?,
         dependency: None,
-        begin: gates::begin(wire.begin, now)?,
+        begin: description::begin(wire.begin, now)?,
         throttle: wire.throttle,
     })
 }
 
-/// Gives the warnings. Only what changes is checked, so that a later rule does not keep a job from being renamed.
+/// Gives the warnings.
 fn admit(context: &Context, state: &State, old: &JobSpec, update: &mut Update) -> Result<Vec<String>, String> {
-    let (mut spec, config, mut warnings) = (update.patched(old), state.config(), Vec::new());
-    spec.validate()?;
-    if update.account.is_some() || update.min_runtime.is_some() || update.time_limit.is_some() {
-        let mut settled = spec.clone();
-        warnings = settle_account(config, &context.caller, &mut settled)?;
-        // A lease is charged to a team, so a job that had none gets its caller's.
-        if update.min_runtime.is_some() && settled.account != spec.account {
-            update.account.clone_from(&settled.account);
-            spec = settled;
-        }
+    let recharges = update.account.is_some() || update.min_runtime.is_some() || update.time_limit.is_some();
+    let (patched, application) = (update.patched(old), Application::Changed { old, recharges });
+    let is_free = patched.lease(state.config()) == Some(Span::ZERO);
+    let admitted = context.controller.admission().admit(state, &context.caller, patched, application);
+    let Admitted { spec, mut warnings } = admitted.map_err(Rejection::into_message)?;
+    // A lease is charged to a team, so a job that had none gets its caller's.
+    if update.min_runtime.is_some() && update.account.is_none() && spec.account != old.account {
+        update.account = spec.account;
     }
-    if update.account.is_some() && update.min_runtime.is_none() && spec.lease(config) == Some(Span::ZERO) {
+    if update.account.is_some() && update.min_runtime.is_none() && is_free {
         warnings.push("the job stays at lease 0 until --min-runtime changes".into());
-    }
-    if spec.shape != old.shape || spec.account != old.account {
-        let rejections = rule_messages(config, &spec, RuleAction::Reject);
-        if !rejections.is_empty() {
-            return Err(rejections.join(" "));
-        }
-        add_spares(&spec.shape.ranked(), spec.shape.spares, context.controller.admission().capacity(state))?;
-        context.controller.admission().judge(state, &spec.shape).possible?;
-        warnings.extend(submit::advice(&context.controller, state, &spec));
     }
     Ok(warnings)
 }

@@ -16,9 +16,9 @@ use rackem_state::Digest;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::https;
-use crate::pki::Authority;
-use crate::tls::Shown;
+use crate::ports::https;
+use crate::ports::tls::Shown;
+use rackem_setup::pki::Authority;
 
 const SHORTEST_TOKEN: usize = 16;
 

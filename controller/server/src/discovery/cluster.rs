@@ -26,16 +26,10 @@ struct Leader {
 
 /// The office's service, which regenerates until `closed`.
 pub fn open(controller: &Controller, proposer: Arc<Proposer>, closed: &CancellationToken) -> Arc<Service> {
-    let mut states = controller.states.clone();
-    let leader = Arc::new(Leader { states: states.clone(), opened: controller.state(), proposer });
+    let leader = Arc::new(Leader { states: controller.states.clone(), opened: controller.state(), proposer });
     let service = Service::new(controller.discovery.settings.clone(), Some(leader.clone()), leader, closed.clone());
     let started = service.clone();
-    controller.discovery.threads.spawn(closed.clone().run_until_cancelled_owned(async move {
-        let can_log = |state: &Arc<State>| state.check_level(&Command::Archive(Archive::default())).is_ok();
-        if states.wait_for(can_log).await.is_ok() {
-            started.start();
-        }
-    }));
+    controller.discovery.threads.spawn(async move { started.start() });
     service
 }
 
@@ -56,7 +50,6 @@ impl Leader {
     }
 
     async fn log(&self, command: Command) -> Result<()> {
-        self.state().check_level(&command).map_err(Error::internal)?;
         let applied = self.proposer.propose(&command).await.map_err(|status| Error::internal(status.message()))?;
         applied.map(drop).map_err(Error::internal)
     }

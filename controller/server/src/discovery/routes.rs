@@ -14,10 +14,10 @@ use rackem_state::{Caller, Role};
 use tonic::{Code, Status};
 
 use crate::controller::{Controller, QUORUM_PATIENCE};
-use crate::journal::Deed;
 use crate::layers::limit::{OpenCall, Payer};
 use crate::layers::{authenticate, forward};
 use crate::leader::Leadership;
+use rackem_store::journal::Deed;
 
 const GENERATE: &str = "/v1/generate";
 

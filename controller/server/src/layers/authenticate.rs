@@ -9,12 +9,12 @@ use rackem_state::{AttemptId, Caller, Digest, HostKind, Role, Token};
 use tonic::Status;
 
 use super::{HEALTH, HOSTS, NODE_LINK, SCHEDULER, refuse, tether};
-use crate::attempt_tokens::{self, Scope};
+use crate::auth::attempt_tokens::{self, Scope};
+use crate::auth::hosts::Speaker;
+use crate::auth::pass::{Pass, Purpose};
 use crate::controller::Controller;
-use crate::hosts::Speaker;
 use crate::leader::Leadership;
-use crate::pki::{Claims, Holder};
-use crate::web::pass::{Pass, Purpose};
+use rackem_setup::pki::{Claims, Holder};
 
 pub const JOINER: &str = "a join token is good only for `rackem enrol` or `rackem cluster add`, as its role says";
 

@@ -13,7 +13,7 @@ use rackem_state::{Allowance, Caller, Role};
 use tonic::Status;
 
 use super::{SCHEDULER, refuse, tether};
-use crate::attempt_tokens::Scope;
+use crate::auth::attempt_tokens::Scope;
 use crate::controller::Controller;
 
 /// A user who has been quiet may make this long's calls at once.

@@ -9,7 +9,7 @@ use rackem_text::quantity::MIB;
 use tonic::Status;
 
 use crate::controller::Controller;
-use crate::store;
+use rackem_store as store;
 
 /// For the log, and for all that is never refused. A small disk keeps a tenth of itself.
 const BASE_BYTES: u64 = 1 << 30;

@@ -11,7 +11,7 @@ use rackem_state::Time;
 use tokio_util::sync::CancellationToken;
 
 use crate::controller::Controller;
-use crate::raft::unix_ms;
+use rackem_store::unix_ms;
 
 pub struct Clock {
     origin: Instant,

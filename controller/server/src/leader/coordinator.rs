@@ -23,11 +23,12 @@ const LONGEST_REST: Duration = Duration::from_millis(100);
 pub fn start(controller: Arc<Controller>, office: Arc<Office>) {
     let plan = move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-        let runtime = runtime.unwrap_or_else(|error| crate::fatal(format_args!("cannot start the planner: {error}")));
+        let runtime =
+            runtime.unwrap_or_else(|error| rackem_store::fatal(format_args!("cannot start the planner: {error}")));
         runtime.block_on(office.closed.clone().run_until_cancelled_owned(run(controller, office)));
     };
     if let Err(error) = std::thread::Builder::new().name("planner".into()).spawn(plan) {
-        crate::fatal(format_args!("cannot start the planner: {error}"));
+        rackem_store::fatal(format_args!("cannot start the planner: {error}"));
     }
 }
 

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use super::members;
 use crate::controller::Controller;
-use crate::raft::Member;
+use rackem_store::raft::Member;
 
 /// For the calls in progress to finish. New ones wait, and then go to the successor.
 const DRAIN: Duration = Duration::from_millis(500);

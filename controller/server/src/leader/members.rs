@@ -15,10 +15,11 @@ use tonic::Status;
 
 use super::{Office, handover, restart_rules};
 use crate::controller::Controller;
-use crate::journal::Deed;
-use crate::raft::{Member, Metrics};
+use rackem_store::journal::Deed;
+use rackem_store::raft::MAX_CONTROLLERS;
+use rackem_store::raft::Member;
+use rackem_store::raft::Metrics;
 
-pub const MAX_CONTROLLERS: usize = 9;
 const INTERVAL: Duration = Duration::from_millis(250);
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A member is level with the leader if it has answered this recently, and lacks no more entries than this.

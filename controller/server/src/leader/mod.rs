@@ -6,6 +6,7 @@
 mod claims;
 mod clock;
 mod coordinator;
+pub mod forecasts;
 pub mod handover;
 pub mod members;
 mod proposer;
@@ -19,14 +20,15 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, ReadPolicy, ServerState};
 pub use proposer::Proposer;
 use rackem_discovery::service::Service;
-use rackem_state::Command;
-use rackem_state::command::Lead;
+use rackem_state::command::{Lead, RaiseLevel};
+use rackem_state::{Command, LOWEST_FEATURE_LEVEL};
 use tokio_util::sync::CancellationToken;
 
-use crate::codec::Wire;
+use crate::api;
 use crate::controller::Controller;
 use crate::link::{self, Links};
-use crate::{api, metrics};
+use crate::metrics;
+use rackem_store::codec::Wire;
 
 /// openraft leaves a cut-off leader in place. This closes its office, so that nodes look elsewhere.
 const QUORUM_SILENCE: Duration = Duration::from_millis(1_500);
@@ -47,7 +49,7 @@ pub struct Office {
     pub links: Links,
     pub steps: crate::api::Callers,
     pub followers: crate::api::Followers,
-    pub forecasts: crate::forecasts::Published,
+    pub forecasts: crate::leader::forecasts::Published,
     pub census: metrics::Census,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
@@ -66,7 +68,7 @@ fn standing(controller: &Controller) -> Standing {
     let receiver = controller.raft.metrics();
     let metrics = receiver.borrow_watched();
     if let Err(error) = &metrics.running_state {
-        crate::fatal(format_args!("Raft has failed: {error}"));
+        rackem_store::fatal(format_args!("Raft has failed: {error}"));
     }
     if metrics.state == ServerState::Leader {
         if let Some((_, address)) =
@@ -133,17 +135,20 @@ async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToke
     let proposer = Arc::new(Proposer::start(controller, term, clock.clone(), &closed));
     while controller.state().cluster().is_none() {
         let found = Wire::from_wire(controller.identity.found.clone());
-        let found =
-            found.unwrap_or_else(|error| crate::fatal(format_args!("the store's identity is incomplete: {error}")));
+        let found = found
+            .unwrap_or_else(|error| rackem_store::fatal(format_args!("the store's identity is incomplete: {error}")));
         if proposer.propose(&Command::Found(found)).await.is_err() {
             retry().await;
         }
     }
-    if controller.state().keeps_journal() {
-        let (proposer, lead) = (proposer.clone(), Command::Lead(Lead { controller: controller.identity.name.clone() }));
-        // Calls do not wait for it, so that it adds nothing to a failover.
-        tokio::spawn(async move { proposer.propose(&lead).await });
+    while !controller.state().at_level(LOWEST_FEATURE_LEVEL) {
+        if proposer.propose(&Command::RaiseLevel(RaiseLevel { level: LOWEST_FEATURE_LEVEL })).await.is_err() {
+            retry().await;
+        }
     }
+    let (own, lead) = (proposer.clone(), Command::Lead(Lead { controller: controller.identity.name.clone() }));
+    // Calls do not wait for it, so that it adds nothing to a failover.
+    tokio::spawn(async move { own.propose(&lead).await });
     let office = Arc::new(Office {
         clock,
         discovery: crate::discovery::open(controller, proposer.clone(), &closed),

@@ -18,9 +18,11 @@ use tonic::Status;
 
 use super::Clock;
 use super::claims::{Claim, Claims};
-use crate::codec;
 use crate::controller::Controller;
-use crate::raft::{LeaderId, Proposal, Raft};
+use rackem_store::codec;
+use rackem_store::raft::LeaderId;
+use rackem_store::raft::Proposal;
+use rackem_store::raft::Raft;
 
 const ENTRIES_IN_FLIGHT: usize = 2;
 const ENTRY_BYTES: usize = 512 << 10;

@@ -1,11 +1,14 @@
 //! What a node should hold, as it is sent.
 
 use rackem_lifecycle::{Order, RepairOrder, repair_order};
+use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
-use rackem_proto::{api, node as pb, slurm};
+use rackem_slurm_variables as slurm;
 use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, Seat, State};
 
-use crate::api::{tasks, views};
+use rackem_store::codec::Wire;
+
+use crate::views;
 
 pub fn wire_id(id: AttemptId) -> Option<pb::AttemptId> {
     Some(pb::AttemptId { job: id.job.0, attempt: id.number })
@@ -45,12 +48,16 @@ pub fn panel(state: &State, node: &Node, key: Vec<u8>) -> Option<pb::Panel> {
 }
 
 /// The launch without its environment and its token, and the environment's hash.
-pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Digest)> {
+pub fn launch(
+    state: &State,
+    node: &Node,
+    hold: &Hold,
+    hostlist: impl FnOnce(&[Member]) -> String,
+) -> Option<(pb::Launch, Digest)> {
     let job = state.job(hold.attempt.job).filter(|_| !hold.adopted)?;
     let members = &job.attempt_numbered(hold.attempt.number)?.members;
     let member = members.get(hold.rank as usize)?;
     let (step, is_first) = (&job.spec.first_step, hold.rank == 0);
-    let api::JobSpec { kind, error, open_mode, container, .. } = tasks::view(step, true);
     let room = |member: &Member| pb::Room { cpus: member.resources.cpus, gpus: member.resources.gpus.count() };
     let gpus = hold.resources.gpus.iter().filter_map(|i| node.inventory.gpus.get(i as usize));
     let launch = pb::Launch {
@@ -59,7 +66,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         user: job.user.clone(),
         allow_root: state.policy().allow_root,
         nodes: Vec::new(),
-        joined_nodes: Vec::from_iter(members.iter().map(|member| member.node.as_str())).join(","),
+        hostlist: hostlist(members),
         node_rank: hold.rank,
         block: member.block.to_string(),
         segment: member.segment,
@@ -76,18 +83,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold) -> Option<(pb::Launch, Di
         warning_signal: job.spec.warning.map_or(0, |warning| warning.signal),
         warn_after_ms: job.spec.time_limit_warning().unwrap_or_default().0,
         stall_timeout_ms: job.spec.stall_timeout(state.config()).0,
-        first_step: Some(pb::Step {
-            command: step.command.clone(),
-            working_dir: step.working_dir.clone(),
-            environment: Vec::new(),
-            output: step.output.clone().unwrap_or_default(),
-            separate_stderr: step.separate_stderr,
-            tasks_per_node: step.tasks_per_node,
-            kind,
-            error,
-            open_mode,
-            container,
-        }),
+        first_step: Some(pb::Step { environment: Vec::new(), ..step.to_wire() }),
         warns_script: job.spec.warning.is_some_and(|warning| warning.script),
         array: views::array_task(job),
         restarts: job.restarts(),

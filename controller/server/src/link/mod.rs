@@ -1,6 +1,7 @@
 //! The leader's end of the node daemons' streams.
 
 mod desired;
+mod gangs;
 mod report;
 mod session;
 mod tunnel;
@@ -50,6 +51,7 @@ struct Tables {
 pub struct Links {
     tables: Mutex<Tables>,
     urgent: Notify,
+    gangs: gangs::Gangs,
 }
 
 impl Links {

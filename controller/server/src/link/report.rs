@@ -32,9 +32,6 @@ fn name(what: &str, name: String) -> Result<String, Status> {
 
 /// It leaves out what the cluster's feature level cannot log.
 fn inventory(mut wire: pb::Inventory, state: &State) -> Result<Inventory, Status> {
-    if !state.at_level(2) {
-        (wire.instance, wire.region) = (None, None);
-    }
     if !state.at_level(3) {
         (wire.features, wire.gpu_type) = (Vec::new(), None);
     }
@@ -100,8 +97,7 @@ fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
     troubles
 }
 
-/// Unless `is_full`, it leaves out what feature level 1 cannot log.
-fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: pb::Held, is_full: bool) -> Progress {
+fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: pb::Held) -> Progress {
     let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed, killed, sign, frozen } =
         progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
@@ -110,13 +106,15 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
             Kind::Stopped => Blame::Stop,
             Kind::Node | Kind::Unspecified => Blame::Node,
         },
+        // A supervisor from before feature level 3 can outlive its daemon's upgrade, and has only its words.
+        is_fence: failure.fenced || (failure.kind() == Kind::Node && failure.message.starts_with("fenced: ")),
         unix_ms: failure.unix_ms,
         failure: Failure {
             node: node.clone(),
             rank: failure.rank,
             exit_code: failure.exit_code,
             message: text(&failure.message),
-            last_lines: if is_full { last_lines(&failure.output) } else { String::new() },
+            last_lines: last_lines(&failure.output),
         },
     });
     let share =
@@ -128,7 +126,7 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
             channel: ChannelId(imex_channel),
             hosts_for: hosts_for.and_then(|name| name.parse().ok()),
         });
-    let activity = signs.filter(|_| is_full).map(activity).unwrap_or_default();
+    let activity = signs.map(activity).unwrap_or_default();
     let sign = sign.as_deref().map(text);
     Progress {
         sandboxed,
@@ -160,22 +158,18 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
     };
     let held = wire.held.into_iter().filter_map(|held| {
         let id = held.id.map(|id| AttemptId { job: JobId(id.job), number: id.attempt })?;
-        Some((id, progress(node, held, state.handles_faults())))
+        Some((id, progress(node, held)))
     });
-    let mut troubles = troubles(wire.troubles);
-    // Below that level, all that can be done is to give it no work.
-    let unhandled =
-        (!state.handles_faults()).then(|| std::mem::take(&mut troubles)).and_then(|all| all.into_iter().next());
     Ok(Report {
         boot_id: name("the boot id", wire.boot_id)?,
         acted_on: wire.acted_on.filter(|position| position.epoch == epoch).map_or(0, |position| position.index),
         inventory,
         // It would drop in silence what it does not know of a launch, such as a fence.
-        fault: (wire.fault.as_deref().map(text)).or(unhandled.map(|trouble| trouble.message)).or_else(|| {
-            (wire.feature_level.max(1) < level).then(|| format!("its daemon is too old for feature level {level}"))
+        fault: wire.fault.as_deref().map(text).or_else(|| {
+            (wire.feature_level < level).then(|| format!("its daemon is too old for feature level {level}"))
         }),
         held: held.collect(),
-        troubles,
+        troubles: troubles(wire.troubles),
         repaired: wire.repaired.map(|done| Repaired { order: done.id, failure: done.failure.as_deref().map(text) }),
         failing_checks: wire.failing_checks.iter().take(CHECKS).map(|check| text(check)).collect(),
         rechecked: wire.rechecked,

@@ -12,17 +12,17 @@ use rackem_proto::node::node_link_server::NodeLink;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::wanted::Goal;
 use rackem_proto::node::{self as pb, from_node, output_part::Part};
-use rackem_state::{AttemptId, Digest, NodeName, Span, Time};
+use rackem_state::{AttemptId, Digest, Member, NodeName, Span, State, Time};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{News, Session, desired, report};
+use crate::auth::hosts::Speaker;
 use crate::controller::Controller;
-use crate::hosts::Speaker;
 use crate::leader::{Leadership, Office};
-use crate::raft::StoredMembership;
+use rackem_store::raft::StoredMembership;
 
 /// A node that takes nothing for this long is let go; it will dial again.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -276,7 +276,8 @@ impl Link {
         for (hold, wanted) in node.working_holds().zip(&wishes.0.attempts) {
             if wanted.goal() == Goal::Prepare
                 && self.launched.insert(hold.attempt)
-                && let Some((mut launch, environment)) = desired::launch(&state, node, hold)
+                && let Some((mut launch, environment)) =
+                    desired::launch(&state, node, hold, |members| self.hostlist(&state, hold.attempt, members))
             {
                 launch.first_step.get_or_insert_default().environment = self.blob(&environment).await?;
                 launch.token = self.controller.attempt_tokens.issue(hold.attempt).unwrap_or_default();
@@ -288,6 +289,14 @@ impl Link {
         self.send(Message::Desired(pb::Desired { position, ..wishes.0.clone() })).await?;
         self.sent = Some(wishes);
         Ok(())
+    }
+
+    fn hostlist(&self, state: &State, id: AttemptId, members: &[Member]) -> String {
+        match self.session.feature_level {
+            // It splits the list at its commas.
+            ..3 => Vec::from_iter(members.iter().map(|member| member.node.as_str())).join(","),
+            _ => self.office.links.gangs.hostlist(state, id, members),
+        }
     }
 
     async fn blob(&self, hash: &Digest) -> Result<Vec<u8>, Status> {

@@ -8,6 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use rackem_state::{Outcome, Span};
+use rackem_store::latencies;
 use tonic::Code;
 
 use super::jobs::SIZES;
@@ -40,11 +41,6 @@ pub struct Meters {
     waits: Family<Labels, Histogram>,
     pub launches: Histogram,
     stops: Family<Labels, Counter>,
-}
-
-/// For what should take a millisecond, and may take seconds.
-pub fn latencies() -> Histogram {
-    Histogram::new([0.000_25, 0.001, 0.002_5, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0])
 }
 
 fn waits() -> Histogram {

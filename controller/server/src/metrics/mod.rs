@@ -21,7 +21,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
-pub(crate) use meters::{Meters, latencies};
+pub(crate) use meters::Meters;
 use rackem_discovery::service::{METRICS, METRICS_TYPE, refusal, token};
 use rackem_discovery::{Error, Result};
 use rackem_scheduler::{Forecast, standings};

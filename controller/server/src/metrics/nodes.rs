@@ -8,7 +8,7 @@ use rackem_scheduler::Capacity;
 use rackem_state::{ChannelId, Domain, Node, State};
 
 use super::sheet::Sheet;
-use crate::api::views;
+use crate::views;
 
 pub const NAMED_BLOCKS: usize = 500;
 pub const NAMED_CONDITIONS: usize = 500;

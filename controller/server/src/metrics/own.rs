@@ -10,8 +10,9 @@ use rustix::time::{ClockId, clock_gettime};
 use super::sheet::Sheet;
 use crate::controller::Controller;
 use crate::leader::Office;
-use crate::probe;
-use crate::raft::{LogId, Metrics};
+use crate::ports::probe;
+use rackem_store::raft::LogId;
+use rackem_store::raft::Metrics;
 
 /// Heartbeats are 50 ms apart.
 const PEER_SILENCE: Duration = Duration::from_secs(2);

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Member;
-use super::peers::Lane;
 use crate::controller::Controller;
+use rackem_peers::Lane;
+use rackem_store::raft::Member;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,17 +25,17 @@ async fn visit(controller: Arc<Controller>, id: u64, member: Member) {
     let Some(theirs) = controller.peers.ask_address(&member).await else { return };
     if theirs.epoch > own.epoch {
         // Not recorded, so that a restore rehearsed at a wrong address does no lasting harm.
-        crate::fatal(format_args!(
+        rackem_store::fatal(format_args!(
             "{} has been restored or recovered into epoch {}, and this store is of epoch {}. {}",
             member.name,
             theirs.epoch,
             own.epoch,
-            crate::store::remedy(&controller.store_folder, &format!("{}=HOST", own.name))
+            rackem_store::remedy(&controller.store_folder, &format!("{}=HOST", own.name))
         ));
     }
     if theirs.epoch == own.epoch && theirs.members_index > own.joined_at && !theirs.members.contains(&own.controller_id)
     {
-        controller.peers.runs.retire(crate::store::runs::REMOVED);
+        controller.peers.runs.retire(rackem_store::runs::REMOVED);
     }
     let _ = link.meet().await;
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use openraft::Instant;
 use openraft::async_runtime::WatchReceiver;
 
-use super::Metrics;
 use crate::controller::Controller;
-use crate::store::{self, Reader};
+use rackem_store::raft::Metrics;
+use rackem_store::{self as store, Reader};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// A snapshot is due once the log and the rows have grown by the size of the last one, within these bounds. So neither

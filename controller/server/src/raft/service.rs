@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use openraft::ServerState;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
@@ -10,12 +10,15 @@ use rackem_proto::peer::peer_server::Peer;
 use rackem_proto::{api, peer as pb};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Types, Vote, compaction};
-use crate::codec::Wire;
 use crate::controller::Controller;
 use crate::leader::Leadership;
-use crate::pki::{Claims, Holder};
-use crate::store::{self, SnapshotData};
+use crate::raft::compaction;
+use rackem_setup::pki::{Claims, Holder};
+use rackem_store::codec::Wire;
+use rackem_store::raft::Types;
+use rackem_store::raft::Vote;
+use rackem_store::unix_ms;
+use rackem_store::{self as store, SnapshotData};
 
 /// Well inside the interval, after which the next heartbeat is due.
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
@@ -23,10 +26,6 @@ const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
 pub struct PeerService(pub Arc<Controller>);
 
 type Answer<T> = Result<Response<T>, Status>;
-
-pub fn unix_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
-}
 
 fn read<T: Wire<W>, W>(wire: W) -> Result<T, Status> {
     T::from_wire(wire).map_err(|error| Status::invalid_argument(error.to_string()))

@@ -7,7 +7,6 @@ mod call;
 mod cluster;
 mod files;
 mod jobs;
-pub(crate) mod pass;
 mod racks;
 
 use std::sync::Arc;

@@ -84,7 +84,7 @@ impl Change<'_> {
             dependency: self.take_dependency(&dependency, count)?,
             throttled: false,
             ungated_at: None,
-            environment_bytes: if self.state.guards_access() { environment.len() as u64 } else { 0 },
+            environment_bytes: if self.state.at_level(2) { environment.len() as u64 } else { 0 },
             false_starts: None,
             hold_reason: None,
             requeued: None,
@@ -126,7 +126,7 @@ impl Change<'_> {
 
     /// Whether the caller may have so many more pending jobs and bytes. What the cluster requeues is never refused.
     pub(super) fn check_allowance(&self, caller: &Caller, pending: u64, bytes: u64) -> Result<(), Refusal> {
-        let Some(most) = self.state.config().allowance(caller).filter(|_| self.state.guards_access()) else {
+        let Some(most) = self.state.config().allowance(caller).filter(|_| self.state.at_level(2)) else {
             return Ok(());
         };
         let (held, user) = (self.state.holding(&caller.user), &caller.user);
@@ -199,7 +199,7 @@ impl Change<'_> {
                 return Err(Conflict.because(format!("job {name} was submitted with --no-requeue")));
             }
             // Scripts ask from their handler of the time limit's SIGTERM.
-            (JobAction::Requeue, JobState::Stopping) if is_timing_out(&job) && self.state.handles_faults() => {
+            (JobAction::Requeue, JobState::Stopping) if is_timing_out(&job) && self.state.at_level(2) => {
                 let stopped = last_attempt(&mut job).and_then(|attempt| attempt.stopped.as_mut());
                 stopped.into_iter().for_each(|stopped| (stopped.outcome, stopped.by) = (Outcome::Requeued, user()));
             }

@@ -195,7 +195,7 @@ impl Change<'_> {
             match job.attempt().is_some_and(|attempt| attempt.stopped.is_some()) {
                 true => {
                     if outcome == Outcome::NodeFailed {
-                        excuse_failure(&mut job, failure, self.state.handles_faults());
+                        excuse_failure(&mut job, failure, self.state.at_level(2));
                     }
                     self.end_if_stopped(&mut job);
                 }

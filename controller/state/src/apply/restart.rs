@@ -21,7 +21,7 @@ impl Change<'_> {
         let nodes = job.attempt().into_iter().flat_map(|attempt| attempt.with_spares()).map(|one| one.node.clone());
         let mut nodes: Vec<NodeName> = nodes.collect();
         nodes.sort_unstable();
-        job.kept = (self.state.handles_faults() && job.spec.requeue && nodes.len() > 1).then(|| Arc::new(nodes));
+        job.kept = (self.state.at_level(2) && job.spec.requeue && nodes.len() > 1).then(|| Arc::new(nodes));
     }
 
     pub(super) fn has_node_in_repair(&self, job: &Job) -> bool {
@@ -64,7 +64,7 @@ impl Change<'_> {
     /// try again after a fault of its own.
     pub(super) fn reckon(&mut self, job: &mut Job) -> bool {
         let Some(attempt) = job.attempts.last().cloned() else { return false };
-        let Some(stopped) = attempt.stopped.as_ref().filter(|_| self.state.handles_faults()) else { return false };
+        let Some(stopped) = attempt.stopped.as_ref().filter(|_| self.state.at_level(2)) else { return false };
         let rules = *self.state.restart_rules();
         let (now, ran) = (self.state.now(), attempt.committed_at.map_or(Span::ZERO, |start| stopped.at.since(start)));
         if stopped.outcome == Outcome::NodeFailed

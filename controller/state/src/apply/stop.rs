@@ -27,7 +27,7 @@ impl Change<'_> {
         // A job that is diverted to other nodes waits only if its record says so.
         let pauses = outcome == Outcome::Aborted && blamed.is_empty() && job.false_starts.is_none();
         if let Some(attempt) = last_attempt(&mut job).filter(|_| pauses) {
-            attempt.stopped.iter_mut().for_each(|stopped| stopped.pauses = self.state.handles_faults());
+            attempt.stopped.iter_mut().for_each(|stopped| stopped.pauses = self.state.at_level(2));
         }
         self.save(job);
         Ok(())

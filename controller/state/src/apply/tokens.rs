@@ -79,7 +79,7 @@ impl Change<'_> {
         }
         let now = self.state.now();
         let is_old = |token: &Token| token.expires_at.is_some_and(|end| now.since(end) > limits::EXPIRED_TOKENS_KEPT);
-        if self.state.guards_access() && self.state.tokens.len() >= limits::TOKENS && !self.state.tokens().any(is_old) {
+        if self.state.at_level(2) && self.state.tokens.len() >= limits::TOKENS && !self.state.tokens().any(is_old) {
             return Err(Full.because(format!("the cluster holds its limit of {} tokens", limits::TOKENS)));
         }
         self.drop_tokens(is_old);

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use rackem_text::Span;
-use rackem_text::quantity::{MIB, parse_size, show_size};
+use rackem_text::quantity::parse_size;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{Config, Entry, a_second_or_more, quoted};
+use super::{Config, a_second_or_more};
 use crate::{Caller, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,16 +32,6 @@ fn certificate_lifetime<'de, D: Deserializer<'de>>(from: D) -> Result<Span, D::E
     match (Span::unambiguous(from)?, limits::MIN_CERTIFICATE_LIFETIME) {
         (span, least) if span < least => Err(de::Error::custom(format!("{span} is below the minimum of {least}"))),
         (span, _) => Ok(span),
-    }
-}
-
-impl Access {
-    pub(super) fn entries(&self) -> Vec<Entry> {
-        vec![
-            ("token_lifetime", quoted(&self.token_lifetime)),
-            ("login_lifetime", quoted(&self.login_lifetime)),
-            ("certificate_lifetime", quoted(&self.certificate_lifetime)),
-        ]
     }
 }
 
@@ -132,17 +122,6 @@ impl Limits {
             pending_jobs: Some(pending_jobs),
             bytes: Some(bytes),
         }
-    }
-
-    pub(super) fn entries(&self) -> Vec<Entry> {
-        let exactly = |bytes: u64| if bytes.is_multiple_of(MIB) { show_size(bytes) } else { format!("{bytes}B") };
-        let entries = [
-            ("calls_per_second", self.calls_per_second.map(|number| number.to_string())),
-            ("open_calls", self.open_calls.map(|number| number.to_string())),
-            ("pending_jobs", self.pending_jobs.map(|number| number.to_string())),
-            ("bytes", self.bytes.map(|bytes| quoted(&exactly(bytes)))),
-        ];
-        entries.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use rackem_text::Span;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{Entry, a_second_or_more, quoted, zero_or_a_second_or_more};
+use super::{a_second_or_more, zero_or_a_second_or_more};
 use crate::limits;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,18 +47,4 @@ impl Default for Health {
 fn up_to<'de, const MOST: u32, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
     let number = u32::deserialize(from)?;
     if number > MOST { Err(de::Error::custom(format!("{number} is above the maximum of {MOST}"))) } else { Ok(number) }
-}
-
-impl Health {
-    pub(super) fn entries(&self) -> Vec<Entry> {
-        vec![
-            ("drains_per_block", self.drains_per_block.to_string()),
-            ("drains_percent", self.drains_percent.to_string()),
-            ("max_repairs", self.max_repairs.to_string()),
-            ("repair_window", quoted(&self.repair_window)),
-            ("repair_timeout", quoted(&self.repair_timeout)),
-            ("keep_gang", quoted(&self.keep_gang)),
-            ("stall_timeout", quoted(&self.stall_timeout)),
-        ]
-    }
 }

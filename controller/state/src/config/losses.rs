@@ -2,7 +2,7 @@
 
 use rackem_text::excerpt;
 
-use super::{Config, Limits, RuleAction};
+use super::{Config, Limits, RuleAction, show};
 
 /// Bounds a message that names thousands of budgets.
 const NAMES_BYTES: usize = 300;
@@ -15,9 +15,9 @@ fn naming(what: &str, names: &[impl AsRef<str>]) -> Option<String> {
 
 /// The keys that are set in `old` and not in `new`.
 fn dropped(table: &str, old: &Limits, new: &Limits) -> Vec<String> {
-    let kept = new.entries();
-    let gone = old.entries().into_iter().filter(|(key, _)| kept.iter().all(|(other, _)| other != key));
-    gone.map(|(key, _)| format!("{table}.{key}")).collect()
+    let kept = show::limits(new);
+    let set = show::limits(old);
+    set.keys().filter(|key| !kept.contains_key(*key)).map(|key| format!("{table}.{key}")).collect()
 }
 
 impl Config {

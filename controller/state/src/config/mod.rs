@@ -6,6 +6,7 @@ mod health;
 mod losses;
 mod partition;
 mod rule;
+mod show;
 
 pub use access::{Access, Allowance, Limits, UserLimits};
 pub(crate) use budget::Renames;
@@ -15,6 +16,7 @@ pub use partition::Partition;
 use rackem_text::{Error, Span, settings};
 pub use rule::{Condition, Range, Rule, RuleAction};
 use serde::{Deserialize, Deserializer, Serialize, de};
+pub use show::ConfigChange;
 
 use crate::{RestartRules, limits};
 
@@ -145,10 +147,6 @@ fn names_in(entry: &str) -> impl Iterator<Item = String> {
     entry.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|name| !name.is_empty()).map(String::from)
 }
 
-fn quoted(text: &impl ToString) -> String {
-    toml::Value::String(text.to_string()).to_string()
-}
-
 impl Policy {
     const WINDOW: Span = Span::days(7);
     const MAX_MIN_RUNTIME: Span = Span::minutes(8 * 60);
@@ -176,16 +174,6 @@ impl Policy {
     }
 }
 
-/// One key that differs between two configurations, with its TOML values.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ConfigChange {
-    pub key: String,
-    pub old: Option<String>,
-    pub new: Option<String>,
-}
-
-type Entry = (&'static str, String);
-
 impl Config {
     pub fn parse(toml: &[u8]) -> Result<Config, Error> {
         let config: Config = settings::parse(toml, &["partitions", "budgets", "users"])?;
@@ -206,78 +194,6 @@ impl Config {
     /// The partition with this name; with none, the default one, if there are any.
     pub fn partition(&self, name: Option<&str>) -> Option<&Partition> {
         self.partitions.iter().find(|partition| name.map_or(partition.default, |name| partition.name == name))
-    }
-
-    /// Each table's path, its heading, and its keys with their TOML values.
-    fn tables(&self) -> Vec<(String, String, Vec<Entry>)> {
-        let own = &self.policy;
-        let policy = [
-            ("grace", quoted(&own.grace)),
-            ("node_timeout", quoted(&own.node_timeout)),
-            ("lost_timeout", quoted(&own.lost_timeout)),
-            ("start_timeout", quoted(&own.start_timeout)),
-            ("node_backoff", quoted(&own.node_backoff)),
-            ("history", quoted(&own.history)),
-            ("allow_root", own.allow_root.to_string()),
-            ("fence_after", quoted(&own.fence_after)),
-            ("window", quoted(&own.window())),
-            ("max_min_runtime", quoted(&own.max_min_runtime())),
-            ("max_warning", quoted(&own.max_warning())),
-            ("debug_nodes", own.debug_nodes.map_or(quoted(&"auto"), |count| count.to_string())),
-        ];
-        let mut tables = vec![("policy".to_owned(), "[policy]".to_owned(), policy.into())];
-        tables.push(("health".to_owned(), "[health]".to_owned(), self.health.entries()));
-        tables.push(("access".to_owned(), "[access]".to_owned(), self.access.entries()));
-        tables.push(("limits".to_owned(), "[limits]".to_owned(), self.limits.with_defaults().entries()));
-        for UserLimits { user, limits } in &self.users {
-            tables.push((format!("users.{user}"), format!("[users.{}]", quoted(user)), limits.entries()));
-        }
-        for Budget { account, share, managers, members, renamed_from } in &self.budgets {
-            let lists = [("managers", managers), ("members", members)].into_iter().filter(|(_, list)| !list.is_empty());
-            let mut entries = vec![("share", if share.0.is_some() { share.to_string() } else { quoted(share) })];
-            entries.extend(lists.map(|(key, list)| (key, toml::Value::from(list.clone()).to_string())));
-            entries.extend(renamed_from.iter().map(|former| ("renamed_from", quoted(former))));
-            tables.push((format!("budgets.{account}"), format!("[budgets.{}]", quoted(account)), entries));
-        }
-        for Partition { name, nodes, topology, default, default_time } in &self.partitions {
-            let entries = [
-                ("nodes", nodes.as_ref().map(quoted)),
-                ("topology", topology.as_ref().map(quoted)),
-                ("default", Some(default.to_string())),
-                ("default_time", default_time.as_ref().map(quoted)),
-            ];
-            let entries = entries.into_iter().filter_map(|(key, value)| Some((key, value?)));
-            let key = if name.contains('.') { quoted(name) } else { name.clone() };
-            tables.push((format!("partitions.{name}"), format!("[partitions.{key}]"), entries.collect()));
-        }
-        for (number, Rule { when, action, message }) in (1..).zip(&self.rules) {
-            let action = if *action == RuleAction::Warn { "warn" } else { "reject" };
-            let entries = vec![("when", when.to_string()), ("action", quoted(&action)), ("message", quoted(message))];
-            tables.push((format!("rules.{number}"), "[[rules]]".to_owned(), entries));
-        }
-        tables
-    }
-
-    /// Every key, defaults included, in a form that [`Config::parse`] reads back.
-    pub fn to_toml(&self) -> String {
-        let tables = self.tables().into_iter().map(|(_, heading, entries)| {
-            let lines: String = entries.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-            format!("{heading}\n{lines}")
-        });
-        tables.collect::<Vec<_>>().join("\n")
-    }
-
-    pub fn changes_to(&self, new: &Config) -> Vec<ConfigChange> {
-        let mut changes = std::collections::BTreeMap::<String, [Option<String>; 2]>::new();
-        for (side, config) in [self, new].into_iter().enumerate() {
-            for (table, _, entries) in config.tables() {
-                for (key, value) in entries {
-                    changes.entry(format!("{table}.{key}")).or_default()[side] = Some(value);
-                }
-            }
-        }
-        let changed = changes.into_iter().filter(|(_, [old, new])| old != new);
-        changed.map(|(key, [old, new])| ConfigChange { key, old, new }).collect()
     }
 }
 

@@ -1,7 +1,5 @@
 //! Rules that warn about or reject submissions, on the controller and so for every client.
 
-use std::fmt;
-
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{names_in, one_or_more};
@@ -105,33 +103,5 @@ impl<'de> Deserialize<'de> for Range {
         let expected =
             || de::Error::custom(format!("{text} is not a number such as 16, or a range such as \"17-18\" or \"65-\""));
         range.map(|(low, high)| Range { low, high }).ok_or_else(expected)
-    }
-}
-
-impl fmt::Display for Range {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Range { low, high } if low == high => write!(f, "{low}"),
-            Range { low, high: u32::MAX } => write!(f, "\"{low}-\""),
-            Range { low, high } => write!(f, "\"{low}-{high}\""),
-        }
-    }
-}
-
-impl fmt::Display for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let numbers = |ranges: &[Range]| ranges.iter().map(Range::to_string).collect::<Vec<_>>();
-        let texts = |names: &[String]| names.iter().map(super::quoted).collect();
-        let lists = [
-            ("segment", numbers(&self.segment)),
-            ("nodes", numbers(&self.nodes)),
-            ("partition", texts(&self.partition)),
-            ("account", texts(&self.account)),
-        ];
-        let given = lists
-            .iter()
-            .filter(|(_, values)| !values.is_empty())
-            .map(|(key, values)| format!("{key} = [{}]", values.join(", ")));
-        write!(f, "{{ {} }}", given.collect::<Vec<_>>().join(", "))
     }
 }

@@ -235,16 +235,12 @@ fn huge_commands_cannot_fill_the_memory() {
 }
 
 #[test]
-fn commands_wait_for_their_feature_level() {
+fn the_feature_level_only_rises() {
     let mut found = found();
     found.cluster.feature_level = 1;
     let mut bench = Bench::founded(found);
-    let fenced = || submit(JobSpec { fence_after: Some(Span::minutes(1)), ..spec(shape(1, None)) });
-    let refusal = bench.call(caller("owner", Role::User), fenced()).unwrap_err();
-    assert!(refusal.message.starts_with("--fence-after needs feature level 2"), "{refusal}");
     bench.must(Command::RaiseLevel(RaiseLevel { level: 2 }));
     assert!(bench.apply(Command::RaiseLevel(RaiseLevel { level: 1 })).is_err());
-    assert!(bench.call(caller("owner", Role::User), fenced()).is_ok());
 }
 
 #[test]

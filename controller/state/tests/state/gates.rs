@@ -152,19 +152,3 @@ fn a_restore_holds_tasks_and_keeps_their_gates() {
     bench.control(dependent, JobAction::Release).unwrap();
     assert_eq!(queued(&bench), [1]);
 }
-
-#[test]
-fn none_of_it_is_logged_at_the_first_feature_level() {
-    let mut founding = found();
-    founding.cluster.feature_level = 1;
-    let mut bench = Bench::founded(founding);
-    let job = bench.submit(one_gpu());
-    let refusals = [
-        bench.submit_gated(one_gpu(), "1", "").err(),
-        bench.submit_gated(one_gpu(), "", "singleton").err(),
-        bench.submit_gated(JobSpec { begin: Some(Time(1)), ..one_gpu() }, "", "").err(),
-        bench.submit_gated(JobSpec { comment: "a".into(), ..one_gpu() }, "", "").err(),
-        update(&mut bench, Update { priority: Some(1), ..patch(job) }).err(),
-    ];
-    assert!(refusals.into_iter().all(|refusal| refusal.unwrap().message.contains("needs feature level 2")));
-}

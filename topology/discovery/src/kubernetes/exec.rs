@@ -9,8 +9,9 @@ use rackem_text::{Span, excerpt, printable};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::client::{MAX_ANSWER_BYTES, cause};
-use super::{Cluster, Detail, Object, Selector, names};
+use super::patient::cause;
+use super::{Cluster, Collection, Detail, Object, Selector, names};
+use crate::web::MAX_ANSWER_BYTES;
 use crate::{Error, Params, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -41,8 +42,8 @@ impl PodSet {
         PodSet { selector, ..self.clone() }
     }
 
-    pub fn path(&self) -> String {
-        format!("/api/v1/namespaces/{}/pods", self.namespace)
+    pub fn collection(&self) -> Collection {
+        Collection::pods(&self.namespace)
     }
 }
 
@@ -56,7 +57,7 @@ async fn drain(stream: Option<impl AsyncRead + Unpin>) -> Result<String, String>
 
 impl Cluster {
     pub async fn pods(&self, set: &PodSet) -> Result<Vec<Object>> {
-        self.list(&set.path(), &set.selector, Detail::Whole).await
+        self.list(&set.collection(), &set.selector, Detail::Whole).await
     }
 
     /// A ready pod for each node that has one.
@@ -67,7 +68,7 @@ impl Cluster {
 
     /// What a program printed, if it succeeded. The container is chosen as `kubectl` would.
     pub async fn exec(&self, set: &PodSet, pod: &Object, words: &[String]) -> Result<String> {
-        let pods = Api::<Pod>::namespaced(self.client().await?.clone(), &set.namespace);
+        let pods = Api::<Pod>::namespaced(self.clients().await?.streams.clone(), &set.namespace);
         let named = set.container.as_deref().or(pod.annotation("kubectl.kubernetes.io/default-container"));
         let container = named.or(pod.spec.containers.first().map(|container| &*container.name)).map(Into::into);
         let run = async {

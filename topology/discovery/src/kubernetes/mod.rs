@@ -4,11 +4,12 @@ mod client;
 mod exec;
 pub mod names;
 mod object;
+mod patient;
 mod selector;
 mod watch;
 mod write;
 
-pub use client::{Cluster, Detail, NODES};
+pub use client::{Cluster, Collection, Detail};
 pub use exec::PodSet;
 pub use object::Object;
 pub use selector::Selector;

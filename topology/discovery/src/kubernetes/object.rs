@@ -1,6 +1,11 @@
 //! The few fields that we read of any Kubernetes object, and what they say about a node or a pod.
 
-use serde::Deserialize;
+use std::borrow::Cow;
+
+use kube::api::{ApiResource, ObjectMeta};
+use kube::core::DynamicResourceScope;
+use kube::{Resource, ResourceExt};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::names::{INSTANCE_ANNOTATION, Labels, REGION_ANNOTATION, REGION_LABEL};
@@ -14,21 +19,52 @@ const NO_CLUSTER: &str = "00000000-0000-0000-0000-000000000000";
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Object {
-    pub metadata: Metadata,
+    #[serde(deserialize_with = "lean")]
+    metadata: ObjectMeta,
     pub spec: Spec,
     status: Status,
     /// A ConfigMap's.
     pub data: Labels,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
-    name: String,
-    pub labels: Labels,
-    pub annotations: Labels,
-    pub resource_version: String,
-    pub deletion_timestamp: Option<String>,
+fn lean<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
+    ObjectMeta::deserialize(from).map(|metadata| Object::from(metadata).metadata)
+}
+
+impl From<ObjectMeta> for Object {
+    fn from(metadata: ObjectMeta) -> Object {
+        // The record of who manages each field is most of its size.
+        Object { metadata: ObjectMeta { managed_fields: None, ..metadata }, ..Object::default() }
+    }
+}
+
+impl Resource for Object {
+    type DynamicType = ApiResource;
+    type Scope = DynamicResourceScope;
+
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        resource.group.as_str().into()
+    }
+
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        resource.version.as_str().into()
+    }
+
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        resource.kind.as_str().into()
+    }
+
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        resource.plural.as_str().into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -70,16 +106,20 @@ fn value<'a>(map: &'a Labels, key: &str) -> Option<&'a str> {
 
 impl Object {
     pub fn name(&self) -> &str {
-        &self.metadata.name
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_being_deleted(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
     }
 
     /// Empty is as good as missing.
     pub fn label(&self, key: &str) -> Option<&str> {
-        value(&self.metadata.labels, key)
+        value(self.labels(), key)
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        value(&self.metadata.annotations, key)
+        value(self.annotations(), key)
     }
 
     /// The NVLink domain in a label. GPUs that are in none report a cluster of all zeros.

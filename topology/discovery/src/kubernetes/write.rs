@@ -1,63 +1,73 @@
 //! Sends many changes at once, and carries on past those that the server refuses.
 
 use futures_util::{StreamExt, stream};
-use http::{Method, StatusCode};
+use http::StatusCode;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use rackem_text::count;
 use serde_json::Value;
 
-use super::client::{Call, accepted};
-use super::{Cluster, Detail};
+use super::client::{failure, status};
+use super::{Cluster, Collection};
 use crate::error::may_pass;
-use crate::web::Answer;
 use crate::{Error, Result};
 
 /// After so many writes in a row have used up their tries, the trouble is the server's.
 const MAX_OUTAGES: usize = 64;
 const FAILURES_QUOTED: usize = 3;
 
+/// A change to the object with this name.
 pub enum Write {
-    /// An object in this collection.
     Create(String, Value),
-    /// A JSON merge patch of the object at this path.
+    /// A JSON merge patch.
     Patch(String, Value),
     Delete(String),
 }
 
-impl Cluster {
-    async fn change(&self, method: Method, target: &str, body: Option<&Value>) -> Result<Answer> {
-        self.answer(&Call { method, target, body, detail: Detail::Metadata }).await
-    }
-
-    /// `None` if the object has gone since it was listed.
-    async fn write(&self, write: Write) -> Result<Option<Answer>> {
-        let answer = match write {
-            Write::Create(collection, object) => {
-                let path = format!("{collection}/{}", object["metadata"]["name"].as_str().unwrap_or_default());
-                let answer = self.change(Method::POST, &collection, Some(&object)).await?;
-                if answer.status != StatusCode::CONFLICT {
-                    return Ok(Some(answer));
-                }
+/// Gives the call that it made last, and how that went.
+async fn send(client: &kube::Client, collection: &Collection, write: Write) -> (String, kube::Result<()>) {
+    let (api, path) = (collection.api(client), collection.path());
+    let (name, patch) = match write {
+        Write::Patch(name, patch) => (name, patch),
+        Write::Delete(name) => {
+            return (format!("DELETE {path}/{name}"), api.delete(&name, &DeleteParams::default()).await.map(drop));
+        }
+        Write::Create(name, object) => {
+            // `Api::create` takes the type that it reads, and ours has only a few fields.
+            let request = kube::core::Request::new(&path).create(&PostParams::default(), object.to_string().into());
+            match async { client.request_text(request.map_err(kube::Error::BuildRequest)?).await }.await {
                 // Someone was quicker, or the answer to an earlier try was lost.
-                self.change(Method::PATCH, &path, Some(&object)).await?
+                Err(error) if status(&error) == Some(StatusCode::CONFLICT) => (name, object),
+                created => return (format!("POST {path}"), created.map(drop)),
             }
-            Write::Patch(path, patch) => self.change(Method::PATCH, &path, Some(&patch)).await?,
-            Write::Delete(path) => self.change(Method::DELETE, &path, None).await?,
-        };
-        Ok(Some(answer).filter(|answer| answer.status != StatusCode::NOT_FOUND))
-    }
+        }
+    };
+    let patched = api.patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await;
+    (format!("PATCH {path}/{name}"), patched.map(drop))
+}
 
+impl Cluster {
     /// How many objects changed. A failure is reported once the others have been tried.
-    pub async fn write_all(&self, writes: Vec<Write>) -> Result<usize> {
+    pub async fn write_all(&self, writes: Vec<(Collection, Write)>) -> Result<usize> {
+        let client = &self.clients().await?.calls;
         let (total, mut done, mut failures, mut outages) = (writes.len(), 0, Vec::new(), 0);
-        let mut answers = stream::iter(writes).map(|write| self.write(write)).buffer_unordered(self.concurrency);
+        let calls = stream::iter(writes).map(|(collection, write)| {
+            let client = client.clone();
+            async move {
+                let is_new = matches!(write, Write::Create(..));
+                (is_new, send(&client, &collection, write).await)
+            }
+        });
+        let mut answers = calls.buffer_unordered(self.concurrency);
         while outages < MAX_OUTAGES
-            && let Some(answer) = answers.next().await
+            && let Some((is_new, (call, outcome))) = answers.next().await
         {
-            let Some(answer) = answer.transpose() else { continue };
-            outages = if answer.as_ref().is_ok_and(|answer| !may_pass(answer.status)) { 0 } else { outages + 1 };
-            match answer.and_then(accepted) {
-                Ok(_) => done += 1,
-                Err(error) => failures.push(error.message),
+            let is_outage = outcome.as_ref().is_err_and(|error| status(error).is_none_or(may_pass));
+            outages = if is_outage { outages + 1 } else { 0 };
+            match outcome {
+                Ok(()) => done += 1,
+                // It has gone since it was listed.
+                Err(error) if !is_new && status(&error) == Some(StatusCode::NOT_FOUND) => {}
+                Err(error) => failures.push(failure(&call, &error).message),
             }
         }
         if failures.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use saphyr_parser::{Event, Parser, ScalarStyle};
+use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError};
 
 use super::Place;
 use crate::Error;
@@ -35,9 +35,13 @@ struct Open {
     items: Vec<Node>,
 }
 
-fn syntax_error(file: &Place, text: &str, error: &saphyr_parser::ScanError) -> Error {
+fn syntax_error(file: &Place, text: &str, error: &ScanError) -> Error {
     let has_tab = |line: &str| line[..line.len() - line.trim_start().len()].contains('\t');
-    match text.lines().position(has_tab).filter(|_| error.info().contains("tab")) {
+    let is_of_tabs = matches!(
+        error.kind(),
+        ErrorKind::TabNotAllowed | ErrorKind::TabInBlockIndentation | ErrorKind::TabInIndentation
+    );
+    match text.lines().position(has_tab).filter(|_| is_of_tabs) {
         Some(line) => file.at(line + 1).error("this line is indented with a tab, and YAML takes only spaces"),
         None => file.at(error.marker().line()).error(format!("this is not YAML: {}", error.info())),
     }
@@ -69,7 +73,7 @@ pub fn parse(file: &Place, text: &str) -> Result<Vec<Node>, Error> {
                 total += node.weight;
                 (node.clone(), 0)
             }
-            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+            Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
                 if open.len() >= MAX_DEPTH {
                     return Err(place.error(format!("this is nested more than {MAX_DEPTH} deep")));
                 }

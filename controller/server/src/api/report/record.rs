@@ -8,7 +8,7 @@ use rackem_accounting::{Outage, Record, Repair, Run, Team};
 use rackem_state::{Attempt, Job, JobId, JobState, Outcome, State, Time};
 use tonic::Status;
 
-use crate::store::Rows;
+use rackem_store::Rows;
 
 /// Bounds the memory of one report.
 const MAX_JOBS: usize = 3_000_000;

@@ -27,8 +27,11 @@ pub use self::callers::Callers;
 use self::callers::{Presence, Present};
 use self::relay::Relay;
 use self::supervisors::Supervisors;
-use super::{Answers, Context, tasks, topology};
-use crate::journal::Deed;
+use super::environment::check_environment;
+use super::{Answers, Context};
+use crate::views::{description, topology};
+use rackem_store::codec::Wire;
+use rackem_store::journal::Deed;
 
 const KEY_BYTES: usize = 64;
 /// For a node to pass a signal on.
@@ -144,7 +147,7 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
         return Ok(node::Allot { key, ends_job: spec.ends_job, ..Default::default() });
     }
     let environment = spec.environment.get_or_insert_default();
-    tasks::check_environment(environment)?;
+    check_environment(environment)?;
     if !environment.script.is_empty() {
         return Err("a script is for a batch job, and not for a step".into());
     }
@@ -154,20 +157,21 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
     if let Some((what, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
         return Err(format!("a step cannot have 0 {what}"));
     }
-    let as_first = Step {
+    spec.output = description::file(std::mem::take(&mut spec.output));
+    spec.error = description::file(std::mem::take(&mut spec.error));
+    let as_first = node::Step {
         command: spec.command.clone(),
         working_dir: if spec.working_dir.is_empty() { "/".into() } else { spec.working_dir.clone() },
-        environment: Digest::of(b""),
-        output: tasks::file(&spec.output),
+        environment: Digest::of(b"").0.to_vec(),
+        output: spec.output.clone(),
         separate_stderr: true,
         tasks_per_node: shape.tasks_per_node.unwrap_or(1),
-        kind: None,
-        error: tasks::file(&spec.error),
-        open_mode: tasks::open_mode(spec.open_mode)?,
-        container: spec.container.as_ref().map(tasks::container),
+        kind: pb::JobKind::Unspecified.into(),
+        error: spec.error.clone(),
+        open_mode: spec.open_mode,
+        container: spec.container.clone(),
     };
-    as_first.validate()?;
-    (spec.output, spec.error) = (as_first.output.unwrap_or_default(), as_first.error.unwrap_or_default());
+    Step::from_wire(as_first).map_err(|error| error.to_string())?.validate()?;
     let names = |list: &mut String| match topology::hosts(state, &std::mem::take(list))? {
         names if names.len() > limits::NODES_PER_JOB as usize => {
             Err(format!("a step's hostlists can each name at most {} nodes", limits::NODES_PER_JOB))

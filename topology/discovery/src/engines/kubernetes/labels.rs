@@ -1,12 +1,13 @@
 //! The `k8s` engine: each node's switches and NVLink domain, as its labels.
 
 use async_trait::async_trait;
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::{Nodes, difference};
 use crate::engines::{Engine, Published};
 use crate::kubernetes::names::{self, DOMAIN_LABEL, Labels, SUB_DOMAIN_LABEL, TIER_LABEL};
-use crate::kubernetes::{NODES, Object, Write};
+use crate::kubernetes::{Collection, Object, Write};
 use crate::providers::cloud::Cloud;
 use crate::{Error, Instance, Member, Model, Nudge, Params, Result};
 
@@ -43,7 +44,7 @@ impl Labeller {
     /// Those of a node's labels that are ours to write.
     fn current(&self, node: &Object) -> Labels {
         let keys = self.tier_keys.iter().chain(&self.domain_keys);
-        keys.filter_map(|key| Some((key.clone(), node.metadata.labels.get(key)?.clone()))).collect()
+        keys.filter_map(|key| Some((key.clone(), node.labels().get(key)?.clone()))).collect()
     }
 
     fn wanted(&self, node: &Object, instance: &Instance) -> Labels {
@@ -53,11 +54,11 @@ impl Labeller {
         tiers.chain(domains).map(|(key, value)| (key.clone(), names::label_value(value))).collect()
     }
 
-    fn patch(&self, node: &Object, instance: &Instance) -> Option<Write> {
+    fn patch(&self, node: &Object, instance: &Instance) -> Option<(Collection, Write)> {
         let wanted = self.wanted(node, instance);
         let labels = difference(&json!(self.current(node)), &json!(wanted))?;
         let patch = json!({"metadata": {"labels": labels, "annotations": {SEAL: seal(&wanted)}}});
-        Some(Write::Patch(format!("{NODES}/{}", node.name()), patch))
+        Some((Collection::nodes(), Write::Patch(node.name().into(), patch)))
     }
 
     /// A write of ours changes the seal, or restores the labels that it was made for.

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Open;
 use crate::identity::Directory;
-use crate::kubernetes::{Cluster, Detail, NODES, Object, Selector, names};
+use crate::kubernetes::{Cluster, Collection, Detail, Object, Selector, names};
 use crate::{Error, Instance, Member, Model, Nudge, Params, Result};
 
 pub const ALL: &[(&str, Open)] = &[("k8s", labels::open), ("nfd", nfd::open), ("slinky", slinky::open)];
@@ -38,7 +38,7 @@ impl Nodes {
 
     /// Every node that the model speaks for, with its instance there or else an empty one.
     async fn placed_by(&self, model: &Model) -> Result<Vec<(Object, Instance)>> {
-        let mut pairs = pair(self.cluster.list(NODES, &self.selector, Detail::Metadata).await?, model);
+        let mut pairs = pair(self.cluster.list(&Collection::nodes(), &self.selector, Detail::Metadata).await?, model);
         let matched = pairs.iter().filter(|(_, instance)| !instance.node.is_empty()).count();
         // Only a cloud's id can match what is left over on both sides, and that is not in the metadata.
         if matched < pairs.len().min(model.instances().len()) {
@@ -61,7 +61,7 @@ impl Nodes {
     /// `also` says what else matters of a node, now and before.
     async fn watch(&self, also: impl Fn(&Object, &Object) -> bool + Sync, nudge: &Nudge) {
         let differs = |new: &Object, old: &Object| new.node_differs(old, &self.domain_source) || also(new, old);
-        self.cluster.watch(NODES, &self.selector, &differs, nudge).await;
+        self.cluster.watch(&Collection::nodes(), &self.selector, &differs, nudge).await;
     }
 }
 

@@ -3,17 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
+use kube::ResourceExt;
+use kube::api::{ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{Nodes, difference};
 use crate::engines::{Engine, Published};
 use crate::kubernetes::names::{self, DOMAIN_LABEL, Labels, MAX_VALUE_BYTES, SUB_DOMAIN_LABEL, TIER_LABEL};
-use crate::kubernetes::{Detail, Object, Selector, Write};
+use crate::kubernetes::{Collection, Detail, Object, Selector, Write};
 use crate::providers::cloud::Cloud;
 use crate::{Error, Member, Model, Nudge, Params, Result};
 
-const API: &str = "nfd.k8s-sigs.io/v1alpha1";
+const GROUP: &str = "nfd.k8s-sigs.io";
+const VERSION: &str = "v1alpha1";
 const FEATURE: &str = "topograph.network";
 const OURS: [(&str, &str); 2] = [("app.kubernetes.io/managed-by", "topograph"), ("topograph.run/engine", "nfd")];
 
@@ -49,7 +52,10 @@ impl Wanted {
         let resource = self.kind.to_lowercase();
         let labels = BTreeMap::from_iter(OURS.into_iter().chain([label, ("topograph.run/resource", &resource)]));
         let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
-        self.objects.insert(name, json!({"apiVersion": API, "kind": self.kind, "metadata": metadata, "spec": spec}));
+        self.objects.insert(
+            name,
+            json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": self.kind, "metadata": metadata, "spec": spec}),
+        );
     }
 }
 
@@ -68,8 +74,8 @@ fn patch(old: &Object, new: &Value) -> Option<Value> {
         json!(BTreeMap::from_iter(all.iter().filter(|(key, _)| new["metadata"][field].get(key).is_some())))
     };
     let mut was = new.clone();
-    was["metadata"]["labels"] = ours("labels", &old.metadata.labels);
-    was["metadata"]["annotations"] = ours("annotations", &old.metadata.annotations);
+    was["metadata"]["labels"] = ours("labels", old.labels());
+    was["metadata"]["annotations"] = ours("annotations", old.annotations());
     was["spec"] = match new["spec"].get("features") {
         Some(_) => json!({"features": old.spec.features}),
         None => json!({"featureGroupRules": old.spec.feature_group_rules}),
@@ -111,20 +117,21 @@ impl Nfd {
         Ok([features, groups])
     }
 
-    async fn writes(&self, Wanted { kind, mut objects }: Wanted, cleans_up: bool) -> Result<Vec<Write>> {
-        let path = format!("/apis/{API}/namespaces/{}/{}s", self.namespace, kind.to_lowercase());
+    async fn writes(&self, Wanted { kind, mut objects }: Wanted, cleans_up: bool) -> Result<Vec<(Collection, Write)>> {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, VERSION, kind));
+        let collection = Collection { resource, namespace: Some(self.namespace.clone()) };
         let ours = Selector(OURS.map(|(key, value)| format!("{key}={value}")).join(","));
-        let listed = self.nodes.cluster.list(&path, &ours, Detail::Whole).await;
+        let listed = self.nodes.cluster.list(&collection, &ours, Detail::Whole).await;
         let mut writes = Vec::new();
         for old in listed.map_err(|error| error.within(format!("cannot list NFD's {kind} objects")))? {
-            let path = format!("{path}/{}", old.name());
+            let name = old.name().to_owned();
             writes.extend(match objects.remove(old.name()) {
-                Some(new) => patch(&old, &new).map(|patch| Write::Patch(path, patch)),
-                None => cleans_up.then_some(Write::Delete(path)),
+                Some(new) => patch(&old, &new).map(|patch| Write::Patch(name, patch)),
+                None => cleans_up.then_some(Write::Delete(name)),
             });
         }
-        writes.extend(objects.into_values().map(|object| Write::Create(path.clone(), object)));
-        Ok(writes)
+        writes.extend(objects.into_iter().map(|(name, object)| Write::Create(name, object)));
+        Ok(writes.into_iter().map(|write| (collection.clone(), write)).collect())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
+use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -10,7 +11,7 @@ use super::{Nodes, difference};
 use crate::engines::slurm::{Lookup, Plan, Rendered};
 use crate::engines::slurm_nodes::partition_nodes;
 use crate::engines::{Engine, Published};
-use crate::kubernetes::{NODES, Object, PodSet, Selector, Write, names};
+use crate::kubernetes::{Collection, Object, PodSet, Selector, Write, names};
 use crate::providers::cloud::Cloud;
 use crate::{Error, Instance, Member, Model, Nudge, Params, Result};
 
@@ -98,7 +99,7 @@ impl Slinky {
         let mut pods = self.nodes.cluster.pods(set).await?;
         pods.retain(Object::is_running);
         // The last of a name wins, which should be a pod's replacement.
-        pods.sort_by_key(|pod| (pod.metadata.deletion_timestamp.is_none(), pod.is_ready()));
+        pods.sort_by_key(|pod| (!pod.is_being_deleted(), pod.is_ready()));
         let mut hosts = BTreeMap::new();
         for pod in &pods {
             match slurm_name(pod) {
@@ -156,11 +157,11 @@ impl Slinky {
         }
     }
 
-    fn collection(&self) -> String {
-        format!("/api/v1/namespaces/{}/configmaps", self.pods.namespace)
+    fn collection(&self) -> Collection {
+        Collection::config_maps(&self.pods.namespace)
     }
 
-    fn store(&self, old: Option<&Object>, text: &str) -> Option<Write> {
+    fn store(&self, old: Option<&Object>, text: &str) -> Option<(Collection, Write)> {
         let metadata = json!({"name": self.config_map, "annotations": self.annotations});
         let mut new = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {&self.key: text}});
         let annotations = new["metadata"]["annotations"].as_object_mut()?;
@@ -173,15 +174,19 @@ impl Slinky {
         let now = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         annotations.insert("topograph.run/last-updated".into(), now.into());
         if old.is_some() {
-            return Some(Write::Patch(format!("{}/{}", self.collection(), self.config_map), new));
+            return Some((self.collection(), Write::Patch(self.config_map.clone(), new)));
         }
         annotations.retain(|_, value| !value.is_null());
-        Some(Write::Create(self.collection(), new))
+        Some((self.collection(), Write::Create(self.config_map.clone(), new)))
     }
 }
 
 /// The patches that give each Kubernetes node the places of its pods, and take them from a node that has none.
-fn annotate(pairs: &[(Object, Instance)], hosts: &BTreeMap<String, String>, rendered: &Rendered) -> Vec<Write> {
+fn annotate(
+    pairs: &[(Object, Instance)],
+    hosts: &BTreeMap<String, String>,
+    rendered: &Rendered,
+) -> Vec<(Collection, Write)> {
     let mut places = BTreeMap::<&str, BTreeMap<_, &str>>::new();
     for (name, paths) in &rendered.paths {
         for path in paths {
@@ -191,7 +196,10 @@ fn annotate(pairs: &[(Object, Instance)], hosts: &BTreeMap<String, String>, rend
     let patch = |(node, _): &(Object, Instance)| {
         let place = places.get(node.name()).map(|paths| Vec::from_iter(paths.values().copied()).join(","));
         let place = difference(&json!(node.annotation(PLACE)), &json!(place))?;
-        Some(Write::Patch(format!("{NODES}/{}", node.name()), json!({"metadata": {"annotations": {PLACE: place}}})))
+        Some((
+            Collection::nodes(),
+            Write::Patch(node.name().into(), json!({"metadata": {"annotations": {PLACE: place}}})),
+        ))
     };
     pairs.iter().filter_map(patch).collect()
 }
@@ -202,7 +210,7 @@ impl Engine for Slinky {
         let (cluster, mut warnings) = (&self.nodes.cluster, Vec::new());
         let (pairs, hosts) = (self.nodes.placed_by(model).await?, self.hosts(&self.pods, &mut warnings).await?);
         let (model, found) = (self.rename(&pairs, &hosts)?, self.members_by_topology().await?);
-        let old = cluster.get(&format!("{}/{}", self.collection(), self.config_map)).await?;
+        let old = cluster.get(&self.collection(), &self.config_map).await?;
         let stored = old.as_ref().and_then(|old| old.data.get(&self.key)).map(String::as_str);
         // Only a text with the nodes in it can tell which block a renamed domain was.
         let previous = if self.update == Update::Full { stored.or(remembered) } else { remembered.or(stored) };
@@ -237,11 +245,10 @@ impl Engine for Slinky {
             self.has_dynamic_nodes && new.annotation(PLACE).is_none() && old.annotation(PLACE).is_some()
         };
         let pod_differs = |new: &Object, old: &Object| {
-            (new.is_ready(), new.is_running(), &new.metadata.labels)
-                != (old.is_ready(), old.is_running(), &old.metadata.labels)
+            (new.is_ready(), new.is_running(), new.labels()) != (old.is_ready(), old.is_running(), old.labels())
         };
-        let path = self.pods.path();
-        let pods = self.nodes.cluster.watch(&path, &self.pods.selector, &pod_differs, &nudge);
+        let collection = self.pods.collection();
+        let pods = self.nodes.cluster.watch(&collection, &self.pods.selector, &pod_differs, &nudge);
         tokio::join!(self.nodes.watch(lost_its_place, &nudge), pods);
     }
 }

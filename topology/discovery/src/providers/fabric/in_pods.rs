@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use super::cables::SwitchSelector;
 use super::cliques::{self, KUBERNETES_LABEL, NVIDIA_SMI};
 use super::infiniband::{clique_query, remote_words, survey, with_domains};
-use crate::kubernetes::{Cluster, NODES, Object, PodSet, Selector, names};
+use crate::kubernetes::{Cluster, Collection, Object, PodSet, Selector, names};
 use crate::providers::Provider;
 use crate::{Credentials, Error, Instance, Member, Nudge, Params, Result};
 
@@ -85,6 +85,6 @@ impl Provider for InPods {
 
     async fn watch(&self, nudge: Nudge) {
         let differs = |new: &Object, old: &Object| new.node_differs(old, &self.clique_label);
-        self.cluster.watch(NODES, &self.nodes, &differs, &nudge).await;
+        self.cluster.watch(&Collection::nodes(), &self.nodes, &differs, &nudge).await;
     }
 }

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use http::StatusCode;
+use kube::ResourceExt;
 use rackem_topology::Tree;
 use serde::Deserialize;
 
 use super::{Open, Provider};
 use crate::kubernetes::names::{self, Labels};
-use crate::kubernetes::{Cluster, NODES, Object, Selector};
+use crate::kubernetes::{Cluster, Collection, Object, Selector};
 use crate::{Error, Instance, Member, Nudge, Params, Result, Tier};
 
 pub const ALL: &[(&str, Open)] = &[
@@ -98,7 +99,7 @@ impl NodeLabels {
         let labelled: Result<_, _> =
             self.tier_keys.iter().map(|key| node.label(key).map(Tier::from).ok_or(key)).collect();
         let tiers = match (&self.fabric, labelled) {
-            (Fabric::Crusoe, _) => crusoe_tiers(&node.metadata.labels),
+            (Fabric::Crusoe, _) => crusoe_tiers(node.labels()),
             (Fabric::Labels(OnMissing::Fail), Err(key)) => {
                 return Err(Error::upstream(format!("node {} has no label {key}", node.name())));
             }
@@ -137,6 +138,6 @@ impl Provider for NodeLabels {
     async fn watch(&self, nudge: Nudge) {
         let differs =
             |new: &Object, old: &Object| new.node_differs(old, self.tier_keys.iter().chain([&self.domain_key]));
-        self.cluster.watch(NODES, &self.selector, &differs, &nudge).await;
+        self.cluster.watch(&Collection::nodes(), &self.selector, &differs, &nudge).await;
     }
 }

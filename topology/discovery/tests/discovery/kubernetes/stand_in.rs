@@ -29,11 +29,21 @@ struct Watcher {
     events: mpsc::UnboundedSender<Value>,
 }
 
+impl Watcher {
+    fn tell(&self, path: &str, event: &Value) {
+        if path.starts_with(&self.collection) && selects(&self.selector, &event["object"]) {
+            let _ = self.events.send(event.clone());
+        }
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// By path.
     objects: BTreeMap<String, Value>,
     version: u64,
+    /// One for each version: the object's path, and the event.
+    history: Vec<(String, Value)>,
     watchers: Vec<Watcher>,
     fault: Option<Fault>,
     exec: Option<Exec>,
@@ -71,7 +81,10 @@ impl StandIn {
     }
 
     /// Ends every watch as a server does that has forgotten its version.
-    pub fn expire_watches(&self) {
+    pub async fn expire_watches(&self) {
+        while self.state.lock().unwrap().watchers.is_empty() {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
         for watcher in self.state.lock().unwrap().watchers.drain(..) {
             let _ = watcher.events.send(json!({"type": "ERROR", "object": {"code": 410, "message": "too old"}}));
         }
@@ -112,7 +125,10 @@ async fn serve(state: Arc<Mutex<State>>, request: Request) -> Response {
     match (head.method, state.objects.get(path).cloned()) {
         (Method::GET, _) if !all("watch").is_empty() => {
             let (events, mut receiver) = mpsc::unbounded_channel();
-            state.watchers.push(Watcher { collection: path.into(), selector, events });
+            let watcher = Watcher { collection: path.into(), selector, events };
+            let since: usize = all("resourceVersion").concat().parse().unwrap();
+            state.history[since..].iter().for_each(|(path, event)| watcher.tell(path, event));
+            state.watchers.push(watcher);
             let line = |event: Value| Ok::<_, String>(format!("{event}\n"));
             let lines =
                 futures_util::stream::poll_fn(move |task| receiver.poll_recv(task).map(|event| event.map(line)));
@@ -123,7 +139,10 @@ async fn serve(state: Arc<Mutex<State>>, request: Request) -> Response {
                 .objects
                 .iter()
                 .filter(|(key, object)| key.starts_with(&format!("{path}/")) && selects(&selector, object));
-            let is_metadata = head.headers["accept"].to_str().unwrap().contains("as=PartialObjectMetadataList");
+            let is_metadata = head
+                .headers
+                .get("accept")
+                .is_some_and(|kinds| kinds.to_str().unwrap().contains("as=PartialObjectMetadataList"));
             let shown =
                 |object: &Value| if is_metadata { json!({"metadata": object["metadata"]}) } else { object.clone() };
             let start: usize = all("continue").concat().parse().unwrap_or(0);
@@ -154,11 +173,9 @@ impl State {
     fn record(&mut self, event: &str, path: &str, mut object: Value) -> Response {
         self.version += 1;
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
-        for Watcher { collection, selector, events } in &self.watchers {
-            if path.starts_with(collection) && selects(selector, &object) {
-                let _ = events.send(json!({"type": event, "object": object}));
-            }
-        }
+        let told = json!({"type": event, "object": object});
+        self.watchers.iter().for_each(|watcher| watcher.tell(path, &told));
+        self.history.push((path.into(), told));
         match event {
             "DELETED" => self.objects.remove(path),
             _ => self.objects.insert(path.into(), object.clone()),

@@ -101,8 +101,8 @@ async fn a_watch_outlasts_failures_and_nudges_once_after_the_gap() {
     let server = StandIn::with_site().await;
     let mut nudges = Nudges::from_engine(&server, "k8s", json!({})).await;
     let mut answers = vec![refusal(403, "not yet"), refusal(503, "starting")];
-    server.on_call(move |call| if call.contains("watch=1") { answers.pop() } else { None });
-    server.expire_watches();
+    server.on_call(move |call| if call.contains("watch=true") { answers.pop() } else { None });
+    server.expire_watches().await;
     nudges.expect("started").await;
     server.delete(&format!("{NODES}/n1")).await;
     nudges.expect("n1 went").await;

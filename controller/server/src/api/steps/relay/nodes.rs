@@ -7,7 +7,7 @@ use rackem_proto::api::{self as pb, StepEnd, StepInput, StepLayout};
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self, StepProgress};
-use rackem_proto::slurm;
+use rackem_slurm_variables as slurm;
 use rackem_state::NodeName;
 use rackem_topology::hostlist;
 use tokio::sync::mpsc;
@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use super::{RETRY_INTERVAL, Relay, failed};
 use crate::api::steps::gang::Gang;
-use crate::api::views;
 use crate::link::Tunnel;
+use crate::views;
 
 const JOB_ENDED: &str = "the job has ended there";
 

@@ -78,37 +78,49 @@ impl Api for Aws {
         let ids = wanted.iter().zip(1..).map(|(member, number)| (format!("InstanceId.{number}"), member.id()));
         let (ids, all) = (Vec::from_iter(ids), [("MaxResults".into(), self.page_size.as_str())]);
         let (url, keys) = (&url, &keys);
-        let describe = |choice| all_pages(move |token| self.page(url, region, keys, choice, token));
-        match describe(if can_name && !ids.is_empty() { &ids[..] } else { &all }).await {
+        let describe = |choice| {
+            all_pages(move |token| async move { instances(self.ask(url, region, keys, choice, token).await?) })
+        };
+        if can_name && !ids.is_empty() {
+            let answer = self.ask(url, region, keys, &ids, None).await?;
             // One instance that has been terminated fails a call that names it.
-            Err(error) if error.message.contains("InvalidInstanceID.") => describe(&all).await,
-            outcome => outcome,
+            if !error_code(&answer).is_some_and(|code| code.starts_with("InvalidInstanceID.")) {
+                return match instances(answer)? {
+                    (instances, None) => Ok(instances),
+                    (_, Some(_)) => describe(&ids[..]).await,
+                };
+            }
         }
+        describe(&all).await
     }
 }
 
 impl Aws {
-    async fn page(
+    async fn ask(
         &self,
         url: &Url,
         region: &str,
         keys: &Keys,
         choice: &[(String, &str)],
         token: Option<String>,
-    ) -> Result<(Vec<Instance>, Option<String>)> {
+    ) -> Result<Answer> {
         let mut form = vec![("Action", "DescribeInstanceTopology"), ("Version", "2016-11-15")];
         form.extend(choice.iter().map(|(key, value)| (key.as_str(), *value)));
         form.extend(token.as_deref().map(|token| ("NextToken", token)));
-        let answer = self.web.answer(|client| signed(client.post(url.clone()).form(&form), keys, region)).await?;
-        let Reply::Page { instance_set, next_token } = xml(answer)?;
-        let instance = |item: Item| Instance {
-            id: item.instance_id,
-            tiers: tiers(item.network_node_set.item.into_iter().rev()),
-            domain: present(item.capacity_block_id),
-            ..Instance::default()
-        };
-        Ok((instance_set.item.into_iter().map(instance).collect(), next_token))
+        self.web.answer(|client| signed(client.post(url.clone()).form(&form), keys, region)).await
     }
+}
+
+/// A page's, and the next page's token.
+fn instances(answer: Answer) -> Result<(Vec<Instance>, Option<String>)> {
+    let Reply::Page { instance_set, next_token } = xml(answer)?;
+    let instance = |item: Item| Instance {
+        id: item.instance_id,
+        tiers: tiers(item.network_node_set.item.into_iter().rev()),
+        domain: present(item.capacity_block_id),
+        ..Instance::default()
+    };
+    Ok((instance_set.item.into_iter().map(instance).collect(), next_token))
 }
 
 fn service_url(configured: Option<&Url>, service: &str, region: &str) -> Result<Url> {

@@ -1,0 +1,192 @@
+//! Every flag of every command, and what becomes of it. `--help` and the table in `docs/slurm.md` are made from this.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Support {
+    Works,
+    /// It asks for what is done anyway.
+    Always,
+    Warns,
+    Refused,
+}
+
+#[derive(Debug)]
+pub struct Row {
+    pub commands: &'static str,
+    pub support: Support,
+    /// Such as `-N/--nodes= --exclusive[=] -H/--hold`.
+    pub flags: &'static str,
+    /// For a flag that warns or is refused, this is the reason that the user is given.
+    pub note: &'static str,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Takes {
+    Nothing,
+    Value,
+    /// Only if it is attached.
+    Perhaps,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Flag {
+    pub long: &'static str,
+    pub short: Option<char>,
+    pub takes: Takes,
+    pub row: &'static Row,
+}
+
+impl Row {
+    pub fn flags(&'static self) -> impl Iterator<Item = Flag> {
+        self.flags.split_whitespace().map(move |word| {
+            let (short, long) = word.split_once("--").unwrap_or_default();
+            let (long, takes) = match (long.strip_suffix("[=]"), long.strip_suffix('=')) {
+                (Some(long), _) => (long, Takes::Perhaps),
+                (_, Some(long)) => (long, Takes::Value),
+                _ => (long, Takes::Nothing),
+            };
+            Flag { long, short: short.chars().nth(1), takes, row: self }
+        })
+    }
+
+    pub fn verdict(&self) -> &'static str {
+        match self.support {
+            Works | Always => "works",
+            Warns => "warns",
+            Refused => "refused",
+        }
+    }
+}
+
+pub fn rows(command: &str) -> impl Iterator<Item = &'static Row> {
+    TABLE.iter().filter(move |row| row.commands == ALL || row.commands.split(' ').any(|one| one == command))
+}
+
+pub fn is_rackems_own(long: &str) -> bool {
+    TABLE.iter().filter(|row| row.note == RACKEMS_OWN).flat_map(Row::flags).any(|flag| flag.long == long)
+}
+
+use Support::{Always, Refused, Warns, Works};
+
+const fn row(commands: &'static str, support: Support, flags: &'static str, note: &'static str) -> Row {
+    Row { commands, support, flags, note }
+}
+
+/// The note of the flags that are read as `rackem submit` reads them.
+const RACKEMS_OWN: &str = "rackem's own, as in `rackem submit`";
+const ALL: &str = "all";
+const JOB: &str = "sbatch srun salloc";
+const TASKS: &str = "sbatch srun";
+const LISTS: &str = "squeue sinfo sacct scontrol";
+
+#[rustfmt::skip]
+static TABLE: &[Row] = &[
+    row(ALL, Works, "--help --usage -V/--version", ""),
+    row(ALL, Warns, "-v/--verbose", "there is nothing more to print"),
+    row(ALL, Refused, "-M/--clusters=", "RACKEM_CONFIG chooses the cluster"),
+
+    row(JOB, Works, "-N/--nodes= -n/--ntasks= --ntasks-per-node= --tasks-per-node= --ntasks-per-gpu=", "a range of nodes gets the least that will do"),
+    row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only, of one [type](jobs.md#features-and-gpu-types); a type warns if no node states one"),
+    row(JOB, Works, "-C/--constraint=", "[features](jobs.md#features-and-gpu-types), with no counts or brackets; it warns if no node has any"),
+    row(JOB, Works, "-c/--cpus-per-task= --cpus-per-gpu= --mincpus= -O/--overcommit --mem= --mem-per-cpu= --mem-per-gpu=", ""),
+    row(JOB, Works, "--gpu-bind=", "`none`, with which tasks see each other's GPUs; any other warns"),
+    row(JOB, Works, "--exclusive[=]", "`user` and `mcs` take whole nodes too"),
+    row(JOB, Works, "--segment= --spread-segments --consolidate-segments -w/--nodelist= -F/--nodefile= -x/--exclude=", ""),
+    row(JOB, Works, "--network=", "`unique-channel-per-segment`; any other value warns"),
+    row(JOB, Works, "-m/--distribution=", "`block` or `cyclic` over nodes; `plane`, `arbitrary` and the parts for sockets and cores warn"),
+    row(JOB, Works, "-J/--job-name= -p/--partition= -A/--account= -t/--time= -D/--chdir= --comment= -Q/--quiet", ""),
+    row(JOB, Works, "-b/--begin= -d/--dependency= -H/--hold --priority= --nice[=]", "a nice value is taken off the priority"),
+    row(JOB, Works, "--signal=", "`R:` warns"),
+    row(JOB, Works, "--wckey=", "sets SLURM_WCKEY; reports are by account"),
+    row(JOB, Works, "--min-runtime= --grace= --bandwidth= --fence-after= --start-timeout=  --stall-timeout=", RACKEMS_OWN),
+    row("sbatch", Works, "--spares= --requeue-on= --max-attempts= --request-id=", RACKEMS_OWN),
+    row("sbatch", Works, "-a/--array= --wrap= --parsable -W/--wait --requeue --no-requeue --ignore-pbs", ""),
+    row(TASKS, Works, "-o/--output= -e/--error= --open-mode= --export=", ""),
+    row(TASKS, Works, "-i/--input=", "srun takes `all`, `none`, `0` or one file; sbatch only `/dev/null`"),
+    row(TASKS, Works, "--container-image= --container-mounts= --container-workdir= --container-name= --container-env= --container-mount-home --no-container-mount-home --container-remap-root --no-container-remap-root --container-writable --container-readonly", ""),
+    row(TASKS, Always, "--no-container-entrypoint", ""),
+    row("srun", Works, "--jobid= --overlap --exact --whole -r/--relative= --pty -l/--label -u/--unbuffered -K/--kill-on-bad-exit[=] -W/--wait=", ""),
+    row("srun", Works, "--mpi=", "`none`; `pmix` and any other warn and run, with no PMI server"),
+    row("srun", Works, "--cpu-bind= --cpu_bind=", "`none`, `mask_cpu:` and `map_cpu:`; `cores` and the like warn and run unbound"),
+    row("srun", Works, "--propagate[=]", "inside a job, where the default is all; MEMLOCK is always unlimited"),
+    row("salloc", Works, "--no-shell", ""),
+    row("salloc", Always, "--no-bell", ""),
+    row(JOB, Warns, "-q/--qos=", "budgets and --min-runtime take the place of a QOS"),
+    row(JOB, Warns, "--reservation=", "a reservation's nodes go to the jobs of its account"),
+    row(JOB, Warns, "--prefer= --tmp=", "nodes are not chosen by preferences or disks; use --constraint or a partition"),
+    row(JOB, Warns, "--switches= --contiguous --spread-job --use-min-nodes", "--segment says what must be close together"),
+    row(JOB, Warns, "--mail-type= --mail-user=", "no mail is sent"),
+    row(JOB, Warns, "--hint= --threads-per-core= --cores-per-socket= --sockets-per-node= -B/--extra-node-info= --ntasks-per-core= --ntasks-per-socket= -S/--core-spec= --thread-spec= --mem-bind= --tres-bind= --gres-flags=", "only srun's --cpu-bind binds tasks"),
+    row(JOB, Warns, "--cpu-freq= --gpu-freq= --profile= --acctg-freq=", "clocks are not set, and tasks are not profiled"),
+    row(JOB, Warns, "-s/--oversubscribe", "jobs never share a GPU or a CPU"),
+    row(JOB, Warns, "--time-min=", "the time limit is never lowered"),
+    row(JOB, Warns, "-k/--no-kill[=]", "a node's fault stops the whole gang"),
+    row(JOB, Warns, "-L/--licenses= --mcs-label= --extra=", "the cluster keeps no such record"),
+    row(JOB, Warns, "--wait-all-nodes=", "a job starts only when all of its nodes are ready"),
+    row("sbatch", Warns, "--propagate[=]", "the script gets the node's resource limits, and srun passes on the script's"),
+    row("sbatch", Warns, "--get-user-env[=]", "no login shell is run; begin the script with #!/bin/bash -l"),
+    row("sbatch", Warns, "--kill-on-invalid-dep=", "a job whose dependency can never be met stays pending, and says so"),
+    row("srun", Warns, "-E/--preserve-env -X/--disable-status --quit-on-interrupt -T/--threads= --slurmd-debug= --msg-timeout= --accel-bind=", "srun has no such setting"),
+    row("salloc", Warns, "--bell -K/--kill-command[=]", "salloc is silent, and hangs up on its command when the job ends"),
+    row(JOB, Refused, "--deadline= -I/--immediate[=] --test-only", "submit the job, and ask `rackem why` when it will start"),
+    row(JOB, Refused, "--gpus-per-socket= --tres-per-task=", "use --gpus-per-node, --gpus-per-task and --cpus-per-task"),
+    row(JOB, Refused, "--uid= --gid=", "a job runs as the user of its token"),
+    row(JOB, Refused, "--container= --container-id=", "use --container-image"),
+    row(JOB, Refused, "--bb= --bbf= --reboot --x11[=]", "there are no burst buffers, reboots for a job, or X11 forwarding"),
+    row(TASKS, Refused, "--container-save= --container-entrypoint", "images are not saved, and their entry points are not run"),
+    row("sbatch", Refused, "--export-file=", "use --export"),
+    row("srun", Refused, "--multi-prog --het-group= --prolog= --epilog= --task-prolog= --task-epilog= --bcast[=] --resv-ports[=] -Z/--no-allocate", "a step runs one command; wrap it in a script"),
+
+    row("scancel", Works, "-s/--signal= -b/--batch -f/--full -Q/--quiet", ""),
+    row("scancel", Works, "-u/--user= --me -n/--name= --jobname= -t/--state= -p/--partition= -A/--account= -w/--nodelist=", ""),
+    row("scancel", Always, "--ctld", ""),
+    row("scancel", Refused, "-i/--interactive -q/--qos= -R/--reservation= --wckey=", "choose the jobs with squeue, and give their ids"),
+
+    row("squeue", Works, "-j/--jobs[=] -u/--user= --users= --me -n/--name= -t/--states= -p/--partition= -A/--account= -w/--nodelist=", ""),
+    row("squeue", Works, "-o/--format= -O/--Format= -h/--noheader -l/--long --start -r/--array -S/--sort= -i/--iterate=", ""),
+    row("squeue", Refused, "-s/--steps[=] -q/--qos= -R/--reservation= -L/--licenses=", "the cluster keeps no such record"),
+    row("sinfo", Works, "-p/--partition= -n/--nodes= -t/--states= -d/--dead -r/--responding", ""),
+    row("sinfo", Works, "-o/--format= -O/--Format= -h/--noheader -l/--long -N/--Node -s/--summarize -R/--list-reasons -S/--sort= -i/--iterate=", ""),
+    row("sinfo", Always, "-e/--exact", ""),
+    row("sinfo", Refused, "-T/--reservation", "use `rackem reservation list`"),
+    row("squeue sinfo scontrol", Always, "-a/--all --hide --local", "nothing is hidden"),
+    row("sacct", Works, "-j/--jobs= -u/--user= -a/--allusers --name= -s/--state= -r/--partition= -A/--accounts= -N/--nodelist= -S/--starttime= -E/--endtime= -D/--duplicates", ""),
+    row("sacct", Works, "-o/--format= --fields= -b/--brief -l/--long -n/--noheader -p/--parsable -P/--parsable2 --delimiter= --array -e/--helpformat", ""),
+    row("sacct", Always, "-X/--allocations -L/--allclusters --local", "steps have no rows"),
+    row("squeue sinfo sacct", Always, "--noconvert", "memory is in MiB"),
+    row("sacct", Warns, "--units= -T/--truncate", "memory is in MiB, and times are the job's own"),
+    row("sacct", Refused, "-B/--batch-script --env-vars -q/--qos= -W/--wckeys= -g/--group=", "the cluster gives out no such record"),
+    row("scontrol", Works, "-o/--oneliner -d/--details -Q/--quiet", ""),
+    row(LISTS, Refused, "--json[=] --yaml[=]", "use `rackem jobs --json` or `rackem nodes --json`"),
+];
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn no_command_has_a_flag_twice() {
+        for command in crate::COMMANDS {
+            let (mut longs, mut shorts) = (BTreeSet::new(), BTreeSet::new());
+            for flag in rows(command).flat_map(Row::flags) {
+                assert!(!flag.long.is_empty() && longs.insert(flag.long), "{command}: {flag:?}");
+                assert!(flag.short.is_none_or(|short| shorts.insert(short)), "{command}: {flag:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_manual_has_this_table() {
+        let line = |row: &Row| {
+            let flags =
+                row.flags.split_whitespace().map(|flag| format!("`{}`", flag.trim_end_matches(['[', '=', ']'])));
+            let always = (row.support == Always).then_some("always so");
+            let note = Vec::from_iter(always.into_iter().chain([row.note]).filter(|note| !note.is_empty())).join(": ");
+            let commands = row.commands.replace(' ', ", ");
+            format!("| {commands} | {} | {} | {note} |\n", Vec::from_iter(flags).join(" "), row.verdict())
+        };
+        let table = format!("|---|---|---|---|\n{}", String::from_iter(TABLE.iter().map(line)));
+        assert!(include_str!("../../../docs/slurm.md").ends_with(&table), "docs/slurm.md should end with:\n{table}");
+    }
+}

@@ -1,0 +1,92 @@
+//! Nodes as Slurm would show them.
+
+use std::collections::BTreeMap;
+
+use rackem_client::Client;
+use rackem_client::api::{Node, NodeState, Partition, Resources};
+use rackem_topology::{Topologies, files, hostlist};
+
+use rackem_console::exit::Outcome;
+use rackem_console::show;
+
+pub struct Site {
+    pub nodes: Vec<Node>,
+    /// Each with its nodes' places in `nodes`.
+    pub partitions: Vec<(Partition, Vec<usize>)>,
+}
+
+impl Site {
+    pub async fn read(client: &Client) -> Outcome<Site> {
+        let (nodes, partitions) = tokio::try_join!(client.nodes(), client.partitions())?;
+        let nodes = show::fresh(nodes);
+        let places = BTreeMap::from_iter(nodes.iter().enumerate().map(|(place, node)| (&node.name, place)));
+        let partitions = partitions.value.into_iter().map(|partition| {
+            let names = hostlist::expand(&partition.nodes).unwrap_or_default();
+            let name = super::jobs::partition_name(&partition.name).into();
+            (Partition { name, ..partition }, names.iter().filter_map(|name| places.get(name).copied()).collect())
+        });
+        Ok(Site { partitions: partitions.collect(), nodes })
+    }
+}
+
+pub async fn topologies(client: &Client) -> Outcome<Topologies> {
+    let yaml = show::fresh(client.topology().await?);
+    let parsed = files::parse("the cluster's topology", yaml.as_bytes(), &mut |_| Err(String::new()));
+    Ok(parsed.map_err(anyhow::Error::from)?.topologies)
+}
+
+pub fn total(node: &Node) -> Resources {
+    node.total.unwrap_or_default()
+}
+
+pub fn used(node: &Node) -> Resources {
+    let (total, free) = (total(node), node.free.unwrap_or_default());
+    Resources {
+        gpus: total.gpus.saturating_sub(free.gpus),
+        cpus: total.cpus.saturating_sub(free.cpus),
+        memory_bytes: total.memory_bytes.saturating_sub(free.memory_bytes),
+        bandwidth_mbit: total.bandwidth_mbit.saturating_sub(free.bandwidth_mbit),
+    }
+}
+
+pub fn gres(gpus: u32) -> String {
+    if gpus == 0 { "(null)".into() } else { format!("gpu:{gpus}") }
+}
+
+pub fn features(node: &Node) -> String {
+    super::jobs::or_null(&node.features.join(","))
+}
+
+pub fn is_silent(node: &Node) -> bool {
+    node.conditions.iter().any(|condition| condition.kind == "silent")
+}
+
+/// When it went out of service.
+pub fn since(node: &Node) -> Option<i64> {
+    node.conditions.iter().filter_map(|condition| Some(condition.since?.seconds)).min()
+}
+
+/// Its state if it were in service, in full and in short.
+pub fn occupancy(node: &Node) -> (&'static str, &'static str) {
+    match node.jobs.is_empty() {
+        true => ("idle", "idle"),
+        false if node.free.is_some_and(|free| free.cpus > 0) => ("mixed", "mix"),
+        false => ("allocated", "alloc"),
+    }
+}
+
+pub fn state(node: &Node) -> (&'static str, &'static str) {
+    match node.state() {
+        NodeState::Down => ("down", "down"),
+        NodeState::Draining => ("draining", "drng"),
+        NodeState::Drained => ("drained", "drain"),
+        NodeState::Suspect if !is_silent(node) => ("fail", "fail"),
+        _ => match node.set_aside.as_ref().filter(|_| node.jobs.is_empty()).map(|set_aside| set_aside.kind.as_str()) {
+            None => occupancy(node),
+            Some("maintenance") => ("maint", "maint"),
+            Some("planned") => ("planned", "plnd"),
+            Some("exclusive") => ("blocked", "block"),
+            Some(_) => ("reserved", "resv"),
+        },
+    }
+}

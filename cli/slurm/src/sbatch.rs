@@ -1,0 +1,90 @@
+//! `sbatch`.
+
+use rackem_client::slurm::Asked;
+
+use std::io::IsTerminal;
+
+use rackem_client::api::{Job, JobKind, JobSpec, OpenMode};
+
+use super::options::Options;
+use super::request::{self, Request};
+use super::{environment, script, values, warn};
+use rackem_console::exit::{Exit, Outcome};
+use rackem_console::show;
+
+const VARIABLES: &str = "JOB_NAME ARRAY_INX=array OUTPUT ERROR INPUT OPEN_MODE EXPORT DISTRIBUTION REQUEUE NO_REQUEUE WAIT \
+    IGNORE_PBS";
+
+pub async fn run(mut options: Options) -> Outcome {
+    options.add_variables("SBATCH_", &format!("{VARIABLES} {}", request::VARIABLES))?;
+    options.add_variables("PYXIS_", request::CONTAINER_VARIABLES)?;
+    let (command, script) = script(&mut options)?;
+    if let Some(given) = options.get("input").filter(|given| !["/dev/null", "none"].contains(&given.value.as_str())) {
+        return Err(given.error("a batch script has no standard input; redirect it inside the script"));
+    }
+    let array = options.parse("array", |text| text.parse::<rackem_text::array::Array>().map(|_| text.to_owned()))?;
+    let usual_output = if array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+    let output = options.parse("output", values::pattern)?.unwrap_or(usual_output.into());
+    let error = options.parse("error", values::pattern)?.filter(|error| *error != output);
+    let open_mode = options.parse("open-mode", values::open_mode)?;
+
+    let name = command[0].rsplit('/').next().unwrap_or_default();
+    let Request { client, mut submission, .. } = request::read(&options, JobKind::Batch, name).await?;
+    submission.spec = JobSpec {
+        command,
+        output,
+        error: error.unwrap_or_default(),
+        open_mode: open_mode.unwrap_or(OpenMode::TruncateFirst).into(),
+        array: array.unwrap_or_default(),
+        container: request::container(&options),
+        no_requeue: options.is_on("no-requeue", "requeue"),
+        ..submission.spec
+    };
+    submission.environment.script = script;
+    let truncates = open_mode.map(|mode| mode == OpenMode::Truncate);
+    environment::tell(&mut submission.environment, Asked { truncates, ..Asked::default() });
+
+    let (is_parsable, is_quiet, waits) = (options.has("parsable"), options.has("quiet"), options.has("wait"));
+    let submitter = options.text("request-id").map_or_else(|| client.clone(), |id| client.with_request_id(id));
+    options.warn_of_unused("here");
+    let accepted = submitter.submit(submission).await?;
+    accepted.warnings.iter().for_each(warn);
+    let id = accepted.job_id;
+    match (is_parsable, is_quiet) {
+        (true, _) => show::line(id)?,
+        (false, false) => show::line(format_args!("Submitted batch job {id}"))?,
+        (false, true) => {}
+    }
+    let finished = if waits { client.wait_array(id).await? } else { Vec::new() };
+    // With no output file, nothing else would say why.
+    if let Some(job) = finished.iter().find(|job| job.exit_code() != 0 && job.started_at.is_none()) {
+        super::note(format_args!("error: job {} did not start: {}", job.id, job.reason()));
+    }
+    super::exit_with(finished.iter().map(Job::exit_code).max().unwrap_or(0))
+}
+
+/// The script's name and arguments, and its text. Its directives are added to the options.
+fn script(options: &mut Options) -> Outcome<(Vec<String>, Vec<u8>)> {
+    let mut command = std::mem::take(&mut options.words);
+    let script = match (options.text("wrap"), command.first().map(String::as_str)) {
+        (Some(_), Some(_)) => return Err(Exit::bad_input("give a script or --wrap, not both")),
+        (Some(text), None) => return Ok((vec!["wrap".into()], format!("#!/bin/sh\n{text}\n").into())),
+        (_, Some(":")) => return Err(Exit::bad_input("heterogeneous jobs are not supported")),
+        (_, Some(path)) => {
+            let unopened = |error| Exit::bad_input(format!("Unable to open file {path}: {error}"));
+            script::read(path, std::fs::File::open(path).map_err(unopened)?)?
+        }
+        (_, None) => {
+            if std::io::stdin().is_terminal() {
+                super::note("reading the script from standard input; Ctrl-D ends it");
+            }
+            script::read("standard input", std::io::stdin())?
+        }
+    };
+    let name = command.first().map_or("standard input", String::as_str);
+    let directives = script::directives(name, &script, !options.has("ignore-pbs"))?;
+    directives.warnings.iter().for_each(warn);
+    options.add_directives(directives.words)?;
+    command.extend(command.is_empty().then(|| "sbatch".into()));
+    Ok((command, script))
+}

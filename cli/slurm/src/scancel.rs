@@ -1,0 +1,125 @@
+//! `scancel`.
+
+use rackem_client::api::{JobAction, JobState, SignalJobRequest, SignalTarget};
+use rackem_client::{Client, JobRef};
+
+use super::jobs::Entry;
+use super::options::Options;
+use super::selection;
+use super::selection::Selection;
+use super::{exit_with, report, values};
+use rackem_console::exit::{Exit, Outcome, REFUSED};
+
+const KILL: u32 = 9;
+const TERM: u32 = 15;
+
+pub async fn run(mut options: Options) -> Outcome {
+    options.add_variables("SCANCEL_", "ACCOUNT BATCH FULL NAME PARTITION STATE USER")?;
+    let signal = options.parse("signal", rackem_text::signal::parse)?;
+    let target = match options.get("batch full").map(|given| given.name()) {
+        Some("batch") => SignalTarget::Script,
+        Some(_) => SignalTarget::All,
+        None => SignalTarget::Unspecified,
+    };
+    let mut named = Vec::new();
+    for word in &options.words {
+        let (ids, step) = word.split_once('.').map_or((word.as_str(), None), |(ids, step)| (ids, Some(step)));
+        named.extend(selection::references(ids)?.into_iter().map(|job| (job, step)));
+    }
+    let _shield = super::scontrol::outlive_own_job()?;
+    let client = super::client(None)?;
+    let selection = Selection::read(&options, &client).await?;
+    let canceller = Canceller { client, selection, signal, target, is_quiet: options.has("quiet") };
+    let mut outcomes = Vec::new();
+    if named.is_empty() {
+        if canceller.selection == Selection::default() {
+            return Err(Exit::bad_input("No job identification provided"));
+        }
+        let cancel = async |jobs| {
+            outcomes.extend(canceller.each(jobs, None).await.into_iter().filter(Result::is_err));
+            Ok(())
+        };
+        canceller.selection.each_page(&canceller.client, &[], None, cancel).await?;
+    }
+    for group in named.chunk_by(|a, b| (a.0.id, a.1) == (b.0.id, b.1)) {
+        let references = Vec::from_iter(group.iter().map(|(job, _)| *job));
+        outcomes.extend(canceller.named(&references, group[0].1).await?);
+    }
+    // A refusal for one job does not spare the rest.
+    exit_with(outcomes.into_iter().filter_map(Result::err).inspect(report).count().min(1) as u32)
+}
+
+struct Canceller {
+    client: Client,
+    selection: Selection,
+    signal: Option<u32>,
+    target: SignalTarget,
+    is_quiet: bool,
+}
+
+impl Canceller {
+    /// As in Slurm, SIGKILL to a whole job cancels it.
+    fn cancels(&self, step: Option<&str>) -> bool {
+        step.is_none() && self.signal.is_none_or(|signal| signal == KILL && self.target != SignalTarget::Script)
+    }
+
+    /// `references` have one id.
+    async fn named(&self, references: &[JobRef], step: Option<&str>) -> Outcome<Vec<Outcome>> {
+        let (found, first) = (selection::find(&self.client, references).await?, references[0]);
+        let is_running = |entry: &Entry| matches!(entry.job.state(), JobState::Running | JobState::Stopping);
+        let fault = match found.iter().any(|entry| !entry.job.state().is_finished()) {
+            _ if found.is_empty() => Some(format!("Invalid job id specified: there is no job {first}")),
+            _ if !self.cancels(step) && !found.iter().any(is_running) => Some(format!("job {first} is not running")),
+            true if self.cancels(step) && first.index.is_none() && self.selection == Selection::default() => {
+                // In one change, or waiting tasks would start in the place of those cancelled.
+                return Ok(vec![self.client.control_array(first.id, JobAction::Cancel).await.map_err(Exit::from)]);
+            }
+            _ => None,
+        };
+        Ok(match fault {
+            Some(fault) => Vec::from_iter((!self.is_quiet).then(|| Err(Exit::new(REFUSED, fault)))),
+            None => self.each(found, step).await,
+        })
+    }
+
+    async fn each(&self, mut entries: Vec<Entry>, step: Option<&str>) -> Vec<Outcome> {
+        entries.retain(|entry| !entry.job.state().is_finished() && self.selection.admits(entry));
+        // The waiting go first, so that none starts in the place of another; and this process's own job last.
+        entries.sort_by_key(|entry| (entry.state != "PENDING", Some(entry.job.id) == super::job_in("RACKEM_JOB_ID")));
+        let mut outcomes = Vec::new();
+        for entry in entries {
+            outcomes.push(self.one(&entry, step).await);
+        }
+        outcomes
+    }
+
+    async fn one(&self, entry: &Entry, step: Option<&str>) -> Outcome {
+        let job_id = entry.job.id;
+        if self.cancels(step) {
+            return match self.client.cancel(job_id).await {
+                Err(_) if self.client.job(job_id).await?.value.state().is_finished() => Ok(()),
+                outcome => Ok(outcome?),
+            };
+        }
+        if matches!(entry.state, "PENDING" | "CONFIGURING") {
+            return Ok(());
+        }
+        let mut request = SignalJobRequest { job_id, signal: self.signal.unwrap_or(KILL), ..Default::default() };
+        match step {
+            Some("batch") => {
+                request.signal = self.signal.unwrap_or(TERM);
+                request.set_target(SignalTarget::Script);
+            }
+            Some(step) => request.step = Some(values::number(step).map_err(Exit::bad_input)?),
+            None => request.set_target(self.target),
+        }
+        let answer = self.client.signal_job(request).await?;
+        if !answer.unreached.is_empty() {
+            return Err(Exit::new(REFUSED, format!("job {}: {} did not answer", entry.id(), answer.unreached)));
+        }
+        if answer.tasks == 0 && !self.is_quiet {
+            super::warn(format_args!("job {} has no such task running; --batch signals its script", entry.id()));
+        }
+        Ok(())
+    }
+}

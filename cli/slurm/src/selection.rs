@@ -1,0 +1,156 @@
+//! The ways in which Slurm's commands choose jobs: by id, and by filters.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_client::api::Job;
+use rackem_client::{Client, Code, Error, JobFilter, JobRef};
+use rackem_text::array::Array;
+use rackem_text::excerpt;
+use rackem_topology::hostlist;
+
+use super::jobs::{Entry, states};
+use super::options::Options;
+use super::request;
+use rackem_console::exit::{Exit, Outcome};
+use rackem_console::show;
+use rackem_console::show::listing::each_page;
+
+/// `12`, `12_3` or `12_[1-3,7]`, with commas between them.
+pub fn references(text: &str) -> Outcome<Vec<JobRef>> {
+    let invalid = |cause: rackem_text::Error| Exit::bad_input(format!("Invalid job id specified: {cause}"));
+    let (mut found, mut rest) = (Vec::new(), text.trim());
+    while !rest.is_empty() {
+        let (item, after) = rest.split_once([',', ' ']).unwrap_or((rest, ""));
+        rest = match item.split_once("_[").and_then(|(id, _)| Some((id, rest[id.len() + 2..].split_once(']')?))) {
+            Some((id, (list, after))) => {
+                let (JobRef { id, .. }, array) =
+                    (id.parse().map_err(invalid)?, list.parse::<Array>().map_err(invalid)?);
+                found.extend(array.indexes.into_iter().map(|index| JobRef { id, index: Some(index) }));
+                after
+            }
+            None => {
+                found
+                    .extend((!item.is_empty()).then(|| rackem_console::named::job(item)).transpose().map_err(invalid)?);
+                after
+            }
+        };
+        if found.len() > MAX_REFERENCES {
+            return Err(Exit::bad_input(format!("at most {MAX_REFERENCES} jobs can be named")));
+        }
+    }
+    Ok(found)
+}
+
+const MAX_REFERENCES: usize = 100_000;
+
+/// Those that exist, finished or not, by id. An array's id stands for all of its tasks.
+pub async fn find(client: &Client, references: &[JobRef]) -> Outcome<Vec<Entry>> {
+    let (wanted, mut found) = (BTreeSet::from_iter(references.iter().copied()), BTreeMap::new());
+    for id in BTreeSet::from_iter(wanted.iter().map(|reference| reference.id)) {
+        let mut filter = JobFilter::default();
+        (filter.all, filter.array) = (true, Some(id));
+        let jobs = match client.jobs(&filter).await {
+            Err(Error::Refused { code: Code::NotFound, .. }) => continue,
+            listed => show::fresh(listed?),
+        };
+        let is_wanted = |job: &Job| {
+            let index = job.array.filter(|task| task.job_id == id).map(|task| task.index);
+            (job.id == id || index.is_some())
+                && [None, index].into_iter().any(|index| wanted.contains(&JobRef { id, index }))
+        };
+        found.extend(jobs.into_iter().filter(is_wanted).map(|job| (job.id, Entry::new(job))));
+    }
+    Ok(found.into_values().collect())
+}
+
+/// An empty list lets every job through.
+#[derive(Default, PartialEq)]
+pub struct Selection {
+    pub users: Vec<String>,
+    names: Vec<String>,
+    pub states: Vec<&'static str>,
+    partitions: Vec<String>,
+    accounts: Vec<String>,
+    nodes: BTreeSet<String>,
+}
+
+impl Selection {
+    pub async fn read(options: &Options, client: &Client) -> Outcome<Selection> {
+        let me = options.has("me").then(rackem_console::named::own_user);
+        let user = |name: String| {
+            let account =
+                name.parse().ok().and_then(|uid| nix::unistd::User::from_uid(nix::unistd::Uid::from_raw(uid)).ok()?);
+            account.map_or(name, |account| account.name)
+        };
+        let mut chosen = Vec::new();
+        for word in options.list("state states").iter().map(|word| word.to_uppercase()) {
+            let meant = Vec::from_iter(states().filter(|(name, code)| ["ALL", name, code].contains(&word.as_str())));
+            if meant.is_empty() {
+                return Err(Exit::bad_input(format!("Invalid job state specified: {}", excerpt(&word, 40))));
+            }
+            chosen.extend(meant.into_iter().map(|(name, _)| name));
+        }
+        // An unset variable in `scancel -u "$WHO"` must not come to mean everybody.
+        let filters = options.all("user users name jobname state states partition account accounts nodelist");
+        if let Some(given) = filters.iter().find(|given| given.value.trim_matches([',', ' ']).is_empty()) {
+            return Err(given.error("it is empty"));
+        }
+        Ok(Selection {
+            users: options.list("user users").into_iter().map(user).chain(me).collect(),
+            names: options.list("name jobname"),
+            states: chosen,
+            partitions: options.list("partition"),
+            accounts: options.list("account accounts"),
+            nodes: BTreeSet::from_iter(
+                request::listed_nodes(client, &request::hostlist_in(options, "nodelist")?).await?,
+            ),
+        })
+    }
+
+    pub fn admits(&self, entry: &Entry) -> bool {
+        let among = |list: &[String], value: &str| list.is_empty() || list.iter().any(|one| one == value);
+        let is_charged = |tree: &String| rackem_state::is_within_account(&entry.spec.account, tree);
+        let is_there =
+            || hostlist::expand(&entry.nodes).is_ok_and(|all| all.iter().any(|one| self.nodes.contains(one)));
+        among(&self.users, &entry.job.user)
+            && among(&self.names, &entry.spec.name)
+            && among(&self.partitions, entry.partition())
+            && (self.states.is_empty() || self.states.contains(&entry.state))
+            && (self.accounts.is_empty() || self.accounts.iter().any(is_charged))
+            && (self.nodes.is_empty() || is_there())
+    }
+
+    /// Hands to `take`, a page at a time, the jobs that are `named`. If none is, it gets the unfinished jobs that this
+    /// may admit, and those that finished after `since`.
+    pub async fn each_page(
+        &self,
+        client: &Client,
+        named: &[JobRef],
+        since: Option<i64>,
+        mut take: impl AsyncFnMut(Vec<Entry>) -> Outcome,
+    ) -> Outcome {
+        if !named.is_empty() {
+            return take(find(client, named).await?).await;
+        }
+        let mut filter = JobFilter::default();
+        filter.all = since.is_some();
+        filter.ended_after =
+            since.map(|since| std::time::UNIX_EPOCH + std::time::Duration::from_secs(since.max(0) as u64));
+        filter.user = self.users.first().filter(|_| self.users.len() == 1).cloned();
+        each_page(client, &filter, async |jobs| take(jobs.into_iter().map(Entry::new).collect()).await).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_and_ranges_of_tasks_are_read() {
+        let read = |text| references(text).ok().map(|all| Vec::from_iter(all.iter().map(JobRef::to_string)).join(" "));
+        assert_eq!(read("7,8_1,9_[2-3,5%2],10").as_deref(), Some("7 8_1 9_2 9_3 9_5 10"));
+        for bad in ["x", "7_", "7_[1", "7_[]", "-1"] {
+            assert_eq!(read(bad), None, "{bad}");
+        }
+    }
+}

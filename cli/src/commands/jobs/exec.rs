@@ -1,0 +1,166 @@
+//! `exec` and `signal`: reaching into a running job.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use clap::{Args, value_parser};
+use rackem_client::api::{
+    Container, Environment, JobState, SignalJobRequest, SignalTarget, StepInput, StepShape, StepSpec, Variable,
+};
+use rackem_client::{Client, Config, JobRef};
+
+use super::options::{OfContainer, Options};
+use crate::Changing;
+use crate::Reach;
+use rackem_client::options::{self, forms};
+use rackem_console::attend;
+use rackem_console::exit::{Exit, Outcome, REFUSED, UNKNOWN};
+use rackem_console::show;
+
+#[derive(Args)]
+pub struct Exec {
+    id: JobRef,
+    /// Run on these of the job's nodes [default: its first]
+    #[arg(long, value_name = "HOSTLIST", value_parser = forms::hosts)]
+    node: Option<String>,
+    /// Run on all of its nodes
+    #[arg(long, conflicts_with = "node")]
+    all: bool,
+    /// How many times the command runs on each of them
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    tasks_per_node: u32,
+    /// Give the command a terminal; with several tasks, only rank 0
+    #[arg(long)]
+    pty: bool,
+    /// Start each line with its task's rank
+    #[arg(short, long, conflicts_with = "pty")]
+    label: bool,
+    /// The first task to fail stops the rest
+    #[arg(short = 'K', long)]
+    kill_on_bad_exit: bool,
+    /// Leave standard input alone; otherwise every task gets it
+    #[arg(short = 'n', long, conflicts_with = "pty")]
+    no_input: bool,
+    /// An absolute path, inside any container [default: the job's folder]
+    #[arg(long, value_name = "DIR")]
+    chdir: Option<String>,
+    /// Append output to this file on the nodes, with `submit`'s letters and %s for the step
+    #[arg(long, value_name = "PATTERN", value_parser = forms::pattern, conflicts_with_all = ["pty", "label"])]
+    output: Option<String>,
+    /// Set a variable, on top of the job's own environment
+    #[arg(long, value_name = "K=V", value_parser = forms::variable)]
+    env: Vec<Variable>,
+    #[command(flatten)]
+    reach: Reach,
+    /// The program and its arguments; they never pass through a shell
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+    #[command(flatten)]
+    container: Options<OfContainer>,
+}
+
+/// Inside the job itself, the attempt's own.
+fn client_for(
+    job: JobRef,
+    usual: impl FnOnce() -> Result<Client, rackem_client::Error>,
+) -> Result<Client, rackem_client::Error> {
+    if job.index.is_none() && Config::of_job(job.id).is_some() { Client::for_job(job.id) } else { usual() }
+}
+
+fn variable(name: impl Into<OsString>, value: impl Into<OsString>) -> Variable {
+    Variable { name: name.into().into_vec(), value: value.into().into_vec() }
+}
+
+impl Exec {
+    pub async fn run(self) -> Outcome {
+        let client = client_for(self.id, || self.reach.client())?;
+        let id = client.job_id(self.id).await?;
+        let job = client.wait_for(id, |job| job.state() != JobState::Preparing).await?;
+        let first = job.nodes.first().filter(|_| !self.all).map(|node| node.name.clone());
+        let terminal = std::env::var_os("TERM").filter(|_| self.pty).map(|name| variable("TERM", name));
+        let explicit = terminal.into_iter().chain(self.env);
+        // With no image and no name, it is the job's own.
+        let of_job = job.spec.and_then(|spec| spec.container).map(|_| Container::default());
+        let mut asked = Container::default();
+        options::apply(options::CONTAINER, &self.container.given, &mut asked)?;
+        let (mut container, mut chdir) =
+            (Some(asked).filter(|asked| *asked != Container::default()).or(of_job), self.chdir);
+        if let Some(container) = container.as_mut().filter(|container| container.workdir.is_empty()) {
+            container.workdir = chdir.take().unwrap_or_default();
+        }
+        let spec = StepSpec {
+            command: self.command,
+            working_dir: chdir.unwrap_or_default(),
+            environment: Some(Environment { explicit: explicit.collect(), ..Default::default() }),
+            job_environment: true,
+            shape: Some(StepShape {
+                nodelist: self.node.or(first).unwrap_or_default(),
+                tasks_per_node: Some(self.tasks_per_node),
+                overlap: true,
+                ..Default::default()
+            }),
+            output: self.output.unwrap_or_default(),
+            input: if self.no_input { StepInput::Unspecified } else { StepInput::All }.into(),
+            terminal: self.pty,
+            kill_on_bad_exit: self.kill_on_bad_exit,
+            container,
+            ..Default::default()
+        };
+        let options = attend::Options { program: "rackem", label: self.label, ..Default::default() };
+        match attend::run(&client, id, job.attempt, spec, options).await? {
+            attend::Ending { status: 0, failure: None } => Ok(()),
+            attend::Ending { status, failure } => Err(Exit::new(status, failure.unwrap_or_default())),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Signal {
+    id: JobRef,
+    /// A name such as USR1, or a number
+    #[arg(value_name = "SIG", value_parser = rackem_text::signal::parse)]
+    signal: u32,
+    /// Only this step's tasks
+    #[arg(long, value_name = "N")]
+    step: Option<u32>,
+    /// Only the batch script, which otherwise gets none
+    #[arg(long, conflicts_with = "step")]
+    batch: bool,
+    /// The batch script too
+    #[arg(long, conflicts_with_all = ["step", "batch"])]
+    full: bool,
+    #[command(flatten)]
+    changing: Changing,
+}
+
+impl Signal {
+    pub async fn run(self) -> Outcome {
+        let client = self.changing.client()?;
+        let target = match (self.batch, self.full) {
+            (true, _) => SignalTarget::Script,
+            (_, true) => SignalTarget::All,
+            _ => SignalTarget::Unspecified,
+        };
+        let job_id = client.job_id(self.id).await?;
+        let request = SignalJobRequest {
+            job_id,
+            signal: self.signal,
+            target: target.into(),
+            step: self.step,
+            ..Default::default()
+        };
+        let answer = client.signal_job(request).await?;
+        let sent = format!("sent to {}", rackem_text::count(answer.tasks, "task"));
+        match (answer.tasks, answer.unreached.as_str()) {
+            (0, "") => Err(Exit::new(
+                REFUSED,
+                format!("job {} has no such task running; a batch script needs --batch", self.id),
+            )),
+            (_, "") => {
+                show::note(format_args!("rackem: {sent}"));
+                Ok(())
+            }
+            (_, nodes) => Err(Exit::new(UNKNOWN, format!("{sent}, and there was no answer from {nodes}"))),
+        }
+    }
+}

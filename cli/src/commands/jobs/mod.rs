@@ -1,0 +1,9 @@
+//! Submitting jobs, following them and changing them.
+
+pub mod control;
+pub mod exec;
+pub mod explain;
+pub mod logs;
+pub mod options;
+pub mod submit;
+pub mod update;

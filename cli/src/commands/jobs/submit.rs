@@ -1,0 +1,136 @@
+//! `submit` and `run`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use rackem_client::options::JobFile;
+use rackem_client::{OutputOptions, Submission};
+use rackem_console::attend::{narrate, submit_unless_interrupted};
+use rackem_console::exit::{Exit, Outcome};
+use rackem_console::show;
+use rackem_console::show::output::Style;
+use rackem_console::signals::StopSignals;
+use serde_json::json;
+
+use super::options::{OfSubmit, Options};
+use super::{control, logs};
+use crate::Changing;
+
+#[derive(Args)]
+struct Description {
+    /// A TOML file with `command`, and these options as its keys. Flags and a command that are given here override it
+    #[arg(long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options<OfSubmit>,
+    /// The program and its arguments; they never pass through a shell
+    #[arg(required_unless_present = "file", trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Description {
+    fn read(self) -> Outcome<Submission> {
+        let mut job = self.file.as_deref().map(JobFile::read).transpose()?.unwrap_or_default();
+        job.override_with(self.options.given);
+        if !self.command.is_empty() {
+            job.command = self.command;
+        }
+        if let Some(file) = self.file.filter(|_| job.command.is_empty()) {
+            return Err(Exit::bad_input(format!("{} has no `command`, and none follows the options", file.display())));
+        }
+        Ok(Submission::from_file(job)?.inherit_environment())
+    }
+}
+
+async fn submit(changing: &Changing, submission: Submission) -> Outcome<u64> {
+    let accepted = changing.client()?.submit(submission).await?;
+    accepted.warnings.into_iter().for_each(show::warn);
+    Ok(accepted.job_id)
+}
+
+#[derive(Args)]
+pub struct Submit {
+    /// Print {"id": N} instead of the bare id
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    job: Description,
+    #[command(flatten)]
+    changing: Changing,
+}
+
+impl Submit {
+    pub async fn run(self) -> Outcome {
+        let id = submit(&self.changing, self.job.read()?).await?;
+        Ok(if self.json { show::json(&json!({"id": id})) } else { show::line(id) }?)
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Start each line with its task's rank
+    #[arg(short, long)]
+    label: bool,
+    #[command(flatten)]
+    job: Description,
+    #[command(flatten)]
+    changing: Changing,
+}
+
+impl Run {
+    pub async fn run(self) -> Outcome {
+        let mut submission = self.job.read()?;
+        let spec = &mut submission.spec;
+        spec.separate_stderr = true;
+        if !spec.array.is_empty() {
+            return Err(Exit::bad_input("`run` follows one job; use `submit --array`, and then `wait`"));
+        }
+        let client = self.changing.reach.client()?;
+        let single = spec.nodes.map_or(spec.nodelist.is_empty(), |nodes| nodes == 1) && spec.tasks_per_node == Some(1);
+        // Listening starts before the job exists, so that no moment leaves it running unwatched.
+        let mut signals = StopSignals::listen()?;
+        let (id, cancel_at_once) = submit_unless_interrupted(submit(&self.changing, submission), &mut signals).await?;
+
+        let mut options = OutputOptions::default();
+        options.follow = true;
+        let attend = async {
+            let printed = logs::print(&client, id, options, Style { label: self.label, whole_lines: !single }).await;
+            if let Err(Exit { status, message, .. }) = printed {
+                let cancelled =
+                    if client.cancel(id).await.is_ok() { "was cancelled" } else { "could not be cancelled" };
+                // A closed pipe is no error for a listing, but here 0 would say that the job completed.
+                let (status, cause) =
+                    if status == 0 { (128 + 13, "its output was closed".into()) } else { (status, message) };
+                return Err(Exit::new(status, format!("job {id} {cancelled}: {cause}")));
+            }
+            let job = client.wait(id).await?;
+            // Its last lines have been printed already, but among those of the other ranks.
+            if let Some((attempt, rank, _)) = show::job::last_lines(&job).filter(|_| !single) {
+                show::note(format_args!(
+                    "rackem: `rackem logs {id} --attempt {attempt} --rank {rank}` prints the output of the rank that failed first"
+                ));
+            }
+            control::status_of(&job)
+        };
+        let cancel_on_signal = async {
+            if !cancel_at_once {
+                signals.next().await;
+            }
+            show::note(format_args!("rackem: cancelling job {id}; interrupt again to stop waiting for it"));
+            match client.cancel(id).await {
+                // It may have finished in the meantime, and then its status is what matters.
+                Ok(()) | Err(rackem_client::Error::Refused { .. }) => signals.next().await,
+                Err(error) => return Err(error.into()),
+            }
+            Err(Exit::new(
+                rackem_console::exit::UNKNOWN,
+                format!("job {id} is cancelled, and may not have stopped yet"),
+            ))
+        };
+        tokio::select! {
+            outcome = attend => outcome,
+            outcome = cancel_on_signal => outcome,
+            () = narrate(&client, id, "rackem") => Ok(()),
+        }
+    }
+}

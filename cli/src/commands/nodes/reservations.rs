@@ -1,0 +1,107 @@
+//! `reservation create`, `list` and `delete`.
+
+use std::time::Duration;
+
+use clap::Subcommand;
+use rackem_client::api::CreateReservationRequest;
+use rackem_client::api::create_reservation_request::Start;
+use rackem_client::api::moment::When;
+use rackem_text::{Span, excerpt};
+use rackem_topology::hostlist;
+use serde_json::json;
+
+use crate::Changing;
+use crate::Reading;
+use rackem_client::options::forms::hosts;
+use rackem_console::exit::Outcome;
+use rackem_console::show;
+
+#[derive(Subcommand)]
+pub enum Reservation {
+    /// Book nodes for maintenance or for an account, and print the reservation's id
+    Create {
+        #[arg(long, value_name = "HOSTLIST", value_parser = hosts)]
+        nodes: String,
+        /// `now`, `+2h`, or a time such as 2030-01-31T09:00:00Z; local if it has no offset
+        #[arg(long, value_name = "TIME", value_parser = start)]
+        start: Start,
+        #[arg(long, value_name = "DURATION")]
+        duration: Span,
+        /// Only the jobs of this account, and of those below it, may use the nodes [default: nobody's]
+        #[arg(long, value_name = "PATH")]
+        account: Option<String>,
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        /// Print {"id": N} instead of the bare id
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        changing: Changing,
+    },
+    /// List the reservations that are not over
+    List(Reading),
+    /// Delete a reservation
+    Delete {
+        id: u64,
+        #[command(flatten)]
+        changing: Changing,
+    },
+}
+
+fn wire(span: Span) -> prost_types::Duration {
+    Duration::from(span).try_into().unwrap_or_default()
+}
+
+fn start(text: &str) -> Result<Start, rackem_text::Error> {
+    Ok(match rackem_client::options::forms::moment(text)?.when {
+        Some(When::At(at)) => Start::At(at),
+        Some(When::After(after)) => Start::After(after),
+        None => Start::After(wire(Span::ZERO)),
+    })
+}
+
+impl Reservation {
+    pub async fn run(self) -> Outcome {
+        match self {
+            Reservation::Create { nodes, start, duration, account, reason, json, changing } => {
+                let request = CreateReservationRequest {
+                    nodes,
+                    start: Some(start),
+                    duration: Some(wire(duration)),
+                    account: account.unwrap_or_default(),
+                    reason: reason.unwrap_or_default(),
+                    ..Default::default()
+                };
+                let made = changing.client()?.create_reservation(request).await?;
+                made.warnings.into_iter().for_each(show::warn);
+                Ok(if json { show::json(&json!({"id": made.id})) } else { show::line(made.id) }?)
+            }
+            Reservation::List(reading) => {
+                let all = show::fresh(reading.reach.client()?.reservations().await?).into_iter();
+                if reading.json {
+                    let objects = all.map(|one| {
+                        json!({
+                            "id": one.id, "nodes": hostlist::expand(&one.nodes).unwrap_or_default(), "start": show::time(one.start),
+                            "end": show::time(one.end), "account": one.account, "reason": one.reason, "created_by": one.created_by,
+                        })
+                    });
+                    return Ok(show::json(&objects.collect())?);
+                }
+                let rows = all.map(|one| {
+                    let [start, end] =
+                        [one.start, one.end].map(|time| show::or_dash(show::moment(time).map(|at| format!("{at:.0}"))));
+                    vec![
+                        one.id.to_string(),
+                        excerpt(&one.nodes, 100),
+                        start,
+                        end,
+                        one.account.unwrap_or("(maintenance)".into()),
+                        one.reason,
+                    ]
+                });
+                Ok(show::table(&["ID", "NODES", "START", "END", "FOR", "REASON"], rows)?)
+            }
+            Reservation::Delete { id, changing } => Ok(changing.client()?.delete_reservation(id).await?),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Resolves a job's defaults and makes every check, for `submit`, `update`, `place` and the simulator alike.
+
+use rackem_state::{Caller, JobSpec, RuleAction, Span, State};
+use rackem_text::excerpt;
+use rackem_topology::hostlist;
+
+use super::shapes::{add_spares, rule_messages, settle_segment};
+use super::{Admission, constraints, settle_account};
+
+/// Why a specification comes to be judged.
+#[derive(Debug, Clone, Copy)]
+pub enum Application<'a> {
+    /// It is as it was asked for: its shape does not count the spares yet, and a `time_limit` or a `fence_after` that
+    /// is `None` takes the default, and one that is zero is none.
+    New { spares: u32 },
+    /// A waiting job is changed. Only what changes is checked, so that a later rule does not keep it from being renamed.
+    Changed {
+        old: &'a JobSpec,
+        /// The change names its account, its lease or its time limit.
+        recharges: bool,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Admitted {
+    pub spec: JobSpec,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Rejection {
+    /// No cluster would take it.
+    Invalid(String),
+    /// This cluster does not take it, as it is now.
+    Unsuitable(String),
+}
+
+impl Rejection {
+    pub fn into_message(self) -> String {
+        let (Rejection::Invalid(message) | Rejection::Unsuitable(message)) = self;
+        message
+    }
+}
+
+impl Admission {
+    pub fn admit(
+        &mut self,
+        state: &State,
+        caller: &Caller,
+        mut spec: JobSpec,
+        application: Application,
+    ) -> Result<Admitted, Rejection> {
+        use Rejection::{Invalid, Unsuitable};
+        let mut warnings = Vec::new();
+        let (spares, recharges, is_replaced) = match application {
+            Application::New { spares } => {
+                resolve_defaults(state, &mut spec);
+                warnings = settle_segment(&mut spec.shape);
+                (spares, true, true)
+            }
+            Application::Changed { old, recharges } => {
+                (spec.shape.spares, recharges, spec.shape != old.shape || spec.account != old.account)
+            }
+        };
+        spec.validate().map_err(Invalid)?;
+        let named_account = spec.account.clone();
+        if recharges {
+            warnings.extend(settle_account(state.config(), caller, &mut spec).map_err(Unsuitable)?);
+        }
+        if !is_replaced && spec.account == named_account {
+            return Ok(Admitted { spec, warnings });
+        }
+        if spares > 0 {
+            spec.shape = add_spares(&spec.shape.ranked(), spares, self.capacity(state)).map_err(Unsuitable)?;
+            spec.validate().map_err(Invalid)?;
+        }
+        let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);
+        if !rejections.is_empty() {
+            return Err(Unsuitable(rejections.join(" ")));
+        }
+        let verdict = self.judge(state, &spec.shape);
+        verdict.possible.map_err(|why| Unsuitable(constraints::unmet(state, &spec.shape).unwrap_or(why)))?;
+        warnings.extend(advice(state, &spec));
+        warnings.extend(verdict.fragility);
+        Ok(Admitted { spec, warnings })
+    }
+}
+
+fn resolve_defaults(state: &State, spec: &mut JobSpec) {
+    let partition = state.config().partition(spec.shape.partition.as_deref());
+    if let Some(partition) = partition {
+        spec.shape.partition = Some(partition.name.clone());
+    }
+    let unless_zero = |span: Option<Span>| span.filter(|span| *span > Span::ZERO);
+    spec.time_limit = unless_zero(spec.time_limit.or(partition.and_then(|partition| partition.default_time)));
+    spec.fence_after = unless_zero(spec.fence_after.or(Some(state.policy().fence_after)));
+}
+
+fn advice(state: &State, spec: &JobSpec) -> Vec<String> {
+    let mut advice = Vec::from_iter(rule_messages(state.config(), spec, RuleAction::Warn).into_iter().map(Into::into));
+    let cap = state.policy().grace;
+    if spec.grace > Some(cap) {
+        advice.push(format!("the cluster caps the grace at {cap}"));
+    }
+    if spec.fence_after.is_some_and(|after| after < Span::secs(5)) {
+        advice.push("with a fence of under 5s, a failover of the controllers can stop the job".into());
+    }
+    if spec.retry.stall && spec.stall_timeout(state.config()) == Span::ZERO {
+        advice.push("--requeue-on stall does nothing with a stall timeout of 0".into());
+    }
+    if spec.retry.timeout && spec.time_limit.is_none() {
+        advice.push("--requeue-on timeout does nothing with no time limit".into());
+    }
+    let strangers = hostlist::compress(spec.shape.exclude.iter().filter(|name| state.node(name).is_none()));
+    if !strangers.is_empty() {
+        advice.push(format!("--exclude names {}, which the cluster does not have", excerpt(&strangers, 200)));
+    }
+    advice
+}

@@ -1,0 +1,91 @@
+//! The tokens that jobs get. Each names one attempt and is signed with the CA's key, so none is stored.
+
+use std::path::Path;
+
+use rackem_state::{AttemptId, Caller, JobId, Role, State};
+use ring::hmac;
+
+use rackem_setup::pki::Authority;
+
+const PREFIX: &str = "rackem_attempt_";
+/// All that such a token may call. The last four are only for its own job.
+pub const CALLS: [&str; 13] = [
+    "GetJob",
+    "ListJobs",
+    "WatchJob",
+    "GetWhy",
+    "ListNodes",
+    "ListPartitions",
+    "GetTopology",
+    "GetCapacity",
+    "ProbeLeader",
+    "ControlJob",
+    "UpdateJob",
+    "SignalJob",
+    "RunStep",
+];
+
+/// Marks a call that was made with this attempt's token.
+#[derive(Debug, Clone, Copy)]
+pub struct Scope(pub AttemptId);
+
+pub struct AttemptTokens(Option<hmac::Key>);
+
+fn signed(id: AttemptId) -> String {
+    format!("{PREFIX}{}.{}", id.job, id.number)
+}
+
+impl AttemptTokens {
+    pub fn load(folder: &Path) -> AttemptTokens {
+        let authority = Authority::load(folder).inspect_err(|error| {
+            tracing::warn!("while this controller leads, jobs get no token, so srun needs a client file: {error:#}");
+        });
+        AttemptTokens(authority.ok().map(|authority| hmac::Key::new(hmac::HMAC_SHA256, authority.key().as_bytes())))
+    }
+
+    /// The web page's passes are signed with it too. What each kind signs begins with a prefix of its own.
+    pub fn key(&self) -> Option<&hmac::Key> {
+        self.0.as_ref()
+    }
+
+    /// The same on every controller. Without the CA's key it is empty, and nodes then find that they have no witnesses.
+    pub fn witness_key(&self) -> Vec<u8> {
+        self.key().map_or(Vec::new(), |key| hmac::sign(key, b"witnesses").as_ref().to_vec())
+    }
+
+    pub fn issue(&self, id: AttemptId) -> Option<String> {
+        Some(format!("{}.{}", signed(id), hex::encode(hmac::sign(self.0.as_ref()?, signed(id).as_bytes()))))
+    }
+
+    /// The attempt, if the token is one of these.
+    pub fn verify(&self, token: &str) -> Option<AttemptId> {
+        let (job, rest) = token.strip_prefix(PREFIX)?.split_once('.')?;
+        let (number, signature) = rest.split_once('.')?;
+        let id = AttemptId { job: JobId(job.parse().ok()?), number: number.parse().ok()? };
+        hmac::verify(self.0.as_ref()?, signed(id).as_bytes(), &hex::decode(signature).ok()?).ok().map(|()| id)
+    }
+}
+
+/// Whom the attempt's token stands for, while the attempt lasts. A restored backup may not know the user.
+pub fn holder(state: &State, id: AttemptId) -> Option<Caller> {
+    let lasts = state.live_job(id).is_some() || state.adopted(id.job).any(|(adopted, _)| *adopted == id);
+    lasts.then(|| Caller { user: state.job(id.job).map(|job| job.user.clone()).unwrap_or_default(), role: Role::User })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_good_only_for_its_attempt_and_its_cluster() {
+        let [ours, theirs] = [b"a", b"b"].map(|key| AttemptTokens(Some(hmac::Key::new(hmac::HMAC_SHA256, key))));
+        let id = AttemptId { job: JobId(7), number: 1 };
+        let token = ours.issue(id).unwrap();
+        assert_eq!((ours.verify(&token), theirs.verify(&token)), (Some(id), None));
+        for forged in
+            [token.replace("_7.1.", "_7.2."), token.replace("_7.1.", "_8.1."), token[..token.len() - 2].into()]
+        {
+            assert_eq!(ours.verify(&forged), None, "{forged}");
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! What callers prove themselves with, beside stored tokens: hosts' certificates, jobs' own tokens, and the web page's passes.
+
+pub mod attempt_tokens;
+pub mod hosts;
+pub mod pass;

@@ -1,0 +1,40 @@
+//! Serves HTTP routes over TLS, with bounds on connections and their time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use crate::ports::tls::ACCEPT_RETRY;
+
+const CONNECTIONS: usize = 512;
+/// For the handshake, and again for the headers.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Never returns.
+pub async fn serve(listener: TcpListener, tls: TlsAcceptor, routes: Router) {
+    let (routes, slots) = (TowerToHyperService::new(routes), Arc::new(Semaphore::new(CONNECTIONS)));
+    loop {
+        let slot = slots.clone().acquire_owned().await;
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        let (tls, routes) = (tls.clone(), routes.clone());
+        tokio::spawn(timeout(CONNECTION_TIMEOUT, async move {
+            let _slot = slot;
+            let stream = TokioIo::new(timeout(GREETING_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?);
+            let mut server = http1::Builder::new();
+            server.keep_alive(false).timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT);
+            server.serve_connection(stream, routes).await.ok()
+        }));
+    }
+}

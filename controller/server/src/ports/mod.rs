@@ -1,0 +1,5 @@
+//! What all ports share: TLS, serving HTTPS, and the health probes.
+
+pub mod https;
+pub mod probe;
+pub mod tls;

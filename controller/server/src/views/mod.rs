@@ -1,0 +1,205 @@
+//! The state's jobs and nodes, as clients see them.
+
+pub mod description;
+pub mod public;
+pub mod topology;
+
+use std::borrow::Cow;
+
+use rackem_lifecycle::{Condition, conditions, node_reason};
+use rackem_proto::api as pb;
+use rackem_scheduler::{Earmark, Forecast};
+use rackem_state::{ArrayTask, Attempt, Job, JobState, Member, Node, Outcome, Resources};
+pub use rackem_store::codec::api::{duration, node_state, time, timestamp};
+use rackem_topology::hostlist;
+
+pub fn job_state(state: JobState) -> pb::JobState {
+    match state {
+        JobState::Pending => pb::JobState::Pending,
+        JobState::Preparing => pb::JobState::Preparing,
+        JobState::Running => pb::JobState::Running,
+        JobState::Stopping => pb::JobState::Stopping,
+        JobState::Completed => pb::JobState::Completed,
+        JobState::Failed => pb::JobState::Failed,
+        JobState::Cancelled => pb::JobState::Cancelled,
+        JobState::TimedOut => pb::JobState::TimedOut,
+    }
+}
+
+fn member(member: &Member) -> pb::JobNode {
+    pb::JobNode {
+        name: member.node.to_string(),
+        block: member.block.to_string(),
+        segment: member.segment,
+        imex_channel: member.channel.0,
+        gpus: member.resources.gpus.iter().collect(),
+        cpus: member.resources.cpus,
+        memory_bytes: member.resources.memory,
+        bandwidth_mbit: member.resources.bandwidth,
+        isolated: member.isolated,
+    }
+}
+
+pub fn array_task(job: &Job) -> Option<pb::ArrayTask> {
+    job.task.as_deref().map(|&ArrayTask { array, index, count, min, max, step, throttle }| pb::ArrayTask {
+        job_id: array.0,
+        index,
+        count,
+        min,
+        max,
+        step,
+        throttle,
+    })
+}
+
+/// Who reads a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    Stranger,
+    /// Sees all that is the job's own, and not what its nodes quote of other jobs.
+    Owner,
+    Operator,
+}
+
+/// The job from which a reader's view and reason are made.
+pub fn readable(job: &Job, reader: Reader) -> Cow<'_, Job> {
+    match reader {
+        Reader::Stranger => public::job(job),
+        Reader::Owner => public::own_job(job),
+        Reader::Operator => Cow::Borrowed(job),
+    }
+}
+
+/// The reason must be that of the [`readable`] job.
+pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
+    let job = &*readable(job, reader);
+    let begun = job.attempt().filter(|_| job.state != JobState::Pending);
+    pb::Job {
+        id: job.id.0,
+        user: job.user.clone(),
+        spec: Some(pb::JobSpec {
+            dependency: job.dependency.as_ref().map(ToString::to_string).unwrap_or_default(),
+            ..description::show(&job.spec, reader != Reader::Stranger)
+        }),
+        state: job_state(job.state).into(),
+        held: job.held_by.is_some(),
+        held_by: job.held_by.clone(),
+        attempt: job.attempt().map_or(0, |attempt| attempt.number),
+        reason,
+        exit_code: job.exit_code(),
+        submitted_at: Some(timestamp(job.submitted_at)),
+        started_at: begun.and_then(|attempt| attempt.committed_at).map(timestamp),
+        starts_by: None,
+        reserved_nodes: None,
+        lease_ends_at: job.live_attempt().and_then(|(_, attempt)| attempt.lease_end()).map(timestamp),
+        promised_by: begun.map_or(job.promised, |attempt| attempt.promised).map(timestamp),
+        ended_at: job.ended.map(|ended| timestamp(ended.at)),
+        nodes: job.attempt().iter().flat_map(|last| last.members.iter()).map(member).collect(),
+        spares: job.attempt().iter().flat_map(|last| last.spares.iter()).map(member).collect(),
+        attempts: job.attempts.iter().map(|one| attempt(one)).collect(),
+        stalled_since: job.stall().map(|stall| timestamp(stall.since)),
+        kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
+        not_before: job.not_before.map(timestamp),
+        restarts: job.restarts(),
+        array: array_task(job),
+        gate: gate(job).into(),
+    }
+}
+
+fn gate(job: &Job) -> pb::Gate {
+    match job.dependency.as_ref().filter(|_| job.is_gated()) {
+        Some(dependency) if dependency.hopeless().is_some() => pb::Gate::DependencyNeverMet,
+        Some(_) => pb::Gate::Dependency,
+        None if job.awaits_turn() => pb::Gate::Throttle,
+        None => pb::Gate::Unspecified,
+    }
+}
+
+fn attempt(attempt: &Attempt) -> pb::Attempt {
+    let stopped = attempt.stopped.as_ref();
+    let outcome = match stopped.map(|stopped| stopped.outcome) {
+        None => pb::Outcome::Unspecified,
+        Some(Outcome::Completed) => pb::Outcome::Completed,
+        Some(Outcome::Failed) => pb::Outcome::Failed,
+        Some(Outcome::Cancelled) => pb::Outcome::Cancelled,
+        Some(Outcome::TimedOut) => pb::Outcome::TimedOut,
+        Some(Outcome::NodeFailed) => pb::Outcome::NodeFailed,
+        Some(Outcome::Aborted) => pb::Outcome::Aborted,
+        Some(Outcome::Requeued) => pb::Outcome::Requeued,
+        Some(Outcome::Preempted) => pb::Outcome::Preempted,
+        Some(Outcome::Stalled) => pb::Outcome::Stalled,
+    };
+    pb::Attempt {
+        attempt: attempt.number,
+        outcome: outcome.into(),
+        first_failure: attempt.first_failure.as_ref().map(|failure| pb::Failure {
+            node: failure.node.to_string(),
+            rank: failure.rank,
+            exit_code: failure.exit_code,
+            message: failure.message.clone(),
+            last_lines: failure.last_lines.clone(),
+        }),
+        nodes: hostlist::compress(attempt.members.iter().map(|member| &member.node)),
+        started_at: attempt.committed_at.map(timestamp),
+        ended_at: attempt.ended_at.map(timestamp),
+        lease: attempt.lease.map(duration),
+        // One that turns out to have finished its work first was not preempted after all.
+        preempted_by: stopped
+            .filter(|_| outcome == pb::Outcome::Preempted)
+            .and_then(|stopped| Some(stopped.successor?.0)),
+        stopped_at: stopped.map(|stopped| timestamp(stopped.at)),
+    }
+}
+
+fn resources(resources: Resources) -> Option<pb::Resources> {
+    let Resources { gpus, cpus, memory, bandwidth } = resources;
+    Some(pb::Resources { gpus: gpus.count(), cpus, memory_bytes: memory, bandwidth_mbit: bandwidth })
+}
+
+fn set_aside(earmark: Earmark) -> pb::NodeCondition {
+    let kind = match earmark {
+        Earmark::Maintenance { .. } => "maintenance",
+        Earmark::Account { .. } => "account",
+        Earmark::Exclusive(_) => "exclusive",
+        Earmark::DebugPool => "debug",
+        Earmark::Planned(_) => "planned",
+    };
+    pb::NodeCondition { kind: kind.into(), text: earmark.to_string(), since: None }
+}
+
+/// Only an operator sees what its conditions quote of jobs. A drain's reason is an operator's own words.
+pub fn node(state: &rackem_state::State, forecast: &Forecast, node: &Node, for_operator: bool) -> pb::Node {
+    let (state, mut conditions) = (node_state(node), conditions(state, forecast.capacity(), node));
+    for condition in conditions.iter_mut().filter(|condition| !for_operator && condition.kind != "drain") {
+        condition.text = public::node_text(&condition.text).into();
+    }
+    let mut jobs: Vec<u64> = node.holds.iter().map(|hold| hold.attempt.job.0).collect();
+    jobs.sort_unstable();
+    jobs.dedup();
+    pb::Node {
+        name: node.name.to_string(),
+        block: node.block.to_string(),
+        state: state.into(),
+        reason: node_reason(&conditions),
+        set_aside: forecast.earmark(&node.name).map(set_aside),
+        conditions: conditions
+            .into_iter()
+            .map(|Condition { kind, text, since }| pb::NodeCondition {
+                kind: kind.into(),
+                text,
+                since: since.map(timestamp),
+            })
+            .collect(),
+        spare_for: node.holds.iter().filter(|hold| hold.spare).map(|hold| hold.attempt.job.0).collect(),
+        jobs,
+        isolated: node.inventory.isolated,
+        total: resources(node.inventory.total()),
+        free: resources(node.free()),
+        nvlink_domain: node.inventory.fabric.as_ref().map(|fabric| fabric.name()),
+        instance: node.inventory.instance.clone(),
+        region: node.inventory.region.clone(),
+        features: node.inventory.features.clone(),
+        gpu_type: node.inventory.gpu_type.clone(),
+        imex_channels: node.working_holds().map(|hold| hold.channel.0).collect(),
+    }
+}

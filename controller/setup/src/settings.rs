@@ -1,0 +1,41 @@
+//! `controller.toml`: what one controller knows that is not replicated.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use rackem_disk::Survive;
+pub use rackem_peers::Addresses;
+use serde::{Deserialize, Serialize};
+
+pub const FILE: &str = "controller.toml";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    pub listen: Listen,
+    /// By controller name: where this controller reaches another, if not where the cluster was told.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub addresses: BTreeMap<String, Addresses>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listen {
+    /// gRPC for clients and node daemons.
+    pub api: SocketAddr,
+    /// Raft.
+    pub peer: SocketAddr,
+    /// HTTPS, for `/healthz`, `/metrics` and Topograph's API.
+    pub http: SocketAddr,
+}
+
+impl Settings {
+    pub fn load(folder: &Path) -> anyhow::Result<Settings> {
+        rackem_disk::read_settings(&folder.join(FILE), &["addresses"])
+    }
+
+    pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
+        Ok(rackem_disk::replace(&folder.join(FILE), Survive::PowerCut, toml::to_string(self)?.as_bytes())?)
+    }
+}

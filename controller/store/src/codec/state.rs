@@ -1,0 +1,144 @@
+//! The stored form of the state's parts.
+
+use bytes::Bytes;
+use rackem_proto::store as pb;
+use rackem_state::*;
+
+use super::{Wire, enums, messages, oneof, wire};
+
+wire!(JobId as u64, |this| this.0, |stored| JobId(stored));
+wire!(ListId as u64, |this| this.0, |stored| ListId(stored));
+wire!(ChannelId as u32, |this| this.0, |stored| ChannelId(stored));
+wire!(GpuSet as u64, |this| this.0, |stored| GpuSet(stored));
+wire!(Span as u64, |this| this.0, |stored| Span(stored));
+wire!(Time as u64, |this| this.0, |stored| Time(stored));
+wire!(Fraction as u64, |this| this.0, |stored| Fraction(stored));
+wire!(Share as Option<u64>, |this| this.0, |stored| Share(stored));
+wire!(Domain as String, |this| this.0.to_string(), |stored| Domain(stored.into()));
+wire!(NodeName as String, |this| this.to_string(), |stored| stored.parse()?);
+wire!(BlockName as String, |this| this.to_string(), |stored| stored.parse()?);
+wire!(Constraint as String, |this| this.to_string(), |stored| stored.parse()?);
+wire!(Digest as Bytes, |this| Bytes::copy_from_slice(&this.0), |stored| Digest(stored[..].try_into()?));
+
+wire!(Vec<NodeName> as pb::Kept, |this| pb::Kept { nodes: this.to_wire() }, |stored| Wire::from_wire(stored.nodes)?);
+
+enums! {
+    RuleAction { Warn, Reject }
+    After { Start, Any, Ok, NotOk }
+    Role { User, Operator, Joiner }
+    HostKind { Node, Login }
+    Liveness { Alive, Suspect, Down }
+    Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
+    Phase { Draining, Running, Checking, NeedsPerson, Quarantined }
+    JobState { Pending, Preparing, Running, Stopping, Completed, Failed, Cancelled, TimedOut }
+}
+
+messages! {
+    Cluster { id, epoch, feature_level }
+    Policy {
+        grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after, window,
+        max_min_runtime, max_warning, debug_nodes
+    }
+    Budget { account, share, managers, members, renamed_from }
+    Partition { name, nodes, topology, default, default_time }
+    Range { low, high }
+    Condition { segment, nodes, partition, account }
+    Rule { when, action, message }
+    Config { policy, partitions, rules, budgets, health, access, limits, users }
+    UserLimits { user, limits }
+    Booking { id, nodes, start, end, account, reason, by }
+    Record { key, bytes }
+    Header {
+        cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
+        restart_rules
+    }
+    Panel { generation, witnesses, permit }
+    Seat { node, host, port }
+    Exemption { revoked_at }
+    Skip { after, through }
+    Caller { user, role }
+    Token { hash, caller, created_at, expires_at, invitation, vouched_by, joiner }
+    Joiner { name, id }
+    Invitation { kind, names, replace }
+    Host { kind, name }
+    Certificate { host, key, enrolled_at, expires_at, revoked_at }
+    Reply { job, booking }
+    RequestKey { key, body }
+    Request { id, reply, at, sequence }
+    Gpu { uuid, minor }
+    Fabric { cluster_uuid, clique }
+    Inventory {
+        address, block, gpus, cpus, memory, bandwidth, fabric, imex_channels, isolated, instance, region, features,
+        gpu_type
+    }
+    Resources { gpus, cpus, memory, bandwidth }
+    AttemptId { job, number }
+    Hold { attempt, rank, resources, domain, channel, stopped_at, adopted, spare, panel, fenced }
+    Backoff { until, reason }
+    Node {
+        name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
+        out_since, since, troubles, repair, repaired_at, reboot, exemption, recheck,
+        revoked
+    }
+    Reboot { order, resumes }
+    Trouble { check, fatal, message }
+    Diagnosis { trouble, since }
+    Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person, acquitted }
+    PastRepair { node, cause, from, until, needed_person }
+    Outage { node, from, until }
+    ChannelUse { domain, channel, sequence }
+    Ask { gpus, cpus, memory, bandwidth }
+    Shape {
+        nodes, segment, spares, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude,
+        constraint, gpu_type
+    }
+    JobSpec {
+        name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
+        retry, start_timeout, stall_timeout, begin, comment
+    }
+    Warning { signal, lead, script }
+    Member { node, block, segment, resources, channel, isolated }
+    Failure { node, rank, exit_code, message, last_lines }
+    Stopped { outcome, at, by, released, succeeded, successor, pauses, excused }
+    Casualty { node, fatal }
+    FalseStarts { attempts, since, nodes, suspects, shape, pause }
+    QueuePlace { newest, sequence }
+    Stall { since, reason }
+    Attempt {
+        number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
+        lease, promised, spares, mended, stall, casualties
+    }
+    Ended { at, sequence }
+    Job {
+        id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
+        claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes,
+        false_starts, hold_reason, requeued, has_own_priority, traded
+    }
+    ArrayTask { array, index, count, min, max, step, throttle }
+    Target { job, whole_array }
+    Prerequisite { after, target, array, index }
+    Unmet { prerequisite, ending }
+    Dependency { open, singleton, any, unmet, list }
+    ConditionList { id, user, left }
+    Claim { nodes, due, firm, spares, spares_due }
+    Meters { used, free, wanted }
+    Slot { end, used, free, owed, refunded }
+    Usage { account, fraction, rate, open, since, refunded, slots }
+    Supply { began, slot_end, open, since, gpus_per_node }
+}
+
+messages! {
+    defaulted:
+    Health { drains_per_block, drains_percent, max_repairs, repair_window, repair_timeout, keep_gang, stall_timeout }
+    Access { token_lifetime, login_lifetime, certificate_lifetime }
+    Limits { calls_per_second, open_calls, pending_jobs, bytes }
+    Since { silence, fault, drain, backoff, moved }
+    Retry { failure, timeout, stall, max_attempts }
+    Strikes { all, quick }
+    RestartRules { refund, quick_failure, quick_requeue, crash_loop, hopeless, first_pause, longest_backoff }
+}
+
+oneof!(Part in part {
+    Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record, Certificate,
+    ConditionList
+});

@@ -1,0 +1,376 @@
+//! The supervisor's tasks: their launch and their exits, and the record of how far they have got.
+
+mod freezer;
+mod prepare;
+mod signals;
+
+use std::io;
+use std::time::Duration;
+
+use rackem_disk::record;
+use rackem_proto::api::StepEnd;
+use rackem_proto::node::failure::Kind;
+use rackem_proto::node::to_supervisor::Message;
+use rackem_proto::node::{self as pb, wanted::Goal};
+use rackem_text::quantity::show_size;
+use rustix::process::{Signal, WaitOptions, WaitStatus};
+use tokio::sync::{mpsc, watch};
+
+use self::freezer::Freezer;
+use crate::countdown::{Countdown, Notice};
+use crate::failure;
+use crate::fence::{self, Fence};
+use crate::first_step;
+use crate::folder::AttemptFolder;
+use crate::heartbeat;
+use crate::launcher::BeforeTask;
+use crate::output::capture::Output;
+use crate::permit::Permit;
+use crate::processes;
+use crate::sandbox::cgroup;
+use crate::steps::Steps;
+use crate::supervise::{Event, WATCH_INTERVAL};
+use crate::task::environment;
+use crate::task::{self, Task};
+use crate::uptime_ms;
+
+/// While killing, to catch processes forked in the meantime.
+pub const KILL_INTERVAL_MS: u64 = 20;
+/// What has not gone this long after the kill is reported as killed, so that its job need not wait for it for ever.
+const LINGER_MS: u64 = 200;
+
+pub struct Attempt {
+    folder: AttemptFolder,
+    plan: pb::Plan,
+    output: Output,
+    private: prepare::Private,
+    tasks: Vec<Task>,
+    progress: pb::Progress,
+    told: watch::Sender<pb::Progress>,
+    /// Absent if the attempt could not even begin to prepare.
+    steps: Option<Steps>,
+    /// The tasks have been told to execute.
+    launched: bool,
+    /// When, and how long after that they are warned of the time limit.
+    launched_ms: u64,
+    warn_after_ms: u64,
+    countdown: Countdown,
+    /// Until it closes.
+    fence: Option<Fence>,
+    /// Absent if the tasks need no permit.
+    freezer: Option<Freezer>,
+}
+
+impl Attempt {
+    pub fn prepare(
+        folder: AttemptFolder,
+        plan: pb::Plan,
+        told: watch::Sender<pb::Progress>,
+        events: &mpsc::Sender<Event>,
+        before_task: BeforeTask,
+    ) -> Attempt {
+        let permit = Permit::new(plan.launch.as_ref().map_or(0, |launch| launch.permit_ms), uptime_ms());
+        let cgroups = plan.sandbox.as_ref().and_then(|sandbox| sandbox.cgroups.clone());
+        let mut attempt = Attempt {
+            freezer: permit.map(|permit| Freezer::new(permit, cgroups)),
+            fence: Fence::new(plan.launch.as_ref().map_or(0, |launch| launch.fence_after_ms), uptime_ms()),
+            output: Output::new(&plan),
+            private: Default::default(),
+            folder,
+            plan,
+            tasks: Vec::new(),
+            progress: Default::default(),
+            told,
+            steps: None,
+            launched: false,
+            launched_ms: 0,
+            warn_after_ms: 0,
+            countdown: Countdown::default(),
+        };
+        let prepared = prepare::stage(&attempt.plan, events).and_then(|mut stage| {
+            let port = prepare::prepare(
+                &mut stage,
+                &attempt.folder,
+                before_task,
+                &mut attempt.private,
+                &mut attempt.output,
+                &mut attempt.tasks,
+            );
+            attempt.steps = Some(Steps::new(stage));
+            port
+        });
+        match prepared {
+            Ok(port) => attempt.progress.master_port = port,
+            Err(failed) => attempt.fail(failed),
+        }
+        attempt
+    }
+
+    /// Does all that is due, and gives the time until more may be. `None` once the attempt has stopped.
+    pub fn advance(&mut self) -> Option<Duration> {
+        self.watch_fence();
+        // No step can start any more, and it must not be taken for a process that the tasks have left.
+        if self.countdown.is_stopping()
+            && !self.countdown.is_in_lead()
+            && let Some(spawner) = self.steps.as_mut().and_then(|steps| steps.stage.spawner.take())
+        {
+            spawner.stop();
+        }
+        let has_children = self.reap();
+        self.send_signals(has_children);
+        let steps_left_ms = self.steps.as_mut().and_then(Steps::advance);
+        if let Some(end) = self.steps.as_mut().and_then(Steps::take_verdict) {
+            self.end_session(end);
+        }
+        if self.advance_stop(has_children) {
+            return None;
+        }
+        self.output.record_loss();
+        let now = uptime_ms();
+        self.progress.killed |= self.countdown.overdue_ms(now) >= Some(LINGER_MS) && !self.countdown.is_in_lead();
+        self.record();
+        // A process stuck in the kernel may stay for hours.
+        let killing = self.countdown.overdue_ms(now).map(|overdue| overdue.max(KILL_INTERVAL_MS));
+        // A signal that is due waits while the tasks are frozen.
+        let signalling =
+            self.countdown.left_ms(now).map(|left| left.max(if self.is_permitted() { 0 } else { LINGER_MS }));
+        let waits = [killing.or(signalling), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms];
+        Some(waits.into_iter().flatten().map(Duration::from_millis).fold(WATCH_INTERVAL, Duration::min))
+    }
+
+    /// The supervisor itself has had SIGTERM.
+    pub fn terminate(&mut self) {
+        let grace_ms = self.plan.launch.as_ref().map_or(0, |launch| launch.grace_ms);
+        self.stop(
+            Notice::unwarned(grace_ms),
+            Some(failure(Kind::Node, None, "the attempt's supervisor was told to terminate")),
+        );
+    }
+
+    pub async fn finish(mut self, until_calls_end: impl Future<Output = ()>) {
+        let steps = self.steps.take().map(Steps::finish);
+        self.output.finish().await;
+        if self.launched {
+            until_calls_end.await;
+        }
+        drop(steps);
+        if let Some(shared_memory) = self.private.shared_memory.take() {
+            shared_memory.release();
+        }
+        heartbeat::remove(&self.plan);
+        self.progress.gone = true;
+        self.record();
+    }
+
+    fn cgroups(&self) -> Option<&pb::Cgroups> {
+        self.plan.sandbox.as_ref()?.cgroups.as_ref()
+    }
+
+    fn is_permitted(&self) -> bool {
+        self.freezer.as_ref().is_none_or(|freezer| freezer.hold().is_permitted())
+    }
+
+    fn only_hosts(&self) -> bool {
+        self.plan.launch.as_ref().is_some_and(first_step::only_hosts)
+    }
+
+    /// Nothing that happens here can fail the attempt any more.
+    fn is_done(&self) -> bool {
+        self.progress.succeeded && !self.only_hosts()
+    }
+
+    fn end_session(&mut self, StepEnd { status, failure: cause }: StepEnd) {
+        match status {
+            _ if self.countdown.is_stopping() => {}
+            0 => self.progress.succeeded = self.progress.failure.is_none(),
+            _ => self.fail(failure(
+                Kind::Job,
+                Some(status),
+                cause.unwrap_or(format!("its step ended with status {status}")),
+            )),
+        }
+    }
+
+    fn fail(&mut self, mut failure: pb::Failure) {
+        let is_first_crash = self.launched && self.progress.failure.is_none() && failure.kind() == Kind::Job;
+        if let Some(rank) = failure.rank.filter(|_| is_first_crash) {
+            failure.output = self.output.last_lines(rank);
+        }
+        self.progress.failure.get_or_insert(failure);
+    }
+
+    fn save(&self) -> io::Result<()> {
+        let tasks = self.tasks.iter().filter(|_| self.launched).map(|task| task.process).collect();
+        record::overwrite(&self.folder.status(), &pb::Status { progress: Some(self.progress.clone()), tasks })
+    }
+
+    /// Writes down and announces any progress.
+    fn record(&mut self) {
+        let all = |done: fn(&Task) -> bool| self.progress.failure.is_none() && self.tasks.iter().all(done);
+        let (sandboxed, prepared, succeeded) =
+            (all(|task| task.sandboxed), all(|task| task.ready), all(|task| task.succeeded));
+        self.progress.frozen = !self.is_permitted();
+        self.progress.sandboxed |= sandboxed;
+        self.progress.prepared |= prepared && !self.countdown.is_stopping();
+        self.progress.started |= self.launched && self.tasks.iter().all(|task| task.executed);
+        self.progress.succeeded |= self.launched && succeeded && (self.only_hosts() || !self.tasks.is_empty());
+        if *self.told.borrow() != self.progress {
+            if let Err(error) = self.save() {
+                tracing::error!(%error, "cannot record the attempt's status");
+            }
+            self.told.send_replace(self.progress.clone());
+        }
+    }
+
+    pub fn handle(&mut self, event: Event) {
+        match event {
+            Event::Order(pb::Order { wanted, interruption, confirmed_ms, renewal }) => {
+                self.freezer.iter().zip(renewal).for_each(|(freezer, renewal)| freezer.renew(renewal));
+                self.fence.iter_mut().for_each(|fence| fence.renew(confirmed_ms, uptime_ms()));
+                self.watch_fence();
+                let wanted @ pb::Wanted { warning_ms, grace_ms, .. } = wanted.unwrap_or_default();
+                match wanted.goal() {
+                    Goal::Run => {
+                        self.launch(wanted.master_port);
+                        wanted.warn_after_ms.into_iter().for_each(|after| self.move_warning(after));
+                    }
+                    Goal::Stop => self
+                        .stop(Notice { warning_ms, grace_ms }, interruption.map(|why| failure(Kind::Node, None, why))),
+                    Goal::Prepare | Goal::Unspecified => {}
+                }
+            }
+            Event::Task((None, i), Some(pb::TaskReply { failure: Some(failed), .. })) => {
+                let rank = Some(self.tasks[i].rank).filter(|_| failed.kind() == Kind::Job);
+                self.fail(pb::Failure { rank, ..failed });
+            }
+            Event::Task((None, i), Some(pb::TaskReply { ready: false, .. })) => self.tasks[i].sandboxed = true,
+            Event::Task((None, i), Some(pb::TaskReply { output_size, error_size, .. })) => {
+                self.tasks[i].ready = true;
+                self.output.opened(self.tasks[i].rank, [output_size, error_size]);
+            }
+            Event::Task((None, i), None) => self.tasks[i].executed = self.launched,
+            Event::Task((Some(step), i), reply) => self.with_steps(|steps| steps.heard(step, i, reply)),
+            Event::Call(message, line) => match *message {
+                Message::Signal(request) => self.signal(request, line),
+                message => self.with_steps(|steps| steps.answer(message, line)),
+            },
+            Event::Steer(step, message) => self.with_steps(|steps| steps.steer(step, *message)),
+        }
+    }
+
+    fn with_steps(&mut self, act: impl FnOnce(&mut Steps)) {
+        let _ = self.steps.as_mut().map(act);
+    }
+
+    fn watch_fence(&mut self) {
+        if let Some(closed) = self.fence.take_if(|fence| fence.left_ms(uptime_ms()) == 0) {
+            let cause = pb::Failure { fenced: true, ..failure(Kind::Node, None, closed.reason()) };
+            self.stop(Notice::unwarned(fence::GRACE_MS), Some(cause));
+        }
+    }
+
+    fn launch(&mut self, master_port: u32) {
+        if self.launched || self.countdown.is_stopping() || !self.progress.prepared || self.progress.failure.is_some() {
+            return;
+        }
+        // The order comes again with the next renewal.
+        if !self.is_permitted() {
+            return;
+        }
+        let spawner = self.steps.as_ref().and_then(|steps| Some(steps.stage.spawner.as_ref()?.pid));
+        if let Some(Err(error)) = self.freezer.as_ref().map(|freezer| freezer.start(spawner)) {
+            return self.fail(failure(Kind::Node, None, format!("cannot start a thread: {error}")));
+        }
+        self.launched = true;
+        if let Err(error) = self.output.begin().and_then(|()| self.save()) {
+            self.launched = false;
+            return self.fail(failure(Kind::Node, None, format!("cannot record the start: {error}")));
+        }
+        self.launched_ms = uptime_ms();
+        self.move_warning(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms));
+        let variables = self.steps.as_ref().map(|steps| environment::after_commit(&steps.stage, master_port));
+        self.tasks.iter_mut().for_each(|task| task.go(variables.as_deref().unwrap_or_default()));
+    }
+
+    fn stop(&mut self, notice: Notice, interruption: Option<pb::Failure>) {
+        // What has ended by now has ended by itself.
+        self.reap();
+        self.record();
+        if let Some(cause) = interruption.filter(|_| !self.countdown.is_stopping() && !self.is_done()) {
+            self.fail(cause);
+        }
+
+        self.countdown.stop(if self.launched { notice } else { Notice::unwarned(0) }, uptime_ms());
+    }
+
+    /// Kills what has outlasted the grace. Returns whether the attempt has stopped and nothing is left.
+    fn advance_stop(&self, has_children: bool) -> bool {
+        if !self.countdown.is_stopping()
+            || self.countdown.is_in_lead()
+            || (has_children && self.countdown.overdue_ms(uptime_ms()).is_none())
+        {
+            return false;
+        }
+        let emptied = self.cgroups().is_none_or(cgroup::kill_and_remove);
+        if has_children {
+            processes::signal(&processes::descendants(), Signal::KILL);
+        }
+        emptied && !has_children
+    }
+
+    /// Collects the children that have ended. Returns whether any is left.
+    fn reap(&mut self) -> bool {
+        let mut ended = Vec::new();
+        let has_children = loop {
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => ended.push((pid.as_raw_pid(), status)),
+                Ok(None) => break true,
+                Err(error) => break error != rustix::io::Errno::CHILD,
+            }
+        };
+        // Asked after the wait, since the kernel counts the kill before the process dies.
+        if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_memory) {
+            let limit = show_size(self.plan.launch.as_ref().map_or(0, |launch| launch.memory_bytes));
+            let killed = ended.iter().filter(|(_, status)| status.terminating_signal() == Some(libc::SIGKILL));
+            let rank = killed
+                .filter_map(|(pid, _)| self.tasks.iter().find(|task| task.process.pid == *pid))
+                .map(|task| task.rank)
+                .next();
+            let message = format!("out of memory: killed for passing its limit of {limit}");
+            self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(128 + libc::SIGKILL as u32), message) });
+        }
+        self.watch_process_limit();
+        ended.into_iter().for_each(|(pid, status)| self.task_ended(pid, status));
+        has_children
+    }
+
+    /// Programs report a refused `fork` badly or hang on it, so it fails the attempt, as a kill for memory does.
+    fn watch_process_limit(&mut self) {
+        if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_processes)
+        {
+            let limit = self.plan.sandbox.as_ref().map_or(0, |sandbox| sandbox.max_processes);
+            let message =
+                format!("too many processes: its limit is {limit}, threads included (`max_processes` in node.toml)");
+            self.fail(failure(Kind::Job, Some(1), message));
+        }
+    }
+
+    fn task_ended(&mut self, pid: i32, status: WaitStatus) {
+        let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else {
+            return self.with_steps(|steps| steps.reaped(pid, status));
+        };
+        let (code, how) = task::ending(status);
+        let stopping = self.countdown.is_stopping();
+        // A task that exits 0 on the stop signal, or on a preemption's warning, has not finished its work.
+        (task.ended, task.executed, task.succeeded) = (true, self.launched, self.launched && code == 0 && !stopping);
+        heartbeat::retire(&self.plan, task.rank);
+        let rank = Some(task.rank);
+        match (self.launched, stopping) {
+            (true, _) if code == 0 => {}
+            (true, false) => self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(code), how) }),
+            (true, true) => self.fail(pb::Failure { rank, ..failure(Kind::Stopped, Some(code), how) }),
+            (false, false) => self.fail(failure(Kind::Node, None, format!("a task's process {how} while preparing"))),
+            (false, true) => {}
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Builds the sandbox, and starts a waiting process for each task.
+
+use std::fs::File;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use prost::Message;
+use rackem_proto::api::{Environment, StepNode, StepSpec};
+use rackem_proto::node::failure::Kind;
+use rackem_proto::node::{self as pb, Failure};
+use tokio::sync::mpsc;
+
+use crate::failure;
+use crate::first_step;
+use crate::folder::AttemptFolder;
+use crate::gang;
+use crate::heartbeat;
+use crate::launcher::BeforeTask;
+use crate::output::capture::Output;
+use crate::output::quota::Quota;
+use crate::sandbox::ipc::SharedMemory;
+use crate::sandbox::{self, account};
+use crate::supervise::Event;
+use crate::task::Task;
+use crate::task::spawner::Spawner;
+use crate::task::stage::{Part, Stage};
+use crate::temporary;
+
+/// Below the range from which Linux gives ports to outgoing connections.
+const MASTER_PORTS: std::ops::Range<u32> = 20_000..32_000;
+
+/// What the supervisor holds for the tasks until they have ended.
+#[derive(Default)]
+pub struct Private {
+    pub shared_memory: Option<SharedMemory>,
+    temporary_lock: Option<File>,
+}
+
+fn node_fault(error: anyhow::Error) -> Failure {
+    failure(Kind::Node, None, error)
+}
+
+pub fn stage(plan: &pb::Plan, events: &mpsc::Sender<Event>) -> Result<Stage, Failure> {
+    let mut launch = plan.launch.clone().context("the plan has no launch").map_err(node_fault)?;
+    let step = launch.first_step.as_mut().context("the launch has no step").map_err(node_fault)?;
+    let environment = Environment::decode(&std::mem::take(&mut step.environment)[..]);
+    let run_as = account::resolve(&launch, plan.run_as_self).map_err(node_fault)?;
+    let device =
+        plan.channel_folder.as_ref().map(|folder| sandbox::channel_path(Path::new(folder), launch.imex_channel));
+    Ok(Stage {
+        plan: plan.clone(),
+        nodes: gang::nodes(&launch),
+        launch,
+        environment: environment.map_err(|error| node_fault(error.into()))?,
+        run_as: run_as.map_err(|refusal| failure(Kind::Job, Some(1), refusal))?,
+        device: device.map(|path| path.display().to_string()),
+        quota: Quota::new(plan),
+        events: events.clone(),
+        spawner: None,
+    })
+}
+
+/// Gives the master's port on the node of rank 0. The tasks say through events when they are ready.
+pub fn prepare(
+    stage: &mut Stage,
+    folder: &AttemptFolder,
+    before_task: BeforeTask,
+    private: &mut Private,
+    output: &mut Output,
+    tasks: &mut Vec<Task>,
+) -> Result<u32, Failure> {
+    let step = stage.launch.first_step.clone().unwrap_or_default();
+    let (separate_stderr, part) = (step.separate_stderr, own_part(stage, step));
+    // Nodes that are not set up for containers still serve other jobs.
+    stage.container(&part).map_err(|error| failure(Kind::Job, Some(1), error))?;
+    stage.check_output(&part).map_err(|error| failure(Kind::Job, Some(1), error))?;
+    let mut start = || {
+        let Stage { plan, launch, .. } = &*stage;
+        output.create_folder()?;
+        heartbeat::create(plan, stage.owner())?;
+        stage.write_files()?;
+        private.temporary_lock = temporary::create(plan, stage.owner())?;
+        if let Some(sandbox) = &plan.sandbox {
+            let needed = needed_paths(stage, &part, folder)?;
+            private.shared_memory = sandbox::build(sandbox, launch, plan.channel_folder.as_deref(), &needed)?;
+        }
+        stage.spawner = Some(Spawner::start(before_task).context("cannot start a process")?);
+
+        for (&rank, setup) in part.ranks().iter().zip(stage.setups(&part, None)?) {
+            let ends = output.connect(&setup, &stage.quota, rank, separate_stderr)?;
+            tasks.push(Task::spawn(rank, setup, ends, (None, tasks.len()), stage)?);
+        }
+        if stage.launch.node_rank == 0 { master_port(&stage.plan.cluster_id, &stage.launch) } else { Ok(0) }
+    };
+    start().map_err(node_fault)
+}
+
+/// Those that the supervisor and the tasks are known to use.
+fn needed_paths(stage: &Stage, part: &Part, folder: &AttemptFolder) -> anyhow::Result<Vec<PathBuf>> {
+    let plan = &stage.plan;
+    let optional = [&plan.heartbeat_folder, &plan.temporary_folder, &plan.channel_folder];
+    let containers = plan.containers.as_ref().map(|host| &host.folder);
+    let nodes = optional.into_iter().flatten().chain(containers).chain([&plan.output_folder]);
+    let image = part.spec.container.as_ref().map(|container| &container.image);
+    let jobs = part.spec.command.first().into_iter().chain(image);
+    let mut paths: Vec<PathBuf> = nodes.chain(jobs).map(PathBuf::from).collect();
+    let sites_mounts = plan.containers.iter().flat_map(|host| &host.mounts);
+    let mounts = part.spec.container.iter().flat_map(|container| sites_mounts.clone().chain(&container.mounts));
+    paths.extend(mounts.filter_map(|entry| rackem_text::container::mount(entry).ok()?.source).map(PathBuf::from));
+    paths.extend([folder.0.clone(), stage.working_dir(&part.spec).into()]);
+    paths.extend(stage.files(part)?);
+    Ok(paths)
+}
+
+/// The attempt's own tasks, as a step.
+fn own_part(stage: &Stage, step: pb::Step) -> Part {
+    let pb::Step { command, output, error, open_mode, container, tasks_per_node, .. } = step;
+    let (launch, nodes) = (&stage.launch, stage.nodes.len() as u32);
+    Part {
+        number: None,
+        spec: StepSpec { command, job_environment: true, output, error, open_mode, container, ..Default::default() },
+        open: pb::Open {
+            own: Some(StepNode { ranks: first_step::ranks(launch).collect(), ..Default::default() }),
+            place: launch.node_rank,
+            nodes,
+            tasks: nodes * tasks_per_node,
+            master_address: launch.master_address.clone(),
+            slurm_variables: launch.slurm_variables.clone(),
+            ..Default::default()
+        },
+    }
+}
+
+/// Jobs that prepare together start their search at different ports, since none holds its port yet.
+fn master_port(cluster_id: &str, launch: &pb::Launch) -> anyhow::Result<u32> {
+    let seed = cluster_id.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()));
+    let first = seed.wrapping_add(launch.id.map_or(0, |id| id.job).wrapping_mul(7)) % MASTER_PORTS.len() as u64;
+    let mut ports = MASTER_PORTS.cycle().skip(first as usize).take(MASTER_PORTS.len());
+    ports
+        .find(|port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port as u16)).is_ok())
+        .context("no port is free for MASTER_PORT")
+}

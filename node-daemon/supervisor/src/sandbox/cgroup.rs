@@ -1,0 +1,186 @@
+//! An attempt's cgroups.
+//!
+//! Membership, the device filter and the kill always use the v2 hierarchy. The limits use
+//! it too, except on a hybrid host, where those controllers are bound to v1 hierarchies.
+
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use rackem_proto::node::Cgroups;
+
+use crate::Id;
+
+const CPU_PERIOD_MICROS: u64 = 100_000;
+
+/// Several daemons and several clusters can share a host.
+pub fn name(cluster_id: &str, node: &str, id: Id) -> String {
+    format!("job-{id}-{node}-{cluster_id}")
+}
+
+pub fn write(folder: impl AsRef<Path>, file: &str, value: impl ToString) -> anyhow::Result<()> {
+    let (path, value) = (folder.as_ref().join(file), value.to_string());
+    let written = fs::OpenOptions::new().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));
+    written.with_context(|| format!("cannot write {value} to {}", path.display()))
+}
+
+/// Lets one kind of error pass.
+fn unless(kind: ErrorKind, result: anyhow::Result<()>) -> anyhow::Result<()> {
+    result.or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == kind) { Ok(()) } else { Err(error) }
+    })
+}
+
+pub fn folders(cgroups: &Cgroups) -> impl Iterator<Item = &Path> {
+    [&cgroups.unified].into_iter().chain(v1_folders(cgroups)).map(Path::new)
+}
+
+/// Each with its folder, if it is bound to a v1 hierarchy.
+pub fn controllers(cgroups: &Cgroups) -> [(&'static str, &Option<String>); 3] {
+    [("memory", &cgroups.memory_v1), ("pids", &cgroups.pids_v1), ("cpu", &cgroups.cpu_v1)]
+}
+
+fn v1_folders(cgroups: &Cgroups) -> impl Iterator<Item = &String> {
+    controllers(cgroups).into_iter().filter_map(|(_, folder)| folder.as_ref())
+}
+
+/// The cgroups must be new: an old one would keep its device filter, and two filters allow only what both do.
+pub fn create(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
+    for folder in folders(cgroups) {
+        fs::create_dir(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    }
+    ensure!(
+        Path::new(&cgroups.unified).join("cgroup.kill").exists(),
+        "the kernel has no cgroup.kill, which came in Linux 5.14"
+    );
+    limit(cgroups, cpus, memory)
+}
+
+fn limit(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
+    // The swap files exist only where swap is accounted. Without them a job could swap instead of being killed.
+    match &cgroups.memory_v1 {
+        Some(v1) => {
+            write(v1, "memory.limit_in_bytes", memory)?;
+            unless(ErrorKind::NotFound, write(v1, "memory.memsw.limit_in_bytes", memory))?;
+        }
+        None => {
+            write(&cgroups.unified, "memory.max", memory)?;
+            unless(ErrorKind::NotFound, write(&cgroups.unified, "memory.swap.max", 0))?;
+        }
+    }
+    let quota = u64::from(cpus) * CPU_PERIOD_MICROS;
+    match &cgroups.cpu_v1 {
+        Some(v1) => {
+            write(v1, "cpu.cfs_period_us", CPU_PERIOD_MICROS)?;
+            // v1 refuses a quota above an ancestor's, which then is the tighter limit anyway.
+            unless(ErrorKind::InvalidInput, write(v1, "cpu.cfs_quota_us", quota))
+        }
+        None => write(&cgroups.unified, "cpu.max", format!("{quota} {CPU_PERIOD_MICROS}")),
+    }
+}
+
+fn pids_folder(cgroups: &Cgroups) -> &str {
+    cgroups.pids_v1.as_ref().unwrap_or(&cgroups.unified)
+}
+
+pub fn limit_processes(cgroups: &Cgroups, most: u64) -> anyhow::Result<()> {
+    write(pids_folder(cgroups), "pids.max", most)
+}
+
+/// Whether the kernel has refused a new process or thread here.
+pub fn ran_out_of_processes(cgroups: &Cgroups) -> bool {
+    // Steps' cgroups have no controllers of their own, so their refusals count here on every kernel.
+    counter(pids_folder(cgroups), "pids.events", "max").is_ok_and(|refusals| refusals > 0)
+}
+
+/// A cgroup below the attempt's, by which a step's processes are found. The attempt's limits and filter cover it.
+pub fn create_for_step(attempt: &Cgroups, step: u32) -> anyhow::Result<Cgroups> {
+    let unified = format!("{}/step-{step}", attempt.unified);
+    fs::create_dir(&unified).with_context(|| format!("cannot create {unified}"))?;
+    Ok(Cgroups { unified, ..Cgroups::default() })
+}
+
+pub fn processes(cgroups: &Cgroups) -> Vec<i32> {
+    let text = fs::read_to_string(Path::new(&cgroups.unified).join("cgroup.procs")).unwrap_or_default();
+    text.lines().filter_map(|line| line.parse().ok()).collect()
+}
+
+/// Moves the calling process in, which must have one thread.
+pub fn join(cgroups: &Cgroups) -> anyhow::Result<()> {
+    // A thread that moves itself does not wait for the lock that every `fork` on the host shares.
+    v1_folders(cgroups).try_for_each(|folder| write(folder, "tasks", 0))?;
+    write(&cgroups.unified, "cgroup.procs", 0)
+}
+
+fn counter(folder: &str, file: &str, name: &str) -> io::Result<u64> {
+    let text = fs::read_to_string(Path::new(folder).join(file))?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+    value.ok_or_else(|| ErrorKind::InvalidData.into())
+}
+
+/// Whether the kernel has killed any process here for want of memory.
+pub fn ran_out_of_memory(cgroups: &Cgroups) -> bool {
+    let kills = match &cgroups.memory_v1 {
+        Some(v1) => counter(v1, "memory.oom_control", "oom_kill"),
+        None => counter(&cgroups.unified, "memory.events", "oom_kill"),
+    };
+    kills.is_ok_and(|kills| kills > 0)
+}
+
+/// Also those of its steps. A frozen process still dies of the kill.
+pub fn freeze(cgroups: &Cgroups, is_frozen: bool) {
+    if let Err(error) = unless(ErrorKind::NotFound, write(&cgroups.unified, "cgroup.freeze", u8::from(is_frozen))) {
+        tracing::error!("{error:#}");
+    }
+}
+
+/// Kills every process, and removes the cgroups if none is left. Returns whether none is; call again until so.
+pub fn kill_and_remove(cgroups: &Cgroups) -> bool {
+    let _ = write(&cgroups.unified, "cgroup.kill", 1);
+    let empty = match counter(&cgroups.unified, "cgroup.events", "populated") {
+        Ok(populated) => populated == 0,
+        Err(error) => error.kind() == ErrorKind::NotFound,
+    };
+    if empty {
+        folders(cgroups).for_each(remove);
+    }
+    empty
+}
+
+/// Steps have cgroups below the attempt's, and a root job may have made more.
+fn remove(folder: &Path) {
+    if fs::remove_dir(folder).is_err() {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        children.for_each(|child| remove(&child.path()));
+        let _ = fs::remove_dir(folder);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn v2_hosts_limit_in_one_place() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |file: &str| root.path().join(file);
+        for file in ["memory.max", "cpu.max", "pids.max"] {
+            fs::write(at(file), "").unwrap();
+        }
+        let job = Cgroups { unified: root.path().display().to_string(), ..Cgroups::default() };
+        limit(&job, 36, 1 << 30).unwrap();
+        let read = |file| fs::read_to_string(at(file)).unwrap();
+        assert_eq!([read("memory.max"), read("cpu.max")], ["1073741824", "3600000 100000"]);
+        fs::write(at("memory.events"), "oom 1\noom_kill 1\noom_group_kill 0\n").unwrap();
+        assert!(ran_out_of_memory(&job));
+
+        limit_processes(&job, 4_096).unwrap();
+        assert_eq!(read("pids.max"), "4096");
+        for (events, ran_out) in [("max 0\n", false), ("max 3\n", true)] {
+            fs::write(at("pids.events"), events).unwrap();
+            assert_eq!(ran_out_of_processes(&job), ran_out);
+        }
+    }
+}

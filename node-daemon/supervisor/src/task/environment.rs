@@ -1,0 +1,197 @@
+//! A task's variables. From weakest to strongest: defaults, the submitter's, rackem's, those asked
+//! for by name, and `RACKEM_*`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rackem_proto::api::{Environment, JobKind, Variable};
+use rackem_proto::node::Gpu;
+
+use super::slurm;
+use super::stage::{Part, Stage};
+use crate::Id;
+use crate::first_step;
+use crate::heartbeat;
+use crate::temporary;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The port is known only at the commit, and then gives way to a value that is set already.
+const PORT_NAMES: [&str; 2] = ["MASTER_PORT", "PET_MASTER_PORT"];
+/// Not every task has these, and none must keep those of the task that submitted it.
+const OCCASIONAL: [&str; 5] =
+    ["RACKEM_IMEX_DEVICE", "RACKEM_STEP", "RACKEM_ARRAY_JOB_ID", "RACKEM_ARRAY_TASK_ID", "RACKEM_ATTEMPT_CONFIG"];
+
+fn identity(cluster_id: &str, node: &str, id: Id) -> [(&'static str, String); 4] {
+    [
+        ("RACKEM_CLUSTER_ID", cluster_id.to_owned()),
+        ("RACKEM_NODE", node.to_owned()),
+        ("RACKEM_JOB_ID", id.job.to_string()),
+        ("RACKEM_ATTEMPT", id.attempt.to_string()),
+    ]
+}
+
+/// The entries that together only this attempt's processes have in their environment.
+pub fn marks(cluster_id: &str, node: &str, id: Id) -> Vec<String> {
+    identity(cluster_id, node, id).map(|(name, value)| format!("{name}={value}")).into()
+}
+
+pub type Layer = BTreeMap<Vec<u8>, Vec<u8>>;
+
+pub fn layer<'a>(entries: impl IntoIterator<Item = (&'a str, String)>) -> Layer {
+    entries.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+pub fn given(variables: &[Variable]) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
+    variables.iter().map(|variable| (variable.name.clone(), variable.value.clone()))
+}
+
+fn listed(layer: Layer) -> Vec<Variable> {
+    layer.into_iter().map(|(name, value)| Variable { name, value }).collect()
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// A step or a job that was started from a task inherits that one's `TMPDIR`, which is on one node and goes with its attempt.
+fn default_temporary(inherited: &mut Layer, own: &Path) {
+    let set = inherited.get(temporary::VARIABLE.as_bytes()).filter(|value| !value.is_empty());
+    let set = set.map(|value| Path::new(OsStr::from_bytes(value)));
+    if set.is_none_or(|path| temporary::is_an_attempts(path) && !path.starts_with(own)) {
+        inherited.insert(temporary::VARIABLE.into(), own.as_os_str().as_bytes().into());
+    }
+}
+
+/// For the attempt's own tasks: what is known only at the commit.
+pub fn after_commit(stage: &Stage, master_port: u32) -> Vec<Variable> {
+    listed(match stage.environment.slurm {
+        true => slurm::times(&stage.launch),
+        false => layer(PORT_NAMES.map(|name| (name, master_port.to_string()))),
+    })
+}
+
+pub struct Variables<'a> {
+    stage: &'a Stage,
+    part: &'a Part,
+    inherited: Layer,
+    /// Those that a task's own override, and those that override them.
+    under: Layer,
+    over: Layer,
+    pub umask: u32,
+    pub limits: BTreeMap<u32, u64>,
+    is_slurm: bool,
+    /// Slurm sets none of PyTorch's, and its scripts set their own.
+    is_torch: bool,
+}
+
+impl<'a> Variables<'a> {
+    pub fn new(stage: &'a Stage, part: &'a Part) -> Variables<'a> {
+        let (launch, open) = (&stage.launch, &part.open);
+        let sources = part.spec.job_environment.then_some(&stage.environment).into_iter().chain(&part.spec.environment);
+        let sources: Vec<&Environment> = sources.collect();
+        let is_slurm = sources.iter().any(|source| source.slurm);
+        let is_torch = !is_slurm || first_step::kind(launch) == JobKind::Unspecified;
+
+        let mut inherited = layer([("PATH", DEFAULT_PATH.to_owned())]);
+        if let Some((name, home)) = &stage.run_as.login {
+            inherited.extend(layer([("USER", name.clone()), ("LOGNAME", name.clone()), ("HOME", home.clone())]));
+        }
+        inherited.extend(sources.iter().flat_map(|source| given(&source.inherited)));
+        let stale = OCCASIONAL.iter().chain(PORT_NAMES.iter().filter(|_| is_torch));
+        stale
+            .chain(rackem_slurm_variables::OCCASIONAL.iter().filter(|_| is_slurm))
+            .for_each(|name| _ = inherited.remove(name.as_bytes()));
+        inherited.extend(layer([("PWD", stage.working_dir(&part.spec).to_owned())]));
+        if let Some(own) = temporary::path(&stage.plan) {
+            default_temporary(&mut inherited, &own);
+        }
+
+        let mut over: Layer = sources.iter().flat_map(|source| given(&source.explicit)).collect();
+        let mut under = if is_slurm { slurm::of_node(stage, part) } else { Layer::new() };
+        if is_torch {
+            under.extend(layer([
+                ("MASTER_ADDR", open.master_address.clone()),
+                ("WORLD_SIZE", open.tasks.to_string()),
+                ("LOCAL_WORLD_SIZE", part.ranks().len().to_string()),
+                // torchrun reads each of its flags from PET_<FLAG>.
+                ("PET_NNODES", open.nodes.to_string()),
+                ("PET_NODE_RANK", open.place.to_string()),
+                ("PET_MASTER_ADDR", open.master_address.clone()),
+            ]));
+            under.extend(layer(
+                part.number.iter().flat_map(|_| PORT_NAMES).map(|name| (name, open.master_port.to_string())),
+            ));
+            for name in ["MASTER_ADDR", "MASTER_PORT"] {
+                if let Some(value) = over.get(name.as_bytes()).cloned() {
+                    over.entry(format!("PET_{name}").into()).or_insert(value);
+                }
+            }
+        }
+        over.extend(layer(identity(&stage.plan.cluster_id, stage.node(), launch.id.into())));
+        let occasional = [
+            stage.device.clone(),
+            part.number.map(|number| number.to_string()),
+            launch.array.map(|task| task.job_id.to_string()),
+            launch.array.map(|task| task.index.to_string()),
+            stage.client_file().map(|path| path.display().to_string()),
+        ];
+        over.extend(layer(OCCASIONAL.into_iter().zip(occasional).filter_map(|(name, value)| Some((name, value?)))));
+        over.extend(layer([
+            ("RACKEM_NODES", stage.nodes.join(",")),
+            ("RACKEM_NODE_RANK", launch.node_rank.to_string()),
+            ("RACKEM_BLOCK", launch.block.clone()),
+            ("RACKEM_SEGMENT", launch.segment.to_string()),
+            ("RACKEM_IMEX_CHANNEL", launch.imex_channel.to_string()),
+        ]));
+        let umask = sources.iter().rev().find_map(|source| source.umask).unwrap_or(0o022);
+        let limits = sources.iter().flat_map(|source| source.limits.clone()).collect();
+        Variables { stage, part, inherited, under, over, umask, limits, is_slurm, is_torch }
+    }
+
+    /// Those that are set for the task, and not merely inherited.
+    fn own(&self, rank: u32, local_rank: u32) -> Layer {
+        let (stage, mut own) = (self.stage, self.under.clone());
+        let mut gpus = step_gpus(stage, self.part);
+        if let Some(each) =
+            self.part.spec.shape.as_ref().and_then(|shape| shape.gpus_per_task.filter(|_| !shape.shares_gpus))
+        {
+            gpus = gpus.into_iter().skip(local_rank.saturating_mul(each) as usize).take(each as usize).collect();
+        }
+        if self.is_torch {
+            let ranks = [("RANK", rank), ("LOCAL_RANK", local_rank), ("PET_NPROC_PER_NODE", gpus.len().max(1) as u32)];
+            own.extend(layer(ranks.map(|(name, value)| (name, value.to_string()))));
+        }
+        // UUIDs, because indexes shift under a device filter and between boots.
+        own.extend(layer([("CUDA_VISIBLE_DEVICES", joined(gpus.iter().map(|(_, gpu)| &gpu.uuid)))]));
+        if self.is_slurm {
+            own.extend(slurm::of_task(stage, rank, local_rank, &gpus));
+        }
+        own.extend(self.over.clone());
+        // The tasks of later steps share the node's first file.
+        let seat = self.part.number.map_or(rank, |_| first_step::seats(&stage.launch).start);
+        let heartbeat = heartbeat::path(&stage.plan, seat);
+        own.extend(layer(heartbeat.map(|path| ("RACKEM_HEARTBEAT_FILE", path.display().to_string()))));
+        own
+    }
+
+    /// The names of those that an image's do not replace.
+    pub fn firm(&self, rank: u32, local_rank: u32) -> Vec<Vec<u8>> {
+        self.own(rank, local_rank).into_keys().collect()
+    }
+
+    pub fn of_task(&self, rank: u32, local_rank: u32) -> Vec<Variable> {
+        let mut all = self.inherited.clone();
+        all.extend(self.own(rank, local_rank));
+        listed(all)
+    }
+}
+
+/// Each with its place among the job's on this node.
+pub fn step_gpus<'a>(stage: &'a Stage, part: &Part) -> Vec<(u32, &'a Gpu)> {
+    let is_counted =
+        part.spec.shape.as_ref().is_some_and(|shape| shape.gpus_per_node.or(shape.gpus_per_task).is_some());
+    let is_given = |place: &u32| part.open.own.as_ref().is_some_and(|own| own.gpus.contains(place));
+    (0..).zip(&stage.launch.gpus).filter(|(place, _)| !is_counted || is_given(place)).collect()
+}

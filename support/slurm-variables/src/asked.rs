@@ -1,0 +1,90 @@
+//! Those that tell a job or a step what was asked for.
+
+use rackem_proto::api::Variable;
+
+use crate::{run_lengths, text, variables};
+
+/// Holds the masks of `--cpu-bind`, which the task's node reads too.
+pub const CPU_BIND_LIST: &str = "SLURM_CPU_BIND_LIST";
+
+/// What is `None`, empty or false gives no variable.
+#[derive(Debug, Default)]
+pub struct Asked {
+    pub tasks: Option<u32>,
+    pub tasks_per_node: Option<u32>,
+    /// How many tasks each of a job's nodes would get.
+    pub tasks_by_node: Vec<u32>,
+    pub tasks_per_gpu: Option<u32>,
+    pub cpus_per_task: Option<u32>,
+    pub cpus_per_gpu: Option<String>,
+    pub gpus: Option<u32>,
+    pub gpus_per_node: Option<u32>,
+    pub gpus_per_task: Option<u32>,
+    pub shares_gpus: bool,
+    pub memory: Option<Memory>,
+    pub is_cyclic: Option<bool>,
+    pub cpu_masks: Option<String>,
+    pub segment: Option<String>,
+    pub exclusive: Option<Exclusive>,
+    pub overcommits: bool,
+    pub wckey: Option<String>,
+    /// As `--export` was written.
+    pub export: Option<String>,
+    pub truncates: Option<bool>,
+    pub submit_dir: Option<String>,
+    pub submit_host: Option<String>,
+}
+
+/// In bytes.
+#[derive(Debug, Clone, Copy)]
+pub enum Memory {
+    PerNode(u64),
+    PerCpu(u64),
+    PerGpu(u64),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Exclusive {
+    No,
+    Node,
+    Topo,
+}
+
+impl Asked {
+    pub fn variables(self) -> Vec<Variable> {
+        let by_node = (!self.tasks_by_node.is_empty()).then(|| run_lengths(self.tasks_by_node));
+        let exclusive = self.exclusive.map(|exclusive| match exclusive {
+            Exclusive::No => "NO",
+            Exclusive::Node => "NODE",
+            Exclusive::Topo => "TOPO",
+        });
+        let memory = self.memory.map(|memory| match memory {
+            Memory::PerNode(bytes) => ("SLURM_MEM_PER_NODE", text(bytes >> 20)),
+            Memory::PerCpu(bytes) => ("SLURM_MEM_PER_CPU", text(bytes >> 20)),
+            Memory::PerGpu(bytes) => ("SLURM_MEM_PER_GPU", text(bytes >> 20)),
+        });
+        let entries = [
+            ("SLURM_NTASKS SLURM_NPROCS", self.tasks.and_then(text)),
+            ("SLURM_NTASKS_PER_NODE", self.tasks_per_node.and_then(text)),
+            ("SLURM_TASKS_PER_NODE", by_node),
+            ("SLURM_NTASKS_PER_GPU", self.tasks_per_gpu.and_then(text)),
+            ("SLURM_CPUS_PER_TASK", self.cpus_per_task.and_then(text)),
+            ("SLURM_CPUS_PER_GPU", self.cpus_per_gpu),
+            ("SLURM_GPUS", self.gpus.and_then(text)),
+            ("SLURM_GPUS_PER_NODE", self.gpus_per_node.and_then(text)),
+            ("SLURM_GPUS_PER_TASK", self.gpus_per_task.and_then(text)),
+            ("SLURM_GPU_BIND", self.shares_gpus.then(|| "none".into())),
+            ("SLURM_DISTRIBUTION", self.is_cyclic.map(|is_cyclic| if is_cyclic { "cyclic" } else { "block" }.into())),
+            (CPU_BIND_LIST, self.cpu_masks),
+            ("SLURM_JOB_SEGMENT_SIZE", self.segment),
+            ("SLURM_JOB_EXCLUSIVE", exclusive.and_then(text)),
+            ("SLURM_OVERCOMMIT", self.overcommits.then(|| "1".into())),
+            ("SLURM_WCKEY", self.wckey),
+            ("SLURM_EXPORT_ENV", self.export),
+            ("SLURM_OPEN_MODE", self.truncates.map(|truncates| if truncates { "t" } else { "a" }.into())),
+            ("SLURM_SUBMIT_DIR", self.submit_dir),
+            ("SLURM_SUBMIT_HOST", self.submit_host),
+        ];
+        variables(entries.into_iter().chain(memory))
+    }
+}

@@ -1,0 +1,55 @@
+//! Those of a job and of a step.
+
+use rackem_proto::api::{Job, StepLayout, Variable};
+
+use crate::{CLUSTER_NAME, PARTITION, UNLIMITED_SECONDS, run_lengths, text, variables};
+
+/// For a step that has a name of its own.
+pub fn job_name(name: &str) -> Vec<Variable> {
+    variables([("SLURM_JOB_NAME", text(name))])
+}
+
+/// For a job that starts at this Unix time, and has a limit of so many seconds.
+pub fn times(start: i64, limit: Option<i64>) -> Vec<Variable> {
+    let end = start + limit.unwrap_or(UNLIMITED_SECONDS);
+    variables([("SLURM_JOB_START_TIME", text(start)), ("SLURM_JOB_END_TIME", text(end))])
+}
+
+/// For a job that has nodes. The two times are left out until it has started.
+pub fn job_variables(job: &Job) -> Vec<Variable> {
+    let Some(spec) = &job.spec else { return Vec::new() };
+    let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let (array, start) = (job.array.as_ref(), job.started_at.map(|time| time.seconds));
+    let mut all = variables([
+        ("SLURM_JOB_ID SLURM_JOBID", Some(job.id.to_string())),
+        ("SLURM_JOB_NAME", Some(spec.name.clone())),
+        ("SLURM_JOB_USER", Some(job.user.clone())),
+        ("SLURM_JOB_NODELIST SLURM_NODELIST", job.attempts.last().map(|attempt| attempt.nodes.clone())),
+        ("SLURM_JOB_NUM_NODES SLURM_NNODES", Some(job.nodes.len().to_string())),
+        ("SLURM_JOB_CPUS_PER_NODE", Some(run_lengths(job.nodes.iter().map(|node| node.cpus)))),
+        ("SLURM_JOB_PARTITION", given(&spec.partition).or(Some(PARTITION.into()))),
+        ("SLURM_JOB_ACCOUNT", given(&spec.account)),
+        ("SLURM_CLUSTER_NAME", Some(CLUSTER_NAME.into())),
+        ("SLURM_RESTART_COUNT", (job.restarts > 0).then(|| job.restarts.to_string())),
+        ("SLURM_ARRAY_JOB_ID", array.map(|task| task.job_id.to_string())),
+        ("SLURM_ARRAY_TASK_ID", array.map(|task| task.index.to_string())),
+        ("SLURM_ARRAY_TASK_COUNT", array.map(|task| task.count.to_string())),
+        ("SLURM_ARRAY_TASK_MIN", array.map(|task| task.min.to_string())),
+        ("SLURM_ARRAY_TASK_MAX", array.map(|task| task.max.to_string())),
+        ("SLURM_ARRAY_TASK_STEP", array.map(|task| task.step.to_string())),
+    ]);
+    all.extend(start.map(|start| times(start, spec.time_limit.map(|limit| limit.seconds))).unwrap_or_default());
+    all
+}
+
+/// `hostlist` is that of the layout's nodes.
+pub fn step_variables(layout: &StepLayout, hostlist: String) -> Vec<Variable> {
+    let counts = || layout.nodes.iter().map(|node| node.ranks.len() as u32);
+    variables([
+        ("SLURM_STEP_ID SLURM_STEPID", Some(layout.step.to_string())),
+        ("SLURM_STEP_NODELIST", Some(hostlist)),
+        ("SLURM_STEP_NUM_NODES SLURM_NNODES", Some(layout.nodes.len().to_string())),
+        ("SLURM_STEP_NUM_TASKS SLURM_NTASKS SLURM_NPROCS", Some(counts().sum::<u32>().to_string())),
+        ("SLURM_STEP_TASKS_PER_NODE SLURM_TASKS_PER_NODE", Some(run_lengths(counts()))),
+    ])
+}
