@@ -15,7 +15,6 @@ pub mod host;
 mod link;
 pub mod login;
 mod output;
-mod pace;
 mod portion;
 pub mod probe;
 mod reboot;
@@ -25,7 +24,6 @@ mod sandbox;
 mod service;
 pub mod settings;
 mod temporary;
-mod tunnel;
 pub mod witness;
 
 pub use attempt::stop_all;

@@ -25,7 +25,9 @@ fn binary() -> PathBuf {
 
 /// The callers share this many connections.
 pub const CONNECTIONS: usize = 4;
-/// Each holds a connection, and a process may be allowed few.
+/// By then every node has a connection to each follower too.
+pub const STANDING_BY: Duration = Duration::from_secs(35);
+/// Each holds three connections, and a process may be allowed few.
 const HOLLOW_PER_PROCESS: usize = 2_600;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,4 +1,4 @@
-//! rackem against Slurm and etcd, and against itself at ten times the size. docs/performance.md gives the methods.
+//! rackem against Slurm, Nomad and etcd, and against itself at ten times the size. docs/performance.md gives the methods.
 //!
 //! `cargo bench --bench performance [-- MEASURE...]`, as root.
 
@@ -15,7 +15,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use measures::{churn, failover, growth, history, large, launches, overload, scale, streams, submissions};
+use measures::{churn, failover, growth, history, large, launches, listings, overload, scale, streams, submissions};
 
 const INSIDE: &str = "RACKEM_BENCH_INSIDE";
 /// Slurm resolves names with AI_ADDRCONFIG, which finds nothing on a host that has only 127.0.0.1.
@@ -24,13 +24,13 @@ const SET_UP: &str = "ip link set lo up && ip address add 192.0.2.1/32 dev lo &&
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 enum Measure {
-    /// Submissions a second, against Slurm and etcd
+    /// Submissions a second, against Slurm, Nomad and etcd
     Submissions,
     /// Submissions, planning and memory on 4,608 nodes, against Slurm
     Large,
-    /// Launch times and trivial jobs, against Slurm
+    /// Launch times and trivial jobs, against Slurm and Nomad
     Launches,
-    /// From a killed leader to the next write, against etcd
+    /// From a killed leader to the next write, against etcd and Nomad
     Failover,
     /// Elections at full load
     Elections,
@@ -44,6 +44,8 @@ enum Measure {
     Snapshots,
     /// More calls than the cluster can take
     Overload,
+    /// The memory of the commands that list jobs
+    Listings,
     /// An idle node daemon
     Idle,
     /// What grows under a long churn of jobs
@@ -65,7 +67,7 @@ pub struct Options {
     /// How many finished jobs `history` ends with
     #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(10_000..))]
     jobs: u64,
-    /// Leave out Slurm and etcd, as for a profile
+    /// Leave out Slurm, Nomad and etcd, as for a profile
     #[arg(long)]
     alone: bool,
     /// One of this program's own children: daemons with stand-in tasks, in the folders that this file lists.
@@ -90,7 +92,7 @@ fn main() -> Result<()> {
         return scale::trial(trial);
     }
     if std::env::var_os(INSIDE).is_none() {
-        // In namespaces of its own it meets no other Slurm or etcd, and leaves no process behind.
+        // In namespaces of its own it meets no other Slurm, Nomad or etcd, and leaves no process behind.
         ensure!(rustix::process::geteuid().is_root(), "the benchmarks need root, for the sandbox and for slurmd");
         let mut unshare = Command::new("unshare");
         unshare.args("--net --uts --pid --mount-proc --fork --kill-child sh -c".split(' ')).args([SET_UP, "sh"]);
@@ -118,6 +120,7 @@ async fn run(measure: Measure, options: &Options) -> Result<()> {
         Measure::Streams => streams::run().await,
         Measure::Snapshots => submissions::during_snapshots().await,
         Measure::Overload => overload::run().await,
+        Measure::Listings => listings::run().await,
         Measure::Idle => churn::idle().await,
         Measure::Churn => churn::run(options).await,
         Measure::History => history::run(options).await,

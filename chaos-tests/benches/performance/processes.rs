@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, setpriority_process};
+use rustix::process::{Pid, Signal, kill_process, setpriority_process};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
@@ -40,6 +40,16 @@ impl Daemon {
 
     pub async fn kill(&mut self) -> Result<()> {
         Ok(self.child.kill().await?)
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_raw(self.pid as i32).context("it has no process")?, signal)?)
+    }
+
+    /// The ids of its children.
+    pub fn children(&self) -> Result<Vec<String>> {
+        let listed = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid))?;
+        Ok(listed.split_whitespace().map(String::from).collect())
     }
 
     /// In MB: a line of /proc/PID/status, such as `VmRSS`.

@@ -96,7 +96,7 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("Enrol", "node-joiner login-joiner", none()),
     ];
     let others = [
-        ("rackem.node.v1.NodeLink", "Attach SendOutput Tunnel", "node"),
+        ("rackem.node.v1.NodeLink", "Attach SendOutput Tunnel Ping", "node"),
         ("rackem.node.v1.Hosts", "Renew", "node login"),
         ("rackem.node.v1.Hosts", "Vouch", "login"),
         (

@@ -37,7 +37,7 @@ def test_the_example_and_the_manual_run(client, cluster):
 @pytest.mark.parametrize("command", ["submit", "update", "signal", "logs"])
 def test_every_option_is_a_keyword(cluster, command):
     flags = re.findall(r"^ +(?:-\w, )?--([a-z-]+)(?: <\S+>)?(?:$|  )", cluster.rackem(command, "-h"), re.MULTILINE)
-    options = {flag.replace("-", "_") for flag in flags} - {"help", "json", "retry_for", "label"}
+    options = {flag.replace("-", "_") for flag in flags} - {"help", "json", "retry_for", "label", "file"}
     assert options and options <= set(inspect.signature(getattr(rackem.Client, command)).parameters)
 
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from rackem import Client, Config, ConfigError, OutcomeUnknown, Refused, _values
+from rackem import Client, Config, ConfigError, OutcomeUnknown, Refused, _forms, _values
 
 CLEAN = 'endpoints = ["127.0.0.1:1"]\n\nca = "ca.pem"\ntoken = "hidden"\n'
 
@@ -71,12 +71,12 @@ def test_files_are_found_in_order(tmp_path, monkeypatch):
 def test_values(monkeypatch):
     limits = {"90": 5400, "1:30": 90, "1:00:01": 3601, "1-2": 93600, "1.5H 30 min": 7200, "500ms": 0.5, "infinite": 0}
     for text, seconds in limits.items():
-        assert _values.time_limit(text) == timedelta(seconds=seconds)
+        assert _forms.time_limit("time", text) == timedelta(seconds=seconds)
     for bad in "", "5", "5x", "-1s", "11000d", -1, float("nan"):
         with pytest.raises(ValueError, match="`grace`"):
             _values.duration("grace", bad)
-    assert [_values.memory(text) for text in ("512", "1.5GiB", "2k")] == [512 << 20, 3 << 29, 2048]
-    assert _values.warning("sigterm@2m") == {"signal": 15, "lead": timedelta(minutes=2)}
+    assert [_forms.size("mem", text) for text in ("512", "1.5GiB", "2k")] == [512 << 20, 3 << 29, 2048]
+    assert _forms.warning("signal", "sigterm@2m") == {"signal": 15, "lead": timedelta(minutes=2)}
     for name, value in {"JOB_ID": "12", "ARRAY_JOB_ID": "12", "ARRAY_TASK_ID": "3"}.items():
         monkeypatch.setenv(f"RACKEM_{name}", value)
     assert [_values.job_ref(_values.own_task(job)) for job in (12, "12_*", 13)] == [(12, 3), (12, None), (13, None)]

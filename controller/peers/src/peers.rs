@@ -166,14 +166,24 @@ impl Peers {
 
     /// How whoever is at the member's address is doing, if it answers and is of this cluster.
     pub async fn ask_address(self: &Arc<Self>, member: &Member) -> Option<pb::Condition> {
+        self.put(member, pb::AskRequest::default()).await
+    }
+
+    async fn put(self: &Arc<Self>, member: &Member, question: pb::AskRequest) -> Option<pb::Condition> {
         let mut client = self.link(Lane::Query, 0, member).client().ok()?;
-        let answer = tokio::time::timeout(ASK_TIMEOUT, client.ask(pb::AskRequest {})).await.ok()?.ok()?;
+        let answer = tokio::time::timeout(ASK_TIMEOUT, client.ask(question)).await.ok()?.ok()?;
         Some(answer.into_inner()).filter(|condition| condition.cluster_id == self.identity.cluster_id)
     }
 
     /// How the member is doing, if it answers.
     pub async fn ask(self: &Arc<Self>, id: u64, member: &Member) -> Option<pb::Condition> {
         self.ask_address(member).await.filter(|condition| (condition.epoch, condition.id) == (self.identity.epoch, id))
+    }
+
+    /// [`Peers::ask`], and what the member finds of its leader.
+    pub async fn ask_about_leader(self: &Arc<Self>, id: u64, member: &Member) -> Option<pb::Condition> {
+        let condition = self.put(member, pb::AskRequest { about_leader: true }).await;
+        condition.filter(|condition| (condition.epoch, condition.id) == (self.identity.epoch, id))
     }
 
     /// The peer's wall clock.
@@ -230,7 +240,7 @@ impl Link {
     /// Notes that the peer is about to be sent the snapshot at this log index, and asks which rows it has.
     pub async fn begin_snapshot(&self, index: u64) -> Result<Baseline, Status> {
         self.peers.tables().catching_up.insert(self.id, index);
-        let condition = self.client()?.ask(pb::AskRequest {}).await?.into_inner();
+        let condition = self.client()?.ask(pb::AskRequest::default()).await?.into_inner();
         Ok(condition.baseline.unwrap_or_default())
     }
 

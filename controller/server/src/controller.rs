@@ -185,6 +185,10 @@ impl Controller {
         }
     }
 
+    pub fn can_lead(&self) -> bool {
+        !self.stopping.is_cancelled() && !self.has_stalled()
+    }
+
     /// Puts in the audit trail what a person does outside the state. After an error it must not be done.
     pub async fn note(&self, caller: &Caller, request: Option<RequestKey>, note: Note) -> Result<(), Status> {
         self.call(caller.clone(), request, |_| Ok(Action::Note(note))).await.map(drop)

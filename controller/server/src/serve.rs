@@ -136,6 +136,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     raft_threads.block_on(initialize(&controller))?;
     let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, peer_tls));
     raft_threads.spawn(raft::belonging::watch(controller.clone()));
+    raft_threads.spawn(raft::succession::watch(controller.clone()));
     raft_threads.spawn(leader::handover::mind_disk(controller.clone()));
 
     let outcome = api_threads.block_on(async {

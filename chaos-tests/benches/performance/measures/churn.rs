@@ -12,7 +12,7 @@ use crate::Options;
 use crate::cluster::{Cluster, Nodes};
 use crate::figures::{Series, Target, compare, single, state};
 use crate::jobs::{Extent, drive};
-use crate::processes::Daemon;
+use crate::processes::{Daemon, memory};
 
 const CALLERS: usize = 4;
 const PAUSE: Duration = Duration::from_millis(250);
@@ -38,8 +38,10 @@ pub async fn idle() -> Result<()> {
     sleep(Duration::from_secs(60)).await;
     let spent = each(&Daemon::cpu_time)?.0.into_iter().zip(before.0).map(|(after, before)| after - before);
     let shares = Series(spent.map(|seconds| 100.0 * seconds / start.elapsed().as_secs_f64()).collect());
-    state("An idle daemon's memory, MB", &each(&|daemon| daemon.memory("VmRSS"))?, Target::AtMost(15.0));
-    state("Of that, not the binary's pages, MB", &each(&|daemon| daemon.memory("RssAnon"))?, Target::Unset);
+    state("An idle daemon's memory, MB", &each(&|daemon| daemon.memory("VmRSS"))?, Target::AtMost(10.0));
+    let of_launcher = |daemon: &Daemon| daemon.children()?.iter().map(|child| memory(child, "VmRSS")).sum();
+    state("Its launcher's, MB", &each(&of_launcher)?, Target::Unset);
+    state("Of the daemon's, not the binary's pages, MB", &each(&|daemon| daemon.memory("RssAnon"))?, Target::Unset);
     state("An idle daemon's CPU, % of a core", &shares, Target::AtMost(0.5));
     cluster.stop().await
 }

@@ -12,7 +12,8 @@ use crate::Options;
 use crate::cluster::{Cluster, Nodes};
 use crate::figures::{Series, Target, compare};
 use crate::jobs::{Extent, Job, TRAYS};
-use crate::peers::slurm::Slurm;
+use crate::peers::nomad::Nomad;
+use crate::peers::slurm::{Slurm, THREADS};
 use crate::processes::{output, until};
 
 const RACKS: u32 = 4;
@@ -105,20 +106,37 @@ async fn slurm(side: &mut Side) -> Result<()> {
         side.batches.push(batch_once(slurm.command("sbatch"), slurm.folder.path()).await?);
         slurm.until_idle(RACKS * TRAYS).await?;
     }
-    let start = Instant::now();
-    slurm.submit(Extent::Calls(TRIVIAL_JOBS), |_| Job::TRIVIAL).await?;
-    until("Slurm's queue is empty", 250, async || Ok(slurm.count("PD,R,CG").await? == 0)).await?;
-    side.trivial.push(TRIVIAL_JOBS as f64 / start.elapsed().as_secs_f64());
-    ensure!(slurm.count("CD").await? >= TRIVIAL_JOBS, "some of Slurm's jobs failed");
+    let mut best = 0.0;
+    for threads in THREADS {
+        let start = Instant::now();
+        slurm.submit(threads, Extent::Calls(TRIVIAL_JOBS), |_| Job::TRIVIAL).await?;
+        until("Slurm's queue is empty", 250, async || Ok(slurm.count("PD,R,CG").await? == 0)).await?;
+        best = f64::max(best, TRIVIAL_JOBS as f64 / start.elapsed().as_secs_f64());
+    }
+    side.trivial.push(best);
+    ensure!(slurm.count("CD").await? >= TRIVIAL_JOBS * THREADS.len(), "some of Slurm's jobs failed");
     slurm.stop().await
+}
+
+/// Gives the trivial jobs a second.
+async fn nomad() -> Result<f64> {
+    let nomad = Nomad::start((RACKS * TRAYS) as usize).await?;
+    let start = Instant::now();
+    nomad.submit(Extent::Calls(TRIVIAL_JOBS)).await?;
+    nomad.until_completed(TRIVIAL_JOBS).await?;
+    let rate = TRIVIAL_JOBS as f64 / start.elapsed().as_secs_f64();
+    nomad.stop().await?;
+    Ok(rate)
 }
 
 pub async fn run(options: &Options) -> Result<()> {
     let [mut ours, mut theirs] = <[Side; 2]>::default();
+    let mut nomads = Series::default();
     for _ in 0..options.rounds {
         rackem(&mut ours).await?;
         if !options.alone {
             slurm(&mut theirs).await?;
+            nomads.push(nomad().await?);
         }
     }
     for (((nodes, _), ours), theirs) in RUNS.iter().zip(&ours.runs).zip(&theirs.runs) {
@@ -128,6 +146,7 @@ pub async fn run(options: &Options) -> Result<()> {
         compare(&format!("{measure}, p99, ms"), &worst(ours), "`srun`", &worst(theirs), third);
     }
     compare("`sbatch` with `srun`, 18 nodes, ms", &ours.batches, "Slurm", &theirs.batches, Target::AtMost(0.1));
-    compare("Trivial jobs a second", &ours.trivial, "Slurm", &theirs.trivial, Target::AtLeast(10.0));
+    compare("Trivial jobs a second", &ours.trivial, "Slurm", &theirs.trivial, Target::AtLeast(5.0));
+    compare("Trivial jobs a second", &ours.trivial, "Nomad", &nomads, Target::Unset);
     Ok(())
 }

@@ -6,6 +6,7 @@ pub mod growth;
 pub mod history;
 pub mod large;
 pub mod launches;
+pub mod listings;
 mod model;
 pub mod overload;
 pub mod scale;

@@ -10,13 +10,14 @@ use crate::cluster::{Cluster, Nodes};
 use crate::figures::{Series, Target, compare, ms, single};
 use crate::jobs::{Extent, Job, TRAYS};
 use crate::peers::etcd::Etcd;
-use crate::peers::slurm::Slurm;
+use crate::peers::nomad::Nomad;
+use crate::peers::slurm::{Slurm, THREADS};
 
 const RACKS: u32 = 4;
 const RUN: Extent = Extent::Seconds(5);
 
 pub async fn run(options: &Options) -> Result<()> {
-    let [mut ours, mut slurm, mut etcd] = <[Series; 3]>::default();
+    let [mut ours, mut slurm, mut nomad, mut etcd] = <[Series; 4]>::default();
     for _ in 0..options.rounds {
         let cluster = Cluster::start(RACKS, Nodes::Hollow, "").await?;
         cluster.fill().await?;
@@ -25,15 +26,23 @@ pub async fn run(options: &Options) -> Result<()> {
         if options.alone {
             continue;
         }
-        let peer = Slurm::start(RACKS, Nodes::Hollow).await?;
-        peer.submit(Extent::Calls(1), |_| Job { nodes: RACKS * TRAYS, minutes: 1_440 }).await?;
-        slurm.push(peer.submit(RUN, |_| Job::TRIVIAL).await?);
+        let mut best = 0.0;
+        for threads in THREADS {
+            let peer = Slurm::start(RACKS, Nodes::Hollow).await?;
+            peer.submit(1, Extent::Calls(1), |_| Job { nodes: RACKS * TRAYS, minutes: 1_440 }).await?;
+            best = peer.submit(threads, RUN, |_| Job::TRIVIAL).await?.max(best);
+            peer.stop().await?;
+        }
+        slurm.push(best);
+        let peer = Nomad::start(0).await?;
+        nomad.push(peer.submit(RUN).await?);
         peer.stop().await?;
         let peer = Etcd::start().await?;
-        etcd.push(peer.write(RUN).await?);
+        etcd.push(peer.submit(RUN).await?);
         peer.stop().await?;
     }
     compare("Submissions a second", &ours, "Slurm", &slurm, Target::AtLeast(5.0));
+    compare("Submissions a second", &ours, "Nomad", &nomad, Target::Unset);
     compare("Submissions a second", &ours, "etcd's writes", &etcd, Target::AtLeast(1.0));
     Ok(())
 }

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use tokio::process::Command;
 use tonic::transport::{Channel, Endpoint};
 
+use super::Replicated;
 use crate::cluster::CONNECTIONS;
 use crate::jobs::{CALLERS, Extent, drive};
 use crate::processes::{Daemon, scratch, until};
@@ -37,7 +38,8 @@ struct Status {
 }
 
 pub struct Etcd {
-    pub members: Vec<Daemon>,
+    members: Vec<Daemon>,
+    channels: Vec<Channel>,
     folder: TempDir,
 }
 
@@ -56,20 +58,48 @@ where
     Ok(client.unary(tonic::Request::new(message), path, tonic_prost::ProstCodec::default()).await?.into_inner())
 }
 
-pub async fn put(channel: &Channel, number: usize) -> Result<()> {
+async fn put(channel: &Channel, number: usize) -> Result<()> {
     let message = Put { key: number.to_be_bytes().into(), value: vec![b'x'; VALUE_BYTES] };
     call(channel, "/etcdserverpb.KV/Put", message).await
 }
 
 impl Etcd {
     pub async fn start() -> Result<Etcd> {
-        let mut etcd = Etcd { members: Vec::new(), folder: scratch()? };
+        let connect = |place| anyhow::Ok(Endpoint::from_shared(url(2_379, place))?.connect_lazy());
+        let mut etcd =
+            Etcd { members: Vec::new(), channels: (0..3).map(connect).collect::<Result<_>>()?, folder: scratch()? };
         etcd.members = (0..3).map(|place| etcd.start_member(place)).collect::<Result<_>>()?;
         etcd.leader().await?;
         Ok(etcd)
     }
 
-    pub fn start_member(&self, place: usize) -> Result<Daemon> {
+    async fn connect(&self, place: usize) -> Result<Channel> {
+        Ok(Endpoint::from_shared(url(2_379, place))?.connect().await?)
+    }
+
+    /// Gives the writes a second, all sent to the leader.
+    pub async fn submit(&self, extent: Extent) -> Result<f64> {
+        let (leader, mut channels) = (self.leader().await?, Vec::new());
+        for _ in 0..CONNECTIONS {
+            channels.push(self.connect(leader).await?);
+        }
+        drive(CALLERS, extent, async |number: usize| put(&channels[number % CONNECTIONS], number).await).await
+    }
+
+    pub async fn stop(mut self) -> Result<()> {
+        for member in &mut self.members {
+            member.kill().await?;
+        }
+        Ok(())
+    }
+}
+
+impl Replicated for Etcd {
+    fn members(&mut self) -> &mut [Daemon] {
+        &mut self.members
+    }
+
+    fn start_member(&self, place: usize) -> Result<Daemon> {
         let (client, peer) = (url(2_379, place), url(2_380, place));
         let all = Vec::from_iter((0..3).map(|place| format!("m{place}={}", url(2_380, place)))).join(",");
         let words = format!(
@@ -80,12 +110,7 @@ impl Etcd {
         Daemon::start(Command::new("etcd").args(words.split(' ')).current_dir(&self.folder), &log)
     }
 
-    pub async fn connect(&self, place: usize) -> Result<Channel> {
-        Ok(Endpoint::from_shared(url(2_379, place))?.connect().await?)
-    }
-
-    /// Its place, once every member answers and knows of one.
-    pub async fn leader(&self) -> Result<usize> {
+    async fn leader(&self) -> Result<usize> {
         let mut found = None;
         let leads = async |place| {
             let asked = async { call(&self.connect(place).await?, "/etcdserverpb.Maintenance/Status", ()).await };
@@ -101,19 +126,7 @@ impl Etcd {
         found.context("etcd has no leader")
     }
 
-    /// Gives the writes a second, all sent to the leader.
-    pub async fn write(&self, extent: Extent) -> Result<f64> {
-        let (leader, mut channels) = (self.leader().await?, Vec::new());
-        for _ in 0..CONNECTIONS {
-            channels.push(self.connect(leader).await?);
-        }
-        drive(CALLERS, extent, async |number: usize| put(&channels[number % CONNECTIONS], number).await).await
-    }
-
-    pub async fn stop(mut self) -> Result<()> {
-        for member in &mut self.members {
-            member.kill().await?;
-        }
-        Ok(())
+    async fn write(&self, place: usize) -> Result<()> {
+        put(&self.channels[place], 0).await
     }
 }

@@ -12,7 +12,8 @@ use crate::cluster::Nodes;
 use crate::jobs::{Extent, Job, TRAYS, node_name};
 use crate::processes::{Daemon, output, scratch, until};
 
-const THREADS: &str = "4";
+/// Its client is tried with each of these, and the best counts.
+pub const THREADS: [u32; 3] = [4, 16, 64];
 /// Jobs on cloud nodes hold them while they wait for a boot that never comes.
 const CLOUD: &str = "SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=60000\nResumeTimeout=60000\n\
     SlurmdTimeout=0\nPrivateData=cloud\n";
@@ -94,14 +95,14 @@ impl Slurm {
     }
 
     /// Gives the submissions a second.
-    pub async fn submit(&self, extent: Extent, job: impl Fn(usize) -> Job) -> Result<f64> {
+    pub async fn submit(&self, threads: u32, extent: Extent, job: impl Fn(usize) -> Job) -> Result<f64> {
         let (count, seconds) = match extent {
             Extent::Calls(count) => (count, 3_600),
             Extent::Seconds(seconds) => (seconds as usize * 20_000, seconds),
         };
         let lines = (0..count).map(job).map(|Job { nodes, minutes }| format!("{nodes} {minutes}\n"));
         fs::write(self.folder.path().join("jobs"), String::from_iter(lines))?;
-        let client = format!("{}/client jobs {THREADS} {seconds}", self.folder.path().display());
+        let client = format!("{}/client jobs {threads} {seconds}", self.folder.path().display());
         Ok(output(&mut self.command(&client)).await?.trim().parse()?)
     }
 

@@ -26,11 +26,11 @@ pub fn unique_name() -> String {
     format!("rackem-test-{:08x}", rand::random::<u32>())
 }
 
-/// `deploy/` and the binary under test, laid out as in a clone after `cargo build --release`.
+/// `deploy/` and the binary under test, laid out as in a clone after its builds.
 pub fn checkout() -> TempDir {
     let folder = tempfile::Builder::new().prefix("rackem-test-").tempdir().unwrap();
-    let script = r#"chmod 755 .; cp -r "$0/deploy" "$0/.dockerignore" .; mkdir -p target/release
-                    strip -o target/release/rackem "$1""#;
+    let script = r#"chmod 755 .; cp -r "$0/deploy" "$0/.dockerignore" "$0/LICENSE" .; mkdir -p target/release target/dist
+                    strip -o target/release/rackem "$1"; ln target/release/rackem target/dist"#;
     Ran::of(Command::new("sh").args(["-ec", script]).arg(source("")).arg(BINARY).current_dir(&folder)).ok();
     folder
 }

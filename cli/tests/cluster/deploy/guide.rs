@@ -20,7 +20,8 @@ impl Site {
     #[track_caller]
     fn operate(&self, script: &str) -> String {
         let names = block_with(GUIDE, FULL_SIZE).replace(FULL_SIZE, &self.trays);
-        let start = "cargo() { :; }; cd rackem; export RACKEM_RETRY_FOR=120s";
+        let start =
+            "cargo() { :; }; export -f cargo; cd rackem; export RACKEM_RETRY_FOR=120s DPKG_DEB_COMPRESSOR_LEVEL=1";
         self.hosts.run(OPERATOR, "admin", &format!("{start}\n{names}\n{script}"))
     }
 
@@ -112,6 +113,21 @@ fn root_replaces_a_wiped_controller(site: &Site) {
     site.await_controllers();
 }
 
+fn the_package_stands_alone(site: &Site) {
+    let packages = format!("~{OPERATOR}/rackem/target/deb*/*.deb");
+    site.hosts.run("root", "admin", &format!("dpkg -i {packages}"));
+    let demo = site.hosts.run("ada", "admin", "cd /tmp; rackem demo");
+    assert!(demo.contains("All three controllers have the same state"), "{demo}");
+    let parts = "id=$(readelf -n /usr/bin/rackem | awk '/Build ID/ { print $3 }')
+                 test -s /usr/lib/debug/.build-id/${id:0:2}/${id:2}.debug
+                 . /usr/share/bash-completion/completions/rackem; complete -p rackem; squeue --version";
+    assert!(site.hosts.run("ada", "admin", parts).contains("(rackem "));
+
+    let purge = "echo state >/var/lib/rackem/kept; dpkg --purge rackem rackem-slurm rackem-dbgsym >/dev/null 2>&1
+                 test ! -e /usr/bin/rackem; cat /var/lib/rackem/kept";
+    assert_eq!(site.hosts.run("root", "admin", purge), "state\n");
+}
+
 fn the_topology_service_runs(site: &Site) {
     site.hosts.run("root", "admin", &format!("cd ~{OPERATOR}/rackem; deploy/systemd/install target/release/rackem"));
     site.hosts.run("root", "admin", "systemctl enable --now rackem-topology");
@@ -133,5 +149,6 @@ fn the_install_guide_works_word_for_word() {
     every_user_logs_in_with_no_operator(&site);
     a_job_outlives_every_daemon(&site);
     root_replaces_a_wiped_controller(&site);
+    the_package_stands_alone(&site);
     the_topology_service_runs(&site);
 }

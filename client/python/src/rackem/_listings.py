@@ -1,5 +1,6 @@
 """The calls that only read. Without a quorum they give a `StaleWarning`."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -33,8 +34,19 @@ class Listings:
         `all` adds the finished ones, other than those that finished before `ended_after`.
         `user` keeps one user's, and `array` the tasks of the array with that id.
         """
+        return list(self.iter_jobs(all=all, user=user, array=array, ended_after=ended_after))
+
+    def iter_jobs(
+        self,
+        *,
+        all: bool = False,
+        user: str | None = None,
+        array: int | None = None,
+        ended_after: datetime | None = None,
+    ) -> Iterator[Job]:
+        """What `jobs` gives, read a page at a time. Use it for a long history."""
         fields = {"all": all, "user": user, "array": array, "ended_after": ended_after}
-        return [decode(Job, job) for page in self._pages("ListJobs", fields) for job in page.jobs]
+        return (decode(Job, job) for page in self._pages("ListJobs", fields) for job in page.jobs)
 
     def why(self, job: JobId) -> Why:
         """What keeps a job from starting, and when it starts at the latest."""
@@ -64,12 +76,13 @@ class Listings:
         """The leader, and how far each controller has got."""
         return decode(Cluster, self._connection.read("GetCluster", {}))
 
-    def _pages(self, method: str, fields: Fields, patience: float | None = None) -> list[Any]:
-        pages: list[Any] = []
-        while not pages or pages[-1].next_page_token:
-            place = {"page_size": PAGE_SIZE, "page_token": pages[-1].next_page_token if pages else ""}
-            pages.append(self._connection.read(method, {**fields, **place}, patience))
-        return pages
+    def _pages(self, method: str, fields: Fields, patience: float | None = None) -> Iterator[Any]:
+        token = ""
+        while True:
+            page = self._connection.read(method, {**fields, "page_size": PAGE_SIZE, "page_token": token}, patience)
+            yield page
+            if not (token := page.next_page_token):
+                return
 
     def _id(self, job: JobId) -> int:
         """The job id of a task such as `12_3`. A plain id takes no call."""

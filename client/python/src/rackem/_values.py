@@ -1,13 +1,9 @@
-"""Durations, sizes, signals and job ids, in the forms that the commands take."""
+"""Durations, signals and job ids, in the forms that the commands take."""
 
 import math
 import os
 import re
-from collections.abc import Sequence
-from datetime import datetime, timedelta
-from fractions import Fraction
-
-from ._wire import Fields
+from datetime import timedelta
 
 Duration = timedelta | float | str
 """A number is seconds, and text is such as `90s` or `1h30m`."""
@@ -50,43 +46,6 @@ def seconds(name: str, value: Duration | None) -> float:
     return math.inf if span is None else span.total_seconds()
 
 
-def time_limit(value: timedelta | str | None) -> timedelta | None:
-    """Also takes Slurm's forms. Zero is no limit."""
-    if not isinstance(value, timedelta | str | None):
-        # Slurm would read it as minutes, and Python as seconds.
-        raise TypeError(f"`time` needs a unit: write '{value}m', '{value}s' or a timedelta")
-    if isinstance(value, str):
-        if value.strip().lower() in ("-1", "infinite", "unlimited"):
-            return timedelta(0)
-        if found := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", value.strip()):
-            clock = [int(field) for field in found[2].split(":")]
-            sizes = (3600, 60, 1) if found[1] or len(clock) == 3 else (60, 1)
-            return duration("time", int(found[1] or 0) * 86400 + sum(n * size for n, size in zip(clock, sizes)))
-    return duration("time", value)
-
-
-def memory(value: str | None) -> int | None:
-    """Units are powers of 1024, and a bare number is MiB, as in Slurm."""
-    if value is None:
-        return None
-    found = isinstance(value, str) and re.fullmatch(rf"{NUMBER}\s*(b|[kmgt](?:i?b)?|)", value.strip().lower())
-    if not found:
-        raise ValueError(f"`mem`: {value!r:.40} is not a size; write '512M', '64G' or '1.5T'")
-    return math.ceil(Fraction(found[1]) * (1 << 10 * "bkmgt".index(found[2][:1] or "m")))
-
-
-def megabits(gigabits: float | None) -> int | None:
-    if gigabits is not None and not 0 <= gigabits <= 1e6:
-        raise ValueError("`bandwidth` must be from 0 to 1,000,000 Gbit/s")
-    return None if gigabits is None else round(gigabits * 1000)
-
-
-def moment(value: datetime | Duration | None) -> Fields | None:
-    if value is None:
-        return None
-    return {"at": value} if isinstance(value, datetime) else {"after": duration("begin", value)}
-
-
 def signal_number(value: int | str) -> int:
     # A `signal.Signals` goes by its name, because this machine's numbers may not be Linux's.
     text = str(getattr(value, "name", value)).strip().upper().removeprefix("SIG")
@@ -94,29 +53,6 @@ def signal_number(value: int | str) -> int:
         if text in (name, str(number)):
             return number
     raise ValueError(f"{value!r:.40} is not a signal; write such as 'USR1', or a number from 1 to 31")
-
-
-def warning(value: int | str | None) -> Fields | None:
-    """Reads `USR1@120`, `sigterm@2m` or 10."""
-    if value is None:
-        return None
-    signal, at, lead = value.partition("@") if isinstance(value, str) else (value, "", "")
-    lead = lead.strip() if at else "60"
-    return {"signal": signal_number(signal), "lead": duration("signal", f"{lead}s" if lead.isdigit() else lead)}
-
-
-def listed(value: str | Sequence[str]) -> list[str]:
-    """A list, or text with commas."""
-    return [item for item in (value.split(",") if isinstance(value, str) else value) if item]
-
-
-def words(value: str | Sequence[str]) -> list[str]:
-    """The same, of names. No name has a comma or a space, so one that does is several."""
-    return " ".join(listed(value)).replace(",", " ").split()
-
-
-def hostlist(value: str | Sequence[str] | None) -> str | None:
-    return value if value is None or isinstance(value, str) else ",".join(value)
 
 
 def job_ref(job: JobId) -> tuple[int, int | None]:

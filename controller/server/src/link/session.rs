@@ -28,6 +28,8 @@ use rackem_store::raft::StoredMembership;
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// During an election a node waits here, which is cheaper than dialling again and again.
 const ELECTION_PATIENCE: Duration = Duration::from_millis(700);
+/// About as many nodes as one core of a new leader can take in.
+const ATTACHES_PER_MS: u64 = 5;
 
 pub struct LinkService(pub Arc<Controller>);
 
@@ -39,6 +41,10 @@ fn speaker<T>(request: &Request<T>) -> Result<NodeName, Status> {
 impl NodeLink for LinkService {
     type AttachStream = BoxStream<'static, Result<pb::ToNode, Status>>;
     type TunnelStream = ReceiverStream<Result<pb::ToSupervisor, Status>>;
+
+    async fn ping(&self, request: Request<pb::PingRequest>) -> Result<Response<pb::PingResponse>, Status> {
+        speaker(&request).map(|_| Response::new(pb::PingResponse {}))
+    }
 
     async fn tunnel(
         &self,
@@ -228,7 +234,9 @@ impl Link {
             self.controller.is_confirmed_within(CONFIRMATION_AGE.into()) && !self.office.closed.is_cancelled();
         let state = self.controller.state();
         let node = state.node(&self.node).map(Arc::as_ref);
-        let mut ack = pb::Ack { heartbeat_ms: pace(&state, node).0, ..pb::Ack::default() };
+        let heartbeat_ms = pace(&state, node).0;
+        let yield_ms = (state.node_count() as u64 / ATTACHES_PER_MS).min(heartbeat_ms);
+        let mut ack = pb::Ack { heartbeat_ms, yield_ms, ..pb::Ack::default() };
         if is_posted && is_confirmed {
             ack.confirmed_ms = Some(self.sent_ms);
             ack.permitted = node.into_iter().flat_map(permitted).filter_map(desired::wire_id).collect();

@@ -4,13 +4,14 @@ pub mod belonging;
 pub mod compaction;
 mod service;
 pub mod state_hash;
+pub mod succession;
 
 use openraft::SnapshotPolicy;
 pub use service::{PeerService, describe};
 
 pub fn config(snapshot_every: u64) -> anyhow::Result<openraft::Config> {
     let config = openraft::Config {
-        // A follower waits out the lease (the maximum) and then a random timeout: failover takes about half a second.
+        // A follower waits out the lease (the maximum) and then a random timeout: a hung leader is replaced in half a second.
         heartbeat_interval: 50,
         election_timeout_min: 150,
         election_timeout_max: 250,

@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::controller::Controller;
 use crate::leader::Leadership;
-use crate::raft::compaction;
+use crate::raft::{compaction, succession};
 use rackem_setup::pki::{Claims, Holder};
 use rackem_store::codec::Wire;
 use rackem_store::raft::Types;
@@ -131,7 +131,8 @@ impl Peer for PeerService {
         Ok(Response::new(self.0.peers.greeting(from)))
     }
 
-    async fn ask(&self, _: Request<pb::AskRequest>) -> Answer<pb::Condition> {
+    async fn ask(&self, request: Request<pb::AskRequest>) -> Answer<pb::Condition> {
+        let dead_leader = if request.get_ref().about_leader { succession::dead_leader(&self.0).await } else { None };
         let (controller, metrics) = (&self.0, self.0.metrics());
         let (members, (_, last)) = (&metrics.committed_membership_config, controller.log.extent());
         Ok(Response::new(pb::Condition {
@@ -139,7 +140,8 @@ impl Peer for PeerService {
             epoch: controller.identity.epoch,
             id: controller.identity.controller_id,
             feature_level: controller.max_feature_level,
-            can_lead: !controller.stopping.is_cancelled() && !controller.has_stalled(),
+            can_lead: controller.can_lead(),
+            dead_leaders_term: dead_leader.map(|vote| vote.leader_id.term),
             last_index: last.map_or(0, |id| id.index),
             last_term: last.map_or(0, |id| id.leader_id.term),
             members_index: members.log_id().map_or(0, |id| id.index),

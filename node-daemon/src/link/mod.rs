@@ -1,6 +1,9 @@
 //! The one outbound stream to the leader.
 
-use std::collections::BTreeMap;
+mod connections;
+mod pace;
+mod tunnel;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,12 +19,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use self::connections::{Connections, is_an_answer};
+use self::pace::Pace;
 use crate::certificate::CONTROLLERS_FILE;
 use crate::daemon::Event;
 use crate::host::Host;
 use crate::output;
-use crate::pace::Pace;
-use crate::tunnel;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(3);
 const OUTPUT_READERS: usize = 256;
@@ -40,6 +43,8 @@ struct Link {
     /// As a leader last gave them. They outlast the controllers that `node.toml` names.
     members: pb::Controllers,
     pace: Pace,
+    /// As the last leader asked, until it has been heeded.
+    yield_for: Duration,
 }
 
 /// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
@@ -54,25 +59,30 @@ pub async fn run(
     let members = record::load(&host.folder.join(CONTROLLERS_FILE)).unwrap_or_default();
     let readers = Arc::new(Semaphore::new(OUTPUT_READERS));
     let tunnels = Arc::new(Semaphore::new(TUNNELS));
-    let mut renewals = dialer.clone();
-    let mut link = Link { host, dialer, reports, events, readers, tunnels, side: None, members, pace: Pace::new() };
+    let mut connections = Connections::new(dialer.clone());
+    let mut link = Link {
+        host,
+        dialer,
+        reports,
+        events,
+        readers,
+        tunnels,
+        side: None,
+        members,
+        pace: Pace::new(),
+        yield_for: Duration::ZERO,
+    };
     let mut addresses = Vec::new();
-    // Kept open, or every try during an election would cost the controllers a handshake for each node.
-    let mut connections = BTreeMap::<String, Channel>::new();
     let (mut hint, mut complained) = (None::<String>, false);
     loop {
         link.refresh(&mut addresses);
-        // A connection goes on showing the certificate that it began with.
-        let is_renewed = renewals.has_changed().unwrap_or(false);
-        renewals.mark_unchanged();
-        connections.retain(|address, _| addresses.contains(address) && !is_renewed);
         let hinted = hint.is_some();
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
         let turn = turns.acquire().await?;
         link.pace.began = Instant::now();
         let dialled = match connections.get(&order[0]) {
-            Some(channel) => Ok((0, channel.clone())),
-            None if link.pace.is_congested() => link.dialer().any(&order[..1]).await,
+            Some(channel) => Ok((0, channel)),
+            None if hinted || link.pace.is_congested() => link.dialer().any(&order[..1]).await,
             None => link.dialer().any(&order).await,
         };
         drop(turn);
@@ -82,12 +92,12 @@ pub async fn run(
                 cause
             }
             Ok((chosen, channel)) => {
-                let Err(status) = link.converse(&order[chosen], channel.clone()).await;
-                // A status with a source is the connection's own failure, and silence may be.
-                match std::error::Error::source(&status).is_some() || status.code() == Code::DeadlineExceeded {
-                    true => connections.remove(&order[chosen]),
-                    false => connections.insert(order[chosen].clone(), channel),
+                let others = Vec::from_iter(addresses.iter().filter(|address| **address != order[chosen]));
+                let Err(status) = tokio::select! {
+                    ended = link.converse(&order[chosen], channel.clone()) => ended,
+                    never = connections.stand_by(&others, &turns) => match never {},
                 };
+                connections.set(&order[chosen], is_an_answer(&status).then_some(channel));
                 anyhow::ensure!(
                     status.code() != Code::InvalidArgument,
                     "the controller refuses this node: {}",
@@ -106,6 +116,7 @@ pub async fn run(
         if hint.is_none() || hinted {
             // Jitter keeps thousands of nodes from dialling in step.
             sleep(rand::random_range(ceiling / 3..ceiling)).await;
+            link.let_others_go_first().await;
         }
     }
 }
@@ -124,6 +135,20 @@ impl Link {
                 addresses.push(address.to_owned());
             }
         }
+    }
+
+    /// A new leader can start jobs sooner if it hears first from the nodes that are free or have news.
+    async fn let_others_go_first(&mut self) {
+        let runs_on = |held: &pb::Held| {
+            held.progress
+                .as_ref()
+                .is_some_and(|now| now.started && !now.succeeded && now.failure.is_none() && !now.gone)
+        };
+        let is_needed = |report: &Option<pb::Report>| {
+            report.as_ref().is_none_or(|report| report.held.is_empty() || !report.held.iter().all(runs_on))
+        };
+        let pause = std::mem::take(&mut self.yield_for).mul_f64(rand::random_range(0.5..1.0));
+        let _ = timeout(pause, self.reports.wait_for(is_needed)).await;
     }
 
     fn learn(&mut self, members: pb::Controllers) {
@@ -168,6 +193,7 @@ impl Link {
                     match message?.ok_or_else(silent)?.message {
                         Some(Message::Ack(ack)) => {
                             self.pace.heartbeat = Duration::from_millis(ack.heartbeat_ms.max(50));
+                            self.yield_for = Duration::from_millis(ack.yield_ms);
                             if let Some(sent_ms) = ack.confirmed_ms {
                                 self.host.witness().hear_leader(rackem_supervisor::uptime_ms());
                                 leader_ms = Some(ack.leader_ms);

@@ -1,0 +1,133 @@
+"""The ways in which a job's options are given. A `(flag)` in the .proto files names one of these functions.
+
+Each takes the keyword and its value, and gives the field. The type of `value` becomes the keyword's.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+from . import _values as values
+from ._values import NUMBER, Duration
+from ._wire import Fields
+from .api import RequeueOn
+
+
+def fields(options: Iterable[tuple[str, str, Callable[[str, Any], object], object]]) -> dict[str, Any]:
+    """A request, from each option's keyword, path, form and value."""
+    request: dict[str, Any] = {}
+    for name, path, form, value in options:
+        *owners, field = path.split(".")
+        message = request
+        for owner in owners:
+            message = message.setdefault(owner, {})
+        message[field] = None if value is None else form(name, value)
+    return request
+
+
+def flag(name: str, value: bool) -> bool:
+    return value
+
+
+def number(name: str, value: int) -> int:
+    return value
+
+
+def text(name: str, value: str) -> str:
+    return value
+
+
+def pattern(name: str, value: str | os.PathLike[str]) -> str:
+    return os.fspath(value)
+
+
+def hosts(name: str, value: str | Sequence[str]) -> str:
+    return value if isinstance(value, str) else ",".join(value)
+
+
+# The controllers check these further.
+positive = signed = number
+array = constraint = container_name = dependency = gpu_type = text
+image = pattern
+hosts_or_none = hosts
+
+
+def topo(name: str, value: Literal["topo"]) -> bool:
+    if value != "topo":
+        raise ValueError(f"`{name}` can only be 'topo'")
+    return True
+
+
+def folder(name: str, value: str | os.PathLike[str]) -> str:
+    return str(Path(value).absolute())
+
+
+def duration(name: str, value: Duration) -> timedelta | None:
+    return values.duration(name, value)
+
+
+def time_limit(name: str, value: timedelta | str) -> timedelta | None:
+    """Also takes Slurm's forms. Zero is no limit."""
+    if not isinstance(value, timedelta | str):
+        # Slurm would read it as minutes, and Python as seconds.
+        raise TypeError(f"`{name}` needs a unit: write '{value}m', '{value}s' or a timedelta")
+    if isinstance(value, str):
+        if value.strip().lower() in ("-1", "infinite", "unlimited"):
+            return timedelta(0)
+        if found := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", value.strip()):
+            clock = [int(field) for field in found[2].split(":")]
+            sizes = (3600, 60, 1) if found[1] or len(clock) == 3 else (60, 1)
+            return duration(name, int(found[1] or 0) * 86400 + sum(n * size for n, size in zip(clock, sizes)))
+    return duration(name, value)
+
+
+def size(name: str, value: str) -> int:
+    """Units are powers of 1024, and a bare number is MiB, as in Slurm."""
+    found = isinstance(value, str) and re.fullmatch(rf"{NUMBER}\s*(b|[kmgt](?:i?b)?|)", value.strip().lower())
+    if not found:
+        raise ValueError(f"`{name}`: {value!r:.40} is not a size; write '512M', '64G' or '1.5T'")
+    return math.ceil(Fraction(found[1]) * (1 << 10 * "bkmgt".index(found[2][:1] or "m")))
+
+
+def bandwidth(name: str, value: float) -> int:
+    if not 0 <= value <= 1e6:
+        raise ValueError(f"`{name}` must be from 0 to 1,000,000 Gbit/s")
+    return round(value * 1000)
+
+
+def moment(name: str, value: datetime | Duration) -> Fields:
+    return {"at": value} if isinstance(value, datetime) else {"after": duration(name, value)}
+
+
+def warning(name: str, value: int | str) -> Fields:
+    """Reads `USR1@120`, `sigterm@2m` or 10."""
+    signal, at, lead = value.partition("@") if isinstance(value, str) else (value, "", "")
+    lead = lead.strip() if at else "60"
+    return {"signal": values.signal_number(signal), "lead": duration(name, f"{lead}s" if lead.isdigit() else lead)}
+
+
+def mounts(name: str, value: str | Sequence[str]) -> list[str]:
+    """A list, or text with commas."""
+    return [item for item in (value.split(",") if isinstance(value, str) else value) if item]
+
+
+def names(name: str, value: str | Sequence[str]) -> list[str]:
+    """No name has a comma or a space, so one that does is several."""
+    return " ".join(mounts(name, value)).replace(",", " ").split()
+
+
+def faults(name: str, value: RequeueOn | Sequence[RequeueOn]) -> list[str]:
+    return [f"REQUEUE_ON_{fault.upper()}" for fault in names(name, value)]
+
+
+def variables(name: str, value: Mapping[str, str]) -> list[Fields]:
+    for variable, content in value.items():
+        if not isinstance(content, str):
+            raise TypeError(f"`{name}`: the value of {variable} must be a string")
+    # Sorted, so that a retry has the same body however its mapping was built.
+    return [{"name": os.fsencode(key), "value": os.fsencode(content)} for key, content in sorted(value.items())]
