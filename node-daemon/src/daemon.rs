@@ -76,6 +76,8 @@ pub struct Daemon {
     pub(crate) witnesses: pb::Witnesses,
     pub(crate) needs: watch::Sender<Needs>,
     reaches_panel: Option<bool>,
+    /// Changes when an attempt is forgotten.
+    pub(crate) forgotten: watch::Sender<()>,
     pub(crate) recheck: watch::Sender<u64>,
     /// `None` until the first probe, before which the node has nothing to say.
     pub(crate) report: watch::Sender<Option<pb::Report>>,
@@ -101,6 +103,7 @@ impl Daemon {
             witnesses,
             needs: watch::Sender::new(needs),
             reaches_panel: None,
+            forgotten: watch::Sender::new(()),
             recheck: watch::Sender::new(0),
             executor,
             inbox,
@@ -312,6 +315,7 @@ impl Daemon {
                 self.attempts.remove(&id);
                 // If this fails, the next daemon finds the attempt over and forgets it again.
                 let _ = std::fs::remove_dir_all(self.host.attempt(id).0);
+                self.forgotten.send_replace(());
             }
         }
     }

@@ -59,7 +59,7 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
     temporary::remove_leftovers(&host);
     tokio::spawn(output::prune(host.clone(), daemon.report.subscribe()));
-    tokio::spawn(containers::tidy(host.clone(), daemon.report.subscribe()));
+    tokio::spawn(containers::tidy(host.clone(), daemon.forgotten.subscribe()));
     tracing::info!(node = host.name, adopted = daemon.held(), "node daemon started");
     tokio::select! {
         ended = daemon.serve(dialer, Arc::new(Semaphore::new(1))) => ended,

@@ -158,7 +158,7 @@ fn a_jobs_own_faults_restart_it_only_as_it_asks() {
         assert_eq!(outcomes(id, state), expected, "job {id}");
     }
     for (options, status, message) in [
-        ("--requeue-on oom", 2, "possible values: failure, timeout, stall"),
+        ("--requeue-on oom", 2, "is not failure, timeout or stall"),
         ("--max-attempts 0", 2, "0 is not in 1.."),
         ("--no-requeue --requeue-on stall", 2, "cannot be used with"),
         ("--no-requeue --spares 1", 2, "cannot be used with"),

@@ -22,6 +22,8 @@ mod gangs;
 mod harness;
 mod health;
 mod https;
+mod job_files;
+mod launcher;
 mod limits;
 mod local;
 mod members;

@@ -213,6 +213,7 @@ fn a_store_of_feature_level_1_is_raised_by_its_first_leader() {
         rackem_disk::record::save(&path, rackem_disk::Survive::Crash, &identity).unwrap();
         site.up_with(name, "--max-feature-level 2", |_| {});
     }
+    site.start_trays();
     site.submit("--hold --fence-after 1m", "true");
     assert_eq!(site.json("cluster status")["feature_level"], 2);
     assert!(site.rackem("events --kind cluster_upgraded").ok().contains("feature level 2"));
@@ -263,6 +264,29 @@ impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
         self.0();
     }
+}
+
+#[test]
+fn followers_find_that_their_leader_has_died_and_a_frozen_one_is_left_to_the_timeouts() {
+    const FOUND: &str = "the leader's process has died";
+    let mut site = Site::start(0, "");
+    let has_found =
+        |site: &Site| FOUNDERS.iter().any(|name| site.read(&format!("dev/logs/{name}.log")).contains(FOUND));
+    site.settle(&FOUNDERS);
+    let frozen = site.leader();
+    signal(site.pid(&frozen), Signal::STOP);
+    until("another leads", || (site.leader() != frozen).then_some(()));
+    signal(site.pid(&frozen), Signal::CONT);
+    assert!(!has_found(&site));
+    // On a busy host the timeouts may come first.
+    until("a follower stands at once", || {
+        site.settle(&FOUNDERS);
+        let leader = site.leader();
+        site.down(&leader, Signal::KILL);
+        until("another leads", || (site.leader() != leader).then_some(()));
+        site.up(&leader);
+        has_found(&site).then_some(())
+    });
 }
 
 #[test]

@@ -181,14 +181,7 @@ fn the_tables_have_every_rpc_and_every_route() {
     routers.sort();
     assert_eq!(
         routers,
-        [
-            "discovery/alone.rs 2",
-            "discovery/routes.rs 1",
-            "metrics/mod.rs 1",
-            "probe.rs 1",
-            "raft/peers.rs 2",
-            "web/mod.rs 1"
-        ]
+        ["discovery/alone.rs 2", "discovery/routes.rs 1", "metrics/mod.rs 1", "ports/probe.rs 1", "web/mod.rs 1"]
     );
 }
 

@@ -386,3 +386,21 @@ fn a_jobs_request_shapes_its_steps() {
     cluster.reach(array, "cancelled");
     cluster.reach(array + 1, "completed");
 }
+
+#[test]
+fn listings_are_whole_across_pages() {
+    let cluster = start("--trays 1");
+    // A page has 1,000 jobs.
+    let first = sbatch(&cluster, "-H -J a --array 1-1500 --wrap true");
+    let second = sbatch(&cluster, "-H -J b --array 1-700 --wrap true");
+    sh(&cluster, &format!("scancel {first}_1200")).ok();
+    let waiting = format!("{first}_[1-1199,1201-1500]\n{second}_[1-700]");
+    prints(&cluster, "squeue -h -o %i", &waiting);
+    prints(&cluster, "squeue -h -r -S -j,-K -o %i | sed -n '1p;$p'", &format!("{second}_700\n{first}_1"));
+    prints(&cluster, "sacct -nP -o JobID", &waiting.replace('\n', &format!("\n{first}_1200\n")));
+    prints(&cluster, "scontrol -o show job | wc -l", "2");
+    prints(&cluster, "rackem jobs | tail -n +2 | cut -d' ' -f1", &waiting);
+    let listed = cluster.json("jobs --all");
+    assert!(listed.as_array().unwrap().iter().map(|job| job["id"].as_u64().unwrap()).eq(1..=2_200));
+    prints(&cluster, "rackem jobs --user nobody --json", "[]");
+}

@@ -18,7 +18,7 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
             commands.push(Command::Adopt(Adopt { node: node.name.clone(), boot_id: node.boot_id.clone(), attempts }));
         }
         for id in node.holds.iter().filter(|hold| hold.adopted && hold.stopped_at.is_none()).map(|hold| hold.attempt) {
-            let progress = report.held.get(&id);
+            let progress = report.held.get(&id).map(Box::as_ref);
             // Nobody is left to commit one that has only prepared.
             let is_broken = progress.is_none_or(|p| p.failure.is_some() || (p.prepared && !p.started) || p.gone);
             let is_fenced = node.hold(id).is_some_and(|hold| hold.fenced)

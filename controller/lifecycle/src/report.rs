@@ -12,7 +12,8 @@ pub struct Report {
     pub acted_on: u64,
     pub inventory: Arc<Inventory>,
     pub fault: Option<String>,
-    pub held: BTreeMap<AttemptId, Progress>,
+    /// Boxed, because a map sets room aside for eleven, and a leader has one for every node.
+    pub held: BTreeMap<AttemptId, Box<Progress>>,
     pub troubles: Vec<Trouble>,
     pub repaired: Option<Repaired>,
     /// The operator's checks whose last run failed, however few times that has been.

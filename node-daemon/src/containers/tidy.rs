@@ -18,8 +18,8 @@ use rackem_supervisor::folder::{attempts_in, entries};
 const SCARCE_PERCENT: u64 = 10;
 const SHORT_RETENTION: Duration = Duration::from_secs(600);
 
-/// Looks whenever `changes` does, as it does when an attempt is forgotten, and every minute.
-pub async fn tidy<T>(node: Arc<Host>, mut changes: watch::Receiver<T>) {
+/// Looks whenever an attempt is forgotten, and every minute.
+pub async fn tidy(node: Arc<Host>, mut forgotten: watch::Receiver<()>) {
     let (root, retention) = (super::root(&node), Duration::from(node.settings.containers.image_retention));
     loop {
         let (node, root) = (node.clone(), root.clone());
@@ -32,7 +32,7 @@ pub async fn tidy<T>(node: Arc<Host>, mut changes: watch::Receiver<T>) {
         };
         let _ = tokio::task::spawn_blocking(sweep).await;
         let pause = retention.clamp(Duration::from_secs(1), Duration::from_secs(60));
-        if let Ok(Err(_)) = tokio::time::timeout(pause, changes.changed()).await {
+        if let Ok(Err(_)) = tokio::time::timeout(pause, forgotten.changed()).await {
             return;
         }
     }

@@ -121,6 +121,16 @@ pub async fn run(
     }
 }
 
+/// Whether the leader may be waiting for what has changed. It is not for a mere position, an attempt that has yet to
+/// prepare, or one that has been forgotten.
+fn has_news(sent: &pb::Report, now: &pb::Report) -> bool {
+    let has_got_far = |held: &&pb::Held| {
+        held.progress.as_ref().is_some_and(|own| own.prepared || own.failure.is_some() || own.killed || own.gone)
+    };
+    let of_node = |report: &pb::Report| pb::Report { acted_on: None, held: Vec::new(), ..report.clone() };
+    now.held.iter().filter(has_got_far).any(|held| !sent.held.contains(held)) || of_node(sent) != of_node(now)
+}
+
 impl Link {
     fn dialer(&self) -> Dialer {
         self.dialer.borrow().clone().for_heartbeats()
@@ -159,22 +169,23 @@ impl Link {
         }
     }
 
+    /// It has the inventory only if that differs from the one last `sent`.
+    fn next_report(&mut self, sent: &mut pb::Report, leader_ms: Option<u64>) -> pb::FromNode {
+        let mut report = self.reports.borrow_and_update().clone().unwrap_or_default();
+        if std::mem::replace(sent, report.clone()).inventory == report.inventory {
+            report.inventory = None;
+        }
+        let sent_ms = rackem_supervisor::uptime_ms();
+        let unvouched_ms = self.host.witness().unvouched_ms(sent_ms);
+        let testimony = leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
+        pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony }
+    }
+
     async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {
         let (outbound, stream) = mpsc::channel(1);
-        let mut sent_inventory = None;
         // The last answer with a quorum behind it, by this leader's clock.
-        let (host, mut leader_ms) = (self.host.clone(), None);
-        let mut report = |reports: &mut watch::Receiver<Option<pb::Report>>, leader_ms: Option<u64>| {
-            let mut report = reports.borrow_and_update().clone().unwrap_or_default();
-            if std::mem::replace(&mut sent_inventory, report.inventory.clone()) == report.inventory {
-                report.inventory = None;
-            }
-            let sent_ms = rackem_supervisor::uptime_ms();
-            let unvouched_ms = host.witness().unvouched_ms(sent_ms);
-            let testimony = leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
-            pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony }
-        };
-        let _ = outbound.try_send(report(&mut self.reports, leader_ms));
+        let (mut sent, mut leader_ms) = (pb::Report::default(), None);
+        let _ = outbound.try_send(self.next_report(&mut sent, leader_ms));
         let silent = || Status::deadline_exceeded("the controller does not answer");
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
@@ -184,6 +195,8 @@ impl Link {
         tracing::info!(leader = address, "attached");
 
         let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
+        // A change that is no news waits until then for one that is.
+        let mut deadline = None;
         loop {
             let heartbeat = self.pace.heartbeat;
             tokio::select! {
@@ -210,11 +223,14 @@ impl Link {
                 }
                 () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
                 Ok(slot) = outbound.reserve(), if due => {
-                    slot.send(report(&mut self.reports, leader_ms));
-                    (spoke, due) = (Instant::now(), false);
+                    slot.send(self.next_report(&mut sent, leader_ms));
+                    (spoke, due, deadline) = (Instant::now(), false, None);
                 }
-                _ = self.reports.changed(), if !due => due = true,
-                () = sleep_until(spoke + heartbeat), if !due => due = true,
+                _ = self.reports.changed(), if !due => {
+                    due = self.reports.borrow().as_ref().is_some_and(|now| has_news(&sent, now));
+                    deadline.get_or_insert(Instant::now() + (heartbeat / 10));
+                }
+                () = sleep_until(deadline.unwrap_or(spoke + heartbeat).min(spoke + heartbeat)), if !due => due = true,
             }
         }
     }

@@ -78,6 +78,11 @@ impl Countdown {
         self.terminate_at.is_some()
     }
 
+    /// It is stopping, and any lead is over.
+    pub fn is_past_lead(&self, now_ms: u64) -> bool {
+        self.is_stopping() && self.terminate_at.is_none_or(|at| at <= now_ms)
+    }
+
     /// The next signal whose time has come. The caller must send it.
     pub fn take_due(&mut self, now_ms: u64) -> Option<Due> {
         let warning = self.warn_at.take_if(|at| *at <= now_ms).map(|_| Due::Warning);

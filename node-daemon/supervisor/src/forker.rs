@@ -3,6 +3,7 @@
 //! A forker is a process with one thread and no open file but its socket. It forks itself for each request,
 //! which brings the new process's standard input, output and error. It ends when the socket closes.
 
+use std::ffi::CString;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -93,15 +94,21 @@ pub fn serve(parent: Parent, body: impl Fn(&[u8]) -> anyhow::Result<()>) -> io::
 }
 
 /// Forks this process, which must have one thread, into a forker of siblings for it.
-pub fn start(body: impl Fn(&[u8]) -> anyhow::Result<()>) -> io::Result<(Pid, Requests)> {
+pub fn start(name: &str, body: impl Fn(&[u8]) -> anyhow::Result<()>) -> io::Result<(Pid, Requests)> {
     let (requests, socket) = Requests::new()?;
     match fork(Parent::Forker)? {
         Some(pid) => Ok((pid, requests)),
         None => exit_after(|| {
+            set_name(name);
             dup2_stdin(&socket)?;
             Ok(serve(Parent::Caller, body)?)
         }),
     }
+}
+
+/// What `ps` and `top` call this process, since all have the launcher's command line. Linux keeps 15 bytes.
+pub fn set_name(name: &str) {
+    let _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
 }
 
 /// `None` once the caller has gone.

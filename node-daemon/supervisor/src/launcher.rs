@@ -3,7 +3,7 @@
 //! The daemon cannot fork them itself: it has threads, and holds the node's key. So it executes its own program once
 //! more, as `rackem supervise FOLDER`, and again only if that process dies.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -16,7 +16,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rackem_proto::node::TaskSetup;
 
 use crate::folder::AttemptFolder;
-use crate::forker::{self, Parent, Requests, Streams};
+use crate::forker::{self, Parent, Requests, Streams, set_name};
 use crate::{script, supervise};
 
 /// The hidden subcommand under which the binary must call [`serve`].
@@ -102,11 +102,6 @@ impl Launcher {
 
 pub(crate) fn null() -> io::Result<OwnedFd> {
     Ok(File::options().read(true).write(true).open("/dev/null")?.into())
-}
-
-/// What `ps` and `top` call this process, since all have the launcher's command line. Linux keeps 15 bytes.
-pub(crate) fn set_name(name: &str) {
-    let _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
 }
 
 /// The body of the launcher.

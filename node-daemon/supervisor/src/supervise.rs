@@ -17,8 +17,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::attempt::Attempt;
 use crate::folder::AttemptFolder;
+use crate::forker::set_name;
 use crate::frames;
-use crate::launcher::{BeforeTask, set_name};
+use crate::launcher::BeforeTask;
 use crate::{steps, task};
 
 /// While running, to notice a helper process killed for memory.

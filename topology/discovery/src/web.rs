@@ -55,11 +55,14 @@ impl Patience {
 
     /// Waits after failure number `failures` (from 1), or for as long as the server `asked`. False after the last.
     pub async fn wait(&self, failures: u32, asked: Option<Duration>) -> bool {
-        if failures < ATTEMPTS {
-            let own = self.first_wait.min(LONGEST_WAIT).mul_f64(rand::random_range(0.75..1.25)) * (1 << (failures - 1));
-            tokio::time::sleep(asked.unwrap_or(own).min(LONGEST_WAIT)).await;
-        }
-        failures < ATTEMPTS
+        let Some(pause) = self.pause(failures, asked) else { return false };
+        tokio::time::sleep(pause).await;
+        true
+    }
+
+    fn pause(&self, failures: u32, asked: Option<Duration>) -> Option<Duration> {
+        let own = || self.first_wait.min(LONGEST_WAIT).mul_f64(rand::random_range(0.75..1.25)) * (1 << (failures - 1));
+        (failures < ATTEMPTS).then(|| asked.unwrap_or_else(own).min(LONGEST_WAIT))
     }
 }
 
@@ -270,13 +273,12 @@ mod tests {
         assert_eq!([asked("-1"), asked("soon")], [None, None]);
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn waits_grow_and_a_server_cannot_ask_for_ever() {
-        let (patience, start) = (Patience::from_params(&Params::default()).unwrap(), tokio::time::Instant::now());
-        assert!(patience.wait(1, Some(Duration::MAX)).await);
-        assert_eq!(start.elapsed(), LONGEST_WAIT);
-        assert!(patience.wait(4, None).await && !patience.wait(ATTEMPTS, None).await);
-        assert!((FIRST_WAIT * 6..=FIRST_WAIT * 10).contains(&(start.elapsed() - LONGEST_WAIT)));
+    #[test]
+    fn waits_grow_and_a_server_cannot_ask_for_ever() {
+        let patience = Patience::from_params(&Params::default()).unwrap();
+        assert_eq!(patience.pause(1, Some(Duration::MAX)), Some(LONGEST_WAIT));
+        assert!((FIRST_WAIT * 6..=FIRST_WAIT * 10).contains(&patience.pause(4, None).unwrap()));
+        assert_eq!(patience.pause(ATTEMPTS, None), None);
     }
 
     #[test]

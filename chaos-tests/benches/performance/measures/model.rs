@@ -142,7 +142,7 @@ impl Model {
             acted_on: self.bench.state.index(),
             inventory: node.inventory.clone(),
             fault: None,
-            held: node.working_holds().map(progress).collect(),
+            held: node.working_holds().map(progress).map(|(id, progress)| (id, progress.into())).collect(),
             troubles: Vec::new(),
             repaired: None,
         }

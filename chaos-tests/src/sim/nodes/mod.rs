@@ -247,7 +247,7 @@ impl World {
             fault: node.health.fault(),
             troubles: node.health.troubles(),
             repaired: node.health.repaired(order.as_ref()),
-            held: held.collect(),
+            held: held.map(|(id, progress)| (id, progress.into())).collect(),
             failing_checks: node.health.failing_checks(),
             rechecked: node.health.rechecked,
             witness: WitnessReport { port: Some(1), reaches_panel: permits.reaches_panel() },

@@ -54,7 +54,7 @@ impl<'a> View<'a> {
     }
 
     pub fn progress(&self, node: &NodeName, id: AttemptId) -> Option<&'a Progress> {
-        self.report(node)?.held.get(&id)
+        self.report(node)?.held.get(&id).map(Box::as_ref)
     }
 
     /// Whether it is a failed node that has acted on the stop.

@@ -94,7 +94,7 @@ impl Rig {
             acted_on: self.bench.state.index(),
             inventory: node.inventory.clone(),
             fault: self.faulty.contains(&node.name).then(|| "Xid 79".into()),
-            held: node.working_holds().map(progress).collect(),
+            held: node.working_holds().map(progress).map(|(id, progress)| (id, progress.into())).collect(),
             troubles: self.troubles.get(&node.name).cloned().unwrap_or_default(),
             repaired: self.repaired.get(&node.name).cloned(),
             failing_checks: Vec::new(),

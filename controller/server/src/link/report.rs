@@ -158,7 +158,7 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
     };
     let held = wire.held.into_iter().filter_map(|held| {
         let id = held.id.map(|id| AttemptId { job: JobId(id.job), number: id.attempt })?;
-        Some((id, progress(node, held)))
+        Some((id, Box::new(progress(node, held))))
     });
     Ok(Report {
         boot_id: name("the boot id", wire.boot_id)?,

@@ -117,7 +117,7 @@ impl Store {
                     fault: None,
                     troubles: Vec::new(),
                     repaired: None,
-                    held: held.collect(),
+                    held: held.map(|(id, progress)| (id, progress.into())).collect(),
                 };
                 planner.heard(&node.name, Time(at), Some(report));
             }

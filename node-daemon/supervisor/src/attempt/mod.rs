@@ -38,6 +38,8 @@ use crate::uptime_ms;
 pub const KILL_INTERVAL_MS: u64 = 20;
 /// What has not gone this long after the kill is reported as killed, so that its job need not wait for it for ever.
 const LINGER_MS: u64 = 200;
+/// While no child ends, the cgroup is asked at most this often whether a limit has been hit.
+const LIMITS_INTERVAL_MS: u64 = 250;
 
 pub struct Attempt {
     folder: AttemptFolder,
@@ -54,6 +56,7 @@ pub struct Attempt {
     /// When, and how long after that they are warned of the time limit.
     launched_ms: u64,
     warn_after_ms: u64,
+    limits_watched_ms: u64,
     countdown: Countdown,
     /// Until it closes.
     fence: Option<Fence>,
@@ -85,6 +88,7 @@ impl Attempt {
             launched: false,
             launched_ms: 0,
             warn_after_ms: 0,
+            limits_watched_ms: uptime_ms(),
             countdown: Countdown::default(),
         };
         let prepared = prepare::stage(&attempt.plan, events).and_then(|mut stage| {
@@ -110,8 +114,7 @@ impl Attempt {
     pub fn advance(&mut self) -> Option<Duration> {
         self.watch_fence();
         // No step can start any more, and it must not be taken for a process that the tasks have left.
-        if self.countdown.is_stopping()
-            && !self.countdown.is_in_lead()
+        if self.countdown.is_past_lead(uptime_ms())
             && let Some(spawner) = self.steps.as_mut().and_then(|steps| steps.stage.spawner.take())
         {
             spawner.stop();
@@ -329,6 +332,16 @@ impl Attempt {
             }
         };
         // Asked after the wait, since the kernel counts the kill before the process dies.
+        if !ended.is_empty() || uptime_ms() >= self.limits_watched_ms + LIMITS_INTERVAL_MS {
+            self.limits_watched_ms = uptime_ms();
+            self.watch_memory_limit(&ended);
+            self.watch_process_limit();
+        }
+        ended.into_iter().for_each(|(pid, status)| self.task_ended(pid, status));
+        has_children
+    }
+
+    fn watch_memory_limit(&mut self, ended: &[(i32, WaitStatus)]) {
         if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_memory) {
             let limit = show_size(self.plan.launch.as_ref().map_or(0, |launch| launch.memory_bytes));
             let killed = ended.iter().filter(|(_, status)| status.terminating_signal() == Some(libc::SIGKILL));
@@ -339,9 +352,6 @@ impl Attempt {
             let message = format!("out of memory: killed for passing its limit of {limit}");
             self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(128 + libc::SIGKILL as u32), message) });
         }
-        self.watch_process_limit();
-        ended.into_iter().for_each(|(pid, status)| self.task_ended(pid, status));
-        has_children
     }
 
     /// Programs report a refused `fork` badly or hang on it, so it fails the attempt, as a kill for memory does.

@@ -154,14 +154,17 @@ impl Output {
     pub async fn finish(&mut self) {
         self.streams.iter().for_each(|stream| stream.close());
         let mut index = self.index.clone();
-        let measure = tokio::task::spawn_blocking(move || {
+        let are_all_spools = index.files.len() == self.streams.len();
+        let measure = move || {
             for file in &mut index.files {
                 let opened = account::open_as(file.owner.as_ref(), Path::new(&file.path));
                 file.end = opened.and_then(|opened| opened.metadata()).ok().map(|metadata| metadata.len());
             }
             index
-        });
-        if let Ok(Ok(index)) = timeout(FINISH_PATIENCE, measure).await {
+        };
+        if are_all_spools {
+            self.index = measure();
+        } else if let Ok(Ok(index)) = timeout(FINISH_PATIENCE, tokio::task::spawn_blocking(measure)).await {
             self.index = index;
         }
         if let Some(watch) = &self.watch {

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::forker::{self, Requests, Streams};
-use crate::launcher::{BeforeTask, set_name};
+use crate::forker::{self, Requests, Streams, set_name};
+use crate::launcher::BeforeTask;
 
 pub struct Spawner {
     pub pid: Pid,
@@ -18,7 +18,7 @@ pub struct Spawner {
 impl Spawner {
     /// The supervisor must have one thread.
     pub fn start(before_task: BeforeTask) -> io::Result<Spawner> {
-        let (pid, requests) = forker::start(|_| {
+        let (pid, requests) = forker::start("rackem-spawner", |_| {
             set_name("rackem-task");
             super::init::run(before_task)
         })?;

@@ -32,7 +32,11 @@ impl Due {
 impl Trigger {
     /// Gives a time that is in order with those of [`Trigger::take`].
     pub fn pull(&self, cause: &str, accept_shrink: bool) -> SystemTime {
-        let (now, cause) = (Instant::now(), rackem_text::excerpt(cause, 200));
+        self.pull_at(Instant::now(), cause, accept_shrink)
+    }
+
+    fn pull_at(&self, now: Instant, cause: &str, accept_shrink: bool) -> SystemTime {
+        let cause = rackem_text::excerpt(cause, 200);
         let mut pending = locked(&self.pending);
         let due = pending.get_or_insert_with(|| Due {
             first: now,
@@ -58,11 +62,14 @@ impl Trigger {
         (SystemTime::now(), pending.take())
     }
 
+    fn settles_at(&self, delay: Duration, max_delay: Duration) -> Option<Instant> {
+        locked(&self.pending).as_ref().map(|due| (due.last + delay).min(due.first + max_delay))
+    }
+
     /// Returns once no pull has come for `delay`, or the first was `max_delay` ago.
     pub async fn settle(&self, delay: Duration, max_delay: Duration) {
         loop {
-            let end = locked(&self.pending).as_ref().map(|due| (due.last + delay).min(due.first + max_delay));
-            match end {
+            match self.settles_at(delay, max_delay) {
                 Some(end) if end <= Instant::now() => return,
                 Some(end) => _ = timeout_at(end, self.pulled.notified()).await,
                 None => self.pulled.notified().await,
@@ -75,27 +82,20 @@ impl Trigger {
 mod tests {
     use super::*;
 
-    /// The second at which it settles, when it is pulled once a second for this long. The clock is simulated.
-    async fn settles_at(seconds: u64) -> (u64, String) {
+    /// The second at which it settles, when it is pulled once a second for this long.
+    fn settles_at(seconds: u64) -> (u64, String) {
         let (trigger, start) = (Trigger::default(), Instant::now());
-        let churn = async {
-            for second in 0..seconds {
-                trigger.pull(&format!("pull {second}"), false);
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            () = trigger.settle(Duration::from_secs(2), Duration::from_secs(10)) => {}
-            () = churn => {}
+        for second in 0..seconds {
+            trigger.pull_at(start + Duration::from_secs(second), &format!("pull {second}"), false);
         }
-        (start.elapsed().as_secs(), trigger.take().1.unwrap().cause())
+        let end = trigger.settles_at(Duration::from_secs(2), Duration::from_secs(10)).unwrap();
+        ((end - start).as_secs(), trigger.take().1.unwrap().cause())
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn pulls_merge_and_churn_cannot_starve_them() {
-        assert_eq!(settles_at(1).await, (2, "pull 0".into()));
-        assert_eq!(settles_at(4).await, (5, "pull 0, and more".into()));
-        assert_eq!(settles_at(1_000).await.0, 10);
+    #[test]
+    fn pulls_merge_and_churn_cannot_starve_them() {
+        assert_eq!(settles_at(1), (2, "pull 0".into()));
+        assert_eq!(settles_at(4), (5, "pull 0, and more".into()));
+        assert_eq!(settles_at(1_000).0, 10);
     }
 }

@@ -39,7 +39,10 @@ fn syntax_error(file: &Place, text: &str, error: &ScanError) -> Error {
     let has_tab = |line: &str| line[..line.len() - line.trim_start().len()].contains('\t');
     let is_of_tabs = matches!(
         error.kind(),
-        ErrorKind::TabNotAllowed | ErrorKind::TabInBlockIndentation | ErrorKind::TabInIndentation
+        ErrorKind::TabNotAllowed
+            | ErrorKind::TabInBlockIndentation
+            | ErrorKind::TabInIndentation
+            | ErrorKind::TabInPlainScalar
     );
     match text.lines().position(has_tab).filter(|_| is_of_tabs) {
         Some(line) => file.at(line + 1).error("this line is indented with a tab, and YAML takes only spaces"),

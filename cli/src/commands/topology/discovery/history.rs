@@ -51,7 +51,7 @@ impl Keeper {
             Keeper::Cluster(client) => client.topology_model(Some(source), number).await?.value,
             Keeper::Folder(archive) => archive.json(source, number).map_err(super::exit_for)?,
         };
-        Ok(Model::from_json(&json).map_err(super::exit_for)?)
+        Model::from_json(&json).map_err(super::exit_for)
     }
 }
 

@@ -90,7 +90,7 @@ impl Generate {
         } else {
             rackem_disk::read_limited(path, MAX_REQUEST_BYTES).map_err(Exit::bad_input)?
         };
-        Ok(Request::parse(&bytes).map_err(|error| error.within(path.display())).map_err(exit_for)?)
+        Request::parse(&bytes).map_err(|error| error.within(path.display())).map_err(exit_for)
     }
 
     async fn run(self) -> Outcome {

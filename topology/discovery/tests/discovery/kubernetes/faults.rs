@@ -27,7 +27,8 @@ async fn passing_failures_are_tried_again() {
 #[tokio::test]
 async fn a_list_that_never_ends_is_given_up() {
     let server = StandIn::with_site().await;
-    server.on_call(|_| Some(reply(200, json!({"metadata": {"continue": "again", "resourceVersion": "1"}}))));
+    server
+        .on_call(|_| Some(reply(200, json!({"metadata": {"continue": "again", "resourceVersion": "1"}, "items": []}))));
     assert_fails(server.publish("k8s", json!({}), &whole()).await, 502, "repeats an earlier page's token");
     server.on_call(|call| call.contains("continue=").then(|| refusal(410, "expired")));
     assert_fails(server.publish("k8s", json!({}), &whole()).await, 502, "410 Gone: expired");

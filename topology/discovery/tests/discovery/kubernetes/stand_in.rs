@@ -113,7 +113,9 @@ async fn serve(state: Arc<Mutex<State>>, request: Request) -> Response {
         |name: &str| Vec::from_iter(url.query_pairs().filter(|pair| pair.0 == name).map(|pair| pair.1.into_owned()));
     let (path, selector, mut state) =
         (url.path().trim_end_matches("/status"), all("labelSelector").concat(), state.lock().unwrap());
-    if let Some(response) = state.fault.as_mut().and_then(|fault| fault(&format!("{} {}", head.method, head.uri))) {
+    if let Some(response) =
+        state.fault.as_mut().and_then(|fault| fault(format!("{} {}", head.method, head.uri).trim_end_matches('?')))
+    {
         return response;
     }
     if let Some(pod) = path.strip_suffix("/exec") {

@@ -1,0 +1,55 @@
+//! Supervisors and tasks are forked, and must be as clean as if they had been executed.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+fn children(pid: u32) -> Vec<u32> {
+    let listed = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    listed.split_whitespace().map(|child| child.parse().unwrap()).collect()
+}
+
+fn child_named(parent: u32, name: &str) -> u32 {
+    let has_name = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|own| own.trim() == name);
+    until(&format!("{parent} has a child named {name}"), || children(parent).into_iter().find(has_name))
+}
+
+#[test]
+fn a_task_inherits_no_file_and_no_signal_setting() {
+    let cluster = Cluster::start("--trays 1", "");
+    let id = cluster.submit("--gpus-per-node 1", "sleep 600");
+    cluster.reach(id, "running");
+    for start in ["run --gpus-per-node 1".to_owned(), format!("exec {id}")] {
+        // The last is the listing itself.
+        assert_eq!(cluster.rackem(&format!("{start} -- ls /proc/self/fd")).ok(), "0\n1\n2\n3\n");
+        let status = cluster.rackem(&format!("{start} -- cat /proc/self/status")).ok();
+        for field in ["SigBlk:\t", "SigIgn:\t"] {
+            let mask = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+            // glibc keeps 32 and 33 for itself.
+            assert_eq!(u64::from_str_radix(mask, 16).unwrap() & 0x7fff_ffff, 0, "{field}{mask}");
+        }
+    }
+}
+
+#[test]
+fn jobs_outlive_the_launcher_and_their_spawner() {
+    let cluster = Cluster::start("--trays 1", "");
+    let id = cluster.submit("--gpus-per-node 1", &wait_for("done"));
+    cluster.reach(id, "running");
+    let launcher = child_named(cluster.pid("r1t01"), "rackem-launcher");
+    let supervisor = child_named(launcher, &format!("job {id}.1"));
+    let spawner = child_named(supervisor, "rackem-spawner");
+
+    signal(launcher, Signal::KILL);
+    until("the launcher has died", || (!is_running(launcher)).then_some(()));
+    assert_eq!(cluster.rackem("run --gpus-per-node 1 -- echo next").ok(), "next\n");
+    assert_eq!(cluster.rackem(&format!("exec {id} -- echo step")).ok(), "step\n");
+
+    signal(spawner, Signal::KILL);
+    until("the spawner has been reaped", || (!children(supervisor).contains(&spawner)).then_some(()));
+    cluster.rackem(&format!("exec {id} -- true")).fails(1, "can start no more tasks");
+    cluster.write("done", "");
+    assert_eq!(cluster.reach(id, "completed")["attempt"], 1);
+}
