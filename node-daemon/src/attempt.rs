@@ -173,7 +173,7 @@ async fn prepare(host: &Arc<Host>, cluster_id: &str, launch: pb::Launch) -> anyh
     vetting::ensure_fit(host)?;
     write_plan(host, cluster_id, id, launch.clone())?;
     vetting::prolog(host, &launch).await?;
-    start_supervisor(host, id)?;
+    start_supervisor(host, id).await?;
     // The supervisor builds the sandbox meanwhile, so this adds nothing to a launch.
     vetting::look(host).await;
     vetting::ensure_fit(host)
@@ -212,9 +212,9 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, mut launch: pb::Launch) -> 
     saved.with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))
 }
 
-fn start_supervisor(host: &Host, id: Id) -> anyhow::Result<()> {
+async fn start_supervisor(host: &Host, id: Id) -> anyhow::Result<()> {
     let folder = host.attempt(id);
-    let started = host.launcher.supervise(&folder);
+    let started = host.launcher.supervise(&folder).await;
     let pid = started.with_context(|| format!("cannot start a supervisor in {}", folder.0.display()))?;
     // Only needed if the supervisor hangs, so it runs on without.
     let _ = record::save(&folder.supervisor(), Survive::Crash, &processes::identify(pid));

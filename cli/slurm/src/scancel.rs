@@ -35,11 +35,14 @@ pub async fn run(mut options: Options) -> Outcome {
         if canceller.selection == Selection::default() {
             return Err(Exit::bad_input("No job identification provided"));
         }
-        let cancel = async |jobs| {
-            outcomes.extend(canceller.each(jobs, None).await.into_iter().filter(Result::is_err));
+        // All are found before any is cancelled, since the order matters.
+        let mut chosen = Vec::new();
+        let choose = async |jobs: Vec<Entry>| {
+            chosen.extend(jobs.iter().filter_map(|entry| canceller.choose(entry)));
             Ok(())
         };
-        canceller.selection.each_page(&canceller.client, &[], None, cancel).await?;
+        canceller.selection.each_page(&canceller.client, &[], None, choose).await?;
+        outcomes = canceller.each(chosen, None).await;
     }
     for group in named.chunk_by(|a, b| (a.0.id, a.1) == (b.0.id, b.1)) {
         let references = Vec::from_iter(group.iter().map(|(job, _)| *job));
@@ -47,6 +50,14 @@ pub async fn run(mut options: Options) -> Outcome {
     }
     // A refusal for one job does not spare the rest.
     exit_with(outcomes.into_iter().filter_map(Result::err).inspect(report).count().min(1) as u32)
+}
+
+/// All that is kept of a job until its turn.
+struct Chosen {
+    job_id: u64,
+    /// Such as `12_3`.
+    name: String,
+    state: &'static str,
 }
 
 struct Canceller {
@@ -78,14 +89,19 @@ impl Canceller {
         };
         Ok(match fault {
             Some(fault) => Vec::from_iter((!self.is_quiet).then(|| Err(Exit::new(REFUSED, fault)))),
-            None => self.each(found, step).await,
+            None => self.each(found.iter().filter_map(|entry| self.choose(entry)).collect(), step).await,
         })
     }
 
-    async fn each(&self, mut entries: Vec<Entry>, step: Option<&str>) -> Vec<Outcome> {
-        entries.retain(|entry| !entry.job.state().is_finished() && self.selection.admits(entry));
+    fn choose(&self, entry: &Entry) -> Option<Chosen> {
+        let is_chosen = !entry.job.state().is_finished() && self.selection.admits(entry);
+        is_chosen.then(|| Chosen { job_id: entry.job.id, name: entry.id(), state: entry.state })
+    }
+
+    async fn each(&self, mut entries: Vec<Chosen>, step: Option<&str>) -> Vec<Outcome> {
         // The waiting go first, so that none starts in the place of another; and this process's own job last.
-        entries.sort_by_key(|entry| (entry.state != "PENDING", Some(entry.job.id) == super::job_in("RACKEM_JOB_ID")));
+        let own = super::job_in("RACKEM_JOB_ID");
+        entries.sort_by_key(|entry| (entry.state != "PENDING", Some(entry.job_id) == own));
         let mut outcomes = Vec::new();
         for entry in entries {
             outcomes.push(self.one(&entry, step).await);
@@ -93,8 +109,8 @@ impl Canceller {
         outcomes
     }
 
-    async fn one(&self, entry: &Entry, step: Option<&str>) -> Outcome {
-        let job_id = entry.job.id;
+    async fn one(&self, entry: &Chosen, step: Option<&str>) -> Outcome {
+        let job_id = entry.job_id;
         if self.cancels(step) {
             return match self.client.cancel(job_id).await {
                 Err(_) if self.client.job(job_id).await?.value.state().is_finished() => Ok(()),
@@ -115,10 +131,10 @@ impl Canceller {
         }
         let answer = self.client.signal_job(request).await?;
         if !answer.unreached.is_empty() {
-            return Err(Exit::new(REFUSED, format!("job {}: {} did not answer", entry.id(), answer.unreached)));
+            return Err(Exit::new(REFUSED, format!("job {}: {} did not answer", entry.name, answer.unreached)));
         }
         if answer.tasks == 0 && !self.is_quiet {
-            super::warn(format_args!("job {} has no such task running; --batch signals its script", entry.id()));
+            super::warn(format_args!("job {} has no such task running; --batch signals its script", entry.name));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use super::options::Source;
+use encoding_rs::{Encoding, UTF_8};
 use rackem_console::exit::{Exit, Outcome};
 
 const MAX_BYTES: usize = 1 << 20;
@@ -17,9 +18,11 @@ pub fn read(name: &str, from: impl Read) -> Outcome<Vec<u8>> {
     if bytes.len() > MAX_BYTES {
         return Err(fail(&format_args!("the script is larger than the limit of {} MiB", MAX_BYTES >> 20)));
     }
-    // Any other keeps its bytes, since a script need not be UTF-8.
-    if encoding_rs::Encoding::for_bom(&bytes).is_some() {
-        bytes = rackem_text::decode(&bytes).map_err(|error| fail(&error))?.into();
+    // Unless it is UTF-16 it keeps its bytes, since a script need not be UTF-8.
+    match Encoding::for_bom(&bytes) {
+        Some((encoding, mark)) if encoding == UTF_8 => drop(bytes.drain(..mark)),
+        Some(_) => bytes = rackem_text::decode(&bytes).map_err(|error| fail(&error))?.into(),
+        None => {}
     }
     if !bytes.starts_with(b"#!") {
         return Err(fail(&"this does not look like a batch script: it must begin with #! and an interpreter"));

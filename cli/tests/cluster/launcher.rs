@@ -19,6 +19,9 @@ fn child_named(parent: u32, name: &str) -> u32 {
 #[test]
 fn a_task_inherits_no_file_and_no_signal_setting() {
     let cluster = Cluster::start("--trays 1", "");
+    cluster.kill("r1t01");
+    let careless = "trap '' HUP USR1; exec 9</dev/null; exec rackem node-daemon --dir dev/nodes/r1t01 2>daemon.log";
+    let mut daemon = cluster.shell(careless).spawn().unwrap();
     let id = cluster.submit("--gpus-per-node 1", "sleep 600");
     cluster.reach(id, "running");
     for start in ["run --gpus-per-node 1".to_owned(), format!("exec {id}")] {
@@ -31,6 +34,8 @@ fn a_task_inherits_no_file_and_no_signal_setting() {
             assert_eq!(u64::from_str_radix(mask, 16).unwrap() & 0x7fff_ffff, 0, "{field}{mask}");
         }
     }
+    drop(cluster);
+    daemon.wait().unwrap();
 }
 
 #[test]
@@ -45,6 +50,7 @@ fn jobs_outlive_the_launcher_and_their_spawner() {
     signal(launcher, Signal::KILL);
     until("the launcher has died", || (!is_running(launcher)).then_some(()));
     assert_eq!(cluster.rackem("run --gpus-per-node 1 -- echo next").ok(), "next\n");
+    signal(spawner, Signal::TERM);
     assert_eq!(cluster.rackem(&format!("exec {id} -- echo step")).ok(), "step\n");
 
     signal(spawner, Signal::KILL);
@@ -52,4 +58,18 @@ fn jobs_outlive_the_launcher_and_their_spawner() {
     cluster.rackem(&format!("exec {id} -- true")).fails(1, "can start no more tasks");
     cluster.write("done", "");
     assert_eq!(cluster.reach(id, "completed")["attempt"], 1);
+}
+
+#[test]
+fn a_script_that_loses_its_spawner_starts_again() {
+    let cluster = crate::slurm::start("--trays 2");
+    let script = format!("sbatch --parsable -w r1t01,r1t02 -N 1 --wrap '{}; srun true'", wait_for("go"));
+    let id: u64 = crate::slurm::sh(&cluster, &script).ok().trim().parse().unwrap();
+    let node = cluster.reach(id, "running")["nodes"][0]["name"].as_str().unwrap().to_owned();
+    let supervisor = child_named(child_named(cluster.pid(&node), "rackem-launcher"), &format!("job {id}.1"));
+    let spawner = child_named(supervisor, "rackem-spawner");
+    signal(spawner, Signal::KILL);
+    until("the spawner has been reaped", || (!children(supervisor).contains(&spawner)).then_some(()));
+    cluster.write("go", "");
+    assert_eq!(cluster.reach(id, "completed")["attempt"], 2);
 }

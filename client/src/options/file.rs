@@ -45,6 +45,8 @@ impl JobFile {
 fn word(value: &Value) -> Result<String, String> {
     match value {
         Value::String(text) => Ok(text.clone()),
+        // It has lost its form already: 3.10 is not 3.1 to every program.
+        Value::Float(_) => Err("put a number that has a point or an exponent in quotes".into()),
         Value::Array(_) | Value::Table(_) => Err("this takes one value".into()),
         plain => Ok(plain.to_string()),
     }
@@ -63,6 +65,7 @@ fn words(option: &JobOption<Submission>, value: &Value) -> Result<Vec<String>, S
         Value::Array(items) if option.value_name == Some("HOSTLIST") => {
             Ok(vec![items.iter().map(word).collect::<Result<Vec<_>, _>>()?.join(",")])
         }
+        Value::Float(gigabits) if option.name == "bandwidth" => Ok(vec![gigabits.to_string()]),
         one => Ok(vec![word(one)?]),
     }
 }
@@ -151,6 +154,7 @@ mod tests {
             ("hold = 'yes'", "line 1 (hold): \"yes\" is not true or false"),
             ("command = 'python train.py'", "line 1 (command): write a list"),
             ("command = ['sleep', 5]", "line 1 (command): put every word"),
+            ("env = { PY = 3.10 }", "line 1 (env): PY: put a number that has a point"),
             ("env = ['A']", "line 1 (env): write NAME=VALUE"),
             ("time = '8h'\nTIME = '1h'", "line 2 (TIME): this key is given twice"),
         ] {

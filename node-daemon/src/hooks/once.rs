@@ -39,7 +39,7 @@ pub async fn run(launcher: &Launcher, file: &Path, script: Script) -> ScriptOutc
     let start = async {
         let lock = lock(file).await?;
         record::save(file, Survive::Crash, &ScriptRun { script: Some(script), outcome: None })?;
-        anyhow::Ok(launcher.run_hook(file, lock)?)
+        anyhow::Ok(launcher.run_hook(file, lock).await?)
     };
     if !file.exists()
         && let Err(error) = start.await.with_context(|| format!("cannot start it in {}", file.display()))

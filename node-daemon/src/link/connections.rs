@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use rackem_proto::dial::Dialer;
 use rackem_proto::node::PingRequest;
 use rackem_proto::node::node_link_client::NodeLinkClient;
@@ -15,6 +16,7 @@ use tonic::{Code, Status};
 /// A follower that has restarted has its nodes back within this time.
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const BRIEF_PATIENCE: Duration = Duration::from_millis(750);
 
 pub struct Connections {
     by_address: BTreeMap<String, Channel>,
@@ -48,6 +50,14 @@ impl Connections {
         };
     }
 
+    /// Closes those that do not answer at once. Whatever has silenced a leader may have taken followers too.
+    pub async fn drop_silent(&mut self) {
+        let pings = std::mem::take(&mut self.by_address).into_iter().map(async |(address, channel)| {
+            timeout(BRIEF_PATIENCE, answers(channel)).await.ok().flatten().map(|channel| (address, channel))
+        });
+        self.by_address = join_all(pings).await.into_iter().flatten().collect();
+    }
+
     /// Keeps one open to each of these, and to no other.
     pub async fn stand_by(&mut self, addresses: &[&String], turns: &Semaphore) -> Infallible {
         self.by_address.retain(|address, _| addresses.contains(&address));
@@ -68,7 +78,11 @@ impl Connections {
             Some(open) => open,
             None => self.dialer.borrow().clone().for_heartbeats().endpoint(address).ok()?.connect_lazy(),
         };
-        let answer = NodeLinkClient::new(channel.clone()).ping(PingRequest {}).await;
-        answer.err().is_none_or(|status| is_an_answer(&status)).then_some(channel)
+        answers(channel).await
     }
+}
+
+async fn answers(channel: Channel) -> Option<Channel> {
+    let answer = NodeLinkClient::new(channel.clone()).ping(PingRequest {}).await;
+    answer.err().is_none_or(|status| is_an_answer(&status)).then_some(channel)
 }

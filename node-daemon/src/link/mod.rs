@@ -98,6 +98,9 @@ pub async fn run(
                     never = connections.stand_by(&others, &turns) => match never {},
                 };
                 connections.set(&order[chosen], is_an_answer(&status).then_some(channel));
+                if status.code() == Code::DeadlineExceeded && link.pace.failures == 0 {
+                    connections.drop_silent().await;
+                }
                 anyhow::ensure!(
                     status.code() != Code::InvalidArgument,
                     "the controller refuses this node: {}",
@@ -274,5 +277,32 @@ impl Link {
             }
             drop(slot);
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn holding(progress: pb::Progress) -> pb::Report {
+        pb::Report { held: vec![pb::Held { progress: Some(progress), ..Default::default() }], ..Default::default() }
+    }
+
+    #[test]
+    fn only_what_the_leader_waits_for_is_news() {
+        let (idle, none) = (pb::Report::default(), pb::Progress::default);
+        let prepared = holding(pb::Progress { prepared: true, ..none() });
+        let moved_on = pb::Report { acted_on: Some(pb::Position { epoch: 1, index: 2 }), ..prepared.clone() };
+        for (sent, now, is_news) in [
+            (&idle, holding(pb::Progress { sandboxed: true, ..none() }), false),
+            (&prepared, moved_on, false),
+            (&holding(pb::Progress { gone: true, ..none() }), idle.clone(), false),
+            (&idle, prepared.clone(), true),
+            (&idle, holding(pb::Progress { failure: Some(Default::default()), ..none() }), true),
+            (&prepared, holding(pb::Progress { prepared: true, started: true, ..none() }), true),
+            (&idle, pb::Report { fault: Some("broken".into()), ..idle.clone() }, true),
+        ] {
+            assert_eq!(has_news(sent, &now), is_news, "{now:?}");
+        }
     }
 }

@@ -22,6 +22,8 @@ use rackem_supervisor::sandbox::account;
 const CHUNK_BYTES: usize = 64 << 10;
 /// A follower takes this much from one file before it turns to the next.
 const TURN_BYTES: u64 = 1 << 20;
+/// A read of this much from the node's own disk costs less than handing it to another thread.
+const BRIEF_BYTES: u64 = 4 << 10;
 const POLL_FASTEST: Duration = Duration::from_millis(10);
 const POLL_SLOWEST: Duration = Duration::from_millis(250);
 
@@ -133,6 +135,14 @@ async fn send_all(
     }
 }
 
+/// Unless it `is_brief`, on another thread: a file that the user has named may be on a file system that hangs.
+async fn on_disk<T: Send + 'static>(
+    is_brief: bool,
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    if is_brief { work() } else { spawn_blocking(work).await? }
+}
+
 fn takes_no_writes(folder: &Path) -> bool {
     let found = statvfs(folder);
     found.as_ref().is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::RDONLY)) || Disk::new(found).free == 0
@@ -152,16 +162,16 @@ async fn open(
     // A reader is before the start only if it has been told that the attempt truncated the file.
     let start = if position.offset < file.start { 0 } else { file.start };
     let (path, end) = (file.path.clone(), file.end);
-    let opened = spawn_blocking(move || account::open_as(file.owner.as_ref(), Path::new(&file.path))).await;
-    let file =
-        opened.unwrap_or_else(|error| Err(error.into())).map_err(|error| format!("cannot read {path}: {error}"))?;
+    let is_spool = Path::new(&path).starts_with(folder);
+    let opened = on_disk(is_spool, move || account::open_as(file.owner.as_ref(), Path::new(&file.path))).await;
+    let file = opened.map_err(|error| format!("cannot read {path}: {error}"))?;
     if wanted.tail_bytes > 0 {
         let metadata = file.metadata().map_err(|error| format!("cannot read {path}: {error}"))?;
         let length = metadata.len();
         let end = end.filter(|_| !wanted.shared_end.is_some_and(|shared| is_untouched_since(&metadata, shared)));
         position.offset = position.offset.max(length.min(end.unwrap_or(u64::MAX)).saturating_sub(wanted.tail_bytes));
     }
-    Ok(Some(Source { file: Arc::new(file), slot, is_spool: Path::new(&path).starts_with(folder), start, position }))
+    Ok(Some(Source { file: Arc::new(file), slot, is_spool, start, position }))
 }
 
 /// How much of a file to send.
@@ -183,7 +193,7 @@ fn is_untouched_since(file: &Metadata, end: pb::SharedOutputEnd) -> bool {
 impl Source {
     async fn send(&mut self, extent: Extent, sink: &Sink) -> std::io::Result<()> {
         let (file, rank) = (self.file.clone(), self.position.rank);
-        let metadata = spawn_blocking(move || file.metadata()).await??;
+        let metadata = on_disk(self.is_spool, move || file.metadata()).await?;
         let length = metadata.len();
         let recorded = match extent {
             Extent::Turn | Extent::All => length,
@@ -200,7 +210,8 @@ impl Source {
         let (end, mut sent) = (recorded.min(length), 0);
         while self.position.offset < end && !(matches!(extent, Extent::Turn) && sent >= TURN_BYTES) {
             let (file, from, is_spool) = (self.file.clone(), self.position.offset, self.is_spool);
-            let (start, data) = spawn_blocking(move || read_chunk(&file, from, end, is_spool)).await??;
+            let is_brief = is_spool && end - from <= BRIEF_BYTES;
+            let (start, data) = on_disk(is_brief, move || read_chunk(&file, from, end, is_spool)).await?;
             if start > from {
                 sink.gap(format!("{} bytes of rank {rank}'s output were over the node's limit", start - from)).await;
             }

@@ -25,6 +25,9 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 const REQUEST_BYTES: usize = 8_192;
 /// For a forker that someone has stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A forker ends with its caller, and not at a `pkill` that was meant for the daemon.
+const OUTLIVED: [Signal; 6] =
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
 
 /// A new process's standard input, output and error.
 pub type Streams = [OwnedFd; 3];
@@ -76,11 +79,12 @@ pub fn serve(parent: Parent, body: impl Fn(&[u8]) -> anyhow::Result<()>) -> io::
     Signal::iterator().filter(|one| *one != Signal::SIGPIPE).for_each(|one| set_ignored(one, false));
     // The kernel then reaps them.
     set_ignored(Signal::SIGCHLD, parent == Parent::Forker);
+    OUTLIVED.into_iter().for_each(|one| set_ignored(one, true));
     let (socket, mut buffer) = (rustix::stdio::stdin(), vec![0; REQUEST_BYTES]);
     while let Some((length, streams)) = receive(socket, &mut buffer)? {
         let answer = match fork(parent) {
             Ok(None) => exit_after(|| {
-                set_ignored(Signal::SIGCHLD, false);
+                OUTLIVED.into_iter().chain([Signal::SIGCHLD]).for_each(|one| set_ignored(one, false));
                 take(streams)?;
                 body(&buffer[..length])
             }),
@@ -93,7 +97,9 @@ pub fn serve(parent: Parent, body: impl Fn(&[u8]) -> anyhow::Result<()>) -> io::
     Ok(())
 }
 
-/// Forks this process, which must have one thread, into a forker of siblings for it.
+/// Forks this process, which must have started no thread, into a forker of siblings for it.
+///
+/// `body` must look up no user or group: those libraries may keep files open, and threads of their own.
 pub fn start(name: &str, body: impl Fn(&[u8]) -> anyhow::Result<()>) -> io::Result<(Pid, Requests)> {
     let (requests, socket) = Requests::new()?;
     match fork(Parent::Forker)? {
@@ -154,7 +160,7 @@ fn set_ignored(which: Signal, is_ignored: bool) {
 #[expect(unsafe_code, reason = "std has no fork")]
 fn fork(parent: Parent) -> io::Result<Option<Pid>> {
     let flags = libc::c_long::from(libc::CLONE_PARENT | libc::SIGCHLD);
-    // SAFETY: this process has one thread, so the copy holds no lock that it cannot release. With these flags
+    // SAFETY: no other thread of ours exists, so the copy needs no lock that it cannot take. With these flags
     // and no pointers, `clone` differs from `fork` only in who the parent is.
     let pid = unsafe {
         match parent {

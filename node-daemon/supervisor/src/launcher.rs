@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rackem_proto::node::TaskSetup;
 
@@ -30,10 +30,11 @@ const RUN_HOOK: u8 = b'h';
 pub type BeforeTask = &'static (dyn Fn(&mut TaskSetup) + Sync);
 
 /// The daemon's handle.
+#[derive(Clone)]
 pub struct Launcher {
     /// The daemon's. It tells one daemon's processes from another's.
     folder: PathBuf,
-    running: Mutex<Option<Running>>,
+    running: Arc<Mutex<Option<Running>>>,
 }
 
 struct Running {
@@ -61,7 +62,7 @@ impl Drop for Running {
 impl Launcher {
     /// No process is started yet.
     pub fn new(folder: PathBuf) -> Launcher {
-        Launcher { folder, running: Mutex::new(None) }
+        Launcher { folder, running: Arc::default() }
     }
 
     fn running(&self) -> MutexGuard<'_, Option<Running>> {
@@ -75,21 +76,26 @@ impl Launcher {
     }
 
     /// Starts the supervisor of the attempt whose plan is in the folder, and gives its process id.
-    pub fn supervise(&self, folder: &AttemptFolder) -> io::Result<i32> {
-        self.spawn(SUPERVISE, &folder.0, [folder.listen()?.into(), null()?, File::create(folder.log())?.into()])
+    pub async fn supervise(&self, folder: &AttemptFolder) -> io::Result<i32> {
+        self.spawn(SUPERVISE, &folder.0, [folder.listen()?.into(), null()?, File::create(folder.log())?.into()]).await
     }
 
     /// Starts a helper for the script that `file` records. It keeps `lock` until it ends.
-    pub fn run_hook(&self, file: &Path, lock: File) -> io::Result<()> {
-        self.spawn(RUN_HOOK, file, [lock.into(), null()?, null()?]).map(drop)
+    pub async fn run_hook(&self, file: &Path, lock: File) -> io::Result<()> {
+        self.spawn(RUN_HOOK, file, [lock.into(), null()?, null()?]).await.map(drop)
     }
 
-    fn spawn(&self, errand: u8, path: &Path, streams: Streams) -> io::Result<i32> {
-        let request = [&[errand], path.as_os_str().as_bytes()].concat();
+    /// On another thread, since a launcher that someone has stopped must not hold up the daemon's heartbeats.
+    async fn spawn(&self, errand: u8, path: &Path, streams: Streams) -> io::Result<i32> {
+        let (launcher, request) = (self.clone(), [&[errand], path.as_os_str().as_bytes()].concat());
+        tokio::task::spawn_blocking(move || launcher.ask(&request, &streams)).await?
+    }
+
+    fn ask(&self, request: &[u8], streams: &Streams) -> io::Result<i32> {
         let mut running = self.running();
         let mut ask = || {
             let launcher = running.take().map_or_else(|| Running::start(&self.folder), Ok)?;
-            let answer = launcher.requests.spawn(&request, &streams)?;
+            let answer = launcher.requests.spawn(request, streams)?;
             *running = Some(launcher);
             io::Result::Ok(answer)
         };

@@ -61,11 +61,10 @@ impl Place {
         if known.is_empty() && topologies.blocks().is_none() {
             return Err(Exit::bad_input(format!("{} names no nodes to place a job on", self.topology.display())));
         }
-        let strangers =
-            hostlist::compress(busy.iter().chain(&down).chain(&shape.exclude).filter(|name| !known.contains(name)));
+        let strangers = hostlist::compress(busy.iter().chain(&down).filter(|name| !known.contains(name)));
         let strangers =
             (!strangers.is_empty()).then(|| format!("the topology does not have {}", excerpt(&strangers, 200)));
-        let segment = shape.segment.unwrap_or(shape.nodes).max(1) as usize;
+        let segment = shape.segment.filter(|size| *size > 0).unwrap_or(shape.nodes) as usize;
         let (placement, warnings) = offline::place(&topologies, &busy, &down, shape);
         warnings.into_iter().chain(strangers).for_each(show::warn);
 

@@ -18,6 +18,8 @@ pub enum Application<'a> {
         old: &'a JobSpec,
         /// The change names its account, its lease or its time limit.
         recharges: bool,
+        /// Only then does a job that has no account get its caller's.
+        names_lease: bool,
     },
 }
 
@@ -58,7 +60,7 @@ impl Admission {
                 warnings = settle_segment(&mut spec.shape);
                 (spares, true, true)
             }
-            Application::Changed { old, recharges } => {
+            Application::Changed { old, recharges, .. } => {
                 (spec.shape.spares, recharges, spec.shape != old.shape || spec.account != old.account)
             }
         };
@@ -66,6 +68,9 @@ impl Admission {
         let named_account = spec.account.clone();
         if recharges {
             warnings.extend(settle_account(state.config(), caller, &mut spec).map_err(Unsuitable)?);
+        }
+        if let Application::Changed { names_lease: false, .. } = application {
+            spec.account.clone_from(&named_account);
         }
         if !is_replaced && spec.account == named_account {
             return Ok(Admitted { spec, warnings });

@@ -75,12 +75,13 @@ fn resolve(wire: &pb::UpdateJobRequest, state: &State, now: Time) -> Result<Upda
 /// Gives the warnings.
 fn admit(context: &Context, state: &State, old: &JobSpec, update: &mut Update) -> Result<Vec<String>, String> {
     let recharges = update.account.is_some() || update.min_runtime.is_some() || update.time_limit.is_some();
-    let (patched, application) = (update.patched(old), Application::Changed { old, recharges });
+    let application = Application::Changed { old, recharges, names_lease: update.min_runtime.is_some() };
+    let patched = update.patched(old);
     let is_free = patched.lease(state.config()) == Some(Span::ZERO);
     let admitted = context.controller.admission().admit(state, &context.caller, patched, application);
     let Admitted { spec, mut warnings } = admitted.map_err(Rejection::into_message)?;
     // A lease is charged to a team, so a job that had none gets its caller's.
-    if update.min_runtime.is_some() && update.account.is_none() && spec.account != old.account {
+    if update.account.is_none() && spec.account != old.account {
         update.account = spec.account;
     }
     if update.account.is_some() && update.min_runtime.is_none() && is_free {

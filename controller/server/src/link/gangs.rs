@@ -10,7 +10,14 @@ use rackem_topology::hostlist;
 const FEW: usize = 4;
 
 #[derive(Default)]
-pub struct Gangs(Mutex<BTreeMap<AttemptId, String>>);
+pub struct Gangs(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    lists: BTreeMap<AttemptId, String>,
+    /// How many were left when those that no longer prepare were last removed.
+    kept: usize,
+}
 
 impl Gangs {
     pub fn hostlist(&self, state: &State, id: AttemptId, members: &[Member]) -> String {
@@ -19,13 +26,14 @@ impl Gangs {
             return fold();
         }
         let mut known = self.0.lock().expect("a panic stops the process");
-        if !known.contains_key(&id) {
+        if known.lists.len() > 2 * known.kept {
             let is_preparing = |id: AttemptId| {
                 let attempt = state.live_job(id).and_then(|job| job.live_attempt());
                 attempt.is_some_and(|(_, attempt)| attempt.committed_at.is_none())
             };
-            known.retain(|id, _| is_preparing(*id));
+            known.lists.retain(|id, _| is_preparing(*id));
+            known.kept = known.lists.len();
         }
-        known.entry(id).or_insert_with(fold).clone()
+        known.lists.entry(id).or_insert_with(fold).clone()
     }
 }

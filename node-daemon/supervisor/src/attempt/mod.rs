@@ -8,7 +8,7 @@ use std::io;
 use std::time::Duration;
 
 use rackem_disk::record;
-use rackem_proto::api::StepEnd;
+use rackem_proto::api::{JobKind, StepEnd};
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, wanted::Goal};
@@ -113,13 +113,15 @@ impl Attempt {
     /// Does all that is due, and gives the time until more may be. `None` once the attempt has stopped.
     pub fn advance(&mut self) -> Option<Duration> {
         self.watch_fence();
+        let mut has_children = self.reap();
+        self.skip_useless_lead();
         // No step can start any more, and it must not be taken for a process that the tasks have left.
         if self.countdown.is_past_lead(uptime_ms())
             && let Some(spawner) = self.steps.as_mut().and_then(|steps| steps.stage.spawner.take())
         {
             spawner.stop();
+            has_children = self.reap();
         }
-        let has_children = self.reap();
         self.send_signals(has_children);
         let steps_left_ms = self.steps.as_mut().and_then(Steps::advance);
         if let Some(end) = self.steps.as_mut().and_then(Steps::take_verdict) {
@@ -255,7 +257,10 @@ impl Attempt {
             Event::Task((Some(step), i), reply) => self.with_steps(|steps| steps.heard(step, i, reply)),
             Event::Call(message, line) => match *message {
                 Message::Signal(request) => self.signal(request, line),
-                message => self.with_steps(|steps| steps.answer(message, line)),
+                message => {
+                    self.watch_spawner(&message);
+                    self.with_steps(|steps| steps.answer(message, line));
+                }
             },
             Event::Steer(step, message) => self.with_steps(|steps| steps.steer(step, *message)),
         }
@@ -263,6 +268,15 @@ impl Attempt {
 
     fn with_steps(&mut self, act: impl FnOnce(&mut Steps)) {
         let _ = self.steps.as_mut().map(act);
+    }
+
+    /// A job whose work is its steps cannot go on once someone has killed the spawner, and is not to blame.
+    fn watch_spawner(&mut self, message: &Message) {
+        let Some(Steps { stage, .. }) = &self.steps else { return };
+        let needs_it = matches!(message, Message::Open(_)) && first_step::kind(&stage.launch) != JobKind::Unspecified;
+        if needs_it && stage.spawner.is_none() && !self.countdown.is_stopping() {
+            self.fail(failure(Kind::Node, None, "the process that starts the attempt's tasks has been killed"));
+        }
     }
 
     fn watch_fence(&mut self) {

@@ -42,13 +42,16 @@ impl Attempt {
         }
     }
 
+    pub(super) fn skip_useless_lead(&mut self) {
+        // What they leave behind was never warned, so it has no use for the lead. A script's handler may yet start steps here.
+        if self.countdown.is_stopping() && !self.only_hosts() && self.targets(SignalTarget::All).is_empty() {
+            self.countdown.skip_lead(uptime_ms());
+        }
+    }
+
     pub(super) fn send_signals(&mut self, has_children: bool) {
         let warns_script = self.plan.launch.as_ref().is_some_and(|launch| launch.warns_script);
         let now = uptime_ms();
-        // What they leave behind was never warned, so it has no use for the lead. A script's handler may yet start steps here.
-        if self.countdown.is_stopping() && !self.only_hosts() && self.targets(SignalTarget::All).is_empty() {
-            self.countdown.skip_lead(now);
-        }
         // SIGTERM comes with SIGCONT, which would thaw them. Frozen tasks get no signal but the kill.
         let freezer = self.freezer.clone();
         let held = freezer.as_ref().map(Freezer::hold);

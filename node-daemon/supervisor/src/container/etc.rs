@@ -5,11 +5,13 @@
 use std::path::Path;
 use std::{fs, io};
 
-use nix::unistd::{Group, User, getgid, getuid};
+use nix::unistd::{getgid, getuid};
 
+use super::Request;
 use super::image::read_in;
 
-pub fn write(image: &Path, changes: &Path, hosts: &str, home: Option<&Path>) -> io::Result<()> {
+pub fn write(image: &Path, changes: &Path, request: &Request) -> io::Result<()> {
+    let (hosts, home) = (request.hosts_file, request.variables.home_inside(false));
     let etc = changes.join("etc");
     fs::create_dir_all(&etc)?;
     for (name, source) in [("hosts", hosts), ("resolv.conf", "/etc/resolv.conf")] {
@@ -18,8 +20,8 @@ pub fn write(image: &Path, changes: &Path, hosts: &str, home: Option<&Path>) -> 
         }
     }
     let (uid, gid, home) = (getuid(), getgid(), home.unwrap_or(Path::new("/")).display());
-    let user = User::from_uid(uid).ok().flatten().map(|user| format!("{}:x:{uid}:{gid}::{home}:/bin/sh", user.name));
-    let group = Group::from_gid(gid).ok().flatten().map(|group| format!("{}:x:{gid}:", group.name));
+    let user = request.user.map(|name| format!("{name}:x:{uid}:{gid}::{home}:/bin/sh"));
+    let group = request.group.map(|name| format!("{name}:x:{gid}:"));
     for (name, root, own) in [("passwd", "root:x:0:0::/root:/bin/sh", user), ("group", "root:x:0:", group)] {
         fs::write(etc.join(name), with_entries(&read_in(image, &format!("etc/{name}"))?, root, own.as_deref()))?;
     }

@@ -15,6 +15,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use nix::unistd::{Group, User, getgid, getuid};
 use rackem_proto::api::Container;
 use rackem_proto::node as pb;
 use rackem_text::container as text;
@@ -83,7 +84,7 @@ pub fn provide(
 
     let (host, attempt) = plan.containers.clone().zip(attempt_folder(plan)).context("the node has no containers")?;
     let root = Path::new(&host.folder);
-    let uid = owner.map_or(rustix::process::geteuid().as_raw(), |owner| owner.uid);
+    let (uid, gid) = owner.map_or((getuid(), getgid()), |owner| (owner.uid.into(), owner.gid.into()));
     let (images, folder) = (root.join(IMAGES).join(uid.to_string()), attempt.join(name));
     let make = || {
         for shared in [root, &root.join(IMAGES), &root.join(ATTEMPTS), &attempt] {
@@ -104,6 +105,8 @@ pub fn provide(
         firm_variables: Vec::new(),
         temporary_folder: crate::temporary::path(plan).map(|path| path.display().to_string()),
         hosts_file: "/etc/hosts".into(),
+        user: User::from_uid(uid).ok().flatten().map(|user| user.name),
+        group: Group::from_gid(gid).ok().flatten().map(|group| group.name),
     }))
 }
 

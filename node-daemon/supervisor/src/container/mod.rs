@@ -43,6 +43,8 @@ struct Request<'a> {
     /// The task's folder on the node.
     base: PathBuf,
     hosts_file: &'a str,
+    user: Option<&'a str>,
+    group: Option<&'a str>,
     temporary_folder: Option<&'a str>,
 }
 
@@ -65,6 +67,8 @@ pub fn enter(setup: &mut pb::TaskSetup) -> Result<(), Failure> {
         firm_variables,
         temporary_folder,
         hosts_file,
+        user,
+        group,
     }) = setup.container.take()
     else {
         return Ok(());
@@ -78,6 +82,8 @@ pub fn enter(setup: &mut pb::TaskSetup) -> Result<(), Failure> {
         variables,
         base: PathBuf::from(&setup.working_dir),
         hosts_file: &hosts_file,
+        user: user.as_deref(),
+        group: group.as_deref(),
         temporary_folder: temporary_folder.as_deref(),
     };
     // The job's own would spoil the modes of the image's files.
@@ -147,7 +153,7 @@ fn create(request: &Request) -> anyhow::Result<Image> {
     let folder = &request.folder;
     let make = || {
         std::fs::create_dir_all(folder.work())?;
-        etc::write(&image.root(), &folder.changes(), request.hosts_file, request.variables.home_inside(false))?;
+        etc::write(&image.root(), &folder.changes(), request)?;
         symlink(&image.0, folder.image())
     };
     make().with_context(|| format!("cannot create a container in {}", folder.0.display()))?;

@@ -69,9 +69,9 @@ pub struct Cluster {
 }
 
 pub(super) struct Clients {
-    /// For calls that have one answer.
+    /// For all but `exec`.
     pub calls: kube::Client,
-    /// For watches and `exec`.
+    /// For `exec`.
     pub streams: kube::Client,
 }
 

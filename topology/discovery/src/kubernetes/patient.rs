@@ -1,4 +1,4 @@
-//! The layer under every call but watches and `exec`: pacing, a timeout, a limit on the answer's size, and retries.
+//! The layer under every call but `exec`: pacing, a timeout, a limit on the answer's size, and retries.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -31,6 +31,10 @@ pub fn cause(error: &kube::Error) -> String {
     }
 }
 
+fn is_watch(request: &Request<Body>) -> bool {
+    request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
+}
+
 impl Patient {
     /// Reads `qps` and the parameters of [`Patience`].
     pub fn from_params(params: &Params) -> Result<Patient> {
@@ -45,9 +49,21 @@ impl Patient {
         let namespace = inner.default_namespace().to_owned();
         let call = move |request| {
             let (patient, inner) = (self.clone(), inner.clone());
-            async move { patient.answer(&inner, request).await.map(|answer| answer.map(Body::from)) }
+            async move {
+                match is_watch(&request) {
+                    true => patient.open(&inner, request).await,
+                    false => patient.answer(&inner, request).await.map(|answer| answer.map(Body::from)),
+                }
+            }
         };
         kube::Client::new(tower::service_fn(call), namespace)
+    }
+
+    /// The start of an answer that has no end. The pause keeps a server that hangs up at once from causing a busy loop.
+    async fn open(&self, inner: &kube::Client, request: Request<Body>) -> Result<Response<Body>> {
+        self.patience.wait(1, None).await;
+        self.await_turn().await;
+        self.in_time(async { inner.send(request).await.map_err(|error| Error::upstream(cause(&error))) }).await
     }
 
     /// The first answer that is not a passing failure, or the last.
@@ -88,6 +104,10 @@ impl Patient {
             let body = axum::body::to_bytes(axum::body::Body::new(body), MAX_ANSWER_BYTES).await;
             Ok(Response::from_parts(head, body.map_err(|error| Error::upstream(web::innermost(&error)))?))
         };
+        self.in_time(call).await
+    }
+
+    async fn in_time<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         let late = |_| Error::upstream(format!("no answer within {}", Span::from(self.patience.timeout)));
         timeout(self.patience.timeout, call).await.map_err(late)?
     }

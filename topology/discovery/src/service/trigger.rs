@@ -98,4 +98,13 @@ mod tests {
         assert_eq!(settles_at(4), (5, "pull 0, and more".into()));
         assert_eq!(settles_at(1_000).0, 10);
     }
+
+    #[tokio::test]
+    async fn it_settles_only_after_a_pull() {
+        let trigger = Trigger::default();
+        let mut settled = std::pin::pin!(trigger.settle(Duration::from_millis(1), Duration::from_secs(10)));
+        assert!(futures_util::poll!(&mut settled).is_pending());
+        trigger.pull("one", false);
+        settled.await;
+    }
 }

@@ -97,13 +97,18 @@ pub async fn slinky_watches_its_pods(server: &Server) {
 }
 
 #[tokio::test]
-async fn a_watch_outlasts_failures_and_nudges_once_after_the_gap() {
+async fn a_watch_outlasts_failures_and_nudges_after_each_gap() {
     let server = StandIn::with_site().await;
-    let mut nudges = Nudges::from_engine(&server, "k8s", json!({})).await;
-    let mut answers = vec![refusal(403, "not yet"), refusal(503, "starting")];
-    server.on_call(move |call| if call.contains("watch=true") { answers.pop() } else { None });
+    let mut nudges = Nudges::from_engine(&server, "k8s", json!({"timeout": "2s"})).await;
+    let silence = axum::body::Body::from_stream(futures_util::stream::pending::<std::io::Result<String>>());
+    let mut list = Some(axum::response::IntoResponse::into_response(silence));
+    let mut answers = vec![refusal(410, "too old"), refusal(403, "not yet"), refusal(503, "starting")];
+    server.on_call(move |call| if call.contains("watch=true") { answers.pop() } else { list.take() });
     server.expire_watches().await;
-    nudges.expect("started").await;
+    // Each refusal leads to a new list.
+    for _ in 0..4 {
+        nudges.expect("started").await;
+    }
     server.delete(&format!("{NODES}/n1")).await;
     nudges.expect("n1 went").await;
 }
