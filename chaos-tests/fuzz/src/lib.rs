@@ -19,8 +19,13 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-const LOG: &[u8] = include_bytes!("../../../controller/store/fixtures/log-level-2.records");
-const BACKUP: &[u8] = include_bytes!("../../../controller/store/fixtures/backup-v1-level-2");
+const LOG: &str = "log-level-2.records";
+const BACKUP: &str = "backup-v1-level-2";
+
+fn stored(fixture: &str) -> Vec<u8> {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../controller/store/fixtures");
+    std::fs::read(format!("{folder}/{fixture}")).expect("the checkout has the store's fixtures")
+}
 
 pub const TARGETS: [Target; 7] = [
     Target {
@@ -62,9 +67,9 @@ pub const TARGETS: [Target; 7] = [
             ])
         },
     },
-    Target { name: "record", run: |bytes| Backup::check(bytes).is_ok(), seeds: || vec![BACKUP.to_vec()] },
-    Target { name: "snapshot", run: snapshot, seeds: || vec![unframed::<SnapshotRecord>(BACKUP, usize::MAX)] },
-    Target { name: "log", run: log, seeds: || [12, 80].map(|entries| unframed::<Bytes>(LOG, entries)).into() },
+    Target { name: "record", run: |bytes| Backup::check(bytes).is_ok(), seeds: || vec![stored(BACKUP)] },
+    Target { name: "snapshot", run: snapshot, seeds: || vec![unframed::<SnapshotRecord>(&stored(BACKUP), usize::MAX)] },
+    Target { name: "log", run: log, seeds: || [12, 80].map(|entries| unframed::<Bytes>(&stored(LOG), entries)).into() },
 ];
 
 fn texts(texts: &[&str]) -> Vec<Vec<u8>> {
