@@ -23,6 +23,8 @@ const TRY_TIMEOUT: Duration = Duration::from_secs(8);
 /// long, the other controllers are asked at this interval whether one of them leads.
 const PROBE_AFTER: Duration = Duration::from_millis(400);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+/// A call that has failed for this long has met an outage, and not an election.
+const OUTAGE_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) type Stub = SchedulerClient<Channel>;
 
@@ -43,6 +45,8 @@ struct Shared {
     probes: Mutex<BTreeMap<String, Channel>>,
     /// The epoch and term of the latest leader that a probe has found.
     found: watch::Sender<(u64, u64)>,
+    /// Why calls get no answer, until one does.
+    outage: watch::Sender<Option<String>>,
 }
 
 struct Route {
@@ -113,6 +117,7 @@ impl Client {
                 route,
                 probes: Mutex::default(),
                 found: watch::Sender::default(),
+                outage: watch::Sender::default(),
             }),
             patience: DEFAULT_PATIENCE,
             request_id: None,
@@ -137,6 +142,17 @@ impl Client {
     /// The certificate that this client trusts, as PEM.
     pub fn ca(&self) -> &[u8] {
         &self.shared.ca
+    }
+
+    /// Waits until an outage of the controllers begins to hold up a call of this client or a clone, and gives its cause.
+    pub async fn next_outage(&self) -> String {
+        let mut outage = self.shared.outage.subscribe();
+        loop {
+            let _ = outage.changed().await;
+            if let Some(cause) = outage.borrow_and_update().clone() {
+                return cause;
+            }
+        }
     }
 
     pub(crate) fn patience(&self) -> Duration {
@@ -259,7 +275,10 @@ impl Client {
             };
             let left = self.patience.saturating_sub(start.elapsed()).max(TRY_TIMEOUT);
             let cause: String = match timeout(left, attempt).await {
-                Ok(Ok(Ok(answer))) => return Ok(answer),
+                Ok(Ok(Ok(answer))) => {
+                    self.shared.outage.send_if_modified(|outage| outage.take().is_some());
+                    return Ok(answer);
+                }
                 Ok(Ok(Err(status))) => match retry_after(&status) {
                     Some(wait) if start.elapsed() < self.patience => {
                         // Many calls that wait for one allowance must not all come back at once.
@@ -279,6 +298,9 @@ impl Client {
             }
             if start.elapsed() >= self.patience {
                 return Err(Error::Unavailable(cause));
+            }
+            if start.elapsed() >= OUTAGE_AFTER {
+                self.shared.outage.send_if_modified(|outage| outage.replace(cause).is_none());
             }
             // Short while an election may be under way, and longer in an outage.
             let pause = (start.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(1));

@@ -134,7 +134,8 @@ impl Canceller {
             return Err(Exit::new(REFUSED, format!("job {}: {} did not answer", entry.name, answer.unreached)));
         }
         if answer.tasks == 0 && !self.is_quiet {
-            super::warn(format_args!("job {} has no such task running; --batch signals its script", entry.name));
+            let advice = if step.is_none() { "; --batch signals its script" } else { "" };
+            super::warn(format_args!("job {} has no such task running{advice}", entry.name));
         }
         Ok(())
     }

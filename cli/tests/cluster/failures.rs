@@ -159,7 +159,7 @@ fn a_jobs_own_faults_restart_it_only_as_it_asks() {
     }
     for (options, status, message) in [
         ("--requeue-on oom", 2, "is not failure, timeout or stall"),
-        ("--max-attempts 0", 2, "0 is not in 1.."),
+        ("--max-attempts 0", 2, "is not a whole number from 1"),
         ("--no-requeue --requeue-on stall", 2, "cannot be used with"),
         ("--no-requeue --spares 1", 2, "cannot be used with"),
         ("--spares 1", 1, "must fit in one block with its spares"),

@@ -15,6 +15,12 @@ fn a_file_describes_a_job_and_flags_override_it() {
     let job = submit("submit --segment 4 --file job.toml -- true");
     assert_eq!((&job["name"], &job["segment"], &job["command"]), (&json!("pretrain"), &json!(4), &json!(["true"])));
 
+    assert_eq!(submit("submit --hold=false -b +1d --file job.toml")["held"], false);
+    cluster.rackem("submit job.toml").fails(2, "write --file job.toml");
+    cluster.write("home.toml", "command = ['pwd']\nchdir = '~/dev'");
+    let at_home = Ran::of(cluster.command("run --file home.toml").env("HOME", cluster.path("")));
+    assert_eq!(at_home.ok().trim(), cluster.path("dev").to_str().unwrap());
+
     cluster.write("env.toml", "command = ['sh', '-c', 'echo $A $B']\nenv = { A = 1, B = 'file' }");
     assert_eq!(cluster.rackem("run --file env.toml --env B=flag").ok(), "1 flag\n");
 

@@ -20,7 +20,7 @@ fn child_named(parent: u32, name: &str) -> u32 {
 fn a_task_inherits_no_file_and_no_signal_setting() {
     let cluster = Cluster::start("--trays 1", "");
     cluster.kill("r1t01");
-    let careless = "trap '' HUP USR1; exec 9</dev/null; exec rackem node-daemon --dir dev/nodes/r1t01 2>daemon.log";
+    let careless = "trap '' HUP USR1; exec 9</dev/null; exec $0 node-daemon --dir dev/nodes/r1t01 2>daemon.log";
     let mut daemon = cluster.shell(careless).spawn().unwrap();
     let id = cluster.submit("--gpus-per-node 1", "sleep 600");
     cluster.reach(id, "running");

@@ -216,7 +216,7 @@ fn a_store_of_feature_level_1_is_raised_by_its_first_leader() {
     site.start_trays();
     site.submit("--hold --fence-after 1m", "true");
     assert_eq!(site.json("cluster status")["feature_level"], 2);
-    assert!(site.rackem("events --kind cluster_upgraded").ok().contains("feature level 2"));
+    assert!(site.rackem("events --kind cluster").ok().contains("feature level 2"));
 }
 
 #[test]

@@ -62,6 +62,27 @@ fn interrupting_run_or_closing_its_pipe_cancels_the_job() {
 }
 
 #[test]
+fn run_and_exec_tell_of_an_outage() {
+    let cluster = Cluster::start("--trays 1", "");
+    let start = |words: &str, name: &str| {
+        let mut command = cluster.script(words, &format!("echo up >&2; {}", wait_for("never")));
+        let said = std::fs::File::create(cluster.path(name)).unwrap();
+        let started = Running(command.env("RACKEM_RETRY_FOR", "2s").stderr(said).spawn().unwrap());
+        until("it runs", || cluster.read(name).contains("up\n").then_some(()));
+        started
+    };
+    let (mut run, exec) = (start("run", "run.log"), start("exec 1", "exec.log"));
+    cluster.kill("c1");
+    for name in ["run.log", "exec.log"] {
+        until(name, || cluster.read(name).contains("waiting for the controllers").then_some(()));
+    }
+    signal(exec.0.id(), Signal::KILL);
+    signal(run.0.id(), Signal::TERM);
+    assert_eq!(run.0.wait().unwrap().code(), Some(3));
+    assert!(cluster.read("run.log").ends_with("run `rackem cancel 1`\n"), "{}", cluster.read("run.log"));
+}
+
+#[test]
 fn logs_are_by_rank_and_by_attempt_wherever_they_are_kept() {
     let cluster = Cluster::start("--trays 2", "");
     for options in ["", "--name a/b --output %x-%j.%t.log"] {

@@ -93,7 +93,8 @@ def test_a_job_is_held_updated_signalled_requeued_and_cancelled(client):
     script = "trap 'echo caught' USR1; echo attempt $RACKEM_ATTEMPT; while :; do sleep 0.1; done"
     job = client.submit(["sh", "-c", script], begin=datetime.now(timezone.utc) + timedelta(days=1))
     client.hold(job)
-    client.update(job, name="renamed", begin=0, time="2h")
+    client.update(job, begin="+2h", time=0)
+    client.update(job, name="renamed", begin="now", time="2h")
     assert (client.job(job).name, client.job(job).spec.time_limit) == ("renamed", timedelta(hours=2))
     assert "held" in client.why(job).reason
     with pytest.raises(TimeoutError, match=f"job {job} has not finished"):
@@ -152,9 +153,13 @@ def test_refusals_and_warnings(cluster, client):
         client.submit(["x" * (3 << 20)])
     with pytest.raises(rackem.Refused):
         client.submit(["true"], no_requeue=True, max_attempts=2)
-    for options in {"nodes": -1}, {"nodes": "2"}, {"time": 60}, {"mem": 64}, {"grace": "soon"}, {"env": {"A": 1}}:
-        with pytest.raises((TypeError, ValueError), match=f"`{next(iter(options))}`"):
-            client.submit(["true"], **options)
+    for keyword, value in [
+        ("nodes", -1), ("nodes", "2"), ("time", 60), ("mem", 64), ("grace", "soon"), ("env", {"A": 1}),
+        ("env", ["A=b"]), ("array", range(3)), ("dependency", 67), ("begin", [1]), ("requeue_on", ["x"]),
+        ("no_requeue", "false"),
+    ]:  # fmt: skip
+        with pytest.raises((TypeError, ValueError), match=f"`{keyword}`"):
+            client.submit(["true"], **{keyword: value})
     with pytest.raises(ValueError, match="minutes or months"):
         client.submit(["true"], time="6M")
     with pytest.raises(TypeError, match="list of strings"):

@@ -52,14 +52,28 @@ fn word(value: &Value) -> Result<String, String> {
     }
 }
 
+fn variable(name: &str, value: &Value) -> Result<String, String> {
+    if name.contains('=') {
+        return Err(format!("the name of the variable {name:?} has an ="));
+    }
+    if name == COMMAND || find(name).is_some() {
+        return Err(format!(
+            "{name} is an option, so move it above [env]; for a variable, write env = [\"{name}=...\"]"
+        ));
+    }
+    Ok(format!("{name}={}", word(value).map_err(|cause| format!("{name}: {cause}"))?))
+}
+
 fn words(option: &JobOption<Submission>, value: &Value) -> Result<Vec<String>, String> {
     match value {
         Value::Table(variables) if option.name == ENV => {
-            let entry = |(name, value): (&String, &Value)| match name.contains('=') {
-                true => Err(format!("the name of the variable {name:?} has an =")),
-                false => Ok(format!("{name}={}", word(value).map_err(|cause| format!("{name}: {cause}"))?)),
-            };
-            variables.iter().map(entry).collect()
+            variables.iter().map(|(name, value)| variable(name, value)).collect()
+        }
+        // A shell would have done this.
+        Value::String(path) if matches!(option.value_name, Some("DIR" | "PATTERN")) && path.starts_with('~') => {
+            let rest = Path::new(path).strip_prefix("~").map_err(|_| "only your own home can be written with ~")?;
+            let home = std::env::home_dir().ok_or("your home folder is not known")?;
+            Ok(vec![home.join(rest).display().to_string()])
         }
         Value::Array(items) if option.is_list => items.iter().map(word).collect(),
         Value::Array(items) if option.value_name == Some("HOSTLIST") => {
@@ -84,7 +98,7 @@ impl Entry<'_> {
             file.command = items.ok_or("put every word of the command in quotes")?;
             return Ok(());
         }
-        let option = find(&key).ok_or("there is no such option; the keys are those of `rackem submit --help`")?;
+        let option = find(&key).ok_or("a job has no such option; see `rackem submit --help`")?;
         let values = words(option, value)?;
         values.iter().try_for_each(|text| option.check(text))?;
         file.given.insert(option.name, values);
@@ -148,13 +162,15 @@ mod tests {
     #[test]
     fn a_mistake_is_named_with_its_line() {
         for (text, expected) in [
-            ("nodes = 2\nsegmnet = 2", "line 2 (segmnet): there is no such option"),
+            ("nodes = 2\nsegmnet = 2", "line 2 (segmnet): a job has no such option"),
             ("\nnodes = 0", "line 2 (nodes): \"0\" is not a whole number from 1"),
             ("nodes = [1, 2]", "line 1 (nodes): this takes one value"),
             ("hold = 'yes'", "line 1 (hold): \"yes\" is not true or false"),
             ("command = 'python train.py'", "line 1 (command): write a list"),
             ("command = ['sleep', 5]", "line 1 (command): put every word"),
             ("env = { PY = 3.10 }", "line 1 (env): PY: put a number that has a point"),
+            ("[env]\nA = 1\nnodes = 2", "line 1 ([env]): nodes is an option, so move it above"),
+            ("chdir = '~ada/x'", "line 1 (chdir): only your own home"),
             ("env = ['A']", "line 1 (env): write NAME=VALUE"),
             ("time = '8h'\nTIME = '1h'", "line 2 (TIME): this key is given twice"),
         ] {

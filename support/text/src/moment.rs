@@ -42,6 +42,7 @@ impl Moment {
 
 /// A time with no offset is in the zone of `now`.
 pub fn parse(text: &str, tense: Tense, now: &ZonedDateTime) -> Result<Moment, Error> {
+    crate::span::refuse_months(text)?;
     let lower = text.trim().to_lowercase();
     let in_zone = || now.time_zone().to_timestamp(local(&lower, tense, now.datetime())?).ok();
     let absolute = || text.trim().parse().ok().or_else(in_zone).map(Moment::At);
@@ -159,6 +160,9 @@ mod tests {
         ] {
             let at = parse(text, Tense::Past, &now).unwrap().resolve(now.timestamp());
             assert_eq!(now.timestamp().as_second() - at.as_second(), hours_ago * 3_600, "{text}");
+        }
+        for text in ["3M", "now-3M", "+1M", "3 M ago"] {
+            assert!(parse(text, Tense::Past, &now).unwrap_err().0.contains("minutes or months"), "{text}");
         }
         for bad in ["", "7", "+7d", "01/02/2030", "now-2years", "soon"] {
             assert!(parse(bad, Tense::Past, &now).is_err(), "{bad}");

@@ -102,17 +102,22 @@ fn in_any_case(text: &str) -> Result<Span, Error> {
         .within_limit(text)
 }
 
+/// Refuses `6M`, which many write for six months. After a larger unit, as in `1H30M`, it can only be minutes.
+pub(crate) fn refuse_months(text: &str) -> Result<(), Error> {
+    let from_number = text.trim_start_matches(|c: char| !c.is_ascii_digit());
+    if from_number.split(|c: char| !c.is_ascii_alphabetic()).find(|unit| !unit.is_empty()) == Some("M") {
+        let text = excerpt(text.trim(), 40);
+        return Err(Error(format!("{text:?} could mean minutes or months; write minutes as 6m, or days as 180d")));
+    }
+    Ok(())
+}
+
 impl FromStr for Span {
     type Err = Error;
 
-    /// Refuses `6M`, which many write for six months. After a larger unit, as in `1H30M`, it can only be minutes.
     fn from_str(text: &str) -> Result<Span, Error> {
         let span = in_any_case(text)?;
-        let first_unit = text.split(|c: char| !c.is_ascii_alphabetic()).find(|unit| !unit.is_empty());
-        if first_unit == Some("M") {
-            let text = excerpt(text.trim(), 40);
-            return Err(Error(format!("{text:?} could mean minutes or months; write minutes as 6m, or days as 180d")));
-        }
+        refuse_months(text)?;
         Ok(span)
     }
 }

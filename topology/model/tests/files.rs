@@ -94,7 +94,7 @@ fn mistakes_are_named_with_their_line() {
         ("- topology: a\n  torus3d: {toruses: []}\n- flat: true", "t, line 1: topology a is a torus"),
         ("- topology: a\n   flat: [", "t, line 2: this is not YAML"),
         ("- topology: a\n\tflat: true", "t, line 2: this line is indented with a tab"),
-        (&"[".repeat(100), "t, line 1: this is nested"),
+        (&("[".repeat(100) + &"]".repeat(100)), "t, line 1: this is nested"),
         (&format!("- &a0 [x]\n{aliases}"), "the values pass the limit"),
     ] {
         let error = read(text).unwrap_err();

@@ -61,6 +61,8 @@ pub async fn run(client: &Client, job_id: u64, attempt: u32, spec: StepSpec, opt
     if has_terminal {
         terminal::pass_size(&step);
     }
+    // A script's output is the job's, and an outage changes nothing in it.
+    let (program, is_watched) = (options.program, !options.quiet && std::env::var_os("RACKEM_JOB_ID").is_none());
     let mut attendant = Attendant::new(&step, options, has_terminal);
     let placed = attendant.placed.clone();
     let input = async {
@@ -78,6 +80,7 @@ pub async fn run(client: &Client, job_id: u64, attempt: u32, spec: StepSpec, opt
         ending = attendant.follow(events) => ending,
         exit = signals => Err(exit),
         never = input => never,
+        never = session::tell_of_outages(client, program), if is_watched => match never {},
     };
     let (is_placed, was_stopped) = (attendant.layout.is_some(), attendant.was_stopped);
     attendant.leave();

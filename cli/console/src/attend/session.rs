@@ -1,5 +1,6 @@
 //! Jobs that a command submits and then stays with.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -30,6 +31,18 @@ pub async fn submit_unless_interrupted(
 
 /// Says why the job waits or has stalled. Never returns. A job that starts at once says nothing.
 pub async fn narrate(client: &Client, id: u64, program: &str) {
+    tokio::join!(tell_of_waits(client, id, program), tell_of_outages(client, program));
+}
+
+/// Never returns.
+pub(super) async fn tell_of_outages(client: &Client, program: &str) -> Infallible {
+    loop {
+        let cause = client.next_outage().await;
+        show::note(format_args!("{program}: waiting for the controllers, which do not answer ({cause})"));
+    }
+}
+
+async fn tell_of_waits(client: &Client, id: u64, program: &str) {
     tokio::time::sleep(Duration::from_secs(1)).await;
     let (mut changes, mut told, mut stalled_since) = (client.watch(id), None, None);
     while let Ok(Some(job)) = changes.try_next().await {
@@ -40,7 +53,6 @@ pub async fn narrate(client: &Client, id: u64, program: &str) {
             show::note(format_args!("{program}: job {id} is pending: {}", job.reason()));
         }
     }
-    std::future::pending().await
 }
 
 /// Submits a job and waits until it runs. A signal before that cancels it.

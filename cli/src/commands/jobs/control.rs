@@ -46,6 +46,7 @@ impl List {
 
 #[derive(Args)]
 pub struct Show {
+    /// A job, or a task of an array, such as 12_3
     id: JobRef,
     #[command(flatten)]
     reading: Reading,

@@ -19,6 +19,7 @@ use rackem_console::show;
 
 #[derive(Args)]
 pub struct Exec {
+    /// A job, or a task of an array, such as 12_3
     id: JobRef,
     /// Run on these of the job's nodes [default: its first]
     #[arg(long, value_name = "HOSTLIST", value_parser = forms::hosts)]
@@ -116,6 +117,7 @@ impl Exec {
 
 #[derive(Args)]
 pub struct Signal {
+    /// A job, or a task of an array, such as 12_3
     id: JobRef,
     /// A name such as USR1, or a number
     #[arg(value_name = "SIG", value_parser = rackem_text::signal::parse)]

@@ -12,6 +12,7 @@ use rackem_console::show;
 
 #[derive(Args)]
 pub struct Why {
+    /// A job, or a task of an array, such as 12_3
     id: JobRef,
     #[command(flatten)]
     reading: Reading,

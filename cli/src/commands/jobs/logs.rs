@@ -12,6 +12,7 @@ use rackem_console::show::output::{Printer, Style};
 
 #[derive(Args)]
 pub struct Logs {
+    /// A job, or a task of an array, such as 12_3
     id: JobRef,
     /// Go on until the job has finished
     #[arg(short, long)]

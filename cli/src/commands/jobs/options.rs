@@ -61,11 +61,8 @@ pub struct Options<T> {
 
 impl<T: Table> FromArgMatches for Options<T> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let values = |option: &JobOption<T::Target>| match option.value_name {
-            Some(_) => matches.get_many::<String>(option.name).map(|values| values.cloned().collect()),
-            None => matches.get_flag(option.name).then(|| vec!["true".to_owned()]),
-        };
-        let given = T::options().filter_map(|option| Some((option.name, values(option)?)));
+        let values = |name| matches.get_many::<String>(name).map(|values| values.cloned().collect());
+        let given = T::options().filter_map(|option| Some((option.name, values(option.name)?)));
         Ok(Options { given: given.collect(), table: PhantomData })
     }
 
@@ -88,9 +85,13 @@ impl<T: Table> Args for Options<T> {
 fn argument<T: Default>(option: &'static JobOption<T>) -> Arg {
     let named = Arg::new(option.name).long(option.name).short(option.short).conflicts_with_all(option.conflicts);
     let named = named.help(option.help.trim_end_matches('.')).help_heading(option.heading);
-    let Some(value_name) = option.value_name else { return named.action(ArgAction::SetTrue) };
-    let action = if option.is_list { ArgAction::Append } else { ArgAction::Set };
-    named.value_name(value_name).action(action).allow_negative_numbers(true).value_parser(Checked(option))
+    let named = named.action(if option.is_list { ArgAction::Append } else { ArgAction::Set });
+    let named = named.value_parser(Checked(option));
+    match option.value_name {
+        Some(value_name) => named.value_name(value_name).allow_negative_numbers(true),
+        // `=false` undoes a job file's key.
+        None => named.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
+    }
 }
 
 /// Lets through the text that the option can read.

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use rackem_client::options::JobFile;
-use rackem_client::{OutputOptions, Submission};
+use rackem_client::{Error, OutputOptions, Submission};
 use rackem_console::attend::{narrate, submit_unless_interrupted};
-use rackem_console::exit::{Exit, Outcome};
+use rackem_console::exit::{Exit, Outcome, UNKNOWN};
 use rackem_console::show;
 use rackem_console::show::output::Style;
 use rackem_console::signals::StopSignals;
@@ -30,6 +30,11 @@ struct Description {
 
 impl Description {
     fn read(self) -> Outcome<Submission> {
+        if let [only] = &self.command[..]
+            && only.ends_with(".toml")
+        {
+            return Err(Exit::bad_input(format!("{only} would be run as a program; write --file {only}")));
+        }
         let mut job = self.file.as_deref().map(JobFile::read).transpose()?.unwrap_or_default();
         job.override_with(self.options.given);
         if !self.command.is_empty() {
@@ -67,6 +72,7 @@ impl Submit {
 }
 
 #[derive(Args)]
+#[command(mut_arg("array", |array| array.hide(true)))]
 pub struct Run {
     /// Start each line with its task's rank
     #[arg(short, long)]
@@ -119,13 +125,16 @@ impl Run {
             show::note(format_args!("rackem: cancelling job {id}; interrupt again to stop waiting for it"));
             match client.cancel(id).await {
                 // It may have finished in the meantime, and then its status is what matters.
-                Ok(()) | Err(rackem_client::Error::Refused { .. }) => signals.next().await,
-                Err(error) => return Err(error.into()),
+                Ok(()) | Err(Error::Refused { .. }) => signals.next().await,
+                Err(error) => {
+                    let cause = if let Error::OutcomeUnknown { cause, .. } = error { cause } else { error.to_string() };
+                    return Err(Exit::new(
+                        UNKNOWN,
+                        format!("job {id} may still run ({cause}); run `rackem cancel {id}`"),
+                    ));
+                }
             }
-            Err(Exit::new(
-                rackem_console::exit::UNKNOWN,
-                format!("job {id} is cancelled, and may not have stopped yet"),
-            ))
+            Err(Exit::new(UNKNOWN, format!("job {id} is cancelled, and may not have stopped yet")))
         };
         tokio::select! {
             outcome = attend => outcome,

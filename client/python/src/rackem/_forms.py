@@ -4,18 +4,22 @@ Each takes the keyword and its value, and gives the field. The type of `value` b
 """
 
 import math
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from fractions import Fraction
+from inspect import formatannotation
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, get_args
 
 from . import _values as values
 from ._values import NUMBER, Duration
 from ._wire import Fields
 from .api import RequeueOn
+
+T = TypeVar("T")
 
 
 def fields(options: Iterable[tuple[str, str, Callable[[str, Any], object], object]]) -> dict[str, Any]:
@@ -26,20 +30,30 @@ def fields(options: Iterable[tuple[str, str, Callable[[str, Any], object], objec
         message = request
         for owner in owners:
             message = message.setdefault(owner, {})
-        message[field] = None if value is None else form(name, value)
+        try:
+            message[field] = None if value is None else form(name, value)
+        except (TypeError, AttributeError) as error:
+            wanted = formatannotation(form.__annotations__["value"])
+            raise TypeError(f"`{name}` takes {wanted}, not {value!r:.40}") from error
     return request
 
 
-def flag(name: str, value: bool) -> bool:
+def of_type(kind: type[T], value: object) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(kind)
     return value
+
+
+def flag(name: str, value: bool) -> bool:
+    return bool(of_type(int, value))
 
 
 def number(name: str, value: int) -> int:
-    return value
+    return operator.index(value)
 
 
 def text(name: str, value: str) -> str:
-    return value
+    return of_type(str, value)
 
 
 def pattern(name: str, value: str | os.PathLike[str]) -> str:
@@ -71,11 +85,11 @@ def duration(name: str, value: Duration) -> timedelta | None:
     return values.duration(name, value)
 
 
-def time_limit(name: str, value: timedelta | str) -> timedelta | None:
+def time_limit(name: str, value: timedelta | str | Literal[0]) -> timedelta | None:
     """Also takes Slurm's forms. Zero is no limit."""
-    if not isinstance(value, timedelta | str):
+    if not isinstance(value, timedelta | str) and value != 0:
         # Slurm would read it as minutes, and Python as seconds.
-        raise TypeError(f"`{name}` needs a unit: write '{value}m', '{value}s' or a timedelta")
+        raise TypeError("a number needs a unit")
     if isinstance(value, str):
         if value.strip().lower() in ("-1", "infinite", "unlimited"):
             return timedelta(0)
@@ -101,7 +115,11 @@ def bandwidth(name: str, value: float) -> int:
 
 
 def moment(name: str, value: datetime | Duration) -> Fields:
-    return {"at": value} if isinstance(value, datetime) else {"after": duration(name, value)}
+    if isinstance(value, datetime):
+        return {"at": value}
+    if isinstance(value, str):
+        value = value.strip().removeprefix("now").removeprefix("+") or 0
+    return {"after": duration(name, value)}
 
 
 def warning(name: str, value: int | str) -> Fields:
@@ -122,12 +140,15 @@ def names(name: str, value: str | Sequence[str]) -> list[str]:
 
 
 def faults(name: str, value: RequeueOn | Sequence[RequeueOn]) -> list[str]:
-    return [f"REQUEUE_ON_{fault.upper()}" for fault in names(name, value)]
+    known, given = get_args(RequeueOn), [fault.lower() for fault in names(name, value)]
+    if not set(given) <= set(known):
+        raise ValueError(f"`{name}` takes {', '.join(known)}, not {value!r:.40}")
+    return [f"REQUEUE_ON_{fault.upper()}" for fault in given]
 
 
 def variables(name: str, value: Mapping[str, str]) -> list[Fields]:
     for variable, content in value.items():
         if not isinstance(content, str):
-            raise TypeError(f"`{name}`: the value of {variable} must be a string")
+            raise TypeError(f"the value of {variable} must be a string")
     # Sorted, so that a retry has the same body however its mapping was built.
     return [{"name": os.fsencode(key), "value": os.fsencode(content)} for key, content in sorted(value.items())]
