@@ -165,7 +165,7 @@ def form_types() -> dict[str, str]:
     for item in ast.parse((HERE / "src/rackem/_forms.py").read_text(encoding="utf-8")).body:
         if isinstance(item, ast.FunctionDef) and (annotation := item.args.args[-1].annotation):
             types[item.name] = ast.unparse(annotation)
-        elif isinstance(item, ast.Assign):
+        elif isinstance(item, ast.Assign) and isinstance(item.value, ast.Name):
             types.update({ast.unparse(target): types[ast.unparse(item.value)] for target in item.targets})
     return types
 
