@@ -51,7 +51,7 @@ fn a_missing_program_or_folder_fails_the_job_and_spares_the_node() {
     rustix::fs::mkfifoat(rustix::fs::CWD, cluster.path("pipe"), rustix::fs::Mode::RWXU).unwrap();
     for (words, status, message) in [
         ("-- no-such-program", 127, "the program no-such-program is not found"),
-        ("-- ./config.toml", 126, "is not an executable file"),
+        ("-- ./dev.log", 126, "is not an executable file"),
         ("-- ./crlf", 127, "ends in CRLF"),
         ("-- ./orphan", 127, "the interpreter /no/such/python"),
         ("--output pipe -- true", 1, "cannot open the output file"),

@@ -190,6 +190,7 @@ pub enum JobAction {
     Hold,
     Release,
     Requeue,
+    RequeueHeld,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

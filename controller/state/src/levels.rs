@@ -4,7 +4,7 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::Action;
+use crate::command::{Action, JobAction};
 use crate::{Command, Config, Refusal, RefusalKind, State};
 
 /// The highest level that this release knows.
@@ -23,6 +23,11 @@ impl Command {
             Command::Call(call) => match &call.action {
                 Action::Submit(submit) if submit.spec.shape.constraint.is_some() => Some(("--constraint", 3)),
                 Action::Submit(submit) if submit.spec.shape.gpu_type.is_some() => Some(("--gpu-type", 3)),
+                Action::ControlJob(control) | Action::ControlArray(control)
+                    if control.action == JobAction::RequeueHeld =>
+                {
+                    Some(("requeuehold of a finished job", 3))
+                }
                 Action::Configure(config) => of_config(config),
                 Action::BindToken(_) => Some(("a join token for one controller", 3)),
                 Action::Submit(_)

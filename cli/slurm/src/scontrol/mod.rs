@@ -94,9 +94,9 @@ async fn control(reference: JobRef, actions: &[JobAction]) -> Outcome {
         false => client.control_job(id, action).await,
     };
     let mut actions = actions.to_vec();
-    // A finished job cannot be held until it is in the queue again.
+    // A finished job cannot be held until it is in the queue again, where it might start.
     if actions.len() > 1 && client.job(id).await?.value.state().is_finished() {
-        actions.reverse();
+        actions = vec![JobAction::RequeueHeld];
     }
     for action in actions {
         apply(action).await?;

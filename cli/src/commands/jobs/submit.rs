@@ -32,6 +32,7 @@ impl Description {
     fn read(self) -> Outcome<Submission> {
         if let [only] = &self.command[..]
             && only.ends_with(".toml")
+            && self.file.is_none()
         {
             return Err(Exit::bad_input(format!("{only} would be run as a program; write --file {only}")));
         }

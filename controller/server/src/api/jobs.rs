@@ -59,6 +59,7 @@ pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result
         pb::JobAction::Hold => JobAction::Hold,
         pb::JobAction::Release => JobAction::Release,
         pb::JobAction::Requeue => JobAction::Requeue,
+        pb::JobAction::RequeueHeld => JobAction::RequeueHeld,
         pb::JobAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
     let key = context.key(&request.request_id, "ControlJob", &request)?;

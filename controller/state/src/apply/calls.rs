@@ -147,7 +147,8 @@ impl Change<'_> {
 
     /// Takes effect if it does for any task.
     fn control_array(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
-        let is_concerned = |job: &&Arc<Job>| action == JobAction::Requeue || !job.state.is_finished();
+        let requeues = matches!(action, JobAction::Requeue | JobAction::RequeueHeld);
+        let is_concerned = |job: &&Arc<Job>| requeues || !job.state.is_finished();
         let mut tasks = Vec::from_iter(self.state.tasks(id).filter(is_concerned).map(|job| job.id));
         if tasks.is_empty() {
             // For the answer that one job would get.
@@ -187,6 +188,10 @@ impl Change<'_> {
             _ => {}
         }
         match (action, job.state) {
+            (JobAction::RequeueHeld, _) => {
+                self.control_job(caller, ControlJob { job: id, action: JobAction::Requeue })?;
+                return self.control_job(caller, ControlJob { job: id, action: JobAction::Hold });
+            }
             (JobAction::Cancel, JobState::Cancelled) => return Ok(()),
             (JobAction::Requeue, JobState::Pending) if job.strikes.quick == 0 && job.not_before.is_none() => {
                 return Ok(());

@@ -6,7 +6,7 @@ use rackem_state::command::*;
 use super::{Wire, enums, messages, oneof};
 
 enums! {
-    JobAction { Cancel, Hold, Release, Requeue }
+    JobAction { Cancel, Hold, Release, Requeue, RequeueHeld }
     NodeAction { Drain, DrainNow, Resume, ConfirmDead, Reboot, RebootAndResume }
     ExemptStep { Grant, Revoke, End }
 }

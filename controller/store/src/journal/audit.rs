@@ -196,7 +196,7 @@ fn control_job(state: &State, control: &ControlJob, whole_array: bool) -> AuditE
         JobAction::Cancel => Deed::Cancel,
         JobAction::Hold => Deed::Hold,
         JobAction::Release => Deed::Release,
-        JobAction::Requeue => Deed::Requeue,
+        JobAction::Requeue | JobAction::RequeueHeld => Deed::Requeue,
     };
     let name = state.job(control.job).map(|job| job.spec.name.clone()).unwrap_or_default();
     on_job(entry(deed, "", name), state, control.job, whole_array)
