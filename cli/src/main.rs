@@ -176,7 +176,7 @@ enum Command {
 
 fn main() -> ExitCode {
     rackem_proto::dial::prefer_cheap_handshakes();
-    let own = || daemons::launcher().unwrap_or_else(|| dispatch(Cli::parse().command));
+    let own = || daemons::internal().unwrap_or_else(|| dispatch(Cli::parse().command));
     rackem_slurm::main().unwrap_or_else(|| exit::code(own()))
 }
 

@@ -27,6 +27,8 @@ pub struct JobFilter {
     pub array: Option<u64>,
     /// Leaves out the jobs that finished before this.
     pub ended_after: Option<std::time::SystemTime>,
+    /// Each job whose attempt has ended comes with its `steps`.
+    pub steps: bool,
 }
 
 /// What is left of a listing of jobs.
@@ -100,6 +102,13 @@ impl Client {
         self.change(message, rpc!(submit)).await
     }
 
+    /// Refuses or warns as [`Client::submit`] would, and says when the job could start. It queues nothing.
+    pub async fn check(&self, submission: &Submission) -> Result<Read<CheckJobResponse>, Error> {
+        let request = CheckJobRequest { spec: Some(submission.spec.clone()) };
+        let answer = self.read(request, rpc!(check_job), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
     /// Cancels, holds, releases or requeues a job. It does not wait for tasks to stop.
     pub async fn control_job(&self, job_id: u64, action: JobAction) -> Result<(), Error> {
         let message = |request_id| ControlJobRequest { request_id, job_id, action: action.into(), whole_array: false };
@@ -133,6 +142,17 @@ impl Client {
         Ok(Read { value: answer.job.unwrap_or_default(), stale: answer.stale })
     }
 
+    /// The steps of a job's current or last attempt.
+    pub async fn steps(&self, job_id: u64) -> Result<Read<Vec<StepRecord>>, Error> {
+        let answer = self.read(ListStepsRequest { job_id }, rpc!(list_steps), |answer| answer.stale).await?;
+        Ok(Read { value: answer.steps, stale: answer.stale })
+    }
+
+    /// A batch job's script. For its owner and operators.
+    pub async fn script(&self, job_id: u64) -> Result<Vec<u8>, Error> {
+        Ok(self.call(GetScriptRequest { job_id }, rpc!(get_script)).await?.script)
+    }
+
     /// Jobs by id, all at once. Each takes about 2 KB, so use [`Client::job_pages`] for a long history.
     pub async fn jobs(&self, filter: &JobFilter) -> Result<Read<Vec<Job>>, Error> {
         let (mut all, mut pages) = (Read { value: Vec::new(), stale: false }, self.job_pages(filter));
@@ -152,6 +172,7 @@ impl Client {
             page_token: String::new(),
             array: filter.array,
             ended_after: filter.ended_after.map(Into::into),
+            steps: filter.steps,
         };
         JobPages { client: self.clone(), request: Some(request) }
     }
@@ -174,14 +195,8 @@ impl Client {
 
     /// The partitions. With none configured there is one, whose name is empty.
     pub async fn partitions(&self) -> Result<Read<Vec<Partition>>, Error> {
-        let listing = self.partition_listing().await?;
-        Ok(Read { value: listing.value.partitions, stale: listing.stale })
-    }
-
-    /// The partitions, and whether the nodes have features and GPU types to choose by.
-    pub async fn partition_listing(&self) -> Result<Read<ListPartitionsResponse>, Error> {
         let answer = self.read(ListPartitionsRequest {}, rpc!(list_partitions), |answer| answer.stale).await?;
-        Ok(Read { stale: answer.stale, value: answer })
+        Ok(Read { value: answer.partitions, stale: answer.stale })
     }
 
     /// Drains, resumes or confirms dead all of the nodes in a hostlist, or none. For operators.

@@ -22,6 +22,8 @@ use crate::{Client, Error};
 
 /// How often a call whose events are not being read is checked.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// A shell's status for SIGKILL.
+const KILLED: u32 = 137;
 
 /// What happens in a step.
 #[derive(Debug, Clone, PartialEq)]
@@ -50,6 +52,7 @@ pub enum StepEvent {
 
 #[derive(Default)]
 struct Wishes {
+    key: String,
     control: StepControl,
     /// What not every node has taken yet.
     input: InputChunk,
@@ -60,6 +63,11 @@ struct Wishes {
 pub struct Step(watch::Sender<Wishes>);
 
 impl Step {
+    /// By which [`Client::kill_step`] finds it.
+    pub fn key(&self) -> String {
+        self.0.borrow().key.clone()
+    }
+
     /// Adds to the tasks' standard input. It waits while they are far behind.
     pub async fn write(&self, mut bytes: &[u8]) {
         let mut wishes = self.0.subscribe();
@@ -116,7 +124,7 @@ impl Step {
             let mut sent = Some(0);
             loop {
                 let (control, chunk) = {
-                    let Wishes { control, input } = &*wishes.borrow_and_update();
+                    let Wishes { control, input, .. } = &*wishes.borrow_and_update();
                     let chunk = sent.map(|sent: u64| sent.max(input.offset)).map(|offset| {
                         let data = input.data.get((offset - input.offset) as usize..).unwrap_or_default().to_vec();
                         InputChunk { offset, data, end: input.end }
@@ -240,9 +248,26 @@ impl Client {
         attempt: u32,
         spec: StepSpec,
     ) -> (Step, BoxStream<'static, Result<StepEvent, Error>>) {
-        let (client, step) = (self.clone(), Step(watch::Sender::default()));
         let key = hex::encode(rand::random::<[u8; 12]>());
-        let start = StepStart { job_id, attempt, key, spec: Some(spec), ..Default::default() };
+        self.call_step(StepStart { job_id, attempt, key, spec: Some(spec), ..Default::default() })
+    }
+
+    /// Kills the step with this key in place of its caller, who has gone, and waits until it has ended.
+    pub async fn kill_step(&self, job_id: u64, attempt: u32, key: String) -> Result<(), Error> {
+        let (step, mut events) = self.call_step(StepStart { job_id, attempt, key, ..Default::default() });
+        step.kill();
+        while let Some(event) = events.next().await {
+            // It has no tasks, or had not begun.
+            if matches!(event?, StepEvent::Placed(layout) if layout.nodes.is_empty()) {
+                step.finish(KILLED);
+            }
+        }
+        Ok(())
+    }
+
+    fn call_step(&self, start: StepStart) -> (Step, BoxStream<'static, Result<StepEvent, Error>>) {
+        let wishes = Wishes { key: start.key.clone(), ..Wishes::default() };
+        let (client, step) = (self.clone(), Step(watch::Sender::new(wishes)));
         let steered = step.clone();
         let events = produce(|sink| async move {
             // A task of its own calls a new leader even while nobody polls the events. It ends when they are dropped.
@@ -257,7 +282,7 @@ impl Client {
         let mut seen = Seen::default();
         let followed = self.follow_step(start, &step, &mut seen, &sink).await;
         sink.send_from(&mut seen.undelivered).await;
-        let finished = step.0.borrow().control.done.map(|status| StepEnd { status, failure: None });
+        let finished = step.0.borrow().control.done.map(|status| StepEnd { status, ..StepEnd::default() });
         // Once it has ended, the job may be over before the call is.
         let Some(end) = seen.end.or(finished) else { return followed };
         sink.send(StepEvent::Ended(end)).await;

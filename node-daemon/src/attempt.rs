@@ -46,7 +46,7 @@ pub enum Start {
 }
 
 /// What the daemon passes down to a supervisor.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Orders {
     pub goal: Goal,
     /// Renews the fence.
@@ -55,11 +55,13 @@ pub struct Orders {
     pub renewal: Option<pb::Renewal>,
     /// Follows the time limit.
     pub warn_after_ms: Option<u64>,
+    /// Why it is stopped, for a batch script's output.
+    pub announcement: String,
 }
 
 impl Orders {
     pub fn plain(goal: Goal) -> Orders {
-        Orders { goal, confirmed_ms: 0, renewal: None, warn_after_ms: None }
+        Orders { goal, confirmed_ms: 0, renewal: None, warn_after_ms: None, announcement: String::new() }
     }
 }
 
@@ -223,14 +225,16 @@ async fn start_supervisor(host: &Host, id: Id) -> anyhow::Result<()> {
 
 fn order(
     id: Id,
-    Orders { goal, confirmed_ms, renewal, warn_after_ms }: Orders,
+    Orders { goal, confirmed_ms, renewal, warn_after_ms, announcement }: Orders,
     interruption: Option<&str>,
 ) -> pb::Order {
     let plain = |goal: wanted::Goal| pb::Wanted { id: id.into(), goal: goal.into(), ..pb::Wanted::default() };
     let wanted = Some(match goal {
         Goal::Prepare => plain(wanted::Goal::Prepare),
         Goal::Run { master_port } => pb::Wanted { master_port, warn_after_ms, ..plain(wanted::Goal::Run) },
-        Goal::Stop(Notice { warning_ms, grace_ms }) => pb::Wanted { warning_ms, grace_ms, ..plain(wanted::Goal::Stop) },
+        Goal::Stop(Notice { warning_ms, grace_ms }) => {
+            pb::Wanted { warning_ms, grace_ms, announcement, ..plain(wanted::Goal::Stop) }
+        }
     });
     pb::Order { wanted, interruption: interruption.map(Into::into), confirmed_ms, renewal }
 }
@@ -266,7 +270,7 @@ async fn follow(socket: UnixStream, goals: &mut watch::Receiver<Orders>, reporte
     let down = async {
         goals.mark_changed();
         while goals.changed().await.is_ok() {
-            let orders = *goals.borrow_and_update();
+            let orders = goals.borrow_and_update().clone();
             let _ = frames::send(&mut writer, &order(id, orders, None)).await;
         }
         std::future::pending().await

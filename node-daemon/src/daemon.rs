@@ -282,9 +282,11 @@ impl Daemon {
         let to_prepare: Vec<Id> = goals.iter().filter(|(_, goal)| **goal == Goal::Prepare).map(|(id, _)| *id).collect();
         if self.reconciler.desire(position(desired.position), goals) {
             self.launches.retain(|id, _| to_prepare.contains(id));
-            for pb::Wanted { id, warn_after_ms, .. } in desired.attempts {
+            for pb::Wanted { id, warn_after_ms, announcement, .. } in desired.attempts {
                 let Some(attempt) = self.attempts.get(&id.into()) else { continue };
                 attempt.orders.send_if_modified(|orders| {
+                    // It goes down with the order to stop.
+                    orders.announcement = announcement;
                     std::mem::replace(&mut orders.warn_after_ms, warn_after_ms) != warn_after_ms
                 });
             }

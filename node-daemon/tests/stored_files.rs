@@ -50,6 +50,7 @@ fn stored_fixtures_keep_their_meaning() {
         failure,
         gone: true,
         sandboxed: true,
+        steps: Vec::new(),
     };
     check("status", Status { progress: Some(progress), tasks: vec![Process { pid: 41, start_ticks: 99 }] });
 

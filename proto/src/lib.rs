@@ -3,6 +3,7 @@
 
 mod codec;
 pub mod dial;
+mod ranks;
 
 pub use generated::node::v1 as node;
 pub use generated::peer::v1 as peer;
@@ -58,6 +59,9 @@ pub const INPUT_WINDOW_BYTES: usize = 256 << 10;
 
 /// How many of its latest signals a step's caller repeats.
 pub const STEP_SIGNALS: usize = 16;
+
+/// How much is kept of an attempt's steps that have ended.
+pub const STEP_RECORD_BYTES: usize = 16 << 10;
 
 /// The largest message of any other kind.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

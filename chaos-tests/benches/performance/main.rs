@@ -15,7 +15,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use measures::{churn, failover, growth, history, large, launches, listings, overload, scale, streams, submissions};
+use measures::{
+    churn, failover, growth, history, large, launches, listings, mpi, overload, scale, streams, submissions,
+};
 
 const INSIDE: &str = "RACKEM_BENCH_INSIDE";
 /// Slurm resolves names with AI_ADDRCONFIG, which finds nothing on a host that has only 127.0.0.1.
@@ -30,6 +32,8 @@ enum Measure {
     Large,
     /// Launch times and trivial jobs, against Slurm and Nomad
     Launches,
+    /// MPI's start-up, against Slurm
+    Mpi,
     /// From a killed leader to the next write, against etcd and Nomad
     Failover,
     /// Elections at full load
@@ -113,6 +117,7 @@ async fn run(measure: Measure, options: &Options) -> Result<()> {
         Measure::Submissions => submissions::run(options).await,
         Measure::Large => large::run(options).await,
         Measure::Launches => launches::run(options).await,
+        Measure::Mpi => mpi::run(options).await,
         Measure::Failover => failover::run(options).await,
         Measure::Elections => failover::elections(options).await,
         Measure::Scale => scale::run(options).await,

@@ -112,7 +112,14 @@ impl World {
                 let plan = &mut self.workload.plans[request.plan];
                 let [cpus, memory, bandwidth] = plan.share;
                 let (memory, bandwidth) = (Some(u64::from(memory) << 30), Some(u64::from(bandwidth) * 1_000));
-                let ask = Ask { gpus: Some(plan.gpus), cpus: Some(cpus), memory, bandwidth };
+                let ask = Ask {
+                    gpus: Some(plan.gpus),
+                    cpus: Some(cpus),
+                    memory,
+                    bandwidth,
+                    all_cpus: false,
+                    all_memory: false,
+                };
                 let sharing = plan.sharing.as_ref();
                 let lead = sharing.and_then(|sharing| sharing.warning_ms).map(Span);
                 let spec = JobSpec {

@@ -82,7 +82,15 @@ impl GpuDriver for MadeUpGpus {
             "zero-uuid" => fabric.cluster_uuid = "00000000-0000-0000-0000-000000000000".into(),
             _ => {}
         }
-        let read = |minor| Ok(Reading { gpu: gpu(&self.node, minor), fabric: fabric.clone(), ..Reading::default() });
+        let product = || Some("NVIDIA GB200".to_owned());
+        let read = |minor| {
+            Ok(Reading {
+                gpu: gpu(&self.node, minor),
+                product: product(),
+                fabric: fabric.clone(),
+                ..Reading::default()
+            })
+        };
         let mut readings: Vec<Result<Reading, NvmlError>> = (0..self.settings.gpus).map(read).collect();
         if let Some(Ok(mut last)) = readings.pop().filter(|_| harm != "missing") {
             (last.remap_pending, last.remap_failed) = (harm == "remap-pending", harm == "remap-failed");

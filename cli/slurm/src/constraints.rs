@@ -1,47 +1,71 @@
 //! `--constraint`, and the types in `--gres` and `--gpus`.
-//!
-//! Scripts come with those of other sites, so a cluster that has nothing to choose by ignores them with a warning.
 
 use std::collections::BTreeSet;
 
+use rackem_client::Client;
+use rackem_client::api::{Job, Node};
 use rackem_text::features::Constraint;
-use rackem_text::{excerpt, gpu_type};
+use rackem_text::gpu_type;
 
 use super::options::Options;
-use super::warn;
 use rackem_console::exit::{Exit, Outcome};
+use rackem_console::show;
 
-/// Empty if any node will do.
-pub fn constraint(options: &Options, cluster_has_features: bool) -> Outcome<String> {
-    let Some(given) = options.get("constraint").filter(|given| !given.value.trim().is_empty()) else {
-        return Ok(String::new());
-    };
-    if !cluster_has_features {
-        warn(format_args!("{}--constraint is ignored: no node has features to choose by", given.source));
-        return Ok(String::new());
-    }
-    Ok(given.parse(str::parse::<Constraint>)?.to_string())
+/// What every node must have. `None` is anything.
+pub struct Constraints {
+    pub features: Option<Constraint>,
+    pub gpu_type: Option<String>,
 }
 
-/// The one type that all of `named` mean. Empty if any will do.
-pub fn gpu_type(named: &BTreeSet<String>, cluster_has_types: bool) -> Outcome<String> {
-    if !cluster_has_types {
-        ignore_gpu_types(named, "no node says what type it has");
-        return Ok(String::new());
+impl Constraints {
+    /// `gpu_types` are those that the GPU flags name.
+    pub fn read(options: &Options, gpu_types: &BTreeSet<String>) -> Outcome<Constraints> {
+        let given = options.get("constraint").filter(|given| !given.value.trim().is_empty());
+        Ok(Constraints {
+            features: given.map(|given| given.parse(str::parse)).transpose()?,
+            gpu_type: one_type(gpu_types)?,
+        })
     }
+
+    /// The job's nodes on which a step with these may not run.
+    pub async fn ruled_out(mut self, client: &Client, job: &Job) -> Outcome<Vec<String>> {
+        // Scripts often repeat what the job asked for.
+        if let Some(spec) = &job.spec {
+            self.features.take_if(|features| features.to_string() == spec.constraint);
+            self.gpu_type.take_if(|asked| *asked == spec.gpu_type);
+        }
+        if self.features.is_none() && self.gpu_type.is_none() {
+            return Ok(Vec::new());
+        }
+        let nodes = show::fresh(client.nodes().await?);
+        let suitable = BTreeSet::from_iter(nodes.iter().filter(|node| self.admit(node)).map(|node| &node.name));
+        let unsuitable = Vec::from_iter(
+            job.nodes.iter().filter(|node| !suitable.contains(&node.name)).map(|node| node.name.clone()),
+        );
+        if unsuitable.len() == job.nodes.len() {
+            let features = self.features.map(|features| format!("the features {features}"));
+            let wanted =
+                Vec::from_iter(features.into_iter().chain(self.gpu_type.map(|name| format!("GPUs of type {name}"))));
+            return Err(Exit::bad_input(format!("no node of job {} has {}", job.id, wanted.join(" and "))));
+        }
+        Ok(unsuitable)
+    }
+
+    fn admit(&self, node: &Node) -> bool {
+        self.features.as_ref().is_none_or(|features| features.is_met_by(&node.features))
+            && self.gpu_type.as_ref().is_none_or(|asked| gpu_type::matches(asked, node.gpu_type()))
+    }
+}
+
+/// The type that all of `named` mean.
+fn one_type(named: &BTreeSet<String>) -> Outcome<Option<String>> {
     let parsed: Result<Vec<String>, _> = named.iter().map(|name| gpu_type::parse(name)).collect();
     let parsed = parsed.map_err(Exit::bad_input)?;
-    let Some(fullest) = parsed.iter().max_by_key(|name| name.len()) else { return Ok(String::new()) };
+    let Some(fullest) = parsed.iter().max_by_key(|name| name.len()) else { return Ok(None) };
     match parsed.iter().find(|name| !gpu_type::matches(name, fullest)) {
         Some(other) => {
             Err(Exit::bad_input(format!("a job has one type of GPU, and this asks for {other} and {fullest}")))
         }
-        None => Ok(fullest.clone()),
-    }
-}
-
-pub fn ignore_gpu_types(named: &BTreeSet<String>, why: &str) {
-    for name in named {
-        warn(format_args!("the GPU type {} is ignored: {why}", excerpt(name, 60)));
+        None => Ok(Some(fullest.clone())),
     }
 }

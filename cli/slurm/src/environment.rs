@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rackem_client::api::{Environment, Variable};
-use rackem_client::slurm::{self, Asked, Exclusive, Memory};
+use rackem_client::slurm::{self, Asked, Exclusive};
 use rackem_client::{RESOURCE_LIMITS, Submission};
 
 use super::options::Options;
@@ -34,9 +34,21 @@ pub fn variable(name: &str, value: impl ToString) -> Variable {
 
 /// Adds the variables that say what was asked for, in place of any that are inherited.
 pub fn tell(environment: &mut Environment, asked: Asked) {
+    let has_memory = asked.memory.is_some();
     let new = asked.variables();
-    environment.inherited.retain(|old| new.iter().all(|one| one.name != old.name));
+    // Only one of the three ways to give memory can hold.
+    let is_replaced = |old: &Variable| {
+        new.iter().any(|one| one.name == old.name) || (has_memory && old.name.starts_with(b"SLURM_MEM_PER_"))
+    };
+    environment.inherited.retain(|old| !is_replaced(old));
     environment.inherited.extend(new);
+}
+
+/// Adds the variables with which `mpirun` starts its daemons through srun, unless they are set.
+pub fn add_launcher_defaults(environment: &mut Environment) {
+    let mut defaults = slurm::launcher_defaults();
+    defaults.retain(|one| environment.inherited.iter().all(|old| old.name != one.name));
+    environment.inherited.extend(defaults);
 }
 
 /// Applies `--export`.
@@ -106,8 +118,9 @@ pub fn of_tasks(options: &Options, counts: &Counts) -> Asked {
         gpus: counts.gpus,
         gpus_per_node: counts.gpus_per_node.filter(|_| options.has("gpus-per-node")),
         gpus_per_task: counts.gpus_per_task,
-        shares_gpus: counts.shares_gpus,
-        is_cyclic: counts.is_cyclic,
+        gpu_bind: counts.gpu_binding.as_ref().and_then(|_| options.text("gpu-bind")),
+        distribution: counts.distribution.clone(),
+        memory: counts.memory,
         ..Asked::default()
     }
 }
@@ -123,16 +136,13 @@ pub fn of_job(options: &Options, counts: &Counts, size: &Size) -> Outcome<Asked>
         (false, true) => Exclusive::Topo,
         (false, false) => Exclusive::No,
     };
-    let memory = options.get("mem mem-per-cpu mem-per-gpu").map(|given| {
-        given.parse(rackem_text::quantity::parse_size).map(match given.name() {
-            "mem-per-cpu" => Memory::PerCpu,
-            "mem-per-gpu" => Memory::PerGpu,
-            _ => Memory::PerNode,
-        })
-    });
+    let tasks_by_node = match counts.hosts() {
+        Some(hosts) => super::distribution::tasks_by_node(hosts, counts.tasks).into_values().collect(),
+        None => spread.collect(),
+    };
     Ok(Asked {
         tasks: size.tasks,
-        tasks_by_node: spread.collect(),
+        tasks_by_node,
         submit_dir: std::env::current_dir().ok().map(|folder| folder.display().to_string()),
         submit_host: Some(rustix::system::uname().nodename().to_string_lossy().into_owned()),
         segment: options.text("segment"),
@@ -140,7 +150,7 @@ pub fn of_job(options: &Options, counts: &Counts, size: &Size) -> Outcome<Asked>
         wckey: options.text("wckey"),
         exclusive: Some(exclusive),
         overcommits: options.has("overcommit"),
-        memory: memory.transpose()?,
+        arbitrary_nodelist: counts.hosts().map(rackem_topology::hostlist::compress),
         ..of_tasks(options, counts)
     })
 }

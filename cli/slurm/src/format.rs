@@ -83,7 +83,7 @@ impl<T> Format<T> {
         }
     }
 
-    fn by_names(fields: &'static [Field<T>], text: &str) -> Result<Format<T>, String> {
+    pub fn by_names(fields: &'static [Field<T>], text: &str) -> Result<Format<T>, String> {
         let column = |item: &str| {
             let (name, shape) = item.split_once(':').unwrap_or((item, "20"));
             let (is_right, width, suffix) = size(shape)?;
@@ -198,9 +198,11 @@ fn runs(text: &str) -> Vec<Result<i64, Vec<u8>>> {
 pub async fn print(options: &Options, listing: impl AsyncFn() -> Outcome<String>) -> Outcome {
     let interval = options.parse("iterate", values::positive)?;
     let is_dated = (options.has("long") || interval.is_some()) && !options.has("noheader");
+    let is_titled = super::names_the_cluster(options)? && !options.has("noheader");
+    let cluster = if is_titled { format!("CLUSTER: {}\n", rackem_client::slurm::CLUSTER_NAME) } else { String::new() };
     loop {
         let date = is_dated.then(|| jiff::ZonedDateTime::now().strftime("%a %b %d %H:%M:%S %Y\n").to_string());
-        let text = date.unwrap_or_default() + &listing().await?;
+        let text = date.unwrap_or_default() + &cluster + &listing().await?;
         io::stdout().write_all(text.as_bytes())?;
         let Some(seconds) = interval else { return Ok(()) };
         rackem_console::show::line("")?;

@@ -9,9 +9,9 @@ use rackem_text::pattern;
 use super::times::now;
 use rackem_console::show;
 
-/// Each of Slurm's states, and its code. Those after PREEMPTED never occur here, but may be asked for.
+/// Each of Slurm's states, and its code. Those after OUT_OF_MEMORY never occur here, but may be asked for.
 const STATES: &str = "PENDING:PD CONFIGURING:CF RUNNING:R COMPLETING:CG COMPLETED:CD FAILED:F CANCELLED:CA TIMEOUT:TO \
-    NODE_FAIL:NF REQUEUED:RQ PREEMPTED:PR SUSPENDED:S STOPPED:ST BOOT_FAIL:BF DEADLINE:DL OUT_OF_MEMORY:OOM RESIZING:RS \
+    NODE_FAIL:NF REQUEUED:RQ PREEMPTED:PR OUT_OF_MEMORY:OOM SUSPENDED:S STOPPED:ST BOOT_FAIL:BF DEADLINE:DL RESIZING:RS \
     REVOKED:RV SIGNALING:SI SPECIAL_EXIT:SE STAGE_OUT:SO REQUEUE_HOLD:RH REQUEUE_FED:RF RESV_DEL_HOLD:RD";
 
 pub fn states() -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -24,6 +24,32 @@ pub fn or_null(text: &str) -> String {
 
 pub fn partition_name(name: &str) -> &str {
     if name.is_empty() { slurm::PARTITION } else { name }
+}
+
+/// How a process ended: one of the two is zero.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ExitCode {
+    pub status: u32,
+    pub signal: u32,
+}
+
+impl ExitCode {
+    /// Slurm's mark for it, which is no real signal.
+    pub const OUT_OF_MEMORY: ExitCode = ExitCode { status: 0, signal: 125 };
+
+    /// From a shell's status.
+    pub fn of(status: u32) -> ExitCode {
+        match status {
+            129..=192 => ExitCode { status: 0, signal: status - 128 },
+            _ => ExitCode { status, signal: 0 },
+        }
+    }
+}
+
+impl std::fmt::Display for ExitCode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.status, self.signal)
+    }
 }
 
 /// One row: a job, an earlier attempt of one, or several waiting tasks of an array.
@@ -51,6 +77,9 @@ fn state_after(attempt: Option<&Attempt>) -> &'static str {
         Some(Ending::TimedOut) => "TIMEOUT",
         Some(Ending::Completed) => "COMPLETED",
         Some(Ending::Cancelled) => "CANCELLED",
+        _ if attempt.and_then(|one| one.first_failure.as_ref()).is_some_and(|first| first.out_of_memory) => {
+            "OUT_OF_MEMORY"
+        }
         _ => "FAILED",
     }
 }
@@ -90,6 +119,7 @@ impl Entry {
             nodes: attempt.nodes.clone(),
             job: Job {
                 exit_code: attempt.first_failure.as_ref().and_then(|first| first.exit_code),
+                steps: Vec::new(),
                 ..self.job.clone()
             },
             ..self.clone()
@@ -126,6 +156,7 @@ impl Entry {
     pub fn reason(&self) -> &'static str {
         match (self.state, self.job.gate()) {
             ("FAILED", _) => "NonZeroExitCode",
+            ("OUT_OF_MEMORY", _) => "OutOfMemory",
             ("TIMEOUT", _) => "TimeLimit",
             ("NODE_FAIL", _) => "NodeDown",
             ("PENDING", _) if self.job.held && self.job.held_by() == self.job.user => "JobHeldUser",
@@ -139,13 +170,17 @@ impl Entry {
         }
     }
 
-    /// The status and the signal.
-    pub fn exit_code(&self) -> String {
-        match self.job.exit_code() {
-            _ if self.state != "FAILED" => "0:0".into(),
-            signalled @ 129..=192 => format!("0:{}", signalled - 128),
-            status => format!("{status}:0"),
+    pub fn exit_code(&self) -> ExitCode {
+        match self.state {
+            "FAILED" => ExitCode::of(self.job.exit_code()),
+            "OUT_OF_MEMORY" => ExitCode::OUT_OF_MEMORY,
+            _ => ExitCode::default(),
         }
+    }
+
+    /// The highest among its steps, if those have been asked for.
+    pub fn derived_exit_code(&self) -> ExitCode {
+        self.job.steps.iter().map(|step| ExitCode::of(step.status)).max().unwrap_or_default()
     }
 
     pub fn partition(&self) -> &str {
@@ -192,8 +227,17 @@ impl Entry {
         u64::from(self.cpus_per_node()) * u64::from(self.spec.nodes())
     }
 
+    pub fn memory_mib(&self) -> Option<u64> {
+        self.on_each().1.map(|bytes| bytes >> 20)
+    }
+
     pub fn memory(&self) -> String {
-        self.on_each().1.map_or("0".into(), |bytes| format!("{}M", bytes >> 20))
+        self.memory_mib().map_or("0".into(), |mib| format!("{mib}M"))
+    }
+
+    /// As sacct has it.
+    pub fn node_list(&self) -> String {
+        if self.nodes.is_empty() { "None assigned".into() } else { self.nodes.clone() }
     }
 
     pub fn gres(&self) -> String {

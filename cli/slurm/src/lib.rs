@@ -1,10 +1,14 @@
 //! Slurm's commands, on the SDK. The binary is one of them when it is called by that name.
 
+mod accounts;
+mod binding;
 mod constraints;
+mod distribution;
 mod environment;
 mod flags;
 mod format;
 mod jobs;
+mod json;
 mod nodes;
 mod options;
 mod request;
@@ -19,6 +23,8 @@ mod sinfo;
 mod size;
 mod squeue;
 mod srun;
+mod steps;
+mod table;
 mod times;
 mod values;
 
@@ -37,13 +43,14 @@ use rackem_console::block_on;
 use rackem_console::exit::{Exit, Outcome, REFUSED};
 use rackem_console::show;
 
-const COMMANDS: [&str; 8] = ["sbatch", "srun", "salloc", "squeue", "sinfo", "scancel", "scontrol", "sacct"];
+const COMMANDS: [&str; 10] =
+    ["sbatch", "srun", "salloc", "squeue", "sinfo", "scancel", "scontrol", "sacct", "sacctmgr", "sshare"];
 /// The release whose behaviour these follow. Tools read it from `--version` to choose their flags.
 const FOLLOWS: &str = "26.05.3";
 
 #[derive(Subcommand)]
 pub enum Slurm {
-    /// Link sbatch, srun, salloc, squeue, sinfo, scancel, scontrol and sacct to this binary
+    /// Link sbatch, srun, salloc, squeue, sinfo, scancel, scontrol, sacct, sacctmgr and sshare to this binary
     Install {
         /// It is made if need be. Put it on the PATH, on the nodes too
         dir: PathBuf,
@@ -129,6 +136,7 @@ async fn run(command: &'static str) -> Outcome {
     if options.has("help usage") {
         return Ok(show::line(help(command))?);
     }
+    names_the_cluster(&options)?;
     match command {
         "sbatch" => sbatch::run(options).await,
         "srun" => srun::run(options).await,
@@ -137,7 +145,20 @@ async fn run(command: &'static str) -> Outcome {
         "sinfo" => sinfo::run(options).await,
         "scancel" => scancel::run(options).await,
         "scontrol" => scontrol::run(options).await,
+        "sacctmgr" => accounts::sacctmgr(options).await,
+        "sshare" => accounts::sshare(options).await,
         _ => sacct::run(options).await,
+    }
+}
+
+/// Whether `--clusters` is given. Any list must have this cluster in it, and no other.
+fn names_the_cluster(options: &Options) -> Outcome<bool> {
+    use rackem_client::slurm::CLUSTER_NAME;
+    let Some(given) = options.get("clusters cluster") else { return Ok(false) };
+    let is_ours = |name: &str| ["all", "-1", CLUSTER_NAME].iter().any(|ours| name.trim().eq_ignore_ascii_case(ours));
+    match given.value.split(',').all(is_ours) {
+        true => Ok(true),
+        false => Err(given.error(format_args!("write all or {CLUSTER_NAME}; RACKEM_CONFIG chooses the cluster"))),
     }
 }
 
@@ -148,6 +169,7 @@ fn help(command: &str) -> String {
         "salloc" => " [COMMAND [ARG...]]",
         "scancel" => " [JOB[_INDEX][.STEP]...]",
         "scontrol" => scontrol::USAGE,
+        "sacctmgr" => accounts::USAGE,
         _ => "",
     };
     let mut text =

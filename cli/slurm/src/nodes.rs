@@ -49,8 +49,18 @@ pub fn used(node: &Node) -> Resources {
     }
 }
 
+/// With no type, since scripts read the count from it.
 pub fn gres(gpus: u32) -> String {
     if gpus == 0 { "(null)".into() } else { format!("gpu:{gpus}") }
+}
+
+/// So many of the node's GPUs.
+pub fn typed_gres(node: &Node, gpus: u32) -> String {
+    match &node.gpu_type {
+        _ if total(node).gpus == 0 => String::new(),
+        Some(kind) => format!("gpu:{kind}:{gpus}"),
+        None => format!("gpu:{gpus}"),
+    }
 }
 
 pub fn features(node: &Node) -> String {
@@ -89,4 +99,26 @@ pub fn state(node: &Node) -> (&'static str, &'static str) {
             Some(_) => ("reserved", "resv"),
         },
     }
+}
+
+pub fn tres(Resources { gpus, cpus, memory_bytes, .. }: Resources) -> String {
+    let parts = [("cpu", cpus.into(), ""), ("mem", memory_bytes >> 20, "M"), ("gres/gpu", gpus.into(), "")];
+    let parts = parts.into_iter().filter(|(_, amount, _)| *amount > 0);
+    Vec::from_iter(parts.map(|(name, amount, unit)| format!("{name}={amount}{unit}"))).join(",")
+}
+
+/// As scontrol has it, such as `IDLE` and `DRAIN`.
+pub fn state_and_flags(node: &Node) -> Vec<String> {
+    let base = if node.state() == NodeState::Down { "down" } else { occupancy(node).0 };
+    let flags: &[_] = match state(node).0 {
+        "draining" | "drained" => &["DRAIN"],
+        "fail" => &["FAIL"],
+        "maint" => &["MAINTENANCE", "RESERVED"],
+        "reserved" => &["RESERVED"],
+        "planned" => &["PLANNED"],
+        "blocked" => &["BLOCKED"],
+        _ => &[],
+    };
+    let silence = is_silent(node).then_some("NOT_RESPONDING");
+    [base].into_iter().chain(flags.iter().copied()).chain(silence).map(str::to_uppercase).collect()
 }

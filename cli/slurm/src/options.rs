@@ -214,6 +214,11 @@ impl Options {
         items.map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
     }
 
+    /// Counts the flag as used if it asks for what is so already.
+    pub fn accept_if(&self, name: &str, is_so: impl FnOnce(&str) -> bool) {
+        self.peek(name).filter(|given| is_so(&given.value)).inspect(|_| _ = self.all(name));
+    }
+
     /// So that no flag is passed over in silence. Variables are set for many commands at once, so they do not count.
     pub fn warn_of_unused(&self, why: &str) {
         for given in &self.given {
@@ -232,6 +237,7 @@ impl Options {
 fn accept(flag: Flag, value: String, source: Source) -> Outcome<Given> {
     let Row { support, note, .. } = flag.row;
     match support {
+        _ if flags::is_so_already(flag.long, &value) => {}
         Support::Refused => return Err(source.error(format_args!("--{} is not supported: {note}", flag.long))),
         Support::Warns => warn(format_args!("{source}--{} is ignored: {note}", flag.long)),
         Support::Works | Support::Always => {}

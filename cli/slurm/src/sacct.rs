@@ -1,33 +1,29 @@
 //! `sacct`.
 
-use std::io::Write;
+use rackem_client::Client;
 
-use rackem_text::{excerpt, printable};
-
-use super::format::MAX_WIDTH;
 use super::jobs::{Entry, Folder};
+use super::json::{self, Document};
 use super::options::Options;
-use super::selection;
 use super::selection::Selection;
+use super::steps::{self, Named, Step};
+use super::table::{Field, Fields, Table};
 use super::times::{clock, date};
 use super::values;
-use rackem_console::exit::{Exit, Outcome};
+use rackem_console::exit::Outcome;
 use rackem_console::show;
 
 const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
 const BRIEF: &str = "JobID,State,ExitCode";
 const LONG: &str = "JobID,JobIDRaw,JobName,Partition,NNodes,AllocCPUS,Elapsed,State,ExitCode,ReqMem,ReqTRES,AllocTRES";
 
-/// Its name, its width, which is negative if it is set to the left, and its value.
-#[derive(Clone, Copy)]
-struct Field(&'static str, i32, fn(&Entry) -> String);
-
 fn allocated(row: &Entry, amount: u64) -> u64 {
     if row.nodes.is_empty() { 0 } else { amount }
 }
 
-/// An abbreviation means the first that it begins.
-static FIELDS: &[Field] = &[
+static FIELDS: Fields<Entry> = Fields { filled: FILLED, blank: BLANK };
+
+static FILLED: &[Field<Entry>] = &[
     Field("Account", 10, |row| row.spec.account.clone()),
     Field("AllocCPUS", 10, |row| allocated(row, row.cpus()).to_string()),
     Field("AllocNodes", 10, |row| allocated(row, row.spec.nodes().into()).to_string()),
@@ -37,12 +33,12 @@ static FIELDS: &[Field] = &[
     Field("Constraints", 10, |row| row.spec.constraint.clone()),
     Field("CPUTime", 10, |row| clock(Some(row.elapsed().saturating_mul(row.cpus() as i64)))),
     Field("CPUTimeRAW", 10, |row| row.elapsed().saturating_mul(row.cpus() as i64).to_string()),
-    Field("DerivedExitCode", 15, Entry::exit_code),
+    Field("DerivedExitCode", 15, |row| row.derived_exit_code().to_string()),
     Field("Elapsed", 10, |row| clock(Some(row.elapsed()))),
     Field("ElapsedRaw", 10, |row| row.elapsed().to_string()),
     Field("Eligible", 19, |row| date(row.eligible(), "Unknown")),
     Field("End", 19, |row| date(row.end, "Unknown")),
-    Field("ExitCode", 8, Entry::exit_code),
+    Field("ExitCode", 8, |row| row.exit_code().to_string()),
     Field("FailedNode", 10, |row| {
         let attempt = row.job.attempts.iter().rfind(|attempt| attempt.ended_at.map(|time| time.seconds) == row.end);
         attempt.and_then(|attempt| Some(attempt.first_failure.as_ref()?.node.clone())).unwrap_or_default()
@@ -52,7 +48,7 @@ static FIELDS: &[Field] = &[
     Field("JobName", 10, |row| row.spec.name.clone()),
     Field("NCPUS", 10, |row| row.cpus().to_string()),
     Field("NNodes", 8, |row| row.spec.nodes().to_string()),
-    Field("NodeList", 15, |row| if row.nodes.is_empty() { "None assigned".into() } else { row.nodes.clone() }),
+    Field("NodeList", 15, Entry::node_list),
     Field("Partition", 10, |row| row.partition().into()),
     Field("Planned", 10, |row| {
         clock(row.submitted().map(|submitted| row.start.or(row.end).unwrap_or_else(super::times::now) - submitted))
@@ -63,6 +59,7 @@ static FIELDS: &[Field] = &[
     Field("ReqMem", 10, Entry::memory),
     Field("ReqNodes", 8, |row| row.spec.nodes().to_string()),
     Field("ReqTRES", 10, Entry::tres),
+    Field("Reservation", 20, |row| row.spec.reservation.clone()),
     Field("Restarts", 8, |row| row.job.restarts.to_string()),
     Field("SegmentSize", 11, |row| row.spec.segment().to_string()),
     Field("Start", 19, |row| date(row.start, if row.end.is_some() { "None" } else { "Unknown" })),
@@ -76,98 +73,94 @@ static FIELDS: &[Field] = &[
     Field("WorkDir", 20, |row| row.spec.working_dir.clone()),
 ];
 
-/// What is not recorded. Most are a step's, and are blank in a job's row in Slurm too.
+/// What a job's row does not have. Most are a step's, and are blank there in Slurm too.
 const BLANK: &str = "AveCPU AveDiskRead AveDiskWrite AveRSS AveVMSize ConsumedEnergy Group MaxDiskRead \
-    MaxDiskWrite MaxRSS MaxRSSNode MaxRSSTask MaxVMSize MinCPU NTasks QOS Reservation SubmitLine SystemCPU TotalCPU \
+    MaxDiskWrite MaxRSS MaxRSSNode MaxRSSTask MaxVMSize MinCPU NTasks QOS SubmitLine SystemCPU TotalCPU \
     TRESUsageInAve TRESUsageInMax TRESUsageInTot UserCPU WCKey";
 
-fn fields() -> impl Iterator<Item = Field> {
-    FIELDS.iter().copied().chain(BLANK.split(' ').map(|name| Field(name, 10, |_| String::new())))
-}
-
-/// `NAME[%[-]WIDTH]`.
-fn column(item: &str) -> Outcome<Vec<Field>> {
-    let (name, width) = item.split_once('%').map_or((item, None), |(name, width)| (name, Some(width)));
-    let invalid =
-        || Exit::bad_input(format!("Invalid field requested: {:?}; --helpformat lists them", excerpt(item, 40)));
-    let width = width.map(|width| width.parse::<i32>().ok().filter(|width| width.unsigned_abs() as usize <= MAX_WIDTH));
-    let width = width.map(|width| width.ok_or_else(invalid)).transpose()?;
-    let chosen = match name.to_lowercase().as_str() {
-        "all" => FIELDS.to_vec(),
-        "" => return Err(invalid()),
-        start => vec![fields().find(|field| field.0.to_lowercase().starts_with(start)).ok_or_else(invalid)?],
-    };
-    Ok(chosen.into_iter().map(|Field(name, usual, value)| Field(name, width.unwrap_or(usual), value)).collect())
-}
-
-/// What is cut short ends in `+`.
-fn padded(cell: &str, width: i32) -> String {
-    match width.unsigned_abs() as usize {
-        0 => cell.into(),
-        room if cell.chars().count() > room => format!("{cell:.0$}+", room - 1),
-        room if width < 0 => format!("{cell:<room$}"),
-        room => format!("{cell:>room$}"),
+fn of_step(field: &str, step: &Step) -> String {
+    let cpu_seconds = step.elapsed().saturating_mul(step.cpus.into());
+    match field {
+        "Account" => step.account.clone(),
+        "AllocCPUS" | "NCPUS" | "ReqCPUS" => step.cpus.to_string(),
+        "AllocNodes" | "NNodes" | "ReqNodes" => step.node_count().to_string(),
+        "AllocTRES" => step.tres(),
+        "Cluster" => rackem_client::slurm::CLUSTER_NAME.into(),
+        "CPUTime" => clock(Some(cpu_seconds)),
+        "CPUTimeRAW" => cpu_seconds.to_string(),
+        "Elapsed" => clock(Some(step.elapsed())),
+        "ElapsedRaw" => step.elapsed().to_string(),
+        "Eligible" | "Start" | "Submit" => date(step.start, "Unknown"),
+        "End" => date(step.end, "Unknown"),
+        "ExitCode" => step.exit_code.to_string(),
+        "JobID" => step.id(),
+        "JobIDRaw" => format!("{}.{}", step.job_id, step.suffix),
+        "JobName" => step.name.clone(),
+        "NodeList" => step.nodes.clone(),
+        "NTasks" => step.tasks.to_string(),
+        "State" => step.state.into(),
+        _ => String::new(),
     }
 }
 
 pub async fn run(mut options: Options) -> Outcome {
     options.expect_no_words()?;
     if options.has("helpformat") {
-        return Ok(show::line(Vec::from_iter(fields().map(|field| field.0)).join("\n"))?);
+        return Ok(show::line(FIELDS.names().join("\n"))?);
     }
     if !options.has("format fields brief long") {
         options.add_variables("SACCT_", "FORMAT")?;
+    }
+    let (named, has_steps) = (Named::read(&options.list("jobs"))?, !options.has("allocations"));
+    let steps_of = |row: &Entry| {
+        let mut steps = if has_steps { Step::all_of(row) } else { Vec::new() };
+        steps.retain(|step| named.has(row, Some(step)));
+        steps
+    };
+    if let Some(version) = options.text("json") {
+        let mut document = Document::new("jobs");
+        let record = |row: &Entry| json::accounted_job(row, &steps_of(row), !version.is_empty());
+        each_page(&options, &named, |rows| Ok(document.print(rows.iter().map(record))?)).await?;
+        return Ok(document.finish([])?);
     }
     let sets =
         [(options.has("brief"), BRIEF), (options.has("long"), LONG), (!options.has("format fields brief long"), USUAL)];
     let names =
         sets.into_iter().filter(|(is_asked, _)| *is_asked).flat_map(|(_, set)| set.split(',').map(String::from));
-    let columns = names.chain(options.list("format fields")).map(|name| column(&name));
-    let columns = columns.collect::<Outcome<Vec<_>>>()?.concat();
-
-    let style = options.get("parsable parsable2").map(|given| given.name());
-    let delimiter = style.map_or(" ".into(), |_| options.text("delimiter").unwrap_or("|".into()));
-    let line = |cell: &dyn Fn(&Field) -> String| {
-        let cells = columns.iter().map(|field| padded(&printable(&cell(field)), style.map_or(field.1, |_| 0)));
-        Vec::from_iter(cells).join(&delimiter) + if style == Some("parsable2") { "" } else { &delimiter } + "\n"
-    };
-    let mut text = String::new();
-    if !options.has("noheader") {
-        text += &line(&|field| {
-            if style.is_some() || field.1 == 0 {
-                field.0.into()
-            } else {
-                format!("{:.1$}", field.0, field.1.unsigned_abs() as usize)
-            }
-        });
-        text.extend(style.is_none().then(|| line(&|field| "-".repeat(field.1.unsigned_abs() as usize))));
-    }
-    // The header waits for the first page, so that a refusal comes alone.
+    let mut table = Table::new(&options, FIELDS.choose(names.chain(options.list("format fields")))?);
     let print = |rows: Vec<Entry>| {
-        text.extend(rows.iter().map(|row| line(&|field| field.2(row))));
-        Ok(std::io::stdout().write_all(std::mem::take(&mut text).as_bytes())?)
+        for row in &rows {
+            if !has_steps || named.has(row, None) {
+                table.add(row);
+            }
+            steps_of(row).iter().for_each(|step| table.add_cells(|column| of_step(column.name, step)));
+        }
+        table.print()
     };
-    each_page(&options, print).await?;
+    each_page(&options, &named, print).await?;
     options.warn_of_unused("here");
     Ok(())
 }
 
-async fn each_page(options: &Options, mut print: impl FnMut(Vec<Entry>) -> Outcome) -> Outcome {
-    // A step's id stands for its job.
-    let ids = options.list("jobs").into_iter().map(|id| id.split('.').next().unwrap_or_default().to_owned());
-    let ids = selection::references(&Vec::from_iter(ids).join(","))?;
-    let now = jiff::ZonedDateTime::now();
+async fn selection(options: &Options, client: &Client, has_ids: bool) -> Outcome<Selection> {
+    let mut selection = Selection::read(options, client).await?;
+    selection.with_steps = true;
+    if options.has("allusers") {
+        selection.users.clear();
+    } else if selection.users.is_empty() && !has_ids && !nix::unistd::geteuid().is_root() {
+        selection.users.push(rackem_console::named::own_user());
+    }
+    Ok(selection)
+}
+
+async fn each_page(options: &Options, named: &Named, mut print: impl FnMut(Vec<Entry>) -> Outcome) -> Outcome {
+    let (ids, now) = (named.jobs(), jiff::ZonedDateTime::now());
     let moment = |name| options.parse(name, |text| values::moment(text, &now));
     let since = moment("starttime")?.or(values::moment("today", &now).ok().filter(|_| ids.is_empty())).unwrap_or(0);
     let until = moment("endtime")?.unwrap_or(i64::MAX);
 
     let client = super::client(None)?;
-    let mut selection = Selection::read(options, &client).await?;
-    if options.has("allusers") {
-        selection.users.clear();
-    } else if selection.users.is_empty() && ids.is_empty() && !nix::unistd::geteuid().is_root() {
-        selection.users.push(rackem_console::named::own_user());
-    }
+    let selection = selection(options, &client, !ids.is_empty()).await?;
     let (has_earlier, is_folded, mut folder) = (options.has("duplicates"), !options.has("array"), Folder::default());
     let take = async |found: Vec<Entry>| {
         let mut rows = Vec::new();
@@ -180,6 +173,9 @@ async fn each_page(options: &Options, mut print: impl FnMut(Vec<Entry>) -> Outco
         rows.retain(|row| {
             selection.admits(row) && row.end.is_none_or(|end| end >= since) && row.submitted() <= Some(until)
         });
+        if !options.has("allocations") {
+            steps::ask_running(&client, &mut rows).await;
+        }
         print(if is_folded { folder.add(rows) } else { rows })
     };
     selection.each_page(&client, &ids, Some(since), take).await?;

@@ -1,10 +1,9 @@
 //! `sbatch`.
 
-use rackem_client::slurm::Asked;
-
 use std::io::IsTerminal;
 
 use rackem_client::api::{Job, JobKind, JobSpec, OpenMode};
+use rackem_client::slurm::{Asked, CLUSTER_NAME};
 
 use super::options::Options;
 use super::request::{self, Request};
@@ -29,17 +28,21 @@ pub async fn run(mut options: Options) -> Outcome {
     let open_mode = options.parse("open-mode", values::open_mode)?;
 
     let name = command[0].rsplit('/').next().unwrap_or_default();
-    let Request { client, mut submission, .. } = request::read(&options, JobKind::Batch, name).await?;
-    submission.spec = JobSpec {
+    let mut request = request::read(&options, JobKind::Batch, name).await?;
+    request.submission.spec = JobSpec {
         command,
         output,
         error: error.unwrap_or_default(),
         open_mode: open_mode.unwrap_or(OpenMode::TruncateFirst).into(),
         array: array.unwrap_or_default(),
-        container: request::container(&options),
+        container: request::container(&options)?,
         no_requeue: options.is_on("no-requeue", "requeue"),
-        ..submission.spec
+        ..request.submission.spec
     };
+    if options.has("test-only") {
+        return request.test().await;
+    }
+    let Request { client, mut submission, .. } = request;
     submission.environment.script = script;
     let truncates = open_mode.map(|mode| mode == OpenMode::Truncate);
     environment::tell(&mut submission.environment, Asked { truncates, ..Asked::default() });
@@ -49,9 +52,13 @@ pub async fn run(mut options: Options) -> Outcome {
     options.warn_of_unused("here");
     let accepted = submitter.submit(submission).await?;
     accepted.warnings.iter().for_each(warn);
-    let id = accepted.job_id;
+    let (id, names_cluster) = (accepted.job_id, super::names_the_cluster(&options)?);
     match (is_parsable, is_quiet) {
+        (true, _) if names_cluster => show::line(format_args!("{id};{CLUSTER_NAME}"))?,
         (true, _) => show::line(id)?,
+        (false, false) if names_cluster => {
+            show::line(format_args!("Submitted batch job {id} on cluster {CLUSTER_NAME}"))?
+        }
         (false, false) => show::line(format_args!("Submitted batch job {id}"))?,
         (false, true) => {}
     }

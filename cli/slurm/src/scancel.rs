@@ -76,7 +76,7 @@ impl Canceller {
 
     /// `references` have one id.
     async fn named(&self, references: &[JobRef], step: Option<&str>) -> Outcome<Vec<Outcome>> {
-        let (found, first) = (selection::find(&self.client, references).await?, references[0]);
+        let (found, first) = (self.selection.find(&self.client, references).await?, references[0]);
         let is_running = |entry: &Entry| matches!(entry.job.state(), JobState::Running | JobState::Stopping);
         let fault = match found.iter().any(|entry| !entry.job.state().is_finished()) {
             _ if found.is_empty() => Some(format!("Invalid job id specified: there is no job {first}")),

@@ -11,6 +11,7 @@ use rackem_topology::hostlist;
 use super::jobs::{Entry, states};
 use super::options::Options;
 use super::request;
+use super::steps::{self, Named, Step};
 use rackem_console::exit::{Exit, Outcome};
 use rackem_console::show;
 use rackem_console::show::listing::each_page;
@@ -43,26 +44,6 @@ pub fn references(text: &str) -> Outcome<Vec<JobRef>> {
 
 const MAX_REFERENCES: usize = 100_000;
 
-/// Those that exist, finished or not, by id. An array's id stands for all of its tasks.
-pub async fn find(client: &Client, references: &[JobRef]) -> Outcome<Vec<Entry>> {
-    let (wanted, mut found) = (BTreeSet::from_iter(references.iter().copied()), BTreeMap::new());
-    for id in BTreeSet::from_iter(wanted.iter().map(|reference| reference.id)) {
-        let mut filter = JobFilter::default();
-        (filter.all, filter.array) = (true, Some(id));
-        let jobs = match client.jobs(&filter).await {
-            Err(Error::Refused { code: Code::NotFound, .. }) => continue,
-            listed => show::fresh(listed?),
-        };
-        let is_wanted = |job: &Job| {
-            let index = job.array.filter(|task| task.job_id == id).map(|task| task.index);
-            (job.id == id || index.is_some())
-                && [None, index].into_iter().any(|index| wanted.contains(&JobRef { id, index }))
-        };
-        found.extend(jobs.into_iter().filter(is_wanted).map(|job| (job.id, Entry::new(job))));
-    }
-    Ok(found.into_values().collect())
-}
-
 /// An empty list lets every job through.
 #[derive(Default, PartialEq)]
 pub struct Selection {
@@ -72,6 +53,9 @@ pub struct Selection {
     partitions: Vec<String>,
     accounts: Vec<String>,
     nodes: BTreeSet<String>,
+    reservations: Vec<String>,
+    /// The jobs come with the steps of an attempt that has ended.
+    pub with_steps: bool,
 }
 
 impl Selection {
@@ -91,7 +75,8 @@ impl Selection {
             chosen.extend(meant.into_iter().map(|(name, _)| name));
         }
         // An unset variable in `scancel -u "$WHO"` must not come to mean everybody.
-        let filters = options.all("user users name jobname state states partition account accounts nodelist");
+        let filters =
+            options.all("user users name jobname state states partition account accounts nodelist reservation");
         if let Some(given) = filters.iter().find(|given| given.value.trim_matches([',', ' ']).is_empty()) {
             return Err(given.error("it is empty"));
         }
@@ -100,6 +85,8 @@ impl Selection {
             names: options.list("name jobname"),
             states: chosen,
             partitions: options.list("partition"),
+            reservations: options.list("reservation"),
+            with_steps: false,
             accounts: options.list("account accounts"),
             nodes: BTreeSet::from_iter(
                 request::listed_nodes(client, &request::hostlist_in(options, "nodelist")?).await?,
@@ -115,9 +102,30 @@ impl Selection {
         among(&self.users, &entry.job.user)
             && among(&self.names, &entry.spec.name)
             && among(&self.partitions, entry.partition())
+            && among(&self.reservations, &entry.spec.reservation)
             && (self.states.is_empty() || self.states.contains(&entry.state))
             && (self.accounts.is_empty() || self.accounts.iter().any(is_charged))
             && (self.nodes.is_empty() || is_there())
+    }
+
+    /// Those that exist, finished or not, by id. An array's id stands for all of its tasks.
+    pub async fn find(&self, client: &Client, references: &[JobRef]) -> Outcome<Vec<Entry>> {
+        let (wanted, mut found) = (BTreeSet::from_iter(references.iter().copied()), BTreeMap::new());
+        for id in BTreeSet::from_iter(wanted.iter().map(|reference| reference.id)) {
+            let mut filter = JobFilter::default();
+            (filter.all, filter.array, filter.steps) = (true, Some(id), self.with_steps);
+            let jobs = match client.jobs(&filter).await {
+                Err(Error::Refused { code: Code::NotFound, .. }) => continue,
+                listed => show::fresh(listed?),
+            };
+            let is_wanted = |job: &Job| {
+                let index = job.array.filter(|task| task.job_id == id).map(|task| task.index);
+                (job.id == id || index.is_some())
+                    && [None, index].into_iter().any(|index| wanted.contains(&JobRef { id, index }))
+            };
+            found.extend(jobs.into_iter().filter(is_wanted).map(|job| (job.id, Entry::new(job))));
+        }
+        Ok(found.into_values().collect())
     }
 
     /// Hands to `take`, a page at a time, the jobs that are `named`. If none is, it gets the unfinished jobs that this
@@ -130,14 +138,30 @@ impl Selection {
         mut take: impl AsyncFnMut(Vec<Entry>) -> Outcome,
     ) -> Outcome {
         if !named.is_empty() {
-            return take(find(client, named).await?).await;
+            return take(self.find(client, named).await?).await;
         }
         let mut filter = JobFilter::default();
-        filter.all = since.is_some();
+        (filter.all, filter.steps) = (since.is_some(), self.with_steps);
         filter.ended_after =
             since.map(|since| std::time::UNIX_EPOCH + std::time::Duration::from_secs(since.max(0) as u64));
         filter.user = self.users.first().filter(|_| self.users.len() == 1).cloned();
         each_page(client, &filter, async |jobs| take(jobs.into_iter().map(Entry::new).collect()).await).await
+    }
+
+    /// The steps that run, of the jobs that this admits.
+    pub async fn running_steps(&self, client: &Client, named: &Named) -> Outcome<Vec<Step>> {
+        let mut found = Vec::new();
+        let take = async |mut rows: Vec<Entry>| {
+            rows.retain(|row| self.admits(row));
+            steps::ask_running(client, &mut rows).await;
+            for row in &rows {
+                let is_wanted = |step: &Step| step.state == "RUNNING" && named.has(row, Some(step));
+                found.extend(Step::all_of(row).into_iter().filter(is_wanted));
+            }
+            Ok(())
+        };
+        self.each_page(client, &named.jobs(), None, take).await?;
+        Ok(found)
     }
 }
 

@@ -5,8 +5,10 @@ use std::rc::Rc;
 
 use rackem_client::api::{Node, NodeState, Partition};
 use rackem_topology::hostlist;
+use serde_json::{Value, json};
 
 use super::format::{self, Field, Format, Listing, Order};
+use super::json::Document;
 use super::nodes::{self, Site, is_silent, total, used};
 use super::options::Options;
 use super::request;
@@ -21,6 +23,7 @@ struct Group {
 
 /// The letters of the columns that count or list.
 const SUMS: &str = "DNAFC";
+const IN_JSON: &str = "Partition,StateLong,CPUs,Memory,Gres,GresUsed,Features,Reason";
 /// The states that can be asked for, by any start of their names.
 const STATES: &str = "idle mixed allocated down drain drained draining drng fail no_respond completing reserved maint \
     planned future unknown blocked";
@@ -39,7 +42,7 @@ impl Group {
     }
 
     /// Allocated, idle, other and total, of what `amounts` says that each node has in use and in all.
-    fn counts(&self, amounts: fn(&Node) -> (u32, u32)) -> [String; 4] {
+    fn sums(&self, amounts: fn(&Node) -> (u32, u32)) -> [u64; 4] {
         let mut sums = [0u64; 4];
         for node in &self.nodes {
             let (used, total) = amounts(node);
@@ -48,12 +51,40 @@ impl Group {
                 u64::from(total - used);
             sums[3] += u64::from(total);
         }
-        sums.map(|sum| sum.to_string())
+        sums
+    }
+
+    fn counts(&self, amounts: fn(&Node) -> (u32, u32)) -> [String; 4] {
+        self.sums(amounts).map(|sum| sum.to_string())
+    }
+
+    /// Its nodes are alike in the fields of [`IN_JSON`].
+    fn json(&self) -> Option<Value> {
+        let first = self.nodes.first()?;
+        let counted = |[allocated, idle, other, total]: [u64; 4]| json!({"allocated": allocated, "idle": idle, "other": other, "total": total});
+        let (mut nodes, mut cpus) = (counted(self.sums(whole)), counted(self.sums(cpus)));
+        nodes["nodes"] = self.nodes.iter().map(|node| node.name.as_str()).collect();
+        (cpus["minimum"], cpus["maximum"]) = (total(first).cpus.into(), total(first).cpus.into());
+        let (memory, features) = (total(first).memory_bytes >> 20, first.features.join(","));
+        Some(json!({
+            "partition": {"name": self.partition.name, "partition": {"state": ["UP"]}},
+            "node": {"state": nodes::state_and_flags(first)},
+            "nodes": nodes,
+            "cpus": cpus,
+            "memory": {"minimum": memory, "maximum": memory},
+            "gres": {"total": nodes::typed_gres(first, total(first).gpus), "used": nodes::typed_gres(first, used(first).gpus)},
+            "features": {"total": features, "active": features},
+            "reason": {"description": first.reason()},
+        }))
     }
 }
 
 fn whole(node: &Node) -> (u32, u32) {
     (u32::from(!node.jobs.is_empty()), 1)
+}
+
+fn cpus(node: &Node) -> (u32, u32) {
+    (used(node).cpus, total(node).cpus)
 }
 
 static FIELDS: &[Field<Group>] = &[
@@ -68,7 +99,7 @@ static FIELDS: &[Field<Group>] = &[
     Field('N', "NodeList", "NODELIST", |row| hostlist::compress(row.nodes.iter().map(|node| &node.name))),
     Field('A', "NodeAI", "NODES(A/I)", |row| row.counts(whole)[..2].join("/")),
     Field('F', "NodeAIOT", "NODES(A/I/O/T)", |row| row.counts(whole).join("/")),
-    Field('C', "CPUsState", "CPUS(A/I/O/T)", |row| row.counts(|node| (used(node).cpus, total(node).cpus)).join("/")),
+    Field('C', "CPUsState", "CPUS(A/I/O/T)", |row| row.counts(cpus).join("/")),
     Field('n', "NodeHost", "HOSTNAMES", |row| row.of_first(|node| node.name.clone())),
     Field('o', "NodeAddr", "NODE_ADDR", |row| row.of_first(|node| node.name.clone())),
     Field('t', "StateCompact", "STATE", |row| row.state(|names| names.1)),
@@ -117,7 +148,10 @@ pub async fn run(mut options: Options) -> Outcome {
         (.., true) => "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N",
         _ => "%#P %.5a %.10l %.6D %.6t %N",
     };
-    let format = Format::choose(&options, FIELDS, usual)?;
+    let format = match options.has("json") {
+        true => Format::by_names(FIELDS, IN_JSON).map_err(anyhow::Error::msg)?,
+        false => Format::choose(&options, FIELDS, usual)?,
+    };
     let order = Order::choose(&options, FIELDS, if by_node { "N" } else { "" })?;
     let (partitions, states) = (options.list("partition"), options.list("states").join(",").to_lowercase());
     let states = Vec::from_iter(states.split(',').filter(|state| !state.is_empty()));
@@ -134,7 +168,7 @@ pub async fn run(mut options: Options) -> Outcome {
             && (!has_reasons || node.state() != NodeState::Ready)
     };
 
-    format::print(&options, async || {
+    let groups = async || -> Outcome<Vec<Group>> {
         let site = Site::read(&client).await?;
         let nodes = Vec::from_iter(site.nodes.into_iter().map(Rc::new));
         let (mut rows, mut places, mut seen) = (Vec::<Group>::new(), BTreeMap::new(), BTreeSet::new());
@@ -158,8 +192,14 @@ pub async fn run(mut options: Options) -> Outcome {
                 }
             }
         }
+        Ok(rows)
+    };
+    if options.has("json") {
+        return Ok(Document::new("sinfo").finish(groups().await?.iter().filter_map(Group::json))?);
+    }
+    format::print(&options, async || {
         let mut listing = Listing::new(&format, &order);
-        listing.add(&rows);
+        listing.add(&groups().await?);
         Ok(listing.text(!options.has("noheader")))
     })
     .await

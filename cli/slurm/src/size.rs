@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use rackem_client::api::Resources;
+use rackem_client::api::{Partition, Resources};
+use rackem_client::slurm::{Distribution, Memory};
 use rackem_text::count;
 use rackem_text::quantity::parse_size;
 
+use super::binding::GpuBinding;
 use super::options::Options;
-use super::{values, warn};
+use super::{distribution, values, warn};
 use rackem_console::exit::{Exit, Outcome};
 
 /// The counts as they were given.
@@ -23,12 +25,12 @@ pub struct Counts {
     pub gpus_per_task: Option<u32>,
     /// Those that the GPU flags name.
     pub gpu_types: BTreeSet<String>,
-    pub is_cyclic: Option<bool>,
-    /// `--gpu-bind=none`.
-    pub shares_gpus: bool,
+    pub distribution: Option<Distribution>,
+    pub gpu_binding: Option<GpuBinding>,
+    pub memory: Option<Memory>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Size {
     pub nodes: u32,
     /// `None` if nothing was said of tasks.
@@ -37,6 +39,16 @@ pub struct Size {
     pub gpus: Option<u32>,
     pub cpus: Option<u32>,
     pub memory: Option<u64>,
+    /// Where nodes are unequal: it takes all that its nodes have, and the amounts above are the least that will do.
+    pub all_cpus: bool,
+    pub all_memory: bool,
+}
+
+struct Spread {
+    nodes: u32,
+    tasks: Option<u32>,
+    /// The tasks on the fullest node.
+    on_each: u32,
 }
 
 impl Counts {
@@ -48,12 +60,13 @@ impl Counts {
             gpu_types.extend(asked.types);
             Ok(Some(asked.count))
         };
-        let binding = options.get("gpu-bind");
-        let shares_gpus =
-            binding.is_some_and(|given| given.value.to_lowercase().trim_start_matches("verbose,") == "none");
-        binding
-            .filter(|_| !shares_gpus)
-            .inspect(|given| given.warn("only none has an effect; --gpus-per-task gives each task its own"));
+        let memory = options.get("mem mem-per-cpu mem-per-gpu").map(|given| {
+            given.parse(parse_size).map(match given.name() {
+                "mem-per-cpu" => Memory::PerCpu,
+                "mem-per-gpu" => Memory::PerGpu,
+                _ => Memory::PerNode,
+            })
+        });
         Ok(Counts {
             nodes: options.parse("nodes", values::node_range)?,
             tasks: options.parse("ntasks", values::positive)?,
@@ -64,8 +77,9 @@ impl Counts {
             gpus_per_node: gpus("gres gpus-per-node")?,
             gpus_per_task: gpus("gpus-per-task")?,
             gpu_types,
-            is_cyclic: options.parse("distribution", values::is_cyclic)?,
-            shares_gpus,
+            distribution: distribution::read(options)?,
+            gpu_binding: GpuBinding::read(options)?,
+            memory: memory.transpose()?,
         })
     }
 
@@ -77,61 +91,115 @@ impl Counts {
         several().or_else(shared_out).filter(|tasks| *tasks > 0)
     }
 
-    /// `listed` is the length of `--nodelist`, and `node` the partition's largest.
-    pub fn size(&self, options: &Options, listed: u32, node: &Resources) -> Outcome<Size> {
-        let is_overcommitted = options.has("overcommit");
-        let tasks = self.tasks.or_else(|| self.tasks_by_gpus(None));
-        let nodes = self.node_count(tasks, listed, node, is_overcommitted);
-        let by_node = self.tasks_per_node.map(|each| each.saturating_mul(nodes));
-        let tasks = tasks.or(by_node).or_else(|| self.tasks_by_gpus(Some(nodes)));
-        let on_each = tasks.map_or(1, |tasks| tasks.div_ceil(nodes));
-        if let Some((tasks, most)) = tasks.zip(self.tasks_per_node).filter(|(_, most)| on_each > *most) {
-            let nodes = count(nodes, "node");
-            return Err(Exit::bad_input(format!("{tasks} tasks do not fit on {nodes} with --ntasks-per-node={most}")));
+    /// Each rank's node, if they are listed.
+    pub fn hosts(&self) -> Option<&[String]> {
+        match &self.distribution {
+            Some(Distribution::Arbitrary(hosts)) => Some(hosts),
+            _ => None,
         }
+    }
 
+    /// On a node where it has so many CPUs and GPUs. Zero is all that there is.
+    pub fn memory_with(&self, cpus: u32, gpus: u32) -> Option<u64> {
+        self.memory.map(|memory| match memory {
+            Memory::PerNode(bytes) => bytes,
+            Memory::PerCpu(bytes) => bytes.saturating_mul(cpus.into()),
+            Memory::PerGpu(bytes) => bytes.saturating_mul(gpus.into()),
+        })
+    }
+
+    /// What the job would take if it were laid out for each of the partition's kinds of node, the largest first and
+    /// without repeats. `listed` is the length of `--nodelist`.
+    pub fn sizes(&self, options: &Options, listed: u32, partition: &Partition) -> Outcome<Vec<Size>> {
+        let largest = [partition.largest.unwrap_or_default()];
+        let kinds = if partition.sizes.is_empty() { &largest[..] } else { &partition.sizes };
+        let mut sizes = Vec::new();
+        for node in kinds {
+            let size = self.size(options, listed, node, partition)?;
+            if !sizes.contains(&size) {
+                sizes.push(size);
+            }
+        }
+        Ok(sizes)
+    }
+
+    fn size(&self, options: &Options, listed: u32, node: &Resources, partition: &Partition) -> Outcome<Size> {
+        let (is_overcommitted, is_exclusive) = (options.has("overcommit"), is_exclusive(options)?);
+        let Spread { nodes, tasks, on_each } = self.spread(listed, node, is_overcommitted)?;
         let gpus = [
             self.gpus_per_node,
             self.gpus_per_task.map(|each| each.saturating_mul(on_each)),
             self.gpus.map(|all| all.div_ceil(nodes)),
             self.tasks_per_gpu.map(|each| on_each.div_ceil(each)),
         ];
-        let gpus = gpus.into_iter().flatten().max();
-        let share = |gpus: Option<u32>| match gpus {
-            Some(0) => 1,
-            Some(gpus) => (node.cpus.saturating_mul(gpus) / node.gpus.max(1)).max(1),
-            None => node.cpus,
-        };
+        let mut gpus = gpus.into_iter().flatten().max();
         let with_a_cpu = if is_overcommitted { 1 } else { on_each };
         let cpus = [
             self.cpus_per_task.map(|each| each.saturating_mul(with_a_cpu)),
             options.parse("cpus-per-gpu", values::positive)?.map(|each| each.saturating_mul(gpus.unwrap_or(node.gpus))),
             options.parse("mincpus", values::positive)?,
-            Some(with_a_cpu).filter(|tasks| *tasks > share(gpus)),
         ];
-        let cpus = cpus.into_iter().flatten().max().filter(|cpus| *cpus > 0);
+        let named_cpus = cpus.into_iter().flatten().max().filter(|cpus| *cpus > 0);
+        // What Slurm would allocate.
+        let least_cpus = named_cpus.unwrap_or(1).max(with_a_cpu);
+        let memory = match is_exclusive {
+            true => self.memory_with(least_cpus.max(node.cpus), gpus.unwrap_or(0).max(node.gpus)),
+            false => self.memory_with(least_cpus, gpus.unwrap_or(node.gpus)),
+        };
 
-        let memory = options.get("mem mem-per-cpu mem-per-gpu").map(|given| {
-            let times = match given.name() {
-                "mem-per-cpu" => cpus.unwrap_or(share(gpus)),
-                "mem-per-gpu" => gpus.unwrap_or(node.gpus),
-                _ => 1,
-            };
-            given.parse(parse_size).map(|each| each.saturating_mul(times.into()))
-        });
-        let memory = memory.transpose()?;
+        let wants_gpus = gpus.is_some() || options.has("cpus-per-gpu mem-per-gpu segment exclusive");
+        let is_small = (named_cpus.is_some() || memory.is_some())
+            && least_cpus.saturating_mul(2) < node.cpus
+            && memory.is_none_or(|bytes| bytes > 0 && bytes.saturating_mul(2) < node.memory_bytes);
+        if is_small && !wants_gpus && !partition.whole_nodes {
+            gpus = Some(0);
+        }
 
         // What no node has is still asked for, so that the cluster refuses it.
-        let (gpus, cpus) = match is_exclusive(options)? {
-            true if gpus == Some(0) => (gpus, cpus.max(Some(node.cpus))),
-            true => (gpus.filter(|gpus| *gpus > node.gpus), cpus.filter(|cpus| *cpus > node.cpus)),
-            false => (gpus, cpus),
+        let mut kinds = partition.sizes.iter().chain([node]);
+        if is_exclusive && gpus != Some(0) {
+            gpus = gpus.filter(|gpus| kinds.clone().any(|kind| *gpus > kind.gpus)).map(|gpus| gpus.max(node.gpus));
+        }
+        let is_short = kinds.any(|kind| least_cpus > default_cpus(gpus, kind));
+        let are_unequal = partition.sizes.len() > 1;
+        let takes_all_cpus = is_exclusive || (gpus.is_none() && named_cpus.is_none());
+        let cpus = match takes_all_cpus {
+            true if gpus.is_none() && !is_short => None,
+            true if !are_unequal => Some(least_cpus.max(node.cpus)),
+            false if named_cpus.is_none() && !is_short => None,
+            _ => Some(least_cpus),
         };
-        let memory = match memory {
-            Some(0) => gpus.filter(|gpus| *gpus < node.gpus).map(|_| node.memory_bytes),
-            memory => memory,
+        let takes_all_memory = memory == Some(0) && gpus.is_some_and(|gpus| are_unequal || gpus < node.gpus);
+        Ok(Size {
+            nodes,
+            tasks,
+            gpus,
+            cpus,
+            memory: memory
+                .filter(|bytes| *bytes > 0)
+                .or((takes_all_memory && !are_unequal).then_some(node.memory_bytes)),
+            all_cpus: are_unequal && takes_all_cpus && cpus.is_some(),
+            all_memory: are_unequal && takes_all_memory,
+        })
+    }
+
+    fn spread(&self, listed: u32, node: &Resources, is_overcommitted: bool) -> Outcome<Spread> {
+        let spread = if let Some(hosts) = self.hosts() {
+            let counts = distribution::tasks_by_node(hosts, self.tasks);
+            let tasks = self.tasks.unwrap_or(hosts.len() as u32);
+            Spread { nodes: counts.len() as u32, tasks: Some(tasks), on_each: counts.into_values().max().unwrap_or(1) }
+        } else {
+            let tasks = self.tasks.or_else(|| self.tasks_by_gpus(None));
+            let nodes = self.node_count(tasks, listed, node, is_overcommitted);
+            let by_node = self.tasks_per_node.map(|each| each.saturating_mul(nodes));
+            let tasks = tasks.or(by_node).or_else(|| self.tasks_by_gpus(Some(nodes)));
+            Spread { nodes, tasks, on_each: tasks.map_or(1, |tasks| tasks.div_ceil(nodes)) }
         };
-        Ok(Size { nodes, tasks, gpus, cpus, memory })
+        if let Some((tasks, most)) = spread.tasks.zip(self.tasks_per_node).filter(|(_, most)| spread.on_each > *most) {
+            let nodes = count(spread.nodes, "node");
+            return Err(Exit::bad_input(format!("{tasks} tasks do not fit on {nodes} with --ntasks-per-node={most}")));
+        }
+        Ok(spread)
     }
 
     fn node_count(&self, tasks: Option<u32>, listed: u32, node: &Resources, is_overcommitted: bool) -> u32 {
@@ -144,7 +212,16 @@ impl Counts {
         let fit = self.tasks_per_node.or(fit.into_iter().flatten().min()).unwrap_or(u32::MAX).max(1);
         let needed = tasks.unwrap_or(1).div_ceil(fit).max(self.gpus.unwrap_or(0).div_ceil(gpus_on_one.max(1)));
         let nodes = self.nodes.map_or(needed.max(listed), |(least, most)| needed.clamp(least, most));
-        no_more_than(nodes, tasks)
+        nodes.min(tasks.unwrap_or(u32::MAX))
+    }
+}
+
+/// The CPUs that a job gets if it names none.
+fn default_cpus(gpus: Option<u32>, node: &Resources) -> u32 {
+    match gpus {
+        Some(0) => 1,
+        Some(gpus) => (node.cpus.saturating_mul(gpus) / node.gpus.max(1)).max(1),
+        None => node.cpus,
     }
 }
 
@@ -170,16 +247,63 @@ mod tests {
     use super::*;
     use crate::options;
 
-    /// Nodes, tasks, and each node's GPUs, CPUs and GiB, on nodes of 4 GPUs, 64 CPUs and 512 GiB.
-    fn size(flags: &str) -> String {
-        let node = Resources { gpus: 4, cpus: 64, memory_bytes: 512 << 30, bandwidth_mbit: 0 };
+    fn node(gpus: u32, cpus: u32, gibibytes: u64) -> Resources {
+        Resources { gpus, cpus, memory_bytes: gibibytes << 30, bandwidth_mbit: 0 }
+    }
+
+    /// Nodes, tasks, and each node's GPUs, CPUs and GiB. A + stands for all that the node has.
+    fn sizes(flags: &str, partition: &Partition) -> String {
         let options = options::of(&format!("sbatch {flags}")).unwrap();
-        match Counts::read(&options).and_then(|counts| counts.size(&options, 0, &node)) {
-            Ok(Size { nodes, tasks, gpus, cpus, memory }) => {
-                let all = [Some(nodes), tasks, gpus, cpus, memory.map(|bytes| (bytes >> 30) as u32)];
-                all.map(rackem_console::show::or_dash).join(" ")
-            }
+        let text = |Size { nodes, tasks, gpus, cpus, memory, all_cpus, all_memory }| {
+            let all = [Some(nodes), tasks, gpus, cpus, memory.map(|bytes| (bytes >> 30) as u32)];
+            let marks = [false, false, false, all_cpus, all_memory].map(|is_all| if is_all { "+" } else { "" });
+            Vec::from_iter(all.into_iter().zip(marks).map(|(one, mark)| rackem_console::show::or_dash(one) + mark))
+                .join(" ")
+        };
+        match Counts::read(&options).and_then(|counts| counts.sizes(&options, 0, partition)) {
+            Ok(sizes) => Vec::from_iter(sizes.into_iter().map(text)).join(", "),
             Err(exit) => exit.message,
+        }
+    }
+
+    fn size(flags: &str) -> String {
+        sizes(flags, &Partition { sizes: vec![node(4, 64, 512)], ..Partition::default() })
+    }
+
+    #[test]
+    fn a_small_job_gets_no_gpus() {
+        for (flags, expected) in [
+            ("-n1 -c1 --mem=1G", "1 1 0 1 1"),
+            ("--mem=255G", "1 - 0 - 255"),
+            ("-n4 --mem-per-cpu=2G", "1 4 0 4 8"),
+            ("-c31", "1 - 0 31 -"),
+            ("-c32", "1 - - 32 -"),
+            ("--mem=256G", "1 - - - 256"),
+            ("-c1 --mem=0", "1 - - 1 -"),
+            ("-n1", "1 1 - - -"),
+            ("-c1 --segment=1", "1 - - 1 -"),
+            ("-c1 --exclusive", "1 - - - -"),
+            ("--mem-per-gpu=1G", "1 - - - 4"),
+        ] {
+            assert_eq!(size(flags), expected, "{flags}");
+        }
+        let whole = Partition { sizes: vec![node(4, 64, 512)], whole_nodes: true, ..Partition::default() };
+        assert_eq!(sizes("-c1 --mem=1G", &whole), "1 - - 1 1");
+    }
+
+    #[test]
+    fn unequal_nodes_each_give_a_size() {
+        let partition = Partition { sizes: vec![node(4, 64, 512), node(2, 16, 128)], ..Partition::default() };
+        for (flags, expected) in [
+            ("-N2", "2 - - - -"),
+            ("-n32", "1 32 - 32+ -, 2 32 - - -"),
+            ("-G4", "1 - 4 - -, 2 - 2 - -"),
+            ("--gres=gpu:1 --mem=0", "1 - 1 - -+"),
+            ("--exclusive --gres=none", "1 - 0 1+ -"),
+            ("--exclusive --gres=gpu:2", "1 - - - -"),
+            ("--exclusive --gres=gpu:3", "1 - 4 1+ -, 1 - 3 1+ -"),
+        ] {
+            assert_eq!(sizes(flags, &partition), expected, "{flags}");
         }
     }
 
@@ -190,7 +314,7 @@ mod tests {
             ("-N3-6", "3 - - - -"),
             ("-N2 --ntasks-per-node=4 --gpus-per-node=4 -c8 --mem=100G", "2 8 4 32 100"),
             ("-N2 --exclusive --gres=gpu:2 -c8 --mem=0", "2 - - - -"),
-            ("--exclusive --gres=gpu:8", "1 - 8 - -"),
+            ("--exclusive --gres=gpu:8", "1 - 8 64 -"),
             ("--exclusive --gres=none", "1 - 0 64 -"),
             ("--exclusive=topo --gres=gpu:1 --mem=0", "1 - 1 - 512"),
             ("-n130", "3 130 - - -"),
@@ -202,6 +326,9 @@ mod tests {
             ("-G6 --cpus-per-gpu=2 --mem-per-gpu=10G", "2 - 3 6 30"),
             ("-N2 --gpus-per-node=2 --ntasks-per-gpu=3", "2 12 2 - -"),
             ("-n5 --gres=none --mem-per-cpu=2G", "1 5 0 5 10"),
+            ("-n1 --gres=gpu:2 --mem-per-cpu=10G", "1 1 2 - 10"),
+            ("--exclusive --mem-per-cpu=1G", "1 - - - 64"),
+            ("-m arbitrary -w b,a,b,b --gpus-per-task=1", "2 4 3 - -"),
             ("-N4 -n2", "2 2 - - -"),
             ("-N2 -n9 --ntasks-per-node=4", "9 tasks do not fit on 2 nodes with --ntasks-per-node=4"),
             ("-N0", "--nodes: \"0\" is not a number of nodes, such as 4 or 2-8"),

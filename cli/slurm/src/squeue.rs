@@ -2,9 +2,11 @@
 
 use super::format::{self, Field, Format, Listing, Order};
 use super::jobs::{Entry, Folder, or_null};
+use super::json::{self, Document};
 use super::options::Options;
 use super::selection;
 use super::selection::Selection;
+use super::steps::{Named, Step};
 use super::times;
 use super::times::{date, short_clock};
 use rackem_console::exit::{Exit, Outcome};
@@ -12,6 +14,7 @@ use rackem_console::exit::{Exit, Outcome};
 const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
+const STEPS: &str = "%.15i %.8j %.9P %.8u %.9M %N";
 /// How long a finished job can be seen with `--states`, as by Slurm's MinJobAge.
 const LINGER: i64 = 300;
 
@@ -28,7 +31,7 @@ static FIELDS: &[Field<Entry>] = &[
     Field('T', "State", "STATE", |row| row.state.into()),
     Field('r', "Reason", "REASON", |row| row.reason().into()),
     Field('R', "ReasonList", "NODELIST(REASON)", |row| match row.state {
-        "PENDING" | "FAILED" | "TIMEOUT" => format!("({})", row.reason()),
+        "PENDING" | "FAILED" | "TIMEOUT" | "OUT_OF_MEMORY" => format!("({})", row.reason()),
         _ => row.nodes.clone(),
     }),
     Field('N', "NodeList", "NODELIST", |row| row.nodes.clone()),
@@ -59,25 +62,42 @@ static FIELDS: &[Field<Entry>] = &[
     Field(' ', "StdErr", "STDERR", |row| row.file(true)),
     Field(' ', "RestartCnt", "RESTART_COUNT", |row| row.job.restarts.to_string()),
     Field(' ', "Requeue", "REQUEUE", |row| u8::from(!row.spec.no_requeue).to_string()),
-    Field(' ', "exit_code", "EXIT_CODE", Entry::exit_code),
+    Field(' ', "exit_code", "EXIT_CODE", |row| row.exit_code().to_string()),
     Field('f', "Feature", "FEATURES", |row| or_null(&row.spec.constraint)),
     Field(' ', "SegmentSize", "SEGMENT_SIZE", |row| row.spec.segment().to_string()),
     Field(' ', "Cluster", "CLUSTER", |_| rackem_client::slurm::CLUSTER_NAME.into()),
+    Field('v', "Reservation", "RESERVATION", |row| or_null(&row.spec.reservation)),
     // No job has any of these, and Slurm says so in this way.
     Field('q', "QOS", "QOS", |_| or_null("")),
-    Field('v', "Reservation", "RESERVATION", |_| or_null("")),
     Field('W', "Licenses", "LICENSES", |_| or_null("")),
+];
+
+static STEP_FIELDS: &[Field<Step>] = &[
+    Field('i', "StepID", "STEPID", Step::id),
+    Field('j', "StepName Name", "NAME", |step| step.name.clone()),
+    Field('u', "UserName", "USER", |step| step.user.clone()),
+    Field('P', "Partition", "PARTITION", |step| step.partition.clone()),
+    Field('N', "Nodes", "NODELIST", |step| step.nodes.clone()),
+    Field('A', "NumTasks", "TASKS", |step| step.tasks.to_string()),
+    Field('S', "StartTime", "START_TIME", |step| date(step.start, "N/A")),
+    Field('M', "TimeUsed", "TIME", |step| short_clock(Some(step.elapsed()))),
+    Field(' ', "JobID", "JOBID", |step| step.job_id.to_string()),
+    Field(' ', "NumCPUs", "CPUS", |step| step.cpus.to_string()),
+    Field(' ', "StepState", "STATE", |step| step.state.into()),
 ];
 
 pub async fn run(mut options: Options) -> Outcome {
     let is_shaped = options.has("long start");
     options.add_variables("SQUEUE_", "ACCOUNT NAMES=name PARTITION STATES USERS SORT ARRAY")?;
-    options.add_variables("SQUEUE_", if is_shaped { "" } else { "FORMAT FORMAT2=Format" })?;
     // `-j 7` leaves the id as a word of its own.
-    let ids = if options.has("jobs") { std::mem::take(&mut options.words) } else { Vec::new() };
-    let ids = options.all("jobs").into_iter().map(|given| given.value.clone()).chain(ids);
-    let ids = selection::references(&Vec::from_iter(ids).join(","))?;
+    let words = if options.has("jobs steps") { std::mem::take(&mut options.words) } else { Vec::new() };
+    let ids = [options.list("jobs steps"), words].concat();
     options.expect_no_words()?;
+    if options.has("steps") {
+        return steps(&options, &Named::read(&ids)?).await;
+    }
+    options.add_variables("SQUEUE_", if is_shaped { "" } else { "FORMAT FORMAT2=Format" })?;
+    let ids = selection::references(&ids.join(","))?;
 
     let is_start = options.has("start");
     let usual = if is_start {
@@ -96,22 +116,50 @@ pub async fn run(mut options: Options) -> Outcome {
     }
     let since = selection.states.iter().any(|state| !UNFINISHED.contains(state)).then_some(LINGER);
 
-    format::print(&options, async || {
-        let (mut listing, mut folder) = (Listing::new(&format, &order), Folder::default());
+    let each_page = async |add: &mut dyn FnMut(&[Entry]) -> Outcome| {
+        let mut folder = Folder::default();
         let mut add = |mut rows: Vec<Entry>| {
             estimate(&mut rows);
-            listing.add(&rows);
+            add(&rows)
         };
         let take = async |mut rows: Vec<Entry>| {
             if ids.len() == 1 && rows.is_empty() {
                 return Err(Exit::bad_input(format!("Invalid job id specified: there is no job {}", ids[0])));
             }
             rows.retain(|row| selection.admits(row));
-            add(if options.has("array") { rows } else { folder.add(rows) });
-            Ok(())
+            add(if options.has("array") { rows } else { folder.add(rows) })
         };
         selection.each_page(&client, &ids, since.map(|seconds| times::now() - seconds), take).await?;
-        add(folder.finish());
+        add(folder.finish())
+    };
+    if options.has("json") {
+        let mut document = Document::new("jobs");
+        each_page(&mut |rows| Ok(document.print(rows.iter().map(json::job))?)).await?;
+        return Ok(document.finish([])?);
+    }
+    format::print(&options, async || {
+        let mut listing = Listing::new(&format, &order);
+        let mut add = |rows: &[Entry]| {
+            listing.add(rows);
+            Ok(())
+        };
+        each_page(&mut add).await?;
+        Ok(listing.text(!options.has("noheader")))
+    })
+    .await
+}
+
+async fn steps(options: &Options, named: &Named) -> Outcome {
+    let (format, order) = (Format::choose(options, STEP_FIELDS, STEPS)?, Order::choose(options, STEP_FIELDS, "P,i")?);
+    let client = super::client(None)?;
+    let selection = Selection::read(options, &client).await?;
+    if options.has("json") {
+        let steps = selection.running_steps(&client, named).await?;
+        return Ok(Document::new("steps").finish(steps.iter().map(json::step))?);
+    }
+    format::print(options, async || {
+        let mut listing = Listing::new(&format, &order);
+        listing.add(&selection.running_steps(&client, named).await?);
         Ok(listing.text(!options.has("noheader")))
     })
     .await

@@ -121,18 +121,12 @@ pub fn pattern(text: &str) -> Result<String, rackem_text::Error> {
     rackem_text::pattern::check(&pattern).map(|()| pattern)
 }
 
-/// Whether ranks go round the nodes.
-pub fn is_cyclic(text: &str) -> Result<bool, String> {
-    let lower = text.to_lowercase();
-    let (nodes, rest) = lower.split_at(lower.find([':', ',', '=']).unwrap_or(lower.len()));
-    if !["block", "cyclic", "*", "plane", "arbitrary", "pack", "nopack"].contains(&nodes) {
-        return Err(bad(text, "block or cyclic"));
+pub fn yes_or_no(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "yes" | "y" | "true" | "1" => Ok(true),
+        "no" | "n" | "false" | "0" => Ok(false),
+        _ => Err(bad(text, "yes or no")),
     }
-    if !["block", "cyclic", "*"].contains(&nodes) || !rest.is_empty() {
-        let taken = if nodes == "cyclic" { nodes } else { "block" };
-        warn(format_args!("--distribution={text} is taken as {taken}: only --cpu-bind binds tasks"));
-    }
-    Ok(nodes == "cyclic")
 }
 
 /// The masks of `mask_cpu:` or `map_cpu:`, in hexadecimal, by local rank. `None` is no binding.
@@ -181,7 +175,10 @@ pub fn moment(text: &str, now: &ZonedDateTime) -> Result<i64, String> {
         let local = Date::strptime("%m%d%y", digits + &year).ok()?.to_datetime(time.parse().ok()?);
         now.time_zone().to_timestamp(local).ok()
     };
-    let found = rackem_text::moment::parse(text, Tense::Past, now).map(|moment| moment.resolve(now.timestamp()));
+    // Slurm takes a - for the T.
+    let parts = text.trim().rsplit_once('-').filter(|(date, _)| date.len() == 10 && date.parse::<Date>().is_ok());
+    let usual = parts.map_or(text.to_owned(), |(date, time)| format!("{date}T{time}"));
+    let found = rackem_text::moment::parse(&usual, Tense::Past, now).map(|moment| moment.resolve(now.timestamp()));
     found.or_else(|error| american().ok_or(error.0)).map(|at| at.as_second())
 }
 
@@ -253,6 +250,7 @@ mod tests {
             ("09:00", 6),
             ("2030-03-09", 39),
             ("2030-03-10T14:00", 1),
+            ("2030-03-10-14:00:00", 1),
             ("03/09", 39),
             ("0309", 39),
             ("03/10/30-13:00", 2),

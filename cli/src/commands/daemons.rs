@@ -14,6 +14,7 @@ use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_p
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
+use rackem_console::attend::shepherd;
 use rackem_console::exit::{Exit, Outcome};
 use rackem_console::show;
 
@@ -177,10 +178,17 @@ fn probe(folder: &Path, flags: Flags) -> Outcome {
     worst.map_or(Ok(()), |worst| Err(anyhow::anyhow!(worst).into()))
 }
 
-/// `None` unless a node daemon has started this process as its launcher. What that forks stays small without the parser.
-pub fn launcher() -> Option<Outcome> {
-    let mut words = std::env::args_os().skip(1);
-    let (_, folder) = words.next().filter(|word| word == launcher::COMMAND).zip(words.next())?;
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false).init();
-    Some(launcher::serve(rackem_stand_ins::hosts::before_task(folder.as_ref())).map_err(Into::into))
+/// `None` unless rackem has started this process for its own ends. What a launcher forks stays small without the parser.
+pub fn internal() -> Option<Outcome> {
+    let words = Vec::from_iter(std::env::args_os().skip(1));
+    let (command, arguments) = words.split_first()?;
+    Some(match (command.to_str()?, arguments) {
+        (launcher::COMMAND, [folder]) => {
+            tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false).init();
+            launcher::serve(rackem_stand_ins::hosts::before_task(folder.as_ref())).map_err(Into::into)
+        }
+        (rackem_supervisor::mpi::COMMAND, []) => rackem_mpi::serve().map_err(Into::into),
+        (shepherd::COMMAND, arguments) => shepherd::kill(arguments),
+        _ => return None,
+    })
 }

@@ -18,6 +18,7 @@ fn prepend_settings(cluster: &Cluster, node: &str, lines: &str) {
 /// r1t01 states nothing, r1t02 goes by its settings, and r1t03 by both settings and flags.
 fn mixed_site() -> Site {
     let mut site = Site::install(3, "", "");
+    prepend_settings(&site, "r1t01", "gpu_type = ''");
     prepend_settings(&site, "r1t02", "features = ['ib']\ngpu_type = 'NVIDIA B200'");
     prepend_settings(&site, "r1t03", "features = ['nvme']\ngpu_type = 'other'");
     CONTROLLERS.into_iter().chain(["r1t01", "r1t02"]).for_each(|name| site.up(name));
@@ -97,12 +98,12 @@ fn slurms_commands_ask_for_them_and_show_them() {
 }
 
 #[test]
-fn slurms_commands_ignore_them_where_no_node_states_any() {
+fn slurms_commands_refuse_what_no_node_has() {
     let cluster = slurm::start("--trays 1");
-    let ran = sh(&cluster, "srun -C '[a*2&b]' --gres=gpu:h100:1,gpu:a100:1 true");
-    ran.fails(0, "--constraint is ignored");
-    ran.fails(0, "the GPU type h100 is ignored");
-    Ran::of(&mut cluster.script("submit -C a", "true")).fails(1, "the nodes' features: none");
+    sh(&cluster, "srun -C a true").fails(1, "the nodes' features: none");
+    sh(&cluster, "srun --gres=gpu:h100:1 true").fails(1, "the nodes' GPU types: nvidia_gb200");
+    sh(&cluster, "srun -p batch true").fails(1, "invalid partition specified; there are default");
+    sh(&cluster, "srun -p default --gres=gpu:gb200:1 true").ok();
 }
 
 #[test]

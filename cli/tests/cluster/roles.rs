@@ -46,6 +46,9 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
     let start = StepStart { job_id, key: "key".into(), spec: Some(step), ..Default::default() };
     let shares = vec![NewShare { account: "lab/a".into(), share: "2".into() }];
     let scheduler = [
+        ("CheckJob", PEOPLE, with(CheckJobRequest { spec: Some(spec.clone()) })),
+        ("GetScript", OWNERS, with(GetScriptRequest { job_id })),
+        ("ListSteps", READERS, with(ListStepsRequest { job_id })),
         ("Submit", PEOPLE, with(SubmitRequest { spec: Some(spec), held: true, ..Default::default() })),
         (
             "ControlJob",

@@ -32,16 +32,16 @@ pub fn sh(cluster: &Cluster, script: &str) -> Ran {
 }
 
 #[track_caller]
-fn prints(cluster: &Cluster, script: &str, expected: &str) {
+pub fn prints(cluster: &Cluster, script: &str, expected: &str) {
     assert_eq!(sh(cluster, script).ok().trim_end(), expected, "{script}");
 }
 
 #[track_caller]
-fn sbatch(cluster: &Cluster, arguments: &str) -> u64 {
+pub fn sbatch(cluster: &Cluster, arguments: &str) -> u64 {
     sh(cluster, &format!("sbatch --parsable {arguments}")).ok().trim().parse().unwrap()
 }
 
-fn sorted(text: &str) -> Vec<&str> {
+pub fn sorted(text: &str) -> Vec<&str> {
     let mut lines = Vec::from_iter(text.lines());
     lines.sort_unstable();
     lines
@@ -70,7 +70,7 @@ fn what_needs_no_cluster() {
         ("SBATCH_SEGMENT_SIZE=x sbatch --wrap true", "SBATCH_SEGMENT_SIZE: --segment: \"x\" is not"),
         ("sbatch missing.sh", "Unable to open file missing.sh"),
         ("echo ls | sbatch", "must begin with #!"),
-        ("sbatch --test-only bad.sh", "--test-only is not supported"),
+        ("sbatch --deadline=noon bad.sh", "--deadline is not supported"),
         ("srun -N1", "srun: error: No command given"),
         ("squeue -o %y", "there is no field %y"),
         ("sacct -o Frob", "Invalid field requested"),
@@ -103,11 +103,11 @@ fn a_batch_script_runs_once_and_starts_steps() {
     let (out, err) = (cluster.read("env-1.out"), cluster.read("env-1.err"));
     let ranks = "0: r1t01 0 0 2\n1: r1t01 0 1 2\n2: r1t02 1 0 2\n3: r1t02 1 1 2\n";
     assert_eq!(out, format!("a b env r1t01 4 2(x2) 6 1\n{ranks}step 3\n"), "{err}");
-    assert!(err.contains("--mpi=pmix: there is no PMI server") && err.contains("--partition has no effect"), "{err}");
+    assert!(!err.contains("--mpi") && err.contains("--partition has no effect"), "{err}");
     assert_eq!(cluster.read("task-3.out") + &cluster.read("one.out"), "3\nr1t02\n");
     prints(
         &cluster,
-        "sacct -j1 -nPo jobname,account,comment,timelimit,state,exitcode",
+        "sacct -Xj1 -nPo jobname,account,comment,timelimit,state,exitcode",
         "env|flag|script|00:01:00|FAILED|7:0",
     );
 
@@ -208,7 +208,7 @@ fn the_queue_is_listed_and_controlled() {
     assert!(sh(&cluster, "squeue --start -hj2 -o '%S %Y'").ok().ends_with(" r1t[01-02]\n"));
     sh(&cluster, "squeue -j 99").fails(1, "Invalid job id specified");
     says(
-        "sacct -o JobID,State,NodeList --parsable2 -j 1 -j 5 -j 99",
+        "sacct -X -o JobID,State,NodeList --parsable2 -j 1 -j 5 -j 99",
         "JobID|State|NodeList\n1|RUNNING|r1t01\n5_[0,2,4-5%2]|PENDING|None assigned\n5_1|CANCELLED|None assigned\n5_3|CANCELLED|None assigned",
     );
     says("sacct -s CA -o jobid%-4,state%6", "JobI  State \n---- ------ \n5_1  CANCE+ \n5_3  CANCE+");
@@ -282,7 +282,7 @@ fn a_warned_job_saves_and_requeues_itself() {
             assert!((1..=53).contains(&left), "the warning came {left} s before the limit");
         }
         assert_eq!(cluster.read(&format!("requeued-{id}")), "0\n");
-        prints(&cluster, &format!("sacct -DnP -j {id} -o state"), "REQUEUED\nCOMPLETED");
+        prints(&cluster, &format!("sacct -DXnP -j {id} -o state"), "REQUEUED\nCOMPLETED");
     }
 }
 
@@ -379,8 +379,7 @@ fn a_jobs_request_shapes_its_steps() {
     );
     assert!(output("-n2", &farm).contains("are taken (steps 0, 1)"));
 
-    sh(&cluster, "sbatch -QW -o missing/out --wrap true")
-        .fails(1, "did not start: rank 0 on r1t02: cannot open the output file");
+    sh(&cluster, "sbatch -QW -o job.sh/out --wrap true").fails(1, "did not start: rank 0 on r1t02: cannot ");
     let array =
         sbatch(&cluster, "-a 0-1%1 --wrap '[ $SLURM_ARRAY_TASK_ID = 1 ] || { scancel $SLURM_JOB_ID; sleep 600; }'");
     cluster.reach(array, "cancelled");

@@ -1,5 +1,7 @@
 //! Launchers that were written for Slurm, unmodified.
 
+use serde_json::json;
+
 use crate::harness::*;
 use crate::slurm::{command, start};
 
@@ -38,4 +40,52 @@ fn torchrun_finds_its_master_with_scontrol() {
     let script = "sbatch --wait \"$EXAMPLES/slurm/torchrun.sbatch\" \"$EXAMPLES/torchrun/allreduce.py\"";
     let printed = run(script, "allreduce-1.out");
     assert!(printed.contains("the master is r1t01\n") && printed.contains("the sum over 4 ranks is 10\n"), "{printed}");
+}
+
+/// What the script prints, on a cluster that has the budget `ml`.
+#[track_caller]
+fn run_with_an_account(fixture: &str, script: &str) -> (Cluster, String) {
+    let mut cluster = Cluster::unstarted("");
+    cluster.write("config.toml", "[budgets.ml]");
+    cluster.launch("--trays 1", &[]);
+    cluster.rackem("slurm install bin").ok();
+    let mut shell = command(&cluster, &format!("PATH=$(dirname \"$(command -v snakemake)\"):$PATH; {script}"));
+    shell.env("FIXTURE", format!("{}/tests/cluster/fixtures/slurm/{fixture}", env!("CARGO_MANIFEST_DIR")));
+    let printed = Ran::of(shell.env("HOME", cluster.path(""))).ok();
+    (cluster, printed)
+}
+
+/// Each has completed, or been cancelled by its tool, with no GPU.
+#[track_caller]
+fn ran_small_jobs(cluster: &Cluster, count: usize) {
+    let jobs = cluster.json("jobs --all");
+    let facts = jobs.as_array().unwrap().iter().map(|job| json!([job["account"], job["nodes"][0]["gpus"]]));
+    assert_eq!(Vec::from_iter(facts), vec![json!(["ml", []]); count]);
+}
+
+#[test]
+#[ignore = "needs snakemake on PATH, and its plugin for Slurm"]
+fn snakemake_finishes_a_workflow() {
+    let script = "timeout 240 snakemake -s \"$FIXTURE\" --executor slurm --jobs 2 --slurm-init-seconds-before-status-checks 1 \
+        --seconds-between-status-checks 1 --default-resources slurm_account=ml runtime=5 mem_mb=1000 >&2; cat both";
+    let (cluster, printed) = run_with_an_account("Snakefile", script);
+    assert_eq!(printed, "a on r1t01\nb on r1t01\n");
+    ran_small_jobs(&cluster, 2);
+}
+
+#[test]
+#[ignore = "needs snakemake on PATH, and dask-jobqueue beside it"]
+fn dask_computes_on_workers_that_it_submits() {
+    let (cluster, printed) = run_with_an_account("squares.py", "timeout 240 python \"$FIXTURE\"");
+    assert_eq!(printed, "285 from 2 workers\n");
+    ran_small_jobs(&cluster, 2);
+}
+
+#[test]
+#[ignore = "needs snakemake on PATH, and torchx beside it"]
+fn torchx_lists_jobs() {
+    let script = "sbatch -QW --wrap true; sbatch -QH --wrap true; torchx list -s slurm";
+    let (_cluster, printed) = run_with_an_account("", script);
+    let rows = printed.lines().skip(2).map(|line| Vec::from_iter(line.split_whitespace()).join(" "));
+    assert_eq!(Vec::from_iter(rows), ["slurm://torchx/1 SUCCEEDED", "slurm://torchx/2 PENDING"], "{printed}");
 }

@@ -63,6 +63,8 @@ pub struct Progress {
     /// What it was launched with, unless the node has no record of that.
     pub share: Option<Share>,
     pub activity: Activity,
+    /// With `gone`, from the first node, to be stored as it is.
+    pub steps: Option<Arc<[u8]>>,
 }
 
 /// Signs of a stall. The node does the timing.

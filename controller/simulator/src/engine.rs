@@ -232,7 +232,7 @@ impl<'a> Engine<'a> {
             .iter()
             .map(|member| Freed { node: member.node.clone(), acted_on: u64::MAX, succeeded: false })
             .collect();
-        self.tell([Command::Release(Release { attempt: id, nodes, failure: None, exit_code: None })]);
+        self.tell([Command::Release(Release { attempt: id, nodes, failure: None, exit_code: None, steps: None })]);
         let job = &mut self.record.jobs[place(id.job)];
         let Some(run) = job.runs.last_mut() else { return };
         run.end = self.now;

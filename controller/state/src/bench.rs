@@ -60,6 +60,8 @@ pub fn spec(shape: Shape) -> JobSpec {
         stall_timeout: None,
         begin: None,
         comment: String::new(),
+        reservation: None,
+        kill_on_invalid_dep: false,
     }
 }
 
@@ -108,6 +110,7 @@ pub fn found() -> Found {
 
 pub fn submission(spec: JobSpec) -> Submit {
     Submit {
+        task_dependencies: Vec::new(),
         spec: Arc::new(spec),
         environment: Arc::from([]),
         held: false,

@@ -130,6 +130,7 @@ pub struct Book {
     pub duration: Span,
     pub account: Option<String>,
     pub reason: String,
+    pub name: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -146,6 +147,8 @@ pub struct Submit {
     /// Makes a job for each index.
     pub array: Option<Array>,
     pub dependency: NewDependency,
+    /// For `aftercorr`: one for each of the array's tasks, in place of `dependency`.
+    pub task_dependencies: Vec<NewDependency>,
 }
 
 /// A dependency, less what its writer found decided. Only the writer can look in the history.
@@ -331,6 +334,8 @@ pub struct Release {
     pub failure: Option<Failure>,
     /// The first nonzero status among them, whatever its cause.
     pub exit_code: Option<u32>,
+    /// See [`crate::Attempt::steps`].
+    pub steps: Option<Arc<[u8]>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

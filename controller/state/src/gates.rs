@@ -190,7 +190,8 @@ impl fmt::Display for Dependency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let left = self.open.iter().copied().chain(self.hopeless().map(|unmet| unmet.prerequisite));
         let jobs = left.map(|one| (one.after, one.name())).collect();
-        rackem_text::dependency::Dependency { jobs, singleton: self.singleton, any: self.any }.fmt(f)
+        rackem_text::dependency::Dependency { jobs, singleton: self.singleton, any: self.any, ..Default::default() }
+            .fmt(f)
     }
 }
 

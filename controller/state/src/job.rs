@@ -21,7 +21,9 @@ use crate::{
 
 /// Who holds the jobs of a restored cluster. No user's name has a space.
 pub const RESTORE: &str = "the restore";
-/// Who holds a job that brings down its nodes.
+/// Who cancels a job whose dependency can never be met.
+pub const DEPENDENCY: &str = "its dependency";
+/// Who holds a job that brings down its nodes, or whose reservation is over.
 pub const CONTROLLER: &str = "the controller";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -286,6 +288,9 @@ pub struct Attempt {
     /// Until the job has been held for them.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub casualties: Vec<Casualty>,
+    /// The first node's record of the steps, which the state does not read. Only the last attempt keeps it.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub steps: Option<Arc<[u8]>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -379,11 +384,14 @@ pub struct Failure {
     /// What the task wrote last. It is its owner's to read.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub last_lines: String,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub out_of_memory: bool,
 }
 
 impl Failure {
     pub fn of_node(node: &NodeName, message: impl Into<String>) -> Failure {
-        Failure { node: node.clone(), rank: None, exit_code: None, message: message.into(), last_lines: String::new() }
+        let (node, message) = (node.clone(), message.into());
+        Failure { node, rank: None, exit_code: None, message, last_lines: String::new(), out_of_memory: false }
     }
 }
 

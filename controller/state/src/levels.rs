@@ -4,7 +4,7 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::{Action, JobAction};
+use crate::command::{Action, JobAction, Release, Stop, Submit};
 use crate::{Command, Config, Refusal, RefusalKind, State};
 
 /// The highest level that this release knows.
@@ -12,17 +12,35 @@ pub const FEATURE_LEVEL: u32 = 3;
 /// The lowest that a cluster can run at. A stored log of level 1 replays, and the first leader raises its level.
 pub const LOWEST_FEATURE_LEVEL: u32 = 2;
 
+impl Submit {
+    /// What in it came with level 3.
+    fn novelty(&self) -> Option<&'static str> {
+        let (spec, shape) = (&self.spec, &self.spec.shape);
+        let parts = [
+            (shape.constraint.is_some(), "--constraint"),
+            (shape.gpu_type.is_some(), "--gpu-type"),
+            (shape.ask.all_cpus || shape.ask.all_memory, "all of a node's CPUs or memory"),
+            (spec.reservation.is_some(), "--reservation"),
+            (spec.kill_on_invalid_dep, "--kill-on-invalid-dep"),
+            (spec.first_step.container.as_ref().is_some_and(|one| !one.save.is_empty()), "--container-save"),
+            (!self.task_dependencies.is_empty(), "aftercorr"),
+        ];
+        parts.into_iter().find_map(|(is_there, what)| is_there.then_some(what))
+    }
+}
+
 impl Command {
     /// What in it is newer than the lowest level, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
         let of_config = |config: &Config| {
-            config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some(("renamed_from", 3))
+            let renames = config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some(("renamed_from", 3));
+            renames.or(config.partitions.iter().any(|one| one.whole_nodes).then_some(("whole_nodes", 3)))
         };
         match self {
             Command::Found(found) => of_config(&found.config),
             Command::Call(call) => match &call.action {
-                Action::Submit(submit) if submit.spec.shape.constraint.is_some() => Some(("--constraint", 3)),
-                Action::Submit(submit) if submit.spec.shape.gpu_type.is_some() => Some(("--gpu-type", 3)),
+                Action::Submit(submit) => submit.novelty().map(|what| (what, 3)),
+                Action::Book(book) if book.name.is_some() => Some(("a reservation's name", 3)),
                 Action::ControlJob(control) | Action::ControlArray(control)
                     if control.action == JobAction::RequeueHeld =>
                 {
@@ -30,8 +48,7 @@ impl Command {
                 }
                 Action::Configure(config) => of_config(config),
                 Action::BindToken(_) => Some(("a join token for one controller", 3)),
-                Action::Submit(_)
-                | Action::ControlJob(_)
+                Action::ControlJob(_)
                 | Action::ControlArray(_)
                 | Action::ControlNodes(_)
                 | Action::Update(_)
@@ -48,6 +65,13 @@ impl Command {
                 | Action::Unbook(_) => None,
             },
             Command::Adopt(adopt) if adopt.attempts.iter().any(|one| one.frozen) => Some(("a permit", 3)),
+            Command::Release(release) if release.steps.is_some() => Some(("a record of steps", 3)),
+            Command::Stop(Stop { failure: Some(failure), .. })
+            | Command::Release(Release { failure: Some(failure), .. })
+                if failure.out_of_memory =>
+            {
+                Some(("a failure's kind", 3))
+            }
             Command::Appoint(_) | Command::Retire(_) | Command::Exempt(_) | Command::Fence(_) => Some(("a witness", 3)),
             Command::Divert(_)
             | Command::BackOff(_)

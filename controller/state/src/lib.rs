@@ -63,7 +63,8 @@ pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use holdings::Holding;
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, Time};
 pub use job::{
-    Attempt, CONTROLLER, Ended, Failure, Job, JobState, Member, Outcome, QueuePlace, RESTORE, Stall, Stopped,
+    Attempt, CONTROLLER, DEPENDENCY, Ended, Failure, Job, JobState, Member, Outcome, QueuePlace, RESTORE, Stall,
+    Stopped,
 };
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};

@@ -72,6 +72,11 @@ pub struct Ask {
     pub cpus: Option<u32>,
     pub memory: Option<u64>,
     pub bandwidth: Option<u64>,
+    /// All that the node has. `cpus` is then the least that will do.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub all_cpus: bool,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub all_memory: bool,
 }
 
 /// An [`Ask`] worked out for one node.
@@ -125,8 +130,10 @@ impl Ask {
     /// gets one CPU by default, and the rest in proportion to its CPUs.
     pub fn on(&self, total: &Resources) -> Need {
         let gpus = self.gpus.unwrap_or(total.gpus.count());
+        let cpus = self.cpus.max(self.all_cpus.then_some(total.cpus));
+        let memory = self.memory.max(self.all_memory.then_some(total.memory));
         let (part, whole) = match gpus {
-            0 => (self.cpus.unwrap_or(if self.gpus.is_some() { 1 } else { total.cpus }), total.cpus),
+            0 => (cpus.unwrap_or(if self.gpus.is_some() { 1 } else { total.cpus }), total.cpus),
             _ => (gpus, total.gpus.count()),
         };
         let share = |amount: u64| match part >= whole && whole > 0 {
@@ -135,8 +142,8 @@ impl Ask {
         };
         Need {
             gpus,
-            cpus: self.cpus.unwrap_or((share(total.cpus.into()) as u32).max(1)),
-            memory: self.memory.unwrap_or(share(total.memory)),
+            cpus: cpus.unwrap_or((share(total.cpus.into()) as u32).max(1)),
+            memory: memory.unwrap_or(share(total.memory)),
             bandwidth: self.bandwidth.unwrap_or(share(total.bandwidth)),
         }
     }
@@ -153,6 +160,9 @@ mod tests {
         assert_eq!(Ask::default().on(&tray), need(4, 144, 1440, 720));
         assert_eq!(Ask { gpus: Some(1), memory: Some(9), ..Ask::default() }.on(&tray), need(1, 36, 9, 180));
         assert_eq!(Ask { gpus: Some(0), ..Ask::default() }.on(&tray), need(0, 1, 10, 5));
+        let all = Ask { gpus: Some(0), cpus: Some(8), all_cpus: true, ..Ask::default() };
+        assert_eq!(all.on(&tray), need(0, 144, 1440, 720));
+        assert_eq!(Ask { gpus: Some(1), all_memory: true, ..Ask::default() }.on(&tray), need(1, 36, 1440, 180));
         assert_eq!(Ask::default().on(&Resources { gpus: GpuSet(0), ..tray }), need(0, 144, 1440, 720));
     }
 

@@ -45,6 +45,12 @@ pub struct JobSpec {
     pub begin: Option<Time>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub comment: String,
+    /// The [`crate::Booking::label`] of the one that it is kept to.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub reservation: Option<String>,
+    /// It is cancelled once its dependency can never be met.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub kill_on_invalid_dep: bool,
 }
 
 /// A signal to every task, this long before a time limit or a preemption stops it.

@@ -57,6 +57,8 @@ pub struct Container {
     pub remap_root: bool,
     pub read_only: bool,
     pub keep_variables: Vec<String>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub save: String,
 }
 
 impl Container {
@@ -65,6 +67,7 @@ impl Container {
         use rackem_text::container::{image, mount, name};
         within("--container-image", self.image.len(), limits::PATH_BYTES)?;
         within("--container-workdir", self.workdir.len(), limits::PATH_BYTES)?;
+        within("--container-save", self.save.len(), limits::PATH_BYTES)?;
         let lists = [
             ("--container-mounts", &self.mounts, limits::CONTAINER_MOUNTS, limits::PATH_BYTES),
             ("--container-env", &self.keep_variables, limits::CONTAINER_VARIABLES, limits::NAME_BYTES),
@@ -92,8 +95,15 @@ impl Container {
 impl Step {
     /// Its parts of no fixed size.
     pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
+        fn saved(container: &Container) -> Option<&String> {
+            Some(&container.save).filter(|path| !path.is_empty())
+        }
         let container = self.container.iter().flat_map(|one| {
-            [&one.image, &one.workdir, &one.name].into_iter().chain(&one.mounts).chain(&one.keep_variables)
+            [&one.image, &one.workdir, &one.name]
+                .into_iter()
+                .chain(saved(one))
+                .chain(&one.mounts)
+                .chain(&one.keep_variables)
         });
         let files = self.output.iter().chain(&self.error);
         self.command.iter().chain([&self.working_dir]).chain(files).chain(container).map(String::as_str)

@@ -15,7 +15,9 @@ const SHORT_SEARCH: usize = 1_000;
 impl Submit {
     /// About what it takes in the log.
     pub fn bytes(&self) -> u64 {
-        self.spec.bytes() + self.environment.len() as u64
+        let of_tasks = self.task_dependencies.iter().filter_map(|new| new.dependency.as_ref());
+        let conditions: usize = of_tasks.map(|dependency| dependency.open.len()).sum();
+        self.spec.bytes() + self.environment.len() as u64 + conditions as u64 * crate::limits::CONDITION_BYTES
     }
 }
 

@@ -85,6 +85,7 @@ fn operators_commands() -> Vec<Command> {
         duration: Span::days(1),
         account: Some("nlp".into()),
         reason: "a run".into(),
+        name: None,
     };
     let mut actions = vec![
         nodes(NodeAction::DrainNow),

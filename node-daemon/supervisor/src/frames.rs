@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use prost::Message;
 use rustix::net::{
@@ -55,14 +55,14 @@ pub fn take_stdin() -> io::Result<OwnedFd> {
 }
 
 /// Sends one byte, which carries the file if there is one.
-pub fn send_file(socket: impl AsFd, file: Option<OwnedFd>) -> io::Result<()> {
-    let files = Vec::from_iter(file.iter().map(AsFd::as_fd));
+pub fn send_file(socket: impl AsFd, file: Option<BorrowedFd>) -> io::Result<()> {
+    let files = Vec::from_iter(file);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(&files));
     }
-    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! What a launch runs on a node. It links no network code, and executes nothing but the user's program.
+//! What a launch runs on a node. It links no network code, and a launch executes nothing but the user's program.
 //!
 //! - A daemon starts one [`launcher`], which forks a supervisor for each attempt, and a helper for each run of a hook.
 //! - A supervisor builds the sandbox, forks the tasks, and waits for them. It outlives the daemon.
@@ -16,8 +16,10 @@ mod forker;
 pub mod frames;
 pub mod gang;
 pub mod heartbeat;
+mod helpers;
 mod id;
 pub mod launcher;
+pub mod mpi;
 pub mod output;
 pub mod permit;
 pub mod processes;

@@ -82,6 +82,15 @@ pub fn living_children(parents: &[i32]) -> Vec<i32> {
     all().filter(|pid| stat(*pid).is_some_and(|stat| !stat.zombie && parents.contains(&stat.parent))).collect()
 }
 
+/// The living processes of this leader's group, without the leader.
+pub fn rest_of_group(leader: i32) -> Vec<i32> {
+    all().filter(|pid| *pid != leader && stat(*pid).is_some_and(|stat| !stat.zombie && stat.group == leader)).collect()
+}
+
+pub fn is_named(pid: i32, name: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|own| own.trim_end() == name)
+}
+
 pub fn group_lives(group: Pid) -> bool {
     all().any(|pid| stat(pid).is_some_and(|stat| !stat.zombie && stat.group == group.as_raw_pid()))
 }

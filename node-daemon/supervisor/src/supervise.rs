@@ -20,7 +20,7 @@ use crate::folder::AttemptFolder;
 use crate::forker::set_name;
 use crate::frames;
 use crate::launcher::BeforeTask;
-use crate::{steps, task};
+use crate::{mpi, steps, task};
 
 /// While running, to notice a helper process killed for memory.
 pub const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,6 +36,11 @@ pub enum Event {
     Call(Box<pb::to_supervisor::Message>, steps::Line),
     /// A later message of the call that opened this step.
     Steer(u32, Box<pb::to_supervisor::Message>),
+    /// These three are of a step, or with `None` of the attempt's own tasks.
+    MpiCalled(Option<u32>, mpi::Sockets),
+    MpiAborted(Option<u32>, pb::MpiAbort),
+    HelperFailed(Option<u32>, pb::Failure),
+    HubCalled,
 }
 
 /// The body of the supervisor process, whose standard input is the socket that it listens on.

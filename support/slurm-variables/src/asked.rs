@@ -6,6 +6,14 @@ use crate::{run_lengths, text, variables};
 
 /// Holds the masks of `--cpu-bind`, which the task's node reads too.
 pub const CPU_BIND_LIST: &str = "SLURM_CPU_BIND_LIST";
+pub const PLANE_SIZE: &str = "SLURM_DIST_PLANESIZE";
+pub const ARBITRARY_NODELIST: &str = "SLURM_ARBITRARY_NODELIST";
+
+/// For a job. They make the `mpirun` of Open MPI, MPICH and Intel MPI start its daemons with `srun --external-launcher`.
+pub fn launcher_defaults() -> Vec<Variable> {
+    let takes_flags = "OMPI_MCA_plm_slurm_args PRTE_MCA_plm_slurm_args HYDRA_LAUNCHER_EXTRA_ARGS I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS";
+    variables([(takes_flags, text("--external-launcher")), ("HYDRA_BOOTSTRAP I_MPI_HYDRA_BOOTSTRAP", text("slurm"))])
+}
 
 /// What is `None`, empty or false gives no variable.
 #[derive(Debug, Default)]
@@ -20,9 +28,14 @@ pub struct Asked {
     pub gpus: Option<u32>,
     pub gpus_per_node: Option<u32>,
     pub gpus_per_task: Option<u32>,
-    pub shares_gpus: bool,
+    /// As `--gpu-bind` was written.
+    pub gpu_bind: Option<String>,
     pub memory: Option<Memory>,
-    pub is_cyclic: Option<bool>,
+    pub distribution: Option<Distribution>,
+    /// A hostlist with a node for each of a job's tasks.
+    pub arbitrary_nodelist: Option<String>,
+    /// Of a step's caller.
+    pub umask: Option<u32>,
     pub cpu_masks: Option<String>,
     pub segment: Option<String>,
     pub exclusive: Option<Exclusive>,
@@ -33,6 +46,17 @@ pub struct Asked {
     pub truncates: Option<bool>,
     pub submit_dir: Option<String>,
     pub submit_host: Option<String>,
+}
+
+/// How ranks are dealt to nodes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Distribution {
+    Block,
+    Cyclic,
+    /// So many to each node in turn.
+    Plane(u32),
+    /// Each rank's node.
+    Arbitrary(Vec<String>),
 }
 
 /// In bytes.
@@ -63,6 +87,15 @@ impl Asked {
             Memory::PerCpu(bytes) => ("SLURM_MEM_PER_CPU", text(bytes >> 20)),
             Memory::PerGpu(bytes) => ("SLURM_MEM_PER_GPU", text(bytes >> 20)),
         });
+        let (distribution, plane) = match self.distribution {
+            None => (None, None),
+            Some(Distribution::Block) => (text("block"), None),
+            Some(Distribution::Cyclic) => (text("cyclic"), None),
+            Some(Distribution::Plane(size)) => (text("plane"), text(size)),
+            Some(Distribution::Arbitrary(_)) => (text("arbitrary"), None),
+        };
+        let per_task = [("cpu", self.cpus_per_task), ("gres/gpu", self.gpus_per_task)];
+        let per_task = Vec::from_iter(per_task.iter().filter_map(|(name, each)| Some(format!("{name}={}", (*each)?))));
         let entries = [
             ("SLURM_NTASKS SLURM_NPROCS", self.tasks.and_then(text)),
             ("SLURM_NTASKS_PER_NODE", self.tasks_per_node.and_then(text)),
@@ -73,8 +106,12 @@ impl Asked {
             ("SLURM_GPUS", self.gpus.and_then(text)),
             ("SLURM_GPUS_PER_NODE", self.gpus_per_node.and_then(text)),
             ("SLURM_GPUS_PER_TASK", self.gpus_per_task.and_then(text)),
-            ("SLURM_GPU_BIND", self.shares_gpus.then(|| "none".into())),
-            ("SLURM_DISTRIBUTION", self.is_cyclic.map(|is_cyclic| if is_cyclic { "cyclic" } else { "block" }.into())),
+            ("SLURM_GPU_BIND", self.gpu_bind),
+            ("SLURM_TRES_PER_TASK", (!per_task.is_empty()).then(|| per_task.join(","))),
+            ("SLURM_DISTRIBUTION", distribution),
+            (PLANE_SIZE, plane),
+            (ARBITRARY_NODELIST, self.arbitrary_nodelist),
+            ("SLURM_UMASK", self.umask.map(|umask| format!("{umask:04o}"))),
             (CPU_BIND_LIST, self.cpu_masks),
             ("SLURM_JOB_SEGMENT_SIZE", self.segment),
             ("SLURM_JOB_EXCLUSIVE", exclusive.and_then(text)),

@@ -29,6 +29,7 @@ pub fn job_variables(job: &Job) -> Vec<Variable> {
         ("SLURM_JOB_CPUS_PER_NODE", Some(run_lengths(job.nodes.iter().map(|node| node.cpus)))),
         ("SLURM_JOB_PARTITION", given(&spec.partition).or(Some(PARTITION.into()))),
         ("SLURM_JOB_ACCOUNT", given(&spec.account)),
+        ("SLURM_JOB_RESERVATION", given(&spec.reservation)),
         ("SLURM_CLUSTER_NAME", Some(CLUSTER_NAME.into())),
         ("SLURM_RESTART_COUNT", (job.restarts > 0).then(|| job.restarts.to_string())),
         ("SLURM_ARRAY_JOB_ID", array.map(|task| task.job_id.to_string())),

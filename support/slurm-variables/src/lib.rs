@@ -10,7 +10,9 @@ mod asked;
 mod job;
 mod node;
 
-pub use asked::{Asked, CPU_BIND_LIST, Exclusive, Memory};
+pub use asked::{
+    ARBITRARY_NODELIST, Asked, CPU_BIND_LIST, Distribution, Exclusive, Memory, PLANE_SIZE, launcher_defaults,
+};
 pub use job::{job_name, job_variables, step_variables, times};
 pub use node::{Node, TASK_PID, Task};
 use rackem_proto::api::Variable;
@@ -34,15 +36,22 @@ pub fn run_lengths(counts: impl IntoIterator<Item = u32>) -> String {
 }
 
 /// Not every task has these, and none must keep those of the task that submitted it.
-pub const OCCASIONAL: [&str; 4] =
-    ["SLURM_STEP_GPUS", "SLURM_RESTART_COUNT", "SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"];
+pub const OCCASIONAL: [&str; 7] = [
+    "SLURM_GPUS_ON_NODE",
+    "SLURM_JOB_GPUS",
+    "SLURM_STEP_GPUS",
+    "GPU_DEVICE_ORDINAL",
+    "SLURM_RESTART_COUNT",
+    "SLURM_JOB_START_TIME",
+    "SLURM_JOB_END_TIME",
+];
 
 /// Whether the variable describes one job, so that another must not inherit it.
 pub fn is_of_a_job(name: &[u8]) -> bool {
-    const STARTS: &str = "SLURMD_ SLURM_ARRAY_ SLURM_CPUS_ SLURM_DISTRIBUTION SLURM_EXPORT_ENV SLURM_GPU SLURM_GTIDS \
+    const STARTS: &str = "SLURMD_ SLURM_ARRAY_ SLURM_CPUS_ SLURM_DIST SLURM_EXPORT_ENV SLURM_GPU SLURM_GTIDS \
         SLURM_JOB SLURM_LOCALID SLURM_MEM_PER_ SLURM_NNODES SLURM_NODE SLURM_NPROCS SLURM_NTASKS SLURM_OPEN_MODE \
         SLURM_OVERCOMMIT SLURM_PROCID SLURM_RESTART_COUNT SLURM_STEP SLURM_SUBMIT_ SLURM_TASK SLURM_TOPOLOGY_ \
-        SLURM_WCKEY SLURM_CPU_BIND_LIST";
+        SLURM_WCKEY SLURM_CPU_BIND_LIST SLURM_ARBITRARY_ SLURM_TRES_ SLURM_UMASK SLURM_LAUNCH_ SLURM_SRUN_";
     STARTS.split(' ').any(|start| name.starts_with(start.as_bytes()))
 }
 
@@ -60,6 +69,7 @@ fn text(value: impl ToString) -> Option<String> {
     Some(value.to_string())
 }
 
+/// `None` if there are none.
 fn commas(numbers: &[u32]) -> Option<String> {
-    Some(numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+    (!numbers.is_empty()).then(|| numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
 }

@@ -12,6 +12,8 @@ const BATCH_STEP: i32 = -5;
 pub struct Node<'a> {
     pub name: &'a str,
     pub block: &'a str,
+    /// That of the job's first node.
+    pub first_address: &'a str,
     /// Among the step's nodes.
     pub place: u32,
     pub ranks: &'a [u32],
@@ -33,9 +35,10 @@ impl Node<'_> {
             ("SLURM_NODEID", text(self.place)),
             ("SLURM_GTIDS", commas(self.ranks)),
             ("SLURM_CPUS_ON_NODE", text(self.cpus)),
-            ("SLURM_GPUS_ON_NODE", text(self.step_gpus.len())),
+            ("SLURM_GPUS_ON_NODE", text(self.step_gpus.len()).filter(|_| !self.step_gpus.is_empty())),
             ("SLURM_JOB_GPUS", commas(&self.job_gpus)),
             ("SLURM_STEP_GPUS", commas(&self.step_gpus).filter(|_| !self.is_script)),
+            ("SLURM_LAUNCH_NODE_IPADDR SLURM_SRUN_COMM_HOST", text(self.first_address).filter(|_| !self.is_script)),
             ("SLURM_JOB_UID", text(self.uid)),
             ("SLURM_JOB_GID", text(self.gid)),
             ("SLURM_TOPOLOGY_ADDR", Some(format!("{}.{}", self.block, self.name))),
@@ -60,7 +63,9 @@ impl Task {
             ("SLURM_PROCID", text(self.rank)),
             ("SLURM_LOCALID", text(self.local_rank)),
             (TASK_PID, text("")),
-            ("CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL", commas(&self.gpus)),
+            ("GPU_DEVICE_ORDINAL", commas(&self.gpus)),
+            // Unset, it would let CUDA take every GPU that it can open.
+            ("CUDA_VISIBLE_DEVICES", commas(&self.gpus).or(text(""))),
         ])
     }
 }

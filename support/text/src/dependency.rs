@@ -9,6 +9,7 @@ use crate::array::JobRef;
 use crate::{Error, excerpt};
 
 pub const MAX_CONDITIONS: usize = 1_000;
+const CORRESPONDING: &str = "aftercorr";
 
 /// What must have become of another job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -37,6 +38,8 @@ impl After {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Dependency {
     pub jobs: Vec<(After, JobRef)>,
+    /// `aftercorr`: the task of each of these arrays that has the job's own index must have completed.
+    pub corresponding: Vec<JobRef>,
     /// The user's earlier jobs of the same name must have finished.
     pub singleton: bool,
     /// One condition is enough.
@@ -45,14 +48,16 @@ pub struct Dependency {
 
 impl Dependency {
     pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty() && !self.singleton
+        self.jobs.is_empty() && self.corresponding.is_empty() && !self.singleton
     }
 
     fn add(&mut self, part: &str) -> Result<(), Error> {
         let fault = |cause: &str| Error(format!("{:?}: {cause}", excerpt(part, 40)));
         let (word, ids) = part.split_once(':').map_or((part, None), |(word, ids)| (word.trim(), Some(ids)));
         let word = word.to_ascii_lowercase();
-        let (after, ids) = match (After::ALL.into_iter().find(|after| after.word() == word), ids) {
+        let is_corresponding = word == CORRESPONDING;
+        let named = After::ALL.into_iter().find(|after| after.word() == word).or(is_corresponding.then_some(After::Ok));
+        let (after, ids) = match (named, ids) {
             (Some(after), Some(ids)) if !ids.trim().is_empty() => (after, ids),
             (Some(_), _) => return Err(fault(&format!("it names no job; write such as {word}:12"))),
             (None, None) if word == "singleton" => {
@@ -61,21 +66,21 @@ impl Dependency {
             }
             // Slurm's oldest form.
             (None, None) if word.parse::<JobRef>().is_ok() => (After::Any, part),
-            (None, _) if word == "aftercorr" => {
-                return Err(fault(
-                    "aftercorr is not supported; use afterok with the array, or with one task, as in 12_3",
-                ));
+            (None, _) => {
+                return Err(fault("write afterok:ID, afternotok:ID, afterany:ID, after:ID, aftercorr:ID or singleton"));
             }
-            (None, _) => return Err(fault("write afterok:ID, afternotok:ID, afterany:ID, after:ID or singleton")),
         };
         for id in ids.split(':') {
             if id.contains('+') {
                 return Err(fault("a delay with + is not supported; --begin sets a time"));
             }
-            if self.jobs.len() == MAX_CONDITIONS {
+            if self.jobs.len() + self.corresponding.len() == MAX_CONDITIONS {
                 return Err(Error(format!("a dependency can name at most {MAX_CONDITIONS} jobs")));
             }
-            self.jobs.push((after, id.parse()?));
+            match is_corresponding {
+                true => self.corresponding.push(id.parse()?),
+                false => self.jobs.push((after, id.parse()?)),
+            }
         }
         Ok(())
     }
@@ -103,6 +108,7 @@ impl fmt::Display for Dependency {
         let runs = self.jobs.chunk_by(|a, b| a.0 == b.0);
         let parts =
             runs.map(|run| run.iter().fold(run[0].0.word().to_owned(), |text, (_, job)| format!("{text}:{job}")));
+        let parts = parts.chain(self.corresponding.iter().map(|array| format!("{CORRESPONDING}:{array}")));
         let parts = Vec::from_iter(parts.chain(self.singleton.then(|| "singleton".into())));
         f.write_str(&parts.join(if self.any { "?" } else { "," }))
     }
@@ -118,6 +124,7 @@ mod tests {
             ("afterok:7:8_2,singleton", "afterok:7:8_2,singleton"),
             (" SINGLETON , AfterNotOk:3, afternotok:4_*", "afternotok:3:4,singleton"),
             ("after:1?afterany:2", "after:1?afterany:2"),
+            ("aftercorr:3:4,after:1", "after:1,aftercorr:3,aftercorr:4"),
             ("12", "afterany:12"),
             ("0", ""),
         ] {
@@ -136,7 +143,7 @@ mod tests {
             ("afterok:1,", "write afterok:ID"),
             ("before:1", "\"before:1\": write afterok:ID"),
             ("singleton:1", "write afterok:ID"),
-            ("aftercorr:1", "aftercorr is not supported"),
+            ("aftercorr", "names no job"),
             ("after:1+5", "a delay with + is not supported"),
             ("after:1,after:2?after:3", "not with both"),
             (&format!("after{}", ":1".repeat(MAX_CONDITIONS + 1)), "at most 1000 jobs"),

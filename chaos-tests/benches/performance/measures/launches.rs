@@ -41,7 +41,7 @@ fn last_rank(printed: &str, ranks: usize, start: f64) -> Option<f64> {
     (times.len() == ranks).then(|| (times.into_iter().fold(start, f64::max) - start) * 1e3)
 }
 
-async fn run_once(mut command: Command, ranks: usize) -> Result<f64> {
+pub async fn run_once(mut command: Command, ranks: usize) -> Result<f64> {
     let start = now();
     let printed = output(&mut command).await?;
     last_rank(&printed, ranks, start).ok_or_else(|| anyhow::anyhow!("not all of {ranks} ranks printed: {printed}"))

@@ -8,6 +8,7 @@ pub mod large;
 pub mod launches;
 pub mod listings;
 mod model;
+pub mod mpi;
 pub mod overload;
 pub mod scale;
 pub mod streams;

@@ -28,7 +28,7 @@ fn write_settings(folder: &TempDir, racks: u32, nodes: Nodes) -> Result<()> {
     let at = folder.path().display();
     let mut settings = format!(
         "AuthInfo=socket={at}/munge\nStateSaveLocation={at}/state\nSlurmctldPidFile={at}/slurmctld.pid\n\
-         SlurmdSpoolDir={at}/spool-%n\nSlurmdPidFile={at}/%n.pid\n"
+         SlurmdSpoolDir={at}/spool-%n\nSlurmdPidFile={at}/%n.pid\nTmpFS={at}/spool-%n\n"
     );
     let mut topology = format!("SwitchName=spine Switches=r[1-{racks}]\n");
     for rack in 1..=racks {

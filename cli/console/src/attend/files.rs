@@ -35,7 +35,7 @@ impl Files {
                     continue;
                 };
                 if !by_path.contains_key(&path) {
-                    rackem_supervisor::sandbox::ipc::check_output_file(path.as_ref())?;
+                    rackem_supervisor::output::make_folder(path.as_ref())?;
                     let flags = if self.truncate { nix::libc::O_TRUNC } else { 0 };
                     let file = File::options().append(true).create(true).custom_flags(flags).open(&path);
                     by_path.insert(

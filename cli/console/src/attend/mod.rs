@@ -2,6 +2,7 @@
 
 mod files;
 mod session;
+pub mod shepherd;
 mod terminal;
 
 use std::time::Duration;
@@ -46,7 +47,7 @@ pub struct Ending {
 }
 
 impl From<StepEnd> for Ending {
-    fn from(StepEnd { status, failure }: StepEnd) -> Ending {
+    fn from(StepEnd { status, failure, .. }: StepEnd) -> Ending {
         Ending { status: status.min(255) as u8, failure }
     }
 }
@@ -57,6 +58,7 @@ pub async fn run(client: &Client, job_id: u64, attempt: u32, spec: StepSpec, opt
     // A session has its nodes already, and must not lose them to an outage of the controllers.
     let caller = if ends_job { client.with_patience(Duration::MAX) } else { client.clone() };
     let (step, events) = caller.run_step(job_id, attempt, spec);
+    let _shepherd = shepherd::Shepherd::start(job_id, attempt, &step);
     let signals = pass_signals(&step, options.program)?;
     if has_terminal {
         terminal::pass_size(&step);

@@ -9,6 +9,7 @@ use rackem_client::api::{Job, JobState, StepSpec};
 use rackem_client::{Client, StepEvent, Submission};
 
 use super::Ending;
+use super::shepherd::Shepherd;
 use crate::exit::{Exit, Outcome, REFUSED, UNKNOWN};
 use crate::show;
 use crate::signals::StopSignals;
@@ -94,6 +95,7 @@ pub(super) fn ended(job: &Job) -> String {
 pub async fn hold(client: &Client, job: &Job, work: impl Future<Output = u8>) -> Outcome<Ending> {
     let spec = StepSpec { ends_job: true, ..Default::default() };
     let (step, mut events) = client.with_patience(Duration::MAX).run_step(job.id, job.attempt, spec);
+    let _shepherd = Shepherd::start(job.id, job.attempt, &step);
     let mut signals = StopSignals::listen()?;
     let placed = tokio::sync::Notify::new();
     let finish = async {

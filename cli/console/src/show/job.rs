@@ -102,7 +102,7 @@ fn container(container: &Container) -> Value {
     json!({
         "image": container.image, "mounts": container.mounts, "workdir": given(&container.workdir),
         "name": given(&container.name), "env": container.keep_variables, "mount_home": container.mount_home,
-        "remap_root": container.remap_root, "readonly": container.read_only,
+        "remap_root": container.remap_root, "readonly": container.read_only, "save": given(&container.save),
     })
 }
 
@@ -119,9 +119,12 @@ pub fn to_json(job: &Job) -> Value {
     });
     let spares = job.spares.iter().map(|node| json!({"name": node.name, "block": node.block, "segment": node.segment}));
     let attempts = job.attempts.iter().map(|attempt| {
-        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message, last_lines }| {
+        let first_failure = attempt.first_failure.as_ref().map(|Failure { node, rank, exit_code, message, last_lines, out_of_memory }| {
             let last_lines: Vec<&str> = last_lines.lines().collect();
-            json!({"node": node, "rank": rank, "exit_code": exit_code, "message": message, "last_lines": last_lines})
+            json!({
+                "node": node, "rank": rank, "exit_code": exit_code, "message": message, "last_lines": last_lines,
+                "out_of_memory": out_of_memory,
+            })
         });
         json!({
             "attempt": attempt.attempt, "outcome": outcome(attempt), "first_failure": first_failure,
@@ -163,6 +166,8 @@ pub fn to_json(job: &Job) -> Value {
     all["error"] = json!(given(spec.error));
     all["constraint"] = json!(given(spec.constraint));
     all["gpu_type"] = json!(given(spec.gpu_type));
+    all["reservation"] = json!(given(spec.reservation));
+    all["kill_on_invalid_dep"] = json!(spec.kill_on_invalid_dep);
     all
 }
 
@@ -262,6 +267,7 @@ pub fn details(job: &Job) -> io::Result<()> {
         (!spec.nodelist.is_empty(), format!("--nodelist {}", excerpt(&spec.nodelist, 200))),
         (!spec.exclude.is_empty(), format!("--exclude {}", excerpt(&spec.exclude, 200))),
         (!spec.constraint.is_empty(), format!("--constraint {}", quoted(&spec.constraint))),
+        (!spec.reservation.is_empty(), format!("--reservation {}", spec.reservation)),
         (!spec.gpu_type.is_empty(), format!("--gpu-type {}", quoted(&spec.gpu_type))),
     ];
     let placement =

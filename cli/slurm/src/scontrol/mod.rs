@@ -1,9 +1,14 @@
 //! `scontrol`: its commands, and those that control jobs.
 
 mod reboot;
+mod records;
 mod show;
+mod topology;
 mod update;
 
+use std::io::Write;
+
+use anyhow::Context;
 use rackem_client::api::JobAction;
 use rackem_client::{Client, JobRef};
 use rackem_text::excerpt;
@@ -16,14 +21,16 @@ use rackem_console::exit::{Exit, Outcome};
 
 pub const USAGE: &str = " COMMAND
   show hostnames|hostlist|hostlistsorted [HOSTLIST]
-  show job [JOB] | node [HOSTLIST] | partition [NAME] | topology [NAME] [node=HOSTLIST] [block=NAME] | config
+  show job [JOB] | step [JOB[.STEP]] | node [HOSTLIST] | partition [NAME] | reservation [NAME] | config
+  show topology [NAME] [node=HOSTLIST] [block=NAME]
+  write batch_script JOB [FILE|-]
   requeue|requeuehold|hold|uhold|release JOB[,JOB...]
   update JobId=JOB KEY=VALUE... | NodeName=HOSTLIST State=DRAIN|DOWN|RESUME [Reason=TEXT]
   reboot [ASAP] [nextstate=RESUME|DOWN] [reason=TEXT] HOSTLIST|ALL
   ping";
 
 /// The first of `known` that the word begins, in any case.
-fn choose(word: Option<&String>, known: &'static str) -> Outcome<&'static str> {
+pub fn choose(word: Option<&String>, known: &'static str) -> Outcome<&'static str> {
     let word = word.map(|word| word.to_lowercase()).unwrap_or_default();
     known.split(' ').find(|name| !word.is_empty() && name.to_lowercase().starts_with(&word)).ok_or_else(|| {
         let cause = if word.is_empty() {
@@ -36,12 +43,14 @@ fn choose(word: Option<&String>, known: &'static str) -> Outcome<&'static str> {
 }
 
 pub async fn run(options: Options) -> Outcome {
-    let command = choose(options.words.first(), "show update requeue requeuehold release hold uhold ping reboot")?;
+    let command =
+        choose(options.words.first(), "show update requeue requeuehold release hold uhold ping reboot write")?;
     let words = &options.words[1..];
     let actions: &[_] = match command {
         "show" => return show::run(&options, words).await,
         "update" => return update::run(words).await,
         "reboot" => return reboot::run(words).await,
+        "write" => return write_script(words).await,
         "ping" => return ping().await,
         "requeue" => &[JobAction::Requeue],
         "requeuehold" => &[JobAction::Hold, JobAction::Requeue],
@@ -102,6 +111,23 @@ async fn control(reference: JobRef, actions: &[JobAction]) -> Outcome {
         apply(action).await?;
     }
     Ok(())
+}
+
+async fn write_script(words: &[String]) -> Outcome {
+    choose(words.first(), "batch_script")?;
+    let references = selection::references(words.get(1).map_or("", String::as_str))?;
+    let ([reference], ..=3) = (&references[..], words.len()) else {
+        return Err(Exit::bad_input("write batch_script needs one job's id, and perhaps a file"));
+    };
+    let client = super::client(None)?;
+    let id = client.job_id(*reference).await?;
+    let script = client.script(id).await?;
+    let file = words.get(2).cloned().unwrap_or(format!("slurm-{id}.sh"));
+    if file == "-" {
+        return Ok(std::io::stdout().write_all(&script)?);
+    }
+    std::fs::write(&file, script).with_context(|| format!("cannot write {file}"))?;
+    Ok(rackem_console::show::line(format_args!("batch script for job {id} written to {file}"))?)
 }
 
 async fn ping() -> Outcome {

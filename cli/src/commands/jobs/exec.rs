@@ -42,6 +42,9 @@ pub struct Exec {
     /// Leave standard input alone; otherwise every task gets it
     #[arg(short = 'n', long, conflicts_with = "pty")]
     no_input: bool,
+    /// Give the tasks no PMIx or PMI server
+    #[arg(long)]
+    no_mpi: bool,
     /// An absolute path, inside any container [default: the job's folder]
     #[arg(long, value_name = "DIR")]
     chdir: Option<String>,
@@ -92,7 +95,7 @@ impl Exec {
         let spec = StepSpec {
             command: self.command,
             working_dir: chdir.unwrap_or_default(),
-            environment: Some(Environment { explicit: explicit.collect(), ..Default::default() }),
+            environment: Some(Environment { explicit: explicit.collect(), no_mpi: self.no_mpi, ..Default::default() }),
             job_environment: true,
             shape: Some(StepShape {
                 nodelist: self.node.or(first).unwrap_or_default(),

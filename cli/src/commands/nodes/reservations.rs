@@ -30,6 +30,9 @@ pub enum Reservation {
         /// Only the jobs of this account, and of those below it, may use the nodes [default: nobody's]
         #[arg(long, value_name = "PATH")]
         account: Option<String>,
+        /// By which jobs can ask for it with --reservation, as they can by its id
+        #[arg(long)]
+        name: Option<String>,
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
         /// Print {"id": N} instead of the bare id
@@ -63,12 +66,13 @@ fn start(text: &str) -> Result<Start, rackem_text::Error> {
 impl Reservation {
     pub async fn run(self) -> Outcome {
         match self {
-            Reservation::Create { nodes, start, duration, account, reason, json, changing } => {
+            Reservation::Create { nodes, start, duration, account, name, reason, json, changing } => {
                 let request = CreateReservationRequest {
                     nodes,
                     start: Some(start),
                     duration: Some(wire(duration)),
                     account: account.unwrap_or_default(),
+                    name: name.unwrap_or_default(),
                     reason: reason.unwrap_or_default(),
                     ..Default::default()
                 };
@@ -83,6 +87,7 @@ impl Reservation {
                         json!({
                             "id": one.id, "nodes": hostlist::expand(&one.nodes).unwrap_or_default(), "start": show::time(one.start),
                             "end": show::time(one.end), "account": one.account, "reason": one.reason, "created_by": one.created_by,
+                            "name": one.name,
                         })
                     });
                     return Ok(show::json(&objects.collect())?);
@@ -92,6 +97,7 @@ impl Reservation {
                         [one.start, one.end].map(|time| show::or_dash(show::moment(time).map(|at| format!("{at:.0}"))));
                     vec![
                         one.id.to_string(),
+                        show::or_dash(one.name),
                         excerpt(&one.nodes, 100),
                         start,
                         end,
@@ -99,7 +105,7 @@ impl Reservation {
                         one.reason,
                     ]
                 });
-                Ok(show::table(&["ID", "NODES", "START", "END", "FOR", "REASON"], rows)?)
+                Ok(show::table(&["ID", "NAME", "NODES", "START", "END", "FOR", "REASON"], rows)?)
             }
             Reservation::Delete { id, changing } => Ok(changing.client()?.delete_reservation(id).await?),
         }

@@ -1,7 +1,7 @@
 //! Words for how things stand with a job that has started.
 
 use rackem_scheduler::Forecast;
-use rackem_state::{Attempt, Hold, Job, JobState, Liveness, NodeName, Outcome, State};
+use rackem_state::{Attempt, DEPENDENCY, Hold, Job, JobState, Liveness, NodeName, Outcome, State};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -12,7 +12,11 @@ pub fn after_start(state: &State, job: &Job) -> Option<String> {
         JobState::Pending | JobState::Preparing | JobState::Completed => None,
         JobState::Running => job.stall().map(|stall| format!("stalled: {}", stall.reason)),
         JobState::Stopping => Some(ending().into_iter().chain(unanswered(state, job)).collect::<Vec<_>>().join("; ")),
-        JobState::Cancelled => job.cancelled_by.as_ref().map(|user| format!("cancelled by {user}")),
+        JobState::Cancelled => {
+            let by = job.cancelled_by.as_ref()?;
+            let unmet = job.dependency.as_ref().and_then(|own| own.hopeless()).filter(|_| by == DEPENDENCY);
+            Some(unmet.map_or_else(|| format!("cancelled by {by}"), |unmet| format!("cancelled: {unmet}")))
+        }
         JobState::Failed | JobState::TimedOut => Some(ending()? + &given_up(job).unwrap_or_default()),
     }
 }

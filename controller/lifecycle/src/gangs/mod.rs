@@ -87,6 +87,7 @@ fn release(attempt: AttemptId, freed: Vec<(Freed, &Progress)>) -> Command {
         attempt,
         failure: first.filter(|first| first.blame != Blame::Stop).map(|first| first.failure.clone()),
         exit_code: first.and_then(|first| first.failure.exit_code),
+        steps: freed.iter().find_map(|(_, progress)| progress.steps.clone()),
         nodes: freed.into_iter().map(|(freed, _)| freed).collect(),
     })
 }

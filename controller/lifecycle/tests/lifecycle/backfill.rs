@@ -143,7 +143,14 @@ fn why_offers_the_largest_segment_that_would_start() {
 
 fn book(rig: &mut Rig, nodes: &str, after: u64, minutes: u64, account: Option<&str>) -> Result<Reply, Refusal> {
     let (start, duration) = (Some(rig.bench.now + Span::minutes(after)), Span::minutes(minutes));
-    let book = Book { nodes: names(nodes), start, duration, account: account.map(Into::into), reason: String::new() };
+    let book = Book {
+        nodes: names(nodes),
+        start,
+        duration,
+        account: account.map(Into::into),
+        reason: String::new(),
+        name: None,
+    };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book))
 }
 

@@ -14,8 +14,14 @@ fn earmarks(rig: &Rig) -> Vec<Option<Earmark>> {
 #[test]
 fn trays_that_are_reserved_kept_for_debug_jobs_or_under_maintenance_are_not_free() {
     let mut rig = Rig::shared(&[4, 2, 2], "debug_nodes = 2");
-    let book =
-        Book { nodes: names("r3t[01-02]"), start: None, duration: Span::days(1), account: None, reason: String::new() };
+    let book = Book {
+        nodes: names("r3t[01-02]"),
+        start: None,
+        duration: Span::days(1),
+        account: None,
+        reason: String::new(),
+        name: None,
+    };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     rig.submit(leased("a", Shape { nodelist: names("r1t01"), ..shape(1, None) }, 60));
     let gang = rig.lease("b", 4, 60);
@@ -47,7 +53,14 @@ fn a_listing_gives_the_start_that_why_gives() {
 fn the_one_short_enough_job_is_found_among_many_limits() {
     let mut rig = Rig::new(&[2]);
     let (start, duration) = (Some(rig.bench.now + Span::minutes(101)), Span::days(1));
-    let book = Book { nodes: names("r1t[01-02]"), start, duration, account: Some("nlp".into()), reason: String::new() };
+    let book = Book {
+        nodes: names("r1t[01-02]"),
+        start,
+        duration,
+        account: Some("nlp".into()),
+        reason: String::new(),
+        name: None,
+    };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     let timed = |minutes| JobSpec { time_limit: Some(Span::minutes(minutes)), ..spec(shape(1, None)) };
     let jobs = Vec::from_iter((100..600).rev().map(|minutes| rig.bench.submit(timed(minutes))));
@@ -73,8 +86,14 @@ fn a_job_whose_lease_began_a_moment_late_is_still_in_the_way() {
 #[test]
 fn a_reservation_names_what_it_waits_for() {
     let mut rig = Rig::shared(&[2], "");
-    let book =
-        Book { nodes: names("r1t[01-02]"), start: None, duration: Span::days(1), account: None, reason: String::new() };
+    let book = Book {
+        nodes: names("r1t[01-02]"),
+        start: None,
+        duration: Span::days(1),
+        account: None,
+        reason: String::new(),
+        name: None,
+    };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     let [first, second] = ["a", "b"].map(|team| rig.lease(team, 2, 60));
     assert_eq!(rig.reason(first), "it has reserved 2 nodes, and waits for the end of reservation 1");

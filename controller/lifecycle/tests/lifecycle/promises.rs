@@ -217,6 +217,7 @@ fn a_reservation_moves_out_of_the_way_of_a_booking() {
         duration: Span::days(1),
         account: None,
         reason: String::new(),
+        name: None,
     };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     rig.settle();

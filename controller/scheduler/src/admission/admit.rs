@@ -5,7 +5,7 @@ use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
 use super::shapes::{add_spares, rule_messages, settle_segment};
-use super::{Admission, constraints, settle_account};
+use super::{Admission, bookings, constraints, settle_account};
 
 /// Why a specification comes to be judged.
 #[derive(Debug, Clone, Copy)]
@@ -72,11 +72,26 @@ impl Admission {
         if let Application::Changed { names_lease: false, .. } = application {
             spec.account.clone_from(&named_account);
         }
+        if let Application::Changed { old, .. } = application
+            && (is_replaced || spec.begin != old.begin)
+            && spec.reservation.as_ref().is_some_and(|label| state.booking(label).is_some())
+        {
+            // An update logs only what it names, so confining the job again must change nothing.
+            let mut confined = spec.clone();
+            bookings::confine(state, &mut confined).map_err(Unsuitable)?;
+            if confined != spec {
+                return Err(Unsuitable("the job must keep to the nodes and the start of its reservation".into()));
+            }
+        }
         if !is_replaced && spec.account == named_account {
             return Ok(Admitted { spec, warnings });
         }
         if spares > 0 {
             spec.shape = add_spares(&spec.shape.ranked(), spares, self.capacity(state)).map_err(Unsuitable)?;
+            spec.validate().map_err(Invalid)?;
+        }
+        if let Application::New { .. } = application {
+            bookings::confine(state, &mut spec).map_err(Unsuitable)?;
             spec.validate().map_err(Invalid)?;
         }
         let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);

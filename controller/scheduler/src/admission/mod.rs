@@ -1,6 +1,7 @@
 //! Whether a job may join the queue, and what it is told. [`Admission::admit`] is the one way in.
 
 mod admit;
+mod bookings;
 mod charging;
 mod constraints;
 mod shapes;

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use rackem_state::{Hold, Job, JobId, JobSpec, JobState, NodeName, RuleAction, Shape, Time};
+use rackem_state::{Hold, Job, JobId, JobSpec, JobState, NodeName, RuleAction, Shape, Span, Time};
 
 use super::reasons::is_not_reservation;
 use super::record::Forecast;
 use crate::admission::rule_messages;
-use crate::cluster::jobs::{has_budgets, just_after};
-use crate::cluster::{Candidate, NodeId, Window};
+use crate::cluster::jobs::{ENDLESS, has_budgets, just_after};
+use crate::cluster::{Candidate, NodeId, Running, Window};
 use crate::placement::{Claimants, FreeNow, Outlook, Request, assemble};
+use crate::reservations::earliest;
 
 /// What the pass has set aside for a job. It is empty for one with no reservation.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -65,6 +66,23 @@ impl Forecast {
         let is_sure =
             self.snapshot.is_foreseeable(start) && nodes.iter().all(|node| self.capacity().nodes[*node].in_service);
         Prospect { starts_by: is_sure.then_some(start), reserved_nodes: self.capacity().nodes.names(&nodes) }
+    }
+
+    /// For a job that has not been submitted: the first gap that every running job and reservation leaves it.
+    pub fn estimate(&self, spec: &JobSpec) -> Prospect {
+        let whole = spec.time_limit.map(|limit| Span(limit.0 + self.state().policy().grace.0));
+        let length = spec.lease(self.state().config()).or(whole).unwrap_or(ENDLESS);
+        let candidate = Candidate { account: spec.account.as_deref(), ..Candidate::anyone(length) };
+        let request = Request::of(&spec.shape, self.capacity()).ok();
+        let plan =
+            request.and_then(|request| earliest(&request, &candidate, &self.snapshot, &Running::default(), |_| false));
+        match plan.filter(|plan| self.snapshot.is_foreseeable(plan.start)) {
+            Some(plan) => Prospect {
+                starts_by: Some(plan.start).max(spec.begin),
+                reserved_nodes: self.capacity().nodes.names(&plan.placement.nodes()),
+            },
+            None => Prospect::default(),
+        }
     }
 
     /// Those that hold its reserved nodes, or have nodes reserved ahead of it.

@@ -83,7 +83,7 @@ fn unseen(status: Status, stale: bool, id: u64) -> Status {
     }
 }
 
-async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Status> {
+pub(super) async fn read_job(context: &Context, id: u64) -> Result<(Reading, Arc<Job>), Status> {
     let reading = context.read().await?;
     let job = context.controller.job(&reading.state, JobId(id)).map_err(|status| unseen(status, reading.stale, id))?;
     Ok((reading, job))
@@ -93,6 +93,21 @@ pub async fn get(context: Context, request: pb::GetJobRequest) -> Result<pb::Get
     let (Reading { state, stale }, job) = read_job(&context, request.job_id).await?;
     let _present = steps::wait_for_session(&context, &job);
     Ok(pb::GetJobResponse { job: Some(view(&context, &state, &job).await?), stale })
+}
+
+pub async fn script(context: Context, request: pb::GetScriptRequest) -> Result<pb::GetScriptResponse, Status> {
+    context.require_scope(request.job_id)?;
+    let (Reading { state, .. }, job) = read_job(&context, request.job_id).await?;
+    let (name, step) = (job.label(), &job.spec.first_step);
+    if !context.owns(&job) {
+        return Err(Status::permission_denied(format!("job {name} belongs to {}", job.user)));
+    }
+    let stored = context.controller.rows.blob(&step.environment).filter(|_| state.uses_blob(&step.environment));
+    match stored.and_then(|bytes| pb::Environment::decode(bytes).ok()).map(|environment| environment.script) {
+        Some(script) if !script.is_empty() => Ok(pb::GetScriptResponse { script }),
+        Some(_) => Err(Status::failed_precondition(format!("job {name} has no script"))),
+        None => Err(Status::failed_precondition(format!("job {name} finished too long ago to have its script"))),
+    }
 }
 
 pub async fn why(context: Context, request: pb::GetWhyRequest) -> Result<pb::GetWhyResponse, Status> {
@@ -153,7 +168,10 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
             if is_shown && (request.user.is_empty() || request.user == job.user) {
                 let reader = context.reader(&job);
                 let view = views::job(&state.in_full(&job), None, reader);
-                let view = explained(view, &state, &views::readable(&job, reader), &mut reasons);
+                let mut view = explained(view, &state, &views::readable(&job, reader), &mut reasons);
+                if request.steps {
+                    view.steps = views::steps(&job);
+                }
                 bytes += view.encoded_len();
                 chosen.push(view);
             }

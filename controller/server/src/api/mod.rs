@@ -142,6 +142,18 @@ impl Scheduler for Api {
         self.answer(request, submit::submit).await
     }
 
+    async fn check_job(&self, request: Request<CheckJobRequest>) -> Answer<CheckJobResponse> {
+        self.answer(request, submit::check).await
+    }
+
+    async fn get_script(&self, request: Request<GetScriptRequest>) -> Answer<GetScriptResponse> {
+        self.answer(request, jobs::script).await
+    }
+
+    async fn list_steps(&self, request: Request<ListStepsRequest>) -> Answer<ListStepsResponse> {
+        self.answer(request, steps::list).await
+    }
+
     async fn control_job(&self, request: Request<ControlJobRequest>) -> Answer<ControlJobResponse> {
         self.answer(request, jobs::control).await
     }

@@ -1,17 +1,18 @@
 //! Listing and draining nodes.
 
 use prost::Message;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, ControlNodes, NodeAction};
-use rackem_state::{NodeName, State};
+use rackem_state::{Need, NodeName, Resources, State};
 use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::{Context, bad_page_token, off_thread, page_size, views};
 use crate::controller::Reading;
 
+const SIZES: usize = 16;
 const PAGE_NODES: usize = 5_000;
 const PAGE_BYTES: usize = 2 << 20;
 
@@ -81,7 +82,7 @@ pub async fn partitions(context: Context, _: pb::ListPartitionsRequest) -> Resul
             None => state.nodes().collect(),
         };
         let totals = nodes.iter().map(|node| node.inventory.total());
-        let largest = totals.fold(pb::Resources::default(), |most, one| pb::Resources {
+        let largest = totals.clone().fold(pb::Resources::default(), |most, one| pb::Resources {
             gpus: most.gpus.max(one.gpus.count()),
             cpus: most.cpus.max(one.cpus),
             memory_bytes: most.memory_bytes.max(one.memory),
@@ -93,12 +94,24 @@ pub async fn partitions(context: Context, _: pb::ListPartitionsRequest) -> Resul
             default: partition.default,
             default_time: partition.default_time.map(views::duration),
             largest: Some(largest),
+            sizes: sizes(totals),
+            whole_nodes: partition.whole_nodes,
         }
     });
-    Ok(pb::ListPartitionsResponse {
-        partitions: partitions.collect(),
-        stale,
-        has_features: state.nodes().any(|node| !node.inventory.features.is_empty()),
-        has_gpu_types: state.nodes().any(|node| node.inventory.gpu_type.is_some()),
-    })
+    Ok(pb::ListPartitionsResponse { partitions: partitions.collect(), stale })
+}
+
+fn sizes(totals: impl Iterator<Item = Resources>) -> Vec<pb::Resources> {
+    let mut by_size = BTreeMap::new();
+    for total in totals {
+        let least = by_size.entry((total.gpus.count(), total.cpus)).or_insert(total.amounts());
+        *least = total.amounts().least(least);
+    }
+    let size = |Need { gpus, cpus, memory, bandwidth }| pb::Resources {
+        gpus,
+        cpus,
+        memory_bytes: memory,
+        bandwidth_mbit: bandwidth,
+    };
+    by_size.into_values().rev().take(SIZES).map(size).collect()
 }

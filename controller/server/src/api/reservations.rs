@@ -41,6 +41,7 @@ pub async fn create(
         duration,
         account: Some(request.account).filter(|account| !account.is_empty()),
         reason: request.reason,
+        name: Some(request.name).filter(|name| !name.is_empty()),
     };
     let decide = |state: &State| super::nodes::check_known(state, &book.nodes).map(|()| Action::Book(book.clone()));
     let reply = context.controller.call(context.caller.clone(), key, decide).await?;
@@ -80,6 +81,7 @@ pub async fn list(context: Context, _: pb::ListReservationsRequest) -> Result<pb
         account: booking.account.clone(),
         reason: booking.reason.clone(),
         created_by: booking.by.clone(),
+        name: booking.name.clone(),
     });
     Ok(pb::ListReservationsResponse { reservations: reservations.collect(), stale })
 }

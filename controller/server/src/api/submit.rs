@@ -1,15 +1,17 @@
-//! Has a submission admitted, and logs it.
+//! Has a submission admitted, and logs it or says when it could start.
 
 use std::sync::Arc;
 
 use rackem_proto::api as pb;
-use rackem_scheduler::{Admitted, Application, Rejection};
+use rackem_scheduler::{Admitted, Application, Prospect, Rejection};
 use rackem_state::Digest;
 use rackem_state::command::{Action, Array, Submit};
+use rackem_topology::hostlist;
 use tonic::Status;
 
-use super::{Context, environment::stored_environment, gates};
-use crate::views::description;
+use super::{Context, environment::stored_environment, gates, off_thread};
+use crate::controller::Reading;
+use crate::views::{self, description};
 
 pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<pb::SubmitResponse, Status> {
     // A retry from another shell inherits other variables, and is still the same request.
@@ -21,6 +23,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
         slurm: own.slurm,
         script: own.script.clone(),
         limits: own.limits.clone(),
+        no_mpi: own.no_mpi,
     };
     let key = context.key(&request.request_id, "Submit", &request)?;
 
@@ -32,9 +35,8 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     }
     let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
     let wire = request.spec.unwrap_or_default();
-    let (spares, array) = (wire.spares, (!wire.array.is_empty()).then(|| wire.array.parse::<Array>()));
-    let array = array.transpose().map_err(|error| Status::invalid_argument(format!("--array: {error}")))?;
-    let dependency = gates::dependency(controller, &wire.dependency).await;
+    let (spares, array) = (wire.spares, array(&wire)?);
+    let gated = gates::dependencies(controller, &wire.dependency, array.as_ref()).await;
     let spec = description::read(wire, Digest::of(&environment), &state, controller.now());
     let spec = spec.map_err(Status::invalid_argument)?;
     let admitted = match controller.admission().admit(&state, &context.caller, spec, Application::New { spares }) {
@@ -48,10 +50,45 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     // Refused only in here, so that a retry gets its first answer whatever has become of the budgets and blocks.
     let reply = controller.call(context.caller.clone(), key, |_| {
         let (spec, environment) = (admitted?, environment.into());
-        Ok(Action::Submit(Submit { spec, environment, held: request.held, array, dependency: dependency? }))
+        let gates::Dependencies { shared: dependency, by_task: task_dependencies } = gated?;
+        Ok(Action::Submit(Submit { spec, environment, held: request.held, array, dependency, task_dependencies }))
     });
     let job = reply.await?.job.ok_or_else(|| Status::internal("the submission made no job"))?;
     tracing::debug!(job = job.0, user = context.caller.user, "submitted");
     warnings.extend(gates::advice(&controller.state(), job));
     Ok(pb::SubmitResponse { job_id: job.0, warnings })
+}
+
+fn array(wire: &pb::JobSpec) -> Result<Option<Array>, Status> {
+    let array = (!wire.array.is_empty()).then(|| wire.array.parse::<Array>());
+    array.transpose().map_err(|error| Status::invalid_argument(format!("--array: {error}")))
+}
+
+pub async fn check(context: Context, request: pb::CheckJobRequest) -> Result<pb::CheckJobResponse, Status> {
+    let (controller, wire) = (&context.controller, request.spec.unwrap_or_default());
+    let Reading { state, stale } = context.read().await?;
+    let gated = gates::dependencies(controller, &wire.dependency, array(&wire)?.as_ref()).await?;
+    let application = Application::New { spares: wire.spares };
+    let spec = description::read(wire, Digest::of(b""), &state, controller.now()).map_err(Status::invalid_argument)?;
+    let admitted = controller.admission().admit(&state, &context.caller, spec, application);
+    let Admitted { spec, warnings } = admitted.map_err(|rejection| match rejection {
+        Rejection::Invalid(cause) => Status::invalid_argument(cause),
+        Rejection::Unsuitable(cause) => Status::failed_precondition(cause),
+    })?;
+    if gated.by_task.iter().chain([&gated.shared]).any(|one| one.dependency.is_some()) {
+        return Ok(pb::CheckJobResponse { warnings, stale, ..Default::default() });
+    }
+    let (forecast, now) = (controller.forecast(&state).await?, controller.now());
+    off_thread(move || {
+        let Prospect { starts_by, reserved_nodes } = forecast.estimate(&spec);
+        let totals = reserved_nodes.iter().filter_map(|name| Some(state.node(name)?.inventory.total()));
+        pb::CheckJobResponse {
+            warnings,
+            starts_at: starts_by.map(|start| views::timestamp(start.max(now))),
+            cpus: totals.map(|total| u64::from(spec.shape.ask.on(&total).cpus)).sum(),
+            nodes: hostlist::compress(&reserved_nodes),
+            stale,
+        }
+    })
+    .await
 }

@@ -17,7 +17,7 @@ pub async fn update(context: Context, request: pb::UpdateJobRequest) -> Result<p
     context.require_reach(request.job_id, request.whole_array)?;
     let (controller, id) = (&context.controller, JobId(request.job_id));
     let dependency = match &request.dependency {
-        Some(text) => gates::dependency(controller, text).await.map(Some),
+        Some(text) => gates::replacement(controller, text).await.map(Some),
         None => Ok(None),
     };
     let (mut warnings, mut first) = (Vec::new(), None);

@@ -8,10 +8,11 @@ use ring::hmac;
 use rackem_setup::pki::Authority;
 
 const PREFIX: &str = "rackem_attempt_";
-/// All that such a token may call. The last four are only for its own job.
-pub const CALLS: [&str; 13] = [
+/// All that such a token may call. The last five are only for its own job.
+pub const CALLS: [&str; 15] = [
     "GetJob",
     "ListJobs",
+    "ListSteps",
     "WatchJob",
     "GetWhy",
     "ListNodes",
@@ -19,6 +20,7 @@ pub const CALLS: [&str; 13] = [
     "GetTopology",
     "GetCapacity",
     "ProbeLeader",
+    "GetScript",
     "ControlJob",
     "UpdateJob",
     "SignalJob",

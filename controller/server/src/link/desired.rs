@@ -1,10 +1,10 @@
 //! What a node should hold, as it is sent.
 
-use rackem_lifecycle::{Order, RepairOrder, repair_order};
+use rackem_lifecycle::{Order, RepairOrder, ending, repair_order};
 use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
 use rackem_slurm_variables as slurm;
-use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, Seat, State};
+use rackem_state::{AttemptId, Digest, Hold, Kind, Member, Node, Outcome, Seat, State};
 
 use rackem_store::codec::Wire;
 
@@ -14,7 +14,7 @@ pub fn wire_id(id: AttemptId) -> Option<pb::AttemptId> {
     Some(pb::AttemptId { job: id.job.0, attempt: id.number })
 }
 
-pub fn wanted(state: &State, id: AttemptId, order: Order) -> pb::Wanted {
+pub fn wanted(state: &State, node: &Node, id: AttemptId, order: Order) -> pb::Wanted {
     let plain = |goal: Goal| pb::Wanted { id: wire_id(id), goal: goal.into(), ..pb::Wanted::default() };
     match order {
         Order::Prepare => plain(Goal::Prepare),
@@ -23,9 +23,34 @@ pub fn wanted(state: &State, id: AttemptId, order: Order) -> pb::Wanted {
             pb::Wanted { master_port, warn_after_ms, ..plain(Goal::Run) }
         }
         Order::Stop { warning, grace } => {
-            pb::Wanted { warning_ms: warning.map(|lead| lead.0), grace_ms: grace.0, ..plain(Goal::Stop) }
+            let announcement = announcement(state, node, id).unwrap_or_default();
+            pb::Wanted { warning_ms: warning.map(|lead| lead.0), grace_ms: grace.0, announcement, ..plain(Goal::Stop) }
         }
     }
+}
+
+/// Why a batch script is stopped. It begins as Slurm's does, which people and their tools search logs for.
+fn announcement(state: &State, node: &Node, id: AttemptId) -> Option<String> {
+    node.hold(id).filter(|hold| hold.rank == 0)?;
+    let job = state.job(id.job).filter(|job| job.spec.first_step.kind == Some(Kind::Batch))?;
+    let job = views::readable(job, views::Reader::Owner);
+    let attempt = job.attempt_numbered(id.number)?;
+    let (stopped, failure) = (attempt.stopped.as_ref()?, attempt.first_failure.as_ref());
+    let cause = match stopped.outcome {
+        Outcome::Failed if failure.is_some_and(|failure| failure.out_of_memory) => " DUE TO OUT OF MEMORY",
+        // The script has ended by itself.
+        Outcome::Failed if failure.is_some_and(|failure| failure.rank.is_some()) => return None,
+        Outcome::Completed | Outcome::Aborted => return None,
+        Outcome::Cancelled => "",
+        Outcome::Failed => " DUE TO TASK FAILURE",
+        Outcome::TimedOut => " DUE TO TIME LIMIT",
+        Outcome::NodeFailed => " DUE TO NODE FAILURE",
+        Outcome::Requeued => " DUE TO JOB REQUEUE",
+        Outcome::Preempted => " DUE TO PREEMPTION",
+        Outcome::Stalled => " DUE TO A STALL",
+    };
+    let (at, why) = (prost_types::Timestamp { nanos: 0, ..views::timestamp(stopped.at) }, ending(&job, attempt)?);
+    Some(format!("rackem: error: *** JOB {} ON {} CANCELLED AT {at}{cause} *** {why}", job.id, node.name))
 }
 
 pub fn repair(node: &Node) -> Option<pb::RepairOrder> {

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use prost::Message;
 use rackem_lifecycle::{
     Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, WitnessReport,
 };
+use rackem_proto::api::{ListStepsResponse, StepRecord};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
 use rackem_state::{
@@ -97,9 +99,30 @@ fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
     troubles
 }
 
-fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: pb::Held) -> Progress {
-    let pb::Progress { prepared, master_port, started, succeeded, failure, gone, sandboxed, killed, sign, frozen } =
-        progress.unwrap_or_default();
+/// As they are stored. A node keeps within the limit by itself, but for the steps that ran until the end.
+fn step_records(mut steps: Vec<StepRecord>) -> Option<Arc<[u8]>> {
+    let mut room = 2 * rackem_proto::STEP_RECORD_BYTES;
+    let fits = |step: &&StepRecord| room.checked_sub(step.encoded_len()).map(|left| room = left).is_some();
+    let kept = steps.iter().rev().take_while(fits).count();
+    steps.drain(..steps.len() - kept);
+    (kept > 0).then(|| ListStepsResponse { steps, stale: false }.encode_to_vec().into())
+}
+
+/// It leaves out what the cluster's feature level cannot log.
+fn progress(node: &NodeName, state: &State, pb::Held { progress, share, activity: signs, .. }: pb::Held) -> Progress {
+    let pb::Progress {
+        prepared,
+        master_port,
+        started,
+        succeeded,
+        failure,
+        gone,
+        sandboxed,
+        killed,
+        sign,
+        frozen,
+        steps,
+    } = progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
         blame: match failure.kind() {
             Kind::Job => Blame::Job,
@@ -115,6 +138,7 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
             exit_code: failure.exit_code,
             message: text(&failure.message),
             last_lines: last_lines(&failure.output),
+            out_of_memory: failure.out_of_memory && state.at_level(3),
         },
     });
     let share =
@@ -141,6 +165,7 @@ fn progress(node: &NodeName, pb::Held { progress, share, activity: signs, .. }: 
         sign,
         share,
         activity,
+        steps: step_records(steps).filter(|_| state.at_level(3)),
     }
 }
 
@@ -158,7 +183,7 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
     };
     let held = wire.held.into_iter().filter_map(|held| {
         let id = held.id.map(|id| AttemptId { job: JobId(id.job), number: id.attempt })?;
-        Some((id, Box::new(progress(node, held))))
+        Some((id, Box::new(progress(node, state, held))))
     });
     Ok(Report {
         boot_id: name("the boot id", wire.boot_id)?,

@@ -268,7 +268,7 @@ impl Link {
         let desired = pb::Desired {
             cluster_id: self.controller.identity.cluster_id.clone(),
             position: None,
-            attempts: orders.into_iter().map(|(id, order)| desired::wanted(&state, id, order)).collect(),
+            attempts: orders.into_iter().map(|(id, order)| desired::wanted(&state, node, id, order)).collect(),
             repair: desired::repair(node),
             reboot: reboot_order(node),
             panel: desired::panel(&state, node, self.controller.attempt_tokens.witness_key()),

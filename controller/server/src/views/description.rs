@@ -62,6 +62,8 @@ pub fn read_shape(wire: &pb::JobSpec, hosts: impl Fn(&str) -> Result<Vec<NodeNam
             cpus: wire.cpus_per_node,
             memory: wire.memory_bytes,
             bandwidth: wire.bandwidth_mbit,
+            all_cpus: wire.all_cpus,
+            all_memory: wire.all_memory,
         },
         spread: wire.spread_segments,
         consolidate: wire.consolidate_segments,
@@ -77,7 +79,11 @@ pub fn read_shape(wire: &pb::JobSpec, hosts: impl Fn(&str) -> Result<Vec<NodeNam
 
 /// As it was asked for. Admission resolves the defaults that the cluster gives.
 pub fn read(wire: pb::JobSpec, environment: Digest, state: &State, now: Time) -> Result<JobSpec, String> {
-    let shape = read_shape(&wire, |list| hosts(state, list))?;
+    let mut shape = read_shape(&wire, |list| hosts(state, list))?;
+    // Below that level the job gets the least that it would do with.
+    if !state.at_level(3) {
+        (shape.ask.all_cpus, shape.ask.all_memory) = (false, false);
+    }
     let program = wire.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
     let name = given(wire.name).unwrap_or_else(|| excerpt(&printable(program), 64));
     let first_step = node::Step {
@@ -113,6 +119,8 @@ pub fn read(wire: pb::JobSpec, environment: Digest, state: &State, now: Time) ->
         stall_timeout: span("--stall-timeout", wire.stall_timeout)?,
         begin: begin(wire.begin, now)?,
         comment: wire.comment,
+        reservation: given(wire.reservation),
+        kill_on_invalid_dep: wire.kill_on_invalid_dep,
     })
 }
 
@@ -162,6 +170,10 @@ pub fn show(spec: &JobSpec, own: bool) -> pb::JobSpec {
         account: spec.account.clone().unwrap_or_default(),
         begin: spec.begin.map(|time| pb::Moment { when: Some(pb::moment::When::At(timestamp(time))) }),
         comment: spec.comment.clone(),
+        reservation: spec.reservation.clone().unwrap_or_default(),
+        kill_on_invalid_dep: spec.kill_on_invalid_dep,
+        all_cpus: spec.shape.ask.all_cpus,
+        all_memory: spec.shape.ask.all_memory,
         kind: step.kind,
         tasks_per_node: Some(step.tasks_per_node),
         separate_stderr: step.separate_stderr,

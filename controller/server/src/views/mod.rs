@@ -6,6 +6,7 @@ pub mod topology;
 
 use std::borrow::Cow;
 
+use prost::Message;
 use rackem_lifecycle::{Condition, conditions, node_reason};
 use rackem_proto::api as pb;
 use rackem_scheduler::{Earmark, Forecast};
@@ -103,7 +104,14 @@ pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
         restarts: job.restarts(),
         array: array_task(job),
         gate: gate(job).into(),
+        steps: Vec::new(),
     }
+}
+
+/// Those of an attempt that has ended.
+pub fn steps(job: &Job) -> Vec<pb::StepRecord> {
+    let stored = job.attempt().and_then(|attempt| attempt.steps.as_deref());
+    stored.and_then(|bytes| pb::ListStepsResponse::decode(bytes).ok()).unwrap_or_default().steps
 }
 
 fn gate(job: &Job) -> pb::Gate {
@@ -138,6 +146,7 @@ fn attempt(attempt: &Attempt) -> pb::Attempt {
             exit_code: failure.exit_code,
             message: failure.message.clone(),
             last_lines: failure.last_lines.clone(),
+            out_of_memory: failure.out_of_memory,
         }),
         nodes: hostlist::compress(attempt.members.iter().map(|member| &member.node)),
         started_at: attempt.committed_at.map(timestamp),

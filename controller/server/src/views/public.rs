@@ -34,14 +34,19 @@ pub fn job(job: &Job) -> Cow<'_, Job> {
     }
     let mut job = job.clone();
     for attempt in &mut job.attempts {
-        let Some(Failure { node, rank, exit_code, .. }) = &attempt.first_failure else { continue };
+        let Some(Failure { node, rank, exit_code, out_of_memory, .. }) = &attempt.first_failure else { continue };
         let cause = match attempt.stopped.as_ref().map(|stopped| stopped.outcome) {
             Some(Outcome::Stalled) => "it made no progress",
             Some(Outcome::Aborted) => "it could not start there",
             Some(Outcome::NodeFailed | Outcome::Requeued) => "the node failed or was drained",
             _ => "it failed",
         };
-        let general = Failure { rank: *rank, exit_code: *exit_code, ..Failure::of_node(node, cause) };
+        let general = Failure {
+            rank: *rank,
+            exit_code: *exit_code,
+            out_of_memory: *out_of_memory,
+            ..Failure::of_node(node, cause)
+        };
         Arc::make_mut(attempt).first_failure = Some(general);
     }
     Cow::Owned(job)

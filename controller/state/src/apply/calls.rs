@@ -51,7 +51,7 @@ impl Change<'_> {
     }
 
     fn submit(&mut self, caller: &Caller, submit: Submit) -> Result<JobId, Refusal> {
-        let Submit { spec, environment, held, array, dependency } = submit;
+        let Submit { spec, environment, held, array, dependency, task_dependencies } = submit;
         spec.validate().map_err(|cause| Invalid.because(cause))?;
         let count = array.as_ref().map_or(1, |array| array.indexes.len());
         let is_sound = |array: &array::Array| array.indexes.is_sorted_by(|a, b| a < b) && array.throttle != Some(0);
@@ -61,6 +61,10 @@ impl Change<'_> {
         if self.state.live_jobs() + count > limits::LIVE_JOBS {
             return Err(Full.because(format!("the cluster holds its limit of {} unfinished jobs", limits::LIVE_JOBS)));
         }
+        if let Some(label) = spec.reservation.as_ref().filter(|label| self.state.booking(label).is_none()) {
+            return Err(Conflict.because(format!("the reservation {label} is over")));
+        }
+        let mut task_dependencies = self.take_task_dependencies(caller, &task_dependencies, count)?.into_iter();
         let job = Job {
             id: JobId(self.state.last_job().0 + 1),
             user: caller.user.clone(),
@@ -104,7 +108,8 @@ impl Change<'_> {
         let (min, max, step) = (indexes[0], indexes[count - 1], array::step(&indexes).unwrap_or(1));
         let first = ArrayTask { array: id, index: min, count: count as u32, min, max, step, throttle };
         for (id, index) in first.ids().zip(indexes) {
-            self.save(Job { id, task: Some(Arc::new(ArrayTask { index, ..first })), ..job.clone() });
+            let dependency = task_dependencies.next().unwrap_or_else(|| job.dependency.clone());
+            self.save(Job { id, task: Some(Arc::new(ArrayTask { index, ..first })), dependency, ..job.clone() });
         }
         Ok(id)
     }

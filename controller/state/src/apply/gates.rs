@@ -40,6 +40,32 @@ impl Change<'_> {
         }
     }
 
+    /// [`Change::take_dependency`] for each of an array's tasks, if they have their own.
+    pub(super) fn take_task_dependencies(
+        &self,
+        caller: &Caller,
+        new: &[NewDependency],
+        tasks: usize,
+    ) -> Result<Vec<Option<Arc<Dependency>>>, Refusal> {
+        if !new.is_empty() && new.len() != tasks {
+            return Err(Invalid.because("each of the array's tasks must have a dependency"));
+        }
+        let take = |new| {
+            let dependency = self.take_dependency(new, tasks)?;
+            self.check_conditions(caller, dependency.as_deref()).map(|()| dependency)
+        };
+        new.iter().map(take).collect()
+    }
+
+    /// Cancels a job that is about to be saved, if it would wait for ever and has asked not to.
+    pub(super) fn cancel_if_hopeless(&mut self, job: &mut Job) {
+        let is_hopeless = || job.dependency.as_ref().is_some_and(|own| own.list.is_none() && own.hopeless().is_some());
+        if job.spec.kill_on_invalid_dep && job.state == JobState::Pending && is_hopeless() {
+            job.cancelled_by = Some(crate::DEPENDENCY.into());
+            self.finish(job, JobState::Cancelled);
+        }
+    }
+
     fn is_for_a_list(&self, dependency: &Dependency) -> bool {
         dependency.open.len() > 1 && self.state.at_level(3)
     }
@@ -121,9 +147,9 @@ impl Change<'_> {
         }
     }
 
-    /// Opening a gate changes no job's fate, so one round of each kind is enough.
+    /// Only a job that is cancelled for its dependency has a new fate, and so calls for another round.
     pub(super) fn open_gates(&mut self) {
-        if !self.news.fates.is_empty() {
+        while !self.news.fates.is_empty() {
             self.tell_dependents();
         }
         while let Some(name) = self.news.names.pop_first() {

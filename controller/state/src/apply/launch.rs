@@ -69,6 +69,9 @@ impl Change<'_> {
         if job.attempts.len() >= limits::ATTEMPTS_KEPT {
             job.attempts.remove(0);
         }
+        if let Some(earlier) = job.attempts.last_mut().filter(|earlier| earlier.steps.is_some()) {
+            Arc::make_mut(earlier).steps = None;
+        }
         job.attempts.push(Arc::new(Attempt {
             number: id.number,
             members,
@@ -86,6 +89,7 @@ impl Change<'_> {
             mended: job.kept.is_some(),
             stall: None,
             casualties: Vec::new(),
+            steps: None,
         }));
         job.state = JobState::Preparing;
         self.save(job);

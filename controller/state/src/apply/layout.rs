@@ -10,7 +10,7 @@ use super::{Change, Refusal};
 use crate::command::{Archive, Book, NewShare, Redraw, SetShares, Unbook};
 use crate::config::Renames;
 use crate::spec::check_account;
-use crate::{Booking, Caller, Config, Job, JobSpec, State, limits};
+use crate::{Booking, CONTROLLER, Caller, Config, Job, JobSpec, State, limits};
 
 impl State {
     /// Refuses a pair in which a partition names a topology that is not there.
@@ -133,7 +133,7 @@ impl Change<'_> {
     pub(super) fn book(
         &mut self,
         caller: &Caller,
-        Book { mut nodes, start, duration, account, reason }: Book,
+        Book { mut nodes, start, duration, account, reason, name }: Book,
     ) -> Result<u64, Refusal> {
         account.as_deref().map(check_account).transpose().map_err(|cause| Invalid.because(cause))?;
         if nodes.is_empty() || duration.0 == 0 || reason.len() > limits::TEXT_BYTES {
@@ -141,6 +141,9 @@ impl Change<'_> {
                 "a reservation needs nodes, a duration, and a reason of at most {} bytes",
                 limits::TEXT_BYTES
             )));
+        }
+        if let Some(name) = &name {
+            self.check_booking_name(name)?;
         }
         nodes.iter().try_for_each(|name| self.known(name).map(drop))?;
         let start = start.unwrap_or(self.state.now());
@@ -166,21 +169,43 @@ impl Change<'_> {
         let id = self.state.header.last_booking;
         self.state
             .bookings
-            .insert(id, Arc::new(Booking { id, nodes, start, end, account, reason, by: caller.user.clone() }));
+            .insert(id, Arc::new(Booking { id, nodes, start, end, account, reason, by: caller.user.clone(), name }));
         Ok(id)
     }
 
+    fn check_booking_name(&self, name: &str) -> Result<(), Refusal> {
+        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        if !is_plain || name.len() > 64 || !name.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            return Err(Invalid.because("a reservation's name is a letter, and then up to 63 letters, digits and ._-"));
+        }
+        match self.state.booking(name) {
+            Some(other) => Err(Conflict.because(format!("reservation {} has the name {name}", other.id))),
+            None => Ok(()),
+        }
+    }
+
+    /// Its jobs are held, or they would start on nodes that are no longer theirs. Those that run go on.
     pub(super) fn unbook(&mut self, Unbook { id }: Unbook) -> Result<(), Refusal> {
-        self.state
-            .bookings
-            .remove(&id)
-            .map(drop)
-            .ok_or_else(|| NotFound.because(format!("there is no reservation {id}")))
+        let booking = self.state.bookings.remove(&id);
+        let booking = booking.ok_or_else(|| NotFound.because(format!("there is no reservation {id}")))?;
+        if booking.account.is_none() {
+            return Ok(());
+        }
+        let (label, before) = (booking.label(), self.state.clone());
+        let reason = Arc::new(format!("its reservation {label} is over"));
+        let is_kept_to_it = |job: &Job| job.spec.reservation.as_ref() == Some(&label) && !job.state.is_finished();
+        for job in before.jobs().filter(|job| is_kept_to_it(job) && job.held_by.is_none()) {
+            self.save(Job { held_by: Some(CONTROLLER.into()), hold_reason: Some(reason.clone()), ..Job::clone(job) });
+        }
+        Ok(())
     }
 
     pub(super) fn expire_bookings(&mut self) {
         let over: Vec<u64> =
             self.state.bookings().filter(|booking| booking.end <= self.state.now()).map(|booking| booking.id).collect();
-        over.into_iter().for_each(|id| drop(self.state.bookings.remove(&id)));
+        for id in over {
+            let _ = self.unbook(Unbook { id });
+            self.open_gates();
+        }
     }
 }

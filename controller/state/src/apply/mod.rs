@@ -209,6 +209,7 @@ impl Change<'_> {
     /// Writes a job, and keeps its gates, its claim, the ledger, the history and the bound on finished jobs in step.
     fn save(&mut self, mut job: Job) {
         let old = self.state.job(job.id).cloned();
+        self.cancel_if_hopeless(&mut job);
         self.share_conditions(&mut job);
         self.close_gates(old.as_deref(), &mut job);
         if !job.is_queued() {

@@ -210,7 +210,7 @@ impl Change<'_> {
         self.lose_attempts(&Failure::of_node(name, why));
         for attempt in self.held_on(name) {
             let nodes = vec![Freed { node: name.clone(), acted_on: self.state.index(), succeeded: false }];
-            self.free(Release { attempt, nodes, failure: None, exit_code: None });
+            self.free(Release { attempt, nodes, failure: None, exit_code: None, steps: None });
         }
     }
 }

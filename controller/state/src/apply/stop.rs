@@ -99,7 +99,7 @@ impl Change<'_> {
     }
 
     /// Ends holds whose processes are known to be gone, and records how they ended.
-    pub(super) fn free(&mut self, Release { attempt: id, nodes, failure, exit_code }: Release) {
+    pub(super) fn free(&mut self, Release { attempt: id, nodes, failure, exit_code, steps }: Release) {
         let sequence = self.state.next_sequence();
         let (mut released, mut succeeded) = (0, 0);
         for Freed { node: name, succeeded: well, .. } in &nodes {
@@ -119,6 +119,7 @@ impl Change<'_> {
         stopped.succeeded += succeeded;
         attempt.exit_code = attempt.exit_code.or(exit_code);
         attempt.first_failure = attempt.first_failure.take().or(failure);
+        attempt.steps = attempt.steps.take().or(steps).filter(|_| is_last);
 
         // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
         let unaware =

@@ -24,6 +24,9 @@ pub struct Partition {
     /// The time limit of a job that gives none.
     #[serde(deserialize_with = "default_time")]
     pub default_time: Option<Span>,
+    /// A Slurm job with no GPU flag gets whole nodes, however little it asks for.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub whole_nodes: bool,
 }
 
 fn default_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {

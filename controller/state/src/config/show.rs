@@ -95,12 +95,13 @@ fn budget(Budget { account, share, managers, members, renamed_from }: &Budget) -
     (account.clone(), table(keys))
 }
 
-fn partition(Partition { name, nodes, topology, default, default_time }: &Partition) -> (String, Value) {
+fn partition(Partition { name, nodes, topology, default, default_time, whole_nodes }: &Partition) -> (String, Value) {
     let keys = [
         ("nodes", nodes.as_ref().and_then(text)),
         ("topology", topology.as_ref().and_then(text)),
         ("default", Some((*default).into())),
         ("default_time", default_time.and_then(text)),
+        ("whole_nodes", whole_nodes.then_some(true.into())),
     ];
     (name.clone(), table(keys))
 }

@@ -204,7 +204,7 @@ fn a_preempted_job_is_requeued_however_it_exits_unless_it_was_done() {
         let failure =
             (!succeeded).then(|| Failure { exit_code: Some(3), ..Failure::of_node(&name("r1t01"), "exited") });
         let nodes = vec![Freed { node: name("r1t01"), acted_on: u64::MAX, succeeded }];
-        bench.must(Command::Release(Release { attempt, nodes, failure, exit_code: None }));
+        bench.must(Command::Release(Release { attempt, nodes, failure, exit_code: None, steps: None }));
         assert_eq!(bench.job(attempt.job).state, expected);
     }
 }

@@ -40,7 +40,7 @@ pub fn start(bench: &mut Bench, spec: JobSpec, nodes: &[&str], channel: u32) -> 
 
 pub fn release(attempt: AttemptId, node: &str, acted_on: u64, succeeded: bool) -> Command {
     let nodes = vec![Freed { node: name(node), acted_on, succeeded }];
-    Command::Release(Release { attempt, nodes, failure: None, exit_code: None })
+    Command::Release(Release { attempt, nodes, failure: None, exit_code: None, steps: None })
 }
 
 pub fn set(node: &str, liveness: Liveness) -> Command {

@@ -13,11 +13,11 @@ enums! {
 
 messages! {
     Found { cluster, config, topologies, operator }
-    Book { nodes, start, duration, account, reason }
+    Book { nodes, start, duration, account, reason, name }
     Unbook { id }
     Note { action, target, job, detail, done }
     Lead { controller }
-    Submit { spec, environment, held, array, dependency }
+    Submit { spec, environment, held, array, dependency, task_dependencies }
     Array { indexes, throttle }
     Update {
         job, whole_array, name, comment, priority, time_limit, min_runtime, partition, account, nodelist, exclude,
@@ -42,7 +42,7 @@ messages! {
     MarkStarted { attempt }
     Stop { attempt, outcome, failure, blamed }
     Freed { node, acted_on, succeeded }
-    Release { attempt, nodes, failure, exit_code }
+    Release { attempt, nodes, failure, exit_code, steps }
     Settle { attempt }
     RaiseLevel { level }
     Restore { epoch, last_job, skipped_attempts }

@@ -40,13 +40,13 @@ messages! {
         max_min_runtime, max_warning, debug_nodes
     }
     Budget { account, share, managers, members, renamed_from }
-    Partition { name, nodes, topology, default, default_time }
+    Partition { name, nodes, topology, default, default_time, whole_nodes }
     Range { low, high }
     Condition { segment, nodes, partition, account }
     Rule { when, action, message }
     Config { policy, partitions, rules, budgets, health, access, limits, users }
     UserLimits { user, limits }
-    Booking { id, nodes, start, end, account, reason, by }
+    Booking { id, nodes, start, end, account, reason, by, name }
     Record { key, bytes }
     Header {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
@@ -87,18 +87,18 @@ messages! {
     PastRepair { node, cause, from, until, needed_person }
     Outage { node, from, until }
     ChannelUse { domain, channel, sequence }
-    Ask { gpus, cpus, memory, bandwidth }
+    Ask { gpus, cpus, memory, bandwidth, all_cpus, all_memory }
     Shape {
         nodes, segment, spares, ask, spread, consolidate, exclusive, channel_per_segment, partition, nodelist, exclude,
         constraint, gpu_type
     }
     JobSpec {
         name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
-        retry, start_timeout, stall_timeout, begin, comment
+        retry, start_timeout, stall_timeout, begin, comment, reservation, kill_on_invalid_dep
     }
     Warning { signal, lead, script }
     Member { node, block, segment, resources, channel, isolated }
-    Failure { node, rank, exit_code, message, last_lines }
+    Failure { node, rank, exit_code, message, last_lines, out_of_memory }
     Stopped { outcome, at, by, released, succeeded, successor, pauses, excused }
     Casualty { node, fatal }
     FalseStarts { attempts, since, nodes, suspects, shape, pause }
@@ -106,7 +106,7 @@ messages! {
     Stall { since, reason }
     Attempt {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
-        lease, promised, spares, mended, stall, casualties
+        lease, promised, spares, mended, stall, casualties, steps
     }
     Ended { at, sequence }
     Job {

@@ -33,7 +33,7 @@ mod container {
     use super::Wire;
 
     crate::codec::messages! {
-        Container { image, mounts, workdir, name, mount_home, remap_root, read_only, keep_variables }
+        Container { image, mounts, workdir, name, mount_home, remap_root, read_only, keep_variables, save }
     }
 }
 

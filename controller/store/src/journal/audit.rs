@@ -114,7 +114,7 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
             };
             (entry, Sequel::Blocks(earlier()))
         }
-        Action::Book(Book { nodes, start, duration, account, reason }) => {
+        Action::Book(Book { nodes, start, duration, account, reason, .. }) => {
             let start = start.unwrap_or(state.now());
             (booking(Deed::Book, nodes, (start, *duration), account, reason), Sequel::NewBooking)
         }

@@ -110,7 +110,7 @@ fn of_bookings(old: &State, new: &State, events: &mut Vec<Event>) {
         return;
     }
     let (before, now) = (BTreeSet::from_iter(ids(old)), BTreeSet::from_iter(ids(new)));
-    let mut add = |kind, Booking { id, nodes, start, end, account, reason, by }: &Booking| {
+    let mut add = |kind, Booking { id, nodes, start, end, account, reason, by, .. }: &Booking| {
         let nodes = hostlist::compress(nodes);
         let event =
             event(kind, format!("reservation {id}"), terms(&nodes, (*start, end.since(*start)), account, reason));

@@ -169,7 +169,7 @@ impl Store {
             call(submit(of("b", shape(1, None)))),
             Command::Reserve(Reserve { attempt: claimant, claim: None, promised: Some(Time(9_000)) }),
             Command::Preempt(Preempt { claimant: Some(claimant), nodes: place, victims: vec![victim], by }),
-            Command::Release(Release { attempt: victim, nodes: freed, failure: None, exit_code: None }),
+            Command::Release(Release { attempt: victim, nodes: freed, failure: None, exit_code: None, steps: None }),
             cancel(3),
             nodes("r1t03", NodeAction::Drain),
         ];

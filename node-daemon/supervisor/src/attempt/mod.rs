@@ -1,6 +1,8 @@
 //! The supervisor's tasks: their launch and their exits, and the record of how far they have got.
 
 mod freezer;
+mod helpers;
+mod limits;
 mod prepare;
 mod signals;
 
@@ -12,7 +14,6 @@ use rackem_proto::api::{JobKind, StepEnd};
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, wanted::Goal};
-use rackem_text::quantity::show_size;
 use rustix::process::{Signal, WaitOptions, WaitStatus};
 use tokio::sync::{mpsc, watch};
 
@@ -100,7 +101,7 @@ impl Attempt {
                 &mut attempt.output,
                 &mut attempt.tasks,
             );
-            attempt.steps = Some(Steps::new(stage));
+            attempt.steps = Some(Steps::new(stage, attempt.private.hub.take()));
             port
         });
         match prepared {
@@ -122,6 +123,7 @@ impl Attempt {
             spawner.stop();
             has_children = self.reap();
         }
+        self.dismiss_helpers();
         self.send_signals(has_children);
         let steps_left_ms = self.steps.as_mut().and_then(Steps::advance);
         if let Some(end) = self.steps.as_mut().and_then(Steps::take_verdict) {
@@ -158,7 +160,7 @@ impl Attempt {
         if self.launched {
             until_calls_end.await;
         }
-        drop(steps);
+        self.progress.steps = steps.map(|steps| steps.records()).unwrap_or_default();
         if let Some(shared_memory) = self.private.shared_memory.take() {
             shared_memory.release();
         }
@@ -184,7 +186,7 @@ impl Attempt {
         self.progress.succeeded && !self.only_hosts()
     }
 
-    fn end_session(&mut self, StepEnd { status, failure: cause }: StepEnd) {
+    fn end_session(&mut self, StepEnd { status, failure: cause, .. }: StepEnd) {
         match status {
             _ if self.countdown.is_stopping() => {}
             0 => self.progress.succeeded = self.progress.failure.is_none(),
@@ -212,8 +214,11 @@ impl Attempt {
     /// Writes down and announces any progress.
     fn record(&mut self) {
         let all = |done: fn(&Task) -> bool| self.progress.failure.is_none() && self.tasks.iter().all(done);
-        let (sandboxed, prepared, succeeded) =
-            (all(|task| task.sandboxed), all(|task| task.ready), all(|task| task.succeeded));
+        let (sandboxed, prepared, succeeded) = (
+            all(|task| task.sandboxed),
+            all(|task| task.ready),
+            all(|task| task.succeeded) && !self.private.helpers.has_yet_to_save(),
+        );
         self.progress.frozen = !self.is_permitted();
         self.progress.sandboxed |= sandboxed;
         self.progress.prepared |= prepared && !self.countdown.is_stopping();
@@ -233,14 +238,20 @@ impl Attempt {
                 self.freezer.iter().zip(renewal).for_each(|(freezer, renewal)| freezer.renew(renewal));
                 self.fence.iter_mut().for_each(|fence| fence.renew(confirmed_ms, uptime_ms()));
                 self.watch_fence();
-                let wanted @ pb::Wanted { warning_ms, grace_ms, .. } = wanted.unwrap_or_default();
+                let wanted = wanted.unwrap_or_default();
+                let pb::Wanted { warning_ms, grace_ms, .. } = wanted;
                 match wanted.goal() {
                     Goal::Run => {
                         self.launch(wanted.master_port);
                         wanted.warn_after_ms.into_iter().for_each(|after| self.move_warning(after));
                     }
-                    Goal::Stop => self
-                        .stop(Notice { warning_ms, grace_ms }, interruption.map(|why| failure(Kind::Node, None, why))),
+                    Goal::Stop => {
+                        self.output.announce(&wanted.announcement);
+                        self.stop(
+                            Notice { warning_ms, grace_ms },
+                            interruption.map(|why| failure(Kind::Node, None, why)),
+                        );
+                    }
                     Goal::Prepare | Goal::Unspecified => {}
                 }
             }
@@ -249,7 +260,8 @@ impl Attempt {
                 self.fail(pb::Failure { rank, ..failed });
             }
             Event::Task((None, i), Some(pb::TaskReply { ready: false, .. })) => self.tasks[i].sandboxed = true,
-            Event::Task((None, i), Some(pb::TaskReply { output_size, error_size, .. })) => {
+            Event::Task((None, i), Some(reply @ pb::TaskReply { output_size, error_size, .. })) => {
+                self.private.helpers.task_is_ready(&reply);
                 self.tasks[i].ready = true;
                 self.output.opened(self.tasks[i].rank, [output_size, error_size]);
             }
@@ -263,6 +275,10 @@ impl Attempt {
                 }
             },
             Event::Steer(step, message) => self.with_steps(|steps| steps.steer(step, *message)),
+            Event::MpiCalled(step, sockets) => self.serve_mpi(step, sockets),
+            Event::MpiAborted(step, abort) => self.abort(step, abort),
+            Event::HelperFailed(step, failed) => self.fail_part(step, failed),
+            Event::HubCalled => self.with_steps(Steps::serve_hub),
         }
     }
 
@@ -305,6 +321,7 @@ impl Attempt {
         }
         self.launched_ms = uptime_ms();
         self.move_warning(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms));
+        self.with_steps(|steps| steps.stage.master_port = master_port);
         let variables = self.steps.as_ref().map(|steps| environment::after_commit(&steps.stage, master_port));
         self.tasks.iter_mut().for_each(|task| task.go(variables.as_deref().unwrap_or_default()));
     }
@@ -355,32 +372,11 @@ impl Attempt {
         has_children
     }
 
-    fn watch_memory_limit(&mut self, ended: &[(i32, WaitStatus)]) {
-        if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_memory) {
-            let limit = show_size(self.plan.launch.as_ref().map_or(0, |launch| launch.memory_bytes));
-            let killed = ended.iter().filter(|(_, status)| status.terminating_signal() == Some(libc::SIGKILL));
-            let rank = killed
-                .filter_map(|(pid, _)| self.tasks.iter().find(|task| task.process.pid == *pid))
-                .map(|task| task.rank)
-                .next();
-            let message = format!("out of memory: killed for passing its limit of {limit}");
-            self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(128 + libc::SIGKILL as u32), message) });
-        }
-    }
-
-    /// Programs report a refused `fork` badly or hang on it, so it fails the attempt, as a kill for memory does.
-    fn watch_process_limit(&mut self) {
-        if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(cgroup::ran_out_of_processes)
-        {
-            let limit = self.plan.sandbox.as_ref().map_or(0, |sandbox| sandbox.max_processes);
-            let message =
-                format!("too many processes: its limit is {limit}, threads included (`max_processes` in node.toml)");
-            self.fail(failure(Kind::Job, Some(1), message));
-        }
-    }
-
     fn task_ended(&mut self, pid: i32, status: WaitStatus) {
         let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else {
+            if let Some(cause) = self.private.helpers.reaped(pid, status) {
+                self.fail_part(None, failure(Kind::Job, Some(1), cause));
+            }
             return self.with_steps(|steps| steps.reaped(pid, status));
         };
         let (code, how) = task::ending(status);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use prost::Message;
-use rackem_proto::api::{Environment, StepNode, StepSpec};
+use rackem_proto::api::{Environment, JobKind, StepNode, StepSpec};
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{self as pb, Failure};
 use tokio::sync::mpsc;
@@ -16,7 +16,9 @@ use crate::first_step;
 use crate::folder::AttemptFolder;
 use crate::gang;
 use crate::heartbeat;
+use crate::helpers::Helpers;
 use crate::launcher::BeforeTask;
+use crate::mpi::Hub;
 use crate::output::capture::Output;
 use crate::output::quota::Quota;
 use crate::sandbox::ipc::SharedMemory;
@@ -35,6 +37,9 @@ const MASTER_PORTS: std::ops::Range<u32> = 20_000..32_000;
 pub struct Private {
     pub shared_memory: Option<SharedMemory>,
     temporary_lock: Option<File>,
+    pub helpers: Helpers,
+    /// Until the steps take it.
+    pub hub: Option<Hub>,
 }
 
 fn node_fault(error: anyhow::Error) -> Failure {
@@ -58,6 +63,7 @@ pub fn stage(plan: &pb::Plan, events: &mpsc::Sender<Event>) -> Result<Stage, Fai
         quota: Quota::new(plan),
         events: events.clone(),
         spawner: None,
+        master_port: 0,
     })
 }
 
@@ -87,11 +93,14 @@ pub fn prepare(
         }
         stage.spawner = Some(Spawner::start(before_task).context("cannot start a process")?);
 
-        for (&rank, setup) in part.ranks().iter().zip(stage.setups(&part, None)?) {
-            let ends = output.connect(&setup, &stage.quota, rank, separate_stderr)?;
-            tasks.push(Task::spawn(rank, setup, ends, (None, tasks.len()), stage)?);
+        let connect = |setup: &_, rank| output.connect(setup, &stage.quota, rank, separate_stderr);
+        private.helpers.spawn_tasks(stage, &part, None, tasks, connect)?;
+        if stage.launch.node_rank > 0 {
+            return Ok(0);
         }
-        if stage.launch.node_rank == 0 { master_port(&stage.plan.cluster_id, &stage.launch) } else { Ok(0) }
+        let (port, hub) = master_port(&stage.plan.cluster_id, &stage.launch)?;
+        private.hub = Some(hub).filter(|_| stage.nodes.len() > 1);
+        Ok(port)
     };
     start().map_err(node_fault)
 }
@@ -117,6 +126,9 @@ fn needed_paths(stage: &Stage, part: &Part, folder: &AttemptFolder) -> anyhow::R
 fn own_part(stage: &Stage, step: pb::Step) -> Part {
     let pb::Step { command, output, error, open_mode, container, tasks_per_node, .. } = step;
     let (launch, nodes) = (&stage.launch, stage.nodes.len() as u32);
+    let hostlist = launch.hostlist.clone();
+    let runs = vec![pb::RankRun { first: 0, nodes, each: tasks_per_node }];
+    let is_a_world = first_step::kind(launch) == JobKind::Unspecified && launch.feature_level >= 3;
     Part {
         number: None,
         spec: StepSpec { command, job_environment: true, output, error, open_mode, container, ..Default::default() },
@@ -127,17 +139,19 @@ fn own_part(stage: &Stage, step: pb::Step) -> Part {
             tasks: nodes * tasks_per_node,
             master_address: launch.master_address.clone(),
             slurm_variables: launch.slurm_variables.clone(),
+            ranks: is_a_world.then_some(pb::RankMap { hostlist, size: nodes * tasks_per_node, runs }),
             ..Default::default()
         },
     }
 }
 
 /// Jobs that prepare together start their search at different ports, since none holds its port yet.
-fn master_port(cluster_id: &str, launch: &pb::Launch) -> anyhow::Result<u32> {
+fn master_port(cluster_id: &str, launch: &pb::Launch) -> anyhow::Result<(u32, Hub)> {
     let seed = cluster_id.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()));
     let first = seed.wrapping_add(launch.id.map_or(0, |id| id.job).wrapping_mul(7)) % MASTER_PORTS.len() as u64;
-    let mut ports = MASTER_PORTS.cycle().skip(first as usize).take(MASTER_PORTS.len());
+    let ports = MASTER_PORTS.cycle().skip(first as usize).take(MASTER_PORTS.len());
     ports
-        .find(|port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port as u16)).is_ok())
+        .filter(|port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port as u16)).is_ok())
+        .find_map(|port| Some((port, Hub::bind(launch, port).ok()?)))
         .context("no port is free for MASTER_PORT")
 }

@@ -24,10 +24,18 @@ impl Attempt {
         task::living(&self.tasks).filter(|_| own && self.launched).chain(of_steps).collect()
     }
 
+    /// As in Slurm, the script's whole process group. Not `srun`, which would hand its tasks the signal a second time.
+    fn children_of_script(&self, target: SignalTarget) -> Vec<i32> {
+        let script = self.targets(SignalTarget::Script).pop().filter(|_| target == SignalTarget::All);
+        let mut group = script.map(processes::rest_of_group).unwrap_or_default();
+        group.retain(|pid| !processes::is_named(*pid, "srun"));
+        group
+    }
+
     pub(super) fn signal(&mut self, request: SignalJobRequest, line: Line) {
         let targets = match request.step {
             Some(step) => self.steps.iter().flat_map(|steps| steps.living(Some(step))).collect(),
-            None => self.targets(request.target()),
+            None => [self.targets(request.target()), self.children_of_script(request.target())].concat(),
         };
         self.with_steps(|steps| steps.signal_once(request, &targets, line));
     }

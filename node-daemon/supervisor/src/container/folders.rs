@@ -124,6 +124,7 @@ fn on_top_of(own: Container, step: Container) -> Container {
         mount_home: own.mount_home || step.mount_home,
         remap_root: own.remap_root || step.remap_root,
         read_only: own.read_only || step.read_only,
+        save: step.save,
         ..own
     }
 }

@@ -11,6 +11,7 @@ mod image;
 mod members;
 mod registry;
 mod runtime;
+mod save;
 mod tool;
 mod variables;
 
@@ -26,6 +27,7 @@ use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{self as pb, Failure};
 use rackem_text::container as text;
 use rustix::fs::Mode;
+pub(crate) use save::save;
 pub use tool::remove_tree;
 
 use self::folders::ContainerFolder;

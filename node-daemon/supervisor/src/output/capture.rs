@@ -12,6 +12,7 @@ use std::time::Duration;
 use rackem_disk::{Survive, record};
 use rackem_proto::node::{Account, OutputFile, OutputIndex, OutputLoss, Plan, TaskSetup};
 use rackem_text::pattern;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use super::last_lines;
@@ -36,6 +37,8 @@ pub struct Output {
     watch: Option<Arc<Watch>>,
     /// What the file `loss` says.
     recorded: OutputLoss,
+    has_begun: bool,
+    announcement: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl Output {
@@ -54,6 +57,8 @@ impl Output {
             named: (is_first || !is_shared).then(NamedFiles::default),
             watch: None,
             recorded: OutputLoss::default(),
+            has_begun: false,
+            announcement: None,
         }
     }
 
@@ -84,7 +89,7 @@ impl Output {
             Some(_) if separate_stderr => Some(self.pipe(quota, rank, true, owner)?),
             shared => shared.map(OwnedFd::try_clone).transpose()?,
         };
-        Ok(Ends { input: None, output, error })
+        Ok(Ends { output, error, ..Ends::default() })
     }
 
     fn note(&mut self, path: String, rank: u32, stderr: bool, owner: Option<&Account>) {
@@ -127,9 +132,29 @@ impl Output {
 
     /// As the tasks start.
     pub fn begin(&mut self) -> io::Result<()> {
+        self.has_begun = true;
         self.watch = self.named.take().and_then(NamedFiles::watch);
         std::fs::write(self.folder.join(OUTPUT_LOSS), record::encode(&self.recorded))?;
         record::save(&self.folder.join(OUTPUT_INDEX), Survive::Crash, &self.index)
+    }
+
+    /// Adds a line to the first task's standard error, once. An empty one is none.
+    pub fn announce(&mut self, line: &str) {
+        let file = self.index.files.iter().max_by_key(|file| file.stderr).cloned();
+        let Some(file) = file.filter(|_| self.has_begun && !line.is_empty() && self.announcement.is_none()) else {
+            return;
+        };
+        let line = format!("{line}\n");
+        let spool = self
+            .streams
+            .iter()
+            .find(|stream| stream.stderr == file.stderr && Path::new(&file.path).starts_with(&self.folder));
+        self.announcement = Some(match spool {
+            Some(spool) => tokio::spawn(std::future::ready(spool.add(line.as_bytes()))),
+            None => {
+                spawn_blocking(move || account::append_as(file.owner.as_ref(), file.path.as_ref(), line.as_bytes()))
+            }
+        });
     }
 
     fn loss(&self) -> OutputLoss {
@@ -152,6 +177,9 @@ impl Output {
 
     /// Once no process is left: drains the pipes, and notes where this attempt's output ends.
     pub async fn finish(&mut self) {
+        if let Some(written) = self.announcement.take() {
+            let _ = timeout(FINISH_PATIENCE, written).await;
+        }
         self.streams.iter().for_each(|stream| stream.close());
         let mut index = self.index.clone();
         let are_all_spools = index.files.len() == self.streams.len();
@@ -164,7 +192,7 @@ impl Output {
         };
         if are_all_spools {
             self.index = measure();
-        } else if let Ok(Ok(index)) = timeout(FINISH_PATIENCE, tokio::task::spawn_blocking(measure)).await {
+        } else if let Ok(Ok(index)) = timeout(FINISH_PATIENCE, spawn_blocking(measure)).await {
             self.index = index;
         }
         if let Some(watch) = &self.watch {

@@ -10,7 +10,9 @@ pub(crate) mod spool;
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 
+use anyhow::Context;
 use rustix::fs::{FallocateFlags, StatVfs, fallocate};
 
 /// Holes end on multiples of this, the largest block or page in use. Part of a block would be read back as zeros.
@@ -35,6 +37,14 @@ impl Disk {
             _ => Disk::UNKNOWN,
         }
     }
+}
+
+/// Makes the folder of an output file that a user has named, if it is missing.
+pub fn make_folder(file: &Path) -> anyhow::Result<()> {
+    crate::sandbox::ipc::check_output_file(file)?;
+    let Some(folder) = file.parent() else { return Ok(()) };
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot make the folder of the output file {}", file.display()))
 }
 
 /// Frees all that lies before `end`.

@@ -118,6 +118,12 @@ impl Spool {
         Ok(length)
     }
 
+    /// Adds words of the supervisor's own, after all that the task has written.
+    pub fn add(&self, mut bytes: &[u8]) -> io::Result<()> {
+        self.flush();
+        self.append(&mut bytes)
+    }
+
     /// Leaves in `rest` what it could not write.
     fn append(&self, rest: &mut &[u8]) -> io::Result<()> {
         self.quota.make_room(&self.file, rest.len() as u64)?;

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Context;
@@ -77,8 +77,18 @@ pub fn act_as<T: Send>(account: Option<&Account>, work: impl FnOnce() -> io::Res
 
 /// Opens a regular file for reading with the account's rights, so that a link left in its place gives nothing away.
 pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
+    open(account, path, OFlags::RDONLY)
+}
+
+/// Adds to a regular file that exists, with the account's rights and within its quota.
+pub fn append_as(account: Option<&Account>, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = open(account, path, OFlags::WRONLY | OFlags::APPEND)?;
+    act_as(account, || file.write_all(bytes))
+}
+
+fn open(account: Option<&Account>, path: &Path, access: OFlags) -> io::Result<File> {
     act_as(account, || {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         // Here /proc/self is the daemon, whose open files and memory are not the user's to see.
         let file = File::from(match account {
             Some(_) => openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS),

@@ -13,6 +13,7 @@ use rackem_proto::node::Cgroups;
 use crate::Id;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
+const OWN_TASKS: &str = "own";
 
 /// Several daemons and several clusters can share a host.
 pub fn name(cluster_id: &str, node: &str, id: Id) -> String {
@@ -57,18 +58,22 @@ pub fn create(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
     limit(cgroups, cpus, memory)
 }
 
-fn limit(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
+fn limit_memory(cgroups: &Cgroups, memory: u64) -> anyhow::Result<()> {
     // The swap files exist only where swap is accounted. Without them a job could swap instead of being killed.
     match &cgroups.memory_v1 {
         Some(v1) => {
             write(v1, "memory.limit_in_bytes", memory)?;
-            unless(ErrorKind::NotFound, write(v1, "memory.memsw.limit_in_bytes", memory))?;
+            unless(ErrorKind::NotFound, write(v1, "memory.memsw.limit_in_bytes", memory))
         }
         None => {
             write(&cgroups.unified, "memory.max", memory)?;
-            unless(ErrorKind::NotFound, write(&cgroups.unified, "memory.swap.max", 0))?;
+            unless(ErrorKind::NotFound, write(&cgroups.unified, "memory.swap.max", 0))
         }
     }
+}
+
+fn limit(cgroups: &Cgroups, cpus: u32, memory: u64) -> anyhow::Result<()> {
+    limit_memory(cgroups, memory)?;
     let quota = u64::from(cpus) * CPU_PERIOD_MICROS;
     match &cgroups.cpu_v1 {
         Some(v1) => {
@@ -90,15 +95,50 @@ pub fn limit_processes(cgroups: &Cgroups, most: u64) -> anyhow::Result<()> {
 
 /// Whether the kernel has refused a new process or thread here.
 pub fn ran_out_of_processes(cgroups: &Cgroups) -> bool {
-    // Steps' cgroups have no controllers of their own, so their refusals count here on every kernel.
+    // Steps' cgroups have no such limit of their own, so their refusals count here on every kernel.
     counter(pids_folder(cgroups), "pids.events", "max").is_ok_and(|refusals| refusals > 0)
 }
 
 /// A cgroup below the attempt's, by which a step's processes are found. The attempt's limits and filter cover it.
-pub fn create_for_step(attempt: &Cgroups, step: u32) -> anyhow::Result<Cgroups> {
-    let unified = format!("{}/step-{step}", attempt.unified);
-    fs::create_dir(&unified).with_context(|| format!("cannot create {unified}"))?;
-    Ok(Cgroups { unified, ..Cgroups::default() })
+pub fn create_for_step(attempt: &Cgroups, step: u32, memory: Option<u64>) -> anyhow::Result<Cgroups> {
+    let below = |parent: &String| format!("{parent}/step-{step}");
+    let memory_v1 = attempt.memory_v1.as_ref().filter(|_| memory.is_some()).map(below);
+    let own = Cgroups { unified: below(&attempt.unified), memory_v1, ..Cgroups::default() };
+    if memory.is_some() && attempt.memory_v1.is_none() {
+        hand_down_memory(attempt)?;
+    }
+    for folder in folders(&own) {
+        fs::create_dir(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    }
+    memory.map(|bytes| limit_memory(&own, bytes)).transpose()?;
+    Ok(own)
+}
+
+/// In v2, a cgroup whose children have limits can have no process itself. So its own move down, at the first such step.
+fn hand_down_memory(attempt: &Cgroups) -> anyhow::Result<()> {
+    const ROUNDS: usize = 100;
+    let leaf = Path::new(&attempt.unified).join(OWN_TASKS);
+    fs::create_dir_all(&leaf).with_context(|| format!("cannot create {}", leaf.display()))?;
+    let mut outcome = Ok(());
+    for _ in 0..ROUNDS {
+        // One may have ended, and another may be forking.
+        processes(attempt).into_iter().for_each(|pid| _ = write(&leaf, "cgroup.procs", pid));
+        outcome = write(&attempt.unified, "cgroup.subtree_control", "+memory");
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
+/// Where a process of the step goes, or else one of the attempt itself.
+pub fn to_join(attempt: &Cgroups, step: Option<&Cgroups>) -> Cgroups {
+    let leaf = || Some(format!("{}/{OWN_TASKS}", attempt.unified)).filter(|leaf| Path::new(leaf).exists());
+    Cgroups {
+        unified: step.map(|step| step.unified.clone()).or_else(leaf).unwrap_or_else(|| attempt.unified.clone()),
+        memory_v1: step.and_then(|step| step.memory_v1.clone()).or_else(|| attempt.memory_v1.clone()),
+        ..attempt.clone()
+    }
 }
 
 pub fn processes(cgroups: &Cgroups) -> Vec<i32> {
@@ -119,13 +159,13 @@ fn counter(folder: &str, file: &str, name: &str) -> io::Result<u64> {
     value.ok_or_else(|| ErrorKind::InvalidData.into())
 }
 
-/// Whether the kernel has killed any process here for want of memory.
-pub fn ran_out_of_memory(cgroups: &Cgroups) -> bool {
+/// How many processes the kernel has killed here for want of memory. In v2 that counts those of the cgroups below.
+pub fn memory_kills(cgroups: &Cgroups) -> u64 {
     let kills = match &cgroups.memory_v1 {
         Some(v1) => counter(v1, "memory.oom_control", "oom_kill"),
         None => counter(&cgroups.unified, "memory.events", "oom_kill"),
     };
-    kills.is_ok_and(|kills| kills > 0)
+    kills.unwrap_or(0)
 }
 
 /// Also those of its steps. A frozen process still dies of the kill.
@@ -174,7 +214,7 @@ mod tests {
         let read = |file| fs::read_to_string(at(file)).unwrap();
         assert_eq!([read("memory.max"), read("cpu.max")], ["1073741824", "3600000 100000"]);
         fs::write(at("memory.events"), "oom 1\noom_kill 1\noom_group_kill 0\n").unwrap();
-        assert!(ran_out_of_memory(&job));
+        assert_eq!(memory_kills(&job), 1);
 
         limit_processes(&job, 4_096).unwrap();
         assert_eq!(read("pids.max"), "4096");

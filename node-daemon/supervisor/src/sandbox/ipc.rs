@@ -51,7 +51,9 @@ pub fn check_output_file(path: &Path) -> anyhow::Result<()> {
         let mounts = fs::read("/proc/thread-self/mounts").unwrap_or_default();
         String::from_utf8_lossy(&mounts).lines().any(|line| line.split(' ').take(2).eq([SHM_SOURCE, SHM]))
     };
-    if std::path::absolute(path)?.parent() == Some(Path::new(SHM)) && is_private() {
+    let absolute = std::path::absolute(path)?;
+    let is_in_shm = || absolute.ancestors().skip(1).find(|folder| folder.exists()) == Some(Path::new(SHM));
+    if absolute.starts_with(SHM) && is_in_shm() && is_private() {
         return Err(doomed_output(path));
     }
     Ok(())

@@ -1,14 +1,15 @@
-//! On an attempt's first node: numbers its steps, lays them out, and knows what each has taken. Pure.
+//! On an attempt's first node: numbers its steps, and knows what each has taken. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_proto::api::{StepLayout, StepNode, StepShape};
+use rackem_proto::api::{StepLayout, StepRecord};
 use rackem_proto::node::{Allot, Room};
-use rackem_text::count;
+use rackem_topology::hostlist;
+
+use super::layout::{Nodes, Seat, Taken};
 
 pub const STEPS: usize = 100_000;
 pub const STEPS_AT_ONCE: usize = 4_096;
-const TASKS_PER_NODE: u32 = 256;
 /// How many steps a reason names.
 const NAMED: usize = 8;
 
@@ -20,20 +21,12 @@ pub enum Answer {
     Refused(String),
 }
 
-/// On one node. The GPUs are a set of places.
-#[derive(Debug, Clone, Copy, Default)]
-struct Taken {
-    cpus: u32,
-    gpus: u64,
-}
-
-/// The nodes, and what is taken on each.
-type Seats = (Vec<StepNode>, Vec<Taken>);
-
 struct Live {
     layout: StepLayout,
     /// For each node of the layout. Empty for a step that overlaps.
     taken: Vec<Taken>,
+    /// Absent if it has no tasks.
+    record: Option<StepRecord>,
     ends_job: bool,
 }
 
@@ -63,6 +56,11 @@ impl Ledger {
         self.live.get(key).map(|live| live.layout.clone())
     }
 
+    /// Without its times.
+    pub fn record(&self, key: &str) -> Option<&StepRecord> {
+        self.live.get(key)?.record.as_ref()
+    }
+
     /// Of the steps that have begun and not been vacated.
     pub fn keys(&self) -> impl Iterator<Item = &String> {
         self.live.keys()
@@ -77,14 +75,27 @@ impl Ledger {
             _ if self.over.contains(&ask.key) => Err("the step was stopped, because its caller stayed away".into()),
             _ if self.over.len() >= STEPS => Err(format!("an attempt can have at most {STEPS} steps")),
             _ if self.live.len() >= STEPS_AT_ONCE => Err(format!("at most {STEPS_AT_ONCE} steps can run at once")),
-            Some(shape) => self.lay_out(shape, ask),
+            Some(shape) => Nodes { names: &self.names, rooms: &self.rooms, taken: &self.taken }.lay_out(shape, ask),
             None => Ok(Some(Default::default())),
         };
-        let (nodes, taken) = match laid_out {
+        let seats: Vec<Seat> = match laid_out {
             Ok(Some(found)) => found,
             Ok(None) => return Answer::Wait(self.obstacle()),
             Err(cause) => return Answer::Refused(cause),
         };
+        let record = ask.shape.as_ref().map(|_| StepRecord {
+            step: self.next,
+            name: ask.name.clone(),
+            nodes: hostlist::compress(seats.iter().map(|seat| &seat.node.name)),
+            tasks: seats.iter().map(|seat| seat.node.ranks.len() as u32).sum(),
+            cpus: seats.iter().map(|seat| seat.part.cpus).sum(),
+            gpus: seats.iter().map(|seat| seat.gpus_seen).sum(),
+            ..StepRecord::default()
+        });
+        let (nodes, mut taken): (Vec<_>, Vec<_>) = seats.into_iter().map(|seat| (seat.node, seat.part)).unzip();
+        if ask.shape.as_ref().is_some_and(|shape| shape.overlap) {
+            taken.clear();
+        }
         for (node, part) in nodes.iter().zip(&taken) {
             let all = &mut self.taken[node.node_rank as usize];
             (all.cpus, all.gpus) = (all.cpus + part.cpus, all.gpus | part.gpus);
@@ -92,7 +103,7 @@ impl Ledger {
         // One with no tasks only holds a session, and takes no number.
         let layout = StepLayout { step: self.next, nodes };
         self.next += u32::from(ask.shape.is_some());
-        self.live.insert(ask.key.clone(), Live { layout: layout.clone(), taken, ends_job: ask.ends_job });
+        self.live.insert(ask.key.clone(), Live { layout: layout.clone(), taken, record, ends_job: ask.ends_job });
         Answer::Layout(layout)
     }
 
@@ -102,7 +113,7 @@ impl Ledger {
         if live.is_some() || self.over.len() < STEPS {
             self.over.insert(key);
         }
-        let Live { layout, taken, ends_job } = live?;
+        let Live { layout, taken, ends_job, .. } = live?;
         for (node, part) in layout.nodes.iter().zip(taken) {
             let all = &mut self.taken[node.node_rank as usize];
             (all.cpus, all.gpus) = (all.cpus - part.cpus, all.gpus & !part.gpus);
@@ -118,79 +129,12 @@ impl Ledger {
         let named = numbers[..numbers.len().min(NAMED)].join(", ");
         format!("the CPUs or GPUs that it needs are taken ({noun} {named}{more}); one that overlaps does not wait")
     }
-
-    /// The places that the step may have, those that it must, and how many nodes and tasks it has.
-    fn measure(&self, shape: &StepShape, ask: &Allot) -> Result<(Vec<usize>, BTreeSet<usize>, u32, u32), String> {
-        let places: BTreeMap<&String, usize> =
-            self.names.iter().filter(|_| !ask.nodelist.is_empty()).zip(0..).collect();
-        let find = |name| places.get(name).copied().ok_or_else(|| format!("{name} is not one of the job's nodes"));
-        let mut named: BTreeSet<usize> = ask.nodelist.iter().map(find).collect::<Result<_, _>>()?;
-        let excluded = BTreeSet::from_iter(&ask.exclude);
-        if let Some(both) = ask.nodelist.iter().find(|name| excluded.contains(name)) {
-            return Err(format!("{both} is both asked for and excluded"));
-        }
-        let mut allowed = Vec::from_iter((0..self.names.len()).filter(|place| !excluded.contains(&self.names[*place])));
-        let needed = shape.tasks.zip(shape.tasks_per_node).map(|(tasks, each)| tasks.div_ceil(each.max(1)));
-        let asked = shape.nodes.or((!named.is_empty()).then_some(named.len() as u32)).or(needed);
-        let nodes = asked.unwrap_or(allowed.len() as u32).min(shape.tasks.unwrap_or(u32::MAX)).max(1);
-        if nodes as usize > allowed.len() {
-            return Err(format!("the step needs {}, and the job has {} for it", count(nodes, "node"), allowed.len()));
-        }
-        if named.len() > nodes as usize {
-            allowed = std::mem::take(&mut named).into_iter().collect();
-        }
-        let tasks = shape.tasks.unwrap_or(nodes.saturating_mul(shape.tasks_per_node.unwrap_or(1))).max(nodes);
-        let most = shape.tasks_per_node.unwrap_or(TASKS_PER_NODE).min(TASKS_PER_NODE);
-        if tasks.div_ceil(nodes) > most {
-            return Err(format!("{tasks} tasks do not fit on {} with at most {most} on each", count(nodes, "node")));
-        }
-        Ok((allowed, named, nodes, tasks))
-    }
-
-    /// `None` while other steps are in the way.
-    fn lay_out(&self, shape: &StepShape, ask: &Allot) -> Result<Option<Seats>, String> {
-        let (allowed, required, nodes, tasks) = self.measure(shape, ask)?;
-        let gpus = |tasks: u32| {
-            shape.gpus_per_task.map(|each| each.saturating_mul(tasks)).or(shape.gpus_per_node).unwrap_or(0)
-        };
-        // What so many tasks would take there, beside what is taken already.
-        let take = |place: usize, tasks: u32, beside: Taken| {
-            let room = self.rooms[place];
-            let cpus = shape.cpus_per_task.map_or(room.cpus, |each| each.saturating_mul(tasks).min(room.cpus));
-            let free = (0..room.gpus.min(64)).filter(|gpu| beside.gpus >> gpu & 1 == 0);
-            let part = Taken { cpus, gpus: free.take(gpus(tasks) as usize).fold(0, |set, gpu| set | 1 << gpu) };
-            (beside.cpus + cpus <= room.cpus && part.gpus.count_ones() == gpus(tasks)).then_some(part)
-        };
-        let choose = |taken: &dyn Fn(usize) -> Taken| {
-            let mut fitting = allowed.clone();
-            fitting.retain(|place| take(*place, tasks.div_ceil(nodes), taken(*place)).is_some());
-            // The least busy first, so that small steps spread.
-            fitting.sort_by_key(|place| (!required.contains(place), taken(*place).cpus));
-            let chosen = BTreeSet::from_iter(fitting.into_iter().take(nodes as usize));
-            (chosen.len() == nodes as usize && chosen.is_superset(&required)).then_some(chosen)
-        };
-        if choose(&|_| Taken::default()).is_none() {
-            let needed = count(gpus(tasks.div_ceil(nodes)), "GPU");
-            return Err(format!("the step needs {needed} on a node, which is more than the job has there"));
-        }
-        let beside = |place: usize| if shape.overlap { Taken::default() } else { self.taken[place] };
-        let Some(chosen) = choose(&beside) else { return Ok(None) };
-
-        let (each, extra) = (tasks / nodes, tasks % nodes);
-        let seats = (0..).zip(chosen).map(|(i, place): (u32, usize)| {
-            let (first, count) = (i * each + i.min(extra), each + u32::from(i < extra));
-            let ranks = (0..count).map(|k| if shape.cyclic { i + k * nodes } else { first + k }).collect();
-            let part = take(place, count, beside(place)).unwrap_or_default();
-            let gpus = (0..64).filter(|gpu| part.gpus >> gpu & 1 == 1).collect();
-            (StepNode { name: self.names[place].clone(), node_rank: place as u32, ranks, gpus }, part)
-        });
-        let (nodes, taken) = seats.unzip();
-        Ok(Some((nodes, if shape.overlap { Vec::new() } else { taken })))
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use rackem_proto::api::StepShape;
+
     use super::*;
 
     fn ledger() -> Ledger {
@@ -210,6 +154,8 @@ mod tests {
             gpus_per_task: number("g"),
             gpus_per_node: number("G"),
             cyclic: options.contains("cyclic"),
+            plane: number("plane"),
+            arbitrary: options.contains("arbitrary"),
             overlap: options.contains("overlap"),
             ..StepShape::default()
         };
@@ -240,6 +186,14 @@ mod tests {
             ("n=2", "c:0/ a:1/"),
             ("N=2 n=5", "c:012/ a:34/"),
             ("N=2 n=5 cyclic", "c:024/ a:13/"),
+            ("N=2 n=7 cyclic plane=2", "c:0145/ a:236/"),
+            ("w=b,c,b arbitrary", "b:02/ c:1/"),
+            ("w=b,c,b arbitrary n=2", "b:0/ c:1/"),
+            ("w=b,c,b arbitrary g=2", "b:02/0123 c:1/01"),
+            (
+                "w=b,c arbitrary n=3",
+                "an arbitrary distribution needs a node for each of its 3 tasks, and its list has 2",
+            ),
             ("n=4 each=2", "c:01/ a:23/"),
             ("w=b,c", "c:0/ b:1/"),
             ("w=b N=2", "c:0/ b:1/"),

@@ -5,23 +5,29 @@
 
 mod calls;
 mod input;
+mod layout;
 mod ledger;
+mod memory;
+mod records;
 mod step;
 mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 
 pub use calls::{Line, answer_calls};
-use rackem_proto::api::{JobKind, SignalJobRequest, StepEnd};
+use rackem_proto::api::{JobKind, SignalJobRequest, StepEnd, StepRecord};
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, StepProgress};
 use rustix::process::WaitStatus;
 
 use self::ledger::Ledger;
+use self::records::Records;
 use self::step::Step;
 use crate::first_step;
 use crate::heartbeat;
+use crate::mpi::{Hub, Sockets};
 use crate::processes;
 use crate::task::stage::{Part, Stage};
 
@@ -32,8 +38,10 @@ const STOPPING: &str = "the job is stopping";
 
 pub struct Steps {
     pub stage: Stage,
-    /// Only on the first node, as are the next two.
+    /// Only on the first node, as are the next four.
     ledger: Option<Ledger>,
+    records: Records,
+    pub hub: Option<Hub>,
     /// Oldest first.
     waiting: Vec<(pb::Allot, Line)>,
     verdict: Option<StepEnd>,
@@ -41,6 +49,8 @@ pub struct Steps {
     forgotten: BTreeSet<u32>,
     /// Each request's id, and how many tasks got its signal.
     signals: VecDeque<(String, u32)>,
+    /// What [`Steps::memory_kills`] counts of the steps that have been removed.
+    past_memory_kills: u64,
     is_closed: bool,
 }
 
@@ -50,11 +60,15 @@ fn say(line: &Line, answer: Answer) {
 }
 
 impl Steps {
-    pub fn new(stage: Stage) -> Steps {
+    pub fn new(stage: Stage, mut hub: Option<Hub>) -> Steps {
+        hub.iter_mut().for_each(|hub| hub.watch(&stage, Duration::ZERO));
         let launch = &stage.launch;
         Steps {
             ledger: (launch.node_rank == 0).then(|| Ledger::new(stage.nodes.clone(), launch.rooms.clone())),
             stage,
+            records: Records::default(),
+            hub,
+            past_memory_kills: 0,
             waiting: Vec::new(),
             verdict: None,
             running: BTreeMap::new(),
@@ -82,7 +96,38 @@ impl Steps {
     /// No process of the attempt is left.
     pub fn finish(mut self) -> Steps {
         self.running.values_mut().for_each(Step::end);
+        self.records.end_all();
         self
+    }
+
+    pub fn records(&self) -> Vec<StepRecord> {
+        self.records.list()
+    }
+
+    pub fn has_tasks(&self) -> bool {
+        self.running.values().any(|step| step.size() > 0)
+    }
+
+    /// The kills for memory that the attempt's cgroup counts, and that were for steps' own limits.
+    pub fn memory_kills(&self) -> u64 {
+        self.past_memory_kills + self.running.values().map(Step::kills_counted_above).sum::<u64>()
+    }
+
+    /// The attempt has passed its own limit.
+    pub fn note_out_of_memory(&mut self) {
+        self.running.values_mut().filter(|step| !step.has_ended()).for_each(|step| step.note_out_of_memory());
+    }
+
+    pub fn serve_mpi(&mut self, number: u32, sockets: Sockets) {
+        let _ = self.running.get_mut(&number).map(|step| step.serve_mpi(&self.stage, sockets));
+    }
+
+    pub fn serve_hub(&mut self) {
+        self.hub.iter_mut().for_each(|hub| hub.serve(&self.stage));
+    }
+
+    pub fn fail(&mut self, number: u32, status: u32, cause: String) {
+        let _ = self.running.get_mut(&number).map(|step| step.fail_unless_stopping(status, cause));
     }
 
     /// How a session has ended.
@@ -115,6 +160,7 @@ impl Steps {
             }
             Message::Allot(ask) => self.allot(ask, line, true),
             Message::Vacate(pb::Vacate { key, end }) => {
+                self.records.end(&key, &end.clone().unwrap_or_default());
                 let vacated = self.ledger.as_mut().and_then(|ledger| ledger.vacate(key));
                 if vacated.as_ref().is_some_and(|(_, ends_job)| *ends_job) && self.is_session() {
                     self.verdict = end;
@@ -124,7 +170,7 @@ impl Steps {
             }
             Message::ListSteps(_) => {
                 let keys = self.ledger.iter().flat_map(Ledger::keys).cloned().collect();
-                say(&line, Answer::Steps(pb::StepKeys { keys }));
+                say(&line, Answer::Steps(pb::StepKeys { keys, records: self.records() }));
             }
             Message::Open(open) => self.open(open, line),
             Message::Forget(number) => {
@@ -145,6 +191,7 @@ impl Steps {
             true => ledger.find(&ask.key).map_or(ledger::Answer::Refused(STOPPING.into()), ledger::Answer::Layout),
             false => ledger.allot(&ask),
         };
+        ledger.record(&ask.key).into_iter().for_each(|record| self.records.begin(&ask.key, record));
         self.waiting.retain(|(_, line)| !is_new || !line.is_closed());
         match answer {
             ledger::Answer::Layout(layout) => say(&line, Answer::Layout(layout)),
@@ -172,7 +219,7 @@ impl Steps {
                 .then(|| format!("a job's steps can have at most {TASKS} tasks on a node at once")),
         };
         if refusal.is_some() {
-            let failure = Some(StepEnd { status: 1, failure: refusal });
+            let failure = Some(StepEnd { status: 1, failure: refusal, out_of_memory: false });
             return say(&line, Answer::Progress(StepProgress { failure, ended: true, ..Default::default() }));
         }
         self.running.entry(number).or_insert_with(|| Step::prepare(&self.stage, &part)).attach(resume, line);
@@ -188,6 +235,7 @@ impl Steps {
 
     pub fn reaped(&mut self, pid: i32, status: WaitStatus) {
         self.stage.spawner.take_if(|spawner| spawner.pid.as_raw_pid() == pid);
+        self.hub.iter_mut().for_each(|hub| hub.reaped(&self.stage, pid));
         self.running.values_mut().any(|step| step.reaped(pid, status, self.is_closed));
     }
 
@@ -195,11 +243,12 @@ impl Steps {
     pub fn advance(&mut self) -> Option<u64> {
         let ended = |steps: &BTreeMap<u32, Step>| steps.values().filter(|step| step.has_ended()).count();
         let before = ended(&self.running);
-        let left_ms = self.running.values_mut().filter_map(Step::advance).min();
+        let left_ms = self.running.values_mut().filter_map(|step| step.advance(&self.stage)).min();
         let has_one_ended = ended(&self.running) > before;
         self.running.retain(|number, step| {
             let is_over = step.is_forgotten && step.has_ended();
             if is_over {
+                self.past_memory_kills += step.kills_counted_above();
                 crate::container::discard(&self.stage.plan, *number);
             }
             !is_over

@@ -13,9 +13,12 @@ use tokio::task::AbortHandle;
 
 use super::calls::{self, Line};
 use super::input::Input;
+use super::memory::MemoryLimit;
 use super::wiring::Wiring;
 use crate::attempt::KILL_INTERVAL_MS;
 use crate::countdown::{Countdown, Notice};
+use crate::helpers::Helpers;
+use crate::mpi::Sockets;
 use crate::output::named_files::Watch;
 use crate::processes;
 use crate::sandbox::cgroup;
@@ -25,6 +28,8 @@ use crate::uptime_ms;
 
 pub struct Step {
     tasks: Vec<Task>,
+    helpers: Helpers,
+    memory: Option<MemoryLimit>,
     wiring: Wiring,
     input: Input,
     named: Option<Arc<Watch>>,
@@ -69,20 +74,24 @@ impl Step {
     /// Starts a waiting process for each task. A failure is in its progress.
     pub fn prepare(stage: &Stage, part: &Part) -> Step {
         let (mut tasks, mut wiring, mut cgroup) = (Vec::new(), Wiring::default(), None);
+        let mut helpers = Helpers::default();
+        // With all of the job's memory, only the job's limit can be passed.
+        let limit = part.spec.shape.as_ref().and_then(|shape| shape.memory_bytes);
+        let limit = limit.filter(|bytes| *bytes < stage.launch.memory_bytes);
         let mut start = || {
             stage.check_output(part)?;
-            cgroup = stage.cgroups().map(|job| cgroup::create_for_step(job, part.open.step)).transpose()?;
-            for (&rank, setup) in part.ranks().iter().zip(stage.setups(part, cgroup.as_ref())?) {
-                let ends = wiring.connect(stage, part, &setup, rank)?;
-                tasks.push(Task::spawn(rank, setup, ends, (part.number, tasks.len()), stage)?);
-            }
-            anyhow::Ok(())
+            cgroup = stage.cgroups().map(|job| cgroup::create_for_step(job, part.open.step, limit)).transpose()?;
+            helpers.spawn_tasks(stage, part, cgroup.as_ref(), &mut tasks, |setup, rank| {
+                wiring.connect(stage, part, setup, rank)
+            })
         };
         let (started, progress) = (start(), watch::Sender::default());
         let mut step = Step {
             input: Input::start(std::mem::take(&mut wiring.inputs), wiring.terminal.is_some(), progress.clone()),
             named: std::mem::take(&mut wiring.named).watch(),
             tasks,
+            helpers,
+            memory: limit.zip(cgroup.clone()).map(|(bytes, cgroup)| MemoryLimit::new(bytes, cgroup)),
             wiring,
             cgroup,
             progress,
@@ -131,9 +140,32 @@ impl Step {
     }
 
     fn fail(&mut self, status: u32, cause: String) {
-        self.progress
-            .send_modify(|progress| _ = progress.failure.get_or_insert(StepEnd { status, failure: Some(cause) }));
+        self.progress.send_modify(|progress| {
+            _ = progress.failure.get_or_insert(StepEnd { status, failure: Some(cause), out_of_memory: false })
+        });
         self.stop(0);
+    }
+
+    /// What goes wrong once a step has been told to stop comes of that.
+    pub fn fail_unless_stopping(&mut self, status: u32, cause: String) {
+        if !self.countdown.is_stopping() && !self.is_terminated && !self.has_ended() {
+            self.fail(status, cause);
+        }
+    }
+
+    pub fn serve_mpi(&mut self, stage: &Stage, sockets: Sockets) {
+        self.progress.send_modify(|progress| progress.uses_mpi = true);
+        if let Err(error) = self.helpers.serve_mpi(stage, sockets) {
+            self.fail_unless_stopping(1, format!("{error:#}"));
+        }
+    }
+
+    pub fn note_out_of_memory(&mut self) {
+        self.progress.send_if_modified(|progress| !std::mem::replace(&mut progress.out_of_memory, true));
+    }
+
+    pub fn kills_counted_above(&self) -> u64 {
+        self.memory.as_ref().map_or(0, MemoryLimit::kills_counted_above)
     }
 
     /// It never starts, if it has not yet.
@@ -162,7 +194,8 @@ impl Step {
             Some(pb::TaskReply { failure: Some(failed), .. }) => {
                 self.fail(failed.exit_code.unwrap_or(1), failed.message)
             }
-            Some(pb::TaskReply { ready: true, .. }) => {
+            Some(reply @ pb::TaskReply { ready: true, .. }) => {
+                self.helpers.task_is_ready(&reply);
                 self.tasks[place].ready = true;
                 if self.tasks.iter().all(|task| task.ready) && !self.countdown.is_stopping() {
                     self.progress.send_modify(|progress| progress.prepared = true);
@@ -211,15 +244,21 @@ impl Step {
     /// Returns whether the process was one of its tasks.
     pub fn reaped(&mut self, pid: i32, status: WaitStatus, is_job_stopping: bool) -> bool {
         let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else {
+            self.helpers.reaped(pid, status).into_iter().for_each(|cause| self.fail_unless_stopping(1, cause));
             return false;
         };
         task.ended = true;
         let (rank, (status, message)) = (task.rank, task::ending(status));
+        task.succeeded = self.launched && status == 0;
         if self.launched {
             let exit = TaskExit { rank, status, message, stopped: is_job_stopping || self.countdown.is_stopping() };
+            let deserts = status != 0 && !exit.stopped && self.helpers.is_missed(rank);
             // So that its last words come before the news of its end.
             self.wiring.spools.iter().filter(|spool| spool.rank == rank).for_each(|spool| spool.flush());
-            self.progress.send_modify(|progress| progress.exits.push(exit));
+            self.progress.send_modify(|progress| {
+                progress.has_deserter |= deserts;
+                progress.exits.push(exit);
+            });
         } else if !self.countdown.is_stopping() {
             self.fail(1, format!("a task's process {message} while preparing"));
         }
@@ -232,14 +271,30 @@ impl Step {
             None => processes::in_sessions(&Vec::from_iter(self.tasks.iter().map(|task| task.process.pid))),
         };
         // One that is still preparing may not have joined yet.
-        all.extend(task::living(&self.tasks).filter(|pid| !all.contains(pid)).collect::<Vec<_>>());
+        all.extend(
+            task::living(&self.tasks).chain(self.helpers.pids()).filter(|pid| !all.contains(pid)).collect::<Vec<_>>(),
+        );
         all
     }
 
     /// Does all that is due, and gives the time until more may be.
-    pub fn advance(&mut self) -> Option<u64> {
-        let (now, has_tasks) = (uptime_ms(), self.size() > 0);
-        if self.has_ended() || (has_tasks && !self.countdown.is_stopping()) {
+    pub fn advance(&mut self, stage: &Stage) -> Option<u64> {
+        if self.has_ended() {
+            return None;
+        }
+        if let Some(cause) = self.memory.as_mut().and_then(MemoryLimit::watch) {
+            self.note_out_of_memory();
+            self.fail(128 + libc::SIGKILL as u32, cause);
+        }
+        let (has_tasks, is_stopping) = (self.size() > 0, self.countdown.is_stopping() || self.is_terminated);
+        if !has_tasks
+            && let Err(error) =
+                self.helpers.tasks_ended(stage, !is_stopping && self.tasks.iter().all(|task| task.succeeded))
+        {
+            self.fail(1, format!("{error:#}"));
+        }
+        let now = uptime_ms();
+        if (has_tasks || self.helpers.has_yet_to_save()) && !self.countdown.is_stopping() {
             return None;
         }
         if self.countdown.take_due(now).is_some() && !self.is_terminated {

@@ -45,6 +45,7 @@ impl Wiring {
                 input: Some(theirs.try_clone()?),
                 output: Some(theirs.try_clone()?),
                 error: Some(theirs),
+                pmi: None,
             });
         }
         let mut pipe = |stderr| {
@@ -54,6 +55,7 @@ impl Wiring {
         };
         let mut ends = Ends {
             input: None,
+            pmi: None,
             output: setup.output.is_none().then(|| pipe(false)).transpose()?,
             error: (setup.output.is_none() && setup.error.is_none()).then(|| pipe(true)).transpose()?,
         };

@@ -89,8 +89,7 @@ pub struct Variables<'a> {
 impl<'a> Variables<'a> {
     pub fn new(stage: &'a Stage, part: &'a Part) -> Variables<'a> {
         let (launch, open) = (&stage.launch, &part.open);
-        let sources = part.spec.job_environment.then_some(&stage.environment).into_iter().chain(&part.spec.environment);
-        let sources: Vec<&Environment> = sources.collect();
+        let sources: Vec<&Environment> = stage.environments(part).collect();
         let is_slurm = sources.iter().any(|source| source.slurm);
         let is_torch = !is_slurm || first_step::kind(launch) == JobKind::Unspecified;
 
@@ -103,6 +102,7 @@ impl<'a> Variables<'a> {
         stale
             .chain(rackem_slurm_variables::OCCASIONAL.iter().filter(|_| is_slurm))
             .for_each(|name| _ = inherited.remove(name.as_bytes()));
+        inherited.retain(|name, value| !crate::mpi::is_a_ranks(name, value));
         inherited.extend(layer([("PWD", stage.working_dir(&part.spec).to_owned())]));
         if let Some(own) = temporary::path(&stage.plan) {
             default_temporary(&mut inherited, &own);
@@ -158,6 +158,10 @@ impl<'a> Variables<'a> {
             self.part.spec.shape.as_ref().and_then(|shape| shape.gpus_per_task.filter(|_| !shape.shares_gpus))
         {
             gpus = gpus.into_iter().skip(local_rank.saturating_mul(each) as usize).take(each as usize).collect();
+        }
+        let masks = self.part.spec.shape.as_ref().map_or(&[][..], |shape| &shape.gpu_masks);
+        if let Some(mask) = masks.iter().cycle().nth(local_rank as usize) {
+            gpus = (0..64).zip(gpus).filter(|(bit, _)| mask >> bit & 1 == 1).map(|(_, gpu)| gpu).collect();
         }
         if self.is_torch {
             let ranks = [("RANK", rank), ("LOCAL_RANK", local_rank), ("PET_NPROC_PER_NODE", gpus.len().max(1) as u32)];

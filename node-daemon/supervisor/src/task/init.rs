@@ -6,6 +6,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
@@ -17,13 +18,15 @@ use anyhow::Context;
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::{Failure, TaskGo, TaskReply, TaskSetup};
 use rustix::fs::{Access, Mode, access};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use crate::container;
 use crate::failure;
 use crate::frames;
 use crate::launcher::BeforeTask;
+use crate::output;
 use crate::sandbox::{account, cgroup};
 use crate::temporary;
 
@@ -37,18 +40,28 @@ pub fn run(before_task: BeforeTask) -> anyhow::Result<()> {
     if let Some(input) = frames::receive_file(&socket)? {
         rustix::stdio::dup2_stdin(input)?;
     }
+    let pmi = frames::receive_file(&socket)?;
     let Some(mut setup) = frames::receive_blocking::<TaskSetup>(&mut socket) else { return Ok(()) };
-    let prepared = enter_sandbox(&mut setup, before_task)
+    let entered = enter_sandbox(&mut setup, before_task)
         .and_then(|()| Ok(frames::send_blocking(&mut socket, &TaskReply::default())?))
-        .map_err(|error| failure(Kind::Node, None, error))
+        .map_err(|error| failure(Kind::Node, None, error));
+    if setup.saves_container {
+        return entered.and_then(|()| container::save(&setup)).or_else(|failed| give_up(socket, failed));
+    }
+    let prepared = entered
         .and_then(|()| super::affinity::bind(&setup.variables).map_err(|error| failure(Kind::Job, Some(1), error)))
         .and_then(|()| prepare(&mut setup));
     let failed = match prepared {
         Err(failed) => failed,
         Ok((Program { path: program, words }, [output_size, error_size])) => {
-            frames::send_blocking(&mut socket, &TaskReply { failure: None, ready: true, output_size, error_size })?;
+            let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+            frames::send_blocking(
+                &mut socket,
+                &TaskReply { failure: None, ready: true, output_size, error_size, uid, gid },
+            )?;
             let Some(go) = frames::receive_blocking::<TaskGo>(&mut socket) else { return Ok(()) };
             let variables = go.variables.iter().chain(&setup.variables);
+            let _pmi = pmi.map(pass_on_pmi).transpose()?;
             set_limits(&setup);
             let error = Command::new(&program)
                 .arg0(&words[0])
@@ -59,10 +72,20 @@ pub fn run(before_task: BeforeTask) -> anyhow::Result<()> {
             failure(Kind::Job, Some(NOT_EXECUTABLE), format!("cannot execute {}: {error}", program.display()))
         }
     };
+    give_up(socket, failed)
+}
+
+fn give_up(mut socket: UnixStream, failed: Failure) -> anyhow::Result<()> {
     frames::send_blocking(&mut socket, &TaskReply { failure: Some(failed), ..TaskReply::default() })?;
     // The supervisor must hear the cause before it sees this process exit.
     frames::receive_blocking::<TaskGo>(&mut socket);
     Ok(())
+}
+
+/// Only now, so that no tool for containers has inherited it. Nothing else has so high a number.
+fn pass_on_pmi(socket: OwnedFd) -> rustix::io::Result<OwnedFd> {
+    let moved = fcntl_dupfd_cloexec(socket, crate::mpi::PMI_FD)?;
+    fcntl_setfd(&moved, FdFlags::empty()).map(|()| moved)
 }
 
 fn enter_sandbox(setup: &mut TaskSetup, before_task: BeforeTask) -> anyhow::Result<()> {
@@ -127,7 +150,8 @@ fn prepare(setup: &mut TaskSetup) -> Result<(Program, [u64; 2]), Failure> {
         None => setup.command.clone(),
     };
     let search = setup.variables.iter().rfind(|variable| variable.name == b"PATH").map_or(&[][..], |path| &path.value);
-    let path = find_program(words.first().map_or("", String::as_str), OsStr::from_bytes(search));
+    let search = [search, if setup.searches_folder { b":." } else { b"" }].concat();
+    let path = find_program(words.first().map_or("", String::as_str), OsStr::from_bytes(&search));
     let path = path.map_err(|failed| match is_contained {
         true => Failure { message: format!("in the container, {}", failed.message), ..failed },
         false => failed,
@@ -156,6 +180,7 @@ fn provide_temporary(setup: &mut TaskSetup) {
 fn redirect(setup: &TaskSetup) -> Result<[u64; 2], Failure> {
     let open = |path: Option<&String>, onto: &dyn Fn(&File) -> rustix::io::Result<()>| {
         let Some(path) = path else { return Ok(0) };
+        output::make_folder(path.as_ref()).map_err(|error| failure(Kind::Job, Some(1), error))?;
         let open = || {
             // A named pipe with no reader would block for ever.
             let flags = libc::O_NONBLOCK | if setup.truncates { libc::O_TRUNC } else { 0 };

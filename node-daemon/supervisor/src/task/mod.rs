@@ -7,7 +7,7 @@ mod slurm;
 pub mod spawner;
 pub mod stage;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::Context;
@@ -31,6 +31,7 @@ pub struct Ends {
     pub input: Option<OwnedFd>,
     pub output: Option<OwnedFd>,
     pub error: Option<OwnedFd>,
+    pub pmi: Option<OwnedFd>,
 }
 
 pub struct Task {
@@ -53,12 +54,7 @@ impl Task {
         address: Address,
         stage: &Stage,
     ) -> anyhow::Result<Task> {
-        let (ours, theirs) = UnixStream::pair()?;
-        frames::send_file(&ours, ends.input)?;
-        let socket = frames::into_async(ours)?;
-        let streams = [theirs.into(), ends.output.map_or_else(null, Ok)?, ends.error.map_or_else(null, Ok)?];
-        let spawner = stage.spawner.as_ref().context("the attempt can start no more tasks")?;
-        let pid = spawner.spawn(&streams).context("cannot start a task's process")?;
+        let (pid, socket) = fork(ends, stage)?;
         for variable in setup.variables.iter_mut().filter(|one| one.name == rackem_slurm_variables::TASK_PID.as_bytes())
         {
             variable.value = pid.to_string().into();
@@ -66,7 +62,7 @@ impl Task {
         Ok(Task {
             rank,
             process: processes::identify(pid),
-            go: Some(converse(socket, setup, address, stage.events.clone())),
+            go: Some(converse(socket, setup, stage.events.clone(), move |reply| Some(Event::Task(address, reply)))),
             ended: false,
             sandboxed: false,
             ready: false,
@@ -79,6 +75,30 @@ impl Task {
     pub fn go(&mut self, variables: &[Variable]) {
         let _ = self.go.take().map(|go| go.send(pb::TaskGo { variables: variables.to_vec() }));
     }
+}
+
+/// Starts a process as for a task, which goes as soon as it is ready. Gives its id.
+pub fn spawn_helper(
+    setup: pb::TaskSetup,
+    input: Option<OwnedFd>,
+    step: Option<u32>,
+    stage: &Stage,
+) -> anyhow::Result<i32> {
+    let (pid, socket) = fork(Ends { input, ..Ends::default() }, stage)?;
+    let event = move |reply: Option<pb::TaskReply>| Some(Event::HelperFailed(step, reply?.failure?));
+    let _ = converse(socket, setup, stage.events.clone(), event).send(pb::TaskGo::default());
+    Ok(pid)
+}
+
+fn fork(ends: Ends, stage: &Stage) -> anyhow::Result<(i32, tokio::net::UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    for file in [ends.input, ends.pmi] {
+        frames::send_file(&ours, file.as_ref().map(AsFd::as_fd))?;
+    }
+    let socket = frames::into_async(ours)?;
+    let streams = [theirs.into(), ends.output.map_or_else(null, Ok)?, ends.error.map_or_else(null, Ok)?];
+    let spawner = stage.spawner.as_ref().context("the attempt can start no more tasks")?;
+    Ok((spawner.spawn(&streams).context("cannot start a task's process")?, socket))
 }
 
 pub fn living(tasks: &[Task]) -> impl Iterator<Item = i32> {
@@ -101,8 +121,8 @@ pub fn ending(status: WaitStatus) -> (u32, String) {
 fn converse(
     socket: tokio::net::UnixStream,
     setup: pb::TaskSetup,
-    address: Address,
     events: mpsc::Sender<Event>,
+    event: impl Fn(Option<pb::TaskReply>) -> Option<Event> + Send + 'static,
 ) -> oneshot::Sender<pb::TaskGo> {
     let (mut reader, mut writer) = socket.into_split();
     let (go, word) = oneshot::channel();
@@ -118,7 +138,10 @@ fn converse(
         loop {
             let reply = frames::receive(&mut reader).await;
             let closed = reply.is_none();
-            if events.send(Event::Task(address, reply)).await.is_err() || closed {
+            if let Some(event) = event(reply) {
+                let _ = events.send(event).await;
+            }
+            if closed {
                 return;
             }
         }

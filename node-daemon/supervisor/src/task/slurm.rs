@@ -22,6 +22,7 @@ pub fn of_node(stage: &Stage, part: &Part) -> Layer {
     let node = slurm::Node {
         name: stage.node(),
         block: &launch.block,
+        first_address: &launch.master_address,
         place: part.open.place,
         ranks: part.ranks(),
         cpus: launch.cpus,

@@ -16,6 +16,7 @@ use super::environment::Variables;
 use super::spawner::Spawner;
 use crate::output::quota::Quota;
 use crate::sandbox::account::RunAs;
+use crate::sandbox::cgroup;
 use crate::sandbox::ipc::{self, SHM};
 use crate::supervise::Event;
 
@@ -37,6 +38,8 @@ pub struct Stage {
     pub events: mpsc::Sender<Event>,
     /// From when the sandbox is built until the attempt stops.
     pub spawner: Option<Spawner>,
+    /// From the commit.
+    pub master_port: u32,
 }
 
 /// This node's part of a step. The attempt's own tasks have no `number`.
@@ -64,6 +67,16 @@ impl Stage {
 
     pub fn cgroups(&self) -> Option<&pb::Cgroups> {
         self.plan.sandbox.as_ref()?.cgroups.as_ref()
+    }
+
+    /// For a process of the step with this cgroup, or else of the attempt itself.
+    pub fn cgroups_to_join(&self, step: Option<&pb::Cgroups>) -> Option<pb::Cgroups> {
+        Some(cgroup::to_join(self.cgroups()?, step))
+    }
+
+    /// The weakest first.
+    pub fn environments<'a>(&'a self, part: &'a Part) -> impl Iterator<Item = &'a Environment> {
+        part.spec.job_environment.then_some(&self.environment).into_iter().chain(&part.spec.environment)
     }
 
     fn beside_heartbeats(&self, name: &str) -> Option<PathBuf> {
@@ -152,8 +165,7 @@ impl Stage {
     pub fn setups(&self, part: &Part, cgroup: Option<&pb::Cgroups>) -> anyhow::Result<Vec<pb::TaskSetup>> {
         let (spec, variables) = (&part.spec, Variables::new(self, part));
         let (container, working_dir) = self.container(part)?;
-        let cgroups =
-            self.cgroups().map(|job| pb::Cgroups { unified: cgroup.unwrap_or(job).unified.clone(), ..job.clone() });
+        let cgroups = self.cgroups_to_join(cgroup);
         let setup = |(local_rank, &rank): (usize, &u32)| {
             let terminal = spec.terminal && rank == 0;
             let output = self.file(part, &spec.output, rank)?.filter(|_| !terminal);
@@ -175,6 +187,8 @@ impl Stage {
                 },
                 script: self.script().filter(|_| part.number.is_none()).map(|path| path.display().to_string()),
                 terminal,
+                searches_folder: spec.environment.as_ref().is_some_and(|environment| environment.slurm),
+                saves_container: false,
                 container: container.clone().map(|container| pb::TaskContainer {
                     firm_variables: variables.firm(rank, local_rank as u32),
                     ..container

@@ -159,8 +159,8 @@ async fn check_inherited(controller: Arc<Controller>, office: Arc<Office>, mut u
 
 /// Stops the attempt's steps for which nobody has called. Gives the attempt back if it must be asked again.
 async fn stop_steps(supervisors: Supervisors) -> Option<AttemptId> {
-    let Some(keys) = supervisors.list_steps().await else { return Some(supervisors.id) };
-    for key in keys {
+    let Some(steps) = supervisors.list_steps().await else { return Some(supervisors.id) };
+    for key in steps.keys {
         let has_caller = supervisors.office.steps.steps().contains_key(&(supervisors.id, key.clone()));
         if !has_caller {
             supervisors.abandon(key).await;

@@ -14,6 +14,10 @@ pub struct Gang<'a> {
     /// The highest status of the tasks that ended by themselves, and of those that were stopped.
     statuses: [u32; 2],
     failure: Option<StepEnd>,
+    /// Whether any node has said so.
+    uses_mpi: bool,
+    has_deserter: bool,
+    out_of_memory: bool,
     /// For each node; the most that there is, for one that takes no more.
     taken: Vec<u64>,
 }
@@ -28,6 +32,9 @@ impl<'a> Gang<'a> {
             exited: BTreeSet::new(),
             statuses: [0; 2],
             failure: None,
+            uses_mpi: false,
+            has_deserter: false,
+            out_of_memory: false,
             taken: places().map(|place| if takes_input(place) { 0 } else { u64::MAX }).collect(),
         }
     }
@@ -41,6 +48,9 @@ impl<'a> Gang<'a> {
         if progress.ended {
             self.unended.remove(&place);
         }
+        self.uses_mpi |= progress.uses_mpi;
+        self.has_deserter |= progress.has_deserter;
+        self.out_of_memory |= progress.out_of_memory;
         self.taken[place] = self.taken[place].max(if progress.ended { u64::MAX } else { progress.input_taken });
         progress.exits.retain(|exit| node.ranks.contains(&exit.rank) && self.exited.insert(exit.rank));
         for exit in &progress.exits {
@@ -48,10 +58,14 @@ impl<'a> Gang<'a> {
             *highest = exit.status.max(*highest);
         }
         let is_short = progress.ended && !node.ranks.iter().all(|rank| self.exited.contains(rank));
-        let cut_short = is_short.then(|| StepEnd { status: 1, failure: Some("the step was cut short".into()) });
+        let cut_short = is_short.then(|| StepEnd {
+            status: 1,
+            failure: Some("the step was cut short".into()),
+            out_of_memory: false,
+        });
         if let Some(failed) = progress.failure.or(cut_short).filter(|_| self.failure.is_none()) {
             let failure = Some(format!("{}: {}", node.name, excerpt(failed.failure(), 2_000)));
-            self.failure = Some(StepEnd { status: failed.status.max(1), failure });
+            self.failure = Some(StepEnd { status: failed.status.max(1), failure, out_of_memory: false });
         }
         progress.exits
     }
@@ -61,7 +75,7 @@ impl<'a> Gang<'a> {
     }
 
     pub fn must_halt(&self, on_bad_exit: bool) -> bool {
-        self.failure.is_some() || (on_bad_exit && self.statuses[0] > 0)
+        self.failure.is_some() || (self.uses_mpi && self.has_deserter) || (on_bad_exit && self.statuses[0] > 0)
     }
 
     pub fn input_taken(&self) -> u64 {
@@ -70,8 +84,9 @@ impl<'a> Gang<'a> {
 
     pub fn end(&self) -> Option<StepEnd> {
         let [own, stopped] = self.statuses;
-        let by_tasks = StepEnd { status: if own > 0 { own } else { stopped }, failure: None };
-        self.unended.is_empty().then(|| self.failure.clone().unwrap_or(by_tasks))
+        let by_tasks = StepEnd { status: if own > 0 { own } else { stopped }, ..StepEnd::default() };
+        let end = || StepEnd { out_of_memory: self.out_of_memory, ..self.failure.clone().unwrap_or(by_tasks) };
+        self.unended.is_empty().then(end)
     }
 }
 
@@ -97,11 +112,14 @@ mod tests {
         let mut gang = Gang::new(&layout, |_| true);
         gang.hear(0, StepProgress { prepared: true, ..Default::default() });
         assert!(!gang.may_go() && !gang.must_halt(true));
-        let failure = Some(StepEnd { status: 127, failure: Some("no program".into()) });
+        let failure = Some(StepEnd { status: 127, failure: Some("no program".into()), out_of_memory: false });
         gang.hear(1, StepProgress { failure, ended: true, ..Default::default() });
         assert!(!gang.may_go() && gang.must_halt(false) && gang.end().is_none());
         gang.hear(0, StepProgress { prepared: true, ended: true, ..Default::default() });
-        assert_eq!(gang.end(), Some(StepEnd { status: 127, failure: Some("b: no program".into()) }));
+        assert_eq!(
+            gang.end(),
+            Some(StepEnd { status: 127, failure: Some("b: no program".into()), out_of_memory: false })
+        );
     }
 
     #[test]
@@ -111,6 +129,16 @@ mod tests {
         assert_eq!([gang.hear(1, ended(1, 3, false)).len(), gang.hear(1, ended(1, 3, false)).len()], [1, 0]);
         assert!(gang.must_halt(true) && !gang.must_halt(false));
         gang.hear(0, ended(0, 143, true));
-        assert_eq!(gang.end(), Some(StepEnd { status: 3, failure: None }));
+        assert_eq!(gang.end(), Some(StepEnd { status: 3, ..StepEnd::default() }));
+    }
+
+    #[test]
+    fn a_rank_that_fails_before_mpi_is_finalized_halts_those_that_would_wait_for_it() {
+        let layout = layout();
+        let mut gang = Gang::new(&layout, |_| true);
+        gang.hear(1, StepProgress { has_deserter: true, ..ended(1, 3, false) });
+        assert!(!gang.must_halt(false));
+        gang.hear(0, StepProgress { uses_mpi: true, ..Default::default() });
+        assert!(gang.must_halt(false));
     }
 }

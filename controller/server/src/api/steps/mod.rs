@@ -16,7 +16,7 @@ use rackem_proto::api::run_step_request::Item;
 use rackem_proto::node::{self, from_supervisor, to_supervisor};
 use rackem_state::command::Note;
 use rackem_state::{AttemptId, Digest, Job, JobId, RequestKey, State, Step, limits};
-use rackem_text::excerpt;
+use rackem_text::{excerpt, printable};
 use rackem_topology::hostlist;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -29,13 +29,16 @@ use self::relay::Relay;
 use self::supervisors::Supervisors;
 use super::environment::check_environment;
 use super::{Answers, Context};
-use crate::views::{description, topology};
+use crate::controller::Reading;
+use crate::views::{self, description, topology};
 use rackem_store::codec::Wire;
 use rackem_store::journal::Deed;
 
 const KEY_BYTES: usize = 64;
-/// For a node to pass a signal on.
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(5);
+const NAME_BYTES: usize = 64;
+const GPU_MASKS: usize = limits::TASKS_PER_NODE as usize;
+/// For a node to pass a signal on, or to list its steps.
+const NODE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The attempt, or with `None` the current one, if it is the caller's and its tasks may run.
 fn running(context: &Context, state: &State, job: u64, number: Option<u32>) -> Result<AttemptId, Status> {
@@ -94,7 +97,7 @@ pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<p
     let supervisors = Supervisors { controller: context.controller.clone(), office, id };
     let message = to_supervisor::Message::Signal(request);
     let ask = |node| async {
-        match tokio::time::timeout(SIGNAL_PATIENCE, supervisors.call(&node, &message)).await {
+        match tokio::time::timeout(NODE_PATIENCE, supervisors.call(&node, &message)).await {
             Ok(Some((_, from_supervisor::Message::Done(tasks)))) => Ok(tasks),
             // The attempt has left the node, perhaps because this signal has ended it elsewhere.
             Ok(None) if supervisors.is_up(&node) => Ok(0),
@@ -108,6 +111,21 @@ pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<p
     let unreached = hostlist::compress(answers.iter().filter_map(|answer| answer.as_ref().err()));
     tracing::info!(job = id.job.0, user = context.caller.user, unreached, "job signalled");
     Ok(pb::SignalJobResponse { tasks: answers.into_iter().flatten().sum(), unreached })
+}
+
+pub async fn list(context: Context, request: pb::ListStepsRequest) -> Result<pb::ListStepsResponse, Status> {
+    let (Reading { stale, .. }, job) = super::jobs::read_job(&context, request.job_id).await?;
+    let running = job.live_attempt().filter(|(_, attempt)| attempt.committed_at.is_some() && attempt.steps.is_none());
+    let Some((id, _)) = running else { return Ok(pb::ListStepsResponse { steps: views::steps(&job), stale }) };
+    let supervisors = Supervisors { office: context.controller.office()?, controller: context.controller.clone(), id };
+    let listed = tokio::time::timeout(NODE_PATIENCE, supervisors.list_steps()).await;
+    let silent = |_| Status::unavailable(format!("the first node of job {} does not answer", job.id));
+    let mut steps = listed.map_err(silent)?.unwrap_or_default().records;
+    // It may have ended meanwhile.
+    if steps.is_empty() {
+        steps = views::steps(&*context.controller.job(&context.controller.state(), job.id)?);
+    }
+    Ok(pb::ListStepsResponse { steps, stale })
 }
 
 pub async fn run(
@@ -153,9 +171,22 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
     }
     pb::StepInput::try_from(spec.input).map_err(|_| format!("{} is not a known kind of input", spec.input))?;
     let shape = spec.shape.get_or_insert_default();
-    let counts = [("nodes", shape.nodes), ("tasks", shape.tasks), ("CPUs for each task", shape.cpus_per_task)];
+    let counts = [
+        ("nodes", shape.nodes),
+        ("tasks", shape.tasks),
+        ("CPUs for each task", shape.cpus_per_task),
+        ("ranks in a plane", shape.plane),
+    ];
     if let Some((what, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
         return Err(format!("a step cannot have 0 {what}"));
+    }
+    if shape.memory_bytes.is_some_and(|bytes| bytes < limits::MIN_MEMORY) || shape.gpu_masks.len() > GPU_MASKS {
+        let least = rackem_text::quantity::show_size(limits::MIN_MEMORY);
+        return Err(format!("a step's memory is at least {least}, and it has at most {GPU_MASKS} masks for GPUs"));
+    }
+    let saves = spec.container.as_ref().is_some_and(|container| !container.save.is_empty());
+    if (shape.arbitrary || shape.plane.is_some() || saves) && !state.at_level(3) {
+        return Err("--container-save, and a plane or arbitrary distribution, need feature level 3".into());
     }
     spec.output = description::file(std::mem::take(&mut spec.output));
     spec.error = description::file(std::mem::take(&mut spec.error));
@@ -178,6 +209,18 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
         }
         names => Ok(names.iter().map(ToString::to_string).collect()),
     };
-    let (nodelist, exclude) = (names(&mut shape.nodelist)?, names(&mut shape.exclude)?);
-    Ok(node::Allot { key, shape: Some(shape.clone()), nodelist, exclude, ends_job: spec.ends_job, only_find: false })
+    let nodelist = match shape.arbitrary {
+        true => hostlist::expand(&std::mem::take(&mut shape.nodelist)).map_err(|error| error.0)?,
+        false => names(&mut shape.nodelist)?,
+    };
+    let program = spec.command[0].rsplit('/').next().unwrap_or_default();
+    Ok(node::Allot {
+        key,
+        nodelist,
+        exclude: names(&mut shape.exclude)?,
+        shape: Some(shape.clone()),
+        ends_job: spec.ends_job,
+        only_find: false,
+        name: excerpt(&printable(if spec.name.is_empty() { program } else { &spec.name }), NAME_BYTES),
+    })
 }

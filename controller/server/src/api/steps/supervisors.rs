@@ -6,7 +6,7 @@ use std::time::Duration;
 use rackem_proto::api::{StepEnd, StepLayout};
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
-use rackem_proto::node::{Allot, ListSteps, Vacate};
+use rackem_proto::node::{Allot, ListSteps, StepKeys, Vacate};
 use rackem_state::{AttemptId, Liveness, NodeName};
 use tokio::time::sleep;
 
@@ -104,18 +104,18 @@ impl Supervisors {
         if let Some((_, Answer::Layout(layout))) = self.call_first(&find).await {
             self.forget(&layout).await;
         }
-        self.vacate(key, StepEnd { status: 1, failure: Some(CALLER_GONE.into()) }).await;
+        self.vacate(key, StepEnd { status: 1, failure: Some(CALLER_GONE.into()), out_of_memory: false }).await;
     }
 
-    /// The keys of the steps that have begun and not been vacated. `None` if the supervisor keeps hanging up.
-    pub async fn list_steps(&self) -> Option<Vec<String>> {
-        let Some(first) = self.nodes().into_iter().next() else { return Some(Vec::new()) };
+    /// `None` if the supervisor keeps hanging up.
+    pub async fn list_steps(&self) -> Option<StepKeys> {
+        let Some(first) = self.nodes().into_iter().next() else { return Some(StepKeys::default()) };
         let mut hang_ups = 0;
         while self.has(&first) {
             if let Some(mut tunnel) = self.office.links.tunnel(&first, self.id).await {
                 tunnel.down.send(Message::ListSteps(ListSteps {})).await;
                 match tunnel.up.next().await {
-                    Some(Answer::Steps(steps)) => return Some(steps.keys),
+                    Some(Answer::Steps(steps)) => return Some(steps),
                     Some(_) => break,
                     None => hang_ups += 1,
                 }
@@ -125,6 +125,6 @@ impl Supervisors {
             }
             sleep(RETRY_INTERVAL).await;
         }
-        Some(Vec::new())
+        Some(StepKeys::default())
     }
 }

@@ -38,7 +38,7 @@ pub struct Relay {
 }
 
 fn failed(cause: impl Into<String>) -> StepEnd {
-    StepEnd { status: 1, failure: Some(cause.into()) }
+    StepEnd { status: 1, failure: Some(cause.into()), out_of_memory: false }
 }
 
 impl Relay {
@@ -98,10 +98,10 @@ impl Relay {
     }
 
     async fn attend(&self, requests: Streaming<pb::RunStepRequest>) {
-        let mut cause = None;
+        let mut ending = StepEnd::default();
         let conduct = async {
             let end = self.conduct().await;
-            cause.clone_from(&end.failure);
+            ending.clone_from(&end);
             self.send(Item::Ended(end)).await;
             std::future::pending().await
         };
@@ -113,7 +113,7 @@ impl Relay {
         let key = self.allot.key.clone();
         match done {
             Ok(status) => {
-                let vacated = self.supervisors.vacate(key, StepEnd { status, failure: cause }).await;
+                let vacated = self.supervisors.vacate(key, StepEnd { status, ..ending }).await;
                 self.hang_up(None);
                 if let Some(layout) = vacated {
                     self.supervisors.forget(&layout).await;

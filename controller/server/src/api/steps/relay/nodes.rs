@@ -20,6 +20,15 @@ use crate::views;
 
 const JOB_ENDED: &str = "the job has ended there";
 
+fn rank_map(layout: &StepLayout) -> node::RankMap {
+    let mut ranks = Vec::from_iter(
+        (0..).zip(&layout.nodes).flat_map(|(place, node)| node.ranks.iter().map(move |rank| (*rank, place))),
+    );
+    ranks.sort_unstable();
+    let places = Vec::from_iter(ranks.into_iter().map(|(_, place)| place));
+    node::RankMap::new(hostlist::fold(layout.nodes.iter().map(|node| node.name.as_str())), &places)
+}
+
 impl Relay {
     pub(super) async fn follow_all(&self, layout: &StepLayout, wants_output: bool) -> StepEnd {
         let ((reports, inbox), open) = (mpsc::channel(16), self.common_part(layout));
@@ -43,6 +52,7 @@ impl Relay {
             master_address: first.map(|node| node.inventory.address.clone()).unwrap_or_default(),
             master_port: job.and_then(|job| job.attempt()).map_or(0, |attempt| attempt.master_port),
             slurm_variables,
+            ranks: state.at_level(3).then(|| rank_map(layout)),
             ..Default::default()
         }
     }

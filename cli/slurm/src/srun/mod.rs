@@ -1,29 +1,42 @@
 //! `srun`: a step in a job that has nodes, or else a job of one step.
 
-use rackem_client::slurm::{self, Asked};
+mod inside;
 
 use std::time::Duration;
 
 use rackem_client::Client;
-use rackem_client::api::{Environment, Job, JobKind, JobState, OpenMode, StepInput, StepShape, StepSpec};
+use rackem_client::api::{Job, JobKind, JobState, OpenMode, StepInput, StepShape, StepSpec};
+use rackem_client::slurm::{self, Asked, Distribution};
 use rackem_text::{Span, pattern};
 use rackem_topology::hostlist;
 
-use super::options::{Options, Source};
+use super::binding::GpuBinding;
+use super::options::Options;
 use super::request::{self, Request};
 use super::size::Counts;
-use super::{constraints, environment, job_in, values};
+use super::{environment, job_in, values};
 use rackem_console::attend;
 use rackem_console::exit::{Exit, Outcome, REFUSED};
 use rackem_console::show;
 
 /// After `SLURM_`.
 const VARIABLES: &str = "KILL_BAD_EXIT=kill-on-bad-exit LABELIO=label UNBUFFEREDIO=unbuffered WAIT OVERLAP EXACT \
-    MPI_TYPE=mpi CPU_BIND WORKING_DIR=chdir";
-/// These are how a job hands its own options to its steps.
-const HANDED_DOWN: &str = "CPUS_PER_TASK DISTRIBUTION GPU_BIND OPEN_MODE EXPORT_ENV=export OVERCOMMIT";
+    MPI_TYPE=mpi CPU_BIND WORKING_DIR=chdir EXTERNAL_LAUNCHER";
+/// As `--mpi=list` prints them. All but `none` give the same servers.
+const MPI_TYPES: [&str; 6] = ["none", "pmi2", "pmix", "pmix_v3", "pmix_v4", "pmix_v5"];
 
 pub async fn run(mut options: Options) -> Outcome {
+    if options.peek("mpi").is_some_and(|given| given.value == "list") {
+        let (types, versions) = MPI_TYPES.split_at(3);
+        let (types, versions) = (types.join("\n\t"), versions.join(","));
+        return Ok(show::line(format_args!(
+            "MPI plugin types are...\n\t{types}\nspecific pmix plugin versions available: {versions}"
+        ))?);
+    }
+    if options.has("test-only") {
+        options.add_variables("SLURM_", request::VARIABLES)?;
+        return request::read(&options, JobKind::Session, "srun").await?.test().await;
+    }
     let command = std::mem::take(&mut options.words);
     let Some(program) = command.first() else { return Err(Exit::bad_input("No command given to execute")) };
     if command.iter().any(|word| word == ":") {
@@ -35,8 +48,7 @@ pub async fn run(mut options: Options) -> Outcome {
     options.add_variables("SLURM_", VARIABLES)?;
     options.add_variables("PYXIS_", request::CONTAINER_VARIABLES)?;
     if is_inside || job_in("SLURM_JOB_ID").is_none() {
-        options.add_variables("SLURM_", HANDED_DOWN)?;
-        add_counts(&mut options)?;
+        inside::inherit(&mut options)?;
     }
     if job.is_none() {
         options.add_variables("SLURM_", &format!("JOB_NAME NNODES=nodes {}", request::VARIABLES))?;
@@ -45,16 +57,16 @@ pub async fn run(mut options: Options) -> Outcome {
     let name = program.rsplit('/').next().unwrap_or_default().to_owned();
     let (mut spec, mut attending, files) = step(&options, command)?;
     let masks = options.parse("cpu-bind cpu_bind", values::cpu_masks)?.flatten();
-    let (client, job) = match job {
+    let no_mpi = !has_mpi(&options)?;
+    let (client, job, counts) = match job {
         Some((client, job)) => {
             let counts = Counts::read(&options)?;
-            warn_of_other_gpu_types(&counts, &job);
-            spec.shape = Some(shape_inside(&options, &counts, &client, &job).await?);
-            spec.environment = Some(environment_inside(&options, &counts, is_inside)?);
+            spec.shape = Some(inside::shape(&options, &counts, &client, &job).await?);
+            spec.environment = Some(inside::environment(&options, &counts, is_inside)?);
             attending.time_limit =
                 options.parse("time", values::time_limit)?.filter(|limit| *limit > Span::ZERO).map(Into::into);
-            options.warn_of_unused(&format!("on a step; job {} has its resources already", job.id));
-            (client, job)
+            inside::warn_of_job_flags(&options, &job);
+            (client, job, counts)
         }
         None => {
             let Request { client, submission, counts, size } = request::read(&options, JobKind::Session, &name).await?;
@@ -68,12 +80,14 @@ pub async fn run(mut options: Options) -> Outcome {
             spec.ends_job = true;
             options.warn_of_unused("outside a job");
             let job = attend::session(&client, submission, "srun").await?;
-            (client, job)
+            (client, job, counts)
         }
     };
+    bind_gpus(spec.shape.get_or_insert_default(), &counts, &job)?;
     let variables = spec.environment.get_or_insert_default();
+    variables.no_mpi = no_mpi;
     variables.inherited.retain(|variable| variable.name != slurm::CPU_BIND_LIST.as_bytes());
-    environment::tell(variables, Asked { cpu_masks: masks, ..Asked::default() });
+    environment::tell(variables, Asked { cpu_masks: masks, umask: variables.umask, ..Asked::default() });
     attending.files = files.map(|(output, error)| attend::Files {
         output,
         error,
@@ -84,12 +98,27 @@ pub async fn run(mut options: Options) -> Outcome {
     super::end_as(attend::run(&client, job.id, job.attempt, spec, attending).await?)
 }
 
-/// A step cannot choose its nodes' GPUs, but scripts often repeat the job's type.
-fn warn_of_other_gpu_types(counts: &Counts, job: &Job) {
-    let own = job.spec.as_ref().map_or("", |spec| &spec.gpu_type);
-    let mut others = counts.gpu_types.clone();
-    others.retain(|name| !name.eq_ignore_ascii_case(own));
-    constraints::ignore_gpu_types(&others, "a step has its job's GPUs");
+/// An external launcher's daemons serve their own ranks.
+fn has_mpi(options: &Options) -> Outcome<bool> {
+    let has_server = |text: &str| match text.to_lowercase().as_str() {
+        "none" => Ok(false),
+        name if MPI_TYPES.contains(&name) => Ok(true),
+        _ => Err(format!("write list, or one of {}", MPI_TYPES.join(", "))),
+    };
+    Ok(options.parse("mpi", has_server)?.unwrap_or(true) & !options.has("external-launcher"))
+}
+
+fn bind_gpus(shape: &mut StepShape, counts: &Counts, job: &Job) -> Outcome {
+    let Some(binding) = counts.gpu_binding.clone().or(counts.tasks_per_gpu.map(GpuBinding::Single)) else {
+        return Ok(());
+    };
+    if shape.gpus_per_task.is_some_and(|each| binding == GpuBinding::PerTask(each)) {
+        return Ok(());
+    }
+    let by_tasks = shape.gpus_per_task.map(|each| each.saturating_mul(inside::tasks_on_each(shape, counts, job)));
+    shape.gpu_masks = binding.masks(by_tasks.or(shape.gpus_per_node).unwrap_or(inside::gpus_on_each(job)))?;
+    shape.shares_gpus = true;
+    Ok(())
 }
 
 /// The job to run in, if there is one.
@@ -119,39 +148,11 @@ async fn target(options: &Options) -> Outcome<Option<(Client, Job)>> {
     Ok(Some((client, job)))
 }
 
-/// The job's counts, where the flags leave room for them.
-fn add_counts(options: &mut Options) -> Outcome {
-    let is_given = |options: &Options, names| options.peek(names).is_some();
-    if !is_given(options, "gres gpus gpus-per-node ntasks-per-gpu") {
-        options.add_variables("SLURM_", "GPUS_PER_TASK")?;
-    }
-    if ["gpus", "gpus-per-task"]
-        .into_iter()
-        .all(|name| options.peek(name).is_some_and(|given| given.source == Source::CommandLine))
-    {
-        return Ok(());
-    }
-    if !is_given(options, "nodes nodelist nodefile exclude relative ntasks-per-node tasks-per-node ntasks-per-gpu") {
-        options.add_variables("SLURM_", "NTASKS")?;
-    }
-    if !is_given(options, "ntasks ntasks-per-gpu") {
-        options.add_variables("SLURM_", "NTASKS_PER_NODE")?;
-    }
-    Ok(())
-}
-
 /// The patterns of the files that this process writes.
 type Patterns = (Option<String>, Option<String>);
 
 /// All that is the same inside a job and outside.
 fn step(options: &Options, command: Vec<String>) -> Outcome<(StepSpec, attend::Options, Option<Patterns>)> {
-    if let Some(given) = options.get("mpi").filter(|given| given.value != "none") {
-        if given.value == "list" {
-            show::line("MPI plugin types are...\n\tnone")?;
-            return Err(Exit::new(0, ""));
-        }
-        given.warn("there is no PMI server; NCCL and torch.distributed need none, but MPI_Init may");
-    }
     let is_on = |text: &str| if text.is_empty() { Ok(true) } else { values::number(text).map(|number| number > 0) };
     let wait = options.parse("wait", values::number)?.filter(|seconds| *seconds > 0);
     let attending = attend::Options {
@@ -170,7 +171,8 @@ fn step(options: &Options, command: Vec<String>) -> Outcome<(StepSpec, attend::O
         input: input(options)?.into(),
         open_mode: options.parse("open-mode", values::open_mode)?.unwrap_or(OpenMode::TruncateFirst).into(),
         kill_on_bad_exit: options.parse("kill-on-bad-exit", is_on)?.unwrap_or(false),
-        container: request::container(options),
+        container: request::container(options)?,
+        name: options.text("job-name").unwrap_or_default(),
         ..StepSpec::default()
     };
     let file = |name| {
@@ -211,85 +213,17 @@ fn input(options: &Options) -> Outcome<StepInput> {
     Ok(chosen?.unwrap_or(usual))
 }
 
+/// How its ranks are dealt, and whether it waits for other steps.
 fn shape(options: &Options, counts: &Counts) -> StepShape {
-    // A shell is for running other steps from.
-    let overlap = options.has("overlap pty");
+    let plane = if let Some(Distribution::Plane(size)) = counts.distribution { Some(size) } else { None };
     StepShape {
         tasks_per_node: counts.tasks_per_node,
-        cyclic: counts.is_cyclic == Some(true),
-        shares_gpus: counts.shares_gpus,
-        overlap,
+        cyclic: plane.is_some() || counts.distribution == Some(Distribution::Cyclic),
+        plane,
+        arbitrary: counts.hosts().is_some(),
+        nodelist: counts.hosts().map(hostlist::compress).unwrap_or_default(),
+        // A shell is for running other steps from.
+        overlap: options.has("overlap pty external-launcher"),
         ..Default::default()
     }
-}
-
-async fn shape_inside(options: &Options, counts: &Counts, client: &Client, job: &Job) -> Outcome<StepShape> {
-    let mut nodelist = request::plain_hostlist(client, &request::hostlist_in(options, "nodelist nodefile")?).await?;
-    let mut exclude = request::plain_hostlist(client, &request::hostlist_in(options, "exclude")?).await?;
-    if let Some(given) = options.get("relative") {
-        let skipped = given.parse(values::number)? as usize;
-        if skipped >= job.nodes.len() || !nodelist.is_empty() || !exclude.is_empty() {
-            return Err(given.error(format_args!("it must be under {}, and rules out -w and -x", job.nodes.len())));
-        }
-        let wanted = counts.nodes.map(|(least, _)| least as usize);
-        let names = Vec::from_iter(job.nodes.iter().map(|node| &node.name));
-        exclude = hostlist::compress(&names[..skipped]);
-        nodelist = hostlist::compress(names[skipped..].iter().take(wanted.unwrap_or(0)));
-    }
-    let gpus_on_one = job.nodes.first().map_or(0, |node| node.gpus.len() as u32).max(1);
-    let nodes = counts.nodes.map(|(least, most)| (job.nodes.len() as u32).clamp(least, most));
-    let nodes =
-        nodes.or(counts.gpus.filter(|gpus| *gpus > 0 && nodelist.is_empty()).map(|gpus| gpus.div_ceil(gpus_on_one)));
-    let spread_over = nodes.unwrap_or(hostlist::expand(&nodelist).map_or(0, |names| names.len() as u32));
-    let spread_over = if spread_over == 0 { job.nodes.len() as u32 } else { spread_over }.max(1);
-    let tasks = counts.tasks.or_else(|| counts.tasks_by_gpus(Some(spread_over)));
-    let nodes = nodes.map(|nodes| super::size::no_more_than(nodes, tasks));
-
-    // Otherwise it takes its nodes whole, and another step waits for them.
-    let has_own_cpus = options.get("cpus-per-task").is_some_and(|given| given.source == Source::CommandLine);
-    let is_exact = (options.has("exact exclusive") || has_own_cpus) & !options.has("whole");
-    let cpus = job.nodes.iter().map(|node| node.cpus).min().unwrap_or(0);
-    if let Some(given) = options.get("cpus-per-task").filter(|_| counts.cpus_per_task > Some(cpus)) {
-        given.warn(format_args!("the job has only {cpus} on a node"));
-    }
-    // In any case it may have more tasks than CPUs, and all of the job's memory.
-    options.has("overcommit");
-    _ = options.peek("mem").filter(|given| given.value == "0").map(|_| options.has("mem"));
-    Ok(StepShape {
-        nodelist,
-        exclude,
-        nodes,
-        tasks,
-        cpus_per_task: is_exact.then(|| counts.cpus_per_task.unwrap_or(1).saturating_mul(cpu_worth(job))),
-        gpus_per_node: counts.gpus_per_node.or(counts.gpus.map(|gpus| gpus.div_ceil(nodes.unwrap_or(spread_over)))),
-        gpus_per_task: counts.gpus_per_task,
-        ..shape(options, counts)
-    })
-}
-
-/// How many of the job's CPUs stand for one that it asked for. It may have been given more, and a job of
-/// 4 tasks must still run 4 steps of one task at a time, as in Slurm.
-fn cpu_worth(job: &Job) -> u32 {
-    let variable =
-        |name: &str| std::env::var(format!("SLURM_{name}")).ok().filter(|_| job_in("SLURM_JOB_ID") == Some(job.id));
-    let number = |name| variable(name)?.split(['(', ',']).next()?.parse::<u32>().ok();
-    let is_counted = variable("NTASKS").is_some() && variable("JOB_EXCLUSIVE").as_deref() != Some("NODE");
-    let asked = number("TASKS_PER_NODE")
-        .filter(|_| is_counted)
-        .map(|tasks| tasks.saturating_mul(number("CPUS_PER_TASK").unwrap_or(1)));
-    asked.and_then(|asked| job.nodes.first()?.cpus.checked_div(asked)).unwrap_or(1).max(1)
-}
-
-fn environment_inside(options: &Options, counts: &Counts, is_own_job: bool) -> Outcome<Environment> {
-    let mut environment = if is_own_job { environment::own() } else { environment::for_another_job() };
-    environment::export(options, &mut environment)?;
-    environment::tell(&mut environment, environment::of_tasks(options, counts));
-    // A login node's limits are no guide for a tray.
-    if is_own_job && job_in("RACKEM_JOB_ID").is_some() {
-        environment.limits = environment::limits(options)?;
-    }
-    // Lightning is told by this name to leave Slurm alone.
-    let name = options.text("job-name").or_else(|| std::env::var("SLURM_JOB_NAME").ok().filter(|_| is_own_job));
-    environment.explicit.extend(name.as_deref().map(slurm::job_name).unwrap_or_default());
-    Ok(environment)
 }

@@ -1,0 +1,102 @@
+//! `--gpu-bind`: which of a step's GPUs on a node each task sees.
+
+use rackem_state::limits::TASKS_PER_NODE;
+use rackem_text::{count, excerpt};
+
+use super::options::Options;
+use super::values;
+use rackem_console::exit::{Exit, Outcome};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum GpuBinding {
+    /// Each task sees all of them.
+    None,
+    /// So many tasks share each GPU.
+    Single(u32),
+    /// Each task has so many.
+    PerTask(u32),
+    /// By local rank.
+    Masks(Vec<u64>),
+}
+
+impl GpuBinding {
+    pub fn read(options: &Options) -> Outcome<Option<GpuBinding>> {
+        let Some(given) = options.get("gpu-bind") else { return Ok(None) };
+        let lower = given.value.to_lowercase();
+        let text = lower.trim_start_matches("verbose").trim_start_matches(',');
+        let binding = match text.split_once(':').unwrap_or((text, "")) {
+            ("", "") => return Ok(None),
+            ("closest", "") => {
+                given.warn("it is ignored, since tasks are not bound to CPUs");
+                return Ok(None);
+            }
+            ("none", "") => Ok(GpuBinding::None),
+            ("single", tasks) => values::positive(tasks).map(GpuBinding::Single),
+            ("per_task", gpus) => values::positive(gpus).map(GpuBinding::PerTask),
+            (kind @ ("map_gpu" | "mask_gpu"), list) => masks(list, kind == "map_gpu").map(GpuBinding::Masks),
+            _ => Err("write none, single:TASKS, per_task:GPUS, map_gpu:LIST or mask_gpu:LIST".into()),
+        };
+        binding.map(Some).map_err(|cause| given.error(cause))
+    }
+
+    /// By local rank, for a step that has so many GPUs on a node. Empty if every task sees all.
+    pub fn masks(&self, gpus: u32) -> Outcome<Vec<u64>> {
+        let places = 0..gpus.min(u64::BITS);
+        let too_few =
+            || Exit::bad_input(format!("--gpu-bind needs more than the step's {} on a node", count(gpus, "GPU")));
+        Ok(match *self {
+            _ if gpus == 0 => Vec::new(),
+            GpuBinding::None => Vec::new(),
+            GpuBinding::Single(tasks) => {
+                let all = places.flat_map(|gpu| std::iter::repeat_n(1 << gpu, tasks as usize));
+                all.take(TASKS_PER_NODE as usize).collect()
+            }
+            GpuBinding::PerTask(each) if each > places.end => return Err(too_few()),
+            GpuBinding::PerTask(each) => {
+                (0..places.end / each).map(|task| (u64::MAX >> (u64::BITS - each)) << (task * each)).collect()
+            }
+            GpuBinding::Masks(ref masks) if masks.iter().any(|mask| mask.ilog2() >= gpus) => return Err(too_few()),
+            GpuBinding::Masks(ref masks) => masks.clone(),
+        })
+    }
+}
+
+/// Such as `0,1*2` for GPUs' numbers, or `0x3,c` for masks.
+fn masks(list: &str, has_numbers: bool) -> Result<Vec<u64>, String> {
+    let mut masks = Vec::new();
+    for word in list.split(',') {
+        let (item, times) = word.split_once('*').unwrap_or((word, "1"));
+        let mask = match has_numbers {
+            true => item.parse().ok().and_then(|gpu| 1u64.checked_shl(gpu)),
+            false => u64::from_str_radix(item.trim_start_matches("0x"), 16).ok().filter(|mask| *mask > 0),
+        };
+        let mask = mask.ok_or_else(|| format!("{:?} is not a GPU's number or a mask", excerpt(word, 40)))?;
+        let room = TASKS_PER_NODE as usize - masks.len();
+        masks.extend(std::iter::repeat_n(mask, room.min(values::positive(times)? as usize)));
+    }
+    Ok(masks)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::options;
+
+    #[test]
+    fn bindings_become_masks() {
+        let masks = |text: &str| GpuBinding::read(&options::of(&format!("srun --gpu-bind={text}"))?)?.unwrap().masks(4);
+        for (text, expected) in [
+            ("verbose,none", &[][..]),
+            ("single:2", &[1, 1, 2, 2, 4, 4, 8, 8]),
+            ("per_task:2", &[3, 12]),
+            ("map_gpu:3,0*2", &[8, 1, 1]),
+            ("MASK_GPU:0x3,C", &[3, 12]),
+        ] {
+            assert_eq!(masks(text).unwrap(), expected, "{text}");
+        }
+        for bad in ["tight", "single", "single:0", "per_task:5", "map_gpu:4", "map_gpu:64", "mask_gpu:0", "mask_gpu:10"]
+        {
+            assert!(masks(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Keeps a job that gives `--reservation` to that booking's nodes and to its start.
+
+use rackem_state::{JobSpec, State};
+use rackem_text::{count, excerpt};
+
+/// The job's account must be settled.
+pub fn confine(state: &State, spec: &mut JobSpec) -> Result<(), String> {
+    let Some(asked) = &spec.reservation else { return Ok(()) };
+    let booking = state.booking(asked).ok_or_else(|| {
+        format!("there is no reservation {}; `rackem reservation list` shows those there are", excerpt(asked, 80))
+    })?;
+    let (label, shape) = (booking.label(), &mut spec.shape);
+    match &booking.account {
+        None => return Err(format!("the reservation {label} is for maintenance, and takes no job")),
+        Some(account) if !booking.admits(spec.account.as_deref()) => {
+            return Err(format!("the reservation {label} is for the account {account}, which --account must name"));
+        }
+        Some(_) => {}
+    }
+    if let Some(outside) = shape.nodelist.iter().find(|node| !booking.has(node)) {
+        return Err(format!("{outside} is not in the reservation {label}"));
+    }
+    let needed = count(shape.nodes, "node");
+    if shape.nodelist.is_empty() {
+        shape.nodelist = booking.nodes.clone();
+        shape.nodelist.retain(|node| shape.exclude.binary_search(node).is_err());
+        if shape.nodelist.len() < shape.nodes as usize {
+            return Err(format!("the job needs {needed}, and the reservation {label} has {}", shape.nodelist.len()));
+        }
+    }
+    // The placer would take the rest from anywhere.
+    if shape.nodelist.len() < shape.nodes as usize {
+        return Err(format!("with --reservation, --nodelist must name at least the job's {needed}"));
+    }
+    if spec.begin >= Some(booking.end) {
+        return Err(format!("the reservation {label} is over before the job's --begin"));
+    }
+    spec.begin = spec.begin.max(Some(booking.start).filter(|start| *start > state.now()));
+    spec.reservation = Some(label);
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! `--container-save`: a container's image and its changes, as a squashfs file that enroot can use too.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rackem_proto::node::failure::Kind;
+use rackem_proto::node::{Failure, TaskContainer, TaskSetup};
+use rustix::fs::Mode;
+
+use super::folders::ContainerFolder;
+use super::image::{Image, Settings};
+use super::tool;
+
+/// In a process that has become the user.
+pub fn save(setup: &TaskSetup) -> Result<(), Failure> {
+    let Some(TaskContainer { spec: Some(spec), folder, .. }) = &setup.container else { return Ok(()) };
+    let path = Path::new(&setup.working_dir).join(&spec.save);
+    rustix::process::umask(Mode::from_raw_mode(setup.umask));
+    let saved = write(&ContainerFolder(folder.into()), &path);
+    let saved = saved.with_context(|| format!("cannot save the container as {}", path.display()));
+    saved.map_err(|error| crate::failure(Kind::Job, Some(1), error))
+}
+
+fn write(folder: &ContainerFolder, path: &Path) -> anyhow::Result<()> {
+    let image = Image(fs::read_link(folder.image())?);
+    let scratch = tempfile::tempdir_in(&folder.0)?;
+    let [settings, merged] = ["settings", "merged"].map(|name| scratch.path().join(name));
+    [&settings, &merged].into_iter().try_for_each(fs::create_dir)?;
+    let mut layers = vec![image.root(), folder.changes()];
+    // A squashfs file has its settings in its own /etc.
+    if image.config().exists() {
+        write_settings(&settings, &image.settings()?)?;
+        layers.push(settings);
+    }
+    let parent = path.parent().context("that is not a file's name")?;
+    fs::create_dir_all(parent)?;
+    // Beside its final name, so that an image that is there is replaced whole or not at all.
+    let partial = tempfile::Builder::new().prefix(".rackem-").make_in(parent, |path| fs::File::create_new(path))?;
+    pack(&layers, &merged, partial.path())?;
+    partial.as_file().sync_all()?;
+    Ok(partial.persist(path).map(drop)?)
+}
+
+/// Only an overlay knows which of the image's files have been removed.
+fn pack(layers: &[PathBuf], merged: &Path, file: &Path) -> anyhow::Result<()> {
+    let mut bwrap = tool::command("bwrap");
+    bwrap.args((!rustix::process::geteuid().is_root()).then_some("--unshare-user")).args(["--dev-bind", "/", "/"]);
+    for layer in layers {
+        bwrap.arg("--overlay-src").arg(layer);
+    }
+    bwrap.arg("--ro-overlay").arg(merged).arg("mksquashfs").args([merged, file]);
+    tool::run(bwrap.args([
+        "-noappend",
+        "-all-root",
+        "-root-mode",
+        "755",
+        "-no-xattrs",
+        "-exit-on-error",
+        "-quiet",
+        "-no-progress",
+    ]))
+    .map(drop)
+}
+
+/// As `enroot import` would.
+fn write_settings(layer: &Path, Settings { variables, working_dir }: &Settings) -> std::io::Result<()> {
+    let lines =
+        variables.iter().filter(|(_, value)| !value.contains('\n')).map(|(name, value)| format!("{name}={value}\n"));
+    let folder = if working_dir.is_empty() { "/" } else { working_dir };
+    let rc = format!("cd \"{folder}\" && unset OLDPWD || exit 1\nexec \"$@\"\n");
+    let etc = layer.join("etc");
+    fs::create_dir(&etc)?;
+    fs::set_permissions(&etc, PermissionsExt::from_mode(0o755))?;
+    for (name, text) in [("environment", String::from_iter(lines)), ("rc", rc)] {
+        fs::write(etc.join(name), text)?;
+        fs::set_permissions(etc.join(name), PermissionsExt::from_mode(0o644))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! Chooses a step's nodes among its job's, and gives each its ranks and GPUs. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_proto::api::{StepNode, StepShape};
+use rackem_proto::node::{Allot, Room};
+use rackem_text::count;
+
+const TASKS_PER_NODE: u32 = 256;
+
+/// On one node. The GPUs are a set of places.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Taken {
+    pub cpus: u32,
+    pub gpus: u64,
+}
+
+pub struct Seat {
+    pub node: StepNode,
+    /// What it takes there, unless it overlaps.
+    pub part: Taken,
+    pub gpus_seen: u32,
+}
+
+/// The job's, by place.
+pub struct Nodes<'a> {
+    pub names: &'a [String],
+    pub rooms: &'a [Room],
+    pub taken: &'a [Taken],
+}
+
+/// A step's nodes by their places, each with its ranks.
+type Ranks = Vec<(usize, Vec<u32>)>;
+
+/// What a step that leaves the choice open asks for.
+struct Extent {
+    allowed: Vec<usize>,
+    required: BTreeSet<usize>,
+    nodes: u32,
+    tasks: u32,
+}
+
+fn gpus(shape: &StepShape, tasks: u32) -> Option<u32> {
+    shape.gpus_per_task.map(|each| each.saturating_mul(tasks)).or(shape.gpus_per_node)
+}
+
+fn too_many_gpus(shape: &StepShape, tasks: u32) -> String {
+    let needed = count(gpus(shape, tasks).unwrap_or(0), "GPU");
+    format!("the step needs {needed} on a node, which is more than the job has there")
+}
+
+/// Spreads the tasks evenly, and numbers them node by node, or round the nodes.
+fn deal(shape: &StepShape, places: BTreeSet<usize>, tasks: u32) -> Ranks {
+    let (nodes, turn) = (places.len() as u32, if shape.cyclic { shape.plane.unwrap_or(1).max(1) } else { tasks });
+    let (mut dealt, mut next) = (Ranks::from_iter(places.into_iter().map(|place| (place, Vec::new()))), 0);
+    while next < tasks {
+        for (i, (_, ranks)) in (0..).zip(&mut dealt) {
+            let due = tasks / nodes + u32::from(i < tasks % nodes);
+            let more = turn.min(due - ranks.len() as u32);
+            ranks.extend(next..next + more);
+            next += more;
+        }
+    }
+    dealt
+}
+
+impl Nodes<'_> {
+    /// `None` while other steps are in the way.
+    pub fn lay_out(&self, shape: &StepShape, ask: &Allot) -> Result<Option<Vec<Seat>>, String> {
+        let named = self.named(ask)?;
+        let beside = |place: usize| if shape.overlap { Taken::default() } else { self.taken[place] };
+        let ranks = if shape.arbitrary {
+            self.as_listed(shape, named)?
+        } else {
+            let extent = self.measure(shape, ask, named.into_iter().collect())?;
+            if self.choose(shape, &extent, &|_| Taken::default()).is_none() {
+                return Err(too_many_gpus(shape, extent.tasks.div_ceil(extent.nodes)));
+            }
+            let Some(chosen) = self.choose(shape, &extent, &beside) else { return Ok(None) };
+            deal(shape, chosen, extent.tasks)
+        };
+        let seat = |(place, ranks): (usize, Vec<u32>)| {
+            let part = self.take(shape, place, ranks.len() as u32, beside(place))?;
+            let gpus_seen = gpus(shape, ranks.len() as u32).unwrap_or(self.rooms[place].gpus);
+            let gpus = (0..64).filter(|gpu| part.gpus >> gpu & 1 == 1).collect();
+            let node = StepNode { name: self.names[place].clone(), node_rank: place as u32, ranks, gpus };
+            Some(Seat { node, part, gpus_seen })
+        };
+        Ok(ranks.into_iter().map(seat).collect())
+    }
+
+    /// The places of the step's list, in its order.
+    fn named(&self, ask: &Allot) -> Result<Vec<usize>, String> {
+        let places: BTreeMap<&String, usize> =
+            self.names.iter().filter(|_| !ask.nodelist.is_empty()).zip(0..).collect();
+        let excluded = BTreeSet::from_iter(&ask.exclude);
+        let find = |name| match places.get(name) {
+            Some(_) if excluded.contains(name) => Err(format!("{name} is both asked for and excluded")),
+            Some(place) => Ok(*place),
+            None => Err(format!("{name} is not one of the job's nodes")),
+        };
+        ask.nodelist.iter().map(find).collect()
+    }
+
+    fn as_listed(&self, shape: &StepShape, named: Vec<usize>) -> Result<Ranks, String> {
+        let tasks = shape.tasks.map_or(named.len(), |tasks| tasks as usize).max(1);
+        if tasks > named.len() {
+            let (tasks, listed) = (count(tasks, "task"), named.len());
+            return Err(format!(
+                "an arbitrary distribution needs a node for each of its {tasks}, and its list has {listed}"
+            ));
+        }
+        let mut by_place = BTreeMap::<usize, Vec<u32>>::new();
+        (0..).zip(&named[..tasks]).for_each(|(rank, place)| by_place.entry(*place).or_default().push(rank));
+        for (place, ranks) in &by_place {
+            if ranks.len() > TASKS_PER_NODE as usize {
+                return Err(format!("a step can have at most {TASKS_PER_NODE} tasks on a node"));
+            }
+            if self.take(shape, *place, ranks.len() as u32, Taken::default()).is_none() {
+                return Err(too_many_gpus(shape, ranks.len() as u32));
+            }
+        }
+        let mut listed = Ranks::from_iter(by_place);
+        listed.sort_by_key(|(_, ranks)| ranks[0]);
+        Ok(listed)
+    }
+
+    fn measure(&self, shape: &StepShape, ask: &Allot, mut required: BTreeSet<usize>) -> Result<Extent, String> {
+        let excluded = BTreeSet::from_iter(&ask.exclude);
+        let mut allowed = Vec::from_iter((0..self.names.len()).filter(|place| !excluded.contains(&self.names[*place])));
+        let needed = shape.tasks.zip(shape.tasks_per_node).map(|(tasks, each)| tasks.div_ceil(each.max(1)));
+        let asked = shape.nodes.or((!required.is_empty()).then_some(required.len() as u32)).or(needed);
+        let nodes = asked.unwrap_or(allowed.len() as u32).min(shape.tasks.unwrap_or(u32::MAX)).max(1);
+        if nodes as usize > allowed.len() {
+            return Err(format!("the step needs {}, and the job has {} for it", count(nodes, "node"), allowed.len()));
+        }
+        if required.len() > nodes as usize {
+            allowed = std::mem::take(&mut required).into_iter().collect();
+        }
+        let tasks = shape.tasks.unwrap_or(nodes.saturating_mul(shape.tasks_per_node.unwrap_or(1))).max(nodes);
+        let most = shape.tasks_per_node.unwrap_or(TASKS_PER_NODE).min(TASKS_PER_NODE);
+        if tasks.div_ceil(nodes) > most {
+            return Err(format!("{tasks} tasks do not fit on {} with at most {most} on each", count(nodes, "node")));
+        }
+        Ok(Extent { allowed, required, nodes, tasks })
+    }
+
+    /// What so many tasks would take there, beside what is taken already.
+    fn take(&self, shape: &StepShape, place: usize, tasks: u32, beside: Taken) -> Option<Taken> {
+        let (room, wanted) = (self.rooms[place], gpus(shape, tasks).unwrap_or(0));
+        let cpus = shape.cpus_per_task.map_or(room.cpus, |each| each.saturating_mul(tasks).min(room.cpus));
+        let free = (0..room.gpus.min(64)).filter(|gpu| beside.gpus >> gpu & 1 == 0);
+        let part = Taken { cpus, gpus: free.take(wanted as usize).fold(0, |set, gpu| set | 1 << gpu) };
+        (beside.cpus + cpus <= room.cpus && part.gpus.count_ones() == wanted).then_some(part)
+    }
+
+    fn choose(&self, shape: &StepShape, extent: &Extent, taken: &dyn Fn(usize) -> Taken) -> Option<BTreeSet<usize>> {
+        let Extent { allowed, required, nodes, tasks } = extent;
+        let mut fitting = allowed.clone();
+        fitting.retain(|place| self.take(shape, *place, tasks.div_ceil(*nodes), taken(*place)).is_some());
+        // The least busy first, so that small steps spread.
+        fitting.sort_by_key(|place| (!required.contains(place), taken(*place).cpus));
+        let chosen = BTreeSet::from_iter(fitting.into_iter().take(*nodes as usize));
+        (chosen.len() == *nodes as usize && chosen.is_superset(required)).then_some(chosen)
+    }
+}
