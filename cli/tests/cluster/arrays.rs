@@ -77,7 +77,7 @@ fn updates_are_checked_as_submissions_are() {
         ("update 9 --priority 1", 1, "there is no job 9"),
         ("cancel 1_0", 1, "job 1 is not an array"),
         ("submit --dependency afterok:9 true", 1, "--dependency: there is no job 9"),
-        ("submit --dependency aftercorr:1 true", 2, "aftercorr is not supported"),
+        ("update 1 --dependency aftercorr:2", 1, "aftercorr can be given only when a job is submitted"),
         ("submit --array 0-10000 true", 2, "at most 10000 tasks"),
         ("submit --begin 2999-01-01 true", 1, "--begin can be at most"),
         ("run --array 0-1 true", 2, "submit --array"),

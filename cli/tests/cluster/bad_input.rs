@@ -47,7 +47,7 @@ fn a_missing_program_or_folder_fails_the_job_and_spares_the_node() {
         cluster.write(name, text);
         std::fs::set_permissions(cluster.path(name), PermissionsExt::from_mode(0o755)).unwrap();
     }
-    std::fs::create_dir(cluster.path("r1t01")).unwrap();
+    cluster.write("r1t02", "a file, where a folder is wanted");
     rustix::fs::mkfifoat(rustix::fs::CWD, cluster.path("pipe"), rustix::fs::Mode::RWXU).unwrap();
     for (words, status, message) in [
         ("-- no-such-program", 127, "the program no-such-program is not found"),

@@ -28,6 +28,14 @@ fn task(cluster: &Cluster, name: &str) -> u32 {
     cluster.lines(name, 1).trim().parse().unwrap()
 }
 
+fn shepherds(caller: &Running) -> Vec<u32> {
+    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let threads = std::fs::read_dir(format!("/proc/{}/task", caller.0.id())).unwrap();
+    let children = String::from_iter(threads.map(|thread| read(thread.unwrap().path().join("children"))));
+    let is_shepherd = |pid: &&str| read(format!("/proc/{pid}/cmdline").into()).contains("rackem-shepherd");
+    children.split_whitespace().filter(is_shepherd).map(|pid| pid.parse().unwrap()).collect()
+}
+
 /// Waits until the cluster has the job.
 fn queued(cluster: &Cluster, id: u64) {
     until("the job is in the queue", || (cluster.rackem(&format!("job {id}")).status == 0).then_some(()));
@@ -61,6 +69,8 @@ fn what_a_killed_caller_leaves_ends_under_the_next_leader_and_daemon() {
     let leader = cluster.leader();
     signal(cluster.pid(&leader), Signal::STOP);
     for caller in [salloc, srun, step, exec, pending] {
+        // As when its host is lost: no shepherd lives to tell.
+        shepherds(&caller).into_iter().for_each(|pid| signal(pid, Signal::KILL));
         signal(caller.0.id(), Signal::KILL);
     }
     cluster.kill(&leader);

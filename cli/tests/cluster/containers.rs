@@ -67,7 +67,7 @@ fn bad_options_are_refused_before_any_node_is_asked() {
         cluster.submit("--hold --container-image ./a --container-mounts /a:/b:ro,,/c, --container-readonly", "true");
     let shown = json!({
         "image": "./a", "mounts": ["/a:/b:ro", "/c"], "workdir": null, "name": null, "env": [],
-        "mount_home": false, "remap_root": false, "readonly": true,
+        "mount_home": false, "remap_root": false, "readonly": true, "save": null,
     });
     assert_eq!(cluster.job(id)["container"], shown);
 }
@@ -279,6 +279,27 @@ fn launchers_that_were_written_for_pyxis_run() {
     assert_eq!(cluster.read("inside"), "image 2\n");
     assert_eq!(slurm("srun -N2 --container-image=./image.sqsh sh -c 'echo $FROM'").ok(), "image\nimage\n");
     slurm("srun --container-image=./absent.sqsh true").fails(1, "absent.sqsh: No such file");
+}
+
+#[test]
+#[ignore = "needs root, bubblewrap, squashfs-tools and busybox-static"]
+fn a_container_is_saved_with_its_changes() {
+    let cluster = start("--trays 2");
+    cluster.rackem("slurm install bin").ok();
+    let slurm = |script: &str| crate::slurm::sh(&cluster, script);
+    let change = "echo $RACKEM_NODE >/made; rm /bin/wc";
+    slurm(&format!("srun -N2 --container-image=./image.sqsh --container-save=new/a.sqsh sh -c '{change}'")).ok();
+    let look = "sh -c 'cat /made; echo $FROM; ls /bin/wc || echo gone'";
+    assert_eq!(slurm(&format!("srun --container-image=./new/a.sqsh {look}")).ok(), "r1t01\nimage\ngone\n");
+    Ran::of(&mut inside(&cluster, "--container-save b.sqsh", change)).ok();
+    assert!(slurm(&format!("srun --container-image=./b.sqsh {look}")).ok().ends_with("\nimage\ngone\n"));
+
+    assert_eq!(slurm("srun --container-image=./image.sqsh --container-save=c.sqsh false").status, 1);
+    assert!(!cluster.path("c.sqsh").exists());
+    slurm("srun --container-image=./image.sqsh --container-save=/dev/null/d true").fails(1, "cannot save the container");
+
+    let home = |variable| slurm(&format!("HOME=/h {variable} srun --container-image=./image.sqsh sh -c 'echo $HOME'")).ok();
+    assert_eq!(["", "ENROOT_REMAP_ROOT=y", "ENROOT_REMAP_ROOT=n"].map(home), ["/h\n", "/root\n", "/h\n"]);
 }
 
 #[test]

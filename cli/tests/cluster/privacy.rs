@@ -15,10 +15,10 @@ const SECRET: &str = "xyzzy";
 const FAILING: [&str; 7] = [
     "rackem submit --name j --chdir /xyzzy/folder -- true",
     "rackem submit --name j -- /xyzzy/program",
-    "rackem submit --name j --output /xyzzy/output -- true",
+    "rackem submit --name j --output /dev/null/xyzzy -- true",
     "rackem submit --name j --container-image /xyzzy/image.sqsh --container-mounts /xyzzy:/xyzzy --container-name xyzzy -- true",
     "rackem submit --name j --env A=xyzzy --env xyzzy=b -- sh -c 'echo $A; exit 3'",
-    "printf '#!/xyzzy/shell\\n' | sbatch -J j --error /xyzzy/error",
+    "printf '#!/xyzzy/shell\\n' | sbatch -J j --error /dev/null/xyzzy",
     "srun -J j /xyzzy/step || true",
 ];
 

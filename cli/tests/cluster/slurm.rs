@@ -14,6 +14,14 @@ pub fn start(flags: &str) -> Cluster {
     cluster
 }
 
+pub fn start_with(flags: &str, config: &str) -> Cluster {
+    let mut cluster = Cluster::unstarted("");
+    cluster.write("config.toml", config);
+    cluster.launch(flags, &[]);
+    cluster.rackem("slurm install bin").ok();
+    cluster
+}
+
 pub fn command(cluster: &Cluster, script: &str) -> Command {
     let mut shell = cluster.shell(script);
     // The tests may themselves run in a job.

@@ -37,7 +37,7 @@ fn read(folder: &Path) -> Results {
 #[test]
 #[ignore = "needs root, and Debian's slurmctld, slurmd, slurm-client, slurmdbd, munge and mariadb-server"]
 fn scripts_get_slurms_results() {
-    let cluster = slurm::start("--trays 3");
+    let cluster = slurm::start_with("--trays 3", "[policy]\ngrace = '5s'\n[partitions.batch]");
     let memory = cluster.node("r1t01")["total"]["memory_bytes"].as_u64().unwrap() >> 20;
     let [ours, theirs] = ["rackem", "slurm"].map(|name| cluster.path(name));
     [&ours, &theirs].into_iter().for_each(|folder| std::fs::create_dir(folder).unwrap());

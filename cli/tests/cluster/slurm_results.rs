@@ -4,15 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
-use crate::slurm::{command, prints, sbatch, sh, sorted, start};
-
-fn start_with(flags: &str, config: &str) -> Cluster {
-    let mut cluster = Cluster::unstarted("");
-    cluster.write("config.toml", config);
-    cluster.launch(flags, &[]);
-    cluster.rackem("slurm install bin").ok();
-    cluster
-}
+use crate::slurm::{command, prints, sbatch, sh, sorted, start, start_with};
 
 #[test]
 fn a_small_job_leaves_the_gpus_unless_its_partition_says_otherwise() {

@@ -58,7 +58,7 @@ fn exec_runs_tasks_inside_the_job() {
     cluster
         .rackem(&format!("exec {job} -- no-such-program"))
         .fails(127, "r1t01: the program no-such-program is not found");
-    std::fs::create_dir(cluster.path("r1t01")).unwrap();
+    cluster.write("r1t02", "a file, where a folder is wanted");
     exec("--all --output %N/out", "touch started").fails(1, "cannot open the output file");
     assert!(!cluster.path("started").exists());
 

@@ -14,7 +14,7 @@ use crate::exit::{Exit, Outcome};
 /// The hidden subcommand under which the binary must call [`kill`].
 pub const COMMAND: &str = "kill-step";
 /// After an outage this long, it is left to the leader.
-const PATIENCE: Duration = Duration::from_secs(600);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// It stands down when this is dropped.
 pub struct Shepherd(Child);
