@@ -296,9 +296,11 @@ fn a_container_is_saved_with_its_changes() {
 
     assert_eq!(slurm("srun --container-image=./image.sqsh --container-save=c.sqsh false").status, 1);
     assert!(!cluster.path("c.sqsh").exists());
-    slurm("srun --container-image=./image.sqsh --container-save=/dev/null/d true").fails(1, "cannot save the container");
+    slurm("srun --container-image=./image.sqsh --container-save=/dev/null/d true")
+        .fails(1, "cannot save the container");
 
-    let home = |variable| slurm(&format!("HOME=/h {variable} srun --container-image=./image.sqsh sh -c 'echo $HOME'")).ok();
+    let home =
+        |variable| slurm(&format!("HOME=/h {variable} srun --container-image=./image.sqsh sh -c 'echo $HOME'")).ok();
     assert_eq!(["", "ENROOT_REMAP_ROOT=y", "ENROOT_REMAP_ROOT=n"].map(home), ["/h\n", "/root\n", "/h\n"]);
 }
 

@@ -1,6 +1,8 @@
 //! MPI programs form one world, or fail loudly.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+
+use nix::sched::{CloneFlags, unshare};
 
 use crate::harness::*;
 use crate::slurm::{self, sh};
@@ -8,7 +10,7 @@ use crate::slurm::{self, sh};
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/mpi");
 /// The trays are processes on one host, and have no fabric.
 const ON_LOOPBACK: &str = "export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo \
-    OMPI_MCA_oob_tcp_if_include=lo PRTE_MCA_prte_if_include=lo OMPI_ALLOW_RUN_AS_ROOT=1 \
+    OMPI_ALLOW_RUN_AS_ROOT=1 \
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_mpi_yield_when_idle=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp \
     FI_TCP_IFACE=lo OMPI_CC=cc MPICH_CC=cc";
 
@@ -27,7 +29,8 @@ fn forms_a_world(cluster: &Cluster, line: &str, size: u32, rest: &str) {
     seen.sort_unstable();
     let sum = size * (size - 1) / 2;
     assert_eq!(seen, Vec::from_iter((0..size).map(|rank| format!("rank {rank} of {size} sum {sum}{rest}"))), "{ran:?}");
-    assert_eq!(ran.status, 0, "{line}: {ran:?}");
+    let has_warned = ran.stderr.lines().any(|line| !line.starts_with("rackem: ") && !line.starts_with("srun: job "));
+    assert!(ran.status == 0 && !has_warned, "{line}: {ran:?}");
 }
 
 fn in_a_script(line: &str) -> String {
@@ -88,18 +91,32 @@ fn slurms_pmi2_library_forms_a_world() {
     forms_a_world(&cluster, "srun --mpi=pmi2 -N2 -n4 ./sum", 4, " (vector,(0,2,2))");
 }
 
+/// For this thread and all that it starts. The daemons of Open MPI's `mpirun` want an interface that is not loopback.
+fn enter_a_network_of_its_own() {
+    unshare(CloneFlags::CLONE_NEWNET).unwrap();
+    let links = "ip link add own type veth peer name other; ip address add 192.0.2.1/24 dev own
+        for link in lo own other; do ip link set $link up; done";
+    Ran::of(Command::new("sh").args(["-ec", links])).ok();
+}
+
 /// `bin` is the folder of its programs.
 fn starts_every_way(bin: &str) -> Cluster {
-    let cluster = start("--trays 2", &format!("{bin}/mpicc {{}}"), "sum.c");
+    enter_a_network_of_its_own();
+    let cluster = start("--trays 2", &format!("{bin}/mpicc {{}} -Wl,-rpath,{bin}/../lib"), "sum.c");
     for line in
         ["srun -N2 -n4 ./sum", "srun --mpi=pmix -N2 -n4 -m cyclic ./sum", "rackem run -N 2 --tasks-per-node 2 -- ./sum"]
     {
         forms_a_world(&cluster, line, 4, " local 2");
     }
     forms_a_world(&cluster, "srun -n1 ./sum", 1, " local 1");
-    let own_launcher =
-        sh(&cluster, &format!("{ON_LOOPBACK}; {}", in_a_script(&format!("{bin}/mpirun --bind-to none ./sum"))));
+    // Called by its path, mpirun would prefer an srun in its own folder.
+    let script = in_a_script("mpirun --bind-to none ./sum");
+    let own_launcher = sh(&cluster, &format!("{ON_LOOPBACK}; PATH=$PWD/bin:{bin}:$PATH; {script}"));
     assert_eq!(own_launcher.stdout.matches(" of 4 sum 6 ").count(), 4, "{own_launcher:?}");
+    let step = "OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
+        srun -n1 mpirun --bind-to none -n 3 ./sum";
+    let in_a_step = sh(&cluster, &format!("{ON_LOOPBACK}; PATH=$PWD/bin:{bin}:$PATH; {step}"));
+    assert_eq!(in_a_step.stdout.matches(" of 3 sum 3 ").count(), 3, "{in_a_step:?}");
     sh(&cluster, &format!("{ON_LOOPBACK}; srun -N2 -n4 ./sum 7")).fails(7, "rank 1 aborted MPI with status 7");
     cluster
 }
@@ -112,9 +129,13 @@ fn starts_mpi4py_too(variable: &str) -> Cluster {
 }
 
 #[test]
-#[ignore = "needs Debian's openmpi-bin and libopenmpi-dev"]
+#[ignore = "needs root, and Debian's openmpi-bin and libopenmpi-dev"]
 fn open_mpi_4_forms_a_world() {
     let cluster = starts_every_way("/usr/bin");
+    for launcher in ["srun -N2 -n4", "rackem run -N 2 --"] {
+        let ran = sh(&cluster, &format!("{ON_LOOPBACK}; {launcher} ./sum 0"));
+        ran.fails(1, "rank 1 exited without calling MPI_Finalize");
+    }
     let unserved = format!("{ON_LOOPBACK}; RACKEM_PMIX_LIBRARY=/nowhere/libpmix.so srun -N2 -n2 ./sum");
     let ran = sh(&cluster, &unserved);
     ran.fails(1, "/nowhere/libpmix.so");
@@ -122,14 +143,14 @@ fn open_mpi_4_forms_a_world() {
 }
 
 #[test]
-#[ignore = "needs libpmix2, and conda-forge's openmpi 5 and mpi4py in the folder OPEN_MPI_5"]
+#[ignore = "needs root, libpmix2, and conda-forge's openmpi 5 and mpi4py in the folder OPEN_MPI_5"]
 fn open_mpi_5_forms_a_world() {
     let cluster = starts_mpi4py_too("OPEN_MPI_5");
     forms_a_world(&cluster, "RACKEM_PMIX_LIBRARY=$OPEN_MPI_5/lib/libpmix.so.2 srun -N2 -n4 ./sum", 4, " local 2");
 }
 
 #[test]
-#[ignore = "needs conda-forge's mpich and mpi4py in the folder MPICH"]
+#[ignore = "needs root, and conda-forge's mpich and mpi4py in the folder MPICH"]
 fn mpich_forms_a_world() {
     starts_mpi4py_too("MPICH");
 }

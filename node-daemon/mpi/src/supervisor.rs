@@ -28,6 +28,10 @@ impl Supervisor {
         }
     }
 
+    pub async fn connected(&self, rank: u32) {
+        self.report(Report::Connected(rank)).await;
+    }
+
     /// Returns once the supervisor knows, and so before the rank can exit.
     pub async fn finalized(&self, rank: u32) {
         self.report(Report::Finalized(rank)).await;

@@ -7,7 +7,7 @@ use rackem_proto::api::Variable;
 use rackem_proto::node as pb;
 use rustix::process::WaitStatus;
 
-use crate::mpi::{self, Offer, Sockets};
+use crate::mpi::{self, Membership, Offer, Sockets};
 use crate::task::stage::{Part, Stage};
 use crate::task::{self, Ends, Task};
 
@@ -81,7 +81,14 @@ impl Helpers {
 
     /// Whether other ranks may be left waiting for this one, now that it has ended.
     pub fn is_missed(&self, rank: u32) -> bool {
-        self.offer.as_ref().is_some_and(|offer| !offer.has_finalized(rank))
+        self.offer.as_ref().is_some_and(|offer| offer.membership(rank) != Some(Membership::Finalized))
+    }
+
+    /// For a rank that has exited with status 0: why that is a failure, if it is.
+    pub fn desertion(&self, rank: u32) -> Option<String> {
+        let offer = self.offer.as_ref().filter(|offer| !offer.is_for_one_rank())?;
+        let is_connected = offer.membership(rank) == Some(Membership::Connected);
+        is_connected.then(|| format!("rank {rank} exited without calling MPI_Finalize"))
     }
 
     /// The server ends, and the container is saved if the tasks have succeeded.

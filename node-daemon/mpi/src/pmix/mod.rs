@@ -98,7 +98,10 @@ async fn answer_calls(world: Rc<World>, mut calls: UnboundedReceiver<Call>) -> a
 
 async fn answer(world: &World, call: Call) -> anyhow::Result<()> {
     match call {
-        Call::Connected(rank) => world.join(rank),
+        Call::Connected(rank) => {
+            world.join(rank);
+            world.supervisor.connected(rank).await;
+        }
         Call::Finalized(rank, done) => {
             world.finalize(rank).await;
             done.complete();

@@ -384,8 +384,11 @@ impl Attempt {
         // A task that exits 0 on the stop signal, or on a preemption's warning, has not finished its work.
         (task.ended, task.executed, task.succeeded) = (true, self.launched, self.launched && code == 0 && !stopping);
         heartbeat::retire(&self.plan, task.rank);
-        let rank = Some(task.rank);
+        let (rank, desertion) = (Some(task.rank), self.private.helpers.desertion(task.rank));
         match (self.launched, stopping) {
+            (true, false) if code == 0 => desertion
+                .into_iter()
+                .for_each(|cause| self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(1), cause) })),
             (true, _) if code == 0 => {}
             (true, false) => self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(code), how) }),
             (true, true) => self.fail(pb::Failure { rank, ..failure(Kind::Stopped, Some(code), how) }),

@@ -1,6 +1,6 @@
 //! The sockets that one node's ranks of a step are given, and the line to their server once there is one.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -30,6 +30,13 @@ const TIMEOUT_SECONDS: u64 = 300;
 /// PMIx's listener, and PMI's socket for each local rank.
 pub struct Sockets(Vec<OwnedFd>);
 
+/// What a rank's server last said of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Membership {
+    Connected,
+    Finalized,
+}
+
 pub struct Offer {
     step: Option<u32>,
     world: pb::MpiWorld,
@@ -38,7 +45,7 @@ pub struct Offer {
     listener: TcpListener,
     /// Until they are watched.
     sockets: Vec<OwnedFd>,
-    finalized: watch::Sender<BTreeSet<u32>>,
+    members: watch::Sender<BTreeMap<u32, Membership>>,
     /// First the watch for a call, and then the line to the server.
     background: Option<Background>,
 }
@@ -78,7 +85,7 @@ impl Offer {
             is_slurm,
             listener,
             sockets,
-            finalized: Default::default(),
+            members: Default::default(),
             background: None,
         }))
     }
@@ -109,12 +116,17 @@ impl Offer {
         let mut line = frames::into_async(ours)?;
         let world = pb::MpiWorld { hub_port: stage.master_port + HUB_PORT_OFFSET, uid, gid, ..self.world.clone() };
         let setup = pb::MpiSetup { secret: derive(&stage.launch, "hub"), world: Some(world) };
-        let (step, finalized, events) = (self.step, self.finalized.clone(), stage.events.clone());
+        let (step, members, events) = (self.step, self.members.clone(), stage.events.clone());
         self.background = Some(Background::spawn(async move {
             hand_over(&mut line, &setup, sockets.0).await?;
             while let Some(MpiReport { report }) = frames::receive(&mut line).await {
                 match report {
-                    Some(Report::Finalized(rank)) => finalized.send_modify(|all| _ = all.insert(rank)),
+                    Some(Report::Connected(rank)) => {
+                        members.send_modify(|all| _ = all.insert(rank, Membership::Connected))
+                    }
+                    Some(Report::Finalized(rank)) => {
+                        members.send_modify(|all| _ = all.insert(rank, Membership::Finalized))
+                    }
                     Some(Report::Abort(abort)) => _ = events.send(Event::MpiAborted(step, abort)).await,
                     None => {}
                 }
@@ -125,8 +137,12 @@ impl Offer {
         Ok(theirs.into())
     }
 
-    pub fn has_finalized(&self, rank: u32) -> bool {
-        self.finalized.borrow().contains(&rank)
+    pub fn membership(&self, rank: u32) -> Option<Membership> {
+        self.members.borrow().get(&rank).copied()
+    }
+
+    pub fn is_for_one_rank(&self) -> bool {
+        self.world.ranks.as_ref().is_some_and(|ranks| ranks.size == 1)
     }
 }
 

@@ -10,14 +10,15 @@ pub const SERVER_NAME: &str = "rackem-server";
 
 /// Open MPI 4 looks for a server only under a launcher that it knows. Without this, each rank is a world of one.
 const ANY_LAUNCHER: (&str, &str) = ("OMPI_MCA_schizo", "^orte");
+/// MPICH 5 will not choose between PMI and PMIx. Where it was built without PMI-1, this means whichever it has.
+const MPICH_PROTOCOL: (&str, &str) = ("MPIR_CVAR_PMI_VERSION", "1");
 
 /// Whether the variable is one of those below, which a task must not inherit from the rank that started it.
 pub fn is_a_ranks(name: &[u8], value: &[u8]) -> bool {
     const STARTS: &str = "PMI_FD PMI_RANK PMI_SIZE PMI_JOBID PMIX_NAMESPACE PMIX_RANK PMIX_SERVER_ PMIX_SYSTEM_TMPDIR \
         PMIX_HOSTNAME PMIX_SECURITY_MODE PMIX_GDS_MODULE PMIX_BFROP_BUFFER_TYPE";
-    let (launcher, any) = ANY_LAUNCHER;
     STARTS.split(' ').any(|start| name.starts_with(start.as_bytes()))
-        || (name, value) == (launcher.as_bytes(), any.as_bytes())
+        || [ANY_LAUNCHER, MPICH_PROTOCOL].iter().any(|ours| (name, value) == (ours.0.as_bytes(), ours.1.as_bytes()))
 }
 
 pub struct Rank<'a> {
@@ -37,6 +38,7 @@ impl Rank<'_> {
         let mut all = vec![
             ("PMI_FD", PMI_FD.to_string()),
             ("PMI_RANK PMIX_RANK", rank),
+            (MPICH_PROTOCOL.0, MPICH_PROTOCOL.1.into()),
             ("PMI_SIZE", world.ranks.as_ref().map_or(0, |ranks| ranks.size).to_string()),
             ("PMI_JOBID PMIX_NAMESPACE", world.name.clone()),
             (
@@ -50,7 +52,7 @@ impl Rank<'_> {
             ("PMIX_GDS_MODULE PMIX_MCA_gds", "hash".into()),
             ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC".into()),
             // The server starts while the first rank waits. One that gave up might run as a world of one.
-            ("PMIX_MCA_ptl_base_handshake_wait_time PMIX_MCA_ptl_tcp_handshake_wait_time", timeout),
+            ("PMIX_MCA_ptl_base_handshake_wait_time", timeout),
         ];
         let has = |setup: &TaskSetup, name: &str| setup.variables.iter().any(|one| one.name == name.as_bytes());
         if !self.is_slurm {

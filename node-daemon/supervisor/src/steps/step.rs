@@ -259,6 +259,9 @@ impl Step {
                 progress.has_deserter |= deserts;
                 progress.exits.push(exit);
             });
+            if let Some(cause) = self.helpers.desertion(rank).filter(|_| status == 0 && !is_job_stopping) {
+                self.fail_unless_stopping(1, cause);
+            }
         } else if !self.countdown.is_stopping() {
             self.fail(1, format!("a task's process {message} while preparing"));
         }

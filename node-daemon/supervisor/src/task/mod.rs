@@ -59,10 +59,12 @@ impl Task {
         {
             variable.value = pid.to_string().into();
         }
+        let (go, word) = oneshot::channel();
+        converse(socket, setup, word, stage.events.clone(), move |reply| Some(Event::Task(address, reply)));
         Ok(Task {
             rank,
             process: processes::identify(pid),
-            go: Some(converse(socket, setup, stage.events.clone(), move |reply| Some(Event::Task(address, reply)))),
+            go: Some(go),
             ended: false,
             sandboxed: false,
             ready: false,
@@ -85,8 +87,14 @@ pub fn spawn_helper(
     stage: &Stage,
 ) -> anyhow::Result<i32> {
     let (pid, socket) = fork(Ends { input, ..Ends::default() }, stage)?;
-    let event = move |reply: Option<pb::TaskReply>| Some(Event::HelperFailed(step, reply?.failure?));
-    let _ = converse(socket, setup, stage.events.clone(), event).send(pb::TaskGo::default());
+    let (go, word) = oneshot::channel();
+    let mut go = Some(go);
+    // No sooner: one that has failed would take the word as leave to exit, perhaps before its cause is heard.
+    converse(socket, setup, word, stage.events.clone(), move |reply| {
+        let reply = reply?;
+        let _ = go.take_if(|_| reply.ready).map(|go| go.send(pb::TaskGo::default()));
+        Some(Event::HelperFailed(step, reply.failure?))
+    });
     Ok(pid)
 }
 
@@ -121,11 +129,11 @@ pub fn ending(status: WaitStatus) -> (u32, String) {
 fn converse(
     socket: tokio::net::UnixStream,
     setup: pb::TaskSetup,
+    word: oneshot::Receiver<pb::TaskGo>,
     events: mpsc::Sender<Event>,
-    event: impl Fn(Option<pb::TaskReply>) -> Option<Event> + Send + 'static,
-) -> oneshot::Sender<pb::TaskGo> {
+    mut event: impl FnMut(Option<pb::TaskReply>) -> Option<Event> + Send + 'static,
+) {
     let (mut reader, mut writer) = socket.into_split();
-    let (go, word) = oneshot::channel();
     tokio::spawn(async move {
         frames::send(&mut writer, &setup).await?;
         drop(setup);
@@ -146,5 +154,4 @@ fn converse(
             }
         }
     });
-    go
 }
