@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rackem_client::api::{Environment, Variable};
+use rackem_client::api::{Environment, Partition, Variable};
 use rackem_client::slurm::{self, Asked, Exclusive};
 use rackem_client::{RESOURCE_LIMITS, Submission};
 
@@ -125,8 +125,18 @@ pub fn of_tasks(options: &Options, counts: &Counts) -> Asked {
     }
 }
 
-pub fn of_job(options: &Options, counts: &Counts, size: &Size) -> Outcome<Asked> {
-    let (tasks, nodes) = (size.tasks.unwrap_or(size.nodes), size.nodes);
+/// How many tasks the CPUs that Slurm would give the job on a node can hold. `mpirun` takes that for its slots.
+fn room_for_tasks(options: &Options, counts: &Counts, size: &Size, partition: &Partition) -> Outcome<u32> {
+    let cpus = match super::size::is_exclusive(options)? {
+        true => partition.sizes.iter().chain(&partition.largest).map(|kind| kind.cpus).min(),
+        false => size.cpus.filter(|_| options.has("cpus-per-gpu mincpus")),
+    };
+    Ok((cpus.unwrap_or(1) / counts.cpus_per_task.unwrap_or(1)).max(1))
+}
+
+pub fn of_job(options: &Options, counts: &Counts, size: &Size, partition: &Partition) -> Outcome<Asked> {
+    let nodes = size.nodes;
+    let tasks = size.tasks.unwrap_or(nodes.saturating_mul(room_for_tasks(options, counts, size, partition)?));
     // The cluster refuses a job of more nodes than this.
     let spread =
         (0..nodes.min(rackem_state::limits::NODES_PER_JOB)).map(|node| tasks / nodes + u32::from(node < tasks % nodes));

@@ -178,9 +178,11 @@ impl Entry {
         }
     }
 
-    /// The highest among its steps, if those have been asked for.
+    /// The highest among its steps, if those have been asked for. One that was stopped with the job does not count.
     pub fn derived_exit_code(&self) -> ExitCode {
-        self.job.steps.iter().map(|step| ExitCode::of(step.status)).max().unwrap_or_default()
+        let was_stopped = ["CANCELLED", "TIMEOUT"].contains(&self.state);
+        let codes = self.job.steps.iter().map(|step| ExitCode::of(step.status));
+        codes.filter(|code| !(was_stopped && matches!(code.signal, 9 | 15))).max().unwrap_or_default()
     }
 
     pub fn partition(&self) -> &str {
@@ -192,7 +194,11 @@ impl Entry {
     }
 
     pub fn eligible(&self) -> Option<i64> {
-        self.job.not_before.map(|time| time.seconds).or(self.submitted())
+        self.job
+            .not_before
+            .map(|time| time.seconds)
+            .or(self.submitted())
+            .filter(|_| !self.job.held || self.start.is_some())
     }
 
     pub fn elapsed(&self) -> i64 {

@@ -65,7 +65,7 @@ pub async fn read(options: &Options, kind: JobKind, name: &str) -> Outcome<Reque
     submission.environment = environment::for_another_job();
     environment::export(options, &mut submission.environment)?;
     environment::add_launcher_defaults(&mut submission.environment);
-    environment::tell(&mut submission.environment, environment::of_job(options, &counts, &size)?);
+    environment::tell(&mut submission.environment, environment::of_job(options, &counts, &size, &partition)?);
 
     Ok(Request { client, submission, counts, size })
 }

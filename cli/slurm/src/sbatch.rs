@@ -1,6 +1,7 @@
 //! `sbatch`.
 
 use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
 
 use rackem_client::api::{Job, JobKind, JobSpec, OpenMode};
 use rackem_client::slurm::{Asked, CLUSTER_NAME};
@@ -70,6 +71,14 @@ pub async fn run(mut options: Options) -> Outcome {
     super::exit_with(finished.iter().map(Job::exit_code).max().unwrap_or(0))
 }
 
+/// A bare name that is not in this folder is looked for on `PATH`.
+fn find(script: &str) -> PathBuf {
+    let folders = std::env::var_os("PATH").filter(|_| !script.contains('/') && !Path::new(script).exists());
+    let on_path =
+        folders.iter().flat_map(std::env::split_paths).map(|folder| folder.join(script)).find(|path| path.is_file());
+    on_path.unwrap_or(script.into())
+}
+
 /// The script's name and arguments, and its text. Its directives are added to the options.
 fn script(options: &mut Options) -> Outcome<(Vec<String>, Vec<u8>)> {
     let mut command = std::mem::take(&mut options.words);
@@ -79,7 +88,7 @@ fn script(options: &mut Options) -> Outcome<(Vec<String>, Vec<u8>)> {
         (_, Some(":")) => return Err(Exit::bad_input("heterogeneous jobs are not supported")),
         (_, Some(path)) => {
             let unopened = |error| Exit::bad_input(format!("Unable to open file {path}: {error}"));
-            script::read(path, std::fs::File::open(path).map_err(unopened)?)?
+            script::read(path, std::fs::File::open(find(path)).map_err(unopened)?)?
         }
         (_, None) => {
             if std::io::stdin().is_terminal() {

@@ -83,7 +83,7 @@ impl Asked {
             Exclusive::Topo => "TOPO",
         });
         let memory = self.memory.map(|memory| match memory {
-            Memory::PerNode(bytes) => ("SLURM_MEM_PER_NODE", text(bytes >> 20)),
+            Memory::PerNode(bytes) => ("SLURM_MEM_PER_NODE", text(bytes >> 20).filter(|_| bytes > 0)),
             Memory::PerCpu(bytes) => ("SLURM_MEM_PER_CPU", text(bytes >> 20)),
             Memory::PerGpu(bytes) => ("SLURM_MEM_PER_GPU", text(bytes >> 20)),
         });

@@ -18,9 +18,9 @@ pub struct Node<'a> {
     pub place: u32,
     pub ranks: &'a [u32],
     pub cpus: u32,
-    /// The minors of the job's GPUs here, and of the step's.
+    /// The minors of the job's GPUs here.
     pub job_gpus: Vec<u32>,
-    pub step_gpus: Vec<u32>,
+    pub step_gpu_count: usize,
     pub uid: u32,
     pub gid: u32,
     /// The part is the batch script, and no step.
@@ -35,9 +35,8 @@ impl Node<'_> {
             ("SLURM_NODEID", text(self.place)),
             ("SLURM_GTIDS", commas(self.ranks)),
             ("SLURM_CPUS_ON_NODE", text(self.cpus)),
-            ("SLURM_GPUS_ON_NODE", text(self.step_gpus.len()).filter(|_| !self.step_gpus.is_empty())),
+            ("SLURM_GPUS_ON_NODE", text(self.step_gpu_count).filter(|_| self.step_gpu_count > 0)),
             ("SLURM_JOB_GPUS", commas(&self.job_gpus)),
-            ("SLURM_STEP_GPUS", commas(&self.step_gpus).filter(|_| !self.is_script)),
             ("SLURM_LAUNCH_NODE_IPADDR SLURM_SRUN_COMM_HOST", text(self.first_address).filter(|_| !self.is_script)),
             ("SLURM_JOB_UID", text(self.uid)),
             ("SLURM_JOB_GID", text(self.gid)),
@@ -55,6 +54,8 @@ pub struct Task {
     pub local_rank: u32,
     /// The indexes that CUDA gives its GPUs.
     pub gpus: Vec<u32>,
+    /// Their minors, if it is a step's task.
+    pub step_gpus: Vec<u32>,
 }
 
 impl Task {
@@ -63,6 +64,7 @@ impl Task {
             ("SLURM_PROCID", text(self.rank)),
             ("SLURM_LOCALID", text(self.local_rank)),
             (TASK_PID, text("")),
+            ("SLURM_STEP_GPUS", commas(&self.step_gpus)),
             ("GPU_DEVICE_ORDINAL", commas(&self.gpus)),
             // Unset, it would let CUDA take every GPU that it can open.
             ("CUDA_VISIBLE_DEVICES", commas(&self.gpus).or(text(""))),

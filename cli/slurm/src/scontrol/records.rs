@@ -1,5 +1,6 @@
 //! What `scontrol show` prints of each thing.
 
+use nix::unistd::{Group, User};
 use rackem_client::api::{JobKind, Node, Partition, Reservation};
 use rackem_topology::hostlist;
 
@@ -17,12 +18,15 @@ pub fn job(row: &Entry, has_details: bool) -> Record {
         let throttle = task.throttle.map(|most| format!("ArrayTaskThrottle={most} ")).unwrap_or_default();
         format!("ArrayJobId={} ArrayTaskId={} {throttle}", task.job_id, row.index_list())
     });
-    let uid = nix::unistd::User::from_name(&job.user).ok().flatten().map(|user| format!("({})", user.uid));
+    let account = User::from_name(&job.user).ok().flatten();
+    let uid = account.as_ref().map(|user| format!("({})", user.uid));
+    let group = account.and_then(|user| Group::from_gid(user.gid).ok().flatten());
+    let group = group.map_or("(null)".into(), |group| format!("{}({})", group.name, group.gid));
     let (requeues, is_batch) = (u8::from(!spec.no_requeue), u8::from(spec.kind() == JobKind::Batch));
     let when = |time| date(time, "Unknown");
     let mut lines = vec![
         format!("JobId={} {}JobName={}", job.id, array.unwrap_or_default(), spec.name),
-        format!("UserId={}{}", job.user, uid.unwrap_or_default()),
+        format!("UserId={}{} GroupId={group}", job.user, uid.unwrap_or_default()),
         format!("Priority={} Account={} QOS=(null)", spec.priority, or_null(&spec.account)),
         format!("JobState={} Reason={} Dependency={}", row.state, row.reason(), or_null(&spec.dependency)),
         format!("Requeue={requeues} Restarts={} BatchFlag={is_batch} ExitCode={}", job.restarts, row.exit_code()),
@@ -31,7 +35,7 @@ pub fn job(row: &Entry, has_details: bool) -> Record {
         format!("StartTime={} EndTime={} Deadline=N/A", when(row.start), when(row.expected_end())),
         format!("Partition={}", row.partition()),
         format!("ReqNodeList={} ExcNodeList={}", or_null(&spec.nodelist), or_null(&spec.exclude)),
-        format!("NodeList={}", or_null(&row.nodes)),
+        format!("NodeList={}", row.nodes),
     ];
     lines.extend(row.reserved_nodes.as_ref().map(|nodes| format!("SchedNodeList={nodes}")));
     lines.extend(row.first_node().map(|node| format!("BatchHost={node}")));
@@ -42,16 +46,20 @@ pub fn job(row: &Entry, has_details: bool) -> Record {
         format!("  Nodes={} Mem={} GRES=gpu:{}(IDX:{})", node.name, node.memory_bytes >> 20, gpus.len(), gpus.join(","))
     }));
     lines.push(format!("MinCPUsNode={} MinMemoryNode={}", row.cpus_per_node(), row.memory()));
+    lines.push(format!("Features={}", or_null(&spec.constraint)));
     lines.extend(spec.segment.map(|size| format!("SegmentSize={size}")));
     lines.extend(spec.exclusive_topo.then(|| "Exclusive=TOPO".into()));
-    lines.push(format!("Command={}", or_null(&spec.command.join(" "))));
+    // A script from standard input or from --wrap has one of these for its name.
+    let command =
+        Some(spec.command.join(" ")).filter(|words| is_batch == 0 || !["sbatch", "wrap"].contains(&words.as_str()));
+    lines.push(format!("Command={}", or_null(&command.unwrap_or_default())));
     let optional = [
-        ("Features", spec.constraint.clone()),
         ("Reservation", spec.reservation.clone()),
         ("WorkDir", spec.working_dir.clone()),
         ("Comment", spec.comment.clone()),
         ("SystemComment", job.reason().into()),
         ("StdErr", row.file(true)),
+        ("StdIn", if spec.kind() == JobKind::Batch { "/dev/null" } else { "" }.into()),
         ("StdOut", row.file(false)),
         ("TresPerNode", row.gres().replace("N/A", "")),
     ];

@@ -170,7 +170,7 @@ impl<'a> Variables<'a> {
         // UUIDs, because indexes shift under a device filter and between boots.
         own.extend(layer([("CUDA_VISIBLE_DEVICES", joined(gpus.iter().map(|(_, gpu)| &gpu.uuid)))]));
         if self.is_slurm {
-            own.extend(slurm::of_task(stage, rank, local_rank, &gpus));
+            own.extend(slurm::of_task(stage, self.part, rank, local_rank, &gpus));
         }
         own.extend(self.over.clone());
         // The tasks of later steps share the node's first file.

@@ -27,7 +27,7 @@ pub fn of_node(stage: &Stage, part: &Part) -> Layer {
         ranks: part.ranks(),
         cpus: launch.cpus,
         job_gpus: launch.gpus.iter().map(|gpu| gpu.minor).collect(),
-        step_gpus: step_gpus(stage, part).iter().map(|(_, gpu)| gpu.minor).collect(),
+        step_gpu_count: step_gpus(stage, part).len(),
         uid,
         gid,
         is_script: part.number.is_none(),
@@ -35,8 +35,9 @@ pub fn of_node(stage: &Stage, part: &Part) -> Layer {
     given(&node.variables()).chain(given(&part.open.slurm_variables)).collect()
 }
 
-pub fn of_task(stage: &Stage, rank: u32, local_rank: u32, gpus: &[(u32, &Gpu)]) -> Layer {
+pub fn of_task(stage: &Stage, part: &Part, rank: u32, local_rank: u32, gpus: &[(u32, &Gpu)]) -> Layer {
     // Scripts expect indexes. Under a device filter CUDA counts only the GPUs that it may open.
     let indexes = gpus.iter().map(|(place, gpu)| if stage.plan.sandbox.is_some() { *place } else { gpu.minor });
-    given(&slurm::Task { rank, local_rank, gpus: indexes.collect() }.variables()).collect()
+    let step_gpus = gpus.iter().filter(|_| part.number.is_some()).map(|(_, gpu)| gpu.minor).collect();
+    given(&slurm::Task { rank, local_rank, gpus: indexes.collect(), step_gpus }.variables()).collect()
 }
