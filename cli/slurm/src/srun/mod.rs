@@ -87,8 +87,7 @@ pub async fn run(mut options: Options) -> Outcome {
     let variables = spec.environment.get_or_insert_default();
     variables.no_mpi = no_mpi;
     variables.inherited.retain(|variable| variable.name != slurm::CPU_BIND_LIST.as_bytes());
-    let distribution = counts.distribution.clone().or(Some(Distribution::Block));
-    environment::tell(variables, Asked { distribution, cpu_masks: masks, umask: variables.umask, ..Asked::default() });
+    environment::tell(variables, Asked { cpu_masks: masks, umask: variables.umask, ..Asked::default() });
     attending.files = files.map(|(output, error)| attend::Files {
         output,
         error,
