@@ -44,13 +44,14 @@ const NAMED: [(Difference, &str); 3] = [
 ];
 
 /// More ends of keys whose values may differ, with the words in which the manual says so.
-const DESCRIBED: [(&str, &str); 8] = [
+const DESCRIBED: [(&str, &str); 9] = [
     ("while held, row 1 State", "`CANCELLED by"),
     ("while running, row 1 State", "`CANCELLED by"),
     ("kill -9 $$, status", "dies of a signal"),
     ("-s USR1 JOB, grandchild", "not their children"),
     ("-s USR1 JOB.0, grandchild", "not their children"),
     ("-s USR1 --full JOB, grandchild", "not their children"),
+    ("srun ./bare", "with no `#!` line"),
     ("status of no program", "program that is not found"),
     ("status of no folder", "folder that is not there"),
 ];
