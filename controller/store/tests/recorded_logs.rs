@@ -250,6 +250,38 @@ fn choosy_commands(first: JobId) -> Vec<Command> {
     commands
 }
 
+/// Nor does it keep a job to a reservation, pair two arrays' tasks, or record steps. `first` is the id that its first
+/// job will get, and the job before that has been allocated r9t02.
+fn slurm_commands(first: JobId, booking: u64) -> Vec<Command> {
+    let by = |role, action| Command::Call(Call { caller: caller("di", role), request: None, action });
+    let (nodes, account) = (vec![name("r9t01")], Some("nlp".to_owned()));
+    let book =
+        Book { nodes, start: None, duration: Span::days(1), account, reason: String::new(), name: Some("run".into()) };
+    let mut reserved =
+        JobSpec { account: book.account.clone(), reservation: book.name.clone(), ..spec(shape(1, None)) };
+    (reserved.shape.ask.all_cpus, reserved.shape.ask.all_memory) = (true, true);
+    let array = |spec| Submit { array: "0-1".parse().ok(), ..submission(spec) };
+    let after = |task| {
+        let target = Target { job: JobId(first.0 + task), whole_array: false };
+        let open = vec![Prerequisite { after: After::Ok, target, array: None, index: None }];
+        NewDependency { dependency: Some(Dependency { open, ..Dependency::default() }), as_of: 0 }
+    };
+    let paired = array(JobSpec { kill_on_invalid_dep: true, ..spec(shape(1, None)) });
+    let attempt = AttemptId { job: JobId(first.0 - 1), number: 1 };
+    let failure = Some(Failure { out_of_memory: true, ..Failure::of_node(&name("r9t02"), "out of memory") });
+    let nodes = vec![Freed { node: name("r9t02"), acted_on: u64::MAX, succeeded: false }];
+    vec![
+        by(Role::Operator, Action::Configure(Config::parse(b"partitions.p.whole_nodes = true").unwrap())),
+        by(Role::Operator, Action::Book(book)),
+        by(Role::User, Action::Submit(array(reserved))),
+        by(Role::User, Action::Submit(Submit { task_dependencies: [0, 1].map(after).into(), ..paired })),
+        by(Role::User, Action::ControlJob(ControlJob { job: first, action: JobAction::Cancel })),
+        by(Role::Operator, Action::Unbook(Unbook { id: booking })),
+        Command::Stop(Stop { attempt, outcome: Outcome::Failed, failure, blamed: Vec::new() }),
+        Command::Release(Release { attempt, nodes, failure: None, exit_code: Some(137), steps: Some([10, 0].into()) }),
+    ]
+}
+
 fn state_after(log: &Log) -> State {
     let mut state = State::default();
     (1..).zip(log).for_each(|(index, (at, commands))| _ = state.apply(index, *at, commands.clone()));
@@ -303,6 +335,13 @@ fn simulated_log(seed: u64) -> Option<Log> {
     log.extend(choosy_commands(choosy).into_iter().map(|command| (at, vec![command])));
     assert_eq!(state_after(&log).job(choosy).unwrap().attempt().unwrap().members[0].node, name("r9t02"));
     excuse_the_last_crash(&mut log);
+    let first = next_job(&log);
+    let booking = state_after(&log).bookings().map(|booking| booking.id).max().unwrap_or(0) + 1;
+    log.extend(slurm_commands(first, booking).into_iter().map(|command| (at, vec![command])));
+    let state = state_after(&log);
+    assert!(state.job(JobId(first.0 + 1)).unwrap().held_by.is_some());
+    assert!(state.job(JobId(first.0 + 2)).is_none_or(|job| job.state == JobState::Cancelled));
+    assert_eq!(state.job(JobId(first.0 + 3)).unwrap().state, JobState::Pending);
     // Simulated tasks never stall.
     for (_, commands) in &mut log {
         let started = commands
