@@ -42,7 +42,7 @@ pub enum StepEvent {
         /// The bytes.
         bytes: Vec<u8>,
     },
-    /// Says which output is missing, and why.
+    /// Says what is missing, and why: some output, or what a job from before an upgrade cannot give.
     Gap(String),
     /// A task has ended.
     Exit(TaskExit),

@@ -23,6 +23,7 @@ pub fn read(options: &Options) -> Outcome<Option<Distribution>> {
         (Some(list), _) if is_arbitrary && names_a_file(list) => list.parse(hosts_in)?,
         (Some(list), _) if is_arbitrary => list.parse(expand)?,
         (None, Some(path)) => hosts_in(&path).map_err(|cause| Exit::bad_input(format!("{HOSTFILE}: {cause}")))?,
+        (None, None) if is_arbitrary && overrules_the_job(options) => return Ok(None),
         (None, None) if is_arbitrary => match (given, variable(ARBITRARY_NODELIST)) {
             (_, Some(list)) => {
                 expand(&list).map_err(|cause| Exit::bad_input(format!("{ARBITRARY_NODELIST}: {cause}")))?
@@ -36,7 +37,7 @@ pub fn read(options: &Options) -> Outcome<Option<Distribution>> {
         },
         _ => return Ok(chosen),
     };
-    options.has("nodelist nodefile");
+    options.mark_used("nodelist nodefile");
     Ok(Some(Distribution::Arbitrary(hosts)))
 }
 
@@ -47,8 +48,15 @@ pub fn is_arbitrary(options: &Options) -> bool {
         options.peek("distribution").is_some_and(|given| given.value.to_lowercase().starts_with("arbitrary"));
     match options.peek("nodelist nodefile") {
         Some(_) => is_asked,
-        None => is_set(HOSTFILE) || (is_asked && is_set(ARBITRARY_NODELIST)),
+        None => is_set(HOSTFILE) || (is_asked && is_set(ARBITRARY_NODELIST) && !overrules_the_job(options)),
     }
+}
+
+/// Whether a step says itself how its tasks are spread, where the distribution is only its job's.
+fn overrules_the_job(options: &Options) -> bool {
+    let is_inherited = |given: &Given| matches!(given.source, Source::Variable(_));
+    options.peek("distribution").is_some_and(is_inherited)
+        && options.peek("nodes ntasks-per-node tasks-per-node").is_some_and(|given| !is_inherited(given))
 }
 
 /// An arbitrary one has no hosts yet.

@@ -210,6 +210,15 @@ pub async fn print(options: &Options, listing: impl AsyncFn() -> Outcome<String>
     }
 }
 
+/// Whether a document is to be printed, and not a table.
+pub fn is_json(options: &Options) -> bool {
+    let is_json = options.has("json");
+    for given in ["sort", "iterate"].into_iter().filter_map(|name| options.peek(name)).filter(|_| is_json) {
+        given.warn("it has no effect with --json");
+    }
+    is_json
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -195,6 +195,11 @@ impl Options {
         self.get(names).is_some()
     }
 
+    /// As [`Options::get`] and [`Options::has`] do, so that the flags bring no warning.
+    pub fn mark_used(&self, names: &str) {
+        self.get(names);
+    }
+
     /// Whether the flag `on` is given, and not overruled by `off`.
     pub fn is_on(&self, on: &str, off: &str) -> bool {
         self.get(&format!("{on} {off}")).is_some_and(|given| given.name() == on)

@@ -108,7 +108,10 @@ async fn first_that_fits(
     mut sizes: Vec<Size>,
     is_one_segment: bool,
 ) -> Outcome<Size> {
-    for size in sizes.iter().filter(|_| sizes.len() > 1) {
+    if sizes.len() == 1 {
+        return Ok(sizes.swap_remove(0));
+    }
+    for size in &sizes {
         let mut trial = sized(submission.clone(), size, is_one_segment);
         // The caller has yet to fill in the command.
         trial.spec.set_kind(JobKind::Allocation);

@@ -194,7 +194,7 @@ pub async fn run(mut options: Options) -> Outcome {
         }
         Ok(rows)
     };
-    if options.has("json") {
+    if format::is_json(&options) {
         return Ok(Document::new("sinfo").finish(groups().await?.iter().filter_map(Group::json))?);
     }
     format::print(&options, async || {

@@ -51,6 +51,65 @@ struct Spread {
     on_each: u32,
 }
 
+/// On one node.
+struct Need {
+    gpus: Option<u32>,
+    /// A flag gives no count of GPUs, and makes no sense without them.
+    implies_gpus: bool,
+    cpus: u32,
+    names_cpus: bool,
+    /// Zero is all that there is.
+    memory: Option<u64>,
+    is_exclusive: bool,
+}
+
+/// Each gives a part of a [`Size`], for a job that is laid out for `node`.
+impl Need {
+    fn is_small(&self, node: &Resources) -> bool {
+        let has_few_cpus = self.cpus.saturating_mul(2) < node.cpus;
+        let has_little_memory =
+            self.memory.is_none_or(|bytes| bytes > 0 && bytes.saturating_mul(2) < node.memory_bytes);
+        let names_its_size = self.names_cpus || self.memory.is_some();
+        names_its_size && has_few_cpus && has_little_memory && !self.implies_gpus
+    }
+
+    fn gpus(&self, node: &Resources, partition: &Partition) -> Option<u32> {
+        let Some(gpus) = self.gpus else { return (self.is_small(node) && !partition.whole_nodes).then_some(0) };
+        if !self.is_exclusive || gpus == 0 {
+            return Some(gpus);
+        }
+        // Then the count keeps it from the nodes that lack them, or has the cluster refuse it.
+        let some_lack_them = partition.sizes.iter().chain([node]).any(|kind| gpus > kind.gpus);
+        some_lack_them.then_some(gpus.max(node.gpus))
+    }
+
+    fn cpus(&self, gpus: Option<u32>, node: &Resources, partition: &Partition) -> (Option<u32>, bool) {
+        let default_will_do = partition.sizes.iter().chain([node]).all(|kind| self.cpus <= default_cpus(gpus, kind));
+        let takes_all = self.is_exclusive || (gpus.is_none() && !self.names_cpus);
+        if !takes_all {
+            return ((self.names_cpus || !default_will_do).then_some(self.cpus), false);
+        }
+        if gpus.is_none() && default_will_do {
+            return (None, false);
+        }
+        if are_unequal(partition) { (Some(self.cpus), true) } else { (Some(self.cpus.max(node.cpus)), false) }
+    }
+
+    fn memory(&self, gpus: Option<u32>, node: &Resources, partition: &Partition) -> (Option<u64>, bool) {
+        match (self.memory, gpus) {
+            (Some(0), Some(_)) if are_unequal(partition) => (None, true),
+            (Some(0), Some(gpus)) if gpus < node.gpus => (Some(node.memory_bytes), false),
+            // All of the GPUs bring all of the memory.
+            (Some(0), _) => (None, false),
+            (named, _) => (named, false),
+        }
+    }
+}
+
+fn are_unequal(partition: &Partition) -> bool {
+    partition.sizes.len() > 1
+}
+
 impl Counts {
     pub fn read(options: &Options) -> Outcome<Counts> {
         let mut gpu_types = BTreeSet::new();
@@ -99,6 +158,23 @@ impl Counts {
         }
     }
 
+    /// Refuses a list of the ranks' nodes that the other counts contradict.
+    pub fn check_hosts(&self) -> Outcome {
+        let Some(hosts) = self.hosts() else { return Ok(()) };
+        let by_node = distribution::tasks_by_node(hosts, self.tasks);
+        let (nodes, fullest) = (by_node.len() as u32, by_node.values().copied().max().unwrap_or(1));
+        let cause = match (self.nodes, self.tasks_per_node) {
+            (Some((least, most)), _) if !(least..=most).contains(&nodes) => {
+                format!("has {}, which --nodes rules out", count(nodes, "node"))
+            }
+            (_, Some(most)) if fullest > most => {
+                format!("puts {fullest} tasks on a node, and --ntasks-per-node is {most}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Exit::bad_input(format!("the list of the ranks' nodes, from --nodelist or SLURM_HOSTFILE, {cause}")))
+    }
+
     /// On a node where it has so many CPUs and GPUs. Zero is all that there is.
     pub fn memory_with(&self, cpus: u32, gpus: u32) -> Option<u64> {
         self.memory.map(|memory| match memory {
@@ -111,6 +187,7 @@ impl Counts {
     /// What the job would take if it were laid out for each of the partition's kinds of node, the largest first and
     /// without repeats. `listed` is the length of `--nodelist`.
     pub fn sizes(&self, options: &Options, listed: u32, partition: &Partition) -> Outcome<Vec<Size>> {
+        self.check_hosts()?;
         let largest = [partition.largest.unwrap_or_default()];
         let kinds = if partition.sizes.is_empty() { &largest[..] } else { &partition.sizes };
         let mut sizes = Vec::new();
@@ -123,64 +200,39 @@ impl Counts {
         Ok(sizes)
     }
 
-    fn size(&self, options: &Options, listed: u32, node: &Resources, partition: &Partition) -> Outcome<Size> {
-        let (is_overcommitted, is_exclusive) = (options.has("overcommit"), is_exclusive(options)?);
-        let Spread { nodes, tasks, on_each } = self.spread(listed, node, is_overcommitted)?;
+    /// What Slurm would allocate on the fullest node.
+    fn need(&self, options: &Options, spread: &Spread, node: &Resources) -> Outcome<Need> {
         let gpus = [
             self.gpus_per_node,
-            self.gpus_per_task.map(|each| each.saturating_mul(on_each)),
-            self.gpus.map(|all| all.div_ceil(nodes)),
-            self.tasks_per_gpu.map(|each| on_each.div_ceil(each)),
+            self.gpus_per_task.map(|each| each.saturating_mul(spread.on_each)),
+            self.gpus.map(|all| all.div_ceil(spread.nodes)),
+            self.tasks_per_gpu.map(|each| spread.on_each.div_ceil(each)),
         ];
-        let mut gpus = gpus.into_iter().flatten().max();
-        let with_a_cpu = if is_overcommitted { 1 } else { on_each };
+        let gpus = gpus.into_iter().flatten().max();
+        let with_a_cpu = if options.has("overcommit") { 1 } else { spread.on_each };
         let cpus = [
             self.cpus_per_task.map(|each| each.saturating_mul(with_a_cpu)),
             options.parse("cpus-per-gpu", values::positive)?.map(|each| each.saturating_mul(gpus.unwrap_or(node.gpus))),
             options.parse("mincpus", values::positive)?,
         ];
         let named_cpus = cpus.into_iter().flatten().max().filter(|cpus| *cpus > 0);
-        // What Slurm would allocate.
-        let least_cpus = named_cpus.unwrap_or(1).max(with_a_cpu);
+        let cpus = named_cpus.unwrap_or(1).max(with_a_cpu);
+        let is_exclusive = is_exclusive(options)?;
         let memory = match is_exclusive {
-            true => self.memory_with(least_cpus.max(node.cpus), gpus.unwrap_or(0).max(node.gpus)),
-            false => self.memory_with(least_cpus, gpus.unwrap_or(node.gpus)),
+            true => self.memory_with(cpus.max(node.cpus), gpus.unwrap_or(0).max(node.gpus)),
+            false => self.memory_with(cpus, gpus.unwrap_or(node.gpus)),
         };
+        let implies_gpus = options.has("cpus-per-gpu mem-per-gpu segment exclusive");
+        Ok(Need { gpus, implies_gpus, cpus, names_cpus: named_cpus.is_some(), memory, is_exclusive })
+    }
 
-        let wants_gpus = gpus.is_some() || options.has("cpus-per-gpu mem-per-gpu segment exclusive");
-        let is_small = (named_cpus.is_some() || memory.is_some())
-            && least_cpus.saturating_mul(2) < node.cpus
-            && memory.is_none_or(|bytes| bytes > 0 && bytes.saturating_mul(2) < node.memory_bytes);
-        if is_small && !wants_gpus && !partition.whole_nodes {
-            gpus = Some(0);
-        }
-
-        // What no node has is still asked for, so that the cluster refuses it.
-        let mut kinds = partition.sizes.iter().chain([node]);
-        if is_exclusive && gpus != Some(0) {
-            gpus = gpus.filter(|gpus| kinds.clone().any(|kind| *gpus > kind.gpus)).map(|gpus| gpus.max(node.gpus));
-        }
-        let is_short = kinds.any(|kind| least_cpus > default_cpus(gpus, kind));
-        let are_unequal = partition.sizes.len() > 1;
-        let takes_all_cpus = is_exclusive || (gpus.is_none() && named_cpus.is_none());
-        let cpus = match takes_all_cpus {
-            true if gpus.is_none() && !is_short => None,
-            true if !are_unequal => Some(least_cpus.max(node.cpus)),
-            false if named_cpus.is_none() && !is_short => None,
-            _ => Some(least_cpus),
-        };
-        let takes_all_memory = memory == Some(0) && gpus.is_some_and(|gpus| are_unequal || gpus < node.gpus);
-        Ok(Size {
-            nodes,
-            tasks,
-            gpus,
-            cpus,
-            memory: memory
-                .filter(|bytes| *bytes > 0)
-                .or((takes_all_memory && !are_unequal).then_some(node.memory_bytes)),
-            all_cpus: are_unequal && takes_all_cpus && cpus.is_some(),
-            all_memory: are_unequal && takes_all_memory,
-        })
+    fn size(&self, options: &Options, listed: u32, node: &Resources, partition: &Partition) -> Outcome<Size> {
+        let spread = self.spread(listed, node, options.has("overcommit"))?;
+        let need = self.need(options, &spread, node)?;
+        let gpus = need.gpus(node, partition);
+        let (cpus, all_cpus) = need.cpus(gpus, node, partition);
+        let (memory, all_memory) = need.memory(gpus, node, partition);
+        Ok(Size { nodes: spread.nodes, tasks: spread.tasks, gpus, cpus, memory, all_cpus, all_memory })
     }
 
     fn spread(&self, listed: u32, node: &Resources, is_overcommitted: bool) -> Outcome<Spread> {

@@ -132,7 +132,7 @@ pub async fn run(mut options: Options) -> Outcome {
         selection.each_page(&client, &ids, since.map(|seconds| times::now() - seconds), take).await?;
         add(folder.finish())
     };
-    if options.has("json") {
+    if format::is_json(&options) {
         let mut document = Document::new("jobs");
         each_page(&mut |rows| Ok(document.print(rows.iter().map(json::job))?)).await?;
         return Ok(document.finish([])?);
@@ -153,7 +153,7 @@ async fn steps(options: &Options, named: &Named) -> Outcome {
     let (format, order) = (Format::choose(options, STEP_FIELDS, STEPS)?, Order::choose(options, STEP_FIELDS, "P,i")?);
     let client = super::client(None)?;
     let selection = Selection::read(options, &client).await?;
-    if options.has("json") {
+    if format::is_json(options) {
         let steps = selection.running_steps(&client, named).await?;
         return Ok(Document::new("steps").finish(steps.iter().map(json::step))?);
     }

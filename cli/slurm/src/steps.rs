@@ -1,18 +1,20 @@
 //! Steps as Slurm would show them.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use rackem_client::api::{JobKind, JobState, StepRecord};
 use rackem_client::{Client, JobRef};
 use rackem_topology::hostlist;
+use tokio::time::{Instant, timeout_at};
 
 use super::jobs::{Entry, ExitCode};
 use super::selection::references;
 use super::times::now;
 use rackem_console::exit::Outcome;
 
-/// How many jobs' first nodes are asked at a time, and how long each has.
+/// How many jobs' first nodes are asked at a time, and how long those of one page have in all.
 const ASKED_AT_ONCE: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 const SIGTERM: u32 = 15;
@@ -120,12 +122,18 @@ impl Step {
 pub async fn ask_running(client: &Client, rows: &mut [Entry]) {
     let runs =
         |row: &&mut Entry| row.end.is_none() && matches!(row.job.state(), JobState::Running | JobState::Stopping);
-    let ask = async |row: &mut Entry| match tokio::time::timeout(PATIENCE, client.steps(row.job.id)).await {
+    let (deadline, missed) = (Instant::now() + PATIENCE, RefCell::new(Vec::new()));
+    let ask = async |row: &mut Entry| match timeout_at(deadline, client.steps(row.job.id)).await {
         Ok(Ok(steps)) => row.job.steps = steps.value,
-        Ok(Err(error)) => super::warn(format_args!("the steps of job {} are left out: {error}", row.id())),
-        Err(_) => super::warn(format_args!("the steps of job {} are left out: its first node is silent", row.id())),
+        Ok(Err(error)) => missed.borrow_mut().push((row.id(), error.to_string())),
+        Err(_) => missed.borrow_mut().push((row.id(), "the leader or the job's first node is silent".into())),
     };
     stream::iter(rows.iter_mut().filter(runs)).for_each_concurrent(ASKED_AT_ONCE, ask).await;
+    let missed = missed.into_inner();
+    if let Some((id, cause)) = missed.first() {
+        let others = if missed.len() > 1 { format!(" and {} more", missed.len() - 1) } else { String::new() };
+        super::warn(format_args!("the steps of job {id}{others} are left out: {cause}"));
+    }
 }
 
 /// A list such as `12,13.0,14_2.batch`. An empty one means every job and step.

@@ -115,6 +115,11 @@ fn a_node_with_features_joins_a_cluster_of_level_2_and_has_them_from_level_3() {
     site.start_trays();
     assert_eq!(site.node("r1t01")["features"], json!([]));
     Ran::of(&mut site.script("submit -C ib", "true")).fails(1, "needs feature level 3");
+    site.rackem("slurm install bin").ok();
+    let ran = sh(&site, "srun -n2 -C ib --gres=gpu:gb200:1 true");
+    ran.fails(0, "--constraint is ignored until the cluster reaches feature level 3");
+    ran.fails(0, "its tasks get no MPI server");
+    sh(&site, "srun -n2 -m plane=1 true").fails(1, "need a job that began at feature level 3");
 
     // The leader stays, so the node does not attach again.
     site.rackem("cluster transfer c1").ok();

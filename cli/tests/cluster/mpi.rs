@@ -1,8 +1,11 @@
 //! MPI programs form one world, or fail loudly.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
 use std::process::{Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
+use serde_json::json;
 
 use crate::harness::*;
 use crate::slurm::{self, sh};
@@ -50,6 +53,9 @@ fn ranks_meet_in_steps_and_in_native_jobs() {
     ] {
         forms_a_world(&cluster, line, size, "");
     }
+    let listed = "sbatch -QW -m arbitrary -w r1t02,r1t01,r1t02 -o out --wrap 'srun --ntasks-per-node=1 ./sum'; cat out";
+    forms_a_world(&cluster, listed, 2, "");
+    sh(&cluster, "srun -N1 -m arbitrary -w r1t02,r1t01 ./sum").fails(1, "has 2 nodes, which --nodes rules out");
     let twice = sh(&cluster, &in_a_script("srun --overlap -n2 ./sum & srun --overlap -n3 ./sum; wait")).ok();
     assert_eq!([" of 2 sum 1", " of 3 sum 3"].map(|end| twice.matches(end).count()), [2, 3], "{twice}");
     assert_eq!(sh(&cluster, "srun --mpi=none -n2 ./sum; rackem run -N 2 --no-mpi -- ./sum").ok(), "alone\n".repeat(4));
@@ -66,6 +72,26 @@ fn a_world_that_cannot_form_fails_and_says_why() {
     sh(&cluster, absent).fails(1, "MPI has not started within 1s");
     // The step ends, and its job goes on.
     assert!(sh(&cluster, &in_a_script("srun ./sum 7; echo status $?")).ok().ends_with("status 7\n"));
+}
+
+#[test]
+fn a_stranger_on_the_port_fails_nothing() {
+    let cluster = slurm::start("--trays 2");
+    let task = format!("echo ${{PMIX_SERVER_URI4##*/}} >address.$SLURM_PROCID; {}; exit $SLURM_PROCID", wait_for("go"));
+    let line = format!("RACKEM_PMIX_LIBRARY=/nowhere srun -N2 -n2 sh -c '{task}'");
+    let srun = slurm::command(&cluster, &line).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stranger = TcpStream::connect(cluster.lines("address.0", 1).trim()).unwrap();
+    stranger.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    stranger.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+    cluster.write("go", "");
+    assert_eq!(
+        Ran::from(srun.wait_with_output().unwrap()).stderr,
+        "srun: error: r1t02: task 1: exited with status 1\n"
+    );
+
+    sh(&cluster, "SLURM_PMIX_TIMEOUT=soon rackem run -N 2 -- true").fails(1, "SLURM_PMIX_TIMEOUT must be a number");
+    assert_eq!([&cluster.job(2)["attempt"], &cluster.node("r1t01")["state"]], [&json!(1), &json!("ready")]);
 }
 
 #[test]
@@ -108,7 +134,9 @@ fn starts_every_way(bin: &str) -> Cluster {
     {
         forms_a_world(&cluster, line, 4, " local 2");
     }
-    forms_a_world(&cluster, "srun -n1 ./sum", 1, " local 1");
+    for line in ["srun -n1 ./sum", &in_a_script("./sum")] {
+        forms_a_world(&cluster, line, 1, " local 1");
+    }
     // Called by its path, mpirun would prefer an srun in its own folder.
     let script = in_a_script("mpirun --bind-to none ./sum");
     let own_launcher = sh(&cluster, &format!("{ON_LOOPBACK}; PATH=$PWD/bin:{bin}:$PATH; {script}"));
@@ -136,6 +164,8 @@ fn open_mpi_4_forms_a_world() {
         let ran = sh(&cluster, &format!("{ON_LOOPBACK}; {launcher} ./sum 0"));
         ran.fails(1, "rank 1 exited without calling MPI_Finalize");
     }
+    let crowded = "srun -N2 -n2 sh -c '[ $SLURM_PROCID = 1 ] && exec sleep 600; ./sum & ./sum; wait'";
+    sh(&cluster, &format!("{ON_LOOPBACK}; {crowded}")).fails(1, "several processes of task 0 have called MPI_Init");
     let unserved = format!("{ON_LOOPBACK}; RACKEM_PMIX_LIBRARY=/nowhere/libpmix.so srun -N2 -n2 ./sum");
     let ran = sh(&cluster, &unserved);
     ran.fails(1, "/nowhere/libpmix.so");

@@ -25,14 +25,15 @@ const NAMED: [(Difference, &str); 3] = [
         Difference::OnlySlurm,
         "SLURM_CONF | SLURM_WORKING_CLUSTER | SLURM_NODE_ALIASES | SLURM_PRIO_PROCESS | SLURM_JOB_QOS | SLURM_JOB_ACCOUNT | \
          SLURM_SRUN_COMM_PORT | SLURM_STEP_LAUNCHER_PORT | SLURMD_TRES_BIND | SLURM_JOB_CPUS_PER_NODE_PACK_GROUP_0 | \
-         SLURM_DISTRIBUTION | TRES | NumTasks | CPUs/Task | NtasksPerN:B:S:C | Nice | AccrueTime | AllocNode:Sid | \
+         100M, step SLURM_DISTRIBUTION | -t5, step SLURM_DISTRIBUTION | --mem 0, step SLURM_DISTRIBUTION | \
+         --mem 1G, SLURM_DISTRIBUTION | TRES | NumTasks | CPUs/Task | NtasksPerN:B:S:C | Nice | AccrueTime | AllocNode:Sid | \
          Contiguous | CoreSpec | DelayBoot | LastSchedEval | Licenses | MCS_label | MinTmpDiskNode | Network | \
          OverSubscribe | Power | Reboot | ReqB:S:C:T | Scheduler | SecsPreSuspend | Socks/Node | SuspendTime",
     ),
     (
         Difference::OnlyRackem,
-        "SLURM_JOB_START_TIME | SLURM_JOB_END_TIME | SLURM_JOB_EXCLUSIVE | SLURM_TRES_PER_TASK | script SLURM_STEP_ID | \
-         script SLURM_STEPID | 1G, SLURM_JOB_GPUS | 1G, SLURM_MEM_PER_NODE | CUDA_VISIBLE_DEVICES | ReqTRES | AllocTRES | \
+        "SLURM_JOB_START_TIME | SLURM_JOB_END_TIME | SLURM_JOB_EXCLUSIVE | SLURM_TRES_PER_TASK | \
+         1G, SLURM_JOB_GPUS | 1G, SLURM_MEM_PER_NODE | CUDA_VISIBLE_DEVICES | ReqTRES | AllocTRES | \
          SystemComment",
     ),
     (

@@ -1,5 +1,7 @@
 //! What Slurm's commands book, record and answer, where no real Slurm can be asked the same.
 
+use std::process::Stdio;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -16,6 +18,34 @@ fn a_small_job_leaves_the_gpus_unless_its_partition_says_otherwise() {
         let node = &job["nodes"][0];
         assert_eq!(node["gpus"].as_array().unwrap().len(), gpus, "{flags}");
         assert_eq!(node["memory_bytes"], gibibytes as u64 * (1 << 30), "{flags}");
+    }
+}
+
+#[test]
+fn a_job_is_sized_for_the_trays_that_it_can_have() {
+    let cluster = start("--trays 3");
+    for name in ["r1t02", "r1t03"] {
+        let file = format!("dev/nodes/{name}/node.toml");
+        cluster.write(&file, &cluster.read(&file).replace("cpus = 144", "cpus = 16").replace("960G", "64G"));
+        cluster.restart(name);
+        until("it is smaller", || (cluster.node(name)["total"]["cpus"] == 16).then_some(()));
+    }
+    for (flags, expected) in [
+        ("-n32", "r1t01 144 960"),
+        ("-n32 -x r1t01", "r1t02 16 64, r1t03 16 64"),
+        ("-N3 --exclusive --gres=gpu:1", "r1t01 144 960, r1t02 16 64, r1t03 16 64"),
+        ("-w r1t0[1-2] --gres=gpu:1 -c2 --mem=0", "r1t01 2 960, r1t02 2 64"),
+    ] {
+        let job = cluster.reach(sbatch(&cluster, &format!("{flags} --wrap true")), "completed");
+        let share = |node: &Value| {
+            format!(
+                "{} {} {}",
+                node["name"].as_str().unwrap(),
+                node["cpus"],
+                node["memory_bytes"].as_u64().unwrap() >> 30
+            )
+        };
+        assert_eq!(Vec::from_iter(job["nodes"].as_array().unwrap().iter().map(share)).join(", "), expected, "{flags}");
     }
 }
 
@@ -38,6 +68,11 @@ fn a_job_keeps_to_its_reservation() {
     ] {
         sh(&cluster, &format!("sbatch {flags} --wrap true")).fails(1, message);
     }
+    let waiting = command(&cluster, "srun -A nlp --reservation=later true").stderr(Stdio::piped()).spawn().unwrap();
+    until("it is queued", || (cluster.json("jobs").as_array().unwrap().len() == 2).then_some(()));
+    cluster.rackem("reservation delete 2").ok();
+    Ran::from(waiting.wait_with_output().unwrap()).fails(1, "its reservation later is over");
+    prints(&cluster, "squeue -h -o '%i %r'", &format!("{later} JobHeldAdmin"));
 }
 
 #[test]
@@ -109,6 +144,11 @@ fn memory_is_enforced_on_the_step_and_on_the_job() {
     let killed = ["1", "1.batch", "1.0", "1.1"].map(|name| format!("{name}|OUT_OF_MEMORY|0:125"));
     prints(&cluster, &states, &killed.join("\n"));
     assert!(cluster.read("slurm-1.out").contains("DUE TO OUT OF MEMORY"), "{}", cluster.read("slurm-1.out"));
+
+    // Neither step passes its own limit.
+    let step = "srun --overlap --mem=190M sh -c \"(head -c 120M /dev/zero; sleep 600) | tail\" &";
+    let job = cluster.reach(sbatch(&cluster, &format!("--mem=200M --wrap '{step} {step} wait'")), "failed");
+    assert!(job["reason"].as_str().unwrap().contains("its limit of 200M"), "{job:#}");
 }
 
 #[test]

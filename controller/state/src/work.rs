@@ -33,7 +33,10 @@ impl State {
             Action::Submit(submit) => {
                 let tasks = submit.array.as_ref().map_or(1, |array| array.indexes.len() as u64);
                 let dependency = submit.dependency.dependency.as_ref();
-                tasks * (1 + submit.spec.bytes() / BYTES_PER_WRITE) + work_of_conditions(dependency, tasks)
+                let of_tasks =
+                    submit.task_dependencies.iter().map(|new| work_of_conditions(new.dependency.as_ref(), 1));
+                let of_conditions = work_of_conditions(dependency, tasks) + of_tasks.sum::<u64>();
+                tasks * (1 + submit.spec.bytes() / BYTES_PER_WRITE) + of_conditions
             }
             Action::ControlJob(control) => self.work_of_writing(control.job, false),
             Action::ControlArray(control) => self.work_of_writing(control.job, true),

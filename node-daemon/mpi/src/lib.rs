@@ -59,8 +59,7 @@ async fn serve_ranks(line: UnixStream, listener: TcpListener, secret: Vec<u8>, s
     let local = places.iter().filter(|place| **place == setup.place);
     let sockets = local.map(|_| Ok(frames::into_async(receive(&line)?.into())?)).collect::<anyhow::Result<_>>()?;
     let world = Rc::new(World::new(setup, places, Supervisor::new(line)?)?);
-    world.spawn(|world| async move { world.link.run(&world.setup, world.names.len(), &secret).await });
-    world.spawn(|world| async move { world.await_local_ranks().await });
+    world.spawn(|world| async move { world.form(&secret).await });
     pmi::serve(&world, sockets);
     world.spawn(|world| pmix::serve(world, listener));
     world.supervisor.until_gone().await;

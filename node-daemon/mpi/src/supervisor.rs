@@ -28,6 +28,10 @@ impl Supervisor {
         }
     }
 
+    pub async fn begun(&self) {
+        self.report(Report::Begun(true)).await;
+    }
+
     pub async fn connected(&self, rank: u32) {
         self.report(Report::Connected(rank)).await;
     }

@@ -9,6 +9,7 @@ use anyhow::{anyhow, bail};
 use rackem_proto::node::{MpiAbort, MpiGather, MpiWorld};
 use rackem_text::{Span, excerpt, printable};
 use rackem_topology::hostlist;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::link::Link;
@@ -24,6 +25,7 @@ pub struct World {
     pub local: Vec<u32>,
     pub supervisor: Supervisor,
     pub link: Link,
+    first_call: Notify,
     joined: RefCell<BTreeSet<u32>>,
     /// An exchange has completed, or a rank has finalized. Later ones wait for as long as the program takes.
     is_formed: Cell<bool>,
@@ -33,8 +35,8 @@ impl World {
     pub fn new(setup: MpiWorld, places: Vec<u32>, supervisor: Supervisor) -> anyhow::Result<World> {
         let names = hostlist::expand(setup.ranks.as_ref().map_or("", |ranks| &ranks.hostlist))?;
         let local = (0..).zip(&places).filter(|(_, place)| **place == setup.place).map(|(rank, _)| rank).collect();
-        let (link, joined, is_formed) = Default::default();
-        Ok(World { setup, names, places, local, supervisor, link, joined, is_formed })
+        let (link, first_call, joined, is_formed) = Default::default();
+        Ok(World { setup, names, places, local, supervisor, link, first_call, joined, is_formed })
     }
 
     /// Work whose error ends the step.
@@ -64,8 +66,22 @@ impl World {
         self.supervisor.abort(MpiAbort { status: status as u32, message, rank: Some(rank) }).await;
     }
 
-    pub fn join(&self, rank: u32) {
-        self.joined.borrow_mut().insert(rank);
+    /// A rank has called.
+    pub fn begin(&self) {
+        self.first_call.notify_one();
+    }
+
+    /// Later, a rank may call again: from its next program, or from a second library in the same one.
+    pub fn join(&self, rank: u32) -> anyhow::Result<()> {
+        self.begin();
+        let is_new = self.joined.borrow_mut().insert(rank);
+        if !is_new && !self.is_formed.get() && self.places.len() > 1 {
+            bail!(
+                "several processes of task {rank} have called MPI_Init, and a task is one rank; give each process a \
+                 task, or keep them apart with --no-mpi or srun --mpi=none"
+            );
+        }
+        Ok(())
     }
 
     pub async fn finalize(&self, rank: u32) {
@@ -84,8 +100,14 @@ impl World {
         )
     }
 
-    /// From the first call.
-    pub async fn await_local_ranks(&self) -> anyhow::Result<()> {
+    /// Nothing here can fail the step until a rank has called, since anyone on the node can make the server start.
+    pub async fn form(&self, secret: &[u8]) -> anyhow::Result<()> {
+        self.first_call.notified().await;
+        self.supervisor.begun().await;
+        tokio::try_join!(self.link.run(&self.setup, self.names.len(), secret), self.await_local_ranks()).map(drop)
+    }
+
+    async fn await_local_ranks(&self) -> anyhow::Result<()> {
         sleep(self.patience()).await;
         match self.local.iter().find(|rank| !self.joined.borrow().contains(rank)) {
             Some(rank) if !self.is_formed.get() => {

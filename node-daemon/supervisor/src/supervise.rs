@@ -36,8 +36,9 @@ pub enum Event {
     Call(Box<pb::to_supervisor::Message>, steps::Line),
     /// A later message of the call that opened this step.
     Steer(u32, Box<pb::to_supervisor::Message>),
-    /// These three are of a step, or with `None` of the attempt's own tasks.
+    /// These four are of a step, or with `None` of the attempt's own tasks.
     MpiCalled(Option<u32>, mpi::Sockets),
+    MpiBegun(Option<u32>),
     MpiAborted(Option<u32>, pb::MpiAbort),
     HelperFailed(Option<u32>, pb::Failure),
     HubCalled,

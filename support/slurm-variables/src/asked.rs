@@ -37,6 +37,7 @@ pub struct Asked {
     /// Of a step's caller.
     pub umask: Option<u32>,
     pub cpu_masks: Option<String>,
+    pub mpi: Option<String>,
     pub segment: Option<String>,
     pub exclusive: Option<Exclusive>,
     pub overcommits: bool,
@@ -113,6 +114,7 @@ impl Asked {
             (ARBITRARY_NODELIST, self.arbitrary_nodelist),
             ("SLURM_UMASK", self.umask.map(|umask| format!("{umask:04o}"))),
             (CPU_BIND_LIST, self.cpu_masks),
+            ("SLURM_MPI_TYPE", self.mpi),
             ("SLURM_JOB_SEGMENT_SIZE", self.segment),
             ("SLURM_JOB_EXCLUSIVE", exclusive.and_then(text)),
             ("SLURM_OVERCOMMIT", self.overcommits.then(|| "1".into())),

@@ -6,8 +6,6 @@ use crate::{commas, text, variables};
 
 /// It is empty until there is a process, whose id the supervisor then fills in.
 pub const TASK_PID: &str = "SLURM_TASK_PID";
-/// Slurm's number for a batch script.
-const BATCH_STEP: i32 = -5;
 
 pub struct Node<'a> {
     pub name: &'a str,
@@ -42,7 +40,6 @@ impl Node<'_> {
             ("SLURM_JOB_GID", text(self.gid)),
             ("SLURM_TOPOLOGY_ADDR", Some(format!("{}.{}", self.block, self.name))),
             ("SLURM_TOPOLOGY_ADDR_PATTERN", text("block.node")),
-            ("SLURM_STEP_ID SLURM_STEPID", of_script(text(BATCH_STEP))),
             ("ENVIRONMENT", of_script(text("BATCH"))),
             ("HOSTNAME", of_script(text(self.name))),
         ])

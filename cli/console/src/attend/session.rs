@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use rackem_client::api::{Job, JobState, StepSpec};
 use rackem_client::{Client, StepEvent, Submission};
+use rackem_state::CONTROLLER;
 
 use super::Ending;
 use super::shepherd::Shepherd;
@@ -66,9 +67,15 @@ pub async fn session(client: &Client, submission: Submission, program: &str) -> 
     };
     let (id, is_interrupted) = submit_unless_interrupted(submit, &mut signals).await?;
     let client = client.with_patience(Duration::MAX);
+    // As when its reservation is over. Only an operator could release it.
+    let is_stuck = |job: &Job| job.state() == JobState::Pending && job.held_by.as_deref() == Some(CONTROLLER);
     tokio::select! {
-        job = client.wait_for(id, |job| job.state() == JobState::Running), if !is_interrupted => match job? {
+        job = client.wait_for(id, |job| job.state() == JobState::Running || is_stuck(job)), if !is_interrupted => match job? {
             job if job.state() == JobState::Running => return Ok(job),
+            job if is_stuck(&job) => {
+                client.cancel(id).await?;
+                return Err(Exit::new(REFUSED, format!("job {id} is cancelled, since it was {}", job.reason())));
+            }
             job => return Err(Exit::new(REFUSED, ended(&job))),
         },
         () = narrate(&client, id, program), if !is_interrupted => {}

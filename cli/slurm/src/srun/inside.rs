@@ -63,6 +63,7 @@ fn node_count(shape: &StepShape, job: &Job) -> u32 {
 
 pub async fn shape(options: &Options, counts: &Counts, client: &Client, job: &Job) -> Outcome<StepShape> {
     let mut shape = super::shape(options, counts);
+    counts.check_hosts()?;
     choose_nodes(&mut shape, options, counts, client, job).await?;
     let gpus_on_one = counts.gpus_per_node.unwrap_or(gpus_on_each(job));
     let gpus = counts
@@ -87,14 +88,15 @@ pub async fn shape(options: &Options, counts: &Counts, client: &Client, job: &Jo
 
     // Otherwise it takes its nodes whole, and another step waits for them.
     let has_own_cpus = options.get("cpus-per-task").is_some_and(|given| given.source == Source::CommandLine);
-    let is_exact = (options.has("exact exclusive") || has_own_cpus) & !options.has("whole");
+    let (is_whole, asks_for_its_share) = (options.has("whole"), options.has("exact exclusive"));
+    let is_exact = (asks_for_its_share || has_own_cpus) && !is_whole;
     shape.cpus_per_task = is_exact.then(|| counts.cpus_per_task.unwrap_or(1).saturating_mul(cpu_worth(job)));
     let cpus = job.nodes.iter().map(|node| node.cpus).min().unwrap_or(0);
     if let Some(given) = options.get("cpus-per-task").filter(|_| counts.cpus_per_task > Some(cpus)) {
         given.warn(format_args!("the job has only {cpus} on a node"));
     }
     // It may have more tasks than CPUs in any case.
-    options.has("overcommit");
+    options.mark_used("overcommit");
     shape.memory_bytes = memory(&shape, options, counts, job, cpus)?;
     Ok(shape)
 }

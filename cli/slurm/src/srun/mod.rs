@@ -87,7 +87,10 @@ pub async fn run(mut options: Options) -> Outcome {
     let variables = spec.environment.get_or_insert_default();
     variables.no_mpi = no_mpi;
     variables.inherited.retain(|variable| variable.name != slurm::CPU_BIND_LIST.as_bytes());
-    environment::tell(variables, Asked { cpu_masks: masks, umask: variables.umask, ..Asked::default() });
+    environment::tell(
+        variables,
+        Asked { cpu_masks: masks, mpi: options.text("mpi"), umask: variables.umask, ..Asked::default() },
+    );
     attending.files = files.map(|(output, error)| attend::Files {
         output,
         error,
@@ -105,7 +108,8 @@ fn has_mpi(options: &Options) -> Outcome<bool> {
         name if MPI_TYPES.contains(&name) => Ok(true),
         _ => Err(format!("write list, or one of {}", MPI_TYPES.join(", "))),
     };
-    Ok(options.parse("mpi", has_server)?.unwrap_or(true) & !options.has("external-launcher"))
+    let is_asked_for = options.parse("mpi", has_server)?.unwrap_or(true);
+    Ok(!options.has("external-launcher") && is_asked_for)
 }
 
 fn bind_gpus(shape: &mut StepShape, counts: &Counts, job: &Job) -> Outcome {

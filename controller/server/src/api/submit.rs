@@ -1,5 +1,6 @@
 //! Has a submission admitted, and logs it or says when it could start.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use rackem_proto::api as pb;
@@ -17,7 +18,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     // A retry from another shell inherits other variables, and is still the same request.
     let own = request.environment.get_or_insert_default();
     let environment = pb::Environment {
-        inherited: std::mem::take(&mut own.inherited),
+        inherited: take(&mut own.inherited),
         explicit: own.explicit.clone(),
         umask: own.umask.take(),
         slurm: own.slurm,
@@ -33,15 +34,18 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     if (environment.slurm || !environment.script.is_empty()) && kind == pb::JobKind::Unspecified {
         return Err(Status::invalid_argument("a script, and Slurm's variables, are for batch jobs and their steps"));
     }
+    let mut wire = request.spec.unwrap_or_default();
+    if environment.slurm && !state.at_level(3) {
+        warnings.extend(drop_what_needs_level_3(&mut wire));
+    }
     let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
-    let wire = request.spec.unwrap_or_default();
     let (spares, array) = (wire.spares, array(&wire)?);
     let gated = gates::dependencies(controller, &wire.dependency, array.as_ref()).await;
     let spec = description::read(wire, Digest::of(&environment), &state, controller.now());
     let spec = spec.map_err(Status::invalid_argument)?;
     let admitted = match controller.admission().admit(&state, &context.caller, spec, Application::New { spares }) {
         Ok(Admitted { spec, warnings: told }) => {
-            warnings = told;
+            warnings.extend(told);
             Ok(Arc::new(spec))
         }
         Err(Rejection::Invalid(cause)) => return Err(Status::invalid_argument(cause)),
@@ -57,6 +61,18 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     tracing::debug!(job = job.0, user = context.caller.user, "submitted");
     warnings.extend(gates::advice(&controller.state(), job));
     Ok(pb::SubmitResponse { job_id: job.0, warnings })
+}
+
+/// Slurm's scripts must run on through an upgrade, and no node can state a feature or a type until it is over.
+fn drop_what_needs_level_3(wire: &mut pb::JobSpec) -> Vec<String> {
+    let parts = [
+        ("--constraint", !take(&mut wire.constraint).is_empty()),
+        ("a GPU's type", !take(&mut wire.gpu_type).is_empty()),
+        ("--reservation", !take(&mut wire.reservation).is_empty()),
+        ("--kill-on-invalid-dep", take(&mut wire.kill_on_invalid_dep)),
+    ];
+    let dropped = parts.into_iter().filter(|(_, was_given)| *was_given);
+    dropped.map(|(what, _)| format!("{what} is ignored until the cluster reaches feature level 3")).collect()
 }
 
 fn array(wire: &pb::JobSpec) -> Result<Option<Array>, Status> {

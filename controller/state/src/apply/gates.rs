@@ -50,11 +50,12 @@ impl Change<'_> {
         if !new.is_empty() && new.len() != tasks {
             return Err(Invalid.because("each of the array's tasks must have a dependency"));
         }
-        let take = |new| {
-            let dependency = self.take_dependency(new, tasks)?;
-            self.check_conditions(caller, dependency.as_deref()).map(|()| dependency)
-        };
-        new.iter().map(take).collect()
+        let taken: Vec<_> = new.iter().map(|new| self.take_dependency(new, tasks)).collect::<Result<_, _>>()?;
+        let listed = taken.iter().flatten().filter(|own| self.is_for_a_list(own)).map(|own| own.open.len()).sum();
+        if listed > 0 {
+            self.check_room_for_conditions(caller, listed)?;
+        }
+        Ok(taken)
     }
 
     /// Cancels a job that is about to be saved, if it would wait for ever and has asked not to.
@@ -81,6 +82,11 @@ impl Change<'_> {
             Some(id) => lists.len_of(id),
             None => dependency.open.len(),
         };
+        self.check_room_for_conditions(caller, more)
+    }
+
+    fn check_room_for_conditions(&self, caller: &Caller, more: usize) -> Result<(), Refusal> {
+        let (lists, user) = (&self.state.condition_lists, &caller.user);
         if !caller.is_operator() && lists.held_by(user) + more > limits::USER_CONDITIONS {
             return Err(Full.because(format!(
                 "the dependencies of {user}'s jobs would name over {} jobs in all; depend on an array, or on one job \

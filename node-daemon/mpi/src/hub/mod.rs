@@ -73,6 +73,10 @@ async fn attend(mut socket: TcpStream, secret: &[u8], meetings: &Meetings) -> Op
         () = receive => {}
     }
     let mut meetings = meetings.borrow_mut();
-    meetings.get_mut(&world)?.leave(place);
-    meetings.get(&world)?.is_over().then(|| _ = meetings.remove(&world))
+    let meeting = meetings.get_mut(&world)?;
+    meeting.leave(place);
+    if meeting.is_over() {
+        meetings.remove(&world);
+    }
+    Some(())
 }

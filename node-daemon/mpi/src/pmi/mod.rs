@@ -67,7 +67,7 @@ impl Session<'_> {
         let reply = Reply::new;
         Ok(Some(match request.command() {
             "init" => {
-                world.join(self.rank);
+                world.join(self.rank)?;
                 self.version = if request.get("pmi_version") == Some("2") { Version::Two } else { Version::One };
                 let (major, minor) = if self.version == Version::Two { (2, 0) } else { (1, 1) };
                 reply("response_to_init").with("pmi_version", major).with("pmi_subversion", minor)

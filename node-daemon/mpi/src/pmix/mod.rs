@@ -8,38 +8,75 @@ mod library;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Context;
 use rackem_supervisor::mpi::SERVER_NAME;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::OnceCell;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{sleep, timeout};
 
 use self::callbacks::{Call, WILDCARD};
 use self::library::{Library, Value};
 use crate::world::World;
 
+/// For a caller's first message.
+const GREETING_BYTES: usize = 4 << 10;
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(100);
+
 pub async fn serve(world: Rc<World>, listener: TcpListener) -> anyhow::Result<()> {
-    let (mut rank, _) = listener.accept().await?;
-    let calls = callbacks::listen();
-    let (library, address) = match start(&world) {
-        Ok(started) => started,
-        Err(error) => world.fail(error).await,
-    };
-    let library = Rc::new(library);
-    world.spawn(|world| answer_calls(world, calls));
-    world.spawn(|world| answer_other_nodes(world, library));
+    let server = Rc::new(OnceCell::new());
     loop {
-        world.spawn(|world| pass_on(world, rank, address));
-        (rank, _) = listener.accept().await?;
+        let Ok((mut caller, _)) = listener.accept().await else {
+            sleep(PAUSE).await;
+            continue;
+        };
+        let server = server.clone();
+        world.spawn(|world| async move {
+            let Ok(Some(greeting)) = timeout(PATIENCE, greeting(&mut caller, &world.setup.name)).await else {
+                return Ok(());
+            };
+            world.begin();
+            let address = *server.get_or_init(|| start_serving(&world)).await;
+            pass_on(&world, caller, &greeting, address).await
+        });
     }
 }
 
-async fn pass_on(world: Rc<World>, mut rank: TcpStream, server: SocketAddr) -> anyhow::Result<()> {
-    let mut server = match TcpStream::connect(server).await.context("cannot reach libpmix") {
+/// A rank's first message has the world's name, which strangers on the node do not know.
+async fn greeting(caller: &mut TcpStream, name: &str) -> Option<Vec<u8>> {
+    let mut said = Vec::with_capacity(GREETING_BYTES);
+    while !said.windows(name.len()).any(|part| part == name.as_bytes()) {
+        if said.len() >= GREETING_BYTES || caller.read_buf(&mut said).await.ok()? == 0 {
+            return None;
+        }
+    }
+    Some(said)
+}
+
+/// Gives the address on which the library listens.
+async fn start_serving(world: &Rc<World>) -> SocketAddr {
+    let calls = callbacks::listen();
+    let (library, address) = match start(world) {
+        Ok(started) => started,
+        Err(error) => world.fail(error).await,
+    };
+    world.spawn(|world| answer_calls(world, calls));
+    world.spawn(|world| answer_other_nodes(world, library));
+    address
+}
+
+async fn pass_on(world: &World, mut rank: TcpStream, greeting: &[u8], address: SocketAddr) -> anyhow::Result<()> {
+    let mut server = match TcpStream::connect(address).await.context("cannot reach libpmix") {
         Ok(server) => server,
         Err(error) => world.fail(error).await,
     };
-    [&rank, &server].into_iter().try_for_each(|socket| socket.set_nodelay(true))?;
+    rank.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    server.write_all(greeting).await?;
     let _ = tokio::io::copy_bidirectional(&mut rank, &mut server).await;
     Ok(())
 }
@@ -48,7 +85,6 @@ fn commas(ranks: &[u32]) -> String {
     Vec::from_iter(ranks.iter().map(u32::to_string)).join(",")
 }
 
-/// Also gives the address on which the library listens.
 fn start(world: &World) -> anyhow::Result<(Library, SocketAddr)> {
     use Value::{Bool, Map, Number, Rank, Text};
     let (setup, size) = (&world.setup, world.places.len() as u32);
@@ -99,7 +135,7 @@ async fn answer_calls(world: Rc<World>, mut calls: UnboundedReceiver<Call>) -> a
 async fn answer(world: &World, call: Call) -> anyhow::Result<()> {
     match call {
         Call::Connected(rank) => {
-            world.join(rank);
+            world.join(rank)?;
             world.supervisor.connected(rank).await;
         }
         Call::Finalized(rank, done) => {
@@ -127,7 +163,7 @@ async fn answer(world: &World, call: Call) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn answer_other_nodes(world: Rc<World>, library: Rc<Library>) -> anyhow::Result<()> {
+async fn answer_other_nodes(world: Rc<World>, library: Library) -> anyhow::Result<()> {
     loop {
         let ask = world.link.next_ask().await;
         let published = library.published(&world.setup.name, ask.rank);

@@ -12,8 +12,13 @@ use crate::steps::Steps;
 
 impl Attempt {
     pub(super) fn watch_memory_limit(&mut self, ended: &[(i32, WaitStatus)]) {
-        // The kernel counts a kill in the step's cgroup first, so they are read in the other order.
-        let has_passed = |own: &Cgroups| cgroup::memory_kills(own) > self.steps.as_ref().map_or(0, Steps::memory_kills);
+        let has_passed = |own: &Cgroups| {
+            // The kernel counts a kill in the step's cgroup first, so they are read in the other order.
+            let counted = cgroup::memory_kills(own);
+            let in_steps = self.steps.as_ref().map(Steps::memory_kills).unwrap_or_default();
+            let counted_for_steps = if own.memory_v1.is_some() { 0 } else { in_steps.for_steps_limit };
+            counted > counted_for_steps || in_steps.for_jobs_limit > 0
+        };
         if !self.countdown.is_stopping() && !self.is_done() && self.cgroups().is_some_and(has_passed) {
             let limit = show_size(self.plan.launch.as_ref().map_or(0, |launch| launch.memory_bytes));
             let killed = ended.iter().filter(|(_, status)| status.terminating_signal() == Some(libc::SIGKILL));

@@ -276,6 +276,9 @@ impl Attempt {
             },
             Event::Steer(step, message) => self.with_steps(|steps| steps.steer(step, *message)),
             Event::MpiCalled(step, sockets) => self.serve_mpi(step, sockets),
+            Event::MpiBegun(Some(step)) => self.with_steps(|steps| steps.note_mpi(step)),
+            // Any task's failure stops these.
+            Event::MpiBegun(None) => {}
             Event::MpiAborted(step, abort) => self.abort(step, abort),
             Event::HelperFailed(step, failed) => self.fail_part(step, failed),
             Event::HubCalled => self.with_steps(Steps::serve_hub),
@@ -386,9 +389,11 @@ impl Attempt {
         heartbeat::retire(&self.plan, task.rank);
         let (rank, desertion) = (Some(task.rank), self.private.helpers.desertion(task.rank));
         match (self.launched, stopping) {
-            (true, false) if code == 0 => desertion
-                .into_iter()
-                .for_each(|cause| self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(1), cause) })),
+            (true, false) if code == 0 => {
+                if let Some(cause) = desertion {
+                    self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(1), cause) });
+                }
+            }
             (true, _) if code == 0 => {}
             (true, false) => self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(code), how) }),
             (true, true) => self.fail(pb::Failure { rank, ..failure(Kind::Stopped, Some(code), how) }),

@@ -102,7 +102,10 @@ pub fn prepare(
         private.hub = Some(hub).filter(|_| stage.nodes.len() > 1);
         Ok(port)
     };
-    start().map_err(node_fault)
+    start().map_err(|error: anyhow::Error| match error.is::<crate::mpi::BadTimeout>() {
+        true => failure(Kind::Job, Some(1), error),
+        false => node_fault(error),
+    })
 }
 
 /// Those that the supervisor and the tasks are known to use.

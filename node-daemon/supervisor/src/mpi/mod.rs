@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 pub(crate) use hub::Hub;
-pub(crate) use offer::{Membership, Offer, Sockets};
+pub(crate) use offer::{BadTimeout, Membership, Offer, Sockets};
 use rackem_proto::node as pb;
 use sha2::{Digest, Sha256};
 use tokio::io::Interest;

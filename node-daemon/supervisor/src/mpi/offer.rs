@@ -27,6 +27,11 @@ const LIBRARY: &str = "libpmix.so.2";
 /// Slurm's.
 const TIMEOUT_SECONDS: u64 = 300;
 
+/// The job's own mistake, and not its node's.
+#[derive(Debug, thiserror::Error)]
+#[error("SLURM_PMIX_TIMEOUT must be a number of seconds from 1")]
+pub struct BadTimeout;
+
 /// PMIx's listener, and PMI's socket for each local rank.
 pub struct Sockets(Vec<OwnedFd>);
 
@@ -50,6 +55,11 @@ pub struct Offer {
     background: Option<Background>,
 }
 
+fn variable(setup: &pb::TaskSetup, name: &str) -> Option<String> {
+    let found = setup.variables.iter().find(|one| one.name == name.as_bytes() && !one.value.is_empty());
+    found.map(|one| String::from_utf8_lossy(&one.value).into_owned())
+}
+
 impl Offer {
     /// `None` if the part's tasks get no server. `first` is the setup of any of them.
     pub fn new(stage: &Stage, part: &Part, first: &pb::TaskSetup) -> anyhow::Result<Option<Offer>> {
@@ -58,12 +68,9 @@ impl Offer {
         // Open MPI 4 refuses to run as a world of one in a step of Slurm's.
         let ranks = part.open.ranks.clone().filter(|ranks| !is_declined && (ranks.size > 1 || is_slurm));
         let Some((ranks, folder)) = ranks.zip(temporary::path(&stage.plan)) else { return Ok(None) };
-        let variable = |name: &str| {
-            let found = first.variables.iter().find(|one| one.name == name.as_bytes() && !one.value.is_empty());
-            found.map(|one| String::from_utf8_lossy(&one.value).into_owned())
-        };
+        let variable = |name| variable(first, name);
         let timeout = variable("SLURM_PMIX_TIMEOUT").map(|text| text.trim().parse::<std::num::NonZeroU32>());
-        let timeout = timeout.transpose().context("SLURM_PMIX_TIMEOUT must be a number of seconds from 1")?;
+        let timeout = timeout.transpose().map_err(|_| BadTimeout)?;
         let label = part.number.map_or("own".into(), |number| number.to_string());
         let world = pb::MpiWorld {
             name: format!("rackem-{}", hex::encode(&derive(&stage.launch, &label)[..16])),
@@ -127,6 +134,7 @@ impl Offer {
                     Some(Report::Finalized(rank)) => {
                         members.send_modify(|all| _ = all.insert(rank, Membership::Finalized))
                     }
+                    Some(Report::Begun(_)) => _ = events.send(Event::MpiBegun(step)).await,
                     Some(Report::Abort(abort)) => _ = events.send(Event::MpiAborted(step, abort)).await,
                     None => {}
                 }

@@ -21,6 +21,10 @@ pub fn is_a_ranks(name: &[u8], value: &[u8]) -> bool {
         || [ANY_LAUNCHER, MPICH_PROTOCOL].iter().any(|ours| (name, value) == (ours.0.as_bytes(), ours.1.as_bytes()))
 }
 
+fn has(setup: &TaskSetup, name: &str) -> bool {
+    setup.variables.iter().any(|one| one.name == name.as_bytes())
+}
+
 pub struct Rank<'a> {
     pub world: &'a MpiWorld,
     pub node: &'a str,
@@ -35,11 +39,12 @@ impl Rank<'_> {
     pub fn tell(&self, setup: &mut TaskSetup) {
         let (world, rank) = (self.world, self.rank.to_string());
         let timeout = (world.timeout_ms / 1_000).to_string();
+        let size = world.ranks.as_ref().map_or(0, |ranks| ranks.size);
         let mut all = vec![
             ("PMI_FD", PMI_FD.to_string()),
             ("PMI_RANK PMIX_RANK", rank),
             (MPICH_PROTOCOL.0, MPICH_PROTOCOL.1.into()),
-            ("PMI_SIZE", world.ranks.as_ref().map_or(0, |ranks| ranks.size).to_string()),
+            ("PMI_SIZE", size.to_string()),
             ("PMI_JOBID PMIX_NAMESPACE", world.name.clone()),
             (
                 "PMIX_SERVER_URI41 PMIX_SERVER_URI4 PMIX_SERVER_URI3 PMIX_SERVER_URI21 PMIX_SERVER_URI2",
@@ -54,7 +59,6 @@ impl Rank<'_> {
             // The server starts while the first rank waits. One that gave up might run as a world of one.
             ("PMIX_MCA_ptl_base_handshake_wait_time", timeout),
         ];
-        let has = |setup: &TaskSetup, name: &str| setup.variables.iter().any(|one| one.name == name.as_bytes());
         if !self.is_slurm {
             all.push((ANY_LAUNCHER.0, ANY_LAUNCHER.1.into()));
         }

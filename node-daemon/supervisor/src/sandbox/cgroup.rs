@@ -168,6 +168,19 @@ pub fn memory_kills(cgroups: &Cgroups) -> u64 {
     kills.unwrap_or(0)
 }
 
+/// Whether this cgroup has needed more than its own limit, which is `bytes`.
+pub fn has_reached_memory_limit(cgroups: &Cgroups, bytes: u64) -> bool {
+    // v1 counts no such event, and its peak can stop short of the limit by a huge page.
+    const SLACK: u64 = 2 << 20;
+    match &cgroups.memory_v1 {
+        Some(v1) => {
+            let peak = fs::read_to_string(Path::new(v1).join("memory.max_usage_in_bytes"));
+            peak.ok().and_then(|text| text.trim().parse::<u64>().ok()).is_some_and(|peak| peak + SLACK >= bytes)
+        }
+        None => counter(&cgroups.unified, "memory.events.local", "oom").is_ok_and(|times| times > 0),
+    }
+}
+
 /// Also those of its steps. A frozen process still dies of the kill.
 pub fn freeze(cgroups: &Cgroups, is_frozen: bool) {
     if let Err(error) = unless(ErrorKind::NotFound, write(&cgroups.unified, "cgroup.freeze", u8::from(is_frozen))) {
@@ -215,6 +228,15 @@ mod tests {
         assert_eq!([read("memory.max"), read("cpu.max")], ["1073741824", "3600000 100000"]);
         fs::write(at("memory.events"), "oom 1\noom_kill 1\noom_group_kill 0\n").unwrap();
         assert_eq!(memory_kills(&job), 1);
+
+        fs::write(at("cgroup.subtree_control"), "").unwrap();
+        hand_down_memory(&job).unwrap();
+        assert_eq!(read("cgroup.subtree_control"), "+memory");
+        assert_eq!(to_join(&job, None).unified, format!("{}/own", job.unified));
+        for times in [0, 1] {
+            fs::write(at("memory.events.local"), format!("oom {times}\noom_kill 1\n")).unwrap();
+            assert_eq!(has_reached_memory_limit(&job, 1 << 30), times > 0);
+        }
 
         limit_processes(&job, 4_096).unwrap();
         assert_eq!(read("pids.max"), "4096");

@@ -23,6 +23,7 @@ use rackem_proto::node::{self as pb, StepProgress};
 use rustix::process::WaitStatus;
 
 use self::ledger::Ledger;
+use self::memory::Kills;
 use self::records::Records;
 use self::step::Step;
 use crate::first_step;
@@ -50,7 +51,7 @@ pub struct Steps {
     /// Each request's id, and how many tasks got its signal.
     signals: VecDeque<(String, u32)>,
     /// What [`Steps::memory_kills`] counts of the steps that have been removed.
-    past_memory_kills: u64,
+    past_memory_kills: Kills,
     is_closed: bool,
 }
 
@@ -68,7 +69,7 @@ impl Steps {
             stage,
             records: Records::default(),
             hub,
-            past_memory_kills: 0,
+            past_memory_kills: Kills::default(),
             waiting: Vec::new(),
             verdict: None,
             running: BTreeMap::new(),
@@ -109,8 +110,8 @@ impl Steps {
     }
 
     /// The kills for memory that the attempt's cgroup counts, and that were for steps' own limits.
-    pub fn memory_kills(&self) -> u64 {
-        self.past_memory_kills + self.running.values().map(Step::kills_counted_above).sum::<u64>()
+    pub fn memory_kills(&self) -> Kills {
+        self.running.values().fold(self.past_memory_kills, |all, step| all + step.memory_kills())
     }
 
     /// The attempt has passed its own limit.
@@ -120,6 +121,12 @@ impl Steps {
 
     pub fn serve_mpi(&mut self, number: u32, sockets: Sockets) {
         let _ = self.running.get_mut(&number).map(|step| step.serve_mpi(&self.stage, sockets));
+    }
+
+    pub fn note_mpi(&mut self, number: u32) {
+        if let Some(step) = self.running.get_mut(&number) {
+            step.note_mpi();
+        }
     }
 
     pub fn serve_hub(&mut self) {
@@ -248,7 +255,7 @@ impl Steps {
         self.running.retain(|number, step| {
             let is_over = step.is_forgotten && step.has_ended();
             if is_over {
-                self.past_memory_kills += step.kills_counted_above();
+                self.past_memory_kills = self.past_memory_kills + step.memory_kills();
                 crate::container::discard(&self.stage.plan, *number);
             }
             !is_over

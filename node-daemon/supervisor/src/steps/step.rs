@@ -13,7 +13,7 @@ use tokio::task::AbortHandle;
 
 use super::calls::{self, Line};
 use super::input::Input;
-use super::memory::MemoryLimit;
+use super::memory::{Kills, MemoryLimit};
 use super::wiring::Wiring;
 use crate::attempt::KILL_INTERVAL_MS;
 use crate::countdown::{Countdown, Notice};
@@ -85,7 +85,9 @@ impl Step {
                 wiring.connect(stage, part, setup, rank)
             })
         };
-        let (started, progress) = (start(), watch::Sender::default());
+        let began_at_level_3 = stage.launch.feature_level >= 3;
+        let (started, progress) =
+            (start(), watch::Sender::new(StepProgress { began_at_level_3, ..Default::default() }));
         let mut step = Step {
             input: Input::start(std::mem::take(&mut wiring.inputs), wiring.terminal.is_some(), progress.clone()),
             named: std::mem::take(&mut wiring.named).watch(),
@@ -153,8 +155,11 @@ impl Step {
         }
     }
 
-    pub fn serve_mpi(&mut self, stage: &Stage, sockets: Sockets) {
+    pub fn note_mpi(&mut self) {
         self.progress.send_modify(|progress| progress.uses_mpi = true);
+    }
+
+    pub fn serve_mpi(&mut self, stage: &Stage, sockets: Sockets) {
         if let Err(error) = self.helpers.serve_mpi(stage, sockets) {
             self.fail_unless_stopping(1, format!("{error:#}"));
         }
@@ -164,8 +169,8 @@ impl Step {
         self.progress.send_if_modified(|progress| !std::mem::replace(&mut progress.out_of_memory, true));
     }
 
-    pub fn kills_counted_above(&self) -> u64 {
-        self.memory.as_ref().map_or(0, MemoryLimit::kills_counted_above)
+    pub fn memory_kills(&self) -> Kills {
+        self.memory.as_ref().map(MemoryLimit::kills).unwrap_or_default()
     }
 
     /// It never starts, if it has not yet.
@@ -244,7 +249,9 @@ impl Step {
     /// Returns whether the process was one of its tasks.
     pub fn reaped(&mut self, pid: i32, status: WaitStatus, is_job_stopping: bool) -> bool {
         let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else {
-            self.helpers.reaped(pid, status).into_iter().for_each(|cause| self.fail_unless_stopping(1, cause));
+            if let Some(cause) = self.helpers.reaped(pid, status) {
+                self.fail_unless_stopping(1, cause);
+            }
             return false;
         };
         task.ended = true;

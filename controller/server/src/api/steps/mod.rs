@@ -3,6 +3,7 @@
 mod absence;
 mod callers;
 mod gang;
+mod levels;
 mod relay;
 mod supervisors;
 mod wishes;
@@ -170,6 +171,9 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
         return Err("a script is for a batch job, and not for a step".into());
     }
     pb::StepInput::try_from(spec.input).map_err(|_| format!("{} is not a known kind of input", spec.input))?;
+    if levels::needs_level_3(spec) && !state.at_level(3) {
+        return Err(levels::REFUSAL.into());
+    }
     let shape = spec.shape.get_or_insert_default();
     let counts = [
         ("nodes", shape.nodes),
@@ -183,10 +187,6 @@ fn check(state: &State, id: AttemptId, key: String, spec: &mut pb::StepSpec) -> 
     if shape.memory_bytes.is_some_and(|bytes| bytes < limits::MIN_MEMORY) || shape.gpu_masks.len() > GPU_MASKS {
         let least = rackem_text::quantity::show_size(limits::MIN_MEMORY);
         return Err(format!("a step's memory is at least {least}, and it has at most {GPU_MASKS} masks for GPUs"));
-    }
-    let saves = spec.container.as_ref().is_some_and(|container| !container.save.is_empty());
-    if (shape.arbitrary || shape.plane.is_some() || saves) && !state.at_level(3) {
-        return Err("--container-save, and a plane or arbitrary distribution, need feature level 3".into());
     }
     spec.output = description::file(std::mem::take(&mut spec.output));
     spec.error = description::file(std::mem::take(&mut spec.error));

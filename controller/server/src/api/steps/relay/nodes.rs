@@ -15,6 +15,7 @@ use tokio::time::sleep;
 
 use super::{RETRY_INTERVAL, Relay, failed};
 use crate::api::steps::gang::Gang;
+use crate::api::steps::levels;
 use crate::link::Tunnel;
 use crate::views;
 
@@ -69,9 +70,21 @@ impl Relay {
 
     async fn judge(&self, layout: &StepLayout, mut inbox: mpsc::Receiver<(usize, StepProgress)>) -> StepEnd {
         let (mut gang, mut wishes) = (Gang::new(layout, |place| self.takes_input(place)), self.wishes.subscribe());
+        let mut is_to_warn =
+            levels::may_miss_level_3(&self.spec, layout.nodes.iter().map(|node| node.ranks.len()).sum());
         loop {
             let exits = tokio::select! {
-                Some((place, progress)) = inbox.recv() => gang.hear(place, progress),
+                Some((place, mut progress)) = inbox.recv() => {
+                    if progress.prepared && !progress.began_at_level_3 {
+                        if levels::needs_level_3(&self.spec) {
+                            let failure = Some(levels::REFUSAL.into());
+                            progress.failure = Some(StepEnd { status: 1, failure, out_of_memory: false });
+                        } else if std::mem::take(&mut is_to_warn) {
+                            self.send(Item::Gap(levels::WARNING.into())).await;
+                        }
+                    }
+                    gang.hear(place, progress)
+                }
                 // The nodes may have taken this input from an earlier call.
                 _ = wishes.changed() => Vec::new(),
             };

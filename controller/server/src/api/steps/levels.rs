@@ -1,0 +1,19 @@
+//! What a step cannot have in an attempt that began below feature level 3.
+
+use rackem_proto::api::StepSpec;
+
+pub const REFUSAL: &str =
+    "--container-save, and a plane or arbitrary distribution, need a job that began at feature level 3";
+pub const WARNING: &str = "warning: this job began below feature level 3, so its tasks get no MPI server and would \
+    each run alone, and a step's --mem and GPU binding may have no effect";
+
+pub fn needs_level_3(spec: &StepSpec) -> bool {
+    let saves = spec.container.as_ref().is_some_and(|container| !container.save.is_empty());
+    saves || spec.shape.as_ref().is_some_and(|shape| shape.arbitrary || shape.plane.is_some())
+}
+
+/// These ran before that level, and so are not refused.
+pub fn may_miss_level_3(spec: &StepSpec, tasks: usize) -> bool {
+    let may_use_mpi = tasks > 1 && spec.environment.as_ref().is_some_and(|own| own.slurm && !own.no_mpi);
+    may_use_mpi || spec.shape.as_ref().is_some_and(|shape| shape.memory_bytes.is_some() || !shape.gpu_masks.is_empty())
+}
