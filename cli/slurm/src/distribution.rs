@@ -102,7 +102,7 @@ fn expand(mut list: &str) -> Result<Vec<String>, String> {
         let (plain, after) = list.split_once('*').unwrap_or((list, "1"));
         let (times, rest) = after.split_at(after.find(|c: char| !c.is_ascii_digit()).unwrap_or(after.len()));
         hosts.extend(hostlist::expand(plain).map_err(|error| error.0)?);
-        let more = values::positive(times).or(Err("a * must have a number from 1 after it"))? as usize - 1;
+        let more = values::positive(times).or(Err("a * must have a number from 1 to 1000000 after it"))? as usize - 1;
         if hosts.len() + more > MOST_RANKS {
             return Err(format!("it may name at most {MOST_RANKS} hosts"));
         }

@@ -172,7 +172,7 @@ fn partition(options: &Options, partitions: &[Partition]) -> Outcome<Partition> 
     let named = |name| partitions.iter().find(|partition| partition_name(&partition.name) == name);
     let first = given.value.split(',').find_map(named).ok_or_else(|| {
         let names = Vec::from_iter(partitions.iter().map(|partition| partition_name(&partition.name)));
-        given.error(format_args!("invalid partition specified; there are {}", names.join(", ")))
+        given.error(format_args!("invalid partition specified; the cluster has: {}", names.join(", ")))
     })?;
     if given.value.contains(',') {
         given.warn(format_args!("a job waits in one partition, so this one is in {}", partition_name(&first.name)));
@@ -216,7 +216,10 @@ pub fn container(options: &Options) -> Outcome<Option<Container>> {
         }
         _ => Ok(false),
     };
-    let save = options.parse("container-save", |path| std::path::absolute(path))?;
+    let save = options.parse("container-save", |text| match std::path::absolute(text) {
+        Ok(path) if path.is_dir() => Err("that is a folder; name a file".into()),
+        other => other.map_err(|error| error.to_string()),
+    })?;
     let container = Container {
         save: save.map(|path| path.display().to_string()).unwrap_or_default(),
         image: text("container-image"),

@@ -134,8 +134,10 @@ impl Canceller {
             return Err(Exit::new(REFUSED, format!("job {}: {} did not answer", entry.name, answer.unreached)));
         }
         if answer.tasks == 0 && !self.is_quiet {
-            let advice = if step.is_none() { "; --batch signals its script" } else { "" };
-            super::warn(format_args!("job {} has no such task running{advice}", entry.name));
+            if let Some(number) = step {
+                return Err(Exit::new(REFUSED, format!("job {} has no step {number} running", entry.name)));
+            }
+            super::warn(format_args!("job {} has no such task running; --batch signals its script", entry.name));
         }
         Ok(())
     }

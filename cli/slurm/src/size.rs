@@ -1,6 +1,7 @@
 //! From Slurm's counts of tasks, CPUs, GPUs and memory to a number of nodes, and what the job takes on each.
 
 use std::collections::BTreeSet;
+use std::mem::discriminant;
 
 use rackem_client::api::{Partition, Resources};
 use rackem_client::slurm::{Distribution, Memory};
@@ -8,7 +9,7 @@ use rackem_text::count;
 use rackem_text::quantity::parse_size;
 
 use super::binding::GpuBinding;
-use super::options::Options;
+use super::options::{Given, Options};
 use super::{distribution, values, warn};
 use rackem_console::exit::{Exit, Outcome};
 
@@ -119,7 +120,7 @@ impl Counts {
             gpu_types.extend(asked.types);
             Ok(Some(asked.count))
         };
-        let memory = options.get("mem mem-per-cpu mem-per-gpu").map(|given| {
+        let memory = one_memory_flag(options)?.map(|given| {
             given.parse(parse_size).map(match given.name() {
                 "mem-per-cpu" => Memory::PerCpu,
                 "mem-per-gpu" => Memory::PerGpu,
@@ -153,7 +154,9 @@ impl Counts {
     /// Each rank's node, if they are listed.
     pub fn hosts(&self) -> Option<&[String]> {
         match &self.distribution {
-            Some(Distribution::Arbitrary(hosts)) => Some(hosts),
+            Some(Distribution::Arbitrary(hosts)) => {
+                Some(&hosts[..self.tasks.map_or(hosts.len(), |tasks| hosts.len().min(tasks as usize))])
+            }
             _ => None,
         }
     }
@@ -265,6 +268,18 @@ impl Counts {
         let needed = tasks.unwrap_or(1).div_ceil(fit).max(self.gpus.unwrap_or(0).div_ceil(gpus_on_one.max(1)));
         let nodes = self.nodes.map_or(needed.max(listed), |(least, most)| needed.clamp(least, most));
         nodes.min(tasks.unwrap_or(u32::MAX))
+    }
+}
+
+/// One on the command line replaces a script's, as other flags do.
+fn one_memory_flag(options: &Options) -> Outcome<Option<&Given>> {
+    let all = options.all("mem mem-per-cpu mem-per-gpu");
+    let Some(&last) = all.last() else { return Ok(None) };
+    let is_rival =
+        |other: &&Given| other.name() != last.name() && discriminant(&other.source) == discriminant(&last.source);
+    match all.iter().any(is_rival) {
+        true => Err(last.error("--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive")),
+        false => Ok(Some(last)),
     }
 }
 
@@ -381,6 +396,12 @@ mod tests {
             ("-n1 --gres=gpu:2 --mem-per-cpu=10G", "1 1 2 - 10"),
             ("--exclusive --mem-per-cpu=1G", "1 - - - 64"),
             ("-m arbitrary -w b,a,b,b --gpus-per-task=1", "2 4 3 - -"),
+            ("--mem=1G --mem=2G --gres=gpu:1", "1 - 1 - 2"),
+            (
+                "--mem=1G --mem-per-cpu=2G",
+                "--mem-per-cpu: --mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive",
+            ),
+            ("-m arbitrary -w b,a,c -n2", "2 2 - - -"),
             ("-N4 -n2", "2 2 - - -"),
             ("-N2 -n9 --ntasks-per-node=4", "9 tasks do not fit on 2 nodes with --ntasks-per-node=4"),
             ("-N0", "--nodes: \"0\" is not a number of nodes, such as 4 or 2-8"),

@@ -19,7 +19,7 @@ pub fn number(text: &str) -> Result<u32, String> {
 }
 
 pub fn positive(text: &str) -> Result<u32, String> {
-    number(text).ok().filter(|value| *value > 0).ok_or_else(|| bad(text, "a whole number from 1"))
+    number(text).ok().filter(|value| *value > 0).ok_or_else(|| bad(text, "a whole number from 1 to 4294967295"))
 }
 
 pub fn signed(text: &str) -> Result<i32, String> {

@@ -294,6 +294,12 @@ fn a_container_is_saved_with_its_changes() {
     Ran::of(&mut inside(&cluster, "--container-save b.sqsh", change)).ok();
     assert!(slurm(&format!("srun --container-image=./b.sqsh {look}")).ok().ends_with("\nimage\ngone\n"));
 
+    let nobody = format!("RACKEM_CONFIG={}", cluster.user("nobody").display());
+    slurm(&format!("{nobody} srun --container-image=./image.sqsh --container-save=shared/n.sqsh touch /mine")).ok();
+    let listed = slurm("unsquashfs -l shared/n.sqsh").ok();
+    let is_the_attempts_tmpdir = |path: &str| path.contains("/rackem-") && path.ends_with("/tmp");
+    assert!(listed.contains("/mine\n") && !listed.lines().any(is_the_attempts_tmpdir), "{listed}");
+
     assert_eq!(slurm("srun --container-image=./image.sqsh --container-save=c.sqsh false").status, 1);
     assert!(!cluster.path("c.sqsh").exists());
     slurm("srun --container-image=./image.sqsh --container-save=/dev/null/d true")

@@ -70,7 +70,7 @@ fn a_job_keeps_to_its_reservation() {
     }
     let waiting = command(&cluster, "srun -A nlp --reservation=later true").stderr(Stdio::piped()).spawn().unwrap();
     until("it is queued", || (cluster.json("jobs").as_array().unwrap().len() == 2).then_some(()));
-    cluster.rackem("reservation delete 2").ok();
+    cluster.rackem("reservation delete later").ok();
     Ran::from(waiting.wait_with_output().unwrap()).fails(1, "its reservation later is over");
     prints(&cluster, "squeue -h -o '%i %r'", &format!("{later} JobHeldAdmin"));
 }
@@ -83,6 +83,16 @@ fn a_job_is_tried_and_not_queued() {
     let quiet = sh(&cluster, "sbatch --test-only -M all --mail-type=NONE --wait-all-nodes=1 --tmp=0 --wrap true");
     assert!(quiet.status == 0 && !quiet.stderr.contains("warning"), "{quiet:?}");
     assert_eq!(cluster.json("jobs --all"), json!([]));
+}
+
+#[test]
+fn a_binding_that_is_refused_leaves_no_job() {
+    let cluster = start("--trays 1");
+    for flags in ["--gres=gpu:2 --gpu-bind=map_gpu:3", "--gpu-bind=map_gpu:5"] {
+        sh(&cluster, &format!("srun {flags} true")).fails(1, "--gpu-bind needs more");
+    }
+    cluster.reach(1, "cancelled");
+    assert_eq!(cluster.json("jobs --all").as_array().unwrap().len(), 1);
 }
 
 #[test]
@@ -144,6 +154,8 @@ fn memory_is_enforced_on_the_step_and_on_the_job() {
     let killed = ["1", "1.batch", "1.0", "1.1"].map(|name| format!("{name}|OUT_OF_MEMORY|0:125"));
     prints(&cluster, &states, &killed.join("\n"));
     assert!(cluster.read("slurm-1.out").contains("DUE TO OUT OF MEMORY"), "{}", cluster.read("slurm-1.out"));
+
+    sh(&cluster, &format!("srun -c1 --mem=50M sh -c '{hog}'")).fails(137, "out of memory");
 
     // Neither step passes its own limit.
     let step = "srun --overlap --mem=190M sh -c \"(head -c 120M /dev/zero; sleep 600) | tail\" &";

@@ -230,6 +230,9 @@ impl<'a> Attendant<'a> {
                     if self.failures > FAILURES_NAMED {
                         self.note(format!("error: {} tasks have failed in all", self.failures));
                     }
+                    if end.out_of_memory && end.failure.is_none() {
+                        self.note("error: out of memory: a process was killed for passing the job's limit");
+                    }
                     return Ok(self.own_failure.take().unwrap_or(end.into()));
                 }
                 _ => {}

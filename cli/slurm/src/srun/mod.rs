@@ -79,11 +79,19 @@ pub async fn run(mut options: Options) -> Outcome {
             spec.environment = Some(submission.environment.clone());
             spec.ends_job = true;
             options.warn_of_unused("outside a job");
+            // So that a binding that cannot be is refused before any wait.
+            if let Some((binding, gpus)) = counts.gpu_binding.as_ref().zip(size.gpus) {
+                binding.masks(gpus)?;
+            }
             let job = attend::session(&client, submission, "srun").await?;
             (client, job, counts)
         }
     };
-    bind_gpus(spec.shape.get_or_insert_default(), &counts, &job)?;
+    let bound = bind_gpus(spec.shape.get_or_insert_default(), &counts, &job);
+    if bound.is_err() && spec.ends_job {
+        client.cancel(job.id).await?;
+    }
+    bound?;
     let variables = spec.environment.get_or_insert_default();
     variables.no_mpi = no_mpi;
     variables.inherited.retain(|variable| variable.name != slurm::CPU_BIND_LIST.as_bytes());

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use clap::Subcommand;
+use rackem_client::Client;
 use rackem_client::api::CreateReservationRequest;
 use rackem_client::api::create_reservation_request::Start;
 use rackem_client::api::moment::When;
@@ -13,7 +14,7 @@ use serde_json::json;
 use crate::Changing;
 use crate::Reading;
 use rackem_client::options::forms::hosts;
-use rackem_console::exit::Outcome;
+use rackem_console::exit::{Exit, Outcome, REFUSED};
 use rackem_console::show;
 
 #[derive(Subcommand)]
@@ -45,10 +46,17 @@ pub enum Reservation {
     List(Reading),
     /// Delete a reservation
     Delete {
-        id: u64,
+        /// Its name or its id
+        reservation: String,
         #[command(flatten)]
         changing: Changing,
     },
+}
+
+async fn id_of(client: &Client, name: &str) -> Outcome<u64> {
+    let all = show::fresh(client.reservations().await?);
+    let found = all.iter().find(|one| one.name.as_deref() == Some(name));
+    found.map(|one| one.id).ok_or_else(|| Exit::new(REFUSED, format!("there is no reservation {}", excerpt(name, 64))))
 }
 
 fn wire(span: Span) -> prost_types::Duration {
@@ -107,7 +115,14 @@ impl Reservation {
                 });
                 Ok(show::table(&["ID", "NAME", "NODES", "START", "END", "FOR", "REASON"], rows)?)
             }
-            Reservation::Delete { id, changing } => Ok(changing.client()?.delete_reservation(id).await?),
+            Reservation::Delete { reservation, changing } => {
+                let client = changing.client()?;
+                let id = match reservation.parse() {
+                    Ok(id) => id,
+                    Err(_) => id_of(&client, &reservation).await?,
+                };
+                Ok(client.delete_reservation(id).await?)
+            }
         }
     }
 }

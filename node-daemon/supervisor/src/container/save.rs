@@ -13,45 +13,49 @@ use super::folders::ContainerFolder;
 use super::image::{Image, Settings};
 use super::tool;
 
+/// Where the overlay is mounted: a folder that every node has, that anyone can reach, and that holds no one's files.
+const MERGED: &str = "/sys";
+
 /// In a process that has become the user.
 pub fn save(setup: &TaskSetup) -> Result<(), Failure> {
-    let Some(TaskContainer { spec: Some(spec), folder, .. }) = &setup.container else { return Ok(()) };
+    let Some(TaskContainer { spec: Some(spec), folder, temporary_folder, .. }) = &setup.container else {
+        return Ok(());
+    };
     let path = Path::new(&setup.working_dir).join(&spec.save);
     rustix::process::umask(Mode::from_raw_mode(setup.umask));
-    let saved = write(&ContainerFolder(folder.into()), &path);
+    let saved = write(&ContainerFolder(folder.into()), temporary_folder.as_deref(), &path);
     let saved = saved.with_context(|| format!("cannot save the container as {}", path.display()));
     saved.map_err(|error| crate::failure(Kind::Job, Some(1), error))
 }
 
-fn write(folder: &ContainerFolder, path: &Path) -> anyhow::Result<()> {
+fn write(folder: &ContainerFolder, temporary_folder: Option<&str>, path: &Path) -> anyhow::Result<()> {
     let image = Image(fs::read_link(folder.image())?);
-    let scratch = tempfile::tempdir_in(&folder.0)?;
-    let [settings, merged] = ["settings", "merged"].map(|name| scratch.path().join(name));
-    [&settings, &merged].into_iter().try_for_each(fs::create_dir)?;
+    let settings = tempfile::tempdir_in(&folder.0)?;
     let mut layers = vec![image.root(), folder.changes()];
     // A squashfs file has its settings in its own /etc.
     if image.config().exists() {
-        write_settings(&settings, &image.settings()?)?;
-        layers.push(settings);
+        write_settings(settings.path(), &image.settings()?)?;
+        layers.push(settings.path().into());
     }
     let parent = path.parent().context("that is not a file's name")?;
     fs::create_dir_all(parent)?;
     // Beside its final name, so that an image that is there is replaced whole or not at all.
     let partial = tempfile::Builder::new().prefix(".rackem-").make_in(parent, |path| fs::File::create_new(path))?;
-    pack(&layers, &merged, partial.path())?;
+    let mount_point = temporary_folder.and_then(|inner| Path::new(inner).parent()?.strip_prefix("/").ok());
+    pack(&layers, mount_point, partial.path())?;
     partial.as_file().sync_all()?;
-    Ok(partial.persist(path).map(drop)?)
+    Ok(partial.persist(path).map(drop).map_err(|failed| failed.error)?)
 }
 
 /// Only an overlay knows which of the image's files have been removed.
-fn pack(layers: &[PathBuf], merged: &Path, file: &Path) -> anyhow::Result<()> {
+fn pack(layers: &[PathBuf], left_out: Option<&Path>, file: &Path) -> anyhow::Result<()> {
     let mut bwrap = tool::command("bwrap");
     bwrap.args((!rustix::process::geteuid().is_root()).then_some("--unshare-user")).args(["--dev-bind", "/", "/"]);
     for layer in layers {
         bwrap.arg("--overlay-src").arg(layer);
     }
-    bwrap.arg("--ro-overlay").arg(merged).arg("mksquashfs").args([merged, file]);
-    tool::run(bwrap.args([
+    bwrap.args(["--ro-overlay", MERGED, "mksquashfs", MERGED]).arg(file);
+    bwrap.args([
         "-noappend",
         "-all-root",
         "-root-mode",
@@ -60,8 +64,11 @@ fn pack(layers: &[PathBuf], merged: &Path, file: &Path) -> anyhow::Result<()> {
         "-exit-on-error",
         "-quiet",
         "-no-progress",
-    ]))
-    .map(drop)
+    ]);
+    if let Some(path) = left_out {
+        bwrap.arg("-e").arg(path);
+    }
+    tool::run(&mut bwrap).map(drop)
 }
 
 /// As `enroot import` would.
