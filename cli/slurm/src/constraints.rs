@@ -43,6 +43,11 @@ impl Constraints {
             job.nodes.iter().filter(|node| !suitable.contains(&node.name)).map(|node| node.name.clone()),
         );
         if unsuitable.len() == job.nodes.len() {
+            // No node can state them until then, and scripts must run on through an upgrade.
+            if show::fresh(client.cluster().await?).feature_level < 3 {
+                super::warn("a step's features and GPU type are ignored until the cluster reaches feature level 3");
+                return Ok(Vec::new());
+            }
             let features = self.features.map(|features| format!("the features {features}"));
             let wanted =
                 Vec::from_iter(features.into_iter().chain(self.gpu_type.map(|name| format!("GPUs of type {name}"))));

@@ -56,7 +56,7 @@ fn a_missing_program_or_folder_fails_the_job_and_spares_the_node() {
         ("-- ./orphan", 127, "the interpreter /no/such/python"),
         ("--output pipe -- true", 1, "cannot open the output file"),
         ("--chdir missing -- true", 1, "cannot enter the working folder"),
-        ("--output %N/log -- touch ran", 1, "on r1t02: cannot open the output file"),
+        ("--output %N/log -- touch ran", 1, "on r1t02: cannot make the folder of the output file"),
     ] {
         cluster.rackem(&format!("run -N 2 {words}")).fails(status, message);
     }

@@ -102,7 +102,7 @@ fn slurms_commands_refuse_what_no_node_has() {
     let cluster = slurm::start("--trays 1");
     sh(&cluster, "srun -C a true").fails(1, "the nodes' features: none");
     sh(&cluster, "srun --gres=gpu:h100:1 true").fails(1, "the nodes' GPU types: nvidia_gb200");
-    sh(&cluster, "srun -p batch true").fails(1, "invalid partition specified; there are default");
+    sh(&cluster, "srun -p batch true").fails(1, "invalid partition specified; the cluster has: default");
     sh(&cluster, "srun -p default --gres=gpu:gb200:1 true").ok();
 }
 
@@ -119,6 +119,9 @@ fn a_node_with_features_joins_a_cluster_of_level_2_and_has_them_from_level_3() {
     let ran = sh(&site, "srun -n2 -C ib --gres=gpu:gb200:1 true");
     ran.fails(0, "--constraint is ignored until the cluster reaches feature level 3");
     ran.fails(0, "its tasks get no MPI server");
+    sh(&site, "sbatch --test-only -C ib --wrap true").fails(0, "--constraint is ignored");
+    let in_a_script = "sbatch -QW -C ib -o out --wrap 'unset RACKEM_CONFIG; srun -C ib true'; cat out >&2";
+    sh(&site, in_a_script).fails(0, "a step's features and GPU type are ignored");
     sh(&site, "srun -n2 -m plane=1 true").fails(1, "need a job that began at feature level 3");
 
     // The leader stays, so the node does not attach again.

@@ -57,6 +57,8 @@ fn ranks_meet_in_steps_and_in_native_jobs() {
     let listed = "sbatch -QW -m arbitrary -w r1t02,r1t01,r1t02 -o out --wrap 'srun --ntasks-per-node=1 ./sum'; cat out";
     forms_a_world(&cluster, listed, 2, "");
     sh(&cluster, "srun -N1 -m arbitrary -w r1t02,r1t01 ./sum").fails(1, "has 2 nodes, which --nodes rules out");
+    let nested = "srun --mpi=none -n1 -c1 sbatch -QW -n2 -c1 -o out --wrap 'srun ./sum'; cat out";
+    forms_a_world(&cluster, nested, 2, "");
     let twice = sh(&cluster, &in_a_script("srun --overlap -n2 ./sum & srun --overlap -n3 ./sum; wait")).ok();
     assert_eq!([" of 2 sum 1", " of 3 sum 3"].map(|end| twice.matches(end).count()), [2, 3], "{twice}");
     assert_eq!(sh(&cluster, "srun --mpi=none -n2 ./sum; rackem run -N 2 --no-mpi -- ./sum").ok(), "alone\n".repeat(4));
@@ -86,10 +88,9 @@ fn a_stranger_on_the_port_fails_nothing() {
     stranger.shutdown(Shutdown::Write).unwrap();
     assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
     cluster.write("go", "");
-    assert_eq!(
-        Ran::from(srun.wait_with_output().unwrap()).stderr,
-        "srun: error: r1t02: task 1: exited with status 1\n"
-    );
+    let said = Ran::from(srun.wait_with_output().unwrap()).stderr;
+    let errors = Vec::from_iter(said.lines().filter(|line| line.contains("error")));
+    assert_eq!(errors, ["srun: error: r1t02: task 1: exited with status 1"]);
 
     sh(&cluster, "SLURM_PMIX_TIMEOUT=soon rackem run -N 2 -- true").fails(1, "SLURM_PMIX_TIMEOUT must be a number");
     assert_eq!([&cluster.job(2)["attempt"], &cluster.node("r1t01")["state"]], [&json!(1), &json!("ready")]);
@@ -135,6 +136,7 @@ fn starts_every_way(bin: &str) -> Cluster {
     {
         forms_a_world(&cluster, line, 4, " local 2");
     }
+    forms_a_world(&cluster, "srun -N1 -n3 ./sum", 3, " local 3");
     for line in ["srun -n1 ./sum", &in_a_script("./sum")] {
         forms_a_world(&cluster, line, 1, " local 1");
     }

@@ -74,7 +74,7 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("GetTopologyModel", PEOPLE, none()),
         ("ListBudgets", PAGE, none()),
         ("ListReservations", PAGE, none()),
-        ("GetCluster", PAGE, none()),
+        ("GetCluster", PAGE_AND_JOBS, none()),
         ("GetConfig", PEOPLE, none()),
         ("WatchEvents", PEOPLE, none()),
         ("ListAudit", OPERATOR, none()),
@@ -134,7 +134,7 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("/web/v1/job", "GET /web/v1/job?id=1", PAGE_AND_JOBS),
     ("/web/v1/output", "GET /web/v1/output?id=1", "owner operator session"),
     ("/web/v1/budgets", "GET /web/v1/budgets", PAGE),
-    ("/web/v1/controllers", "GET /web/v1/controllers", PAGE),
+    ("/web/v1/controllers", "GET /web/v1/controllers", PAGE_AND_JOBS),
 ];
 
 /// Every file below the project's `folder`, with its text.

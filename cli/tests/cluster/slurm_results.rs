@@ -69,7 +69,7 @@ fn a_job_keeps_to_its_reservation() {
         sh(&cluster, &format!("sbatch {flags} --wrap true")).fails(1, message);
     }
     let waiting = command(&cluster, "srun -A nlp --reservation=later true").stderr(Stdio::piped()).spawn().unwrap();
-    until("it is queued", || (cluster.json("jobs").as_array().unwrap().len() == 2).then_some(()));
+    until("it is queued", || (cluster.rackem(&format!("job {}", later + 1)).status == 0).then_some(()));
     cluster.rackem("reservation delete later").ok();
     Ran::from(waiting.wait_with_output().unwrap()).fails(1, "its reservation later is over");
     prints(&cluster, "squeue -h -o '%i %r'", &format!("{later} JobHeldAdmin"));

@@ -59,7 +59,7 @@ fn exec_runs_tasks_inside_the_job() {
         .rackem(&format!("exec {job} -- no-such-program"))
         .fails(127, "r1t01: the program no-such-program is not found");
     cluster.write("r1t02", "a file, where a folder is wanted");
-    exec("--all --output %N/out", "touch started").fails(1, "cannot open the output file");
+    exec("--all --output %N/out", "touch started").fails(1, "cannot make the folder of the output file");
     assert!(!cluster.path("started").exists());
 
     exec("", "sleep 600 & echo $! >left").ok();

@@ -1,5 +1,6 @@
 //! What runs beside one node's tasks of a step, as their user: MPI's server, and the saving of their container.
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 
 use anyhow::Context;
@@ -18,6 +19,8 @@ pub struct Helpers {
     /// Until the tasks have ended.
     offer: Option<Offer>,
     server: Option<i32>,
+    /// Ranks that have exited with status 0, and may yet be heard to have finalized.
+    suspects: BTreeSet<u32>,
     /// The user and the group that the tasks take themselves for.
     ids: [u32; 2],
     save: Save,
@@ -84,15 +87,24 @@ impl Helpers {
         self.offer.as_ref().is_some_and(|offer| offer.membership(rank) != Some(Membership::Finalized))
     }
 
-    /// For a rank that has exited with status 0: why that is a failure, if it is.
-    pub fn desertion(&self, rank: u32) -> Option<String> {
-        let offer = self.offer.as_ref().filter(|offer| !offer.is_for_one_rank())?;
-        let is_connected = offer.membership(rank) == Some(Membership::Connected);
-        is_connected.then(|| format!("rank {rank} exited without calling MPI_Finalize"))
+    pub fn task_has_succeeded(&mut self, stage: &Stage, rank: u32) {
+        if self.offer.as_ref().is_some_and(|offer| offer.suspect(stage, rank)) {
+            self.suspects.insert(rank);
+        }
+    }
+
+    /// Gives the failure, if the rank has indeed left without finalizing.
+    pub fn settle(&mut self, rank: u32) -> Option<String> {
+        let has_deserted = self.suspects.remove(&rank) && self.is_missed(rank);
+        has_deserted.then(|| format!("rank {rank} exited without calling MPI_Finalize"))
     }
 
     /// The server ends, and the container is saved if the tasks have succeeded.
     pub fn tasks_ended(&mut self, stage: &Stage, have_succeeded: bool) -> anyhow::Result<()> {
+        if have_succeeded && !self.suspects.is_empty() {
+            return Ok(());
+        }
+        self.suspects.clear();
         self.offer = None;
         self.save = match std::mem::take(&mut self.save) {
             Save::Due(setup) if have_succeeded => {
@@ -105,9 +117,9 @@ impl Helpers {
         Ok(())
     }
 
-    /// The part has not succeeded until this is over.
-    pub fn has_yet_to_save(&self) -> bool {
-        !matches!(self.save, Save::Nothing)
+    /// The part has not succeeded while they are.
+    pub fn are_busy(&self) -> bool {
+        !matches!(self.save, Save::Nothing) || !self.suspects.is_empty()
     }
 
     pub fn pids(&self) -> impl Iterator<Item = i32> {
@@ -131,7 +143,9 @@ impl Helpers {
 
 /// Starts MPI's server or its hub, which `line` tells what to do.
 pub fn start_mpi(stage: &Stage, step: Option<u32>, cgroup: Option<&pb::Cgroups>, line: OwnedFd) -> anyhow::Result<i32> {
-    let settings = [("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")];
+    // With the last, libpmix tells of a fence on one node too, by which the server knows that the world has formed.
+    let settings =
+        [("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native"), ("PMIX_MCA_pmix_server_fence_localonly_opt", "0")];
     let setup = pb::TaskSetup {
         command: vec!["/proc/self/exe".into(), mpi::COMMAND.into()],
         working_dir: "/".into(),

@@ -36,9 +36,11 @@ pub enum Event {
     Call(Box<pb::to_supervisor::Message>, steps::Line),
     /// A later message of the call that opened this step.
     Steer(u32, Box<pb::to_supervisor::Message>),
-    /// These four are of a step, or with `None` of the attempt's own tasks.
+    /// These five are of a step, or with `None` of the attempt's own tasks.
     MpiCalled(Option<u32>, mpi::Sockets),
     MpiBegun(Option<u32>),
+    /// This rank has finalized after all, or has had its time to.
+    MpiSettled(Option<u32>, u32),
     MpiAborted(Option<u32>, pb::MpiAbort),
     HelperFailed(Option<u32>, pb::Failure),
     HubCalled,

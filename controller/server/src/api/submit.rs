@@ -35,9 +35,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
         return Err(Status::invalid_argument("a script, and Slurm's variables, are for batch jobs and their steps"));
     }
     let mut wire = request.spec.unwrap_or_default();
-    if environment.slurm && !state.at_level(3) {
-        warnings.extend(drop_what_needs_level_3(&mut wire));
-    }
+    warnings.extend(drop_what_needs_level_3(&mut wire, &state));
     let environment = stored_environment(environment).map_err(Status::invalid_argument)?;
     let (spares, array) = (wire.spares, array(&wire)?);
     let gated = gates::dependencies(controller, &wire.dependency, array.as_ref()).await;
@@ -64,7 +62,10 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
 }
 
 /// Slurm's scripts must run on through an upgrade, and no node can state a feature or a type until it is over.
-fn drop_what_needs_level_3(wire: &mut pb::JobSpec) -> Vec<String> {
+fn drop_what_needs_level_3(wire: &mut pb::JobSpec, state: &rackem_state::State) -> Vec<String> {
+    if state.at_level(3) || wire.kind() == pb::JobKind::Unspecified {
+        return Vec::new();
+    }
     let parts = [
         ("--constraint", !take(&mut wire.constraint).is_empty()),
         ("a GPU's type", !take(&mut wire.gpu_type).is_empty()),
@@ -81,8 +82,9 @@ fn array(wire: &pb::JobSpec) -> Result<Option<Array>, Status> {
 }
 
 pub async fn check(context: Context, request: pb::CheckJobRequest) -> Result<pb::CheckJobResponse, Status> {
-    let (controller, wire) = (&context.controller, request.spec.unwrap_or_default());
+    let (controller, mut wire) = (&context.controller, request.spec.unwrap_or_default());
     let Reading { state, stale } = context.read().await?;
+    let dropped = drop_what_needs_level_3(&mut wire, &state);
     let gated = gates::dependencies(controller, &wire.dependency, array(&wire)?.as_ref()).await?;
     let application = Application::New { spares: wire.spares };
     let spec = description::read(wire, Digest::of(b""), &state, controller.now()).map_err(Status::invalid_argument)?;
@@ -91,6 +93,7 @@ pub async fn check(context: Context, request: pb::CheckJobRequest) -> Result<pb:
         Rejection::Invalid(cause) => Status::invalid_argument(cause),
         Rejection::Unsuitable(cause) => Status::failed_precondition(cause),
     })?;
+    let warnings = [dropped, warnings].concat();
     if gated.by_task.iter().chain([&gated.shared]).any(|one| one.dependency.is_some()) {
         return Ok(pb::CheckJobResponse { warnings, stale, ..Default::default() });
     }

@@ -9,7 +9,7 @@ use rackem_setup::pki::Authority;
 
 const PREFIX: &str = "rackem_attempt_";
 /// All that such a token may call. The last five are only for its own job.
-pub const CALLS: [&str; 15] = [
+pub const CALLS: [&str; 16] = [
     "GetJob",
     "ListJobs",
     "ListSteps",
@@ -19,6 +19,7 @@ pub const CALLS: [&str; 15] = [
     "ListPartitions",
     "GetTopology",
     "GetCapacity",
+    "GetCluster",
     "ProbeLeader",
     "GetScript",
     "ControlJob",

@@ -21,6 +21,14 @@ impl Attempt {
         self.fail_part(step, Failure { rank, ..failure(Kind::Job, Some((status % 256).max(1)), message) });
     }
 
+    pub(super) fn settle_rank(&mut self, step: Option<u32>, rank: u32) {
+        if let Some(number) = step {
+            self.with_steps(|steps| steps.settle_rank(number, rank));
+        } else if let Some(cause) = self.private.helpers.settle(rank) {
+            self.fail_part(None, Failure { rank: Some(rank), ..failure(Kind::Job, Some(1), cause) });
+        }
+    }
+
     /// What goes wrong once the attempt has been told to stop comes of that.
     pub(super) fn fail_part(&mut self, step: Option<u32>, failed: Failure) {
         match step {

@@ -217,7 +217,7 @@ impl Attempt {
         let (sandboxed, prepared, succeeded) = (
             all(|task| task.sandboxed),
             all(|task| task.ready),
-            all(|task| task.succeeded) && !self.private.helpers.has_yet_to_save(),
+            all(|task| task.succeeded) && !self.private.helpers.are_busy(),
         );
         self.progress.frozen = !self.is_permitted();
         self.progress.sandboxed |= sandboxed;
@@ -279,6 +279,7 @@ impl Attempt {
             Event::MpiBegun(Some(step)) => self.with_steps(|steps| steps.note_mpi(step)),
             // Any task's failure stops these.
             Event::MpiBegun(None) => {}
+            Event::MpiSettled(step, rank) => self.settle_rank(step, rank),
             Event::MpiAborted(step, abort) => self.abort(step, abort),
             Event::HelperFailed(step, failed) => self.fail_part(step, failed),
             Event::HubCalled => self.with_steps(Steps::serve_hub),
@@ -387,11 +388,11 @@ impl Attempt {
         // A task that exits 0 on the stop signal, or on a preemption's warning, has not finished its work.
         (task.ended, task.executed, task.succeeded) = (true, self.launched, self.launched && code == 0 && !stopping);
         heartbeat::retire(&self.plan, task.rank);
-        let (rank, desertion) = (Some(task.rank), self.private.helpers.desertion(task.rank));
+        let rank = Some(task.rank);
         match (self.launched, stopping) {
             (true, false) if code == 0 => {
-                if let Some(cause) = desertion {
-                    self.fail(pb::Failure { rank, ..failure(Kind::Job, Some(1), cause) });
+                if let Some(steps) = &self.steps {
+                    self.private.helpers.task_has_succeeded(&steps.stage, task.rank);
                 }
             }
             (true, _) if code == 0 => {}

@@ -6,6 +6,7 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::FutureExt;
@@ -26,6 +27,8 @@ use crate::{frames, temporary};
 const LIBRARY: &str = "libpmix.so.2";
 /// Slurm's.
 const TIMEOUT_SECONDS: u64 = 300;
+/// `PMIx_Finalize` waits only 2 s for its answer, so a rank can exit before a slow server has told of the call.
+const LATE_FINALIZE: Duration = Duration::from_secs(5);
 
 /// The job's own mistake, and not its node's.
 #[derive(Debug, thiserror::Error)]
@@ -149,8 +152,20 @@ impl Offer {
         self.members.borrow().get(&rank).copied()
     }
 
-    pub fn is_for_one_rank(&self) -> bool {
-        self.world.ranks.as_ref().is_some_and(|ranks| ranks.size == 1)
+    /// For a rank that has exited with status 0. Gives whether it seems not to have finalized, in which case
+    /// [`Event::MpiSettled`] follows.
+    pub fn suspect(&self, stage: &Stage, rank: u32) -> bool {
+        let has_company = self.world.ranks.as_ref().is_some_and(|ranks| ranks.size > 1);
+        if !has_company || self.membership(rank) != Some(Membership::Connected) {
+            return false;
+        }
+        let (step, mut members, events) = (self.step, self.members.subscribe(), stage.events.clone());
+        tokio::spawn(async move {
+            let has_finalized = |all: &BTreeMap<u32, Membership>| all.get(&rank) == Some(&Membership::Finalized);
+            drop(tokio::time::timeout(LATE_FINALIZE, members.wait_for(has_finalized)).await);
+            let _ = events.send(Event::MpiSettled(step, rank)).await;
+        });
+        true
     }
 }
 

@@ -129,6 +129,12 @@ impl Steps {
         }
     }
 
+    pub fn settle_rank(&mut self, number: u32, rank: u32) {
+        if let Some(step) = self.running.get_mut(&number) {
+            step.settle_rank(rank);
+        }
+    }
+
     pub fn serve_hub(&mut self) {
         self.hub.iter_mut().for_each(|hub| hub.serve(&self.stage));
     }
@@ -243,7 +249,7 @@ impl Steps {
     pub fn reaped(&mut self, pid: i32, status: WaitStatus) {
         self.stage.spawner.take_if(|spawner| spawner.pid.as_raw_pid() == pid);
         self.hub.iter_mut().for_each(|hub| hub.reaped(&self.stage, pid));
-        self.running.values_mut().any(|step| step.reaped(pid, status, self.is_closed));
+        self.running.values_mut().any(|step| step.reaped(&self.stage, pid, status, self.is_closed));
     }
 
     /// Does all that is due, and gives the time until more may be.

@@ -159,6 +159,12 @@ impl Step {
         self.progress.send_modify(|progress| progress.uses_mpi = true);
     }
 
+    pub fn settle_rank(&mut self, rank: u32) {
+        if let Some(cause) = self.helpers.settle(rank) {
+            self.fail_unless_stopping(1, cause);
+        }
+    }
+
     pub fn serve_mpi(&mut self, stage: &Stage, sockets: Sockets) {
         if let Err(error) = self.helpers.serve_mpi(stage, sockets) {
             self.fail_unless_stopping(1, format!("{error:#}"));
@@ -247,7 +253,7 @@ impl Step {
     }
 
     /// Returns whether the process was one of its tasks.
-    pub fn reaped(&mut self, pid: i32, status: WaitStatus, is_job_stopping: bool) -> bool {
+    pub fn reaped(&mut self, stage: &Stage, pid: i32, status: WaitStatus, is_job_stopping: bool) -> bool {
         let Some(task) = self.tasks.iter_mut().find(|task| task.process.pid == pid && !task.ended) else {
             if let Some(cause) = self.helpers.reaped(pid, status) {
                 self.fail_unless_stopping(1, cause);
@@ -266,8 +272,8 @@ impl Step {
                 progress.has_deserter |= deserts;
                 progress.exits.push(exit);
             });
-            if let Some(cause) = self.helpers.desertion(rank).filter(|_| status == 0 && !is_job_stopping) {
-                self.fail_unless_stopping(1, cause);
+            if status == 0 {
+                self.helpers.task_has_succeeded(stage, rank);
             }
         } else if !self.countdown.is_stopping() {
             self.fail(1, format!("a task's process {message} while preparing"));
@@ -304,7 +310,7 @@ impl Step {
             self.fail(1, format!("{error:#}"));
         }
         let now = uptime_ms();
-        if (has_tasks || self.helpers.has_yet_to_save()) && !self.countdown.is_stopping() {
+        if (has_tasks || self.helpers.are_busy()) && !self.countdown.is_stopping() {
             return None;
         }
         if self.countdown.take_due(now).is_some() && !self.is_terminated {
