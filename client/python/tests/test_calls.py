@@ -68,7 +68,7 @@ def test_keywords_make_the_request_that_the_options_make(cluster, client):
 
 
 def test_features_and_a_gpu_type_are_asked_for(client):
-    assert {(node.features, node.gpu_type) for node in client.nodes()} == {((), None)}
+    assert {(node.features, node.gpu_type) for node in client.nodes()} == {((), "nvidia_gb200")}
     with pytest.raises(rackem.Refused, match="no node has the features a&b and GPUs of type gb200"):
         client.submit(["true"], constraint="a,b", gpu_type="GB200")
 
