@@ -6,7 +6,7 @@ use rackem_client::slurm::{ARBITRARY_NODELIST, Distribution, PLANE_SIZE};
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
-use super::options::{Given, Options, Source};
+use super::options::{Given, Options};
 use super::values;
 use rackem_console::exit::{Exit, Outcome};
 
@@ -28,7 +28,7 @@ pub fn read(options: &Options) -> Outcome<Option<Distribution>> {
             (_, Some(list)) => {
                 expand(&list).map_err(|cause| Exit::bad_input(format!("{ARBITRARY_NODELIST}: {cause}")))?
             }
-            (Some(given), None) if !matches!(given.source, Source::Variable(_)) => {
+            (Some(given), None) if !given.is_from_a_variable() => {
                 return Err(
                     given.error(format_args!("arbitrary needs a node for each task, from --nodelist or {HOSTFILE}"))
                 );
@@ -54,9 +54,8 @@ pub fn is_arbitrary(options: &Options) -> bool {
 
 /// Whether a step says itself how its tasks are spread, where the distribution is only its job's.
 fn overrules_the_job(options: &Options) -> bool {
-    let is_inherited = |given: &Given| matches!(given.source, Source::Variable(_));
-    options.peek("distribution").is_some_and(is_inherited)
-        && options.peek("nodes ntasks-per-node tasks-per-node").is_some_and(|given| !is_inherited(given))
+    options.peek("distribution").is_some_and(Given::is_from_a_variable)
+        && options.peek("nodes ntasks-per-node tasks-per-node").is_some_and(|given| !given.is_from_a_variable())
 }
 
 /// An arbitrary one has no hosts yet.
@@ -112,10 +111,10 @@ fn expand(mut list: &str) -> Result<Vec<String>, String> {
     if hosts.is_empty() { Err("it names no node".into()) } else { Ok(hosts) }
 }
 
-/// How many of the first `tasks` ranks each node gets.
-pub fn tasks_by_node(hosts: &[String], tasks: Option<u32>) -> BTreeMap<&str, u32> {
+/// How many ranks each node gets.
+pub fn tasks_by_node(hosts: &[String]) -> BTreeMap<&str, u32> {
     let mut counts = BTreeMap::new();
-    for host in hosts.iter().take(tasks.map_or(usize::MAX, |tasks| tasks as usize)) {
+    for host in hosts {
         *counts.entry(host.as_str()).or_default() += 1;
     }
     counts

@@ -147,7 +147,7 @@ pub fn of_job(options: &Options, counts: &Counts, size: &Size, partition: &Parti
         (false, false) => Exclusive::No,
     };
     let tasks_by_node = match counts.hosts() {
-        Some(hosts) => super::distribution::tasks_by_node(hosts, counts.tasks).into_values().collect(),
+        Some(hosts) => super::distribution::tasks_by_node(hosts).into_values().collect(),
         None => spread.collect(),
     };
     Ok(Asked {

@@ -45,6 +45,10 @@ pub struct Given {
 }
 
 impl Given {
+    pub fn is_from_a_variable(&self) -> bool {
+        matches!(self.source, Source::Variable(_))
+    }
+
     pub fn name(&self) -> &'static str {
         self.flag.long
     }
@@ -227,7 +231,7 @@ impl Options {
     /// So that no flag is passed over in silence. Variables are set for many commands at once, so they do not count.
     pub fn warn_of_unused(&self, why: &str) {
         for given in &self.given {
-            if !given.used.replace(true) && !matches!(given.source, Source::Variable(_)) {
+            if !given.used.replace(true) && !given.is_from_a_variable() {
                 warn(format_args!("{}--{} has no effect {why}", given.source, given.name()));
             }
         }

@@ -41,7 +41,7 @@ pub async fn read(options: &Options, kind: JobKind, name: &str) -> Outcome<Reque
         constraint: constraints.features.map(|features| features.to_string()).unwrap_or_default(),
         gpu_type: constraints.gpu_type.unwrap_or_default(),
         nodelist: match counts.hosts() {
-            Some(hosts) => hostlist::compress(distribution::tasks_by_node(hosts, counts.tasks).keys()),
+            Some(hosts) => hostlist::compress(distribution::tasks_by_node(hosts).keys()),
             None => hostlist_in(options, "nodelist nodefile")?,
         },
         ..submission.spec

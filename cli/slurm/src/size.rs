@@ -151,7 +151,7 @@ impl Counts {
         several().or_else(shared_out).filter(|tasks| *tasks > 0)
     }
 
-    /// Each rank's node, if they are listed.
+    /// Each rank's node, if they are listed. A list that is longer than the tasks is cut.
     pub fn hosts(&self) -> Option<&[String]> {
         match &self.distribution {
             Some(Distribution::Arbitrary(hosts)) => {
@@ -164,7 +164,7 @@ impl Counts {
     /// Refuses a list of the ranks' nodes that the other counts contradict.
     pub fn check_hosts(&self) -> Outcome {
         let Some(hosts) = self.hosts() else { return Ok(()) };
-        let by_node = distribution::tasks_by_node(hosts, self.tasks);
+        let by_node = distribution::tasks_by_node(hosts);
         let (nodes, fullest) = (by_node.len() as u32, by_node.values().copied().max().unwrap_or(1));
         let cause = match (self.nodes, self.tasks_per_node) {
             (Some((least, most)), _) if !(least..=most).contains(&nodes) => {
@@ -240,7 +240,7 @@ impl Counts {
 
     fn spread(&self, listed: u32, node: &Resources, is_overcommitted: bool) -> Outcome<Spread> {
         let spread = if let Some(hosts) = self.hosts() {
-            let counts = distribution::tasks_by_node(hosts, self.tasks);
+            let counts = distribution::tasks_by_node(hosts);
             let tasks = self.tasks.unwrap_or(hosts.len() as u32);
             Spread { nodes: counts.len() as u32, tasks: Some(tasks), on_each: counts.into_values().max().unwrap_or(1) }
         } else {

@@ -9,9 +9,7 @@ use crate::terminal::Terminal;
 
 /// A cluster whose folder has the commands in `bin`.
 pub fn start(flags: &str) -> Cluster {
-    let cluster = Cluster::start(flags, "grace = '5s'");
-    cluster.rackem("slurm install bin").ok();
-    cluster
+    start_with(flags, "[policy]\ngrace = '5s'")
 }
 
 pub fn start_with(flags: &str, config: &str) -> Cluster {

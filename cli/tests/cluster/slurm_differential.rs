@@ -101,7 +101,7 @@ fn scripts_get_slurms_results() {
     });
     let (ours, theirs) = (read(&ours), read(&theirs));
     let alike = ours.iter().filter(|(key, value)| theirs.get(*key) == Some(value)).count();
-    assert!(alike > 700, "only {alike} results are alike");
+    assert!(alike > 800, "only {alike} results are alike");
 
     let (allowed, mut seen, mut faults) = (allowed(), BTreeSet::new(), Vec::new());
     for key in BTreeSet::from_iter(ours.keys().chain(theirs.keys())) {

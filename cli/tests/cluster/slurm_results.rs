@@ -126,9 +126,7 @@ fn folders_are_made_and_an_end_is_explained() {
 
 #[test]
 fn a_killed_srun_takes_its_tasks_with_it() {
-    let mut cluster = Cluster::unstarted("lost_timeout = '1h'");
-    cluster.launch("--trays 1", &[]);
-    cluster.rackem("slurm install bin").ok();
+    let cluster = start_with("--trays 1", "[policy]\nlost_timeout = '1h'");
     sh(&cluster, "salloc --no-shell").ok();
     let holding = format!("exec srun --jobid 1 sh -c 'trap \"\" TERM; echo $$ >pid; {}'", wait_for("never"));
     let srun = Running(command(&cluster, &holding).spawn().unwrap());

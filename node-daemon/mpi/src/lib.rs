@@ -13,11 +13,12 @@ mod world;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Context;
 use rackem_proto::node::{MpiSetup, MpiWorld};
 use rackem_supervisor::frames;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 
@@ -52,6 +53,16 @@ pub fn serve() -> anyhow::Result<()> {
 
 fn receive(line: &UnixStream) -> anyhow::Result<OwnedFd> {
     frames::receive_file(line)?.context("the supervisor has sent no socket")
+}
+
+/// It sits out errors, such as a want of descriptors, which a stranger's calls can cause.
+async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((caller, _)) => return caller,
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
 }
 
 async fn serve_ranks(line: UnixStream, listener: TcpListener, secret: Vec<u8>, setup: MpiWorld) -> anyhow::Result<()> {

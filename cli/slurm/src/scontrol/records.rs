@@ -1,5 +1,8 @@
 //! What `scontrol show` prints of each thing.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
 use nix::unistd::{Group, User};
 use rackem_client::api::{JobKind, Node, Partition, Reservation};
 use rackem_topology::hostlist;
@@ -12,24 +15,34 @@ use crate::times::{clock, date, now};
 /// Lines, of which the first names it.
 pub type Record = Vec<String>;
 
+/// Each user is looked up once, since the directory may be remote and the jobs many.
+fn owner(name: &str) -> String {
+    thread_local!(static KNOWN: RefCell<BTreeMap<String, String>> = RefCell::default());
+    let look_up = || {
+        let account = User::from_name(name).ok().flatten();
+        let uid = account.as_ref().map(|user| format!("({})", user.uid)).unwrap_or_default();
+        let group = account.and_then(|user| Group::from_gid(user.gid).ok().flatten());
+        let group = group.map_or("(null)".into(), |group| format!("{}({})", group.name, group.gid));
+        format!("UserId={name}{uid} GroupId={group}")
+    };
+    KNOWN.with_borrow_mut(|known| known.entry(name.into()).or_insert_with(look_up).clone())
+}
+
 pub fn job(row: &Entry, has_details: bool) -> Record {
     let Entry { job, spec, .. } = row;
     let array = job.array.map(|task| {
         let throttle = task.throttle.map(|most| format!("ArrayTaskThrottle={most} ")).unwrap_or_default();
         format!("ArrayJobId={} ArrayTaskId={} {throttle}", task.job_id, row.index_list())
     });
-    let account = User::from_name(&job.user).ok().flatten();
-    let uid = account.as_ref().map(|user| format!("({})", user.uid));
-    let group = account.and_then(|user| Group::from_gid(user.gid).ok().flatten());
-    let group = group.map_or("(null)".into(), |group| format!("{}({})", group.name, group.gid));
-    let (requeues, is_batch) = (u8::from(!spec.no_requeue), u8::from(spec.kind() == JobKind::Batch));
+    let is_batch = spec.kind() == JobKind::Batch;
+    let (requeues, batch_flag) = (u8::from(!spec.no_requeue), u8::from(is_batch));
     let when = |time| date(time, "Unknown");
     let mut lines = vec![
         format!("JobId={} {}JobName={}", job.id, array.unwrap_or_default(), spec.name),
-        format!("UserId={}{} GroupId={group}", job.user, uid.unwrap_or_default()),
+        owner(&job.user),
         format!("Priority={} Account={} QOS=(null)", spec.priority, or_null(&spec.account)),
         format!("JobState={} Reason={} Dependency={}", row.state, row.reason(), or_null(&spec.dependency)),
-        format!("Requeue={requeues} Restarts={} BatchFlag={is_batch} ExitCode={}", job.restarts, row.exit_code()),
+        format!("Requeue={requeues} Restarts={} BatchFlag={batch_flag} ExitCode={}", job.restarts, row.exit_code()),
         format!("RunTime={} TimeLimit={} TimeMin=N/A", clock(Some(row.elapsed())), clock(row.limit())),
         format!("SubmitTime={} EligibleTime={}", when(row.submitted()), when(row.eligible())),
         format!("StartTime={} EndTime={} Deadline=N/A", when(row.start), when(row.expected_end())),
@@ -51,7 +64,7 @@ pub fn job(row: &Entry, has_details: bool) -> Record {
     lines.extend(spec.exclusive_topo.then(|| "Exclusive=TOPO".into()));
     // A script from standard input or from --wrap has one of these for its name.
     let command =
-        Some(spec.command.join(" ")).filter(|words| is_batch == 0 || !["sbatch", "wrap"].contains(&words.as_str()));
+        Some(spec.command.join(" ")).filter(|words| !is_batch || !["sbatch", "wrap"].contains(&words.as_str()));
     lines.push(format!("Command={}", or_null(&command.unwrap_or_default())));
     let optional = [
         ("Reservation", spec.reservation.clone()),
@@ -59,7 +72,7 @@ pub fn job(row: &Entry, has_details: bool) -> Record {
         ("Comment", spec.comment.clone()),
         ("SystemComment", job.reason().into()),
         ("StdErr", row.file(true)),
-        ("StdIn", if spec.kind() == JobKind::Batch { "/dev/null" } else { "" }.into()),
+        ("StdIn", if is_batch { "/dev/null" } else { "" }.into()),
         ("StdOut", row.file(false)),
         ("TresPerNode", row.gres().replace("N/A", "")),
     ];

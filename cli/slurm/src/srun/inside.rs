@@ -49,7 +49,7 @@ pub fn gpus_on_each(job: &Job) -> u32 {
 /// On the step's fullest node.
 pub fn tasks_on_each(shape: &StepShape, counts: &Counts, job: &Job) -> u32 {
     if let Some(hosts) = counts.hosts() {
-        return distribution::tasks_by_node(hosts, shape.tasks).into_values().max().unwrap_or(1);
+        return distribution::tasks_by_node(hosts).into_values().max().unwrap_or(1);
     }
     let spread = shape.tasks.map(|tasks| tasks.div_ceil(node_count(shape, job)));
     shape.tasks_per_node.filter(|_| shape.nodes.is_none()).or(spread).or(shape.tasks_per_node).unwrap_or(1)

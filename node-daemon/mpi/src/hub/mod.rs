@@ -14,13 +14,12 @@ use rackem_supervisor::frames;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use self::meeting::Meeting;
 
 /// For a caller to show the secret.
 const PATIENCE: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_millis(100);
 
 /// By the name of each world.
 type Meetings = RefCell<BTreeMap<String, Meeting>>;
@@ -28,10 +27,7 @@ type Meetings = RefCell<BTreeMap<String, Meeting>>;
 pub async fn run(listener: TcpListener, secret: Vec<u8>) -> Infallible {
     let shared = Rc::new((secret, Meetings::default()));
     loop {
-        let Ok((socket, _)) = listener.accept().await else {
-            sleep(PAUSE).await;
-            continue;
-        };
+        let socket = crate::accept(&listener).await;
         let shared = shared.clone();
         tokio::task::spawn_local(async move { attend(socket, &shared.0, &shared.1).await });
     }

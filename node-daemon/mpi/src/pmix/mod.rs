@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OnceCell;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use self::callbacks::{Call, WILDCARD};
 use self::library::{Library, Value};
@@ -25,15 +25,11 @@ use crate::world::World;
 /// For a caller's first message.
 const GREETING_BYTES: usize = 4 << 10;
 const PATIENCE: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_millis(100);
 
 pub async fn serve(world: Rc<World>, listener: TcpListener) -> anyhow::Result<()> {
     let server = Rc::new(OnceCell::new());
     loop {
-        let Ok((mut caller, _)) = listener.accept().await else {
-            sleep(PAUSE).await;
-            continue;
-        };
+        let mut caller = crate::accept(&listener).await;
         let server = server.clone();
         world.spawn(|world| async move {
             let Ok(Some(greeting)) = timeout(PATIENCE, greeting(&mut caller, &world.setup.name)).await else {

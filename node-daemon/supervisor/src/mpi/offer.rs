@@ -58,11 +58,6 @@ pub struct Offer {
     background: Option<Background>,
 }
 
-fn variable(setup: &pb::TaskSetup, name: &str) -> Option<String> {
-    let found = setup.variables.iter().find(|one| one.name == name.as_bytes() && !one.value.is_empty());
-    found.map(|one| String::from_utf8_lossy(&one.value).into_owned())
-}
-
 impl Offer {
     /// `None` if the part's tasks get no server. `first` is the setup of any of them.
     pub fn new(stage: &Stage, part: &Part, first: &pb::TaskSetup) -> anyhow::Result<Option<Offer>> {
@@ -71,7 +66,10 @@ impl Offer {
         // Open MPI 4 refuses to run as a world of one in a step of Slurm's.
         let ranks = part.open.ranks.clone().filter(|ranks| !is_declined && (ranks.size > 1 || is_slurm));
         let Some((ranks, folder)) = ranks.zip(temporary::path(&stage.plan)) else { return Ok(None) };
-        let variable = |name| variable(first, name);
+        let variable = |name: &str| {
+            let found = first.variables.iter().find(|one| one.name == name.as_bytes() && !one.value.is_empty());
+            found.map(|one| String::from_utf8_lossy(&one.value).into_owned())
+        };
         let timeout = variable("SLURM_PMIX_TIMEOUT").map(|text| text.trim().parse::<std::num::NonZeroU32>());
         let timeout = timeout.transpose().map_err(|_| BadTimeout)?;
         let label = part.number.map_or("own".into(), |number| number.to_string());

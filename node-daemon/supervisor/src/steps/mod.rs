@@ -109,7 +109,7 @@ impl Steps {
         self.running.values().any(|step| step.size() > 0)
     }
 
-    /// The kills for memory that the attempt's cgroup counts, and that were for steps' own limits.
+    /// The kills for memory in all steps that have had a limit of their own.
     pub fn memory_kills(&self) -> Kills {
         self.running.values().fold(self.past_memory_kills, |all, step| all + step.memory_kills())
     }
