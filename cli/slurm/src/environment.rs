@@ -25,6 +25,10 @@ pub fn for_another_job() -> Environment {
     if std::env::var_os("SLURM_JOB_ID").is_some() {
         environment.inherited.retain(|variable| !slurm::is_of_a_job(&variable.name));
     }
+    // In a step, `srun --mpi` may have set it. Elsewhere the user has.
+    if std::env::var_os("SLURM_STEP_ID").is_some() {
+        environment.inherited.retain(|variable| variable.name != b"SLURM_MPI_TYPE");
+    }
     environment
 }
 

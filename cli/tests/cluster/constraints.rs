@@ -122,6 +122,9 @@ fn a_node_with_features_joins_a_cluster_of_level_2_and_has_them_from_level_3() {
     sh(&site, "sbatch --test-only -C ib --wrap true").fails(0, "--constraint is ignored");
     let in_a_script = "sbatch -QW -C ib -o out --wrap 'unset RACKEM_CONFIG; srun -C ib true'; cat out >&2";
     sh(&site, in_a_script).fails(0, "a step's features and GPU type are ignored");
+    let node = "scontrol update NodeName=r1t01";
+    sh(&site, &format!("{node} State=DRAIN Reason=idle; scontrol requeuehold 2; {node} State=RESUME")).ok();
+    assert_eq!(json!([site.job(2)["state"], site.job(2)["held"]]), json!(["pending", true]));
     sh(&site, "srun -n2 -m plane=1 true").fails(1, "need a job that began at feature level 3");
 
     // The leader stays, so the node does not attach again.

@@ -59,6 +59,9 @@ fn ranks_meet_in_steps_and_in_native_jobs() {
     sh(&cluster, "srun -N1 -m arbitrary -w r1t02,r1t01 ./sum").fails(1, "has 2 nodes, which --nodes rules out");
     let nested = "srun --mpi=none -n1 -c1 sbatch -QW -n2 -c1 -o out --wrap 'srun ./sum'; cat out";
     forms_a_world(&cluster, nested, 2, "");
+    let chained =
+        "SLURM_MPI_TYPE=none sbatch -QW -c1 --wrap \"sbatch -QW -n2 -c1 -o out --wrap 'srun ./sum'\"; cat out";
+    assert_eq!(sh(&cluster, chained).ok(), "alone\n".repeat(2));
     let twice = sh(&cluster, &in_a_script("srun --overlap -n2 ./sum & srun --overlap -n3 ./sum; wait")).ok();
     assert_eq!([" of 2 sum 1", " of 3 sum 3"].map(|end| twice.matches(end).count()), [2, 3], "{twice}");
     assert_eq!(sh(&cluster, "srun --mpi=none -n2 ./sum; rackem run -N 2 --no-mpi -- ./sum").ok(), "alone\n".repeat(4));

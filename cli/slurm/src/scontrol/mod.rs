@@ -105,7 +105,11 @@ async fn control(reference: JobRef, actions: &[JobAction]) -> Outcome {
     let mut actions = actions.to_vec();
     // A finished job cannot be held until it is in the queue again, where it might start.
     if actions.len() > 1 && client.job(id).await?.value.state().is_finished() {
-        actions = vec![JobAction::RequeueHeld];
+        match client.cluster().await?.value.feature_level >= 3 {
+            true => actions = vec![JobAction::RequeueHeld],
+            // No one command does both yet.
+            false => actions.reverse(),
+        }
     }
     for action in actions {
         apply(action).await?;
