@@ -206,9 +206,9 @@ impl JobSpec {
         self.resize == Some(Resize::Live) || self.all_roles().any(|role| role.recovery.restart != Restart::Gang)
     }
 
-    /// Whether its nodes are told of each other's comings and goings.
+    /// Whether its nodes are told of each other's comings and goings, and of each role's port.
     pub fn has_membership(&self) -> bool {
-        self.has_slices() || self.resize.is_some()
+        self.has_slices() || self.resize.is_some() || self.has_worlds()
     }
 
     pub(crate) fn validate_roles(&self) -> Result<(), String> {

@@ -56,11 +56,12 @@ pub(super) fn sign<'a>(freed: &'a [(Freed, &Progress)]) -> Option<(&'a NodeName,
 
 pub(super) fn release(attempt: AttemptId, freed: Vec<(Freed, &Progress)>) -> Command {
     let first = first_failure(freed.iter().map(|(_, progress)| *progress));
+    let steps = Vec::from_iter(freed.iter().filter_map(|(_, progress)| progress.steps.as_deref()));
     Command::Release(Release {
         attempt,
         failure: first.filter(|first| first.blame != Blame::Stop).map(|first| first.failure.clone()),
         exit_code: first.and_then(|first| first.failure.exit_code),
-        steps: freed.iter().find_map(|(_, progress)| progress.steps.clone()),
+        steps: (!steps.is_empty()).then(|| steps.concat().into()),
         nodes: freed.into_iter().map(|(freed, _)| freed).collect(),
     })
 }

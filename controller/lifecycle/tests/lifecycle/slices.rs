@@ -29,6 +29,21 @@ fn only_the_segment_restarts_on_a_free_tray_and_with_the_jobs_channel() {
 }
 
 #[test]
+fn a_node_starts_again_only_after_the_first_node_which_chooses_their_port() {
+    let mut rig = Rig::new(&[5]);
+    let job = rig.submit(restarting(Restart::Node, spec(shape(3, None))));
+    rig.stuck.extend(names("r1t[04-05]"));
+    rig.sicken("r1t[01-02]", true);
+    let second = rig.bench.job(job).attempt().unwrap().members[1].node.clone();
+    assert!(rig.stuck.remove(&second));
+    rig.pass(1);
+    assert_eq!([0, 1].map(|rank| slice(&rig, job, rank).state), [SliceState::Preparing; 2]);
+    rig.stuck.clear();
+    rig.pass(1);
+    assert_eq!([0, 1].map(|rank| slice(&rig, job, rank).state), [SliceState::Running; 2]);
+}
+
+#[test]
 fn a_segment_takes_its_spare_which_is_replaced_when_a_tray_comes_free() {
     let mut rig = Rig::new(&[4, 3]);
     let other = rig.submit(spec(Shape { nodelist: names("r1t04"), ..shape(1, None) }));

@@ -142,7 +142,9 @@ impl Change<'_> {
         stopped.succeeded += succeeded;
         attempt.exit_code = attempt.exit_code.or(exit_code);
         attempt.first_failure = attempt.first_failure.take().or(failure);
-        attempt.steps = attempt.steps.take().or(steps).filter(|_| is_last);
+        // Each role's first node has a list of its own.
+        let lists = Vec::from_iter(attempt.steps.take().into_iter().chain(steps));
+        attempt.steps = (is_last && !lists.is_empty()).then(|| lists.concat().into());
 
         // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
         let unaware =
