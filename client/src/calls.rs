@@ -98,12 +98,19 @@ impl Client {
     /// Queues a gang. Once this returns, the job survives any crash of a minority of the controllers, or a power cut of all.
     pub async fn submit(&self, submission: Submission) -> Result<SubmitResponse, Error> {
         let Submission { spec, environment, held } = submission;
+        let checked = self.check_level(&spec, &environment).await;
+        let mut warnings = checked.map_err(|error| error.of_change(self.choose_request_id()))?;
         let message = |request_id| SubmitRequest { request_id, spec: Some(spec), environment: Some(environment), held };
-        self.change(message, rpc!(submit)).await
+        let mut answer = self.change(message, rpc!(submit)).await?;
+        // A controller that knows those options has said the same.
+        warnings.retain(|warning| !answer.warnings.contains(warning));
+        answer.warnings.extend(warnings);
+        Ok(answer)
     }
 
     /// Refuses or warns as [`Client::submit`] would, and says when the job could start. It queues nothing.
     pub async fn check(&self, submission: &Submission) -> Result<Read<CheckJobResponse>, Error> {
+        self.check_level(&submission.spec, &submission.environment).await?;
         let request = CheckJobRequest { spec: Some(submission.spec.clone()) };
         let answer = self.read(request, rpc!(check_job), |answer| answer.stale).await?;
         Ok(Read { stale: answer.stale, value: answer })
@@ -287,6 +294,8 @@ impl Client {
         &self,
         request: CreateReservationRequest,
     ) -> Result<CreateReservationResponse, Error> {
+        let checked = self.require_level_3((!request.name.is_empty()).then_some("a reservation's name")).await;
+        checked.map_err(|error| error.of_change(self.choose_request_id()))?;
         self.change(|request_id| CreateReservationRequest { request_id, ..request }, rpc!(create_reservation)).await
     }
 

@@ -317,18 +317,19 @@ impl Client {
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {
-        let given = self.request_id.clone().filter(|id| !id.is_empty());
-        let request_id = given.unwrap_or_else(|| hex::encode(rand::random::<[u8; 12]>()));
+        let request_id = self.choose_request_id();
         let message = message(request_id.clone());
         if message.encoded_len() > MAX_REQUEST_BYTES {
             let message =
                 format!("the request has {} bytes, and the limit is {MAX_REQUEST_BYTES}", message.encoded_len());
             return Err(Error::Refused { code: Code::OutOfRange, message });
         }
-        self.call(message, rpc).await.map_err(|error| match error {
-            Error::Unavailable(cause) => Error::OutcomeUnknown { request_id, cause },
-            other => other,
-        })
+        self.call(message, rpc).await.map_err(|error| error.of_change(request_id))
+    }
+
+    pub(crate) fn choose_request_id(&self) -> String {
+        let given = self.request_id.clone().filter(|id| !id.is_empty());
+        given.unwrap_or_else(|| hex::encode(rand::random::<[u8; 12]>()))
     }
 }
 

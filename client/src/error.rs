@@ -29,3 +29,13 @@ pub enum Error {
     #[error("no controller could answer: {0}")]
     Unavailable(String),
 }
+
+impl Error {
+    /// Without an answer, this try of a change or an earlier one may have taken effect.
+    pub(crate) fn of_change(self, request_id: String) -> Error {
+        match self {
+            Error::Unavailable(cause) => Error::OutcomeUnknown { request_id, cause },
+            other => other,
+        }
+    }
+}

@@ -32,6 +32,7 @@ mod config;
 mod connection;
 mod controllers;
 mod error;
+mod levels;
 pub mod options;
 mod role;
 mod steps;

@@ -325,6 +325,7 @@ impl Client {
                 Ok(answer.map(|items| (items, lookout)))
             }
         };
+        self.require_level_3(start.spec.as_ref().and_then(StepSpec::level_3_feature)).await?;
         loop {
             let (items, mut lookout) = self.call(start.clone(), rpc.clone()).await?;
             self = self.with_patience(Duration::MAX);

@@ -3,6 +3,7 @@
 
 mod codec;
 pub mod dial;
+mod levels;
 mod ranks;
 
 pub use generated::node::v1 as node;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_client::api::{Attempt, Gate, Job, JobSpec, JobState, Outcome as Ending};
+use rackem_client::api::{Attempt, Gate, Job, JobKind, JobSpec, JobState, Outcome as Ending, StepRecord};
 use rackem_client::slurm;
 use rackem_text::pattern;
 use rackem_topology::hostlist;
@@ -59,6 +59,8 @@ impl std::fmt::Display for ExitCode {
 pub struct Component {
     pub index: usize,
     pub count: usize,
+    /// The names of all of the job's.
+    roles: Arc<[String]>,
     /// The first component that has each of the job's nodes.
     owners: Arc<BTreeMap<String, usize>>,
 }
@@ -110,8 +112,9 @@ impl Entry {
             .rev()
             .flat_map(|(index, part)| part.nodes.iter().map(move |node| (node.name.clone(), index)));
         let owners = Arc::new(BTreeMap::from_iter(owned));
+        let roles: Arc<[String]> = job.spec.iter().flat_map(|spec| &spec.roles).map(|role| role.name.clone()).collect();
         let entry = |(index, part)| Entry {
-            component: Some(Component { index, count, owners: owners.clone() }),
+            component: Some(Component { index, count, roles: roles.clone(), owners: owners.clone() }),
             ..Entry::new(part)
         };
         parts.into_iter().enumerate().map(entry).collect()
@@ -152,10 +155,13 @@ impl Entry {
         self
     }
 
-    /// Whether a step on these nodes is listed under this row. One that spans components is under the first.
-    pub fn lists_step_on(&self, nodes: &str) -> bool {
-        let Some(Component { index, owners, .. }) = &self.component else { return true };
-        let names = hostlist::expand(nodes).unwrap_or_default();
+    /// Whether the step is listed under this row. One that spans components is under the first.
+    pub fn lists_step(&self, step: &StepRecord) -> bool {
+        let Some(Component { index, roles, owners, .. }) = &self.component else { return true };
+        if !step.role.is_empty() {
+            return step.role == roles[*index];
+        }
+        let names = hostlist::expand(&step.nodes).unwrap_or_default();
         names.iter().find_map(|name| owners.get(name)).unwrap_or(&0) == index
     }
 
@@ -327,7 +333,10 @@ impl Entry {
     /// The path of the first task's standard output, or of its standard error.
     pub fn file(&self, is_error: bool) -> String {
         let name = if is_error && !self.spec.error.is_empty() { &self.spec.error } else { &self.spec.output };
+        // A script runs in the first component.
+        let has_tasks = self.spec.kind() == JobKind::Unspecified;
         let values = pattern::Values {
+            role: self.component.as_ref().map_or("", |own| &own.roles[if has_tasks { own.index } else { 0 }]),
             node: self.first_node().unwrap_or("%N"),
             ..show::job::pattern_values(&self.job, &self.spec.name)
         };

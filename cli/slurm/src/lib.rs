@@ -199,9 +199,8 @@ fn client(about: Option<u64>) -> Outcome<Client> {
     Ok(client.with_patience(patience.into()))
 }
 
-/// Below that level a controller may be one that passes over what it does not know.
 async fn is_at_level_3(client: &Client) -> Outcome<bool> {
-    Ok(client.cluster().await?.value.feature_level >= 3)
+    Ok(client.feature_level().await? >= 3)
 }
 
 fn job_in(variable: &str) -> Option<u64> {

@@ -9,12 +9,20 @@ use super::options::Options;
 use super::size::Counts;
 use super::values::positive;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeSizes {
-    least: u32,
+    pub least: u32,
     most: u32,
-    /// From one size to the next. `None` for a list whose gaps differ.
-    step: Option<u32>,
+    between: Between,
+}
+
+/// The sizes from the least to the most.
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Between {
+    /// From one size to the next.
+    Step(u32),
+    /// All of them, in order. Their gaps differ.
+    List(Vec<u32>),
 }
 
 impl NodeSizes {
@@ -28,7 +36,7 @@ impl NodeSizes {
         let (range, step) = text.split_once(':').filter(|(range, _)| range.contains('-')).unwrap_or((text, "1"));
         let (least, most) = range.split_once('-').unwrap_or((range, range));
         let (least, most, step) = (positive(least).ok()?, positive(most).ok()?, positive(step).ok()?);
-        Some(NodeSizes { least, most: most - most.checked_sub(least)? % step, step: Some(step) })
+        Some(NodeSizes { least, most: most - most.checked_sub(least)? % step, between: Between::Step(step) })
     }
 
     fn list(text: &str) -> Option<NodeSizes> {
@@ -37,12 +45,30 @@ impl NodeSizes {
         sizes.dedup();
         let mut gaps = sizes.windows(2).map(|pair| pair[1] - pair[0]);
         let step = gaps.next().filter(|first| gaps.all(|gap| gap == *first));
-        Some(NodeSizes { least: *sizes.first()?, most: *sizes.last()?, step })
+        let (least, most) = (*sizes.first()?, *sizes.last()?);
+        Some(NodeSizes { least, most, between: step.map_or(Between::List(sizes), Between::Step) })
     }
 
-    /// The least and the most between which every size is allowed.
-    pub fn unbroken(self) -> (u32, u32) {
-        (self.least, if self.step == Some(1) { self.most } else { self.least })
+    /// The least size that has so many nodes, or else the most.
+    pub fn at_least(&self, nodes: u32) -> u32 {
+        let nodes = nodes.clamp(self.least, self.most);
+        match &self.between {
+            Between::Step(step) => self.least + (nodes - self.least).next_multiple_of(*step),
+            Between::List(sizes) => sizes[sizes.partition_point(|size| *size < nodes)],
+        }
+    }
+
+    /// The largest size within so many nodes, or else the least.
+    pub fn at_most(&self, nodes: u32) -> u32 {
+        let nodes = nodes.clamp(self.least, self.most);
+        match &self.between {
+            Between::Step(step) => nodes - (nodes - self.least) % step,
+            Between::List(sizes) => sizes[sizes.partition_point(|size| *size <= nodes) - 1],
+        }
+    }
+
+    pub fn allows(&self, nodes: u32) -> bool {
+        self.at_least(nodes) == nodes
     }
 }
 
@@ -57,7 +83,7 @@ pub fn most_nodes(options: &Options, counts: &Counts, spec: &JobSpec, listed: u3
         return Ok(None);
     }
     let segment = spec.segment.unwrap_or(1).max(1);
-    if segment > least || !sizes.step.is_some_and(|step| segment.is_multiple_of(step)) {
+    if segment > least || !matches!(sizes.between, Between::Step(step) if segment.is_multiple_of(step)) {
         given.warn(format_args!("the job gets {least}, since sizes can only go up by one --segment at a time"));
         return Ok(None);
     }
@@ -70,6 +96,20 @@ pub fn most_nodes(options: &Options, counts: &Counts, spec: &JobSpec, listed: u3
 mod tests {
     use super::*;
     use crate::options;
+
+    #[test]
+    fn a_count_is_rounded_to_a_size_that_is_allowed() {
+        for (text, up, down) in [
+            ("2-8", [2, 3, 4, 5, 8], [2, 3, 4, 5, 8]),
+            ("2-9:3", [2, 5, 5, 5, 8], [2, 2, 2, 5, 8]),
+            ("8,2,4", [2, 4, 4, 8, 8], [2, 2, 4, 4, 8]),
+            ("4,4", [4; 5], [4; 5]),
+        ] {
+            let (sizes, counts) = (NodeSizes::parse(text).unwrap(), [1, 3, 4, 5, 9]);
+            assert_eq!(counts.map(|nodes| sizes.at_least(nodes)), up, "{text}");
+            assert_eq!(counts.map(|nodes| sizes.at_most(nodes)), down, "{text}");
+        }
+    }
 
     #[test]
     fn a_job_can_grow_only_through_sizes_that_are_allowed() {
@@ -87,7 +127,7 @@ mod tests {
             let options = options::of(&format!("sbatch {flags}")).unwrap();
             let (counts, spec) =
                 (Counts::read(&options).unwrap(), JobSpec { nodes: Some(least), segment, ..Default::default() });
-            assert_eq!(counts.nodes.unwrap().0, least, "{flags}");
+            assert_eq!(counts.nodes.as_ref().unwrap().least, least, "{flags}");
             assert_eq!(most_nodes(&options, &counts, &spec, listed).unwrap(), expected, "{flags}");
         }
         for bad in ["", "8-2", "2-8:0", "4:2", "2,", "2,4-8", "2-"] {

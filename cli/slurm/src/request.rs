@@ -63,9 +63,6 @@ pub async fn read(components: &[Options], kind: JobKind, name: &str) -> Outcome<
     submission.held = components[0].has("hold");
     submission.spec = all[0].spec.clone();
     if all.len() > 1 {
-        if !super::is_at_level_3(&client).await? {
-            return Err(Exit::bad_input("a heterogeneous job needs a cluster at feature level 3"));
-        }
         submission.spec = with_roles(all.iter().map(|one| one.spec.clone()).collect());
         let of_each = (0..).zip(&all).flat_map(|(index, one)| slurm::for_component(index, one.variables.clone()));
         let of_each = Vec::from_iter(of_each);
@@ -145,7 +142,7 @@ async fn read_alone(options: &Options, kind: JobKind, name: &str, client: &mut O
     let listed = listed_nodes(client, &submission.spec.nodelist).await?.len() as u32;
     let sizes = counts.sizes(options, listed, &partition)?;
     let size = first_that_fits(client, &submission, sizes, is_under_one_switch(options)?).await?;
-    size::no_more_than(counts.nodes.map_or(listed, |(least, _)| least), size.tasks);
+    size::no_more_than(counts.nodes.as_ref().map_or(listed, |sizes| sizes.least), size.tasks);
     submission = sized(submission, &size, is_under_one_switch(options)?);
     let mut spec = submission.spec;
     let most = range::most_nodes(options, &counts, &spec, listed)?;

@@ -1,5 +1,7 @@
 //! `scancel`.
 
+use std::collections::BTreeMap;
+
 use rackem_client::Client;
 use rackem_client::api::{JobAction, JobState, SignalJobRequest, SignalTarget};
 
@@ -44,18 +46,24 @@ pub async fn run(mut options: Options) -> Outcome {
         canceller.selection.each_page(&canceller.client, &[], None, choose).await?;
         outcomes = canceller.each(chosen, None).await;
     }
-    // The components of one job may be named apart, and each job keeps its first place.
-    let mut places = std::collections::BTreeMap::new();
-    for (place, (job, step)) in named.iter().enumerate() {
-        places.entry((job.job.id, *step)).or_insert(place);
-    }
-    named.sort_by_key(|(job, step)| places[&(job.job.id, *step)]);
-    for group in named.chunk_by(|a, b| (a.0.job.id, a.1) == (b.0.job.id, b.1)) {
-        let references = Vec::from_iter(group.iter().map(|(job, _)| *job));
-        outcomes.extend(canceller.named(&references, group[0].1).await?);
+    for (references, step) in by_job(named) {
+        outcomes.extend(canceller.named(&references, step).await?);
     }
     // A refusal for one job does not spare the rest.
     exit_with(outcomes.into_iter().filter_map(Result::err).inspect(report).count().min(1) as u32)
+}
+
+/// Joins what is named of one job and step, such as its components, in the order in which each was first named.
+fn by_job(named: Vec<(Reference, Option<&str>)>) -> Vec<(Vec<Reference>, Option<&str>)> {
+    let (mut groups, mut places) = (Vec::new(), BTreeMap::new());
+    for (reference, step) in named {
+        let place = *places.entry((reference.job.id, step)).or_insert(groups.len());
+        if place == groups.len() {
+            groups.push((Vec::new(), step));
+        }
+        groups[place].0.push(reference);
+    }
+    groups
 }
 
 /// All that is kept of a job until its turn.
@@ -157,5 +165,20 @@ impl Canceller {
             super::warn(format_args!("job {} has no such task running; --batch signals its script", entry.name));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jobs_keep_the_order_in_which_they_are_named_and_components_are_joined() {
+        let named = [("9+0", None), ("3", None), ("9", Some("1")), ("9+1", None), ("5", None)];
+        let groups = by_job(named.map(|(id, step)| (Reference::parse(id).unwrap(), step)).into());
+        let text = |(references, step): &(Vec<Reference>, Option<&str>)| {
+            Vec::from_iter(references.iter().map(Reference::to_string)).join(",") + "." + step.unwrap_or("")
+        };
+        assert_eq!(Vec::from_iter(groups.iter().map(text)), ["9+0,9+1.", "3.", "9.1", "5."]);
     }
 }

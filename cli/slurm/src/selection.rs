@@ -23,7 +23,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    fn parse(text: &str) -> Result<Reference, rackem_text::Error> {
+    pub fn parse(text: &str) -> Result<Reference, rackem_text::Error> {
         let split = text.split_once('+').and_then(|(job, index)| Some((job, index.parse().ok()?)));
         let (job, component) = split.map_or((text, None), |(job, index)| (job, Some(index)));
         Ok(Reference { job: rackem_console::named::job(job)?, component })

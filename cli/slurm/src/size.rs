@@ -17,7 +17,7 @@ use rackem_console::exit::{Exit, Outcome};
 /// The counts as they were given.
 #[derive(Debug, Default)]
 pub struct Counts {
-    pub nodes: Option<(u32, u32)>,
+    pub nodes: Option<NodeSizes>,
     pub tasks: Option<u32>,
     pub tasks_per_node: Option<u32>,
     pub tasks_per_gpu: Option<u32>,
@@ -129,7 +129,7 @@ impl Counts {
             })
         });
         Ok(Counts {
-            nodes: options.parse("nodes", NodeSizes::parse)?.map(NodeSizes::unbroken),
+            nodes: options.parse("nodes", NodeSizes::parse)?,
             tasks: options.parse("ntasks", values::positive)?,
             tasks_per_node: options.parse("ntasks-per-node tasks-per-node", values::positive)?,
             tasks_per_gpu: options.parse("ntasks-per-gpu", values::positive)?,
@@ -167,8 +167,8 @@ impl Counts {
         let Some(hosts) = self.hosts() else { return Ok(()) };
         let by_node = distribution::tasks_by_node(hosts);
         let (nodes, fullest) = (by_node.len() as u32, by_node.values().copied().max().unwrap_or(1));
-        let cause = match (self.nodes, self.tasks_per_node) {
-            (Some((least, most)), _) if !(least..=most).contains(&nodes) => {
+        let cause = match (&self.nodes, self.tasks_per_node) {
+            (Some(sizes), _) if !sizes.allows(nodes) => {
                 format!("has {}, which --nodes rules out", count(nodes, "node"))
             }
             (_, Some(most)) if fullest > most => {
@@ -267,7 +267,7 @@ impl Counts {
         ];
         let fit = self.tasks_per_node.or(fit.into_iter().flatten().min()).unwrap_or(u32::MAX).max(1);
         let needed = tasks.unwrap_or(1).div_ceil(fit).max(self.gpus.unwrap_or(0).div_ceil(gpus_on_one.max(1)));
-        let nodes = self.nodes.map_or(needed.max(listed), |(least, most)| needed.clamp(least, most));
+        let nodes = self.nodes.as_ref().map_or(needed.max(listed), |sizes| sizes.at_least(needed));
         nodes.min(tasks.unwrap_or(u32::MAX))
     }
 }
@@ -388,6 +388,11 @@ mod tests {
             ("-n130", "3 130 - - -"),
             ("-n130 -O", "1 130 - - -"),
             ("-N1-8 -n8 -c32", "4 8 - 64 -"),
+            ("-N2,4,8 -n12 --ntasks-per-node=4", "4 12 - - -"),
+            ("-N2,4,8 -n20 --gpus-per-task=1", "8 20 3 - -"),
+            ("-N2-8:2 -G12", "4 - 3 - -"),
+            ("-N1,2,4 -m arbitrary -w a,b", "2 2 - - -"),
+            ("-N2,4,8 -n33 --ntasks-per-node=4", "33 tasks do not fit on 8 nodes with --ntasks-per-node=4"),
             ("-n9 --ntasks-per-node=4", "3 9 - - -"),
             ("-n8 --gpus-per-task=1", "2 8 4 - -"),
             ("-G8 --gpus-per-task=2", "2 4 4 - -"),

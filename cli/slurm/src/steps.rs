@@ -45,7 +45,7 @@ impl Step {
     pub fn all_of(row: &Entry) -> Vec<Step> {
         let has_script = row.spec.kind() == JobKind::Batch && row.start.is_some() && row.state != "PENDING";
         let script = (has_script && row.component_index().unwrap_or(0) == 0).then(|| Step::script(row));
-        let records = row.job.steps.iter().filter(|record| row.lists_step_on(&record.nodes));
+        let records = row.job.steps.iter().filter(|record| row.lists_step(record));
         script.into_iter().chain(records.map(|record| Step::recorded(row, record))).collect()
     }
 

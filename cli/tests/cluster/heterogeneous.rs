@@ -27,7 +27,7 @@ fn a_script_runs_steps_on_its_components() {
         SLURM_JOB_NODELIST=other SLURM_JOB_NUM_NODES=9 srun sh place default | sort
         srun --het-group=1 sh place second | sort
         srun --het-group=0-1 -n1 printenv SLURM_JOB_NUM_NODES
-        srun -o a.out -n1 sh place a : -o b.out --export=ALL,WORD=b sh -c '. ./place; echo $WORD' sh b
+        srun -o a%o.out -n1 sh place a : -o b%o.out --export=ALL,WORD=b sh -c '. ./place; echo $WORD' sh b
         srun --jobid $SLURM_JOB_ID --het-group=1 --overlap -w r1t03 -n1 sh -c 'echo $SLURM_JOB_NODELIST $SLURM_JOB_NAME'
         srun --het-group=2 true; srun -w r1t03 true; srun true : true : true; srun true : --het-group=0 true
         srun -K sleep 600 : sh -c 'exit 3' 2>/dev/null; echo status $?"#,
@@ -40,8 +40,8 @@ fn a_script_runs_steps_on_its_components() {
         srun: error: the step has more components than job 1, which has 2\n\
         srun: error: a step can use component 0 only once\nstatus 3\n";
     assert_eq!(cluster.read("out"), expected);
-    assert_eq!(cluster.read("a.out"), "a 0/3 r1t02 2\n");
-    assert_eq!(sorted(&cluster.read("b.out")), ["b", "b", "b 1/3 r1t01 none", "b 2/3 r1t03 none"]);
+    assert_eq!(cluster.read("a0.out"), "a 0/3 r1t02 2\n");
+    assert_eq!(sorted(&cluster.read("b1.out")), ["b", "b", "b 1/3 r1t01 none", "b 2/3 r1t03 none"]);
     let rows = "1+0|1|r1t02|late\n1+1|2|r1t[01,03]|late";
     prints(&cluster, "sacct -XnP -j1 -o jobid,nnodes,nodelist,comment", rows);
     prints(&cluster, "sacct -nP -j1+1 -o jobid | xargs", "1+1 1+1.1 1+1.4");
@@ -59,6 +59,9 @@ fn components_are_listed_apart_and_stopped_together() {
     sh(&cluster, "squeue -j 1+2").fails(1, "there is no job 1+2");
     sh(&cluster, "scontrol release 1").ok();
     cluster.reach(id, "running");
+    prints(&cluster, "srun --jobid 1+1 printenv SLURM_STEP_NUM_NODES", "2\n2");
+    sh(&cluster, "srun --jobid 1+2 true").fails(1, "--jobid: the job has no component 2; its last is 1");
+    sh(&cluster, "srun --jobid 1+1 --het-group 0 true").fails(1, "give only one");
     sh(&cluster, "squeue -ho %i | xargs scancel").ok();
     cluster.reach(id, "cancelled");
 
@@ -94,7 +97,19 @@ fn srun_stays_within_a_role_that_has_a_command() {
     let nodes = cluster.job(1)["nodes"].clone();
     let line = |rank: usize| format!("x {rank}/2 {} none", nodes[rank + 1]["name"].as_str().unwrap());
     assert_eq!(sorted(&cluster.read("out")), [line(0), line(1)]);
-    prints(&cluster, "sacct -XnP -o jobid,nnodes", "1+0|1\n1+1|2");
+    prints(&cluster, "sacct -nP -o jobid,nnodes", "1+0|1\n1+1|2\n1+1.0|2");
+
+    // A role that rides has its own steps, and its own nodes in an earlier attempt.
+    let rider = "[roles.rider]\ncommand = ['sleep', '600']\ngpus_per_node = 0\noutput = '%o.log'";
+    cluster.write("job.toml", &format!("{rider}\n[roles.wide]\ncommand = ['sleep', '600']\nnodes = '1-3'"));
+    sh(&cluster, "rackem submit --file job.toml").ok();
+    cluster.reach(2, "running");
+    sh(&cluster, "scontrol requeue 2").ok();
+    cluster.reach_attempt(2, 2, "running");
+    prints(&cluster, "srun --jobid 2+1 -N1 -o in.%o printenv RACKEM_ROLE; cat in.wide", "wide");
+    let rows = "2+0|r1t01\n2+0|r1t01\n2+1|r1t[01-03]\n2+1|r1t[01-03]\n2+1.0|r1t01";
+    prints(&cluster, "sacct -DnP -j2 -o jobid,nodelist", rows);
+    prints(&cluster, "sacct -XnP -j2+0 -o stdout | xargs basename", "rider.log");
 }
 
 #[test]
@@ -165,6 +180,10 @@ fn below_level_3_a_range_gets_its_least_and_no_kill_warns() {
         sh(&site, "sbatch -QW -k -N1-2 -o out --wrap 'srun -k printenv SLURM_JOB_NUM_NODES 2>/dev/null'; cat out");
     ran.fails(0, "--no-kill is ignored until the cluster reaches feature level 3");
     assert_eq!(ran.stdout, "1\n");
-    sh(&site, "sbatch -N1 : -N1 --wrap true").fails(1, "needs a cluster at feature level 3");
-    sh(&site, "salloc -N2 srun -N1 true : -N1 true").fails(1, "needs a cluster at feature level 3");
+    sh(&site, "sbatch -N1 : -N1 --wrap true").fails(1, "a job with roles needs feature level 3");
+    sh(&site, "salloc -N2 srun -N1 true : -N1 true").fails(1, "a heterogeneous step needs feature level 3");
+    // These controllers would take it, so the refusal is the client's.
+    sh(&site, "rackem submit --cpu-bind cores -- true")
+        .fails(1, "--cpu-bind needs feature level 3, and the cluster is at 2");
+    assert_eq!(sh(&site, "sbatch -H -C ib --wrap true").stderr.matches("--constraint is ignored").count(), 1);
 }

@@ -71,6 +71,13 @@ fn roles_from_a_file_share_a_block_and_a_channel() {
     assert_eq!(exec(&format!("--node {}", job["nodes"][2]["name"].as_str().unwrap())).ok(), "decode job\n");
     exec("--role router").fails(2, "no role router; it has prefill, decode, client");
 
+    // The test serves in the place of decode's first task, and calls in the place of the client's.
+    let print = |role: &str, text: &str| Ran::of(&mut cluster.script(&format!("exec 2 --role {role}"), text)).ok();
+    let server = std::net::TcpListener::bind(print("decode", "printf $MASTER_ADDR:$MASTER_PORT")).unwrap();
+    server.set_nonblocking(true).unwrap();
+    let _caller = std::net::TcpStream::connect(print("client", "printf $RACKEM_ROLE_DECODE_RENDEZVOUS")).unwrap();
+    until("the call reaches decode", || server.accept().ok());
+
     // The sidecars never end by themselves.
     cluster.write("go", "");
     cluster.reach(id, "completed");
@@ -109,6 +116,13 @@ fn why_and_a_failure_name_the_role() {
     cluster.write("idle.toml", "[roles.a]\ncommand = ['true']\n[roles.b]\nnodes = 1");
     cluster.rackem("submit --file idle.toml").fails(2, "idle.toml: line 3 ([roles.b]): the role b has no `command`");
 
+    cluster.write("same.toml", "command = ['true']\n[roles.a]\n[roles.b]");
+    let submit = |output: &str| cluster.rackem(&format!("submit --hold --file same.toml --output {output}"));
+    for of_one_task in ["out.%t", "out.%n"] {
+        submit(of_one_task).fails(1, "several roles would write to");
+    }
+    ["out", "out.%o.%t"].into_iter().for_each(|output| _ = submit(output).ok());
+
     // The top level and the flags are the roles' defaults, and the longest name is taken.
     let name = "n".repeat(rackem_state::limits::ROLE_NAME_BYTES);
     cluster.write("two.toml", &format!("chdir = '/usr'\ntasks_per_node = 3\n[roles.{name}]\n[roles.b]\nchdir = '/'"));
@@ -140,9 +154,17 @@ fn the_sdk_describes_roles_and_reads_and_steps_by_role() {
         let events: Vec<_> = client.run_step_in_role(id, 1, "client", spec).1.try_collect().await.unwrap();
         assert!(events.contains(&StepEvent::Data { rank: 0, stderr: false, bytes: b"client\n".into() }), "{events:?}");
 
+        cluster.rackem(&format!("exec {id} -- true")).ok();
+        let steps = async || {
+            let records = client.steps(id).await.unwrap().value;
+            Vec::from_iter(records.iter().map(|one| format!("{} {} {}", one.role, one.step, one.name)))
+        };
+        assert_eq!(steps().await, ["server 0 true", "client 0 printenv"]);
+
         cluster.lines("said", 3);
         cluster.write("go", "");
         assert_eq!(client.wait(id).await.unwrap().state(), JobState::Completed);
+        assert_eq!(steps().await, ["server 0 true", "client 0 printenv"]);
         let read = async |role: Option<&str>| {
             let mut options = OutputOptions::default();
             options.role = role.map(String::from);

@@ -289,6 +289,38 @@ fn a_node_that_starts_again_does_not_truncate_the_output() {
     assert_eq!(cluster.read("out"), "start 1\nstart 1\nstart 2\n");
 }
 
+#[test]
+fn a_first_node_that_starts_again_repeats_no_step_and_no_shared_output() {
+    let cluster = Cluster::start("--trays 3", "grace = '2m'");
+    let linger = format!("[ $RANK = 0 ] || trap '{}; echo late; exit' TERM", wait_for("leave"));
+    let script = format!("exec 2>/dev/null; {linger}\necho $RANK.$RACKEM_SEGMENT_ATTEMPT\n{}", noting(""));
+    let id = cluster.submit("-N 2 --restart node --output out", &script);
+    cluster.reach(id, "running");
+    let first = starts(&cluster, 0, 2);
+    let step = format!("echo >> stepped; [ $(wc -l < stepped) != 1 ] || {}", wait_for("never"));
+    let mut exec = cluster.script(&format!("exec {id} --node {}", first[1].node), &step);
+    let mut exec = Running(exec.stderr(std::fs::File::create(cluster.path("err")).unwrap()).spawn().unwrap());
+    cluster.lines("stepped", 1);
+    cluster.rackem(&format!("node drain {} --now", first[0].node)).ok();
+    let again = starts(&cluster, 2, 1).remove(0);
+
+    // The step's caller asks again, and the new first node has no record of it.
+    cluster.restart("c1");
+    let status = until("exec ends", || exec.0.try_wait().unwrap());
+    assert_eq!((status.code(), cluster.read("stepped").as_str()), (Some(1), "\n"));
+    assert!(cluster.read("err").contains("the job's first node has restarted"), "{}", cluster.read("err"));
+
+    cluster.rackem(&format!("cancel {id}")).ok();
+    until("the first node has stopped", || (cluster.node(&again.node)["jobs"] == json!([])).then_some(()));
+    cluster.write("leave", "");
+    cluster.reach(id, "cancelled");
+    let logs = cluster.rackem(&format!("logs {id}"));
+    logs.fails(0, "what other nodes wrote while the first one was restarting is only in the output file");
+    let mut lines = Vec::from_iter(logs.stdout.lines());
+    lines.sort_unstable();
+    assert_eq!(lines, ["0.1", "0.2", "1.1", "late"]);
+}
+
 /// A role on a tray of its own, and one that rides there.
 fn with_rider(cluster: &Cluster, keys: &str, script: &str) -> u64 {
     let command = json!(["sh", "-c", script]);

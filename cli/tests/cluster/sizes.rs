@@ -34,6 +34,9 @@ fn a_live_job_grows_and_gives_way_from_its_highest_segment_after_a_warning() {
     assert!(warned == "4\n5\n" || warned == "5\n4\n", "{warned}");
     assert!(all.iter().all(|task| is_running(task.pid) == (task.rank < 4)));
     all[0].learns_of(&Vec::from_iter(&all[..4]));
+    let exec = |nodes: &str| cluster.rackem(&format!("exec {id} {nodes} -- printenv WORLD_SIZE"));
+    assert_eq!(exec("--all").ok(), "4\n".repeat(4));
+    exec(&format!("--node {}", all[5].node)).fails(1, "is not one of the job's nodes");
 
     cluster.write("second", "");
     let again = starts(&cluster, 6, 2);

@@ -32,7 +32,7 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// Writes the file and opens the ports. `None` for a job whose nodes never change.
+    /// Writes the file and opens the ports. `None` for a job of one world whose nodes never change.
     pub fn start(
         plan: &pb::Plan,
         folder: &AttemptFolder,

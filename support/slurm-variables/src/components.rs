@@ -47,9 +47,8 @@ pub(crate) fn narrowed(job: &Job, indexes: &BTreeSet<usize>) -> Job {
     if let Some((last, earlier)) = part.attempts.split_last_mut() {
         last.nodes = hostlist::compress(part.nodes.iter().map(|node| &node.name));
         for attempt in earlier {
-            if let Some(nodes) = earlier_nodes(&attempt.nodes, &whole.roles, indexes) {
-                attempt.nodes = nodes;
-            }
+            let lists = indexes.iter().filter_map(|index| attempt.role_nodes.get(*index));
+            attempt.nodes = hostlist::compress(lists.flat_map(|list| hostlist::expand(list).unwrap_or_default()));
         }
     }
     part.spec = Some(JobSpec {
@@ -66,17 +65,11 @@ pub(crate) fn narrowed(job: &Job, indexes: &BTreeSet<usize>) -> Job {
         cpus_per_node: own.cpus_per_node,
         memory_bytes: own.memory_bytes,
         command: if own.command.is_empty() { whole.command } else { own.command },
+        working_dir: if own.working_dir.is_empty() { whole.working_dir } else { own.working_dir },
+        output: if own.output.is_empty() { whole.output } else { own.output },
+        error: if own.error.is_empty() { whole.error } else { own.error },
         roles: Vec::new(),
         ..whole
     });
     part
-}
-
-/// An earlier attempt has one list, role after role. It can be cut if each role had its least size.
-fn earlier_nodes(list: &str, roles: &[JobRole], indexes: &BTreeSet<usize>) -> Option<String> {
-    let size = |role: &JobRole| role.spec.as_ref().map_or(0, JobSpec::nodes) as usize;
-    let owners = Vec::from_iter((0..).zip(roles).flat_map(|(index, role)| std::iter::repeat_n(index, size(role))));
-    let names = hostlist::expand(list).ok().filter(|names| names.len() == owners.len())?;
-    let own = names.iter().zip(owners).filter(|(_, owner)| indexes.contains(owner));
-    Some(hostlist::compress(own.map(|(name, _)| name)))
 }

@@ -12,6 +12,8 @@ use rackem_text::pattern;
 pub struct Files {
     /// They are for this one of a heterogeneous step's.
     pub component: u32,
+    /// The job's role in which that runs. Empty if it has none.
+    pub role: String,
     /// Patterns. What has none goes to this process's own.
     pub output: Option<String>,
     /// Default: `output`.
@@ -29,7 +31,14 @@ impl Files {
         for (node_rank, node, rank) in tasks.filter(|(_, node, _)| node.component == self.component) {
             let of_job =
                 crate::show::job::pattern_values(&self.job, self.job.spec.as_ref().map_or("", |spec| &spec.name));
-            let values = pattern::Values { node: &node.name, node_rank, rank, step: Some(layout.step), ..of_job };
+            let values = pattern::Values {
+                node: &node.name,
+                node_rank,
+                rank,
+                step: Some(layout.step),
+                role: &self.role,
+                ..of_job
+            };
             for (stderr, pattern) in
                 [(false, self.output.as_ref()), (true, self.error.as_ref().or(self.output.as_ref()))]
             {

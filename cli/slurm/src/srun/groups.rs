@@ -8,6 +8,7 @@ use rackem_console::exit::{Exit, Outcome};
 use rackem_topology::hostlist;
 
 use crate::options::Options;
+use crate::selection::Reference;
 use crate::values;
 
 /// `2`, `0,4` or `1,3-5`, in a job with so many components.
@@ -32,10 +33,22 @@ fn has_worlds(job: &Job) -> bool {
     job.spec.as_ref().is_some_and(|spec| !spec.roles.is_empty() && spec.kind() == JobKind::Unspecified)
 }
 
+/// The component that `--jobid` names, as in `12+1`.
+fn named_by_id(components: &[Options], job: &Job) -> Outcome<Option<usize>> {
+    let Some(given) = components[0].get("jobid") else { return Ok(None) };
+    let Some(group) = given.parse(Reference::parse)?.component else { return Ok(None) };
+    if components[0].peek("het-group").is_some() {
+        return Err(given.error("it names a component, and so does --het-group; give only one"));
+    }
+    given.parse(|_| parse(&group.to_string(), slurm::component_count(job).max(1)))?;
+    Ok(Some(group))
+}
+
 /// The step's components in the order of their ranks, each with the job's on which it runs.
 pub fn assign(components: Vec<Options>, job: &Job) -> Outcome<Vec<(usize, Options)>> {
+    let first = named_by_id(&components, job)?;
     if has_worlds(job) {
-        return assign_to_own_role(components, job);
+        return assign_to_one_role(components, job, first);
     }
     let count = slurm::component_count(job);
     if count == 0 {
@@ -44,7 +57,7 @@ pub fn assign(components: Vec<Options>, job: &Job) -> Outcome<Vec<(usize, Option
     }
     let mut assigned = BTreeMap::new();
     for options in components {
-        let next = assigned.keys().next_back().map_or(0, |last| last + 1);
+        let next = assigned.keys().next_back().map_or(first.unwrap_or(0), |last| last + 1);
         let named = options.parse("het-group", |text| parse(text, count))?;
         if named.is_none() && next == count {
             return Err(Exit::bad_input(format!(
@@ -66,21 +79,26 @@ pub fn assign(components: Vec<Options>, job: &Job) -> Outcome<Vec<(usize, Option
     Ok(assigned.into_iter().collect())
 }
 
-/// That of the caller, or from outside the job the first.
-fn assign_to_own_role(components: Vec<Options>, job: &Job) -> Outcome<Vec<(usize, Options)>> {
+/// The one that is `named`, else that of the caller, or from outside the job the first.
+fn assign_to_one_role(components: Vec<Options>, job: &Job, named: Option<usize>) -> Outcome<Vec<(usize, Options)>> {
     if let Some(given) = components.iter().find_map(|one| one.peek("het-group")) {
         return Err(given.error(format_args!("the roles of job {} have commands; use `rackem exec --role`", job.id)));
     }
     let own = std::env::var("RACKEM_ROLE").ok().filter(|_| crate::job_in("RACKEM_JOB_ID") == Some(job.id));
     let mut roles = job.spec.iter().flat_map(|spec| &spec.roles);
-    let group = roles.position(|role| Some(&role.name) == own.as_ref()).unwrap_or(0);
+    let group = named.or(roles.position(|role| Some(&role.name) == own.as_ref())).unwrap_or(0);
     Ok(components.into_iter().map(|options| (group, options)).collect())
+}
+
+/// Of the component's role. Empty in a job with no roles.
+pub fn name(job: &Job, group: usize) -> String {
+    let role = job.spec.as_ref().and_then(|spec| spec.roles.get(group));
+    role.map(|role| role.name.clone()).unwrap_or_default()
 }
 
 /// The role in which to ask for the step. Empty if the job's nodes are one world.
 pub fn role(job: &Job, group: usize) -> String {
-    let role = job.spec.as_ref().filter(|_| has_worlds(job)).and_then(|spec| spec.roles.get(group));
-    role.map(|role| role.name.clone()).unwrap_or_default()
+    if has_worlds(job) { name(job, group) } else { String::new() }
 }
 
 /// Keeps the shape off the nodes of the job's other components.

@@ -73,7 +73,8 @@ pub async fn shape(options: &Options, counts: &Counts, client: &Client, job: &Jo
     if !shape.arbitrary {
         let for_gpus =
             gpus.filter(|gpus| *gpus > 0 && shape.nodelist.is_empty()).map(|gpus| gpus.div_ceil(gpus_on_one.max(1)));
-        let asked = counts.nodes.map(|(least, most)| (job.nodes.len() as u32).clamp(least, most));
+        let usable = (job.nodes.len() as u32).min(counts.tasks.unwrap_or(u32::MAX));
+        let asked = counts.nodes.as_ref().map(|sizes| sizes.at_most(usable));
         shape.nodes = asked.or(for_gpus.filter(|_| counts.gpus.is_some()));
     }
     let all_gpus = counts.gpus.unwrap_or(gpus_on_one.saturating_mul(node_count(&shape, job)));
@@ -120,7 +121,7 @@ async fn choose_nodes(
         if skipped >= names.len() || !shape.nodelist.is_empty() || !excluded.is_empty() {
             return Err(given.error(format_args!("it must be under {}, and rules out -w and -x", names.len())));
         }
-        let wanted = counts.nodes.map_or(0, |(least, _)| least as usize);
+        let wanted = counts.nodes.as_ref().map_or(0, |sizes| sizes.least as usize);
         excluded = names[..skipped].to_vec();
         shape.nodelist = hostlist::compress(names[skipped..].iter().take(wanted));
     }

@@ -14,6 +14,7 @@ use rackem_topology::hostlist;
 use super::binding::{GpuBinding, TaskBinding};
 use super::options::Options;
 use super::request::{self, Component, Request};
+use super::selection::Reference;
 use super::size::Counts;
 use super::{components, environment, job_in, values};
 use rackem_console::attend;
@@ -48,11 +49,12 @@ pub async fn run(first: Options) -> Outcome {
         None => in_new_job(components).await?,
     };
     let (mut specs, mut files) = (Vec::new(), Vec::new());
-    for (component, Part { spec, patterns, .. }) in (0..).zip(parts) {
+    for (component, Part { spec, patterns, group, .. }) in (0..).zip(parts) {
         let truncate = spec.open_mode() == OpenMode::Truncate
             || (spec.open_mode() == OpenMode::TruncateFirst && job.restarts == 0 && job.parts.is_empty());
         files.extend(patterns.map(|(output, error)| attend::Files {
             component,
+            role: groups::name(&job, group),
             output,
             error,
             truncate,
@@ -76,6 +78,8 @@ struct Launch {
 
 /// One component of the step, or all of an ordinary one.
 struct Part {
+    /// The job's component on which it runs.
+    group: usize,
     spec: StepSpec,
     patterns: Option<Patterns>,
     binding: TaskBinding,
@@ -94,9 +98,6 @@ async fn in_job(components: Vec<Options>, client: Client, job: Job) -> Outcome<L
     let is_inside = job_in("SLURM_JOB_ID") == Some(job.id);
     let mut assigned = groups::assign(components, &job)?;
     let is_heterogeneous = assigned.len() > 1;
-    if is_heterogeneous && slurm::component_count(&job) == 0 && !super::is_at_level_3(&client).await? {
-        return Err(Exit::bad_input("a heterogeneous step needs a cluster at feature level 3"));
-    }
     for (_, options) in &mut assigned {
         add_variables(options, is_inside || job_in("SLURM_JOB_ID").is_none())?;
     }
@@ -105,7 +106,7 @@ async fn in_job(components: Vec<Options>, client: Client, job: Job) -> Outcome<L
     let attending = attend::Options { time_limit, role, ..attending(first)? };
     let mut parts = Vec::new();
     for (group, options) in &assigned {
-        let (mut part, counts) = (Part::read(options, is_heterogeneous)?, Counts::read(options)?);
+        let (mut part, counts) = (Part::read(options, *group, is_heterogeneous)?, Counts::read(options)?);
         let own = slurm::component(&job, *group);
         let mut shape = inside::shape(options, &counts, &client, &own).await?;
         bind_gpus(&mut shape, &counts, &own)?;
@@ -126,7 +127,7 @@ async fn in_new_job(mut components: Vec<Options>) -> Outcome<Launch> {
         options.add_variables("SLURM_", &format!("JOB_NAME NNODES=nodes {}", request::VARIABLES))?;
     }
     let attending = attending(&components[0])?;
-    let read = components.iter().map(|options| Part::read(options, components.len() > 1));
+    let read = components.iter().enumerate().map(|(group, options)| Part::read(options, group, components.len() > 1));
     let mut parts = read.collect::<Outcome<Vec<_>>>()?;
     let name = components[0].words[0].rsplit('/').next().unwrap_or_default();
     let Request { client, submission, components: asked } = request::read(&components, JobKind::Session, name).await?;
@@ -159,9 +160,9 @@ async fn in_new_job(mut components: Vec<Options>) -> Outcome<Launch> {
 
 impl Part {
     /// All that is the same inside a job and outside.
-    fn read(options: &Options, is_heterogeneous: bool) -> Outcome<Part> {
+    fn read(options: &Options, group: usize, is_heterogeneous: bool) -> Outcome<Part> {
         let (spec, patterns) = step(options, is_heterogeneous)?;
-        Ok(Part { spec, patterns, binding: TaskBinding::read(options)?, no_mpi: !has_mpi(options)? })
+        Ok(Part { group, spec, patterns, binding: TaskBinding::read(options)?, no_mpi: !has_mpi(options)? })
     }
 
     fn complete(&mut self, options: &Options, counts: &Counts, mut shape: StepShape, mut variables: Environment) {
@@ -200,7 +201,8 @@ fn bind_gpus(shape: &mut StepShape, counts: &Counts, job: &Job) -> Outcome {
 
 /// The job to run in, if there is one.
 async fn target(options: &Options) -> Outcome<Option<(Client, Job)>> {
-    let named = options.parse("jobid", str::parse::<rackem_client::JobRef>)?.or(job_in("SLURM_JOB_ID").map(Into::into));
+    let given = options.parse("jobid", Reference::parse)?;
+    let named = given.map(|given| given.job).or(job_in("SLURM_JOB_ID").map(Into::into));
     let Some(reference) = named.or(job_in("RACKEM_JOB_ID").map(Into::into)) else { return Ok(None) };
     let mut client = super::client(Some(reference.id))?;
     let id = client.job_id(reference).await?;

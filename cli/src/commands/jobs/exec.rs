@@ -1,5 +1,6 @@
 //! `exec` and `signal`: reaching into a running job.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
@@ -109,10 +110,12 @@ impl Exec {
         let of_whole = job.spec.clone().unwrap_or_default();
         let role = self.choose_role(&job, &of_whole)?;
         let nodes = job.nodes.iter().filter(|node| !node.lost && role.is_none_or(|role| role.name == node.role));
-        let nodelist = match self.all {
-            false => hostlist::compress(nodes.take(1).map(|node| &node.name)),
-            true if role.is_some() => hostlist::compress(nodes.map(|node| &node.name)),
-            true => String::new(),
+        let own = Vec::from_iter(nodes.map(|node| &node.name));
+        // The job's first node chooses all but these, since it knows which have left by then.
+        let others = &BTreeSet::from_iter(job.nodes.iter().map(|node| &node.name)) - &BTreeSet::from_iter(own.clone());
+        let (nodelist, exclude) = match self.all {
+            true => (String::new(), hostlist::compress(others)),
+            false => (hostlist::compress(own.first()), String::new()),
         };
         // In a batch job or an allocation, a role is only some of the nodes.
         let role = role.filter(|_| roles::have_ranks(&of_whole));
@@ -145,6 +148,7 @@ impl Exec {
             job_environment: true,
             shape: Some(StepShape {
                 nodelist: self.node.unwrap_or(nodelist),
+                exclude,
                 tasks_per_node: Some(self.tasks_per_node),
                 overlap: true,
                 ..Default::default()

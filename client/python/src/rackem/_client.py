@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from . import _values as values
 from ._config import OF_ATTEMPT, Config, variable
 from ._connection import Connection
-from ._errors import warn
+from ._errors import OutcomeUnknown, Unavailable, warn
 from ._forms import variables
+from ._levels import check_level
 from ._options import Command, JobOptions, Role
 from ._request import complete
 from ._steps import Steps
@@ -63,6 +65,11 @@ class Client(JobOptions, Steps):
         request_id: str | None,
     ) -> int:
         complete(fields, command, roles, same_block)
+        try:
+            check_level(self._connection, fields)
+        except Unavailable as error:
+            # An earlier call with this id may have taken effect.
+            raise OutcomeUnknown(request_id or secrets.token_hex(12), error.cause) from None
         fields["environment"].update(inherited(inherit_env))
         answer = self._connection.change("Submit", request_id, fields)
         for text in answer.warnings:

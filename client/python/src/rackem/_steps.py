@@ -99,12 +99,16 @@ class Steps(Streams):
         own = [one.name for one in now.nodes if not one.lost and (chosen is None or one.role == chosen.name)]
         # In a batch job or an allocation, a role is only some of the nodes.
         world = chosen if has_ranks else None
-        nodelist = hosts("node", node if node is not None else own if all else own[:1])
+        if all:
+            # The job's first node chooses all but these, since it knows which have left by then.
+            nodes = {"exclude": ",".join(sorted({one.name for one in now.nodes} - set(own)))}
+        else:
+            nodes = {"nodelist": hosts("node", own[:1] if node is None else node)}
         spec = {
             "command": words(command),
             "environment": {"explicit": variables("env", env or {})},
             "job_environment": True,
-            "shape": {"nodelist": nodelist, "tasks_per_node": tasks_per_node, "overlap": True},
+            "shape": {**nodes, "tasks_per_node": tasks_per_node, "overlap": True},
             # With no image and no name, it is the job's own.
             "container": {} if (world or now).spec.container else None,
         }

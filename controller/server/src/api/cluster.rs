@@ -76,7 +76,12 @@ fn keep_comparable_hashes(controllers: &mut [pb::Controller]) {
 
 pub async fn probe_leader(context: Context, _: pb::ProbeLeaderRequest) -> Result<pb::ProbeLeaderResponse, Status> {
     let (controller, term) = (&context.controller, context.controller.metrics().current_term);
-    Ok(pb::ProbeLeaderResponse { leads: controller.office().is_ok(), epoch: controller.identity.epoch, term })
+    Ok(pb::ProbeLeaderResponse {
+        leads: controller.office().is_ok(),
+        epoch: controller.identity.epoch,
+        term,
+        feature_level: controller.state().feature_level(),
+    })
 }
 
 pub async fn config(context: Context, _: pb::GetConfigRequest) -> Result<pb::GetConfigResponse, Status> {

@@ -65,19 +65,8 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     Ok(pb::SubmitResponse { job_id: job.0, warnings })
 }
 
-/// Slurm's scripts must run on through an upgrade, and no node can state a feature or a type until it is over.
 fn drop_what_needs_level_3(wire: &mut pb::JobSpec, state: &rackem_state::State) -> Vec<String> {
-    if state.at_level(3) || wire.kind() == pb::JobKind::Unspecified {
-        return Vec::new();
-    }
-    let parts = [
-        ("--constraint", !take(&mut wire.constraint).is_empty()),
-        ("a GPU's type", !take(&mut wire.gpu_type).is_empty()),
-        ("--reservation", !take(&mut wire.reservation).is_empty()),
-        ("--kill-on-invalid-dep", take(&mut wire.kill_on_invalid_dep)),
-    ];
-    let dropped = parts.into_iter().filter(|(_, was_given)| *was_given);
-    dropped.map(|(what, _)| format!("{what} is ignored until the cluster reaches feature level 3")).collect()
+    if state.at_level(3) { Vec::new() } else { wire.drop_level_3_options() }
 }
 
 fn array(wire: &pb::JobSpec) -> Result<Option<Array>, Status> {

@@ -10,7 +10,7 @@ use rackem_proto::api::{ListStepsResponse, StepRecord};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
 use rackem_state::{
-    AttemptId, ChannelId, FEATURE_LEVEL, Fabric, Failure, Gpu, ImexSeat, Inventory, JobId, LaunchId, LaunchNumber,
+    AttemptId, ChannelId, FEATURE_LEVEL, Fabric, Failure, Gpu, ImexSeat, Inventory, Job, JobId, LaunchId, LaunchNumber,
     NodeName, State, Trouble, limits,
 };
 use rackem_text::{excerpt, features, gpu_type, printable};
@@ -104,9 +104,10 @@ fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
     troubles
 }
 
-/// As they are stored. A node keeps within the limit by itself, but for the steps that ran until the end.
-fn step_records(mut steps: Vec<StepRecord>) -> Option<Arc<[u8]>> {
-    let mut room = 2 * rackem_proto::STEP_RECORD_BYTES;
+/// As they are stored: one role's, in its part of the job's room. Joined end to end, those of several roles are one list.
+fn step_records(mut steps: Vec<StepRecord>, job: Option<&Job>) -> Option<Arc<[u8]>> {
+    let roles = job.filter(|job| job.spec.has_worlds()).map_or(1, |job| job.spec.roles.len());
+    let mut room = 2 * rackem_proto::STEP_RECORD_BYTES / roles;
     let fits = |step: &&StepRecord| room.checked_sub(step.encoded_len()).map(|left| room = left).is_some();
     let kept = steps.iter().rev().take_while(fits).count();
     steps.drain(..steps.len() - kept);
@@ -180,7 +181,7 @@ fn progress(
         sign,
         share,
         activity,
-        steps: step_records(steps).filter(|_| state.at_level(3)),
+        steps: step_records(steps, state.job(id.attempt.job).map(Arc::as_ref)).filter(|_| state.at_level(3)),
     }
 }
 

@@ -12,7 +12,7 @@ use prost::Message;
 use rackem_lifecycle::{Condition, conditions, node_reason};
 use rackem_proto::api as pb;
 use rackem_scheduler::{Earmark, Forecast};
-use rackem_state::{ArrayTask, Attempt, Job, JobState, Node, Outcome, Resources};
+use rackem_state::{ArrayTask, Attempt, Job, JobState, Member, Node, Outcome, Resources, RoleId};
 pub use rackem_store::codec::api::{duration, node_state, time, timestamp};
 use rackem_topology::hostlist;
 
@@ -98,10 +98,21 @@ pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
     }
 }
 
-/// Those of an attempt that has ended.
+/// Those of an attempt that has ended, or of its roles that have.
 pub fn steps(job: &Job) -> Vec<pb::StepRecord> {
+    steps_with(job, Vec::new())
+}
+
+/// [`steps`], and those of which nodes have told. Each comes once, by role and number.
+pub fn steps_with(job: &Job, told: Vec<pb::StepRecord>) -> Vec<pb::StepRecord> {
     let stored = job.attempt().and_then(|attempt| attempt.steps.as_deref());
-    stored.and_then(|bytes| pb::ListStepsResponse::decode(bytes).ok()).unwrap_or_default().steps
+    let mut all = stored.and_then(|bytes| pb::ListStepsResponse::decode(bytes).ok()).unwrap_or_default().steps;
+    all.extend(told);
+    all.sort_by_cached_key(|one| {
+        (job.spec.all_roles().position(|role| role.name == Some(one.role.as_str())), one.step)
+    });
+    all.dedup_by(|a, b| (&a.role, a.step) == (&b.role, b.step));
+    all
 }
 
 fn gate(job: &Job) -> pb::Gate {
@@ -127,10 +138,9 @@ fn attempt(job: &Job, attempt: &Attempt) -> pb::Attempt {
         Some(Outcome::Preempted) => pb::Outcome::Preempted,
         Some(Outcome::Stalled) => pb::Outcome::Stalled,
     };
-    let is_listed = |one: &&rackem_state::Member| {
-        let has_left = one.vacant && (one.extra || attempt.ended_at.is_none());
-        !has_left && !job.spec.shape.role(one.role).rides
-    };
+    let is_kept = |one: &&Member| !(one.vacant && (one.extra || attempt.ended_at.is_none()));
+    let is_listed = |one: &&Member| is_kept(one) && !job.spec.shape.role(one.role).rides;
+    let of_role = |role| hostlist::compress(attempt.members_of(role).iter().filter(is_kept).map(|member| &member.node));
     pb::Attempt {
         attempt: attempt.number,
         outcome: outcome.into(),
@@ -148,6 +158,7 @@ fn attempt(job: &Job, attempt: &Attempt) -> pb::Attempt {
                 .unwrap_or_default(),
         }),
         nodes: hostlist::compress(attempt.members.iter().filter(is_listed).map(|member| &member.node)),
+        role_nodes: (0..job.spec.roles.len() as u32).map(RoleId).map(of_role).collect(),
         started_at: attempt.committed_at.map(timestamp),
         ended_at: attempt.ended_at.map(timestamp),
         lease: attempt.lease.map(duration),

@@ -129,10 +129,23 @@ impl Nodes<'_> {
         Ok(ranks.into_iter().map(seat).collect())
     }
 
+    /// The places that have a node, or wait for one.
+    fn places(&self) -> impl Iterator<Item = usize> {
+        (0..self.names.len()).filter(|place| !self.roster.get(*place).is_some_and(|node| node.has_left))
+    }
+
     /// The places of the step's list, in its order.
     fn named(&self, ask: &Allot) -> Result<Vec<usize>, String> {
-        let places: BTreeMap<&String, usize> =
-            self.names.iter().filter(|_| !ask.nodelist.is_empty()).zip(0..).collect();
+        if ask.nodelist.is_empty() {
+            return Ok(Vec::new());
+        }
+        // A vacant place keeps the name of its last node, which may have another place by now.
+        let is_absent = |place: &usize| self.roster.get(*place).is_some_and(|node| node.absent);
+        let (absent, present): (Vec<_>, Vec<_>) = self.places().partition(is_absent);
+        let mut places = BTreeMap::new();
+        for place in present.into_iter().chain(absent) {
+            places.entry(&self.names[place]).or_insert(place);
+        }
         let excluded = BTreeSet::from_iter(&ask.exclude);
         let find = |name| match places.get(name) {
             Some(_) if excluded.contains(name) => Err(format!("{name} is both asked for and excluded")),
@@ -167,7 +180,7 @@ impl Nodes<'_> {
 
     fn measure(&self, shape: &StepShape, ask: &Allot, mut required: BTreeSet<usize>) -> Result<Extent, String> {
         let excluded = BTreeSet::from_iter(&ask.exclude);
-        let mut allowed = Vec::from_iter((0..self.names.len()).filter(|place| !excluded.contains(&self.names[*place])));
+        let mut allowed = Vec::from_iter(self.places().filter(|place| !excluded.contains(&self.names[*place])));
         let needed = shape.tasks.zip(shape.tasks_per_node).map(|(tasks, each)| tasks.div_ceil(each.max(1)));
         let asked = shape.nodes.or((!required.is_empty()).then_some(required.len() as u32)).or(needed);
         let nodes = asked.unwrap_or(allowed.len() as u32).min(shape.tasks.unwrap_or(u32::MAX)).max(1);

@@ -145,7 +145,8 @@ impl Ledger {
     }
 
     fn obstacle(&self, ask: &Allot) -> String {
-        let absent = hostlist::compress(ask.roster.iter().filter(|node| node.absent).map(|node| &node.name));
+        let awaited = ask.roster.iter().filter(|node| node.absent && !node.has_left);
+        let absent = hostlist::compress(awaited.map(|node| &node.name));
         if !absent.is_empty() {
             return format!("the job has yet to replace {absent}, and has too little free on its other nodes");
         }
@@ -170,7 +171,7 @@ mod tests {
         Ledger::new(["c", "a", "b"].map(Into::into).into(), vec![Room { cpus: 8, gpus: 4 }; 3])
     }
 
-    /// Takes options such as `N=2 w=a,b`. In `roster=a,-b`, b is absent.
+    /// Takes options such as `N=2 w=a,b`. In `roster=a,-b,!c`, b is absent and c has left.
     fn component(options: &str) -> Allot {
         let text = |name: &str| options.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let number = |name| text(name).map(|digits| digits.parse().unwrap());
@@ -190,8 +191,9 @@ mod tests {
             ..StepShape::default()
         };
         let node = |name: String| RosterNode {
-            absent: name.starts_with('-'),
-            name: name.replace('-', ""),
+            absent: name.starts_with(['-', '!']),
+            has_left: name.starts_with('!'),
+            name: name.replace(['-', '!'], ""),
             cpus: 8,
             gpus: 4,
             joined_ms: 0,
@@ -245,6 +247,12 @@ mod tests {
             ("roster=c,d,b", "c:0/ d:1/ b:2/"),
             ("roster=c,-a,b N=2", "c:0/ b:1/"),
             ("roster=c,-a,b overlap", "the job has yet to replace a, and has too little free on its other nodes"),
+            ("roster=c,!a,b", "c:0/ b:1/"),
+            ("roster=c,!a,-b", "the job has yet to replace b, and has too little free on its other nodes"),
+            ("roster=c,!a,b N=3", "the step needs 3 nodes, and the job has 2 for it"),
+            ("roster=c,!a,b w=a", "a is not one of the job's nodes"),
+            ("roster=c,a,!a w=a", "a:0/"),
+            ("roster=c,-a,a,-a w=a", "a:0/"),
             ("N=4", "the step needs 4 nodes, and the job has 3 for it"),
             ("x=a,b,c", "the step needs 1 node, and the job has 0 for it"),
             ("w=z", "z is not one of the job's nodes"),

@@ -104,7 +104,10 @@ impl Steps {
     }
 
     pub fn records(&self) -> Vec<StepRecord> {
-        self.records.list()
+        let launch = &self.stage.launch;
+        let has_command = first_step::kind(launch) == JobKind::Unspecified;
+        let role = launch.roles.get(launch.role as usize).filter(|_| has_command).map_or("", |role| &role.name);
+        self.records.list().into_iter().map(|record| StepRecord { role: role.into(), ..record }).collect()
     }
 
     pub fn has_tasks(&self) -> bool {

@@ -6,12 +6,6 @@ pub const REFUSAL: &str = "--container-save, a heterogeneous step, and a plane o
 pub const WARNING: &str = "warning: this job began below feature level 3, so its tasks get no MPI server and would \
     each run alone, and a step's --mem and its bindings may have no effect";
 
-pub fn needs_level_3(spec: &StepSpec) -> bool {
-    let saves = spec.container.as_ref().is_some_and(|container| !container.save.is_empty());
-    let is_heterogeneous = !spec.later_components.is_empty();
-    saves || is_heterogeneous || spec.shape.as_ref().is_some_and(|shape| shape.arbitrary || shape.plane.is_some())
-}
-
 /// These ran before that level, and so are not refused.
 pub fn may_miss_level_3(spec: &StepSpec, tasks: usize) -> bool {
     let may_use_mpi = tasks > 1 && spec.environment.as_ref().is_some_and(|own| own.slurm && !own.no_mpi);

@@ -122,18 +122,17 @@ pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<p
 
 pub async fn list(context: Context, request: pb::ListStepsRequest) -> Result<pb::ListStepsResponse, Status> {
     let (Reading { stale, .. }, job) = super::jobs::read_job(&context, request.job_id).await?;
-    let running = job.live_attempt().filter(|(_, attempt)| attempt.committed_at.is_some() && attempt.steps.is_none());
-    let Some((id, _)) = running else { return Ok(pb::ListStepsResponse { steps: views::steps(&job), stale }) };
-    let (office, controller) = (context.controller.office()?, context.controller.clone());
-    let supervisors = Supervisors { office, controller, id, role: Default::default() };
-    let listed = tokio::time::timeout(NODE_PATIENCE, supervisors.list_steps()).await;
+    let running = job.live_attempt().filter(|(_, attempt)| attempt.committed_at.is_some());
+    let untold = running.filter(|(_, attempt)| attempt.steps.is_none() || job.spec.has_worlds());
+    let Some((id, _)) = untold else { return Ok(pb::ListStepsResponse { steps: views::steps(&job), stale }) };
+    let roles = Supervisors::of_each_role(&context.controller, &context.controller.office()?, id);
+    let asked = futures_util::future::join_all(roles.iter().map(Supervisors::list_steps));
     let silent = |_| Status::unavailable(format!("the first node of job {} does not answer", job.id));
-    let mut steps = listed.map_err(silent)?.unwrap_or_default().records;
+    let listed = tokio::time::timeout(NODE_PATIENCE, asked).await.map_err(silent)?;
+    let told = listed.into_iter().flatten().flat_map(|steps| steps.records).collect();
     // It may have ended meanwhile.
-    if steps.is_empty() {
-        steps = views::steps(&*context.controller.job(&context.controller.state(), job.id)?);
-    }
-    Ok(pb::ListStepsResponse { steps, stale })
+    let job = context.controller.job(&context.controller.state(), job.id)?;
+    Ok(pb::ListStepsResponse { steps: views::steps_with(&job, told), stale })
 }
 
 pub async fn run(
@@ -214,7 +213,7 @@ fn check_component(state: &State, spec: &mut pb::StepSpec) -> Result<node::Allot
         return Err("a script is for a batch job, and not for a step".into());
     }
     pb::StepInput::try_from(spec.input).map_err(|_| format!("{} is not a known kind of input", spec.input))?;
-    if levels::needs_level_3(spec) && !state.at_level(3) {
+    if spec.level_3_feature().is_some() && !state.at_level(3) {
         return Err(levels::REFUSAL.into());
     }
     let shape = spec.shape.get_or_insert_default();

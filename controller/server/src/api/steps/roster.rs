@@ -10,12 +10,14 @@ fn describe(job: &Job, attempt: &Attempt, world: &[Member], index: usize) -> Opt
     let member = world.get(index)?;
     let rank = (index - world.partition_point(|other| other.role < member.role)) as u32;
     let slice = attempt.slices.at(job.spec.host_of(Place { role: member.role, rank }));
+    let is_leaving = member.extra && (member.vacant || slice.is_some_and(|slice| !slice.state.is_active()));
     Some(RosterNode {
         name: member.node.to_string(),
         cpus: member.resources.cpus,
         gpus: member.resources.gpus.count(),
         absent: member.vacant || slice.is_some_and(|slice| slice.state != SliceState::Running),
         joined_ms: slice.map_or(0, |slice| slice.since.0),
+        has_left: is_leaving || slice.is_some_and(|slice| slice.state == SliceState::Completed),
     })
 }
 

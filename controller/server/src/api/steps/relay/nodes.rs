@@ -92,7 +92,7 @@ impl Relay {
             let exits = tokio::select! {
                 Some((place, mut progress)) = inbox.recv() => {
                     if progress.prepared && !progress.began_at_level_3 {
-                        if levels::needs_level_3(&self.spec) {
+                        if self.spec.level_3_feature().is_some() {
                             let failure = Some(levels::REFUSAL.into());
                             progress.failure = Some(StepEnd { status: 1, failure, out_of_memory: false });
                         } else if std::mem::take(&mut is_to_warn) {
