@@ -1,9 +1,10 @@
 //! The output of `rackem jobs --all --json`: a cluster's own history.
 
 use jiff::Timestamp;
+use rackem_state::{Resize, Restart};
 use serde_json::{Deserializer, Value};
 
-use crate::logged::{Logged, NEVER_RAN, NO_GPUS, UNFINISHED};
+use crate::logged::{Growth, Logged, NEVER_RAN, NO_GPUS, UNFINISHED};
 use crate::notes::{Bad, Notes, checked_name, quote};
 use crate::{Error, MAX_SECONDS};
 
@@ -47,6 +48,13 @@ impl<'a> Fields<'a> {
         name.map(checked_name).transpose().map_err(|cause| self.bad(key, cause))
     }
 
+    fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>, Bad> {
+        let words = Vec::from_iter(choices.iter().map(|(word, _)| *word)).join(" or ");
+        self.get(key, &words, |value| {
+            choices.iter().find(|(word, _)| value.as_str() == Some(*word)).map(|(_, own)| *own)
+        })
+    }
+
     fn list(&self, key: &str) -> Result<&'a [Value], Bad> {
         self.needed(key, self.get(key, "a list", |value| value.as_array().map(Vec::as_slice))?)
     }
@@ -54,9 +62,60 @@ impl<'a> Fields<'a> {
 
 struct Entry {
     job: Logged,
-    /// Of the attempts that are over.
-    ran_ms: i64,
-    running_since: Option<i64>,
+    stretches: Vec<Stretch>,
+}
+
+/// A time in which a job ran at one size.
+#[derive(Clone, Copy)]
+struct Stretch {
+    from: i64,
+    /// `None` if it is still running.
+    until: Option<i64>,
+    /// `None` if the job is replayed at one size.
+    nodes: Option<u32>,
+}
+
+/// The least size and the growth of a job that resizes. One with roles has no range of its own.
+fn range(fields: &Fields) -> Result<Option<(u32, Growth)>, Bad> {
+    let resize = fields.choice("resize", &[("live", Resize::Live), ("restart", Resize::Restart)])?;
+    let (least, most) = (fields.number::<u32>("min_nodes")?, fields.number::<u32>("max_nodes")?);
+    Ok(match (resize, least, most) {
+        (Some(resize), Some(least), Some(max_nodes)) if (1..max_nodes).contains(&least) => {
+            Some((least, Growth { resize, max_nodes }))
+        }
+        _ => None,
+    })
+}
+
+/// How many nodes a job had from some time on.
+struct Size {
+    at: i64,
+    nodes: u32,
+}
+
+/// Oldest first.
+fn sizes(job: &Fields) -> Result<Vec<Size>, Bad> {
+    let size = |value| {
+        let own = Fields { value, ..*job };
+        Ok(Size { at: own.needed("at", own.time("at")?)?, nodes: own.needed("nodes", own.number("nodes")?)? })
+    };
+    let mut sizes = job.list("sizes")?.iter().map(size).collect::<Result<Vec<_>, Bad>>()?;
+    sizes.sort_by_key(|size| size.at);
+    Ok(sizes)
+}
+
+/// Cuts a whole attempt where its size changed. The oldest size stands for those that the record no longer has.
+fn by_size(whole: Stretch, sizes: &[Size]) -> Vec<Stretch> {
+    let (earlier, later) = sizes.split_at(sizes.partition_point(|size| size.at <= whole.from));
+    let first = earlier.last().or_else(|| later.iter().find(|size| size.nodes > 0));
+    let mut last = Stretch { nodes: first.map(|size| size.nodes), ..whole };
+    let mut stretches = Vec::new();
+    for size in later.iter().take_while(|size| whole.until.is_none_or(|end| size.at < end)) {
+        stretches.push(Stretch { until: Some(size.at), ..last });
+        (last.from, last.nodes) = (size.at, Some(size.nodes));
+    }
+    stretches.push(last);
+    stretches
 }
 
 /// `latest` is kept at the latest time in the file, which stands for when it was written.
@@ -65,21 +124,22 @@ fn entry(fields: &Fields, line: usize, latest: &mut i64, notes: &mut Notes) -> R
     let fields = Fields { owner: &format!("job {id}"), ..*fields };
     let submitted = fields.needed("submitted_at", fields.time("submitted_at")?)?;
     *latest = submitted.max(*latest);
-    let (mut starts, mut ran_ms, mut running_since) = (0, 0i64, None);
+    let range = range(&fields)?;
+    let sizes = if range.is_some() { sizes(&fields)? } else { Vec::new() };
+    let (mut starts, mut stretches) = (0, Vec::new());
     for value in fields.list("attempts")? {
         let attempt = Fields { value, ..fields };
         // The grace is no work, and the simulator adds its own.
         let last = if value["stopped_at"].is_null() { "ended_at" } else { "stopped_at" };
         let (Some(start), end) = (attempt.time("started_at")?, attempt.time(last)?) else { continue };
-        match end {
-            Some(end) if end < start => return Err(attempt.bad(last, "it is before started_at")),
-            Some(end) => ran_ms = ran_ms.saturating_add(end - start),
-            None => running_since = Some(start),
+        if end.is_some_and(|end| end < start) {
+            return Err(attempt.bad(last, "it is before started_at"));
         }
+        stretches.extend(by_size(Stretch { from: start, until: end, nodes: None }, &sizes));
         starts += 1;
-        *latest = end.unwrap_or(start).max(*latest);
     }
-    // A role with no GPUs names its host again, and a job that resizes is replayed at its least.
+    *latest = stretches.iter().map(|stretch| stretch.until.unwrap_or(stretch.from)).fold(*latest, i64::max);
+    // A role with no GPUs names its host again.
     let (mut nodes, mut gpus, mut names) = (0, 0, std::collections::BTreeSet::new());
     for value in fields.list("nodes")?.iter().filter(|node| node["extra"] != true) {
         nodes += u32::from(value["name"].as_str().is_none_or(|name| names.insert(name)));
@@ -89,6 +149,11 @@ fn entry(fields: &Fields, line: usize, latest: &mut i64, notes: &mut Notes) -> R
         notes.tally(line, if starts == 0 { NEVER_RAN } else { NO_GPUS });
         return Ok(None);
     }
+    // A segment that waits for nodes is not listed.
+    if let Some((least, _)) = range {
+        (nodes, gpus) = (least, gpus / nodes as usize * least as usize);
+    }
+    let restarts = [("gang", None), ("segment", Some(Restart::Segment)), ("node", Some(Restart::Node))];
     let job = Logged {
         id: Some(id),
         line,
@@ -103,8 +168,10 @@ fn entry(fields: &Fields, line: usize, latest: &mut i64, notes: &mut Notes) -> R
         min_runtime_s: fields.number::<u64>("min_runtime_s")?.map(|lease| lease.min(MAX_SECONDS)),
         time_limit_s: fields.number("time_limit_s")?,
         priority: fields.number("priority")?.unwrap_or(0),
+        growth: range.map(|(_, growth)| growth),
+        restart: fields.choice("restart", &restarts)?.flatten(),
     };
-    Ok(Some(Entry { job, ran_ms, running_since }))
+    Ok(Some(Entry { job, stretches }))
 }
 
 /// Takes one job at a time, so that each has a line, and a month of them never lies in memory as JSON.
@@ -133,9 +200,15 @@ pub fn read(text: &str, notes: &mut Notes) -> Result<Vec<Logged>, Error> {
     if is_open {
         return Err(notes.fatal_at(line, "it ends before the closing ], so it has been cut short"));
     }
-    let jobs = entries.into_iter().map(|Entry { job, ran_ms, running_since }| {
-        let so_far = running_since.inspect(|_| notes.tally(job.line, UNFINISHED)).map_or(0, |since| latest - since);
-        Logged { runtime_s: (ran_ms.saturating_add(so_far) as u64).div_ceil(1_000), ..job }
+    let jobs = entries.into_iter().map(|Entry { job, stretches }| {
+        if stretches.iter().any(|stretch| stretch.until.is_none()) {
+            notes.tally(job.line, UNFINISHED);
+        }
+        let node_ms = |Stretch { from, until, nodes }: Stretch| {
+            u128::from(until.unwrap_or(latest).abs_diff(from)) * u128::from(nodes.unwrap_or(job.nodes))
+        };
+        let runtime_s = stretches.into_iter().map(node_ms).sum::<u128>().div_ceil(u128::from(job.nodes) * 1_000);
+        Logged { runtime_s: runtime_s.try_into().unwrap_or(u64::MAX), ..job }
     });
     Ok(jobs.collect())
 }

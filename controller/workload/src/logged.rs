@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rackem_state::{Resize, Restart};
+
 use crate::notes::{Bad, Notes};
 use crate::{Arrival, GPUS_PER_NODE, MAX_SECONDS, NO_USER};
 
@@ -22,12 +24,21 @@ pub struct Logged {
     /// Zero if the log does not say.
     pub nodes: u32,
     pub segment: Option<u32>,
-    /// Over all of its attempts.
+    /// Over all of its attempts, as if it had had `nodes` throughout.
     pub runtime_s: u64,
     pub was_requeued: bool,
     pub min_runtime_s: Option<u64>,
     pub time_limit_s: Option<u64>,
     pub priority: i32,
+    pub growth: Option<Growth>,
+    pub restart: Option<Restart>,
+}
+
+/// Of a job that resizes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Growth {
+    pub resize: Resize,
+    pub max_nodes: u32,
 }
 
 impl Logged {
@@ -69,15 +80,22 @@ pub fn arrivals(jobs: Vec<Logged>, teams: &[String], notes: &mut Notes) -> Vec<A
             min_runtime_s: job.min_runtime_s,
             time_limit_s: job.time_limit_s.filter(|limit| (1..=MAX_SECONDS).contains(limit)),
             priority: job.priority,
+            restart: job.restart,
             ..Arrival::default()
         };
-        if job.nodes > arrival.nodes() {
+        if job.nodes > arrival.nodes() || (job.growth.is_some() && job.gpus < GPUS_PER_NODE) {
             notes.tally(line, "given whole nodes, having had a part of each of several");
             arrival.gpus = job.nodes.saturating_mul(GPUS_PER_NODE);
         }
         let nodes = arrival.nodes();
         if arrival.segment.take_if(|segment| !nodes.is_multiple_of(*segment)).is_some() {
             notes.tally(line, "replayed with no segment, since it does not divide the nodes");
+        }
+        if let Some(Growth { resize, max_nodes }) = job.growth {
+            // Its own nodes may have had more GPUs than simulated ones.
+            let most = max_nodes.saturating_mul(nodes) / job.nodes.max(1);
+            arrival.max_nodes = Some(most - most % arrival.segment.unwrap_or(1)).filter(|most| *most > nodes);
+            arrival.resize = arrival.max_nodes.map(|_| resize);
         }
         // A simulated job that times out is not requeued, and the rest of its work would vanish.
         if let Some(limit) = arrival.time_limit_s.take_if(|limit| job.was_requeued && job.runtime_s > *limit) {

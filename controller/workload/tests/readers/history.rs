@@ -1,5 +1,7 @@
 //! The output of `rackem jobs --all --json`.
 
+use rackem_state::{Resize, Restart};
+
 use crate::{assert_refused, assert_said, outline, read};
 
 const LOG: &str = r#"[
@@ -31,4 +33,20 @@ fn damage_is_named() {
     assert_refused(&LOG.replace("\"id\": 5,", ""), &["line 7, entry 2 (id): it is missing"]);
     assert_refused(&LOG.replace("-3,", "-3"), &["line 3: entry 1 is not JSON"]);
     assert_refused(LOG.trim_end_matches(['\n', ']']), &["cut short"]);
+}
+
+#[test]
+fn a_job_that_resizes_keeps_its_range_and_the_work_of_its_extras() {
+    // 100 s on 6 nodes, then 50 s on 2 and 50 s on 8, is 550 s on 2.
+    let log = r#"[{"id": 1, "submitted_at": "2030-01-01T10:00:00Z", "segment": 2, "min_nodes": 2, "max_nodes": 8,
+     "resize": "live", "restart": "segment",
+     "nodes": [{"gpus": [0, 1, 2, 3]}, {"gpus": [0, 1, 2, 3]}, {"gpus": [0, 1, 2, 3], "extra": true}],
+     "sizes": [{"at": "2030-01-01T09:59:59Z", "nodes": 6}, {"at": "2030-01-01T10:01:59Z", "nodes": 2},
+               {"at": "2030-01-01T10:02:50Z", "nodes": 8}, {"at": "2030-01-01T10:03:45Z", "nodes": 4}],
+     "attempts": [{"started_at": "2030-01-01T10:00:00Z", "ended_at": "2030-01-01T10:01:40Z"},
+                  {"started_at": "2030-01-01T10:02:00Z", "ended_at": "2030-01-01T10:03:40Z"}]}]"#;
+    let job = read(log).unwrap().rows.remove(0);
+    assert_eq!((job.gpus, job.max_nodes, job.runtime_s), (8, Some(8), 550));
+    assert_eq!((job.resize, job.restart), (Some(Resize::Live), Some(Restart::Segment)));
+    assert_refused(&log.replace("live", "often"), &["job 1 (resize): \"often\" is not live or restart"]);
 }
