@@ -201,7 +201,7 @@ pub struct Stopped {
     /// The job that it was preempted for.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub successor: Option<JobId>,
-    /// No node is to blame for the abort, so it is a quick failure of the job, which waits before it tries again.
+    /// No node is to blame for the abort or the requeue, so it is a quick failure of the job, which waits before it tries again.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub pauses: bool,
     /// Its tasks crashed or stalled, and a sign on one of its nodes made that the node's fault.

@@ -333,7 +333,8 @@ pub struct Stop {
     pub attempt: AttemptId,
     pub outcome: Outcome,
     pub failure: Option<Failure>,
-    /// Nodes to back off from. An outcome of `Aborted` with none backs off the job instead.
+    /// Nodes to back off from. An outcome of `Aborted` with none backs off the job instead. If the job is running, that is
+    /// for a slice that cannot start, and the attempt ends as `Requeued`.
     pub blamed: Vec<NodeName>,
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{JobSpec, Shape, Step, limits};
+use crate::{JobSpec, Shape, Slice, Step, limits};
 
 /// A role's place in its job's list.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -168,14 +168,76 @@ impl Shape {
 
     /// Where each riding role runs. They take the hosts' nodes in turn, so that none carries more than it must.
     pub fn rides(&self) -> Vec<Ride> {
+        let rides_of = |seating: Seating| {
+            let ride = |rank| Some(Ride { rider: Place { role: seating.role, rank }, host: seating.host_of(rank)? });
+            Vec::from_iter((0..seating.nodes).filter_map(ride))
+        };
+        self.seatings().flat_map(rides_of).collect()
+    }
+
+    /// Those of [`Shape::rides`] whose hosts are in the slice.
+    pub(crate) fn rides_on(&self, slice: &Slice) -> Vec<Ride> {
         let mut rides = Vec::new();
-        for (role, shape) in (0..).map(RoleId).zip(self.all_roles()).filter(|(_, role)| role.rides) {
-            let slots = |(role, host): (RoleId, &Shape)| (0..host.ranked().nodes).map(move |rank| Place { role, rank });
-            let hosts = self.hosts_of(role).flat_map(slots).cycle().skip(rides.len());
-            let own = (0..shape.nodes).zip(hosts).map(|(rank, host)| Ride { rider: Place { role, rank }, host });
-            rides.extend(Vec::from_iter(own));
+        for seating in self.seatings() {
+            let ride = |host| Some(Ride { rider: Place { role: seating.role, rank: seating.rider_on(host)? }, host });
+            rides.extend(slice.places().filter_map(ride));
         }
+        rides.sort_by_key(|ride| ride.rider);
         rides
+    }
+
+    /// `None` unless the place is of a role that rides.
+    pub(crate) fn host_of(&self, rider: Place) -> Option<Place> {
+        self.seating(rider.role)?.host_of(rider.rank)
+    }
+
+    fn seatings(&self) -> impl Iterator<Item = Seating> {
+        (0..self.all_roles().len() as u32).filter_map(|role| self.seating(RoleId(role)))
+    }
+
+    fn seating(&self, role: RoleId) -> Option<Seating> {
+        let own = self.all_roles().get(role.index()).filter(|own| own.rides)?;
+        let ranks = |host: &Shape| host.nodes.saturating_sub(host.spares.saturating_mul(host.pieces()));
+        let hosts = Vec::from_iter(self.hosts_of(role).map(|(id, host)| (id, ranks(host))));
+        let seats: u32 = hosts.iter().map(|(_, ranks)| ranks).sum();
+        let earlier = self.all_roles()[..role.index()].iter().filter(|other| other.rides);
+        let first_seat = earlier.map(|other| other.nodes).sum::<u32>().checked_rem(seats)?;
+        Some(Seating { role, nodes: own.nodes, hosts, seats, first_seat })
+    }
+}
+
+/// How one riding role lies on its hosts. Each of their ranks is a seat, and the seats count role after role.
+struct Seating {
+    role: RoleId,
+    nodes: u32,
+    /// Each with the number of its ranks.
+    hosts: Vec<(RoleId, u32)>,
+    /// At least 1.
+    seats: u32,
+    /// That of its rank 0. The others follow, and after the last seat comes the first.
+    first_seat: u32,
+}
+
+impl Seating {
+    fn host_of(&self, rank: u32) -> Option<Place> {
+        if rank >= self.nodes {
+            return None;
+        }
+        let mut seat = (self.first_seat + rank) % self.seats;
+        for &(role, ranks) in &self.hosts {
+            if seat < ranks {
+                return Some(Place { role, rank: seat });
+            }
+            seat -= ranks;
+        }
+        None
+    }
+
+    /// The rank that rides there.
+    fn rider_on(&self, host: Place) -> Option<u32> {
+        let own = self.hosts.iter().position(|&(role, ranks)| role == host.role && host.rank < ranks)?;
+        let seat = self.hosts[..own].iter().map(|(_, ranks)| ranks).sum::<u32>() + host.rank;
+        Some((seat + self.seats - self.first_seat) % self.seats).filter(|rank| *rank < self.nodes)
     }
 }
 

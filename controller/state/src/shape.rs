@@ -34,7 +34,7 @@ pub struct Shape {
     pub channel_per_segment: bool,
     /// `None` is whichever is the default.
     pub partition: Option<String>,
-    /// Sorted. Fewer than `nodes` must all be in the gang; as many or more are all that it may have.
+    /// Sorted. See [`Shape::adds_to_nodelist`].
     pub nodelist: Vec<NodeName>,
     /// Sorted.
     pub exclude: Vec<NodeName>,
@@ -95,18 +95,17 @@ impl Shape {
         if self.spares > 0 {
             return Err("--spares is for a job of one size, and --nodes gives a range".into());
         }
-        if (self.nodes..most).contains(&(self.nodelist.len() as u32)) && self.nodelist.len() as u32 != self.nodes {
-            return Err(format!(
-                "--nodelist must name at most {} nodes, or at least {most} to choose from",
-                self.nodes
-            ));
-        }
         Ok(())
     }
 
     /// The most nodes that it can have.
     pub fn largest(&self) -> u32 {
         self.most.unwrap_or(self.nodes)
+    }
+
+    /// Whether it has every node of its list, and others beside them. Otherwise the list is all that it may have.
+    pub fn adds_to_nodelist(&self) -> bool {
+        self.nodelist.len() <= self.nodes as usize && self.nodelist.len() < self.largest() as usize
     }
 
     /// Its size changes by this many nodes.

@@ -16,8 +16,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::{
-    Attempt, Failure, Hold, Job, JobSpec, LaunchNumber, Member, NodeName, Outcome, Place, Restart, Stopped, Time,
-    limits,
+    Attempt, Failure, Hold, Job, JobSpec, LaunchNumber, Member, NodeName, Outcome, Place, Restart, RestartRules,
+    Stopped, Time, limits,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -62,10 +62,12 @@ pub struct Slice {
     pub not_before: Option<Time>,
     /// Nodes that nobody else may take until it starts again.
     pub claim: Vec<NodeName>,
-    /// What last stopped its tasks was a node's fault.
-    pub is_lost: bool,
+    /// What last stopped its tasks was a node's fault or drain.
+    pub stopped_for_node: bool,
     /// How many of its crashes a sign on a node has explained, since it last ran for a day.
     pub excuses: u32,
+    /// Orders its last stop among those of the other slices, even within one log entry.
+    pub stop_sequence: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -132,8 +134,9 @@ impl Slice {
             losses_since: Time::default(),
             not_before: None,
             claim: Vec::new(),
-            is_lost: false,
+            stopped_for_node: false,
             excuses: 0,
+            stop_sequence: 0,
         }
     }
 
@@ -158,6 +161,18 @@ impl Slices {
         self.list[..before].last().map(Arc::as_ref).filter(|slice| slice.has(place))
     }
 
+    /// Whether the tasks at this place have a node, and have not been told to stop by themselves.
+    pub fn is_active_at(&self, place: Place) -> bool {
+        self.at(place).is_none_or(|slice| slice.state.is_active())
+    }
+
+    /// Whether a crash at this time, of tasks that began then, is part of one that has counted against the job. One
+    /// crash often brings down several slices.
+    pub(crate) fn has_counted(&self, committed_at: Option<Time>, crashed_at: Time, rules: &RestartRules) -> bool {
+        self.struck_at
+            .is_some_and(|struck| committed_at < Some(struck) && crashed_at.since(struck) < rules.quick_failure)
+    }
+
     pub(crate) fn put(&mut self, slice: Slice) {
         match self.list.binary_search_by_key(&slice.first, |one| one.first) {
             Ok(place) => self.list[place] = Arc::new(slice),
@@ -174,13 +189,12 @@ impl Slices {
 impl JobSpec {
     /// The place itself, or for a role that rides that of its host.
     pub fn host_of(&self, place: Place) -> Place {
-        let rides = if self.shape.role(place.role).rides { self.shape.rides() } else { Vec::new() };
-        rides.into_iter().find(|ride| ride.rider == place).map_or(place, |ride| ride.host)
+        self.shape.host_of(place).unwrap_or(place)
     }
 
     /// The slice's own places, and then those of the roles that ride on them.
     pub fn places_of(&self, slice: &Slice) -> Vec<Place> {
-        let riders = self.shape.rides().into_iter().filter(|ride| slice.has(ride.host)).map(|ride| ride.rider);
+        let riders = self.shape.rides_on(slice).into_iter().map(|ride| ride.rider);
         slice.places().chain(riders).collect()
     }
 }

@@ -1,10 +1,10 @@
-//! A slice that fails on node after node has only itself to blame, as a gang would.
+//! When slices take their whole attempt with them: one fails on node after node, or none is left running.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rackem_state::command::{Acquit, Detain, Stop};
-use rackem_state::{AttemptId, Command, Outcome, Slice, SliceState};
+use rackem_state::{AttemptId, Command, Job, Outcome, Slice, SliceState};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -12,8 +12,6 @@ use super::FEW;
 
 /// The commands that stop the whole attempt, if the slice has used up its chances.
 pub(crate) fn judge_slice(id: AttemptId, slice: &Slice) -> Option<Vec<Command>> {
-    let stop =
-        |outcome| Command::Stop(Stop { attempt: id, outcome, failure: slice.failure.clone(), blamed: Vec::new() });
     if slice.losses.len() >= FEW {
         let nodes = BTreeSet::from_iter(&slice.losses);
         let names = excerpt(&hostlist::compress(nodes.iter().copied()), 200);
@@ -23,13 +21,34 @@ pub(crate) fn judge_slice(id: AttemptId, slice: &Slice) -> Option<Vec<Command>> 
         );
         return Some(vec![
             Command::Detain(Detain { jobs: vec![id.job], reason: Arc::new(reason) }),
-            stop(Outcome::NodeFailed),
+            stop_for(id, slice, Outcome::NodeFailed),
             Command::Acquit(Acquit { nodes: nodes.into_iter().cloned().collect(), since: slice.losses_since }),
         ]);
     }
     // The job runs on without an extra. As a whole it has other ways to find out why it cannot start.
     let cannot_start = !slice.extra && slice.state != SliceState::Running && slice.false_starts.len() >= FEW;
-    // Only a node's fault keeps the gang its nodes and earns a refund. After a crash it goes through the queue.
-    let requeue = Command::Stop(Stop { attempt: id, outcome: Outcome::Requeued, failure: None, blamed: Vec::new() });
-    cannot_start.then(|| vec![if slice.is_lost { stop(Outcome::NodeFailed) } else { requeue }])
+    cannot_start.then(|| vec![stop_for(id, slice, restart_for(slice))])
+}
+
+/// The stop of an attempt whose last extra has given way while its core waits, unless some of that has nodes coming.
+pub(crate) fn judge_idle_attempt(job: &Job) -> Option<Command> {
+    let (id, attempt) = job.live_attempt()?;
+    let slices = || attempt.slices.list.iter();
+    let waiting = slices().filter(|slice| !slice.extra && slice.state == SliceState::Waiting);
+    let cause = waiting.max_by_key(|slice| slice.stopped_for_node)?;
+    let is_under_way = slices().any(|slice| slice.state == SliceState::Stopping || !slice.claim.is_empty());
+    if is_under_way || job.active_places().next().is_some() {
+        return None;
+    }
+    let is_drained = cause.outcome() == Some(Outcome::Requeued);
+    Some(stop_for(id, cause, if is_drained { Outcome::Requeued } else { restart_for(cause) }))
+}
+
+/// Only a node's fault keeps the gang its nodes and earns a refund. After a crash it goes through the queue.
+fn restart_for(slice: &Slice) -> Outcome {
+    if slice.stopped_for_node { Outcome::NodeFailed } else { Outcome::Aborted }
+}
+
+fn stop_for(attempt: AttemptId, slice: &Slice, outcome: Outcome) -> Command {
+    Command::Stop(Stop { attempt, outcome, failure: slice.failure.clone(), blamed: Vec::new() })
 }

@@ -13,7 +13,7 @@ use rackem_topology::hostlist;
 
 use super::Gatherings;
 use super::view::{View, first_failure};
-use crate::blame::{Crashes, FalseStart, Starts};
+use crate::blame::{self, Crashes, FalseStart, Starts};
 use crate::{Activity, Blame, Progress, ReportedFailure, stalls};
 
 /// From the allocation, how long a failure to start waits to be compared with how the other members fare.
@@ -71,6 +71,10 @@ impl<'a> Gang<'a> {
             commands.push(self.stop(Outcome::Completed, None));
             return None;
         }
+        if let Some(stop) = blame::judge_idle_attempt(job) {
+            commands.push(stop);
+            return None;
+        }
         commands.extend(self.is_finishing().then_some(Command::EndGrowth(EndGrowth { attempt: id })));
         if !self.is_committed() && self.all(|progress| progress.prepared) {
             let master_port = self.progress().flatten().next().map_or(0, |first| first.master_port);
@@ -80,7 +84,7 @@ impl<'a> Gang<'a> {
             return None;
         }
 
-        let start_by = (!started).then(|| attempt.allocated_at + self.start_timeout());
+        let start_by = (!started).then(|| attempt.allocated_at + self.start_timeout(self.progress()));
         let end_by = job.spec.time_limit.and_then(|limit| attempt.deadline(limit));
         let has_passed = |deadline: Option<Time>| deadline.is_some_and(|at| at <= view.now) && self.is_informed();
         if has_passed(end_by) {
@@ -112,7 +116,7 @@ impl<'a> Gang<'a> {
                 Some(_) => {
                     let count = stood_in.entry((place.role, member.segment)).or_default();
                     *count += 1;
-                    slice.is_some_and(|slice| slice.is_lost) && *count <= role.recovery.running_spares
+                    slice.is_some_and(|slice| slice.stopped_for_node) && *count <= role.recovery.running_spares
                 }
             }
         })
@@ -128,9 +132,12 @@ impl<'a> Gang<'a> {
         can_grow && self.news.iter().any(is_done)
     }
 
-    /// An image may take the longest that any start may, while it makes progress and every node has done its own part.
-    fn start_timeout(&self) -> Span {
-        let is_pulling = self.progress().flatten().any(|own| own.pulling) && self.all(|own| own.sandboxed);
+    /// For nodes that start together. An image may take the longest that any start may, while it makes progress and
+    /// each of them has done its own part.
+    pub(super) fn start_timeout(&self, progress: impl Iterator<Item = Option<&'a Progress>>) -> Span {
+        let progress = Vec::from_iter(progress);
+        let is_pulling = progress.iter().flatten().any(|own| own.pulling)
+            && progress.iter().all(|own| own.is_some_and(|own| own.sandboxed));
         if is_pulling { MAX_START_TIMEOUT } else { self.job.spec.start_timeout(self.view.state.config()) }
     }
 
@@ -163,7 +170,7 @@ impl<'a> Gang<'a> {
 
     fn judge_late_start(&self, starts: &mut Starts) -> Vec<Command> {
         let Gang { view, job, id, attempt, .. } = *self;
-        let timeout = self.start_timeout();
+        let timeout = self.start_timeout(self.progress());
         let container = job.spec.all_roles().find_map(|role| role.step.container.as_ref());
         // A slow registry is no fault of the nodes that did not have the image yet.
         let is_in_time = |own: &Progress| match (self.is_committed(), container) {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use rackem_state::command::{ChangeSlice, CommitSlice, MarkSliceStarted, SettleSlice, SliceStep, StopSlice};
-use rackem_state::limits::MAX_START_TIMEOUT;
 use rackem_state::{Command, Failure, Liveness, Member, Outcome, Place, Slice, SliceState, Time};
 
 use super::Gatherings;
@@ -122,8 +121,7 @@ impl<'a> Gang<'a> {
             commands.push(self.change(slice, SliceStep::Commit(CommitSlice { ports })));
             return None;
         }
-        let is_pulling = progress.iter().flatten().any(|own| own.pulling) && all(|own| own.sandboxed);
-        let timeout = if is_pulling { MAX_START_TIMEOUT } else { self.job.spec.start_timeout(view.state.config()) };
+        let timeout = self.start_timeout(progress.iter().copied());
         let deadline = slice.since.max(gang_began) + timeout;
         if view.now < deadline {
             return Some(deadline);

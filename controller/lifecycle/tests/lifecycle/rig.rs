@@ -39,6 +39,14 @@ pub struct Rig {
     pub signs: BTreeMap<NodeName, String>,
     /// Of every failure.
     pub exit_code: Option<u32>,
+    /// Every task crashes there, in this way.
+    pub crashes: BTreeMap<NodeName, Crash>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Crash {
+    pub unix_ms: u64,
+    pub exit_code: u32,
 }
 
 impl Rig {
@@ -65,6 +73,7 @@ impl Rig {
             refusals: BTreeMap::new(),
             signs: BTreeMap::new(),
             exit_code: None,
+            crashes: BTreeMap::new(),
         }
     }
 
@@ -78,7 +87,8 @@ impl Rig {
             let refusal = |job| self.refusals.get(&(node.name.clone(), job)).filter(|_| !started);
             let refused = refusal(None).or(refusal(Some(hold.attempt.job))).map(|blame| (*blame, "no such folder"));
             let crashes = hold.rank == 0 && self.crashing.contains(&hold.attempt.job);
-            let has_crashed = started && (crashes || self.black_holes.contains(&node.name));
+            let crash = self.crashes.get(&node.name);
+            let has_crashed = started && (crashes || crash.is_some() || self.black_holes.contains(&node.name));
             let failure = refused.or(has_crashed.then_some((Blame::Job, "exited with 1")));
             let progress = Progress {
                 sandboxed: working || started || self.hangs_on_files || self.pulling.contains(&node.name),
@@ -92,10 +102,10 @@ impl Rig {
                 failure: failure.map(|(blame, message)| ReportedFailure {
                     blame,
                     is_fence: false,
-                    unix_ms: 0,
+                    unix_ms: crash.map_or(0, |crash| crash.unix_ms),
                     failure: Failure {
                         role: hold.role,
-                        exit_code: self.exit_code,
+                        exit_code: crash.map(|crash| crash.exit_code).or(self.exit_code),
                         ..Failure::of_node(&node.name, message)
                     },
                 }),
@@ -233,6 +243,20 @@ impl Rig {
         self.repaired.insert(name(node), Repaired { order, failure: failure.map(Into::into) });
         self.troubles.retain(|sick, _| *sick != name(node) || failure.is_some());
         self.pass(1);
+    }
+
+    /// The tasks on these nodes crash once, at the same time.
+    pub fn crash(&mut self, hostlist: &str) {
+        let nodes = names(hostlist);
+        self.bench.wait(Span::secs(1));
+        self.black_holes.extend(nodes.clone());
+        for node in nodes.iter().filter_map(|name| self.bench.state.node(name)) {
+            self.planner.heard(&node.name, self.bench.now, Some(self.report(node)));
+        }
+        self.black_holes.retain(|node| !nodes.contains(node));
+        let commands = self.planner.plan(&self.bench.state, self.bench.now);
+        self.bench.state.apply(self.bench.state.index() + 1, self.bench.now, commands);
+        self.settle();
     }
 
     /// How each attempt has ended.

@@ -78,3 +78,19 @@ fn a_gang_of_roles_restarts_in_place_on_its_spare() {
     assert_eq!((after.number, Vec::from_iter(after.members.iter().map(|member| &member.node))), (2, expected));
     assert_eq!(after.spares.len(), 1);
 }
+
+#[test]
+fn riders_take_their_hosts_nodes_in_turn_and_a_slice_has_those_on_its_own() {
+    let rider = |nodes| Shape { rides: true, ..no_gpus(nodes) };
+    let roles = [("a", shape(2, None)), ("x", rider(3)), ("b", shape(2, None)), ("y", rider(3))];
+    let mut spec = spec_of_roles(&roles);
+    spec.roles.iter_mut().for_each(|role| role.recovery.restart = Restart::Segment);
+    let place = |(role, rank)| Place { role: RoleId(role), rank };
+    let riders = [(1, 0), (1, 1), (1, 2), (3, 0), (3, 1), (3, 2)].map(place);
+    assert_eq!(riders.map(|rider| spec.host_of(rider)), [(0, 0), (0, 1), (2, 0), (2, 1), (0, 0), (0, 1)].map(place));
+    let mut rig = Rig::new(&[4]);
+    let job = rig.submit(spec.clone());
+    let places = |first| spec.places_of(&rig.bench.job(job).slice_at(place(first)).unwrap());
+    assert_eq!(places((0, 0)), [(0, 0), (0, 1), (1, 0), (1, 1), (3, 1), (3, 2)].map(place));
+    assert_eq!(places((2, 0)), [(2, 0), (2, 1), (1, 2), (3, 0)].map(place));
+}

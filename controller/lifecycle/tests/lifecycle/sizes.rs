@@ -2,6 +2,7 @@
 
 use rackem_lifecycle::{Order, orders};
 use rackem_state::bench::*;
+use rackem_state::command::{Action, Book};
 use rackem_state::*;
 
 use crate::rig::*;
@@ -153,4 +154,98 @@ fn a_held_job_does_not_stop_in_order_to_grow() {
     rig.bench.control(job, command::JobAction::Hold).unwrap();
     rig.finish(other);
     assert_eq!((rig.state(job), rig.size(job)), (JobState::Running, 2));
+}
+
+/// Its core is one segment on `r1t[01-02]`, which waits since `r1t01` has failed. Its extra runs on `r2t[01-02]`.
+fn waiting_beside_an_extra() -> (Rig, JobId) {
+    let mut rig = Rig::shared(&[2, 2], "");
+    let warning = Some(Warning { signal: 10, lead: Span::secs(20), script: false });
+    let job = rig.submit(JobSpec { warning, ..restarting(Restart::Segment, live(2, 4)) });
+    rig.stuck.insert(name("r2t01"));
+    rig.sicken("r1t01", true);
+    (rig, job)
+}
+
+#[test]
+fn a_core_that_takes_the_nodes_of_its_last_extra_goes_on_in_the_same_attempt() {
+    let (mut rig, job) = waiting_beside_an_extra();
+    rig.stuck.clear();
+    rig.pass(2);
+    assert_eq!((rig.nodes(job), rig.outcomes(job)), ("r2t[01-02]".into(), vec![]));
+}
+
+#[test]
+fn a_job_restarts_whole_if_its_core_loses_the_nodes_that_its_last_extra_has_left() {
+    let (mut rig, job) = waiting_beside_an_extra();
+    rig.sicken("r2t02", true);
+    rig.stuck.clear();
+    rig.pass(2);
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Pending, vec![Outcome::NodeFailed]));
+}
+
+#[test]
+fn a_job_restarts_whole_once_its_last_extra_has_given_way_while_its_core_waits() {
+    let mut rig = Rig::shared(&[2, 2], "");
+    let warning = Some(Warning { signal: 10, lead: Span::secs(20), script: false });
+    let spec = restarting(Restart::Segment, resizing(Some(Resize::Live), 3, leased("a", shape(2, None), 60)));
+    let job = rig.submit(JobSpec { warning, ..spec });
+    let attempt = rig.bench.job(job).attempt().unwrap();
+    let [core, extra] = [0, 2].map(|rank| attempt.members[rank].node.to_string());
+    rig.submit(leased("c", shape(1, None), 60));
+    rig.sicken(&core, true);
+    assert_eq!((rig.state(job), rig.size(job)), (JobState::Running, 2));
+    rig.stuck.insert(name(&extra));
+    let other = rig.lease("b", 1, 60);
+    let node = rig.bench.node(&extra);
+    let order = orders(&rig.bench.state, node, &node.boot_id).unwrap()[0].1;
+    assert_eq!(order, Order::Stop { warning: Some(Span::secs(20)), grace: rig.bench.state.policy().grace });
+    rig.stuck.clear();
+    rig.pass(2);
+    assert_eq!((rig.state(other), rig.state(job)), (JobState::Running, JobState::Pending));
+    assert_eq!(rig.outcomes(job), [Outcome::NodeFailed]);
+}
+
+#[test]
+fn a_nodelist_up_to_the_least_size_is_part_of_the_job_and_a_longer_one_is_all_that_it_has() {
+    for resize in [None, Some(Resize::Restart), Some(Resize::Live)] {
+        for (nodelist, size) in [("r1t07", 6), ("r1t04,r1t07", 6), ("r1t[04-07]", 4), ("r1t[02-08]", 6)] {
+            let mut rig = Rig::shared(&[8], "");
+            let (listed, least) = (names(nodelist), shape(2, Some(2)));
+            let spec = resizing(resize, 6, leased("a", Shape { nodelist: listed.clone(), ..least }, 60));
+            let job = rig.admit(spec, &[]).unwrap();
+            let members = &rig.bench.job(job).attempt().unwrap().members;
+            let is_as_asked = match listed.len() {
+                ..=2 => listed.iter().all(|node| members[..2].iter().any(|member| member.node == *node)),
+                _ => members.iter().all(|member| listed.contains(&member.node)),
+            };
+            assert!(is_as_asked && members.len() == size, "{resize:?} {nodelist}: {}", rig.nodes(job));
+        }
+    }
+}
+
+#[test]
+fn a_job_that_shrinks_by_restart_keeps_the_nodes_that_it_has_named() {
+    let mut rig = Rig::shared(&[6], "");
+    let named = Shape { nodelist: names("r1t[05-06]"), ..shape(2, Some(2)) };
+    let job = rig.submit(resizing(Some(Resize::Restart), 6, leased("a", named, 60)));
+    let other = rig.lease("b", 4, 60);
+    assert_eq!((rig.state(job), rig.state(other)), (JobState::Running, JobState::Running));
+    assert_eq!(rig.nodes(job), "r1t[05-06]");
+}
+
+#[test]
+fn a_range_stays_within_its_reservation() {
+    for resize in [None, Some(Resize::Restart), Some(Resize::Live)] {
+        for (booked, size) in [("r1t[03-04]", 2), ("r1t[03-05]", 2), ("r1t[03-07]", 4)] {
+            let mut rig = Rig::shared(&[8], "");
+            let (nodes, account, label) = (names(booked), Some("a".into()), Some("week".to_owned()));
+            let (duration, reason) = (Span::days(7), String::new());
+            let book = Book { nodes: nodes.clone(), start: None, duration, account, reason, name: label.clone() };
+            rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
+            let job = rig.admit(JobSpec { reservation: label, resize, ..live(2, 8) }, &[]).unwrap();
+            let members = &rig.bench.job(job).attempt().unwrap().members;
+            let is_inside = members.iter().all(|member| nodes.contains(&member.node));
+            assert!(is_inside && members.len() == size, "{resize:?} {booked}: {}", rig.nodes(job));
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use rackem_lifecycle::Blame;
 use rackem_state::bench::*;
-use rackem_state::command::JobAction;
+use rackem_state::command::{Adopt, JobAction, Restore, Survivor};
 use rackem_state::*;
 
 use crate::rig::*;
@@ -263,6 +263,9 @@ fn a_segment_that_cannot_start_after_its_own_crash_earns_no_refund_and_no_new_le
     rig.black_holes.insert(name("r1t04"));
     rig.pass(120);
     assert_eq!(rig.outcomes(job)[0], Outcome::Requeued);
+    let [first, second, ..] = &rig.bench.job(job).attempts[..] else { panic!("it has not been tried again") };
+    assert_eq!(first.first_failure.as_ref().unwrap().to_string(), "r1t04: no such folder");
+    assert!(!second.mended && rig.bench.job(job).requeued.is_some());
     assert_eq!(rig.bench.state.ledger(rig.bench.now).total("a").refunded, 0);
 }
 
@@ -291,5 +294,130 @@ fn a_crash_soon_after_a_lost_segment_is_back_is_the_trays_fault_and_a_later_one_
         rig.crashing.insert(job);
         rig.settle();
         assert_eq!(rig.outcomes(job)[0], outcome);
+    }
+}
+
+fn retrying(spec: JobSpec) -> JobSpec {
+    JobSpec { retry: Retry { failure: true, ..Retry::default() }, ..spec }
+}
+
+#[test]
+fn segments_that_crash_together_count_once_and_a_segment_that_crashes_again_counts_again() {
+    let mut rig = Rig::new(&[6]);
+    let job = rig.submit(retrying(by_segment(6, 2)));
+    rig.crash("r1t01,r1t03");
+    assert_eq!((rig.bench.job(job).strikes.all, rig.launches(job)), (1, vec![1, 1, 2, 2, 0, 0]));
+    rig.crash("r1t01");
+    assert_eq!(rig.bench.job(job).strikes.all, 2);
+}
+
+#[test]
+fn the_last_segments_crash_counts_only_if_it_has_started_since_the_last_that_counted() {
+    for (has_started_since, strikes) in [(false, 1), (true, 2)] {
+        let mut rig = Rig::new(&[4]);
+        let job = rig.submit(retrying(by_segment(4, 2)));
+        if has_started_since {
+            rig.crash("r1t03");
+        }
+        rig.bench.control_nodes("r1t01", command::NodeAction::Drain).unwrap();
+        rig.crash("r1t01");
+        assert_eq!((slice(&rig, job, 0).state, rig.bench.job(job).strikes.all), (SliceState::Waiting, 1));
+        rig.crash("r1t03");
+        assert_eq!((rig.outcomes(job), rig.bench.job(job).strikes.all), (vec![Outcome::Failed], strikes));
+    }
+}
+
+#[test]
+fn a_new_crash_counts_when_the_last_segment_follows_it_before_it_has_stopped() {
+    let mut rig = Rig::new(&[4]);
+    let job = rig.submit(retrying(by_segment(4, 2)));
+    rig.crash("r1t01");
+    rig.stuck.insert(name("r1t01"));
+    rig.crash("r1t01");
+    rig.crash("r1t03");
+    rig.stuck.clear();
+    rig.pass(2);
+    assert_eq!((rig.outcomes(job), rig.bench.job(job).strikes.all), (vec![Outcome::Failed], 2));
+}
+
+#[test]
+fn of_segments_that_crash_together_the_first_to_fail_gives_the_exit_status() {
+    for nodes in [3, 4] {
+        let mut rig = Rig::new(&[nodes]);
+        let job = rig.submit(by_segment(nodes, 1));
+        for (node, unix_ms, exit_code) in [("r1t01", 20, 1), ("r1t02", 10, 7), ("r1t03", 30, 1)] {
+            rig.crashes.insert(name(node), Crash { unix_ms, exit_code });
+        }
+        rig.settle();
+        assert_eq!(rig.bench.job(job).exit_code(), Some(7));
+    }
+}
+
+#[test]
+fn a_completed_segment_stands_in_for_no_other_when_the_job_is_stopped() {
+    for (done, state) in [("r1t01", JobState::TimedOut), ("r1t[01-02]", JobState::Completed)] {
+        let mut rig = Rig::new(&[3]);
+        let job = rig.submit(JobSpec { time_limit: Some(Span::secs(10)), ..by_segment(3, 1) });
+        rig.done_on.insert(name("r1t03"));
+        rig.sicken("r1t03", true);
+        assert_eq!(slice(&rig, job, 2).state, SliceState::Completed);
+        rig.stuck.extend(names("r1t[01-02]"));
+        rig.pass(10);
+        assert_eq!(rig.state(job), JobState::Stopping);
+        rig.done_on.extend(names(done));
+        rig.stuck.clear();
+        rig.settle();
+        assert_eq!(rig.state(job), state);
+    }
+}
+
+#[test]
+fn after_a_restore_a_segment_skips_the_start_numbers_that_it_may_have_had() {
+    let mut rig = Rig::new(&[5]);
+    let job = rig.submit(by_segment(4, 2));
+    rig.bench.must(Command::Restore(Restore { epoch: 2, last_job: JobId(100), skipped_attempts: 10 }));
+    let survivor = |hold: &Hold| {
+        let Hold { attempt, resources, channel, launch, .. } = *hold;
+        Survivor { attempt, resources, channel, interrupted: false, frozen: false, launch }
+    };
+    for node in Vec::from_iter(rig.bench.state.nodes().cloned()) {
+        let attempts = node.holds.iter().map(survivor).collect();
+        rig.bench.must(Command::Adopt(Adopt { node: node.name.clone(), boot_id: node.boot_id.clone(), attempts }));
+    }
+    rig.sicken("r1t04", true);
+    assert_eq!((slice(&rig, job, 0).starts, slice(&rig, job, 2).starts), (1, 12));
+}
+
+#[test]
+fn work_that_a_segment_has_lost_is_not_refunded_again_when_the_whole_job_stops() {
+    let mut rig = Rig::shared(&[4], "");
+    rig.submit(restarting(Restart::Segment, leased("a", shape(4, Some(2)), 60)));
+    rig.pass(99);
+    rig.sicken("r1t04", true);
+    rig.sicken("r1t01", true);
+    assert_eq!(rig.bench.state.ledger(rig.bench.now).total("a").refunded, 8 * 100_000 + 8 * 101_000);
+}
+
+#[test]
+fn on_a_large_cluster_a_waiting_segment_seeks_victims_in_rounds_and_free_trays_at_once() {
+    for is_freed in [false, true] {
+        let mut rig = Rig::shared(&[5; 20], "");
+        let in_first_rack = Shape { nodelist: names("r1t[01-03]"), ..shape(4, Some(2)) };
+        let job = rig.submit(restarting(Restart::Segment, leased("a", in_first_rack, 60)));
+        let other = rig.submit(leased("b", Shape { nodelist: names("r1t05"), ..shape(1, None) }, 1));
+        rig.lease("c", 95, 60);
+        rig.sicken("r1t04", true);
+        // A job that arrives brings on a round, just before the other's lease ends.
+        rig.bench.wait(Span::secs(57));
+        rig.lease("c", 50, 0);
+        rig.pass(3);
+        rig.lease("c", 50, 0);
+        assert_eq!(rig.size(job), 3);
+        if is_freed {
+            rig.finish(other)
+        } else {
+            rig.pass(5)
+        }
+        assert_eq!((rig.size(job), rig.victims().len()), (4, usize::from(!is_freed)));
     }
 }

@@ -7,6 +7,7 @@ use rackem_topology::hostlist;
 use super::roles::settle_segments;
 use super::shapes::rule_messages;
 use super::{Admission, bookings, constraints, roles, settle_account};
+use crate::placement::about_role;
 
 /// Why a specification comes to be judged.
 #[derive(Debug, Clone, Copy)]
@@ -97,7 +98,7 @@ impl Admission {
         }
         if let Application::New { .. } = application {
             roles::seat_riders(&mut spec, self.capacity(state));
-            bookings::confine(state, &mut spec).map_err(Unsuitable)?;
+            warnings.extend(bookings::confine(state, &mut spec).map_err(Unsuitable)?);
             spec.validate().map_err(Invalid)?;
         }
         let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);
@@ -145,6 +146,13 @@ fn advice(state: &State, spec: &JobSpec) -> Vec<String> {
     for role in spec.all_roles().filter(|role| role.recovery.restart == Restart::Segment) {
         if spec.roles.is_empty() && role.shape.pieces() == 1 && role.shape.most.is_none() {
             advice.push("--restart segment restarts the whole of a job that is one segment; see --segment".into());
+        }
+    }
+    for role in spec.all_roles().filter(|role| !role.shape.adds_to_nodelist()) {
+        let listed = role.shape.nodelist.len();
+        if listed < role.shape.largest() as usize {
+            let limit = format!("the job takes only from the {listed} nodes of --nodelist, so it grows no further");
+            advice.push(about_role(&spec.shape, role.id, limit));
         }
     }
     let has_hosts = spec.has_worlds() && spec.shape.all_roles().iter().any(|role| role.ask.gpus != Some(0));

@@ -3,9 +3,9 @@
 use rackem_state::{JobSpec, State};
 use rackem_text::{count, excerpt};
 
-/// The job's account must be settled.
-pub fn confine(state: &State, spec: &mut JobSpec) -> Result<(), String> {
-    let Some(asked) = &spec.reservation else { return Ok(()) };
+/// The job's account must be settled. Gives a warning if that has cut its range of sizes.
+pub fn confine(state: &State, spec: &mut JobSpec) -> Result<Option<String>, String> {
+    let Some(asked) = &spec.reservation else { return Ok(None) };
     let booking = state.booking(asked).ok_or_else(|| {
         format!("there is no reservation {}; `rackem reservation list` shows those there are", excerpt(asked, 80))
     })?;
@@ -33,11 +33,17 @@ pub fn confine(state: &State, spec: &mut JobSpec) -> Result<(), String> {
         return Err(format!("with --reservation, --nodelist must name at least the job's {needed}"));
     }
     let fits = shape.nodelist.len() as u32 / shape.step() * shape.step();
+    let is_cut = shape.most.is_some_and(|most| most > fits);
+    let warning =
+        is_cut.then(|| format!("in the reservation {label}, the job can have at most {}", count(fits, "node")));
     shape.most = shape.most.map(|most| most.min(fits)).filter(|most| *most > shape.nodes);
+    if !shape.has_range() {
+        spec.resize = None;
+    }
     if spec.begin >= Some(booking.end) {
         return Err(format!("the reservation {label} is over before the job's --begin"));
     }
     spec.begin = spec.begin.max(Some(booking.start).filter(|start| *start > state.now()));
     spec.reservation = Some(label);
-    Ok(())
+    Ok(warning)
 }

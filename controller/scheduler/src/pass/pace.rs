@@ -1,12 +1,12 @@
 //! When the costly parts of a pass are done.
 //!
 //! Starts on free nodes are tried at every event. Searches for victims and for reservations are made in rounds, and at
-//! once for a job that is new. Every few rounds, a review looks for earlier starts for the reservations.
+//! once for a job that is new or a slice that has just stopped. Every few rounds, a review looks for earlier starts for the reservations.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_state::{Shape, Span, Time};
+use rackem_state::{AttemptId, Place, Shape, Span, Time};
 
 use crate::cache::{Cache, Events};
 use crate::cluster::closing;
@@ -56,6 +56,16 @@ pub(crate) struct Pace {
     pub last_best_effort: Option<TeamId>,
     /// When a running job's slices or size may next change by time alone.
     pub next_change: Option<Time>,
+    /// The slices for which a search has found nothing since the last round, or change in a node's service.
+    pub unplaced_slices: BTreeSet<SliceWait>,
+}
+
+/// One slice, for as long as it stays in one state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SliceWait {
+    pub attempt: AttemptId,
+    pub first: Place,
+    pub since: Time,
 }
 
 /// Rounds cost more on a larger cluster, and have more to gather.
@@ -101,6 +111,9 @@ impl Pace {
         }
         if depth == Depth::Review || events.service {
             self.memo.unreservable.clear();
+        }
+        if depth >= Depth::Round || events.service {
+            self.unplaced_slices.clear();
         }
         self.unfinished.take().map_or(depth, |unfinished| unfinished.max(depth))
     }

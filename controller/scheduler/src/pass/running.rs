@@ -6,8 +6,8 @@ use rackem_state::command::{AddSpares, AllocateSlice, ChangeSlice, ResizeGang, S
 use rackem_state::{AttemptId, Command, Job, JobId, Outcome, Place, Resize, RoleId, Slice, Time};
 
 use super::Pass;
-use super::pace::Depth;
-use crate::restarts::slices::{self, Vicinity};
+use super::pace::{Depth, SliceWait};
+use crate::restarts::slices::{self, Search, Vicinity};
 use crate::{restarts, sizes};
 
 impl Pass<'_> {
@@ -42,13 +42,30 @@ impl Pass<'_> {
             for slice in all.filter(|slice| slices::needs_nodes(slice)) {
                 self.wake_at(slices::wakes(slice));
                 let Some(job) = self.running_job(id).filter(|_| !self.is_full()) else { break };
-                if let Some(step) = slices::find(&job, slice, self.view().circumstances()) {
-                    self.change_slice(&job, slice.first, step);
-                    self.nodes_given += slice.nodes as usize;
-                }
+                self.restart_slice(&job, slice);
             }
         }
         self.cache.at_hand.set(None);
+    }
+
+    /// One that has found nothing looks again for free nodes when some may have come, and for victims in the next round.
+    fn restart_slice(&mut self, job: &Job, slice: &Slice) {
+        let Some((attempt, _)) = job.live_attempt() else { return };
+        let wait = SliceWait { attempt, first: slice.first, since: slice.since };
+        let has_searched = self.pace.unplaced_slices.contains(&wait);
+        if has_searched && self.depth == Depth::Arrivals && !self.cache.events.opening {
+            return;
+        }
+        let reach = if has_searched { Search::FreeNodes } else { Search::Victims };
+        match slices::find(job, slice, reach, self.view().circumstances()) {
+            Some(step) => {
+                self.pace.unplaced_slices.remove(&wait);
+                self.change_slice(job, slice.first, step);
+                self.nodes_given += slice.nodes as usize;
+            }
+            None if slice.claim.is_empty() => _ = self.pace.unplaced_slices.insert(wait),
+            None => {}
+        }
     }
 
     /// Stops the extras whose nodes are wanted.

@@ -84,7 +84,7 @@ impl<'a> Role<'a> {
         if let Some(node) = clash.filter(|_| listed.len() <= size) {
             return Err(format!("{} is in both --nodelist and --exclude", capacity.nodes.name(*node)));
         }
-        let (required, mut only) = if listed.len() < size { (listed, None) } else { (Vec::new(), Some(listed)) };
+        let (required, mut only) = if shape.adds_to_nodelist() { (listed, None) } else { (Vec::new(), Some(listed)) };
         if job.roles.is_some() {
             excluded.extend(job.exclude.iter().filter_map(inside));
             excluded.sort_unstable();
@@ -156,6 +156,19 @@ impl<'a> Role<'a> {
         };
         (self.size()..most + 1).step_by(step).skip(1).rev().find(fits)?;
         Some(larger)
+    }
+
+    /// Reorders the nodes of a larger size, if the smallest would lack one that is required. Those beyond it may have to go.
+    pub fn with_required_first(&self, mut nodes: Vec<NodeId>) -> Vec<NodeId> {
+        if !nodes.iter().skip(self.size()).any(|node| self.is_required(*node)) {
+            return nodes;
+        }
+        for in_unit in nodes.chunk_by_mut(|a, b| self.terrain.unit_of(*a) == self.terrain.unit_of(*b)) {
+            in_unit.sort_by_key(|node| !self.is_required(*node));
+        }
+        let mut segments = Vec::from_iter(nodes.chunks(self.shape.step() as usize));
+        segments.sort_by_key(|segment| !segment.iter().any(|node| self.is_required(*node)));
+        segments.concat()
     }
 
     /// What it would take of the node, if it could use that once it was free and in service.

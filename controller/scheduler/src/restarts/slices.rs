@@ -20,7 +20,8 @@ const AVOIDANCE: Span = Span::secs(10);
 
 /// Whether the scheduler has anything to find for it. One that has crashed may yet end its job.
 pub(crate) fn needs_nodes(slice: &Slice) -> bool {
-    !slice.extra && (slice.state == SliceState::Waiting || (slice.state == SliceState::Stopping && slice.is_lost))
+    !slice.extra
+        && (slice.state == SliceState::Waiting || (slice.state == SliceState::Stopping && slice.stopped_for_node))
 }
 
 /// When it may find more than it has, with no other event.
@@ -147,8 +148,16 @@ fn own_nodes(job: &Job, attempt: &Attempt, slice: &Slice, role: &Role) -> Vec<No
     own
 }
 
+/// How far a search for a slice's nodes goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Search {
+    FreeNodes,
+    /// Also those whose jobs it may preempt.
+    Victims,
+}
+
 /// Its next step, unless it waits.
-pub(crate) fn find(job: &Job, slice: &Slice, at: Circumstances) -> Option<SliceStep> {
+pub(crate) fn find(job: &Job, slice: &Slice, extent: Search, at: Circumstances) -> Option<SliceStep> {
     let (snapshot, nodes, now) = (at.snapshot, &at.snapshot.capacity.nodes, at.snapshot.now());
     let ((id, attempt), shape) = (job.live_attempt()?, ranked_shape(job));
     let vicinity = Vicinity::of(job, &shape, slice, snapshot)?;
@@ -156,7 +165,7 @@ pub(crate) fn find(job: &Job, slice: &Slice, at: Circumstances) -> Option<SliceS
     let role = Role::new(&own_shape, &snapshot.capacity).ok()?;
 
     let has_lease = has_budgets(snapshot.state()) && attempt.lease_end() > Some(now);
-    let rule = has_lease.then(|| Rules::default().of(Ground::Restart, job, at));
+    let rule = (has_lease && extent == Search::Victims).then(|| Rules::default().of(Ground::Restart, job, at));
     let candidate = Candidate { may_use_pool: has_lease, ..candidate(job, snapshot) };
     let search = |avoided: &[NodeId]| {
         let mut own = own_nodes(job, attempt, slice, &vicinity.role);

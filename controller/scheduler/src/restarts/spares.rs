@@ -56,7 +56,7 @@ pub(crate) fn refill(job: &Job, snapshot: &Snapshot) -> Vec<Member> {
         let first = Place { role: spare.role, rank: spare.segment * shape.role(spare.role).piece() };
         let is_own = |node: &rackem_state::Node| node.holds.iter().any(|hold| hold.attempt.job == job.id);
         let is_claimed = job.slice_claims().any(|(name, _)| *name == spare.node);
-        attempt.slices.at(first).is_none_or(|slice| slice.state.is_active())
+        attempt.slices.is_active_at(first)
             && !is_claimed
             && !snapshot.state().node(&spare.node).is_some_and(|node| is_own(node))
     });
@@ -66,7 +66,7 @@ pub(crate) fn refill(job: &Job, snapshot: &Snapshot) -> Vec<Member> {
 /// For placing the spares and replacements of a running job. They stand in even for a node that it must have.
 pub(crate) fn ranked_shape(job: &Job) -> Shape {
     job.spec.shape.map_roles(|role| {
-        let nodelist = if role.nodelist.len() < role.nodes as usize { Vec::new() } else { role.nodelist.clone() };
+        let nodelist = if role.adds_to_nodelist() { Vec::new() } else { role.nodelist.clone() };
         Shape { nodelist, ..role.with_spares(0) }
     })
 }

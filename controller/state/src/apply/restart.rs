@@ -7,8 +7,9 @@ use super::RefusalKind::{Conflict, Invalid};
 use super::launch::last_attempt;
 use super::members::check_accepted;
 use super::{Change, Refusal};
+use crate::attempt::gpus_of;
 use crate::command::{Keep, Wake};
-use crate::{Job, NodeName, Outcome, QueuePlace, RestartRules, Span};
+use crate::{Job, NodeName, Outcome, QueuePlace, RestartRules, SliceState, Span};
 
 impl Change<'_> {
     pub(super) fn set_restart_rules(&mut self, rules: RestartRules) -> Result<(), Refusal> {
@@ -82,7 +83,11 @@ impl Change<'_> {
             && attempt.lease > Some(Span::ZERO)
             && let Some(account) = &job.spec.account
         {
-            self.state.ledger.refund(account, attempt.gpus().saturating_mul(ran.min(rules.refund).0));
+            // A slice that waits has lost no work since its own stop was booked.
+            let waiting = attempt.slices.list.iter().filter(|slice| !slice.extra && slice.state == SliceState::Waiting);
+            let idle = gpus_of(waiting.flat_map(|slice| attempt.members_in(slice)).filter(|member| !member.vacant));
+            let gpus = attempt.gpus().saturating_sub(idle);
+            self.state.ledger.refund(account, gpus.saturating_mul(ran.min(rules.refund).0));
         }
         // A stall takes its timeout to show, and that was no work.
         let wasted =
@@ -100,8 +105,10 @@ impl Change<'_> {
         if let Some(pause) = job.false_starts.as_ref().and_then(|record| record.pause) {
             (job.not_before, job.kept) = (Some(now + pause), None);
         }
-        // A drain's requeue has a failure, and is no doing of the job's.
-        if stopped.outcome == Outcome::Requeued && attempt.first_failure.is_none() && self.state.at_level(3) {
+        // A drain's requeue has a failure and no pause, and is no doing of the job's.
+        if stopped.outcome == Outcome::Requeued && stopped.pauses {
+            self.send_to_the_back(job);
+        } else if stopped.outcome == Outcome::Requeued && attempt.first_failure.is_none() && self.state.at_level(3) {
             job.strikes.quick = if ran < rules.quick_requeue { job.strikes.quick.saturating_add(1) } else { 0 };
             job.not_before = job.strikes.pause(&rules).map(|pause| now + pause);
             self.send_to_the_back(job);
@@ -113,11 +120,13 @@ impl Change<'_> {
         if !job.spec.retry.covers(stopped.outcome, attempt.exit_code) || job.cancelled_by.is_some() {
             return false;
         }
-        job.strikes.all = job.strikes.all.saturating_add(1);
-        job.strikes.quick = match is_quick && stopped.outcome != Outcome::TimedOut {
-            true => job.strikes.quick.saturating_add(1),
-            false => 0,
-        };
+        if stopped.outcome != Outcome::Failed || !attempt.slices.has_counted(attempt.committed_at, stopped.at, &rules) {
+            job.strikes.all = job.strikes.all.saturating_add(1);
+            job.strikes.quick = match is_quick && stopped.outcome != Outcome::TimedOut {
+                true => job.strikes.quick.saturating_add(1),
+                false => 0,
+            };
+        }
         job.not_before = job.strikes.pause(&rules).map(|pause| now + pause);
         self.send_to_the_back(job);
         !job.spec.retry.is_spent(job.strikes, &rules)

@@ -42,7 +42,7 @@ impl State {
         let shares =
             |other: &Member| if is_apart(own.0) { (other.role, other.segment) == own } else { !is_apart(other.role) };
         let is_working = |(place, member): &(Place, &Member)| {
-            let is_active = attempt.slices.at(*place).is_none_or(|slice| slice.state.is_active());
+            let is_active = attempt.slices.is_active_at(*place);
             !member.vacant && !shape.role(member.role).rides && shares(member) && is_active
         };
         // A domain has whole blocks, so one node of each says all that there is to know.
@@ -207,7 +207,7 @@ impl Change<'_> {
         let launch = attempt.slices.next_launch();
         members.iter_mut().for_each(|member| (member.launch, member.extra) = (launch, slice.extra));
         let mut riders = Vec::new();
-        for ride in spec.shape.rides().into_iter().filter(|ride| slice.has(ride.host)) {
+        for ride in spec.shape.rides_on(&slice) {
             let host = &mut members[(ride.host.rank - slice.first.rank) as usize];
             let rider = carve(self.state, host, ride.rider.role, spec.shape.role(ride.rider.role));
             riders.push((ride.rider, Member { launch: attempt.slices.next_launch(), ..rider }));

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::RefusalKind::{Conflict, Invalid};
 use super::launch::last_attempt;
+use super::stop::{could_run_twice, is_awaited};
 use super::{Change, Refusal};
 use crate::attempt::gpus_of;
 use crate::command::StopSlice;
 use crate::{
-    AttemptId, ChannelId, Failure, Hold, Job, NodeName, Outcome, PastLaunch, Slice, SliceState, Span, Stopped, Strikes,
-    limits,
+    AttemptId, ChannelId, Failure, Hold, Job, NodeName, Outcome, PastLaunch, Place, Slice, SliceState, Span, Stopped,
+    Strikes, Time, limits,
 };
 
 /// A slice that has run for this long may have its crashes excused anew.
@@ -26,18 +27,21 @@ fn note_mishap(nodes: &mut Vec<NodeName>, node: &NodeName) {
 impl Job {
     /// Whether any node outside the slice has work to go on with.
     pub(super) fn runs_on_without(&self, slice: &Slice) -> bool {
-        self.attempt().into_iter().flat_map(|attempt| attempt.placed_members().map(move |one| (attempt, one))).any(
-            |(attempt, (place, _))| {
-                let is_active = || attempt.slices.at(place).is_none_or(|other| other.state.is_active());
-                !slice.has(place) && !self.spec.shape.role(place.role).rides && is_active()
-            },
-        )
+        self.active_places().any(|place| !slice.has(place))
+    }
+
+    /// Those of the current attempt that have a node of their own, and have not been told to stop by themselves.
+    pub fn active_places(&self) -> impl Iterator<Item = Place> {
+        self.attempt().into_iter().flat_map(move |attempt| {
+            let places = attempt.placed_members().map(|(place, _)| place);
+            places.filter(move |place| !self.spec.shape.role(place.role).rides && attempt.slices.is_active_at(*place))
+        })
     }
 
     /// A slice that is away through a node's fault, or has just been.
-    fn lost_slice(&self, now: crate::Time) -> Option<&Slice> {
+    fn lost_slice(&self, now: Time) -> Option<&Slice> {
         self.core_slices()
-            .find(|one| one.is_lost && (one.state != SliceState::Running || now.since(one.since) < AFTERMATH))
+            .find(|one| one.stopped_for_node && (one.state != SliceState::Running || now.since(one.since) < AFTERMATH))
     }
 
     fn core_slices(&self) -> impl Iterator<Item = &Slice> {
@@ -67,18 +71,25 @@ impl Change<'_> {
     }
 
     /// Stops the whole attempt for a slice's crash, or for whatever led to that.
-    fn stop_for_crash(&mut self, job: &mut Job, failure: Option<Failure>) {
+    fn stop_for_crash(&mut self, job: &mut Job, committed_at: Option<Time>, failure: Option<Failure>) {
+        let (now, rules) = (self.state.now(), *self.state.restart_rules());
         // A program that cannot do without the segment that a node's fault took is not to blame.
-        let lost = job.lost_slice(self.state.now()).map(|slice| slice.failure.clone());
-        let crashed = job.core_slices().filter(|one| one.state != SliceState::Completed);
-        let crashed = crashed.filter_map(|slice| Some((slice.stopped.as_ref()?, slice.failure.as_ref()?)));
-        let is_recent = |at: crate::Time| self.state.now().since(at) < self.state.restart_rules().quick_failure;
-        let crashed = crashed.filter(|(stopped, _)| stopped.outcome == Outcome::Failed && is_recent(stopped.at));
-        let first = crashed.min_by_key(|(stopped, _)| stopped.at).map(|(_, first)| first.clone());
-        match lost {
-            Some(cause) => self.begin_stop(job, Outcome::NodeFailed, cause, None),
-            None => self.begin_stop(job, Outcome::Failed, first.or(failure), None),
+        if let Some(cause) = job.lost_slice(now).map(|slice| slice.failure.clone()) {
+            return self.begin_stop(job, Outcome::NodeFailed, cause, None);
         }
+        let is_recent_crash =
+            |stopped: &Stopped| stopped.outcome == Outcome::Failed && now.since(stopped.at) < rules.quick_failure;
+        let crashed = job.core_slices().filter(|one| one.failure.is_some());
+        let crashed = crashed.filter(|one| one.stopped.as_ref().is_some_and(is_recent_crash));
+        let first = crashed.min_by_key(|one| one.stop_sequence).and_then(|first| first.failure.clone());
+        // The attempt's end goes by when the gang began, which would take a new crash for part of an earlier one.
+        let is_unbooked = |one: &&Slice| one.state == SliceState::Stopping && one.outcome() == Some(Outcome::Failed);
+        let latest_start =
+            job.core_slices().filter(is_unbooked).map(|one| one.committed_at).fold(committed_at, Ord::max);
+        if let Some(attempt) = last_attempt(job).filter(|own| !own.slices.has_counted(latest_start, now, &rules)) {
+            attempt.slices.struck_at = None;
+        }
+        self.begin_stop(job, Outcome::Failed, first.or(failure), None);
     }
 
     /// Tells the slice's nodes to stop, unless they have been told. The caller saves the job.
@@ -94,20 +105,21 @@ impl Change<'_> {
         if let Some(stopped) = slice.stopped.as_mut().filter(|_| slice.state == SliceState::Stopping) {
             // When a tray dies, tasks crash long before it is declared failed.
             if (stopped.outcome, outcome) == (Outcome::Failed, Outcome::NodeFailed) {
-                (stopped.outcome, slice.failure, slice.is_lost) = (outcome, failure, true);
+                (stopped.outcome, slice.failure, slice.stopped_for_node) = (outcome, failure, true);
             }
             return self.end_slice_if_stopped(job, slice);
         }
-        // An extra keeps the attempt alive while its core is away.
+        // An extra keeps the attempt alive while its core is away. One that gives way has its warning first, and may be
+        // making room for that core, so the planner judges the attempt once it has left.
         let is_away = |core: &Slice| matches!(core.state, SliceState::Stopping | SliceState::Waiting);
         let is_needed = !slice.extra || (outcome != Outcome::Preempted && job.core_slices().any(is_away));
         if is_needed && !job.runs_on_without(&slice) {
             return match outcome {
                 // It was starting again after a crash of its own, which earns no refund and keeps no nodes.
                 _ if slice.committed_at.is_none() && job.lost_slice(self.state.now()).is_none() => {
-                    self.begin_stop(job, Outcome::Requeued, None, by)
+                    self.requeue_for_slice(job, failure, by)
                 }
-                Outcome::Failed => self.stop_for_crash(job, failure),
+                Outcome::Failed => self.stop_for_crash(job, slice.committed_at, failure),
                 _ => self.begin_stop(job, outcome, failure, by),
             };
         }
@@ -118,9 +130,9 @@ impl Change<'_> {
         };
         let (now, index) = (self.state.now(), self.state.index());
         if slice.committed_at.is_some() {
-            slice.is_lost = matches!(outcome, Outcome::NodeFailed | Outcome::Requeued);
+            slice.stopped_for_node = matches!(outcome, Outcome::NodeFailed | Outcome::Requeued);
         }
-        (slice.state, slice.since) = (SliceState::Stopping, now);
+        (slice.state, slice.since, slice.stop_sequence) = (SliceState::Stopping, now, self.state.next_sequence());
         (slice.stopped, slice.failure) = (Some(Stopped::new(outcome, now, by)), failure);
         for (name, launch) in self.launches_of(id, job, &slice) {
             self.state.edit_node(&name, |node| {
@@ -167,11 +179,10 @@ impl Change<'_> {
             Some((node, node.hold(*launch)?))
         });
         let holds = Vec::from_iter(holds);
-        let is_awaited = holds.iter().any(|(node, hold)| super::stop::is_awaited(job, node, hold, may_have_run));
-        // With no node reachable and no permit to go by, it may be running well behind a partition.
-        let could_run_twice = may_have_run
-            && slice.stopped.as_ref().is_some_and(|stopped| stopped.released == 0)
-            && holds.iter().any(|(_, hold)| !hold.fenced);
+        let is_awaited = holds.iter().any(|(node, hold)| is_awaited(job, node, hold, may_have_run));
+        let left = holds.iter().map(|(_, hold)| *hold);
+        let could_run_twice =
+            may_have_run && slice.stopped.as_ref().is_some_and(|stopped| could_run_twice(job, stopped, left));
         if !is_awaited && !could_run_twice {
             self.end_slice(job, slice);
         } else if let Some(attempt) = last_attempt(job) {
@@ -188,17 +199,17 @@ impl Change<'_> {
         let is_done = succeeded as usize == places.len() && job.spec.first_step.kind.is_none();
         (slice.state, slice.since) = (if is_done { SliceState::Completed } else { SliceState::Waiting }, now);
         if is_done {
-            (slice.failure, slice.claim, slice.is_lost) = Default::default();
+            (slice.failure, slice.claim, slice.stopped_for_node) = Default::default();
             self.let_go_of_kept(id, job, &slice);
         }
         let tries_again = is_done || self.reckon_slice(job, &mut slice);
-        let failure = slice.failure.clone();
+        let (committed_at, failure) = (slice.committed_at, slice.failure.clone());
         let Some(attempt) = last_attempt(job) else { return };
         let role = slice.first.role;
         attempt.slices.put(slice);
         // The job shrinks by the extras at its end that it no longer has.
         while let Some(last) = attempt.members_of(role).len().checked_sub(1)
-            && let Some(gone) = attempt.slices.at(crate::Place { role, rank: last as u32 })
+            && let Some(gone) = attempt.slices.at(Place { role, rank: last as u32 })
             && gone.extra
             && gone.state == SliceState::Waiting
         {
@@ -209,7 +220,7 @@ impl Change<'_> {
         if tries_again {
             self.lift_hold_of_restore(job);
         } else {
-            self.stop_for_crash(job, failure);
+            self.stop_for_crash(job, committed_at, failure);
         }
     }
 
@@ -276,10 +287,7 @@ impl Change<'_> {
             Outcome::Aborted => note_mishap(&mut slice.false_starts, &failure.node),
             Outcome::Failed => {
                 let quick = if is_quick { job.strikes.quick.saturating_add(1) } else { 0 };
-                // One crash often brings down several slices, and counts once.
-                let is_counted = attempt.slices.struck_at.is_some_and(|struck| {
-                    slice.committed_at < Some(struck) && stopped.at.since(struck) < rules.quick_failure
-                });
+                let is_counted = attempt.slices.has_counted(slice.committed_at, stopped.at, &rules);
                 let strikes =
                     if is_counted { job.strikes } else { Strikes { all: job.strikes.all.saturating_add(1), quick } };
                 if !job.spec.retry.covers(Outcome::Failed, failure.exit_code)

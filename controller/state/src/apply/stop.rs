@@ -20,6 +20,14 @@ pub(super) fn is_awaited(job: &Job, node: &Node, hold: &Hold, may_have_run: bool
     !hold.fenced && (!silent || may_run)
 }
 
+/// With no node reachable and no permit to go by, a gang or a slice may be running well behind a partition, and may yet
+/// complete. `left` are its holds that have not ended.
+pub(super) fn could_run_twice<'a>(job: &Job, stopped: &Stopped, mut left: impl Iterator<Item = &'a Hold>) -> bool {
+    // The nodes that could be reached may all have been released with their slices.
+    let is_all_fenced = job.spec.has_slices() && left.all(|hold| hold.fenced);
+    stopped.released == 0 && !is_all_fenced
+}
+
 /// Whether the stopped attempt's work is done only if the tasks at this place turn out to have succeeded.
 fn must_succeed(job: &Job, id: AttemptId, place: Place) -> bool {
     let slice = job.attempt_numbered(id.number).and_then(|attempt| attempt.slices.at(job.spec.host_of(place)));
@@ -44,6 +52,11 @@ impl Change<'_> {
             let own = failure.as_ref().filter(|failure| failure.node == *name);
             self.back_off(name, format!("{id}: {}", own.map_or("it did not prepare", |failure| &failure.message)));
         }
+        if outcome == Outcome::Aborted && job.state == JobState::Running && job.spec.has_slices() {
+            self.requeue_for_slice(&mut job, failure, None);
+            self.save(job);
+            return Ok(());
+        }
         self.begin_stop(&mut job, outcome, failure, None);
         // A job that is diverted to other nodes waits only if its record says so.
         let pauses = outcome == Outcome::Aborted && blamed.is_empty() && job.false_starts.is_none();
@@ -64,14 +77,24 @@ impl Change<'_> {
 
     /// Tells every node of the job's live attempt to stop. The caller saves the job.
     pub(super) fn begin_stop(&mut self, job: &mut Job, outcome: Outcome, failure: Option<Failure>, by: Option<String>) {
-        let (job_id, index, may_have_run) = (job.id, self.state.index(), job.may_have_run());
-        let Some(attempt) = last_attempt(job) else { return };
         let outcome = match outcome {
-            Outcome::NodeFailed | Outcome::Aborted if may_have_run => Outcome::NodeFailed,
+            Outcome::NodeFailed | Outcome::Aborted if job.may_have_run() => Outcome::NodeFailed,
             Outcome::NodeFailed => Outcome::Aborted,
             outcome => outcome,
         };
-        attempt.stopped = Some(Stopped::new(outcome, self.state.now(), by));
+        self.stop_as(job, Stopped::new(outcome, self.state.now(), by), failure);
+    }
+
+    /// The same, for a slice that has crashed by itself and cannot start again. The job goes through the queue.
+    pub(super) fn requeue_for_slice(&mut self, job: &mut Job, failure: Option<Failure>, by: Option<String>) {
+        self.stop_as(job, Stopped { pauses: true, ..Stopped::new(Outcome::Requeued, self.state.now(), by) }, failure);
+    }
+
+    fn stop_as(&mut self, job: &mut Job, stopped: Stopped, failure: Option<Failure>) {
+        let (job_id, index, may_have_run) = (job.id, self.state.index(), job.may_have_run());
+        let Some(attempt) = last_attempt(job) else { return };
+        let Stopped { outcome, pauses, .. } = stopped;
+        attempt.stopped = Some(stopped);
         attempt.exit_code = failure.as_ref().and_then(|failure| failure.exit_code);
         attempt.first_failure = failure;
         let id = AttemptId { job: job_id, number: attempt.number };
@@ -89,7 +112,7 @@ impl Change<'_> {
         let may_be_mended = match outcome {
             Outcome::NodeFailed | Outcome::Failed | Outcome::Stalled => may_have_run,
             Outcome::Aborted => attempt.mended || !attempt.spares.is_empty(),
-            Outcome::Requeued => attempt.first_failure.is_some() && may_have_run,
+            Outcome::Requeued => attempt.first_failure.is_some() && may_have_run && !pauses,
             Outcome::Completed | Outcome::Cancelled | Outcome::TimedOut | Outcome::Preempted => false,
         };
         if may_be_mended {
@@ -190,15 +213,12 @@ impl Change<'_> {
             })
         };
         let awaited = holds().any(|(node, hold)| is_awaited(job, node, hold, may_have_run));
-        // The nodes that could be reached may all have been released with their slices.
-        let is_all_fenced = job.spec.has_slices() && holds().all(|(_, hold)| hold.fenced);
-        // With no node reachable the gang may be running well behind a partition, and may yet complete.
+        let would_restart = matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued | Outcome::Preempted)
+            || job.spec.retry.covers(stopped.outcome, attempt.exit_code);
         let could_run_twice = may_have_run
-            && stopped.released == 0
-            && !is_all_fenced
-            && (matches!(stopped.outcome, Outcome::NodeFailed | Outcome::Requeued | Outcome::Preempted)
-                || job.spec.retry.covers(stopped.outcome, attempt.exit_code))
-            && job.cancelled_by.is_none();
+            && would_restart
+            && job.cancelled_by.is_none()
+            && could_run_twice(job, stopped, holds().map(|(_, hold)| hold));
         if !awaited && !could_run_twice {
             self.end_attempt(job);
         }

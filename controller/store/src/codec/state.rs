@@ -124,7 +124,7 @@ messages! {
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
-        not_before, claim, is_lost, excuses
+        not_before, claim, stopped_for_node, excuses, stop_sequence
     }
     PastLaunch { number, first, nodes }
     Size { at, nodes, gpus, gpu_time }
