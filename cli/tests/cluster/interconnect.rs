@@ -56,6 +56,25 @@ fn a_tray_that_is_cut_off_takes_only_jobs_of_one_node() {
 }
 
 #[test]
+fn a_cable_that_died_while_the_daemon_was_down_is_repaired_beside_an_unused_link() {
+    let cluster = Cluster::start("--trays 1", "");
+    let port = |number: u32, state: &str, link: &str| {
+        let folder = format!("ports/mlx5_{number}/ports/1");
+        std::fs::create_dir_all(cluster.path(&folder)).unwrap();
+        cluster.write(&format!("{folder}/state"), state);
+        cluster.write(&format!("{folder}/phys_state"), link);
+    };
+    (0..4).for_each(|number| port(number, "4: ACTIVE", "5: LinkUp"));
+    port(3, "1: DOWN", "2: Polling");
+    port(4, "2: INIT", "5: LinkUp");
+    let [old, new] = ["dev/trays/r1t01/infiniband", "ports"].map(|name| cluster.path(name).display().to_string());
+    reconfigure(&cluster, &["r1t01"], |text| {
+        text.replace(&old, &new).replace(r#"settle_time = "5s""#, r#"settle_time = "100ms""#)
+    });
+    assert!(cluster.lines("dev/trays/r1t01/repairs.log", 1).contains("only 3 of the 4 RDMA ports"));
+}
+
+#[test]
 fn of_two_trays_that_miss_each_other_neither_is_repaired() {
     let cluster = Cluster::start("--trays 2", "");
     reconfigure(&cluster, &["r1t01", "r1t02"], |text| {

@@ -6,6 +6,7 @@ use rackem_proto::node::trouble::Severity;
 use rackem_proto::node::{Inventory, Repaired, Trouble};
 use rackem_text::{excerpt, printable};
 
+use crate::probe::NVLINK_DOMAIN;
 use crate::probe::readings::GpuState;
 use rackem_supervisor::Id;
 
@@ -121,9 +122,11 @@ impl Board {
         if let Some((finding, _)) = new.iter().find(|(finding, _)| is_sign(finding)) {
             self.note_sign(finding.message.clone(), now_ms);
         }
-        let breaks_gangs =
-            |verdict| verdict == Verdict::CutOff || (source, verdict) == (Source::Imex, Verdict::Standalone);
-        if let Some((finding, _)) = new.iter().find(|(finding, _)| breaks_gangs(finding.verdict)) {
+        // A gang on a node with no NVLink domain runs on without it.
+        let breaks_gangs = |finding: &Finding| {
+            matches!(finding.verdict, Verdict::CutOff | Verdict::Standalone) && finding.check != NVLINK_DOMAIN
+        };
+        if let Some((finding, _)) = new.iter().find(|(finding, _)| breaks_gangs(finding)) {
             self.gang_sign = Some((finding.message.clone(), now_ms));
         }
         if !new.is_empty() {
@@ -226,10 +229,15 @@ mod tests {
     }
 
     #[test]
-    fn a_dead_port_excuses_no_job_of_one_node() {
-        let mut board = Board::default();
-        board.post(Source::Gpus, [Verdict::CutOff.of("rdma", "down")], 5);
-        assert_eq!([true, false].map(|spans_nodes| board.sign(0, 9, spans_nodes)), [Some("down".into()), None]);
+    fn a_port_that_is_not_active_excuses_a_gang_and_no_job_of_one_node() {
+        let signs = |finding| {
+            let mut board = Board::default();
+            board.post(Source::Gpus, [finding], 5);
+            [true, false].map(|spans_nodes| board.sign(0, 9, spans_nodes))
+        };
+        assert_eq!(signs(Verdict::CutOff.of("rdma", "down")), [Some("down".into()), None]);
+        assert_eq!(signs(Verdict::Standalone.of("rdma", "init")), [Some("init".into()), None]);
+        assert_eq!(signs(Verdict::Standalone.of(NVLINK_DOMAIN, "none")), [None, None]);
     }
 
     #[test]

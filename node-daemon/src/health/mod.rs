@@ -238,7 +238,7 @@ pub async fn without_checks<T>(host: &Arc<Host>, work: impl Future<Output = T>) 
 pub async fn forgive(host: &Host, vouched: bool) {
     latch(host, Latches::forgive);
     if vouched && let Ok(mut prober) = timeout(FIRST_PATIENCE, host.health.prober.lock()).await {
-        prober.forget_count();
+        prober.forget_count(host);
     }
 }
 

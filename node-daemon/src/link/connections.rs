@@ -52,7 +52,7 @@ impl Connections {
 
     /// Closes those that do not answer at once. Whatever has silenced a leader may have taken followers too.
     pub async fn drop_silent(&mut self) {
-        let pings = std::mem::take(&mut self.by_address).into_iter().map(async |(address, channel)| {
+        let pings = std::mem::take(&mut self.by_address).into_iter().map(|(address, channel)| async move {
             timeout(BRIEF_PATIENCE, answers(channel)).await.ok().flatten().map(|channel| (address, channel))
         });
         self.by_address = join_all(pings).await.into_iter().flatten().collect();

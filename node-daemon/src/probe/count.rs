@@ -1,5 +1,7 @@
 //! What the node should have: what `node.toml` says, or else the most that it has had.
 
+use std::collections::BTreeSet;
+
 use rackem_disk::{Survive, record};
 use rackem_proto::node::GpuCount;
 
@@ -18,28 +20,38 @@ pub struct Count {
 pub struct Found {
     pub gpus: u32,
     pub has_domain: bool,
-    pub rdma_ports: u32,
+    /// The active ones.
+    pub rdma_ports: Vec<String>,
 }
 
 impl Count {
-    pub fn forget(&mut self) {
-        self.known = Some(GpuCount::default());
+    /// Where `node.toml` states a number of ports, the names still tell which ports it means.
+    pub fn forget(&mut self, host: &Host) {
+        let used = self.take_known(host).used_rdma_ports;
+        let used_rdma_ports = if host.settings.rdma_ports.is_some() { used } else { Vec::new() };
+        self.known = Some(GpuCount { used_rdma_ports, ..GpuCount::default() });
+    }
+
+    fn take_known(&mut self, host: &Host) -> GpuCount {
+        self.known.take().unwrap_or_else(|| record::load(&host.folder.join(FILE)).unwrap_or_default())
     }
 
     /// Gives the most that the node has had, now included.
     pub fn note(&mut self, host: &Host, found: &Found, may_write: bool) -> &GpuCount {
         let (path, settings) = (host.folder.join(FILE), &host.settings);
-        let old = self.known.take().unwrap_or_else(|| record::load(&path).unwrap_or_default());
+        let old = self.take_known(host);
+        let used_ports = BTreeSet::from_iter(old.used_rdma_ports.iter().chain(&found.rdma_ports));
         let new = GpuCount {
             most: old.most.max(found.gpus),
             boot_id: host.boot_id.clone(),
             most_this_boot: if old.boot_id == host.boot_id { old.most_this_boot.max(found.gpus) } else { found.gpus },
             had_domain: old.had_domain || found.has_domain,
-            most_rdma_ports: old.most_rdma_ports.max(found.rdma_ports),
+            most_rdma_ports: old.most_rdma_ports.max(found.rdma_ports.len() as u32),
+            used_rdma_ports: used_ports.into_iter().cloned().collect(),
         };
         let is_relied_on = (settings.gpus.is_none() && new.most > 0)
             || (settings.nvlink_domain.is_none() && new.had_domain)
-            || (settings.rdma_ports.is_none() && new.most_rdma_ports > 0);
+            || new.most_rdma_ports > 0;
         let survive = if is_relied_on { Survive::PowerCut } else { Survive::Crash };
         if may_write
             && new != old

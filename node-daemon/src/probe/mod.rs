@@ -8,7 +8,7 @@ pub(crate) mod rdma;
 pub mod readings;
 pub(crate) mod uvm;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Context;
@@ -66,8 +66,6 @@ pub struct Probed {
 #[derive(Default)]
 pub struct Prober {
     count: Count,
-    /// The RDMA ports that it has seen active.
-    once_active: BTreeSet<String>,
     can_enforce: bool,
     can_bind_memory: bool,
     /// It builds no sandbox, and makes no device.
@@ -120,14 +118,13 @@ impl Prober {
         let found = Found {
             gpus: readings.len() as u32,
             has_domain: inventory.cluster_uuid.is_some(),
-            rdma_ports: ports.iter().filter(|port| port.is_active()).count() as u32,
+            rdma_ports: ports.iter().filter(|port| port.is_active()).map(|port| port.name.clone()).collect(),
         };
-        self.once_active.extend(ports.iter().filter(|port| port.is_active()).map(|port| port.name.clone()));
         let most = self.count.note(host, &found, may_write);
         let mut findings = Vec::from_iter(count::judge_gpus(settings, most, found.gpus));
         // Without GPUs, such ports are mostly redundant Ethernet.
         if found.gpus > 0 || settings.rdma_ports.is_some() {
-            findings.extend(rdma::judge(&ports, settings.rdma_ports, most.most_rdma_ports, &self.once_active));
+            findings.extend(rdma::judge(&ports, settings.rdma_ports, most.most_rdma_ports, &most.used_rdma_ports));
         }
         if found.gpus > 0 && !found.has_domain {
             let is_for_racks = readings.iter().flatten().any(Reading::is_for_racks);
@@ -169,9 +166,8 @@ impl Prober {
         self.only_looks = true;
     }
 
-    pub fn forget_count(&mut self) {
-        self.count.forget();
-        self.once_active.clear();
+    pub fn forget_count(&mut self, host: &Host) {
+        self.count.forget(host);
     }
 
     fn enforce(&mut self, settings: &Settings) -> anyhow::Result<()> {

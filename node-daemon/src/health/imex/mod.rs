@@ -33,6 +33,8 @@ pub struct Imex {
     /// How the list names this node.
     pub address: Option<String>,
     outranked_since: Option<Instant>,
+    /// Only then does it keep taking gangs while a peer gets time to own up.
+    had_enough_peers: bool,
     /// When the tool last showed its connections.
     read_at: Option<Instant>,
     /// It stands while no leader says who is alive.
@@ -172,11 +174,15 @@ impl Imex {
         let (connected, missed_by) =
             (status.connected(place, list), |address: &str| status.missed_by(place, address, list));
         let missing = match peers::reach(&host.name, clique, &domain.members, &connected, missed_by) {
-            Reach::Enough => None,
+            Reach::Enough => {
+                self.had_enough_peers = true;
+                None
+            }
             Reach::Minority(missing) => Some(missing),
             Reach::Outranked(missing) => {
                 self.outranked_since = Some(outranked_since);
-                (self.cut_off.is_some() || outranked_since.elapsed() >= patience(host)).then_some(missing)
+                let is_serving = self.had_enough_peers && self.cut_off.is_none();
+                (!is_serving || outranked_since.elapsed() >= patience(host)).then_some(missing)
             }
         };
         self.cut_off = missing.as_deref().map(cut_off_from);

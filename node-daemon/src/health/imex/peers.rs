@@ -60,7 +60,7 @@ pub enum Reach<'a> {
     Enough,
     /// It reaches none of its live peers, or is on the smaller side of a split. These are the others.
     Minority(Vec<&'a str>),
-    /// It does not reach these, which take gangs. One end of a broken link must give way, and that is this one.
+    /// It does not reach these, one of which takes gangs. One end of a broken link must give way, and that is this one.
     Outranked(Vec<&'a str>),
 }
 
@@ -88,11 +88,17 @@ pub fn reach<'a>(
     {
         return Reach::Minority(names(&missing));
     }
-    missing.retain(|one| one.standing() == Standing::Serving && missed_by(&one.address) < FEW_LINKS);
-    if missing.len() <= FEW_LINKS {
-        missing.retain(|one| one.node.as_str() < node);
+    let mut outranking = missing.clone();
+    outranking.retain(|one| one.standing() == Standing::Serving && missed_by(&one.address) < FEW_LINKS);
+    if outranking.len() <= FEW_LINKS {
+        outranking.retain(|one| one.node.as_str() < node);
     }
-    if missing.is_empty() { Reach::Enough } else { Reach::Outranked(names(&missing)) }
+    if outranking.is_empty() {
+        return Reach::Enough;
+    }
+    // Any other peer counts against this node only if nobody else misses it.
+    missing.retain(|one| outranking.contains(one) || missed_by(&one.address) == 0);
+    Reach::Outranked(names(&missing))
 }
 
 #[cfg(test)]
@@ -151,14 +157,24 @@ mod tests {
         assert_eq!(settle("", "a", sides("a")), "");
     }
 
+    fn member((name, standing): (&str, Standing)) -> ImexMember {
+        ImexMember { node: name.into(), address: name.into(), clique: 1, standing: standing.into() }
+    }
+
+    #[test]
+    fn a_tray_that_gives_way_names_every_peer_that_it_alone_misses() {
+        // The other end of its second broken link may have given way too.
+        for last in [Standing::Serving, Standing::CutOff] {
+            let standing = |name| (name, if name == "f" { last } else { Standing::Serving });
+            let members = ["a", "b", "c", "d", "e", "f"].map(standing).map(member);
+            assert_eq!(reach("c", 1, &members, &["b", "d", "e"], |_| 0), Reach::Outranked(vec!["a", "f"]));
+            let another_misses_f = |name: &str| usize::from(name == "f");
+            assert_eq!(reach("c", 1, &members, &["b", "d", "e"], another_misses_f), Reach::Outranked(vec!["a"]));
+        }
+    }
+
     #[test]
     fn a_tray_with_a_fault_shows_which_of_the_last_two_is_cut_off() {
-        let member = |(name, standing): (&str, Standing)| ImexMember {
-            node: name.into(),
-            address: name.into(),
-            clique: 1,
-            standing: standing.into(),
-        };
         let members = [("a", Standing::CutOff), ("b", Standing::Unspecified), ("c", Standing::Serving)].map(member);
         assert_eq!(reach("a", 1, &members, &["a"], |_| 0), Reach::Minority(vec!["c"]));
         assert_eq!(reach("c", 1, &members, &["b", "c"], |_| 0), Reach::Enough);
