@@ -6,18 +6,22 @@ use rackem_state::{Attempt, Job, Member, Place, SliceState};
 
 use super::supervisors::Supervisors;
 
+/// Whether the job is whole without the slice, so that no step waits for it.
+fn has_left(state: SliceState, is_extra: bool) -> bool {
+    state == SliceState::Completed || (is_extra && !state.is_active())
+}
+
 fn describe(job: &Job, attempt: &Attempt, world: &[Member], index: usize) -> Option<RosterNode> {
     let member = world.get(index)?;
     let rank = (index - world.partition_point(|other| other.role < member.role)) as u32;
     let slice = attempt.slices.at(job.spec.host_of(Place { role: member.role, rank }));
-    let is_leaving = member.extra && (member.vacant || slice.is_some_and(|slice| !slice.state.is_active()));
     Some(RosterNode {
         name: member.node.to_string(),
         cpus: member.resources.cpus,
         gpus: member.resources.gpus.count(),
         absent: member.vacant || slice.is_some_and(|slice| slice.state != SliceState::Running),
         joined_ms: slice.map_or(0, |slice| slice.since.0),
-        has_left: is_leaving || slice.is_some_and(|slice| slice.state == SliceState::Completed),
+        has_left: slice.map_or(member.vacant && member.extra, |slice| has_left(slice.state, slice.extra)),
     })
 }
 
@@ -46,5 +50,21 @@ impl Supervisors {
         };
         let is_same = now.is_some_and(|now| !now.absent && now.name == node.name && now.joined_ms == node.joined_ms);
         !is_same || node.name.parse().is_ok_and(|name| !self.is_up(&name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_waits_for_what_starts_or_must_come_back() {
+        use SliceState::*;
+        let left = |is_extra| {
+            let states = [Preparing, Starting, Running, Stopping, Waiting, Completed];
+            Vec::from_iter(states.into_iter().filter(|state| has_left(*state, is_extra)))
+        };
+        assert_eq!(left(false), [Completed]);
+        assert_eq!(left(true), [Stopping, Waiting, Completed]);
     }
 }
