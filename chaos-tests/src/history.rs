@@ -22,9 +22,10 @@ pub struct History {
     pub replicas: Vec<Replica>,
     pub preemptions: Vec<Preemption>,
     pub placements: Vec<Placement>,
-    /// These two need the log, so only a simulation has them.
+    /// These three need the log, so only a simulation has them.
     pub grants: Vec<Grant>,
     pub demands: Vec<Demand>,
+    pub moves: Vec<Move>,
     /// When the backup was taken, in a run with a restore.
     pub backup: Option<Micros>,
     pub hooks: Vec<Hook>,
@@ -269,6 +270,8 @@ pub struct Placement {
     pub attempt: u32,
     /// In rank order.
     pub nodes: Vec<String>,
+    /// Those of each role as the attempt ended. Only a simulation has them.
+    pub roles: Vec<Vec<String>>,
     /// The gang had kept its nodes since the attempt before.
     pub kept: bool,
     pub lease_ms: Option<u64>,
@@ -296,6 +299,18 @@ pub struct Demand {
     pub due: Micros,
     /// When it was told, or the claim changed.
     pub until: Micros,
+}
+
+/// A slice was told to leave a node for that node's repair.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Move {
+    pub plan: usize,
+    pub job: u64,
+    pub attempt: u32,
+    pub node: String,
+    /// From its attempt's commit, by cluster time.
+    pub ran_ms: u64,
+    pub at: Micros,
 }
 
 /// A node could not prepare an attempt, by no fault of the job.
@@ -344,7 +359,7 @@ pub struct Resume {
 }
 
 /// An attempt that the controllers say they preempted.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Preemption {
     pub plan: usize,
     pub job: u64,
@@ -354,11 +369,26 @@ pub struct Preemption {
     pub ran_ms: Option<u64>,
     /// As the controllers have it.
     pub lease_ms: Option<u64>,
+    /// In cluster time: its commit or, with none, its allocation, which a real run does not show; and its stop.
+    pub began_ms: Option<u64>,
+    pub stopped_ms: u64,
     /// It only starts again at another size.
     pub resizes: bool,
+    /// It was to resize, and joined the queue instead. Only a simulation shows that.
+    pub disbanded: Option<Disbanding>,
     pub at: Micros,
     /// `None` if the place was needed for debug jobs, a repair or a running job's slice.
     pub successor: Option<Successor>,
+}
+
+/// A job let go of the nodes that it had kept.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Disbanding {
+    pub at: Micros,
+    /// The same moment in cluster time.
+    pub at_ms: u64,
+    /// Another job had been promised one of them.
+    pub was_wanted: bool,
 }
 
 /// The job that an attempt was preempted for.

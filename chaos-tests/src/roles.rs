@@ -98,6 +98,23 @@ impl Plan {
         Some(Slice { role: index, first: nodes.map_or(0, |nodes| task.rank / nodes * nodes), nodes, extra })
     }
 
+    /// The role and the segment whose own channel the task has. `None` if it has that of the whole job.
+    pub fn channel_owner(&self, task: &Task) -> Option<(u32, u32)> {
+        let host = self.role(self.host_of(task));
+        host.channel_per_segment.then(|| (self.host_of(task), task.rank / host.segment.unwrap_or(u32::MAX)))
+    }
+
+    /// The nodes of the task's role that it starts with, as it was told them.
+    pub fn starts_with<'a>(&self, task: &'a Task) -> &'a [String] {
+        let role = self.role(task.role);
+        match self.slice_of(task).filter(|slice| slice.extra || task.start > 1) {
+            Some(_) if role.rides => std::slice::from_ref(&task.node),
+            Some(slice) => &task.gang[slice.ranks(task.gang.len())],
+            None if self.resize == Some(Resize::Live) => &task.gang[..task.gang.len().min(role.nodes as usize)],
+            None => &task.gang,
+        }
+    }
+
     /// Whether the job has grown by it while it ran.
     pub fn is_extra(&self, task: &Task) -> bool {
         self.slice_of(task).is_some_and(|slice| slice.extra)

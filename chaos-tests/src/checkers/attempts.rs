@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::outages::{Span, heard_by, parts, unheard_since, was_outage, was_silenced};
+use super::outages::{Span, heard_by, parts, unheard_since, was_harmed, was_outage, was_silenced};
 use super::permits::cause_of_freeze;
 use super::{Excuse, RESTORED};
 use crate::History;
-use crate::history::{Answer, Call, Harm, Micros, Op, Plan, SECOND, Task, View};
+use crate::history::{Answer, Call, Fault, Harm, Micros, Op, Plan, SECOND, Task, View};
 use crate::roles::Resize;
 
 /// The longest that a daemon takes to find a fatal trouble.
@@ -108,11 +108,23 @@ impl Attempt<'_> {
 
     /// Whether it may be shown completed by then.
     pub fn has_done_its_work(&self, by: Micros) -> bool {
-        let is_done = |tasks: Vec<&Task>| tasks.iter().any(|task| task.exit == Some(0) && task.last_seen <= by);
-        self.plan.all_roles().filter(|(_, role)| !role.sidecar).all(|(index, role)| match role.running_spares {
-            0 => self.ranks_of(index).all(is_done),
-            _ => self.ranks_of(index).any(is_done),
+        self.plan.all_roles().filter(|(_, role)| !role.sidecar).all(|(index, role)| {
+            let ranks = Vec::from_iter(self.ranks_of(index));
+            ranks.chunks(role.segment.unwrap_or(u32::MAX) as usize).all(|segment| {
+                let is_done = |tasks: &[&Task]| tasks.iter().any(|task| task.exit == Some(0) && task.last_seen <= by);
+                let missing = Vec::from_iter(segment.iter().filter(|tasks| !is_done(tasks)));
+                missing.len() <= role.running_spares as usize && missing.iter().all(|tasks| self.was_taken(tasks, by))
+            })
         })
+    }
+
+    /// Whether a fault may have taken the rank that had these tasks.
+    fn was_taken(&self, tasks: &[&Task], by: Micros) -> bool {
+        let Some(last) = tasks.iter().rfind(|task| task.began <= by) else { return false };
+        let node = std::slice::from_ref(&last.node);
+        let span = (last.began, heard_by(self.history, node, last.last_seen));
+        let was_restored = self.history.restore().is_some_and(|restore| (last.began..=by).contains(&restore.begin));
+        was_harmed(self.history, node, span) || self.was_fenced(span) || was_restored
     }
 
     /// When the last task that it waits for succeeded, if they all have. It must then complete.
@@ -228,15 +240,25 @@ impl Attempt<'_> {
         }
     }
 
-    /// A restore stops a gang that it finds half started, half stopped or frozen, and a slice that its backup lacks.
+    /// A restore stops a gang that it finds half started, half stopped or frozen.
     pub fn restore_that_stops(&self, at: Span) -> Option<Excuse> {
+        let is_half_started = self.restore_in(at).is_some() && !self.is_whole();
+        (is_half_started || self.was_upset_by_restore(at)).then_some(RESTORED)
+    }
+
+    /// The restore, if its stops may have reached a node in the span.
+    pub fn restore_in(&self, at: Span) -> Option<&Fault> {
         let (from, to) = self.lead_up(at);
-        let restore = self.history.restore().filter(|fault| fault.begin <= to && fault.end >= from)?;
-        let was_stopping = |task: &&Task| task.warned.is_some_and(|warned| warned < restore.end.min(at.0));
-        let was_frozen = |task: &&Task| task.freezes.last().is_some_and(|frozen| *frozen < at.0);
+        self.history.restore().filter(|fault| fault.begin <= to && fault.end >= from)
+    }
+
+    /// Whether that restore found one of the tasks stopping, frozen, or of a start that its backup lacks.
+    pub fn was_upset_by_restore(&self, at: Span) -> bool {
+        let Some(restore) = self.restore_in(at) else { return false };
+        let was_stopping = |task: &Task| task.warned.is_some_and(|warned| warned < restore.end.min(at.0));
+        let was_frozen = |task: &Task| task.freezes.last().is_some_and(|frozen| *frozen < at.0);
         let is_unknown =
-            |task: &&Task| (task.start > 1 || self.plan.is_extra(task)) && Some(task.began) >= self.history.backup;
-        (!self.is_whole() || self.tasks.iter().any(|task| was_stopping(task) || was_frozen(task) || is_unknown(task)))
-            .then_some(RESTORED)
+            |task: &Task| (task.start > 1 || self.plan.is_extra(task)) && Some(task.began) >= self.history.backup;
+        self.tasks.iter().any(|task| was_stopping(task) || was_frozen(task) || is_unknown(task))
     }
 }

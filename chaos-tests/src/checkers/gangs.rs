@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::attempts::{self, Attempt};
 use super::isolation::overlap;
-use super::outages::{heard_by, unheard_since};
+use super::outages::{Span, heard_by, unheard_since, was_harmed};
 use super::permits::unknown_to_backup;
-use super::{Findings, RESTORED};
+use super::{Excuse, Findings, RESTORED};
 use crate::History;
 use crate::history::{Answer, Call, Phase, Task, seconds};
 
@@ -64,22 +64,39 @@ fn check_running(attempt: &Attempt, read: &Call, findings: &mut Findings) {
     findings.require_or(has_begun && attempt.is_whole(), killed, || {
         format!("{attempt} was shown running at {}, before all its tasks were", seconds(read.end))
     });
-    let Some(gone) = attempt.last_seen() else { return };
-    let is_unheard = || gone >= unheard_since(history, &attempt.nodes, read.begin);
-    // The rest may have finished while a slice waits for nodes, or for its next try.
-    let is_waiting = || {
-        let was_lost = attempt.began().is_some_and(|began| attempt.fault_that_stops((began, read.end)).is_some());
-        attempt.plan.has_slices() && was_lost
-    };
+    let begun = attempt.tasks.iter().filter(|task| task.began <= read.end + slack);
+    let Some(gone) = begun.map(|task| task.last_seen).max() else { return };
+    let since = unheard_since(history, &attempt.nodes, read.begin);
     findings.require_or(
         gone >= read.begin,
         || {
-            is_unheard()
-                .then_some("an exit that was yet to be heard")
-                .or_else(|| is_waiting().then_some("a slice that waits"))
+            let unheard = (gone >= since).then_some("an exit that was yet to be heard");
+            unheard.or_else(|| why_without_tasks(attempt, (since, read.end + slack)))
         },
         || format!("{attempt} was shown running at {}, with no task since {}", seconds(read.begin), seconds(gone)),
     );
+}
+
+/// An attempt outlives a slice only while another has succeeded, or is about to begin.
+fn why_without_tasks(attempt: &Attempt, (from, to): Span) -> Option<Excuse> {
+    let (history, starts) = (attempt.history, attempt.latest_starts(to));
+    let has_succeeded = |start: &Attempt| start.tasks.iter().all(|task| task.exit == Some(0));
+    let is_waiting = starts.iter().any(|(slice, start)| {
+        let was_lost = || start.began().is_some_and(|began| start.fault_that_stops((began, to)).is_some());
+        slice.is_some_and(|slice| !slice.extra) && (!has_succeeded(start) || was_lost())
+    });
+    let mut grants = history.grants.iter().filter(|one| (one.job, one.attempt) == (attempt.job, attempt.number));
+    let is_starting = grants.any(|grant| grant.first.is_some() && (from..=to).contains(&grant.at));
+    // A real run does not show the nodes of a slice that has yet to begin, so a fault of any may be holding it up.
+    let all_nodes = Vec::from_iter(history.setup.racks.keys().cloned());
+    let may_be_starting = history.setup.slack > 0 && was_harmed(history, &all_nodes, (from, to));
+    if !is_waiting {
+        None
+    } else if starts.values().any(has_succeeded) {
+        Some("a slice that waits once the rest has succeeded")
+    } else {
+        (is_starting || may_be_starting).then_some("a slice that was about to begin")
+    }
 }
 
 pub fn segments(history: &History, findings: &mut Findings) {
@@ -114,7 +131,8 @@ pub fn fences(history: &History, findings: &mut Findings) {
 mod tests {
     use super::super::made_up::{MadeUp, reboots};
     use super::*;
-    use crate::history::Harm;
+    use crate::history::{Grant, Harm, SECOND};
+    use crate::roles::{Resize, Restart};
 
     #[test]
     fn a_job_is_not_running_before_its_tasks_are() {
@@ -142,6 +160,38 @@ mod tests {
         let running = |at| MadeUp::job(1).ran(1, "a1", 1..10, Some(0)).seen(at, 1, Phase::Running);
         assert_eq!([11, 20].map(|at| running(at).violations(launch)), [0, 1]);
         assert_eq!(running(20).fault(Harm::None, 9..18).violations(launch), 0);
+    }
+
+    #[test]
+    fn a_slice_does_not_wait_in_an_attempt_that_has_nothing_else() {
+        // The core is lost at 10 s, and the extra ends at 20 s.
+        let waiting = |exit| {
+            let job = MadeUp::job(1).in_segments(1).with(|history| history.plans[0].resize = Some(Resize::Live));
+            let lost = job.ran(1, "a1 a2", 1..20, exit).stopped(0..1, 10).fault(reboots("a1"), 10..11);
+            lost.seen(40, 1, Phase::Running)
+        };
+        assert_eq!([Some(0), None].map(|exit| waiting(exit).violations(launch)), [0, 1]);
+        assert_eq!(waiting(None).slice_ran("a3 a2", 0..1, 2, 50..60).violations(launch), 1);
+        let placed_at = |at| {
+            let grant = Grant { job: 1, attempt: 1, first: Some((0, 0)), nodes: Vec::new(), at: at * SECOND };
+            waiting(None).with(|history| history.grants.push(grant)).violations(launch)
+        };
+        assert_eq!([39, 30].map(placed_at), [0, 1]);
+    }
+
+    #[test]
+    fn a_job_completes_without_only_as_many_lost_nodes_as_it_has_running_spares() {
+        let completed = |stopped, rebooted: &[&str]| {
+            let job = MadeUp::job(4).in_segments(2).with(|history| {
+                let role = &mut history.plans[0].roles[0];
+                (role.restart, role.running_spares) = (Restart::Node, 1);
+            });
+            let ended = job.ran(1, "a1 a2 b1 b2", 1..60, Some(0)).stopped(stopped, 20).ended(1, Phase::Completed);
+            rebooted.iter().fold(ended, |made_up, node| made_up.fault(reboots(node), 20..21)).violations(launch)
+        };
+        assert_eq!(completed(1..3, &["a2", "b1"]), 0);
+        assert_eq!(completed(0..2, &["a1", "a2"]), 1);
+        assert_eq!(completed(1..2, &["b1"]), 1);
     }
 
     #[test]

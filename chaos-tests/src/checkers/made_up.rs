@@ -60,8 +60,15 @@ impl MadeUp {
 
     /// Any attempt but the first is on kept nodes.
     pub fn placed(self, attempt: u32, nodes: &str) -> MadeUp {
-        let placement =
-            Placement { plan: 0, job: JOB, attempt, nodes: names(nodes), kept: attempt > 1, lease_ms: None };
+        let placement = Placement {
+            plan: 0,
+            job: JOB,
+            attempt,
+            nodes: names(nodes),
+            roles: Vec::new(),
+            kept: attempt > 1,
+            lease_ms: None,
+        };
         self.with(|history| history.placements.push(placement))
     }
 
@@ -126,18 +133,7 @@ impl MadeUp {
     }
 
     pub fn preempted(self, attempt: u32, at: u64) -> MadeUp {
-        let (nodes, at) = (Vec::new(), at * SECOND);
-        let preemption = Preemption {
-            plan: 0,
-            job: JOB,
-            attempt,
-            nodes,
-            ran_ms: None,
-            lease_ms: None,
-            resizes: false,
-            at,
-            successor: None,
-        };
+        let preemption = Preemption { job: JOB, attempt, at: at * SECOND, ..Preemption::default() };
         self.with(|history| history.preemptions.push(preemption))
     }
 

@@ -8,7 +8,7 @@ use super::attempts::Attempt;
 use super::outages::{unheard_since, was_disturbed};
 use super::{Findings, RESTORED, attempts};
 use crate::History;
-use crate::history::{Call, Claim, Micros, Op, Plan, Preemption, SECOND, Successor};
+use crate::history::{Call, Claim, Micros, Move, Op, Plan, Preemption, SECOND, Successor, seconds};
 use crate::workload::TRAY;
 
 /// With no fault, the longest that a commit takes to reach a node.
@@ -18,26 +18,35 @@ const CLEARING: Micros = 10 * SECOND;
 
 pub fn leases(history: &History, findings: &mut Findings) {
     let (attempts, calls) = (history.attempts(), history.calls_by_plan());
-    let resized =
-        BTreeSet::from_iter(history.preemptions.iter().filter(|one| one.resizes).map(|one| (one.job, one.attempt)));
-    // The checker of sizes judges a resize, and the lease that is left after it.
-    for preemption in history.preemptions.iter().filter(|one| !one.resizes) {
-        let follows_a_resize = resized.contains(&(preemption.job, preemption.attempt - 1));
-        let lease_ms = if follows_a_resize { preemption.lease_ms } else { history.plans[preemption.plan].lease_ms() };
-        findings.require(lease_ms.is_some_and(|lease| preemption.ran_ms.unwrap_or(0) >= lease), || {
-            format!("{preemption}, {:?} ms into a lease of {lease_ms:?} ms", preemption.ran_ms)
+    for &Move { plan, job, ref node, ran_ms, at, .. } in &history.moves {
+        let lease_ms = history.plans[plan].lease_ms();
+        findings.require(lease_ms.is_some_and(|lease| ran_ms >= lease), || {
+            format!("job {job} had to leave {node} at {}, {ran_ms} ms into a lease of {lease_ms:?} ms", seconds(at))
         });
+    }
+    // The checker of sizes judges a resize, and that it gives no new lease.
+    for preemption in history.preemptions.iter().filter(|one| !one.resizes) {
+        let (lease_ms, first) = (history.plans[preemption.plan].lease_ms(), first_under_lease(history, preemption));
+        let ran_ms = match first.attempt == preemption.attempt {
+            true => Some(preemption.ran_ms.unwrap_or(0)),
+            false => first.began_ms.map(|began| preemption.stopped_ms.saturating_sub(began)),
+        };
+        findings.require_or(
+            lease_ms.zip(ran_ms).is_some_and(|(lease, ran)| ran >= lease),
+            || ran_ms.is_none().then_some("a lease whose start a real run does not show"),
+            || format!("{preemption}, {ran_ms:?} ms into a lease of {lease_ms:?} ms"),
+        );
         // That was the controllers' word. The tasks can bear it out, unless a fault may have held up
         // their start or moved cluster time.
-        let tasks = attempts.get(&(preemption.job, preemption.attempt)).map_or(&[][..], Vec::as_slice);
+        let tasks_of = |one: &Preemption| attempts.get(&(one.job, one.attempt)).map_or(&[][..], Vec::as_slice);
         // A slice may have been stopped before, which has a checker of its own.
         let is_for_it = |warned: &Micros| !history.plans[preemption.plan].has_slices() || *warned >= preemption.at;
-        let began = tasks.iter().map(|task| task.began).min();
-        let warned = tasks.iter().filter_map(|task| task.warned).filter(is_for_it).min();
+        let began = tasks_of(first).iter().map(|task| task.began).min();
+        let warned = tasks_of(preemption).iter().filter_map(|task| task.warned).filter(is_for_it).min();
         if let Some((began, warned)) = began.zip(warned) {
             findings.require_or(
                 warned + DELIVERY + history.setup.slack >= began + lease_ms.unwrap_or(0) * 1_000,
-                || was_disturbed(history, &preemption.nodes, (began, warned)).then_some("a fault that moved the lease"),
+                || was_disturbed(history, &first.nodes, (began, warned)).then_some("a fault that moved the lease"),
                 || format!("{preemption}, and its tasks had only {} ms of their lease", (warned - began) / 1_000),
             );
         }
@@ -46,6 +55,14 @@ pub fn leases(history: &History, findings: &mut Findings) {
             check_start(history, &calls[successor.plan], preemption, successor, findings);
         }
     }
+}
+
+/// The stop of the attempt with which the victim's lease began. A resize hands its lease on.
+fn first_under_lease<'a>(history: &'a History, victim: &'a Preemption) -> &'a Preemption {
+    let hands_on = |one: &&Preemption| {
+        (one.job, one.attempt + 1) == (victim.job, victim.attempt) && one.resizes && one.disbanded.is_none()
+    };
+    history.preemptions.iter().find(hands_on).map_or(victim, |resize| first_under_lease(history, resize))
 }
 
 fn check_claim(
@@ -163,7 +180,7 @@ pub fn warnings(history: &History, findings: &mut Findings) {
 mod tests {
     use super::super::made_up::{MadeUp, reboots};
     use super::*;
-    use crate::history::{Answer, Sharing};
+    use crate::history::{Answer, Disbanding, Sharing};
 
     /// Its stubborn task is preempted at 20 s, is owed 3 s of warning, and is last seen at `end`.
     fn victim(end: u64) -> MadeUp {
@@ -182,6 +199,37 @@ mod tests {
         assert_eq!(victim(25).violations(warnings), 1);
         assert_eq!(warned(21).fault(reboots("a1"), 21..22).violations(warnings), 0);
         assert_eq!(warned(21).fault(reboots("a1"), 5..6).violations(warnings), 1);
+    }
+
+    fn leased(lease_ms: u64) -> MadeUp {
+        let sharing = Sharing { account: "a".into(), min_runtime_ms: Some(lease_ms), warning_ms: None };
+        MadeUp::job(1).with(|history| history.plans[0].sharing = Some(sharing))
+    }
+
+    #[test]
+    fn a_lease_lasts_through_a_resize_whatever_the_controllers_say_is_left() {
+        // It begins at 10 s and resizes at 12 s. Its next attempt begins at 13 s.
+        let evicted_at = |stopped_ms: u64, disbanded| {
+            let made_up = leased(6_000).preempted(1, 12).preempted(2, 20).with(|history| {
+                let [resize, eviction] = &mut history.preemptions[..] else { unreachable!() };
+                (resize.resizes, resize.began_ms, resize.disbanded) = (true, Some(10_000), disbanded);
+                (eviction.stopped_ms, eviction.ran_ms) = (stopped_ms, Some(stopped_ms - 13_000));
+                eviction.lease_ms = Some(1);
+            });
+            made_up.violations(leases)
+        };
+        assert_eq!([16_000, 15_999].map(|at| evicted_at(at, None)), [0, 1]);
+        let queued = || Some(Disbanding { at: 0, at_ms: 0, was_wanted: true });
+        assert_eq!([19_000, 18_999].map(|at| evicted_at(at, queued())), [0, 1]);
+    }
+
+    #[test]
+    fn a_slice_does_not_move_for_a_repair_within_its_lease() {
+        let moved = |ran_ms| {
+            let order = Move { plan: 0, job: 1, attempt: 1, node: "a1".into(), ran_ms, at: 0 };
+            leased(6_000).with(|history| history.moves.push(order)).violations(leases)
+        };
+        assert_eq!([6_000, 5_999].map(moved), [0, 1]);
     }
 
     /// The preemptor never starts.

@@ -32,13 +32,12 @@ fn check_pair(attempt: &Attempt, a: &Task, b: &Task, findings: &mut Findings) {
         findings.require_or(share_a_rack, was_leaving, || format!("{a} and {b} must share a block"));
     }
     if share_a_rack {
-        let own_channel = |task: &Task| {
-            let host = plan.role(plan.host_of(task));
-            host.channel_per_segment.then(|| (plan.host_of(task), task.rank / host.segment.unwrap_or(u32::MAX)))
-        };
-        findings.require_or((a.channel == b.channel) == (own_channel(a) == own_channel(b)), was_leaving, || {
-            format!("{a} has channel {}, and {b} has channel {}", a.channel, b.channel)
-        });
+        let must_share = plan.channel_owner(a) == plan.channel_owner(b);
+        findings.require_or(
+            (a.channel == b.channel) == must_share,
+            || was_leaving().filter(|_| must_share),
+            || format!("{a} has channel {}, and {b} has channel {}", a.channel, b.channel),
+        );
     }
     let is_one_place = (plan.host_of(a), a.rank) == (plan.host_of(b), b.rank);
     findings.require(is_one_place == (a.node == b.node), || {

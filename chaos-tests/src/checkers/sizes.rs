@@ -1,10 +1,10 @@
 //! Jobs that resize: how their extras give way, and what becomes of their leases.
 
-use super::Findings;
 use super::attempts::{self, Attempt};
-use super::outages::{heard_by, was_disturbed, was_leaderless};
+use super::outages::{heard_by, unheard_since, was_harmed, was_leaderless};
+use super::{Excuse, Findings, RESTORED};
 use crate::History;
-use crate::history::{Call, Demand, Micros, Op, Preemption, SECOND, Task, seconds};
+use crate::history::{Answer, Call, Demand, Disbanding, Key, Micros, Op, Preemption, SECOND, Task, seconds};
 
 /// With no fault, the longest that the controllers take to decide something and commit it.
 const DECISION: Micros = 3 * SECOND / 2;
@@ -30,6 +30,11 @@ pub fn check(history: &History, findings: &mut Findings) {
         );
     }
     for resize in history.preemptions.iter().filter(|one| one.resizes) {
+        findings.require_or(
+            resize.disbanded.is_none(),
+            || why_disbanded(history, resize, resize.disbanded.as_ref()?),
+            || format!("{resize} to resize, and lost its nodes: {:?}", resize.disbanded),
+        );
         check_lease(history, resize, findings);
     }
 }
@@ -50,25 +55,49 @@ fn check_order(attempt: &Attempt, stopped: &Task, extras: &[&Task], findings: &m
     }
 }
 
+/// What lets a job that was only to resize lose its nodes, and go through the queue.
+fn why_disbanded(history: &History, resize: &Preemption, disbanding: &Disbanding) -> Option<Excuse> {
+    let span = (unheard_since(history, &resize.nodes, resize.at), disbanding.at);
+    let lease_end = resize.began_ms.zip(resize.lease_ms).map(|(began, lease)| began + lease);
+    if disbanding.was_wanted && lease_end.is_some_and(|end| end <= disbanding.at_ms) {
+        Some("nodes that were promised to another job, after the lease")
+    } else if was_harmed(history, &resize.nodes, span) {
+        Some("a fault of its nodes as it resized")
+    } else if was_held(history, resize, disbanding.at) {
+        Some("a hold as it resized")
+    } else {
+        history.restore().filter(|restore| (span.0..=span.1).contains(&restore.begin)).map(|_| RESTORED)
+    }
+}
+
+/// Whether the job may have been held at some time from the resize until then.
+fn was_held(history: &History, resize: &Preemption, until: Micros) -> bool {
+    let calls = |op| history.calls.iter().filter(move |call| (call.plan, call.op) == (resize.plan, op));
+    // A repeated request changes nothing, and a restore may undo a release.
+    let has_lifted = |call: &&Call| (call.key, &call.answer) == (Key::Fresh, &Answer::Done) && call.end < resize.at;
+    let released = calls(Op::Release).filter(has_lifted).filter(|_| history.restore().is_none());
+    let since = released.map(|call| call.begin).max().unwrap_or(0);
+    calls(Op::Hold).any(|call| call.may_have_acted(history, (since, until)))
+}
+
 fn check_lease(history: &History, resize: &Preemption, findings: &mut Findings) {
     let next = history.placements.iter().find(|next| (next.job, next.attempt) == (resize.job, resize.attempt + 1));
     let Some((old, new)) = resize.lease_ms.zip(next.and_then(|next| next.lease_ms)) else { return };
     // One that has run out is kept as a millisecond, so that the job is still charged.
     let left = old.saturating_sub(resize.ran_ms.unwrap_or(0)).max(1);
-    // A job that loses the nodes that it has kept goes through the queue, like any other.
-    let was_queued = || {
+    // A real run shows neither whether nor when the job let go, so any cause until its next start will do.
+    let may_have_disbanded = || {
         let began = history.tasks.iter().filter(|task| task.job == resize.job && task.attempt > resize.attempt);
-        let span = (resize.at, began.map(|task| task.began).min().unwrap_or(history.ended));
-        let holds =
-            |call: &Call| (call.plan, call.op) == (resize.plan, Op::Hold) && call.may_have_acted(history, (0, span.1));
-        let has_cause = was_disturbed(history, &resize.nodes, span) || history.calls.iter().any(holds);
-        // A gang keeps promised nodes only in its turn, which is the first three quarters of its lease.
-        let is_late = resize.ran_ms.unwrap_or(0) + span.1.saturating_sub(span.0) / 1_000 >= old * 3 / 4;
-        ((has_cause || is_late) && next.is_some_and(|next| !next.kept)).then_some("a job that went back to the queue")
+        let at = began.map(|task| task.began).min().unwrap_or(history.ended);
+        let at_ms = resize.stopped_ms + (at + history.setup.slack).saturating_sub(resize.at) / 1_000;
+        why_disbanded(history, resize, &Disbanding { at, at_ms, was_wanted: true }).is_some()
     };
-    findings.require_or(new <= left, was_queued, || {
-        format!("{resize} to resize with {left} ms of its lease, and then had {new} ms")
-    });
+    let was_queued = || resize.disbanded.is_some() || (history.setup.slack > 0 && may_have_disbanded());
+    findings.require_or(
+        new <= left,
+        || was_queued().then_some("a job that went back to the queue"),
+        || format!("{resize} to resize with {left} ms of its lease, and then had {new} ms"),
+    );
 }
 
 #[cfg(test)]
@@ -97,6 +126,25 @@ mod tests {
         };
         assert_eq!([10, 12].map(|at| left(at).violations(check)), [0, 1]);
         assert_eq!(left(12).fault(Harm::None, 9..11).violations(check), 0);
+    }
+
+    #[test]
+    fn a_resize_leads_to_the_queue_only_for_what_came_before_the_job_let_go() {
+        // Its lease ends at 21 s.
+        let queued = |at: u64, was_wanted| {
+            MadeUp::job(1).preempted(1, 20).with(|history| {
+                let resize = &mut history.preemptions[0];
+                (resize.resizes, resize.began_ms, resize.lease_ms) = (true, Some(15_000), Some(6_000));
+                resize.nodes = vec!["a1".into()];
+                resize.disbanded = Some(Disbanding { at: at * SECOND, at_ms: at * 1_000, was_wanted });
+            })
+        };
+        assert_eq!([queued(21, true), queued(20, true), queued(21, false)].map(|one| one.violations(check)), [0, 1, 1]);
+        assert_eq!([21, 30].map(|at| queued(22, false).fault(reboots("a1"), at..40).violations(check)), [0, 1]);
+        assert_eq!(queued(22, false).fault(Harm::None, 20..21).violations(check), 1);
+        let held = |at| queued(22, false).call(Op::Hold, at, Answer::Done);
+        assert_eq!([5, 30].map(|at| held(at).violations(check)), [0, 1]);
+        assert_eq!(held(5).call(Op::Release, 10, Answer::Done).violations(check), 1);
     }
 
     #[test]

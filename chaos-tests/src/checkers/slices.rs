@@ -59,7 +59,7 @@ mod tests {
     use super::super::made_up::{MadeUp, reboots};
     use super::super::permits;
     use super::*;
-    use crate::history::SECOND;
+    use crate::history::{Grant, Harm, Move, SECOND};
 
     /// Of two segments, the first loses `a1` at 20 s, and starts again on these nodes.
     fn restarted(nodes: &str, at: u64, start: u32) -> MadeUp {
@@ -73,6 +73,37 @@ mod tests {
         assert_eq!(restarted("a3 a2 b1 b2", 22, 2).stopped(2..4, 20).violations(check), 2);
         let early = restarted("a3 a2 b1 b2", 22, 2).with(|history| history.tasks[3].began = 19 * SECOND);
         assert_eq!(early.stopped(2..4, 20).violations(check), 0);
+    }
+
+    #[test]
+    fn a_fault_stops_all_of_an_attempt_only_if_that_was_placed_after_the_restored_backup() {
+        let placed_at = |at| {
+            let grant = Grant { job: 1, attempt: 1, first: None, nodes: Vec::new(), at: at * SECOND };
+            let job = MadeUp::job(4).in_segments(2).ran(1, "a1 a2 b1 b2", 4..40, None).restored(3, 10);
+            job.with(|history| history.grants.push(grant))
+        };
+        assert_eq!([3, 2].map(|at| placed_at(at).fault(reboots("a1"), 40..50).violations(check)), [0, 2]);
+        assert_eq!(placed_at(3).violations(check), 4);
+    }
+
+    #[test]
+    fn a_restore_stops_only_the_segment_that_has_restarted_since_its_backup() {
+        let restored = || {
+            let first = MadeUp::job(2).in_segments(1).ran(1, "a1 b1", 1..90, Some(0)).stopped(0..1, 10);
+            first.fault(reboots("a1"), 10..11).slice_ran("a2 b1", 0..1, 2, 32..90).restored(30, 40)
+        };
+        assert_eq!([2..3, 1..3].map(|tasks| restored().stopped(tasks, 42).violations(check)), [0, 1]);
+    }
+
+    #[test]
+    fn a_segment_moves_only_for_the_repair_of_its_own_tray() {
+        let moved = |sick: &str, named: &str| {
+            let order = Move { plan: 0, job: 1, attempt: 1, node: named.into(), ran_ms: 0, at: 20 * SECOND };
+            let job = MadeUp::job(2).in_segments(1).ran(1, "a1 b1", 1..60, Some(0)).stopped(0..1, 20);
+            let warned = job.fault(Harm::Sickens { node: sick.into(), fatal: false }, 5..30);
+            warned.with(|history| history.moves.push(order)).violations(check)
+        };
+        assert_eq!([moved("a1", "a1"), moved("b1", "a1"), moved("b1", "b1")], [0, 1, 1]);
     }
 
     #[test]

@@ -59,7 +59,10 @@ pub fn among(jobs: &[Job], plans: &[Plan], now: Micros) -> Vec<Preemption> {
             nodes: nodes(attempt),
             ran_ms: started.map(|started| (stopped - started).max(0) as u64 / 1_000),
             lease_ms: lease_ms(attempt),
+            began_ms: started.map(|started| started as u64 / 1_000),
+            stopped_ms: stopped as u64 / 1_000,
             resizes,
+            disbanded: None,
             at: in_run(stopped),
             successor,
         })

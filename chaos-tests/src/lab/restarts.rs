@@ -23,7 +23,8 @@ pub fn placements(jobs: &[Job], history: &History, now: Micros) -> Vec<Placement
             let was_held = |span| acted(Op::Hold, span) || (losses > 1 && acted(Op::Release, span));
             let kept = kept_during(&job.attempts[..place], attempt).is_some_and(|span| !was_held(span));
             let (nodes, lease_ms) = (nodes(attempt), lease_ms(attempt));
-            placements.push(Placement { plan, job: job.id, attempt: attempt.attempt, nodes, kept, lease_ms });
+            let roles = Vec::new();
+            placements.push(Placement { plan, job: job.id, attempt: attempt.attempt, nodes, roles, kept, lease_ms });
         }
     }
     placements

@@ -120,6 +120,9 @@ impl World {
         if self.workload.plans.iter().any(|plan| plan.resize.is_some()) {
             self.history.demands.extend(extras::demands(log, times, first));
         }
+        if log.iter().flat_map(|(_, commands)| commands).any(|command| log_reader::repair_stop(command).is_some()) {
+            self.history.moves.extend(log_reader::moves(log, times, first));
+        }
         if log.iter().flat_map(|(_, commands)| commands).any(may_preempt) {
             self.history.preemptions.extend(log_reader::preemptions(log, times, first));
         }

@@ -1,9 +1,9 @@
-//! Reads a committed log back, for each preemption in it, what became of its claim, and where each attempt was placed.
+//! Reads a committed log back, for each preemption and move in it, what became of claims, and where attempts were placed.
 
 use rackem_state::command::{ChangeSlice, SliceStep};
 use rackem_state::{Attempt, Command, Hold, Job, JobId, NodeName, Outcome, State, Time};
 
-use crate::history::{Claim, Grant, Micros, Placement, Preemption, Successor};
+use crate::history::{Claim, Disbanding, Grant, Micros, Move, Placement, Preemption, Successor};
 use crate::workload::plan_of;
 
 fn names<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> Vec<String> {
@@ -54,11 +54,29 @@ fn preemption(before: &State, state: &State, id: JobId, at: Micros) -> Option<(P
         nodes: names(attempt.with_spares().map(|member| &member.node)),
         ran_ms: attempt.committed_at.map(|start| stopped.at.since(start).0),
         lease_ms: attempt.lease.map(|lease| lease.0),
+        began_ms: Some(attempt.committed_at.unwrap_or(attempt.allocated_at).0),
+        stopped_ms: stopped.at.0,
         resizes: stopped.resizes,
+        // A job that is held keeps nothing.
+        disbanded: Some(Disbanding { at, at_ms: stopped.at.0, was_wanted: false })
+            .filter(|_| stopped.resizes && job.kept.is_none()),
         at,
         successor,
     };
     Some((preemption, stopped.successor))
+}
+
+/// The number of the attempt that was to resize, if its job has let go of its nodes between the two states.
+fn disbanding(before: &State, state: &State, id: JobId, at: Micros) -> Option<(u32, Disbanding)> {
+    let (old, job) = before.job(id).zip(state.job(id))?;
+    let (number, kept) = (old.resized_attempt()?.number, old.kept.as_ref()?);
+    let has_work_left = !job.state.is_finished() && job.cancelled_by.is_none();
+    if job.kept.is_some() || job.attempt()?.number != number || !has_work_left {
+        return None;
+    }
+    let claims = before.jobs().filter(|other| other.id != id).filter_map(|other| other.claim.as_ref());
+    let was_wanted = claims.flat_map(|claim| claim.nodes.iter()).any(|node| kept.contains(node));
+    Some((number, Disbanding { at, at_ms: state.now().0, was_wanted }))
 }
 
 /// Gives whether the job still has its claim.
@@ -83,11 +101,42 @@ pub fn preemptions(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize)
             let before = state.clone();
             state.apply(place as u64 + 1, *stamp, [command.clone()]);
             for id in state.jobs_changed_since(&before).into_iter().filter(|_| place >= first) {
+                if let Some((number, disbanding)) = disbanding(&before, &state, id, at)
+                    && let Some(resize) = found.iter_mut().find(|one| (one.job, one.attempt) == (id.0, number))
+                {
+                    resize.disbanded = Some(disbanding);
+                }
                 let Some((preemption, successor)) = preemption(&before, &state, id, at) else { continue };
                 open.extend(successor.map(|id| (found.len(), id)));
                 found.push(preemption);
             }
             open.retain(|&(i, id)| found[i].successor.as_mut().is_some_and(|one| follow(&state, id, one, at)));
+        }
+    }
+    found
+}
+
+/// The job and the node, if the command stops a slice for that node's repair.
+pub fn repair_stop(command: &Command) -> Option<(JobId, &NodeName)> {
+    let Command::ChangeSlice(ChangeSlice { attempt, step: SliceStep::Stop(stop), .. }) = command else { return None };
+    let failure = stop.failure.as_ref().filter(|_| stop.outcome == Outcome::Requeued)?;
+    Some((attempt.job, &failure.node))
+}
+
+/// As [`preemptions`].
+pub fn moves(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize) -> Vec<Move> {
+    let (mut state, mut found) = (State::default(), Vec::new());
+    for (place, ((stamp, commands), &at)) in log.iter().zip(times).enumerate() {
+        for command in commands {
+            let is_accepted = state.apply(place as u64 + 1, *stamp, [command.clone()]).results[0].is_ok();
+            if let Some((id, node)) = repair_stop(command).filter(|_| is_accepted && place >= first)
+                && let Some(job) = state.job(id)
+                && let Some(attempt) = job.attempt()
+            {
+                let ran_ms = attempt.committed_at.map_or(0, |start| state.now().since(start).0);
+                let (plan, node) = (plan_of(&job.spec.name), node.to_string());
+                found.push(Move { plan, job: id.0, attempt: attempt.number, node, ran_ms, at });
+            }
         }
     }
     found
@@ -116,6 +165,11 @@ pub fn placements(state: &State) -> Vec<Placement> {
         job: job.id.0,
         attempt: attempt.number,
         nodes: names(attempt.members.iter().map(|member| &member.node)),
+        roles: job
+            .spec
+            .all_roles()
+            .map(|role| names(attempt.members_of(role.id).iter().map(|one| &one.node)))
+            .collect(),
         kept: attempt.mended,
         lease_ms: attempt.lease.map(|lease| lease.0),
     };
