@@ -68,6 +68,8 @@ fn a_job_that_resizes_by_restarting_has_a_new_attempt_at_each_size() {
     grown[0].learns_of(&Vec::from_iter(&grown));
     occupy(&cluster, 2, "second");
     assert_eq!(size(3), "2 2\n");
+    let shown = cluster.rackem(&format!("job {id}")).ok();
+    assert!(shown.contains("preempted to grow to 4 nodes") && shown.contains("preempted to shrink for job"), "{shown}");
     finish(&cluster, id, 8);
 }
 

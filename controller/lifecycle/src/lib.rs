@@ -21,7 +21,7 @@ mod stalls;
 
 pub use blame::widespread_troubles;
 pub use conditions::{Condition, REVOKED, conditions, node_reason};
-pub use explain::{Why, after_start, ending, reason, slice_ending, slice_name, why};
+pub use explain::{Why, after_start, ending, reason, resizing, slice_ending, slice_name, why};
 pub use fencing::Testimony;
 pub use liveness::{heartbeat_interval, suspect_after};
 pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, permitted, reboot_order, repair_order};

@@ -192,7 +192,8 @@ pub struct Ports {
 pub struct Stopped {
     pub outcome: Outcome,
     pub at: Time,
-    /// The user who asked, if one did; for a preemption, in words, who or what needed the place.
+    /// The user who asked, if one did; for a preemption, in words, who or what needed the place, or the size
+    /// to grow to.
     pub by: Option<String>,
     /// Nodes known to have no process left.
     pub released: u32,
@@ -210,6 +211,9 @@ pub struct Stopped {
     /// It is preempted only to start again at another size, with what is left of its lease and its time limit.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub resizes: bool,
+    /// That size is larger, so it has given way to nobody.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub grows: bool,
 }
 
 impl Stopped {
@@ -224,6 +228,7 @@ impl Stopped {
             pauses: false,
             excused: false,
             resizes: false,
+            grows: false,
         }
     }
 }

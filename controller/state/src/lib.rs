@@ -85,7 +85,7 @@ pub use roles::{
     JobRole, Place, Recovery, Resize, Restart, Ride, RoleGroup, RoleId, RoleShapes, RoleSpec, variable_name,
 };
 pub use shape::Shape;
-pub use slices::{PastLaunch, Size, Slice, SliceState, Slices};
+pub use slices::{PastLaunch, Size, Slice, SliceOutage, SliceState, Slices};
 pub use spec::{JobSpec, Warning, is_within_account};
 pub use state::{Cluster, State};
 pub use step::{Container, Kind, OpenMode, Step};

@@ -36,6 +36,9 @@ pub struct Slices {
     pub is_finishing: bool,
     /// When a slice's crash last counted against the job.
     pub struck_at: Option<Time>,
+    /// How many start numbers each slice must skip, for all the restores that the attempt has been through.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub skipped_starts: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -68,6 +71,34 @@ pub struct Slice {
     pub excuses: u32,
     /// Orders its last stop among those of the other slices, even within one log entry.
     pub stop_sequence: u64,
+    /// The last time that a node's fault or drain stopped its tasks. A later crash leaves this as it is.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub outage: Option<SliceOutage>,
+    /// How many of [`Slices::skipped_starts`] are in `starts`.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub skipped_starts: u32,
+}
+
+/// A slice's absence for the loss of a node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct SliceOutage {
+    pub cause: Failure,
+    /// The node was to be drained or repaired, and had not failed.
+    pub is_planned: bool,
+    /// When the slice's tasks were next told to start.
+    pub ended_at: Option<Time>,
+}
+
+impl SliceOutage {
+    /// In the message of a crash that is put down to an outage, the node and its trouble come after this.
+    pub const AFTER_CRASH: &str = ", soon after ";
+
+    /// The crash, with this as its likely cause.
+    pub(crate) fn explain(&self, crash: Failure) -> Failure {
+        let Failure { node, message: trouble, .. } = &self.cause;
+        let event = if self.is_planned { "left the job" } else { "failed" };
+        Failure { message: format!("{}{}{node} {event}: {trouble}", crash.message, Self::AFTER_CRASH), ..crash }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -137,6 +168,8 @@ impl Slice {
             stopped_for_node: false,
             excuses: 0,
             stop_sequence: 0,
+            outage: None,
+            skipped_starts: 0,
         }
     }
 

@@ -158,6 +158,11 @@ impl JobSpec {
         }
         self.retry.max_attempts.map(|most| in_range("--max-attempts", most, limits::MAX_ATTEMPTS)).transpose()?;
         self.retry.validate()?;
+        if !self.requeue && !(self.retry.on_exit.is_empty() && self.retry.never_on_exit.is_empty()) {
+            return Err(
+                "--no-requeue rules out --requeue-on-exit and --no-requeue-on-exit, which restart the job".into()
+            );
+        }
         if !self.requeue && (self.retry != Retry::default() || self.shape.has_spares()) {
             return Err(
                 "--no-requeue rules out --requeue-on, --max-attempts and --spares, which restart the job".into()

@@ -81,14 +81,16 @@ fn first_failure(attempt: &Attempt) -> Option<String> {
 
 /// An attempt's outcome with its cause.
 pub fn ending(attempt: &Attempt) -> String {
-    let cause = first_failure(attempt).map(|cause| format!(" ({cause})"));
+    let cause = first_failure(attempt).or_else(|| attempt.resized.clone()).map(|cause| format!(" ({cause})"));
     or_dash(outcome(attempt)).replace('_', " ") + &cause.unwrap_or_default()
 }
 
 /// The last attempt to stop and its first failure, if that was of a task that had written something.
 pub fn failure_with_lines(job: &Job) -> Option<(u32, &Failure)> {
     let attempt = job.attempts.iter().rfind(|attempt| attempt.outcome() != Outcome::Unspecified)?;
-    let failure = attempt.first_failure.as_ref().filter(|_| attempt.outcome() == Outcome::Failed)?;
+    // A crash that is put down to a lost node is on record too.
+    let has_failed = matches!(attempt.outcome(), Outcome::Failed | Outcome::NodeFailed);
+    let failure = attempt.first_failure.as_ref().filter(|_| has_failed)?;
     (failure.rank.is_some() && !failure.last_lines.is_empty()).then_some((attempt.attempt, failure))
 }
 
@@ -123,6 +125,7 @@ pub fn to_json(job: &Job) -> Value {
             "attempt": attempt.attempt, "outcome": outcome(attempt), "first_failure": first_failure,
             "hostlist": attempt.nodes, "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
             "stopped_at": time(attempt.stopped_at), "lease_s": seconds(attempt.lease), "preempted_by": attempt.preempted_by,
+            "resized": attempt.resized,
         })
     });
     let mut all = json!({
@@ -363,10 +366,11 @@ pub fn details(job: &Job) -> io::Result<()> {
 
     line("")?;
     let attempts = job.attempts.iter().map(|attempt| {
-        let successor = attempt.preempted_by.map(|id| format!(" by job {id}")).unwrap_or_default();
+        let successor = attempt.preempted_by.map(|id| format!(" by job {id}"));
+        let cause = successor.or_else(|| Some(format!(" {}", attempt.resized.as_ref()?))).unwrap_or_default();
         vec![
             attempt.attempt.to_string(),
-            or_dash(outcome(attempt)) + &successor,
+            or_dash(outcome(attempt)) + &cause,
             or_dash(span(attempt.lease)),
             or_dash(time(attempt.stopped_at)),
             excerpt(&attempt.nodes, 60),

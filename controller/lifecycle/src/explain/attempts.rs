@@ -1,7 +1,7 @@
 //! Words for how things stand with a job that has started.
 
 use rackem_scheduler::Forecast;
-use rackem_state::{Attempt, DEPENDENCY, Failure, Hold, Job, JobState, Liveness, NodeName, Outcome, State};
+use rackem_state::{Attempt, DEPENDENCY, Failure, Hold, Job, JobState, Liveness, NodeName, Outcome, State, Stopped};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -79,13 +79,19 @@ pub fn ending(job: &Job, attempt: &Attempt) -> Option<String> {
         (Outcome::Completed, _) => "every task succeeded".into(),
         (Outcome::Cancelled, _) => format!("cancelled by {by}"),
         (Outcome::TimedOut, _) => format!("reached its time limit of {}", job.spec.time_limit.unwrap_or_default()),
-        (Outcome::Preempted, _) if stopped.resizes && stopped.by.is_none() => "preempted for a larger size".into(),
+        (Outcome::Preempted, _) if stopped.grows => format!("preempted {by}"),
         (Outcome::Preempted, _) if stopped.resizes => format!("preempted for {by}, to go on at a smaller size"),
         (Outcome::Preempted, _) => format!("preempted for {by}"),
         (Outcome::Stalled, Some(failure)) => format!("stalled: {}", failure.message),
         (_, Some(failure)) => describe_failure(job, failure),
         (_, None) => format!("requeued by {by}"),
     })
+}
+
+/// Why an attempt was preempted, if that was only to start again at another size.
+pub fn resizing(stopped: &Stopped) -> Option<String> {
+    let by = stopped.by.as_ref().filter(|_| stopped.resizes && stopped.outcome == Outcome::Preempted)?;
+    Some(if stopped.grows { by.clone() } else { format!("to shrink for {by}") })
 }
 
 /// A rank counts within its role.

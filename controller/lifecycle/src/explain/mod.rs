@@ -4,7 +4,7 @@ mod attempts;
 mod gates;
 mod slices;
 
-pub use attempts::{after_start, ending};
+pub use attempts::{after_start, ending, resizing};
 use rackem_scheduler::{Forecast, Prospect, Reasons, Standing, standings};
 use rackem_state::{Job, JobId, JobState, NodeName, Outcome, State, Time, lineage};
 pub use slices::{slice_ending, slice_name};

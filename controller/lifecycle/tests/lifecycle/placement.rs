@@ -124,6 +124,9 @@ fn node_lists_are_honoured_or_refused() {
     assert_eq!(place(4, Some(2), "r1t03,r2t03", "").unwrap(), "r1t[01,03],r2t[01,03]");
     assert_eq!(place(2, None, "r1t04,r2t[02-04]", "r2t02").unwrap(), "r2t[03-04]");
     assert!(place(2, None, "r1t01,r2t01", "").unwrap_err().contains("2 nodes within 1 block, from --nodelist"));
+    assert!(place(2, None, "r1t01,r2t01", "").unwrap_err().contains("(--segment 1 lets it"));
+    assert_eq!(place(2, Some(1), "r1t01,r2t01", "").unwrap(), "r1t01,r2t01");
+    assert!(!place(8, None, "", "r1t01").unwrap_err().contains("--segment 1"));
     assert!(place(1, None, "r3t01", "").unwrap_err().contains("r3t01, which the cluster does not have"));
     assert!(place(2, None, "r1t01", "r1t01").unwrap_err().contains("in both"));
 }

@@ -105,6 +105,7 @@ impl Rig {
                     unix_ms: crash.map_or(0, |crash| crash.unix_ms),
                     failure: Failure {
                         role: hold.role,
+                        last_lines: crash.map(|_| "Traceback".into()).unwrap_or_default(),
                         exit_code: crash.map(|crash| crash.exit_code).or(self.exit_code),
                         ..Failure::of_node(&node.name, message)
                     },

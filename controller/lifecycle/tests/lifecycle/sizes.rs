@@ -1,6 +1,6 @@
 //! Jobs with a range of sizes.
 
-use rackem_lifecycle::{Order, orders};
+use rackem_lifecycle::{Blame, Order, ending, orders, slice_ending};
 use rackem_state::bench::*;
 use rackem_state::command::{Action, Book};
 use rackem_state::*;
@@ -248,4 +248,124 @@ fn a_range_stays_within_its_reservation() {
             assert!(is_inside && members.len() == size, "{resize:?} {booked}: {}", rig.nodes(job));
         }
     }
+}
+
+/// The node of each rank, or `-` for a vacant one.
+fn ranks(rig: &Rig, job: JobId) -> String {
+    let members = rig.bench.job(job).attempt().unwrap().members.iter();
+    Vec::from_iter(members.map(|member| if member.vacant { "-" } else { member.node.as_str() })).join(" ")
+}
+
+fn on_nodes(nodelist: &str, nodes: u32) -> JobSpec {
+    leased("b", Shape { nodelist: names(nodelist), ..shape(nodes, None) }, 60)
+}
+
+#[test]
+fn a_core_that_loses_a_tray_stops_only_the_extra_whose_tray_it_takes() {
+    for (restart, core) in [(Restart::Segment, [4, 4]), (Restart::Node, [4, 0])] {
+        let mut rig = Rig::shared(&[4, 4], "");
+        let job = rig.submit(restarting(restart, live(2, 8)));
+        rig.pass(1);
+        rig.sicken("r1t01", true);
+        assert_eq!(ranks(&rig, job), "r1t03 r1t02 - - r2t01 r2t02 r2t03 r2t04");
+        assert_eq!((&rig.launches(job)[..2], &rig.launches(job)[4..]), (&core[..], &[2, 2, 3, 3][..]));
+        let job = rig.bench.job(job);
+        let slices = &job.attempt().unwrap().slices;
+        assert_eq!(Vec::from_iter(slices.sizes.iter().map(|size| size.nodes)), [8, 6]);
+        let cause = slice_ending(job, slices.at(Place { rank: 2, ..Place::default() }).unwrap());
+        assert_eq!(cause.unwrap(), "it gave way to its own job, which had lost a node");
+    }
+}
+
+#[test]
+fn a_core_takes_the_highest_extra_in_its_block() {
+    let mut rig = Rig::shared(&[8], "");
+    let job = rig.submit(restarting(Restart::Segment, live(2, 8)));
+    rig.sicken("r1t01", true);
+    assert_eq!(rig.launches(job), [4, 4, 1, 1, 2, 2]);
+}
+
+#[test]
+fn a_core_moves_to_another_block_sooner_than_stop_the_last_extra() {
+    let mut rig = Rig::shared(&[4, 4], "");
+    let other = rig.submit(on_nodes("r2t[01-04]", 4));
+    let job = rig.submit(restarting(Restart::Segment, live(2, 4)));
+    rig.finish(other);
+    rig.sicken("r1t01", true);
+    assert_eq!((ranks(&rig, job), rig.launches(job)), ("r2t01 r2t02 r1t03 r1t04".into(), vec![2, 2, 1, 1]));
+}
+
+#[test]
+fn a_lower_extra_whose_node_is_named_leaves_a_hole_which_is_filled_first() {
+    let mut rig = Rig::shared(&[8], "");
+    let job = rig.submit(resizing(Some(Resize::Live), 8, leased("a", shape(2, None), 60)));
+    let named = rig.submit(on_nodes("r1t04", 2));
+    assert_eq!(
+        (rig.nodes(named), ranks(&rig, job)),
+        ("r1t[04,08]".into(), "r1t01 r1t02 r1t03 - r1t05 r1t06 r1t07".into())
+    );
+    let any = rig.lease("b", 1, 60);
+    assert_eq!(ranks(&rig, job), "r1t01 r1t02 r1t03 - r1t05 r1t06");
+    rig.finish(any);
+    assert_eq!(
+        (ranks(&rig, job), rig.launches(job)),
+        ("r1t01 r1t02 r1t03 r1t07 r1t05 r1t06".into(), vec![0, 0, 1, 7, 3, 4])
+    );
+}
+
+#[test]
+fn a_crash_counts_though_the_only_extra_then_fails_to_prepare() {
+    for max_attempts in [None, Some(1)] {
+        let mut rig = Rig::shared(&[4], "");
+        rig.stuck.insert(name("r1t03"));
+        let retry = Retry { failure: max_attempts.is_some(), max_attempts, ..Retry::default() };
+        let job = rig.submit(JobSpec { retry, ..restarting(Restart::Segment, live(2, 4)) });
+        rig.stuck.insert(name("r1t01"));
+        rig.crashes.insert(name("r1t01"), Crash { unix_ms: 0, exit_code: 7 });
+        rig.pass(1);
+        assert_eq!(rig.state(job), JobState::Running);
+        rig.refusals.insert((name("r1t04"), None), Blame::Job);
+        rig.pass(1);
+        rig.stuck.clear();
+        rig.pass(2);
+        assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Failed, vec![Outcome::Failed]));
+        assert_eq!(rig.bench.job(job).exit_code(), Some(7));
+    }
+}
+
+#[test]
+fn a_restart_for_another_size_says_why() {
+    let mut rig = Rig::shared(&[6], "");
+    let job = rig.submit(JobSpec { resize: Some(Resize::Restart), ..live(2, 6) });
+    let other = rig.lease("b", 2, 60);
+    rig.finish(other);
+    let job = rig.bench.job(job);
+    let shrunk = format!("preempted for job {other} (owner, b), to go on at a smaller size");
+    let endings = Vec::from_iter(job.attempts.iter().filter_map(|attempt| ending(job, attempt)));
+    assert_eq!(endings, [shrunk.as_str(), "preempted to grow to 6 nodes"]);
+}
+
+#[test]
+fn a_job_that_waits_for_extras_is_not_told_that_their_nodes_are_free() {
+    let mut rig = Rig::shared(&[4, 4], "");
+    rig.submit(live(2, 8));
+    rig.stuck.extend(names("r2t[01-04]"));
+    let waiting = rig.lease("b", 3, 60);
+    let why = rig.why(waiting);
+    assert_eq!((rig.state(waiting), why.would_start_with_segment), (JobState::Pending, None));
+    assert_eq!(why.free_by_block, [("r1".into(), 0), ("r2".into(), 0)]);
+}
+
+#[test]
+fn large_jobs_grow_over_several_passes_and_still_by_equal_parts() {
+    let mut rig = Rig::shared(&[18; 10], "");
+    let other = rig.submit(leased("b", shape(176, Some(2)), 60));
+    let jobs = [0; 2].map(|_| rig.submit(live(2, 180)));
+    rig.finish(other);
+    assert_eq!(jobs.map(|job| rig.size(job)), [90, 90]);
+
+    let mut bench = Bench::with_racks(&[18; 10]);
+    bench.submit(JobSpec { account: None, ..live(2, 180) });
+    let commands = rackem_lifecycle::Planner::new(bench.now).plan(&bench.state, bench.now);
+    assert_eq!(commands.iter().filter(|command| matches!(command, Command::ChangeSlice(_))).count(), 32);
 }

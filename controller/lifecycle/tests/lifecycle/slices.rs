@@ -371,11 +371,8 @@ fn a_completed_segment_stands_in_for_no_other_when_the_job_is_stopped() {
     }
 }
 
-#[test]
-fn after_a_restore_a_segment_skips_the_start_numbers_that_it_may_have_had() {
-    let mut rig = Rig::new(&[5]);
-    let job = rig.submit(by_segment(4, 2));
-    rig.bench.must(Command::Restore(Restore { epoch: 2, last_job: JobId(100), skipped_attempts: 10 }));
+fn restore(rig: &mut Rig, epoch: u64, skipped_attempts: u32) {
+    rig.bench.must(Command::Restore(Restore { epoch, last_job: JobId(100), skipped_attempts }));
     let survivor = |hold: &Hold| {
         let Hold { attempt, resources, channel, launch, .. } = *hold;
         Survivor { attempt, resources, channel, interrupted: false, frozen: false, launch }
@@ -384,8 +381,25 @@ fn after_a_restore_a_segment_skips_the_start_numbers_that_it_may_have_had() {
         let attempts = node.holds.iter().map(survivor).collect();
         rig.bench.must(Command::Adopt(Adopt { node: node.name.clone(), boot_id: node.boot_id.clone(), attempts }));
     }
-    rig.sicken("r1t04", true);
-    assert_eq!((slice(&rig, job, 0).starts, slice(&rig, job, 2).starts), (1, 12));
+    rig.settle();
+}
+
+#[test]
+fn after_each_restore_a_segment_skips_once_the_start_numbers_that_it_may_have_had() {
+    let mut rig = Rig::new(&[5]);
+    let job = rig.submit(retrying(by_segment(4, 2)));
+    let start_again = |rig: &mut Rig| {
+        rig.pass_minutes(20);
+        rig.crash("r1t04");
+        slice(rig, job, 2).starts
+    };
+    assert_eq!([0; 3].map(|_| start_again(&mut rig)), [2, 3, 4]);
+    restore(&mut rig, 2, 2);
+    assert_eq!([0; 2].map(|_| start_again(&mut rig)), [7, 8]);
+    restore(&mut rig, 3, 2);
+    assert_eq!((start_again(&mut rig), slice(&rig, job, 0).starts), (11, 1));
+    rig.crash("r1t01");
+    assert_eq!(slice(&rig, job, 0).starts, 6);
 }
 
 #[test]
@@ -420,4 +434,45 @@ fn on_a_large_cluster_a_waiting_segment_seeks_victims_in_rounds_and_free_trays_a
         }
         assert_eq!((rig.size(job), rig.victims().len()), (4, usize::from(!is_freed)));
     }
+}
+
+/// Of three segments, the second lost `r1t04` some minutes ago. Then the tasks on these nodes exit with status 7.
+fn crash_after_a_loss(retry: Retry, minutes: u64, hostlist: &str) -> Job {
+    let mut rig = Rig::new(&[7]);
+    let job = rig.submit(JobSpec { retry, ..by_segment(6, 2) });
+    rig.sicken("r1t04", true);
+    rig.pass_minutes(minutes);
+    let crashes = (0..).zip(names(hostlist)).map(|(unix_ms, node)| (node, Crash { unix_ms, exit_code: 7 }));
+    rig.crashes.extend(crashes);
+    rig.settle();
+    Job::clone(rig.bench.job(job))
+}
+
+#[test]
+fn a_crash_soon_after_a_loss_is_excused_whichever_segment_goes_first_and_stays_on_record() {
+    for hostlist in ["r1t01", "r1t03", "r1t03,r1t01", "r1t01,r1t03,r1t05", "r1t03,r1t05,r1t01"] {
+        let attempt = crash_after_a_loss(Retry::default(), 10, hostlist).attempts[0].clone();
+        assert_eq!(attempt.stopped.as_ref().unwrap().outcome, Outcome::NodeFailed, "{hostlist}");
+        let failure = attempt.first_failure.as_ref().unwrap();
+        assert_eq!(failure.to_string(), format!("{}: exited with 1, soon after r1t04 failed: Xid 79", &hostlist[..5]));
+        assert_eq!((failure.exit_code, failure.last_lines.as_str()), (Some(7), "Traceback"));
+        let late = crash_after_a_loss(Retry::default(), 20, hostlist);
+        assert_eq!((late.state, late.attempts.len()), (JobState::Failed, 1), "{hostlist}");
+    }
+}
+
+#[test]
+fn a_loss_does_not_excuse_a_status_that_is_never_to_be_retried() {
+    let retry = Retry { failure: true, never_on_exit: "7".parse().unwrap(), ..Retry::default() };
+    for hostlist in ["r1t01", "r1t03", "r1t01,r1t03,r1t05"] {
+        let job = crash_after_a_loss(retry, 1, hostlist);
+        assert_eq!((job.state, job.attempts.len(), job.exit_code()), (JobState::Failed, 1, Some(7)), "{hostlist}");
+    }
+}
+
+#[test]
+fn the_refusal_of_statuses_to_retry_without_requeueing_names_them() {
+    let retry = Retry { on_exit: "3".parse().unwrap(), ..Retry::default() };
+    let refusal = Rig::new(&[2]).admit(JobSpec { retry, requeue: false, ..spec(shape(2, None)) }, &[]).unwrap_err();
+    assert!(refusal.contains("--no-requeue rules out --requeue-on-exit"), "{refusal}");
 }

@@ -158,6 +158,7 @@ fn check_role(role: &Role) -> Result<(), String> {
         size if size > terrain.largest => {
             " (no block has so many yet; if the racks are complete, `rackem topology apply` lets the segment span them)"
         }
+        0 if fits_in_segments_of_one(role) => " (--segment 1 lets it take nodes from any blocks)",
         _ => "",
     };
     let have = role.tally(role.repaired_cluster());
@@ -165,6 +166,12 @@ fn check_role(role: &Role) -> Result<(), String> {
         "the job needs {}, and even when empty {whose} has for it only: {have}{note}",
         role.describe()
     )))
+}
+
+fn fits_in_segments_of_one(role: &Role) -> bool {
+    let shape = Shape { segment: Some(1), ..role.shape.clone() };
+    role.terrain.has_blocks()
+        && Role::new(&shape, role.capacity).is_ok_and(|loose| loose.fits(loose.repaired_cluster()))
 }
 
 /// Whether the job could run on these nodes, if they had no other.

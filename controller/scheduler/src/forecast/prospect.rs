@@ -9,7 +9,7 @@ use super::record::Forecast;
 use crate::admission::rule_messages;
 use crate::cluster::jobs::{ENDLESS, has_budgets, just_after};
 use crate::cluster::{Candidate, NodeId, Running, Window};
-use crate::placement::{Claimants, Empty, FreeNow, Outlook, Request, Size, assemble, main_role};
+use crate::placement::{Claimants, Empty, FreeNow, Only, Outlook, Request, Size, assemble, main_role};
 use crate::reservations::earliest;
 
 /// What the pass has set aside for a job. It is empty for one with no reservation.
@@ -116,13 +116,18 @@ impl Forecast {
         blockers.into_iter().collect()
     }
 
+    /// The scheduler counts an extra's node as free, but a job that takes it must wait for the extra to leave.
+    pub(super) fn has_no_extra(&self, node: NodeId) -> bool {
+        !self.capacity().nodes[node].is_borrowed
+    }
+
     /// The nodes that it could use now but for reservations, in every block.
     pub fn free_by_block(&self, job: &Job) -> Vec<(String, usize)> {
         let Ok(request) = Request::of(job.shape(), self.capacity()) else { return Vec::new() };
         let candidate = Candidate::of(job, self.state());
         let outlook = FreeNow::heeding(&self.snapshot, &candidate, is_not_reservation);
         let role = request.misfit(&outlook).0;
-        let offers = outlook.usable_offers(role);
+        let offers = Only(outlook, &|node| self.has_no_extra(node)).usable_offers(role);
         let free = std::collections::BTreeMap::from_iter(role.available(offers));
         let units = role.terrain.units.iter().filter(|unit| !unit.nodes.is_empty());
         units.map(|unit| (unit.name.clone(), free.get(unit.name.as_str()).copied().unwrap_or(0))).collect()
@@ -134,7 +139,8 @@ impl Forecast {
         let starts = |size: &u32| {
             let shape = Shape { segment: Some(*size), ..Shape::clone(&asked) }.with_spares(job.shape().spares);
             let spec = JobSpec { shape, ..JobSpec::clone(&job.spec) };
-            let free = || FreeNow::new(&self.snapshot, &candidate);
+            let has_no_extra = |node| self.has_no_extra(node);
+            let free = || Only(FreeNow::new(&self.snapshot, &candidate), &has_no_extra);
             let fits = |request| assemble(&request, free(), &Claimants::new(), Size::Smallest).is_ok();
             rule_messages(self.state().config(), &spec, RuleAction::Reject).is_empty()
                 && Request::of(&spec.shape, self.capacity()).is_ok_and(fits)

@@ -9,7 +9,7 @@ use super::record::Forecast;
 use crate::admission::check_possible;
 use crate::cluster::jobs::{has_budgets, team_of};
 use crate::cluster::{Candidate, NodeId, Purpose, Window};
-use crate::placement::{Empty, FreeNow, Outlook, Request};
+use crate::placement::{Empty, FreeNow, Only, Outlook, Request};
 use crate::queue::{ClassKey, cools_at};
 
 /// Gives the reasons of one forecast. It keeps its work, so a page of jobs costs little more than their classes do.
@@ -92,10 +92,8 @@ fn obstacle(forecast: &Forecast, class: &ClassKey, candidate: &Candidate) -> Str
     else {
         return if request.fits(&Empty(&is_in_service)) {
             let (role, need) = request.misfit(&heeding(is_not_reservation));
-            format!(
-                "waiting for resources: needs {need}; free: {}",
-                role.tally(heeding(is_not_reservation).usable_offers(role))
-            )
+            let free = Only(heeding(is_not_reservation), &|node| forecast.has_no_extra(node)).usable_offers(role);
+            format!("waiting for resources: needs {need}; free: {}", role.tally(free))
         } else if let Err(reason) = check_possible(&class.shape, capacity) {
             reason
         } else {

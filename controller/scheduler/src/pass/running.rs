@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use rackem_state::command::{AddSpares, AllocateSlice, ChangeSlice, ResizeGang, SliceStep, StopSlice};
 use rackem_state::{AttemptId, Command, Job, JobId, Outcome, Place, Resize, RoleId, Slice, Time};
+use rackem_text::count;
 
 use super::Pass;
 use super::pace::{Depth, SliceWait};
 use crate::restarts::slices::{self, Search, Vicinity};
 use crate::{restarts, sizes};
+
+/// The nodes by which a role grows in one pass. Each new extra costs time in proportion to the size of its job.
+const GROWTH_PER_PASS: usize = 64;
 
 impl Pass<'_> {
     fn changing_jobs(&self) -> Vec<JobId> {
@@ -70,28 +74,24 @@ impl Pass<'_> {
 
     /// Stops the extras whose nodes are wanted.
     pub(super) fn give_way(&mut self) {
-        let sizes::Yields { from, next } = sizes::yields(&self.cache.snapshot);
+        let sizes::Yields { places, next } = sizes::yields(&self.cache.snapshot);
         self.wake_at(next);
-        for ((attempt, role), (rank, by)) in from {
-            self.shrink(attempt, role, rank, by);
+        // From the top, so that an extra leaves no hole unless one above it stays.
+        for ((attempt, place), by) in places.into_iter().rev() {
+            self.stop_extra(attempt, place, by);
         }
         self.cache.at_hand.set(None);
     }
 
-    fn shrink(&mut self, attempt: AttemptId, role: RoleId, rank: u32, by: String) {
+    fn stop_extra(&mut self, attempt: AttemptId, place: Place, by: String) {
         let Some(job) = self.running_job(attempt.job) else { return };
         if job.spec.resize == Some(Resize::Restart) {
-            self.issue(Command::ResizeGang(ResizeGang { attempt, by: Some(by) }));
+            self.issue(Command::ResizeGang(ResizeGang { attempt, by, grows: false }));
             return;
         }
-        let must_go = |slice: &&Arc<Slice>| {
-            slice.extra && slice.state.is_active() && slice.first.role == role && slice.first.rank + slice.nodes > rank
-        };
-        for slice in job.attempt().into_iter().flat_map(|own| own.slices.list.iter().rev()).filter(must_go) {
-            if self.is_full() {
-                break;
-            }
-            let stop = StopSlice { outcome: Outcome::Preempted, failure: None, by: Some(by.clone()) };
+        let slice = job.attempt().and_then(|own| own.slices.at(place));
+        if let Some(slice) = slice.filter(|slice| slice.state.is_active() && !self.is_full()) {
+            let stop = StopSlice { outcome: Outcome::Preempted, failure: None, by: Some(by) };
             self.change_slice(&job, slice.first, SliceStep::Stop(stop));
         }
     }
@@ -105,11 +105,20 @@ impl Pass<'_> {
         jobs.iter().for_each(|id| self.refill_spares(*id));
         let resizes = |id: &JobId| self.running_job(*id).is_some_and(|job| job.spec.resize.is_some());
         let growing = Vec::from_iter(jobs.into_iter().filter(resizes));
+        // A job takes a whole segment however large that is, so the others may have as much.
+        let steps = growing.iter().filter_map(|id| {
+            self.running_job(*id)?.spec.shape.placed_roles().map(|(_, role)| role.step() as usize).max()
+        });
+        let most = steps.fold(GROWTH_PER_PASS, usize::max);
         // First each has an equal part, and then whatever the others could not use.
         for sharers in [growing.len(), 1].into_iter().take(growing.len()) {
-            let part = self.cache.snapshot.capacity.count_unused().div_ceil(sharers);
+            let (part, given) = (self.cache.snapshot.capacity.count_unused().div_ceil(sharers), self.nodes_given);
             if part > 0 {
-                growing.iter().for_each(|id| self.grow(*id, part));
+                growing.iter().for_each(|id| self.grow(*id, part.min(most)));
+            }
+            if part > most && self.nodes_given > given {
+                self.pace.cut_short(Depth::Starts);
+                break;
             }
         }
         self.cache.at_hand.set(None);
@@ -134,8 +143,11 @@ impl Pass<'_> {
         if job.spec.resize == Some(Resize::Restart) {
             let due = sizes::next_growth(&job, self.view().circumstances());
             self.wake_at(due);
-            if due <= Some(self.now) && sizes::is_worth_a_restart(&job, self.view().circumstances()) {
-                self.issue(Command::ResizeGang(ResizeGang { attempt, by: None }));
+            if due <= Some(self.now)
+                && let Some(size) = sizes::size_worth_a_restart(&job, self.view().circumstances())
+            {
+                let by = format!("to grow to {}", count(size, "node"));
+                self.issue(Command::ResizeGang(ResizeGang { attempt, by, grows: true }));
             }
             return;
         }

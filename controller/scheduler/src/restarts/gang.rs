@@ -60,9 +60,15 @@ impl<'a> Restart<'a> {
         self.at.snapshot.capacity.nodes.ids_of(members.iter().take(role.size()).map(|member| &member.node))
     }
 
+    /// A node that was kept for one role may be shared with other jobs, and have too little left for another.
+    fn has_room(&self, role: &Role, node: NodeId) -> bool {
+        let (state, info) = (self.at.snapshot.state(), &self.at.snapshot.capacity.nodes[node]);
+        role.need(node).is_some_and(|need| state.has_room(&info.node, self.job.id, need, |_| false))
+    }
+
     /// `is_open` keeps it off the other roles' nodes.
     fn gaps<'s>(&'s self, role: &'s Role<'a>, is_open: &'s dyn Fn(NodeId) -> bool) -> GapSearch<'s> {
-        let own = Vec::from_iter(self.own.iter().copied().filter(|node| is_open(*node) && role.need(*node).is_some()));
+        let own = Vec::from_iter(self.own.iter().copied().filter(|node| is_open(*node) && self.has_room(role, *node)));
         let Restart { at, candidate, is_early, .. } = *self;
         GapSearch { at, role, candidate, old: self.old_nodes(role), own, is_early, is_open }
     }
@@ -102,7 +108,9 @@ impl<'a> Restart<'a> {
             return None;
         }
         let placement = self.request.place(&With(FreeNow::new(self.at.snapshot, &self.candidate), &self.own))?;
-        Some(Eviction { placement, victims: Vec::new() })
+        let mut roles = self.request.roles.iter().zip(&placement.0);
+        let has_room = roles.all(|(role, nodes)| nodes.iter().all(|node| self.has_room(role, *node)));
+        has_room.then_some(Eviction { placement, victims: Vec::new() })
     }
 
     /// A job with a range of sizes takes what there is, if that is more than its least.

@@ -10,6 +10,7 @@ use rackem_state::{JobId, Shape};
 use crate::cluster::{Candidate, Delays, NodeId};
 use crate::placement::{FreeNow, NodeOffer, Only, Outlook, Placement, Request, Role, With};
 use crate::preemption::{Circumstances, Eviction, Rule, VictimSearch, victims};
+use crate::sizes::on_highest_extras;
 
 /// For one role, or for one slice of it.
 pub(super) struct GapSearch<'a> {
@@ -162,8 +163,9 @@ impl GapSearch<'_> {
         let Eviction { placement, victims } = delays.into_iter().flatten().find_map(|delays| {
             let candidate = Candidate { delays, ..self.candidate };
             let is_unused = |node: NodeId| is_open(node) && !snapshot.capacity.nodes[node].is_borrowed;
-            let on = |nodes: &dyn Fn(NodeId) -> bool| request.place(&Only(FreeNow::new(snapshot, &candidate), nodes));
-            match on(&is_unused).or_else(|| snapshot.capacity.is_any_borrowed().then(|| on(&is_open))?) {
+            let on_extras = || on_highest_extras(&request, &candidate, snapshot, &is_open);
+            let unused = request.place(&Only(FreeNow::new(snapshot, &candidate), &is_unused));
+            match unused.or_else(|| snapshot.capacity.is_any_borrowed().then(on_extras)?) {
                 Some(placement) => Some(Eviction { placement, victims: Vec::new() }),
                 None => {
                     let is_of_use =

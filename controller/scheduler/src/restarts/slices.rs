@@ -12,7 +12,7 @@ use super::gaps::GapSearch;
 use super::spares::ranked_shape;
 use crate::cluster::jobs::{end_of, has_budgets};
 use crate::cluster::{Candidate, NodeId, Snapshot};
-use crate::placement::{Role, member};
+use crate::placement::{Placement, Role, member};
 use crate::preemption::{Circumstances, Eviction, Ground, Rules};
 
 /// How long a slice looks only at other nodes than those on which it could not start.
@@ -148,6 +148,19 @@ fn own_nodes(job: &Job, attempt: &Attempt, slice: &Slice, role: &Role) -> Vec<No
     own
 }
 
+/// The nodes of each extra, if extras are all that the job has running and the placement would stop them all.
+fn last_extras(job: &Job, attempt: &Attempt, placement: &Placement, snapshot: &Snapshot) -> Vec<Vec<NodeId>> {
+    if job.active_places().any(|place| attempt.member_at(place).is_some_and(|member| !member.extra)) {
+        return Vec::new();
+    }
+    let (nodes, taken) = (&snapshot.capacity.nodes, BTreeSet::from_iter(placement.nodes()));
+    let active = attempt.slices.list.iter().filter(|slice| slice.extra && slice.state.is_active());
+    let extras = active.map(|slice| nodes.ids_of(attempt.members_in(slice).iter().map(|member| &member.node)));
+    let staying = Vec::from_iter(extras.filter(|own| !own.iter().any(|node| nodes[*node].is_claimed)));
+    let takes_all = staying.iter().all(|own| own.iter().any(|node| taken.contains(node)));
+    if takes_all { staying } else { Vec::new() }
+}
+
 /// How far a search for a slice's nodes goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Search {
@@ -167,12 +180,18 @@ pub(crate) fn find(job: &Job, slice: &Slice, extent: Search, at: Circumstances) 
     let has_lease = has_budgets(snapshot.state()) && attempt.lease_end() > Some(now);
     let rule = (has_lease && extent == Search::Victims).then(|| Rules::default().of(Ground::Restart, job, at));
     let candidate = Candidate { may_use_pool: has_lease, ..candidate(job, snapshot) };
-    let search = |avoided: &[NodeId]| {
+    let nearest = |avoided: &[NodeId]| {
         let mut own = own_nodes(job, attempt, slice, &vicinity.role);
         own.retain(|node| !avoided.contains(node));
         let old = nodes.ids_of(attempt.members_in(slice).iter().map(|member| &member.node));
         let is_open = |node| vicinity.has(node) && !avoided.contains(&node);
         GapSearch { at, role: &role, candidate, old, own, is_early: false, is_open: &is_open }.run(rule.as_ref())
+    };
+    // Any other way is better than one that leaves the job with nothing running.
+    let search = |avoided: &[NodeId]| {
+        let first = nearest(avoided)?;
+        let last = last_extras(job, attempt, &first.placement, snapshot);
+        last.iter().find_map(|spared| nearest(&[avoided, spared].concat())).or(Some(first))
     };
     let avoided = nodes.ids_of(&slice.false_starts);
     let may_return = !avoided.is_empty() && now >= slice.since + AVOIDANCE;

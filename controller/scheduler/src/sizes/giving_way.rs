@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::{AttemptId, Hold, Job, Place, Resize, RoleId, Span, State, Time};
+use rackem_state::{AttemptId, Hold, Job, Place, Resize, Span, State, Time};
 
 use crate::cluster::jobs::longest_extra_notice;
-use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, Window};
-use crate::placement::{FreeNow, Only, Placement, Request};
+use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, Unit, Window};
+use crate::placement::{FreeNow, NodeOffer, Only, Outlook, Placement, Price, Request, Role};
 
 /// What must leave now, and when more may have to.
 #[derive(Debug, Default)]
 pub(crate) struct Yields {
-    /// For an attempt's role: its lowest rank that must go, and in words for whom.
-    pub from: BTreeMap<(AttemptId, RoleId), (u32, String)>,
+    /// The places whose nodes are needed, and in words by whom.
+    pub places: BTreeMap<(AttemptId, Place), String>,
     pub next: Option<Time>,
 }
 
@@ -48,6 +48,7 @@ pub(crate) fn yields(snapshot: &Snapshot) -> Yields {
             let first = windows.filter_map(leaves_at).min_by_key(|(time, _)| *time);
             let claimant = state.claimants(&node.name).iter().find_map(|id| state.job(*id));
             let by = match (claimant, first) {
+                (Some(claimant), _) if claimant.id == job.id => "its own job, which had lost a node".into(),
                 (Some(claimant), _) => claimant.as_claimant(),
                 _ if node.repair.is_some() => format!("the repair of {}", node.name),
                 _ if node.drain.is_some() => format!("the drain of {}", node.name),
@@ -57,26 +58,42 @@ pub(crate) fn yields(snapshot: &Snapshot) -> Yields {
                     continue;
                 }
             };
-            let Place { role, rank } = hold.place();
-            let lowest = yields.from.entry((hold.attempt, role)).or_insert((u32::MAX, String::new()));
-            if rank < lowest.0 {
-                *lowest = (rank, by);
-            }
+            yields.places.insert((hold.attempt, hold.place()), by);
         }
     }
     yields
 }
 
-/// How many nodes must stop for this one to come free. The highest ranks go first, and a restart stops all of a job.
-fn disturbance(node: NodeId, snapshot: &Snapshot) -> usize {
-    let of_extra = |(hold, job): (&Hold, &Job)| {
-        let attempt = job.attempt()?;
-        Some(match job.spec.resize? {
-            Resize::Live => attempt.members_of(hold.role).len().saturating_sub(hold.rank as usize),
-            Resize::Restart => attempt.members.len(),
-        })
+/// What it costs to clear the node. A lower extra costs more, since it leaves a hole, and a restart stops all of a job.
+fn price(node: NodeId, snapshot: &Snapshot) -> Option<Price> {
+    let (hold, job) = extras(node, snapshot).next()?;
+    let attempt = job.attempt()?;
+    let (members, amount) = match job.spec.resize? {
+        Resize::Live => {
+            let slice = job.slice_of(hold)?;
+            (attempt.members_in(slice), attempt.members_of(hold.role).len().saturating_sub(slice.first.rank as usize))
+        }
+        Resize::Restart => (&attempt.members[..], attempt.members.len()),
     };
-    extras(node, snapshot).filter_map(of_extra).sum()
+    let lot = snapshot.capacity.nodes.id(&members.first()?.node)?.index();
+    Some(Price { lot, amount: amount as u64, nodes: members.len() })
+}
+
+/// Another outlook, with a price on each node that an extra must leave.
+struct Priced<'a, O>(O, &'a BTreeMap<NodeId, Price>);
+
+impl<O: Outlook> Outlook for Priced<'_, O> {
+    fn offers(&self, role: &Role) -> Vec<NodeOffer> {
+        let priced = |offer: NodeOffer| match self.1.get(&offer.node) {
+            Some(price) => NodeOffer { idle: true, preference: price.amount, price: Some(*price), ..offer },
+            None => NodeOffer { idle: false, ..offer },
+        };
+        self.0.offers(role).into_iter().filter(|offer| offer.available).map(priced).collect()
+    }
+
+    fn is_clear(&self, unit: &Unit) -> bool {
+        self.0.is_clear(unit)
+    }
 }
 
 /// Nodes for a job that fits only where extras are. It gets only those that `is_open` picks.
@@ -88,12 +105,23 @@ pub(crate) fn over_extras(
 ) -> Option<Placement> {
     // It begins only once they have left.
     let length = Span(candidate.length.0.saturating_add(longest_extra_notice(snapshot.state()).0));
-    let candidate = Candidate { length, ..*candidate };
-    let costs = BTreeMap::from_iter(snapshot.capacity.borrowed().map(|node| (node, disturbance(node, snapshot))));
-    let is_cheap = |node, most: usize| is_open(node) && costs.get(&node).is_none_or(|cost| *cost <= most);
-    let fits = |most: usize| request.fits(&Only(FreeNow::new(snapshot, &candidate), &|node| is_cheap(node, most)));
-    let limits = Vec::from_iter(BTreeSet::from_iter(costs.values().copied()));
+    on_highest_extras(request, &Candidate { length, ..*candidate }, snapshot, is_open)
+}
+
+/// Goes no further down the extras than it must, and stops as few of them as it can.
+pub(crate) fn on_highest_extras(
+    request: &Request,
+    candidate: &Candidate,
+    snapshot: &Snapshot,
+    is_open: &dyn Fn(NodeId) -> bool,
+) -> Option<Placement> {
+    let prices =
+        BTreeMap::from_iter(snapshot.capacity.borrowed().filter_map(|node| Some((node, price(node, snapshot)?))));
+    let is_cheap = |node, most: u64| is_open(node) && prices.get(&node).is_none_or(|price| price.amount <= most);
+    let fits = |most: u64| request.fits(&Only(FreeNow::new(snapshot, candidate), &|node| is_cheap(node, most)));
+    // Extras that are leaving already cost nothing.
+    let limits = Vec::from_iter(BTreeSet::from_iter(prices.values().map(|price| price.amount).chain([0])));
     limits.last().filter(|most| fits(**most))?;
     let least = *limits.get(limits.partition_point(|most| !fits(*most)))?;
-    request.place(&Only(FreeNow::new(snapshot, &candidate), &|node| is_cheap(node, least)))
+    request.place(&Priced(Only(FreeNow::new(snapshot, candidate), &|node| is_cheap(node, least)), &prices))
 }

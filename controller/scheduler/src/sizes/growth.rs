@@ -60,15 +60,15 @@ pub(crate) fn grow_live(job: &Job, role: RoleId, most: usize, at: Circumstances)
 /// When a job that has grown by restarting may do so again.
 pub(crate) fn next_growth(job: &Job, at: Circumstances) -> Option<Time> {
     let mut stops = job.attempts.iter().rev().filter_map(|earlier| earlier.stopped.as_ref());
-    stops.find(|stopped| stopped.resizes && stopped.by.is_none()).map(|last| last.at + at.tuning.growth_interval)
+    stops.find(|stopped| stopped.grows).map(|last| last.at + at.tuning.growth_interval)
 }
 
-/// Whether a job that resizes by restarting would make up for a restart now. One that is held would not start again.
-pub(crate) fn is_worth_a_restart(job: &Job, at: Circumstances) -> bool {
+/// The size that a job could restart at now, if that would make up for the restart. One that is held would not start again.
+pub(crate) fn size_worth_a_restart(job: &Job, at: Circumstances) -> Option<usize> {
     let (snapshot, now, nodes) = (at.snapshot, at.snapshot.now(), &at.snapshot.capacity.nodes);
     let may_grow =
         |attempt: &&rackem_state::Attempt| attempt.started && !attempt.slices.is_finishing && job.held_by.is_none();
-    let Some(attempt) = job.active_attempt().filter(may_grow) else { return false };
+    let attempt = job.active_attempt().filter(may_grow)?;
     let own = {
         let mut own = nodes.ids_of(attempt.members.iter().map(|member| &member.node));
         own.sort_unstable();
@@ -82,11 +82,11 @@ pub(crate) fn is_worth_a_restart(job: &Job, at: Circumstances) -> bool {
     // What the restart will ask of its nodes, and the time for which the new ones are counted on.
     let candidate = as_extra(job, Span(horizon.max(lease).0 + cost.0));
     if own.iter().any(|node| !nodes[*node].in_service || snapshot.timeline.is_barred(*node, &candidate, now)) {
-        return false;
+        return None;
     }
-    let Ok(request) = Request::of(job.shape(), &snapshot.capacity) else { return false };
+    let request = Request::of(job.shape(), &snapshot.capacity).ok()?;
     let is_open = |node| is_unused(node, snapshot);
-    let larger = request.place_largest(&With(Only(FreeNow::new(snapshot, &candidate), &is_open), &own));
+    let larger = request.place_largest(&With(Only(FreeNow::new(snapshot, &candidate), &is_open), &own))?.nodes().len();
     let work = |nodes: usize, time: u64| nodes as u128 * u128::from(time);
-    larger.is_some_and(|new| work(new.nodes().len(), horizon.0.saturating_sub(cost.0)) > work(own.len(), horizon.0))
+    (work(larger, horizon.0.saturating_sub(cost.0)) > work(own.len(), horizon.0)).then_some(larger)
 }

@@ -6,5 +6,5 @@
 mod giving_way;
 mod growth;
 
-pub(crate) use giving_way::{Yields, over_extras, yields};
-pub(crate) use growth::{for_large_start, grow_live, is_worth_a_restart, next_growth, starts_large};
+pub(crate) use giving_way::{Yields, on_highest_extras, over_extras, yields};
+pub(crate) use growth::{for_large_start, grow_live, next_growth, size_worth_a_restart, starts_large};

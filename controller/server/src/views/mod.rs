@@ -166,6 +166,7 @@ fn attempt(job: &Job, attempt: &Attempt) -> pb::Attempt {
         preempted_by: stopped
             .filter(|_| outcome == pb::Outcome::Preempted)
             .and_then(|stopped| Some(stopped.successor?.0)),
+        resized: stopped.and_then(rackem_lifecycle::resizing),
         stopped_at: stopped.map(|stopped| timestamp(stopped.at)),
     }
 }

@@ -8,15 +8,21 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use rackem_proto::api::Event;
-use rackem_state::{Failure, Job, Outcome};
+use rackem_state::{Failure, Job, Outcome, SliceOutage};
 
 use rackem_store::journal::Kind;
 
 /// The events whose detail says why an attempt ended.
 const ENDINGS: [Kind; 4] = [Kind::JobStopping, Kind::JobRequeued, Kind::JobFailed, Kind::JobTimedOut];
 /// How the endings that quote no failure begin. One that does begins with its rank or its node.
-const PLAIN_ENDINGS: [&str; 5] =
-    ["every task succeeded", "cancelled by ", "reached its time limit of ", "preempted for ", "requeued by "];
+const PLAIN_ENDINGS: [&str; 6] = [
+    "every task succeeded",
+    "cancelled by ",
+    "reached its time limit of ",
+    "preempted for ",
+    "preempted to grow ",
+    "requeued by ",
+];
 /// In a node's text, a job's failure or what a script said of a job comes after one of these. `#` is a number.
 const BEFORE_QUOTES: [&str; 4] =
     ["job # attempt #: ", OWN_PROLOG, "the prolog keeps failing: ", "the epilog of job # failed: "];
@@ -51,6 +57,9 @@ pub fn job(job: &Job) -> Cow<'_, Job> {
         let cause = match outcome {
             Some(Outcome::Stalled) => "it made no progress",
             Some(Outcome::Aborted) => "it could not start there",
+            Some(Outcome::NodeFailed) if failure.message.contains(SliceOutage::AFTER_CRASH) => {
+                "it failed soon after the job lost a node"
+            }
             Some(Outcome::NodeFailed | Outcome::Requeued) => "the node failed or was drained",
             _ => "it failed",
         };
@@ -63,14 +72,21 @@ pub fn own_job(job: &Job) -> Cow<'_, Job> {
     with_failures(job, |failure, _| {
         // What a job does wrong itself has a rank or an exit code.
         let is_of_node = failure.rank.is_none() && failure.exit_code.is_none();
-        let message = own_message(&failure.message);
-        (is_of_node && message != failure.message).then(|| Failure { message: message.into(), ..failure.clone() })
+        let message = own_crash(if is_of_node { own_message(&failure.message) } else { &failure.message });
+        (message != failure.message).then(|| Failure { message: message.into(), ..failure.clone() })
     })
 }
 
 /// What a job's owner may read of a failure that its node may have caused.
 fn own_message(message: &str) -> &str {
     if message.starts_with(OWN_PROLOG) || message.starts_with(DRAINED) { message } else { node_text(message) }
+}
+
+/// What a job's owner may read of its own crash, which may end with the trouble of a node that the job had lost.
+fn own_crash(message: &str) -> &str {
+    let outage = message.split_once(SliceOutage::AFTER_CRASH).map(|(_, outage)| outage);
+    let Some((_, trouble)) = outage.and_then(|outage| outage.split_once(": ")) else { return message };
+    &message[..message.len() - trouble.len() + own_message(trouble).len()]
 }
 
 /// A node's reason or trouble, up to where it begins to quote something of a job's.
@@ -126,6 +142,7 @@ pub fn own_event(event: Event) -> Event {
         Some((place, message)) if is_ending && !place.starts_with("rank ") => {
             Event { detail: format!("{place}: {}", own_message(message)), ..event }
         }
+        _ if is_ending => Event { detail: own_crash(&event.detail).into(), ..event },
         _ => event,
     }
 }
@@ -143,6 +160,7 @@ mod tests {
             ("job.requeued", "r1t01: cancelled by /x", "r1t01: the attempt failed"),
             ("job.requeued", "stalled: no heartbeat for 5m from rank 1", "stalled"),
             ("job.requeued", "preempted for job 7", "preempted for job 7"),
+            ("job.requeued", "preempted to grow to 8 nodes", "preempted to grow to 8 nodes"),
             ("job.requeued", "", ""),
             ("job.timed_out", "reached its time limit of 1h", "reached its time limit of 1h"),
             ("job.submitted", "train: 2 nodes", "train: 2 nodes"),
@@ -167,6 +185,7 @@ mod tests {
         for (stored, cut) in [
             ("r1t01: Xid 79 on PCI:0008:01:00: pid=7, name=x, lost", "r1t01: Xid 79 on PCI:0008:01:00"),
             ("r1t01: the epilog of job 7 failed: rm: /x", "r1t01: the epilog of job 7 failed"),
+            ("rank 0 on a: died, soon after b failed: Xid 79: pid=7", "rank 0 on a: died, soon after b failed: Xid 79"),
             ("r1t01: the prolog keeps failing: /x", "r1t01: the prolog keeps failing"),
         ] {
             assert_eq!(shown(stored), cut);

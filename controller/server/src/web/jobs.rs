@@ -93,6 +93,7 @@ fn attempt(attempt: &pb::Attempt) -> Value {
     json!({
         "attempt": attempt.attempt, "outcome": outcome.map(|known| word(known.as_str_name(), "OUTCOME_")),
         "first_failure": failure, "hostlist": attempt.nodes, "preempted_by": attempt.preempted_by,
+        "resized": attempt.resized,
         "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
     })
 }

@@ -180,9 +180,9 @@ impl<'a> Engine<'a> {
                 preempt.victims.iter().for_each(|id| self.stopped(*id, accounting::Outcome::Preempted))
             }
             Command::ChangeSlice(change) => self.obey_for_slice(change),
-            Command::ResizeGang(ResizeGang { attempt, by }) => {
+            Command::ResizeGang(ResizeGang { attempt, grows, .. }) => {
                 // To grow, it gives way to nobody.
-                let outcome = if by.is_some() { accounting::Outcome::Preempted } else { accounting::Outcome::Requeued };
+                let outcome = if grows { accounting::Outcome::Requeued } else { accounting::Outcome::Preempted };
                 self.stopped(attempt, outcome);
             }
             _ => {}

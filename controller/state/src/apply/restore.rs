@@ -44,6 +44,7 @@ impl Change<'_> {
                 && let Some(attempt) = last_attempt(&mut job)
             {
                 attempt.slices.last_launch.0 = attempt.slices.last_launch.0.saturating_add(SKIPPED_LAUNCHES);
+                attempt.slices.skipped_starts = attempt.slices.skipped_starts.saturating_add(skipped_attempts);
             }
             // What the nodes then said of their own faults is lost, so a failure that was still being judged does not count.
             let may_requeue = self.state.at_level(3) && job.state == JobState::Stopping && job.spec.requeue;

@@ -10,14 +10,14 @@ use crate::command::{AddSpares, EndGrowth, ResizeGang};
 use crate::{Outcome, Place, Resize};
 
 impl Change<'_> {
-    pub(super) fn resize_gang(&mut self, ResizeGang { attempt: id, by }: ResizeGang) -> Result<(), Refusal> {
+    pub(super) fn resize_gang(&mut self, ResizeGang { attempt: id, by, grows }: ResizeGang) -> Result<(), Refusal> {
         let mut job = self.job_at(id, |attempt| attempt.stopped.is_none())?;
         if job.spec.resize != Some(Resize::Restart) {
             return Err(Invalid.because(format!("job {} does not resize by restarting", job.id)));
         }
-        self.begin_stop(&mut job, Outcome::Preempted, None, by);
+        self.begin_stop(&mut job, Outcome::Preempted, None, Some(by));
         if let Some(stopped) = last_attempt(&mut job).and_then(|attempt| attempt.stopped.as_mut()) {
-            stopped.resizes = true;
+            (stopped.resizes, stopped.grows) = (true, grows);
         }
         self.keep_gang(&mut job);
         self.save(job);

@@ -41,17 +41,22 @@ impl State {
         let (domain, is_apart) = (node.domain(), |role| shape.role(role).channel_per_segment);
         let shares =
             |other: &Member| if is_apart(own.0) { (other.role, other.segment) == own } else { !is_apart(other.role) };
-        let is_working = |(place, member): &(Place, &Member)| {
-            let is_active = attempt.slices.is_active_at(*place);
+        let is_working = |place: Place, member: &Member| {
+            let is_active = attempt.slices.is_active_at(place);
             !member.vacant && !shape.role(member.role).rides && shares(member) && is_active
         };
         // A domain has whole blocks, so one node of each says all that there is to know.
         let mut last_block = None;
-        let others = attempt.placed_members().filter(is_working).map(|(_, member)| member);
-        let mut firsts = others.filter(|member| last_block.replace(&member.block) != Some(&member.block));
-        firsts
-            .find(|member| self.node(&member.node).is_some_and(|other| other.is_in(&domain)))
-            .map(|member| member.channel)
+        for (place, member) in attempt.placed_members() {
+            if last_block == Some(&member.block) || !is_working(place, member) {
+                continue;
+            }
+            if self.node(&member.node).is_some_and(|other| other.is_in(&domain)) {
+                return Some(member.channel);
+            }
+            last_block = Some(&member.block);
+        }
+        None
     }
 
     /// After a restore, the slice may be running where no node has said so yet.
@@ -191,10 +196,10 @@ impl Change<'_> {
         self.check_slice(id, job, &slice, &members)?;
         self.let_go_of_kept(id, job, &slice);
         let (spec, now) = (job.spec.clone(), self.state.now());
-        // It may have started since the backup that was restored, and no two of its starts may have one number.
-        let starts =
-            if id.number <= job.skipped_attempts { slice.starts.max(job.skipped_attempts) } else { slice.starts };
         let Some(attempt) = last_attempt(job) else { return Ok(()) };
+        // It may have started since the backup that was restored, and no two of its starts may have one number.
+        let skipped_starts = attempt.slices.skipped_starts;
+        let starts = slice.starts.saturating_add(skipped_starts.saturating_sub(slice.skipped_starts));
         let is_used_or_left = |spare: &Member| {
             let has_moved = spec.shape.role(spare.role).segment.is_some() && spare.block != members[0].block;
             let is_own = members.iter().any(|member| (member.role, member.segment) == (spare.role, spare.segment));
@@ -226,6 +231,7 @@ impl Change<'_> {
             state,
             since: now,
             starts,
+            skipped_starts,
             committed_at: None,
             stopped: None,
             not_before: None,
@@ -247,10 +253,13 @@ impl Change<'_> {
         }
     }
 
-    fn commit_slice(&mut self, job: &mut Job, slice: Slice, CommitSlice { ports }: CommitSlice) {
+    fn commit_slice(&mut self, job: &mut Job, mut slice: Slice, CommitSlice { ports }: CommitSlice) {
         let Some(attempt) = last_attempt(job) else { return };
         note_ports(attempt, &ports);
         let (committed_at, starts) = (Some(self.state.now()), slice.starts.saturating_add(1));
+        if let Some(outage) = &mut slice.outage {
+            outage.ended_at = outage.ended_at.or(committed_at);
+        }
         attempt.slices.put(Slice { state: SliceState::Starting, committed_at, starts, ..slice });
     }
 

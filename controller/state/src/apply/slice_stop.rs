@@ -9,8 +9,8 @@ use super::{Change, Refusal};
 use crate::attempt::gpus_of;
 use crate::command::StopSlice;
 use crate::{
-    AttemptId, ChannelId, Failure, Hold, Job, NodeName, Outcome, PastLaunch, Place, Slice, SliceState, Span, Stopped,
-    Strikes, Time, limits,
+    AttemptId, ChannelId, Failure, Hold, Job, NodeName, Outcome, PastLaunch, Place, Slice, SliceOutage, SliceState,
+    Span, Stopped, Strikes, Time, limits,
 };
 
 /// A slice that has run for this long may have its crashes excused anew.
@@ -22,6 +22,26 @@ const AFTERMATH: Span = Span::minutes(15);
 fn note_mishap(nodes: &mut Vec<NodeName>, node: &NodeName) {
     nodes.push(node.clone());
     nodes.drain(..nodes.len().saturating_sub(limits::MISHAPS_KEPT));
+}
+
+/// The crash of one slice's tasks.
+pub(super) struct Crash {
+    /// When they were told to start.
+    committed_at: Option<Time>,
+    at: Time,
+    failure: Option<Failure>,
+}
+
+impl Crash {
+    /// That for which the slice was stopped.
+    pub(super) fn of(slice: &Slice) -> Crash {
+        let at = slice.stopped.as_ref().map_or(slice.since, |stopped| stopped.at);
+        Crash { committed_at: slice.committed_at, at, failure: slice.failure.clone() }
+    }
+}
+
+fn outage(outcome: Outcome, cause: Option<Failure>) -> Option<SliceOutage> {
+    Some(SliceOutage { cause: cause?, is_planned: outcome == Outcome::Requeued, ended_at: None })
 }
 
 impl Job {
@@ -38,10 +58,16 @@ impl Job {
         })
     }
 
-    /// A slice that is away through a node's fault, or has just been.
-    fn lost_slice(&self, now: Time) -> Option<&Slice> {
-        self.core_slices()
-            .find(|one| one.stopped_for_node && (one.state != SliceState::Running || now.since(one.since) < AFTERMATH))
+    /// The outage of a slice that is away through a node's fault, or had been shortly before this time.
+    fn outage_before(&self, time: Time) -> Option<&SliceOutage> {
+        let outages = self.core_slices().filter_map(|one| one.outage.as_ref());
+        let recent = outages.filter(|outage| outage.ended_at.is_none_or(|end| time.since(end) < AFTERMATH));
+        recent.max_by_key(|outage| (outage.ended_at.is_none(), outage.ended_at))
+    }
+
+    /// The slices that have crashed and are still stopping. A crash is booked only at the end of its stop.
+    pub(super) fn unbooked_crashes(&self) -> impl Iterator<Item = &Slice> {
+        self.core_slices().filter(|one| one.state == SliceState::Stopping && one.outcome() == Some(Outcome::Failed))
     }
 
     fn core_slices(&self) -> impl Iterator<Item = &Slice> {
@@ -71,25 +97,27 @@ impl Change<'_> {
     }
 
     /// Stops the whole attempt for a slice's crash, or for whatever led to that.
-    fn stop_for_crash(&mut self, job: &mut Job, committed_at: Option<Time>, failure: Option<Failure>) {
+    pub(super) fn stop_for_crash(&mut self, job: &mut Job, Crash { committed_at, at, failure }: Crash) {
         let (now, rules) = (self.state.now(), *self.state.restart_rules());
-        // A program that cannot do without the segment that a node's fault took is not to blame.
-        if let Some(cause) = job.lost_slice(now).map(|slice| slice.failure.clone()) {
-            return self.begin_stop(job, Outcome::NodeFailed, cause, None);
-        }
         let is_recent_crash =
             |stopped: &Stopped| stopped.outcome == Outcome::Failed && now.since(stopped.at) < rules.quick_failure;
         let crashed = job.core_slices().filter(|one| one.failure.is_some());
         let crashed = crashed.filter(|one| one.stopped.as_ref().is_some_and(is_recent_crash));
         let first = crashed.min_by_key(|one| one.stop_sequence).and_then(|first| first.failure.clone());
+        let failure = first.or(failure);
+        let status = failure.as_ref().and_then(|failure| failure.exit_code);
+        let is_final = status.is_some_and(|status| job.spec.retry.never_on_exit.contains(status));
+        // A program that cannot do without the segment that a node's fault took is not to blame.
+        if let Some(outage) = job.outage_before(at).filter(|_| !is_final) {
+            let cause = failure.map_or_else(|| outage.cause.clone(), |crash| outage.explain(crash));
+            return self.begin_stop(job, Outcome::NodeFailed, Some(cause), None);
+        }
         // The attempt's end goes by when the gang began, which would take a new crash for part of an earlier one.
-        let is_unbooked = |one: &&Slice| one.state == SliceState::Stopping && one.outcome() == Some(Outcome::Failed);
-        let latest_start =
-            job.core_slices().filter(is_unbooked).map(|one| one.committed_at).fold(committed_at, Ord::max);
+        let latest_start = job.unbooked_crashes().map(|one| one.committed_at).fold(committed_at, Ord::max);
         if let Some(attempt) = last_attempt(job).filter(|own| !own.slices.has_counted(latest_start, now, &rules)) {
             attempt.slices.struck_at = None;
         }
-        self.begin_stop(job, Outcome::Failed, first.or(failure), None);
+        self.begin_stop(job, Outcome::Failed, failure, None);
     }
 
     /// Tells the slice's nodes to stop, unless they have been told. The caller saves the job.
@@ -105,6 +133,7 @@ impl Change<'_> {
         if let Some(stopped) = slice.stopped.as_mut().filter(|_| slice.state == SliceState::Stopping) {
             // When a tray dies, tasks crash long before it is declared failed.
             if (stopped.outcome, outcome) == (Outcome::Failed, Outcome::NodeFailed) {
+                slice.outage = outage(outcome, failure.clone());
                 (stopped.outcome, slice.failure, slice.stopped_for_node) = (outcome, failure, true);
             }
             return self.end_slice_if_stopped(job, slice);
@@ -113,13 +142,15 @@ impl Change<'_> {
         // making room for that core, so the planner judges the attempt once it has left.
         let is_away = |core: &Slice| matches!(core.state, SliceState::Stopping | SliceState::Waiting);
         let is_needed = !slice.extra || (outcome != Outcome::Preempted && job.core_slices().any(is_away));
+        let (now, index) = (self.state.now(), self.state.index());
         if is_needed && !job.runs_on_without(&slice) {
+            let follows_crash = job.unbooked_crashes().next().is_some() || job.outage_before(now).is_none();
             return match outcome {
                 // It was starting again after a crash of its own, which earns no refund and keeps no nodes.
-                _ if slice.committed_at.is_none() && job.lost_slice(self.state.now()).is_none() => {
-                    self.requeue_for_slice(job, failure, by)
+                _ if slice.committed_at.is_none() && follows_crash => self.requeue_for_slice(job, failure, by),
+                Outcome::Failed => {
+                    self.stop_for_crash(job, Crash { committed_at: slice.committed_at, at: now, failure })
                 }
-                Outcome::Failed => self.stop_for_crash(job, slice.committed_at, failure),
                 _ => self.begin_stop(job, outcome, failure, by),
             };
         }
@@ -128,9 +159,11 @@ impl Change<'_> {
             (Outcome::NodeFailed | Outcome::Failed, None) => Outcome::Aborted,
             (outcome, _) => outcome,
         };
-        let (now, index) = (self.state.now(), self.state.index());
         if slice.committed_at.is_some() {
             slice.stopped_for_node = matches!(outcome, Outcome::NodeFailed | Outcome::Requeued);
+            if slice.stopped_for_node {
+                slice.outage = outage(outcome, failure.clone());
+            }
         }
         (slice.state, slice.since, slice.stop_sequence) = (SliceState::Stopping, now, self.state.next_sequence());
         (slice.stopped, slice.failure) = (Some(Stopped::new(outcome, now, by)), failure);
@@ -199,11 +232,11 @@ impl Change<'_> {
         let is_done = succeeded as usize == places.len() && job.spec.first_step.kind.is_none();
         (slice.state, slice.since) = (if is_done { SliceState::Completed } else { SliceState::Waiting }, now);
         if is_done {
-            (slice.failure, slice.claim, slice.stopped_for_node) = Default::default();
+            (slice.failure, slice.claim, slice.stopped_for_node, slice.outage) = Default::default();
             self.let_go_of_kept(id, job, &slice);
         }
         let tries_again = is_done || self.reckon_slice(job, &mut slice);
-        let (committed_at, failure) = (slice.committed_at, slice.failure.clone());
+        let crash = Crash::of(&slice);
         let Some(attempt) = last_attempt(job) else { return };
         let role = slice.first.role;
         attempt.slices.put(slice);
@@ -220,7 +253,7 @@ impl Change<'_> {
         if tries_again {
             self.lift_hold_of_restore(job);
         } else {
-            self.stop_for_crash(job, committed_at, failure);
+            self.stop_for_crash(job, crash);
         }
     }
 

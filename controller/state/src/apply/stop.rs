@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::RefusalKind::{Conflict, Invalid};
 use super::launch::last_attempt;
+use super::slice_stop::Crash;
 use super::{Change, Refusal};
 use crate::command::{Freed, Release, Settle, Stop};
 use crate::{
@@ -87,6 +88,11 @@ impl Change<'_> {
 
     /// The same, for a slice that has crashed by itself and cannot start again. The job goes through the queue.
     pub(super) fn requeue_for_slice(&mut self, job: &mut Job, failure: Option<Failure>, by: Option<String>) {
+        // Another slice's crash that has yet to be booked would otherwise never count.
+        let unbooked = job.unbooked_crashes().min_by_key(|slice| slice.stop_sequence).map(Crash::of);
+        if let Some(crash) = unbooked {
+            return self.stop_for_crash(job, crash);
+        }
         self.stop_as(job, Stopped { pauses: true, ..Stopped::new(Outcome::Requeued, self.state.now(), by) }, failure);
     }
 

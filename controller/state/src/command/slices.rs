@@ -68,8 +68,9 @@ pub struct SettleSlice {}
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ResizeGang {
     pub attempt: AttemptId,
-    /// In words, who or what needs the place of its extras. `None` if it is to grow.
-    pub by: Option<String>,
+    /// In words, who or what needs the place of its extras, or the size that it is to grow to.
+    pub by: String,
+    pub grows: bool,
 }
 
 /// Gives a running attempt spares in place of those that it has used or lost.

@@ -77,7 +77,7 @@ messages! {
     CommitSlice { ports }
     FoundPorts { place, ports }
     StopSlice { outcome, failure, by }
-    ResizeGang { attempt, by }
+    ResizeGang { attempt, by, grows }
     AddSpares { attempt, spares }
     EndGrowth { attempt }
 }

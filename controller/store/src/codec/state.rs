@@ -113,7 +113,7 @@ messages! {
     Warning { signal, lead, script }
     Member { node, block, segment, resources, channel, isolated, role, launch, extra, vacant, ports }
     Failure { node, rank, exit_code, message, last_lines, out_of_memory, role }
-    Stopped { outcome, at, by, released, succeeded, successor, pauses, excused, resizes }
+    Stopped { outcome, at, by, released, succeeded, successor, pauses, excused, resizes, grows }
     Casualty { node, fatal }
     FalseStarts { attempts, since, nodes, suspects, shape, pause }
     QueuePlace { newest, sequence }
@@ -124,8 +124,9 @@ messages! {
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
-        not_before, claim, stopped_for_node, excuses, stop_sequence
+        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts
     }
+    SliceOutage { cause, is_planned, ended_at }
     PastLaunch { number, first, nodes }
     Size { at, nodes, gpus, gpu_time }
     Ended { at, sequence }
@@ -156,7 +157,7 @@ messages! {
     Retry { failure, timeout, stall, max_attempts, on_exit, never_on_exit }
     Recovery { restart, running_spares }
     Ports { master, segment }
-    Slices { list, last_launch, generation, past_launches, sizes, is_finishing, struck_at }
+    Slices { list, last_launch, generation, past_launches, sizes, is_finishing, struck_at, skipped_starts }
     Strikes { all, quick }
     RestartRules { refund, quick_failure, quick_requeue, crash_loop, hopeless, first_pause, longest_backoff }
 }

@@ -118,7 +118,7 @@ impl Site<'_> {
             Outcome::NodeFailed | Outcome::Aborted => accounting::Outcome::NodeFailed,
             Outcome::Requeued => accounting::Outcome::Requeued,
             // To grow, it gave way to nobody.
-            Outcome::Preempted if stopped.resizes && stopped.by.is_none() => accounting::Outcome::Requeued,
+            Outcome::Preempted if stopped.grows => accounting::Outcome::Requeued,
             Outcome::Preempted => accounting::Outcome::Preempted,
         });
         let place = |node: &NodeName| self.places.get(node.as_str()).copied();

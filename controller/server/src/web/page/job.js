@@ -63,7 +63,8 @@ function times(job) {
   ]));
 }
 
-function cause({ first_failure: failure, preempted_by }) {
+function cause({ first_failure: failure, preempted_by, resized }) {
+  if (resized) return theirs(resized);
   if (preempted_by) return ["for job ", jobLink(preempted_by)];
   return failure && [
     failure.rank != null && [`rank ${failure.rank}`, failure.role && [" of ", theirs(failure.role)], " on "], `${failure.node}: `, theirs(failure.message),
