@@ -113,9 +113,13 @@ impl Entry {
             .flat_map(|(index, part)| part.nodes.iter().map(move |node| (node.name.clone(), index)));
         let owners = Arc::new(BTreeMap::from_iter(owned));
         let roles: Arc<[String]> = job.spec.iter().flat_map(|spec| &spec.roles).map(|role| role.name.clone()).collect();
-        let entry = |(index, part)| Entry {
-            component: Some(Component { index, count, roles: roles.clone(), owners: owners.clone() }),
-            ..Entry::new(part)
+        let entry = |(index, part): (usize, Job)| {
+            let entry = Entry::new(part);
+            Entry {
+                component: Some(Component { index, count, roles: roles.clone(), owners: owners.clone() }),
+                state: if job.completed_roles.contains(&roles[index]) { "COMPLETED" } else { entry.state },
+                ..entry
+            }
         };
         parts.into_iter().enumerate().map(entry).collect()
     }

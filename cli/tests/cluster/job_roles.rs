@@ -297,3 +297,22 @@ fn the_page_shows_roles_segments_and_sizes() {
     assert_eq!(browser.count("main :is(img, script)"), 0);
     browser.check_console();
 }
+
+#[test]
+fn a_role_that_is_done_is_shown_so_and_a_role_can_be_signalled() {
+    let cluster = Cluster::start("--trays 3", "grace = '1s'");
+    let listen = format!("trap 'echo $RACKEM_ROLE >> got' USR1; echo >> said; {}", wait_for("go"));
+    let id = submit_file(&cluster, &[role("0", "", "true"), role("a", "", &listen), role("b", "", &listen)].concat());
+    let states = json!([["0", "completed"], ["a", "running"], ["b", "running"]]);
+    until("the first is done", || (pick(&cluster.job(id)["segments"], &["role", "state"]) == states).then_some(()));
+    assert!(cluster.rackem("jobs").ok().contains("role 0 r1t"));
+    cluster.rackem("slurm install bin").ok();
+    let rows = Ran::of(&mut cluster.shell("bin/squeue -h -t all -o '%i %T' | sort")).ok();
+    assert_eq!(rows, "1+0 COMPLETED\n1+1 RUNNING\n1+2 RUNNING\n");
+
+    cluster.lines("said", 2);
+    cluster.rackem("signal 1 USR1 --role b").fails(0, "sent to 1 task");
+    assert_eq!(cluster.lines("got", 1), "b\n");
+    cluster.rackem("signal 1 USR1 --role c").fails(2, "no role c");
+    cluster.rackem("submit --file job.toml -- true").fails(2, "the command would have no effect");
+}

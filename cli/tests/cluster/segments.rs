@@ -297,17 +297,18 @@ fn a_first_node_that_starts_again_repeats_no_step_and_no_shared_output() {
     let id = cluster.submit("-N 2 --restart node --output out", &script);
     cluster.reach(id, "running");
     let first = starts(&cluster, 0, 2);
-    let step = format!("echo >> stepped; [ $(wc -l < stepped) != 1 ] || {}", wait_for("never"));
+    let step = format!("echo $$ >> stepped; [ $(wc -l < stepped) != 1 ] || {}", wait_for("never"));
     let mut exec = cluster.script(&format!("exec {id} --node {}", first[1].node), &step);
     let mut exec = Running(exec.stderr(std::fs::File::create(cluster.path("err")).unwrap()).spawn().unwrap());
-    cluster.lines("stepped", 1);
+    let task: u32 = cluster.lines("stepped", 1).trim().parse().unwrap();
     cluster.rackem(&format!("node drain {} --now", first[0].node)).ok();
     let again = starts(&cluster, 2, 1).remove(0);
 
     // The step's caller asks again, and the new first node has no record of it.
     cluster.restart("c1");
     let status = until("exec ends", || exec.0.try_wait().unwrap());
-    assert_eq!((status.code(), cluster.read("stepped").as_str()), (Some(1), "\n"));
+    assert_eq!((status.code(), cluster.read("stepped")), (Some(1), format!("{task}\n")));
+    until("the step's task is stopped", || (!is_running(task)).then_some(()));
     assert!(cluster.read("err").contains("the job's first node has restarted"), "{}", cluster.read("err"));
 
     cluster.rackem(&format!("cancel {id}")).ok();
@@ -319,6 +320,47 @@ fn a_first_node_that_starts_again_repeats_no_step_and_no_shared_output() {
     let mut lines = Vec::from_iter(logs.stdout.lines());
     lines.sort_unstable();
     assert_eq!(lines, ["0.1", "0.2", "1.1", "late"]);
+}
+
+#[test]
+fn a_new_leader_stops_a_former_first_nodes_step_that_has_no_caller() {
+    let cluster = Cluster::start("--trays 3", QUICK);
+    let id = cluster.submit("-N 2 --restart node", &noting(""));
+    cluster.reach(id, "running");
+    let first = starts(&cluster, 0, 2);
+    let step = format!("echo $$ >> stepped; {}", wait_for("never"));
+    let exec = Running(cluster.script(&format!("exec {id} --node {}", first[1].node), &step).spawn().unwrap());
+    let task: u32 = cluster.lines("stepped", 1).trim().parse().unwrap();
+    cluster.rackem(&format!("node drain {} --now", first[0].node)).ok();
+    starts(&cluster, 2, 1);
+    assert!(is_running(task));
+
+    signal(exec.0.id(), Signal::STOP);
+    cluster.restart("c1");
+    until("the step's task is stopped", || (!is_running(task)).then_some(()));
+    signal(exec.0.id(), Signal::CONT);
+    assert!(is_running(first[1].pid));
+}
+
+#[test]
+fn without_the_first_node_exec_says_that_it_waits_and_logs_reads_a_shared_file_elsewhere() {
+    let cluster = Cluster::start("--trays 3", "node_timeout = '8s', lost_timeout = '2s', grace = '1s'");
+    let options = "-N 2 --spares 1 --run-on-spares --output sp-%j.log";
+    let id = cluster.submit(options, &format!("echo $RANK\n{}", noting("")));
+    cluster.reach(id, "running");
+    let first = starts(&cluster, 0, 3).remove(0).node;
+    cluster.kill(&first);
+    let errors = std::fs::File::create(cluster.path("err")).unwrap();
+    let _exec = Running(cluster.command(&format!("exec {id} -n -- true")).stderr(errors).spawn().unwrap());
+    let waits = format!("the step waits: {first}, which starts the job's steps, is not answering");
+    until("exec says that it waits", || cluster.read("err").contains(&waits).then_some(()));
+
+    let logs = cluster.rackem(&format!("logs {id}"));
+    logs.fails(0, &format!("sp-{id}.log is read on r1t"));
+    let mut lines = Vec::from_iter(logs.stdout.lines());
+    lines.sort_unstable();
+    assert_eq!(lines, ["0", "1", "2"]);
+    cluster.rackem(&format!("logs {id} --rank 0")).fails(1, &format!("/sp-{id}.log"));
 }
 
 /// A role on a tray of its own, and one that rides there.

@@ -45,7 +45,8 @@ pub(crate) fn narrowed(job: &Job, indexes: &BTreeSet<usize>) -> Job {
     };
     part.nodes.retain(|node| chosen.iter().any(|role| role.name == node.role));
     if let Some((last, earlier)) = part.attempts.split_last_mut() {
-        last.nodes = hostlist::compress(part.nodes.iter().map(|node| &node.name));
+        let listed = part.nodes.iter().filter(|node| !node.lost || last.ended_at.is_some());
+        last.nodes = hostlist::compress(listed.map(|node| &node.name));
         for attempt in earlier {
             let lists = indexes.iter().filter_map(|index| attempt.role_nodes.get(*index));
             attempt.nodes = hostlist::compress(lists.flat_map(|list| hostlist::expand(list).unwrap_or_default()));

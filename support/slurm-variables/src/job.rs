@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use rackem_proto::api::{Job, StepLayout, Variable};
+use rackem_topology::hostlist;
 
 use crate::components::{component, component_count, for_component, narrowed};
 use crate::{CLUSTER_NAME, PARTITION, UNLIMITED_SECONDS, run_lengths, text, variables};
@@ -39,11 +40,12 @@ pub fn job_variables_in(job: &Job, components: &BTreeSet<usize>) -> Vec<Variable
 fn of_component(job: &Job) -> Vec<Variable> {
     let Some(spec) = &job.spec else { return Vec::new() };
     let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let nodes = || job.nodes.iter().filter(|node| !node.lost);
     variables([
         ("SLURM_JOB_ID SLURM_JOBID", Some(job.id.to_string())),
-        ("SLURM_JOB_NODELIST SLURM_NODELIST", job.attempts.last().map(|attempt| attempt.nodes.clone())),
-        ("SLURM_JOB_NUM_NODES SLURM_NNODES", Some(job.nodes.len().to_string())),
-        ("SLURM_JOB_CPUS_PER_NODE", Some(run_lengths(job.nodes.iter().map(|node| node.cpus)))),
+        ("SLURM_JOB_NODELIST SLURM_NODELIST", Some(hostlist::compress(nodes().map(|node| &node.name)))),
+        ("SLURM_JOB_NUM_NODES SLURM_NNODES", Some(nodes().count().to_string())),
+        ("SLURM_JOB_CPUS_PER_NODE", Some(run_lengths(nodes().map(|node| node.cpus)))),
         ("SLURM_JOB_PARTITION", given(&spec.partition).or(Some(PARTITION.into()))),
         ("SLURM_JOB_ACCOUNT", given(&spec.account)),
         ("SLURM_JOB_RESERVATION", given(&spec.reservation)),
@@ -102,4 +104,47 @@ pub fn step_variables(layout: &StepLayout, hostlist: String) -> Vec<Variable> {
         ("SLURM_STEP_NUM_TASKS SLURM_NTASKS SLURM_NPROCS", Some(counts().sum::<u32>().to_string())),
         ("SLURM_STEP_TASKS_PER_NODE SLURM_TASKS_PER_NODE", Some(run_lengths(counts()))),
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use rackem_proto::api::{Attempt, JobNode, JobRole, JobSpec};
+
+    use super::*;
+
+    /// Its node a2 is lost.
+    fn job(roles: &[&str]) -> Job {
+        let role =
+            |name: &&str| JobRole { name: name.to_string(), spec: Some(JobSpec::default()), ..Default::default() };
+        let node = |name: &str| JobNode {
+            name: name.into(),
+            role: name[..1].into(),
+            cpus: 8,
+            lost: name == "a2",
+            ..Default::default()
+        };
+        Job {
+            spec: Some(JobSpec { roles: roles.iter().map(role).collect(), ..Default::default() }),
+            nodes: ["a1", "a2", "a3", "b1"].map(node).into(),
+            attempts: vec![Attempt::default()],
+            ..Default::default()
+        }
+    }
+
+    fn nodes(job: &Job, suffix: &str) -> [String; 3] {
+        ["JOB_NODELIST", "JOB_NUM_NODES", "JOB_CPUS_PER_NODE"].map(|name| {
+            let name = format!("SLURM_{name}{suffix}");
+            let found = job_variables(job).into_iter().rfind(|variable| variable.name == name.as_bytes());
+            String::from_utf8(found.unwrap().value).unwrap()
+        })
+    }
+
+    #[test]
+    fn a_lost_node_is_neither_listed_nor_counted() {
+        assert_eq!(nodes(&job(&[]), ""), ["a[1,3],b1", "3", "8(x3)"]);
+        let heterogeneous = job(&["a", "b"]);
+        assert_eq!(nodes(&heterogeneous, "_HET_GROUP_0"), ["a[1,3]", "2", "8(x2)"]);
+        assert_eq!(nodes(&heterogeneous, "_HET_GROUP_1"), ["b1", "1", "8"]);
+        assert_eq!(component(&heterogeneous, 0).attempts[0].nodes, "a[1,3]");
+    }
 }

@@ -53,6 +53,11 @@ pub fn count(n: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
+/// A role's name for a sentence: `decode`, or `role 0` for one that would read as a number.
+pub fn role_label(name: &str) -> String {
+    if name.starts_with(|first: char| first.is_ascii_digit()) { format!("role {name}") } else { name.into() }
+}
+
 /// Someone else's text on one line, with nothing that a terminal would obey.
 pub fn printable(text: &str) -> String {
     text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()

@@ -27,6 +27,15 @@ impl Source<'_> {
         Error(format!("{}: {}", self.place(offset), excerpt(message, 400)))
     }
 
+    /// For a line such as `nodes = 2-4`, which TOML takes for a bad date.
+    fn advice_on_range(&self, offset: usize) -> Option<String> {
+        let start = self.0.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
+        let (key, value) = self.0[start..].split(['\n', '#']).next()?.split_once('=')?;
+        let (least, most) = value.trim().split_once('-')?;
+        let (least, most): (u32, u32) = (least.parse().ok()?, most.parse().ok()?);
+        Some(format!("put a range in quotes, as in {} = \"{least}-{most}\"", key.trim()))
+    }
+
     fn toml_error(&self, error: toml::de::Error) -> Error {
         match error.span().filter(|span| *span != (0..0)) {
             Some(span) => self.error(span.start, error.message()),
@@ -60,7 +69,11 @@ pub fn parse_with<T>(
         text = text.replace('\u{a0}', " ");
     }
     let source = Source(&text);
-    let mut root = DeTable::parse(&text).map_err(|error| source.toml_error(error))?;
+    let mut root = DeTable::parse(&text).map_err(|error| {
+        let advised =
+            error.span().and_then(|span| Some(source.error(span.start, &source.advice_on_range(span.start)?)));
+        advised.unwrap_or_else(|| source.toml_error(error))
+    })?;
     fold_keys(root.get_mut(), named, false).map_err(|offset| source.error(offset, "this key is given twice"))?;
     read(root, &source)
 }

@@ -68,7 +68,8 @@ fn requeue_on(spec: &JobSpec) -> Vec<String> {
 
 /// Such as `rank 3`, or `rank 3 of decode`.
 fn task(failure: &Failure) -> Option<String> {
-    let role = if failure.role.is_empty() { String::new() } else { format!(" of {}", failure.role) };
+    let role =
+        if failure.role.is_empty() { String::new() } else { format!(" of {}", rackem_text::role_label(&failure.role)) };
     Some(format!("rank {}{role}", failure.rank?))
 }
 

@@ -5,7 +5,7 @@ use std::io;
 
 use rackem_client::api::{Job, JobNode, JobPart, JobSize, JobState, PartState};
 use rackem_text::quantity::{show_bandwidth, show_size};
-use rackem_text::{Span, excerpt};
+use rackem_text::{Span, excerpt, role_label};
 use rackem_topology::hostlist;
 use serde_json::{Value, json};
 
@@ -36,7 +36,7 @@ pub(super) fn node_count(job: &Job) -> Option<u32> {
 
 /// Such as `r1t[01-04]`, or `prefill r1t01, decode r1t[02-04]`.
 pub(super) fn whereabouts(job: &Job) -> String {
-    let role = |nodes: &[JobNode]| format!("{} {}", nodes[0].role, names(nodes)).trim_start().to_owned();
+    let role = |nodes: &[JobNode]| format!("{} {}", role_label(&nodes[0].role), names(nodes)).trim_start().to_owned();
     Vec::from_iter(job.nodes.chunk_by(|a, b| a.role == b.role).map(role)).join(", ")
 }
 
@@ -77,9 +77,13 @@ fn stretches(job: &Job, alike: impl Fn(&JobNode, &JobNode) -> bool) -> Vec<Stret
     let together = |a: &JobNode, b: &JobNode| {
         (&a.role, a.segment, a.extra, part_of(a)) == (&b.role, b.segment, b.extra, part_of(b)) && alike(a, b)
     };
-    let stretches = job.nodes.chunk_by(together).map(|nodes| match part_of(&nodes[0]) {
-        Some(part) => Stretch { nodes, state: state(part), starts: part.starts },
-        None => Stretch { nodes, state: of_gang.clone(), starts: has_started.into() },
+    let stretches = job.nodes.chunk_by(together).map(|nodes| {
+        let part = part_of(&nodes[0]);
+        let state = match job.completed_roles.contains(&nodes[0].role) {
+            true => "completed".into(),
+            false => part.map_or_else(|| of_gang.clone(), state),
+        };
+        Stretch { nodes, state, starts: part.map_or(has_started.into(), |part| part.starts) }
     });
     stretches.collect()
 }

@@ -30,7 +30,7 @@ pub struct Exec {
     /// Run on these of the job's nodes [default: its first]
     #[arg(long, value_name = "HOSTLIST", value_parser = forms::hosts)]
     node: Option<String>,
-    /// Run on all of its nodes, or of the role's
+    /// Run on all of its nodes; if its roles have commands, on all of --role's, or else of the first role's
     #[arg(long, conflicts_with = "node")]
     all: bool,
     /// How many times the command runs on each of them
@@ -176,6 +176,9 @@ pub struct Signal {
     /// A name such as USR1, or a number
     #[arg(value_name = "SIG", value_parser = rackem_text::signal::parse)]
     signal: u32,
+    /// Only this role's tasks and steps
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["batch", "full"])]
+    role: Option<String>,
     /// Only this step's tasks
     #[arg(long, value_name = "N")]
     step: Option<u32>,
@@ -198,7 +201,12 @@ impl Signal {
             _ => SignalTarget::Unspecified,
         };
         let job_id = client.job_id(self.id).await?;
+        // A controller that knows no roles would signal every task.
+        if let Some(name) = &self.role {
+            roles::find(&client.job(job_id).await?.value.spec.unwrap_or_default(), name)?;
+        }
         let request = SignalJobRequest {
+            role: self.role.unwrap_or_default(),
             job_id,
             signal: self.signal,
             target: target.into(),

@@ -96,7 +96,7 @@ async fn part_name(client: &Client, id: u64, origin: &Origin, rank: u32) -> Stri
         }
         _ => format!("node {node}"),
     };
-    origin.role.as_ref().map(|name| format!("{own} of {name}")).unwrap_or(own)
+    origin.role.as_ref().map(|name| format!("{own} of {}", rackem_text::role_label(name))).unwrap_or(own)
 }
 
 pub enum Printed {

@@ -37,6 +37,11 @@ impl Description {
             return Err(Exit::bad_input(format!("{only} would be run as a program; write --file {only}")));
         }
         let mut job = self.file.as_deref().map(JobFile::read).transpose()?.unwrap_or_default();
+        let all_have_commands = !job.roles.is_empty() && job.roles.iter().all(|role| !role.command.is_empty());
+        let command = (all_have_commands && !self.command.is_empty()).then(|| "the command".to_owned());
+        if let Some(what) = job.overruled(&self.options.given).or(command) {
+            return Err(Exit::bad_input(format!("{what} would have no effect: every role in the file has its own")));
+        }
         job.override_with(self.options.given);
         if !self.command.is_empty() {
             job.command = self.command;

@@ -111,6 +111,9 @@ fn words(option: &JobOption<Submission>, value: &Value) -> Result<Vec<String>, S
         Value::Array(items) if matches!(option.value_name, Some("HOSTLIST" | "STATUSES")) => {
             Ok(vec![items.iter().map(word).collect::<Result<Vec<_>, _>>()?.join(",")])
         }
+        Value::Array(_) if option.name == "nodes" => {
+            Err(r#"this takes one value; write a range as nodes = "2-4""#.into())
+        }
         Value::Float(gigabits) if option.name == "bandwidth" => Ok(vec![gigabits.to_string()]),
         one => Ok(vec![word(one)?]),
     }

@@ -82,6 +82,27 @@ impl JobFile {
         }
     }
 
+    /// The first of these options that would have no effect at the top level, because every role has its own.
+    pub fn overruled(&self, given: &Given) -> Option<String> {
+        if self.roles.is_empty() {
+            return None;
+        }
+        let in_all = |has_own: &dyn Fn(&Given) -> bool| self.roles.iter().all(|role| has_own(&role.given));
+        let variable = |text: &str| text.split('=').next().unwrap_or_default().to_owned();
+        given.iter().find_map(|(&name, values)| match name {
+            ENV => {
+                let sets =
+                    |own: &Given, name: &str| own.get(ENV).into_iter().flatten().any(|one| variable(one) == name);
+                let found = values.iter().map(|text| variable(text)).find(|name| in_all(&|own| sets(own, name)));
+                found.map(|name| format!("--env {name}"))
+            }
+            "nodes" => in_all(&|own| own.contains_key(name) || own.contains_key("nodelist")).then(|| "--nodes".into()),
+            // These add to a role's own.
+            "nodelist" | "exclude" | "container-mounts" | "container-env" => None,
+            _ => in_all(&|own| own.contains_key(name)).then(|| format!("--{name}")),
+        })
+    }
+
     /// A request cannot tell a role's `false` or 0 from a value that is left out, so the role would inherit the job's.
     /// Such a default goes to each of the other roles instead.
     fn hand_down_what_a_role_undoes(&mut self) {

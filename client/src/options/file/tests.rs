@@ -25,7 +25,9 @@ fn a_mistake_is_named_with_its_line() {
     for (text, expected) in [
         ("nodes = 2\nsegmnet = 2", "line 2 (segmnet): a job has no such option"),
         ("\nnodes = 0", "line 2 (nodes): \"0\" is not a whole number from 1"),
-        ("nodes = [1, 2]", "line 1 (nodes): this takes one value"),
+        ("nodes = [1, 2]", "line 1 (nodes): this takes one value; write a range as nodes = \"2-4\""),
+        ("nodes=2-4", "line 1 (nodes): put a range in quotes, as in nodes = \"2-4\""),
+        ("[roles.a]\nnodes = 16-128 # most", "line 2 (nodes): put a range in quotes, as in nodes = \"16-128\""),
         ("hold = 'yes'", "line 1 (hold): \"yes\" is not true or false"),
         ("command = 'python train.py'", "line 1 (command): write a list"),
         ("command = ['sleep', 5]", "line 1 (command): put every word"),
@@ -114,5 +116,23 @@ fn a_mistake_in_the_roles_is_named_with_its_line() {
         let job = read(text).and_then(|file| Submission::from_file(file).map_err(|error| error.to_string()));
         let error = job.unwrap_err();
         assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+#[test]
+fn a_flag_is_overruled_only_if_every_role_has_its_own() {
+    let text = "[roles.a]\nnodes = 2\nsegment = 2\nchdir = '/a'\nexclude = 'x'\nenv = ['A=1', 'B=1']\n\
+        [roles.b]\nnodelist = 'n1'\nchdir = '/b'\nexclude = 'y'\nenv = ['A=2']";
+    for (name, value, expected) in [
+        ("nodes", "3", Some("--nodes")),
+        ("chdir", "/", Some("--chdir")),
+        ("env", "A=3", Some("--env A")),
+        ("env", "B=3", None),
+        ("segment", "1", None),
+        ("exclude", "z", None),
+    ] {
+        let given = Given::from([(name, vec![value.into()])]);
+        assert_eq!(read(text).unwrap().overruled(&given).as_deref(), expected, "{name}");
+        assert_eq!(read("nodes = 2").unwrap().overruled(&given), None);
     }
 }

@@ -97,7 +97,9 @@ pub fn resizing(stopped: &Stopped) -> Option<String> {
 /// A rank counts within its role.
 pub fn describe_failure(job: &Job, failure: &Failure) -> String {
     match failure.rank.zip(job.spec.role(failure.role).name.filter(|_| job.spec.has_worlds())) {
-        Some((rank, role)) => format!("rank {rank} of {role} on {}: {}", failure.node, failure.message),
+        Some((rank, role)) => {
+            format!("rank {rank} of {} on {}: {}", rackem_text::role_label(role), failure.node, failure.message)
+        }
         None => failure.to_string(),
     }
 }

@@ -13,7 +13,7 @@ pub fn slice_name(job: &Job, slice: &Slice) -> String {
         _ if slice.nodes == 1 => format!("node {}", slice.first.rank),
         _ => return role.name.map_or("the gang".into(), |name| format!("the role {name}")),
     };
-    role.name.map(|name| format!("{own} of {name}")).unwrap_or(own)
+    role.name.map(|name| format!("{own} of {}", rackem_text::role_label(name))).unwrap_or(own)
 }
 
 /// Why it last stopped, unless it has never.

@@ -192,7 +192,10 @@ impl<'a> Request<'a> {
             let nodes = count(roles.iter().map(|one| one.size()).sum::<usize>(), "node");
             format!(
                 "the {nodes} of {}",
-                excerpt(&Vec::from_iter(roles.iter().filter_map(|one| name(one))).join(", "), 200)
+                excerpt(
+                    &Vec::from_iter(roles.iter().filter_map(|one| name(one)).map(rackem_text::role_label)).join(", "),
+                    200
+                )
             )
         };
         if group.is_some() {

@@ -27,10 +27,17 @@ const REASON_INTERVAL: Duration = Duration::from_secs(1);
 /// With no budgets a reservation is not logged, so a job's start can move with no entry at all.
 const FORECAST_INTERVAL: Duration = Duration::from_secs(10);
 
+/// With what only the nodes' reports tell.
+fn reported(context: &Context, state: &State, job: &Arc<Job>) -> pb::Job {
+    let office = job.spec.has_worlds().then(|| context.controller.office().ok()).flatten();
+    let completed_roles = office.map(|office| office.links.completed_roles(job)).unwrap_or_default();
+    pb::Job { completed_roles, ..views::job(&state.in_full(job), None, context.reader(job)) }
+}
+
 /// Only a pending job needs the scheduler's word.
 async fn view(context: &Context, state: &Arc<State>, job: &Arc<Job>) -> Result<pb::Job, Status> {
     let reader = context.reader(job);
-    let view = views::job(&state.in_full(job), None, reader);
+    let view = reported(context, state, job);
     if job.state != JobState::Pending {
         return Ok(pb::Job { reason: rackem_lifecycle::after_start(state, &views::readable(job, reader)), ..view });
     }
@@ -167,7 +174,7 @@ pub async fn list(context: Context, request: pb::ListJobsRequest) -> Result<pb::
             let is_shown = job.ended.is_none_or(|ended| request.all && Some(ended.at) >= ended_after);
             if is_shown && (request.user.is_empty() || request.user == job.user) {
                 let reader = context.reader(&job);
-                let view = views::job(&state.in_full(&job), None, reader);
+                let view = reported(&context, &state, &job);
                 let mut view = explained(view, &state, &views::readable(&job, reader), &mut reasons);
                 if request.steps {
                     view.steps = views::steps(&job);

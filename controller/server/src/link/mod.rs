@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rackem_lifecycle::{Report, Testimony};
 use rackem_proto::node::{OutputWanted, output_part::Part, to_node};
-use rackem_state::{Attempt, Job, Liveness, Member, NodeName, State, Time};
+use rackem_state::{Attempt, Job, JobState, LaunchId, Liveness, Member, NodeName, Place, SliceState, State, Time};
 pub use session::LinkService;
 use tokio::sync::{Notify, mpsc, oneshot};
 pub use tunnel::Tunnel;
@@ -44,6 +44,8 @@ struct Session {
 struct Tables {
     sessions: BTreeMap<NodeName, Arc<Session>>,
     news: BTreeMap<NodeName, News>,
+    /// The launches whose tasks had all succeeded, in each node's last report.
+    succeeded: BTreeMap<NodeName, BTreeSet<LaunchId>>,
     domains: domains::Domains,
     tickets: BTreeMap<u64, (NodeName, mpsc::Sender<Part>)>,
     tunnels: BTreeMap<u64, (NodeName, oneshot::Sender<Tunnel>)>,
@@ -77,6 +79,23 @@ impl Links {
             .unwrap_or(u32::MAX)
     }
 
+    /// The names of a running job's roles whose tasks have all succeeded.
+    pub fn completed_roles(&self, job: &Job) -> Vec<String> {
+        let running = job.live_attempt().filter(|_| job.state == JobState::Running && job.spec.has_worlds());
+        let Some((id, attempt)) = running else { return Vec::new() };
+        let tables = self.tables();
+        let is_done = |(rank, member): (u32, &Member)| {
+            let slice = attempt.slices.at(job.spec.host_of(Place { role: member.role, rank }));
+            match slice.map(|slice| slice.state) {
+                Some(SliceState::Completed) => true,
+                _ if member.vacant => member.extra,
+                _ => tables.succeeded.get(&member.node).is_some_and(|all| all.contains(&id.launch(member.launch))),
+            }
+        };
+        let completed = job.spec.all_roles().filter(|role| (0..).zip(attempt.members_of(role.id)).all(is_done));
+        completed.filter_map(|role| role.name).map(Into::into).collect()
+    }
+
     /// Waits for news that is more than a heartbeat.
     pub async fn urgent_news(&self) {
         self.urgent.notified().await;
@@ -93,6 +112,10 @@ impl Links {
         }
         if news.report.is_some() || !news.attached {
             self.urgent.notify_one();
+        }
+        if let Some(report) = &news.report {
+            let succeeded = report.held.iter().filter(|(_, progress)| progress.succeeded).map(|(id, _)| *id);
+            tables.succeeded.insert(node.clone(), succeeded.collect());
         }
         news.report = news.report.or_else(|| tables.news.remove(node)?.report);
         tables.news.insert(node.clone(), news);

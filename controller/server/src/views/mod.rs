@@ -95,6 +95,7 @@ pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
         array: array_task(job),
         gate: gate(job).into(),
         steps: Vec::new(),
+        completed_roles: Vec::new(),
     }
 }
 

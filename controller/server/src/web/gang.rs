@@ -63,11 +63,12 @@ pub fn placement(job: &pb::Job) -> Vec<Value> {
 
     let row = |run: &[(&pb::JobNode, Option<&pb::JobPart>)]| {
         let (first, part) = run[0];
+        let own = job.completed_roles.contains(&first.role).then(|| "completed".to_owned()).or(part.map(state));
         json!({
             "role": first.role, "segment": first.segment, "block": first.block, "imex_channel": first.imex_channel,
             "gpus": first.gpus, "first_rank": first.rank, "node_count": run.len(), "extra": first.extra, "lost": first.lost,
             "shared": riders.contains(&&first.role), "hostlist": hostlist::compress(run.iter().map(|(node, _)| &node.name)),
-            "state": part.map(state), "starts": part.map(|part| part.starts),
+            "state": own, "starts": part.map(|part| part.starts),
         })
     };
     let runs = nodes.chunk_by(|(a, of_a), (b, of_b)| {

@@ -80,8 +80,8 @@ impl Ledger {
         }
         self.follow_roster(ask);
         let laid_out = match &ask.shape {
-            _ if ask.only_find => Err("there is no such step".into()),
             _ if self.over.contains(&ask.key) => Err("the step was stopped, because its caller stayed away".into()),
+            _ if ask.only_find => Err("the job's first node has restarted, so the step is stopped".into()),
             _ if self.over.len() >= STEPS => Err(format!("an attempt can have at most {STEPS} steps")),
             _ if self.live.len() >= STEPS_AT_ONCE => Err(format!("at most {STEPS_AT_ONCE} steps can run at once")),
             Some(_) => {
@@ -145,10 +145,13 @@ impl Ledger {
     }
 
     fn obstacle(&self, ask: &Allot) -> String {
-        let awaited = ask.roster.iter().filter(|node| node.absent && !node.has_left);
-        let absent = hostlist::compress(awaited.map(|node| &node.name));
-        if !absent.is_empty() {
-            return format!("the job has yet to replace {absent}, and has too little free on its other nodes");
+        for (is_starting, verb) in [(false, "replace"), (true, "start on")] {
+            let awaited = ask.roster.iter().filter(|node| node.absent && !node.has_left);
+            let absent =
+                hostlist::compress(awaited.filter(|node| node.is_starting == is_starting).map(|node| &node.name));
+            if !absent.is_empty() {
+                return format!("the job has yet to {verb} {absent}, and has too little free on its other nodes");
+            }
         }
         let takers = self.live.values().filter(|live| live.taken.iter().any(Option::is_some));
         let takers = takers.map(|live| live.layout.step);
@@ -171,7 +174,7 @@ mod tests {
         Ledger::new(["c", "a", "b"].map(Into::into).into(), vec![Room { cpus: 8, gpus: 4 }; 3])
     }
 
-    /// Takes options such as `N=2 w=a,b`. In `roster=a,-b,!c`, b is absent and c has left.
+    /// Takes options such as `N=2 w=a,b`. In `roster=a,-b,!c`, b is absent and c has left. `+d` is starting.
     fn component(options: &str) -> Allot {
         let text = |name: &str| options.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let number = |name| text(name).map(|digits| digits.parse().unwrap());
@@ -191,9 +194,10 @@ mod tests {
             ..StepShape::default()
         };
         let node = |name: String| RosterNode {
-            absent: name.starts_with(['-', '!']),
+            absent: name.starts_with(['-', '!', '+']),
+            is_starting: name.starts_with('+'),
             has_left: name.starts_with('!'),
-            name: name.replace(['-', '!'], ""),
+            name: name.replace(['-', '!', '+'], ""),
             cpus: 8,
             gpus: 4,
             joined_ms: 0,
@@ -247,6 +251,8 @@ mod tests {
             ("roster=c,d,b", "c:0/ d:1/ b:2/"),
             ("roster=c,-a,b N=2", "c:0/ b:1/"),
             ("roster=c,-a,b overlap", "the job has yet to replace a, and has too little free on its other nodes"),
+            ("roster=c,+d,b", "the job has yet to start on d, and has too little free on its other nodes"),
+            ("roster=-c,+d,b", "the job has yet to replace c, and has too little free on its other nodes"),
             ("roster=c,!a,b", "c:0/ b:1/"),
             ("roster=c,!a,-b", "the job has yet to replace b, and has too little free on its other nodes"),
             ("roster=c,!a,b N=3", "the step needs 3 nodes, and the job has 2 for it"),
@@ -309,9 +315,12 @@ mod tests {
     #[test]
     fn looking_for_a_step_begins_none() {
         let (mut ledger, find) = (ledger(), Allot { key: "k".into(), only_find: true, ..Allot::default() });
-        assert!(matches!(ledger.allot(&find), Answer::Refused(_)) && ledger.keys().count() == 0);
+        assert!(matches!(ledger.allot(&find), Answer::Refused(cause) if cause.contains("has restarted")));
+        assert_eq!(ledger.keys().count(), 0);
         ask(&mut ledger, "k", "N=1");
         assert!(matches!(ledger.allot(&find), Answer::Layout(layout) if layout.nodes.len() == 1));
+        ledger.vacate("k".into());
+        assert!(matches!(ledger.allot(&find), Answer::Refused(cause) if cause.contains("stayed away")));
     }
 
     #[test]

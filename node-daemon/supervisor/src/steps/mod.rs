@@ -47,6 +47,8 @@ pub struct Steps {
     waiting: Vec<(pb::Allot, Line)>,
     verdict: Option<StepEnd>,
     running: BTreeMap<u32, Step>,
+    /// Of those that run here and have not been forgotten.
+    keys: BTreeMap<u32, String>,
     forgotten: BTreeSet<u32>,
     /// Each request's id, and how many tasks got its signal.
     signals: VecDeque<(String, u32)>,
@@ -75,6 +77,7 @@ impl Steps {
             waiting: Vec::new(),
             verdict: None,
             running: BTreeMap::new(),
+            keys: BTreeMap::new(),
             forgotten: BTreeSet::new(),
             signals: VecDeque::new(),
             is_closed: false,
@@ -190,8 +193,12 @@ impl Steps {
                 let keys = self.ledger.iter().flat_map(Ledger::keys).cloned().collect();
                 say(&line, Answer::Steps(pb::StepKeys { keys, records: self.records() }));
             }
+            Message::ListParts(_) => {
+                say(&line, Answer::Parts(pb::PartKeys { keys: self.keys.clone().into_iter().collect() }));
+            }
             Message::Open(open) => self.open(open, line),
             Message::Forget(number) => {
+                self.keys.remove(&number);
                 self.forgotten.insert(number);
                 if let Some(step) = self.running.get_mut(&number) {
                     step.is_forgotten = true;
@@ -240,6 +247,7 @@ impl Steps {
             let failure = Some(StepEnd { status: 1, failure: refusal, out_of_memory: false });
             return say(&line, Answer::Progress(StepProgress { failure, ended: true, ..Default::default() }));
         }
+        self.keys.insert(number, part.open.key.clone());
         self.running.entry(number).or_insert_with(|| Step::prepare(&self.stage, &part)).attach(resume, line);
     }
 

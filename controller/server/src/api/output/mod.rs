@@ -152,31 +152,73 @@ impl Relay {
         all.into_iter().filter(|other| other.place == source.place).map(|other| other.launch)
     }
 
-    async fn relay(&self, source: Source) {
+    fn resumed(&self, source: &Source) -> BTreeMap<(u32, bool), u64> {
         let (Place { role, rank }, each) = (source.place, self.job.spec.role(source.place.role).step.tasks_per_node);
         let is_own = |at: &&pb::OutputPosition| (at.role, at.launch, at.rank / each) == (role.0, source.launch.0, rank);
-        let offsets = self.request.resume.iter().filter(is_own).map(|at| ((at.rank, at.stderr), at.offset)).collect();
-        let is_in_one_file = sources::is_shared(&self.job, role);
+        self.request.resume.iter().filter(is_own).map(|at| ((at.rank, at.stderr), at.offset)).collect()
+    }
+
+    async fn relay(&self, source: Source) {
+        let is_in_one_file = sources::is_shared(&self.job, source.place.role);
         // Only the last launch reads on to where the other nodes stopped, since a later one reads from where it began.
         let is_last = || !self.launches_beside(&source).any(|other| other > source.launch);
         let shared_end = self.shared_end().filter(|_| is_in_one_file && is_last());
-        let mut sent = Sent { offsets, told: Vec::new() };
+        let mut sent = Sent { offsets: self.resumed(&source), told: Vec::new() };
         if is_in_one_file && self.launches_beside(&source).any(|other| other < source.launch) {
             let gap = "what other nodes wrote while the first one was restarting is only in the output file";
             self.tell(gap.into(), &mut sent.told).await;
         }
-        self.read_node(&source, shared_end, &mut sent).await;
+        self.read_file(&source, shared_end, &mut sent).await;
         // The other nodes may write for the rest of their grace.
         if is_in_one_file && self.request.follow && shared_end.is_none() {
             let _ = self.controller.states.clone().wait_for(|state| !self.is_live(state)).await.map(drop);
             if let Some(end) = self.shared_end().filter(|_| is_last()) {
-                self.read_node(&source, Some(end), &mut sent).await;
+                self.read_file(&source, Some(end), &mut sent).await;
             }
         }
     }
 
-    /// Goes on from where it was if the node's daemon restarts.
-    async fn read_node(&self, source: &Source, shared_end: Option<node::SharedOutputEnd>, sent: &mut Sent) {
+    /// Another node that has written to the source's file from the start, unless reading there could repeat output.
+    fn stand_in(&self, source: &Source, sent: &Sent) -> Option<Source> {
+        let state = self.controller.state();
+        let may_repeat = !sent.offsets.is_empty()
+            || self.launches_beside(source).any(|other| other != source.launch)
+            || (self.request.follow && self.is_live(&state));
+        if may_repeat || self.request.rank.is_some() {
+            return None;
+        }
+        let job = self.controller.job(&state, self.id.job).ok()?;
+        let is_alive = |name| state.node(name).is_some_and(|node| node.liveness == Liveness::Alive);
+        let mut members = job.attempt_numbered(self.id.number)?.placed_members();
+        let (place, member) = members.find(|(place, member)| {
+            let is_beside = place.role == source.place.role && member.launch == source.launch;
+            is_beside && member.node != source.node && is_alive(&member.node)
+        })?;
+        Some(Source { place, launch: member.launch, node: member.node.clone() })
+    }
+
+    /// From the source's node, or from another if that is silent and they share the file.
+    async fn read_file(&self, source: &Source, shared_end: Option<node::SharedOutputEnd>, sent: &mut Sent) {
+        if self.read_node(source, shared_end, sent).await {
+            return;
+        }
+        let node = &source.node;
+        let Some(path) = sources::shared_path(&self.job, self.id.number, source.place.role) else {
+            let gap = format!("{node} is not answering, so output that it holds is missing");
+            return self.tell(gap, &mut sent.told).await;
+        };
+        if let Some(other) = self.stand_in(source, sent) {
+            let gap = format!("{node} is not answering, so {path} is read on {}", other.node);
+            self.tell(gap, &mut sent.told).await;
+            if self.read_node(&other, shared_end, &mut Sent { offsets: self.resumed(&other), told: Vec::new() }).await {
+                return;
+            }
+        }
+        self.tell(format!("{node} is not answering, so output is missing here; it is in {path}"), &mut sent.told).await;
+    }
+
+    /// Goes on from where it was if the node's daemon restarts. Gives whether the node answered to the end.
+    async fn read_node(&self, source: &Source, shared_end: Option<node::SharedOutputEnd>, sent: &mut Sent) -> bool {
         let (Sent { offsets, told }, node) = (sent, &source.node);
         let mut failures = 0;
         while failures < FAILURES {
@@ -199,7 +241,7 @@ impl Relay {
                 while let Some(part) = next {
                     match part {
                         Part::Ticket(_) => failures = 0,
-                        Part::End(_) => return,
+                        Part::End(_) => return true,
                         Part::Gap(gap) => self.tell(format!("{node}: {gap}"), told).await,
                         Part::Chunk(mut chunk) => {
                             let at = chunk.position.get_or_insert_default();
@@ -220,6 +262,6 @@ impl Relay {
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
-        self.tell(format!("{node} is not answering, so output that it holds is missing"), told).await;
+        false
     }
 }

@@ -1,5 +1,7 @@
 //! Which nodes have an attempt's output.
 
+use std::path::Path;
+
 use rackem_proto::api as pb;
 use rackem_state::{Attempt, Job, LaunchNumber, NodeName, Place, RoleId};
 use rackem_text::pattern;
@@ -26,6 +28,24 @@ pub fn is_shared(job: &Job, role: RoleId) -> bool {
     let (role, all) = (job.spec.role(role), &job.spec.shape);
     let is_alone = role.step.kind.is_some() || (all.roles.is_none() && all.ranked().largest() == 1);
     !is_alone && role.step.output.as_deref().is_some_and(pattern::is_shared_by_nodes)
+}
+
+/// The file that the role's nodes share in this attempt, if they share one.
+pub fn shared_path(job: &Job, attempt: u32, role: RoleId) -> Option<String> {
+    let own = job.spec.role(role);
+    let aborted = job.attempts.iter().filter(|one| one.number < attempt && one.committed_at.is_none());
+    let values = pattern::Values {
+        job: job.id.0,
+        name: &job.spec.name,
+        user: &job.user,
+        restarts: attempt.saturating_sub(1 + aborted.count() as u32),
+        attempt,
+        array: job.task.as_deref().map(|task| (task.array.0, task.index)),
+        role: own.name.unwrap_or_default(),
+        ..Default::default()
+    };
+    let name = pattern::expand(own.step.output.as_deref().filter(|_| is_shared(job, role))?, &values).ok()?;
+    Some(Path::new(&own.step.working_dir).join(name).display().to_string())
 }
 
 /// Whether an earlier role writes to the same file, which then has this one's output too.

@@ -163,11 +163,14 @@ async fn check_inherited(controller: Arc<Controller>, office: Arc<Office>, mut u
 /// Stops the attempt's steps for which nobody has called. Gives the attempt back if it must be asked again.
 async fn stop_steps(supervisors: Supervisors) -> Option<AttemptId> {
     let Some(steps) = supervisors.list_steps().await else { return Some(supervisors.id) };
+    let has_caller = |key: &str| supervisors.office.steps.steps().contains_key(&(supervisors.id, key.to_owned()));
     for key in steps.keys {
-        let has_caller = supervisors.office.steps.steps().contains_key(&(supervisors.id, key.clone()));
-        if !has_caller {
+        if !has_caller(&key) {
             supervisors.abandon(key).await;
         }
+    }
+    if supervisors.may_have_lost_steps() {
+        supervisors.forget_where(|key| !has_caller(key)).await;
     }
     None
 }

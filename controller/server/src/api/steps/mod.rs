@@ -94,10 +94,12 @@ pub async fn signal(context: Context, request: pb::SignalJobRequest) -> Result<p
     }
     let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
     let id = running(&context, &state, request.job_id, None)?;
+    let chosen = role_with_command(&state, id, &request.role).map_err(Status::invalid_argument)?;
     let name = rackem_text::signal::name(request.signal).unwrap_or_default();
     note_stranger(&context, &state, id, key, Deed::Signal, &format!("SIG{name}")).await?;
-    let (roles, message) =
-        (Supervisors::of_each_role(&context.controller, &office, id), &to_supervisor::Message::Signal(request));
+    let mut roles = Supervisors::of_each_role(&context.controller, &office, id);
+    roles.retain(|own| request.role.is_empty() || own.role == chosen);
+    let message = &to_supervisor::Message::Signal(request);
     let targets = Vec::from_iter(
         roles.iter().enumerate().flat_map(|(role, own)| own.nodes().into_iter().map(move |node| (role, node))),
     );
@@ -145,7 +147,7 @@ pub async fn run(
     let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
     let id = running(&context, &state, start.job_id, Some(start.attempt))?;
     office.steps.check_room()?;
-    let role = role_of_step(&state, id, &start.role).map_err(Status::invalid_argument)?;
+    let role = role_with_command(&state, id, &start.role).map_err(Status::invalid_argument)?;
     let mut spec = start.spec.take().unwrap_or_default();
     let mut allot = check(&state, id, start.key, &mut spec).map_err(Status::invalid_argument)?;
     // A first node that has restarted knows no earlier step, and would start this one a second time.
@@ -164,11 +166,11 @@ pub async fn run(
     Ok(ReceiverStream::new(stream).boxed())
 }
 
-fn role_of_step(state: &State, id: AttemptId, name: &str) -> Result<RoleId, String> {
+fn role_with_command(state: &State, id: AttemptId, name: &str) -> Result<RoleId, String> {
     match state.job(id.job).filter(|_| !name.is_empty()) {
         None => Ok(RoleId::default()),
         Some(job) if job.spec.first_step.kind.is_some() => {
-            Err("only a role that has a command has steps of its own".into())
+            Err("only a role that has a command has tasks and steps of its own".into())
         }
         Some(job) => views::roles::find(&job.spec, name),
     }

@@ -20,6 +20,7 @@ fn describe(job: &Job, attempt: &Attempt, world: &[Member], index: usize) -> Opt
         cpus: member.resources.cpus,
         gpus: member.resources.gpus.count(),
         absent: member.vacant || slice.is_some_and(|slice| slice.state != SliceState::Running),
+        is_starting: slice.is_some_and(|slice| matches!(slice.state, SliceState::Preparing | SliceState::Starting)),
         joined_ms: slice.map_or(0, |slice| slice.since.0),
         has_left: slice.map_or(member.vacant && member.extra, |slice| has_left(slice.state, slice.extra)),
     })
@@ -40,6 +41,12 @@ impl Supervisors {
             (0..world.len()).filter_map(|index| describe(job, attempt, world, index)).collect()
         });
         all.unwrap_or_default()
+    }
+
+    /// Whether the first node may have stopped by itself, and lost its record of the steps.
+    pub fn may_have_lost_steps(&self) -> bool {
+        let first = self.read_gang(|job, attempt, world| describe(job, attempt, world, 0));
+        first.flatten().is_some_and(|first| first.joined_ms > 0)
     }
 
     /// Whether the job goes on without what ran on the node when the step was laid out.

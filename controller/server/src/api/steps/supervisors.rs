@@ -6,7 +6,7 @@ use std::time::Duration;
 use rackem_proto::api::{StepEnd, StepLayout};
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
-use rackem_proto::node::{Allot, ListSteps, StepKeys, Vacate};
+use rackem_proto::node::{Allot, ListParts, ListSteps, StepKeys, Vacate};
 use rackem_state::{AttemptId, Hold, LaunchId, Liveness, NodeName, RoleId};
 use tokio::time::sleep;
 
@@ -60,6 +60,19 @@ impl Supervisors {
         self.controller.state().node(node).is_some_and(|node| node.liveness != Liveness::Down)
     }
 
+    /// Gives the first node, once the leader does not hear it.
+    pub async fn until_first_is_silent(&self) -> NodeName {
+        loop {
+            sleep(LOSS_INTERVAL).await;
+            let is_silent = |name: &NodeName| {
+                self.controller.state().node(name).is_some_and(|node| node.liveness != Liveness::Alive)
+            };
+            if let Some(first) = self.nodes().into_iter().next().filter(is_silent) {
+                return first;
+            }
+        }
+    }
+
     pub async fn until_down(&self, node: &NodeName) {
         while self.is_up(node) {
             sleep(LOSS_INTERVAL).await;
@@ -109,6 +122,22 @@ impl Supervisors {
         let names = layout.nodes.iter().filter_map(|node| node.name.parse().ok());
         let forget = |name| async move { drop(self.call(&name, &Message::Forget(layout.step)).await) };
         futures_util::future::join_all(names.map(forget)).await;
+    }
+
+    /// [`Supervisors::forget`] by key, on every node, for steps whose layouts were lost with the first node.
+    pub async fn forget_where(&self, is_chosen: impl Fn(&str) -> bool) {
+        let is_chosen = &is_chosen;
+        let on_node = |node: NodeName| async move {
+            let Some((_, Answer::Parts(parts))) = self.call(&node, &Message::ListParts(ListParts {})).await else {
+                return;
+            };
+            for (step, key) in parts.keys {
+                if is_chosen(&key) {
+                    self.call(&node, &Message::Forget(step)).await;
+                }
+            }
+        };
+        futures_util::future::join_all(self.nodes().into_iter().map(on_node)).await;
     }
 
     /// Ends a step whose caller has gone. It is vacated last, so that if this is cut short the next leader finds it.

@@ -3,6 +3,7 @@
 mod nodes;
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
@@ -115,8 +116,9 @@ impl Relay {
             Ok(status) => {
                 let vacated = self.supervisors.vacate(key, StepEnd { status, ..ending }).await;
                 self.hang_up(None);
-                if let Some(layout) = vacated.as_ref().or(self.layout_beyond_restarts()) {
-                    self.supervisors.forget(layout).await;
+                match vacated {
+                    Some(layout) => self.supervisors.forget(&layout).await,
+                    None => self.forget_beyond_restarts().await,
                 }
             }
             Err(status) => {
@@ -127,16 +129,20 @@ impl Relay {
                     () = self.await_end(policy.node_timeout), if !self.is_inside => {}
                 }
                 self.supervisors.abandon(key).await;
-                if let Some(layout) = self.layout_beyond_restarts() {
-                    self.supervisors.forget(layout).await;
-                }
+                self.forget_beyond_restarts().await;
             }
         }
     }
 
-    /// The layout, if the first node may have restarted and lost its own record of that.
-    fn layout_beyond_restarts(&self) -> Option<&StepLayout> {
-        self.layout.get().filter(|_| self.supervisors.roster().first().is_some_and(|first| first.joined_ms > 0))
+    /// Stops the step, if the first node may have restarted and lost its own record of that.
+    async fn forget_beyond_restarts(&self) {
+        if !self.supervisors.may_have_lost_steps() {
+            return;
+        }
+        match self.layout.get() {
+            Some(layout) => self.supervisors.forget(layout).await,
+            None => self.supervisors.forget_where(|key| key == self.allot.key).await,
+        }
     }
 
     /// Gives the status with which the caller is done. An error if it has gone, or has broken the rules.
@@ -206,25 +212,28 @@ impl Relay {
         }
     }
 
+    async fn tell_of_silence(&self) -> Infallible {
+        let first = self.supervisors.until_first_is_silent().await;
+        self.send(Item::Waiting(format!("{first}, which starts the job's steps, is not answering"))).await;
+        std::future::pending().await
+    }
+
     async fn allot(&self) -> Result<StepLayout, String> {
         loop {
             let roster = self.supervisors.roster();
             let allot = Message::Allot(node::Allot { roster: roster.clone(), ..self.allot.clone() });
-            let (mut tunnel, first) = self.supervisors.call_first(&allot).await.ok_or_else(|| {
-                match self.supervisors.roster().is_empty() {
-                    true => "the job has ended",
-                    false => "the job's first node, which starts its steps, has stopped",
-                }
+            let answered = tokio::select! {
+                answered = self.supervisors.call_first(&allot) => answered,
+                never = self.tell_of_silence() => match never {},
+            };
+            let (mut tunnel, first) = answered.ok_or_else(|| match self.supervisors.roster().is_empty() {
+                true => "the job has ended",
+                false => "the job's first node, which starts its steps, has stopped",
             })?;
             let mut next = Some(first);
             while let Some(answer) = next {
                 match answer {
                     Answer::Layout(layout) => return Ok(layout),
-                    Answer::Refusal(_) if self.allot.only_find => {
-                        return Err(
-                            "the job's first node has restarted, and the step cannot be followed any more".into()
-                        );
-                    }
                     Answer::Refusal(cause) => return Err(cause),
                     Answer::Waiting(cause) => self.send(Item::Waiting(cause)).await,
                     _ => {}

@@ -55,6 +55,7 @@ impl Relay {
         slurm_variables.extend(slurm::step_variables(layout, hostlist::compress(names)));
         node::Open {
             step: layout.step,
+            key: self.allot.key.clone(),
             nodes: layout.nodes.len() as u32,
             tasks: layout.nodes.iter().map(|node| node.ranks.len() as u32).sum(),
             master_address: first.map(|node| node.inventory.address.clone()).unwrap_or_default(),
