@@ -158,7 +158,8 @@ impl JobSpec {
         }
         self.retry.max_attempts.map(|most| in_range("--max-attempts", most, limits::MAX_ATTEMPTS)).transpose()?;
         self.retry.validate()?;
-        if !self.requeue && !(self.retry.on_exit.is_empty() && self.retry.never_on_exit.is_empty()) {
+        let names_statuses = !self.retry.on_exit.is_empty() || !self.retry.never_on_exit.is_empty();
+        if !self.requeue && names_statuses {
             return Err(
                 "--no-requeue rules out --requeue-on-exit and --no-requeue-on-exit, which restart the job".into()
             );
