@@ -22,10 +22,12 @@ pub struct History {
     pub replicas: Vec<Replica>,
     pub preemptions: Vec<Preemption>,
     pub placements: Vec<Placement>,
-    /// These three need the log, so only a simulation has them.
+    /// These four need the log, so only a simulation has them.
     pub grants: Vec<Grant>,
     pub demands: Vec<Demand>,
     pub moves: Vec<Move>,
+    /// When an extra of each of these jobs was told to leave the debug pool, which is in no claim.
+    pub pool_yields: Vec<(u64, Micros)>,
     /// When the backup was taken, in a run with a restore.
     pub backup: Option<Micros>,
     pub hooks: Vec<Hook>,

@@ -163,7 +163,7 @@ pub const CHECKERS: &[Checker] = &[
     },
     Checker {
         name: "sizes",
-        promise: "Extras give way in order and in time, and a resize gives no new lease",
+        promise: "Extras give way when needed and in time, and a resize gives no new lease",
         needs: Needs::Simulation,
         check: sizes::check,
     },

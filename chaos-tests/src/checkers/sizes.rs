@@ -1,7 +1,7 @@
 //! Jobs that resize: how their extras give way, and what becomes of their leases.
 
 use super::attempts::{self, Attempt};
-use super::outages::{heard_by, unheard_since, was_harmed, was_leaderless};
+use super::outages::{unheard_since, was_harmed, was_leaderless};
 use super::{Excuse, Findings, RESTORED};
 use crate::History;
 use crate::history::{Answer, Call, Demand, Disbanding, Key, Micros, Op, Preemption, SECOND, Task, seconds};
@@ -10,11 +10,10 @@ use crate::history::{Answer, Call, Demand, Disbanding, Key, Micros, Op, Preempti
 const DECISION: Micros = 3 * SECOND / 2;
 
 pub fn check(history: &History, findings: &mut Findings) {
-    for attempt in attempts::all(history).values() {
-        let extras = Vec::from_iter(attempt.tasks.iter().copied().filter(|task| attempt.plan.is_extra(task)));
-        for extra in extras.iter().filter(|task| task.exit.is_none() && !task.crashed) {
-            check_order(attempt, extra, &extras, findings);
-        }
+    // A real run does not show whose nodes were needed.
+    for attempt in attempts::all(history).values().filter(|_| history.setup.slack == 0) {
+        let stopped = attempt.tasks.iter().filter(|task| task.exit.is_none() && !task.crashed);
+        stopped.filter(|task| attempt.plan.is_extra(task)).for_each(|extra| check_need(attempt, extra, findings));
     }
     for &Demand { job, ref node, claimant, since, due, until } in &history.demands {
         findings.require_or(
@@ -39,20 +38,28 @@ pub fn check(history: &History, findings: &mut Findings) {
     }
 }
 
-/// An extra that gives way takes those above it along.
-fn check_order(attempt: &Attempt, stopped: &Task, extras: &[&Task], findings: &mut Findings) {
-    let at = attempt.stop_of(stopped);
-    let above = |other: &&&Task| other.role == stopped.role && other.rank > stopped.rank && other.began <= at.0;
-    for higher in extras.iter().filter(above).filter(|other| other.last_seen >= at.0) {
-        findings.require_or(
-            attempt.stop_of(higher).0 <= heard_by(attempt.history, std::slice::from_ref(&higher.node), at.1),
-            || {
-                let repair = || attempt.was_due_for_repair(stopped, at).then_some("a repair of its own tray");
-                attempt.cause_of_sudden_stop_of(stopped, at).or_else(repair)
-            },
-            || format!("{stopped} gave way as rank {}, and {higher} stayed as rank {}", stopped.rank, higher.rank),
-        );
+/// An extra gives way only if one of its own nodes is needed.
+fn check_need(attempt: &Attempt, extra: &Task, findings: &mut Findings) {
+    let (at, nodes) = (attempt.stop_of(extra), attempt.plan.starts_with(extra));
+    // A rider does not know the rest of its host's segment, and stops with that.
+    if attempt.plan.role(extra.role).rides {
+        return;
     }
+    let (from, to) = attempt.lead_up(at);
+    let is_for_it =
+        |one: &Demand| one.job == extra.job && nodes.contains(&one.node) && (from..=to).contains(&one.until);
+    findings.require_or(
+        attempt.history.demands.iter().any(is_for_it),
+        || {
+            let preempted = attempt.was_preempted(at).then_some("a preemption of its job");
+            let repair = || attempt.was_due_for_repair(extra, at).then_some("a repair of its own tray");
+            let mut yields = attempt.history.pool_yields.iter();
+            let pool =
+                yields.any(|(job, at)| *job == extra.job && (from..=to).contains(at)).then_some("the debug pool");
+            preempted.or(pool).or_else(|| attempt.cause_of_sudden_stop_of(extra, at)).or_else(repair)
+        },
+        || format!("{extra} gave way at {}, and nobody needed its nodes", seconds(at.0)),
+    );
 }
 
 /// What lets a job that was only to resize lose its nodes, and go through the queue.
@@ -108,12 +115,15 @@ mod tests {
     use crate::roles::Resize;
 
     #[test]
-    fn the_highest_extra_gives_way_first() {
+    fn only_an_extra_whose_node_is_needed_gives_way() {
         let grown = || {
             let job = MadeUp::job(1).in_segments(1).with(|history| history.plans[0].resize = Some(Resize::Live));
-            job.ran(1, "a1 a2 a3", 1..60, Some(0))
+            let at = 20 * SECOND;
+            let demand = Demand { job: 1, node: "a3".into(), claimant: 2, since: at, due: at, until: at };
+            job.ran(1, "a1 a2 a3", 1..60, Some(0)).with(|history| history.demands.push(demand))
         };
-        assert_eq!([1..3, 2..3, 1..2].map(|ranks| grown().stopped(ranks, 20).violations(check)), [0, 0, 1]);
+        assert_eq!([1..3, 2..3, 1..2].map(|ranks| grown().stopped(ranks, 20).violations(check)), [1, 0, 1]);
+        assert_eq!(grown().stopped(2..3, 40).violations(check), 1);
         assert_eq!(grown().stopped(1..2, 20).fault(reboots("a2"), 20..21).violations(check), 0);
     }
 

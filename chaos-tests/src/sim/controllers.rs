@@ -107,6 +107,7 @@ impl World {
     fn commit(&mut self, at: Time, commands: Vec<Command>) {
         let now = self.micros();
         self.history.grants.extend(commands.iter().filter_map(|command| log_reader::grant(command, now)));
+        self.history.pool_yields.extend(commands.iter().filter_map(log_reader::pool_yield).map(|job| (job, now)));
         self.controllers.log.push((at, commands));
         self.controllers.times.push(self.micros());
     }
