@@ -28,6 +28,7 @@ def test_roles_share_a_block_and_a_channel_and_are_read_apart(client):
     assert "absent" in client.exec(job_id, ["/absent"], role="client").failure
     with pytest.raises(ValueError, match="it has server, client"):
         client.exec(job_id, ["true"], role="router")
+    assert [client.signal(job_id, "CONT", role=role).tasks for role in ("server", "client", None)] == [2, 1, 3]
 
     Path("go").touch()
     job = client.wait(job_id)

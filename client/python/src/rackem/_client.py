@@ -15,7 +15,7 @@ from ._forms import variables
 from ._levels import check_level
 from ._options import Command, JobOptions, Role
 from ._request import complete
-from ._steps import Steps
+from ._steps import Steps, find_role
 from ._values import Duration, JobId
 from ._wire import Fields, decode
 from .api import Signalled
@@ -100,13 +100,20 @@ class Client(JobOptions, Steps):
         step: int | None = None,
         batch: bool = False,
         full: bool = False,
+        role: str | None = None,
         request_id: str | None = None,
     ) -> Signalled:
-        """Signals a running job's tasks, or one `step`'s. With `batch` only its script gets it; with `full`, both."""
+        """Signals a running job's tasks, or one `role`'s or `step`'s.
+
+        With `batch` only its script gets it; with `full`, both.
+        """
         if batch and full:
             raise ValueError("give `batch` or `full`, not both")
         target = "SIGNAL_TARGET_SCRIPT" if batch else "SIGNAL_TARGET_ALL" if full else None
         fields = {"signal": values.signal_number(signal), "job_id": self._id(job), "step": step, "target": target}
+        # A controller that knows no roles would signal every task.
+        if role is not None:
+            fields["role"] = find_role(self.job(job).roles, role).name
         return decode(Signalled, self._connection.change("SignalJob", request_id, fields))
 
     def _update(self, job: JobId, fields: Fields, request_id: str | None) -> None:
