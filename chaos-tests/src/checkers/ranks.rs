@@ -8,7 +8,7 @@ use super::outages::{unheard_since, was_harmed};
 use super::{Excuse, Findings};
 use crate::History;
 use crate::history::Plan;
-use crate::roles::{Resize, Role};
+use crate::roles::Role;
 
 /// A kept gang's attempt, and the one before it.
 struct Restart<'a> {
@@ -17,8 +17,6 @@ struct Restart<'a> {
     /// The nodes of the roles with GPUs, one role after another, each as far as its least size goes.
     before: Vec<String>,
     after: Vec<String>,
-    /// It has a range of sizes, and has started with more than its least.
-    is_larger: bool,
 }
 
 pub fn check(history: &History, findings: &mut Findings) {
@@ -73,12 +71,11 @@ fn last_nodes(attempt: &Attempt, role: u32) -> Option<Vec<String>> {
 
 impl<'a> Restart<'a> {
     fn of(old: &'a Attempt<'a>, new: &'a Attempt<'a>) -> Option<Restart<'a>> {
-        let mut restart = Restart { old, new, before: Vec::new(), after: Vec::new(), is_larger: false };
+        let mut restart = Restart { old, new, before: Vec::new(), after: Vec::new() };
         for (index, role) in placed_roles(old.plan) {
             let (before, after, least) = (last_nodes(old, index)?, first_nodes(new, index)?, role.nodes as usize);
             restart.before.extend_from_slice(before.get(..least)?);
             restart.after.extend_from_slice(after.get(..least)?);
-            restart.is_larger |= old.plan.resize != Some(Resize::Live) && after.len() > least;
         }
         Some(restart)
     }
@@ -137,9 +134,6 @@ impl<'a> Restart<'a> {
     /// A gang may be placed anew only if no spare, free tray or other rack would have filled its gaps.
     /// Its new nodes show that one would have, but for these cases.
     fn excuse(&self) -> Option<Excuse> {
-        if self.is_larger {
-            return Some("a range that started again above its least");
-        }
         let racks = |nodes: &[String]| {
             let mut racks = Vec::from_iter(nodes.iter().map(|node| self.rack(node)));
             racks.sort_unstable();

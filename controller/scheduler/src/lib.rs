@@ -30,5 +30,6 @@ pub use cluster::Capacity;
 pub use fair_share::{Standing, standings};
 pub use forecast::{Earmark, Fit, Forecast, Prospect, Reasons, Survey, Tray};
 pub use pass::Decisions;
+pub use restarts::longest_wait;
 pub use scheduler::{Panic, Scheduler, catches_panics, guarded};
 pub use tuning::Tuning;

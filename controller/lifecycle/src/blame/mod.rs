@@ -21,7 +21,7 @@ pub(crate) use casualties::Casualties;
 pub use checks::widespread_troubles;
 pub(crate) use checks::{Checks, is_by_script};
 pub(crate) use crashes::Crashes;
-pub(crate) use slices::{judge_idle_attempt, judge_slice};
+pub(crate) use slices::{end_wait, judge_idle_attempt, judge_slice};
 pub(crate) use starts::{FalseStart, Starts, diverted_until, end_diversion};
 
 /// What goes wrong in the same way on this many nodes is taken to have one cause, which is not theirs.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rackem_state::command::{Acquit, Detain, Stop};
+use rackem_state::command::{Acquit, Detain, Keep, Stop};
 use rackem_state::{AttemptId, Command, Job, Outcome, Slice, SliceState};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
@@ -37,11 +37,28 @@ pub(crate) fn judge_idle_attempt(job: &Job) -> Option<Command> {
     let waiting = slices().filter(|slice| !slice.extra && slice.state == SliceState::Waiting);
     let cause = waiting.max_by_key(|slice| slice.stopped_for_node)?;
     let is_under_way = slices().any(|slice| slice.state == SliceState::Stopping || !slice.claim.is_empty());
-    if is_under_way || job.active_places().next().is_some() {
+    let only_pauses = |slice: &Slice| {
+        let has_its_nodes = attempt.members_in(slice).iter().all(|member| !member.vacant);
+        !slice.extra && slice.not_before.is_some() && slice.false_starts.is_empty() && has_its_nodes
+    };
+    if is_under_way || slices().any(|slice| only_pauses(slice)) || job.active_places().next().is_some() {
         return None;
     }
-    let is_drained = cause.outcome() == Some(Outcome::Requeued);
-    Some(stop_for(id, cause, if is_drained { Outcome::Requeued } else { restart_for(cause) }))
+    Some(stop_for(id, cause, outcome_of_wait(cause)))
+}
+
+/// Sends the job through the queue, for a slice that has waited too long for nodes.
+pub(crate) fn end_wait(job: &Job, id: AttemptId, slice: &Slice) -> Vec<Command> {
+    let outcome = outcome_of_wait(slice);
+    // The stop keeps the gang its nodes, with which it would wait as long again.
+    let is_kept = job.spec.requeue && outcome != Outcome::Aborted;
+    let let_go = is_kept.then(|| Command::Keep(Keep { attempt: job.next_attempt(), nodes: Vec::new() }));
+    [stop_for(id, slice, outcome)].into_iter().chain(let_go).collect()
+}
+
+fn outcome_of_wait(slice: &Slice) -> Outcome {
+    let is_drained = slice.outcome() == Some(Outcome::Requeued);
+    if is_drained { Outcome::Requeued } else { restart_for(slice) }
 }
 
 /// Only a node's fault keeps the gang its nodes and earns a refund. After a crash it goes through the queue.

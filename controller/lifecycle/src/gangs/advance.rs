@@ -95,8 +95,14 @@ impl<'a> Gang<'a> {
             commands.extend(self.judge_late_start(starts));
             return None;
         }
+        let wait = self.last_wait();
+        if let Some((_, slice)) = wait.filter(|(until, _)| has_passed(Some(*until))) {
+            commands.extend(blame::end_wait(job, id, slice));
+            return None;
+        }
         commands.extend(self.judge_stall());
-        start_by.into_iter().chain(end_by).chain(of_slices).filter(|deadline| *deadline > view.now).min()
+        let deadlines = [start_by, end_by, of_slices, wait.map(|(until, _)| until)];
+        deadlines.into_iter().flatten().filter(|deadline| *deadline > view.now).min()
     }
 
     /// Whether every task that the job waits for has succeeded.

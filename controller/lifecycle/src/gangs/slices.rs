@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use rackem_scheduler::Tuning;
 use rackem_state::command::{ChangeSlice, CommitSlice, MarkSliceStarted, SettleSlice, SliceStep, StopSlice};
-use rackem_state::{Command, Failure, Liveness, Member, Outcome, Place, Slice, SliceState, Time};
+use rackem_state::{Command, Failure, Liveness, Member, Outcome, Place, Slice, SliceState, Span, Time};
 
 use super::Gatherings;
 use super::advance::{Gang, outcome_of};
@@ -11,6 +12,9 @@ use super::stopping::{self, Next, Stopping};
 use super::view::first_failure;
 use crate::blame::{self, Crashes, Starts};
 use crate::{Progress, ReportedFailure};
+
+/// However short `keep_gang` is, the scheduler has this long to find a slice its nodes.
+const LEAST_WAIT: Span = Span::secs(15);
 
 impl<'a> Gang<'a> {
     /// The commands that stop the whole attempt, for a failure that is in no slice or a slice that has used up its chances.
@@ -50,6 +54,23 @@ impl<'a> Gang<'a> {
             SliceState::Running | SliceState::Waiting | SliceState::Completed => None,
         };
         self.attempt.slices.list.iter().filter_map(advance).min()
+    }
+
+    /// If slices that find no nodes are all that the job has left to do: until when it waits, and for which.
+    pub(super) fn last_wait(&self) -> Option<(Time, &'a Slice)> {
+        let Gang { view, job, id, attempt, .. } = *self;
+        let due = |slice: &Slice| slice.not_before.map_or(slice.since, |time| time.max(slice.since));
+        let waiting = attempt.slices.list.iter().filter(|slice| !slice.extra && slice.state == SliceState::Waiting);
+        let latest = waiting.max_by_key(|slice| due(slice))?;
+        let is_idle = |(place, member): (Place, &Member)| match attempt.slices.at(job.spec.host_of(place)) {
+            _ if job.spec.role(place.role).sidecar => true,
+            Some(slice) if slice.state == SliceState::Completed => true,
+            Some(slice) if slice.state == SliceState::Waiting => slice.claim.is_empty(),
+            Some(slice) if slice.state != SliceState::Running => false,
+            _ => view.progress_of(id, member).is_some_and(|own| own.succeeded),
+        };
+        let patience = rackem_scheduler::longest_wait(job, view.state, &Tuning::default()).max(LEAST_WAIT);
+        attempt.placed_members().all(is_idle).then(|| (due(latest) + patience, &**latest))
     }
 
     /// What has just failed on nodes that may be in slices. Until the gang has started, that is judged as a whole.

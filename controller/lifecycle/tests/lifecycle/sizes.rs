@@ -369,3 +369,29 @@ fn large_jobs_grow_over_several_passes_and_still_by_equal_parts() {
     let commands = rackem_lifecycle::Planner::new(bench.now).plan(&bench.state, bench.now);
     assert_eq!(commands.iter().filter(|command| matches!(command, Command::ChangeSlice(_))).count(), 32);
 }
+
+#[test]
+fn a_range_that_restarts_above_its_least_keeps_its_ranks() {
+    for resize in [None, Some(Resize::Restart)] {
+        let mut rig = Rig::shared(&[5, 4], "");
+        let other = rig.submit(on_nodes("r2t[01-04]", 4));
+        let job = rig.submit(JobSpec { resize, ..live(2, 4) });
+        rig.finish(other);
+        assert_eq!(ranks(&rig, job), "r1t01 r1t02 r1t03 r1t04");
+        rig.sicken("r1t03", true);
+        assert!(ranks(&rig, job).starts_with("r1t01 r1t02 "), "{resize:?}: {}", ranks(&rig, job));
+        assert_eq!((rig.outcomes(job).len(), rig.size(job)), (1, 4));
+        if resize.is_none() {
+            assert_eq!(ranks(&rig, job), "r1t01 r1t02 r1t05 r1t04");
+        }
+    }
+}
+
+#[test]
+fn growth_by_restart_adds_segments_after_the_kept_ones() {
+    let mut rig = Rig::shared(&[4, 2], "");
+    let other = rig.submit(on_nodes("r1t[01-04]", 4));
+    let job = rig.submit(JobSpec { resize: Some(Resize::Restart), ..live(2, 6) });
+    rig.finish(other);
+    assert_eq!(ranks(&rig, job), "r2t01 r2t02 r1t01 r1t02 r1t03 r1t04");
+}

@@ -476,3 +476,26 @@ fn the_refusal_of_statuses_to_retry_without_requeueing_names_them() {
     let refusal = Rig::new(&[2]).admit(JobSpec { retry, requeue: false, ..spec(shape(2, None)) }, &[]).unwrap_err();
     assert!(refusal.contains("--no-requeue rules out --requeue-on-exit"), "{refusal}");
 }
+
+#[test]
+fn once_the_rest_has_succeeded_a_segment_waits_only_as_long_as_a_gang_would() {
+    for is_repaired in [false, true] {
+        let mut rig = Rig::new(&[4]);
+        let job = rig.submit(by_segment(4, 2));
+        let queued = rig.gang(3, None);
+        rig.sicken("r1t04", true);
+        rig.done_on.extend(names("r1t[01-02]"));
+        rig.pass_minutes(9);
+        assert_eq!((rig.state(job), rig.state(queued)), (JobState::Running, JobState::Pending));
+        if is_repaired {
+            rig.repair("r1t04", None);
+        }
+        rig.pass_minutes(2);
+        if is_repaired {
+            assert_eq!((rig.outcomes(job), rig.size(job)), (vec![], 4));
+        } else {
+            assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Pending, vec![Outcome::NodeFailed]));
+            assert_eq!(rig.state(queued), JobState::Running);
+        }
+    }
+}

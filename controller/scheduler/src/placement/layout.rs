@@ -67,6 +67,11 @@ impl Layout {
         }
     }
 
+    /// For some of a job's nodes, where it is known that the whole lies well.
+    pub fn part(&self, nodes: usize) -> Layout {
+        Layout { nodes, extent: Extent::ANY, ..*self }
+    }
+
     /// Whether it is a consolidated job that is kept to one aggregate.
     pub fn is_confined(&self) -> bool {
         self.form != Form::Whole && self.extent.run != ALL

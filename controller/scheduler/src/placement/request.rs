@@ -298,6 +298,20 @@ impl<'a> Request<'a> {
         }
         Some(draft.placement)
     }
+
+    /// Each role keeps its nodes and their ranks, and then each in turn takes as many more as it can.
+    pub fn extend(&self, core: &Placement, outlook: &impl Outlook) -> Placement {
+        let (offers, groups) = (self.offers(outlook), self.groups());
+        let mut draft = Draft { offers: &offers, placement: core.clone() };
+        for (at, role) in self.roles.iter().enumerate().filter(|(_, role)| role.shape.most.is_some()) {
+            let is_pinned = groups.iter().any(|group| group.contains(&at));
+            let (own, home) = (BTreeSet::from_iter(&core.0[at]), role.terrain.unit_of(core.0[at][0]));
+            let is_there = |node| !own.contains(&node) && (!is_pinned || role.terrain.unit_of(node) == home);
+            let added = role.additions(&core.0[at], draft.left_for(at, is_there));
+            draft.placement.0[at].extend(added.unwrap_or_default());
+        }
+        draft.placement
+    }
 }
 
 pub(crate) fn main_role(shape: &Shape) -> (RoleId, &Shape) {

@@ -1,6 +1,6 @@
 //! Nodes of one shape, resolved against their partition, and the choice among the nodes on offer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_state::{Need, RoleId, Shape};
 use rackem_text::{count, excerpt};
@@ -156,6 +156,30 @@ impl<'a> Role<'a> {
         };
         (self.size()..most + 1).step_by(step).skip(1).rev().find(fits)?;
         Some(larger)
+    }
+
+    pub fn at_size(&self, size: usize) -> Role<'a> {
+        let mut role = Role { layout: Layout::of(self.shape, size, self.terrain), ..self.clone() };
+        role.widen();
+        role
+    }
+
+    /// The most of `others` that it can have beside `core`, in rank order.
+    pub fn additions(&self, core: &[NodeId], mut others: Vec<NodeOffer>) -> Option<Vec<NodeId>> {
+        if self.shape.spread {
+            let used = BTreeSet::from_iter(core.iter().map(|node| self.terrain.unit_of(*node)));
+            others.retain(|offer| !used.contains(&self.terrain.unit_of(offer.node)));
+        }
+        let plain = |node: &NodeId| NodeOffer::plain(*node, false);
+        others.extend(core.iter().map(plain));
+        let mut pinned = Role { required: core.to_vec(), ..self.at_size(core.len()) };
+        pinned.required.sort_unstable();
+        let larger = pinned.largest_on(others.clone())?;
+        let mut added = larger.place(others)?;
+        added.retain(|node| !pinned.is_required(*node));
+        // Segments that span blocks may have been cut otherwise than the core's are.
+        let rest = Role { layout: larger.layout.part(added.len()), required: Vec::new(), ..larger };
+        rest.place(added.iter().map(plain).collect())
     }
 
     /// Reorders the nodes of a larger size, if the smallest would lack one that is required. Those beyond it may have to go.

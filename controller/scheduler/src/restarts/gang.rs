@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rackem_state::{Job, JobState};
+use rackem_state::{Job, JobState, Member};
 
 use super::gaps::GapSearch;
 use super::spares::{gang_of, kept_nodes};
@@ -41,20 +41,21 @@ pub(crate) fn find(job: &Job, candidate: Candidate, rule: &Rule, claimants: &Cla
         let nodes = snapshot.capacity.nodes.names(&restart.free_replacements());
         return if may_wait && !nodes.is_empty() { Decision::Keep(nodes) } else { otherwise };
     }
-    let mended = || restart.mend(has_budgets(snapshot.state()).then_some(rule));
-    let Some(eviction) = restart.at_largest().or_else(mended).or_else(|| restart.anew()) else { return otherwise };
-    match equip(&request, &eviction.placement, |info| info.node.free()) {
-        Ok(members) if eviction.victims.is_empty() && members.len() == eviction.placement.nodes().len() => {
+    let rule = has_budgets(snapshot.state()).then_some(rule);
+    let mended = || restart.mend(|gaps| gaps.run(rule));
+    let Some(eviction) = restart.at_last_size().or_else(mended).or_else(|| restart.anew()) else { return otherwise };
+    match restart.members_on(&eviction.placement) {
+        Some(members) if eviction.victims.is_empty() => {
+            let members = restart.enlarged(&eviction.placement).unwrap_or(members);
             Decision::Start(gang_of(job, members, &candidate, snapshot))
         }
         _ if short_of_channels(&request, &eviction.placement, claimants, &eviction.victims).is_some() => otherwise,
-        _ if eviction.placement.nodes().len() > request.size() => otherwise,
         _ => Decision::Preempt(eviction),
     }
 }
 
 impl<'a> Restart<'a> {
-    /// The role's nodes in the last attempt, as far as its smallest size goes.
+    /// The role's nodes in the last attempt, as far as the size that is asked for goes.
     fn old_nodes(&self, role: &Role) -> Vec<NodeId> {
         let members = self.job.attempt().map_or(&[][..], |attempt| attempt.members_of(role.id));
         self.at.snapshot.capacity.nodes.ids_of(members.iter().take(role.size()).map(|member| &member.node))
@@ -82,7 +83,7 @@ impl<'a> Restart<'a> {
     }
 
     /// Fills each role's gaps, and leaves every other node its rank.
-    fn mend(&self, rule: Option<&Rule>) -> Option<Eviction> {
+    fn mend(&self, search: impl Fn(&GapSearch) -> Option<Eviction>) -> Option<Eviction> {
         let (attempt, nodes) = (self.job.attempt()?, &self.at.snapshot.capacity.nodes);
         let (mut placement, mut victims) = (Placement(Vec::new()), BTreeSet::new());
         for role in &self.request.roles {
@@ -92,7 +93,7 @@ impl<'a> Restart<'a> {
             let home = self.old_nodes(role).first().map(|node| role.terrain.unit_of(*node));
             let home = home.filter(|_| self.request.shape.block_group(role.id).is_some());
             let is_open = |node| !others.contains(&node) && home.is_none_or(|home| role.terrain.unit_of(node) == home);
-            let found = self.gaps(role, &is_open).run(rule)?;
+            let found = search(&self.gaps(role, &is_open))?;
             placement.0.extend(found.placement.0);
             victims.extend(found.victims);
         }
@@ -113,21 +114,45 @@ impl<'a> Restart<'a> {
         has_room.then_some(Eviction { placement, victims: Vec::new() })
     }
 
-    /// A job with a range of sizes takes what there is, if that is more than its least.
-    fn at_largest(&self) -> Option<Eviction> {
+    /// Its members, if all of these nodes are free now and their domains have channels.
+    fn members_on(&self, placement: &Placement) -> Option<Vec<Member>> {
+        let members = equip(self.request, placement, |info| info.node.free()).ok()?;
+        (members.len() == placement.nodes().len()).then_some(members)
+    }
+
+    /// The job as it takes nodes beyond its smallest size.
+    fn large_candidate(&self) -> Candidate<'a> {
+        sizes::for_large_start(self.job, Candidate { may_use_pool: false, ..self.candidate }, self.at)
+    }
+
+    /// The kept nodes that it may have beyond its smallest size. Sorted.
+    fn own_for(&self, candidate: &Candidate) -> Vec<NodeId> {
+        let snapshot = self.at.snapshot;
+        self.own.iter().copied().filter(|node| !snapshot.timeline.is_barred(*node, candidate, snapshot.now())).collect()
+    }
+
+    /// A job with a range that does not resize has kept all of its nodes. They keep their ranks if free ones fill the gaps.
+    fn at_last_size(&self) -> Option<Eviction> {
+        if !self.job.spec.shape.has_range() || self.job.spec.resize.is_some() {
+            return None;
+        }
+        let (attempt, candidate) = (self.job.attempt()?, self.large_candidate());
+        let roles = self.request.roles.iter().map(|role| role.at_size(attempt.members_of(role.id).len()));
+        let request = Request { roles: roles.collect(), ..*self.request };
+        let whole = Restart { request: &request, candidate, own: self.own_for(&candidate), is_early: false, ..*self };
+        whole.mend(|gaps| gaps.fill(None)).filter(|mended| self.members_on(&mended.placement).is_some())
+    }
+
+    /// A job with a range of sizes takes what else there is, for the ranks after these.
+    fn enlarged(&self, core: &Placement) -> Option<Vec<Member>> {
         // One that had to give way before it had even started would only take the same nodes again.
         let was_too_large = self.job.resized_attempt().is_some_and(|last| last.committed_at.is_none());
         if was_too_large || !sizes::starts_large(&self.job.spec) {
             return None;
         }
-        let (snapshot, nodes) = (self.at.snapshot, &self.at.snapshot.capacity.nodes);
-        let candidate = sizes::for_large_start(self.job, Candidate { may_use_pool: false, ..self.candidate }, self.at);
-        let is_unused = |node: NodeId| !nodes[node].is_borrowed;
-        let own = Vec::from_iter(
-            self.own.iter().copied().filter(|node| !snapshot.timeline.is_barred(*node, &candidate, snapshot.now())),
-        );
-        let placement =
-            self.request.place_largest(&With(Only(FreeNow::new(snapshot, &candidate), &is_unused), &own))?;
-        (placement.nodes().len() > self.request.size()).then_some(Eviction { placement, victims: Vec::new() })
+        let (snapshot, candidate) = (self.at.snapshot, self.large_candidate());
+        let is_unused = |node: NodeId| !snapshot.capacity.nodes[node].is_borrowed;
+        let own = self.own_for(&candidate);
+        self.members_on(&self.request.extend(core, &With(Only(FreeNow::new(snapshot, &candidate), &is_unused), &own)))
     }
 }

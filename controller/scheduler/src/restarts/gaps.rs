@@ -77,9 +77,18 @@ impl GapSearch<'_> {
         draft.ranks.into_iter().flatten().filter(|node| !self.is_own(*node)).collect()
     }
 
+    /// A node that is only silent is not worth a preemption or a move.
+    fn is_sure(&self) -> bool {
+        !self.old.iter().any(|node| self.at.snapshot.capacity.nodes[*node].is_away())
+    }
+
     pub fn run(&self, rule: Option<&Rule>) -> Option<Eviction> {
-        // A node that is only silent is not worth a preemption or a move.
-        let is_sure = !self.old.iter().any(|node| self.at.snapshot.capacity.nodes[*node].is_away());
+        self.fill(rule).or_else(|| self.anew())
+    }
+
+    /// Only by filling the gaps.
+    pub fn fill(&self, rule: Option<&Rule>) -> Option<Eviction> {
+        let is_sure = self.is_sure();
         let mut draft = self.draft(rule.filter(|_| is_sure));
         let mut mend =
             |piece: &Vec<usize>| self.patch(&mut draft, piece) || (is_sure && self.relocate(&mut draft, piece));
@@ -88,8 +97,12 @@ impl GapSearch<'_> {
         if is_whole && self.role.fits(nodes.iter().map(|node| NodeOffer::plain(*node, false)).collect()) {
             return Some(Eviction { placement: Placement(vec![nodes]), victims: draft.victims.into_iter().collect() });
         }
+        None
+    }
+
+    fn anew(&self) -> Option<Eviction> {
         let anew = With(Only(FreeNow::new(self.at.snapshot, &self.candidate), self.is_open), &self.own);
-        let nodes = is_sure.then(|| self.role.place(anew.usable_offers(self.role)))??;
+        let nodes = self.is_sure().then(|| self.role.place(anew.usable_offers(self.role)))??;
         Some(Eviction { placement: Placement(vec![nodes]), victims: Vec::new() })
     }
 

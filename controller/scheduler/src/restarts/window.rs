@@ -23,7 +23,12 @@ pub(crate) fn is_early(job: &Job, tuning: &Tuning) -> bool {
 
 /// How long the gang waits for a replacement.
 pub(crate) fn patience(job: &Job, state: &State, tuning: &Tuning) -> Span {
-    let whole = if is_early(job, tuning) { state.config().health.keep_gang.0 } else { 0 };
+    if is_early(job, tuning) { longest_wait(job, state, tuning) } else { Span::ZERO }
+}
+
+/// For how long a job of its size may hold idle nodes while it waits for a replacement.
+pub fn longest_wait(job: &Job, state: &State, tuning: &Tuning) -> Span {
+    let whole = state.config().health.keep_gang.0;
     Span(whole.min(whole.saturating_mul(tuning.full_wait_nodes) / u64::from(job.spec.shape.nodes)))
 }
 

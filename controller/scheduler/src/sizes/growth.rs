@@ -3,7 +3,7 @@
 use rackem_state::{Job, JobSpec, Resize, RoleId, Shape, Span, Time};
 
 use crate::cluster::{Candidate, NodeId, Snapshot};
-use crate::placement::{FreeNow, Only, Request, With};
+use crate::placement::{FreeNow, Only, Placement, Request, Role, With};
 use crate::preemption::Circumstances;
 use crate::restarts::ranked_shape;
 use crate::restarts::slices::Vicinity;
@@ -23,7 +23,7 @@ fn as_extra<'a>(job: &'a Job, length: Span) -> Candidate<'a> {
     Candidate { account: job.spec.account.as_deref(), ..Candidate::anyone(length) }
 }
 
-/// The job as it starts at its largest. If it resizes, any of its nodes may turn out to be an extra.
+/// The job as it starts at its largest. If it resizes, any node that it has not kept may turn out to be an extra.
 pub(crate) fn for_large_start<'a>(job: &'a Job, own: Candidate<'a>, at: Circumstances) -> Candidate<'a> {
     if job.spec.resize.is_none() {
         return own;
@@ -86,7 +86,9 @@ pub(crate) fn size_worth_a_restart(job: &Job, at: Circumstances) -> Option<usize
     }
     let request = Request::of(job.shape(), &snapshot.capacity).ok()?;
     let is_open = |node| is_unused(node, snapshot);
-    let larger = request.place_largest(&With(Only(FreeNow::new(snapshot, &candidate), &is_open), &own))?.nodes().len();
+    let core_of = |role: &Role| nodes.ids_of(attempt.members_of(role.id).iter().take(role.size()).map(|one| &one.node));
+    let core = Placement(request.roles.iter().map(core_of).collect());
+    let larger = request.extend(&core, &With(Only(FreeNow::new(snapshot, &candidate), &is_open), &own)).nodes().len();
     let work = |nodes: usize, time: u64| nodes as u128 * u128::from(time);
     (work(larger, horizon.0.saturating_sub(cost.0)) > work(own.len(), horizon.0)).then_some(larger)
 }
