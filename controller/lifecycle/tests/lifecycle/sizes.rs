@@ -395,3 +395,21 @@ fn growth_by_restart_adds_segments_after_the_kept_ones() {
     rig.finish(other);
     assert_eq!(ranks(&rig, job), "r2t01 r2t02 r1t01 r1t02 r1t03 r1t04");
 }
+
+#[test]
+fn a_range_with_no_segments_begins_with_a_core_that_can_stay_when_it_shrinks() {
+    let mut rig = Rig::shared(&[4, 4], "");
+    rig.submit(on_nodes("r1t[01-03]", 3));
+    let job = rig.submit(resizing(Some(Resize::Restart), 5, leased("a", shape(2, None), 60)));
+    assert_eq!(ranks(&rig, job), "r2t01 r2t02 r2t03 r2t04 r1t04");
+    rig.submit(on_nodes("r2t[03-04]", 2));
+    assert_eq!(ranks(&rig, job), "r2t01 r2t02");
+}
+
+#[test]
+fn a_range_with_no_segments_does_not_change_blocks_to_keep_its_size() {
+    let mut rig = Rig::shared(&[3, 3], "");
+    let job = rig.submit(resizing(None, 3, leased("a", shape(2, None), 60)));
+    rig.sicken("r1t03", true);
+    assert_eq!(ranks(&rig, job), "r1t01 r1t02");
+}

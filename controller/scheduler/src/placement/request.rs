@@ -293,7 +293,7 @@ impl<'a> Request<'a> {
             let home = role.terrain.unit_of(draft.placement.0[at][0]);
             let left = draft.left_for(at, |node| !is_pinned || role.terrain.unit_of(node) == home);
             if let Some(nodes) = role.largest_on(left.clone()).and_then(|larger| larger.place(left)) {
-                draft.placement.0[at] = role.with_required_first(nodes);
+                draft.placement.0[at] = role.with_core_first(role.with_required_first(nodes));
             }
         }
         Some(draft.placement)

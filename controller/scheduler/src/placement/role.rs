@@ -195,6 +195,18 @@ impl<'a> Role<'a> {
         segments.concat()
     }
 
+    /// Reorders the nodes of a larger size with no segments, if the first of them could not be the smallest by themselves.
+    pub fn with_core_first(&self, mut nodes: Vec<NodeId>) -> Vec<NodeId> {
+        let plain = |nodes: &[NodeId]| nodes.iter().map(|node| NodeOffer::plain(*node, false)).collect();
+        if self.shape.segment.is_some() || self.fits(plain(&nodes[..self.size()])) {
+            return nodes;
+        }
+        let core = BTreeSet::from_iter(self.place(plain(&nodes)).unwrap_or_default());
+        let units = BTreeSet::from_iter(core.iter().map(|node| self.terrain.unit_of(*node)));
+        nodes.sort_by_key(|node| (!core.contains(node), !units.contains(&self.terrain.unit_of(*node))));
+        nodes
+    }
+
     /// What it would take of the node, if it could use that once it was free and in service.
     #[inline]
     pub fn need(&self, node: NodeId) -> Option<&Need> {

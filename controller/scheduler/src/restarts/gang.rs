@@ -140,7 +140,14 @@ impl<'a> Restart<'a> {
         let roles = self.request.roles.iter().map(|role| role.at_size(attempt.members_of(role.id).len()));
         let request = Request { roles: roles.collect(), ..*self.request };
         let whole = Restart { request: &request, candidate, own: self.own_for(&candidate), is_early: false, ..*self };
-        whole.mend(|gaps| gaps.fill(None)).filter(|mended| self.members_on(&mended.placement).is_some())
+        let fill = |gaps: &GapSearch| {
+            let found = gaps.fill(None)?;
+            let mut ranks = gaps.old.iter().zip(found.placement.nodes());
+            let has_moved = ranks.any(|(old, new)| *old != new && gaps.own.binary_search(old).is_ok());
+            // A role with no segments moves as a whole, which its size is not worth.
+            (gaps.role.shape.segment.is_some() || !has_moved).then_some(found)
+        };
+        whole.mend(fill).filter(|mended| self.members_on(&mended.placement).is_some())
     }
 
     /// A job with a range of sizes takes what else there is, for the ranks after these.
