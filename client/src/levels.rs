@@ -98,6 +98,14 @@ mod tests {
     }
 
     #[test]
+    fn a_batch_job_that_takes_all_of_its_nodes_needs_no_level() {
+        let mut job = Submission::new(["true"]);
+        job.spec.set_kind(JobKind::Batch);
+        (job.spec.all_cpus, job.spec.all_memory) = (true, true);
+        assert_eq!(needs(&job), Needs { feature: None, warnings: Vec::new() });
+    }
+
+    #[test]
     fn a_batch_job_goes_without_its_constraint_and_not_without_its_range() {
         let mut job = Submission::new(["true"]).option("constraint", "ib").unwrap();
         job.spec.set_kind(JobKind::Batch);

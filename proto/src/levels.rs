@@ -29,7 +29,8 @@ impl JobSpec {
         dropped.map(|(what, _)| format!("{what} is ignored until the cluster reaches feature level 3")).collect()
     }
 
-    /// The first thing in it that needs level 3.
+    /// The first thing in it that needs level 3. `all_cpus` and `all_memory` do not: below that, the job gets the least
+    /// that it would do with.
     pub fn level_3_feature(&self) -> Option<&'static str> {
         first([
             (!self.roles.is_empty() || !self.same_block.is_empty(), "a job with roles"),
@@ -43,7 +44,6 @@ impl JobSpec {
             (!self.gpu_type.is_empty(), "--gpu-type"),
             (!self.reservation.is_empty(), "--reservation"),
             (self.kill_on_invalid_dep, "--kill-on-invalid-dep"),
-            (self.all_cpus || self.all_memory, "all of a node's CPUs or memory"),
             (is_saved(self.container.as_ref()), "--container-save"),
         ])
     }

@@ -1,6 +1,6 @@
 //! Jobs as Slurm would show them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rackem_client::api::{Attempt, Gate, Job, JobKind, JobSpec, JobState, Outcome as Ending, StepRecord};
@@ -58,9 +58,10 @@ impl std::fmt::Display for ExitCode {
 #[derive(Clone)]
 pub struct Component {
     pub index: usize,
-    pub count: usize,
     /// The names of all of the job's.
     roles: Arc<[String]>,
+    /// The components whose work is not done.
+    unfinished: Arc<BTreeSet<usize>>,
     /// The first component that has each of the job's nodes.
     owners: Arc<BTreeMap<String, usize>>,
 }
@@ -113,15 +114,28 @@ impl Entry {
             .flat_map(|(index, part)| part.nodes.iter().map(move |node| (node.name.clone(), index)));
         let owners = Arc::new(BTreeMap::from_iter(owned));
         let roles: Arc<[String]> = job.spec.iter().flat_map(|spec| &spec.roles).map(|role| role.name.clone()).collect();
+        let unfinished = (0..count).filter(|index| !job.completed_roles.contains(&roles[*index]));
+        let unfinished = Arc::new(BTreeSet::from_iter(unfinished));
         let entry = |(index, part): (usize, Job)| {
             let entry = Entry::new(part);
             Entry {
-                component: Some(Component { index, count, roles: roles.clone(), owners: owners.clone() }),
-                state: if job.completed_roles.contains(&roles[index]) { "COMPLETED" } else { entry.state },
+                component: Some(Component {
+                    index,
+                    roles: roles.clone(),
+                    unfinished: unfinished.clone(),
+                    owners: owners.clone(),
+                }),
+                state: if unfinished.contains(&index) { entry.state } else { "COMPLETED" },
                 ..entry
             }
         };
         parts.into_iter().enumerate().map(entry).collect()
+    }
+
+    /// Whether these rows of one job lack a component that has yet to complete.
+    pub fn are_part_of_job(rows: &[Entry]) -> bool {
+        let named = BTreeSet::from_iter(rows.iter().filter_map(Entry::component_index));
+        rows.first().and_then(|row| row.component.as_ref()).is_some_and(|one| !one.unfinished.is_subset(&named))
     }
 
     fn new(mut job: Job) -> Entry {

@@ -91,8 +91,8 @@ impl Canceller {
     /// `references` have one id.
     async fn named(&self, references: &[Reference], step: Option<&str>) -> Outcome<Vec<Outcome>> {
         let (found, first) = (self.selection.find(&self.client, references).await?, references[0]);
-        // `squeue -h -o %i | xargs scancel` names them all, which is the job.
-        let is_part = found.first().and_then(|row| row.component.as_ref()).is_some_and(|one| found.len() < one.count);
+        // `squeue -h -o %i | xargs scancel` names all that have not completed, which is the job.
+        let is_part = Entry::are_part_of_job(&found);
         if let Err(exit) = first.whole()
             && is_part
             && step.is_none()
@@ -170,7 +170,20 @@ impl Canceller {
 
 #[cfg(test)]
 mod tests {
+    use rackem_client::api::{Job, JobRole, JobSpec};
+
     use super::*;
+
+    #[test]
+    fn a_completed_role_need_not_be_named() {
+        let role = |name: &str| JobRole { name: name.into(), spec: Some(JobSpec::default()), ..JobRole::default() };
+        let spec = JobSpec { roles: ["load", "train", "score"].map(role).into(), ..JobSpec::default() };
+        let rows = Entry::all_of(Job { spec: Some(spec), completed_roles: vec!["load".into()], ..Job::default() });
+        assert!(!Entry::are_part_of_job(&rows));
+        assert!(!Entry::are_part_of_job(&rows[1..]));
+        assert!(Entry::are_part_of_job(&rows[..2]));
+        assert!(Entry::are_part_of_job(&rows[2..]));
+    }
 
     #[test]
     fn jobs_keep_the_order_in_which_they_are_named_and_components_are_joined() {

@@ -125,7 +125,11 @@ fn a_node_with_features_joins_a_cluster_of_level_2_and_has_them_from_level_3() {
     let node = "scontrol update NodeName=r1t01";
     sh(&site, &format!("{node} State=DRAIN Reason=idle; scontrol requeuehold 2; {node} State=RESUME")).ok();
     assert_eq!(json!([site.job(2)["state"], site.job(2)["held"]]), json!(["pending", true]));
-    sh(&site, "srun -n2 -m plane=1 true").fails(1, "a plane distribution needs feature level 3");
+    for flags in ["-n2 -m plane=1", "-m arbitrary -w r1t01,r1t01"] {
+        let ran = sh(&site, &format!("srun {flags} echo ran"));
+        ran.fails(0, "is taken as block until the cluster reaches feature level 3");
+        assert_eq!(ran.stdout, "ran\nran\n");
+    }
 
     // The leader stays, so the node does not attach again.
     site.rackem("cluster transfer c1").ok();

@@ -1,5 +1,7 @@
 //! A step in a job that has nodes: what it takes over from the job, and which part of the job it gets.
 
+use std::collections::BTreeSet;
+
 use rackem_client::api::{Environment, Job, Restart, StepShape};
 use rackem_client::{Client, slurm};
 use rackem_text::quantity::show_size;
@@ -62,6 +64,12 @@ fn node_count(shape: &StepShape, job: &Job) -> u32 {
     shape.nodes.or(listed).unwrap_or((job.nodes.len() as u32).saturating_sub(length(&shape.exclude))).max(1)
 }
 
+/// How many of the job's nodes are neither lost nor excluded.
+fn usable_nodes(shape: &StepShape, job: &Job) -> u32 {
+    let excluded = BTreeSet::from_iter(hostlist::expand(&shape.exclude).unwrap_or_default());
+    job.nodes.iter().filter(|node| !node.lost && !excluded.contains(&node.name)).count() as u32
+}
+
 pub async fn shape(options: &Options, counts: &Counts, client: &Client, job: &Job) -> Outcome<StepShape> {
     let mut shape = super::shape(options, counts);
     counts.check_hosts()?;
@@ -73,7 +81,7 @@ pub async fn shape(options: &Options, counts: &Counts, client: &Client, job: &Jo
     if !shape.arbitrary {
         let for_gpus =
             gpus.filter(|gpus| *gpus > 0 && shape.nodelist.is_empty()).map(|gpus| gpus.div_ceil(gpus_on_one.max(1)));
-        let usable = (job.nodes.len() as u32).min(counts.tasks.unwrap_or(u32::MAX));
+        let usable = usable_nodes(&shape, job).min(counts.tasks.unwrap_or(u32::MAX));
         let asked = counts.nodes.as_ref().map(|sizes| sizes.at_most(usable));
         shape.nodes = asked.or(for_gpus.filter(|_| counts.gpus.is_some()));
     }
@@ -126,7 +134,7 @@ async fn choose_nodes(
         shape.nodelist = hostlist::compress(names[skipped..].iter().take(wanted));
     }
     excluded.extend(Constraints::read(options, &counts.gpu_types)?.ruled_out(client, job).await?);
-    let excluded = std::collections::BTreeSet::from_iter(excluded);
+    let excluded = BTreeSet::from_iter(excluded);
     let is_listed = |name: &&String| excluded.contains(*name);
     shape.exclude = hostlist::compress(names.iter().filter(is_listed));
     Ok(())
@@ -198,4 +206,21 @@ pub fn warn_of_job_flags(options: &Options, job: &Job) {
         options.accept_if("segment", |size| size.parse().ok() == spec.segment);
     }
     options.warn_of_unused(&format!("on a step; job {} has its resources already", job.id));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_is_fitted_to_the_nodes_that_are_neither_lost_nor_excluded() {
+        let mut job = Job { nodes: vec![Default::default(); 8], ..Job::default() };
+        (1..).zip(&mut job.nodes).for_each(|(number, node)| node.name = format!("n{number}"));
+        let without = |list: &str| StepShape { exclude: list.into(), ..StepShape::default() };
+        assert_eq!(usable_nodes(&without(""), &job), 8);
+        assert_eq!(usable_nodes(&without("n1"), &job), 7);
+        job.nodes[1].lost = true;
+        assert_eq!(usable_nodes(&without(""), &job), 7);
+        assert_eq!(usable_nodes(&without("n[1-2]"), &job), 6);
+    }
 }

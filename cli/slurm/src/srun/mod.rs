@@ -3,6 +3,7 @@
 mod groups;
 mod inside;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rackem_client::Client;
@@ -61,6 +62,13 @@ pub async fn run(first: Options) -> Outcome {
             job: job.clone(),
         }));
         specs.push(spec);
+    }
+    if let [StepSpec { shape: Some(shape), .. }] = &mut specs[..]
+        && (shape.plane.is_some() || shape.arbitrary)
+        && !super::is_at_level_3(&client).await?
+    {
+        super::warn("a plane or arbitrary distribution is taken as block until the cluster reaches feature level 3");
+        deal_in_blocks(shape)?;
     }
     let (later_components, no_kill) = (specs.split_off(1), specs[0].no_kill);
     let no_kill = no_kill || later_components.iter().any(|later| later.no_kill);
@@ -309,5 +317,34 @@ fn shape(options: &Options, counts: &Counts) -> StepShape {
         // A shell is for running other steps from.
         overlap: options.has("overlap pty external-launcher"),
         ..Default::default()
+    }
+}
+
+/// The same tasks on the same nodes, with a block distribution.
+fn deal_in_blocks(shape: &mut StepShape) -> Outcome {
+    if shape.arbitrary {
+        let hosts = hostlist::expand(&shape.nodelist).map_err(Exit::bad_input)?;
+        shape.tasks.get_or_insert(hosts.len() as u32);
+        shape.nodelist = hostlist::compress(BTreeSet::from_iter(hosts));
+    }
+    (shape.cyclic, shape.plane, shape.arbitrary) = (false, None, false);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plane_or_a_list_becomes_blocks_of_the_same_tasks_on_the_same_nodes() {
+        let in_blocks = |flags: &str| {
+            let options = crate::options::of(&format!("srun {flags}")).unwrap();
+            let mut shape = shape(&options, &Counts::read(&options).unwrap());
+            deal_in_blocks(&mut shape).unwrap();
+            shape
+        };
+        assert_eq!(in_blocks("-m plane=2"), StepShape::default());
+        let listed = StepShape { nodelist: "a,b".into(), tasks: Some(3), ..StepShape::default() };
+        assert_eq!(in_blocks("-m arbitrary -w b,a,b"), listed);
     }
 }

@@ -1,6 +1,5 @@
 //! `exec` and `signal`: reaching into a running job.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
@@ -111,14 +110,18 @@ impl Exec {
         let role = self.choose_role(&job, &of_whole)?;
         let nodes = job.nodes.iter().filter(|node| !node.lost && role.is_none_or(|role| role.name == node.role));
         let own = Vec::from_iter(nodes.map(|node| &node.name));
-        // The job's first node chooses all but these, since it knows which have left by then.
-        let others = &BTreeSet::from_iter(job.nodes.iter().map(|node| &node.name)) - &BTreeSet::from_iter(own.clone());
-        let (nodelist, exclude) = match self.all {
-            true => (String::new(), hostlist::compress(others)),
-            false => (hostlist::compress(own.first()), String::new()),
-        };
         // In a batch job or an allocation, a role is only some of the nodes.
-        let role = role.filter(|_| roles::have_ranks(&of_whole));
+        let (role, part) = if roles::have_ranks(&of_whole) { (role, None) } else { (None, role) };
+        if let Some(part) = part.filter(|_| own.is_empty() && self.node.is_none()) {
+            return Err(Exit::new(REFUSED, format!("the role {} of job {id} has no node now", part.name)));
+        }
+        // Otherwise the first node chooses them, since it knows which are lost or have left by then.
+        let skips_lost = self.all && part.is_none();
+        let nodelist = match self.all {
+            _ if skips_lost => String::new(),
+            true => hostlist::compress(own),
+            false => hostlist::compress(own.first()),
+        };
         let terminal = std::env::var_os("TERM").filter(|_| self.pty).map(|name| variable("TERM", name));
         let explicit = terminal.into_iter().chain(self.env);
         // With no image and no name, it is the job's own.
@@ -148,7 +151,7 @@ impl Exec {
             job_environment: true,
             shape: Some(StepShape {
                 nodelist: self.node.unwrap_or(nodelist),
-                exclude,
+                skips_lost,
                 tasks_per_node: Some(self.tasks_per_node),
                 overlap: true,
                 ..Default::default()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._connection import Connection
-from ._errors import Error, OutcomeUnknown, Unavailable, warn
+from ._errors import Error, OutcomeUnknown, Refused, Unavailable, warn
 from ._forms import hosts, variables
 from ._options import Command
 from ._request import words
@@ -99,11 +99,16 @@ class Steps(Streams):
         own = [one.name for one in now.nodes if not one.lost and (chosen is None or one.role == chosen.name)]
         # In a batch job or an allocation, a role is only some of the nodes.
         world = chosen if has_ranks else None
-        if all:
-            # The job's first node chooses all but these, since it knows which have left by then.
-            nodes = {"exclude": ",".join(sorted({one.name for one in now.nodes} - set(own)))}
+        part = None if has_ranks else chosen
+        if part is not None and node is None and not own:
+            raise Refused("FAILED_PRECONDITION", f"the role {part.name} of job {now.id} has no node now")
+        nodes: dict[str, object]
+        if all and part is None:
+            # The first node chooses them, since it knows which are lost or have left by then.
+            nodes = {"skips_lost": True}
         else:
-            nodes = {"nodelist": hosts("node", own[:1] if node is None else node)}
+            default = own if all else own[:1]
+            nodes = {"nodelist": hosts("node", default if node is None else node)}
         spec = {
             "command": words(command),
             "environment": {"explicit": variables("env", env or {})},

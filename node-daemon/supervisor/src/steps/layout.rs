@@ -181,6 +181,10 @@ impl Nodes<'_> {
     fn measure(&self, shape: &StepShape, ask: &Allot, mut required: BTreeSet<usize>) -> Result<Extent, String> {
         let excluded = BTreeSet::from_iter(&ask.exclude);
         let mut allowed = Vec::from_iter(self.places().filter(|place| !excluded.contains(&self.names[*place])));
+        if shape.skips_lost {
+            let is_lost = |place: usize| self.roster.get(place).is_some_and(|node| node.absent && !node.is_starting);
+            allowed.retain(|place| required.contains(place) || !is_lost(*place));
+        }
         let needed = shape.tasks.zip(shape.tasks_per_node).map(|(tasks, each)| tasks.div_ceil(each.max(1)));
         let asked = shape.nodes.or((!required.is_empty()).then_some(required.len() as u32)).or(needed);
         let nodes = asked.unwrap_or(allowed.len() as u32).min(shape.tasks.unwrap_or(u32::MAX)).max(1);

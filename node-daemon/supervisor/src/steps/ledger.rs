@@ -191,6 +191,7 @@ mod tests {
             plane: number("plane"),
             arbitrary: options.contains("arbitrary"),
             overlap: options.contains("overlap"),
+            skips_lost: options.contains("skips_lost"),
             ..StepShape::default()
         };
         let node = |name: String| RosterNode {
@@ -253,6 +254,9 @@ mod tests {
             ("roster=c,-a,b overlap", "the job has yet to replace a, and has too little free on its other nodes"),
             ("roster=c,+d,b", "the job has yet to start on d, and has too little free on its other nodes"),
             ("roster=-c,+d,b", "the job has yet to replace c, and has too little free on its other nodes"),
+            ("roster=c,-a,b skips_lost", "c:0/ b:1/"),
+            ("roster=c,-a,a skips_lost", "c:0/ a:1/"),
+            ("roster=c,+d,b skips_lost", "the job has yet to start on d, and has too little free on its other nodes"),
             ("roster=c,!a,b", "c:0/ b:1/"),
             ("roster=c,!a,-b", "the job has yet to replace b, and has too little free on its other nodes"),
             ("roster=c,!a,b N=3", "the step needs 3 nodes, and the job has 2 for it"),

@@ -1,6 +1,7 @@
 //! Relays an attempt's output from its nodes to a client, with flow control from end to end.
 
 mod sources;
+mod stand_in;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use self::sources::{Selection, Source};
+use self::stand_in::StandIn;
 use super::{Answers, Context};
 use crate::controller::Controller;
 use crate::leader::Office;
@@ -178,28 +180,22 @@ impl Relay {
         }
     }
 
-    /// Another node that has written to the source's file from the start, unless reading there could repeat output.
-    fn stand_in(&self, source: &Source, sent: &Sent) -> Option<Source> {
+    /// A node that can read the source's file in its stead, unless reading there could repeat output.
+    fn stand_in(&self, source: &Source) -> Option<StandIn> {
         let state = self.controller.state();
-        let may_repeat = !sent.offsets.is_empty()
-            || self.launches_beside(source).any(|other| other != source.launch)
+        let may_repeat = self.launches_beside(source).any(|other| other != source.launch)
             || (self.request.follow && self.is_live(&state));
         if may_repeat || self.request.rank.is_some() {
             return None;
         }
         let job = self.controller.job(&state, self.id.job).ok()?;
-        let is_alive = |name| state.node(name).is_some_and(|node| node.liveness == Liveness::Alive);
-        let mut members = job.attempt_numbered(self.id.number)?.placed_members();
-        let (place, member) = members.find(|(place, member)| {
-            let is_beside = place.role == source.place.role && member.launch == source.launch;
-            is_beside && member.node != source.node && is_alive(&member.node)
-        })?;
-        Some(Source { place, launch: member.launch, node: member.node.clone() })
+        let is_alive = |name: &_| state.node(name).is_some_and(|node| node.liveness == Liveness::Alive);
+        StandIn::find(&job, job.attempt_numbered(self.id.number)?, source, is_alive)
     }
 
     /// From the source's node, or from another if that is silent and they share the file.
     async fn read_file(&self, source: &Source, shared_end: Option<node::SharedOutputEnd>, sent: &mut Sent) {
-        if self.read_node(source, shared_end, sent).await {
+        if self.read_node(source, None, shared_end, sent).await {
             return;
         }
         let node = &source.node;
@@ -207,10 +203,10 @@ impl Relay {
             let gap = format!("{node} is not answering, so output that it holds is missing");
             return self.tell(gap, &mut sent.told).await;
         };
-        if let Some(other) = self.stand_in(source, sent) {
+        if let Some(other) = self.stand_in(source) {
             let gap = format!("{node} is not answering, so {path} is read on {}", other.node);
             self.tell(gap, &mut sent.told).await;
-            if self.read_node(&other, shared_end, &mut Sent { offsets: self.resumed(&other), told: Vec::new() }).await {
+            if self.read_node(source, Some(&other), shared_end, sent).await {
                 return;
             }
         }
@@ -218,8 +214,14 @@ impl Relay {
     }
 
     /// Goes on from where it was if the node's daemon restarts. Gives whether the node answered to the end.
-    async fn read_node(&self, source: &Source, shared_end: Option<node::SharedOutputEnd>, sent: &mut Sent) -> bool {
-        let (Sent { offsets, told }, node) = (sent, &source.node);
+    async fn read_node(
+        &self,
+        source: &Source,
+        stand_in: Option<&StandIn>,
+        shared_end: Option<node::SharedOutputEnd>,
+        sent: &mut Sent,
+    ) -> bool {
+        let (Sent { offsets, told }, node) = (sent, stand_in.map_or(&source.node, |other| &other.node));
         let mut failures = 0;
         while failures < FAILURES {
             let wanted = node::OutputWanted {
@@ -232,6 +234,7 @@ impl Relay {
                 resume: offsets
                     .iter()
                     .map(|(&(rank, stderr), &offset)| pb::OutputPosition { rank, stderr, offset, ..Default::default() })
+                    .filter_map(|at| stand_in.map_or(Some(at), |other| other.files.to_stand_in(at)))
                     .collect(),
                 shared_end,
             };
@@ -244,11 +247,14 @@ impl Relay {
                         Part::End(_) => return true,
                         Part::Gap(gap) => self.tell(format!("{node}: {gap}"), told).await,
                         Part::Chunk(mut chunk) => {
-                            let at = chunk.position.get_or_insert_default();
-                            (at.role, at.launch) = (source.place.role.0, source.launch.0);
-                            offsets.insert((at.rank, at.stderr), at.offset.saturating_add(chunk.data.len() as u64));
-                            told.clear();
-                            self.send(Item::Chunk(chunk)).await;
+                            let at = chunk.position.unwrap_or_default();
+                            if let Some(mut at) = stand_in.map_or(Some(at), |other| other.files.to_source(at)) {
+                                (at.role, at.launch) = (source.place.role.0, source.launch.0);
+                                offsets.insert((at.rank, at.stderr), at.offset.saturating_add(chunk.data.len() as u64));
+                                chunk.position = Some(at);
+                                told.clear();
+                                self.send(Item::Chunk(chunk)).await;
+                            }
                         }
                     }
                     next = parts.recv().await;

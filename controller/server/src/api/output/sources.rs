@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use rackem_proto::api as pb;
-use rackem_state::{Attempt, Job, LaunchNumber, NodeName, Place, RoleId};
+use rackem_state::{Attempt, Job, LaunchNumber, NodeName, Place, RoleId, Time};
 use rackem_text::pattern;
 
 use crate::views::roles;
@@ -48,6 +48,11 @@ pub fn shared_path(job: &Job, attempt: u32, role: RoleId) -> Option<String> {
     Some(Path::new(&own.step.working_dir).join(name).display().to_string())
 }
 
+/// When the launch that has the place now was told to run.
+pub fn committed_at(job: &Job, attempt: &Attempt, place: Place) -> Option<Time> {
+    attempt.slices.at(job.spec.host_of(place)).map_or(attempt.committed_at, |slice| slice.committed_at)
+}
+
 /// Whether an earlier role writes to the same file, which then has this one's output too.
 fn follows_another(job: &Job, role: RoleId) -> bool {
     let file = |id| (&job.spec.role(id).step.output, &job.spec.role(id).step.working_dir);
@@ -88,11 +93,7 @@ impl Selection {
             let Place { role, rank } = past.first;
             (rank..).zip(&past.nodes).map(move |(rank, node)| (Place { role, rank }, past.number, node))
         });
-        let is_committed = |place| match attempt.slices.at(job.spec.host_of(place)) {
-            Some(slice) => slice.committed_at.is_some(),
-            None => attempt.committed_at.is_some(),
-        };
-        let current = attempt.placed_members().filter(|(place, _)| is_committed(*place));
+        let current = attempt.placed_members().filter(|(place, _)| committed_at(job, attempt, *place).is_some());
         let all = past.chain(current.map(|(place, member)| (place, member.launch, &member.node)));
         let chosen = all.filter(|(place, ..)| self.has(job, *place));
         let mut sources =
