@@ -363,6 +363,18 @@ fn without_the_first_node_exec_says_that_it_waits_and_logs_reads_a_shared_file_e
     cluster.rackem(&format!("logs {id} --rank 0")).fails(1, &format!("/sp-{id}.log"));
 }
 
+#[test]
+fn following_a_shared_file_through_the_loss_of_the_first_node_prints_it_once() {
+    let cluster = Cluster::start("--trays 2", "node_timeout = '4s', lost_timeout = '2s', grace = '1s'");
+    let id = cluster.submit("-N 2 --no-requeue --output shared.log", &format!("echo $RANK\n{}", noting("")));
+    cluster.reach(id, "running");
+    cluster.kill(&starts(&cluster, 0, 2).remove(0).node);
+    let logs = cluster.rackem(&format!("logs -f {id}"));
+    let mut lines = Vec::from_iter(logs.stdout.lines().filter(|line| line.parse::<u32>().is_ok()));
+    lines.sort_unstable();
+    assert_eq!(lines, ["0", "1"], "{}", logs.stderr);
+}
+
 /// A role on a tray of its own, and one that rides there.
 fn with_rider(cluster: &Cluster, keys: &str, script: &str) -> u64 {
     let command = json!(["sh", "-c", script]);
