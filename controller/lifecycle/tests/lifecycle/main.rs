@@ -18,6 +18,7 @@ mod restarts_in_place;
 mod rig;
 mod roles;
 mod sizes;
+mod slice_orders;
 mod slices;
 mod stalls;
 mod warnings;

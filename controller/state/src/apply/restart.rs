@@ -83,8 +83,9 @@ impl Change<'_> {
             && attempt.lease > Some(Span::ZERO)
             && let Some(account) = &job.spec.account
         {
-            // A slice that waits has lost no work since its own stop was booked.
-            let waiting = attempt.slices.list.iter().filter(|slice| !slice.extra && slice.state == SliceState::Waiting);
+            // A slice that waits or prepares has lost no work since its own stop was booked.
+            let core = attempt.slices.list.iter().filter(|slice| !slice.extra);
+            let waiting = core.filter(|slice| slice.state == SliceState::Waiting || slice.committed_at.is_none());
             let idle = gpus_of(waiting.flat_map(|slice| attempt.members_in(slice)).filter(|member| !member.vacant));
             let gpus = attempt.gpus().saturating_sub(idle);
             self.state.ledger.refund(account, gpus.saturating_mul(ran.min(rules.refund).0));

@@ -104,7 +104,9 @@ impl Change<'_> {
         let crashed = job.core_slices().filter(|one| one.failure.is_some());
         let crashed = crashed.filter(|one| one.stopped.as_ref().is_some_and(is_recent_crash));
         let first = crashed.min_by_key(|one| one.stop_sequence).and_then(|first| first.failure.clone());
-        let failure = first.or(failure);
+        let slices = job.attempt().map(|attempt| &attempt.slices);
+        let overtaken = slices.filter(|own| own.has_counted(committed_at, at, &rules) && Some(at) <= own.struck_at);
+        let failure = overtaken.and_then(|own| own.struck_by.clone()).or(first).or(failure);
         let status = failure.as_ref().and_then(|failure| failure.exit_code);
         let is_final = status.is_some_and(|status| job.spec.retry.never_on_exit.contains(status));
         // A program that cannot do without the segment that a node's fault took is not to blame.
@@ -330,7 +332,7 @@ impl Change<'_> {
                 }
                 job.strikes = strikes;
                 if let Some(attempt) = last_attempt(job).filter(|_| !is_counted) {
-                    attempt.slices.struck_at = Some(now);
+                    (attempt.slices.struck_at, attempt.slices.struck_by) = (Some(now), Some(failure.clone()));
                 }
                 slice.not_before = strikes.pause(&rules).map(|pause| now + pause);
             }

@@ -157,7 +157,7 @@ messages! {
     Retry { failure, timeout, stall, max_attempts, on_exit, never_on_exit }
     Recovery { restart, running_spares }
     Ports { master, segment }
-    Slices { list, last_launch, generation, past_launches, sizes, is_finishing, struck_at, skipped_starts }
+    Slices { list, last_launch, generation, past_launches, sizes, is_finishing, struck_at, struck_by, skipped_starts }
     Strikes { all, quick }
     RestartRules { refund, quick_failure, quick_requeue, crash_loop, hopeless, first_pause, longest_backoff }
 }

@@ -1,0 +1,55 @@
+//! What becomes of a job must not depend on the order in which its segments stop and start.
+
+use rackem_state::bench::*;
+use rackem_state::*;
+
+use crate::rig::*;
+
+#[test]
+fn the_first_crash_decides_whichever_segment_is_released_first() {
+    for last in ["r1t02", "r1t04"] {
+        let mut rig = Rig::new(&[6]);
+        let retry = Retry { on_exit: "7".parse().unwrap(), ..Retry::default() };
+        let job = rig.submit(JobSpec { retry, ..restarting(Restart::Segment, spec(shape(6, Some(2)))) });
+        rig.stuck.extend(names("r1t02,r1t04"));
+        for (node, exit_code) in [("r1t01", 7), ("r1t03", 1)] {
+            rig.exit_code = Some(exit_code);
+            rig.crash(node);
+        }
+        rig.stuck.retain(|node| *node == name(last));
+        rig.pass(1);
+        rig.stuck.clear();
+        rig.pass(20);
+        assert_eq!(rig.state(job), JobState::Running, "{last} is released last");
+    }
+}
+
+#[test]
+fn a_segment_that_prepares_is_not_refunded_again_when_the_whole_job_stops() {
+    let mut rig = Rig::shared(&[5], "");
+    let job = rig.submit(restarting(Restart::Segment, leased("a", shape(4, Some(2)), 60)));
+    rig.pass(99);
+    rig.stuck.insert(name("r1t05"));
+    rig.sicken("r1t04", true);
+    let slice = rig.bench.job(job).slice_at(Place { rank: 2, ..Place::default() }).unwrap();
+    assert_eq!(slice.state, SliceState::Preparing);
+    let attempt = rig.bench.job(job).live_attempt().unwrap().0;
+    let failure = Some(Failure::of_node(&name("r1t01"), "a role that restarts whole has lost it"));
+    let stop = command::Stop { attempt, outcome: Outcome::NodeFailed, failure, blamed: Vec::new() };
+    rig.bench.must(Command::Stop(stop));
+    rig.stuck.clear();
+    rig.pass(1);
+    assert_eq!(rig.bench.state.ledger(rig.bench.now).total("a").refunded, 2 * 8 * 100_000);
+}
+
+#[test]
+fn a_core_that_pauses_on_its_own_nodes_outlasts_its_last_extra() {
+    let mut rig = Rig::shared(&[4], "");
+    let spec = restarting(Restart::Segment, resizing(Some(Resize::Live), 4, leased("a", shape(2, Some(2)), 60)));
+    let job = rig.submit(JobSpec { retry: Retry { failure: true, ..Retry::default() }, ..spec });
+    (0..3).for_each(|_| rig.crash("r1t01"));
+    assert!(rig.bench.job(job).slice_at(Place::default()).unwrap().not_before.is_some());
+    let other = rig.lease("b", 2, 60);
+    rig.pass(20);
+    assert_eq!((rig.state(other), rig.state(job), rig.outcomes(job)), (JobState::Running, JobState::Running, vec![]));
+}
