@@ -10,5 +10,5 @@ mod window;
 
 pub(crate) use gang::find;
 pub(crate) use spares::{gang_of, lacks_spares, ranked_shape, refill};
-pub(crate) use window::{deadline, patience};
 pub use window::longest_wait;
+pub(crate) use window::{deadline, patience};
