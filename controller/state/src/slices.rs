@@ -36,7 +36,7 @@ pub struct Slices {
     pub is_finishing: bool,
     /// When a slice's crash last counted against the job.
     pub struck_at: Option<Time>,
-    /// That crash. Its slice may start again before the others that it has brought down have stopped.
+    /// The first of the crashes that counted then. Its slice may start again before the others that it has brought down have stopped.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub struck_by: Option<Failure>,
     /// How many start numbers each slice must skip, for all the restores that the attempt has been through.

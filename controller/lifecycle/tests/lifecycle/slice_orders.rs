@@ -7,12 +7,13 @@ use crate::rig::*;
 
 #[test]
 fn the_first_crash_decides_whichever_segment_is_released_first() {
-    for last in ["r1t02", "r1t04"] {
+    let cases = [([7, 1], (JobState::Running, None)), ([1, 7], (JobState::Failed, Some(1)))];
+    for ((statuses, expected), last) in cases.into_iter().flat_map(|case| [(case, "r1t02"), (case, "r1t04")]) {
         let mut rig = Rig::new(&[6]);
         let retry = Retry { on_exit: "7".parse().unwrap(), ..Retry::default() };
         let job = rig.submit(JobSpec { retry, ..restarting(Restart::Segment, spec(shape(6, Some(2)))) });
         rig.stuck.extend(names("r1t02,r1t04"));
-        for (node, exit_code) in [("r1t01", 7), ("r1t03", 1)] {
+        for (node, exit_code) in ["r1t01", "r1t03"].into_iter().zip(statuses) {
             rig.exit_code = Some(exit_code);
             rig.crash(node);
         }
@@ -20,7 +21,7 @@ fn the_first_crash_decides_whichever_segment_is_released_first() {
         rig.pass(1);
         rig.stuck.clear();
         rig.pass(20);
-        assert_eq!(rig.state(job), JobState::Running, "{last} is released last");
+        assert_eq!((rig.state(job), rig.bench.job(job).exit_code()), expected, "{last} is released last");
     }
 }
 

@@ -331,8 +331,11 @@ impl Change<'_> {
                     return false;
                 }
                 job.strikes = strikes;
+                let earlier = job.unbooked_crashes().filter(|one| one.stop_sequence < slice.stop_sequence);
+                let first = earlier.min_by_key(|one| one.stop_sequence).and_then(|one| one.failure.as_ref());
+                let first = first.unwrap_or(failure).clone();
                 if let Some(attempt) = last_attempt(job).filter(|_| !is_counted) {
-                    (attempt.slices.struck_at, attempt.slices.struck_by) = (Some(now), Some(failure.clone()));
+                    (attempt.slices.struck_at, attempt.slices.struck_by) = (Some(now), Some(first));
                 }
                 slice.not_before = strikes.pause(&rules).map(|pause| now + pause);
             }

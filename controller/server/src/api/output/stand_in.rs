@@ -22,13 +22,14 @@ pub struct SharedFiles {
 
 impl StandIn {
     /// A node notes where its part of the file starts while it prepares, so one that was committed after the source
-    /// would miss the first lines.
+    /// would miss the first lines. One whose slice has stopped would miss the last.
     pub fn find(job: &Job, attempt: &Attempt, source: &Source, is_alive: impl Fn(&NodeName) -> bool) -> Option<Self> {
         let began = sources::committed_at(job, attempt, source.place)?;
         let (place, member) = attempt.placed_members().find(|(place, member)| {
             let is_beside = place.role == source.place.role && member.launch == source.launch;
             let saw_the_start = sources::committed_at(job, attempt, *place).is_some_and(|at| at <= began);
-            is_beside && saw_the_start && member.node != source.node && is_alive(&member.node)
+            let sees_the_end = attempt.slices.is_active_at(job.spec.host_of(*place));
+            is_beside && saw_the_start && sees_the_end && member.node != source.node && is_alive(&member.node)
         })?;
         let step = job.spec.role(place.role).step;
         let files = SharedFiles {
