@@ -4,7 +4,7 @@ use std::io;
 
 use rackem_accounting::{ClassWaits, Record, Row, Summary, Waits};
 
-use super::{Grid, amount, duration, percent};
+use super::{Grid, amount, duration, goodput, percent};
 use rackem_console::show::{line, or_dash, table};
 
 /// One policy's simulation. `summary` and `accounts` are those of the record after its warm-up.
@@ -20,7 +20,7 @@ pub struct Column<'a> {
 /// A row's label, and how its cell is read from a `T`.
 type Figure<T, Cell> = (&'static str, fn(&T) -> Cell);
 
-const FIGURES: [Figure<Summary, Option<String>>; 15] = [
+const FIGURES: [Figure<Summary, Option<String>>; 16] = [
     ("Charged GPU hours", |of| Some(amount(of.charged_gpu_hours))),
     ("Free GPU hours", |of| Some(amount(of.free_gpu_hours))),
     ("Occupancy", |of| of.occupancy_pct.map(percent)),
@@ -32,6 +32,7 @@ const FIGURES: [Figure<Summary, Option<String>>; 15] = [
     ("Stranded trays", |of| of.stranded_trays.map(amount)),
     ("Preemptions", |of| Some(amount(of.preemptions as f64))),
     ("GPU time lost", |of| of.lost_pct.map(percent)),
+    ("Goodput", |of| of.goodput?.ratio.map(goodput::ratio)),
     ("Promised starts", |of| Some(amount(of.promises as f64))),
     ("Promised starts missed", |of| Some(amount(of.promises_missed as f64))),
     ("Promised starts missed with no fault", |of| Some(amount(of.promises_missed_no_fault as f64))),

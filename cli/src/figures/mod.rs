@@ -1,6 +1,7 @@
 //! The figures of a report or a simulation, as tables, JSON and CSV.
 
 pub mod comparison;
+mod goodput;
 pub mod page;
 
 use std::io::{self, Write};
@@ -70,6 +71,9 @@ pub fn facts(of: &Summary) -> Vec<(&'static str, String)> {
         ("Idle trays", of.idle_trays.zip(of.stranded_trays).map(idle)),
         ("Preemptions", Some(amount(of.preemptions as f64))),
         ("Lost", of.lost_grace_pct.map(lost)),
+        ("Goodput", of.goodput.and_then(goodput::headline)),
+        ("Jobs' GPU hours", of.goodput.map(goodput::split)),
+        ("Goodput lost to", of.goodput.and_then(goodput::causes)),
         ("Promised starts", (of.promises > 0).then_some(promises)),
         ("Repairs", (of.repairs > 0).then_some(repairs)),
         ("Blocks used", of.blocks_ratio.map(|ratio| format!("{ratio:.3} times the fewest possible"))),
@@ -156,7 +160,7 @@ impl Sheet<'_> {
             Kind::Size => (("size", "SIZE"), &[]),
             Kind::Time => (("since", "FROM"), &TRAYS),
         };
-        Sheet { name, columns: [&USAGE[..], own, &JOBS].concat(), rows }
+        Sheet { name, columns: [&USAGE[..], own, &JOBS, &goodput::COLUMNS].concat(), rows }
     }
 
     /// Without the columns that no row has a figure for.

@@ -48,6 +48,7 @@ mod roles;
 mod sandbox;
 mod segments;
 mod sharing;
+mod shipped_checks;
 mod simulate;
 mod site;
 mod sizes;

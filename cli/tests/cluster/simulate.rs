@@ -111,6 +111,9 @@ fn bad_input_and_unwritable_output_are_refused_before_the_run() {
         ),
         ("examples/workload --faults bad.csv", "bad.csv: it has no header"),
         ("examples/workload --gpus-per-processor 2", "counts GPUs itself"),
+        ("examples/workload --checkpoint-interval 0s", "write 1s or more"),
+        ("examples/workload --load-time 1.5s", "whole seconds"),
+        ("examples/workload --goodput runs.csv", "another of this simulation's files"),
         ("examples/workload --report no/such.html", "cannot write no/such.html"),
         ("examples/workload --report examples", "cannot write examples"),
         ("examples/workload --report ./runs.csv", "another of this simulation's files"),
@@ -138,4 +141,29 @@ fn segments_restart_alone_on_request() {
     };
     assert_eq!(first_row(""), "1,1,0,2000,2000,node_failed,,n1 n2 n3 n4");
     assert_eq!(first_row("--restart-segments"), "1,1,0,3210,3210,completed,,n1 n2 n3 n4");
+}
+
+#[test]
+fn goodput_is_given_for_a_job_a_team_and_the_cluster() {
+    let desk = desk();
+    fs::create_dir(desk.path("one")).unwrap();
+    desk.write("one/topology.conf", "BlockName=r1 Nodes=n[1-10]\nBlockSizes=10\n");
+    desk.write("one/jobs.csv", "id,submit_s,account,gpus,runtime_s\n1,1000,nlp,36,3600\n2,10000,nlp,4,5\n");
+    desk.write("one/faults.csv", "node,down_s,up_s\nn5,2000,9000\n");
+    let simulate = "simulate one --checkpoint-interval 5m --load-time 60s";
+
+    // The fault undoes 100 s, and the load takes 60 s.
+    let table = desk.rackem(&format!("{simulate} --goodput jobs.csv")).ok();
+    let split = "queued 0; starting 0; productive 36; redone 1; recovering 0.60";
+    assert!(
+        ["95.74% of the GPU time", split, "faults 4.26%", "GOODPUT"].iter().all(|text| table.contains(text)),
+        "{table}"
+    );
+    assert_eq!(desk.read("jobs.csv").lines().nth(1), Some("1,36,0.9574,0,0,36,1,0.6,1.6,0,0,0"));
+
+    let both = desk.json(&format!("{simulate} --policy budgets,requeue"));
+    for (replay, ratio) in both["policies"].as_array().unwrap().iter().zip([0.9574, 0.9278]) {
+        assert_eq!([&replay["summary"]["goodput"]["ratio"], &replay["accounts"][0]["goodput_ratio"]], [ratio, ratio]);
+    }
+    desk.rackem("simulate one --policy all --goodput jobs.csv").fails(2, "--goodput writes the jobs of one policy");
 }

@@ -4,6 +4,7 @@
 //! A [`Query`] chooses a period and perhaps an account, and gives a [`Summary`] or [`Row`]s.
 
 mod bins;
+mod goodput;
 mod holdings;
 mod owed;
 mod query;
@@ -14,8 +15,9 @@ mod summary;
 mod tally;
 mod trays;
 
+pub use goodput::{Goodput, write_goodput};
 pub use query::Query;
-pub use record::{Job, Loss, LossKind, Node, Outage, Outcome, Record, Repair, Run, Size, Team};
+pub use record::{Cause, Job, Loss, LossKind, Node, Outage, Outcome, Record, Repair, Run, Size, Split, Team};
 pub use rows::{Grouping, Row};
 pub use runs::write_runs;
 pub use summary::{ClassWaits, Summary};

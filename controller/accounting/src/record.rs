@@ -101,12 +101,38 @@ pub struct Run {
     pub losses: Vec<Loss>,
     /// Oldest first, and the first is from `start`. Empty if all along it had its `nodes` and its job's GPUs.
     pub sizes: Vec<Size>,
+    /// `None` if nothing is known of its progress.
+    pub split: Option<Split>,
+}
+
+/// Which of a run's time was productive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Split {
+    /// All from its start to its stop, but for its `losses`.
+    ByLosses,
+    /// These follow each other from its start, on all that it held. Time after them is not yet known, and is left out.
+    InOrder { before_work: Span, productive: Span, redone: Span, recovering: Span },
+}
+
+/// Why time was not productive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// The first start of a job, or a start of its extras.
+    Start,
+    /// A node's.
+    Fault,
+    Preemption,
+    /// The job's own crash or stall.
+    Failure,
+    /// A time limit, a cancel, a requeue or a restart to grow.
+    Other,
 }
 
 /// Some of a run's GPUs did no lasting work for a while.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Loss {
     pub kind: LossKind,
+    pub cause: Cause,
     pub from: Time,
     pub until: Time,
     pub gpus: u32,
@@ -149,6 +175,18 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// Of what is lost from the run's last checkpoint until the next run works.
+    pub fn cause(self) -> Cause {
+        match self {
+            Outcome::NodeFailed => Cause::Fault,
+            Outcome::Preempted => Cause::Preemption,
+            Outcome::Failed => Cause::Failure,
+            Outcome::Running | Outcome::Completed | Outcome::TimedOut | Outcome::Cancelled | Outcome::Requeued => {
+                Cause::Other
+            }
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Outcome::Running => "running",

@@ -7,7 +7,7 @@ use rackem_state::Time;
 use crate::bins::{Bins, bin_of};
 use crate::tally::Tally;
 use crate::trays::{self, Supply};
-use crate::{Job, Query, Waits, gpu_hours, owed, percent};
+use crate::{Goodput, Job, Query, Waits, goodput, gpu_hours, owed, percent};
 
 /// The most nodes of each class, and its name. No spreadsheet takes these names for dates.
 const SIZES: [(u32, &str); 7] = [
@@ -42,6 +42,7 @@ pub struct Row {
     pub occupancy_gangs_pct: Option<f64>,
     pub waits: Waits,
     pub preemptions: u64,
+    pub goodput: Option<Goodput>,
     /// These three only for a team.
     pub budget_gpu_hours: Option<f64>,
     pub owed_gpu_hours: Option<f64>,
@@ -64,6 +65,7 @@ impl Row {
             occupancy_allocated_pct: percent(tally.charged, supply.capacity),
             occupancy_gangs_pct: percent(tally.by_gangs, supply.capacity),
             preemptions: tally.preemptions,
+            goodput: tally.goodput(),
             waits: Waits::of(tally.waits),
             ..Row::default()
         }
@@ -91,7 +93,9 @@ impl<'a> Query<'a> {
     fn tallies<K: Ord>(&self, key: impl Fn(&'a Job) -> K) -> BTreeMap<K, Tally> {
         let mut tallies: BTreeMap<K, Tally> = BTreeMap::new();
         self.jobs().for_each(|job| tallies.entry(key(job)).or_default().add(self, job));
-        tallies.retain(|_, tally| *tally != Tally::default());
+        tallies.retain(|_, tally| {
+            tally.held() > 0.0 || tally.preemptions > 0 || !tally.waits.is_empty() || tally.goodput().is_some()
+        });
         tallies
     }
 
@@ -129,6 +133,9 @@ impl<'a> Query<'a> {
                     by_gangs.add(held.from, held.until, held.gpus());
                 }
             }
+        }
+        for (tally, progress) in tallies.iter_mut().zip(goodput::Totals::by_time(self, edges)) {
+            tally.progress = progress;
         }
         let held = charged.gpu_ms().zip(free.gpu_ms()).zip(by_gangs.gpu_ms());
         let tallies = tallies.into_iter().zip(held).map(|(tally, ((charged, free), by_gangs))| Tally {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::tally::Tally;
 use crate::trays::{self, Supply};
-use crate::{Job, LossKind, Query, Run, Waits, gpu_hours, owed, percent, rounded};
+use crate::{Goodput, Job, LossKind, Query, Run, Waits, gpu_hours, owed, percent, rounded};
 
 /// A figure is `None` where there is nothing to divide by.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
@@ -32,6 +32,7 @@ pub struct Summary {
     pub lost_grace_pct: Option<f64>,
     pub lost_restart_pct: Option<f64>,
     pub lost_work_pct: Option<f64>,
+    pub goodput: Option<Goodput>,
     pub promises: u64,
     pub promises_missed: u64,
     /// Missed although no node went out of service while the job waited for the promised time.
@@ -93,6 +94,7 @@ impl Query<'_> {
             lost_grace_pct: percent(grace, tally.held()),
             lost_restart_pct: percent(restart, tally.held()),
             lost_work_pct: percent(undone, tally.held()),
+            goodput: tally.goodput(),
             waits: ClassWaits {
                 all: Waits::of(tally.waits),
                 debug: waits(&Job::is_debug),

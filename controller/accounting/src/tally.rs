@@ -3,7 +3,7 @@
 use rackem_state::Span;
 use serde::Serialize;
 
-use crate::{Job, Outcome, Query, Run};
+use crate::{Goodput, Job, Outcome, Query, Run, goodput};
 
 /// From submit to first start. A job that never started counts for as long as it waited.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
@@ -56,13 +56,14 @@ impl Query<'_> {
 
 /// GPU time is in GPU-milliseconds.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Tally {
+pub(crate) struct Tally {
     pub charged: f64,
     pub free: f64,
     /// Charged or free.
     pub by_gangs: f64,
     pub preemptions: u64,
     pub waits: Vec<Span>,
+    pub progress: goodput::Totals,
 }
 
 impl Tally {
@@ -76,6 +77,11 @@ impl Tally {
         }
         self.preemptions += job.preemptions().filter(|run| query.contains(run.stop)).count() as u64;
         self.waits.extend(query.wait(job));
+        self.progress.add(query, job);
+    }
+
+    pub fn goodput(&self) -> Option<Goodput> {
+        self.progress.goodput(self.held())
     }
 
     pub fn held(&self) -> f64 {

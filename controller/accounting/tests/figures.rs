@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rackem_accounting::{Grouping, Job, Loss, LossKind, Node, Outage, Outcome, Query, Record, Repair, Run, Size, Team};
+use rackem_accounting::{
+    Cause, Goodput, Grouping, Job, Loss, LossKind, Node, Outage, Outcome, Query, Record, Repair, Run, Size, Split, Team,
+};
 use rackem_state::{Span, Time};
 
 fn hour(hours: u64) -> Time {
@@ -105,8 +107,13 @@ fn a_job_that_never_starts_waits_until_it_leaves_or_the_record_ends() {
 
 #[test]
 fn grace_restarts_and_undone_work_are_lost() {
-    let loss =
-        |kind, from: u64, until: u64| Loss { kind, from: Time(from * 60_000), until: Time(until * 60_000), gpus: 12 };
+    let loss = |kind, from: u64, until: u64| Loss {
+        kind,
+        cause: Cause::Fault,
+        from: Time(from * 60_000),
+        until: Time(until * 60_000),
+        gpus: 12,
+    };
     let losses = vec![loss(LossKind::Restart, 240, 270), loss(LossKind::Undone, 585, 600)];
     let runs = vec![
         Run { stop: hour(3), outcome: Outcome::Preempted, ..run(0, 4, &[0, 1, 4]) },
@@ -116,6 +123,39 @@ fn grace_restarts_and_undone_work_are_lost() {
     let lost = [summary.lost_grace_pct, summary.lost_restart_pct, summary.lost_work_pct, summary.lost_pct];
     assert_eq!(lost, [10.0, 5.0, 2.5, 17.5].map(Some));
     assert_eq!((summary.preemptions, summary.blocks_ratio), (1, Some(1.5)));
+}
+
+#[test]
+fn goodput_divides_the_time_of_the_jobs_whose_progress_is_known() {
+    let in_order = |minutes: [u64; 4]| {
+        let [before_work, productive, redone, recovering] = minutes.map(Span::minutes);
+        Some(Split::InOrder { before_work, productive, redone, recovering })
+    };
+    let runs = vec![
+        Run { outcome: Outcome::NodeFailed, split: in_order([30, 90, 45, 15]), ..run(1, 4, &[0]) },
+        Run { outcome: Outcome::Failed, ..run(5, 6, &[0]) },
+        // Nothing is known yet of its last hour.
+        Run { outcome: Outcome::Running, split: in_order([15, 165, 0, 0]), ..run(6, 10, &[0]) },
+    ];
+    let record = record(vec![job("a/x", 0, 1, runs), job("ab", 0, 1, vec![run(2, 10, &[1])])]);
+    let expected = Goodput {
+        ratio: Some(0.5313),
+        covered_pct: Some(50.0),
+        queued_gpu_hours: 4.0,
+        starting_gpu_hours: 2.0,
+        productive_gpu_hours: 17.0,
+        redone_gpu_hours: 3.0,
+        recovering_gpu_hours: 10.0,
+        lost_to_faults_gpu_hours: 12.0,
+        lost_to_failures_gpu_hours: 1.0,
+        ..Goodput::default()
+    };
+    assert_eq!(whole(&record).summary().goodput, Some(expected));
+    let ratios = |by| Vec::from_iter(whole(&record).rows(&by).iter().map(|row| row.goodput?.ratio));
+    assert_eq!(ratios(Grouping::Account), [Some(0.5313), None, None]);
+    assert_eq!(ratios(Grouping::Time([1, 2, 6].map(hour).into())), [None, Some(0.5), Some(0.25), Some(0.9167)]);
+    assert_eq!(Query::new(&record, hour(2), hour(6)).summary().goodput.unwrap().ratio, Some(0.25));
+    assert_eq!(whole(&mixed()).summary().goodput, None);
 }
 
 #[test]

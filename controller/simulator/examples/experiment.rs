@@ -22,6 +22,7 @@ fn read(folder: &Path) -> Result<Workload> {
         jobs: read_jobs_csv("jobs.csv", &bytes("jobs.csv")?)?.rows,
         faults: read_faults("faults.csv", &bytes("faults.csv")?, &topologies)?.rows,
         topologies,
+        ..Workload::default()
     })
 }
 

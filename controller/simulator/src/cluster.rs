@@ -4,7 +4,7 @@ use rackem_accounting::{Node, Outage, Record, Team};
 use rackem_scheduler::{Admission, Application, Rejection};
 use rackem_state::bench::{self, Bench};
 use rackem_state::command::Found;
-use rackem_state::{Ask, Command, Fraction, JobSpec, NodeName, Recovery, Role, Span, State, Time};
+use rackem_state::{Ask, Command, Fraction, JobSpec, NodeName, Recovery, Restart, Role, Span, State, Time};
 use rackem_workload::{Arrival, GPUS_PER_NODE, Workload};
 
 use crate::Policy;
@@ -19,7 +19,7 @@ pub fn found(workload: &Workload, policy: Policy) -> Result<State, String> {
     if policy != Policy::Budgets {
         config.policy.debug_nodes = Some(0);
     }
-    if policy == Policy::Priority {
+    if matches!(policy, Policy::Priority | Policy::Requeue) {
         config.budgets.clear();
     }
     let mut bench = Bench { state: State::default(), now: time(0), effects: Vec::new() };
@@ -96,6 +96,9 @@ impl Door {
         // Every policy is judged on the same jobs.
         if is_blind {
             spec.shape.segment = Some(1);
+        }
+        if policy == Policy::Requeue {
+            (spec.recovery.restart, spec.resize) = (Restart::Gang, None);
         }
         Ok(spec)
     }

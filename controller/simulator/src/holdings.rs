@@ -1,6 +1,6 @@
 //! Records what an attempt holds over time, where that is not simply its job's size.
 
-use rackem_accounting::{Loss, LossKind, Node, Run, Size};
+use rackem_accounting::{Cause, Loss, LossKind, Node, Run, Size};
 use rackem_state::{AttemptId, State, Time};
 
 /// What an attempt has on its nodes now.
@@ -41,8 +41,9 @@ impl Holdings {
         // Only these are left open, and each write adds its own last.
         let open = run.losses.iter_mut().rev().take_while(|loss| loss.until == end);
         open.for_each(|loss| loss.until = now);
-        for (kind, gpus) in [(LossKind::Grace, self.in_grace), (LossKind::Restart, self.kept)] {
-            run.losses.extend((gpus > 0).then_some(Loss { kind, from: now, until: end, gpus }));
+        let idle = [(LossKind::Grace, Cause::Preemption, self.in_grace), (LossKind::Restart, Cause::Fault, self.kept)];
+        for (kind, cause, gpus) in idle {
+            run.losses.extend((gpus > 0).then_some(Loss { kind, cause, from: now, until: end, gpus }));
         }
 
         run.sizes.pop_if(|last| last.from == now);

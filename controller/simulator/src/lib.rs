@@ -24,6 +24,8 @@ pub enum Policy {
     Leases,
     /// The same, with any nodes doing for any job.
     Blind,
+    /// As `Priority`, and a fault requeues its job as Slurm does: whole, with no nodes kept, and after a delay.
+    Requeue,
 }
 
 #[derive(Debug, Clone, PartialEq)]

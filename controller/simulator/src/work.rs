@@ -4,14 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use rackem_accounting::{Loss, LossKind};
+use rackem_accounting::{Cause, Loss, LossKind};
 use rackem_state::{Span, Time};
-use rackem_workload::Arrival;
-
-/// What every start but a job's first spends before it does any work.
-const RESTART: Span = Span::secs(120);
-/// Nodes that stop for a fault keep their work in multiples of this.
-const CHECKPOINT: Span = Span::secs(1_800);
+use rackem_workload::{Arrival, Checkpoints};
 
 /// Nodes that started together, and have not been told to stop.
 #[derive(Debug, Clone, Copy)]
@@ -19,6 +14,8 @@ struct Stint {
     nodes: u32,
     start: Time,
     works_from: Time,
+    /// Of the time between those two.
+    cause: Cause,
 }
 
 /// What becomes of the work since the last checkpoint.
@@ -30,6 +27,9 @@ pub enum Unsaved {
 
 #[derive(Debug)]
 pub struct Work {
+    checkpoints: Checkpoints,
+    /// Any ranks beyond these are extras.
+    least_nodes: u32,
     gpus_per_node: u32,
     /// In node-milliseconds, as of when the last stint ended.
     left: u128,
@@ -44,22 +44,31 @@ fn node_ms(nodes: u32, span: Span) -> u128 {
 }
 
 impl Work {
-    pub fn of(job: &Arrival) -> Work {
+    pub fn of(job: &Arrival, checkpoints: Checkpoints) -> Work {
         let left = node_ms(job.nodes(), Span::secs(job.runtime_s));
-        Work { gpus_per_node: job.gpus_per_node(), left, gang: None, slices: BTreeMap::new() }
+        Work {
+            checkpoints,
+            least_nodes: job.nodes(),
+            gpus_per_node: job.gpus_per_node(),
+            left,
+            gang: None,
+            slices: BTreeMap::new(),
+        }
     }
 
     pub fn gpus_per_node(&self) -> u32 {
         self.gpus_per_node
     }
 
-    pub fn start_gang(&mut self, attempt: u32, nodes: u32, now: Time) {
-        let works_from = if attempt > 1 { now + RESTART } else { now };
-        self.gang = Some(Stint { nodes, start: now, works_from });
+    /// `cause` is what ended the attempt before.
+    pub fn start_gang(&mut self, cause: Cause, nodes: u32, now: Time) {
+        let works_from = if cause == Cause::Start { now } else { now + self.checkpoints.load_time };
+        self.gang = Some(Stint { nodes, start: now, works_from, cause });
     }
 
     pub fn start_slice(&mut self, rank: u32, nodes: u32, now: Time) {
-        self.slices.insert(rank, Stint { nodes, start: now, works_from: now + RESTART });
+        let cause = if rank < self.least_nodes { Cause::Fault } else { Cause::Start };
+        self.slices.insert(rank, Stint { nodes, start: now, works_from: now + self.checkpoints.load_time, cause });
     }
 
     pub fn stop_all(&mut self, unsaved: Unsaved, now: Time) -> Vec<Loss> {
@@ -79,14 +88,14 @@ impl Work {
         self.close(stint, unsaved, now)
     }
 
-    fn close(&mut self, Stint { nodes, start, works_from }: Stint, unsaved: Unsaved, now: Time) -> Vec<Loss> {
+    fn close(&mut self, Stint { nodes, start, works_from, cause }: Stint, unsaved: Unsaved, now: Time) -> Vec<Loss> {
         let worked = now.since(works_from);
-        let undone = if unsaved == Unsaved::Lost { worked.0 % CHECKPOINT.0 } else { 0 };
+        let undone = if unsaved == Unsaved::Lost { worked.0 % self.checkpoints.interval.0 } else { 0 };
         self.left = self.left.saturating_sub(node_ms(nodes, Span(worked.0 - undone)));
         let gpus = nodes * self.gpus_per_node;
         let losses = [
-            Loss { kind: LossKind::Restart, from: start, until: works_from.min(now), gpus },
-            Loss { kind: LossKind::Undone, from: Time(now.0 - undone), until: now, gpus },
+            Loss { kind: LossKind::Restart, cause, from: start, until: works_from.min(now), gpus },
+            Loss { kind: LossKind::Undone, cause: Cause::Fault, from: Time(now.0 - undone), until: now, gpus },
         ];
         losses.into_iter().filter(|loss| loss.from < loss.until && loss.gpus > 0).collect()
     }

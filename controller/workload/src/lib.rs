@@ -46,6 +46,22 @@ pub struct Workload {
     pub jobs: Vec<Arrival>,
     /// In order of `down_s`. Those of one node never overlap.
     pub faults: Vec<Fault>,
+    pub checkpoints: Checkpoints,
+}
+
+/// How every job saves its work and takes it up again. Both are whole seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Checkpoints {
+    /// Nodes that stop for a fault keep their work in multiples of this. Never zero.
+    pub interval: Span,
+    /// What every start but a job's first spends before it does any work.
+    pub load_time: Span,
+}
+
+impl Default for Checkpoints {
+    fn default() -> Checkpoints {
+        Checkpoints { interval: Span::secs(1_800), load_time: Span::secs(120) }
+    }
 }
 
 impl Workload {

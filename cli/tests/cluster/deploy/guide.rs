@@ -120,6 +120,7 @@ fn the_package_stands_alone(site: &Site) {
     assert!(demo.contains("All three controllers have the same state"), "{demo}");
     let parts = "id=$(readelf -n /usr/bin/rackem | awk '/Build ID/ { print $3 }')
                  test -s /usr/lib/debug/.build-id/${id:0:2}/${id:2}.debug
+                 for check in nccl dcgm pytorch.py; do test -x /usr/share/rackem/checks/$check; done
                  . /usr/share/bash-completion/completions/rackem; complete -p rackem; squeue --version";
     assert!(site.hosts.run("ada", "admin", parts).contains("(rackem "));
 

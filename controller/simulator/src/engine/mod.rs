@@ -1,10 +1,11 @@
 //! The event loop. Within a second the order is ends, repairs, faults, submits, and then starts.
 
+mod requeue;
 mod slices;
 
 use std::collections::BTreeSet;
 
-use rackem_accounting::{self as accounting, Loss, Record, Run};
+use rackem_accounting::{self as accounting, Cause, Loss, Record, Run, Split};
 use rackem_scheduler::{Scheduler, Tuning};
 use rackem_state::command::{Allocate, Call, Commit, Freed, MarkStarted, Release, ResizeGang, SetLiveness, Stop};
 use rackem_state::{AttemptId, Command, Hold, JobId, LaunchId, Liveness, Member, Outcome, Role, Time, bench};
@@ -26,6 +27,8 @@ enum Event {
     LeaveSlice(LaunchId),
     Repair(usize),
     Fault(usize),
+    /// The job's delay after a fault is over, under [`Policy::Requeue`].
+    Requeue(JobId),
     Submit(usize),
 }
 
@@ -68,7 +71,7 @@ impl<'a> Engine<'a> {
             .enumerate()
             .flat_map(|(i, fault)| [(time(fault.down_s), Event::Fault(i)), (time(fault.up_s), Event::Repair(i))]);
         let mut scheduler = Scheduler::new(match policy {
-            Policy::Budgets | Policy::Priority => tuning,
+            Policy::Budgets | Policy::Priority | Policy::Requeue => tuning,
             Policy::Leases | Policy::Blind => Tuning { reservations: 0, ..tuning },
         });
         scheduler.follow(&state, time(0));
@@ -147,6 +150,7 @@ impl<'a> Engine<'a> {
                 self.tell([Command::SetLiveness(SetLiveness { node, liveness: Liveness::Alive })]);
             }
             Event::Fault(i) => self.fail(i),
+            Event::Requeue(job) => self.end_requeue_delay(job),
         }
     }
 
@@ -169,7 +173,7 @@ impl<'a> Engine<'a> {
         let caller = bench::caller(&arrival.user, Role::User);
         self.apply([Command::Call(Call { caller, request: None, action: bench::submit(spec) })])?;
         self.record.jobs.push(job);
-        self.jobs.push(Progress { work: Work::of(arrival), is_rigid, due: None });
+        self.jobs.push(Progress { work: Work::of(arrival, self.workload.checkpoints), is_rigid, due: None });
         Ok(())
     }
 
@@ -199,10 +203,13 @@ impl<'a> Engine<'a> {
             end: self.record.end,
             promised: job.attempt().and_then(|attempt| attempt.promised).map(whole_seconds),
             nodes,
+            split: Some(Split::ByLosses),
             ..Run::default()
         };
-        self.record.jobs[place(id.job)].runs.push(run);
-        self.jobs[place(id.job)].work.start_gang(id.number, members.len() as u32, self.now);
+        let runs = &mut self.record.jobs[place(id.job)].runs;
+        let cause = runs.last().map_or(Cause::Start, |last| last.outcome.cause());
+        runs.push(run);
+        self.jobs[place(id.job)].work.start_gang(cause, members.len() as u32, self.now);
         self.changed.insert(id);
         // At lease 0, the pass that started it may have preempted it too.
         if self.is_running(id) {
@@ -319,6 +326,9 @@ impl<'a> Engine<'a> {
                     blamed: Vec::new(),
                 })]);
                 self.stopped(id, accounting::Outcome::NodeFailed);
+                if self.policy == Policy::Requeue {
+                    self.begin_requeue_delay(id.job);
+                }
             }
             self.leave(id);
         }

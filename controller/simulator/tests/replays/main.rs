@@ -1,6 +1,7 @@
 //! Made-up workloads, judged from their records alone.
 
 mod changing;
+mod goodput;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -19,7 +20,7 @@ fn workload(racks: u32, config: &str, mut jobs: Vec<Arrival>, end_s: u64) -> Wor
     // The run ends at the last submit.
     jobs.push(Arrival { gpus: 1, ..job("a", end_s, 1, 0, 0) });
     (1..).zip(&mut jobs).for_each(|(id, job)| job.id = id);
-    Workload { topologies, config: Config::parse(config.as_bytes()).unwrap(), jobs, faults: Vec::new() }
+    Workload { topologies, config: Config::parse(config.as_bytes()).unwrap(), jobs, ..Workload::default() }
 }
 
 fn job(team: &str, submit_s: u64, nodes: u32, runtime_s: u64, lease_s: u64) -> Arrival {

@@ -5,8 +5,8 @@ pub mod period;
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use rackem_accounting::{ClassWaits, Row, Summary, Waits};
-use rackem_client::api::{GetReportRequest, ReportGrouping, ReportRow, ReportSummary, ReportWaits};
+use rackem_accounting::{ClassWaits, Goodput, Row, Summary, Waits};
+use rackem_client::api::{GetReportRequest, ReportGoodput, ReportGrouping, ReportRow, ReportSummary, ReportWaits};
 use rackem_state::Time;
 use serde_json::json;
 
@@ -108,6 +108,22 @@ fn waits(of: Option<ReportWaits>) -> Waits {
     Waits { jobs, p50_s, p90_s, p99_s, max_s }
 }
 
+fn goodput(of: ReportGoodput) -> Goodput {
+    Goodput {
+        ratio: of.ratio,
+        covered_pct: of.covered_pct,
+        queued_gpu_hours: of.queued_gpu_hours,
+        starting_gpu_hours: of.starting_gpu_hours,
+        productive_gpu_hours: of.productive_gpu_hours,
+        redone_gpu_hours: of.redone_gpu_hours,
+        recovering_gpu_hours: of.recovering_gpu_hours,
+        lost_to_faults_gpu_hours: of.lost_to_faults_gpu_hours,
+        lost_to_preemptions_gpu_hours: of.lost_to_preemptions_gpu_hours,
+        lost_to_failures_gpu_hours: of.lost_to_failures_gpu_hours,
+        lost_to_other_gpu_hours: of.lost_to_other_gpu_hours,
+    }
+}
+
 fn summary(of: ReportSummary) -> Summary {
     Summary {
         capacity_gpu_hours: of.capacity_gpu_hours,
@@ -120,6 +136,7 @@ fn summary(of: ReportSummary) -> Summary {
         owed_worst_pct: of.owed_worst_pct,
         owed_worst_team: of.owed_worst_team,
         preemptions: of.preemptions,
+        goodput: of.goodput.map(goodput),
         lost_grace_pct: of.lost_grace_pct,
         promises: of.promises,
         promises_missed: of.promises_missed,
@@ -135,7 +152,7 @@ fn summary(of: ReportSummary) -> Summary {
             gang: waits(of.gang_waits),
             giant: waits(of.giant_waits),
         },
-        // A cluster cannot see how long a job takes to restart, or when it last saved its work.
+        // A cluster knows these only of the jobs that tell of their progress, which `goodput` covers.
         lost_pct: None,
         lost_restart_pct: None,
         lost_work_pct: None,
@@ -153,6 +170,7 @@ fn row(of: ReportRow) -> Row {
         occupancy_allocated_pct: of.occupancy_allocated_pct,
         occupancy_gangs_pct: of.occupancy_gangs_pct,
         preemptions: of.preemptions,
+        goodput: of.goodput.map(goodput),
         budget_gpu_hours: of.budget_gpu_hours,
         owed_gpu_hours: of.owed_gpu_hours,
         delivered_gpu_hours: of.delivered_gpu_hours,

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use rackem_accounting::Team;
-use rackem_workload::{Format, GPUS_PER_NODE, Import, MAX_BYTES, Parsed, Workload, read_faults, read_jobs};
+use rackem_text::Span;
+use rackem_workload::{
+    Checkpoints, Format, GPUS_PER_NODE, Import, MAX_BYTES, Parsed, Workload, read_faults, read_jobs,
+};
 
 use crate::commands::cluster::config;
 use crate::commands::topology;
@@ -53,6 +56,21 @@ pub struct Inputs {
     /// Restart every job that has segments by segment, unless its own row says otherwise
     #[arg(long)]
     restart_segments: bool,
+    /// How often jobs save their work, of which a fault undoes the rest
+    #[arg(long, value_name = "DURATION", default_value_t = Checkpoints::default().interval, value_parser = interval)]
+    checkpoint_interval: Span,
+    /// What every start but a job's first spends before it does any work
+    #[arg(long, value_name = "DURATION", default_value_t = Checkpoints::default().load_time, value_parser = whole_seconds)]
+    load_time: Span,
+}
+
+fn whole_seconds(text: &str) -> Result<Span, String> {
+    let span = text.parse::<Span>().map_err(|error| error.to_string())?;
+    if span.0.is_multiple_of(1_000) { Ok(span) } else { Err("a simulation counts whole seconds".into()) }
+}
+
+fn interval(text: &str) -> Result<Span, String> {
+    Some(whole_seconds(text)?).filter(|span| *span > Span::ZERO).ok_or("write 1s or more".into())
 }
 
 fn ratio(text: &str) -> Result<f64, &'static str> {
@@ -124,7 +142,9 @@ impl Inputs {
         let jobs = rows(&files.jobs, |name, bytes| read_jobs(name, bytes, &import))?;
         let faults =
             files.faults.as_deref().map(|path| rows(path, |name, bytes| read_faults(name, bytes, &topologies)));
-        let mut workload = Workload { faults: faults.transpose()?.unwrap_or_default(), topologies, config, jobs };
+        let faults = faults.transpose()?.unwrap_or_default();
+        let checkpoints = Checkpoints { interval: self.checkpoint_interval, load_time: self.load_time };
+        let mut workload = Workload { topologies, config, jobs, faults, checkpoints };
         if self.restart_segments {
             workload.restart_by_segment();
         }

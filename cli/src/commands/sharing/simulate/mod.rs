@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::Args;
-use rackem_accounting::write_runs;
+use rackem_accounting::{write_goodput, write_runs};
 use rackem_simulator::Policy;
 use rackem_text::{Span, count};
 use rackem_workload::Workload;
@@ -38,6 +38,9 @@ pub struct Simulate {
     /// Write a CSV file with a row for each attempt; for one policy only
     #[arg(long, value_name = "FILE")]
     runs: Option<PathBuf>,
+    /// Write a CSV file with each job's goodput; for one policy only
+    #[arg(long, value_name = "FILE")]
+    goodput: Option<PathBuf>,
     /// Write a self-contained page with plots
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
@@ -49,15 +52,18 @@ pub struct Simulate {
 impl Simulate {
     pub fn run(self) -> Outcome {
         let policies = policies::chosen(&self.policy);
-        if self.runs.is_some() && policies.len() > 1 {
-            return Err(Exit::bad_input(format!(
-                "--runs writes the attempts of one policy, and --policy names {}; run each by itself",
-                policies.len()
-            )));
+        for (path, what) in [(&self.runs, "--runs writes the attempts"), (&self.goodput, "--goodput writes the jobs")] {
+            if path.is_some() && policies.len() > 1 {
+                return Err(Exit::bad_input(format!(
+                    "{what} of one policy, and --policy names {}; run each by itself",
+                    policies.len()
+                )));
+            }
         }
         let files = self.inputs.find()?;
         let mut in_use = files.all();
         let runs = self.runs.map(|path| Output::check(path, &mut in_use)).transpose()?;
+        let goodput = self.goodput.map(|path| Output::check(path, &mut in_use)).transpose()?;
         let report = self.report.map(|path| Output::check(path, &mut in_use)).transpose()?;
         let workload = self.inputs.read(&files)?;
 
@@ -66,6 +72,9 @@ impl Simulate {
         let heading = heading(&workload, &replays, &file);
         if let Some(runs) = runs {
             runs.write(|out| write_runs(&replays[0].record, out))?;
+        }
+        if let Some(goodput) = goodput {
+            goodput.write(|out| write_goodput(&replays[0].record, out))?;
         }
         match &replays[..] {
             [only] => show_one(heading, only, report, self.json),

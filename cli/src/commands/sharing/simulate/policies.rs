@@ -17,8 +17,11 @@ pub enum PolicyName {
     /// As `leases`, but blind to topology: any nodes will do
     #[value(alias = "topology-blind")]
     Blind,
-    /// Each of these
+    /// Each of those four
     All,
+    /// As `priority`, and a fault requeues its job as Slurm does: whole, with no nodes kept, and after 120 s
+    #[value(alias = "slurm")]
+    Requeue,
 }
 
 impl PolicyName {
@@ -28,6 +31,7 @@ impl PolicyName {
             PolicyName::Priority => &[Policy::Priority],
             PolicyName::Leases => &[Policy::Leases],
             PolicyName::Blind => &[Policy::Blind],
+            PolicyName::Requeue => &[Policy::Requeue],
             PolicyName::All => &[Policy::Budgets, Policy::Priority, Policy::Leases, Policy::Blind],
         }
     }
@@ -50,5 +54,6 @@ pub fn name(policy: Policy) -> &'static str {
         Policy::Priority => "priority",
         Policy::Leases => "leases",
         Policy::Blind => "blind",
+        Policy::Requeue => "requeue",
     }
 }

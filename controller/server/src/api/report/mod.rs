@@ -3,7 +3,7 @@
 mod record;
 mod sizes;
 
-use rackem_accounting::{Grouping, Query, Row, Summary, Waits};
+use rackem_accounting::{Goodput, Grouping, Query, Row, Summary, Waits};
 use rackem_proto::api as pb;
 use rackem_state::{Span, State, Time, is_within_account, limits};
 use rackem_text::excerpt;
@@ -116,6 +116,22 @@ fn waits(Waits { jobs, p50_s, p90_s, p99_s, max_s }: Waits) -> Option<pb::Report
     Some(pb::ReportWaits { jobs, p50_s, p90_s, p99_s, max_s })
 }
 
+fn goodput(of: Goodput) -> pb::ReportGoodput {
+    pb::ReportGoodput {
+        ratio: of.ratio,
+        covered_pct: of.covered_pct,
+        queued_gpu_hours: of.queued_gpu_hours,
+        starting_gpu_hours: of.starting_gpu_hours,
+        productive_gpu_hours: of.productive_gpu_hours,
+        redone_gpu_hours: of.redone_gpu_hours,
+        recovering_gpu_hours: of.recovering_gpu_hours,
+        lost_to_faults_gpu_hours: of.lost_to_faults_gpu_hours,
+        lost_to_preemptions_gpu_hours: of.lost_to_preemptions_gpu_hours,
+        lost_to_failures_gpu_hours: of.lost_to_failures_gpu_hours,
+        lost_to_other_gpu_hours: of.lost_to_other_gpu_hours,
+    }
+}
+
 fn summary(of: Summary) -> pb::ReportSummary {
     pb::ReportSummary {
         capacity_gpu_hours: of.capacity_gpu_hours,
@@ -128,6 +144,7 @@ fn summary(of: Summary) -> pb::ReportSummary {
         owed_worst_pct: of.owed_worst_pct,
         owed_worst_team: of.owed_worst_team,
         preemptions: of.preemptions,
+        goodput: of.goodput.map(goodput),
         lost_grace_pct: of.lost_grace_pct,
         promises: of.promises,
         promises_missed: of.promises_missed,
@@ -155,6 +172,7 @@ fn row(of: Row) -> pb::ReportRow {
         occupancy_allocated_pct: of.occupancy_allocated_pct,
         occupancy_gangs_pct: of.occupancy_gangs_pct,
         preemptions: of.preemptions,
+        goodput: of.goodput.map(goodput),
         budget_gpu_hours: of.budget_gpu_hours,
         owed_gpu_hours: of.owed_gpu_hours,
         delivered_gpu_hours: of.delivered_gpu_hours,
