@@ -71,7 +71,7 @@ from typing import Any, Literal
 from . import _forms as forms
 from ._values import Duration, JobId
 from ._wire import Fields
-from .api import RequeueOn, Resize, Restart
+from .api import NotifyOn, RequeueOn, Resize, Restart
 
 Command = Sequence[str | os.PathLike[str]]
 

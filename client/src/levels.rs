@@ -80,6 +80,8 @@ mod tests {
             ("no-requeue-on-exit", "3", Some("--no-requeue-on-exit")),
             ("constraint", "ib", Some("--constraint")),
             ("gpu-type", "gb200", Some("--gpu-type")),
+            ("notify", "end,time-limit-90", Some("--notify")),
+            ("mail-user", "ada@example.org", Some("--mail-user")),
             ("reservation", "demo", Some("--reservation")),
             ("kill-on-invalid-dep", "true", Some("--kill-on-invalid-dep")),
             ("container-save", "/a.sqsh", Some("--container-save")),

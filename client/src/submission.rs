@@ -163,6 +163,13 @@ impl Submission {
         self
     }
 
+    /// Tells the job's owner of these, through the operator's mail program or webhook.
+    #[must_use]
+    pub fn notify(mut self, occasions: impl IntoIterator<Item = crate::api::NotifyOn>) -> Submission {
+        self.spec.notify = occasions.into_iter().map(Into::into).collect();
+        self
+    }
+
     /// Keeps it out of the queue until this time.
     #[must_use]
     pub fn begin_at(mut self, time: SystemTime) -> Submission {

@@ -313,6 +313,35 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'rackem_notifications_total{job="rackem",instance="a",receiver="webhook",result="failed"}', values: '0+1x60'}
+      - {series: 'rackem_notifications_total{job="rackem",instance="a",receiver="mail",result="sent"}', values: '0+1x60'}
+      - {series: 'rackem_notifications_total{job="rackem-well",instance="a",receiver="mail",result="failed"}', values: '0x54 1x5'}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: RackemNotificationsFailing
+        exp_alerts:
+          - exp_labels: {job: rackem, receiver: webhook, severity: warning}
+            exp_annotations:
+              summary: 'Notifications by webhook keep failing'
+              description: 'The log of the leader has the cause. Each is tried for a day, unless the receiver refuses it.'
+
+  - interval: 1m
+    input_series:
+      - {series: 'rackem_notify_configured{job="rackem",instance="a",receiver="mail"}', values: '1x60'}
+      - {series: 'rackem_notify_configured{job="rackem",instance="b",receiver="mail"}', values: '0x60'}
+      - {series: 'rackem_notify_configured{job="rackem-well",instance="a",receiver="mail"}', values: '1x60'}
+      - {series: 'rackem_notify_configured{job="rackem-well",instance="a",receiver="webhook"}', values: '0x60'}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: RackemNotifySettingsDiffer
+        exp_alerts:
+          - exp_labels: {job: rackem, receiver: mail, severity: warning}
+            exp_annotations:
+              summary: 'Only some controllers can notify by mail'
+              description: 'Give every controller.toml the same [notify], and restart the controllers that lacked it.'
+
+  - interval: 1m
+    input_series:
       - {series: 'rackem_nodes_unenforced{job="rackem",instance="a"}', values: '2x60'}
       - {series: 'rackem_nodes_unenforced{job="rackem-well",instance="a"}', values: '0x60'}
     alert_rule_test:

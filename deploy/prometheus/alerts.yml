@@ -190,6 +190,22 @@ groups:
           summary: 'Nodes that cannot reach the witnesses: {{ $value }}'
           description: 'If one falls silent, its jobs wait for a person. Open UDP port 7403 between the trays.'
 
+      - alert: RackemNotificationsFailing
+        expr: sum by (job, receiver) (increase(rackem_notifications_total{result=~"failed|refused"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Notifications by {{ $labels.receiver }} keep failing'
+          description: 'The log of the leader has the cause. Each is tried for a day, unless the receiver refuses it.'
+
+      - alert: RackemNotifySettingsDiffer
+        expr: max by (job, receiver) (rackem_notify_configured) > min by (job, receiver) (rackem_notify_configured)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Only some controllers can notify by {{ $labels.receiver }}'
+          description: 'Give every controller.toml the same [notify], and restart the controllers that lacked it.'
+
       - alert: RackemIsolationOff
         expr: max by (job) (rackem_nodes_unenforced) > 0
         for: 15m

@@ -23,6 +23,8 @@ impl JobSpec {
             ("--constraint", !take(&mut self.constraint).is_empty()),
             ("a GPU's type", !take(&mut self.gpu_type).is_empty()),
             ("--reservation", !take(&mut self.reservation).is_empty()),
+            ("--notify or --mail-type", !take(&mut self.notify).is_empty()),
+            ("--mail-user", !take(&mut self.mail_user).is_empty()),
             ("--kill-on-invalid-dep", take(&mut self.kill_on_invalid_dep)),
         ];
         let dropped = parts.into_iter().filter(|(_, was_given)| *was_given);
@@ -42,6 +44,8 @@ impl JobSpec {
             (!self.no_requeue_on_exit.is_empty(), "--no-requeue-on-exit"),
             (!self.constraint.is_empty(), "--constraint"),
             (!self.gpu_type.is_empty(), "--gpu-type"),
+            (!self.notify.is_empty(), "--notify"),
+            (!self.mail_user.is_empty(), "--mail-user"),
             (!self.reservation.is_empty(), "--reservation"),
             (self.kill_on_invalid_dep, "--kill-on-invalid-dep"),
             (is_saved(self.container.as_ref()), "--container-save"),

@@ -220,7 +220,9 @@ fn place_controllers(folder: &ClusterFolder, count: u32, ports: &mut Ports) -> a
         let now =
             |other: &Founder| Addresses { api: Some(other.api_address()), peer: Some(other.listen.peer.to_string()) };
         let addresses = founders.iter().map(|other| (other.name.to_string(), now(other))).collect();
-        Settings { listen: founder.listen, addresses }.save(&folder.controllers().join(founder.name.as_str()))?;
+        let own = folder.controllers().join(founder.name.as_str());
+        let notify = Settings::load(&own).map(|old| old.notify).unwrap_or_default();
+        Settings { listen: founder.listen, addresses, notify }.save(&own)?;
     }
     Ok(founders)
 }

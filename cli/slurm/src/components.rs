@@ -16,6 +16,7 @@ const INHERITED_BY_STEP: &str = "chdir export output error open-mode";
 /// A job has only one of each of these. A `/` joins flags that set one thing.
 const OF_JOB: &str = "account reservation time begin dependency kill-on-invalid-dep hold priority nice signal comment \
     wckey requeue/no-requeue clusters/cluster quiet test-only min-runtime grace fence-after start-timeout stall-timeout \
+    mail-type mail-user notify \
     requeue-on max-attempts resize request-id";
 /// And so has its script, or salloc's command.
 const OF_SCRIPT: &str = "array wrap parsable wait ignore-pbs no-shell chdir export input open-mode container-image \

@@ -66,8 +66,7 @@ pub fn is_rackems_own(long: &str) -> bool {
 }
 
 /// Values with which a flag that would warn, or be refused, asks for what is done anyway.
-static SO_ALREADY: [(&str, &str); 13] = [
-    ("mail-type", "none"),
+static SO_ALREADY: [(&str, &str); 12] = [
     ("tres-bind", "gres/gpu:none"),
     ("gres-flags", "disable-binding"),
     ("hint", "multithread"),
@@ -124,6 +123,8 @@ static TABLE: &[Row] = &[
     row(JOB, Works, "-b/--begin= -d/--dependency= -H/--hold --priority= --nice[=]", "a nice value is taken off the priority"),
     row(JOB, Always, "--wait-all-nodes=", ""),
     row(JOB, Works, "--signal=", "`R:` warns"),
+    row(JOB, Works, "--mail-type= --mail-user=", "see [notifications](notifications.md#from-slurms-commands)"),
+    row(JOB, Works, "--notify=", RACKEMS_OWN),
     row(JOB, Works, "--wckey=", "sets SLURM_WCKEY; reports are by account"),
     row(JOB, Works, "--min-runtime= --grace= --bandwidth= --fence-after= --start-timeout=  --stall-timeout=", RACKEMS_OWN),
     row("sbatch", Works, "--spares= --requeue-on= --max-attempts= --restart= --resize= --request-id=", RACKEMS_OWN),
@@ -141,7 +142,6 @@ static TABLE: &[Row] = &[
     row("salloc", Always, "--no-bell", ""),
     row(JOB, Warns, "-q/--qos=", "budgets and --min-runtime take the place of a QOS"),
     row(JOB, Warns, "--prefer= --spread-job", "nodes are not chosen by preferences; use --constraint or --nodes"),
-    row(JOB, Warns, "--mail-type= --mail-user=", "no mail is sent"),
     row(JOB, Warns, "--hint= --ntasks-per-core= --ntasks-per-socket= -S/--core-spec= --thread-spec= --tres-bind= --gres-flags=", "only --cpu-bind, --mem-bind and --gpu-bind bind tasks"),
     row(JOB, Warns, "--cpu-freq= --gpu-freq= --profile= --acctg-freq=", "clocks are not set, and tasks are not profiled"),
     row(JOB, Warns, "-s/--oversubscribe", "jobs never share a GPU or a CPU"),

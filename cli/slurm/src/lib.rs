@@ -10,6 +10,7 @@ mod flags;
 mod format;
 mod jobs;
 mod json;
+mod mail;
 mod nodes;
 mod options;
 mod range;

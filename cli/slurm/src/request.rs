@@ -236,6 +236,7 @@ fn is_under_one_switch(options: &Options) -> Outcome<bool> {
 /// All that needs no word with the cluster.
 fn spec(options: &Options, rest: JobSpec) -> Outcome<JobSpec> {
     let nice = options.parse("nice", |text| if text.is_empty() { Ok(100) } else { values::signed(text) })?;
+    let notify = super::mail::occasions(options);
     let networks = options.get("network");
     let is_per_segment = |network: &str| network == "unique-channel-per-segment";
     if let Some(given) = networks.filter(|given| !given.value.split(',').all(is_per_segment)) {
@@ -245,6 +246,8 @@ fn spec(options: &Options, rest: JobSpec) -> Outcome<JobSpec> {
         name: options.text("job-name").unwrap_or(rest.name.clone()),
         account: options.text("account").unwrap_or_default(),
         comment: options.text("comment").unwrap_or_default(),
+        mail_user: super::mail::address(options, !notify.is_empty() || options.has("notify")),
+        notify,
         dependency: options.text("dependency").unwrap_or_default(),
         begin: options.parse("begin", rackem_client::options::forms::moment)?,
         priority: options.parse("priority", values::signed)?.unwrap_or(0).saturating_sub(nice.unwrap_or(0)),

@@ -34,6 +34,7 @@ mod local;
 mod members;
 mod metrics;
 mod mpi;
+mod notifications;
 mod output;
 mod placement;
 mod privacy;

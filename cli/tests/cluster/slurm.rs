@@ -93,7 +93,7 @@ fn a_batch_script_runs_once_and_starts_steps() {
     let cluster = start("--trays 2");
     let script = r#"#!/bin/sh
         #SBATCH -J script -N 2 --ntasks-per-node=2 --gpus-per-node=2 -c 3  # a comment
-        #SBATCH --comment=script -A script --time=0:30 --mail-type=END -o %x-%j.out -e %x-%j.err
+        #SBATCH --comment=script -A script --time=0:30 --qos=high -o %x-%j.out -e %x-%j.err
         echo "$1 $SLURM_JOB_NAME $SLURMD_NODENAME $SLURM_NTASKS $SLURM_TASKS_PER_NODE $SLURM_CPUS_ON_NODE $GIVEN"
         srun --mpi=pmix -l sh -c 'echo $SLURMD_NODENAME $SLURM_NODEID $SLURM_LOCALID $SLURM_NTASKS_PER_NODE' | sort
         srun -o task-%t.out printenv SLURM_PROCID
@@ -104,7 +104,7 @@ fn a_batch_script_runs_once_and_starts_steps() {
     cluster.write("job.sh", &String::from_iter(script.lines().map(|line| format!("{}\r\n", line.trim()))));
     let ran =
         sh(&cluster, "SBATCH_JOB_NAME=env SBATCH_ACCOUNT=env sbatch -W -A flag --export=ALL,GIVEN=1 job.sh 'a b'");
-    ran.fails(7, "sbatch: warning: job.sh, line 3: --mail-type is ignored");
+    ran.fails(7, "sbatch: warning: job.sh, line 3: --qos is ignored");
     assert_eq!(ran.stdout, "Submitted batch job 1\n");
     let (out, err) = (cluster.read("env-1.out"), cluster.read("env-1.err"));
     let ranks = "0: r1t01 0 0 2\n1: r1t01 0 1 2\n2: r1t02 1 0 2\n3: r1t02 1 1 2\n";

@@ -60,6 +60,7 @@ def test_keywords_make_the_request_that_the_options_make(cluster, client):
     rest += [
         {"nodes": "1-2", "resize": "live", "restart": "node", "requeue_on_exit": "3,10-12", "no_requeue_on_exit": 4},
         {"spares": 1, "run_on_spares": True},
+        {"notify": "end,FAIL,time_limit_90", "mail_user": "ada@example.org"},
     ]
     for n, options in enumerate([common, *rest]):
         options = {"nodes": 1, **options, "hold": True, "request_id": f"same-{n}"}

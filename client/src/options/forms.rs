@@ -7,7 +7,7 @@ use rackem_text::{Error, Span, container, excerpt};
 use rackem_topology::hostlist;
 
 use crate::api::moment::When;
-use crate::api::{Moment, RequeueOn, Resize, Restart, Variable, Warning};
+use crate::api::{Moment, NotifyOn, RequeueOn, Resize, Restart, Variable, Warning};
 use crate::submission::wire_duration;
 
 pub(super) use rackem_text::gpu_type::parse as gpu_type;
@@ -98,6 +98,17 @@ pub(super) fn faults(text: &str) -> Result<Vec<i32>, Error> {
         known.filter(|fault| *fault != RequeueOn::Unspecified).ok_or_else(|| bad(word, "failure, timeout or stall"))
     };
     text.split(',').map(|word| fault(word).map(i32::from)).collect()
+}
+
+/// What a job's owner is to be told of, with commas between them.
+pub(super) fn occasions(text: &str) -> Result<Vec<i32>, Error> {
+    const KNOWN: &str = "begin, end, fail, requeue, preempt, stall, time_limit, time_limit_90, time_limit_80, \
+        time_limit_50, invalid_depend or array_tasks";
+    let occasion = |word: &str| {
+        let known = NotifyOn::from_str_name(&format!("NOTIFY_ON_{}", word.trim().to_uppercase().replace('-', "_")));
+        known.filter(|occasion| *occasion != NotifyOn::Unspecified).ok_or_else(|| bad(word, KNOWN))
+    };
+    text.split(',').map(|word| occasion(word).map(i32::from)).collect()
 }
 
 /// Checks a hostlist, unless it names blocks or switches, which only a topology can.

@@ -36,6 +36,7 @@ pub struct Controller {
     pub max_feature_level: u32,
     pub http_port: u16,
     pub discovery: crate::discovery::Host,
+    pub notifier: crate::notify::Notifier,
     pub raft: Raft,
     pub peers: Arc<Peers>,
     pub log: Reader,

@@ -11,6 +11,7 @@ mod layers;
 mod leader;
 mod link;
 pub mod metrics;
+mod notify;
 mod ports;
 mod raft;
 mod serve;

@@ -73,6 +73,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
     let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
     let discovery = discovery::Host::new(options.discovery.as_deref(), &options.folder)?;
+    let notifier = crate::notify::Notifier::new(settings.notify)?;
     let unusable = "cert.pem, key.pem or ca.pem cannot be used";
     let shown = Shown::new(&credentials.certificate, &credentials.key).context(unusable)?;
     let [peer_tls, api_tls] = [false, true].map(|optional| shown.for_grpc(&credentials.ca, optional).context(unusable));
@@ -117,6 +118,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         max_feature_level: options.max_feature_level,
         http_port: settings.listen.http.port(),
         discovery,
+        notifier,
         raft,
         peers,
         log: log_reader,

@@ -179,7 +179,8 @@ impl ClusterFolder {
             let (name, folder) = (founder.name.to_string(), staging.join(founder.name.as_str()));
             authority.save(&folder)?;
             authority.controller(&name, &founder.host)?.save(&folder)?;
-            Settings { listen: founder.listen, addresses: Default::default() }.save(&folder)?;
+            Settings { listen: founder.listen, addresses: Default::default(), notify: Default::default() }
+                .save(&folder)?;
             make_store(
                 &folder.join(store::FOLDER),
                 pb::Identity { controller_id, name, ..Default::default() },

@@ -5,6 +5,7 @@
 mod enrolling;
 mod founding;
 mod joining;
+pub mod notify;
 pub mod pki;
 mod restoring;
 pub mod settings;

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 
+use anyhow::Context;
 use rackem_disk::Survive;
 pub use rackem_peers::Addresses;
 use serde::{Deserialize, Serialize};
+
+use crate::notify::NotifySettings;
 
 pub const FILE: &str = "controller.toml";
 
@@ -17,6 +20,8 @@ pub struct Settings {
     /// By controller name: where this controller reaches another, if not where the cluster was told.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub addresses: BTreeMap<String, Addresses>,
+    #[serde(default, skip_serializing_if = "NotifySettings::is_empty")]
+    pub notify: NotifySettings,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +37,10 @@ pub struct Listen {
 
 impl Settings {
     pub fn load(folder: &Path) -> anyhow::Result<Settings> {
-        rackem_disk::read_settings(&folder.join(FILE), &["addresses"])
+        let path = folder.join(FILE);
+        let settings: Settings = rackem_disk::read_settings(&path, &["addresses", "notify.*"])?;
+        settings.notify.check().with_context(|| path.display().to_string())?;
+        Ok(settings)
     }
 
     pub fn save(&self, folder: &Path) -> anyhow::Result<()> {

@@ -60,6 +60,7 @@ pub fn spec(shape: Shape) -> JobSpec {
         stall_timeout: None,
         begin: None,
         comment: String::new(),
+        notify: Default::default(),
         reservation: None,
         kill_on_invalid_dep: false,
         roles: Vec::new(),

@@ -2,6 +2,7 @@
 
 mod blame;
 mod fencing;
+mod notifications;
 mod slices;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use rackem_topology::Topologies;
 
 pub use self::blame::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
 pub use self::fencing::{Appoint, Exempt, ExemptStep, Fence, Retire};
+pub use self::notifications::{MarkNotified, Remind};
 pub use self::slices::{
     AddSpares, AllocateSlice, ChangeSlice, ClaimForSlice, CommitSlice, EndGrowth, FoundPorts, MarkSliceStarted,
     ResizeGang, SettleSlice, SliceStep, StopSlice,
@@ -50,6 +52,8 @@ pub enum Command {
     Redraw(Redraw),
     Recertify(Recertify),
     Lead(Lead),
+    Remind(Remind),
+    MarkNotified(MarkNotified),
     Appoint(Appoint),
     Retire(Retire),
     Exempt(Exempt),

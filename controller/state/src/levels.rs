@@ -21,6 +21,7 @@ impl Submit {
             (shape.gpu_type.is_some(), "--gpu-type"),
             (shape.ask.all_cpus || shape.ask.all_memory, "all of a node's CPUs or memory"),
             (spec.reservation.is_some(), "--reservation"),
+            (spec.notify != crate::Notify::default(), "--notify"),
             (spec.kill_on_invalid_dep, "--kill-on-invalid-dep"),
             (spec.first_step.container.as_ref().is_some_and(|one| !one.save.is_empty()), "--container-save"),
             (!spec.roles.is_empty(), "a job with roles"),
@@ -88,6 +89,7 @@ impl Command {
             Command::Register(node) if node.inventory.cut_off.is_some() => Some(("a node that is cut off", 3)),
             Command::Register(node) if node.inventory.imex.is_some() => Some(("a node's IMEX address", 3)),
             Command::SetRestartRules(_) => Some(("changing the numbers for refunds and back-offs", 3)),
+            Command::Remind(_) | Command::MarkNotified(_) => Some(("a notification", 3)),
             Command::Reorder(_) => Some(("a user's own priority", 3)),
             Command::ChangeSlice(_) | Command::ResizeGang(_) | Command::AddSpares(_) | Command::EndGrowth(_) => {
                 Some(("changing a running gang", 3))

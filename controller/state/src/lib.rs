@@ -31,6 +31,7 @@ mod ledger;
 mod levels;
 pub mod limits;
 mod node;
+mod notifications;
 mod outages;
 mod panel;
 mod parts;
@@ -71,6 +72,9 @@ pub use job::{CONTROLLER, DEPENDENCY, Ended, Job, JobState, QueuePlace, RESTORE}
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
 pub use node::{Backoff, Fabric, Gpu, Hold, ImexSeat, Inventory, Liveness, Node, Reboot, Since};
+pub use notifications::{
+    Mailbox, Notification, Notify, NotifyRecord, Occasion, Occasions, REMINDERS, TaskEndings, check_mail_addresses,
+};
 pub use outages::Outage;
 pub use panel::{Exemption, Panel, Seat};
 pub use parts::{Header, Part, Skip};

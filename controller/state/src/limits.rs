@@ -55,6 +55,13 @@ pub const MISHAPS_KEPT: usize = 16;
 pub const REQUEST_WINDOW: Span = Span::days(1);
 pub const REQUEST_KEYS: usize = 2_000_000;
 
+/// Each user's notifications that wait to be sent. Another drops the oldest.
+pub const USER_NOTIFICATIONS: usize = 1_000;
+/// While all users together have this many, no mailbox grows beyond [`ASSURED_NOTIFICATIONS`].
+pub const NOTIFICATIONS: usize = 50_000;
+pub const ASSURED_NOTIFICATIONS: usize = 10;
+pub const MAIL_USER_BYTES: usize = 254;
+
 pub const PARTITIONS: usize = 64;
 pub const RULES: usize = 1_000;
 pub const BOOKINGS: usize = 1_000;

@@ -54,6 +54,8 @@ pub enum Part {
     Outage(Outage),
     PastRepair(PastRepair),
     Record(Record),
+    Mailbox(Arc<crate::Mailbox>),
+    NotifyRecord(crate::NotifyRecord),
     Certificate(Certificate),
     ConditionList(ConditionList),
 }
@@ -75,6 +77,7 @@ impl State {
             .chain(self.outages().cloned().map(Part::Outage))
             .chain(self.past_repairs().cloned().map(Part::PastRepair))
             .chain(self.records().cloned().map(Part::Record))
+            .chain(self.outbox.parts())
             .chain(self.certificates().cloned().map(Part::Certificate))
     }
 
@@ -90,6 +93,8 @@ impl State {
             Part::ConditionList(list) => self.condition_lists.insert(list),
             Part::Booking(booking) => drop(self.bookings.insert(booking.id, booking)),
             Part::Supply(supply) => self.ledger.supply = supply,
+            Part::Mailbox(mailbox) => self.outbox.restore(mailbox),
+            Part::NotifyRecord(record) => drop(self.outbox.records.insert(record.target, record)),
             Part::Usage(usage) => self.ledger.put(usage),
             Part::Outage(outage) => self.outages.push_back(outage),
             Part::PastRepair(repair) => self.past_repairs.push_back(repair),

@@ -41,6 +41,8 @@ pub struct JobSpec {
     pub begin: Option<Time>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub comment: String,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub notify: crate::Notify,
     /// The [`crate::Booking::label`] of the one that it is kept to.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub reservation: Option<String>,
@@ -104,7 +106,8 @@ impl JobSpec {
     pub(crate) fn bytes(&self) -> u64 {
         let of_roles = self.roles.iter().zip(self.shape.all_roles());
         let of_roles = of_roles.map(|(role, shape)| limits::ROLE_BYTES + text_bytes(shape, role.step.as_ref()));
-        text_bytes(&self.shape, Some(&self.first_step)) + self.comment.len() as u64 + of_roles.sum::<u64>()
+        let notes = self.comment.len() + self.notify.mail_user.len();
+        text_bytes(&self.shape, Some(&self.first_step)) + notes as u64 + of_roles.sum::<u64>()
     }
 
     /// How long an attempt that began now could not be preempted. `None`, with no budgets, is all of it.
@@ -158,6 +161,7 @@ impl JobSpec {
         }
         self.retry.max_attempts.map(|most| in_range("--max-attempts", most, limits::MAX_ATTEMPTS)).transpose()?;
         self.retry.validate()?;
+        self.notify.validate()?;
         let names_statuses = !self.retry.on_exit.is_empty() || !self.retry.never_on_exit.is_empty();
         if !self.requeue && names_statuses {
             return Err(

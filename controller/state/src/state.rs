@@ -43,6 +43,7 @@ pub struct State {
     pub(crate) channels: Channels,
     pub(crate) bookings: OrdMap<u64, Arc<Booking>>,
     pub(crate) ledger: Ledger,
+    pub(crate) outbox: crate::notifications::Outbox,
     pub(crate) outages: Vector<Outage>,
     pub(crate) past_repairs: Vector<PastRepair>,
     pub(crate) records: OrdMap<String, Record>,

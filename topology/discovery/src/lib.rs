@@ -31,6 +31,7 @@ pub use changes::{Change, changes};
 pub use cluster::{Cluster, Scheduler, Tray};
 pub use credentials::Credentials;
 pub use error::{Error, Result};
+pub use exec::Program;
 pub use identity::Member;
 pub use model::{Instance, Model, Tier};
 pub use params::Params;
@@ -38,7 +39,7 @@ pub use request::{MAX_REQUEST_BYTES, Request};
 pub use service::generate;
 pub use settings::Settings;
 pub use warnings::Warnings;
-pub use web::choose_tls_provider;
+pub use web::{choose_tls_provider, http_client, innermost, retry_after};
 
 /// Tells the service that the topology may have changed, and why.
 pub type Nudge = std::sync::Arc<dyn Fn(&str) + Send + Sync>;

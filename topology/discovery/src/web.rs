@@ -40,6 +40,11 @@ pub fn choose_tls_provider() {
     let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
 }
 
+/// With the system's roots and proxies, a timeout of 30 s, no redirects and no retries.
+pub fn http_client() -> Result<Client> {
+    Ok(Web::from_params(&Params::default())?.client)
+}
+
 /// How long a call may take, and how long to wait before another: the parameters `timeout` and `retryDelay`.
 #[derive(Debug, Clone, Copy)]
 pub struct Patience {

@@ -62,6 +62,10 @@ fn kind(spec: &JobSpec) -> String {
     word(spec.kind().as_str_name(), "JOB_KIND_").replace("unspecified", "tasks")
 }
 
+fn notify(spec: &JobSpec) -> Vec<String> {
+    spec.notify().map(|occasion| word(occasion.as_str_name(), "NOTIFY_ON_")).collect()
+}
+
 fn requeue_on(spec: &JobSpec) -> Vec<String> {
     spec.requeue_on().map(|fault| word(fault.as_str_name(), "REQUEUE_ON_")).collect()
 }
@@ -104,6 +108,7 @@ pub fn quote_last_lines(job: &Job) -> Vec<String> {
 
 pub fn to_json(job: &Job) -> Value {
     let spec = job.spec.clone().unwrap_or_default();
+    let notify = notify(&spec);
     let (signal, requeue_on, kind) = (signal(&spec), requeue_on(&spec), kind(&spec));
     let of_gang = json!({
         "min_nodes": spec.nodes, "max_nodes": spec.max_nodes.or(spec.nodes), "resize": roles::resize(&spec),
@@ -156,6 +161,8 @@ pub fn to_json(job: &Job) -> Value {
     all["begin"] = json!(spec.begin.and_then(begin));
     all["dependency"] = json!(given(spec.dependency));
     all["comment"] = json!(given(spec.comment));
+    all["notify"] = json!(notify);
+    all["mail_user"] = json!(given(spec.mail_user));
     all["starts_by"] = json!(time(job.starts_by));
     all["reserved_nodes"] = json!(job.reserved_nodes);
     all["kind"] = json!(kind);
@@ -292,6 +299,7 @@ pub fn details(job: &Job) -> io::Result<()> {
     let same_block = Vec::from_iter(spec.same_block.iter().map(|group| group.roles.join(", "))).join("; ");
     let (size, command) = (roles::size(&spec), excerpt(&roles::command(&spec), 2_000));
     let (resize, restart) = (roles::resize(&spec), roles::restarts_in_parts(&spec).then(|| roles::restart(&spec)));
+    let notify = notify(&spec);
     let (signal, requeue_on) = (signal(&spec), requeue_on(&spec));
     let array = job.array.map(|task| {
         let throttle = task.throttle.map(|most| format!(", {most} at once")).unwrap_or_default();
@@ -327,6 +335,8 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Min runtime", span(spec.min_runtime).map(|lease| lease.to_string())),
         ("Signal", signal),
         ("Fence after", span(spec.fence_after).map(|after| after.to_string())),
+        ("Notify on", Some(notify.join(", "))),
+        ("Mail to", Some(spec.mail_user)),
         ("Requeue on", Some(requeue_on.join(", "))),
         ("Requeue on exit", Some(spec.requeue_on_exit)),
         ("No requeue on exit", Some(spec.no_requeue_on_exit)),

@@ -81,6 +81,7 @@ pub fn job(row: &Entry, has_details: bool) -> Record {
     lines.extend(
         optional.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| format!("{key}={value}")),
     );
+    lines.extend(crate::mail::record(spec, &job.user));
     lines
 }
 

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar, get_args
 from . import _values as values
 from ._values import NUMBER, Duration
 from ._wire import Fields
-from .api import RequeueOn, Resize, Restart
+from .api import NotifyOn, RequeueOn, Resize, Restart
 
 T = TypeVar("T")
 
@@ -193,6 +193,10 @@ def faults(name: str, value: RequeueOn | Sequence[RequeueOn]) -> list[str]:
     if not set(given) <= set(known):
         raise ValueError(f"`{name}` takes {', '.join(known)}, not {value!r:.40}")
     return [f"REQUEUE_ON_{fault.upper()}" for fault in given]
+
+
+def occasions(name: str, value: NotifyOn | Sequence[NotifyOn]) -> list[str]:
+    return [f"NOTIFY_ON_{one_of(name, get_args(NotifyOn), word.replace('-', '_'))}" for word in names(name, value)]
 
 
 def variables(name: str, value: Mapping[str, str]) -> list[Fields]:

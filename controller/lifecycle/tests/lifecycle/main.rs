@@ -8,6 +8,7 @@ mod fencing;
 mod forecast;
 mod gates;
 mod histories;
+mod notifications;
 mod own_priority;
 mod placement;
 mod preemption;

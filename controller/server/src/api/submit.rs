@@ -48,6 +48,7 @@ pub async fn submit(context: Context, mut request: pb::SubmitRequest) -> Result<
     let admitted = match controller.admission().admit(&state, &context.caller, spec, Application::New { spares }) {
         Ok(Admitted { spec, warnings: told }) => {
             warnings.extend(told);
+            warnings.extend(controller.notifier.advice(&context.caller.user, &spec));
             Ok(Arc::new(spec))
         }
         Err(Rejection::Invalid(cause)) => return Err(Status::invalid_argument(cause)),
@@ -86,7 +87,7 @@ pub async fn check(context: Context, request: pb::CheckJobRequest) -> Result<pb:
         Rejection::Invalid(cause) => Status::invalid_argument(cause),
         Rejection::Unsuitable(cause) => Status::failed_precondition(cause),
     })?;
-    let warnings = [dropped, warnings].concat();
+    let warnings = [dropped, warnings, controller.notifier.advice(&context.caller.user, &spec)].concat();
     if gated.by_task.iter().chain([&gated.shared]).any(|one| one.dependency.is_some()) {
         return Ok(pb::CheckJobResponse { warnings, stale, ..Default::default() });
     }

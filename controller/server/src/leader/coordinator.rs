@@ -191,6 +191,8 @@ fn log(command: &Command) {
         | Command::Redraw(_)
         | Command::Recertify(_)
         | Command::Lead(_)
+        | Command::Remind(_)
+        | Command::MarkNotified(_)
         | Command::Found(_)
         | Command::Call(_)
         | Command::EndBackoff(_)

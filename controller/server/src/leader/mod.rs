@@ -162,6 +162,7 @@ async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToke
         closed: closed.clone(),
     });
     coordinator::start(controller.clone(), office.clone());
+    crate::notify::start(controller, &office);
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(metrics::follow_jobs(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(api::end_abandoned(controller.clone(), office.clone())));

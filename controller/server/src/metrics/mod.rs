@@ -7,6 +7,7 @@ mod budgets;
 mod jobs;
 mod meters;
 mod nodes;
+mod notifications;
 mod own;
 mod sheet;
 #[cfg(test)]

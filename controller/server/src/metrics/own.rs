@@ -32,6 +32,7 @@ pub fn text(controller: &Controller, office: Option<&Office>) -> String {
     store(&mut sheet, controller);
     process(&mut sheet);
     controller.meters.write(&mut sheet);
+    super::notifications::write(&mut sheet, controller, office);
     sheet.text()
 }
 

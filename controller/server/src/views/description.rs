@@ -167,6 +167,7 @@ pub fn read(wire: pb::JobSpec, environment: Digest, state: &State, now: Time) ->
         (first_step.command, first_step.output, first_step.error, first_step.container) = Default::default();
     }
     let (retry, resize) = (retry(&wire)?, read_resize(&wire)?);
+    let notify = super::notify::read(&wire)?;
     let warning = |pb::Warning { signal, lead, script }| {
         let lead = span("the lead of --signal", lead)?.unwrap_or(signal::DEFAULT_LEAD);
         Ok::<_, String>(Warning { signal, lead, script })
@@ -191,6 +192,7 @@ pub fn read(wire: pb::JobSpec, environment: Digest, state: &State, now: Time) ->
         stall_timeout: span("--stall-timeout", wire.stall_timeout)?,
         begin: begin(wire.begin, now)?,
         comment: wire.comment,
+        notify,
         reservation: given(wire.reservation),
         kill_on_invalid_dep: wire.kill_on_invalid_dep,
     })
@@ -282,6 +284,8 @@ pub fn show(spec: &JobSpec, own: bool) -> pb::JobSpec {
         account: spec.account.clone().unwrap_or_default(),
         begin: spec.begin.map(|time| pb::Moment { when: Some(pb::moment::When::At(timestamp(time))) }),
         comment: spec.comment.clone(),
+        notify: super::notify::show(&spec.notify),
+        mail_user: if own { spec.notify.mail_user.clone() } else { String::new() },
         reservation: spec.reservation.clone().unwrap_or_default(),
         kill_on_invalid_dep: spec.kill_on_invalid_dep,
         kind: spec.first_step.kind.to_wire(),

@@ -1,6 +1,7 @@
 //! The state's jobs and nodes, as clients see them.
 
 pub mod description;
+pub mod notify;
 pub mod parts;
 pub mod public;
 pub mod roles;

@@ -9,6 +9,7 @@ mod launch;
 mod layout;
 mod members;
 mod nodes;
+mod notify;
 mod preempt;
 mod reorder;
 mod repair;
@@ -21,13 +22,14 @@ mod stop;
 mod tokens;
 mod update;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
 pub use update::Reach;
 
 use crate::command::{Found, RaiseLevel};
-use crate::{Command, Digest, Job, JobId, JobState, RequestKey, State, Time, limits};
+use crate::{Command, Digest, Job, JobId, JobState, RequestKey, State, Target, Time, limits};
 
 /// What a command that took effect has to say.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -107,12 +109,14 @@ impl State {
         self.expire_requests();
         let healthy = self.healthy_gpus();
         self.ledger.advance(self.header.now, healthy, &self.header.config.policy);
-        let mut change = Change { state: self, effects: Vec::new(), news: Default::default() };
+        let mut change =
+            Change { state: self, effects: Vec::new(), news: Default::default(), finished_tasks: BTreeMap::new() };
         change.expire_bookings();
         let run = |command| {
             observer.before(change.state, &command);
             let result = change.run(command);
             change.open_gates();
+            change.notify_of_finished_arrays();
             observer.after(change.state, &result);
             result
         };
@@ -141,6 +145,8 @@ struct Change<'a> {
     state: &'a mut State,
     effects: Vec<Effect>,
     news: gates::News,
+    /// Of each array that notifies, the last task that this command has finished.
+    finished_tasks: BTreeMap<Target, Arc<Job>>,
 }
 
 impl Change<'_> {
@@ -175,6 +181,8 @@ impl Change<'_> {
             Command::Redraw(redraw) => self.redraw(redraw),
             Command::Recertify(recertify) => self.recertify(recertify),
             Command::Lead(_) => Ok(()),
+            Command::Remind(remind) => self.remind(remind),
+            Command::MarkNotified(mark) => self.mark_notified(mark),
             Command::Appoint(appoint) => self.appoint(appoint),
             Command::Retire(retire) => self.retire(retire),
             Command::Exempt(exempt) => self.exempt(exempt),
@@ -247,6 +255,7 @@ impl Change<'_> {
         }
         self.state.put_job(job.clone());
         self.note_news(old.as_deref(), &job);
+        self.notify_owner(old.as_deref(), &job);
         if self.state.finished.len() > limits::FINISHED_JOBS
             && let Some(&(_, oldest)) = self.state.finished.get_min()
         {

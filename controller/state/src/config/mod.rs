@@ -174,9 +174,19 @@ impl Policy {
     }
 }
 
+/// Every user can read the configuration, and any operator's token can change it.
+fn with_advice_on_notify(Error(cause): Error) -> Error {
+    if !cause.contains("unknown field `notify`") {
+        return Error(cause);
+    }
+    let place = cause.split(": ").next().unwrap_or_default();
+    Error(format!("{place}: [notify] goes in each controller's controller.toml, where users cannot read it"))
+}
+
 impl Config {
     pub fn parse(toml: &[u8]) -> Result<Config, Error> {
-        let config: Config = settings::parse(toml, &["partitions", "budgets", "users"])?;
+        let config: Config =
+            settings::parse(toml, &["partitions", "budgets", "users"]).map_err(with_advice_on_notify)?;
         config.check_budgets().map_err(Error)?;
         if config.rules.len() > limits::RULES {
             return Err(Error(format!("there can be at most {} rules", limits::RULES)));
@@ -266,6 +276,7 @@ mod tests {
             ("[health]\nrepair_window = '1M'", "line 2 (repair_window): \"1M\" could mean"),
             ("[partitions.a]\ndefault_time = '1M'", "line 2 (default_time): \"1M\" could mean"),
             ("[[rules]]\nwhen.account = 'nlp/'", "line 2 (when.account): an account is a path"),
+            ("[notify]\nwebhook = 'x'", "line 1 ([notify]): [notify] goes in each controller's controller.toml"),
             ("[polcy]", "line 1 ([polcy]): unknown field"),
         ] {
             let error = Config::parse(text.as_bytes()).unwrap_err().0;

@@ -95,6 +95,7 @@ oneof!(Action in action {
     ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });
 oneof!(Command in command {
+    Remind, MarkNotified,
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
     Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck,

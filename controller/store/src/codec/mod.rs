@@ -4,6 +4,7 @@
 
 pub mod api;
 mod command;
+mod notifications;
 mod raft;
 mod specs;
 mod state;

@@ -107,6 +107,7 @@ messages! {
     RoleSpec { step, sidecar, recovery }
     Place { role, rank }
     JobSpec {
+        notify,
         name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
         retry, start_timeout, stall_timeout, begin, comment, reservation, kill_on_invalid_dep, roles, recovery, resize
     }
@@ -163,6 +164,7 @@ messages! {
 }
 
 oneof!(Part in part {
+    Mailbox, NotifyRecord,
     Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record, Certificate,
     ConditionList
 });

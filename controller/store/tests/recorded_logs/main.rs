@@ -4,6 +4,7 @@
 //! `RACKEM_WRITE_FIXTURE=1` writes the current level's log or hashes, if missing. A released one is never written again.
 
 mod changing_gangs;
+mod notifications;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -26,7 +27,8 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
-    "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
+    "Remind MarkNotified \
+     BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
      ChangeSlice ResizeGang AddSpares EndGrowth",
 ];
 
@@ -376,7 +378,8 @@ fn simulated_log(seed: u64) -> Option<Log> {
 fn record_log() {
     let (mut entries, mut missing) = (Log::new(), expected_kinds(FEATURE_LEVEL));
     // Odd seeds have budgets.
-    let mut logs = [changing_gangs::log()].into_iter().chain((1..100).step_by(2).filter_map(simulated_log));
+    let mut logs =
+        [changing_gangs::log(), notifications::log()].into_iter().chain((1..100).step_by(2).filter_map(simulated_log));
     while !missing.is_empty()
         && let Some(log) = logs.next()
     {
