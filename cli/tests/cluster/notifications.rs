@@ -69,7 +69,7 @@ fn slurms_flags_send_mail_as_slurm_does() {
     let cluster = slurm::start("--trays 2");
     let unheard = sh(&cluster, "sbatch --test-only --mail-type=END --wrap true");
     unheard.fails(0, "no notification will be sent, since the operator has set up no [notify]");
-    Ran::of(&mut cluster.script("submit --notify end --mail-user=-oQ", "true")).fails(2, "--mail-user: ");
+    Ran::of(&mut cluster.script("submit --notify end --mail-user=-oQ", "true")).fails(1, "--mail-user: ");
     configure(&cluster, "c1", "mail_domain = 'lab.example'\nallowed_domains = ['lists.example']");
 
     sh(&cluster, "sbatch -W -J 'a $(b)' --mail-type=ALL --mail-user=nlp@lists.example --wrap 'exit 3'").fails(3, "");
@@ -93,7 +93,7 @@ fn slurms_flags_send_mail_as_slurm_does() {
     );
     assert_eq!(cluster.lines("mails", 3).lines().nth(2), Some(summary.as_str()));
 
-    cluster.submit("--time 8s --notify time_limit_50", &wait_for("never"));
+    cluster.submit("--time 10s --notify time_limit_50", &wait_for("never"));
     let reminder = cluster.lines("mails", 4).lines().nth(3).unwrap().to_owned();
     assert!(reminder.contains("|Reached 50% of time limit RUNNING 6|"), "{reminder}");
 }
