@@ -29,6 +29,11 @@ pub struct OutputOptions {
     pub role: Option<String>,
     /// Goes on until the job, or the chosen attempt, has ended.
     pub follow: bool,
+    /// Only the last so many lines that each task has written so far. Without `attempt`, it begins with the last
+    /// attempt that has started.
+    pub tail: Option<u64>,
+    /// In place of the tasks' output: what the operator's stall hook last printed on each node.
+    pub stall_hook: bool,
 }
 
 /// A piece of a job's output.
@@ -154,10 +159,14 @@ impl Client {
         let mut client = self.clone();
         produce(|sink| async move {
             let mut job = client.job(job_id).await?.value;
+            let novelty = options.tail.map(|_| "--tail").or(options.stall_hook.then_some("--stall-hook"));
+            client.require_level_3(novelty).await?;
+            let last_started = job.attempts.iter().rfind(|one| one.started_at.is_some()).map_or(0, |one| one.attempt);
+            let first = if options.tail.is_some() { last_started.max(1) } else { 1 };
             if options.follow {
                 client = client.with_patience(Duration::MAX);
             }
-            let (roles, mut next) = (roles_with_ranks(&job), options.attempt.unwrap_or(1));
+            let (roles, mut next) = (roles_with_ranks(&job), options.attempt.unwrap_or(first));
             loop {
                 if options.follow && job.attempt < next {
                     job = client.wait_for(job_id, |job| job.attempt >= next).await?;
@@ -180,6 +189,8 @@ impl Client {
                     follow: options.follow,
                     resume: Vec::new(),
                     tail_bytes: 0,
+                    tail_lines: options.tail.filter(|_| next <= last_started),
+                    stall_hook: options.stall_hook,
                     role: options.role.clone().unwrap_or_default(),
                 };
                 client.attempt_output(request, &roles, &sink).await?;
@@ -214,6 +225,9 @@ impl Client {
                             chunk.position.unwrap_or_default();
                         let end = OutputPosition { offset: offset + chunk.data.len() as u64, ..at };
                         offsets.insert((role, launch, rank, stderr), end);
+                        if chunk.data.is_empty() {
+                            continue;
+                        }
                         let name = roles.get(role as usize);
                         if std::mem::replace(&mut origin, (name, launch)) != (name, launch) {
                             sink.send(Output::Origin { role: name.cloned(), launch }).await;

@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::activity;
 use crate::daemon::Event;
 use crate::health::{self, attempts as vetting};
+use crate::hooks;
 use crate::host::{Holding, Host};
 use crate::portion::Portion;
 use crate::reconciler::Goal;
@@ -30,7 +31,7 @@ use rackem_supervisor::folder::{self, AttemptFolder};
 use rackem_supervisor::frames;
 use rackem_supervisor::processes;
 use rackem_supervisor::sandbox::cgroup;
-use rackem_supervisor::{gang, marks};
+use rackem_supervisor::{gang, marks, ras};
 
 /// For a stop that nobody can wait for: the host or a local cluster is going away.
 const HURRIED_GRACE_MS: u64 = 1_000;
@@ -61,6 +62,8 @@ pub struct Orders {
     pub segment_port: u32,
     /// The latest, if the job's nodes can change.
     pub membership: Option<Arc<pb::Membership>>,
+    /// While it is flagged as stalled. This one is for the daemon's own hook.
+    pub stalled_since_ms: Option<u64>,
 }
 
 impl Orders {
@@ -73,6 +76,7 @@ impl Orders {
             announcement: String::new(),
             segment_port: 0,
             membership: None,
+            stalled_since_ms: None,
         }
     }
 }
@@ -125,8 +129,12 @@ impl Reporter {
 pub(crate) async fn attend(Assignment { host, cluster_id, id, start, mut goals, events }: Assignment) {
     let (folder, began_ms) = (host.attempt(id), rackem_supervisor::uptime_ms());
     if let Some(launch) = enlist(&host, id, &start).filter(|launch| launch.stall_timeout_ms > 0) {
+        if host.settings.stall.is_some() {
+            tokio::spawn(hooks::stall::serve(host.clone(), launch.clone(), goals.clone(), events.clone()));
+        }
         tokio::spawn(activity::watch(host.clone(), launch, goals.clone(), events.clone()));
     }
+    tokio::spawn(crate::output::last_lines::sample(host.clone(), id));
     let mut reporter = Reporter { host: host.clone(), id, events, known: Default::default(), refusal: None };
     if let Start::Prepare(launch) = start
         && let Err(error) = prepare(&host, &cluster_id, *launch, &goals).await
@@ -229,6 +237,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, mut launch: pb::Launch) -> 
     let has_rdma = settings.paths.device_folder().join("infiniband").exists();
     let plan = pb::Plan {
         warnings: Vec::from_iter(crate::probe::locked_memory().filter(|_| has_rdma).map(|finding| finding.message)),
+        ras_address: Some(ras::address(rand::random_range(ras::HOSTS)).to_string()),
         locality: Some(locality),
         containers: Some(crate::containers::host(host, &launch)),
         sandbox: settings

@@ -16,6 +16,7 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use crate::attempt::{self, Assignment, Orders, Start};
 use crate::health::board::{Condition, Source};
 use crate::health::notes::{self, Note};
+use crate::hooks;
 use crate::host::Host;
 use crate::link;
 use crate::reconciler::{Action, Goal, Position, Reconciler};
@@ -33,6 +34,8 @@ pub enum Event {
     ReachesPanel(Option<bool>),
     Progress(Id, pb::Progress),
     Activity(Id, pb::Activity),
+    /// For the stall that was flagged at this time.
+    StallHookRan(Id, u64),
 }
 
 struct Attended {
@@ -177,8 +180,15 @@ impl Daemon {
             Start::Adopt => record::load(&self.host.attempt(id).membership()).ok().map(Arc::new),
         };
         let (orders, goals) = watch::channel(Orders { membership, ..Orders::plain(Goal::Prepare) });
-        let held =
-            pb::Held { id: id.into(), progress: Some(Default::default()), share: launch.map(share), activity: None };
+        let may_stall = launch.is_some_and(|launch| launch.stall_timeout_ms > 0);
+        let stall_hook = (may_stall && hooks::stall::is_installed(&self.host)).then(pb::StallHook::default);
+        let held = pb::Held {
+            id: id.into(),
+            progress: Some(Default::default()),
+            share: launch.map(share),
+            activity: None,
+            stall_hook,
+        };
         let is_fenced = launch.is_none_or(|launch| launch.fence_after_ms > 0);
         let needs_permit = launch.is_none_or(|launch| launch.permit_ms > 0);
         self.attempts.insert(id, Attended { orders, held, is_fenced, needs_permit });
@@ -210,6 +220,10 @@ impl Daemon {
             }
             Event::Activity(id, activity) => {
                 self.attempts.entry(id).and_modify(|attempt| attempt.held.activity = Some(activity));
+            }
+            Event::StallHookRan(id, since_ms) => {
+                let hook = pb::StallHook { ran_for_ms: Some(since_ms) };
+                self.attempts.entry(id).and_modify(|attempt| attempt.held.stall_hook = Some(hook));
             }
         }
         for action in self.reconciler.actions() {
@@ -335,12 +349,14 @@ impl Daemon {
                 self.rewind_members();
             }
             self.launches.retain(|id, _| to_prepare.contains(id));
-            for pb::Wanted { id, warn_after_ms, announcement, segment_port, .. } in desired.attempts {
+            for pb::Wanted { id, warn_after_ms, announcement, segment_port, stalled_since_ms, .. } in desired.attempts {
                 let Some(attempt) = self.attempts.get(&id.into()) else { continue };
                 attempt.orders.send_if_modified(|orders| {
                     // These go down with the orders to stop and to run.
                     (orders.announcement, orders.segment_port) = (announcement, segment_port);
-                    std::mem::replace(&mut orders.warn_after_ms, warn_after_ms) != warn_after_ms
+                    let before = (orders.warn_after_ms, orders.stalled_since_ms);
+                    (orders.warn_after_ms, orders.stalled_since_ms) = (warn_after_ms, stalled_since_ms);
+                    before != (warn_after_ms, stalled_since_ms)
                 });
             }
             (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);

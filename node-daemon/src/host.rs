@@ -27,6 +27,8 @@ pub struct Host {
     pub launcher: Launcher,
     /// The probe's latest samples, in percent by UUID. A GPU that could not be sampled is left out.
     pub utilisation: watch::Sender<BTreeMap<String, u32>>,
+    /// What the running launches wrote last.
+    pub(crate) last_lines: watch::Sender<BTreeMap<Id, String>>,
     /// Read at the first launch.
     pub(crate) cpus: OnceLock<Vec<Cpu>>,
     attempts: Mutex<BTreeMap<Id, Holding>>,
@@ -66,6 +68,7 @@ impl Host {
             gpus: choose(&name, &settings),
             launcher: Launcher::new(folder.clone()),
             utilisation: watch::Sender::default(),
+            last_lines: watch::Sender::default(),
             cpus: OnceLock::new(),
             attempts: Mutex::default(),
             witness: Mutex::new(Witness::new(rackem_supervisor::uptime_ms())),

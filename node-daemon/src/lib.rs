@@ -18,6 +18,7 @@ pub mod login;
 mod output;
 mod portion;
 pub mod probe;
+mod processes;
 mod reboot;
 pub mod reconciler;
 pub mod repair;

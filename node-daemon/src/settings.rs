@@ -71,6 +71,7 @@ pub struct Settings {
     pub checks: Vec<Check>,
     pub prolog: Option<Hook<60>>,
     pub epilog: Option<Hook<300>>,
+    pub stall: Option<Hook<60>>,
     pub repair: Option<Hook<1_200>>,
     pub reboot: Option<Hook<1_200>>,
     /// Not read by the daemon, but by whoever chooses its GPU driver.
@@ -165,6 +166,7 @@ impl Default for Settings {
             checks: Vec::new(),
             prolog: None,
             epilog: None,
+            stall: None,
             repair: None,
             reboot: None,
             made_up: None,

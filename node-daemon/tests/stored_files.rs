@@ -82,6 +82,7 @@ fn stored_health_keeps_its_meaning() {
     let taken = vec![RepairRecord { order, boot_id: "b".into(), finished: true, failure: Some("f".into()) }];
     check("repairs", Repairs { taken });
     let variables = vec![rackem_proto::api::Variable { name: "A".into(), value: "b".into() }];
-    let script = Some(Script { path: "/e".into(), arguments: vec!["-q".into()], variables, timeout_ms: 8 });
+    let script =
+        Some(Script { path: "/e".into(), arguments: vec!["-q".into()], variables, timeout_ms: 8, transcript: None });
     check("epilog", ScriptRun { script, outcome: Some(ScriptOutcome { status: Some(1), message: "m".into() }) });
 }

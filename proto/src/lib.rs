@@ -64,6 +64,10 @@ pub const STEP_SIGNALS: usize = 16;
 /// How much is kept of an attempt's steps that have ended.
 pub const STEP_RECORD_BYTES: usize = 16 << 10;
 
+/// How much of its launches' last lines a node sends to the leader, and of how many.
+pub const LAST_LINES_BYTES_PER_NODE: usize = 8 << 10;
+pub const LAST_LINES_LAUNCHES_PER_NODE: usize = 32;
+
 /// The largest message of any other kind.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 

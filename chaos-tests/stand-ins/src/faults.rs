@@ -17,7 +17,7 @@ pub(super) const IMEX_CTL: &str = "nvidia-imex-ctl";
 pub const REPAIR_HOOK: &str = "repair";
 pub(super) const REBOOT_PROGRAM: &str = "reboot";
 /// Folders of scripts, which cost no process while they are empty.
-pub(super) const SCRIPTS: [&str; 5] = ["prolog", "epilog", "checks/fault", "checks/warning", "checks/fatal"];
+pub(super) const SCRIPTS: [&str; 6] = ["prolog", "epilog", "stall", "checks/fault", "checks/warning", "checks/fatal"];
 const INJECTED: &str = "injected";
 pub const REPAIR_MODE: &str = "repair-mode";
 

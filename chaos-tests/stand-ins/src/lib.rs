@@ -9,6 +9,7 @@ mod hardware;
 pub mod hollow;
 pub mod hosts;
 mod imex;
+pub mod nccl;
 mod power;
 
 use std::fs;
@@ -152,6 +153,10 @@ fn node_settings(tray: &Tray, place: usize, endpoints: &[String], enforce: bool)
 
         [epilog]
         run = (path("epilog"))
+
+        [stall]
+        run = (path("stall"))
+        timeout = "10s"
 
         [repair]
         run = (path(REPAIR_HOOK))

@@ -94,6 +94,10 @@ def test_a_job_inherits_and_its_result_is_plain(client, monkeypatch):
     client.wait(bare)
     assert list(map(str, client.logs(bare))) == ["0", "1"]
     assert list(map(str, client.logs(bare, rank=1))) == ["1"]
+    assert [chunk.data for chunk in client.output(job.id, tail=1)] == [b"b\rc\xff"]
+    assert list(client.output(bare, tail=0)) == []
+    with pytest.warns(rackem.RackemWarning, match="no node has output of a stall hook"):
+        assert list(client.logs(bare, stall_hook=True)) == []
 
 
 def test_a_job_is_held_updated_signalled_requeued_and_cancelled(client):

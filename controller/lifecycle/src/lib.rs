@@ -15,6 +15,7 @@ mod gangs;
 mod liveness;
 mod orders;
 mod planner;
+mod ras;
 mod repairs;
 mod report;
 mod stalls;
@@ -26,4 +27,7 @@ pub use fencing::Testimony;
 pub use liveness::{heartbeat_interval, suspect_after};
 pub use orders::{CONFIRMATION_AGE, Order, RepairOrder, orders, pace, permitted, reboot_order, repair_order};
 pub use planner::{Planner, SchedulerFault};
-pub use report::{Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, WitnessReport};
+pub use ras::{RankFault, Ras, Standstill, Suspect};
+pub use report::{
+    Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, StallHook, WitnessReport,
+};

@@ -113,7 +113,11 @@ impl Watch {
         for node in nodes {
             let liveness = self.judge(node, policy, now);
             if liveness != node.liveness && !(liveness == Liveness::Alive && register(&node.name, &mut commands)) {
-                commands.push(Command::SetLiveness(SetLiveness { node: node.name.clone(), liveness }));
+                commands.push(Command::SetLiveness(SetLiveness {
+                    node: node.name.clone(),
+                    liveness,
+                    last_lines: Vec::new(),
+                }));
             }
             if node.backoff.as_ref().is_some_and(|backoff| backoff.until <= now) {
                 commands.push(Command::EndBackoff(EndBackoff { node: node.name.clone() }));

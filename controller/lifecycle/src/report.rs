@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rackem_state::{ChannelId, Failure, Inventory, LaunchId, NodeName, Trouble};
+use rackem_state::{ChannelId, Failure, Inventory, LaunchId, NodeName, Time, Trouble};
+
+use crate::Ras;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Report {
@@ -79,6 +81,25 @@ pub struct Activity {
     /// They have stopped touching their heartbeat files.
     pub silent_ranks: Vec<u32>,
     pub communicators: Vec<Communicator>,
+    pub ras: Ras,
+    /// `None` on a node that has none.
+    pub stall_hook: Option<StallHook>,
+}
+
+impl Activity {
+    /// Whether it has anything that a stall could be judged from.
+    pub fn has_sign(&self) -> bool {
+        self.gpus_idle
+            || !self.silent_ranks.is_empty()
+            || !self.communicators.is_empty()
+            || self.ras.standstill.is_some()
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct StallHook {
+    /// When the stall was flagged for which it last ran to its end.
+    pub ran_for: Option<Time>,
 }
 
 /// An NCCL communicator, as one node's tasks have logged it.

@@ -6,7 +6,7 @@ use rackem_state::{Failure, JobRole, Member, Span};
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
-use crate::{Communicator, Progress};
+use crate::{Communicator, Progress, ras};
 
 /// How many ranks a reason names.
 const NAMED: usize = 16;
@@ -21,7 +21,9 @@ pub(crate) fn judge(role: JobRole, members: &[&Member], progress: &[&Progress], 
     let silent =
         working().flat_map(|(place, own)| own.activity.silent_ranks.iter().map(move |rank| (*rank, Some(place))));
     let silent = Vec::from_iter(silent);
-    let has_sign = is_idle || !silent.is_empty();
+    let standstill = ras::standstill(progress);
+    let is_hung = standstill.is_some_and(|standstill| standstill.overdue);
+    let has_sign = is_idle || !silent.is_empty() || is_hung;
     let parts = || progress.iter().flat_map(|progress| &progress.activity.communicators);
     if !has_sign && !parts().any(|part| part.overdue) {
         return None;
@@ -43,9 +45,13 @@ pub(crate) fn judge(role: JobRole, members: &[&Member], progress: &[&Progress], 
             .as_ref()
             .map(|(size, absent)| format!("{} never joined NCCL's communicator of {size}", ranks(members, absent))),
     );
+    let standstill = standstill.filter(|_| has_sign || missing.is_some());
+    signs.extend(standstill.map(|standstill| standstill.describe(members, progress)));
+    signs.extend(is_hung.then(|| format!("no collective has been launched for {timeout}")));
     signs.extend((!silent.is_empty()).then(|| format!("no heartbeat for {timeout} from {}", ranks(members, &silent))));
     signs.extend(is_idle.then(|| format!("all of its GPUs have been idle for {timeout}")));
-    let culprit = missing.as_ref().and_then(|(_, absent)| absent.first()).or(silent.first());
+    let suspect = standstill.and_then(|one| one.suspects.first()).map(|first| (first.rank, first.place(progress)));
+    let culprit = missing.as_ref().and_then(|(_, absent)| absent.first()).or(suspect.as_ref()).or(silent.first());
     let node = &members.get(culprit.and_then(|(_, place)| *place).unwrap_or(0))?.node;
     let rank = culprit.and_then(|(rank, place)| place.map(|_| *rank));
     let whose = role.name.filter(|_| !has_steps).map(|name| format!("in the role {name}, ")).unwrap_or_default();

@@ -268,6 +268,9 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// The message for a node that has gone silent. The last lines of such a failure are that node's.
+    pub const SILENT: &str = "the node stopped answering";
+
     pub fn of_node(node: &NodeName, message: impl Into<String>) -> Failure {
         let (node, message) = (node.clone(), message.into());
         Failure {

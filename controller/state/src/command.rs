@@ -300,6 +300,16 @@ pub struct Register {
 pub struct SetLiveness {
     pub node: NodeName,
     pub liveness: Liveness,
+    /// For a node that is down: these go into the failures that it causes.
+    pub last_lines: Vec<LastLines>,
+}
+
+/// What a launch last wrote on a node, as far as the leader has heard.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LastLines {
+    pub attempt: AttemptId,
+    pub launch: LaunchNumber,
+    pub text: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -7,6 +7,7 @@ mod communicators;
 mod follow;
 mod idle;
 mod nccl;
+mod ras;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use rackem_disk::record;
 use rackem_proto::node as pb;
 use rackem_text::pattern;
 use tokio::sync::{mpsc, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use self::idle::Idleness;
 use crate::attempt::Orders;
@@ -65,6 +66,9 @@ async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, even
     let communicators = follow::start(files, &host.name, timeout, tick);
     let plan: pb::Plan = record::load(&host.attempt(id).plan()).unwrap_or_default();
     let mut pulses = Pulses::new(&plan);
+    // The set ends its task as it is dropped.
+    let (mut asking, (found, from_ras)) = (JoinSet::new(), watch::channel(pb::Ras::default()));
+    asking.spawn(ras::watch(plan, host.attempt(id), timeout, found));
     let (mut samples, mut idleness) = (host.utilisation.subscribe(), Idleness::default());
     loop {
         if let Ok(Ok(())) = tokio::time::timeout(tick, samples.changed()).await {
@@ -84,6 +88,7 @@ async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, even
             gpus_idle: idleness.has_lasted(timeout, Instant::now()),
             silent_ranks,
             communicators: communicators.borrow().clone(),
+            ras: Some(from_ras.borrow().clone()).filter(|known| *known != pb::Ras::default()),
         };
         if activity != *told {
             let _ = events.send(Event::Activity(id, activity.clone())).await;

@@ -59,7 +59,7 @@ pub async fn look(host: &Arc<Host>) {
 }
 
 /// Not the cluster's id, with which the script would be taken for one of the job's processes.
-fn variables(host: &Host, launch: &pb::Launch) -> Vec<(&'static str, String)> {
+pub(crate) fn variables(host: &Host, launch: &pb::Launch) -> Vec<(&'static str, String)> {
     let id = Id::from(launch.id);
     let gpus = |field: fn(&pb::Gpu) -> String| launch.gpus.iter().map(field).collect::<Vec<_>>().join(",");
     vec![
@@ -117,6 +117,7 @@ async fn epilog(host: &Host, id: Id, succeeded: bool) {
     let folder = host.attempt(id);
     // An earlier daemon may have died while it ran.
     once::wait(&folder.prolog()).await;
+    hooks::stall::wait(host, id).await;
     let Some(hook) = host.settings.epilog.as_ref().filter(|hook| !script::is_empty(&hook.run)) else { return };
     // With no plan, the attempt never came as far as its prolog.
     let Some(launch) = record::load::<pb::Plan>(&folder.plan()).ok().and_then(|plan| plan.launch) else { return };

@@ -13,6 +13,8 @@ const MAX_NAME_BYTES: usize = 40;
 const MAX_ADDRESS_BYTES: usize = 253;
 const MAX_FAILURES: u32 = 100;
 const SHORTEST: Span = Span(100);
+/// A restart waits for it.
+const LONGEST_STALL_HOOK: Span = Span::minutes(10);
 const LONGEST: Span = Span::days(1);
 
 #[derive(Debug, Clone, Deserialize)]
@@ -150,7 +152,7 @@ fn script(table: &str, run: &std::path::Path, timeout: Span) -> anyhow::Result<(
 }
 
 pub fn validate(
-    Settings { health, imex, checks, prolog, epilog, repair, reboot, .. }: &Settings,
+    Settings { health, imex, checks, prolog, epilog, stall, repair, reboot, .. }: &Settings,
 ) -> anyhow::Result<()> {
     span("health.interval", health.interval)?;
     span("health.driver_timeout", health.driver_timeout)?;
@@ -168,6 +170,10 @@ pub fn validate(
     span("imex.timeout", imex.timeout)?;
     prolog.iter().try_for_each(|hook| script("prolog", &hook.run, hook.timeout))?;
     epilog.iter().try_for_each(|hook| script("epilog", &hook.run, hook.timeout))?;
+    if let Some(hook) = stall {
+        script("stall", &hook.run, hook.timeout)?;
+        ensure!(hook.timeout <= LONGEST_STALL_HOOK, "`stall.timeout` must be at most {LONGEST_STALL_HOOK}");
+    }
     repair.iter().try_for_each(|hook| script("repair", &hook.run, hook.timeout))?;
     reboot.iter().try_for_each(|hook| script("reboot", &hook.run, hook.timeout))?;
     ensure!(checks.len() <= MAX_CHECKS, "there can be at most {MAX_CHECKS} checks");

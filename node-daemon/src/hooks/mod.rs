@@ -1,6 +1,7 @@
-//! Runs the operator's programs: checks, prolog, epilog and repair hook.
+//! Runs the operator's programs: checks, prolog, epilog, stall hook and repair hook.
 
 pub mod once;
+pub mod stall;
 
 use std::path::Path;
 
@@ -15,5 +16,6 @@ pub fn describe(path: &Path, timeout: Span, variables: impl IntoIterator<Item = 
         arguments: Vec::new(),
         variables: variables.collect(),
         timeout_ms: timeout.0,
+        transcript: None,
     }
 }

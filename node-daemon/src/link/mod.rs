@@ -1,6 +1,7 @@
 //! The one outbound stream to the leader.
 
 mod connections;
+mod last_lines;
 mod pace;
 mod tunnel;
 
@@ -20,6 +21,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use self::connections::{Connections, is_an_answer};
+use self::last_lines::LastLines;
 use self::pace::Pace;
 use crate::certificate::CONTROLLERS_FILE;
 use crate::daemon::Event;
@@ -182,7 +184,7 @@ impl Link {
         let sent_ms = rackem_supervisor::uptime_ms();
         let unvouched_ms = self.host.witness().unvouched_ms(sent_ms);
         let testimony = leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
-        pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony }
+        pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony, last_lines: None }
     }
 
     async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {
@@ -201,6 +203,7 @@ impl Link {
         let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
         // A change that is no news waits until then for one that is.
         let mut deadline = None;
+        let mut last_lines = LastLines::new(&self.host);
         loop {
             let heartbeat = self.pace.heartbeat;
             tokio::select! {
@@ -229,7 +232,8 @@ impl Link {
                 }
                 () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
                 Ok(slot) = outbound.reserve(), if due => {
-                    slot.send(self.next_report(&mut sent, leader_ms));
+                    let last_lines = last_lines.next(heartbeat);
+                    slot.send(pb::FromNode { last_lines, ..self.next_report(&mut sent, leader_ms) });
                     (spoke, due, deadline) = (Instant::now(), false, None);
                 }
                 _ = self.reports.changed(), if !due => {

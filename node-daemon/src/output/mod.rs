@@ -3,8 +3,10 @@
 //! Half of the node's total is for running attempts. Each gets a fixed part, to which its supervisor holds it
 //! with no help from the daemon. The other half is for attempts that have ended, and the daemon prunes those.
 
+pub mod last_lines;
 mod prune;
 mod read;
+mod tail;
 
 use std::fs::File;
 

@@ -13,10 +13,10 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 
-use super::{Disk, first_kept};
+use super::{Disk, first_kept, tail};
 use crate::host::Host;
 use rackem_supervisor::Id;
-use rackem_supervisor::folder::{OUTPUT_INDEX, OUTPUT_LOSS};
+use rackem_supervisor::folder::{OUTPUT_INDEX, OUTPUT_LOSS, OUTPUT_STALL_HOOK};
 use rackem_supervisor::sandbox::account;
 
 const CHUNK_BYTES: usize = 64 << 10;
@@ -59,8 +59,29 @@ pub async fn read(
 ) {
     let sink = Sink(parts);
     sink.send(Part::Ticket(wanted.ticket)).await;
-    send_all(&host.output().join(Id::from(wanted.id).to_string()), &wanted, reports, &sink).await;
+    let folder = host.output().join(Id::from(wanted.id).to_string());
+    if wanted.stall_hook {
+        send_stall_hook(&host.name, &folder, &wanted, &sink).await;
+    } else {
+        send_all(&folder, &wanted, reports, &sink).await;
+    }
     sink.send(Part::End(true)).await;
+}
+
+/// Under the node's name.
+async fn send_stall_hook(node: &str, folder: &Path, wanted: &pb::OutputWanted, sink: &Sink) {
+    let path = folder.join(OUTPUT_STALL_HOOK);
+    let text = match on_disk(false, move || std::fs::read(path)).await {
+        Ok(printed) => [format!("==> {node} <==\n").into_bytes(), printed].concat(),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
+        Err(error) => return sink.gap(format!("cannot read what the stall hook printed: {error}")).await,
+    };
+    let mut position = OutputPosition { rank: wanted.rank(), ..Default::default() };
+    position.offset = wanted.resume.first().map_or(0, |at| at.offset);
+    for data in text.get(position.offset as usize..).unwrap_or_default().chunks(CHUNK_BYTES) {
+        sink.send(Part::Chunk(OutputChunk { position: Some(position), data: data.into() })).await;
+        position.offset += data.len() as u64;
+    }
 }
 
 async fn send_all(
@@ -90,6 +111,11 @@ async fn send_all(
             Ok(source) => sources.extend(source),
             Err(gap) => sink.gap(gap).await,
         }
+    }
+
+    // A reader that resumes must not take a new tail of a file of which it has had nothing yet.
+    for source in sources.iter().filter(|_| wanted.tail_lines.is_some()) {
+        sink.send(Part::Chunk(OutputChunk { position: Some(source.position), data: Vec::new() })).await;
     }
 
     let (mut pause, mut told) = (POLL_FASTEST, Vec::new());
@@ -177,7 +203,12 @@ async fn open(
         let end = end.filter(|_| !wanted.shared_end.is_some_and(|shared| is_untouched_since(&metadata, shared)));
         position.offset = position.offset.max(length.min(end.unwrap_or(u64::MAX)).saturating_sub(wanted.tail_bytes));
     }
-    Ok(Some(Source { file: Arc::new(file), slot, is_spool, start, position }))
+    let mut source = Source { file: Arc::new(file), slot, is_spool, start, position };
+    if let Some(lines) = wanted.tail_lines.filter(|_| resumed.is_none()) {
+        let skipped = source.skip_to_tail(lines, end, wanted.shared_end).await;
+        skipped.map_err(|error| format!("cannot read {path}: {error}"))?;
+    }
+    Ok(Some(source))
 }
 
 /// How much of a file to send.
@@ -197,6 +228,29 @@ fn is_untouched_since(file: &Metadata, end: pb::SharedOutputEnd) -> bool {
 }
 
 impl Source {
+    /// `end` is where the attempt's part is known to end.
+    async fn skip_to_tail(
+        &mut self,
+        lines: u64,
+        end: Option<u64>,
+        shared: Option<pb::SharedOutputEnd>,
+    ) -> std::io::Result<()> {
+        let (file, start, is_spool) = (self.file.clone(), self.start, self.is_spool);
+        let find = move || {
+            let metadata = file.metadata()?;
+            let end = end.filter(|_| !shared.is_some_and(|shared| is_untouched_since(&metadata, shared)));
+            let end = metadata.len().min(end.unwrap_or(u64::MAX));
+            // The attempt has truncated the file, and has gone on from the beginning.
+            let start = if end < start { 0 } else { start };
+            let kept = if is_spool { first_kept(&file, start, end).min(end) } else { start };
+            let offset = tail::start(&file, kept..end, lines)?;
+            // If the lines reach back to a hole, the reader is told of it.
+            Ok((start, if offset == kept && lines > 0 { start } else { offset }))
+        };
+        (self.start, self.position.offset) = on_disk(false, find).await?;
+        Ok(())
+    }
+
     async fn send(&mut self, extent: Extent, sink: &Sink) -> std::io::Result<()> {
         let (file, rank) = (self.file.clone(), self.position.rank);
         let metadata = on_disk(self.is_spool, move || file.metadata()).await?;

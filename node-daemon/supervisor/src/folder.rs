@@ -3,8 +3,8 @@
 //! ```text
 //! controllers  gpus  repairs
 //! boots/BOOT_ID/{position, latched, findings, repair/ID}
-//! boots/BOOT_ID/JOB.ATTEMPT/{plan, membership, status, supervisor, socket, steps, log, prolog, epilog}
-//! output/JOB.ATTEMPT/{index, loss, STEP.RANK.out, STEP.RANK.err}
+//! boots/BOOT_ID/JOB.ATTEMPT/{plan, membership, status, supervisor, socket, steps, log, prolog, epilog, stalls/SINCE}
+//! output/JOB.ATTEMPT/{index, loss, stall-hook, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
 //! A launch other than an attempt's first is `JOB.ATTEMPT.LAUNCH`.
@@ -21,6 +21,7 @@ use crate::Id;
 
 pub const OUTPUT_INDEX: &str = "index";
 pub const OUTPUT_LOSS: &str = "loss";
+pub const OUTPUT_STALL_HOOK: &str = "stall-hook";
 
 /// The entries of a folder that may not exist.
 pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -59,6 +60,11 @@ impl AttemptFolder {
 
     pub fn epilog(&self) -> PathBuf {
         self.0.join("epilog")
+    }
+
+    /// Holds the record of the stall hook's last run.
+    pub fn stalls(&self) -> PathBuf {
+        self.0.join("stalls")
     }
 
     /// The supervisor's standard error.

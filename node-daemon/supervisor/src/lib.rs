@@ -24,6 +24,7 @@ pub mod mpi;
 pub mod output;
 pub mod permit;
 pub mod processes;
+pub mod ras;
 mod rendezvous;
 pub mod sandbox;
 pub mod script;

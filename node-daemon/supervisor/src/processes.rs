@@ -44,23 +44,27 @@ pub fn lives(process: &Process) -> bool {
 
 /// Everything below this process. A supervisor is a subreaper, so nothing gets out from below it.
 pub fn descendants() -> Vec<i32> {
-    below(|_, _| true)
+    descendants_of(getpid().as_raw_pid())
+}
+
+pub fn descendants_of(ancestor: i32) -> Vec<i32> {
+    below(ancestor, |_, _| true)
 }
 
 /// Those of the descendants that are alive and in the sessions of these leaders, or below one that is.
 pub fn in_sessions(leaders: &[i32]) -> Vec<i32> {
-    let mut found = below(|pid, stat| leaders.contains(&pid) || leaders.contains(&stat.session));
+    let mut found = below(getpid().as_raw_pid(), |pid, stat| leaders.contains(&pid) || leaders.contains(&stat.session));
     found.retain(|pid| stat(*pid).is_some_and(|stat| !stat.zombie));
     found
 }
 
 /// The `chosen` descendants and their own, parents first.
-fn below(chosen: impl Fn(i32, &Stat) -> bool) -> Vec<i32> {
+fn below(ancestor: i32, chosen: impl Fn(i32, &Stat) -> bool) -> Vec<i32> {
     let mut children = BTreeMap::<i32, Vec<(i32, bool)>>::new();
     for (pid, stat) in all().filter_map(|pid| Some((pid, stat(pid)?))) {
         children.entry(stat.parent).or_default().push((pid, chosen(pid, &stat)));
     }
-    let (mut found, mut next) = (children.remove(&getpid().as_raw_pid()).unwrap_or_default(), 0);
+    let (mut found, mut next) = (children.remove(&ancestor).unwrap_or_default(), 0);
     while let Some(&(pid, is_chosen)) = found.get(next) {
         found.extend(children.remove(&pid).into_iter().flatten().map(|(child, itself)| (child, itself || is_chosen)));
         next += 1;

@@ -19,6 +19,7 @@ use crate::processes;
 
 /// The first line is looked for in this much of each stream. The rest is discarded.
 const KEPT_BYTES: u64 = 4_096;
+const TRANSCRIPT_BYTES: usize = 1 << 20;
 const LINE_BYTES: usize = 200;
 /// A service that the script has started may keep its output open.
 const OUTPUT_PATIENCE: Duration = Duration::from_millis(100);
@@ -36,8 +37,31 @@ pub(crate) fn run_recorded(file: &Path) -> anyhow::Result<()> {
     let mut run: ScriptRun = record::load(file)?;
     let script = run.script.as_ref().context("the record has no script")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    run.outcome = Some(runtime.block_on(Runner::default().run(script)));
+    let mut runner = Runner::default();
+    let mut outcome = runtime.block_on(runner.run(script));
+    if let Some(path) = &script.transcript
+        && let Err(error) = write_transcript(Path::new(path), runner.transcript, &outcome)
+    {
+        outcome = undecided(format!("cannot write {path}: {error}"));
+    }
+    run.outcome = Some(outcome);
     Ok(record::save(file, Survive::Crash, &run)?)
+}
+
+fn write_transcript(path: &Path, mut text: Vec<u8>, outcome: &ScriptOutcome) -> std::io::Result<()> {
+    let cut = (text.len() >= TRANSCRIPT_BYTES).then(|| format!("only its first {TRANSCRIPT_BYTES} bytes are kept"));
+    let failure = match outcome.status {
+        Some(0) => None,
+        Some(status) => Some(format!("it exited with status {status}")),
+        None => Some(outcome.message.clone()),
+    };
+    if text.last().is_some_and(|last| *last != b'\n') {
+        text.push(b'\n');
+    }
+    for notice in cut.into_iter().chain(failure) {
+        text.extend(format!("rackem: {notice}\n").bytes());
+    }
+    rackem_disk::replace(path, Survive::Crash, &text)
 }
 
 /// A folder's programs run in the order of their names. Hidden files and editors' backups do not.
@@ -62,6 +86,8 @@ pub fn is_empty(path: &Path) -> bool {
 pub struct Runner {
     /// The process group of a run that SIGKILL did not end.
     stuck: Option<Pid>,
+    /// Of a script that asks for one: each program's standard output, and then its standard error.
+    transcript: Vec<u8>,
 }
 
 impl Runner {
@@ -107,9 +133,11 @@ impl Runner {
             (child.id().and_then(|id| Pid::from_raw(id as i32)), child.stdout.take().zip(child.stderr.take()));
         let (group, (stdout, stderr)) = group.zip(streams).ok_or(std::io::ErrorKind::BrokenPipe)?;
         let mut err = Vec::new();
+        let room = if script.transcript.is_some() { TRANSCRIPT_BYTES - self.transcript.len() } else { 0 };
+        let [most, most_errors] = [most, KEPT_BYTES].map(|bytes| bytes.max(room as u64));
         let ended = {
             let reading =
-                async { tokio::join!(keep_start(stdout, out, most), keep_start(stderr, &mut err, KEPT_BYTES)) };
+                async { tokio::join!(keep_start(stdout, out, most), keep_start(stderr, &mut err, most_errors)) };
             let mut reading = std::pin::pin!(reading);
             tokio::select! {
                 _ = &mut reading => timeout_at(deadline, child.wait()).await,
@@ -119,6 +147,7 @@ impl Runner {
                 }
             }
         };
+        self.transcript.extend(out.iter().chain(&err).take(room));
         let Ok(status) = ended else {
             let _ = kill_process_group(group, Signal::KILL);
             let killed = Instant::now();
@@ -151,7 +180,13 @@ mod tests {
 
     fn shell(text: &str, timeout: Span) -> Script {
         let variables = vec![rackem_proto::api::Variable { name: "WORD".into(), value: "down".into() }];
-        Script { path: "/bin/sh".into(), arguments: vec!["-c".into(), text.into()], variables, timeout_ms: timeout.0 }
+        Script {
+            path: "/bin/sh".into(),
+            arguments: vec!["-c".into(), text.into()],
+            variables,
+            timeout_ms: timeout.0,
+            transcript: None,
+        }
     }
 
     #[tokio::test]

@@ -99,10 +99,20 @@ pub fn failure_with_lines(job: &Job) -> Option<(u32, &Failure)> {
     (failure.rank.is_some() && !failure.last_lines.is_empty()).then_some((attempt.attempt, failure))
 }
 
-/// That task's last lines under a heading, indented so that none can pass for rackem's own.
+/// The same for a node that has gone silent. With another failure of a node, the lines may be of a task elsewhere.
+fn silence_with_lines(job: &Job) -> Option<(u32, &Failure)> {
+    let attempt = job.attempts.iter().rfind(|attempt| attempt.outcome() != Outcome::Unspecified)?;
+    let failure = attempt.first_failure.as_ref().filter(|failure| failure.message == "the node stopped answering")?;
+    (!failure.last_lines.is_empty()).then_some((attempt.attempt, failure))
+}
+
+/// That task's or node's last lines under a heading, indented so that none can pass for rackem's own.
 pub fn quote_last_lines(job: &Job) -> Vec<String> {
-    let Some((attempt, failure)) = failure_with_lines(job) else { return Vec::new() };
-    let heading = format!("The last lines of {} in attempt {attempt}:", printable(&or_dash(task(failure))));
+    let Some((attempt, failure)) = failure_with_lines(job).or_else(|| silence_with_lines(job)) else {
+        return Vec::new();
+    };
+    let writer = task(failure).unwrap_or_else(|| failure.node.clone());
+    let heading = format!("The last lines of {} in attempt {attempt}:", printable(&writer));
     [heading].into_iter().chain(failure.last_lines.lines().map(|text| format!("    {}", printable(text)))).collect()
 }
 

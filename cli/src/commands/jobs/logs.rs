@@ -20,6 +20,12 @@ pub struct Logs {
     /// Go on until the job has finished
     #[arg(short, long)]
     follow: bool,
+    /// Only each task's last N lines, from the last attempt that has started
+    #[arg(short = 'n', long, value_name = "N")]
+    tail: Option<u64>,
+    /// Print what the operator's stall hook found on each node, such as stacks
+    #[arg(long, conflicts_with_all = ["follow", "tail", "rank", "label"])]
+    stall_hook: bool,
     /// Only the output of this role's tasks
     #[arg(long, value_name = "NAME")]
     role: Option<String>,
@@ -50,6 +56,7 @@ impl Logs {
         let mut options = OutputOptions::default();
         (options.attempt, options.role, options.rank, options.follow) =
             (self.attempt, self.role, self.rank, self.follow);
+        (options.tail, options.stall_hook) = (self.tail, self.stall_hook);
         match print(&client, job.id, options, style).await? {
             Printed::All => Ok(()),
             Printed::Nothing => Err(Exit::new(REFUSED, "")),

@@ -64,6 +64,15 @@ enum Action {
         #[command(flatten)]
         place: Place,
     },
+    /// As a job's task: be a made-up rank of NCCL
+    #[command(hide = true)]
+    Nccl {
+        /// Where the ranks meet
+        folder: PathBuf,
+        /// The release to answer as, such as 22707 for 2.27.7
+        #[arg(default_value_t = 23_007)]
+        release: u32,
+    },
 }
 
 #[derive(Args)]
@@ -111,6 +120,9 @@ impl Dev {
             Some(Action::Kill(target)) => return target.crash(false).await,
             Some(Action::Restart(target)) => return target.crash(true).await,
             Some(Action::Fault { node, fault, place }) => return fault.inject(&tray(&place.folder()?, &node)?.0),
+            Some(Action::Nccl { folder, release }) => {
+                return Ok(rackem_stand_ins::nccl::Job { folder, version: release }.run()?);
+            }
             None => {}
         }
         let config = self.config.as_deref().map(config::read).transpose()?;

@@ -24,7 +24,11 @@ def level_3_feature(fields: Fields) -> str | None:
 
 def check_level(connection: Connection, fields: Fields) -> None:
     """Refuses a submission that the cluster's feature level is too low for."""
-    what = level_3_feature(fields)
+    require_level_3(connection, level_3_feature(fields))
+
+
+def require_level_3(connection: Connection, what: str | None) -> None:
+    """Refuses the feature, if there is one, below level 3."""
     # Any controller answers a probe at once, but it may be behind. The status waits for all of them.
     if what is None or connection.call("ProbeLeader", b"", connection.patience).feature_level >= 3:
         return

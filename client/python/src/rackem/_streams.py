@@ -5,10 +5,11 @@ import io
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ._errors import Unavailable, warn
+from ._levels import require_level_3
 from ._listings import Listings
 from ._values import Duration, JobId, job_ref, seconds
 from ._wire import Fields, decode
@@ -103,6 +104,17 @@ class Positions:
         ]
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Which of an attempt's output is read, in the request's own words."""
+
+    follow: bool
+    role: str | None
+    rank: int | None
+    tail_lines: int | None
+    stall_hook: bool
+
+
 class Streams(Listings):
     def watch(self, job: JobId) -> Generator[Job, None, None]:
         """The job now, and again as it changes, until it has finished. A slow reader skips states.
@@ -136,14 +148,18 @@ class Streams(Listings):
         role: str | None = None,
         rank: int | None = None,
         attempt: int | None = None,
+        tail: int | None = None,
+        stall_hook: bool = False,
     ) -> Generator[Line, None, None]:
         """A job's output as lines, with nothing lost or repeated by a failover. For its owner and operators.
 
         The default is all that there is now: every attempt's, oldest first, and each in rank order.
         `follow` goes on until the job, or the chosen attempt, has ended. Output that is missing gives a warning.
         `role` keeps the tasks of the role with that name, and `rank` counts within it, or else within the first.
+        `tail` keeps each task's last lines so far, and begins with the last attempt that has started.
+        `stall_hook` gives what the operator's stall hook printed on each node, in place of the tasks' output.
         """
-        for chunks in self._attempts(job, follow, role, rank, attempt):
+        for chunks in self._attempts(job, attempt, Selection(follow, role, rank, tail, stall_hook)):
             yield from lines(chunks, in_rank_order=not follow)
 
     def output(
@@ -154,9 +170,11 @@ class Streams(Listings):
         role: str | None = None,
         rank: int | None = None,
         attempt: int | None = None,
+        tail: int | None = None,
+        stall_hook: bool = False,
     ) -> Generator[Chunk, None, None]:
         """As `logs`, but the bytes as they were written."""
-        for chunks in self._attempts(job, follow, role, rank, attempt):
+        for chunks in self._attempts(job, attempt, Selection(follow, role, rank, tail, stall_hook)):
             yield from chunks
 
     def _now(self, job_id: int) -> Job:
@@ -188,37 +206,47 @@ class Streams(Listings):
             else:
                 return min(tasks, key=lambda t: (0, t.ended_at) if t.exit_code else (1, t.id), default=first)
 
-    def _attempts(
-        self, ref: JobId, follow: bool, role: str | None, rank: int | None, attempt: int | None
-    ) -> Iterator[Iterator[Chunk]]:
-        job = self.job(ref)
-        number = attempt if attempt is not None else 1
+    def _attempts(self, ref: JobId, attempt: int | None, selection: Selection) -> Iterator[Iterator[Chunk]]:
+        job, has_tail = self.job(ref), selection.tail_lines is not None
+        require_level_3(self._connection, "`tail`" if has_tail else "`stall_hook`" if selection.stall_hook else None)
+        last_started = max((one.attempt for one in job.attempts if one.started_at is not None), default=0)
+        first = max(last_started, 1) if has_tail else 1
+        number = attempt if attempt is not None else first
+
+        def chunks(number: int) -> Iterator[Chunk]:
+            own = selection if number <= last_started else replace(selection, tail_lines=None)
+            return self._chunks(job, number, own)
+
         while True:
-            if follow and job.attempt < number:
+            if selection.follow and job.attempt < number:
                 job = next((later for later in self._changes(job) if later.attempt >= number or later.finished), job)
             if attempt is not None:
-                yield self._chunks(job, attempt, role, rank, follow)
+                yield chunks(attempt)
             if attempt is not None or job.attempt < number:
                 return
             if len(job.attempts) >= ATTEMPTS_KEPT and number < (oldest := job.attempts[0].attempt):
                 warn(f"job {job.id}: attempts before {oldest} are too old to be listed, so their output is left out")
             # A restore skips attempt numbers.
             number = next((one.attempt for one in job.attempts if one.attempt >= number), number)
-            yield self._chunks(job, number, role, rank, follow)
+            yield chunks(number)
             number += 1
 
-    def _chunks(self, job: Job, attempt: int, role: str | None, rank: int | None, follow: bool) -> Iterator[Chunk]:
+    def _chunks(self, job: Job, attempt: int, selection: Selection) -> Iterator[Chunk]:
         # The roles of a batch job have no output of their own.
         names = {place: one.name for place, one in enumerate(job.roles) if job.spec.kind is None}
-        wanted = {"job_id": job.id, "attempt": attempt, "role": role, "rank": rank, "follow": follow}
+        wanted = {"job_id": job.id, "attempt": attempt, **asdict(selection)}
         positions = Positions()
 
         def fields() -> Fields:
             return {**wanted, "resume": positions.resume()}
 
-        for item in self._connection.stream("ReadOutput", fields, math.inf if follow else self._connection.patience):
+        patience = math.inf if selection.follow else self._connection.patience
+        for item in self._connection.stream("ReadOutput", fields, patience):
             if item.HasField("gap"):
                 # Python shows a warning with the same text only once.
                 warn(f"job {job.id}, attempt {attempt}: {item.gap}")
             elif item.HasField("chunk"):
-                yield positions.advance(item.chunk, attempt, names.get(item.chunk.position.role))
+                chunk = positions.advance(item.chunk, attempt, names.get(item.chunk.position.role))
+                # An empty one only says where a tail begins.
+                if chunk.data:
+                    yield chunk

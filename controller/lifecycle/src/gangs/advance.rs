@@ -14,10 +14,12 @@ use rackem_topology::hostlist;
 use super::Gatherings;
 use super::view::{View, first_failure};
 use crate::blame::{self, Crashes, FalseStart, Starts};
-use crate::{Activity, Blame, Progress, ReportedFailure, stalls};
+use crate::{Blame, Progress, ReportedFailure, stalls};
 
 /// From the allocation, how long a failure to start waits to be compared with how the other members fare.
 const COMPARISON_PATIENCE: Span = Span::secs(10);
+/// A node ends its stall hook after 10 minutes at most. This is for one that fails to say so.
+const STALL_HOOK_PATIENCE: Span = Span::minutes(11);
 
 /// One attempt, with what its nodes have reported.
 pub(super) struct Gang<'a> {
@@ -101,7 +103,7 @@ impl<'a> Gang<'a> {
             return None;
         }
         commands.extend(self.judge_stall());
-        let deadlines = [start_by, end_by, of_slices, wait.map(|(until, _)| until)];
+        let deadlines = [start_by, end_by, of_slices, self.stall_hooks_due(), wait.map(|(until, _)| until)];
         deadlines.into_iter().flatten().filter(|deadline| *deadline > view.now).min()
     }
 
@@ -215,7 +217,7 @@ impl<'a> Gang<'a> {
     fn judge_stall(&self) -> Option<Command> {
         let Gang { view, job, id, attempt, .. } = *self;
         let has_sign = |(node, hold): &(&Node, &Hold)| {
-            view.progress(&node.name, hold.id()).is_some_and(|own| own.activity != Activity::default())
+            view.progress(&node.name, hold.id()).is_some_and(|own| own.activity.has_sign())
         };
         // Each step of a slice would otherwise cost a look at every node.
         let is_unchanged = job.spec.has_slices() && attempt.stall.is_none() && !self.news.iter().any(has_sign);
@@ -236,12 +238,26 @@ impl<'a> Gang<'a> {
             let found = stalls::judge(role, &members, &progress, job.spec.stall_timeout(view.state.config()));
             stall = stall.or(found);
         }
-        if stall.is_some() && job.spec.retry.stall {
+        if stall.is_some() && job.spec.retry.stall && !self.awaits_stall_hook() {
             return Some(self.stop(Outcome::Stalled, stall));
         }
         let reason = stall.map(|stall| stall.message);
         let is_news = reason.as_ref() != attempt.stall.as_ref().map(|flagged| &flagged.reason);
         is_news.then_some(Command::Flag(Flag { attempt: id, reason }))
+    }
+
+    fn stall_hooks_due(&self) -> Option<Time> {
+        self.attempt.stall.as_ref().map(|stall| stall.since + STALL_HOOK_PATIENCE)
+    }
+
+    /// The flag starts the hooks. No node is stopped until all are done, or its end would crash the ranks on the rest.
+    fn awaits_stall_hook(&self) -> bool {
+        let since = self.attempt.stall.as_ref().map(|stall| stall.since);
+        let members = self.attempt.members.iter().filter(|member| !member.vacant);
+        let running = members.filter_map(|member| self.view.progress_of(self.id, member));
+        let mut hooks = running.filter(|own| own.started && !own.gone).filter_map(|own| own.activity.stall_hook);
+        let is_late = self.stall_hooks_due().is_some_and(|due| due <= self.view.now);
+        !is_late && hooks.any(|hook| since.is_none() || hook.ran_for != since)
     }
 
     /// A new leader judges nothing late before the nodes have told it how far they are.

@@ -59,7 +59,8 @@ async fn run(controller: Arc<Controller>, office: Arc<Office>) {
             }
         }
         let (meters, began) = (&controller.meters, Instant::now());
-        let commands = planner.plan(&state, now);
+        let mut commands = planner.plan(&state, now);
+        office.links.last_lines.attach(&state, &mut commands);
         let took = began.elapsed();
         meters.passes.observe(took.as_secs_f64());
         office.forecasts.publish(state.index(), planner.take_forecast());

@@ -32,7 +32,8 @@ pub fn wanted(state: &State, node: &Node, id: LaunchId, order: Order) -> pb::Wan
         Order::Prepare => plain(Goal::Prepare),
         Order::Run { master_port, segment_port } => {
             let warn_after_ms = state.job(id.attempt.job).zip(node.hold(id)).map(|(job, hold)| warn_after(job, hold).0);
-            pb::Wanted { master_port, segment_port, warn_after_ms, ..plain(Goal::Run) }
+            let stalled_since_ms = state.job(id.attempt.job).and_then(|job| job.stall()).map(|stall| stall.since.0);
+            pb::Wanted { master_port, segment_port, warn_after_ms, stalled_since_ms, ..plain(Goal::Run) }
         }
         Order::Stop { warning, grace } => {
             let announcement = announcement(state, node, id).unwrap_or_default();

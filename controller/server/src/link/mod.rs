@@ -3,6 +3,7 @@
 mod desired;
 mod domains;
 mod gangs;
+mod last_lines;
 mod report;
 mod session;
 mod tunnel;
@@ -56,6 +57,7 @@ pub struct Links {
     tables: Mutex<Tables>,
     urgent: Notify,
     gangs: gangs::Gangs,
+    pub last_lines: last_lines::KeptLines,
 }
 
 impl Links {
@@ -154,7 +156,10 @@ const SMALL_GANG: usize = 16;
 /// The members whose orders may differ, now that their job has changed.
 fn concerned<'a>(old: Option<&Job>, new: &'a Job) -> Vec<&'a Member> {
     let Some((_, is)) = new.live_attempt() else { return Vec::new() };
-    let whole = |attempt: &Attempt| (attempt.number, attempt.committed_at, attempt.stopped.is_some());
+    let whole = |attempt: &Attempt| {
+        let stalled_since = attempt.stall.as_ref().map(|stall| stall.since);
+        (attempt.number, attempt.committed_at, attempt.stopped.is_some(), stalled_since)
+    };
     let is_as_before = |old: &&Job| Arc::ptr_eq(&old.spec, &new.spec) && old.cancelled_by == new.cancelled_by;
     let was = old.filter(is_as_before).and_then(Job::attempt).filter(|was| whole(was) == whole(is));
     let Some(was) = was.filter(|_| new.spec.has_slices() && is.members.len() > SMALL_GANG) else {

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use prost::Message;
 use rackem_lifecycle::{
-    Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, WitnessReport,
+    Activity, Blame, Communicator, Progress, RankFault, Ras, Repaired, Report, ReportedFailure, Share, StallHook,
+    Standstill, Suspect, WitnessReport,
 };
 use rackem_proto::api::{ListStepsResponse, StepRecord};
 use rackem_proto::node as pb;
 use rackem_proto::node::failure::Kind;
+use rackem_proto::node::nccl_suspect::Fault;
 use rackem_state::{
     AttemptId, ChannelId, FEATURE_LEVEL, Fabric, Failure, Gpu, ImexSeat, Inventory, Job, JobId, LaunchId, LaunchNumber,
-    NodeName, State, Trouble, limits,
+    NodeName, State, Time, Trouble, limits,
 };
 use rackem_text::{excerpt, features, gpu_type, printable};
 use tonic::Status;
@@ -20,6 +22,9 @@ const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == FEATURE_LEVEL);
 
 const COMMUNICATORS: usize = 32;
 const CHECKS: usize = 32;
+const RAS_ADDRESSES: usize = 16;
+const RAS_PIDS: usize = 64;
+const RAS_SUSPECTS: usize = 16;
 const MAX_RANKS: u32 = limits::NODES_PER_JOB * limits::GPUS_PER_NODE as u32;
 
 fn text(text: &str) -> String {
@@ -73,7 +78,7 @@ pub fn partly_read(state: &State, wire: &pb::Report) -> Option<pb::Inventory> {
 }
 
 /// The last lines that fit.
-fn last_lines(output: &str) -> String {
+pub(super) fn last_lines(output: &str) -> String {
     let mut room = limits::LAST_LINES_BYTES + 1;
     let lines = output.lines().rev().map(text);
     let mut lines =
@@ -82,13 +87,40 @@ fn last_lines(output: &str) -> String {
     lines.join("\n")
 }
 
-fn activity(pb::Activity { gpus_idle, mut silent_ranks, communicators }: pb::Activity) -> Activity {
+fn ras(pb::Ras { addresses, mut pids, standstill }: pb::Ras) -> Ras {
+    pids.truncate(RAS_PIDS);
+    let suspect = |wire: &pb::NcclSuspect| {
+        let fault = match wire.fault() {
+            Fault::Dead => RankFault::Dead,
+            Fault::Unresponsive => RankFault::Unresponsive,
+            Fault::Behind => RankFault::Behind,
+            Fault::Unspecified => return None,
+        };
+        Some(Suspect { rank: wire.rank, host: wire.host.parse().ok()?, pid: wire.pid, fault })
+    };
+    let standstill = standstill.map(|pb::NcclStandstill { suspects, count, overdue }| Standstill {
+        suspects: suspects.iter().take(RAS_SUSPECTS).filter_map(suspect).collect(),
+        count,
+        overdue,
+    });
+    let addresses = addresses.iter().take(RAS_ADDRESSES).filter_map(|address| address.parse().ok()).collect();
+    Ras { addresses, pids, standstill: standstill.filter(|read| !read.suspects.is_empty()) }
+}
+
+fn activity(wire: pb::Activity, stall_hook: Option<pb::StallHook>) -> Activity {
+    let pb::Activity { gpus_idle, mut silent_ranks, communicators, ras: from_ras } = wire;
     silent_ranks.truncate(limits::TASKS_PER_NODE as usize);
     // The size is whatever a job has printed.
     let plausible = communicators.into_iter().filter(|one| (1..=MAX_RANKS).contains(&one.size)).take(COMMUNICATORS);
     let read =
         |pb::Communicator { id, size, joined, waiting, overdue }| Communicator { id, size, joined, waiting, overdue };
-    Activity { gpus_idle, silent_ranks, communicators: plausible.map(read).collect() }
+    Activity {
+        gpus_idle,
+        silent_ranks,
+        communicators: plausible.map(read).collect(),
+        ras: from_ras.map(ras).unwrap_or_default(),
+        stall_hook: stall_hook.map(|hook| StallHook { ran_for: hook.ran_for_ms.map(Time) }),
+    }
 }
 
 /// The worst first, and otherwise in an order that does not depend on the node's.
@@ -119,7 +151,7 @@ fn progress(
     node: &NodeName,
     id: LaunchId,
     state: &State,
-    pb::Held { progress, share, activity: signs, .. }: pb::Held,
+    pb::Held { progress, share, activity: signs, stall_hook, .. }: pb::Held,
 ) -> Progress {
     let pb::Progress {
         prepared,
@@ -164,7 +196,7 @@ fn progress(
             channel: ChannelId(imex_channel),
             hosts_for: hosts_for.and_then(|name| name.parse().ok()),
         });
-    let activity = signs.map(activity).unwrap_or_default();
+    let activity = activity(signs.unwrap_or_default(), stall_hook);
     let sign = sign.as_deref().map(text);
     Progress {
         sandboxed,

@@ -145,13 +145,19 @@ struct Heartbeat {
     report: pb::Report,
     sent_ms: u64,
     testimony: Option<pb::Testimony>,
+    last_lines: Option<pb::LastLines>,
 }
 
 async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<Heartbeat, Status> {
     loop {
         let message = inbound.message().await?.ok_or_else(|| Status::cancelled("the node closed its stream"))?;
         if let Some(from_node::Message::Report(report)) = message.message {
-            return Ok(Heartbeat { report, sent_ms: message.sent_ms, testimony: message.testimony });
+            return Ok(Heartbeat {
+                report,
+                sent_ms: message.sent_ms,
+                testimony: message.testimony,
+                last_lines: message.last_lines,
+            });
         }
     }
 }
@@ -204,7 +210,10 @@ impl Link {
         loop {
             tokio::select! {
                 wire = next_report(&mut inbound) => {
-                    let Heartbeat { report: wire, sent_ms, testimony } = wire?;
+                    let Heartbeat { report: wire, sent_ms, testimony, last_lines } = wire?;
+                    if let Some(lines) = last_lines {
+                        self.office.links.last_lines.replace(&self.node, lines);
+                    }
                     let report = self.read(wire)?;
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));

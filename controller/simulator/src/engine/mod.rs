@@ -147,7 +147,11 @@ impl<'a> Engine<'a> {
             Event::LeaveSlice(launch) => self.leave_slice(launch),
             Event::Repair(i) => {
                 let node = self.workload.faults[i].node.clone();
-                self.tell([Command::SetLiveness(SetLiveness { node, liveness: Liveness::Alive })]);
+                self.tell([Command::SetLiveness(SetLiveness {
+                    node,
+                    liveness: Liveness::Alive,
+                    last_lines: Vec::new(),
+                })]);
             }
             Event::Fault(i) => self.fail(i),
             Event::Requeue(job) => self.end_requeue_delay(job),
@@ -332,7 +336,11 @@ impl<'a> Engine<'a> {
             }
             self.leave(id);
         }
-        self.tell([Command::SetLiveness(SetLiveness { node: name.clone(), liveness: Liveness::Down })]);
+        self.tell([Command::SetLiveness(SetLiveness {
+            node: name.clone(),
+            liveness: Liveness::Down,
+            last_lines: Vec::new(),
+        })]);
         // Only now, or a slice would keep the node that has failed.
         of_slices.iter().for_each(|hold| self.leave_slice(hold.id()));
     }

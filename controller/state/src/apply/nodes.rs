@@ -96,19 +96,26 @@ impl Change<'_> {
         }
     }
 
-    pub(super) fn set_liveness(&mut self, SetLiveness { node: name, liveness }: SetLiveness) -> Result<(), Refusal> {
+    pub(super) fn set_liveness(&mut self, set: SetLiveness) -> Result<(), Refusal> {
+        let SetLiveness { node: name, liveness, last_lines } = set;
         if (self.known(&name)?.liveness, liveness) == (Liveness::Down, Liveness::Suspect) {
             return Err(Conflict.because(format!("{name} is down already")));
         }
         self.state.edit_node(&name, |node| node.liveness = liveness);
-        let silent = Failure::of_node(&name, "the node stopped answering");
+        let silent = Failure::of_node(&name, Failure::SILENT);
         match liveness {
             Liveness::Alive => {}
             // No user code has started, so there is nothing to wait out the timeout for.
             Liveness::Suspect => self.stop_attempts(&silent, Outcome::Aborted, None, Work::Unstarted),
             Liveness::Down => {
                 self.note_casualty(&name, false);
-                self.lose_attempts(&silent);
+                self.drop_spares(&name);
+                for hold in self.held_on(&name) {
+                    let own = last_lines.iter().find(|lines| lines.attempt.launch(lines.launch) == hold.id());
+                    let last_lines = own.map(|lines| lines.text.clone()).unwrap_or_default();
+                    let failure = Failure { last_lines, ..silent.clone() };
+                    self.stop_hold(&hold, &failure, Outcome::NodeFailed, None, Work::All);
+                }
             }
         }
         Ok(())

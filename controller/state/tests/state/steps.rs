@@ -49,7 +49,7 @@ pub fn release(attempt: AttemptId, node: &str, acted_on: u64, succeeded: bool) -
 }
 
 pub fn set(node: &str, liveness: Liveness) -> Command {
-    Command::SetLiveness(SetLiveness { node: name(node), liveness })
+    Command::SetLiveness(SetLiveness { node: name(node), liveness, last_lines: Vec::new() })
 }
 
 /// One rack, on a cluster of this feature level.

@@ -35,7 +35,8 @@ messages! {
     RevokeToken { hash }
     Call { caller, request, action }
     Register { node, boot_id, inventory, fault }
-    SetLiveness { node, liveness }
+    SetLiveness { node, liveness, last_lines }
+    LastLines { attempt, launch, text }
     EndBackoff { node }
     Allocate { attempt, members, spares }
     Commit { attempt, master_port, ports }

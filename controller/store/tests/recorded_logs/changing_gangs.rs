@@ -117,6 +117,9 @@ pub fn log() -> Log {
         run.done.clear();
         run.cancel(job);
     }
+
+    let job = run.submit(spec(shape(2, None)));
+    run.log(crate::last_lines::lose_first_node(&run.state, job));
     let steps = run.log.iter().flat_map(|(_, commands)| commands).filter_map(|command| match command {
         Command::ChangeSlice(change) => format!("{:?}", change.step).split('(').next().map(String::from),
         _ => None,

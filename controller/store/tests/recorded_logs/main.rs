@@ -4,6 +4,7 @@
 //! `RACKEM_WRITE_FIXTURE=1` writes the current level's log or hashes, if missing. A released one is never written again.
 
 mod changing_gangs;
+mod last_lines;
 mod notifications;
 
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! A failed task's last lines, as a terminal would have left them, in plain text.
+//! The last lines of a task or a node, as a terminal would have left them, in plain text.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -18,7 +18,18 @@ const WINDOW_BYTES: u64 = 64 << 10;
 
 /// Takes the task's standard output and, if that is apart, its standard error. It can hang with the file system.
 pub fn read(files: &[OutputFile]) -> String {
-    join(files.iter().map(|file| lines(&window(file).unwrap_or_default())).collect())
+    join(files.iter().map(|file| lines(&window(file).unwrap_or_default())).collect(), MAX_BYTES)
+}
+
+/// Of a node's first few files, in at most `room` bytes. If the files are of several ranks, each line has its own.
+pub fn of_node(files: &[OutputFile], room: usize) -> String {
+    let has_several = files.iter().any(|file| file.ranks != files[0].ranks);
+    let labelled = |file: &OutputFile| {
+        let label = file.ranks.first().filter(|_| has_several).map(|rank| format!("{rank}: ")).unwrap_or_default();
+        let lines = lines(&window(file).unwrap_or_default());
+        lines.into_iter().map(|line| excerpt(&format!("{label}{line}"), room)).collect()
+    };
+    join(files.iter().take(MAX_LINES).map(labelled).collect(), room.min(MAX_BYTES))
 }
 
 fn window(index: &OutputFile) -> io::Result<Vec<u8>> {
@@ -52,8 +63,8 @@ fn shorten(line: &str) -> String {
 }
 
 /// The order between two streams is unknown, so they share the room and come one after the other.
-fn join(streams: Vec<Vec<String>>) -> String {
-    let (mut kept, mut room) = (vec![Vec::new(); streams.len()], MAX_BYTES + 1);
+fn join(streams: Vec<Vec<String>>, max_bytes: usize) -> String {
+    let (mut kept, mut room) = (vec![Vec::new(); streams.len()], max_bytes + 1);
     let by_age = (0..MAX_LINES).flat_map(|age| {
         streams.iter().enumerate().rev().filter_map(move |(stream, lines)| Some((stream, lines.get(age)?.as_str())))
     });
@@ -70,7 +81,7 @@ mod tests {
     use super::*;
 
     fn last(streams: &[&[u8]]) -> String {
-        join(streams.iter().map(|bytes| lines(bytes)).collect())
+        join(streams.iter().map(|bytes| lines(bytes)).collect(), MAX_BYTES)
     }
 
     #[test]

@@ -14,6 +14,7 @@ use super::{elastic, place, slurm};
 use crate::Id;
 use crate::first_step;
 use crate::heartbeat;
+use crate::ras;
 use crate::temporary;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -127,6 +128,12 @@ impl<'a> Variables<'a> {
         inherited.extend(layer([("PWD", stage.working_dir(&part.spec).to_owned())]));
         if let Some(own) = temporary::path(&stage.plan) {
             default_temporary(&mut inherited, &own);
+        }
+
+        if let Some(own) = &stage.plan.ras_address
+            && inherited.get(ras::VARIABLE.as_bytes()).is_none_or(|set| ras::is_a_launchs(set))
+        {
+            inherited.extend(layer([(ras::VARIABLE, own.clone())]));
         }
 
         let mut over: Layer = sources.iter().flat_map(|source| given(&source.explicit)).collect();

@@ -1,5 +1,6 @@
 //! Relays an attempt's output from its nodes to a client, with flow control from end to end.
 
+mod post_mortem;
 mod sources;
 mod stand_in;
 
@@ -37,6 +38,8 @@ struct Relay {
     /// As it was when the read began.
     job: Arc<Job>,
     selection: Selection,
+    /// Those that had begun by then, if a tail is asked for. Later ones are read whole.
+    tailed: BTreeSet<Source>,
     client: mpsc::Sender<Result<pb::ReadOutputResponse, Status>>,
 }
 
@@ -56,7 +59,15 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
     }
     let missing = || Status::not_found(format!("job {} has no attempt {}", job.id, request.attempt));
     let attempt = job.attempt_numbered(request.attempt).ok_or_else(missing)?;
-    if !job.spec.first_step.has_tasks() {
+    let has_tail = request.tail_lines.is_some();
+    if request.stall_hook && (request.follow || request.rank.is_some() || has_tail || request.tail_bytes > 0) {
+        return Err(Status::invalid_argument("the stall hook's output is read whole, with no rank, tail or following"));
+    }
+    // An earlier daemon would send all of the tasks' output instead.
+    if (request.stall_hook || has_tail) && !controller.state().at_level(3) {
+        return Err(Status::failed_precondition("a tail of lines and the stall hook's output need feature level 3"));
+    }
+    if !job.spec.first_step.has_tasks() && !request.stall_hook {
         return Err(Status::failed_precondition(format!(
             "job {} is an allocation; its steps' output goes to their callers",
             job.id
@@ -64,13 +75,17 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
     }
     let selection = Selection::of(&job, attempt, &request).map_err(Status::invalid_argument)?;
 
+    let tailed = if has_tail { selection.sources(&job, attempt).into_iter().collect() } else { BTreeSet::new() };
+
     let (client, stream) = mpsc::channel(4);
     let id = AttemptId { job: job.id, number: request.attempt };
-    let relay = Relay { controller, office, id, request, job, selection, client };
+    let relay = Relay { controller, office, id, request, job, selection, tailed, client };
     tokio::spawn(async move {
         let all = async {
             if relay.request.follow {
                 relay.follow().await;
+            } else if relay.request.stall_hook {
+                relay.relay_stall_hook().await;
             } else {
                 futures_util::stream::iter(relay.sources(&relay.controller.state()))
                     .for_each(|one| relay.relay(one))
@@ -201,7 +216,8 @@ impl Relay {
         let node = &source.node;
         let Some(path) = sources::shared_path(&self.job, self.id.number, source.place.role) else {
             let gap = format!("{node} is not answering, so output that it holds is missing");
-            return self.tell(gap, &mut sent.told).await;
+            self.tell(gap, &mut sent.told).await;
+            return self.tell_last_lines(source, sent).await;
         };
         if let Some(other) = self.stand_in(source) {
             let gap = format!("{node} is not answering, so {path} is read on {}", other.node);
@@ -222,12 +238,13 @@ impl Relay {
         sent: &mut Sent,
     ) -> bool {
         let (Sent { offsets, told }, node) = (sent, stand_in.map_or(&source.node, |other| &other.node));
+        let first_rank = source.place.rank * self.job.spec.role(source.place.role).step.tasks_per_node;
         let mut failures = 0;
         while failures < FAILURES {
             let wanted = node::OutputWanted {
                 ticket: 0,
                 id: Some(node::AttemptId { job: self.id.job.0, attempt: self.id.number, launch: source.launch.0 }),
-                rank: self.request.rank,
+                rank: if self.request.stall_hook { Some(first_rank) } else { self.request.rank },
                 follow: self.request.follow,
                 // A read that goes on after a break must not skip anything more.
                 tail_bytes: if offsets.is_empty() { self.request.tail_bytes } else { 0 },
@@ -237,6 +254,8 @@ impl Relay {
                     .filter_map(|at| stand_in.map_or(Some(at), |other| other.files.to_stand_in(at)))
                     .collect(),
                 shared_end,
+                tail_lines: self.request.tail_lines.filter(|_| self.tailed.contains(source)),
+                stall_hook: self.request.stall_hook,
             };
             if let Some(mut parts) = self.office.links.want_output(node, wanted).await {
                 failures += 1;

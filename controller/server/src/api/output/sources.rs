@@ -21,6 +21,8 @@ pub struct Selection {
     role: Option<RoleId>,
     /// The place of the node that has the one rank.
     node: Option<u32>,
+    /// Even those with no task, and those that share a file.
+    has_every_node: bool,
 }
 
 /// Whether several nodes write to one file, as one name on every node means on a shared file system.
@@ -63,7 +65,9 @@ fn follows_another(job: &Job, role: RoleId) -> bool {
 impl Selection {
     pub fn of(job: &Job, attempt: &Attempt, request: &pb::ReadOutputRequest) -> Result<Selection, String> {
         let role = (!request.role.is_empty()).then(|| roles::find(&job.spec, &request.role)).transpose()?;
-        let Some(rank) = request.rank else { return Ok(Selection { role, node: None }) };
+        let Some(rank) = request.rank else {
+            return Ok(Selection { role, node: None, has_every_node: request.stall_hook });
+        };
         let own = job.spec.role(role.unwrap_or_default());
         let nodes = match job.spec.resize {
             _ if own.step.kind.is_some() => 1,
@@ -75,10 +79,13 @@ impl Selection {
             let whose = own.name.map(|name| format!("the role {name} of ")).unwrap_or_default();
             return Err(format!("{whose}job {} has ranks 0 to {}", job.id, ranks.saturating_sub(1)));
         }
-        Ok(Selection { role: Some(own.id), node: Some(rank / own.step.tasks_per_node) })
+        Ok(Selection { role: Some(own.id), node: Some(rank / own.step.tasks_per_node), has_every_node: false })
     }
 
     fn has(&self, job: &Job, place: Place) -> bool {
+        if self.has_every_node {
+            return self.role.is_none_or(|role| role == place.role);
+        }
         let is_on_node = match self.node {
             _ if job.spec.first_step.kind.is_some() => place == Place::default(),
             Some(node) => node == place.rank,

@@ -215,7 +215,8 @@ mod tests {
     fn a_leader_that_hears_no_node_misses_no_caller() {
         let (mut bench, ticks) = queued();
         let mut absences = Absences::new(Arc::new(bench.state.clone()));
-        let set = |liveness| Command::SetLiveness(SetLiveness { node: name("r1t01"), liveness });
+        let set =
+            |liveness| Command::SetLiveness(SetLiveness { node: name("r1t01"), liveness, last_lines: Vec::new() });
         bench.must(set(Liveness::Suspect));
         assert_eq!(after(&mut absences, &bench, 2 * ticks, &[]), []);
         bench.must(set(Liveness::Alive));

@@ -1,0 +1,52 @@
+//! Keeps each running launch's last lines at hand for the link, which sends them off the node in case it dies.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rackem_disk::record;
+use rackem_proto::node as pb;
+use rackem_proto::{LAST_LINES_BYTES_PER_NODE, LAST_LINES_LAUNCHES_PER_NODE};
+use rackem_supervisor::Id;
+use rackem_supervisor::folder::OUTPUT_INDEX;
+use rackem_supervisor::output::last_lines;
+use rackem_text::pattern;
+use tokio::task::spawn_blocking;
+
+use crate::host::Host;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+
+/// Ends soon after the launch's processes have.
+pub async fn sample(host: Arc<Host>, id: Id) {
+    let mut files = None;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        if !host.attempts().contains_key(&id) {
+            break;
+        }
+        files = files.or_else(|| own_files(&host, id));
+        let Some(files) = files.clone().filter(|files| !files.is_empty() && has_place(&host, id)) else { continue };
+        let room = LAST_LINES_BYTES_PER_NODE / host.attempts().len().clamp(1, LAST_LINES_LAUNCHES_PER_NODE);
+        // A file that the user has named may be on a file system that hangs.
+        let Ok(text) = spawn_blocking(move || last_lines::of_node(&files, room)).await else { break };
+        if has_place(&host, id) {
+            host.last_lines.send_if_modified(|all| all.insert(id, text.clone()) != Some(text));
+        }
+    }
+    host.last_lines.send_if_modified(|all| all.remove(&id).is_some());
+}
+
+fn has_place(host: &Host, id: Id) -> bool {
+    let all = host.last_lines.borrow();
+    all.len() < LAST_LINES_LAUNCHES_PER_NODE || all.contains_key(&id)
+}
+
+/// `None` until the tasks have started.
+fn own_files(host: &Host, id: Id) -> Option<Vec<pb::OutputFile>> {
+    let index: pb::OutputIndex = record::load(&host.output().join(id.to_string()).join(OUTPUT_INDEX)).ok()?;
+    let launch = record::load::<pb::Plan>(&host.attempt(id).plan()).ok()?.launch?;
+    // A file that all nodes share outlives this one, and must not be polled by thousands.
+    let output = launch.first_step.as_ref().map_or("", |step| &step.output);
+    let is_shared = launch.node_rank > 0 && !output.is_empty() && pattern::is_shared_by_nodes(output);
+    Some(if is_shared { Vec::new() } else { index.files })
+}
