@@ -12,7 +12,7 @@ use rackem_text::Span;
 
 use crate::commands::access::{hosts, login, tokens};
 use crate::commands::cluster::{self, config};
-use crate::commands::jobs::{control, exec, explain, logs, submit, update};
+use crate::commands::jobs::{control, exec, explain, logs, progress, submit, update};
 use crate::commands::monitoring::{audit, events, web};
 use crate::commands::nodes::{self, reservations};
 use crate::commands::sharing::{budgets, report, simulate};
@@ -91,6 +91,8 @@ enum Command {
     Exec(exec::Exec),
     /// Send a signal to a running job's tasks
     Signal(exec::Signal),
+    /// Inside a job: say that a step of training is done, or saved
+    Progress(progress::Progress),
     /// Cancel jobs
     Cancel(control::Control),
     /// Keep jobs from starting
@@ -190,6 +192,10 @@ fn dispatch(command: Command) -> Outcome {
         Command::Wait(wait) => block_on(wait.run()),
         Command::Exec(exec) => block_on(exec.run()),
         Command::Signal(signal) => block_on(signal.run()),
+        Command::Progress(progress) => {
+            progress.run();
+            Ok(())
+        }
         Command::Cancel(control) => block_on(control.run(JobAction::Cancel)),
         Command::Hold(control) => block_on(control.run(JobAction::Hold)),
         Command::Release(release) => block_on(release.run()),

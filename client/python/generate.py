@@ -27,6 +27,7 @@ RESULTS = [
 ALWAYS = {
     "Job.spec", "Job.submitted_at", "Job.state", "Node.state", "Node.total", "Node.free",
     "Reservation.start", "Reservation.end", "GetWhyResponse.state", "JobRole.spec", "JobPart.state", "JobSize.at",
+    "JobLoss.cause", "JobLoss.redone", "JobLoss.recovering",
 }  # fmt: skip
 # Only requests have these.
 NEVER = {"JobRole.environment"}

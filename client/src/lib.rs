@@ -34,6 +34,7 @@ mod controllers;
 mod error;
 mod levels;
 pub mod options;
+pub mod progress;
 mod role;
 mod steps;
 mod streams;

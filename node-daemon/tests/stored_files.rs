@@ -56,6 +56,7 @@ fn stored_fixtures_keep_their_meaning() {
         gone: true,
         sandboxed: true,
         pulling: false,
+        step_reports: Vec::new(),
         steps: Vec::new(),
         segment_port: 0,
     };

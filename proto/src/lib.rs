@@ -63,6 +63,8 @@ pub const STEP_SIGNALS: usize = 16;
 
 /// How much is kept of an attempt's steps that have ended.
 pub const STEP_RECORD_BYTES: usize = 16 << 10;
+/// Names the file to which a task appends a line for each step: `STEP`, or `STEP checkpoint`.
+pub const PROGRESS_VARIABLE: &str = "RACKEM_PROGRESS_FILE";
 
 /// How much of its launches' last lines a node sends to the leader, and of how many.
 pub const LAST_LINES_BYTES_PER_NODE: usize = 8 << 10;

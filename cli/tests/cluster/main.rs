@@ -21,6 +21,7 @@ mod examples;
 mod failures;
 mod fence;
 mod gangs;
+mod goodput;
 mod hangs;
 mod harness;
 mod health;

@@ -19,6 +19,7 @@ mod ras;
 mod repairs;
 mod report;
 mod stalls;
+mod training;
 
 pub use blame::widespread_troubles;
 pub use conditions::{Condition, REVOKED, conditions, node_reason};
@@ -31,3 +32,4 @@ pub use ras::{RankFault, Ras, Standstill, Suspect};
 pub use report::{
     Activity, Blame, Communicator, Progress, Repaired, Report, ReportedFailure, Share, StallHook, WitnessReport,
 };
+pub use training::{StepReport, StepReportKind};

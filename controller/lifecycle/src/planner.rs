@@ -12,6 +12,7 @@ use crate::gangs::{Gangs, View};
 use crate::liveness::Watch;
 use crate::repairs::Repairs;
 use crate::report::Report;
+use crate::training::Recorder;
 
 /// A bug in the scheduler, which the planner has outlived.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,6 +35,7 @@ pub struct Planner {
     casualties: Casualties,
     gangs: Gangs,
     repairs: Repairs,
+    training: Recorder,
     reports: BTreeMap<NodeName, Report>,
     reported: BTreeSet<NodeName>,
 }
@@ -51,6 +53,7 @@ impl Planner {
             casualties: Casualties::default(),
             gangs: Gangs::default(),
             repairs: Repairs::default(),
+            training: Recorder::default(),
             reports: BTreeMap::new(),
             reported: BTreeSet::new(),
         }
@@ -113,6 +116,8 @@ impl Planner {
         let view = View { state, reports: &self.reports, watch: &self.watch, capacity, now };
         commands.extend(self.fencing.plan(view, &nodes));
         commands.extend(self.repairs.plan(view, &nodes, &commands));
+        // Ahead of the release, which books a refund by the last checkpoint.
+        commands.extend(self.training.plan(view, &jobs, &nodes));
         commands.extend(self.gangs.plan(view, &jobs, &nodes));
         if !queue_may_move && commands.is_empty() {
             return self.fencing.appoint(state, &self.reports, &nodes).into_iter().collect();
@@ -169,6 +174,7 @@ impl Planner {
     pub fn next_wake(&self) -> Time {
         [self.fencing.next_wake(), self.gangs.next_wake(), self.repairs.next_wake(), self.scheduler.next_wake()]
             .into_iter()
+            .chain([self.training.next_wake()])
             .flatten()
             .fold(self.watch.next_wake(), Time::min)
     }

@@ -69,6 +69,8 @@ pub struct Progress {
     /// What it was launched with, unless the node has no record of that.
     pub share: Option<Share>,
     pub activity: Activity,
+    /// Oldest first.
+    pub step_reports: Vec<crate::StepReport>,
     /// With `gone`, from the first node, to be stored as it is.
     pub steps: Option<Arc<[u8]>>,
 }

@@ -20,6 +20,11 @@ pub struct Tuning {
 
     /// How many times as dear a victim with a lease is as one at lease 0, which has agreed to stop at any moment.
     pub lease_price: f64,
+    /// A victim that has just saved is cheaper by this part, since it loses little. That decides among equals, and seldom
+    /// outweighs a team's standing. No report makes a job dearer than a silent one, so a false report buys nothing.
+    pub saved_discount: f64,
+    /// A job has just saved if a stop would undo at most this much, which is less than the restart costs it anyway.
+    pub just_saved: Span,
     /// A job that has failed quickly preempts nobody for this long, since it will likely fail again.
     pub cooling: Span,
     /// What a preemption is taken to cost its victim: the grace, and getting back to work.
@@ -77,6 +82,8 @@ impl Default for Tuning {
             margin: 0.05,
             need_power: 24,
             lease_price: 8.0,
+            saved_discount: 0.02,
+            just_saved: Span::minutes(2),
             cooling: Span::minutes(10),
             restart_cost: Span::secs(150),
             modest_gpus: 144,

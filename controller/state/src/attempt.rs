@@ -40,6 +40,9 @@ pub struct Attempt {
     pub mended: bool,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub stall: Option<Stall>,
+    /// Once its tasks have reported a step.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub training: Option<Arc<crate::Training>>,
     /// Until the job has been held for them.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub casualties: Vec<Casualty>,

@@ -47,6 +47,7 @@ pub enum Command {
     SetPhase(SetPhase),
     Keep(Keep),
     Flag(Flag),
+    RecordTraining(RecordTraining),
     Wake(Wake),
     Archive(Archive),
     Redraw(Redraw),
@@ -479,6 +480,13 @@ pub struct Keep {
 pub struct Flag {
     pub attempt: AttemptId,
     pub reason: Option<String>,
+}
+
+/// Replaces what is known of an attempt's training.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RecordTraining {
+    pub attempt: AttemptId,
+    pub training: Arc<crate::Training>,
 }
 
 /// Queues a job whose `not_before` has come.

@@ -81,6 +81,9 @@ pub struct Job {
     pub ended: Option<Ended>,
     /// Oldest first.
     pub attempts: Vec<Arc<Attempt>>,
+    /// Where the time of those before them went.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub forgotten: Option<Arc<crate::ForgottenAttempts>>,
     /// Attempt numbers up to this one may have been used before a restore.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub skipped_attempts: u32,

@@ -91,6 +91,7 @@ impl Command {
             Command::Register(node) if node.inventory.imex.is_some() => Some(("a node's IMEX address", 3)),
             Command::SetRestartRules(_) => Some(("changing the numbers for refunds and back-offs", 3)),
             Command::Remind(_) | Command::MarkNotified(_) => Some(("a notification", 3)),
+            Command::RecordTraining(_) => Some(("a job's progress", 3)),
             Command::Reorder(_) => Some(("a user's own priority", 3)),
             Command::ChangeSlice(_) | Command::ResizeGang(_) | Command::AddSpares(_) | Command::EndGrowth(_) => {
                 Some(("changing a running gang", 3))

@@ -23,6 +23,7 @@ mod delta;
 mod discovery;
 mod evidence;
 mod gates;
+mod goodput;
 mod health;
 mod holdings;
 mod ids;
@@ -45,6 +46,7 @@ mod slices;
 mod spec;
 mod state;
 mod step;
+mod training;
 mod waits;
 mod work;
 
@@ -65,6 +67,7 @@ pub use delta::Delta;
 pub use discovery::Record;
 pub use evidence::{Casualty, FalseStarts};
 pub use gates::{After, ArrayTask, Dependency, Fate, Prerequisite, Target, Unmet};
+pub use goodput::{AttemptSplit, ForgottenAttempts, Goodput, TimeSplit};
 pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use holdings::Holding;
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, LaunchId, LaunchNumber, Time};
@@ -93,6 +96,7 @@ pub use slices::{PastLaunch, Size, Slice, SliceOutage, SliceState, Slices};
 pub use spec::{JobSpec, Warning, is_within_account};
 pub use state::{Cluster, State};
 pub use step::{Container, Kind, OpenMode, Step};
+pub use training::{Loss, LossCause, Milestone, Training};
 
 /// For fields added after the first feature level, which the state hash skips while they are unused.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

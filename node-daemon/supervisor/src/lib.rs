@@ -32,6 +32,7 @@ mod steps;
 mod supervise;
 mod task;
 pub mod temporary;
+mod training;
 
 pub use id::Id;
 use rackem_proto::node::{Failure, failure::Kind};

@@ -176,6 +176,7 @@ pub fn to_json(job: &Job) -> Value {
     all["starts_by"] = json!(time(job.starts_by));
     all["reserved_nodes"] = json!(job.reserved_nodes);
     all["kind"] = json!(kind);
+    all["goodput"] = super::goodput::to_json(job);
     all["restarts"] = json!(job.restarts);
     all["error"] = json!(given(spec.error));
     all["constraint"] = json!(given(spec.constraint));
@@ -384,6 +385,7 @@ pub fn details(job: &Job) -> io::Result<()> {
     parts::print_nodes(job)?;
     parts::print_stops(job)?;
     parts::print_sizes(job)?;
+    super::goodput::print(job)?;
 
     line("")?;
     let attempts = job.attempts.iter().map(|attempt| {

@@ -1,5 +1,6 @@
 //! Printing. Results go to standard output and all else to standard error, and neither panics on a closed pipe.
 
+mod goodput;
 pub mod job;
 pub mod listing;
 pub mod output;

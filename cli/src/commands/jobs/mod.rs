@@ -5,5 +5,6 @@ pub mod exec;
 pub mod explain;
 pub mod logs;
 pub mod options;
+pub mod progress;
 pub mod submit;
 pub mod update;

@@ -56,6 +56,15 @@ fn inside(cluster: &Cluster, options: &str, script: &str) -> Command {
     cluster.script(&format!("run --container-image ./image.sqsh {options}"), script)
 }
 
+#[test]
+#[ignore = "needs root, squashfs-tools and busybox-static"]
+fn a_container_reports_its_progress() {
+    let cluster = start("--trays 1");
+    let mut run = inside(&cluster, "--container-readonly", "echo 5 checkpoint >> $RACKEM_PROGRESS_FILE");
+    Ran::of(run.env("RACKEM_CONFIG", cluster.user("nobody"))).ok();
+    assert_eq!(cluster.job(1)["goodput"]["checkpoint_step"], 5);
+}
+
 fn sorted(text: &str) -> Vec<&str> {
     let mut lines: Vec<&str> = text.lines().collect();
     lines.sort_unstable();

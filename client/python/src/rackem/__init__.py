@@ -8,6 +8,7 @@ from ._client import Client
 from ._config import Config
 from ._errors import ConfigError, Error, OutcomeUnknown, RackemWarning, Refused, StaleWarning, Unavailable
 from ._options import Role
+from ._progress import progress
 from ._steps import StepResult
 from ._streams import Chunk, Line
 from .api import Capacity, Cluster, Job, JobState, Node, Partition, Reservation, Signalled, Standing, Why
@@ -36,4 +37,5 @@ __all__ = [
     "StepResult",
     "Unavailable",
     "Why",
+    "progress",
 ]

@@ -7,6 +7,7 @@ mod changing_histories;
 mod fencing;
 mod forecast;
 mod gates;
+mod goodput;
 mod histories;
 mod notifications;
 mod own_priority;

@@ -32,6 +32,8 @@ pub struct Rig {
     pub troubles: BTreeMap<NodeName, Vec<Trouble>>,
     pub repaired: BTreeMap<NodeName, Repaired>,
     pub activity: BTreeMap<NodeName, Activity>,
+    /// A launch there reports those that came after its start.
+    pub step_reports: BTreeMap<NodeName, Vec<StepReport>>,
     /// They cannot reach the witnesses.
     pub firewalled: BTreeSet<NodeName>,
     /// Jobs that cannot prepare on a node, and whose fault it says that is. With no job, all of them.
@@ -69,6 +71,7 @@ impl Rig {
             troubles: BTreeMap::new(),
             repaired: BTreeMap::new(),
             activity: BTreeMap::new(),
+            step_reports: BTreeMap::new(),
             firewalled: BTreeSet::new(),
             refusals: BTreeMap::new(),
             signs: BTreeMap::new(),
@@ -90,7 +93,9 @@ impl Rig {
             let crash = self.crashes.get(&node.name);
             let has_crashed = started && (crashes || crash.is_some() || self.black_holes.contains(&node.name));
             let failure = refused.or(has_crashed.then_some((Blame::Job, "exited with 1")));
+            let step_reports = self.step_reports.get(&node.name).into_iter().flatten().copied();
             let progress = Progress {
+                step_reports: step_reports.filter(|one| started && Some(one.at) > job.commit_of(hold)).collect(),
                 sandboxed: working || started || self.hangs_on_files || self.pulling.contains(&node.name),
                 pulling: self.pulling.contains(&node.name),
                 prepared: (working || started) && refused.is_none(),

@@ -37,6 +37,8 @@ pub(crate) struct RunningJob {
     pub each: Option<Need>,
     /// When its nodes are free or can be taken back, once it has been committed.
     pub end: Option<Time>,
+    /// A stop would undo what it has done since then, if it has told of a checkpoint.
+    pub saved_until: Option<Time>,
     /// Its user, if it is a debug job.
     debugger: Option<String>,
     /// Until the commit, as if that had been at once.
@@ -59,6 +61,7 @@ pub(crate) struct Running {
     expired: BTreeMap<Tier, BTreeMap<JobId, Arc<RunningJob>>>,
     expired_by_size: BTreeSet<(u64, JobId)>,
     expired_by_priority: BTreeSet<(Tier, i32, JobId)>,
+    expired_by_save: BTreeSet<(Tier, Time, JobId)>,
     /// How many debug jobs each user has within their leases.
     debuggers: BTreeMap<String, usize>,
 }
@@ -95,6 +98,12 @@ impl Running {
         self.expired.get(&tier).into_iter().flat_map(|jobs| jobs.values().rev()).map(Arc::as_ref)
     }
 
+    /// Those of [`Running::expired`] that have saved their work up to this time or later, the latest first.
+    pub fn expired_and_saved(&self, tier: Tier, since: Time) -> impl Iterator<Item = &RunningJob> {
+        let saves = self.expired_by_save.range((tier, since, JobId(0))..=(tier, Time(u64::MAX), JobId(u64::MAX)));
+        saves.rev().filter_map(|(_, _, job)| self.get(*job))
+    }
+
     /// The size of the largest job past its lease, up to `most`.
     pub fn largest_expired(&self, most: u64) -> Option<u64> {
         self.expired_by_size.range(..=(most, JobId(u64::MAX))).next_back().map(|(gpus, _)| *gpus)
@@ -124,6 +133,7 @@ impl Running {
             self.end_lease(&running);
             self.expired_by_size.insert((running.size, job));
             self.expired_by_priority.insert((running.tier, running.rank.priority.0, job));
+            self.expired_by_save.extend(running.saved_until.map(|time| (running.tier, time, job)));
             self.expired.entry(running.tier).or_default().insert(job, running);
         }
         has_any
@@ -160,6 +170,7 @@ impl Running {
             gpus: attempt.gpus(),
             each: first.filter(|first| attempt.core().all(|member| member.resources.amounts() == *first)),
             end: attempt.committed_at.map(|start| start + tenure(job, state)),
+            saved_until: attempt.training.as_ref().and_then(|training| training.saved_until()),
             debugger: is_debug.then(|| job.user.clone()),
             lease_end: lease.map(|lease| attempt.lease_end().unwrap_or(attempt.allocated_at + lease)),
         };
@@ -181,6 +192,9 @@ impl Running {
             self.end_lease(&running);
         } else if let Some(jobs) = self.expired.get_mut(&running.tier) {
             self.expired_by_priority.remove(&(running.tier, running.rank.priority.0, job));
+            if let Some(time) = running.saved_until {
+                self.expired_by_save.remove(&(running.tier, time, job));
+            }
             jobs.remove(&job);
             if jobs.is_empty() {
                 self.expired.remove(&running.tier);

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use rackem_state::{Job, JobId, Span};
+use rackem_state::{Job, JobId, Span, Time};
 
 use crate::Tuning;
 use crate::cluster::jobs::{Rank, TeamId, queued_at, team_of};
@@ -219,6 +219,12 @@ pub(crate) fn victims<'a>(rule: &Rule, at: Circumstances<'a>) -> impl Iterator<I
     let tiers = at.running.expired_tiers().filter(|tier| rule.reaches(*tier));
     let mut tiers = Vec::from_iter(tiers.map(|tier| (tier, price(tier))));
     tiers.sort_by(|a, b| a.1.total_cmp(&b.1));
-    let jobs = tiers.into_iter().flat_map(move |(tier, price)| at.running.expired(tier).map(move |job| (job, price)));
+    let lately = Time(at.snapshot.now().0.saturating_sub(at.tuning.just_saved.0));
+    let jobs = tiers.into_iter().flat_map(move |(tier, price)| {
+        let discounted = price * (1.0 - at.tuning.saved_discount.clamp(0.0, 1.0));
+        let saved = at.running.expired_and_saved(tier, lately).map(move |job| (job, discounted));
+        let others = at.running.expired(tier).filter(move |job| job.saved_until < Some(lately));
+        saved.chain(others.map(move |job| (job, price)))
+    });
     jobs.filter(|(job, _)| rule.allows(job))
 }

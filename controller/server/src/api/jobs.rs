@@ -27,11 +27,12 @@ const REASON_INTERVAL: Duration = Duration::from_secs(1);
 /// With no budgets a reservation is not logged, so a job's start can move with no entry at all.
 const FORECAST_INTERVAL: Duration = Duration::from_secs(10);
 
-/// With what only the nodes' reports tell.
+/// With what only the nodes' reports and the clock tell.
 fn reported(context: &Context, state: &State, job: &Arc<Job>) -> pb::Job {
     let office = job.spec.has_worlds().then(|| context.controller.office().ok()).flatten();
     let completed_roles = office.map(|office| office.links.completed_roles(job)).unwrap_or_default();
-    pb::Job { completed_roles, ..views::job(&state.in_full(job), None, context.reader(job)) }
+    let goodput = Some(views::goodput::goodput(job, context.controller.now(), context.reader(job)));
+    pb::Job { completed_roles, goodput, ..views::job(&state.in_full(job), None, context.reader(job)) }
 }
 
 /// Only a pending job needs the scheduler's word.
@@ -229,12 +230,14 @@ async fn send_changes(
     loop {
         let state = states.borrow_and_update().clone();
         let job = context.controller.job(&state, id)?;
-        let now = Some(view(context, &state, &job).await?);
+        let mut now = view(context, &state, &job).await?;
+        // It changes with the clock and with each step, which is no news of the job.
+        let goodput = now.goodput.take();
         let index = state.index();
         drop(state);
-        if now != sent {
-            sent.clone_from(&now);
-            let _ = updates.send(Ok(pb::WatchJobResponse { job: now })).await;
+        if sent.as_ref() != Some(&now) {
+            sent = Some(now.clone());
+            let _ = updates.send(Ok(pb::WatchJobResponse { job: Some(pb::Job { goodput, ..now }) })).await;
         }
         if job.state.is_finished() {
             return Ok(());

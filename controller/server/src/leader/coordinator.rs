@@ -183,6 +183,7 @@ fn log(command: &Command) {
         Command::Keep(_)
         | Command::AddSpares(_)
         | Command::EndGrowth(_)
+        | Command::RecordTraining(_)
         | Command::Retire(_)
         | Command::Divert(_)
         | Command::Recheck(_)

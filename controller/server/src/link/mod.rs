@@ -6,6 +6,7 @@ mod gangs;
 mod last_lines;
 mod report;
 mod session;
+mod step_reports;
 mod tunnel;
 
 use std::collections::{BTreeMap, BTreeSet};

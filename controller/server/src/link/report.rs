@@ -18,6 +18,8 @@ use rackem_state::{
 use rackem_text::{excerpt, features, gpu_type, printable};
 use tonic::Status;
 
+use super::step_reports::{self, NodeClock};
+
 const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == FEATURE_LEVEL);
 
 const COMMUNICATORS: usize = 32;
@@ -151,6 +153,7 @@ fn progress(
     node: &NodeName,
     id: LaunchId,
     state: &State,
+    clock: NodeClock,
     pb::Held { progress, share, activity: signs, stall_hook, .. }: pb::Held,
 ) -> Progress {
     let pb::Progress {
@@ -166,6 +169,7 @@ fn progress(
         killed,
         sign,
         frozen,
+        step_reports,
         steps,
     } = progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
@@ -213,12 +217,19 @@ fn progress(
         sign,
         share,
         activity,
+        step_reports: step_reports::read(&step_reports, clock),
         steps: step_records(steps, state.job(id.attempt.job).map(Arc::as_ref)).filter(|_| state.at_level(3)),
     }
 }
 
 /// `last` is the stream's report before this one.
-pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Report>) -> Result<Report, Status> {
+pub fn read(
+    node: &NodeName,
+    state: &State,
+    clock: NodeClock,
+    wire: pb::Report,
+    last: Option<&Report>,
+) -> Result<Report, Status> {
     let (epoch, level) = (state.cluster().map_or(0, |cluster| cluster.epoch), state.feature_level());
     if let Some(later) = wire.acted_on.filter(|position| position.epoch > epoch) {
         let cause = format!("this controller is of epoch {epoch}, and the node has been in epoch {}", later.epoch);
@@ -232,7 +243,7 @@ pub fn read(node: &NodeName, state: &State, wire: pb::Report, last: Option<&Repo
     let held = wire.held.into_iter().filter_map(|held| {
         let id =
             held.id.map(|id| AttemptId { job: JobId(id.job), number: id.attempt }.launch(LaunchNumber(id.launch)))?;
-        Some((id, Box::new(progress(node, id, state, held))))
+        Some((id, Box::new(progress(node, id, state, clock, held))))
     });
     Ok(Report {
         boot_id: name("the boot id", wire.boot_id)?,

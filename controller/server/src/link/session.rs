@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::step_reports::NodeClock;
 use super::{News, Session, desired, report};
 use crate::auth::hosts::Speaker;
 use crate::controller::Controller;
@@ -68,7 +69,8 @@ impl NodeLink for LinkService {
         let feature_level = first.feature_level;
         let state = self.0.state();
         let partly_read = report::partly_read(&state, &first);
-        let first = report::read(&node, &state, first, None)?;
+        let node_clock = NodeClock::new(office.clock.now(), sent_ms);
+        let first = report::read(&node, &state, node_clock, first, None)?;
 
         let (invitations, invited) = mpsc::channel(16);
         let session = Arc::new(Session {
@@ -91,6 +93,7 @@ impl NodeLink for LinkService {
             last: first,
             partly_read,
             sent_ms,
+            node_clock,
             sent: None,
             launched: BTreeSet::new(),
             memberships: BTreeMap::new(),
@@ -174,6 +177,7 @@ struct Link {
     partly_read: Option<pb::Inventory>,
     /// When the node sent its last report, by its own clock.
     sent_ms: u64,
+    node_clock: NodeClock,
     /// Without its position, and with the last log index that the node must be seen to act on.
     sent: Option<(pb::Desired, Option<u64>)>,
     launched: BTreeSet<LaunchId>,
@@ -214,6 +218,7 @@ impl Link {
                     if let Some(lines) = last_lines {
                         self.office.links.last_lines.replace(&self.node, lines);
                     }
+                    self.node_clock.adjust(self.office.clock.now(), sent_ms);
                     let report = self.read(wire)?;
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));
@@ -235,7 +240,7 @@ impl Link {
         let state = self.controller.state();
         wire.inventory = wire.inventory.or(self.partly_read.take());
         self.partly_read = report::partly_read(&state, &wire);
-        report::read(&self.node, &state, wire, Some(&self.last))
+        report::read(&self.node, &state, self.node_clock, wire, Some(&self.last))
     }
 
     fn send(&self, message: Message) -> impl Future<Output = Result<(), Status>> {

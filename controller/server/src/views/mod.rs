@@ -1,6 +1,7 @@
 //! The state's jobs and nodes, as clients see them.
 
 pub mod description;
+pub mod goodput;
 pub mod notify;
 pub mod parts;
 pub mod public;
@@ -93,6 +94,7 @@ pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
         kept_nodes: job.kept.as_ref().map(|kept| hostlist::compress(kept.iter())),
         not_before: job.not_before.map(timestamp),
         restarts: job.restarts(),
+        goodput: None,
         array: array_task(job),
         gate: gate(job).into(),
         steps: Vec::new(),

@@ -17,6 +17,7 @@ const FILES: &[(&str, &str)] = files![
     "floor.js",
     "freshness.js",
     "gang.js",
+    "goodput.js",
     "icon.svg",
     "job.js",
     "link.js",

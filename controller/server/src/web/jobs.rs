@@ -80,9 +80,23 @@ pub async fn job(call: Call) -> Result<Value, Status> {
         "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
         "lease_ends_at": time(job.lease_ends_at), "spec": asked, "why": waits,
         "placement": gang::placement(&job), "parts": gang::parts(&job), "sizes": gang::sizes(&job),
+        "goodput": job.goodput.as_ref().map(goodput),
         "spares": hostlist::compress(job.spares.iter().map(|node| &node.name)),
         "attempts": Vec::from_iter(job.attempts.iter().map(attempt)), "stale": found.stale || why.stale,
     }))
+}
+
+fn goodput(all: &pb::JobGoodput) -> Value {
+    let losses = all.losses.iter().map(|loss| {
+        let cause = word(loss.cause().as_str_name(), "JOB_LOSS_CAUSE_");
+        json!({"cause": cause, "redone_s": seconds(loss.redone), "recovering_s": seconds(loss.recovering)})
+    });
+    json!({
+        "queued_s": seconds(all.queued), "starting_s": seconds(all.starting), "productive_s": seconds(all.productive),
+        "redone_s": seconds(all.redone), "recovering_s": seconds(all.recovering), "ratio": all.ratio,
+        "losses": Vec::from_iter(losses), "step": all.step, "checkpoint_step": all.checkpoint_step,
+        "step_at": time(all.step_at),
+    })
 }
 
 fn attempt(attempt: &pb::Attempt) -> Value {

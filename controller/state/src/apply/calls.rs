@@ -78,6 +78,7 @@ impl Change<'_> {
             submitted_at: self.state.now(),
             ended: None,
             attempts: Vec::new(),
+            forgotten: None,
             skipped_attempts: 0,
             claim: None,
             promised: None,

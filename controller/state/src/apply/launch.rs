@@ -46,6 +46,9 @@ impl Change<'_> {
         self.take_holds(id, places.map(|(rank, spare)| (Place { role: spare.role, rank }, spare)), true);
         let (lease, time_used) = (job.next_lease(self.state.config(), self.state.now()), job.next_time_used());
         if job.attempts.len() >= limits::ATTEMPTS_KEPT {
+            if self.state.at_level(3) {
+                job.forgotten = job.forgotten_with_oldest(self.state.now());
+            }
             job.attempts.remove(0);
         }
         if let Some(earlier) = job.attempts.last_mut().filter(|earlier| earlier.steps.is_some()) {
@@ -67,6 +70,7 @@ impl Change<'_> {
             spares,
             mended: job.kept.is_some(),
             stall: None,
+            training: None,
             casualties: Vec::new(),
             steps: None,
             slices,

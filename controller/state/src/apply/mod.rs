@@ -20,6 +20,7 @@ mod slice_start;
 mod slice_stop;
 mod stop;
 mod tokens;
+mod training;
 mod update;
 
 use std::collections::BTreeMap;
@@ -176,6 +177,7 @@ impl Change<'_> {
             Command::SetPhase(set) => self.set_phase(set),
             Command::Keep(keep) => self.keep(keep),
             Command::Flag(flag) => self.flag(flag),
+            Command::RecordTraining(record) => self.record_training(record),
             Command::Wake(wake) => self.wake(wake),
             Command::Archive(archive) => self.archive(archive),
             Command::Redraw(redraw) => self.redraw(redraw),

@@ -88,7 +88,8 @@ impl Change<'_> {
             let waiting = core.filter(|slice| slice.state == SliceState::Waiting || slice.committed_at.is_none());
             let idle = gpus_of(waiting.flat_map(|slice| attempt.members_in(slice)).filter(|member| !member.vacant));
             let gpus = attempt.gpus().saturating_sub(idle);
-            self.state.ledger.refund(account, gpus.saturating_mul(ran.min(rules.refund).0));
+            let lost = attempt.unsaved(ran, stopped.at).min(rules.refund);
+            self.state.ledger.refund(account, gpus.saturating_mul(lost.0));
         }
         // A stall takes its timeout to show, and that was no work.
         let wasted =

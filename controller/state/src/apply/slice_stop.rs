@@ -304,7 +304,8 @@ impl Change<'_> {
                     job.spec.account.as_ref().filter(|_| !slice.extra && attempt.lease > Some(Span::ZERO))
                 {
                     let gpus = gpus_of(attempt.members_in(slice).iter());
-                    self.state.ledger.refund(account, gpus.saturating_mul(ran.min(rules.refund).0));
+                    let lost = attempt.unsaved(ran, stopped.at).min(rules.refund);
+                    self.state.ledger.refund(account, gpus.saturating_mul(lost.0));
                 }
                 if is_quick {
                     if slice.losses.is_empty() {

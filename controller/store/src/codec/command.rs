@@ -59,6 +59,7 @@ messages! {
     SetPhase { node, phase, note }
     Keep { attempt, nodes }
     Flag { attempt, reason }
+    RecordTraining { attempt, training }
     Wake { job }
     Archive { put, remove }
     Redraw { discovered }
@@ -100,6 +101,6 @@ oneof!(Command in command {
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
     Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck,
-    SetRestartRules, ChangeSlice, ResizeGang, AddSpares, EndGrowth
+    SetRestartRules, ChangeSlice, ResizeGang, AddSpares, EndGrowth, RecordTraining
 });
 oneof!(SliceStep in slice_step { Claim, Allocate, Commit, MarkStarted, Stop, Settle });

@@ -34,6 +34,7 @@ enums! {
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
     Phase { Draining, Running, Checking, NeedsPerson, Quarantined }
     JobState { Pending, Preparing, Running, Stopping, Completed, Failed, Cancelled, TimedOut }
+    LossCause { NodeFault, Preemption, Failure, Stall, TimeLimit, Resize, Request }
     Restart { Gang, Segment, Node }
     Resize { Restart, Live }
     SliceState { Preparing, Starting, Running, Stopping, Waiting, Completed }
@@ -119,9 +120,14 @@ messages! {
     FalseStarts { attempts, since, nodes, suspects, shape, pause }
     QueuePlace { newest, sequence }
     Stall { since, reason }
+    Training { began_at, first_step, last, last_at, saved, setbacks }
+    Milestone { step, work }
+    Loss { cause, redone, recovering }
+    TimeSplit { starting, productive, losses }
+    ForgottenAttempts { began_at, ended_at, last_cause, has_reported, time }
     Attempt {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
-        lease, promised, spares, mended, stall, casualties, steps, slices, time_used
+        lease, promised, spares, mended, stall, casualties, steps, slices, time_used, training
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
@@ -134,7 +140,7 @@ messages! {
     Job {
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
         claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes,
-        false_starts, hold_reason, requeued, has_own_priority, traded
+        false_starts, hold_reason, requeued, has_own_priority, traded, forgotten
     }
     ArrayTask { array, index, count, min, max, step, throttle }
     Target { job, whole_array }

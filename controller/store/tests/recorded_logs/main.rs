@@ -6,6 +6,7 @@
 mod changing_gangs;
 mod last_lines;
 mod notifications;
+mod training;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -28,9 +29,8 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ControlJob ControlNodes Configure CreateToken RevokeToken ApplyTopologies Book Unbook",
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
-    "Remind MarkNotified \
-     BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
-     ChangeSlice ResizeGang AddSpares EndGrowth",
+    "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
+     ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -379,8 +379,9 @@ fn simulated_log(seed: u64) -> Option<Log> {
 fn record_log() {
     let (mut entries, mut missing) = (Log::new(), expected_kinds(FEATURE_LEVEL));
     // Odd seeds have budgets.
-    let mut logs =
-        [changing_gangs::log(), notifications::log()].into_iter().chain((1..100).step_by(2).filter_map(simulated_log));
+    let mut logs = [changing_gangs::log(), notifications::log(), training::log()]
+        .into_iter()
+        .chain((1..100).step_by(2).filter_map(simulated_log));
     while !missing.is_empty()
         && let Some(log) = logs.next()
     {

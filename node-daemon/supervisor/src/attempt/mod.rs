@@ -34,6 +34,7 @@ use crate::steps::Steps;
 use crate::supervise::{Event, WATCH_INTERVAL};
 use crate::task::environment;
 use crate::task::{self, Task};
+use crate::training;
 use crate::uptime_ms;
 
 /// While killing, to catch processes forked in the meantime.
@@ -66,6 +67,8 @@ pub struct Attempt {
     fence: Option<Fence>,
     /// Absent if the tasks need no permit.
     freezer: Option<Freezer>,
+    /// From the launch.
+    training: Option<training::Watch>,
 }
 
 impl Attempt {
@@ -94,6 +97,7 @@ impl Attempt {
             warn_after_ms: 0,
             limits_watched_ms: uptime_ms(),
             pulled_ms: None,
+            training: None,
             countdown: Countdown::default(),
         };
         let prepared = prepare::stage(&attempt.plan, events).and_then(|mut stage| {
@@ -161,6 +165,9 @@ impl Attempt {
     pub async fn finish(mut self, until_calls_end: impl Future<Output = ()>) {
         let steps = self.steps.take().map(Steps::finish);
         self.output.finish().await;
+        if let Some(training) = &mut self.training {
+            training.read_last_output().await;
+        }
         if self.launched {
             until_calls_end.await;
         }
@@ -230,6 +237,10 @@ impl Attempt {
         self.progress.prepared |= prepared && !self.countdown.is_stopping();
         self.progress.started |= self.launched && self.tasks.iter().all(|task| task.executed);
         self.progress.succeeded |= self.launched && succeeded && (self.only_hosts() || !self.tasks.is_empty());
+        if let Some(training) = &mut self.training {
+            let has_other_news = *self.told.borrow() != self.progress;
+            training.update(&mut self.progress.step_reports, has_other_news);
+        }
         if *self.told.borrow() != self.progress {
             if let Err(error) = self.save() {
                 tracing::error!(%error, "cannot record the attempt's status");
@@ -332,6 +343,8 @@ impl Attempt {
             return self.fail(failure(Kind::Node, None, format!("cannot record the start: {error}")));
         }
         self.launched_ms = uptime_ms();
+        let nodes = self.steps.as_ref().map_or(1, |steps| steps.stage.nodes.len());
+        self.training = training::Watch::start(&self.plan, nodes, self.output.files());
         self.move_warning(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms));
         self.with_steps(|Steps { stage, .. }| {
             (stage.master_port, stage.segment_port) = (wanted.master_port, wanted.segment_port)

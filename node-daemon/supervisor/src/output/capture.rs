@@ -62,6 +62,10 @@ impl Output {
         }
     }
 
+    pub fn files(&self) -> &[OutputFile] {
+        &self.index.files
+    }
+
     pub fn create_folder(&self) -> anyhow::Result<()> {
         rackem_disk::private_folder(&self.folder)
     }

@@ -210,6 +210,8 @@ impl<'a> Variables<'a> {
         let seat = self.part.number.map_or(rank, |_| first_step::seats(&stage.launch).start);
         let heartbeat = heartbeat::path(&stage.plan, seat);
         own.extend(layer(heartbeat.map(|path| ("RACKEM_HEARTBEAT_FILE", path.display().to_string()))));
+        let progress = crate::training::path(&stage.plan);
+        own.extend(layer(progress.map(|path| (rackem_proto::PROGRESS_VARIABLE, path.display().to_string()))));
         own
     }
 

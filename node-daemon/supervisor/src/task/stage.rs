@@ -127,6 +127,7 @@ impl Stage {
             (self.client_file(), client.as_bytes(), 0o600),
             (self.client_file().map(|path| path.with_file_name("ca.pem")), &self.plan.ca, 0o600),
             (self.script(), &self.environment.script, 0o700),
+            (crate::training::path(&self.plan), &[], 0o600),
         ];
         for (path, bytes, mode) in files {
             let Some(path) = path else { continue };

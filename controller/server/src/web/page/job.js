@@ -2,6 +2,7 @@
 
 import { facts, h, patch, table } from "./dom.js";
 import { parts, placement, roles, sizeRange } from "./gang.js";
+import { goodput } from "./goodput.js";
 import { Output } from "./output.js";
 import { sizes } from "./sizes.js";
 import { between, chip, clock, code, command, count, jobLink, jobState, list, moment, number, printable, span, theirs } from "./words.js";
@@ -91,7 +92,7 @@ export function open({ root, id, watch, title, signal }) {
     title(`${job.id} ${job.spec.name}`);
     patch(head, h("h1", {}, h("span", { class: "faint" }, `Job ${job.id}`), theirs(job.spec.name), jobState(job)));
     patch(rest, reason(job), h("div", { class: "pair" }, request(job), times(job)),
-      roles(job), sizes(job), placement(job), parts(job), attempts(job));
+      goodput(job), roles(job), sizes(job), placement(job), parts(job), attempts(job));
     output.follow(job);
   });
 }
