@@ -188,12 +188,13 @@ fn a_change_of_size_is_a_cause_of_its_own() {
         let job = rig.submit(resizing(Some(resize), 4, spec(shape(2, Some(2)))));
         rig.pass_minutes(20);
         train_from(&mut rig, "r1t03", 0);
+        rig.pass(1);
         rig.finish(other);
         assert_eq!(rig.size(job), 4);
         rig.pass(40);
         say(&mut rig, "r1t01", First, 30);
         rig.finish(job);
-        assert_eq!(split(&rig, job), "1210 30, Resize 20+40");
+        assert_eq!(split(&rig, job), "1210 30, Resize 20+41");
     }
 }
 
