@@ -44,6 +44,9 @@ fn a_job_that_fails_once_shows_what_it_has_redone() {
     assert_eq!([&goodput["step"], &goodput["checkpoint_step"]], [20, 10]);
     let shown = cluster.rackem(&format!("job {id}")).ok();
     assert!(shown.contains("GOODPUT") && shown.contains("\nfailure "), "{shown}");
+    let report = serde_json::from_str::<Value>(&cluster.rackem("report --json").ok()).unwrap();
+    let reported = report["summary"]["goodput"]["ratio"].as_f64().unwrap();
+    assert!((reported - ratio).abs() < 0.001, "{report:#}");
 
     let seen = Ran::of(cluster.command(&format!("job {id} --json")).env("RACKEM_CONFIG", cluster.user("ada"))).ok();
     let seen = serde_json::from_str::<Value>(&seen).unwrap()["goodput"].take();

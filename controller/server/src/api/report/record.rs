@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use rackem_accounting as accounting;
-use rackem_accounting::{Outage, Record, Repair, Run, Team};
-use rackem_state::{Attempt, Job, JobId, JobSpec, JobState, NodeName, Outcome, State, Time};
+use rackem_accounting::{Outage, Record, Repair, Run, Split, Team};
+use rackem_state::{Attempt, AttemptSplit, Job, JobId, JobSpec, JobState, NodeName, Outcome, Span, State, Time};
 use tonic::Status;
 
 use rackem_store::Rows;
@@ -70,6 +70,14 @@ pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Re
     })
 }
 
+/// `None` for an attempt that reported no step.
+fn in_order(attempt: &Attempt, AttemptSplit { time, .. }: &AttemptSplit) -> Option<Split> {
+    let before_work = attempt.training.as_ref()?.began_at.since(attempt.allocated_at);
+    let (productive, redone) = (time.productive, time.redone());
+    let recovering = Span(time.total().0.saturating_sub(before_work.0 + productive.0 + redone.0));
+    Some(Split::InOrder { before_work, productive, redone, recovering })
+}
+
 struct Site<'a> {
     state: &'a State,
     now: Time,
@@ -93,6 +101,11 @@ impl Site<'_> {
             return None;
         }
         let asked = || shape.gpus(self.most_gpus);
+        let mut runs = Vec::from_iter(job.attempts.iter().map(|attempt| self.run(&job.spec, attempt)));
+        let splits = job.attempt_splits(self.now).unwrap_or_default();
+        for ((run, attempt), split) in runs.iter_mut().zip(&job.attempts).zip(&splits) {
+            run.split = in_order(attempt, split);
+        }
         Some(accounting::Job {
             id: job.id.0,
             account: job.spec.account.clone().unwrap_or_default(),
@@ -103,7 +116,7 @@ impl Site<'_> {
             lease: last.map_or_else(|| job.spec.lease(self.state.config()), |attempt| attempt.lease),
             submitted: job.eligible_at(),
             left: if is_held { last?.ended_at } else { job.ended.map(|ended| ended.at) },
-            runs: job.attempts.iter().map(|attempt| self.run(&job.spec, attempt)).collect(),
+            runs,
             promised: job.promised.filter(|_| job.is_queued()),
         })
     }
