@@ -108,6 +108,8 @@ enum Command {
     /// Take nodes out of service, and put them back
     #[command(subcommand)]
     Node(nodes::Node),
+    /// Test nodes in groups, and take the bad ones out of service
+    Check(nodes::check::Check),
     /// Draw the racks, and show which segment sizes fit now
     Capacity(explain::Capacity),
     /// Show what each team has used and is owed, or change shares
@@ -203,6 +205,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Update(update) => block_on(update.run()),
         Command::Nodes(reading) => block_on(nodes::list(reading)),
         Command::Node(node) => block_on(node.run()),
+        Command::Check(check) => block_on(check.run()),
         Command::Cluster(cluster) => block_on(cluster.run()),
         Command::Config(config) => block_on(config.run()),
         Command::Token(token) => block_on(token.run()),

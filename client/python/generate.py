@@ -21,7 +21,7 @@ HERE = Path(__file__).resolve().parent
 # These, and all that they hold.
 RESULTS = [
     "Job", "Node", "Partition", "Reservation", "Standing",
-    "GetCapacityResponse", "GetClusterResponse", "GetWhyResponse", "SignalJobResponse",
+    "GetCapacityResponse", "GetClusterResponse", "GetWhyResponse", "SignalJobResponse", "GetNodeCheckResponse",
 ]  # fmt: skip
 # The wire lets these be absent, but controllers always set them.
 ALWAYS = {

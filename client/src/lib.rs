@@ -32,6 +32,7 @@ mod config;
 mod connection;
 mod controllers;
 mod error;
+mod group_checks;
 mod levels;
 pub mod options;
 pub mod progress;

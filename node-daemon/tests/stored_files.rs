@@ -59,6 +59,7 @@ fn stored_fixtures_keep_their_meaning() {
         step_reports: Vec::new(),
         steps: Vec::new(),
         segment_port: 0,
+        figure: None,
     };
     check("status", Status { progress: Some(progress), tasks: vec![Process { pid: 41, start_ticks: 99 }] });
 

@@ -48,6 +48,7 @@ impl JobSpec {
             (!self.mail_user.is_empty(), "--mail-user"),
             (!self.reservation.is_empty(), "--reservation"),
             (self.kill_on_invalid_dep, "--kill-on-invalid-dep"),
+            (self.check_first, "--check-first"),
             (is_saved(self.container.as_ref()), "--container-save"),
         ])
     }

@@ -22,6 +22,7 @@ mod failures;
 mod fence;
 mod gangs;
 mod goodput;
+mod group_checks;
 mod hangs;
 mod harness;
 mod health;

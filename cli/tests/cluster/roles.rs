@@ -82,6 +82,8 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("GetWebPass", "user manager owner operator link", with(GetWebPassRequest { session: true })),
         ("SetShares", "manager operator", with(SetSharesRequest { shares, ..Default::default() })),
         ("ControlNodes", OPERATOR, none()),
+        ("CheckNodes", OPERATOR, none()),
+        ("GetNodeCheck", OPERATOR, none()),
         ("ApplyTopology", OPERATOR, with(ApplyTopologyRequest { dry_run: true, ..Default::default() })),
         ("RefreshTopology", OPERATOR, none()),
         ("CreateReservation", OPERATOR, none()),

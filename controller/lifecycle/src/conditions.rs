@@ -1,7 +1,7 @@
 //! Everything that keeps work off a node, or off part of it, and since when.
 
 use rackem_scheduler::Capacity;
-use rackem_state::{Diagnosis, Hold, Liveness, Node, Phase, Repair, State, Time};
+use rackem_state::{Clearance, Diagnosis, Hold, Liveness, Node, Occasion, Phase, Repair, State, Time, TrayResult};
 
 use crate::orders::reboot_order;
 
@@ -40,6 +40,7 @@ pub fn conditions(state: &State, capacity: &Capacity, node: &Node) -> Vec<Condit
     let cut_off = node.inventory.cut_off.as_ref().filter(|_| node.fault.is_none());
     let cut_off = cut_off.map(|why| condition("cut-off", format!("no multi-node work: {why}"), None));
     all.extend(cut_off.or_else(|| stray(capacity, node)));
+    all.extend(group_checks(state, node));
     let keepers = state
         .claimants(&node.name)
         .iter()
@@ -57,6 +58,31 @@ pub fn conditions(state: &State, capacity: &Capacity, node: &Node) -> Vec<Condit
 /// The conditions in one line.
 pub fn node_reason(conditions: &[Condition]) -> Option<String> {
     (!conditions.is_empty()).then(|| Vec::from_iter(conditions.iter().map(|one| one.text.as_str())).join("; "))
+}
+
+fn group_checks(state: &State, node: &Node) -> Option<Condition> {
+    let record = &node.record;
+    if let Some(investigation) = record.kept_for.and_then(|id| state.investigation(id)) {
+        let text = match (investigation.occasion, investigation.job) {
+            (Occasion::Crash, Some(job)) => format!("kept for group checks, after job {job} crashed"),
+            (_, Some(job)) => format!("kept for group checks, before job {job} starts"),
+            (_, None) => "kept for group checks".into(),
+        };
+        return Some(condition("group-check", text, Some(investigation.opened_at)));
+    }
+    if node.holds.iter().any(|hold| hold.attempt.job.is_test() && hold.extra && hold.stopped_at.is_none()) {
+        return Some(condition("group-check", "runs a group check, which gives way to any job", None));
+    }
+    match record.clearance {
+        Clearance::Due => Some(condition("group-check", "waits for its group checks", None)),
+        Clearance::Probation => Some(condition("group-check", "was found bad, and must pass its group checks", None)),
+        Clearance::Convicted if node.repair.is_none() => {
+            Some(condition("group-check", "takes no work until it has been repaired", record.tested_at))
+        }
+        Clearance::Clear | Clearance::Convicted => (record.last_result == Some(TrayResult::SuspectBlock)).then(|| {
+            condition("suspect-block", "a group check fails in its block, and no node explains that", record.tested_at)
+        }),
+    }
 }
 
 fn rebooting(node: &Node, resumes: bool) -> String {
@@ -99,6 +125,7 @@ fn leftover(state: &State, hold: &Hold) -> Condition {
     let id = hold.attempt;
     let text = match hold.adopted {
         true => format!("{id} began after the restored backup was taken, and keeps what it has until it ends"),
+        false if id.job.is_test() => "the end of a group check is unconfirmed, so its resources are withheld".into(),
         false => {
             format!("the end of {id} is unconfirmed, so its resources and channel {} are withheld", hold.channel.0)
         }

@@ -12,6 +12,7 @@ mod conditions;
 mod explain;
 mod fencing;
 mod gangs;
+mod investigations;
 mod liveness;
 mod orders;
 mod planner;
@@ -21,7 +22,7 @@ mod report;
 mod stalls;
 mod training;
 
-pub use blame::widespread_troubles;
+pub use blame::{search, widespread_troubles};
 pub use conditions::{Condition, REVOKED, conditions, node_reason};
 pub use explain::{Why, after_start, ending, reason, resizing, slice_ending, slice_name, why};
 pub use fencing::Testimony;

@@ -9,6 +9,7 @@ use crate::adoption;
 use crate::blame::Casualties;
 use crate::fencing::{Fencing, Testimony};
 use crate::gangs::{Gangs, View};
+use crate::investigations::Investigations;
 use crate::liveness::Watch;
 use crate::repairs::Repairs;
 use crate::report::Report;
@@ -36,6 +37,7 @@ pub struct Planner {
     gangs: Gangs,
     repairs: Repairs,
     training: Recorder,
+    investigations: Investigations,
     reports: BTreeMap<NodeName, Report>,
     reported: BTreeSet<NodeName>,
 }
@@ -54,6 +56,7 @@ impl Planner {
             gangs: Gangs::default(),
             repairs: Repairs::default(),
             training: Recorder::default(),
+            investigations: Investigations::default(),
             reports: BTreeMap::new(),
             reported: BTreeSet::new(),
         }
@@ -92,19 +95,17 @@ impl Planner {
 
     /// The commands to log next, in order.
     pub fn plan(&mut self, state: &State, now: Time) -> Vec<Command> {
-        let mut jobs = state.jobs_changed_since(&self.seen);
+        let mut jobs = state.gangs_changed_since(&self.seen);
         let changed_nodes = state.nodes_changed_since(&self.seen);
         let queue_may_move = !jobs.is_empty()
             || !changed_nodes.is_empty()
+            || self.investigations.are_due(state, now)
             || self.scheduler.next_wake().is_some_and(|wake| wake <= now)
             || !state.bookings().eq(self.seen.bookings())
             || !state.is_arranged_like(&self.seen);
         if state.config() != self.seen.config() {
-            jobs = state
-                .jobs()
-                .filter(|job| job.state.has_nodes() || job.not_before.is_some())
-                .map(|job| job.id)
-                .collect();
+            jobs.retain(|id| id.is_test());
+            jobs.extend(state.jobs().filter(|job| job.state.has_nodes() || job.not_before.is_some()).map(|job| job.id));
         }
         self.seen = state.clone();
         let mut nodes = std::mem::take(&mut self.reported);
@@ -127,6 +128,7 @@ impl Planner {
         after.apply(state.index() + 1, now, commands.iter().cloned());
         // A job may lose its last node in this very entry, and must be held before it is given others.
         jobs.extend(after.jobs_changed_since(state));
+        jobs.retain(|id| !id.is_test());
         jobs.sort_unstable();
         jobs.dedup();
         let verdicts = self.casualties.plan(&after, &jobs, now);
@@ -138,6 +140,11 @@ impl Planner {
         if let Some(appointment) = self.fencing.appoint(&after, &self.reports, &nodes) {
             after.apply(state.index() + 1, now, [appointment.clone()]);
             commands.push(appointment);
+        }
+        // Before the queue, which would take the trays that are to be tested.
+        if Investigations::are_in_use(&after) {
+            let forecast = self.scheduler.forecast();
+            commands.extend(self.investigations.plan(state, &mut after, forecast.as_ref(), now));
         }
         // A stop that has gone stale backs off no node, and a claim must not be given up for nothing.
         if !commands.iter().any(|command| matches!(command, Command::Stop(stop) if !stop.blamed.is_empty())) {
@@ -176,6 +183,7 @@ impl Planner {
             .into_iter()
             .chain([self.training.next_wake()])
             .flatten()
+            .chain(Investigations::are_in_use(&self.seen).then(|| self.investigations.next_wake()))
             .fold(self.watch.next_wake(), Time::min)
     }
 }

@@ -8,7 +8,7 @@ use rackem_state::{
 };
 use rackem_text::count;
 
-use crate::blame::{Checks, is_by_script};
+use crate::blame::{Checks, is_by_script, standing_conviction};
 use crate::gangs::{KILL_PATIENCE, View};
 
 /// How often the sick nodes are looked at.
@@ -46,7 +46,11 @@ impl Repairs {
             if !is_current {
                 continue;
             }
-            let troubles = self.checks.weigh(view, name, &report.troubles, &mut commands);
+            let mut troubles = self.checks.weigh(view, name, &report.troubles, &mut commands);
+            if let Some(conviction) = node.and_then(|node| standing_conviction(node, report)) {
+                troubles.truncate(rackem_state::limits::TROUBLES - 1);
+                troubles.push(conviction.clone());
+            }
             // A message may change with every reading, and that is not worth a log entry.
             let known = node.iter().flat_map(|node| &node.troubles).map(|known| gist(&known.trouble));
             if !known.eq(troubles.iter().map(gist)) {
@@ -151,7 +155,8 @@ fn step(view: View, node: &Node, repair: &Repair) -> Option<Command> {
     let is_cured = node.troubles.is_empty() && report.is_some_and(|report| report.troubles.is_empty());
     let passes =
         is_cured && done.is_some() && node.fault.is_none() && report.is_some_and(|report| report.fault.is_none());
-    let is_sick = report.is_some_and(|report| !report.troubles.is_empty());
+    let is_sick =
+        report.is_some_and(|report| !report.troubles.is_empty() || standing_conviction(node, report).is_some());
     let to = |phase, note: String| Some(set_phase(node, Some(phase), note));
     match repair.phase {
         Phase::Quarantined => None,

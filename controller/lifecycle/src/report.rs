@@ -71,6 +71,8 @@ pub struct Progress {
     pub activity: Activity,
     /// Oldest first.
     pub step_reports: Vec<crate::StepReport>,
+    /// With `succeeded`, from a group check: the lowest that its tasks have printed.
+    pub figure: Option<rackem_state::Figure>,
     /// With `gone`, from the first node, to be stored as it is.
     pub steps: Option<Arc<[u8]>>,
 }

@@ -71,6 +71,11 @@ impl Cache {
             self.rebuild(delta, tuning);
         } else {
             for (id, was) in &delta.jobs {
+                // A group check's gang counts only by its holds. A job may be waiting for one to go.
+                if id.is_test() {
+                    self.events.opening |= was.is_some();
+                    continue;
+                }
                 let is = self.state().job(*id).cloned();
                 let on_nodes = was.as_ref().zip(is.as_ref()).filter(|(_, is)| is.state.has_nodes());
                 self.events.upheaval |= on_nodes.is_some_and(|(was, is)| was.spec.time_limit != is.spec.time_limit);
@@ -138,7 +143,7 @@ impl Cache {
     fn file_waiting(&mut self, id: JobId, job: Option<&Arc<Job>>, tuning: &Tuning) {
         self.queue.remove(id);
         self.kept.remove(&id);
-        let Some(job) = self.unless_set_aside(id, job) else { return };
+        let Some(job) = self.unless_set_aside(id, job).filter(|job| !job.awaits_checks()) else { return };
         let at_hand = self.at_hand.replace(Some(id));
         if job.kept.is_some() {
             self.kept.insert(id, job.clone());

@@ -63,6 +63,7 @@ pub fn spec(shape: Shape) -> JobSpec {
         notify: Default::default(),
         reservation: None,
         kill_on_invalid_dep: false,
+        check_first: false,
         roles: Vec::new(),
         recovery: Default::default(),
         resize: None,

@@ -2,6 +2,7 @@
 
 mod blame;
 mod fencing;
+mod group_checks;
 mod notifications;
 mod slices;
 
@@ -12,6 +13,10 @@ use rackem_topology::Topologies;
 
 pub use self::blame::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
 pub use self::fencing::{Appoint, Exempt, ExemptStep, Fence, Retire};
+pub use self::group_checks::{
+    BeginSearch, CheckNodes, Conclude, Conviction, EndTest, InquiryStep, Investigate, Pursue, ScoreRound, StartRound,
+    TrayGroup,
+};
 pub use self::notifications::{MarkNotified, Remind};
 pub use self::slices::{
     AddSpares, AllocateSlice, ChangeSlice, ClaimForSlice, CommitSlice, EndGrowth, FoundPorts, MarkSliceStarted,
@@ -65,6 +70,9 @@ pub enum Command {
     Detain(Detain),
     Excuse(Excuse),
     Recheck(Recheck),
+    Investigate(Investigate),
+    Pursue(Pursue),
+    EndTest(EndTest),
     SetRestartRules(RestartRules),
     ChangeSlice(ChangeSlice),
     ResizeGang(ResizeGang),
@@ -94,6 +102,7 @@ pub enum Action {
     Submit(Submit),
     ControlJob(ControlJob),
     ControlNodes(ControlNodes),
+    CheckNodes(CheckNodes),
     Configure(Config),
     CreateToken(CreateToken),
     RevokeToken(RevokeToken),

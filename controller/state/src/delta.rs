@@ -6,7 +6,7 @@ use crate::{Applied, Command, Job, JobId, Node, State, Time};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Delta {
-    /// Each as it was before, in order of id.
+    /// Each as it was before, in order of id. The gangs of group checks are among them.
     pub jobs: Vec<(JobId, Option<Arc<Job>>)>,
     /// As they have become. One may come more than once, and the last counts.
     pub nodes: Vec<Arc<Node>>,
@@ -23,7 +23,7 @@ impl State {
         let names = self.nodes_changed_since(earlier);
         let nodes = Vec::from_iter(names.iter().filter_map(|name| self.node(name)).cloned());
         Delta {
-            jobs: self.jobs_changed_since(earlier).into_iter().map(|id| (id, earlier.job(id).cloned())).collect(),
+            jobs: self.gangs_changed_since(earlier).into_iter().map(|id| (id, earlier.job(id).cloned())).collect(),
             has_lost_nodes: nodes.len() < names.len(),
             nodes,
             is_reconfigured: self.config() != earlier.config(),

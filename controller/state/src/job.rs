@@ -120,6 +120,9 @@ pub struct Job {
     /// Why [`CONTROLLER`] holds it.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub hold_reason: Option<Arc<String>>,
+    /// The one that it waits for. For a test's gang, the one that it is a part of.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub investigation: Option<crate::InvestigationId>,
     /// It has gone to the back of the queue, by a requeue or a retry.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub requeued: Option<QueuePlace>,

@@ -195,6 +195,7 @@ impl Ledger {
 
     fn rate_of(&self, job: &Job, config: &Config) -> Meters {
         match job.live_attempt() {
+            Some(_) if job.awaits_checks() => Meters::default(),
             Some((_, attempt)) if attempt.lease == Some(Span::ZERO) => {
                 Meters { free: attempt.gpus() + attempt.extra_gpus(), ..Meters::default() }
             }

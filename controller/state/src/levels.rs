@@ -23,6 +23,7 @@ impl Submit {
             (spec.reservation.is_some(), "--reservation"),
             (spec.notify != crate::Notify::default(), "--notify"),
             (spec.kill_on_invalid_dep, "--kill-on-invalid-dep"),
+            (spec.check_first, "--check-first"),
             (spec.first_step.container.as_ref().is_some_and(|one| !one.save.is_empty()), "--container-save"),
             (!spec.roles.is_empty(), "a job with roles"),
             (shape.most.is_some(), "a range of sizes"),
@@ -38,6 +39,9 @@ impl Command {
     /// What in it is newer than the lowest level, and that thing's level.
     fn novelty(&self) -> Option<(&'static str, u32)> {
         let of_config = |config: &Config| {
+            if !config.group_checks.is_empty() {
+                return Some(("a group check", 3));
+            }
             let renames = config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some(("renamed_from", 3));
             renames.or(config.partitions.iter().any(|one| one.whole_nodes).then_some(("whole_nodes", 3)))
         };
@@ -45,6 +49,7 @@ impl Command {
             Command::Found(found) => of_config(&found.config),
             Command::Call(call) => match &call.action {
                 Action::Submit(submit) => submit.novelty().map(|what| (what, 3)),
+                Action::CheckNodes(_) => Some(("a group check", 3)),
                 Action::Book(book) if book.name.is_some() => Some(("a reservation's name", 3)),
                 Action::ControlJob(control) | Action::ControlArray(control)
                     if control.action == JobAction::RequeueHeld =>
@@ -85,6 +90,7 @@ impl Command {
             | Command::Detain(_)
             | Command::Excuse(_)
             | Command::Recheck(_) => Some(("a verdict", 3)),
+            Command::Investigate(_) | Command::Pursue(_) | Command::EndTest(_) => Some(("a group check", 3)),
             Command::Register(node) if !node.inventory.features.is_empty() => Some(("a node's feature", 3)),
             Command::Register(node) if node.inventory.gpu_type.is_some() => Some(("a GPU type", 3)),
             Command::Register(node) if node.inventory.cut_off.is_some() => Some(("a node that is cut off", 3)),

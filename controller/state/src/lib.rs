@@ -27,6 +27,7 @@ mod goodput;
 mod health;
 mod holdings;
 mod ids;
+mod investigation;
 mod job;
 mod ledger;
 mod levels;
@@ -47,6 +48,7 @@ mod spec;
 mod state;
 mod step;
 mod training;
+mod tray_record;
 mod waits;
 mod work;
 
@@ -59,6 +61,7 @@ pub use channels::ChannelUse;
 pub use claim::Claim;
 pub use command::Command;
 pub use condition_lists::{ConditionList, ListId};
+pub use config::GroupCheck;
 pub use config::{
     Access, Allowance, Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Limits, Partition, Policy,
     Range, Rule, RuleAction, Share, UserLimits, lineage,
@@ -71,6 +74,9 @@ pub use goodput::{AttemptSplit, ForgottenAttempts, Goodput, TimeSplit};
 pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use holdings::Holding;
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, LaunchId, LaunchNumber, Time};
+pub use investigation::{
+    Figure, FigureBaseline, Finding, GroupTest, Investigation, InvestigationId, Occasion, Round, Search, TestResult,
+};
 pub use job::{CONTROLLER, DEPENDENCY, Ended, Job, JobState, QueuePlace, RESTORE};
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};
 pub use levels::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
@@ -97,6 +103,7 @@ pub use spec::{JobSpec, Warning, is_within_account};
 pub use state::{Cluster, State};
 pub use step::{Container, Kind, OpenMode, Step};
 pub use training::{Loss, LossCause, Milestone, Training};
+pub use tray_record::{Clearance, CrashMark, TrayRecord, TrayResult};
 
 /// For fields added after the first feature level, which the state hash skips while they are unused.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

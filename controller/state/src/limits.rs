@@ -77,6 +77,25 @@ pub const PAST_REPAIRS: usize = 100_000;
 pub const REPAIRS_COUNTED: u32 = 100;
 /// Panels of witnesses that silent nodes may still go by. With this many, no witness is replaced.
 pub const PANELS: usize = 16;
+pub const GROUP_CHECKS: usize = 16;
+/// Of a group check's command.
+pub const GROUP_CHECK_BYTES: usize = 16 << 10;
+pub const MAX_TEST_TIME: Span = Span::minutes(8 * 60);
+/// Operators' requests for group checks that have not ended.
+pub const CHECK_REQUESTS: usize = 100;
+/// Investigations that have ended are kept for this long, unless so many newer ones push them out.
+pub const INVESTIGATION_MEMORY: Span = Span::minutes(60);
+pub const PAST_INVESTIGATIONS: usize = 200;
+/// What a test's record says of its failure.
+pub const TEST_NOTE_BYTES: usize = 300;
+/// The kinds of group whose figures are remembered, and the figures of each.
+pub const BASELINES: usize = 256;
+pub const FIGURES_KEPT: usize = 32;
+/// A node remembers so many jobs' crashes, for so long.
+pub const CRASHES_KEPT: usize = 16;
+pub const CRASH_MEMORY: Span = Span::days(28);
+/// The crash of a larger gang counts only against the node on which it began.
+pub const NODES_MARKED: usize = 32;
 /// For each node.
 pub const TROUBLES: usize = 16;
 /// A failed task's last lines.

@@ -51,6 +51,8 @@ pub struct Node {
     /// The log index at which it was last asked to run its checks, for a second opinion on another node.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub recheck: Option<u64>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub record: crate::TrayRecord,
     /// Its certificate is revoked, so it takes no work.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub revoked: bool,
@@ -107,7 +109,7 @@ pub struct Hold {
     #[serde(skip_serializing_if = "crate::is_default")]
     pub adopted: bool,
     /// Nothing runs, and the node is not told. It has no channel, and ends with the stop. The node is a spare, or is
-    /// kept for a segment that is to start again.
+    /// kept for a segment that is to start again. One of an attempt that waits for group checks has its channel.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub spare: bool,
     /// The generation of the first panel under which its tasks hold a permit. `None` if they run without one.
@@ -274,7 +276,7 @@ impl Node {
 
     /// Whether it takes work as long as it answers.
     pub fn is_fit(&self) -> bool {
-        !self.is_set_aside() && !self.unreported && !self.revoked
+        !self.is_set_aside() && !self.unreported && !self.revoked && self.record.lets_work()
     }
 
     fn is_set_aside(&self) -> bool {
@@ -283,7 +285,7 @@ impl Node {
 
     /// Whether its GPUs count as there to be had. A short silence does not change that.
     pub fn is_healthy(&self) -> bool {
-        self.liveness != Liveness::Down && !self.is_set_aside() && !self.revoked
+        self.liveness != Liveness::Down && !self.is_set_aside() && !self.revoked && !self.record.clearance.is_barred()
     }
 
     /// Whether that is its domain. This is asked for every hold, and builds no text.

@@ -31,6 +31,8 @@ pub struct Header {
     #[serde(skip_serializing_if = "crate::is_default")]
     pub panels: Arc<Vec<crate::Panel>>,
     #[serde(skip_serializing_if = "crate::is_default")]
+    pub baselines: Arc<Vec<crate::FigureBaseline>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
     pub restart_rules: RestartRules,
 }
 
@@ -49,6 +51,7 @@ pub enum Part {
     ChannelUse(ChannelUse),
     Job(Arc<Job>),
     Booking(Arc<Booking>),
+    Investigation(Arc<crate::Investigation>),
     Supply(Supply),
     Usage(Arc<Usage>),
     Outage(Outage),
@@ -70,6 +73,8 @@ impl State {
             .chain(self.nodes().cloned().map(Part::Node))
             .chain(self.channels.uses().map(Part::ChannelUse))
             .chain(self.jobs().cloned().map(Part::Job))
+            .chain(self.tests.values().cloned().map(Part::Job))
+            .chain(self.investigations().cloned().map(Part::Investigation))
             .chain(self.condition_lists.iter().map(Part::ConditionList))
             .chain(self.bookings().cloned().map(Part::Booking))
             .chain((!self.ledger.teams.is_empty()).then_some(Part::Supply(self.ledger.supply)))
@@ -89,7 +94,9 @@ impl State {
             Part::Request(request) => self.requests.insert(request),
             Part::Node(node) => self.put_node(node),
             Part::ChannelUse(channel_use) => self.channels.note_use(channel_use),
+            Part::Job(job) if job.id.is_test() => self.put_test(job.id, Some(job)),
             Part::Job(job) => self.put_job(job),
+            Part::Investigation(one) => drop(self.investigations.insert(one.id, one)),
             Part::ConditionList(list) => self.condition_lists.insert(list),
             Part::Booking(booking) => drop(self.bookings.insert(booking.id, booking)),
             Part::Supply(supply) => self.ledger.supply = supply,

@@ -49,6 +49,9 @@ pub struct JobSpec {
     /// It is cancelled once its dependency can never be met.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub kill_on_invalid_dep: bool,
+    /// Each attempt waits for the group checks on its nodes.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub check_first: bool,
     /// One for each of the shape's. Empty for an ordinary job.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub roles: Vec<RoleSpec>,

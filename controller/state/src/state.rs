@@ -51,6 +51,9 @@ pub struct State {
     nodes: OrdMap<NodeName, Arc<Node>>,
     /// Unfinished jobs, and those that finished last.
     jobs: OrdMap<JobId, Arc<Job>>,
+    /// The gangs of group checks. Only [`State::job`] finds them, by their ids.
+    pub(crate) tests: OrdMap<JobId, Arc<Job>>,
+    pub(crate) investigations: OrdMap<crate::InvestigationId, Arc<crate::Investigation>>,
 
     blocks: OrdMap<BlockName, OrdSet<NodeName>>,
     queue: OrdSet<QueueKey>,
@@ -215,7 +218,7 @@ impl State {
     }
 
     pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
-        self.jobs.get(&id)
+        if id.is_test() { self.tests.get(&id) } else { self.jobs.get(&id) }
     }
 
     /// The attempt's job, if this is still its live attempt.
@@ -281,6 +284,15 @@ impl State {
         changed_keys(&earlier.jobs, &self.jobs)
     }
 
+    /// Those, and then the gangs of group checks that differ.
+    pub fn gangs_changed_since(&self, earlier: &State) -> Vec<JobId> {
+        let mut changed = self.jobs_changed_since(earlier);
+        if !self.tests.is_empty() || !earlier.tests.is_empty() {
+            changed.extend(changed_keys(&earlier.tests, &self.tests));
+        }
+        changed
+    }
+
     /// The nodes that differ from `earlier`'s, at a cost that follows their number.
     pub fn nodes_changed_since(&self, earlier: &State) -> Vec<NodeName> {
         changed_keys(&earlier.nodes, &self.nodes)
@@ -318,6 +330,17 @@ impl State {
         match job.ended {
             Some(ended) => drop(self.finished.insert(ended.sequence, job.id)),
             None => self.spec_bytes += job.bytes(),
+        }
+    }
+
+    /// `None` removes it.
+    pub(crate) fn put_test(&mut self, id: JobId, gang: Option<Arc<Job>>) {
+        let old = match gang {
+            Some(gang) => self.tests.insert(id, gang),
+            None => self.tests.remove(&id),
+        };
+        if let Some(delta) = &mut self.noted {
+            delta.jobs.push((id, old));
         }
     }
 

@@ -133,7 +133,7 @@ impl State {
     /// As far as the jobs that are in the state show it.
     pub fn fate(&self, target: Target) -> Option<Fate> {
         if !target.whole_array {
-            return self.job(target.job).map(|job| job.fate());
+            return self.job(target.job).filter(|job| !job.id.is_test()).map(|job| job.fate());
         }
         self.waits.arrays.get(&target.job).map(|tally| Fate {
             begun: tally.unbegun == 0,

@@ -183,6 +183,7 @@ pub fn to_json(job: &Job) -> Value {
     all["gpu_type"] = json!(given(spec.gpu_type));
     all["reservation"] = json!(given(spec.reservation));
     all["kill_on_invalid_dep"] = json!(spec.kill_on_invalid_dep);
+    all["check_first"] = json!(spec.check_first);
     all["requeue_on_exit"] = json!(given(spec.requeue_on_exit));
     all["no_requeue_on_exit"] = json!(given(spec.no_requeue_on_exit));
     if let (Value::Object(all), Value::Object(more)) = (&mut all, of_gang) {

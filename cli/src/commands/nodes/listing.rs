@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use rackem_client::api::{Node, NodeCondition, NodeState, Resources};
+use rackem_client::api::{Node, NodeCondition, NodeRecord, NodeState, Resources};
+use rackem_text::count;
 use rackem_topology::hostlist;
 use serde_json::{Value, json};
 
@@ -30,8 +31,27 @@ pub fn to_json(node: &Node) -> Value {
         "instance": node.instance, "region": node.region, "features": node.features, "gpu_type": node.gpu_type,
         "conditions": conditions.collect::<Vec<_>>(), "spare_for": node.spare_for,
         "set_aside": node.set_aside.as_ref().map(|one| json!({"kind": one.kind, "text": one.text})),
+        "record": node.record.as_ref().map(record_to_json),
         "imex_channels": node.imex_channels, "total": resources(node.total), "free": resources(node.free),
     })
+}
+
+fn record_to_json(record: &NodeRecord) -> Value {
+    json!({
+        "crashed_jobs": record.crashed_jobs, "crashed_users": record.crashed_users, "passes": record.passes,
+        "convictions": record.convictions, "tested_at": time(record.tested_at), "last_result": record.last_result,
+    })
+}
+
+/// `None` if nothing speaks against the node.
+fn record_in_words(record: &NodeRecord) -> Option<String> {
+    let (jobs, users) = (count(record.crashed_jobs, "job"), count(record.crashed_users, "user"));
+    let parts = [
+        (record.crashed_jobs > 0).then(|| format!("{jobs} of {users} crashed here")),
+        (record.convictions > 0).then(|| format!("found bad {}", count(record.convictions, "time"))),
+    ];
+    let against = Vec::from_iter(parts.into_iter().flatten()).join(", ");
+    (!against.is_empty()).then(|| format!("record: {against}, passed {}", count(record.passes, "time")))
 }
 
 /// A node's cells but for its name: a row for each of its conditions.
@@ -47,6 +67,7 @@ fn rows(node: &Node) -> Vec<Vec<String>> {
     let since = |condition: &NodeCondition| or_dash(moment(condition.since).map(|at| format!("{at:.0}")));
     let mut reasons: Vec<_> = node.conditions.iter().map(|one| [since(one), one.text.clone()]).collect();
     reasons.extend(node.set_aside.as_ref().map(|one| [String::new(), one.text.clone()]));
+    reasons.extend(node.record.as_ref().and_then(record_in_words).map(|text| [String::new(), text]));
     if reasons.is_empty() {
         reasons.push([String::new(), node.reason.clone().unwrap_or_default()]);
     }

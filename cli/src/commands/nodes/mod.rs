@@ -1,5 +1,6 @@
 //! `nodes` and `node`.
 
+pub mod check;
 pub mod listing;
 pub mod reservations;
 

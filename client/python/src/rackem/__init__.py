@@ -11,7 +11,7 @@ from ._options import Role
 from ._progress import progress
 from ._steps import StepResult
 from ._streams import Chunk, Line
-from .api import Capacity, Cluster, Job, JobState, Node, Partition, Reservation, Signalled, Standing, Why
+from .api import Capacity, Cluster, Job, JobState, Node, NodeCheck, Partition, Reservation, Signalled, Standing, Why
 
 __all__ = [
     "Capacity",
@@ -25,6 +25,7 @@ __all__ = [
     "JobState",
     "Line",
     "Node",
+    "NodeCheck",
     "OutcomeUnknown",
     "Partition",
     "RackemWarning",

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ._request import complete
 from ._steps import Steps, find_role
 from ._values import Duration, JobId
 from ._wire import Fields, decode
-from .api import Signalled
+from .api import NodeCheck, Signalled
 
 
 class Client(JobOptions, Steps):
@@ -115,6 +116,18 @@ class Client(JobOptions, Steps):
         if role is not None:
             fields["role"] = find_role(self.job(job).roles, role).name
         return decode(Signalled, self._connection.change("SignalJob", request_id, fields))
+
+    def check_nodes(self, hostlist: str, *, request_id: str | None = None) -> NodeCheck:
+        """Runs the group checks on these nodes, takes the bad ones out of service, and gives what they have found.
+
+        For operators. The checks go on if this call is interrupted.
+        """
+        check = self._connection.change("CheckNodes", request_id, {"nodes": hostlist}).id
+        pause = 0.05
+        while not (answer := self._connection.read("GetNodeCheck", {"id": check})).done:
+            time.sleep(pause)
+            pause = min(2 * pause, 1)
+        return decode(NodeCheck, answer)
 
     def _update(self, job: JobId, fields: Fields, request_id: str | None) -> None:
         for text in self._connection.change("UpdateJob", request_id, {**fields, **self._target(job)}).warnings:

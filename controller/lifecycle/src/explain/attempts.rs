@@ -11,6 +11,10 @@ use super::slices;
 pub fn after_start(state: &State, job: &Job) -> Option<String> {
     let ending = || job.attempt().and_then(|attempt| ending(job, attempt));
     match job.state {
+        JobState::Preparing if job.awaits_checks() => Some("it waits for the group checks on its nodes".into()),
+        JobState::Stopping if job.awaits_checks() => {
+            Some(format!("{}; its nodes are being checked, and it restarts if one is bad", ending()?))
+        }
         JobState::Pending | JobState::Preparing | JobState::Completed => None,
         JobState::Running => {
             job.stall().map(|stall| format!("stalled: {}", stall.reason)).or_else(|| slices::reason(job))

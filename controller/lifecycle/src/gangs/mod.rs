@@ -4,6 +4,7 @@
 //! has.
 
 mod advance;
+mod group_test;
 mod slices;
 mod stopping;
 mod view;
@@ -64,6 +65,8 @@ impl Gangs {
                 Some((id, attempt)) => {
                     let gang = Gang { view, job, id, attempt, news: &news };
                     match &attempt.stopped {
+                        None if job_id.is_test() => gang.advance_test(&mut gatherings, &mut commands),
+                        None if job.awaits_checks() => None,
                         None => gang.advance(&mut self.starts, &mut self.crashes, &mut gatherings, &mut commands),
                         Some(stopped) => self.wind_down(&gang, stopped.at, &mut gatherings, &mut commands),
                     }
@@ -99,6 +102,7 @@ impl Gangs {
     ) -> Option<Time> {
         let Gang { view, job, id, attempt, .. } = *gang;
         let holds = stopping::holds(view, id, attempt.members.iter());
+        let held = holds.len();
         match (Stopping { view, job, stopped_at, may_have_run: job.may_have_run(), holds })
             .next(gatherings.remove(&None))
         {
@@ -106,10 +110,18 @@ impl Gangs {
                 gatherings.insert(None, since);
                 return Some(until);
             }
+            Next::Release(freed) if job.id.is_test() => commands.push(release(id, freed)),
             Next::Release(freed) => {
-                commands.extend(self.crashes.judge(view, job, (id, attempt), stopping::sign(&freed)));
+                let verdicts = self.crashes.judge(view, job, (id, attempt), stopping::sign(&freed));
+                let is_excused = verdicts.iter().any(|verdict| matches!(verdict, Command::Excuse(_)));
+                commands.extend(verdicts);
+                if !is_excused && freed.len() == held {
+                    commands.extend(blame::investigate_crash(view.state, job, view.now));
+                }
                 commands.push(release(id, freed));
             }
+            // It has ended, and only its group checks keep the job from going on.
+            Next::Wait(_) | Next::GiveUp if attempt.ended_at.is_some() => {}
             Next::Wait(deadline) => return deadline,
             Next::GiveUp => commands.push(Command::Settle(Settle { attempt: id })),
         }

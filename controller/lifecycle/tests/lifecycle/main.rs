@@ -8,6 +8,7 @@ mod fencing;
 mod forecast;
 mod gates;
 mod goodput;
+mod group_checks;
 mod histories;
 mod notifications;
 mod own_priority;

@@ -39,6 +39,7 @@ pub struct Rig {
     /// Jobs that cannot prepare on a node, and whose fault it says that is. With no job, all of them.
     pub refusals: BTreeMap<(NodeName, Option<JobId>), Blame>,
     pub signs: BTreeMap<NodeName, String>,
+    pub secrets: crate::group_checks::Secrets,
     /// Of every failure.
     pub exit_code: Option<u32>,
     /// Every task crashes there, in this way.
@@ -75,6 +76,7 @@ impl Rig {
             firewalled: BTreeSet::new(),
             refusals: BTreeMap::new(),
             signs: BTreeMap::new(),
+            secrets: Default::default(),
             exit_code: None,
             crashes: BTreeMap::new(),
         }
@@ -118,7 +120,7 @@ impl Rig {
                 activity: self.activity.get(&node.name).cloned().unwrap_or_default(),
                 ..Progress::default()
             };
-            (hold.id(), progress)
+            (hold.id(), self.secrets.shape(job, hold, &node.name, progress))
         };
         Report {
             boot_id: node.boot_id.clone(),

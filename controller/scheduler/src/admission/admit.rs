@@ -71,6 +71,10 @@ impl Admission {
             roles::settle_running_spares(&mut spec, self.capacity(state)).map_err(Unsuitable)?;
         }
         spec.validate().map_err(Invalid)?;
+        if spec.check_first && state.config().group_checks.is_empty() && matches!(application, Application::New { .. })
+        {
+            return Err(Unsuitable("--check-first needs a group check, and this cluster has none".into()));
+        }
         let named_account = spec.account.clone();
         if recharges {
             warnings.extend(settle_account(state.config(), caller, &mut spec).map_err(Unsuitable)?);

@@ -233,5 +233,8 @@ fn touched_by<'a>(old: Option<&'a Job>, new: Option<&'a Job>) -> impl Iterator<I
         attempt.stopped.as_ref().is_some_and(|stopped| (stopped.released as usize) < attempt.members.len())
     });
     let leftovers = with_leftovers.into_iter().flat_map(|attempt| attempt.members.iter().map(|member| &member.node));
-    claimants.flat_map(Job::claimed_nodes).chain(leftovers)
+    // A group check's gang leaves the state as it ends.
+    let ended_test = old.filter(|old| old.id.is_test() && new.is_none()).and_then(Job::attempt);
+    let of_test = ended_test.into_iter().flat_map(|attempt| attempt.members.iter().map(|member| &member.node));
+    claimants.flat_map(Job::claimed_nodes).chain(leftovers).chain(of_test)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rackem_state::command::{AddSpares, AllocateSlice, ChangeSlice, ResizeGang, SliceStep, StopSlice};
+use rackem_state::command::{AddSpares, AllocateSlice, ChangeSlice, ResizeGang, SliceStep, Stop, StopSlice};
 use rackem_state::{AttemptId, Command, Job, JobId, Outcome, Place, Resize, RoleId, Slice, Time};
 use rackem_text::count;
 
@@ -85,6 +85,10 @@ impl Pass<'_> {
 
     fn stop_extra(&mut self, attempt: AttemptId, place: Place, by: String) {
         let Some(job) = self.running_job(attempt.job) else { return };
+        if job.id.is_test() {
+            self.issue(Command::Stop(Stop { attempt, outcome: Outcome::Cancelled, failure: None, blamed: Vec::new() }));
+            return;
+        }
         if job.spec.resize == Some(Resize::Restart) {
             self.issue(Command::ResizeGang(ResizeGang { attempt, by, grows: false }));
             return;

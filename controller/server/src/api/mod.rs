@@ -9,6 +9,7 @@ mod environment;
 mod events;
 mod filter;
 mod gates;
+mod group_checks;
 mod jobs;
 mod members;
 mod nodes;
@@ -200,6 +201,14 @@ impl Scheduler for Api {
 
     async fn control_nodes(&self, request: Request<ControlNodesRequest>) -> Answer<ControlNodesResponse> {
         self.answer(request, nodes::control).await
+    }
+
+    async fn check_nodes(&self, request: Request<CheckNodesRequest>) -> Answer<CheckNodesResponse> {
+        self.answer(request, group_checks::begin).await
+    }
+
+    async fn get_node_check(&self, request: Request<GetNodeCheckRequest>) -> Answer<GetNodeCheckResponse> {
+        self.answer(request, group_checks::get).await
     }
 
     async fn get_why(&self, request: Request<GetWhyRequest>) -> Answer<GetWhyResponse> {

@@ -55,12 +55,13 @@ pub async fn create(
 /// A booking stops no job, so the operator is told of those that may still be there.
 fn overlap(state: &State, booking: &Booking, now: Time) -> Option<String> {
     let held = booking.nodes.iter().filter_map(|name| state.node(name)).flat_map(|node| &node.holds);
-    let jobs = held.filter_map(|hold| state.job(hold.attempt.job)).filter(|job| {
-        let began = job.attempt().and_then(|attempt| attempt.committed_at).unwrap_or(now);
-        let ends_before =
-            job.spec.time_limit.is_some_and(|limit| began + limit + job.grace(state.policy()) <= booking.start);
-        job.state.has_nodes() && !ends_before && !booking.admits(job.spec.account.as_deref())
-    });
+    let jobs =
+        held.filter(|hold| !hold.attempt.job.is_test()).filter_map(|hold| state.job(hold.attempt.job)).filter(|job| {
+            let began = job.attempt().and_then(|attempt| attempt.committed_at).unwrap_or(now);
+            let ends_before =
+                job.spec.time_limit.is_some_and(|limit| began + limit + job.grace(state.policy()) <= booking.start);
+            job.state.has_nodes() && !ends_before && !booking.admits(job.spec.account.as_deref())
+        });
     let ids: Vec<String> = jobs.map(|job| job.id).collect::<BTreeSet<_>>().iter().map(ToString::to_string).collect();
     let fate = match state.config().budgets.is_empty() {
         true => "will not be stopped",

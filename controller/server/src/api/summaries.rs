@@ -65,7 +65,10 @@ pub async fn list(
 /// Found through the nodes, which are far fewer than the queue can be long.
 fn active(state: &State) -> Vec<&Arc<Job>> {
     let holds = state.nodes().flat_map(|node| node.holds.iter().map(|hold| hold.attempt));
-    BTreeSet::from_iter(holds).into_iter().filter_map(|attempt| state.live_job(attempt)).collect()
+    BTreeSet::from_iter(holds.filter(|attempt| !attempt.job.is_test()))
+        .into_iter()
+        .filter_map(|attempt| state.live_job(attempt))
+        .collect()
 }
 
 fn matches(job: &Job, words: &BTreeSet<&str>) -> bool {

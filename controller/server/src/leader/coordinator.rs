@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rackem_lifecycle::{Planner, SchedulerFault};
-use rackem_state::command::SliceStep;
+use rackem_state::command::{InquiryStep, SliceStep};
 use rackem_state::{Command, Span};
 use rackem_topology::hostlist;
 use tracing::{debug, error, info, warn};
@@ -177,6 +177,24 @@ fn log(command: &Command) {
         Command::BackOff(c) => warn!(node = %c.node, reason = c.reason, "backing off"),
         Command::Acquit(c) => info!(nodes = hostlist::compress(&c.nodes), "cleared of a job's failures"),
         Command::Detain(c) => warn!(jobs = c.jobs.len(), reason = *c.reason, "held for bringing down nodes"),
+        Command::Investigate(c) => {
+            let (nodes, job) = (hostlist::compress(&c.trays), c.job.map(|job| job.0));
+            info!(occasion = ?c.occasion, nodes, job, "group checks ordered")
+        }
+        Command::EndTest(c) => {
+            let figure = c.figure.map(rackem_state::Figure::value);
+            info!(gang = c.gang.0, result = ?c.result, figure, note = c.note, "group test ended")
+        }
+        Command::Pursue(c) => match &c.step {
+            InquiryStep::Find(found) if *found != Default::default() => {
+                let (bad, untested) = (hostlist::compress(&found.bad), hostlist::compress(&found.untested));
+                warn!(bad, untested, suspect_blocks = ?found.suspect_blocks, "a group check did not pass")
+            }
+            InquiryStep::Conclude(end) => {
+                end.convictions.iter().for_each(|one| warn!(node = %one.node, cause = one.message, "convicted"))
+            }
+            _ => {}
+        },
         Command::Excuse(c) => {
             info!(job = c.attempt.job.0, attempt = c.attempt.number, cause = %c.failure, "crash excused")
         }

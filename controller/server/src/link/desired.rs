@@ -102,7 +102,11 @@ pub fn launch(state: &State, node: &Node, hold: &Hold, gangs: &Gangs) -> Option<
         id: wire_id(hold.id()),
         job_name: job.spec.name.clone(),
         user: job.user.clone(),
-        allow_root: state.policy().allow_root,
+        // Only an operator can name a group check's user.
+        allow_root: state.policy().allow_root || job.id.is_test(),
+        group_check: job.id.is_test().then(|| pb::GroupCheck {
+            has_default_user: state.config().group_check(&job.spec.name).is_some_and(|check| check.user.is_none()),
+        }),
         nodes: Vec::new(),
         hostlist: if job.spec.has_worlds() { &roster.roles.get(hold.role.index())?.hostlist } else { &roster.hostlist }
             .clone(),

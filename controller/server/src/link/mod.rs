@@ -186,7 +186,7 @@ pub async fn dispatch(controller: Arc<Controller>, office: Arc<Office>) {
         if state.panel() != State::panel(&seen) {
             nodes.extend(state.nodes().map(|node| node.name.clone()));
         }
-        for job in state.jobs_changed_since(&seen).into_iter().filter_map(|id| state.job(id)) {
+        for job in state.gangs_changed_since(&seen).into_iter().filter_map(|id| state.job(id)) {
             nodes.extend(
                 concerned(seen.job(job.id).map(Arc::as_ref), job).into_iter().map(|member| member.node.clone()),
             );

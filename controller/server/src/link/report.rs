@@ -170,6 +170,7 @@ fn progress(
         sign,
         frozen,
         step_reports,
+        figure,
         steps,
     } = progress.unwrap_or_default();
     let failure = failure.map(|failure| ReportedFailure {
@@ -216,6 +217,7 @@ fn progress(
         frozen,
         sign,
         share,
+        figure: figure.and_then(rackem_state::Figure::new),
         activity,
         step_reports: step_reports::read(&step_reports, clock),
         steps: step_records(steps, state.job(id.attempt.job).map(Arc::as_ref)).filter(|_| state.at_level(3)),

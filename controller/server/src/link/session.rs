@@ -345,7 +345,10 @@ impl Link {
                 && self.launched.insert(hold.id())
                 && let Some((mut launch, environment)) = desired::launch(&state, node, hold, &self.office.links.gangs)
             {
-                launch.first_step.get_or_insert_default().environment = self.blob(&environment).await?;
+                // A group check has no variables of its own.
+                if launch.group_check.is_none() {
+                    launch.first_step.get_or_insert_default().environment = self.blob(&environment).await?;
+                }
                 // A daemon of that level splits the list at its commas.
                 if self.session.feature_level < 3 {
                     launch.hostlist = hostlist::expand(&launch.hostlist).unwrap_or_default().join(",");

@@ -195,6 +195,7 @@ pub fn read(wire: pb::JobSpec, environment: Digest, state: &State, now: Time) ->
         notify,
         reservation: given(wire.reservation),
         kill_on_invalid_dep: wire.kill_on_invalid_dep,
+        check_first: wire.check_first,
     })
 }
 
@@ -288,6 +289,7 @@ pub fn show(spec: &JobSpec, own: bool) -> pb::JobSpec {
         mail_user: if own { spec.notify.mail_user.clone() } else { String::new() },
         reservation: spec.reservation.clone().unwrap_or_default(),
         kill_on_invalid_dep: spec.kill_on_invalid_dep,
+        check_first: spec.check_first,
         kind: spec.first_step.kind.to_wire(),
         resize: resize.into(),
         roles,

@@ -5,6 +5,7 @@ pub mod goodput;
 pub mod notify;
 pub mod parts;
 pub mod public;
+mod record;
 pub mod roles;
 pub mod topology;
 
@@ -193,14 +194,17 @@ fn set_aside(earmark: Earmark) -> pb::NodeCondition {
 
 /// Only an operator sees what its conditions quote of jobs. A drain's reason is an operator's own words.
 pub fn node(state: &rackem_state::State, forecast: &Forecast, node: &Node, for_operator: bool) -> pb::Node {
+    let record = record::of_node(node, state.now());
     let (state, mut conditions) = (node_state(node), conditions(state, forecast.capacity(), node));
     for condition in conditions.iter_mut().filter(|condition| !for_operator && condition.kind != "drain") {
         condition.text = public::node_text(&condition.text).into();
     }
     let mut jobs: Vec<u64> = node.holds.iter().map(|hold| hold.attempt.job.0).collect();
+    jobs.retain(|id| !rackem_state::JobId(*id).is_test());
     jobs.sort_unstable();
     jobs.dedup();
     pb::Node {
+        record,
         name: node.name.to_string(),
         block: node.block.to_string(),
         state: state.into(),
@@ -214,7 +218,12 @@ pub fn node(state: &rackem_state::State, forecast: &Forecast, node: &Node, for_o
                 since: since.map(timestamp),
             })
             .collect(),
-        spare_for: node.holds.iter().filter(|hold| hold.spare).map(|hold| hold.attempt.job.0).collect(),
+        spare_for: node
+            .holds
+            .iter()
+            .filter(|hold| hold.spare && hold.channel.0 == 0)
+            .map(|hold| hold.attempt.job.0)
+            .collect(),
         jobs,
         isolated: node.inventory.isolated,
         total: resources(node.inventory.total()),

@@ -35,6 +35,7 @@ impl Change<'_> {
             Action::Note(_) => {}
             _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),
             Action::ControlNodes(control) => self.control_nodes(&caller, control)?,
+            Action::CheckNodes(check) => reply.investigation = Some(self.check_nodes(check)?),
             Action::Configure(config) => self.configure(config)?,
             Action::ApplyTopologies(topologies) => self.apply_topologies(topologies)?,
             Action::Book(book) => reply.booking = Some(self.book(&caller, book)?),
@@ -66,33 +67,10 @@ impl Change<'_> {
         }
         let mut task_dependencies = self.take_task_dependencies(caller, &task_dependencies, count)?.into_iter();
         let job = Job {
-            id: JobId(self.state.last_job().0 + 1),
-            user: caller.user.clone(),
-            has_own_priority: self.state.is_own_priority(caller, spec.priority),
-            traded: None,
-            spec,
-            state: JobState::Pending,
             held_by: held.then(|| caller.user.clone()),
-            held_by_operator: false,
-            cancelled_by: None,
-            submitted_at: self.state.now(),
-            ended: None,
-            attempts: Vec::new(),
-            forgotten: None,
-            skipped_attempts: 0,
-            claim: None,
-            promised: None,
-            kept: None,
-            strikes: Strikes::default(),
-            not_before: None,
-            task: None,
             dependency: self.take_dependency(&dependency, count)?,
-            throttled: false,
-            ungated_at: None,
             environment_bytes: if self.state.at_level(2) { environment.len() as u64 } else { 0 },
-            false_starts: None,
-            hold_reason: None,
-            requeued: None,
+            ..self.new_job(caller, spec)
         };
         self.check_conditions(caller, job.dependency.as_deref())?;
         self.check_bytes(job.bytes() * count as u64)?;
@@ -113,6 +91,40 @@ impl Change<'_> {
             self.save(Job { id, task: Some(Arc::new(ArrayTask { index, ..first })), dependency, ..job.clone() });
         }
         Ok(id)
+    }
+
+    /// A pending job with the next id.
+    pub(super) fn new_job(&self, caller: &Caller, spec: Arc<crate::JobSpec>) -> Job {
+        Job {
+            id: JobId(self.state.last_job().0 + 1),
+            user: caller.user.clone(),
+            has_own_priority: self.state.is_own_priority(caller, spec.priority),
+            traded: None,
+            spec,
+            state: JobState::Pending,
+            held_by: None,
+            held_by_operator: false,
+            cancelled_by: None,
+            submitted_at: self.state.now(),
+            ended: None,
+            attempts: Vec::new(),
+            forgotten: None,
+            skipped_attempts: 0,
+            claim: None,
+            promised: None,
+            kept: None,
+            strikes: Strikes::default(),
+            not_before: None,
+            task: None,
+            dependency: None,
+            throttled: false,
+            ungated_at: None,
+            environment_bytes: 0,
+            false_starts: None,
+            hold_reason: None,
+            investigation: None,
+            requeued: None,
+        }
     }
 
     /// Whether the unfinished jobs may grow by so much.

@@ -41,9 +41,22 @@ impl Change<'_> {
 
         let mut slices = Slices::default();
         let members = seat(self.state, &job.spec, members, &mut slices);
-        self.take_holds(id, placed(&members), false);
+        // Until the group checks have ended, its nodes are only held for it.
+        let checks_first = job.spec.check_first && !self.state.config().group_checks.is_empty();
+        self.take_holds(id, placed(&members), checks_first);
         let places = (members.len() as u32..).zip(spares.iter());
         self.take_holds(id, places.map(|(rank, spare)| (Place { role: spare.role, rank }, spare)), true);
+        if checks_first {
+            let trays = members.iter().chain(spares.iter()).map(|member| member.node.clone()).collect();
+            job.investigation = Some(self.open_investigation(crate::Occasion::BeforeStart, trays, Some(&job)));
+        }
+        self.begin_attempt(job, Allocate { attempt: id, members, spares }, slices);
+        Ok(())
+    }
+
+    /// Saves the job with a new attempt, whose holds have been taken.
+    pub(super) fn begin_attempt(&mut self, mut job: Job, allocation: Allocate, slices: Slices) {
+        let Allocate { attempt: id, members, spares } = allocation;
         let (lease, time_used) = (job.next_lease(self.state.config(), self.state.now()), job.next_time_used());
         if job.attempts.len() >= limits::ATTEMPTS_KEPT {
             if self.state.at_level(3) {
@@ -79,7 +92,6 @@ impl Change<'_> {
         self.note_change(&mut job);
         job.state = JobState::Preparing;
         self.save(job);
-        Ok(())
     }
 
     /// The members of the job's attempt have changed, or their slices have.

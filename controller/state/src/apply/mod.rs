@@ -5,6 +5,8 @@ mod calls;
 mod certificates;
 mod fencing;
 mod gates;
+mod group_tests;
+mod investigations;
 mod launch;
 mod layout;
 mod members;
@@ -21,6 +23,7 @@ mod slice_stop;
 mod stop;
 mod tokens;
 mod training;
+mod tray_records;
 mod update;
 
 use std::collections::BTreeMap;
@@ -38,6 +41,8 @@ pub struct Reply {
     /// The job that a submission made.
     pub job: Option<JobId>,
     pub booking: Option<u64>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub investigation: Option<crate::InvestigationId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -195,6 +200,9 @@ impl Change<'_> {
             Command::Detain(detain) => self.detain(detain),
             Command::Excuse(excuse) => self.excuse(excuse),
             Command::Recheck(recheck) => self.recheck(recheck),
+            Command::Investigate(investigate) => self.investigate(investigate),
+            Command::Pursue(pursue) => self.pursue(pursue),
+            Command::EndTest(end) => self.end_test(end),
             Command::SetRestartRules(rules) => self.set_restart_rules(rules),
             Command::ChangeSlice(change) => self.change_slice(change),
             Command::ResizeGang(resize) => self.resize_gang(resize),
@@ -226,6 +234,9 @@ impl Change<'_> {
 
     /// Writes a job, and keeps its gates, its claim, the ledger, the history and the bound on finished jobs in step.
     fn save(&mut self, mut job: Job) {
+        if job.id.is_test() {
+            return self.save_test(job);
+        }
         let old = self.state.job(job.id).cloned();
         self.cancel_if_hopeless(&mut job);
         self.share_conditions(&mut job);

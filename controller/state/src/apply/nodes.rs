@@ -63,6 +63,10 @@ impl Change<'_> {
                 reboot: None,
                 exemption: None,
                 recheck: None,
+                record: crate::TrayRecord {
+                    clearance: self.clearance_on_arrival(Default::default()),
+                    ..Default::default()
+                },
             };
             self.state.note_service(&mut node);
             self.state.put_node(Arc::new(node));
@@ -160,6 +164,7 @@ impl Change<'_> {
                     self.state.edit_node(name, |node| {
                         (node.drain, node.reboot, node.backoff, node.strikes) = (None, None, None, 0);
                     });
+                    self.pardon(name);
                     self.vouch_for(name);
                 }
                 NodeAction::Reboot | NodeAction::RebootAndResume => {

@@ -108,6 +108,8 @@ impl Change<'_> {
         if repair.order == 0 {
             return;
         }
+        let clearance = self.clearance_on_arrival(node.record.clearance);
+        self.state.edit_node(&node.name, |node| (node.record.clearance, node.record.tested_at) = (clearance, None));
         let past = &mut self.state.past_repairs;
         past.push_back(PastRepair {
             node: node.name.clone(),

@@ -62,6 +62,7 @@ impl State {
     /// After a restore, the slice may be running where no node has said so yet.
     pub fn may_start_slices(&self, job: &Job) -> bool {
         job.held_by.as_deref() != Some(RESTORE)
+            && !job.awaits_checks()
             && self.adopted(job.id).next().is_none()
             && !self.channels.awaits_reports()
     }

@@ -97,6 +97,9 @@ impl Change<'_> {
     }
 
     fn stop_as(&mut self, job: &mut Job, stopped: Stopped, failure: Option<Failure>) {
+        if job.awaits_checks() {
+            job.investigation = None;
+        }
         let (job_id, index, may_have_run) = (job.id, self.state.index(), job.may_have_run());
         let Some(attempt) = last_attempt(job) else { return };
         let Stopped { outcome, pauses, .. } = stopped;
@@ -237,11 +240,19 @@ impl Change<'_> {
         Ok(())
     }
 
-    fn end_attempt(&mut self, job: &mut Job) {
+    pub(super) fn end_attempt(&mut self, job: &mut Job) {
         let may_have_run = job.may_have_run();
         let Some(attempt) = last_attempt(job) else { return };
-        attempt.ended_at = Some(self.state.now());
+        attempt.ended_at.get_or_insert(self.state.now());
         let outcome = attempt.stopped.as_ref().map(|stopped| stopped.outcome);
+        if job.awaits_checks() {
+            // It stays stopping until they have shown whose fault its crash was.
+            if job.cancelled_by.is_none() {
+                return;
+            }
+            job.investigation = None;
+        }
+        self.note_evidence(job);
         let tries_again = self.reckon(job);
         match outcome {
             _ if tries_again => job.state = JobState::Pending,

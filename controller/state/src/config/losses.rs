@@ -28,6 +28,9 @@ impl Config {
         let partitions = self.partitions.iter().map(|partition| &partition.name);
         let partitions = Vec::from_iter(partitions.filter(|name| new.partition(Some(name)).is_none()));
         losses.extend(naming("removes partitions", &partitions));
+        let checks = self.group_checks.iter().map(|check| &check.name);
+        let checks = Vec::from_iter(checks.filter(|name| new.group_check(name).is_none()));
+        losses.extend(naming("removes group checks", &checks));
 
         let (was, is) = (&self.policy, &new.policy);
         for (key, before, after, records) in [

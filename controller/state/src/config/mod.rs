@@ -2,6 +2,7 @@
 
 mod access;
 mod budget;
+mod group_check;
 mod health;
 mod losses;
 mod partition;
@@ -11,6 +12,7 @@ mod show;
 pub use access::{Access, Allowance, Limits, UserLimits};
 pub(crate) use budget::Renames;
 pub use budget::{Branch, Budget, Fraction, Share, lineage};
+pub use group_check::GroupCheck;
 pub use health::Health;
 pub use partition::Partition;
 use rackem_text::{Error, Span, settings};
@@ -28,6 +30,8 @@ pub struct Config {
     #[serde(deserialize_with = "partition::read")]
     pub partitions: Vec<Partition>,
     pub rules: Vec<Rule>,
+    #[serde(deserialize_with = "group_check::read", skip_serializing_if = "crate::is_default")]
+    pub group_checks: Vec<GroupCheck>,
     /// Each before those below it. Without any, nothing is preempted.
     #[serde(deserialize_with = "budget::read", skip_serializing_if = "crate::is_default")]
     pub budgets: Vec<Budget>,
@@ -185,8 +189,8 @@ fn with_advice_on_notify(Error(cause): Error) -> Error {
 
 impl Config {
     pub fn parse(toml: &[u8]) -> Result<Config, Error> {
-        let config: Config =
-            settings::parse(toml, &["partitions", "budgets", "users"]).map_err(with_advice_on_notify)?;
+        let tables = ["partitions", "budgets", "users", "group_checks"];
+        let config: Config = settings::parse(toml, &tables).map_err(with_advice_on_notify)?;
         config.check_budgets().map_err(Error)?;
         if config.rules.len() > limits::RULES {
             return Err(Error(format!("there can be at most {} rules", limits::RULES)));

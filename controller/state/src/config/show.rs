@@ -106,6 +106,19 @@ fn partition(Partition { name, nodes, topology, default, default_time, whole_nod
     (name.clone(), table(keys))
 }
 
+fn group_check(check: &super::GroupCheck) -> (String, Value) {
+    let keys = [
+        ("run", list(&check.run)),
+        ("timeout", text(check.timeout)),
+        ("user", check.user.as_ref().and_then(text)),
+        ("tasks_per_node", Some(check.tasks_per_node.into())),
+        ("floor", check.floor.map(|floor| floor.value().into())),
+        ("share_of_median", Some(check.share_of_median.value().into())),
+        ("interval", text(check.interval)),
+    ];
+    (check.name.clone(), table(keys))
+}
+
 fn rule(Rule { when, action, message }: &Rule) -> Value {
     let action = if *action == RuleAction::Warn { "warn" } else { "reject" };
     table([("when", Some(condition(when))), ("action", text(action)), ("message", text(message))])
@@ -135,6 +148,7 @@ impl Config {
             ("limits", Some(limits(&self.limits.with_defaults()).into())),
             ("users", named(&self.users, |own| (own.user.clone(), limits(&own.limits).into()))),
             ("budgets", named(&self.budgets, budget)),
+            ("group_checks", named(&self.group_checks, group_check)),
             ("partitions", named(&self.partitions, partition)),
             ("rules", (!self.rules.is_empty()).then(|| Value::Array(self.rules.iter().map(rule).collect()))),
         ])

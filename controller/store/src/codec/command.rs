@@ -93,11 +93,13 @@ wire!(MarkSliceStarted as pb::MarkSliceStarted, |_this| pb::MarkSliceStarted {},
 wire!(SettleSlice as pb::SettleSlice, |_this| pb::SettleSlice {}, |_stored| SettleSlice {});
 
 oneof!(Action in action {
+    CheckNodes,
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
     ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });
 oneof!(Command in command {
     Remind, MarkNotified,
+    Investigate, Pursue, EndTest,
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
     Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck,

@@ -4,6 +4,7 @@
 
 pub mod api;
 mod command;
+mod group_checks;
 mod notifications;
 mod raft;
 mod specs;

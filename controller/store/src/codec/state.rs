@@ -51,12 +51,13 @@ messages! {
     Range { low, high }
     Condition { segment, nodes, partition, account }
     Rule { when, action, message }
-    Config { policy, partitions, rules, budgets, health, access, limits, users }
+    Config { policy, partitions, rules, group_checks, budgets, health, access, limits, users }
     UserLimits { user, limits }
     Booking { id, nodes, start, end, account, reason, by, name }
     Record { key, bytes }
     Header {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
+        baselines,
         restart_rules
     }
     Panel { generation, witnesses, permit }
@@ -69,7 +70,7 @@ messages! {
     Invitation { kind, names, replace }
     Host { kind, name }
     Certificate { host, key, enrolled_at, expires_at, revoked_at }
-    Reply { job, booking }
+    Reply { job, booking, investigation }
     RequestKey { key, body }
     Request { id, reply, at, sequence }
     Gpu { uuid, minor }
@@ -88,7 +89,7 @@ messages! {
     Backoff { until, reason }
     Node {
         name, boot_id, inventory, block, liveness, fault, drain, backoff, strikes, holds, unreported, joined_at,
-        out_since, since, troubles, repair, repaired_at, reboot, exemption, recheck,
+        out_since, since, troubles, repair, repaired_at, reboot, exemption, recheck, record,
         revoked
     }
     Reboot { order, resumes }
@@ -109,6 +110,7 @@ messages! {
     Place { role, rank }
     JobSpec {
         notify,
+        check_first,
         name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
         retry, start_timeout, stall_timeout, begin, comment, reservation, kill_on_invalid_dep, roles, recovery, resize
     }
@@ -138,6 +140,7 @@ messages! {
     Size { at, nodes, gpus, gpu_time }
     Ended { at, sequence }
     Job {
+        investigation,
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
         claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes,
         false_starts, hold_reason, requeued, has_own_priority, traded, forgotten
@@ -171,6 +174,7 @@ messages! {
 
 oneof!(Part in part {
     Mailbox, NotifyRecord,
+    Investigation,
     Header, Token, Request, Node, ChannelUse, Job, Booking, Supply, Usage, Outage, PastRepair, Record, Certificate,
     ConditionList
 });

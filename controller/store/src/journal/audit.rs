@@ -102,6 +102,11 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
             plain(on_job(entry, state, update.job, update.whole_array))
         }
         Action::ControlNodes(control) => plain(control_nodes(control)),
+        Action::CheckNodes(CheckNodes { nodes }) => {
+            let nodes = hostlist::compress(nodes);
+            let entry = entry(Deed::CheckNodes, excerpt(&nodes, limits::NAME_BYTES), "");
+            plain(AuditEntry { nodes, ..entry })
+        }
         Action::Configure(_) => (entry(Deed::Configure, "configuration", ""), Sequel::Config(earlier())),
         Action::SetShares(set) => {
             let accounts = Vec::from_iter(set.shares.iter().map(|one| one.account.as_str())).join(",");

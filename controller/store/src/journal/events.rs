@@ -170,6 +170,7 @@ fn of_node(old: Option<&Node>, new: &Node, events: &mut Vec<Event>) {
             new.drain.as_deref(),
             new.repair.as_ref().map(|repair| repair.cause.as_str()).or(new.fault.as_deref()),
             new.backoff.as_ref().map(|backoff| backoff.reason.as_str()),
+            (!new.record.lets_work() && new.repair.is_none()).then_some("kept from work by group checks"),
         ];
         add(kind, Vec::from_iter(causes.into_iter().flatten()).join("; "));
     }

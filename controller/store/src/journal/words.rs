@@ -33,6 +33,7 @@ words! {
         Resume = "node.resume",
         ConfirmDead = "node.confirm_dead",
         Reboot = "node.reboot",
+        CheckNodes = "node.check",
         Book = "reservation.create",
         Unbook = "reservation.delete",
         Configure = "config.apply",

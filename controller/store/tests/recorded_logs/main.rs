@@ -4,6 +4,7 @@
 //! `RACKEM_WRITE_FIXTURE=1` writes the current level's log or hashes, if missing. A released one is never written again.
 
 mod changing_gangs;
+mod group_checks;
 mod last_lines;
 mod notifications;
 mod training;
@@ -30,7 +31,8 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "Restore Adopt Dismiss Reserve Preempt SetShares Diagnose SetPhase Keep Flag Wake Archive Redraw ControlArray Update \
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
     "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
-     ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified",
+     ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified \
+     CheckNodes Investigate Pursue EndTest",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -379,7 +381,7 @@ fn simulated_log(seed: u64) -> Option<Log> {
 fn record_log() {
     let (mut entries, mut missing) = (Log::new(), expected_kinds(FEATURE_LEVEL));
     // Odd seeds have budgets.
-    let mut logs = [changing_gangs::log(), notifications::log(), training::log()]
+    let mut logs = [changing_gangs::log(), notifications::log(), training::log(), group_checks::log()]
         .into_iter()
         .chain((1..100).step_by(2).filter_map(simulated_log));
     while !missing.is_empty()

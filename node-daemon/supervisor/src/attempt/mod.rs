@@ -236,6 +236,10 @@ impl Attempt {
         self.progress.sandboxed |= sandboxed;
         self.progress.prepared |= prepared && !self.countdown.is_stopping();
         self.progress.started |= self.launched && self.tasks.iter().all(|task| task.executed);
+        let is_group_check = self.plan.launch.as_ref().is_some_and(|launch| launch.group_check.is_some());
+        if is_group_check && self.launched && succeeded && !self.progress.succeeded {
+            self.progress.figure = self.output.figure();
+        }
         self.progress.succeeded |= self.launched && succeeded && (self.only_hosts() || !self.tasks.is_empty());
         if let Some(training) = &mut self.training {
             let has_other_news = *self.told.borrow() != self.progress;

@@ -134,6 +134,12 @@ impl Output {
         lines.recv_timeout(LAST_LINES_PATIENCE).unwrap_or_default()
     }
 
+    /// Of a group check, whose output is in the daemon's own folder.
+    pub fn figure(&self) -> Option<f64> {
+        self.streams.iter().for_each(|stream| stream.flush());
+        super::figure::read(&self.index.files)
+    }
+
     /// As the tasks start.
     pub fn begin(&mut self) -> io::Result<()> {
         self.has_begun = true;

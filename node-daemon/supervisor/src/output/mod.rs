@@ -3,6 +3,7 @@
 //! A stream that is too long loses its start, which is punched out of its file. The hole is the record of that loss.
 
 pub(crate) mod capture;
+mod figure;
 pub mod last_lines;
 pub(crate) mod named_files;
 pub(crate) mod quota;

@@ -28,6 +28,9 @@ pub fn resolve(launch: &Launch, run_as_self: bool) -> anyhow::Result<Result<RunA
     let login = |user: &User| Some((user.name.clone(), user.dir.display().to_string()));
     let own =
         || RunAs { account: None, login: User::from_uid(me.as_raw().into()).ok().flatten().as_ref().and_then(login) };
+    if run_as_self && launch.group_check.is_some_and(|check| check.has_default_user) {
+        return Ok(Ok(own()));
+    }
     let user = User::from_name(name).with_context(|| format!("cannot look up the user {name}"))?;
     let refusal = match user {
         None => format!("the user {name} does not exist on this node"),

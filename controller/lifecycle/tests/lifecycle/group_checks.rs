@@ -1,0 +1,335 @@
+//! Group checks find the trays that pass their own checks and break gangs, and take out no others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rackem_lifecycle::{Blame, Planner, Progress, ReportedFailure};
+use rackem_state::bench::*;
+use rackem_state::command::{Action, CheckNodes, JobAction, NodeAction, Register};
+use rackem_state::*;
+use rackem_topology::hostlist::compress;
+
+use crate::rig::*;
+
+/// What the made-up trays do not admit to.
+#[derive(Default)]
+pub struct Secrets {
+    /// Every gang with one of these crashes, and on its first node.
+    bad: BTreeSet<NodeName>,
+    /// Of every test, in place of what the trays would make of it.
+    status: Option<u32>,
+    /// No test ends by itself.
+    hangs: bool,
+    /// What tests print there.
+    figures: BTreeMap<NodeName, f64>,
+}
+
+impl Secrets {
+    pub fn shape(&self, job: &Job, hold: &Hold, node: &NodeName, mut progress: Progress) -> Progress {
+        let is_test = job.id.is_test();
+        if !progress.started || (is_test && self.hangs) {
+            return progress;
+        }
+        let mut members = job.attempt_numbered(hold.attempt.number).into_iter().flat_map(|own| own.members.iter());
+        let is_broken = members.any(|member| self.bad.contains(&member.node));
+        let status = self.status.filter(|_| is_test).or((is_broken && (is_test || hold.rank == 0)).then_some(1));
+        let failure = |status| Failure { exit_code: Some(status), ..Failure::of_node(node, "it exited") };
+        let reported = |failure| ReportedFailure { blame: Blame::Job, is_fence: false, unix_ms: 0, failure };
+        if is_test {
+            (progress.failure, progress.succeeded) = (None, status.is_none());
+            progress.figure = self.figures.get(node).copied().and_then(Figure::new);
+        }
+        progress.failure = status.map(failure).map(reported).or(progress.failure);
+        progress
+    }
+}
+
+const RING: &str = "[group_checks.ring]\nrun = 'ring'\n";
+
+/// With a check that leaves idle trays alone.
+fn cluster(racks: &[u32], bad: &str) -> Rig {
+    let mut rig = Rig::new(racks);
+    rig.configure(&format!("{RING}interval = '0s'"));
+    rig.secrets.bad.extend(names(bad));
+    rig
+}
+
+fn ask(rig: &mut Rig, hostlist: &str) -> InvestigationId {
+    let action = Action::CheckNodes(CheckNodes { nodes: names(hostlist) });
+    let id = rig.bench.call(caller("operator", Role::Operator), action).unwrap().investigation.unwrap();
+    rig.settle();
+    id
+}
+
+/// The bad trays and the untested ones.
+fn found(rig: &Rig, id: InvestigationId) -> [String; 2] {
+    let own = rig.bench.state.investigation(id).unwrap();
+    assert!(own.ended_at.is_some(), "{own:#?}");
+    [own.finding().bad, own.finding().untested].map(compress)
+}
+
+fn check(rig: &mut Rig, hostlist: &str) -> [String; 2] {
+    let id = ask(rig, hostlist);
+    found(rig, id)
+}
+
+fn out(rig: &Rig) -> String {
+    compress(rig.bench.state.nodes().filter(|node| !node.takes_work()).map(|node| &node.name))
+}
+
+fn under_test(rig: &Rig) -> String {
+    let has_test = |node: &&std::sync::Arc<Node>| node.holds.iter().any(|hold| hold.attempt.job.is_test());
+    compress(rig.bench.state.nodes().filter(has_test).map(|node| &node.name))
+}
+
+fn submit_as(rig: &mut Rig, user: &str, spec: JobSpec) -> JobId {
+    let job = rig.bench.call(caller(user, Role::User), submit(spec)).unwrap().job.unwrap();
+    rig.settle();
+    job
+}
+
+#[test]
+fn a_bad_tray_is_convicted_and_returns_only_once_it_passes() {
+    let mut rig = cluster(&[8, 8], "r2t05");
+    let id = ask(&mut rig, "r[1-2]t[01-08]");
+    assert_eq!(found(&rig, id), ["r2t05", ""]);
+    assert!(rig.bench.state.investigation(id).unwrap().rounds() <= 3);
+    assert_eq!((rig.bench.state.last_job(), rig.bench.state.jobs().count()), (JobId(0), 0));
+    rig.pass(3);
+    assert!(out(&rig) == "r2t05" && rig.node_reason("r2t05").contains("fails the group check ring"));
+
+    rig.repair("r2t05", None);
+    rig.pass(8);
+    assert_eq!((out(&rig).as_str(), rig.bench.node("r2t05").record.convictions), ("r2t05", 2));
+    rig.secrets.status = Some(75);
+    rig.repair("r2t05", None);
+    rig.pass(8);
+    assert_eq!((out(&rig).as_str(), rig.bench.node("r2t05").record.clearance), ("r2t05", Clearance::Probation));
+    rig.secrets = Secrets::default();
+    rig.pass_minutes(12);
+    assert_eq!(out(&rig), "");
+}
+
+#[test]
+fn without_a_repair_a_convicted_tray_waits_for_a_person() {
+    let mut rig = cluster(&[6], "r1t02");
+    check(&mut rig, "r1t[01-06]");
+    rig.pass(2);
+    rig.repair("r1t02", Some("there is no hook"));
+    assert!(rig.node_reason("r1t02").contains("needs a person: there is no hook"));
+    rig.secrets.bad.clear();
+    rig.bench.control_nodes("r1t02", NodeAction::Resume).unwrap();
+    rig.repair("r1t02", None);
+    rig.pass(3);
+    assert_eq!((out(&rig).as_str(), rig.bench.node("r1t02").record.passes), ("", 1));
+}
+
+#[test]
+fn a_check_that_cannot_run_or_fails_everywhere_convicts_nobody() {
+    for status in [75, 1] {
+        let mut rig = cluster(&[4, 4], "r1t01");
+        rig.secrets.status = Some(status);
+        assert_eq!(check(&mut rig, "r1t[01-04]"), ["", "r1t[01-04]"]);
+        rig.pass(1);
+        assert_eq!(out(&rig), "");
+    }
+}
+
+#[test]
+fn a_check_that_fails_on_many_trays_takes_out_a_few() {
+    let mut rig = cluster(&[18, 18], "r[1-2]t[01-04]");
+    assert_eq!(check(&mut rig, "r[1-2]t[01-18]")[0], "r1t[01-04],r2t[01-04]");
+    rig.pass(2);
+    assert!((3..=5).contains(&names(&out(&rig)).len()), "{}", out(&rig));
+    assert_eq!(rig.bench.state.nodes().filter(|node| node.repair.is_some()).count(), 2);
+}
+
+#[test]
+fn a_busy_tray_is_left_alone_and_a_hang_is_a_failure() {
+    let mut rig = cluster(&[4], "");
+    let job = rig.gang(1, None);
+    rig.secrets.hangs = true;
+    let id = ask(&mut rig, "r1t[01-04]");
+    assert_eq!(under_test(&rig), "r1t[02-04]");
+    rig.pass(240);
+    rig.secrets.hangs = false;
+    rig.settle();
+    let first = &rig.bench.state.investigation(id).unwrap().searches[0].rounds[0].tests[0];
+    assert_eq!((first.result, first.note.as_str()), (Some(TestResult::Failed), "it did not end within 4m"));
+    assert_eq!((found(&rig, id), rig.state(job)), (["", "r1t01"].map(String::from), JobState::Running));
+}
+
+#[test]
+fn a_new_leader_carries_on_from_a_snapshot() {
+    let mut rig = cluster(&[8], "r1t03");
+    rig.secrets.hangs = true;
+    let [first, second] = [(); 2].map(|()| ask(&mut rig, "r1t[01-08]"));
+    let mut restored = State::default();
+    rig.bench.state.parts().for_each(|part| restored.restore(part));
+    assert_eq!(restored.hash(), rig.bench.state.hash());
+    (rig.bench.state, rig.planner, rig.secrets.hangs) = (restored, Planner::new(rig.bench.now), false);
+    rig.settle();
+    assert_eq!(found(&rig, first), ["r1t03", ""]);
+    assert!(rig.bench.state.investigation(second).unwrap().ended_at.is_some());
+}
+
+#[test]
+fn a_slow_tray_is_found_by_the_floor_or_by_its_peers() {
+    for (keys, expected) in [("share_of_median = 0\nfloor = 60", "r3t02"), ("", "r3t02"), ("share_of_median = 0.4", "")]
+    {
+        let mut rig = Rig::new(&[8; 4]);
+        rig.configure(&format!("{RING}{keys}"));
+        rig.secrets.figures.extend(names("r[1-4]t[01-08]").into_iter().map(|node| (node, 100.0)));
+        rig.secrets.figures.insert(name("r3t02"), 50.0);
+        assert_eq!(check(&mut rig, "r[1-4]t[01-08]"), [expected, ""], "{keys}");
+    }
+}
+
+#[test]
+fn new_trays_are_tested_before_they_take_work() {
+    let mut rig = cluster(&[], "r1t02");
+    let job = rig.gang(3, None);
+    let trays = names("r1t[01-04]").into_iter().map(|node| tray(node.as_str(), "r1"));
+    trays.for_each(|tray: Register| _ = rig.bench.must(Command::Register(tray)));
+    rig.settle();
+    assert_eq!(rig.state(job), JobState::Pending);
+    rig.pass(2);
+    assert_eq!((rig.nodes(job).as_str(), rig.outcomes(job)), ("r1t[01,03-04]", vec![]));
+}
+
+#[test]
+fn a_gang_that_crashes_restarts_without_the_bad_tray_and_pays_for_no_test() {
+    let mut rig = Rig::new(&[6]);
+    rig.configure(&format!("[policy]\ndebug_nodes = 0\n[budgets.a]\n{RING}interval = '0s'"));
+    rig.secrets = Secrets { bad: names("r1t03").into_iter().collect(), hangs: true, ..Secrets::default() };
+    let job = rig.lease("a", 4, 60);
+    let other = rig.lease("a", 6, 60);
+    rig.pass_minutes(2);
+    assert!(rig.state(job) == JobState::Stopping && rig.reason(job).contains("its nodes are being checked"));
+    assert_eq!(rig.bench.state.ledger(rig.bench.now).total("a").used, 0);
+    rig.secrets.hangs = false;
+    rig.settle();
+    assert_eq!((rig.outcomes(job), rig.nodes(job).as_str()), (vec![Outcome::NodeFailed], "r1t[01-02,05,04]"));
+    assert_eq!((rig.state(job), rig.state(other), out(&rig).as_str()), (JobState::Running, JobState::Pending, "r1t03"));
+}
+
+#[test]
+fn a_job_that_retries_is_tested_at_its_second_crash() {
+    let mut rig = cluster(&[5], "r1t02");
+    let retry = Retry { failure: true, ..Retry::default() };
+    let job = rig.submit(JobSpec { retry, ..spec(shape(4, None)) });
+    assert_eq!((rig.outcomes(job), rig.state(job)), (vec![Outcome::Failed, Outcome::NodeFailed], JobState::Running));
+}
+
+#[test]
+fn one_users_crashes_order_a_few_tests_and_convict_nobody() {
+    let mut rig = cluster(&[4], "");
+    for _ in 0..10 {
+        rig.crashing.insert(JobId(rig.bench.state.last_job().0 + 1));
+        let job = rig.gang(4, None);
+        rig.pass(1);
+        assert_eq!(rig.state(job), JobState::Failed);
+    }
+    let count = |occasion| rig.bench.state.investigations().filter(|one| one.occasion == occasion).count();
+    assert_eq!((count(Occasion::Crash), out(&rig).as_str()), (3, ""));
+    assert!(count(Occasion::Record) <= 2);
+    assert_eq!(rig.bench.node("r1t01").record.crashes.len(), 10);
+}
+
+#[test]
+fn a_job_that_is_cancelled_does_not_wait_for_its_checks() {
+    for check_first in [false, true] {
+        let mut rig = cluster(&[4], "r1t02");
+        rig.secrets.hangs = true;
+        let job = rig.submit(JobSpec { check_first, ..spec(shape(4, None)) });
+        assert!(rig.bench.job(job).awaits_checks());
+        rig.bench.control(job, JobAction::Cancel).unwrap();
+        rig.settle();
+        assert!(rig.state(job).is_finished());
+        assert_eq!(under_test(&rig).is_empty(), check_first);
+    }
+}
+
+#[test]
+fn the_crashes_of_jobs_that_cannot_restart_add_up_to_a_test() {
+    let mut rig = cluster(&[6], "r1t02");
+    for (user, expected) in [("ada", ""), ("bo", ""), ("ada", "r1t02")] {
+        let job = submit_as(&mut rig, user, JobSpec { requeue: false, ..spec(shape(2, None)) });
+        assert_eq!((rig.state(job), out(&rig).as_str()), (JobState::Failed, expected));
+    }
+}
+
+#[test]
+fn a_lemon_that_passes_its_tests_is_taken_out_on_the_word_of_several_users() {
+    for (users, convictions) in [(["ada", "bo", "cy"], 1), (["ada", "bo", "ada"], 0)] {
+        let mut rig = cluster(&[4], "");
+        for user in users.repeat(2) {
+            let [doomed, sound] = [(); 2].map(|()| submit_as(&mut rig, user, spec(shape(1, None))));
+            assert_eq!(rig.nodes(doomed), "r1t01");
+            rig.pass_minutes(1);
+            rig.finish(sound);
+            rig.crash("r1t01");
+        }
+        assert_eq!(rig.bench.node("r1t01").record.convictions, convictions);
+        assert!(rig.bench.node("r1t01").record.passes > 0);
+    }
+}
+
+#[test]
+fn a_job_that_checks_first_never_starts_on_the_bad_tray() {
+    let mut rig = cluster(&[5], "r1t02");
+    rig.secrets.hangs = true;
+    let job = rig.submit(JobSpec { check_first: true, start_timeout: Some(Span::secs(5)), ..spec(shape(4, None)) });
+    rig.pass(10);
+    assert_eq!((rig.state(job), under_test(&rig).as_str()), (JobState::Preparing, "r1t[01-04]"));
+    assert!(rig.bench.node("r1t01").working_holds().all(|hold| hold.attempt.job != job));
+    rig.secrets.hangs = false;
+    rig.settle();
+    assert_eq!((rig.outcomes(job), rig.nodes(job).as_str()), (vec![Outcome::Aborted], "r1t[01,03-05]"));
+    assert_eq!((rig.state(job), rig.bench.job(job).restarts()), (JobState::Running, 0));
+}
+
+#[test]
+fn a_test_in_an_idle_gap_gives_way_at_once_and_is_not_repeated_soon() {
+    let mut rig = Rig::new(&[4]);
+    rig.configure(RING);
+    rig.secrets.hangs = true;
+    rig.pass(80);
+    assert_eq!((under_test(&rig).as_str(), out(&rig).as_str()), ("r1t[01-04]", ""));
+    assert!(rig.node_reason("r1t01").contains("gives way to any job"));
+    let job = rig.gang(2, None);
+    assert_eq!((rig.state(job), under_test(&rig).as_str()), (JobState::Running, ""));
+    rig.secrets.hangs = false;
+    rig.finish(job);
+    for (minutes, passes) in [(10, 1), (23 * 60, 1), (60, 2)] {
+        rig.pass_minutes(minutes);
+        assert!(rig.bench.state.nodes().all(|node| node.record.passes == passes));
+    }
+}
+
+#[test]
+fn a_bad_spare_is_replaced_before_it_is_needed() {
+    let mut rig = Rig::new(&[5]);
+    rig.configure(RING);
+    let job = rig.admit(spec(shape(2, None)), &[1]).unwrap();
+    let spare = |rig: &Rig| compress(rig.bench.job(job).attempt().unwrap().spares.iter().map(|spare| &spare.node));
+    let first = spare(&rig);
+    rig.secrets.bad.insert(name(&first));
+    rig.pass(90);
+    assert!(out(&rig) == first && !spare(&rig).is_empty() && spare(&rig) != first, "{} {}", out(&rig), spare(&rig));
+    assert_eq!(rig.outcomes(job), []);
+}
+
+#[test]
+fn a_spare_under_test_takes_over_at_once() {
+    for restart in [Restart::Gang, Restart::Segment] {
+        let mut rig = Rig::new(&[3, 3]);
+        rig.configure(RING);
+        let job = rig.admit(restarting(restart, spec(shape(4, Some(2)))), &[1]).unwrap();
+        rig.secrets.hangs = true;
+        rig.pass(80);
+        assert_eq!(under_test(&rig), "r1t03");
+        rig.sicken("r1t01", true);
+        assert!(rig.state(job) == JobState::Running && rig.nodes(job).starts_with("r1t[03,02]"), "{}", rig.nodes(job));
+        assert!(rig.bench.node("r1t03").working_holds().any(|hold| hold.attempt.job == job));
+    }
+}
