@@ -81,6 +81,10 @@ enum Command {
     Jobs(control::List),
     /// Show one job
     Job(control::Show),
+    /// Show what a job uses on each of its nodes, live
+    Top(commands::jobs::usage::Top),
+    /// List a job's steps, with what each has used
+    Steps(commands::jobs::usage::Steps),
     /// Say what keeps a job from starting, and when it will
     Why(explain::Why),
     /// Print a job's output
@@ -190,6 +194,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Run(run) => block_on(run.run()),
         Command::Jobs(list) => block_on(list.run()),
         Command::Job(show) => block_on(show.run()),
+        Command::Top(top) => block_on(top.run()),
+        Command::Steps(steps) => block_on(steps.run()),
         Command::Logs(logs) => block_on(logs.run()),
         Command::Wait(wait) => block_on(wait.run()),
         Command::Exec(exec) => block_on(exec.run()),

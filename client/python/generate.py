@@ -20,11 +20,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 HERE = Path(__file__).resolve().parent
 # These, and all that they hold.
 RESULTS = [
-    "Job", "Node", "Partition", "Reservation", "Standing",
+    "Job", "Node", "Partition", "Reservation", "Standing", "GetJobUsageResponse",
     "GetCapacityResponse", "GetClusterResponse", "GetWhyResponse", "SignalJobResponse", "GetNodeCheckResponse",
 ]  # fmt: skip
 # The wire lets these be absent, but controllers always set them.
 ALWAYS = {
+    "Job.usage", "Attempt.usage", "GetJobUsageResponse.usage", "NodeUsage.usage", "UsagePoint.at", "UsagePoint.usage",
     "Job.spec", "Job.submitted_at", "Job.state", "Node.state", "Node.total", "Node.free",
     "Reservation.start", "Reservation.end", "GetWhyResponse.state", "JobRole.spec", "JobPart.state", "JobSize.at",
     "JobLoss.cause", "JobLoss.redone", "JobLoss.recovering",

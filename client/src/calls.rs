@@ -149,6 +149,12 @@ impl Client {
         Ok(Read { value: answer.job.unwrap_or_default(), stale: answer.stale })
     }
 
+    /// What a job uses now and has used: in all, on each node, and over time.
+    pub async fn usage(&self, job_id: u64) -> Result<Read<GetJobUsageResponse>, Error> {
+        let answer = self.read(GetJobUsageRequest { job_id }, rpc!(get_job_usage), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer })
+    }
+
     /// The steps of a job's current or last attempt.
     pub async fn steps(&self, job_id: u64) -> Result<Read<Vec<StepRecord>>, Error> {
         let answer = self.read(ListStepsRequest { job_id }, rpc!(list_steps), |answer| answer.stale).await?;

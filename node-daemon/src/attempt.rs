@@ -22,7 +22,7 @@ use crate::host::{Holding, Host};
 use crate::portion::Portion;
 use crate::reconciler::Goal;
 use crate::sandbox::{self, Parents};
-use crate::temporary;
+use crate::{temporary, usage};
 use rackem_supervisor::Id;
 use rackem_supervisor::countdown::Notice;
 use rackem_supervisor::failure;
@@ -176,6 +176,7 @@ pub(crate) async fn attend(Assignment { host, cluster_id, id, start, mut goals, 
                 }
             }
         }
+        reporter.during(usage::finish(&host, id)).await;
         reporter.during(host.gpus.released()).await;
     };
     vetting::watch_leftovers(&host, id, killed, until_gone).await;
@@ -195,6 +196,7 @@ fn enlist(host: &Host, id: Id, start: &Start) -> Option<pb::Launch> {
     };
     let cpu_slots = plan.locality.iter().flat_map(|locality| &locality.cpus).map(|cpu| cpu.slot).collect();
     let has_gpus = plan.launch.as_ref().is_some_and(|launch| !launch.gpus.is_empty());
+    usage::enlist(host, id, plan.launch.as_ref(), start);
     host.attempts().insert(id, Holding { cpu_slots, has_gpus });
     plan.launch
 }
@@ -343,6 +345,9 @@ async fn follow(socket: UnixStream, goals: &mut watch::Receiver<Orders>, reporte
                 break;
             }
             reporter.tell(false).await;
+            if reporter.known.started {
+                reporter.host.meters.start(id);
+            }
         }
     };
     tokio::select! {

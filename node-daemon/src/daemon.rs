@@ -384,6 +384,7 @@ impl Daemon {
             }
             Action::Forget(id) => {
                 self.attempts.remove(&id);
+                self.host.meters.forget(id);
                 // If this fails, the next daemon finds the attempt over and forgets it again.
                 let _ = std::fs::remove_dir_all(self.host.attempt(id).0);
                 self.forgotten.send_replace(());

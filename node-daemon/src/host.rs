@@ -29,6 +29,7 @@ pub struct Host {
     pub utilisation: watch::Sender<BTreeMap<String, u32>>,
     /// What the running launches wrote last.
     pub(crate) last_lines: watch::Sender<BTreeMap<Id, String>>,
+    pub(crate) meters: crate::usage::Meters,
     /// Read at the first launch.
     pub(crate) cpus: OnceLock<Vec<Cpu>>,
     attempts: Mutex<BTreeMap<Id, Holding>>,
@@ -69,6 +70,7 @@ impl Host {
             launcher: Launcher::new(folder.clone()),
             utilisation: watch::Sender::default(),
             last_lines: watch::Sender::default(),
+            meters: Default::default(),
             cpus: OnceLock::new(),
             attempts: Mutex::default(),
             witness: Mutex::new(Witness::new(rackem_supervisor::uptime_ms())),

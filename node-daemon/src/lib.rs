@@ -27,6 +27,7 @@ mod service;
 pub mod settings;
 mod temporary;
 pub mod trial;
+mod usage;
 pub mod witness;
 
 pub use attempt::stop_all;

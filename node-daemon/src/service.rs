@@ -56,7 +56,7 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
     tokio::spawn(reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
     let checks = health::watch(host.clone(), daemon.uses_gpus.subscribe());
-    tokio::spawn(health::utilisation::sample(host.clone(), daemon.uses_gpus.subscribe()));
+    tokio::spawn(crate::usage::sample(host.clone()));
     temporary::remove_leftovers(&host);
     tokio::spawn(output::prune(host.clone(), daemon.report.subscribe()));
     tokio::spawn(containers::tidy(host.clone(), daemon.forgotten.subscribe()));

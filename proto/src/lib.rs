@@ -5,6 +5,7 @@ mod codec;
 pub mod dial;
 mod levels;
 mod ranks;
+mod usage;
 
 pub use generated::node::v1 as node;
 pub use generated::peer::v1 as peer;
@@ -69,6 +70,9 @@ pub const PROGRESS_VARIABLE: &str = "RACKEM_PROGRESS_FILE";
 /// How much of its launches' last lines a node sends to the leader, and of how many.
 pub const LAST_LINES_BYTES_PER_NODE: usize = 8 << 10;
 pub const LAST_LINES_LAUNCHES_PER_NODE: usize = 32;
+
+/// How many of a launch's steps have their usage sampled at once.
+pub const SAMPLED_STEPS: usize = 64;
 
 /// The largest message of any other kind.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

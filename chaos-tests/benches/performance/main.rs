@@ -54,6 +54,8 @@ enum Measure {
     Listings,
     /// An idle node daemon
     Idle,
+    /// A node daemon and its supervisors, as they sample running jobs
+    Sampling,
     /// What grows under a long churn of jobs
     Churn,
     /// Controllers' memory as the history grows tenfold
@@ -130,6 +132,7 @@ async fn run(measure: Measure, options: &Options) -> Result<()> {
         Measure::Overload => overload::run().await,
         Measure::Listings => listings::run().await,
         Measure::Idle => churn::idle().await,
+        Measure::Sampling => measures::usage::run().await,
         Measure::Churn => churn::run(options).await,
         Measure::History => history::run(options).await,
     }

@@ -31,6 +31,8 @@ pub const DRIVER: &str = "driver";
 /// While it exists, the driver keeps a process of each attempt that ends.
 pub const UNKILLABLE: &str = "unkillable";
 
+/// What each draws, busy or not. It has 1 GiB in use for each percent that it is busy.
+const WATTS: u64 = 500;
 const POLL: Duration = Duration::from_millis(100);
 
 fn gpu(node: &str, minor: u8) -> Gpu {
@@ -72,10 +74,16 @@ impl MadeUpGpus {
 }
 
 impl GpuDriver for MadeUpGpus {
-    fn utilisation(&self) -> BTreeMap<String, u32> {
+    fn samples(&self) -> BTreeMap<String, Sample> {
         let (percent, gpus) =
             (self.number(BUSY).unwrap_or(0), if self.state(DRIVER).is_some() { 0 } else { self.settings.gpus });
-        (0..gpus).map(|minor| (gpu(&self.node, minor).uuid, percent)).collect()
+        let sample = Sample {
+            busy_pct: Some(percent),
+            memory_bytes: Some(u64::from(percent) << 30),
+            memory_node: None,
+            energy_mj: Some(rackem_supervisor::uptime_ms() * WATTS),
+        };
+        (0..gpus).map(|minor| (gpu(&self.node, minor).uuid, sample)).collect()
     }
 
     fn readings(&self, _: &Driver) -> anyhow::Result<Vec<Result<Reading, NvmlError>>> {

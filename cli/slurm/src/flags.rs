@@ -189,6 +189,9 @@ static TABLE: &[Row] = &[
     row("sacctmgr", Works, "-s/--associations", ""),
     row("sacctmgr", Always, "-i/--immediate -Q/--quiet -r/--readonly", "it changes nothing"),
     row("sshare", Works, "-A/--accounts= -u/--users= -U/--Users -a/--all -o/--format= -l/--long", ""),
+    row("sstat", Works, "-j/--jobs= -a/--allsteps -o/--format= --fields= -n/--noheader -p/--parsable -P/--parsable2 -e/--helpformat", ""),
+    row("sstat", Always, "--noconvert", "memory is in MiB"),
+    row("sstat", Refused, "-i/--pidformat", "run `ps` in the job with `srun --overlap`"),
 ];
 
 #[cfg(test)]

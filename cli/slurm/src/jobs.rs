@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_client::api::{Attempt, Gate, Job, JobKind, JobSpec, JobState, Outcome as Ending, StepRecord};
+use rackem_client::api::{Attempt, Gate, Job, JobKind, JobSpec, JobState, Outcome as Ending, StepRecord, Usage};
 use rackem_client::slurm;
 use rackem_text::pattern;
 use rackem_topology::hostlist;
@@ -69,7 +69,7 @@ pub struct Component {
 /// One row: a job, a component of one, an earlier attempt of one, or several waiting tasks of an array.
 #[derive(Clone)]
 pub struct Entry {
-    /// Its `spec` has been taken out.
+    /// Its `spec` has been taken out, and its `usage` is that of this row's attempt.
     pub job: Job,
     pub spec: JobSpec,
     pub component: Option<Component>,
@@ -150,6 +150,7 @@ impl Entry {
             JobState::Failed => state_after(job.attempts.last()),
         };
         let last = job.attempts.last().filter(|_| state != "PENDING");
+        job.usage = last.and_then(|attempt| attempt.usage);
         Entry {
             state,
             component: None,
@@ -183,6 +184,11 @@ impl Entry {
         names.iter().find_map(|name| owners.get(name)).unwrap_or(&0) == index
     }
 
+    /// A heterogeneous job has all of its usage on its first row.
+    pub fn usage(&self) -> Option<Usage> {
+        self.job.usage.filter(|_| self.component_index().unwrap_or(0) == 0)
+    }
+
     pub fn component_index(&self) -> Option<usize> {
         self.component.as_ref().map(|component| component.index)
     }
@@ -200,6 +206,8 @@ impl Entry {
                 job: Job {
                     exit_code: attempt.first_failure.as_ref().and_then(|first| first.exit_code),
                     steps: Vec::new(),
+                    usage: attempt.usage,
+                    script_usage: None,
                     ..self.job.clone()
                 },
                 ..self.clone()

@@ -143,13 +143,14 @@ pub fn accounted_job(row: &Entry, steps: &[Step], is_versioned: bool) -> Value {
     let state = |name: &str| if is_versioned { json!([name]) } else { json!(name) };
     let steps = steps.iter().map(|step| {
         let names = hostlist::expand(&step.nodes).unwrap_or_default();
+        let times = json!({"start": time(step.start), "end": time(step.end), "elapsed": step.elapsed()});
         json!({
             "step": {"id": step.id(), "name": step.name},
             "state": state(step.state),
             "exit_code": exit_code(step.exit_code),
             "nodes": {"count": names.len(), "range": step.nodes, "list": names},
             "tasks": {"count": step.tasks},
-            "time": {"start": time(step.start), "end": time(step.end), "elapsed": step.elapsed()},
+            "time": super::usage::with_cpu_times(times, step.usage),
         })
     });
     let times = json!({
@@ -177,7 +178,7 @@ pub fn accounted_job(row: &Entry, steps: &[Step], is_versioned: bool) -> Value {
         "constraints": spec.constraint,
         "reservation": {"name": spec.reservation},
         "comment": {"job": spec.comment},
-        "time": times,
+        "time": super::usage::with_cpu_times(times, row.usage()),
         "exit_code": exit_code(row.exit_code()),
         "derived_exit_code": exit_code(row.derived_exit_code()),
         "restart_cnt": job.restarts,

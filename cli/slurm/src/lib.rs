@@ -21,14 +21,17 @@ mod sbatch;
 mod scancel;
 mod scontrol;
 mod script;
+mod seff;
 mod selection;
 mod sinfo;
 mod size;
 mod squeue;
 mod srun;
+mod sstat;
 mod steps;
 mod table;
 mod times;
+mod usage;
 mod values;
 
 use std::fmt::Display;
@@ -46,14 +49,16 @@ use rackem_console::block_on;
 use rackem_console::exit::{Exit, Outcome, REFUSED};
 use rackem_console::show;
 
-const COMMANDS: [&str; 10] =
-    ["sbatch", "srun", "salloc", "squeue", "sinfo", "scancel", "scontrol", "sacct", "sacctmgr", "sshare"];
+const COMMANDS: [&str; 12] = [
+    "sbatch", "srun", "salloc", "squeue", "sinfo", "scancel", "scontrol", "sacct", "sacctmgr", "sshare", "sstat",
+    "seff",
+];
 /// The release whose behaviour these follow. Tools read it from `--version` to choose their flags.
 const FOLLOWS: &str = "26.05.3";
 
 #[derive(Subcommand)]
 pub enum Slurm {
-    /// Link sbatch, srun, salloc, squeue, sinfo, scancel, scontrol, sacct, sacctmgr and sshare to this binary
+    /// Link sbatch, srun, salloc, squeue, sinfo, scancel, scontrol, sacct, sacctmgr, sshare, sstat and seff to this binary
     Install {
         /// It is made if need be. Put it on the PATH, on the nodes too
         dir: PathBuf,
@@ -150,6 +155,8 @@ async fn run(command: &'static str) -> Outcome {
         "scontrol" => scontrol::run(options).await,
         "sacctmgr" => accounts::sacctmgr(options).await,
         "sshare" => accounts::sshare(options).await,
+        "sstat" => sstat::run(options).await,
+        "seff" => seff::run(options).await,
         _ => sacct::run(options).await,
     }
 }
@@ -171,6 +178,8 @@ fn help(command: &str) -> String {
         "srun" => " COMMAND [ARG...] [: [OPTIONS] COMMAND [ARG...]]...",
         "salloc" => " [: OPTIONS]... [COMMAND [ARG...]]",
         "scancel" => " [JOB[_INDEX][.STEP]...]",
+        "sstat" => " [JOB[.STEP]...]",
+        "seff" => " JOB",
         "scontrol" => scontrol::USAGE,
         "sacctmgr" => accounts::USAGE,
         _ => "",

@@ -9,13 +9,14 @@ use super::selection::Selection;
 use super::steps::{self, Named, Step};
 use super::table::{Field, Fields, Table};
 use super::times::{clock, date};
-use super::values;
+use super::{usage, values};
 use rackem_console::exit::Outcome;
 use rackem_console::show;
 
 const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
 const BRIEF: &str = "JobID,State,ExitCode";
-const LONG: &str = "JobID,JobIDRaw,JobName,Partition,NNodes,AllocCPUS,Elapsed,State,ExitCode,ReqMem,ReqTRES,AllocTRES";
+const LONG: &str = "JobID,JobIDRaw,JobName,Partition,NNodes,AllocCPUS,Elapsed,State,ExitCode,ReqMem,ReqTRES,AllocTRES,\
+    MaxRSS,AveRSS,AveCPU,ConsumedEnergy,TRESUsageInAve,TRESUsageInMax,TRESUsageInTot";
 
 fn allocated(row: &Entry, amount: u64) -> u64 {
     if row.nodes.is_empty() { 0 } else { amount }
@@ -71,12 +72,19 @@ static FILLED: &[Field<Entry>] = &[
     Field("TimelimitRaw", 12, |row| row.limit().map_or(clock(None), |seconds| ((seconds + 59) / 60).to_string())),
     Field("User", 9, |row| row.job.user.clone()),
     Field("WorkDir", 20, |row| row.spec.working_dir.clone()),
+    Field("ConsumedEnergy", 14, |row| usage::of_any("ConsumedEnergy", row.usage())),
+    Field("ConsumedEnergyRaw", 17, |row| usage::of_any("ConsumedEnergyRaw", row.usage())),
+    Field("MaxRSS", 10, |row| usage::of_any("MaxRSS", row.usage())),
+    Field("SystemCPU", 10, |row| usage::of_any("SystemCPU", row.usage())),
+    Field("TotalCPU", 10, |row| usage::of_any("TotalCPU", row.usage())),
+    Field("TRESUsageInMax", 14, |row| usage::of_any("TRESUsageInMax", row.usage())),
+    Field("TRESUsageInTot", 14, |row| usage::of_any("TRESUsageInTot", row.usage())),
+    Field("UserCPU", 10, |row| usage::of_any("UserCPU", row.usage())),
 ];
 
 /// What a job's row does not have. Most are a step's, and are blank there in Slurm too.
-const BLANK: &str = "AveCPU AveDiskRead AveDiskWrite AveRSS AveVMSize ConsumedEnergy Group MaxDiskRead \
-    MaxDiskWrite MaxRSS MaxRSSNode MaxRSSTask MaxVMSize MinCPU NTasks QOS SubmitLine SystemCPU TotalCPU \
-    TRESUsageInAve TRESUsageInMax TRESUsageInTot UserCPU WCKey";
+const BLANK: &str = "AveCPU AveDiskRead AveDiskWrite AveRSS AveVMSize Group MaxDiskRead MaxDiskWrite MaxRSSNode \
+    MaxRSSTask MaxVMSize MinCPU NTasks QOS SubmitLine TRESUsageInAve WCKey";
 
 fn of_step(field: &str, step: &Step) -> String {
     let cpu_seconds = step.elapsed().saturating_mul(step.cpus.into());
@@ -99,7 +107,7 @@ fn of_step(field: &str, step: &Step) -> String {
         "NodeList" => step.nodes.clone(),
         "NTasks" => step.tasks.to_string(),
         "State" => step.state.into(),
-        _ => String::new(),
+        _ => usage::of_step(field, step.usage, step.tasks, step.gpus),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use rackem_client::Client;
-use rackem_client::api::{JobKind, JobState, StepRecord};
+use rackem_client::api::{JobKind, JobState, StepRecord, Usage};
 use rackem_topology::hostlist;
 use tokio::time::{Instant, timeout_at};
 
@@ -38,6 +38,7 @@ pub struct Step {
     pub tasks: u32,
     pub cpus: u32,
     pub gpus: u32,
+    pub usage: Option<Usage>,
 }
 
 impl Step {
@@ -73,6 +74,7 @@ impl Step {
             tasks: 1,
             cpus: first.map_or(0, |node| node.cpus),
             gpus: first.map_or(0, |node| node.gpus.len() as u32),
+            usage: row.job.script_usage,
         }
     }
 
@@ -96,6 +98,7 @@ impl Step {
             tasks: record.tasks,
             cpus: record.cpus,
             gpus: record.gpus,
+            usage: record.usage,
             ..Step::script(row)
         }
     }
@@ -159,6 +162,11 @@ impl Named {
 
     pub fn jobs(&self) -> Vec<Reference> {
         self.0.iter().map(|(job, _)| *job).collect()
+    }
+
+    /// Whether the step is named itself, and not only by its job.
+    pub fn has_step(&self, row: &Entry, step: &Step) -> bool {
+        Reference::all_to(row).any(|job| self.0.binary_search(&(job, Some(step.suffix.clone()))).is_ok())
     }
 
     /// Whether that step of the job is named, or the job as a whole.

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Ran, Running, blocks, until, wait_for};
+use crate::harness::{Cluster, Ran, Running, blocks, until, wait_for, without_usage};
 use crate::https::Https;
 
 const DOMAIN: &str = "00000000-0000-4000-8000-00000000000";
@@ -41,7 +41,7 @@ fn a_tray_with_a_new_clique_changes_block_across_a_leader_kill() {
     let leader = cluster.leader();
     cluster.kill(&leader);
     reach_block(&cluster, "r1t03", "r2");
-    assert_eq!(jobs.map(|id| cluster.job(id)), before);
+    assert_eq!(jobs.map(|id| without_usage(cluster.job(id))), before.map(without_usage));
 
     cluster.write("go", "");
     let wide = cluster.reach(cluster.submit("-N 4 --segment 4", "true"), "completed");

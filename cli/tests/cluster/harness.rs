@@ -33,6 +33,13 @@ pub fn wait_for(flag: &str) -> String {
     format!("while [ ! -e {flag} ] && [ -e config.toml ]; do sleep 0.1; done")
 }
 
+/// A job's JSON without the figures that move while it runs.
+pub fn without_usage(mut job: Value) -> Value {
+    job["usage"].take();
+    job["attempts"].as_array_mut().unwrap().iter_mut().for_each(|attempt| drop(attempt["usage"].take()));
+    job
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }

@@ -63,4 +63,5 @@ mod slurm_results;
 mod stalls;
 mod steps;
 mod terminal;
+mod usage;
 mod web;

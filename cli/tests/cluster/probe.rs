@@ -12,7 +12,7 @@ const DRIVER: &str = "Character devices:\n195 nvidia\n236 nvidia-caps\n234 nvidi
 const SETTINGS: &str = "dev/nodes/r1t01/node.toml";
 
 /// Settings for r1t01 with no made-up GPUs, in a form that an editor on Windows might save.
-fn use_nvml(cluster: &Cluster, endpoints: &[String]) {
+pub fn use_nvml(cluster: &Cluster, endpoints: &[String]) {
     let library = compile("nvml.c", cluster.folder.path());
     cluster.write("devices", DRIVER);
     cluster.write("params", "ImexChannelCount: 128\n");
@@ -55,7 +55,7 @@ pub fn lone_node() -> Cluster {
     cluster
 }
 
-fn with_nvml(cluster: &Cluster, words: &str, state: &str) -> Ran {
+pub fn with_nvml(cluster: &Cluster, words: &str, state: &str) -> Ran {
     cluster.write("nvml", state);
     Ran::of(cluster.command(words).env("NVML_STATE", cluster.path("nvml")))
 }

@@ -60,6 +60,7 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("RunStep", OWNERS, with(RunStepRequest { item: Some(run_step_request::Item::Start(start)) })),
         ("ReadOutput", "owner operator session", with(ReadOutputRequest { job_id, ..Default::default() })),
         ("GetJob", PAGE_AND_JOBS, with(GetJobRequest { job_id })),
+        ("GetJobUsage", PAGE_AND_JOBS, with(GetJobUsageRequest { job_id })),
         ("WatchJob", READERS, with(WatchJobRequest { job_id })),
         ("GetWhy", PAGE_AND_JOBS, with(GetWhyRequest { job_id })),
         ("ListJobs", READERS, none()),

@@ -14,6 +14,7 @@ mod runs;
 mod summary;
 mod tally;
 mod trays;
+pub mod usage;
 
 pub use goodput::{Goodput, write_goodput};
 pub use query::Query;

@@ -15,6 +15,7 @@ mod notify;
 mod ports;
 mod raft;
 mod serve;
+mod usage;
 mod views;
 pub mod web;
 

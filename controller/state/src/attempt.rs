@@ -50,6 +50,8 @@ pub struct Attempt {
     #[serde(skip_serializing_if = "crate::is_default")]
     pub steps: Option<Arc<[u8]>>,
     #[serde(skip_serializing_if = "crate::is_default")]
+    pub usage: Option<Arc<crate::AttemptUsage>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
     pub slices: Slices,
     /// How much of the time limit the attempts before it have used, which ended only to change the job's size.
     #[serde(skip_serializing_if = "crate::is_default")]

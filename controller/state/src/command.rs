@@ -40,6 +40,7 @@ pub enum Command {
     MarkStarted(MarkStarted),
     Stop(Stop),
     Release(Release),
+    RecordUsage(RecordUsage),
     Settle(Settle),
     RaiseLevel(RaiseLevel),
     Restore(Restore),
@@ -382,6 +383,15 @@ pub struct Freed {
     pub acted_on: u64,
     pub succeeded: bool,
     pub launch: LaunchNumber,
+}
+
+/// What an attempt has used on these nodes, as last heard. It must precede the command that ends their holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RecordUsage {
+    pub attempt: AttemptId,
+    pub nodes: Vec<crate::NodeUsage>,
+    /// Replaces [`crate::AttemptUsage::steps`].
+    pub steps: Option<Arc<[u8]>>,
 }
 
 /// Ends a stopping attempt without its stragglers, which keep their holds.

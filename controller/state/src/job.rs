@@ -115,6 +115,9 @@ pub struct Job {
     /// The size of its stored environment and script. 0 if it was submitted at feature level 1.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub environment_bytes: u64,
+    /// That of the attempts before those in `attempts`.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub forgotten_usage: Option<Arc<crate::ResourceUsage>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub false_starts: Option<Arc<FalseStarts>>,
     /// Why [`CONTROLLER`] holds it.

@@ -77,6 +77,7 @@ impl Command {
             Command::Adopt(adopt) if adopt.attempts.iter().any(|one| one.frozen) => Some(("a permit", 3)),
             Command::SetLiveness(set) if !set.last_lines.is_empty() => Some(("a node's last lines", 3)),
             Command::Release(release) if release.steps.is_some() => Some(("a record of steps", 3)),
+            Command::RecordUsage(_) => Some(("a record of usage", 3)),
             Command::Stop(Stop { failure: Some(failure), .. })
             | Command::Release(Release { failure: Some(failure), .. })
                 if failure.out_of_memory =>

@@ -49,6 +49,7 @@ mod state;
 mod step;
 mod training;
 mod tray_record;
+mod usage;
 mod waits;
 mod work;
 
@@ -104,6 +105,7 @@ pub use state::{Cluster, State};
 pub use step::{Container, Kind, OpenMode, Step};
 pub use training::{Loss, LossCause, Milestone, Training};
 pub use tray_record::{Clearance, CrashMark, TrayRecord, TrayResult};
+pub use usage::{AttemptUsage, NodeUsage, ResourceUsage};
 
 /// For fields added after the first feature level, which the state hash skips while they are unused.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

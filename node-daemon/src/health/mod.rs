@@ -12,7 +12,6 @@ mod latches;
 pub(crate) mod notes;
 pub(crate) mod occupancy;
 pub mod settings;
-pub(crate) mod utilisation;
 mod xid;
 
 use std::path::Path;
@@ -44,7 +43,8 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Health {
     pub board: watch::Sender<Board>,
-    prober: Arc<Mutex<Prober>>,
+    /// Whoever holds it may call the driver.
+    pub(crate) prober: Arc<Mutex<Prober>>,
     checkers: Vec<Mutex<Checker>>,
     imex: Mutex<Imex>,
     /// As the leader has said, for as long as the node is attached to it.

@@ -184,7 +184,8 @@ impl Link {
         let sent_ms = rackem_supervisor::uptime_ms();
         let unvouched_ms = self.host.witness().unvouched_ms(sent_ms);
         let testimony = leader_ms.map(|leader_ms| pb::Testimony { unvouched_ms, leader_ms });
-        pb::FromNode { message: Some(from_node::Message::Report(report)), sent_ms, testimony, last_lines: None }
+        let (message, usage) = (Some(from_node::Message::Report(report)), self.host.meters.latest());
+        pb::FromNode { message, sent_ms, testimony, usage, last_lines: None }
     }
 
     async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {

@@ -35,8 +35,8 @@ pub const LOCKED_MEMORY: &str = "locked memory";
 pub trait GpuDriver: Send + Sync {
     /// One for each GPU.
     fn readings(&self, driver: &Driver) -> anyhow::Result<Vec<Result<Reading, NvmlError>>>;
-    /// In percent, by UUID, for the GPUs that say.
-    fn utilisation(&self) -> BTreeMap<String, u32>;
+    /// By UUID, for the GPUs that answer.
+    fn samples(&self) -> BTreeMap<String, readings::Sample>;
     /// Lets go of the GPUs until the next reading, so that they can be reset.
     fn close(&self);
     /// Loads another of the driver's kernel modules.

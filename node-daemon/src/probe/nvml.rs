@@ -13,7 +13,7 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings as sys;
 use rackem_proto::node::Gpu;
 
-use super::readings::{Fabric, Reading, Usage};
+use super::readings::{Fabric, Reading, Sample, Usage};
 use super::{Driver, GpuDriver};
 use crate::settings::Settings;
 
@@ -57,8 +57,8 @@ impl GpuDriver for Nvidia {
         Ok(readings)
     }
 
-    fn utilisation(&self) -> BTreeMap<String, u32> {
-        self.library().as_ref().map(Library::utilisation).unwrap_or_default()
+    fn samples(&self) -> BTreeMap<String, Sample> {
+        self.library().as_ref().map(Library::samples).unwrap_or_default()
     }
 
     fn close(&self) {
@@ -95,6 +95,15 @@ fn usage(device: &Device) -> Usage {
     Usage {
         memory_bytes: device.memory_info().map_or(0, |memory| memory.used),
         processes: device.running_compute_processes().into_iter().flatten().map(|process| process.pid).collect(),
+    }
+}
+
+fn sample(device: &Device) -> Sample {
+    Sample {
+        busy_pct: device.utilization_rates().ok().map(|rates| rates.gpu),
+        memory_bytes: device.memory_info().ok().map(|memory| memory.used),
+        memory_node: device.numa_node_id().ok(),
+        energy_mj: device.total_energy_consumption().ok(),
     }
 }
 
@@ -137,9 +146,9 @@ impl Library {
         Ok((0..self.0.device_count().context("NVML cannot count the GPUs")?).map(read).collect())
     }
 
-    fn utilisation(&self) -> BTreeMap<String, u32> {
+    fn samples(&self) -> BTreeMap<String, Sample> {
         let devices = (0..self.0.device_count().unwrap_or(0)).filter_map(|index| self.0.device_by_index(index).ok());
-        devices.filter_map(|device| Some((device.uuid().ok()?, device.utilization_rates().ok()?.gpu))).collect()
+        devices.filter_map(|device| Some((device.uuid().ok()?, sample(&device)))).collect()
     }
 
     /// Whether one is pending, and whether one has failed. nvml-wrapper has no call for this.

@@ -51,6 +51,17 @@ pub struct Usage {
     pub processes: Vec<u32>,
 }
 
+/// What a GPU is doing. A figure that it does not give is `None`.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Sample {
+    pub busy_pct: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// As in [`Reading`].
+    pub memory_node: Option<u32>,
+    /// Since the driver was loaded.
+    pub energy_mj: Option<u64>,
+}
+
 /// What a launch needs to know of a GPU.
 #[derive(Debug, Clone)]
 pub struct GpuState {

@@ -4,6 +4,7 @@
 //! controllers  gpus  repairs
 //! boots/BOOT_ID/{position, latched, findings, repair/ID}
 //! boots/BOOT_ID/JOB.ATTEMPT/{plan, membership, status, supervisor, socket, steps, log, prolog, epilog, stalls/SINCE}
+//! boots/BOOT_ID/JOB.ATTEMPT/{usage, gpu_usage}
 //! output/JOB.ATTEMPT/{index, loss, stall-hook, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
@@ -52,6 +53,14 @@ impl AttemptFolder {
 
     pub fn supervisor(&self) -> PathBuf {
         self.0.join("supervisor")
+    }
+
+    pub fn usage(&self) -> PathBuf {
+        self.0.join("usage")
+    }
+
+    pub fn gpu_usage(&self) -> PathBuf {
+        self.0.join("gpu_usage")
     }
 
     pub fn prolog(&self) -> PathBuf {

@@ -33,6 +33,7 @@ mod supervise;
 mod task;
 pub mod temporary;
 mod training;
+pub mod usage;
 
 pub use id::Id;
 use rackem_proto::node::{Failure, failure::Kind};

@@ -51,6 +51,18 @@ pub fn descendants_of(ancestor: i32) -> Vec<i32> {
     below(ancestor, |_, _| true)
 }
 
+/// The descendants, parents first, by the session of the child of this process that each is or is below. A task leads
+/// a session, so this finds its processes even if they have started their own.
+pub fn families() -> BTreeMap<i32, Vec<i32>> {
+    let (mut families, mut sessions) = (BTreeMap::<i32, Vec<i32>>::new(), BTreeMap::new());
+    for (pid, stat) in descendants().into_iter().filter_map(|pid| Some((pid, stat(pid)?))) {
+        let session = sessions.get(&stat.parent).copied().unwrap_or(stat.session);
+        sessions.insert(pid, session);
+        families.entry(session).or_default().push(pid);
+    }
+    families
+}
+
 /// Those of the descendants that are alive and in the sessions of these leaders, or below one that is.
 pub fn in_sessions(leaders: &[i32]) -> Vec<i32> {
     let mut found = below(getpid().as_raw_pid(), |pid, stat| leaders.contains(&pid) || leaders.contains(&stat.session));

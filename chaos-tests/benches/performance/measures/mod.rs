@@ -14,3 +14,4 @@ pub mod scale;
 pub mod segments;
 pub mod streams;
 pub mod submissions;
+pub mod usage;

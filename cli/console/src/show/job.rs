@@ -141,7 +141,7 @@ pub fn to_json(job: &Job) -> Value {
             "attempt": attempt.attempt, "outcome": outcome(attempt), "first_failure": first_failure,
             "hostlist": attempt.nodes, "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
             "stopped_at": time(attempt.stopped_at), "lease_s": seconds(attempt.lease), "preempted_by": attempt.preempted_by,
-            "resized": attempt.resized,
+            "resized": attempt.resized, "usage": super::usage::to_json(attempt.usage),
         })
     });
     let mut all = json!({
@@ -177,6 +177,7 @@ pub fn to_json(job: &Job) -> Value {
     all["reserved_nodes"] = json!(job.reserved_nodes);
     all["kind"] = json!(kind);
     all["goodput"] = super::goodput::to_json(job);
+    all["usage"] = super::usage::to_json(job.usage);
     all["restarts"] = json!(job.restarts);
     all["error"] = json!(given(spec.error));
     all["constraint"] = json!(given(spec.constraint));
@@ -370,10 +371,8 @@ pub fn details(job: &Job) -> io::Result<()> {
         ("Lease ends", time(job.lease_ends_at)),
         ("Ended", time(job.ended_at)),
     ];
-    table(
-        &[],
-        facts.into_iter().filter_map(|(label, fact)| Some(vec![label.into(), fact.filter(|fact| !fact.is_empty())?])),
-    )?;
+    let facts = facts.into_iter().chain(super::usage::facts(job.usage));
+    table(&[], facts.filter_map(|(label, fact)| Some(vec![label.into(), fact.filter(|fact| !fact.is_empty())?])))?;
     if let Some(spec) = job.spec.as_ref().filter(|spec| !spec.roles.is_empty()) {
         line("")?;
         roles::print(spec)?;

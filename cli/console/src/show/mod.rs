@@ -6,6 +6,7 @@ pub mod listing;
 pub mod output;
 pub mod parts;
 pub mod roles;
+pub mod usage;
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};

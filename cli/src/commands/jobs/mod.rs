@@ -8,3 +8,4 @@ pub mod options;
 pub mod progress;
 pub mod submit;
 pub mod update;
+pub mod usage;

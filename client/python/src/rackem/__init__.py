@@ -11,7 +11,20 @@ from ._options import Role
 from ._progress import progress
 from ._steps import StepResult
 from ._streams import Chunk, Line
-from .api import Capacity, Cluster, Job, JobState, Node, NodeCheck, Partition, Reservation, Signalled, Standing, Why
+from .api import (
+    Capacity,
+    Cluster,
+    Job,
+    JobState,
+    JobUsage,
+    Node,
+    NodeCheck,
+    Partition,
+    Reservation,
+    Signalled,
+    Standing,
+    Why,
+)
 
 __all__ = [
     "Capacity",
@@ -23,6 +36,7 @@ __all__ = [
     "Error",
     "Job",
     "JobState",
+    "JobUsage",
     "Line",
     "Node",
     "NodeCheck",

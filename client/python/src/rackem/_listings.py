@@ -8,7 +8,7 @@ from ._connection import Connection
 from ._errors import Refused
 from ._values import JobId, job_ref
 from ._wire import Fields, decode
-from .api import Capacity, Cluster, Job, Node, Partition, Reservation, Standing, Why
+from .api import Capacity, Cluster, Job, JobUsage, Node, Partition, Reservation, Standing, StepRecord, Why
 
 # Zero is the most that the controllers give.
 PAGE_SIZE = 0
@@ -51,6 +51,14 @@ class Listings:
     def why(self, job: JobId) -> Why:
         """What keeps a job from starting, and when it starts at the latest."""
         return decode(Why, self._connection.read("GetWhy", {"job_id": self._id(job)}))
+
+    def usage(self, job: JobId) -> JobUsage:
+        """What a job uses now and has used: in all, on each node, and over time."""
+        return decode(JobUsage, self._connection.read("GetJobUsage", {"job_id": self._id(job)}))
+
+    def steps(self, job: JobId) -> list[StepRecord]:
+        """The steps of a job's current or last attempt, with what each has used."""
+        return [decode(StepRecord, one) for one in self._connection.read("ListSteps", {"job_id": self._id(job)}).steps]
 
     def nodes(self) -> list[Node]:
         """Every node, by name."""

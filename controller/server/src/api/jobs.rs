@@ -32,7 +32,9 @@ fn reported(context: &Context, state: &State, job: &Arc<Job>) -> pb::Job {
     let office = job.spec.has_worlds().then(|| context.controller.office().ok()).flatten();
     let completed_roles = office.map(|office| office.links.completed_roles(job)).unwrap_or_default();
     let goodput = Some(views::goodput::goodput(job, context.controller.now(), context.reader(job)));
-    pb::Job { completed_roles, goodput, ..views::job(&state.in_full(job), None, context.reader(job)) }
+    let mut view = pb::Job { completed_roles, goodput, ..views::job(&state.in_full(job), None, context.reader(job)) };
+    views::usage::fill_job(&mut view, job, &crate::usage::live(&context.controller, state, job));
+    view
 }
 
 /// Only a pending job needs the scheduler's word.

@@ -23,6 +23,7 @@ mod summaries;
 mod tokens;
 mod topology;
 mod update;
+mod usage;
 
 use std::sync::Arc;
 
@@ -165,6 +166,10 @@ impl Scheduler for Api {
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Answer<GetJobResponse> {
         self.answer(request, jobs::get).await
+    }
+
+    async fn get_job_usage(&self, request: Request<GetJobUsageRequest>) -> Answer<GetJobUsageResponse> {
+        self.answer(request, usage::get).await
     }
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Answer<ListJobsResponse> {

@@ -9,8 +9,9 @@ use rackem_setup::pki::Authority;
 
 const PREFIX: &str = "rackem_attempt_";
 /// All that such a token may call. The last five are only for its own job.
-pub const CALLS: [&str; 16] = [
+pub const CALLS: [&str; 17] = [
     "GetJob",
+    "GetJobUsage",
     "ListJobs",
     "ListSteps",
     "WatchJob",

@@ -8,9 +8,10 @@ use ring::hmac;
 use tonic::Status;
 
 /// All that the page's routes call.
-const READS: [&str; 9] = [
+const READS: [&str; 10] = [
     "GetCluster",
     "GetJob",
+    "GetJobUsage",
     "GetTopology",
     "GetWhy",
     "ListBudgets",

@@ -67,6 +67,7 @@ async fn run(controller: Arc<Controller>, office: Arc<Office>) {
         planner.take_faults().into_iter().for_each(|fault| report(fault, meters));
         let rested = tokio::time::Instant::now() + took.min(LONGEST_REST);
         if !commands.is_empty() {
+            let commands = crate::usage::totals::ahead_of(&office.usage, &state, commands);
             match office.proposer.propose_plan(&commands).await {
                 Ok(results) => commands.iter().zip(results).for_each(|(command, result)| match result {
                     Ok(_) => {
@@ -203,6 +204,7 @@ fn log(command: &Command) {
         | Command::EndGrowth(_)
         | Command::RecordTraining(_)
         | Command::Retire(_)
+        | Command::RecordUsage(_)
         | Command::Divert(_)
         | Command::Recheck(_)
         | Command::Wake(_)

@@ -51,6 +51,7 @@ pub struct Office {
     pub followers: crate::api::Followers,
     pub forecasts: crate::leader::forecasts::Published,
     pub census: metrics::Census,
+    pub usage: crate::usage::Samples,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
     pub closed: CancellationToken,
@@ -158,11 +159,13 @@ async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToke
         followers: Default::default(),
         forecasts: Default::default(),
         census: Default::default(),
+        usage: Default::default(),
         members: Default::default(),
         closed: closed.clone(),
     });
     coordinator::start(controller.clone(), office.clone());
     crate::notify::start(controller, &office);
+    tokio::spawn(closed.clone().run_until_cancelled_owned(crate::usage::follow(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(metrics::follow_jobs(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(api::end_abandoned(controller.clone(), office.clone())));

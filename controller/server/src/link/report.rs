@@ -142,7 +142,7 @@ fn troubles(wire: Vec<pb::Trouble>) -> Vec<Trouble> {
 fn step_records(mut steps: Vec<StepRecord>, job: Option<&Job>) -> Option<Arc<[u8]>> {
     let roles = job.filter(|job| job.spec.has_worlds()).map_or(1, |job| job.spec.roles.len());
     let mut room = 2 * rackem_proto::STEP_RECORD_BYTES / roles;
-    let fits = |step: &&StepRecord| room.checked_sub(step.encoded_len()).map(|left| room = left).is_some();
+    let fits = |step: &&StepRecord| room.checked_sub(step.counted_bytes().max(1)).map(|left| room = left).is_some();
     let kept = steps.iter().rev().take_while(fits).count();
     steps.drain(..steps.len() - kept);
     (kept > 0).then(|| ListStepsResponse { steps, stale: false }.encode_to_vec().into())

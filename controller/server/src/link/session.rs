@@ -64,7 +64,7 @@ impl NodeLink for LinkService {
         speaker.pin(&self.0).await?;
         let (node, mut inbound) = (speaker.host.name, request.into_inner());
         let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
-        let Heartbeat { report: first, sent_ms, .. } =
+        let Heartbeat { report: first, sent_ms, usage, .. } =
             first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
         let feature_level = first.feature_level;
         let state = self.0.state();
@@ -82,6 +82,7 @@ impl NodeLink for LinkService {
             invitations,
         });
         self.take_over(&office, &node, &session)?;
+        office.usage.hear(&state, &node, office.clock.now(), usage);
         let (outbound, stream) = mpsc::channel(16);
         let controller = self.0.clone();
         let link = Link {
@@ -149,6 +150,7 @@ struct Heartbeat {
     sent_ms: u64,
     testimony: Option<pb::Testimony>,
     last_lines: Option<pb::LastLines>,
+    usage: Vec<pb::LaunchUsage>,
 }
 
 async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<Heartbeat, Status> {
@@ -160,6 +162,7 @@ async fn next_report(inbound: &mut Streaming<pb::FromNode>) -> Result<Heartbeat,
                 sent_ms: message.sent_ms,
                 testimony: message.testimony,
                 last_lines: message.last_lines,
+                usage: message.usage,
             });
         }
     }
@@ -214,7 +217,7 @@ impl Link {
         loop {
             tokio::select! {
                 wire = next_report(&mut inbound) => {
-                    let Heartbeat { report: wire, sent_ms, testimony, last_lines } = wire?;
+                    let Heartbeat { report: wire, sent_ms, testimony, last_lines, usage } = wire?;
                     if let Some(lines) = last_lines {
                         self.office.links.last_lines.replace(&self.node, lines);
                     }
@@ -223,6 +226,8 @@ impl Link {
                     if report.boot_id != self.session.boot_id {
                         return Err(Status::invalid_argument("the boot id changed within a stream"));
                     }
+                    // Before the planner hears of an end, so that the totals are there to be logged with it.
+                    self.office.usage.hear(&self.controller.state(), &self.node, self.office.clock.now(), usage);
                     let changed = report != self.last;
                     (self.last, self.sent_ms) = (report, sent_ms);
                     self.acknowledge(changed, testimony).await?;

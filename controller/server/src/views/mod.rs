@@ -8,6 +8,7 @@ pub mod public;
 mod record;
 pub mod roles;
 pub mod topology;
+pub mod usage;
 
 use std::borrow::Cow;
 
@@ -99,17 +100,19 @@ pub fn job(job: &Job, reason: Option<String>, reader: Reader) -> pb::Job {
         array: array_task(job),
         gate: gate(job).into(),
         steps: Vec::new(),
+        usage: None,
+        script_usage: None,
         completed_roles: Vec::new(),
     }
 }
 
 /// Those of an attempt that has ended, or of its roles that have.
 pub fn steps(job: &Job) -> Vec<pb::StepRecord> {
-    steps_with(job, Vec::new())
+    steps_with(job, Vec::new(), &Default::default())
 }
 
 /// [`steps`], and those of which nodes have told. Each comes once, by role and number.
-pub fn steps_with(job: &Job, told: Vec<pb::StepRecord>) -> Vec<pb::StepRecord> {
+pub fn steps_with(job: &Job, told: Vec<pb::StepRecord>, live: &crate::usage::Live) -> Vec<pb::StepRecord> {
     let stored = job.attempt().and_then(|attempt| attempt.steps.as_deref());
     let mut all = stored.and_then(|bytes| pb::ListStepsResponse::decode(bytes).ok()).unwrap_or_default().steps;
     all.extend(told);
@@ -117,6 +120,7 @@ pub fn steps_with(job: &Job, told: Vec<pb::StepRecord>) -> Vec<pb::StepRecord> {
         (job.spec.all_roles().position(|role| role.name == Some(one.role.as_str())), one.step)
     });
     all.dedup_by(|a, b| (&a.role, a.step) == (&b.role, b.step));
+    usage::fill_steps(&mut all, job, live);
     all
 }
 
@@ -164,6 +168,7 @@ fn attempt(job: &Job, attempt: &Attempt) -> pb::Attempt {
         }),
         nodes: hostlist::compress(attempt.members.iter().filter(is_listed).map(|member| &member.node)),
         role_nodes: (0..job.spec.roles.len() as u32).map(RoleId).map(of_role).collect(),
+        usage: None,
         started_at: attempt.committed_at.map(timestamp),
         ended_at: attempt.ended_at.map(timestamp),
         lease: attempt.lease.map(duration),

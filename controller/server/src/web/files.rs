@@ -30,6 +30,7 @@ const FILES: &[(&str, &str)] = files![
     "sizes.js",
     "style.css",
     "trays.js",
+    "usage.js",
     "words.js",
 ];
 

@@ -58,6 +58,7 @@ pub async fn job(call: Call) -> Result<Value, Status> {
         pb::JobState::Pending => call.api().get_why(call.request(pb::GetWhyRequest { job_id })).await?.into_inner(),
         _ => Default::default(),
     };
+    let usage = super::usage::of_job(&call, job_id).await;
     let spec = job.spec.clone().unwrap_or_default();
     let kind = word(spec.kind().as_str_name(), "JOB_KIND_").replace("unspecified", "tasks");
     let asked = json!({
@@ -81,6 +82,7 @@ pub async fn job(call: Call) -> Result<Value, Status> {
         "lease_ends_at": time(job.lease_ends_at), "spec": asked, "why": waits,
         "placement": gang::placement(&job), "parts": gang::parts(&job), "sizes": gang::sizes(&job),
         "goodput": job.goodput.as_ref().map(goodput),
+        "usage": usage,
         "spares": hostlist::compress(job.spares.iter().map(|node| &node.name)),
         "attempts": Vec::from_iter(job.attempts.iter().map(attempt)), "stale": found.stale || why.stale,
     }))

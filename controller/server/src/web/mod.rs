@@ -9,6 +9,7 @@ mod files;
 mod gang;
 mod jobs;
 mod racks;
+mod usage;
 
 use std::sync::Arc;
 

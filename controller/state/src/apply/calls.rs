@@ -109,6 +109,7 @@ impl Change<'_> {
             ended: None,
             attempts: Vec::new(),
             forgotten: None,
+            forgotten_usage: None,
             skipped_attempts: 0,
             claim: None,
             promised: None,

@@ -58,6 +58,7 @@ impl Change<'_> {
     pub(super) fn begin_attempt(&mut self, mut job: Job, allocation: Allocate, slices: Slices) {
         let Allocate { attempt: id, members, spares } = allocation;
         let (lease, time_used) = (job.next_lease(self.state.config(), self.state.now()), job.next_time_used());
+        self.condense_usage(&mut job);
         if job.attempts.len() >= limits::ATTEMPTS_KEPT {
             if self.state.at_level(3) {
                 job.forgotten = job.forgotten_with_oldest(self.state.now());
@@ -86,6 +87,7 @@ impl Change<'_> {
             training: None,
             casualties: Vec::new(),
             steps: None,
+            usage: None,
             slices,
             time_used,
         }));

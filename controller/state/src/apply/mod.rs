@@ -25,6 +25,7 @@ mod tokens;
 mod training;
 mod tray_records;
 mod update;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -170,6 +171,7 @@ impl Change<'_> {
             Command::MarkStarted(mark) => self.mark_started(mark),
             Command::Stop(stop) => self.stop(stop),
             Command::Release(release) => self.release(release),
+            Command::RecordUsage(record) => self.record_usage(record),
             Command::Settle(settle) => self.settle(settle),
             Command::RaiseLevel(raise) => self.raise_level(raise),
             Command::Restore(restore) => self.restore(restore),

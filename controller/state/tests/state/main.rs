@@ -13,3 +13,4 @@ mod priority;
 mod restart_rules;
 mod steps;
 mod update;
+mod usage;

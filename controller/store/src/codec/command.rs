@@ -44,6 +44,7 @@ messages! {
     Stop { attempt, outcome, failure, blamed }
     Freed { node, acted_on, succeeded, launch }
     Release { attempt, nodes, failure, exit_code, steps }
+    RecordUsage { attempt, nodes, steps }
     Settle { attempt }
     RaiseLevel { level }
     Restore { epoch, last_job, skipped_attempts }
@@ -101,6 +102,7 @@ oneof!(Command in command {
     Remind, MarkNotified,
     Investigate, Pursue, EndTest,
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
+    RecordUsage,
     RaiseLevel, Restore, Adopt, Dismiss, Reserve, Preempt, Diagnose, SetPhase, Keep, Flag, Wake, Archive, Redraw,
     Recertify, Lead, Appoint, Retire, Exempt, Fence, Divert, BackOff, Acquit, Detain, Excuse, Recheck,
     SetRestartRules, ChangeSlice, ResizeGang, AddSpares, EndGrowth, RecordTraining

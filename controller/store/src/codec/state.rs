@@ -121,6 +121,9 @@ messages! {
     Casualty { node, fatal }
     FalseStarts { attempts, since, nodes, suspects, shape, pause }
     QueuePlace { newest, sequence }
+    ResourceUsage { cpu_ms, system_cpu_ms, max_memory, gpu_ms, busy_gpu_ms, idle_gpu_ms, max_gpu_memory, energy_mj }
+    NodeUsage { node, launch, usage }
+    AttemptUsage { nodes, departed, steps }
     Stall { since, reason }
     Training { began_at, first_step, last, last_at, saved, setbacks }
     Milestone { step, work }
@@ -129,7 +132,7 @@ messages! {
     ForgottenAttempts { began_at, ended_at, last_cause, has_reported, time }
     Attempt {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
-        lease, promised, spares, mended, stall, casualties, steps, slices, time_used, training
+        lease, promised, spares, mended, stall, casualties, steps, usage, slices, time_used, training
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
@@ -143,7 +146,7 @@ messages! {
         investigation,
         id, user, spec, state, held_by, held_by_operator, cancelled_by, submitted_at, ended, attempts, skipped_attempts,
         claim, promised, kept, strikes, not_before, task, dependency, throttled, ungated_at, environment_bytes,
-        false_starts, hold_reason, requeued, has_own_priority, traded, forgotten
+        false_starts, hold_reason, requeued, has_own_priority, traded, forgotten, forgotten_usage
     }
     ArrayTask { array, index, count, min, max, step, throttle }
     Target { job, whole_array }

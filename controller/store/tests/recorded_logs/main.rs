@@ -8,6 +8,7 @@ mod group_checks;
 mod last_lines;
 mod notifications;
 mod training;
+mod usage;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -32,7 +33,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
     "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
      ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified \
-     CheckNodes Investigate Pursue EndTest",
+     CheckNodes Investigate Pursue EndTest RecordUsage",
 ];
 
 fn fixture(level: u32, extension: &str) -> PathBuf {
@@ -381,7 +382,7 @@ fn simulated_log(seed: u64) -> Option<Log> {
 fn record_log() {
     let (mut entries, mut missing) = (Log::new(), expected_kinds(FEATURE_LEVEL));
     // Odd seeds have budgets.
-    let mut logs = [changing_gangs::log(), notifications::log(), training::log(), group_checks::log()]
+    let mut logs = [changing_gangs::log(), notifications::log(), training::log(), group_checks::log(), usage::log()]
         .into_iter()
         .chain((1..100).step_by(2).filter_map(simulated_log));
     while !missing.is_empty()

@@ -15,7 +15,7 @@ use rackem_proto::api::{JobKind, StepEnd};
 use rackem_proto::node::failure::Kind;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{self as pb, wanted::Goal};
-use rustix::process::{Signal, WaitOptions, WaitStatus};
+use rustix::process::{Signal, WaitStatus};
 use tokio::sync::{mpsc, watch};
 
 use self::freezer::Freezer;
@@ -36,6 +36,7 @@ use crate::task::environment;
 use crate::task::{self, Task};
 use crate::training;
 use crate::uptime_ms;
+use crate::usage::{self, LaunchMeter};
 
 /// While killing, to catch processes forked in the meantime.
 pub const KILL_INTERVAL_MS: u64 = 20;
@@ -48,6 +49,7 @@ pub struct Attempt {
     folder: AttemptFolder,
     plan: pb::Plan,
     output: Output,
+    meter: LaunchMeter,
     private: prepare::Private,
     tasks: Vec<Task>,
     progress: pb::Progress,
@@ -85,6 +87,7 @@ impl Attempt {
             freezer: permit.map(|permit| Freezer::new(permit, cgroups)),
             fence: Fence::new(plan.launch.as_ref().map_or(0, |launch| launch.fence_after_ms), uptime_ms()),
             output: Output::new(&plan),
+            meter: LaunchMeter::new(folder.clone(), &plan),
             private: Default::default(),
             folder,
             plan,
@@ -144,12 +147,13 @@ impl Attempt {
         let now = uptime_ms();
         self.progress.killed |= self.countdown.overdue_ms(now) >= Some(LINGER_MS) && !self.countdown.is_in_lead();
         self.record();
+        let sampling = self.meter.advance(&self.tasks, self.steps.as_mut());
         // A process stuck in the kernel may stay for hours.
         let killing = self.countdown.overdue_ms(now).map(|overdue| overdue.max(KILL_INTERVAL_MS));
         // A signal that is due waits while the tasks are frozen.
         let signalling =
             self.countdown.left_ms(now).map(|left| left.max(if self.is_permitted() { 0 } else { LINGER_MS }));
-        let waits = [killing.or(signalling), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms];
+        let waits = [killing.or(signalling), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms, sampling];
         Some(waits.into_iter().flatten().map(Duration::from_millis).fold(WATCH_INTERVAL, Duration::min))
     }
 
@@ -164,6 +168,7 @@ impl Attempt {
 
     pub async fn finish(mut self, until_calls_end: impl Future<Output = ()>) {
         let steps = self.steps.take().map(Steps::finish);
+        self.meter.finish(steps.as_ref());
         self.output.finish().await;
         if let Some(training) = &mut self.training {
             training.read_last_output().await;
@@ -349,6 +354,7 @@ impl Attempt {
         self.launched_ms = uptime_ms();
         let nodes = self.steps.as_ref().map_or(1, |steps| steps.stage.nodes.len());
         self.training = training::Watch::start(&self.plan, nodes, self.output.files());
+        self.meter.start(self.launched_ms);
         self.move_warning(self.plan.launch.as_ref().map_or(0, |launch| launch.warn_after_ms));
         self.with_steps(|Steps { stage, .. }| {
             (stage.master_port, stage.segment_port) = (wanted.master_port, wanted.segment_port)
@@ -369,13 +375,14 @@ impl Attempt {
     }
 
     /// Kills what has outlasted the grace. Returns whether the attempt has stopped and nothing is left.
-    fn advance_stop(&self, has_children: bool) -> bool {
+    fn advance_stop(&mut self, has_children: bool) -> bool {
         if !self.countdown.is_stopping()
             || self.countdown.is_in_lead()
             || (has_children && self.countdown.overdue_ms(uptime_ms()).is_none())
         {
             return false;
         }
+        self.meter.read_cgroup();
         let emptied = self.cgroups().is_none_or(cgroup::kill_and_remove);
         if has_children {
             processes::signal(&processes::descendants(), Signal::KILL);
@@ -387,8 +394,11 @@ impl Attempt {
     fn reap(&mut self) -> bool {
         let mut ended = Vec::new();
         let has_children = loop {
-            match rustix::process::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) => ended.push((pid.as_raw_pid(), status)),
+            match usage::reap() {
+                Ok(Some(child)) => {
+                    self.meter.count_exited(&child, &self.tasks, self.steps.as_mut());
+                    ended.push((child.pid, child.status));
+                }
                 Ok(None) => break true,
                 Err(error) => break error != rustix::io::Errno::CHILD,
             }

@@ -31,6 +31,7 @@ use crate::heartbeat;
 use crate::mpi::{Hub, Sockets};
 use crate::processes;
 use crate::task::stage::{Part, Stage};
+use crate::usage::{Exited, Processes};
 
 /// Of all steps together, on one node.
 const TASKS: usize = 1_024;
@@ -54,6 +55,8 @@ pub struct Steps {
     signals: VecDeque<(String, u32)>,
     /// What [`Steps::memory_kills`] counts of the steps that have been removed.
     past_memory_kills: Kills,
+    /// As of the last sample.
+    gpus: pb::GpuMeters,
     is_closed: bool,
 }
 
@@ -74,6 +77,7 @@ impl Steps {
             records: Records::default(),
             hub,
             past_memory_kills: Kills::default(),
+            gpus: pb::GpuMeters::default(),
             waiting: Vec::new(),
             verdict: None,
             running: BTreeMap::new(),
@@ -106,11 +110,36 @@ impl Steps {
         self
     }
 
-    pub fn records(&self) -> Vec<StepRecord> {
+    /// That within which the steps are numbered.
+    fn role(&self) -> &str {
         let launch = &self.stage.launch;
         let has_command = first_step::kind(launch) == JobKind::Unspecified;
-        let role = launch.roles.get(launch.role as usize).filter(|_| has_command).map_or("", |role| &role.name);
-        self.records.list().into_iter().map(|record| StepRecord { role: role.into(), ..record }).collect()
+        launch.roles.get(launch.role as usize).filter(|_| has_command).map_or("", |role| &role.name)
+    }
+
+    pub fn records(&self) -> Vec<StepRecord> {
+        self.records.list().into_iter().map(|record| StepRecord { role: self.role().into(), ..record }).collect()
+    }
+
+    pub fn count_exited(&mut self, child: &Exited) {
+        self.running.values_mut().filter(|step| !step.has_ended()).any(|step| step.count_exited(child));
+    }
+
+    pub fn sample(&mut self, processes: &Processes, gpus: Option<pb::GpuMeters>) {
+        if let Some(gpus) = gpus {
+            self.gpus = gpus;
+        }
+        self.running.values_mut().filter(|step| !step.has_ended()).for_each(|step| step.sample(processes, &self.gpus));
+    }
+
+    /// Of the steps whose callers are not done with them.
+    pub fn usage(&self) -> Vec<pb::StepUsage> {
+        let of_step = |(number, step): (&u32, &Step)| pb::StepUsage {
+            step: *number,
+            role: self.role().into(),
+            usage: Some(step.meter.usage()),
+        };
+        self.running.iter().take(rackem_proto::SAMPLED_STEPS).map(of_step).collect()
     }
 
     pub fn has_tasks(&self) -> bool {
@@ -180,7 +209,8 @@ impl Steps {
                 say(&line, Answer::Elsewhere(self.stage.nodes.first().cloned().unwrap_or_default()));
             }
             Message::Allot(ask) => self.allot(ask, line, true),
-            Message::Vacate(pb::Vacate { key, end }) => {
+            Message::Vacate(pb::Vacate { key, end, usage }) => {
+                self.records.note_usage(&key, usage);
                 self.records.end(&key, &end.clone().unwrap_or_default());
                 let vacated = self.ledger.as_mut().and_then(|ledger| ledger.vacate(key));
                 if vacated.as_ref().is_some_and(|(_, ends_job)| *ends_job) && self.is_session() {
@@ -248,7 +278,10 @@ impl Steps {
             return say(&line, Answer::Progress(StepProgress { failure, ended: true, ..Default::default() }));
         }
         self.keys.insert(number, part.open.key.clone());
-        self.running.entry(number).or_insert_with(|| Step::prepare(&self.stage, &part)).attach(resume, line);
+        self.running
+            .entry(number)
+            .or_insert_with(|| Step::prepare(&self.stage, &part, &self.gpus))
+            .attach(resume, line);
     }
 
     pub fn heard(&mut self, number: u32, place: usize, reply: Option<pb::TaskReply>) {

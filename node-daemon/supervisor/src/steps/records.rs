@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::SystemTime;
 
-use prost::Message;
 use rackem_proto::STEP_RECORD_BYTES;
-use rackem_proto::api::{StepEnd, StepRecord};
+use rackem_proto::api::{StepEnd, StepRecord, Usage};
 
 /// A shell's status for SIGTERM.
 const TERMINATED: u32 = 143;
@@ -25,14 +24,20 @@ impl Records {
         self.running.entry(key.to_owned()).or_insert_with(begun);
     }
 
+    pub fn note_usage(&mut self, key: &str, usage: Option<Usage>) {
+        if let Some(record) = self.running.get_mut(key) {
+            record.usage = usage;
+        }
+    }
+
     pub fn end(&mut self, key: &str, end: &StepEnd) {
         let Some(record) = self.running.remove(key) else { return };
         let ended_at = Some(SystemTime::now().into());
         let record = StepRecord { ended_at, status: end.status, out_of_memory: end.out_of_memory, ..record };
-        self.bytes += record.encoded_len();
+        self.bytes += record.counted_bytes();
         self.ended.push_back(record);
         while self.bytes > STEP_RECORD_BYTES && self.ended.len() > 1 {
-            self.bytes -= self.ended.pop_front().map_or(0, |oldest| oldest.encoded_len());
+            self.bytes -= self.ended.pop_front().map_or(0, |oldest| oldest.counted_bytes());
         }
     }
 

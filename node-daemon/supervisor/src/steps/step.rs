@@ -25,11 +25,13 @@ use crate::sandbox::cgroup;
 use crate::task::stage::{Part, Stage};
 use crate::task::{self, Task};
 use crate::uptime_ms;
+use crate::usage::{Exited, Processes, StepMeter};
 
 pub struct Step {
     tasks: Vec<Task>,
     helpers: Helpers,
     memory: Option<MemoryLimit>,
+    pub meter: StepMeter,
     wiring: Wiring,
     input: Input,
     named: Option<Arc<Watch>>,
@@ -72,7 +74,7 @@ fn with_notice(named: Arc<Watch>, line: Line) -> Line {
 
 impl Step {
     /// Starts a waiting process for each task. A failure is in its progress.
-    pub fn prepare(stage: &Stage, part: &Part) -> Step {
+    pub fn prepare(stage: &Stage, part: &Part, gpus: &pb::GpuMeters) -> Step {
         let (mut tasks, mut wiring, mut cgroup) = (Vec::new(), Wiring::default(), None);
         let mut helpers = Helpers::default();
         // With all of the job's memory, only the job's limit can be passed.
@@ -94,6 +96,7 @@ impl Step {
             tasks,
             helpers,
             memory: limit.zip(cgroup.clone()).map(|(bytes, cgroup)| MemoryLimit::new(bytes, cgroup)),
+            meter: StepMeter::new(stage, part, gpus),
             wiring,
             cgroup,
             progress,
@@ -281,6 +284,19 @@ impl Step {
         true
     }
 
+    /// Returns whether the process was the step's.
+    pub fn count_exited(&mut self, child: &Exited) -> bool {
+        let is_own = child.is_of(&self.tasks);
+        if is_own {
+            self.meter.host.count_exited(child);
+        }
+        is_own
+    }
+
+    pub fn sample(&mut self, processes: &Processes, gpus: &pb::GpuMeters) {
+        self.meter.sample(self.cgroup.as_ref(), &self.tasks, processes, gpus);
+    }
+
     fn processes(&self) -> Vec<i32> {
         let mut all = match &self.cgroup {
             Some(cgroup) => cgroup::processes(cgroup),
@@ -330,6 +346,9 @@ impl Step {
             return self.countdown.left_ms(now);
         }
         processes::signal(&left, Signal::KILL);
+        if let Some(cgroup) = &self.cgroup {
+            self.meter.host.read_cgroup(cgroup);
+        }
         if !self.cgroup.as_ref().is_none_or(cgroup::kill_and_remove) || !left.is_empty() {
             return Some(self.countdown.overdue_ms(now).unwrap_or(0).max(KILL_INTERVAL_MS));
         }
@@ -339,7 +358,8 @@ impl Step {
 
     /// No process is left.
     pub fn end(&mut self) {
-        self.progress.send_modify(|progress| progress.ended = true);
+        let usage = self.launched.then(|| self.meter.usage());
+        self.progress.send_modify(|progress| (progress.ended, progress.usage) = (true, usage));
         self.wiring.spools.iter().for_each(|spool| spool.close());
     }
 }

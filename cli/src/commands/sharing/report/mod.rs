@@ -1,6 +1,7 @@
 //! `report`: usage, waits and occupancy of a live cluster.
 
 pub mod period;
+mod usage;
 
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
@@ -43,6 +44,9 @@ pub struct Report {
     /// What each row is for
     #[arg(long, default_value = "account", ignore_case = true)]
     by: By,
+    /// Name a job as idle only if its GPUs were so for this long [default: 10m]
+    #[arg(long, value_name = "DURATION", conflicts_with = "csv")]
+    idle_for: Option<rackem_text::Span>,
     /// Print the rows as CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
@@ -75,6 +79,7 @@ impl Report {
             account: self.account.as_deref().unwrap_or_default().trim_matches('/').into(),
             by: by.into(),
             cuts: cuts.unwrap_or_default(),
+            idle_for: self.idle_for.and_then(|span| std::time::Duration::from(span).try_into().ok()),
         };
         let report = show::fresh(self.reading.reach.client()?.report(request).await?);
         report.warnings.into_iter().for_each(show::warn);
@@ -94,12 +99,14 @@ impl Report {
             return Ok(show::json(&json!({
                 "since": show::time(report.since), "until": show::time(report.until), "account": self.account,
                 "summary": summary, "rows": sheet.to_json(),
+                "usage": report.usage.as_ref().map(usage::to_json),
             }))?);
         }
         let period =
             format!("{} to {}", local(report.since).strftime("%F %T"), local(report.until).strftime("%F %T %Z"));
         let heading = [("Period", period)].into_iter().chain(self.account.map(|account| ("Account", account)));
-        Ok(figures::print(heading, &summary, &sheet)?)
+        figures::print(heading, &summary, &sheet)?;
+        Ok(report.usage.iter().try_for_each(usage::print)?)
     }
 }
 

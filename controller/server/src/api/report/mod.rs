@@ -2,6 +2,7 @@
 
 mod record;
 mod sizes;
+mod usage;
 
 use rackem_accounting::{Goodput, Grouping, Query, Row, Summary, Waits};
 use rackem_proto::api as pb;
@@ -87,7 +88,8 @@ fn report(
     if since > until {
         warnings.push("the cluster has no record of that period".into());
     }
-    let record = record::of(state, &controller.rows, since, until, now)?;
+    let mut usage = usage::Usage::new(controller, state, request, since..until, now)?;
+    let record = record::of(state, &controller.rows, since, until, now, |job| usage.count(job))?;
 
     let account = Some(request.account.as_str()).filter(|account| !account.is_empty());
     let mut accounts = record.jobs.iter().map(|job| &job.account).chain(record.teams.iter().map(|team| &team.account));
@@ -107,6 +109,7 @@ fn report(
         until: Some(views::timestamp(query.until())),
         summary: Some(summary(query.summary())),
         rows: rows.into_iter().map(row).collect(),
+        usage: Some(usage.report()),
         warnings,
         stale: false,
     })

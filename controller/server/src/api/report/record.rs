@@ -17,8 +17,16 @@ const MAX_JOBS: usize = 3_000_000;
 /// Under the 8 s after which our client sends the call again.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Has the jobs that were in the system at some time in the period, as they are `now`.
-pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Result<Record, Status> {
+/// Has the jobs that were in the system at some time in the period, as they are `now`. `visit` sees each of them, and
+/// some others.
+pub fn of(
+    state: &State,
+    rows: &Rows,
+    since: Time,
+    until: Time,
+    now: Time,
+    mut visit: impl FnMut(&Job),
+) -> Result<Record, Status> {
     let deadline = Instant::now() + PATIENCE;
     let check = |jobs: usize| match jobs < MAX_JOBS && Instant::now() < deadline {
         true => Ok(()),
@@ -29,6 +37,7 @@ pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Re
     // Ids are in the order of submission.
     for job in state.jobs().take_while(|job| job.submitted_at <= until) {
         check(jobs.len())?;
+        visit(job);
         jobs.extend(site.job(job).filter(|job| job.left.is_none_or(|left| left >= since)));
     }
     let mut older: Vec<JobId> = Vec::new();
@@ -40,6 +49,7 @@ pub fn of(state: &State, rows: &Rows, since: Time, until: Time, now: Time) -> Re
     older.dedup();
     for job in older.into_iter().filter_map(|id| rows.job(id)).take_while(|job| job.submitted_at <= until) {
         check(jobs.len())?;
+        visit(&job);
         jobs.extend(site.job(&job));
     }
 

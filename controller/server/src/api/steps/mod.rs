@@ -133,8 +133,10 @@ pub async fn list(context: Context, request: pb::ListStepsRequest) -> Result<pb:
     let listed = tokio::time::timeout(NODE_PATIENCE, asked).await.map_err(silent)?;
     let told = listed.into_iter().flatten().flat_map(|steps| steps.records).collect();
     // It may have ended meanwhile.
-    let job = context.controller.job(&context.controller.state(), job.id)?;
-    Ok(pb::ListStepsResponse { steps: views::steps_with(&job, told), stale })
+    let state = context.controller.state();
+    let job = context.controller.job(&state, job.id)?;
+    let live = crate::usage::live(&context.controller, &state, &job);
+    Ok(pb::ListStepsResponse { steps: views::steps_with(&job, told, &live), stale })
 }
 
 pub async fn run(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rackem_proto::api::{StepEnd, StepLayout};
+use rackem_proto::api::{StepEnd, StepLayout, Usage};
 use rackem_proto::node::from_supervisor::Message as Answer;
 use rackem_proto::node::to_supervisor::Message;
 use rackem_proto::node::{Allot, ListParts, ListSteps, StepKeys, Vacate};
@@ -110,8 +110,8 @@ impl Supervisors {
     }
 
     /// Frees what the step has taken. Gives its layout, if it had begun and not ended.
-    pub async fn vacate(&self, key: String, end: StepEnd) -> Option<StepLayout> {
-        match self.call_first(&Message::Vacate(Vacate { key, end: Some(end) })).await? {
+    pub async fn vacate(&self, key: String, end: StepEnd, usage: Option<Usage>) -> Option<StepLayout> {
+        match self.call_first(&Message::Vacate(Vacate { key, end: Some(end), usage })).await? {
             (_, Answer::Layout(layout)) => Some(layout),
             _ => None,
         }
@@ -146,7 +146,7 @@ impl Supervisors {
         if let Some((_, Answer::Layout(layout))) = self.call_first(&find).await {
             self.forget(&layout).await;
         }
-        self.vacate(key, StepEnd { status: 1, failure: Some(CALLER_GONE.into()), out_of_memory: false }).await;
+        self.vacate(key, StepEnd { status: 1, failure: Some(CALLER_GONE.into()), out_of_memory: false }, None).await;
     }
 
     /// `None` if the supervisor keeps hanging up.

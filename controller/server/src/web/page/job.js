@@ -5,6 +5,7 @@ import { parts, placement, roles, sizeRange } from "./gang.js";
 import { goodput } from "./goodput.js";
 import { Output } from "./output.js";
 import { sizes } from "./sizes.js";
+import { usage } from "./usage.js";
 import { between, chip, clock, code, command, count, jobLink, jobState, list, moment, number, printable, span, theirs } from "./words.js";
 
 const LISTED_BLOCKERS = 30;
@@ -92,7 +93,7 @@ export function open({ root, id, watch, title, signal }) {
     title(`${job.id} ${job.spec.name}`);
     patch(head, h("h1", {}, h("span", { class: "faint" }, `Job ${job.id}`), theirs(job.spec.name), jobState(job)));
     patch(rest, reason(job), h("div", { class: "pair" }, request(job), times(job)),
-      goodput(job), roles(job), sizes(job), placement(job), parts(job), attempts(job));
+      usage(job), goodput(job), roles(job), sizes(job), placement(job), parts(job), attempts(job));
     output.follow(job);
   });
 }

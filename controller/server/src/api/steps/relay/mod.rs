@@ -31,6 +31,8 @@ pub struct Relay {
     spec: pb::StepSpec,
     resume: BTreeMap<(u32, bool), u64>,
     layout: OnceLock<StepLayout>,
+    /// Of all the step's nodes, once it has ended on each.
+    usage: OnceLock<pb::Usage>,
     /// Dropped to end the call.
     client: Mutex<Option<Client>>,
     /// The caller is one of the job's own processes.
@@ -58,6 +60,7 @@ impl Relay {
             spec,
             resume,
             layout: OnceLock::new(),
+            usage: OnceLock::new(),
             client: Mutex::new(Some(client)),
             is_inside,
             wishes: Default::default(),
@@ -114,7 +117,8 @@ impl Relay {
         let key = self.allot.key.clone();
         match done {
             Ok(status) => {
-                let vacated = self.supervisors.vacate(key, StepEnd { status, ..ending }).await;
+                let vacated =
+                    self.supervisors.vacate(key, StepEnd { status, ..ending }, self.usage.get().copied()).await;
                 self.hang_up(None);
                 match vacated {
                     Some(layout) => self.supervisors.forget(&layout).await,

@@ -87,6 +87,7 @@ impl Relay {
 
     async fn judge(&self, layout: &StepLayout, mut inbox: mpsc::Receiver<(usize, StepProgress)>) -> StepEnd {
         let (mut gang, mut wishes) = (Gang::new(layout, |place| self.takes_input(place)), self.wishes.subscribe());
+        let mut usage = BTreeMap::new();
         let mut is_to_warn =
             levels::may_miss_level_3(&self.spec, layout.nodes.iter().map(|node| node.ranks.len()).sum());
         loop {
@@ -108,6 +109,7 @@ impl Relay {
                             self.send(Item::Gap(format!("{name}: {NODE_LOST}; the step's other tasks go on"))).await;
                         }
                     }
+                    usage.extend(progress.usage.map(|own| (place, own)));
                     gang.hear(place, progress)
                 }
                 // The nodes may have taken this input from an earlier call.
@@ -124,6 +126,9 @@ impl Relay {
                 self.send(item).await;
             }
             if let Some(end) = gang.end() {
+                if !usage.is_empty() {
+                    self.usage.get_or_init(|| usage.into_values().sum());
+                }
                 return end;
             }
         }

@@ -1,0 +1,93 @@
+//! The CPU time and the peak memory of one set of processes: a launch, a step or a script.
+
+use rackem_proto::api::Usage;
+use rackem_proto::node::Cgroups;
+
+use super::kernel::{self, CpuTime, Exited};
+
+/// Each source can miss something, and none counts too much, so a figure is the highest that any has given.
+#[derive(Default)]
+pub struct Meter {
+    exited: CpuTime,
+    cpu: CpuTime,
+    max_memory: u64,
+    max_cache: u64,
+}
+
+impl Meter {
+    fn raise_cpu(&mut self, seen: CpuTime) {
+        self.cpu = CpuTime { total: self.cpu.total.max(seen.total), system: self.cpu.system.max(seen.system) };
+    }
+
+    pub fn count_exited(&mut self, child: &Exited) {
+        self.exited = self.exited + child.cpu;
+        self.raise_cpu(self.exited);
+        self.max_memory = self.max_memory.max(child.resident_bytes);
+    }
+
+    /// Gives the memory in use, if the cgroup counts that.
+    pub fn read_cgroup(&mut self, cgroups: &Cgroups) -> Option<u64> {
+        self.raise_cpu(kernel::cgroup_cpu(cgroups)?);
+        let memory = kernel::cgroup_memory(cgroups)?;
+        // The kernel's peak sees between samples, but includes the page cache, with which any reader fills its limit.
+        self.max_cache = self.max_cache.max(memory.cache);
+        let peak = memory.peak.unwrap_or(0).saturating_sub(self.max_cache);
+        self.max_memory = self.max_memory.max(memory.used).max(peak);
+        Some(memory.used)
+    }
+
+    /// Gives the memory in use. The processes are listed, parents first, only if the cgroup does not say enough.
+    pub fn sample(&mut self, cgroups: Option<&Cgroups>, processes: impl FnOnce() -> Vec<i32>) -> u64 {
+        if let Some(memory) = cgroups.and_then(|cgroups| self.read_cgroup(cgroups)) {
+            return memory;
+        }
+        let living = kernel::living(processes());
+        self.raise_cpu(self.exited + living.cpu);
+        self.max_memory = self.max_memory.max(living.resident_bytes);
+        living.resident_bytes
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            cpu_s: Some(self.cpu.total.as_secs_f64()),
+            system_cpu_s: Some(self.cpu.system.min(self.cpu.total).as_secs_f64()),
+            max_memory_bytes: Some(self.max_memory),
+            ..Usage::default()
+        }
+    }
+
+    /// As one node's part of a step.
+    pub fn step_usage(&self) -> Usage {
+        Usage { summed_memory_bytes: Some(self.max_memory), ..self.usage() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_peak_of_either_kind_of_cgroup_leaves_out_the_page_cache() {
+        let v1 =
+            ("rss 1\ntotal_cache 520\ntotal_rss 100\ntotal_rss_huge 7\ntotal_shmem 20\n", "memory.max_usage_in_bytes");
+        let v2 = ("anon 100\nfile 520\nshmem 20\nanon_thp 7\n", "memory.peak");
+        for (is_v1, (stat, peak)) in [(true, v1), (false, v2)] {
+            let folder = tempfile::tempdir().unwrap();
+            let write = |file: &str, text: &str| std::fs::write(folder.path().join(file), text).unwrap();
+            let unified = folder.path().display().to_string();
+            let cgroups = Cgroups { memory_v1: is_v1.then(|| unified.clone()), unified, ..Cgroups::default() };
+            let mut meter = Meter::default();
+            write("cpu.stat", "usage_usec 2500000\nuser_usec 2000000\nsystem_usec 500000\n");
+            write("memory.stat", stat);
+            assert_eq!(meter.sample(Some(&cgroups), || unreachable!("the cgroup says all")), 120);
+            assert_eq!(meter.usage().max_memory_bytes, Some(120));
+
+            write(peak, "800\n");
+            meter.read_cgroup(&cgroups);
+            folder.close().unwrap();
+            assert_eq!(meter.read_cgroup(&cgroups), None);
+            let Usage { cpu_s, system_cpu_s, max_memory_bytes, .. } = meter.usage();
+            assert_eq!((cpu_s, system_cpu_s, max_memory_bytes), (Some(2.5), Some(0.5), Some(300)));
+        }
+    }
+}
