@@ -1,7 +1,7 @@
 //! Everything that keeps work off a node, or off part of it, and since when.
 
 use rackem_scheduler::Capacity;
-use rackem_state::{Clearance, Diagnosis, Hold, Liveness, Node, Occasion, Phase, Repair, State, Time, TrayResult};
+use rackem_state::{Clearance, Diagnosis, Hold, Liveness, Node, Phase, Repair, State, Time, TrayResult, Trigger};
 
 use crate::orders::reboot_order;
 
@@ -63,8 +63,8 @@ pub fn node_reason(conditions: &[Condition]) -> Option<String> {
 fn group_checks(state: &State, node: &Node) -> Option<Condition> {
     let record = &node.record;
     if let Some(investigation) = record.kept_for.and_then(|id| state.investigation(id)) {
-        let text = match (investigation.occasion, investigation.job) {
-            (Occasion::Crash, Some(job)) => format!("kept for group checks, after job {job} crashed"),
+        let text = match (investigation.trigger, investigation.job) {
+            (Trigger::Crash, Some(job)) => format!("kept for group checks, after job {job} crashed"),
             (_, Some(job)) => format!("kept for group checks, before job {job} starts"),
             (_, None) => "kept for group checks".into(),
         };

@@ -39,7 +39,7 @@ impl JobId {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub enum Occasion {
+pub enum Trigger {
     /// `rackem check`.
     Request,
     /// The trays are new, or back from repair.
@@ -57,7 +57,7 @@ pub enum Occasion {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Investigation {
     pub id: InvestigationId,
-    pub occasion: Occasion,
+    pub trigger: Trigger,
     /// The one that waits for it.
     pub job: Option<JobId>,
     /// That job's.

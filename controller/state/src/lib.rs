@@ -76,7 +76,7 @@ pub use health::{Diagnosis, PastRepair, Phase, Repair, Trouble};
 pub use holdings::Holding;
 pub use ids::{AttemptId, ChannelId, Digest, Domain, JobId, LaunchId, LaunchNumber, Time};
 pub use investigation::{
-    Figure, FigureBaseline, Finding, GroupTest, Investigation, InvestigationId, Occasion, Round, Search, TestResult,
+    Figure, FigureBaseline, Finding, GroupTest, Investigation, InvestigationId, Round, Search, TestResult, Trigger,
 };
 pub use job::{CONTROLLER, DEPENDENCY, Ended, Job, JobState, QueuePlace, RESTORE};
 pub use ledger::{Ledger, Meters, Slot, Supply, Usage};

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rackem_state::command::{Conviction, Investigate};
-use rackem_state::{Command, Investigation, Job, JobState, Node, NodeName, Occasion, State, Time, Trouble, limits};
+use rackem_state::{Command, Investigation, Job, JobState, Node, NodeName, State, Time, Trigger, Trouble, limits};
 use rackem_text::count;
 
 use super::FEW;
@@ -30,7 +30,7 @@ pub(crate) fn investigate_crash(state: &State, job: &Job, now: Time) -> Option<C
     let is_repeated = earlier.is_some_and(|earlier| earlier.has_crashed());
     let is_due = trays.len() > 1 && (is_repeated || is_last_try(job)) && !has_cried_wolf(state, &job.user, now);
     is_due.then(|| {
-        Command::Investigate(Investigate { occasion: Occasion::Crash, trays: Vec::from_iter(trays), job: Some(job.id) })
+        Command::Investigate(Investigate { trigger: Trigger::Crash, trays: Vec::from_iter(trays), job: Some(job.id) })
     })
 }
 
@@ -44,7 +44,7 @@ fn is_last_try(job: &Job) -> bool {
 
 /// Whether the user's crashes have lately kept enough trays from work for nothing.
 fn has_cried_wolf(state: &State, user: &str, now: Time) -> bool {
-    let own = state.investigations().filter(|one| one.occasion == Occasion::Crash && one.user.as_deref() == Some(user));
+    let own = state.investigations().filter(|one| one.trigger == Trigger::Crash && one.user.as_deref() == Some(user));
     let has_found_any =
         |one: &Investigation| one.searches.iter().flat_map(|own| &own.finding).any(|own| !own.bad.is_empty());
     own.filter(|one| is_recent(one, now) && !has_found_any(one)).count() >= FEW
@@ -61,7 +61,7 @@ fn fresh_crashes(node: &Node, now: Time) -> usize {
 
 /// Of these idle nodes, those whose records call for a test, as many as may be kept from work at once.
 pub(crate) fn accused<'a>(state: &State, idle: impl Iterator<Item = &'a Node>, now: Time) -> Vec<NodeName> {
-    let past = state.investigations().filter(|one| one.occasion == Occasion::Record && is_recent(one, now));
+    let past = state.investigations().filter(|one| one.trigger == Trigger::Record && is_recent(one, now));
     let past = Vec::from_iter(past);
     let was_tested = |node: &Node| past.iter().any(|one| one.trays.binary_search(&node.name).is_ok());
     let is_accused = |node: &&Node| {
@@ -99,7 +99,7 @@ pub(crate) fn convictions(state: &State, investigation: &Investigation, now: Tim
             bad.map(|node| (node, format!("it fails the group check {} where other nodes pass", search.check))),
         );
     }
-    if investigation.occasion == Occasion::Record {
+    if investigation.trigger == Trigger::Record {
         let is_new = |name: &&NodeName| guilty.iter().all(|(node, _)| node.name != **name);
         let others = investigation.trays.iter().filter(is_new).filter_map(|name| state.node(name));
         let lemons = Vec::from_iter(others.filter_map(|node| Some((node, lemon_record(state, node, now)?))));

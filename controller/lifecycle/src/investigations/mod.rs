@@ -3,14 +3,14 @@
 //! All that a search has learnt is in the state, so a new leader carries on where the old one was.
 
 mod figures;
-mod occasions;
 mod steps;
+mod triggers;
 
 use rackem_scheduler::{Earmark, Forecast};
 use rackem_state::command::Pursue;
 use rackem_state::{Command, Node, State, Time};
 
-use self::occasions::Occasions;
+use self::triggers::Triggers;
 
 /// The state and the time, with what the scheduler has set aside.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ pub(crate) struct Investigations {
     /// The state that the last plan began from, and the same with its commands.
     logged: State,
     seen: State,
-    occasions: Occasions,
+    triggers: Triggers,
 }
 
 impl Investigations {
@@ -61,7 +61,7 @@ impl Investigations {
     }
 
     pub fn next_wake(&self) -> Time {
-        self.occasions.next_wake()
+        self.triggers.next_wake()
     }
 
     /// `after` is `logged` with the entry's earlier commands, and gets these too.
@@ -79,7 +79,7 @@ impl Investigations {
             }
         }
         let changed = after.nodes_changed_since(&self.seen);
-        for new in self.occasions.find(Scene { state: after, forecast, now }, &changed) {
+        for new in self.triggers.find(Scene { state: after, forecast, now }, &changed) {
             issue(after, Command::Investigate(new));
         }
         (self.logged, self.seen) = (logged.clone(), after.clone());

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rackem_state::command::{BeginSearch, Conclude, InquiryStep, ScoreRound, StartRound, TrayGroup};
 use rackem_state::{
-    Finding, GroupCheck, GroupTest, Hold, Investigation, Node, NodeName, Occasion, Search, Span, TestResult,
+    Finding, GroupCheck, GroupTest, Hold, Investigation, Node, NodeName, Search, Span, TestResult, Trigger,
 };
 
 use super::{Scene, figures};
@@ -39,7 +39,7 @@ fn nodes<'a>(scene: Scene<'a>, names: &'a [NodeName]) -> impl Iterator<Item = &'
 
 fn has_lost_its_job(scene: Scene, own: &Investigation) -> bool {
     let job = own.job.and_then(|id| scene.state.job(id));
-    own.occasion == Occasion::BeforeStart && job.is_none_or(|job| job.investigation != Some(own.id))
+    own.trigger == Trigger::BeforeStart && job.is_none_or(|job| job.investigation != Some(own.id))
 }
 
 /// Whether it runs in a gap that has ended. The scheduler itself stops a test whose tray a waiting job needs.
@@ -49,7 +49,7 @@ fn is_in_the_way(scene: Scene, own: &Investigation) -> bool {
         attempt.is_some_and(|attempt| attempt.slices.list.iter().any(|slice| !slice.state.is_active()))
     };
     let is_wanted = |node: &Node| !node.takes_work() || node.holds.iter().any(needs_spare);
-    own.occasion == Occasion::Idle && own.running_tests().flat_map(|test| nodes(scene, &test.trays)).any(is_wanted)
+    own.trigger == Trigger::Idle && own.running_tests().flat_map(|test| nodes(scene, &test.trays)).any(is_wanted)
 }
 
 fn awaits_trays(scene: Scene, own: &Investigation) -> bool {
@@ -65,12 +65,12 @@ fn awaits_trays(scene: Scene, own: &Investigation) -> bool {
         keeper.is_some_and(|other| !other.searches.is_empty() || other.id < own.id)
     };
     let mut asked = nodes(scene, &own.trays);
-    match own.occasion {
-        Occasion::Idle => asked.any(is_emptying),
+    match own.trigger {
+        Trigger::Idle => asked.any(is_emptying),
         _ if nodes(scene, &own.kept).any(is_emptying) => true,
         _ if own.searches.is_empty() => asked.any(is_promised),
         // Its job must not start beside another investigation's test.
-        Occasion::BeforeStart => {
+        Trigger::BeforeStart => {
             asked.any(|node| node.working_holds().any(|hold| hold.attempt.job.is_test() && is_leaving(hold)))
         }
         _ => false,
@@ -79,7 +79,7 @@ fn awaits_trays(scene: Scene, own: &Investigation) -> bool {
 
 /// Whether the investigation could start a test there now.
 fn can_use(scene: Scene, own: &Investigation, node: &Node) -> bool {
-    if own.occasion == Occasion::Idle {
+    if own.trigger == Trigger::Idle {
         return scene.is_at_rest(node);
     }
     node.record.kept_for.is_none_or(|keeper| keeper == own.id)
@@ -91,7 +91,7 @@ fn can_use(scene: Scene, own: &Investigation, node: &Node) -> bool {
 fn begin_search(scene: Scene, own: &Investigation) -> Option<InquiryStep> {
     let is_due = |check: &&GroupCheck| {
         let has_run = own.searches.iter().any(|search| search.check == check.name);
-        !has_run && (own.occasion != Occasion::Idle || check.interval > Span::ZERO)
+        !has_run && (own.trigger != Trigger::Idle || check.interval > Span::ZERO)
     };
     let check = scene.state.config().group_checks.iter().find(is_due)?;
     let (left, bad) = match own.searches.last() {
@@ -134,7 +134,7 @@ fn go_on(scene: Scene, own: &Investigation, current: &Search) -> InquiryStep {
         }
         search::Next::Test(groups) => {
             let is_taken = |trays: &Vec<NodeName>| nodes(scene, trays).any(|node| !can_use(scene, own, node));
-            if own.occasion == Occasion::Idle && groups.iter().any(is_taken) {
+            if own.trigger == Trigger::Idle && groups.iter().any(is_taken) {
                 return abandon();
             }
             InquiryStep::Start(StartRound { groups: groups.into_iter().map(|trays| TrayGroup { trays }).collect() })

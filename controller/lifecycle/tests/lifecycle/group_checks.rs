@@ -229,9 +229,9 @@ fn one_users_crashes_order_a_few_tests_and_convict_nobody() {
         rig.pass(1);
         assert_eq!(rig.state(job), JobState::Failed);
     }
-    let count = |occasion| rig.bench.state.investigations().filter(|one| one.occasion == occasion).count();
-    assert_eq!((count(Occasion::Crash), out(&rig).as_str()), (3, ""));
-    assert!(count(Occasion::Record) <= 2);
+    let count = |trigger| rig.bench.state.investigations().filter(|one| one.trigger == trigger).count();
+    assert_eq!((count(Trigger::Crash), out(&rig).as_str()), (3, ""));
+    assert!(count(Trigger::Record) <= 2);
     assert_eq!(rig.bench.node("r1t01").record.crashes.len(), 10);
 }
 

@@ -180,7 +180,7 @@ fn log(command: &Command) {
         Command::Detain(c) => warn!(jobs = c.jobs.len(), reason = *c.reason, "held for bringing down nodes"),
         Command::Investigate(c) => {
             let (nodes, job) = (hostlist::compress(&c.trays), c.job.map(|job| job.0));
-            info!(occasion = ?c.occasion, nodes, job, "group checks ordered")
+            info!(trigger = ?c.trigger, nodes, job, "group checks ordered")
         }
         Command::EndTest(c) => {
             let figure = c.figure.map(rackem_state::Figure::value);

@@ -40,7 +40,11 @@ fn totals_are_logged_when_a_node_falls_silent_and_when_it_reboots() {
     assert_eq!(log(&samples, &mut bench, Command::MarkStarted(MarkStarted { attempt: id })), 1);
     assert_eq!(samples.live(&bench.state, id, bench.state.now()).seats.len(), 1);
 
-    log(&samples, &mut bench, Command::SetLiveness(SetLiveness { node: name("r1t01"), liveness: Liveness::Suspect }));
+    log(
+        &samples,
+        &mut bench,
+        Command::SetLiveness(SetLiveness { node: name("r1t01"), liveness: Liveness::Suspect, last_lines: Vec::new() }),
+    );
     assert_eq!(stored_cpu_ms(&bench, id), Some(1_500));
     hear(&samples, &bench, "r1t01", id, 4.0);
     log(&samples, &mut bench, Command::Register(Register { boot_id: "another".into(), ..tray("r1t01", "r1") }));

@@ -11,7 +11,7 @@ use crate::attempt::placed;
 use crate::command::{Allocate, EndTest, ScoreRound, StartRound, TrayGroup};
 use crate::{
     AttemptId, Caller, Config, Figure, FigureBaseline, GroupCheck, GroupTest, Investigation, Job, JobId, JobSpec,
-    Member, NodeName, Occasion, Outcome, Role, Round, Shape, Span, TestResult, limits,
+    Member, NodeName, Outcome, Role, Round, Shape, Span, TestResult, Trigger, limits,
 };
 
 fn spec_of(check: &GroupCheck, nodes: usize) -> JobSpec {
@@ -69,7 +69,7 @@ impl Change<'_> {
 
     /// Each has all of its node, even if that is a job's spare. `None` unless all are free, and have channels.
     fn members_of_test(&self, own: &Investigation, trays: &[NodeName]) -> Option<Vec<Member>> {
-        let keeper = Some(own.id).filter(|_| own.occasion != Occasion::Idle);
+        let keeper = Some(own.id).filter(|_| own.trigger != Trigger::Idle);
         let nodes: Vec<_> = trays.iter().map(|name| self.state.node(name)).collect::<Option<_>>()?;
         let limit = nodes.iter().map(|node| node.inventory.imex_channels).min()?;
         let (mut channels, mut members) = (BTreeMap::new(), Vec::new());
@@ -95,7 +95,7 @@ impl Change<'_> {
             Job { id, investigation: Some(own.id), ..self.new_job(&user, Arc::new(spec_of(check, members.len()))) };
         self.take_holds(attempt, placed(&members), false);
         // The scheduler counts an extra's node as free, and stops the extra when it needs that.
-        for member in members.iter().filter(|_| own.occasion == Occasion::Idle) {
+        for member in members.iter().filter(|_| own.trigger == Trigger::Idle) {
             self.state.edit_node(&member.node, |node| {
                 node.holds.iter_mut().filter(|hold| hold.attempt == attempt).for_each(|hold| hold.extra = true);
             });

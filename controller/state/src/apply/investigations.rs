@@ -7,7 +7,7 @@ use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{BeginSearch, CheckNodes, Conclude, Excuse, InquiryStep, Investigate, Pursue};
 use crate::{
-    AttemptId, Failure, Investigation, InvestigationId, Job, JobState, Member, NodeName, Occasion, Outcome, Search,
+    AttemptId, Failure, Investigation, InvestigationId, Job, JobState, Member, NodeName, Outcome, Search, Trigger,
     limits,
 };
 
@@ -17,29 +17,29 @@ impl Change<'_> {
         if self.state.config().group_checks.is_empty() {
             return Err(Conflict.because("the cluster's configuration has no [group_checks.NAME] table"));
         }
-        let requests = self.state.investigations().filter(|one| one.occasion == Occasion::Request);
+        let requests = self.state.investigations().filter(|one| one.trigger == Trigger::Request);
         if requests.filter(|one| one.ended_at.is_none()).count() >= limits::CHECK_REQUESTS {
             return Err(Full.because(format!("{} checks are in progress, which is the limit", limits::CHECK_REQUESTS)));
         }
-        Ok(self.open_investigation(Occasion::Request, nodes, None))
+        Ok(self.open_investigation(Trigger::Request, nodes, None))
     }
 
-    pub(super) fn investigate(&mut self, Investigate { occasion, trays, job }: Investigate) -> Result<(), Refusal> {
+    pub(super) fn investigate(&mut self, Investigate { trigger, trays, job }: Investigate) -> Result<(), Refusal> {
         let Some(id) = job else {
-            self.open_investigation(occasion, trays, None);
+            self.open_investigation(trigger, trays, None);
             return Ok(());
         };
         let has_crashed = |job: &&Arc<Job>| job.live_attempt().is_some_and(|(_, attempt)| attempt.has_crashed());
         let job = self.state.job(id).filter(has_crashed).filter(|job| job.investigation.is_none());
         let mut job = Job::clone(job.ok_or_else(|| Conflict.because(format!("job {id} has moved on")))?);
-        job.investigation = Some(self.open_investigation(occasion, trays, Some(&job)));
+        job.investigation = Some(self.open_investigation(trigger, trays, Some(&job)));
         self.save(job);
         Ok(())
     }
 
     pub(super) fn open_investigation(
         &mut self,
-        occasion: Occasion,
+        trigger: Trigger,
         mut trays: Vec<NodeName>,
         job: Option<&Job>,
     ) -> InvestigationId {
@@ -47,7 +47,7 @@ impl Change<'_> {
         trays.dedup();
         let mut new = Investigation {
             id: InvestigationId(self.state.next_sequence()),
-            occasion,
+            trigger,
             job: job.map(|job| job.id),
             user: job.map(|job| job.user.clone()),
             trays: trays.clone(),
@@ -65,7 +65,7 @@ impl Change<'_> {
 
     /// Keeps those from work that are to be had.
     pub(super) fn keep_for(&mut self, investigation: &mut Investigation, trays: &[NodeName]) {
-        for name in trays.iter().filter(|_| investigation.occasion != Occasion::Idle) {
+        for name in trays.iter().filter(|_| investigation.trigger != Trigger::Idle) {
             let node = self.state.node(name).filter(|node| node.record.kept_for.is_none());
             if node.is_some_and(|node| self.state.is_open_to_tests(node, investigation.job)) {
                 self.state.edit_node(name, |node| node.record.kept_for = Some(investigation.id));
@@ -134,11 +134,11 @@ impl Change<'_> {
 
     /// Only those are kept that a caller or the planner looks back on.
     fn archive_investigation(&mut self, ended: Investigation) {
-        match ended.occasion {
-            Occasion::Request | Occasion::Crash | Occasion::Record => {
+        match ended.trigger {
+            Trigger::Request | Trigger::Crash | Trigger::Record => {
                 self.state.investigations.insert(ended.id, Arc::new(ended))
             }
-            Occasion::Arrival | Occasion::Idle | Occasion::BeforeStart => self.state.investigations.remove(&ended.id),
+            Trigger::Arrival | Trigger::Idle | Trigger::BeforeStart => self.state.investigations.remove(&ended.id),
         };
         let mut past = Vec::from_iter(self.state.investigations().filter_map(|one| Some((one.ended_at?, one.id))));
         past.sort_unstable();

@@ -48,7 +48,7 @@ impl Change<'_> {
         self.take_holds(id, places.map(|(rank, spare)| (Place { role: spare.role, rank }, spare)), true);
         if checks_first {
             let trays = members.iter().chain(spares.iter()).map(|member| member.node.clone()).collect();
-            job.investigation = Some(self.open_investigation(crate::Occasion::BeforeStart, trays, Some(&job)));
+            job.investigation = Some(self.open_investigation(crate::Trigger::BeforeStart, trays, Some(&job)));
         }
         self.begin_attempt(job, Allocate { attempt: id, members, spares }, slices);
         Ok(())

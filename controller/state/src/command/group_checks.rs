@@ -1,6 +1,6 @@
 //! The commands of investigations.
 
-use crate::{Figure, Finding, InvestigationId, JobId, NodeName, Occasion, TestResult};
+use crate::{Figure, Finding, InvestigationId, JobId, NodeName, TestResult, Trigger};
 
 /// An operator asks for the group checks on these nodes.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -11,7 +11,7 @@ pub struct CheckNodes {
 /// Opens an investigation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Investigate {
-    pub occasion: Occasion,
+    pub trigger: Trigger,
     pub trays: Vec<NodeName>,
     /// One whose attempt has crashed and is stopping. It stays so until the investigation has ended.
     pub job: Option<JobId>,

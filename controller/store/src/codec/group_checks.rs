@@ -13,7 +13,7 @@ wire!(Figure as f64, |this| this.value(), |stored| Figure::new(stored).context("
 enums! {
     Clearance { Clear, Due, Convicted, Probation }
     TrayResult { Passed, Bad, SuspectBlock, Untested }
-    Occasion { Request, Arrival, Idle, BeforeStart, Crash, Record }
+    Trigger { Request, Arrival, Idle, BeforeStart, Crash, Record }
     TestResult { Passed, Failed, Slow, Untested }
 }
 
@@ -24,10 +24,10 @@ messages! {
     Round { tests, is_scored }
     Finding { bad, suspect_blocks, untested }
     Search { check, suspects, rounds, finding }
-    Investigation { id, occasion, job, user, trays, kept, searches, steps, opened_at, ended_at }
+    Investigation { id, trigger, job, user, trays, kept, searches, steps, opened_at, ended_at }
     FigureBaseline { check, trays, spans_blocks, figures }
     CheckNodes { nodes }
-    Investigate { occasion, trays, job }
+    Investigate { trigger, trays, job }
     BeginSearch { check, suspects }
     TrayGroup { trays }
     StartRound { groups }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_state::command::Investigate;
-use rackem_state::{BlockName, Clearance, Node, NodeName, Occasion, Span, Time};
+use rackem_state::{BlockName, Clearance, Node, NodeName, Span, Time, Trigger};
 
 use super::Scene;
 use crate::blame;
@@ -20,7 +20,7 @@ const GAP: Span = Span::minutes(1);
 const BLOCKS_PER_TEST: usize = 10;
 
 #[derive(Default)]
-pub(super) struct Occasions {
+pub(super) struct Triggers {
     next_sweep: Time,
     /// The trays that wait for a test before they take work.
     arrived: BTreeSet<NodeName>,
@@ -29,12 +29,12 @@ pub(super) struct Occasions {
     resting: BTreeMap<NodeName, Time>,
 }
 
-fn investigate(occasion: Occasion, trays: Vec<NodeName>) -> Option<Investigate> {
-    (!trays.is_empty()).then_some(Investigate { occasion, trays, job: None })
+fn investigate(trigger: Trigger, trays: Vec<NodeName>) -> Option<Investigate> {
+    (!trays.is_empty()).then_some(Investigate { trigger, trays, job: None })
 }
 
-fn count_open(scene: Scene, occasion: Occasion) -> usize {
-    scene.state.investigations().filter(|one| one.occasion == occasion && one.ended_at.is_none()).count()
+fn count_open(scene: Scene, trigger: Trigger) -> usize {
+    scene.state.investigations().filter(|one| one.trigger == trigger && one.ended_at.is_none()).count()
 }
 
 /// The shortest of the checks', if any runs in idle gaps.
@@ -42,7 +42,7 @@ fn interval(scene: Scene) -> Option<Span> {
     scene.state.config().group_checks.iter().map(|check| check.interval).filter(|span| *span > Span::ZERO).min()
 }
 
-impl Occasions {
+impl Triggers {
     pub fn next_wake(&self) -> Time {
         self.gathered_by.map_or(self.next_sweep, |time| time.min(self.next_sweep))
     }
@@ -62,11 +62,11 @@ impl Occasions {
             self.next_sweep = now + interval(scene).map_or(SWEEP, |interval| interval.min(SWEEP));
         }
         let mut found = Vec::from_iter(self.arrivals(scene));
-        if count_open(scene, Occasion::Record) == 0 && !state.config().group_checks.is_empty() {
+        if count_open(scene, Trigger::Record) == 0 && !state.config().group_checks.is_empty() {
             // A tray that a job has just left is tested before the next job takes it.
             let nodes = if is_sweep { state.nodes().map(|node| &**node).collect() } else { changed };
             let idle = nodes.into_iter().filter(|node| !node.record.crashes.is_empty() && scene.is_idle(node));
-            found.extend(investigate(Occasion::Record, blame::accused(state, idle, now)));
+            found.extend(investigate(Trigger::Record, blame::accused(state, idle, now)));
         }
         if is_sweep && found.is_empty() {
             found.extend(self.in_gaps(scene));
@@ -84,7 +84,7 @@ impl Occasions {
             let is_free = node.record.kept_for.is_none() && node.working_holds().next().is_none();
             has_nothing_to_test || (is_due && is_free && state.is_open_to_tests(node, None))
         };
-        let may_open = count_open(scene, Occasion::Arrival) == 0;
+        let may_open = count_open(scene, Trigger::Arrival) == 0;
         let waiting = self.arrived.iter().take_while(|_| may_open);
         let mut ready = waiting.filter(|name| state.node(name).is_some_and(|node| is_ready(node))).peekable();
         if ready.peek().is_none() {
@@ -95,14 +95,14 @@ impl Occasions {
             return None;
         }
         self.gathered_by = None;
-        investigate(Occasion::Arrival, ready.cloned().collect())
+        investigate(Trigger::Arrival, ready.cloned().collect())
     }
 
     /// One for each block, first for those that have gone untested for the longest.
     fn in_gaps(&mut self, scene: Scene) -> Vec<Investigate> {
         let Scene { state, now, .. } = scene;
         let Some(interval) = interval(scene) else { return Vec::new() };
-        let open = state.investigations().filter(|one| one.occasion == Occasion::Idle);
+        let open = state.investigations().filter(|one| one.trigger == Trigger::Idle);
         let taken = BTreeSet::from_iter(open.flat_map(|one| &one.trays));
         let is_due = |node: &Node| node.record.tested_at.is_none_or(|last| now.since(last) >= interval);
         let was_resting = std::mem::take(&mut self.resting);
@@ -116,11 +116,11 @@ impl Occasions {
         }
         let mut blocks = Vec::from_iter(by_block.into_values());
         blocks.sort_by_key(|nodes| nodes.iter().map(|node| node.record.tested_at).min());
-        let room = state.blocks().count().div_ceil(BLOCKS_PER_TEST).saturating_sub(count_open(scene, Occasion::Idle));
+        let room = state.blocks().count().div_ceil(BLOCKS_PER_TEST).saturating_sub(count_open(scene, Trigger::Idle));
         let trays =
             blocks.into_iter().take(room).map(|nodes| Vec::from_iter(nodes.iter().map(|node| node.name.clone())));
         let trays = Vec::from_iter(trays);
         trays.iter().flatten().for_each(|name| _ = self.resting.remove(name));
-        trays.into_iter().filter_map(|trays| investigate(Occasion::Idle, trays)).collect()
+        trays.into_iter().filter_map(|trays| investigate(Trigger::Idle, trays)).collect()
     }
 }
