@@ -17,6 +17,7 @@ const MJ_PER_KWH: f64 = 3.6e9;
 pub struct MeteredRun {
     pub from: Time,
     pub until: Time,
+    pub gpus: u64,
     pub usage: ResourceUsage,
 }
 
@@ -98,14 +99,14 @@ pub struct UsageTally {
 }
 
 impl UsageTally {
-    /// A job sat idle if its GPUs did so for half of their time in the period, and for `idle_for` on average.
+    /// A job sat idle if its GPUs did so for half of their sampled time in the period, and for `idle_for` on average.
     pub fn new(since: Time, until: Time, idle_for: Span) -> UsageTally {
         UsageTally { since, until, idle_for, total: TeamUsage::default(), teams: BTreeMap::new() }
     }
 
     /// An attempt has only totals, so one that crosses an end of the period counts in proportion to its time inside.
     pub fn count(&mut self, job: MeteredJob) {
-        let (mut sums, mut ran_ms) = (Sums::default(), 0.0);
+        let (mut sums, mut idle_ms_per_gpu) = (Sums::default(), 0.0);
         for run in job.runs {
             let inside = run.until.min(self.until).since(run.from.max(self.since));
             if inside == Span::ZERO {
@@ -116,10 +117,12 @@ impl UsageTally {
             for sums in [&mut sums, &mut team.sums, &mut self.total.sums] {
                 sums.include(&run.usage, share);
             }
-            ran_ms += inside.0 as f64;
+            // An attempt that has shrunk was sampled on more GPUs than it has now.
+            let gpus = (run.gpus.max(1) as f64).max(share * run.usage.gpu_ms as f64 / inside.0 as f64);
+            idle_ms_per_gpu += share * run.usage.idle_gpu_ms as f64 / gpus;
         }
         let Some(idle_pct) = sums.idle_pct() else { return };
-        if idle_pct < 50.0 || ran_ms * idle_pct / 100.0 < self.idle_for.0 as f64 {
+        if idle_pct < 50.0 || idle_ms_per_gpu < self.idle_for.0 as f64 {
             return;
         }
         let team = self.teams.entry(job.account.into()).or_default();
@@ -147,8 +150,20 @@ mod tests {
         let ms = (until - from) * 60_000;
         let (busy_gpu_ms, idle_gpu_ms) = ((4 - idle_gpus) * ms, idle_gpus * ms);
         let usage = ResourceUsage { cpu_ms: Some(ms), gpu_ms: 4 * ms, busy_gpu_ms, idle_gpu_ms, ..Default::default() };
-        let runs = [MeteredRun { from: Time(from * 60_000), until: Time(until * 60_000), usage }];
+        let runs = [MeteredRun { from: Time(from * 60_000), until: Time(until * 60_000), gpus: 4, usage }];
         tally.count(MeteredJob { id, account, user: "ada", is_running: false, runs: &runs });
+    }
+
+    #[test]
+    fn time_that_was_not_sampled_is_not_idle() {
+        for (sampled_minutes, named) in [(9, 0), (10, 1)] {
+            let mut tally = UsageTally::new(Time(0), Time(HOUR_MS), Span::minutes(10));
+            let gpu_ms = 4 * sampled_minutes * 60_000;
+            let usage = ResourceUsage { gpu_ms, idle_gpu_ms: gpu_ms, ..Default::default() };
+            let runs = [MeteredRun { from: Time(0), until: Time(HOUR_MS), gpus: 4, usage }];
+            tally.count(MeteredJob { id: 1, account: "nlp", user: "ada", is_running: false, runs: &runs });
+            assert_eq!(tally.total.idle_jobs, named);
+        }
     }
 
     #[test]

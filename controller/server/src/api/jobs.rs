@@ -232,14 +232,15 @@ async fn send_changes(
     loop {
         let state = states.borrow_and_update().clone();
         let job = context.controller.job(&state, id)?;
-        let mut now = view(context, &state, &job).await?;
-        // It changes with the clock and with each step, which is no news of the job.
-        let goodput = now.goodput.take();
+        let now = view(context, &state, &job).await?;
+        // These change with the clock, with each step and with each sample, which is no news of the job.
+        let mut news = pb::Job { goodput: None, usage: None, script_usage: None, ..now.clone() };
+        news.attempts.iter_mut().for_each(|attempt| attempt.usage = None);
         let index = state.index();
         drop(state);
-        if sent.as_ref() != Some(&now) {
-            sent = Some(now.clone());
-            let _ = updates.send(Ok(pb::WatchJobResponse { job: Some(pb::Job { goodput, ..now }) })).await;
+        if sent.as_ref() != Some(&news) {
+            sent = Some(news);
+            let _ = updates.send(Ok(pb::WatchJobResponse { job: Some(now) })).await;
         }
         if job.state.is_finished() {
             return Ok(());

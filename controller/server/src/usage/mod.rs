@@ -83,12 +83,12 @@ fn steps_of(seats: &Seats) -> pb::StepUsages {
 }
 
 impl Samples {
-    /// A node speaks only for the launches that it holds.
+    /// A node speaks only for the launches that it holds. The test jobs of group checks are left out.
     pub fn hear(&self, state: &State, node: &NodeName, at: Time, launches: Vec<pb::LaunchUsage>) {
         for (id, sample) in launches.into_iter().filter_map(|launch| launch.id.zip(launch.sample)) {
             let attempt = AttemptId { job: JobId(id.job), number: id.attempt };
             let seat = (node.clone(), LaunchNumber(id.launch));
-            if !is_held(state, attempt, &seat) {
+            if attempt.job.is_test() || !is_held(state, attempt, &seat) {
                 continue;
             }
             let pb::StepUsages { script, steps } = sample.steps.unwrap_or_default();

@@ -53,13 +53,16 @@ pub fn ahead_of(samples: &Samples, state: &State, plan: Vec<Command>) -> Vec<Com
         return plan;
     }
     let record = |(attempt, seats): (AttemptId, BTreeSet<Seat>)| {
-        let heard = samples.seats(attempt).filter(|_| state.job(attempt.job).is_some())?;
+        let (job, heard) = (state.job(attempt.job)?, samples.seats(attempt)?);
         let of_seat =
             |seat: Seat| Some(NodeUsage { usage: stored(heard.get(&seat)?.usage), node: seat.0, launch: seat.1 });
         let nodes = Vec::from_iter(seats.into_iter().filter_map(of_seat));
         let mut steps = steps_of(&heard);
         steps.steps.truncate(SAMPLED_STEPS);
-        let steps = Some(steps.encode_to_vec()).filter(|bytes| !bytes.is_empty()).map(Into::into);
+        // Once the attempt has ended only its stragglers are remembered, and their share must not replace the whole.
+        let logged = job.attempt_numbered(attempt.number).and_then(|attempt| attempt.usage.as_ref()?.steps.as_ref());
+        let may_replace = state.live_job(attempt).is_some() || logged.is_none();
+        let steps = Some(steps.encode_to_vec()).filter(|bytes| may_replace && !bytes.is_empty()).map(Into::into);
         (!nodes.is_empty()).then_some(Command::RecordUsage(RecordUsage { attempt, nodes, steps }))
     };
     leaving(state, &plan).into_iter().filter_map(record).chain(plan).collect()

@@ -112,7 +112,7 @@ impl Attempt {
                 &mut attempt.output,
                 &mut attempt.tasks,
             );
-            attempt.steps = Some(Steps::new(stage, attempt.private.hub.take()));
+            attempt.steps = Some(Steps::new(stage, attempt.folder.clone(), attempt.private.hub.take()));
             ports
         });
         match prepared {

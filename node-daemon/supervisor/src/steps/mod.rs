@@ -27,6 +27,7 @@ use self::memory::Kills;
 use self::records::Records;
 use self::step::Step;
 use crate::first_step;
+use crate::folder::AttemptFolder;
 use crate::heartbeat;
 use crate::mpi::{Hub, Sockets};
 use crate::processes;
@@ -55,7 +56,8 @@ pub struct Steps {
     signals: VecDeque<(String, u32)>,
     /// What [`Steps::memory_kills`] counts of the steps that have been removed.
     past_memory_kills: Kills,
-    /// As of the last sample.
+    folder: AttemptFolder,
+    /// As of the last sample, or the last step's start.
     gpus: pb::GpuMeters,
     is_closed: bool,
 }
@@ -66,7 +68,7 @@ fn say(line: &Line, answer: Answer) {
 }
 
 impl Steps {
-    pub fn new(stage: Stage, mut hub: Option<Hub>) -> Steps {
+    pub fn new(stage: Stage, folder: AttemptFolder, mut hub: Option<Hub>) -> Steps {
         hub.iter_mut().for_each(|hub| hub.watch(&stage, Duration::ZERO));
         let launch = &stage.launch;
         let earlier_starts = launch.segment_attempt.saturating_sub(1);
@@ -77,6 +79,7 @@ impl Steps {
             records: Records::default(),
             hub,
             past_memory_kills: Kills::default(),
+            folder,
             gpus: pb::GpuMeters::default(),
             waiting: Vec::new(),
             verdict: None,
@@ -105,7 +108,7 @@ impl Steps {
 
     /// No process of the attempt is left.
     pub fn finish(mut self) -> Steps {
-        self.running.values_mut().for_each(Step::end);
+        self.running.values_mut().for_each(|step| step.end(&self.folder));
         self.records.end_all();
         self
     }
@@ -278,6 +281,10 @@ impl Steps {
             return say(&line, Answer::Progress(StepProgress { failure, ended: true, ..Default::default() }));
         }
         self.keys.insert(number, part.open.key.clone());
+        // The last sample may be a minute old.
+        if let Ok(gpus) = rackem_disk::record::load(&self.folder.gpu_usage()) {
+            self.gpus = gpus;
+        }
         self.running
             .entry(number)
             .or_insert_with(|| Step::prepare(&self.stage, &part, &self.gpus))
@@ -302,7 +309,7 @@ impl Steps {
     pub fn advance(&mut self) -> Option<u64> {
         let ended = |steps: &BTreeMap<u32, Step>| steps.values().filter(|step| step.has_ended()).count();
         let before = ended(&self.running);
-        let left_ms = self.running.values_mut().filter_map(|step| step.advance(&self.stage)).min();
+        let left_ms = self.running.values_mut().filter_map(|step| step.advance(&self.stage, &self.folder)).min();
         let has_one_ended = ended(&self.running) > before;
         self.running.retain(|number, step| {
             let is_over = step.is_forgotten && step.has_ended();

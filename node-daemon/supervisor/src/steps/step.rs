@@ -17,6 +17,7 @@ use super::memory::{Kills, MemoryLimit};
 use super::wiring::Wiring;
 use crate::attempt::KILL_INTERVAL_MS;
 use crate::countdown::{Countdown, Notice};
+use crate::folder::AttemptFolder;
 use crate::helpers::Helpers;
 use crate::mpi::Sockets;
 use crate::output::named_files::Watch;
@@ -310,7 +311,7 @@ impl Step {
     }
 
     /// Does all that is due, and gives the time until more may be.
-    pub fn advance(&mut self, stage: &Stage) -> Option<u64> {
+    pub fn advance(&mut self, stage: &Stage, folder: &AttemptFolder) -> Option<u64> {
         if self.has_ended() {
             return None;
         }
@@ -352,12 +353,17 @@ impl Step {
         if !self.cgroup.as_ref().is_none_or(cgroup::kill_and_remove) || !left.is_empty() {
             return Some(self.countdown.overdue_ms(now).unwrap_or(0).max(KILL_INTERVAL_MS));
         }
-        self.end();
+        self.end(folder);
         None
     }
 
     /// No process is left.
-    pub fn end(&mut self) {
+    pub fn end(&mut self, folder: &AttemptFolder) {
+        if !self.has_ended()
+            && let Ok(gpus) = rackem_disk::record::load(&folder.gpu_usage())
+        {
+            self.meter.sample_gpus(&gpus);
+        }
         let usage = self.launched.then(|| self.meter.usage());
         self.progress.send_modify(|progress| (progress.ended, progress.usage) = (true, usage));
         self.wiring.spools.iter().for_each(|spool| spool.close());

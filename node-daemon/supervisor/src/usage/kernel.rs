@@ -98,7 +98,9 @@ pub struct CgroupMemory {
     /// Anonymous and shared memory, which the kernel cannot drop.
     pub used: u64,
     pub cache: u64,
-    /// Of both together. v2 has had it since Linux 5.19.
+    /// The kernel's own, such as its cache of file names: in v2 the reclaimable slab, and in v1 the peak of it all.
+    pub kernel: u64,
+    /// Of all together. v2 has had it since Linux 5.19.
     pub peak: Option<u64>,
 }
 
@@ -110,6 +112,11 @@ pub fn cgroup_memory(cgroups: &Cgroups) -> Option<CgroupMemory> {
     };
     let stat = read(folder, "memory.stat")?;
     let [anonymous, shared, files] = names.map(|name| value(&stat, name));
-    let peak = read(folder, peak).and_then(|text| text.trim().parse().ok());
-    Some(CgroupMemory { used: anonymous? + shared?, cache: files?.saturating_sub(shared?), peak })
+    let number = |file: &str| read(folder, file).and_then(|text| text.trim().parse::<u64>().ok());
+    let kernel = match cgroups.memory_v1 {
+        Some(_) => number("memory.kmem.max_usage_in_bytes"),
+        None => value(&stat, "slab_reclaimable"),
+    };
+    let (kernel, peak) = (kernel.unwrap_or(0), number(peak));
+    Some(CgroupMemory { used: anonymous? + shared?, cache: files?.saturating_sub(shared?), kernel, peak })
 }

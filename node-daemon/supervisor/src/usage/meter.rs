@@ -5,13 +5,18 @@ use rackem_proto::node::Cgroups;
 
 use super::kernel::{self, CpuTime, Exited};
 
-/// Each source can miss something, and none counts too much, so a figure is the highest that any has given.
+/// Each source can miss something, so a figure is the highest that any has given.
 #[derive(Default)]
 pub struct Meter {
     exited: CpuTime,
     cpu: CpuTime,
     max_memory: u64,
     max_cache: u64,
+    max_cache_and_kernel: u64,
+    /// The peak of the largest process that has ended, which includes the files that it had mapped.
+    max_resident: u64,
+    /// The cgroup's peak less the page cache, if it has given one. What is resident beyond that is mapped files.
+    ceiling: Option<u64>,
 }
 
 impl Meter {
@@ -22,7 +27,7 @@ impl Meter {
     pub fn count_exited(&mut self, child: &Exited) {
         self.exited = self.exited + child.cpu;
         self.raise_cpu(self.exited);
-        self.max_memory = self.max_memory.max(child.resident_bytes);
+        self.max_resident = self.max_resident.max(child.resident_bytes);
     }
 
     /// Gives the memory in use, if the cgroup counts that.
@@ -31,7 +36,9 @@ impl Meter {
         let memory = kernel::cgroup_memory(cgroups)?;
         // The kernel's peak sees between samples, but includes the page cache, with which any reader fills its limit.
         self.max_cache = self.max_cache.max(memory.cache);
-        let peak = memory.peak.unwrap_or(0).saturating_sub(self.max_cache);
+        self.max_cache_and_kernel = self.max_cache_and_kernel.max(memory.cache + memory.kernel);
+        self.ceiling = self.ceiling.max(memory.peak.map(|peak| peak.saturating_sub(self.max_cache)));
+        let peak = memory.peak.unwrap_or(0).saturating_sub(self.max_cache_and_kernel);
         self.max_memory = self.max_memory.max(memory.used).max(peak);
         Some(memory.used)
     }
@@ -47,24 +54,61 @@ impl Meter {
         living.resident_bytes
     }
 
+    /// The kernel's memory may have grown after the job's peak, and then too much was taken off. A process that has
+    /// ended makes up for that.
+    fn peak_memory(&self) -> u64 {
+        self.max_memory.max(self.max_resident.min(self.ceiling.unwrap_or(u64::MAX)))
+    }
+
     pub fn usage(&self) -> Usage {
         Usage {
             cpu_s: Some(self.cpu.total.as_secs_f64()),
             system_cpu_s: Some(self.cpu.system.min(self.cpu.total).as_secs_f64()),
-            max_memory_bytes: Some(self.max_memory),
+            max_memory_bytes: Some(self.peak_memory()),
             ..Usage::default()
         }
     }
 
     /// As one node's part of a step.
     pub fn step_usage(&self) -> Usage {
-        Usage { summed_memory_bytes: Some(self.max_memory), ..self.usage() }
+        Usage { summed_memory_bytes: Some(self.peak_memory()), ..self.usage() }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Of a cgroup that has emptied, with 500 of page cache and 300 of the kernel's, and whose largest process had this.
+    fn peak_after(is_v1: bool, peak: Option<u64>, max_resident: u64) -> u64 {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |file: &str, text: &str| std::fs::write(folder.path().join(file), text).unwrap();
+        let unified = folder.path().display().to_string();
+        let cgroups = Cgroups { memory_v1: is_v1.then(|| unified.clone()), unified, ..Cgroups::default() };
+        write("cpu.stat", "usage_usec 0\nsystem_usec 0\n");
+        if is_v1 {
+            write("memory.stat", "total_cache 500\ntotal_rss 0\ntotal_shmem 0\n");
+            write("memory.kmem.max_usage_in_bytes", "300\n");
+        } else {
+            write("memory.stat", "anon 0\nfile 500\nshmem 0\nslab_reclaimable 300\n");
+        }
+        if let Some(peak) = peak {
+            write(if is_v1 { "memory.max_usage_in_bytes" } else { "memory.peak" }, &peak.to_string());
+        }
+        let mut meter = Meter { max_resident, ..Meter::default() };
+        meter.read_cgroup(&cgroups);
+        meter.usage().max_memory_bytes()
+    }
+
+    #[test]
+    fn the_peak_leaves_out_slab_and_mapped_files_but_not_a_short_process() {
+        for is_v1 in [true, false] {
+            assert_eq!(peak_after(is_v1, Some(810), 5), 10);
+            assert_eq!(peak_after(is_v1, Some(810), 200), 200);
+            assert_eq!(peak_after(is_v1, Some(810), 9_000), 310);
+            assert_eq!(peak_after(is_v1, None, 9_000), 9_000);
+        }
+    }
 
     #[test]
     fn the_peak_of_either_kind_of_cgroup_leaves_out_the_page_cache() {

@@ -26,6 +26,10 @@ impl StepMeter {
 
     pub fn sample(&mut self, cgroups: Option<&Cgroups>, tasks: &[Task], processes: &Processes, now: &GpuMeters) {
         self.host.sample(cgroups, || processes.of(cgroups, tasks));
+        self.sample_gpus(now);
+    }
+
+    pub fn sample_gpus(&mut self, now: &GpuMeters) {
         let since_start = |(place, start): &(usize, GpuMeter)| {
             let now = now.gpus.get(*place).filter(|now| now.read_ms > start.read_ms)?;
             Some(gpu_usage(&GpuMeter {

@@ -41,7 +41,8 @@ impl<'a> Usage<'a> {
         let totals = views::usage::of_attempts(job, &usage::live(self.controller, self.state, job));
         let metered = job.attempts.iter().zip(totals).filter(|(_, usage)| *usage != ResourceUsage::default());
         let runs = Vec::from_iter(metered.filter_map(|(attempt, usage)| {
-            Some(MeteredRun { from: attempt.committed_at?, until: attempt.ended_at.unwrap_or(self.now), usage })
+            let gpus = attempt.gpus() + attempt.extra_gpus();
+            Some(MeteredRun { from: attempt.committed_at?, until: attempt.ended_at.unwrap_or(self.now), gpus, usage })
         }));
         let is_running = job.state.has_nodes();
         self.tally.count(MeteredJob { id: job.id.0, account, user: &job.user, is_running, runs: &runs });
