@@ -138,9 +138,10 @@ impl Controller {
         self.admission.lock().expect("a panic stops the process")
     }
 
-    /// A job from the state, or else from the history.
+    /// A job from the state, or else from the history. The gang of a group check is no job to callers.
     pub fn job(&self, state: &State, id: JobId) -> Result<Arc<Job>, Status> {
-        state.job(id).cloned().or_else(|| self.rows.job(id).map(Arc::new)).ok_or_else(|| {
+        let job = state.job(id).cloned().or_else(|| self.rows.job(id).map(Arc::new));
+        job.filter(|_| !id.is_test()).ok_or_else(|| {
             Status::not_found(match id.0 > 0 && id <= state.last_job() {
                 true if state.was_skipped(id) => format!("job {id} is not in the restored backup"),
                 true => format!("job {id} has expired from the history"),

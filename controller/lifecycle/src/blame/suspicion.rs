@@ -18,8 +18,9 @@ const LEMON_JOBS: usize = 2 * FEW;
 /// Of the jobs that finished last, so many are searched for one that has completed.
 const JOBS_SEARCHED: usize = 200;
 
-/// For a job whose last nodes are being released, and whose crash nothing has excused.
-pub(crate) fn investigate_crash(state: &State, job: &Job, now: Time) -> Option<Command> {
+/// For a job whose last nodes are being released, and whose crash nothing has excused. The same plan has `opened` so many
+/// for its user, which the state does not show yet.
+pub(crate) fn investigate_crash(state: &State, job: &Job, opened: usize, now: Time) -> Option<Command> {
     let may_restart = job.spec.requeue && job.cancelled_by.is_none() && !job.awaits_checks();
     if state.config().group_checks.is_empty() || !may_restart || !job.has_unexplained_crash() {
         return None;
@@ -28,7 +29,7 @@ pub(crate) fn investigate_crash(state: &State, job: &Job, now: Time) -> Option<C
     let trays = BTreeSet::from_iter(attempt.members.iter().filter(|one| !one.vacant).map(|one| one.node.clone()));
     let earlier = job.attempts.iter().rev().skip(1).find(|earlier| earlier.committed_at.is_some());
     let is_repeated = earlier.is_some_and(|earlier| earlier.has_crashed());
-    let is_due = trays.len() > 1 && (is_repeated || is_last_try(job)) && !has_cried_wolf(state, &job.user, now);
+    let is_due = trays.len() > 1 && (is_repeated || is_last_try(job)) && !has_cried_wolf(state, &job.user, opened, now);
     is_due.then(|| {
         Command::Investigate(Investigate { trigger: Trigger::Crash, trays: Vec::from_iter(trays), job: Some(job.id) })
     })
@@ -43,11 +44,11 @@ fn is_last_try(job: &Job) -> bool {
 }
 
 /// Whether the user's crashes have lately kept enough trays from work for nothing.
-fn has_cried_wolf(state: &State, user: &str, now: Time) -> bool {
+fn has_cried_wolf(state: &State, user: &str, opened: usize, now: Time) -> bool {
     let own = state.investigations().filter(|one| one.trigger == Trigger::Crash && one.user.as_deref() == Some(user));
     let has_found_any =
         |one: &Investigation| one.searches.iter().flat_map(|own| &own.finding).any(|own| !own.bad.is_empty());
-    own.filter(|one| is_recent(one, now) && !has_found_any(one)).count() >= FEW
+    own.filter(|one| is_recent(one, now) && !has_found_any(one)).count() + opened >= FEW
 }
 
 fn is_recent(investigation: &Investigation, now: Time) -> bool {

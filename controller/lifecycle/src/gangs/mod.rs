@@ -27,6 +27,8 @@ type Gatherings = BTreeMap<Option<Place>, Time>;
 pub(crate) struct Gangs {
     starts: Starts,
     crashes: Crashes,
+    /// For each user, the investigations of crashes that this plan opens.
+    investigated: BTreeMap<String, usize>,
     wakes: BTreeSet<(Time, JobId)>,
     wake_of: BTreeMap<JobId, Time>,
     gatherings: BTreeMap<JobId, Gatherings>,
@@ -41,6 +43,7 @@ impl Gangs {
         let View { state, now, .. } = view;
         self.starts.begin_plan();
         self.crashes.begin_plan();
+        self.investigated.clear();
         let mut commands = Vec::new();
         // Each with its holds on the nodes that have news.
         let woken = self.wakes.iter().take_while(|(time, _)| *time <= now).map(|(_, job)| job);
@@ -116,7 +119,11 @@ impl Gangs {
                 let is_excused = verdicts.iter().any(|verdict| matches!(verdict, Command::Excuse(_)));
                 commands.extend(verdicts);
                 if !is_excused && freed.len() == held {
-                    commands.extend(blame::investigate_crash(view.state, job, view.now));
+                    let opened = self.investigated.get(&job.user).copied().unwrap_or(0);
+                    if let Some(command) = blame::investigate_crash(view.state, job, opened, view.now) {
+                        self.investigated.insert(job.user.clone(), opened + 1);
+                        commands.push(command);
+                    }
                 }
                 commands.push(release(id, freed));
             }

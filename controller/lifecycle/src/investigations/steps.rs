@@ -80,7 +80,7 @@ fn awaits_trays(scene: Scene, own: &Investigation) -> bool {
 /// Whether the investigation could start a test there now.
 fn can_use(scene: Scene, own: &Investigation, node: &Node) -> bool {
     if own.trigger == Trigger::Idle {
-        return scene.is_at_rest(node);
+        return scene.is_at_rest(node, own.trigger);
     }
     node.record.kept_for.is_none_or(|keeper| keeper == own.id)
         && node.working_holds().next().is_none()
@@ -148,7 +148,7 @@ fn partners<'a>(scene: Scene<'a>, own: &'a Investigation, search: &'a Search) ->
     let wanted = nodes(scene, &search.suspects).next().map(gpus);
     let is_free = move |node: &Node| match node.record.kept_for {
         Some(_) => can_use(scene, own, node),
-        None => scene.is_idle(node),
+        None => scene.is_idle(node, own.trigger),
     };
     let is_trusted = move |node: &Node| node.troubles.is_empty() && own.trays.binary_search(&node.name).is_err();
     let all = scene.state.nodes().map(|node| &**node);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_lifecycle::{Blame, Planner, Progress, ReportedFailure};
 use rackem_state::bench::*;
-use rackem_state::command::{Action, CheckNodes, JobAction, NodeAction, Register};
+use rackem_state::command::{Action, CheckNodes, ControlJob, JobAction, NodeAction, Register, Update};
 use rackem_state::*;
 use rackem_topology::hostlist::compress;
 
@@ -233,6 +233,32 @@ fn one_users_crashes_order_a_few_tests_and_convict_nobody() {
     assert_eq!((count(Trigger::Crash), out(&rig).as_str()), (3, ""));
     assert!(count(Trigger::Record) <= 2);
     assert_eq!(rig.bench.node("r1t01").record.crashes.len(), 10);
+}
+
+#[test]
+fn gangs_that_crash_together_order_no_more_tests() {
+    let mut rig = cluster(&[12], "");
+    for _ in 0..6 {
+        let job = rig.bench.submit(spec(shape(2, None)));
+        rig.crashing.insert(job);
+    }
+    rig.pass(2);
+    assert_eq!(rig.bench.state.investigations().filter(|one| one.trigger == Trigger::Crash).count(), 3);
+}
+
+#[test]
+fn a_test_is_no_job_to_its_user() {
+    let mut rig = cluster(&[4], "");
+    rig.secrets.hangs = true;
+    ask(&mut rig, "r1t[01-04]");
+    let job = rig.bench.node("r1t01").holds[0].attempt.job;
+    let user = caller(&rig.bench.state.job(job).unwrap().user, Role::User);
+    let operator = caller("operator", Role::Operator);
+    let control = |action| Action::ControlJob(ControlJob { job, action });
+    assert!(rig.bench.state.reach(&user, &Update { job, ..Update::default() }).is_err());
+    assert!(rig.bench.call(user, control(JobAction::Cancel)).is_err());
+    assert!(rig.bench.call(operator.clone(), control(JobAction::Hold)).is_err());
+    assert!(rig.bench.call(operator, control(JobAction::Cancel)).is_ok());
 }
 
 #[test]

@@ -14,6 +14,9 @@ pub(crate) const NEVER: Time = Time(u64::MAX);
 pub(crate) const DEBUG_LEASE: Span = Span::minutes(15);
 pub(crate) const DEBUG_NODES: usize = 2;
 
+/// `--check-first` is planned to take this many rounds of each group check.
+const CHECK_ROUNDS: u64 = 3;
+
 /// A budget that jobs can charge, by its place in the configuration.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TeamId(pub usize);
@@ -70,9 +73,18 @@ pub(crate) fn longest_notice(state: &State) -> Span {
 }
 
 /// How long a waiting job would have its nodes before they could be taken back: its lease, or with no budgets its
-/// time limit.
+/// time limit, after any group checks.
 pub(crate) fn length(job: &Job, state: &State) -> Span {
-    job.next_lease(state.config(), state.now()).unwrap_or_else(|| whole_length(job, state.policy()))
+    let own = job.next_lease(state.config(), state.now()).unwrap_or_else(|| whole_length(job, state.policy()));
+    Span(own.0.saturating_add(check_allowance(job, own, state).0))
+}
+
+/// What `--check-first` is planned to take, for a job of this length. One at lease 0 gives way during its checks too.
+fn check_allowance(job: &Job, length: Span, state: &State) -> Span {
+    if !job.spec.check_first || length == Span::ZERO || length >= UNLIMITED {
+        return Span::ZERO;
+    }
+    Span(state.config().group_checks.iter().map(|check| CHECK_ROUNDS * check.timeout.0).sum())
 }
 
 /// The same for a job that has begun, from the commit of its attempt.
@@ -91,6 +103,11 @@ fn whole_length(job: &Job, policy: &Policy) -> Span {
 pub(crate) fn end_of(job: &Job, state: &State, now: Time) -> Time {
     let end = match job.attempt().and_then(|attempt| attempt.stopped.as_ref()) {
         Some(stopped) => stopped.at + job.notice(state.policy()),
+        None if job.awaits_checks() => {
+            let tenure = tenure(job, state);
+            let allocated = job.attempt().map_or(now, |attempt| attempt.allocated_at);
+            now.max(allocated + check_allowance(job, tenure, state)) + tenure
+        }
         None => job.attempt().and_then(|attempt| attempt.committed_at).unwrap_or(now) + tenure(job, state),
     };
     end.max(just_after(now))

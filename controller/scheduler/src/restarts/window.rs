@@ -37,5 +37,7 @@ pub(crate) fn deadline(job: &Job, state: &State, tuning: &Tuning) -> Option<Time
     let (attempt, policy) = (job.attempt()?, state.policy());
     // Only a fenced attempt can take longer than this to end.
     let ended = attempt.ended_at.unwrap_or(attempt.stopped.as_ref()?.at + job.notice(policy) + policy.lost_timeout);
-    Some(ended + patience(job, state, tuning))
+    // The wait begins once the group checks of its crash have ended.
+    let checked = state.investigations().filter(|one| one.job == Some(job.id)).filter_map(|one| one.ended_at);
+    Some(checked.fold(ended, Time::max) + patience(job, state, tuning))
 }

@@ -178,6 +178,9 @@ impl Change<'_> {
     }
 
     fn control_job(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
+        if id.is_test() && !(action == JobAction::Cancel && caller.is_operator()) {
+            return Err(self.state.missing(id));
+        }
         let adopted = self.state.adopted(id).next().map(|(attempt, _)| *attempt);
         let Some(mut job) = self.state.job(id).map(|job| Job::clone(job)) else {
             if adopted.is_some() && action == JobAction::Cancel && caller.is_operator() {

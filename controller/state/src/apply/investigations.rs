@@ -7,8 +7,8 @@ use super::launch::last_attempt;
 use super::{Change, Refusal};
 use crate::command::{BeginSearch, CheckNodes, Conclude, Excuse, InquiryStep, Investigate, Pursue};
 use crate::{
-    AttemptId, Failure, Investigation, InvestigationId, Job, JobState, Member, NodeName, Outcome, Search, Trigger,
-    limits,
+    AttemptId, Failure, Investigation, InvestigationId, Job, JobState, Liveness, Member, NodeName, Outcome, Search,
+    Trigger, limits,
 };
 
 impl Change<'_> {
@@ -124,12 +124,24 @@ impl Change<'_> {
             let culprit =
                 convictions.iter().find(|one| one.at_once).map(|one| Failure::of_node(&one.node, &one.message));
             match job.state {
-                JobState::Stopping => self.end_after_checks(job, id, culprit),
+                JobState::Stopping => {
+                    let culprit = culprit.or_else(|| self.outright_failure(&own.trays));
+                    self.end_after_checks(job, id, culprit)
+                }
                 _ => self.start_after_checks(job, id),
             }
         }
         own.ended_at = Some(self.state.now());
         self.archive_investigation(own);
+    }
+
+    /// Of the first of these trays that is down or has a fatal trouble. No test can convict such a tray.
+    fn outright_failure(&self, trays: &[NodeName]) -> Option<Failure> {
+        trays.iter().filter_map(|name| self.state.node(name)).find_map(|node| {
+            let fatal = node.troubles.iter().find(|found| found.trouble.fatal).map(|found| &*found.trouble.message);
+            let down = (node.liveness == Liveness::Down).then_some("it went down during the group checks");
+            Some(Failure::of_node(&node.name, fatal.or(down)?))
+        })
     }
 
     /// Only those are kept that a caller or the planner looks back on.

@@ -79,7 +79,8 @@ impl State {
     pub fn reach(&self, caller: &Caller, update: &Update) -> Result<Reach, Refusal> {
         let mut jobs = Vec::from_iter(self.tasks(update.job).take_while(|_| update.whole_array).cloned());
         if jobs.is_empty() {
-            jobs.push(self.job(update.job).ok_or_else(|| self.missing(update.job))?.clone());
+            let job = self.job(update.job).filter(|job| !job.id.is_test());
+            jobs.push(job.ok_or_else(|| self.missing(update.job))?.clone());
         }
         if !caller.acts_for(&jobs[0].user) {
             return Err(Denied.because(format!("job {} belongs to {}", update.job, jobs[0].user)));
