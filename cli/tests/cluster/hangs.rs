@@ -55,6 +55,8 @@ fn ras_names_the_rank_and_tray_that_are_behind_or_dead() {
         let job = cluster.job(id);
         assert!(job["state"] == "running" && job["stalled"] == false, "{job:#}");
         signal(cluster.read("dead/rank.3").split(' ').next().unwrap().parse().unwrap(), Signal::KILL);
+        // Only what the others launch after an answer has lacked the rank shows that they wait for it.
+        await_answers(cluster, "dead", 8);
         fs::remove_file(cluster.path("dead/pause")).unwrap();
         let failure = &cluster.reach(id, "failed")["attempts"][0]["first_failure"];
         assert_eq!([&failure["node"], &failure["rank"]], [&json!("r1t02"), &json!(3)], "{failure}");

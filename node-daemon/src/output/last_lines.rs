@@ -1,7 +1,7 @@
 //! Keeps each running launch's last lines at hand for the link, which sends them off the node in case it dies.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rackem_disk::record;
 use rackem_proto::node as pb;
@@ -15,17 +15,25 @@ use tokio::task::spawn_blocking;
 use crate::host::Host;
 
 const INTERVAL: Duration = Duration::from_secs(2);
+/// A file that the user has named may be on a file system that thousands of nodes use.
+const NAMED_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Ends soon after the launch's processes have.
 pub async fn sample(host: Arc<Host>, id: Id) {
-    let mut files = None;
+    let (mut own, mut due) = (None, Instant::now());
     loop {
         tokio::time::sleep(INTERVAL).await;
         if !host.attempts().contains_key(&id) {
             break;
         }
-        files = files.or_else(|| own_files(&host, id));
-        let Some(files) = files.clone().filter(|files| !files.is_empty() && has_place(&host, id)) else { continue };
+        own = own.or_else(|| own_files(&host, id));
+        let Some((files, has_named)) = own.clone() else { continue };
+        if files.is_empty() || Instant::now() < due || !has_place(&host, id) {
+            continue;
+        }
+        if has_named {
+            due = Instant::now() + NAMED_INTERVAL;
+        }
         let room = LAST_LINES_BYTES_PER_NODE / host.attempts().len().clamp(1, LAST_LINES_LAUNCHES_PER_NODE);
         // A file that the user has named may be on a file system that hangs.
         let Ok(text) = spawn_blocking(move || last_lines::of_node(&files, room)).await else { break };
@@ -41,12 +49,17 @@ fn has_place(host: &Host, id: Id) -> bool {
     all.len() < LAST_LINES_LAUNCHES_PER_NODE || all.contains_key(&id)
 }
 
-/// `None` until the tasks have started.
-fn own_files(host: &Host, id: Id) -> Option<Vec<pb::OutputFile>> {
+/// With whether the user has named any of them. `None` until the tasks have started.
+fn own_files(host: &Host, id: Id) -> Option<(Vec<pb::OutputFile>, bool)> {
     let index: pb::OutputIndex = record::load(&host.output().join(id.to_string()).join(OUTPUT_INDEX)).ok()?;
     let launch = record::load::<pb::Plan>(&host.attempt(id).plan()).ok()?.launch?;
+    let name = |file: &pb::OutputFile| {
+        let step = launch.first_step.as_ref()?;
+        Some(if file.stderr { step.error.as_str() } else { step.output.as_str() }).filter(|name| !name.is_empty())
+    };
     // A file that all nodes share outlives this one, and must not be polled by thousands.
-    let output = launch.first_step.as_ref().map_or("", |step| &step.output);
-    let is_shared = launch.node_rank > 0 && !output.is_empty() && pattern::is_shared_by_nodes(output);
-    Some(if is_shared { Vec::new() } else { index.files })
+    let mut files = index.files;
+    files.retain(|file| launch.node_rank == 0 || !name(file).is_some_and(pattern::is_shared_by_nodes));
+    let has_named = files.iter().any(|file| name(file).is_some());
+    Some((files, has_named))
 }

@@ -12,6 +12,7 @@ use rackem_state::{Attempt, AttemptId, Command, Hold, Job, JobId, NodeName, Span
 
 use self::steps::{Circumstances, Disruption};
 pub use self::steps::{StepReport, StepReportKind};
+use crate::Progress;
 use crate::gangs::View;
 
 /// The least time between two records of a running attempt.
@@ -28,6 +29,9 @@ struct Followed {
     training: Training,
     logged_at: Option<Time>,
     wake: Time,
+    is_logged_since_stop: bool,
+    /// A node has sent its last report since the last record.
+    has_last_report: bool,
 }
 
 #[derive(Default)]
@@ -50,12 +54,12 @@ impl Recorder {
             let own = self.followed.range(AttemptId { job, number: 0 }..=AttemptId { job, number: u32::MAX });
             due.extend(own.map(|(id, _)| *id));
         }
-        let mut news: BTreeMap<AttemptId, Vec<(&Hold, &[StepReport])>> = BTreeMap::new();
+        let mut news: BTreeMap<AttemptId, Vec<(&Hold, &Progress)>> = BTreeMap::new();
         for node in changed_nodes.iter().filter_map(|name| view.state.node(name)) {
             for hold in node.working_holds() {
                 let progress = view.progress(&node.name, hold.id()).filter(|own| !own.step_reports.is_empty());
                 if let Some(progress) = progress.filter(|_| view.state.holder(hold).is_some()) {
-                    news.entry(hold.attempt).or_default().push((hold, &progress.step_reports));
+                    news.entry(hold.attempt).or_default().push((hold, progress));
                 }
             }
         }
@@ -68,13 +72,14 @@ impl Recorder {
         due.into_iter().filter_map(|id| self.record_if_due(view, id)).collect()
     }
 
-    fn hear(&mut self, job: &Job, id: AttemptId, news: &[(&Hold, &[StepReport])], now: Time) {
+    fn hear(&mut self, job: &Job, id: AttemptId, news: &[(&Hold, &Progress)], now: Time) {
         let Some(attempt) = job.attempt_numbered(id.number) else { return };
         let mut reports = Vec::new();
         for (hold, own) in news {
             let Some(launched_at) = job.commit_of(hold) else { continue };
             // The node's clock is known only roughly.
-            let timed = own.iter().map(|report| StepReport { at: report.at.min(now).max(launched_at), ..*report });
+            let timed =
+                own.step_reports.iter().map(|report| StepReport { at: report.at.min(now).max(launched_at), ..*report });
             reports.extend(timed.map(|report| (report, launched_at)));
         }
         reports.sort_by_key(|(report, _)| report.at);
@@ -83,7 +88,10 @@ impl Recorder {
             training: attempt.training.as_deref().cloned().unwrap_or_else(|| Training::begin(first.step, first.at)),
             logged_at: None,
             wake: now,
+            is_logged_since_stop: false,
+            has_last_report: false,
         });
+        followed.has_last_report |= news.iter().any(|(_, own)| own.gone);
         let disruption = Disruption::latest(attempt);
         for (report, launched_at) in reports {
             steps::note(&mut followed.training, report, Circumstances { launched_at, disruption });
@@ -98,13 +106,19 @@ impl Recorder {
         let attempt = view.state.job(id.job)?.attempt_numbered(id.number).filter(|one| one.committed_at.is_some())?;
         let is_news = attempt.training.as_deref() != Some(&followed.training);
         let due_at = followed.logged_at.map_or(view.now, |at| at + interval(attempt, &followed.training, crowd));
-        let is_due = due_at <= view.now || attempt.stopped.is_some();
+        // A job may train on for all of its grace period, so only what may be its last word skips the interval.
+        let has_saved = attempt.training.as_ref().and_then(|logged| logged.saved) != followed.training.saved;
+        let may_be_last = !followed.is_logged_since_stop || has_saved || followed.has_last_report;
+        let is_urgent = attempt.ended_at.is_some() || (attempt.stopped.is_some() && is_news && may_be_last);
+        let is_due = due_at <= view.now || is_urgent;
         if is_due && !is_news {
             return None;
         }
         let record = is_due.then(|| RecordTraining { attempt: id, training: Arc::new(followed.training.clone()) });
         if is_due {
             followed.logged_at = Some(view.now);
+            followed.is_logged_since_stop = attempt.stopped.is_some();
+            followed.has_last_report = false;
         }
         // A record that has not reached the state by then is made again.
         followed.wake = if is_due { view.now + SHORTEST_INTERVAL } else { due_at };

@@ -131,6 +131,25 @@ fn steps_and_checkpoints_enter_the_log_at_a_bounded_rate() {
 }
 
 #[test]
+fn a_job_that_trains_on_while_it_stops_is_logged_once_and_at_its_end() {
+    let mut rig = Rig::new(&[1]);
+    let job = rig.gang(1, None);
+    train(&mut rig, "r1t01", 1..=3);
+    rig.stuck.insert(name("r1t01"));
+    rig.bench.control(job, JobAction::Cancel).unwrap();
+    rig.settle();
+    let logged = |rig: &Rig| rig.bench.job(job).attempt().unwrap().training.as_ref().unwrap().last.step;
+    for step in 4..=20 {
+        rig.bench.wait(Span(10));
+        say(&mut rig, "r1t01", Done, step);
+    }
+    assert_eq!(logged(&rig), 3);
+    rig.stuck.clear();
+    rig.settle();
+    assert_eq!(logged(&rig), 20);
+}
+
+#[test]
 fn the_split_outlasts_a_leader_and_then_the_tray_that_reports() {
     let mut rig = Rig::new(&[3]);
     let job = rig.gang(2, None);

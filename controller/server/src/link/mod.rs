@@ -157,6 +157,9 @@ const SMALL_GANG: usize = 16;
 /// The members whose orders may differ, now that their job has changed.
 fn concerned<'a>(old: Option<&Job>, new: &'a Job) -> Vec<&'a Member> {
     let Some((_, is)) = new.live_attempt() else { return Vec::new() };
+    if old.is_some_and(|old| differs_only_in_records(old, new)) {
+        return Vec::new();
+    }
     let whole = |attempt: &Attempt| {
         let stalled_since = attempt.stall.as_ref().map(|stall| stall.since);
         (attempt.number, attempt.committed_at, attempt.stopped.is_some(), stalled_since)
@@ -172,6 +175,23 @@ fn concerned<'a>(old: Option<&Job>, new: &'a Job) -> Vec<&'a Member> {
         .iter()
         .filter(|slice| was.slices.at(slice.first).is_none_or(|old| !std::ptr::eq(old, &***slice)));
     changed.flat_map(|slice| is.members_in(slice)).collect()
+}
+
+/// Whether all that has changed is the last attempt's training or usage, on which no order depends.
+fn differs_only_in_records(old: &Job, new: &Job) -> bool {
+    let Some((was, is)) = old.attempts.last().zip(new.attempts.last()) else { return false };
+    if was.training == is.training && was.usage == is.usage {
+        return false;
+    }
+    // What both share is compared by its address.
+    let mut patched = old.clone();
+    patched.attempts.pop();
+    patched.attempts.push(Arc::new(Attempt {
+        training: is.training.clone(),
+        usage: is.usage.clone(),
+        ..Attempt::clone(was)
+    }));
+    patched == *new
 }
 
 /// Wakes the sessions whose part of the state has changed.

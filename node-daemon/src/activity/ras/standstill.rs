@@ -13,15 +13,18 @@ use super::status::{Communicator, Gpu, Rank, Standing, Status};
 const NAMED: usize = 16;
 /// A frozen process takes its share of the questions, so a verdict outlasts this many that get no answer.
 const MAX_UNANSWERED: u32 = 2;
-/// After a rank's loss the others launch what they can, which may show in this many answers. With more they do without it.
-const MAX_MOVES_AFTER_LOSS: u32 = 2;
+/// After a rank's loss the others launch what they can. That may show in the first answer that lacks it, and in this many
+/// later ones. With more they do without it.
+const MAX_MOVES_AFTER_LOSS: u32 = 1;
 const MAX_TRACKED: usize = 65_536;
 
 /// A communicator that has been seen with all of its ranks.
 #[derive(Clone, Copy)]
 struct Track {
     launched: u64,
-    /// In how many answers `launched` has changed since it last had them all.
+    /// The number of a rank that the last answer lacked.
+    lost: Option<u32>,
+    /// In how many answers `launched` has changed since the first that lacked that rank.
     moves: u32,
 }
 
@@ -59,12 +62,18 @@ impl Standstill {
 
     fn follow(&self, communicator: &Communicator) -> Option<(u64, Track)> {
         let launched = communicator.launched?;
-        if !communicator.ranks.iter().any(Rank::is_missing) {
-            return Some((communicator.id, Track { launched, moves: 0 }));
-        }
+        let missing = || communicator.ranks.iter().filter(|rank| rank.is_missing()).map(|rank| rank.number);
+        let Some(first) = missing().next() else {
+            return Some((communicator.id, Track { launched, lost: None, moves: 0 }));
+        };
         let last = self.tracks.get(&communicator.id)?;
-        let moves = last.moves.saturating_add(u32::from(launched != last.launched));
-        Some((communicator.id, Track { launched, moves }))
+        let track = if missing().any(|number| Some(number) == last.lost) {
+            Track { launched, lost: last.lost, moves: last.moves.saturating_add(u32::from(launched != last.launched)) }
+        } else {
+            // The rank may have taken part in all that was launched since the last answer, and then finished.
+            Track { launched, lost: Some(first), moves: 0 }
+        };
+        Some((communicator.id, track))
     }
 
     fn judge(&self, status: &Status, has_lasted: bool) -> Option<pb::NcclStandstill> {
@@ -81,7 +90,7 @@ impl Standstill {
             suspects.extend(missing.into_iter().map(|rank| (rank.gpu, fault(rank))));
         }
         let behind = if is_awaited { BTreeSet::new() } else { behind(status) };
-        let overdue = has_lasted && (is_awaited || !behind.is_empty());
+        let overdue = has_lasted && !status.has_unseen && (is_awaited || !behind.is_empty());
         suspects.extend(behind.into_iter().map(|gpu| (gpu, Fault::Behind)));
         let count = suspects.len() as u32;
         (count > 0).then(|| pb::NcclStandstill { suspects: named(status, &suspects), count, overdue })
@@ -183,14 +192,24 @@ mod tests {
 
     #[test]
     fn a_dead_rank_is_a_sign_only_if_most_ranks_have_gone_on_to_wait_for_it() {
-        assert_eq!(verdict(&["1:4 2:4 3:4", "1:5 2:x 3:5"], 2), "1 Dead!");
+        assert_eq!(verdict(&["1:4 2:4 3:4", "1:4 2:x 3:4", "1:5 2:x 3:5"], 2), "1 Dead!");
+        // It has trained to the end with the others, which now upload the result.
+        assert_eq!(verdict(&["1:4 2:4 3:4", "1:9 2:x 3:9"], 2), "1 Dead?");
+        assert_eq!(verdict(&["1:4 2:4 3:4", "1:4 2:4 3:x", "1:9 2:x 3:9"], 2), "1 Dead?");
         // It has finished its share of work that needs no collectives.
         assert_eq!(verdict(&["1:4 2:4 3:4", "1:4 2:x 3:4"], 2), "1 Dead?");
         // The first rank saves the result after the others have left.
-        assert_eq!(verdict(&["1:4 2:4 3:4", "1:5 2:x 3:x"], 2), "1 Dead, 2 Dead?");
+        assert_eq!(verdict(&["1:4 2:4 3:4", "1:4 2:x 3:x", "1:5 2:x 3:x"], 2), "1 Dead, 2 Dead?");
         assert_eq!(verdict(&["1:5 2:x 3:5"], 2), "1 Dead?");
         // RAS never takes back a death, even if the process was only paused.
         assert_eq!(verdict(&["1:4 2:4 3:4", "1:5 2:x 3:5", "1:6 2:x 3:6", "1:7 2:x 3:7"], 2), "none");
+    }
+
+    #[test]
+    fn a_rank_that_is_behind_is_no_sign_while_other_counts_are_unseen() {
+        let status = Status { has_unseen: true, ..status("1:5 2:4 3:5") };
+        let verdict = Standstill::default().judge(&status, true).unwrap();
+        assert_eq!((verdict.count, verdict.overdue), (1, false));
     }
 
     #[test]

@@ -7,6 +7,8 @@ use std::net::IpAddr;
 pub struct Status {
     /// Differs between two answers if any count in them does.
     pub fingerprint: u64,
+    /// The answer lacks the counts of a communicator in use, which may be moving.
+    pub has_unseen: bool,
     /// Only those in use: none that a rank is still setting up, or has aborted or destroyed.
     pub communicators: Vec<Communicator>,
 }

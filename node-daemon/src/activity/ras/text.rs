@@ -3,7 +3,7 @@
 //! After a table of the communicators' groups, it has a section for each one that has a trouble. Only there does it
 //! give counts, and it names the ranks that share a count only if they are under half of all.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::status::{Communicator, Gpu, Rank, Standing, Status, hash};
 
@@ -74,13 +74,15 @@ fn named_rank(words: &[&str]) -> Option<(u32, Gpu)> {
 
 pub fn parse(answer: &str) -> Status {
     let (mut status, mut sizes, mut section) = (Status::default(), BTreeMap::new(), None::<Section>);
+    let (mut running, mut with_counts) = (0_usize, BTreeSet::new());
     for line in answer.lines() {
         let words = Vec::from_iter(line.split_ascii_whitespace().take(MAX_WORDS));
         if line.starts_with(|first: char| first != ' ') {
             status.communicators.extend(section.take().map(Section::end));
         }
         match (&words[..], &mut section) {
-            ([group, _, _, _, size, _, "RUNNING", _], None) => {
+            ([group, communicators, _, _, size, _, "RUNNING", _], None) => {
+                running = running.saturating_add(communicators.parse().unwrap_or(usize::MAX));
                 sizes.extend(size.parse().ok().map(|size| (*group, size)))
             }
             ([label, id, trouble], None) => {
@@ -99,11 +101,13 @@ pub fn parse(answer: &str) -> Status {
             (_, Some(section)) => {
                 status.add_to_fingerprint((section.id, &words));
                 section.read(&words);
+                with_counts.extend(section.count.map(|_| section.id));
             }
             (_, None) => {}
         }
     }
     status.communicators.extend(section.map(Section::end));
+    status.has_unseen = running > with_counts.len();
     status
 }
 
@@ -145,6 +149,14 @@ Warnings
         let missing = (7, 17, Standing::Unresponsive);
         assert_eq!(ranks(ANSWER), [missing, (1, 11, behind(true)), (5, 15, behind(false))]);
         assert_eq!(ranks(&ANSWER.replace("AllReduce operation counts", "status")), [missing]);
+    }
+
+    #[test]
+    fn a_running_communicator_without_counts_is_unseen() {
+        let has_unseen = |from, to| parse(&ANSWER.replace(from, to)).has_unseen;
+        assert!(!parse(ANSWER).has_unseen);
+        assert!(has_unseen("    0         1 ", "    0         2 "));
+        assert!(has_unseen("AllReduce operation counts", "status"));
     }
 
     #[test]

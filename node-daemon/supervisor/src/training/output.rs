@@ -73,12 +73,15 @@ async fn follow(mut sources: Vec<Source>, tell: mpsc::UnboundedSender<(Said, u64
             read_all(&mut sources).into_iter().for_each(|said| _ = tell.send((said, at_ms)));
             sources
         });
-        match read.await {
-            Ok(returned) if !is_last => sources = returned,
-            _ => return,
+        let Ok(returned) = read.await else { return };
+        sources = returned;
+        if is_last {
+            break;
         }
         is_last = timeout(INTERVAL, &mut finish).await.is_ok();
     }
+    // Closing a file can hang too.
+    spawn_blocking(move || drop(sources));
 }
 
 fn read_all(sources: &mut [Source]) -> Vec<Said> {
