@@ -36,9 +36,6 @@ pub struct Slices {
     pub is_finishing: bool,
     /// When a slice's crash last counted against the job.
     pub struck_at: Option<Time>,
-    /// The first of the crashes that counted then. Its slice may start again before the others that it has brought down have stopped.
-    #[serde(skip_serializing_if = "crate::is_default")]
-    pub struck_by: Option<Failure>,
     /// How many start numbers each slice must skip, for all the restores that the attempt has been through.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub skipped_starts: u32,
@@ -59,6 +56,8 @@ pub struct Slice {
     pub stopped: Option<Stopped>,
     /// Why it last stopped, unless it gave way.
     pub failure: Option<Failure>,
+    /// The crash of another slice that its own last crash followed. That slice may start again before this one has stopped.
+    pub first_crash: Option<Failure>,
     /// Where it could not start since it last ran, or as an extra crashed soon after. A node may come twice.
     pub false_starts: Vec<NodeName>,
     /// The nodes that it has lost in a row, each soon after it started there, and when the first of those starts was.
@@ -163,6 +162,7 @@ impl Slice {
             committed_at: None,
             stopped: None,
             failure: None,
+            first_crash: None,
             false_starts: Vec::new(),
             losses: Vec::new(),
             losses_since: Time::default(),

@@ -25,6 +25,65 @@ fn the_first_crash_decides_whichever_segment_is_released_first() {
     }
 }
 
+/// Four segments of two. The second node of each of the first three is slow to stop.
+fn slow_to_stop(retry: Retry) -> (Rig, JobId) {
+    let mut rig = Rig::new(&[10]);
+    let retry = Retry { on_exit: "7".parse().unwrap(), ..retry };
+    let job = rig.submit(JobSpec { retry, ..restarting(Restart::Segment, spec(shape(8, Some(2)))) });
+    rig.stuck.extend(names("r1t02,r1t04,r1t06"));
+    (rig, job)
+}
+
+fn exit(rig: &mut Rig, node: &str, exit_code: u32) {
+    rig.exit_code = Some(exit_code);
+    rig.crash(node);
+}
+
+fn release(rig: &mut Rig, node: &str) {
+    rig.stuck.remove(&name(node));
+    rig.pass(1);
+}
+
+#[test]
+fn the_first_crash_still_decides_when_its_segment_has_crashed_again() {
+    let (mut rig, job) = slow_to_stop(Retry::default());
+    exit(&mut rig, "r1t01", 7);
+    exit(&mut rig, "r1t03", 1);
+    release(&mut rig, "r1t02");
+    exit(&mut rig, "r1t01", 7);
+    rig.stuck.clear();
+    rig.pass(60);
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Running, vec![Outcome::Failed]));
+}
+
+#[test]
+fn the_first_crash_decides_soon_after_another_segments_has_counted() {
+    for first_released in ["r1t02", "r1t04"] {
+        let (mut rig, job) = slow_to_stop(Retry::default());
+        exit(&mut rig, "r1t07", 7);
+        rig.pass(30);
+        exit(&mut rig, "r1t01", 7);
+        exit(&mut rig, "r1t03", 1);
+        release(&mut rig, first_released);
+        rig.stuck.clear();
+        rig.pass(60);
+        assert_eq!(rig.state(job), JobState::Running, "{first_released} is released first");
+    }
+}
+
+#[test]
+fn a_crash_that_a_trays_fault_has_explained_decides_nothing() {
+    let (mut rig, job) = slow_to_stop(Retry { never_on_exit: "3".parse().unwrap(), ..Retry::default() });
+    for (node, exit_code) in [("r1t01", 3), ("r1t03", 7), ("r1t05", 1)] {
+        exit(&mut rig, node, exit_code);
+    }
+    release(&mut rig, "r1t04");
+    rig.sicken("r1t02", true);
+    rig.stuck.clear();
+    rig.pass(60);
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Running, vec![Outcome::NodeFailed]));
+}
+
 #[test]
 fn a_segment_that_prepares_is_not_refunded_again_when_the_whole_job_stops() {
     let mut rig = Rig::shared(&[5], "");

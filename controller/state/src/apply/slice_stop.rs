@@ -30,13 +30,15 @@ pub(super) struct Crash {
     committed_at: Option<Time>,
     at: Time,
     failure: Option<Failure>,
+    /// See [`Slice::first_crash`].
+    first: Option<Failure>,
 }
 
 impl Crash {
     /// That for which the slice was stopped.
     pub(super) fn of(slice: &Slice) -> Crash {
         let at = slice.stopped.as_ref().map_or(slice.since, |stopped| stopped.at);
-        Crash { committed_at: slice.committed_at, at, failure: slice.failure.clone() }
+        Crash { committed_at: slice.committed_at, at, failure: slice.failure.clone(), first: slice.first_crash.clone() }
     }
 }
 
@@ -70,6 +72,22 @@ impl Job {
         self.core_slices().filter(|one| one.state == SliceState::Stopping && one.outcome() == Some(Outcome::Failed))
     }
 
+    /// Of the crashes since then whose slices have not started again, the one that began them.
+    fn first_crash_since(&self, time: Time) -> Option<Failure> {
+        let is_recent_crash = |stopped: &Stopped| stopped.outcome == Outcome::Failed && stopped.at >= time;
+        let crashed = self.core_slices().filter(|one| one.stopped.as_ref().is_some_and(is_recent_crash));
+        let first = crashed.min_by_key(|one| one.stop_sequence)?;
+        first.first_crash.clone().or_else(|| first.failure.clone())
+    }
+
+    /// A node's fault has explained that crash, so those that followed it stand by themselves.
+    fn excuse_crash(&mut self, crash: &Option<Failure>) {
+        let slices = last_attempt(self).into_iter().flat_map(|attempt| &mut attempt.slices.list);
+        for follower in slices.filter(|one| crash.is_some() && one.first_crash == *crash) {
+            Arc::make_mut(follower).first_crash = None;
+        }
+    }
+
     fn core_slices(&self) -> impl Iterator<Item = &Slice> {
         self.attempt().into_iter().flat_map(|attempt| &attempt.slices.list).map(Arc::as_ref).filter(|one| !one.extra)
     }
@@ -96,17 +114,15 @@ impl Change<'_> {
         Ok(())
     }
 
+    fn first_recent_crash(&self, job: &Job) -> Option<Failure> {
+        let recent = self.state.restart_rules().quick_failure;
+        job.first_crash_since(Time(self.state.now().0.saturating_sub(recent.0)))
+    }
+
     /// Stops the whole attempt for a slice's crash, or for whatever led to that.
-    pub(super) fn stop_for_crash(&mut self, job: &mut Job, Crash { committed_at, at, failure }: Crash) {
+    pub(super) fn stop_for_crash(&mut self, job: &mut Job, Crash { committed_at, at, failure, first }: Crash) {
         let (now, rules) = (self.state.now(), *self.state.restart_rules());
-        let is_recent_crash =
-            |stopped: &Stopped| stopped.outcome == Outcome::Failed && now.since(stopped.at) < rules.quick_failure;
-        let crashed = job.core_slices().filter(|one| one.failure.is_some());
-        let crashed = crashed.filter(|one| one.stopped.as_ref().is_some_and(is_recent_crash));
-        let first = crashed.min_by_key(|one| one.stop_sequence).and_then(|first| first.failure.clone());
-        let slices = job.attempt().map(|attempt| &attempt.slices);
-        let overtaken = slices.filter(|own| own.has_counted(committed_at, at, &rules) && Some(at) <= own.struck_at);
-        let failure = overtaken.and_then(|own| own.struck_by.clone()).or(first).or(failure);
+        let failure = first.or_else(|| self.first_recent_crash(job)).or(failure);
         let status = failure.as_ref().and_then(|failure| failure.exit_code);
         let is_final = status.is_some_and(|status| job.spec.retry.never_on_exit.contains(status));
         // A program that cannot do without the segment that a node's fault took is not to blame.
@@ -135,6 +151,7 @@ impl Change<'_> {
         if let Some(stopped) = slice.stopped.as_mut().filter(|_| slice.state == SliceState::Stopping) {
             // When a tray dies, tasks crash long before it is declared failed.
             if (stopped.outcome, outcome) == (Outcome::Failed, Outcome::NodeFailed) {
+                job.excuse_crash(&slice.failure);
                 slice.outage = outage(outcome, failure.clone());
                 (stopped.outcome, slice.failure, slice.stopped_for_node) = (outcome, failure, true);
             }
@@ -151,7 +168,7 @@ impl Change<'_> {
                 // It was starting again after a crash of its own, which earns no refund and keeps no nodes.
                 _ if slice.committed_at.is_none() && follows_crash => self.requeue_for_slice(job, failure, by),
                 Outcome::Failed => {
-                    self.stop_for_crash(job, Crash { committed_at: slice.committed_at, at: now, failure })
+                    self.stop_for_crash(job, Crash { committed_at: slice.committed_at, at: now, failure, first: None })
                 }
                 _ => self.begin_stop(job, outcome, failure, by),
             };
@@ -167,6 +184,7 @@ impl Change<'_> {
                 slice.outage = outage(outcome, failure.clone());
             }
         }
+        slice.first_crash = self.first_recent_crash(job).filter(|_| outcome == Outcome::Failed && !slice.extra);
         (slice.state, slice.since, slice.stop_sequence) = (SliceState::Stopping, now, self.state.next_sequence());
         (slice.stopped, slice.failure) = (Some(Stopped::new(outcome, now, by)), failure);
         for (name, launch) in self.launches_of(id, job, &slice) {
@@ -332,11 +350,8 @@ impl Change<'_> {
                     return false;
                 }
                 job.strikes = strikes;
-                let earlier = job.unbooked_crashes().filter(|one| one.stop_sequence < slice.stop_sequence);
-                let first = earlier.min_by_key(|one| one.stop_sequence).and_then(|one| one.failure.as_ref());
-                let first = first.unwrap_or(failure).clone();
                 if let Some(attempt) = last_attempt(job).filter(|_| !is_counted) {
-                    (attempt.slices.struck_at, attempt.slices.struck_by) = (Some(now), Some(first));
+                    attempt.slices.struck_at = Some(now);
                 }
                 slice.not_before = strikes.pause(&rules).map(|pause| now + pause);
             }

@@ -136,7 +136,7 @@ messages! {
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
-        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts
+        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts, first_crash
     }
     SliceOutage { cause, is_planned, ended_at }
     PastLaunch { number, first, nodes }
@@ -170,7 +170,7 @@ messages! {
     Retry { failure, timeout, stall, max_attempts, on_exit, never_on_exit }
     Recovery { restart, running_spares }
     Ports { master, segment }
-    Slices { list, last_launch, generation, past_launches, sizes, is_finishing, struck_at, struck_by, skipped_starts }
+    Slices { list, last_launch, generation, past_launches, sizes, is_finishing, struck_at, skipped_starts }
     Strikes { all, quick }
     RestartRules { refund, quick_failure, quick_requeue, crash_loop, hopeless, first_pause, longest_backoff }
 }
