@@ -375,6 +375,32 @@ fn following_a_shared_file_through_the_loss_of_the_first_node_prints_it_once() {
     assert_eq!(lines, ["0", "1"], "{}", logs.stderr);
 }
 
+#[test]
+fn a_shared_file_is_read_whole_on_another_node_though_one_has_stopped_early() {
+    let cluster = Cluster::start("--trays 3", QUICK);
+    let script = format!("{NOTE}\n{}\necho late $RANK\necho >> printed\n{}", wait_for("go"), wait_for("never"));
+    let id = cluster.submit("-N 3 --restart node --output shared.log", &script);
+    let first = starts(&cluster, 0, 3);
+    cluster.reach(id, "running");
+    cluster.rackem(&format!("node drain {} --now", first[1].node)).ok();
+    until("rank 1 is stopped", || (!is_running(first[1].pid)).then_some(()));
+    cluster.write("go", "");
+    cluster.lines("printed", 2);
+    cluster.kill(&first[0].node);
+    let logs = cluster.rackem(&format!("logs {id}"));
+    logs.fails(0, &format!("shared.log is read on {}", first[2].node));
+    assert!(logs.stdout.contains("late 0") && logs.stdout.contains("late 2"), "{}", logs.stdout);
+
+    // Once the job has ended, the node that stopped early reads on to the end of the file.
+    cluster.rackem(&format!("cancel {id}")).ok();
+    cluster.reach(id, "cancelled");
+    cluster.kill(&first[2].node);
+    until("the file is read on the last node", || {
+        let logs = cluster.rackem(&format!("logs {id}"));
+        (logs.stdout.contains("late 0") && logs.stdout.contains("late 2")).then_some(())
+    });
+}
+
 /// A role on a tray of its own, and one that rides there.
 fn with_rider(cluster: &Cluster, keys: &str, script: &str) -> u64 {
     let command = json!(["sh", "-c", script]);

@@ -196,7 +196,7 @@ impl Relay {
     }
 
     /// A node that can read the source's file in its stead, unless reading there could repeat output.
-    fn stand_in(&self, source: &Source) -> Option<StandIn> {
+    fn stand_in(&self, source: &Source, reads_on: bool) -> Option<StandIn> {
         let state = self.controller.state();
         let may_repeat = self.launches_beside(source).any(|other| other != source.launch)
             || (self.request.follow && self.is_live(&state));
@@ -205,7 +205,7 @@ impl Relay {
         }
         let job = self.controller.job(&state, self.id.job).ok()?;
         let is_alive = |name: &_| state.node(name).is_some_and(|node| node.liveness == Liveness::Alive);
-        StandIn::find(&job, job.attempt_numbered(self.id.number)?, source, is_alive)
+        StandIn::find(&job, job.attempt_numbered(self.id.number)?, source, reads_on, is_alive)
     }
 
     /// From the source's node, or from another if that is silent and they share the file.
@@ -219,7 +219,7 @@ impl Relay {
             self.tell(gap, &mut sent.told).await;
             return self.tell_last_lines(source, sent).await;
         };
-        if let Some(other) = self.stand_in(source) {
+        if let Some(other) = self.stand_in(source, shared_end.is_some()) {
             let gap = format!("{node} is not answering, so {path} is read on {}", other.node);
             self.tell(gap, &mut sent.told).await;
             if self.read_node(source, Some(&other), shared_end, sent).await {

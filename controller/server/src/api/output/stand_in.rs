@@ -22,15 +22,24 @@ pub struct SharedFiles {
 
 impl StandIn {
     /// A node notes where its part of the file starts while it prepares, so one that was committed after the source
-    /// would miss the first lines. One whose slice has stopped would miss the last.
-    pub fn find(job: &Job, attempt: &Attempt, source: &Source, is_alive: impl Fn(&NodeName) -> bool) -> Option<Self> {
+    /// would miss the first lines. One whose slice has stopped would miss the last, unless it is told to read on to the
+    /// end of the file.
+    pub fn find(
+        job: &Job,
+        attempt: &Attempt,
+        source: &Source,
+        reads_on: bool,
+        is_alive: impl Fn(&NodeName) -> bool,
+    ) -> Option<Self> {
         let began = sources::committed_at(job, attempt, source.place)?;
-        let (place, member) = attempt.placed_members().find(|(place, member)| {
+        let others = attempt.placed_members().filter(|(place, member)| {
             let is_beside = place.role == source.place.role && member.launch == source.launch;
             let saw_the_start = sources::committed_at(job, attempt, *place).is_some_and(|at| at <= began);
-            let sees_the_end = attempt.slices.is_active_at(job.spec.host_of(*place));
-            is_beside && saw_the_start && sees_the_end && member.node != source.node && is_alive(&member.node)
-        })?;
+            is_beside && saw_the_start && member.node != source.node && is_alive(&member.node)
+        });
+        let (active, stopped): (Vec<_>, Vec<_>) =
+            others.partition(|(place, _)| attempt.slices.is_active_at(job.spec.host_of(*place)));
+        let &(place, member) = active.first().or(stopped.first().filter(|_| reads_on))?;
         let step = job.spec.role(place.role).step;
         let files = SharedFiles {
             source_rank: source.place.rank * step.tasks_per_node,
