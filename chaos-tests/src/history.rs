@@ -301,6 +301,8 @@ pub struct Demand {
     pub due: Micros,
     /// When it was told, or the claim changed.
     pub until: Micros,
+    /// The nodes of its job's higher extras that would have served as well. `None` if the log cannot show that.
+    pub passed_over: Option<Vec<String>>,
 }
 
 /// A slice was told to leave a node for that node's repair.

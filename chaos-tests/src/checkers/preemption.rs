@@ -27,15 +27,16 @@ pub fn leases(history: &History, findings: &mut Findings) {
     // The checker of sizes judges a resize, and that it gives no new lease.
     for preemption in history.preemptions.iter().filter(|one| !one.resizes) {
         let (lease_ms, first) = (history.plans[preemption.plan].lease_ms(), first_under_lease(history, preemption));
-        let ran_ms = match first.attempt == preemption.attempt {
-            true => Some(preemption.ran_ms.unwrap_or(0)),
-            false => first.began_ms.map(|began| preemption.stopped_ms.saturating_sub(began)),
+        let own_ms = preemption.ran_ms.unwrap_or(0);
+        let (ran_ms, owed_ms) = match first.began_ms {
+            _ if first.attempt == preemption.attempt => (own_ms, lease_ms),
+            Some(began) => (preemption.stopped_ms.saturating_sub(began), lease_ms),
+            // A real run shows only what the resize had left of the lease.
+            None => (own_ms, preemption.lease_ms),
         };
-        findings.require_or(
-            lease_ms.zip(ran_ms).is_some_and(|(lease, ran)| ran >= lease),
-            || ran_ms.is_none().then_some("a lease whose start a real run does not show"),
-            || format!("{preemption}, {ran_ms:?} ms into a lease of {lease_ms:?} ms"),
-        );
+        findings.require(owed_ms.is_some_and(|owed| ran_ms >= owed), || {
+            format!("{preemption}, {ran_ms} ms into a lease of {owed_ms:?} ms")
+        });
         // That was the controllers' word. The tasks can bear it out, unless a fault may have held up
         // their start or moved cluster time.
         let tasks_of = |one: &Preemption| attempts.get(&(one.job, one.attempt)).map_or(&[][..], Vec::as_slice);

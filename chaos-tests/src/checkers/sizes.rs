@@ -15,7 +15,12 @@ pub fn check(history: &History, findings: &mut Findings) {
         let stopped = attempt.tasks.iter().filter(|task| task.exit.is_none() && !task.crashed);
         stopped.filter(|task| attempt.plan.is_extra(task)).for_each(|extra| check_need(attempt, extra, findings));
     }
-    for &Demand { job, ref node, claimant, since, due, until } in &history.demands {
+    for &Demand { job, ref node, claimant, since, due, until, ref passed_over } in &history.demands {
+        if let Some(higher) = passed_over {
+            findings.require(higher.is_empty(), || {
+                format!("job {claimant} took {node} from job {job}, whose higher extras had {}", higher.join(", "))
+            });
+        }
         findings.require_or(
             until <= due + DECISION,
             || was_leaderless(history, (since, until)).then_some("a fault of the controllers"),
@@ -114,13 +119,25 @@ mod tests {
     use crate::history::Harm;
     use crate::roles::Resize;
 
+    fn demand(node: &str, at: Micros) -> Demand {
+        Demand { job: 1, node: node.into(), claimant: 2, since: at, due: at, until: at, passed_over: None }
+    }
+
+    #[test]
+    fn a_claim_takes_the_highest_extra() {
+        let passing = |higher| {
+            let demand = Demand { passed_over: Some(higher), ..demand("a2", 0) };
+            MadeUp::job(1).with(|history| history.demands.push(demand)).violations(check)
+        };
+        assert_eq!([vec![], vec!["a3".into()]].map(passing), [0, 1]);
+    }
+
     #[test]
     fn only_an_extra_whose_node_is_needed_gives_way() {
         let grown = || {
             let job = MadeUp::job(1).in_segments(1).with(|history| history.plans[0].resize = Some(Resize::Live));
             let at = 20 * SECOND;
-            let demand = Demand { job: 1, node: "a3".into(), claimant: 2, since: at, due: at, until: at };
-            job.ran(1, "a1 a2 a3", 1..60, Some(0)).with(|history| history.demands.push(demand))
+            job.ran(1, "a1 a2 a3", 1..60, Some(0)).with(|history| history.demands.push(demand("a3", at)))
         };
         assert_eq!([1..3, 2..3, 1..2].map(|ranks| grown().stopped(ranks, 20).violations(check)), [1, 0, 1]);
         assert_eq!(grown().stopped(2..3, 40).violations(check), 1);
@@ -130,8 +147,7 @@ mod tests {
     #[test]
     fn an_extra_leaves_a_promised_node_in_time() {
         let left = |at| {
-            let demand =
-                Demand { job: 1, node: "a1".into(), claimant: 2, since: 0, due: 9 * SECOND, until: at * SECOND };
+            let demand = Demand { since: 0, until: at * SECOND, ..demand("a1", 9 * SECOND) };
             MadeUp::job(1).with(|history| history.demands.push(demand))
         };
         assert_eq!([10, 12].map(|at| left(at).violations(check)), [0, 1]);

@@ -1,8 +1,9 @@
-//! Reads a committed log back, for how long extras stayed on nodes that other jobs had claimed or been promised.
+//! Reads a committed log back, for the extras that were on nodes that other jobs had claimed or been promised.
 
 use std::collections::BTreeMap;
 
-use rackem_state::{Command, JobId, LaunchId, NodeName, State, Time};
+use rackem_state::command::Preempt;
+use rackem_state::{Command, Hold, JobId, LaunchId, Node, NodeName, State, Time};
 
 use crate::history::{Demand, Micros};
 
@@ -23,11 +24,41 @@ fn in_the_way(state: &State) -> Vec<(LaunchId, NodeName, JobId, Time)> {
     found
 }
 
+fn running_extra(node: &Node) -> Option<&Hold> {
+    node.holds.iter().find(|hold| hold.extra && hold.stopped_at.is_none())
+}
+
+/// For a waiting job's first claim, of one extra's node: that job's higher extras that nobody else wants.
+fn higher_extras(state: &State, command: &Command) -> Option<Vec<String>> {
+    let Command::Preempt(Preempt { claimant: Some(claimant), nodes, victims, .. }) = command else { return None };
+    let ([claimed], []) = (&nodes[..], &victims[..]) else { return None };
+    state.job(claimant.job).filter(|job| job.is_queued() && job.claim.is_none() && job.attempt().is_none())?;
+    // The log does not say which nodes are kept for debug jobs.
+    if state.policy().debug_nodes != Some(0) {
+        return None;
+    }
+    let taken = running_extra(state.node(claimed)?)?;
+    let job = state.holder(taken)?;
+    let slice = job.slice_of(taken)?;
+    let is_higher = |hold: &Hold| {
+        (hold.attempt, hold.role) == (taken.attempt, taken.role) && hold.rank > taken.rank && !slice.has(hold.place())
+    };
+    let is_wanted = |node: &Node| {
+        let mut claims = state.jobs().filter_map(|job| job.claim.as_ref());
+        !state.claimants(&node.name).is_empty()
+            || claims.any(|claim| claim.nodes.contains(&node.name) || claim.spares.contains(&node.name))
+    };
+    let is_on_offer = |node: &Node| node.takes_work() && node.holds.iter().all(|hold| hold.extra) && !is_wanted(node);
+    let higher = state.nodes().filter(|node| running_extra(node).is_some_and(is_higher) && is_on_offer(node));
+    Some(higher.map(|node| node.name.to_string()).collect())
+}
+
 /// Those that the entries from `first` on have ended. `times` says when each entry was committed.
 pub fn demands(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize) -> Vec<Demand> {
     let (mut state, mut open, mut ended) = (State::default(), BTreeMap::<_, Demand>::new(), Vec::new());
     for (place, ((stamp, commands), &at)) in log.iter().zip(times).enumerate() {
         for command in commands {
+            let passed_over = higher_extras(&state, command);
             state.apply(place as u64 + 1, *stamp, [command.clone()]);
             let mut before = std::mem::take(&mut open);
             for key in in_the_way(&state) {
@@ -39,6 +70,7 @@ pub fn demands(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize) -> 
                     since: at,
                     due: at + due.since(state.now()).0 * 1_000,
                     until: at,
+                    passed_over: passed_over.clone(),
                 });
                 open.insert(key, demand);
             }
