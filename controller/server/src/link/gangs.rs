@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use rackem_proto::api::JobNode;
 use rackem_proto::node as pb;
 use rackem_state::{Attempt, AttemptId, Job, Member, State};
 use rackem_topology::hostlist;
-use serde_json::json;
+use serde::Serialize;
 
 use super::desired::wire_id;
 use crate::views::parts;
@@ -76,19 +77,55 @@ fn roster(state: &State, job: &Job, attempt: &Attempt) -> Roster {
     Roster { hostlist: hostlists.join(","), roles }
 }
 
-/// The nodes are as in the job's JSON.
+/// A restarting segment waits for this, so it is written with no tree of JSON values between.
+#[derive(Serialize)]
+struct MembersFile<'a> {
+    generation: u64,
+    nodes: Vec<ListedNode<'a>>,
+}
+
+/// As in the job's JSON.
+#[derive(Serialize)]
+struct ListedNode<'a> {
+    name: &'a str,
+    block: &'a str,
+    segment: u32,
+    imex_channel: u32,
+    gpus: &'a [u32],
+    cpus: u32,
+    memory_bytes: u64,
+    bandwidth_mbit: u64,
+    isolation: &'static str,
+    role: Option<&'a str>,
+    rank: u32,
+    extra: bool,
+    lost: bool,
+}
+
+fn listed(node: &JobNode) -> ListedNode<'_> {
+    ListedNode {
+        name: &node.name,
+        block: &node.block,
+        segment: node.segment,
+        imex_channel: node.imex_channel,
+        gpus: &node.gpus,
+        cpus: node.cpus,
+        memory_bytes: node.memory_bytes,
+        bandwidth_mbit: node.bandwidth_mbit,
+        isolation: if node.isolated { "enforced" } else { "none" },
+        role: Some(node.role.as_str()).filter(|role| !role.is_empty()),
+        rank: node.rank,
+        extra: node.extra,
+        lost: node.lost,
+    }
+}
+
 fn members_file(job: &Job, generation: u64) -> Vec<u8> {
-    let node = |node: rackem_proto::api::JobNode| {
-        json!({
-            "name": node.name, "block": node.block, "segment": node.segment, "imex_channel": node.imex_channel,
-            "gpus": node.gpus, "cpus": node.cpus, "memory_bytes": node.memory_bytes,
-            "bandwidth_mbit": node.bandwidth_mbit, "isolation": if node.isolated { "enforced" } else { "none" },
-            "role": Some(node.role).filter(|role| !role.is_empty()), "rank": node.rank, "extra": node.extra,
-            "lost": node.lost,
-        })
-    };
-    let file = json!({"generation": generation, "nodes": Vec::from_iter(parts::nodes(job).into_iter().map(node))});
-    zstd::encode_all(format!("{file}\n").as_bytes(), 1).expect("it is written to memory")
+    let nodes = parts::nodes(job);
+    let file = MembersFile { generation, nodes: nodes.iter().map(listed).collect() };
+    let mut text = serde_json::to_vec(&file).expect("it is written to memory");
+    text.push(b'\n');
+    zstd::bulk::compress(&text, 1).expect("it is written to memory")
 }
 
 impl Gangs {
