@@ -26,8 +26,8 @@ pub struct History {
     pub grants: Vec<Grant>,
     pub demands: Vec<Demand>,
     pub moves: Vec<Move>,
-    /// When an extra of each of these jobs was told to leave the debug pool, which is in no claim.
-    pub pool_yields: Vec<(u64, Micros)>,
+    /// When an extra of each of these jobs was told to leave the debug pool or, with no budgets, a reservation. Neither is logged.
+    pub unlogged_yields: Vec<(u64, Micros)>,
     /// When the backup was taken, in a run with a restore.
     pub backup: Option<Micros>,
     pub hooks: Vec<Hook>,

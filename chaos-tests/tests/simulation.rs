@@ -26,6 +26,7 @@ fn seeds_that_have_found_a_fault_are_clean() {
         (38_837, "a job whose reservation was delayed claims its nodes between rounds"),
         (87, "a job has succeeded unheard, and an extra is still stopping"),
         (279, "a lost slice has new nodes before the crashes that it caused are judged"),
+        (1_296, "with no budgets, an extra leaves a node that is reserved"),
     ];
     for (seed, what) in seeds {
         assert!(!Verdict::of(&sim::run(seed).history, Scope::Seed).has_violations(), "{what}");

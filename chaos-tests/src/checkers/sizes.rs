@@ -58,10 +58,11 @@ fn check_need(attempt: &Attempt, extra: &Task, findings: &mut Findings) {
         || {
             let preempted = attempt.was_preempted(at).then_some("a preemption of its job");
             let repair = || attempt.was_due_for_repair(extra, at).then_some("a repair of its own tray");
-            let mut yields = attempt.history.pool_yields.iter();
-            let pool =
-                yields.any(|(job, at)| *job == extra.job && (from..=to).contains(at)).then_some("the debug pool");
-            preempted.or(pool).or_else(|| attempt.cause_of_sudden_stop_of(extra, at)).or_else(repair)
+            let mut yields = attempt.history.unlogged_yields.iter();
+            let unlogged = yields
+                .any(|(job, at)| *job == extra.job && (from..=to).contains(at))
+                .then_some("a need that is not logged");
+            preempted.or(unlogged).or_else(|| attempt.cause_of_sudden_stop_of(extra, at)).or_else(repair)
         },
         || format!("{extra} gave way at {}, and nobody needed its nodes", seconds(at.0)),
     );

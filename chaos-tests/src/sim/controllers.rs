@@ -107,7 +107,6 @@ impl World {
     fn commit(&mut self, at: Time, commands: Vec<Command>) {
         let now = self.micros();
         self.history.grants.extend(commands.iter().filter_map(|command| log_reader::grant(command, now)));
-        self.history.pool_yields.extend(commands.iter().filter_map(log_reader::pool_yield).map(|job| (job, now)));
         self.controllers.log.push((at, commands));
         self.controllers.times.push(self.micros());
     }
@@ -119,7 +118,7 @@ impl World {
             matches!(command, Command::Preempt(_) | Command::ChangeSlice(_) | Command::ResizeGang(_))
         };
         if self.workload.plans.iter().any(|plan| plan.resize.is_some()) {
-            self.history.demands.extend(extras::demands(log, times, first));
+            extras::read(log, times, first, &mut self.history);
         }
         if log.iter().flat_map(|(_, commands)| commands).any(|command| log_reader::repair_stop(command).is_some()) {
             self.history.moves.extend(log_reader::moves(log, times, first));

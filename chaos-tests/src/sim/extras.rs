@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rackem_state::command::Preempt;
+use rackem_state::command::{ChangeSlice, Preempt, SliceStep};
 use rackem_state::{Command, Hold, JobId, LaunchId, Node, NodeName, State, Time};
 
+use crate::History;
 use crate::history::{Demand, Micros};
 
 /// Each extra that is in a job's way, and when it must be told to stop if it is to have left in time.
@@ -53,11 +54,22 @@ fn higher_extras(state: &State, command: &Command) -> Option<Vec<String>> {
     Some(higher.map(|node| node.name.to_string()).collect())
 }
 
-/// Those that the entries from `first` on have ended. `times` says when each entry was committed.
-pub fn demands(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize) -> Vec<Demand> {
-    let (mut state, mut open, mut ended) = (State::default(), BTreeMap::<_, Demand>::new(), Vec::new());
+/// The job, if the command stops one of its extras for a need that is in no log: the debug pool, or with no budgets
+/// a waiting job's reservation.
+fn unlogged_yield(state: &State, command: &Command, has_budgets: bool) -> Option<u64> {
+    let Command::ChangeSlice(ChangeSlice { attempt, step: SliceStep::Stop(stop), .. }) = command else { return None };
+    let by = stop.by.as_deref()?;
+    let is_reserved = || state.jobs().any(|job| job.is_queued() && job.claim.is_none() && job.as_claimant() == by);
+    (by == "debug jobs" || (!has_budgets && is_reserved())).then_some(attempt.job.0)
+}
+
+/// Notes the demands that the entries from `first` on have ended. `times` says when each entry was committed.
+pub fn read(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize, history: &mut History) {
+    let (mut state, mut open) = (State::default(), BTreeMap::<_, Demand>::new());
     for (place, ((stamp, commands), &at)) in log.iter().zip(times).enumerate() {
         for command in commands {
+            let yielded = unlogged_yield(&state, command, history.setup.has_budgets).filter(|_| place >= first);
+            history.unlogged_yields.extend(yielded.map(|job| (job, at)));
             let passed_over = higher_extras(&state, command);
             state.apply(place as u64 + 1, *stamp, [command.clone()]);
             let mut before = std::mem::take(&mut open);
@@ -74,8 +86,8 @@ pub fn demands(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize) -> 
                 });
                 open.insert(key, demand);
             }
-            ended.extend(before.into_values().filter(|_| place >= first).map(|demand| Demand { until: at, ..demand }));
+            let ended = before.into_values().filter(|_| place >= first);
+            history.demands.extend(ended.map(|demand| Demand { until: at, ..demand }));
         }
     }
-    ended
 }

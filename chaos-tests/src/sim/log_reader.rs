@@ -142,12 +142,6 @@ pub fn moves(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize) -> Ve
     found
 }
 
-/// The job, if the command stops one of its extras for the debug pool.
-pub fn pool_yield(command: &Command) -> Option<u64> {
-    let Command::ChangeSlice(ChangeSlice { attempt, step: SliceStep::Stop(stop), .. }) = command else { return None };
-    (stop.by.as_deref() == Some("debug jobs")).then_some(attempt.job.0)
-}
-
 pub fn grant(command: &Command, at: Micros) -> Option<Grant> {
     let (id, first, members) = match command {
         Command::Allocate(allocate) => (allocate.attempt, None, &allocate.members[..]),
