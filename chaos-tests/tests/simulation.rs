@@ -27,6 +27,17 @@ fn seeds_that_have_found_a_fault_are_clean() {
         (87, "a job has succeeded unheard, and an extra is still stopping"),
         (279, "a lost slice has new nodes before the crashes that it caused are judged"),
         (1_296, "with no budgets, an extra leaves a node that is reserved"),
+        (1_351, "the debug pool moves for a slice with no lease"),
+        (2_947, "a tray's crash spreads to a role that restarts the gang"),
+        (3_101, "a resize keeps nodes that a promised job is to share"),
+        (3_145, "a victim's stopping segment counts once"),
+        (4_949, "nothing claims a stopping segment's tray"),
+        (5_367, "a resize keeps its nodes through an outage"),
+        (5_515, "sidecars are not warned when a segment waits in vain"),
+        (5_994, "with no budgets, a resize yields to no reservation"),
+        (9_172, "a fenced segment has succeeded after all"),
+        (9_470, "a late success reaches a job that is back in the queue"),
+        (12_170, "a crash after a segment's loss is no strike"),
     ];
     for (seed, what) in seeds {
         assert!(!Verdict::of(&sim::run(seed).history, Scope::Seed).has_violations(), "{what}");

@@ -1,6 +1,6 @@
 //! What the leader tells a node, read from the state.
 
-use rackem_state::{Attempt, Hold, Job, LaunchId, Liveness, Node, Outcome, Phase, Place, Span, State};
+use rackem_state::{Attempt, Hold, Job, LaunchId, Liveness, Node, Outcome, Phase, Place, SliceState, Span, State};
 
 use crate::heartbeat_interval;
 
@@ -88,9 +88,11 @@ fn run(job: &Job, attempt: &Attempt, hold: &Hold) -> Order {
 /// A job that has been cancelled or has moved on has no work to save, and none runs past its time limit.
 fn preemption_warning(state: &State, job: &Job, hold: &Hold) -> Option<Span> {
     let (_, attempt) = job.live_attempt().filter(|(id, _)| *id == hold.attempt && job.cancelled_by.is_none())?;
-    // The controller requeues a slice where it would preempt a gang, such as for a repair.
+    // The controller requeues a slice where it would preempt a gang, such as for a repair, and the last slice takes its
+    // attempt with it. It also requeues an attempt whose slice cannot start or finds no nodes, which is no preemption.
+    let is_left_over = || job.spec.role(hold.role).sidecar && has_waited_in_vain(attempt);
     let is_planned = |stopped: &&rackem_state::Stopped| match stopped.outcome {
-        Outcome::Requeued => stopped.by.is_none() && job.spec.has_slices(),
+        Outcome::Requeued => stopped.by.is_none() && !stopped.pauses && job.spec.has_slices() && !is_left_over(),
         outcome => outcome == Outcome::Preempted,
     };
     let stopped = job.stop_of(hold).filter(is_planned).filter(|_| !hold.abandoned)?;
@@ -105,6 +107,12 @@ fn preemption_warning(state: &State, job: &Job, hold: &Hold) -> Option<Span> {
     }
     let left = job.spec.time_limit.and_then(|limit| attempt.deadline(limit)).map(|end| end.since(stopped.at));
     job.spec.warning.map(|_| job.preemption_warning(state.policy()).min(left.unwrap_or(Span::MAX)))
+}
+
+/// Whether the attempt was stopped for a slice that found no nodes. Only sidecars are still running by then.
+fn has_waited_in_vain(attempt: &Attempt) -> bool {
+    let mut waiting = attempt.slices.list.iter().filter(|slice| slice.state == SliceState::Waiting);
+    attempt.first_failure.is_some() && waiting.any(|slice| slice.failure == attempt.first_failure)
 }
 
 /// Beyond this many, nodes report half as often, which is still twice before they would be suspect.

@@ -45,6 +45,8 @@ pub(crate) struct Cache {
     pub set_aside: imbl::OrdMap<JobId, Arc<rackem_state::JobSpec>>,
     /// The job that is being filed or decided on.
     pub at_hand: Cell<Option<JobId>>,
+    /// When it first saw the state. Each leader has a new cache.
+    planning_since: Option<Time>,
 }
 
 impl Cache {
@@ -106,6 +108,7 @@ impl Cache {
     /// Lets leases end and jobs cool.
     pub fn advance(&mut self, now: Time, tuning: &Tuning) {
         self.snapshot.timeline.now = now;
+        self.planning_since.get_or_insert(now);
         self.events.any |= self.running.expire(now);
         self.events.any |= self.queue.cool(&self.snapshot.capacity, now, tuning);
     }
@@ -183,6 +186,11 @@ impl Cache {
         if self.snapshot.timeline.reservation(id).is_some_and(|own| !self.snapshot.is_sound(own)) {
             self.broken.insert(id);
         }
+    }
+
+    /// When a job must let go of the nodes that it keeps.
+    pub fn restart_deadline(&self, job: &Job, tuning: &Tuning) -> Option<Time> {
+        restarts::deadline(job, self.state(), self.planning_since?, tuning)
     }
 
     /// Moves the debug pool to the best nodes.

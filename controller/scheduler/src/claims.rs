@@ -1,6 +1,6 @@
 //! Starts a job on the nodes that it has claimed, once its victims have left them.
 
-use rackem_state::{Liveness, Span};
+use rackem_state::{Hold, Liveness, Span};
 
 use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, start_margin};
 use crate::decision::Decision;
@@ -57,9 +57,7 @@ fn readiness(node: NodeId, role: &Role, candidate: &Candidate, snapshot: &Snapsh
 /// Of a node in an exclusive job's block.
 fn emptiness(node: NodeId, snapshot: &Snapshot) -> Readiness {
     let node = &snapshot.capacity.nodes[node].node;
-    let holds = node.holds.iter().filter(|_| node.liveness != Liveness::Down).map(|hold| {
-        let is_leaving = (hold.stopped_at.is_some() || hold.extra) && snapshot.state().holder(hold).is_some();
-        if is_leaving { Readiness::Vacating } else { Readiness::Lost }
-    });
-    holds.fold(Readiness::Ready, Readiness::max)
+    let holds = node.holds.iter().filter(|_| node.liveness != Liveness::Down);
+    let readiness = |hold: &Hold| if snapshot.state().is_going(hold) { Readiness::Vacating } else { Readiness::Lost };
+    holds.map(readiness).fold(Readiness::Ready, Readiness::max)
 }

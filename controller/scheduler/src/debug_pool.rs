@@ -157,16 +157,21 @@ pub(crate) fn yields_to(
     }
     // At lease 0 a small job would be preempted at once, to refill a pool that has nowhere else to go.
     let would_stay = job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(shape) > tuning.small_gpus;
-    let can_leave = |taken: &[NodeName]| choose(snapshot, running, taken).sound.len() >= size(capacity);
     if !shape.nodelist.is_empty() {
         // Naming its nodes is no quick way onto them.
         let has_waited = snapshot.now().since(job.eligible_at()) >= snapshot.state().policy().max_min_runtime();
-        return can_leave(&shape.nodelist) || (has_waited && would_stay);
+        return can_leave(&shape.nodelist, snapshot, running) || (has_waited && would_stay);
     }
     if !hemmed_in.contains_key(shape) {
         hemmed_in.insert(shape.clone(), !fits_beside_pool(shape, snapshot));
     }
-    hemmed_in[shape] && (would_stay || place_over_pool(job, snapshot).is_some_and(|nodes| can_leave(&nodes)))
+    hemmed_in[shape]
+        && (would_stay || place_over_pool(job, snapshot).is_some_and(|nodes| can_leave(&nodes, snapshot, running)))
+}
+
+/// Whether the pool would be whole without the `taken` nodes, which are sorted.
+pub(crate) fn can_leave(taken: &[NodeName], snapshot: &Snapshot, running: &Running) -> bool {
+    choose(snapshot, running, taken).sound.len() >= size(&snapshot.capacity)
 }
 
 /// Whether the shape would fit if there were nothing on the cluster but the pool, where it is now.

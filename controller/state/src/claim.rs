@@ -25,13 +25,18 @@ impl State {
         self.firm_claims.get(node).map_or(&[], Vec::as_slice)
     }
 
-    /// What the node will have left once the attempts that are `leaving` or told to stop have left, extras too,
+    /// Whether the hold will end with no further preemption: it is an extra's, or its whole attempt has been told to
+    /// stop. A slice of the core that stops by itself keeps its nodes, to start on again.
+    pub fn is_going(&self, hold: &Hold) -> bool {
+        (hold.extra || hold.stopped_at.is_some())
+            && self.holder(hold).is_some_and(|job| hold.extra || job.active_attempt().is_none())
+    }
+
+    /// What the node will have left once the jobs that are `leaving` and the holds that are going have left,
     /// and its claimants other than `job` have come. `None` if those do not fit.
     pub fn room(&self, node: &Node, job: JobId, leaving: impl Fn(JobId) -> bool) -> Option<Resources> {
         let total = node.inventory.total();
-        let is_going = |hold: &Hold| {
-            (hold.stopped_at.is_some() || hold.extra || leaving(hold.attempt.job)) && self.holder(hold).is_some()
-        };
+        let is_going = |hold: &Hold| self.is_going(hold) || (leaving(hold.attempt.job) && self.holder(hold).is_some());
         let left =
             node.holds.iter().filter(|hold| !is_going(hold)).fold(total, |left, hold| left.without(&hold.resources));
         let mut others = self.claimants(&node.name).iter().filter(|id| **id != job).filter_map(|id| self.job(*id));

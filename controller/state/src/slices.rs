@@ -69,13 +69,17 @@ pub struct Slice {
     pub claim: Vec<NodeName>,
     /// What last stopped its tasks was a node's fault or drain.
     pub stopped_for_node: bool,
-    /// How many of its crashes a sign on a node has explained, since it last ran for a day.
+    /// How many of its crashes have been excused since it last ran for a day: for a sign on a node, or as quick ones
+    /// that followed an outage.
     pub excuses: u32,
     /// Orders its last stop among those of the other slices, even within one log entry.
     pub stop_sequence: u64,
     /// The last time that a node's fault or drain stopped its tasks. A later crash leaves this as it is.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub outage: Option<SliceOutage>,
+    /// How many of its sidecars' places had succeeded when it stopped. `stopped` counts only the others.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub sidecars_done: u32,
     /// How many of [`Slices::skipped_starts`] are in `starts`.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub skipped_starts: u32,
@@ -172,6 +176,7 @@ impl Slice {
             excuses: 0,
             stop_sequence: 0,
             outage: None,
+            sidecars_done: 0,
             skipped_starts: 0,
         }
     }
@@ -183,6 +188,15 @@ impl Slice {
 
     pub fn has(&self, place: Place) -> bool {
         place.role == self.first.role && place.rank.checked_sub(self.first.rank).is_some_and(|rank| rank < self.nodes)
+    }
+
+    /// The tasks at one of its places turn out to have succeeded before it was stopped.
+    pub(crate) fn note_success(&mut self, is_sidecar: bool) {
+        match &mut self.stopped {
+            Some(_) if is_sidecar => self.sidecars_done += 1,
+            Some(stopped) => stopped.succeeded += 1,
+            None => {}
+        }
     }
 
     pub fn outcome(&self) -> Option<Outcome> {
@@ -284,6 +298,14 @@ impl Job {
         let running =
             Slice { extra: false, state: SliceState::Running, starts: 1, ..Slice::new(first, nodes, committed_at) };
         Some(Slice { committed_at: Some(committed_at), ..running })
+    }
+
+    /// Whether the slice has been stopped, and all of its tasks but its sidecars turn out to have succeeded.
+    pub fn has_work_done_in(&self, slice: &Slice) -> bool {
+        slice.stopped.as_ref().is_some_and(|stopped| {
+            let work = self.spec.places_of(slice).into_iter().filter(|place| !self.spec.role(place.role).sidecar);
+            stopped.succeeded as usize == work.count()
+        })
     }
 
     /// The members whose tasks count their ranks together with this role's.

@@ -1,6 +1,6 @@
 //! Takes an attempt that has not been told to stop as far as its nodes have got.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_state::command::{Commit, EndGrowth, Flag, MarkStarted, Stop};
 use rackem_state::limits::MAX_START_TIMEOUT;
@@ -110,6 +110,9 @@ impl<'a> Gang<'a> {
     /// Whether every task that the job waits for has succeeded.
     fn is_complete(&self) -> bool {
         let mut stood_in = BTreeMap::<_, u32>::new();
+        // A slice whose work is done still waits for nodes if it has a sidecar to start again.
+        let done = self.attempt.slices.list.iter().filter(|slice| self.job.has_work_done_in(slice));
+        let done = BTreeSet::from_iter(done.map(|slice| slice.first));
         self.attempt.placed_members().all(|(place, member)| {
             let role = self.job.spec.role(place.role);
             let slice = self.attempt.slices.at(self.job.spec.host_of(place));
@@ -119,6 +122,7 @@ impl<'a> Gang<'a> {
                     self.view.progress_of(self.id, member).is_some_and(|own| own.succeeded)
                 }
                 Some(SliceState::Completed) => true,
+                Some(_) if slice.is_some_and(|slice| done.contains(&slice.first)) => true,
                 // These have no work of their own that must be done.
                 Some(_) if member.extra || role.step.kind.is_some() => true,
                 Some(_) => {

@@ -413,3 +413,35 @@ fn a_range_with_no_segments_does_not_change_blocks_to_keep_its_size() {
     rig.sicken("r1t03", true);
     assert_eq!(ranks(&rig, job), "r1t01 r1t02");
 }
+
+#[test]
+fn a_resize_within_the_lease_keeps_nodes_that_a_promised_job_is_to_share() {
+    let mut rig = Rig::shared(&[2, 2], "");
+    rig.lease("b", 1, 30);
+    let part = |gpus, nodes, segment| with_gpus(gpus, shape(nodes, Some(segment))).shape;
+    let (began, job) = (rig.bench.now, rig.submit(resizing(Some(Resize::Restart), 3, leased("a", part(1, 2, 1), 60))));
+    let gang = rig.submit(leased("c", part(2, 4, 2), 60));
+    let due = rig.bench.job(gang).claim.as_ref().expect("it has a reservation").due;
+    assert_eq!(rig.size(job), 3);
+    rig.pass(due.since(rig.bench.now).0 / 1_000 - 1);
+    let lease_end = rig.bench.job(job).attempt().unwrap().lease_end();
+    assert_eq!((rig.state(job), rig.size(job), lease_end), (JobState::Running, 2, Some(began + Span::minutes(60))));
+    rig.pass(2);
+    assert_eq!([job, gang].map(|job| rig.state(job)), [JobState::Running; 2]);
+}
+
+#[test]
+fn a_resize_keeps_its_nodes_through_a_long_outage_of_the_controllers() {
+    let mut rig = Rig::shared(&[4], "");
+    let job = rig.submit(JobSpec { resize: Some(Resize::Restart), ..live(2, 4) });
+    rig.silence("r1t[01-04]");
+    rig.lease("b", 2, 60);
+    rig.bench.wait(Span::minutes(10));
+    rig.planner = rackem_lifecycle::Planner::new(rig.bench.now);
+    rig.settle();
+    assert_eq!(rig.state(job), JobState::Stopping);
+    rig.silent.clear();
+    rig.pass(1);
+    let is_on_kept_nodes = rig.bench.job(job).attempt().unwrap().mended;
+    assert_eq!((rig.state(job), rig.size(job), is_on_kept_nodes), (JobState::Running, 2, true));
+}

@@ -499,3 +499,114 @@ fn once_the_rest_has_succeeded_a_segment_waits_only_as_long_as_a_gang_would() {
         }
     }
 }
+
+#[test]
+fn a_loss_also_excuses_the_crash_of_a_role_that_restarts_the_gang() {
+    for (minutes, outcome) in [(10, Outcome::NodeFailed), (20, Outcome::Failed)] {
+        let mut rig = Rig::new(&[4]);
+        let mut spec = spec_of_roles(&[("train", shape(2, None)), ("eval", shape(1, None))]);
+        spec.roles[0].recovery.restart = Restart::Segment;
+        let job = rig.admit(spec, &[]).unwrap();
+        let members = rig.bench.job(job).attempt().unwrap().members.clone();
+        rig.sicken(members[0].node.as_str(), true);
+        rig.pass_minutes(minutes);
+        rig.crash(members[2].node.as_str());
+        assert_eq!(rig.outcomes(job), [outcome]);
+    }
+}
+
+#[test]
+fn a_segments_first_few_crashes_after_a_loss_do_not_count() {
+    let mut rig = Rig::new(&[7]);
+    let job = rig.submit(retrying(by_segment(6, 2)));
+    rig.sicken("r1t04", true);
+    let strikes = [0; 4].map(|_| {
+        rig.crash("r1t01");
+        rig.bench.job(job).strikes.all
+    });
+    assert_eq!((strikes, rig.outcomes(job)), ([0, 0, 0, 1], vec![]));
+}
+
+#[test]
+fn the_late_success_of_a_fenced_segment_completes_its_job() {
+    let mut with_sidecar = spec_of_roles(&[("train", shape(6, Some(2))), ("store", no_gpus(1))]);
+    with_sidecar.roles[0].recovery.restart = Restart::Segment;
+    with_sidecar.roles[1].sidecar = true;
+    for spec in [by_segment(6, 2), with_sidecar] {
+        for (minutes, state) in [(0, JobState::Running), (15, JobState::Pending)] {
+            let mut rig = Rig::new(&[6]);
+            let job = rig.admit(spec.clone(), &[]).unwrap();
+            rig.pass(5);
+            rig.silence("r1t01");
+            rig.finish(job);
+            rig.pass(60);
+            assert_eq!(slice(&rig, job, 0).state, SliceState::Waiting);
+            rig.pass_minutes(minutes);
+            assert_eq!(rig.state(job), state);
+            rig.silent.clear();
+            rig.pass(1);
+            assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Completed, vec![Outcome::Completed]));
+        }
+    }
+}
+
+#[test]
+fn the_debug_nodes_move_off_the_only_tray_that_a_slice_with_no_lease_can_have() {
+    let mut rig = Rig::shared(&[4, 4], "debug_nodes = 1");
+    let job = rig.submit(restarting(Restart::Node, leased("a", shape(4, Some(4)), 0)));
+    let tray = rig.bench.job(job).attempt().unwrap().members[3].node.to_string();
+    rig.sicken(&tray, true);
+    rig.pass_minutes(1);
+    assert_eq!(rig.size(job), 3);
+    rig.repair(&tray, None);
+    rig.pass_minutes(1);
+    assert_eq!((rig.outcomes(job), rig.size(job)), (vec![], 4));
+}
+
+/// The first node's tasks crash, and are slow to go.
+fn begin_to_stop_first_node(rig: &mut Rig, job: JobId) {
+    rig.stuck.insert(rig.bench.job(job).attempt().unwrap().members[0].node.clone());
+    rig.crashing.insert(job);
+    rig.pass(1);
+    assert_eq!(slice(rig, job, 0).state, SliceState::Stopping);
+}
+
+#[test]
+fn nobody_is_preempted_for_a_job_that_also_needs_the_tray_of_a_stopping_segment() {
+    let mut rig = Rig::shared(&[3], "");
+    let job = rig.submit(retrying(restarting(Restart::Node, leased("a", shape(2, None), 60))));
+    rig.lease("b", 1, 0);
+    begin_to_stop_first_node(&mut rig, job);
+    let waiting = rig.lease("c", 2, 60);
+    assert!(rig.victims().is_empty() && rig.bench.job(waiting).firm_claim().is_none());
+}
+
+#[test]
+fn the_gpus_of_a_victims_stopping_segment_count_once() {
+    let mut rig = Rig::shared(&[2], "");
+    let halves = || with_gpus(2, shape(2, None)).shape;
+    let job = rig.submit(retrying(restarting(Restart::Node, leased("a", halves(), 0))));
+    rig.submit(leased("b", halves(), 60));
+    begin_to_stop_first_node(&mut rig, job);
+    let waiting = rig.lease("c", 1, 60);
+    assert!(rig.victims().is_empty() && rig.bench.job(waiting).firm_claim().is_none());
+}
+
+#[test]
+fn a_sidecar_is_not_warned_when_a_drained_segment_has_waited_in_vain() {
+    let mut rig = Rig::shared(&[3], "[health]\nkeep_gang = '0s'");
+    let mut roles = spec_of_roles(&[("train", shape(2, None)), ("server", shape(1, None))]);
+    roles.roles[0].recovery.restart = Restart::Node;
+    roles.roles[1].sidecar = true;
+    let warning = Some(Warning { signal: 10, lead: Span::secs(20), script: false });
+    let job = rig.submit(JobSpec { account: Some("a".into()), min_runtime: Some(Span::ZERO), warning, ..roles });
+    let members = rig.bench.job(job).attempt().unwrap().members.clone();
+    rig.sicken(members[0].node.as_str(), false);
+    rig.done_on.insert(members[1].node.clone());
+    rig.stuck.insert(members[2].node.clone());
+    rig.pass(20);
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Stopping, vec![Outcome::Requeued]));
+    let node = rig.bench.node(members[2].node.as_str());
+    let order = rackem_lifecycle::orders(&rig.bench.state, node, &node.boot_id).unwrap()[0].1;
+    assert_eq!(order, rackem_lifecycle::Order::Stop { warning: None, grace: rig.bench.state.policy().grace });
+}

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use rackem_state::{Applied, Command, Delta, Job, Node, NodeName, Shape, State, Time};
+use rackem_state::{Applied, Command, Delta, Job, Node, NodeName, Shape, SliceState, State, Time};
 
 use super::nodes::Nodes;
 use super::table::NodeId;
@@ -236,5 +236,11 @@ fn touched_by<'a>(old: Option<&'a Job>, new: Option<&'a Job>) -> impl Iterator<I
     // A group check's gang leaves the state as it ends.
     let ended_test = old.filter(|old| old.id.is_test() && new.is_none()).and_then(Job::attempt);
     let of_test = ended_test.into_iter().flat_map(|attempt| attempt.members.iter().map(|member| &member.node));
-    claimants.flat_map(Job::claimed_nodes).chain(leftovers).chain(of_test)
+    // A slice that is stopping keeps its nodes only for as long as its attempt runs on.
+    let stopped = old.and_then(Job::active_attempt).xor(new.and_then(Job::active_attempt));
+    let of_slices = stopped.into_iter().flat_map(|attempt| {
+        let stopping = attempt.slices.list.iter().filter(|slice| slice.state == SliceState::Stopping);
+        stopping.flat_map(move |slice| attempt.members_in(slice)).map(|member| &member.node)
+    });
+    claimants.flat_map(Job::claimed_nodes).chain(leftovers).chain(of_test).chain(of_slices)
 }

@@ -85,7 +85,8 @@ impl Finder {
         match turn {
             Turn::Claim => claimants.get(&job.id).map_or(Decision::Wait, |own| claims::find(own, &candidate, snapshot)),
             Turn::Restart | Turn::Resize => {
-                restarts::find(job, candidate, &self.rules.of(Ground::Restart, job, at), claimants, at)
+                let deadline = view.cache.restart_deadline(job, view.tuning);
+                restarts::find(job, candidate, &self.rules.of(Ground::Restart, job, at), claimants, deadline, at)
             }
             // Promises go with the budgets.
             Turn::Promise if !has_budgets(snapshot.state()) => Decision::Release,

@@ -14,7 +14,7 @@ use crate::cluster::jobs::{TeamId, has_budgets};
 use crate::fair_share::Standings;
 use crate::queue::ClassId;
 use crate::tuning::part_of;
-use crate::{Tuning, debug_pool, restarts};
+use crate::{Tuning, debug_pool};
 
 /// On a cluster of up to this many nodes, every pass is a round and a review.
 const FEW_NODES: usize = 64;
@@ -135,7 +135,7 @@ impl Pace {
     }
 
     pub fn next_wake(&self, cache: &Cache, tuning: &Tuning) -> Option<Time> {
-        let (state, now) = (cache.state(), cache.snapshot.now());
+        let now = cache.snapshot.now();
         if self.unfinished.is_some() || cache.events.opening {
             return Some(now);
         }
@@ -155,7 +155,7 @@ impl Pace {
 
         let promises = cache.snapshot.timeline.reservations().filter(|one| one.is_promised).map(|one| one.start);
         let waiting = cache.kept.values().filter(|job| job.claim.is_none());
-        let restarts = waiting.filter_map(|job| restarts::deadline(job, state, tuning));
+        let restarts = waiting.filter_map(|job| cache.restart_deadline(job, tuning));
         promises
             .chain(restarts)
             .chain(self.next_change)

@@ -38,6 +38,7 @@ impl Pass<'_> {
 
     /// Finds nodes for the slices that have lost theirs.
     pub(super) fn restart_slices(&mut self) {
+        let given = self.nodes_given;
         for id in self.changing_jobs() {
             let Some(job) = self.running_job(id).filter(|job| self.cache.state().may_start_slices(job)) else {
                 continue;
@@ -48,6 +49,10 @@ impl Pass<'_> {
                 let Some(job) = self.running_job(id).filter(|_| !self.is_full()) else { break };
                 self.restart_slice(&job, slice);
             }
+        }
+        // They may have taken nodes of the pool, which must have its new ones before the queue takes those.
+        if self.nodes_given > given {
+            self.cache.draw_pool();
         }
         self.cache.at_hand.set(None);
     }

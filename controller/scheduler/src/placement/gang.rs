@@ -119,7 +119,8 @@ pub(crate) fn short_of_channels(
             claims().filter_map(|claim| Some(wanted([claim].into_iter(), capacity).get(domain)?.sharers.len()));
         let nodes = claims().flat_map(|(_, nodes)| nodes).chain(placement.0.iter().flatten());
         let leaving = nodes.flat_map(|node| &capacity.nodes[*node].node.holds).filter(|hold| {
-            hold.domain == *domain && (hold.stopped_at.is_some() || victims.contains(&hold.attempt.job))
+            let is_stopping = hold.stopped_at.is_some() && capacity.state().is_going(hold);
+            hold.domain == *domain && (is_stopping || victims.contains(&hold.attempt.job))
         });
         free + BTreeSet::from_iter(leaving.map(|hold| hold.channel)).len() < own.sharers.len() + claimed.sum::<usize>()
     };

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use rackem_state::{Job, JobState, Member};
+use rackem_state::{Job, JobState, Member, Time};
 
 use super::gaps::GapSearch;
 use super::spares::{gang_of, kept_nodes};
-use super::window::{self, deadline};
+use super::window;
 use crate::cluster::jobs::has_budgets;
 use crate::cluster::{Candidate, Delays, NodeId};
 use crate::decision::Decision;
@@ -24,7 +24,14 @@ struct Restart<'a> {
     at: Circumstances<'a>,
 }
 
-pub(crate) fn find(job: &Job, candidate: Candidate, rule: &Rule, claimants: &Claimants, at: Circumstances) -> Decision {
+pub(crate) fn find(
+    job: &Job,
+    candidate: Candidate,
+    rule: &Rule,
+    claimants: &Claimants,
+    deadline: Option<Time>,
+    at: Circumstances,
+) -> Decision {
     let (snapshot, shape, is_early) = (at.snapshot, job.next_shape(), window::is_early(job, at.tuning));
     let Ok(request) = Request::of(&shape, &snapshot.capacity) else { return Decision::Disband };
     let with_pool = Candidate { may_use_pool: candidate.may_use_pool || is_early, ..candidate };
@@ -34,7 +41,7 @@ pub(crate) fn find(job: &Job, candidate: Candidate, rule: &Rule, claimants: &Cla
         return Decision::Disband;
     }
     let restart = Restart { job, request: &request, candidate: with_pool, own, is_early, at };
-    let may_wait = deadline(job, snapshot.state(), at.tuning).is_some_and(|time| snapshot.now() < time);
+    let may_wait = deadline.is_some_and(|time| snapshot.now() < time);
     let otherwise = if may_wait { Decision::Wait } else { Decision::Disband };
     if job.state == JobState::Stopping {
         // The queue would take a free tray while the survivors stop.

@@ -12,6 +12,7 @@ use super::gaps::GapSearch;
 use super::spares::ranked_shape;
 use crate::cluster::jobs::{end_of, has_budgets};
 use crate::cluster::{Candidate, NodeId, Snapshot};
+use crate::debug_pool;
 use crate::placement::{Placement, Role, member};
 use crate::preemption::{Circumstances, Eviction, Ground, Rules};
 
@@ -161,6 +162,20 @@ fn last_extras(job: &Job, attempt: &Attempt, placement: &Placement, snapshot: &S
     if takes_all { staying } else { Vec::new() }
 }
 
+/// Nodes of the debug pool, if that can move. It prefers a block's last idle trays, which may be all that a slice can
+/// use.
+fn over_pool(gaps: GapSearch) -> Option<Eviction> {
+    let Circumstances { snapshot, running, .. } = gaps.at;
+    if gaps.candidate.may_use_pool || snapshot.timeline.debug_pool().is_empty() {
+        return None;
+    }
+    let candidate = Candidate { may_use_pool: true, ..gaps.candidate };
+    let found = GapSearch { candidate, ..gaps }.run(None)?;
+    let mut taken = snapshot.capacity.nodes.names(&found.placement.nodes());
+    taken.sort_unstable();
+    debug_pool::can_leave(&taken, snapshot, running).then_some(found)
+}
+
 /// How far a search for a slice's nodes goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Search {
@@ -185,7 +200,8 @@ pub(crate) fn find(job: &Job, slice: &Slice, extent: Search, at: Circumstances) 
         own.retain(|node| !avoided.contains(node));
         let old = nodes.ids_of(attempt.members_in(slice).iter().map(|member| &member.node));
         let is_open = |node| vicinity.has(node) && !avoided.contains(&node);
-        GapSearch { at, role: &role, candidate, old, own, is_early: false, is_open: &is_open }.run(rule.as_ref())
+        let gaps = GapSearch { at, role: &role, candidate, old, own, is_early: false, is_open: &is_open };
+        gaps.run(rule.as_ref()).or_else(|| over_pool(gaps))
     };
     // Any other way is better than one that leaves the job with nothing running.
     let search = |avoided: &[NodeId]| {

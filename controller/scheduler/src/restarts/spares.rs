@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use rackem_state::{ChannelId, Job, Member, Place, Shape, State};
 
+use super::window::resizes_within_lease;
 use crate::cluster::jobs::ENDLESS;
 use crate::cluster::{Candidate, NodeId, Snapshot};
 use crate::placement::{FreeNow, Gang, Outlook, Request, Role, member};
@@ -11,12 +12,14 @@ use crate::placement::{FreeNow, Gang, Outlook, Request, Role, member};
 /// Those that the job could run on once its own tasks have left them. Sorted.
 pub(super) fn kept_nodes(job: &Job, request: &Request, candidate: &Candidate, snapshot: &Snapshot) -> Vec<NodeId> {
     let mut nodes = snapshot.capacity.nodes.ids_of(job.kept.iter().flat_map(|kept| kept.iter()));
+    // A window closes a whole node, even for a job that is to share it. A resize gets no new time, so it delays nobody.
+    let is_entitled = resizes_within_lease(job, snapshot.state(), snapshot.now());
     nodes.retain(|node| {
         let info = &snapshot.capacity.nodes[*node];
         let mut needs = request.roles.iter().filter_map(|role| role.need(*node));
         info.in_service
             && needs.any(|need| snapshot.state().has_room(&info.node, job.id, need, |_| false))
-            && !snapshot.timeline.is_barred(*node, candidate, snapshot.now())
+            && (is_entitled || !snapshot.timeline.is_barred(*node, candidate, snapshot.now()))
     });
     nodes
 }

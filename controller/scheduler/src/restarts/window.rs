@@ -3,6 +3,7 @@
 use rackem_state::{Job, Span, State, Time};
 
 use crate::Tuning;
+use crate::cluster::jobs::has_budgets;
 use crate::tuning::part_of;
 
 /// Whether it was stopped early in the lease with which it left the queue. A restart begins a new lease, so later it
@@ -21,6 +22,14 @@ pub(crate) fn is_early(job: &Job, tuning: &Tuning) -> bool {
         .is_none_or(|((end, lease), stopped)| stopped.at + part_of(lease, 1.0 - tuning.restart_window) < end)
 }
 
+/// Whether it has stopped only to change its size, and nobody could have taken its nodes by now had it run on.
+pub(super) fn resizes_within_lease(job: &Job, state: &State, now: Time) -> bool {
+    job.resized_attempt().is_some_and(|last| {
+        let end = last.lease_end().or(last.lease.map(|lease| last.allocated_at + lease));
+        !has_budgets(state) || end.is_none_or(|end| now < end)
+    })
+}
+
 /// How long the gang waits for a replacement.
 pub(crate) fn patience(job: &Job, state: &State, tuning: &Tuning) -> Span {
     if is_early(job, tuning) { longest_wait(job, state, tuning) } else { Span::ZERO }
@@ -33,10 +42,12 @@ pub fn longest_wait(job: &Job, state: &State, tuning: &Tuning) -> Span {
 }
 
 /// When it must let go of its nodes.
-pub(crate) fn deadline(job: &Job, state: &State, tuning: &Tuning) -> Option<Time> {
+pub(crate) fn deadline(job: &Job, state: &State, planning_since: Time, tuning: &Tuning) -> Option<Time> {
     let (attempt, policy) = (job.attempt()?, state.policy());
+    // Its nodes may have had no leader to tell them of the stop, or to hear them confirm it.
+    let told = attempt.stopped.as_ref()?.at.max(planning_since);
     // Only a fenced attempt can take longer than this to end.
-    let ended = attempt.ended_at.unwrap_or(attempt.stopped.as_ref()?.at + job.notice(policy) + policy.lost_timeout);
+    let ended = attempt.ended_at.unwrap_or(told + job.notice(policy) + policy.lost_timeout);
     // The wait begins once the group checks of its crash have ended.
     let checked = state.investigations().filter(|one| one.job == Some(job.id)).filter_map(|one| one.ended_at);
     Some(checked.fold(ended, Time::max) + patience(job, state, tuning))

@@ -235,6 +235,7 @@ impl Change<'_> {
             skipped_starts,
             committed_at: None,
             stopped: None,
+            sidecars_done: 0,
             not_before: None,
             claim,
             ..slice

@@ -16,6 +16,9 @@ use crate::{
 /// A slice that has run for this long may have its crashes excused anew.
 const EXCUSES_LAST: Span = Span::days(1);
 
+/// An outage explains no quick crash of a slice that has had this many excused, or it could loop for ever.
+const MOST_EXCUSES: u32 = 3;
+
 /// How long a slice may have been back when its peers crash for its loss. PyTorch gives NCCL 10 minutes.
 const AFTERMATH: Span = Span::minutes(15);
 
@@ -24,7 +27,7 @@ fn note_mishap(nodes: &mut Vec<NodeName>, node: &NodeName) {
     nodes.drain(..nodes.len().saturating_sub(limits::MISHAPS_KEPT));
 }
 
-/// The crash of one slice's tasks.
+/// The crash of one slice's tasks, or of those that are in no slice.
 pub(super) struct Crash {
     /// When they were told to start.
     committed_at: Option<Time>,
@@ -35,6 +38,10 @@ pub(super) struct Crash {
 }
 
 impl Crash {
+    pub(super) fn of_gang(job: &Job, at: Time, failure: Option<Failure>) -> Crash {
+        Crash { committed_at: job.attempt().and_then(|attempt| attempt.committed_at), at, failure, first: None }
+    }
+
     /// That for which the slice was stopped.
     pub(super) fn of(slice: &Slice) -> Crash {
         let at = slice.stopped.as_ref().map_or(slice.since, |stopped| stopped.at);
@@ -119,7 +126,7 @@ impl Change<'_> {
         job.first_crash_since(Time(self.state.now().0.saturating_sub(recent.0)))
     }
 
-    /// Stops the whole attempt for a slice's crash, or for whatever led to that.
+    /// Stops the whole attempt for a crash, or for whatever led to that.
     pub(super) fn stop_for_crash(&mut self, job: &mut Job, Crash { committed_at, at, failure, first }: Crash) {
         let (now, rules) = (self.state.now(), *self.state.restart_rules());
         let failure = first.or_else(|| self.first_recent_crash(job)).or(failure);
@@ -212,7 +219,9 @@ impl Change<'_> {
         let is_kept = !slice.extra && self.state.node(name).is_some_and(|node| node.takes_work());
         if let Some(stopped) = &mut slice.stopped {
             stopped.released += 1;
-            stopped.succeeded += u32::from(succeeded);
+        }
+        if succeeded {
+            slice.note_success(job.spec.role(hold.role).sidecar);
         }
         if is_kept {
             let kept =
@@ -245,16 +254,9 @@ impl Change<'_> {
 
     pub(super) fn end_slice(&mut self, job: &mut Job, mut slice: Slice) {
         let Some((id, _)) = job.live_attempt() else { return };
-        let (places, now) = (job.spec.places_of(&slice), self.state.now());
         self.abandon(id, job, &slice);
-        let succeeded = slice.stopped.as_ref().map_or(0, |stopped| stopped.succeeded);
-        // A node that only hosts steps says from the start that it has succeeded.
-        let is_done = succeeded as usize == places.len() && job.spec.first_step.kind.is_none();
-        (slice.state, slice.since) = (if is_done { SliceState::Completed } else { SliceState::Waiting }, now);
-        if is_done {
-            (slice.failure, slice.claim, slice.stopped_for_node, slice.outage) = Default::default();
-            self.let_go_of_kept(id, job, &slice);
-        }
+        (slice.state, slice.since) = (SliceState::Waiting, self.state.now());
+        let is_done = self.complete_slice_if_done(id, job, &mut slice);
         let tries_again = is_done || self.reckon_slice(job, &mut slice);
         let crash = Crash::of(&slice);
         let Some(attempt) = last_attempt(job) else { return };
@@ -275,6 +277,43 @@ impl Change<'_> {
         } else {
             self.stop_for_crash(job, crash);
         }
+    }
+
+    /// Returns whether all tasks of the waiting slice have succeeded. The caller records the slice.
+    fn complete_slice_if_done(&mut self, id: AttemptId, job: &mut Job, slice: &mut Slice) -> bool {
+        let succeeded = slice.stopped.as_ref().map_or(0, |stopped| stopped.succeeded) + slice.sidecars_done;
+        // A node that only hosts steps says from the start that it has succeeded.
+        let is_done = succeeded as usize == job.spec.places_of(slice).len() && job.spec.first_step.kind.is_none();
+        if is_done {
+            (slice.state, slice.since, slice.not_before) = (SliceState::Completed, self.state.now(), None);
+            (slice.failure, slice.claim, slice.stopped_for_node, slice.outage) = Default::default();
+            self.let_go_of_kept(id, job, slice);
+        }
+        is_done
+    }
+
+    /// Credits a slice with the success of a hold that has outlasted its stop, or the attempt's run. Returns whether
+    /// that counts, which it does until the slice or the job is given nodes again.
+    pub(super) fn note_late_success(&mut self, hold: &Hold) -> bool {
+        let (id, place) = (hold.attempt, hold.place());
+        let Some(job) = self.state.job(id.job) else { return false };
+        let Some(attempt) = job.attempt().filter(|attempt| attempt.number == id.number) else { return false };
+        let is_late = hold.abandoned || attempt.stopped.is_some();
+        let is_current = attempt.member_at(place).is_some_and(|member| member.launch == hold.launch);
+        let slice = attempt.slices.at(job.spec.host_of(place)).filter(|slice| !slice.extra && slice.stopped.is_some());
+        let Some(mut slice) = slice.filter(|_| is_late && is_current).cloned() else { return false };
+        let mut job = Job::clone(job);
+        slice.note_success(job.spec.role(place.role).sidecar);
+        let is_done = job.active_attempt().is_some() && self.complete_slice_if_done(id, &mut job, &mut slice);
+        if let Some(attempt) = last_attempt(&mut job) {
+            attempt.slices.put(slice);
+        }
+        if is_done {
+            self.note_change(&mut job);
+            self.lift_hold_of_restore(&mut job);
+        }
+        self.save(job);
+        true
     }
 
     /// Gives up on the slice's holds that have not ended, and notes where its output is.
@@ -348,6 +387,11 @@ impl Change<'_> {
                     || job.spec.retry.is_spent(strikes, &rules)
                 {
                     return false;
+                }
+                let may_be_excused = !is_counted && (!is_quick || slice.excuses < MOST_EXCUSES);
+                if may_be_excused && job.outage_before(stopped.at).is_some() {
+                    slice.excuses += u32::from(is_quick);
+                    return true;
                 }
                 job.strikes = strikes;
                 if let Some(attempt) = last_attempt(job).filter(|_| !is_counted) {

@@ -29,15 +29,22 @@ pub(super) fn could_run_twice<'a>(job: &Job, stopped: &Stopped, mut left: impl I
     stopped.released == 0 && !is_all_fenced
 }
 
-/// Whether the stopped attempt's work is done only if the tasks at this place turn out to have succeeded.
+/// Whether the stopped attempt's work is done only if its own count has the success of the tasks at this place. A slice
+/// that had been stopped by itself keeps its own.
 fn must_succeed(job: &Job, id: AttemptId, place: Place) -> bool {
     let slice = job.attempt_numbered(id.number).and_then(|attempt| attempt.slices.at(job.spec.host_of(place)));
     let has_work = slice.is_none_or(|slice| match slice.state {
-        SliceState::Completed => false,
+        SliceState::Stopping | SliceState::Waiting | SliceState::Completed => false,
         SliceState::Starting | SliceState::Running => true,
-        SliceState::Preparing | SliceState::Stopping | SliceState::Waiting => !slice.extra,
+        SliceState::Preparing => !slice.extra,
     });
     has_work && !job.spec.role(place.role).sidecar
+}
+
+/// Whether each slice that the attempt cannot do without, and that had been stopped by itself, has done its work.
+fn are_stopped_slices_done(job: &Job, id: AttemptId) -> bool {
+    let slices = job.attempt_numbered(id.number).into_iter().flat_map(|attempt| &attempt.slices.list);
+    slices.filter(|slice| !slice.extra && slice.stopped.is_some()).all(|slice| job.has_work_done_in(slice))
 }
 
 impl Change<'_> {
@@ -55,6 +62,14 @@ impl Change<'_> {
         }
         if outcome == Outcome::Aborted && job.state == JobState::Running && job.spec.has_slices() {
             self.requeue_for_slice(&mut job, failure, None);
+            self.save(job);
+            return Ok(());
+        }
+        // A job with no tasks of its own cannot crash. It fails when its caller has gone.
+        let has_tasks = matches!(job.spec.first_step.kind, None | Some(crate::Kind::Batch));
+        if outcome == Outcome::Failed && job.state == JobState::Running && job.spec.has_slices() && has_tasks {
+            let crash = Crash::of_gang(&job, self.state.now(), failure);
+            self.stop_for_crash(&mut job, crash);
             self.save(job);
             return Ok(());
         }
@@ -147,13 +162,14 @@ impl Change<'_> {
     /// Ends holds whose processes are known to be gone, and records how they ended.
     pub(super) fn free(&mut self, Release { attempt: id, nodes, failure, exit_code, steps }: Release) {
         let sequence = self.state.next_sequence();
-        let mut ended = Vec::new();
+        let (mut ended, mut has_late_success) = (Vec::new(), false);
         for Freed { node: name, succeeded, launch, .. } in nodes {
             let Some(hold) = self.state.node(&name).and_then(|node| node.hold(id.launch(launch))).cloned() else {
                 continue;
             };
             self.state.channels.note_use(ChannelUse { domain: hold.domain.clone(), channel: hold.channel, sequence });
             self.state.edit_node(&name, |node| node.holds.retain(|other| other.id() != hold.id()));
+            has_late_success |= succeeded && !hold.adopted && self.note_late_success(&hold);
             ended.extend((!hold.adopted && !hold.abandoned).then_some((name, hold, succeeded)));
         }
         if let Ok(job) = self.job_at(id, |attempt| attempt.stopped.is_none() && !ended.is_empty()) {
@@ -163,10 +179,12 @@ impl Change<'_> {
         let released = ended.len() as u32;
         let succeeded = ended.iter().filter(|(_, hold, succeeded)| *succeeded && counts(hold)).count() as u32;
 
-        let Some(mut job) = self.state.job(id.job).filter(|_| released > 0).map(|job| Job::clone(job)) else { return };
+        let is_news = released > 0 || has_late_success;
+        let Some(mut job) = self.state.job(id.job).filter(|_| is_news).map(|job| Job::clone(job)) else { return };
         let is_last = job.attempt().is_some_and(|attempt| attempt.number == id.number);
         let members = job.attempt_numbered(id.number).into_iter().flat_map(|attempt| attempt.placed_members());
         let awaited = members.filter(|(place, _)| must_succeed(&job, id, *place)).count();
+        let are_slices_done = are_stopped_slices_done(&job, id);
         let Some(attempt) = job.attempts.iter_mut().find(|attempt| attempt.number == id.number) else { return };
         let attempt = Arc::make_mut(attempt);
         let Some(stopped) = &mut attempt.stopped else { return };
@@ -182,7 +200,7 @@ impl Change<'_> {
         let unaware =
             matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut | Outcome::Preempted | Outcome::Stalled)
                 || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
-        let done_after_all = unaware && stopped.succeeded as usize == awaited;
+        let done_after_all = unaware && stopped.succeeded as usize == awaited && are_slices_done;
         if done_after_all {
             (stopped.outcome, attempt.first_failure) = (Outcome::Completed, None);
         }

@@ -136,7 +136,7 @@ messages! {
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
-        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts, first_crash
+        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts, first_crash, sidecars_done
     }
     SliceOutage { cause, is_planned, ended_at }
     PastLaunch { number, first, nodes }
