@@ -26,7 +26,8 @@ pub struct History {
     pub grants: Vec<Grant>,
     pub demands: Vec<Demand>,
     pub moves: Vec<Move>,
-    /// When an extra of each of these jobs was told to leave the debug pool or, with no budgets, a reservation. Neither is logged.
+    /// When an extra of each of these jobs was told to leave the debug pool or, with no budgets, a reservation.
+    /// Neither is logged.
     pub unlogged_yields: Vec<(u64, Micros)>,
     /// When the backup was taken, in a run with a restore.
     pub backup: Option<Micros>,

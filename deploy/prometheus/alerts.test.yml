@@ -367,3 +367,45 @@ tests:
             exp_annotations:
               summary: 'Over 15% of the trays are stranded'
               description: 'Smaller segments would start more work. `rackem capacity` shows which fit.'
+
+  - interval: 1m
+    input_series:
+      - {series: 'rackem_trays_convicted{job="rackem",instance="a"}', values: '2x150'}
+      - {series: 'rackem_trays_convicted{job="rackem-well",instance="a"}', values: '0x120 1x30'}
+    alert_rule_test:
+      - eval_time: 150m
+        alertname: RackemTraysConvicted
+        exp_alerts:
+          - exp_labels: {job: rackem, severity: warning}
+            exp_annotations:
+              summary: 'Trays that were found bad and are still out: 2'
+              description: '`rackem nodes` gives the cause of each, and how far its repair is.'
+
+  - interval: 1m
+    input_series:
+      - {series: 'rackem_blocks_suspect{job="rackem",instance="a"}', values: '1x150'}
+      - {series: 'rackem_blocks_suspect{job="rackem-well",instance="a"}', values: '1x100 0x50'}
+    alert_rule_test:
+      - eval_time: 150m
+        alertname: RackemBlockSuspect
+        exp_alerts:
+          - exp_labels: {job: rackem, severity: warning}
+            exp_annotations:
+              summary: 'Blocks in which a group check fails and no tray explains that: 1'
+              description: 'They still take work. `rackem nodes` marks their trays. Look at the switches and cables, and run `rackem check` again.'
+
+  - interval: 1m
+    input_series:
+      - {series: 'rackem_trays_under_test{job="rackem",instance="a"}', values: '30x150'}
+      - {series: 'rackem_nodes{job="rackem",instance="a",state="ready"}', values: '70x150'}
+      - {series: 'rackem_nodes{job="rackem",instance="a",state="suspect"}', values: '30x150'}
+      - {series: 'rackem_trays_under_test{job="rackem-well",instance="a"}', values: '10x150'}
+      - {series: 'rackem_nodes{job="rackem-well",instance="a",state="ready"}', values: '100x150'}
+    alert_rule_test:
+      - eval_time: 150m
+        alertname: RackemGroupChecksSlow
+        exp_alerts:
+          - exp_labels: {job: rackem, severity: warning}
+            exp_annotations:
+              summary: 'Over 20% of the trays have been under test for two hours'
+              description: 'Look for a group check that hangs until its `timeout`, or whose `interval` is too short.'

@@ -182,6 +182,30 @@ groups:
           summary: 'A check has begun to fail on {{ $value }} nodes together'
           description: 'They take no new work, and their jobs go on. `rackem nodes` names the check. Look at its script, and at what the nodes share.'
 
+      - alert: RackemTraysConvicted
+        expr: max by (job) (rackem_trays_convicted) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: 'Trays that were found bad and are still out: {{ $value }}'
+          description: '`rackem nodes` gives the cause of each, and how far its repair is.'
+
+      - alert: RackemBlockSuspect
+        expr: max by (job) (rackem_blocks_suspect) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Blocks in which a group check fails and no tray explains that: {{ $value }}'
+          description: 'They still take work. `rackem nodes` marks their trays. Look at the switches and cables, and run `rackem check` again.'
+
+      - alert: RackemGroupChecksSlow
+        expr: max by (job) (rackem_trays_under_test) / sum by (job) (max by (job, state) (rackem_nodes)) > 0.2
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: 'Over 20% of the trays have been under test for two hours'
+          description: 'Look for a group check that hangs until its `timeout`, or whose `interval` is too short.'
+
       - alert: RackemWitnessesUnreachable
         expr: max by (job) (rackem_nodes_with_condition{kind="no-witnesses"}) > 0
         for: 15m

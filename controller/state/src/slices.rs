@@ -69,9 +69,11 @@ pub struct Slice {
     pub claim: Vec<NodeName>,
     /// What last stopped its tasks was a node's fault or drain.
     pub stopped_for_node: bool,
-    /// How many of its crashes have been excused since it last ran for a day: for a sign on a node, or as quick ones
-    /// that followed an outage.
+    /// How many of its crashes have been excused for a sign on a node since it last ran for a day.
     pub excuses: u32,
+    /// The same for quick ones that followed an outage, which say nothing against its own nodes.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub outage_excuses: u32,
     /// Orders its last stop among those of the other slices, even within one log entry.
     pub stop_sequence: u64,
     /// The last time that a node's fault or drain stopped its tasks. A later crash leaves this as it is.
@@ -174,6 +176,7 @@ impl Slice {
             claim: Vec::new(),
             stopped_for_node: false,
             excuses: 0,
+            outage_excuses: 0,
             stop_sequence: 0,
             outage: None,
             sidecars_done: 0,

@@ -27,7 +27,7 @@ pub(crate) use checks::{Checks, is_by_script};
 pub(crate) use crashes::Crashes;
 pub(crate) use slices::{end_wait, judge_idle_attempt, judge_slice};
 pub(crate) use starts::{FalseStart, Starts, diverted_until, end_diversion};
-pub(crate) use suspicion::{accused, convictions, investigate_crash, standing_conviction};
+pub(crate) use suspicion::{accused, convictions, crash_to_test, investigate_crash, standing_conviction};
 
 /// What goes wrong in the same way on this many nodes is taken to have one cause, which is not theirs.
 const FEW: usize = 3;

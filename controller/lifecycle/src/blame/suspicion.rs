@@ -6,7 +6,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rackem_state::command::{Conviction, Investigate};
-use rackem_state::{Command, Investigation, Job, JobState, Node, NodeName, State, Time, Trigger, Trouble, limits};
+use rackem_state::{
+    Attempt, Command, Failure, Investigation, Job, JobState, Node, NodeName, Outcome, Slice, Span, State, Time,
+    Trigger, Trouble, limits,
+};
 use rackem_text::count;
 
 use super::FEW;
@@ -17,22 +20,57 @@ use crate::Report;
 const LEMON_JOBS: usize = 2 * FEW;
 /// Of the jobs that finished last, so many are searched for one that has completed.
 const JOBS_SEARCHED: usize = 200;
+/// A slice that runs for this long between its crashes loses less by them than its whole job would by the tests.
+const LONG_RUN: Span = Span::days(1);
 
 /// For a job whose last nodes are being released, and whose crash nothing has excused. The same plan has `opened` so many
 /// for its user, which the state does not show yet.
 pub(crate) fn investigate_crash(state: &State, job: &Job, opened: usize, now: Time) -> Option<Command> {
-    let may_restart = job.spec.requeue && job.cancelled_by.is_none() && !job.awaits_checks();
-    if state.config().group_checks.is_empty() || !may_restart || !job.has_unexplained_crash() {
+    if !may_wait_for_tests(state, job) || !job.has_unexplained_crash() {
         return None;
     }
     let attempt = job.attempt().filter(|attempt| attempt.ended_at.is_none())?;
-    let trays = BTreeSet::from_iter(attempt.members.iter().filter(|one| !one.vacant).map(|one| one.node.clone()));
+    let trays = trays_of(attempt);
     let earlier = job.attempts.iter().rev().skip(1).find(|earlier| earlier.committed_at.is_some());
-    let is_repeated = earlier.is_some_and(|earlier| earlier.has_crashed());
+    let is_repeated = earlier.is_some_and(|earlier| earlier.has_crashed())
+        || attempt.slices.list.iter().any(|slice| has_crashed_again(job, slice));
     let is_due = trays.len() > 1 && (is_repeated || is_last_try(job)) && !has_cried_wolf(state, &job.user, opened, now);
     is_due.then(|| {
         Command::Investigate(Investigate { trigger: Trigger::Crash, trays: Vec::from_iter(trays), job: Some(job.id) })
     })
+}
+
+/// For a slice whose nodes have all stopped with no sign of trouble: the crash for which its whole attempt is to stop,
+/// if [`investigate_crash`] would then have its trays tested. By itself it would only start on the same trays again.
+pub(crate) fn crash_to_test<'a>(state: &State, job: &Job, slice: &'a Slice, now: Time) -> Option<&'a Failure> {
+    let first = slice.first_crash.as_ref().or(slice.failure.as_ref())?;
+    let is_due = may_wait_for_tests(state, job)
+        && job.spec.first_step.kind.is_none()
+        && job.spec.retry.covers(Outcome::Failed, first.exit_code)
+        && !first.out_of_memory
+        && has_crashed_again(job, slice)
+        && !has_cried_wolf(state, &job.user, 0, now)
+        && trays_of(job.attempt()?).len() > 1;
+    is_due.then_some(first)
+}
+
+fn may_wait_for_tests(state: &State, job: &Job) -> bool {
+    !state.config().group_checks.is_empty() && job.spec.requeue && job.cancelled_by.is_none() && !job.awaits_checks()
+}
+
+fn trays_of(attempt: &Attempt) -> BTreeSet<NodeName> {
+    attempt.members.iter().filter(|one| !one.vacant).map(|one| one.node.clone()).collect()
+}
+
+/// A slice starts again only after a crash or a node's loss. With no loss near that start or since, both of its stops
+/// are crashes that nothing explains.
+fn has_crashed_again(job: &Job, slice: &Slice) -> bool {
+    let (Some(began), Some(stopped)) = (slice.committed_at, &slice.stopped) else { return false };
+    !slice.extra
+        && slice.starts > 1
+        && stopped.outcome == Outcome::Failed
+        && stopped.at.since(began) < LONG_RUN
+        && job.outage_before(began).is_none()
 }
 
 /// Such a job cannot wait for a second crash.
@@ -91,7 +129,7 @@ fn lemon_record(state: &State, node: &Node, now: Time) -> Option<String> {
     })
 }
 
-/// For an investigation whose searches have ended. Only so many trays are out at once; the rest wait for their turn to drain.
+/// By the searches that have ended. Only so many trays are out at once; the rest wait for their turn to drain.
 pub(crate) fn convictions(state: &State, investigation: &Investigation, now: Time) -> Vec<Conviction> {
     let mut guilty: Vec<(&Arc<Node>, String)> = Vec::new();
     for search in &investigation.searches {

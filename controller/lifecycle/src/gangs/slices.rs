@@ -21,8 +21,26 @@ impl<'a> Gang<'a> {
     pub(super) fn stop_for_slices(&self) -> Option<Vec<Command>> {
         match self.new_failures().find(|(place, _)| self.job.slice_at(*place).is_none()) {
             Some((_, own)) => Some(vec![self.stop(outcome_of(own), Some(own.failure.clone()))]),
-            None => self.attempt.slices.list.iter().find_map(|slice| blame::judge_slice(self.id, slice)),
+            None => {
+                let mut slices = self.attempt.slices.list.iter();
+                slices.find_map(|slice| blame::judge_slice(self.id, slice).or_else(|| self.stop_for_tests(slice)))
+            }
         }
+    }
+
+    /// It waits until the slice's nodes have stopped, since a tray's fault often shows only after the crash.
+    fn stop_for_tests(&self, slice: &Slice) -> Option<Vec<Command>> {
+        let Gang { view, job, id, .. } = *self;
+        if slice.state != SliceState::Stopping || slice.outcome() != Some(Outcome::Failed) {
+            return None;
+        }
+        let holds = stopping::holds(view, id, self.slice_members(slice).into_iter().map(|(_, member)| member));
+        let mut freed = holds.iter().map(|(node, hold)| view.freed(node, hold));
+        if holds.is_empty() || !freed.all(|freed| freed.is_some_and(|(_, own)| own.sign.is_none())) {
+            return None;
+        }
+        let crash = blame::crash_to_test(view.state, job, slice, view.now)?;
+        Some(vec![self.stop(Outcome::Failed, Some(crash.clone()))])
     }
 
     /// Gives the next deadline.

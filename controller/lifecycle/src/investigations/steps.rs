@@ -15,22 +15,20 @@ const LEAVING_PATIENCE: Span = Span::minutes(10);
 
 pub(super) fn next(scene: Scene, own: &Investigation) -> Option<InquiryStep> {
     if is_in_the_way(scene, own) || has_lost_its_job(scene, own) {
-        return Some(abandon());
+        return Some(conclude(scene, own, true));
     }
     if own.running_tests().next().is_some() || awaits_trays(scene, own) {
         return None;
     }
     match own.searches.last().filter(|search| search.finding.is_none()) {
         Some(search) => Some(go_on(scene, own, search)),
-        None => Some(begin_search(scene, own).unwrap_or_else(|| {
-            let convictions = blame::convictions(scene.state, own, scene.now);
-            InquiryStep::Conclude(Conclude { convictions, is_abandoned: false })
-        })),
+        None => Some(begin_search(scene, own).unwrap_or_else(|| conclude(scene, own, false))),
     }
 }
 
-fn abandon() -> InquiryStep {
-    InquiryStep::Conclude(Conclude { convictions: Vec::new(), is_abandoned: true })
+/// What its finished searches have found stands, even if a later one is cut short.
+fn conclude(scene: Scene, own: &Investigation, is_abandoned: bool) -> InquiryStep {
+    InquiryStep::Conclude(Conclude { convictions: blame::convictions(scene.state, own, scene.now), is_abandoned })
 }
 
 fn nodes<'a>(scene: Scene<'a>, names: &'a [NodeName]) -> impl Iterator<Item = &'a Node> {
@@ -129,13 +127,27 @@ fn go_on(scene: Scene, own: &Investigation, current: &Search) -> InquiryStep {
     let partners = BTreeMap::from_iter(partners(scene, own, current).map(with_block));
     let rounds = Vec::from_iter(current.rounds.iter().map(|round| Vec::from_iter(round.tests.iter().map(as_evidence))));
     match search::next(&suspects, &partners, &rounds) {
-        search::Next::Done(search::Finding { bad, suspect_blocks, untested, .. }) => {
+        search::Next::Done(search::Finding { bad, suspect_blocks, mut untested, .. }) => {
+            if let Some(slow) = bad.iter().find_map(|tray| figures::unconfirmed(check, current, tray)) {
+                let is_usable = |tray: &NodeName| scene.state.node(tray).is_some_and(|node| can_use(scene, own, node));
+                let is_good = |tray: &NodeName| bad.binary_search(tray).is_err() && is_usable(tray);
+                let good = suspects.into_iter().chain(partners).filter(|(tray, _)| is_good(tray)).collect();
+                if let Some(trays) =
+                    figures::control(slow, current, &good).filter(|_| rounds.len() < search::MAX_ROUNDS)
+                {
+                    return InquiryStep::Start(StartRound { groups: vec![TrayGroup { trays }] });
+                }
+            }
+            let (bad, in_doubt): (Vec<_>, Vec<_>) =
+                bad.into_iter().partition(|tray| figures::unconfirmed(check, current, tray).is_none());
+            untested.extend(in_doubt);
+            untested.sort_unstable();
             InquiryStep::Find(Finding { bad, suspect_blocks, untested })
         }
         search::Next::Test(groups) => {
             let is_taken = |trays: &Vec<NodeName>| nodes(scene, trays).any(|node| !can_use(scene, own, node));
             if own.trigger == Trigger::Idle && groups.iter().any(is_taken) {
-                return abandon();
+                return conclude(scene, own, true);
             }
             InquiryStep::Start(StartRound { groups: groups.into_iter().map(|trays| TrayGroup { trays }).collect() })
         }

@@ -117,3 +117,20 @@ fn the_reason_says_whether_the_team_is_behind() {
     assert!(rig.reason(ahead).ends_with("; a is number 3 of 3 teams in line"), "{}", rig.reason(ahead));
     assert!(rig.reason(behind).contains("; b is behind, and is number "), "{}", rig.reason(behind));
 }
+
+/// Three rounds of 4 minutes take the hour's job past the start of the booking.
+#[test]
+fn an_estimate_leaves_room_for_the_checks_that_come_first() {
+    let mut rig = Rig::new(&[2]);
+    rig.configure("[group_checks.ring]\nrun = 'ring'");
+    let (start, duration) = (rig.bench.now + Span::minutes(70), Span::days(1));
+    let nodes = names("r1t[01-02]");
+    let book = Book { nodes, start: Some(start), duration, account: None, reason: String::new(), name: None };
+    rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
+    rig.settle();
+    let [plain, checked] = [false, true].map(|check_first| {
+        let spec = JobSpec { check_first, time_limit: Some(Span::minutes(60)), ..spec(shape(2, None)) };
+        rig.forecast.estimate(&spec).starts_by.unwrap()
+    });
+    assert!(plain < start && checked >= start + duration, "{plain:?} {checked:?}");
+}

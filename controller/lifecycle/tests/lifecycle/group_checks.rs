@@ -19,6 +19,8 @@ pub struct Secrets {
     status: Option<u32>,
     /// No test ends by itself.
     hangs: bool,
+    /// Nor does one of this check.
+    hangs_in: Option<&'static str>,
     /// What tests print there.
     figures: BTreeMap<NodeName, f64>,
 }
@@ -26,7 +28,8 @@ pub struct Secrets {
 impl Secrets {
     pub fn shape(&self, job: &Job, hold: &Hold, node: &NodeName, mut progress: Progress) -> Progress {
         let is_test = job.id.is_test();
-        if !progress.started || (is_test && self.hangs) {
+        let hangs = self.hangs || self.hangs_in == Some(job.spec.name.as_str());
+        if !progress.started || (is_test && hangs) {
             return progress;
         }
         let mut members = job.attempt_numbered(hold.attempt.number).into_iter().flat_map(|own| own.members.iter());
@@ -181,6 +184,27 @@ fn a_slow_tray_is_found_by_the_floor_or_by_its_peers() {
         rig.secrets.figures.extend(names("r[1-4]t[01-08]").into_iter().map(|node| (node, 100.0)));
         rig.secrets.figures.insert(name("r3t02"), 50.0);
         assert_eq!(check(&mut rig, "r[1-4]t[01-08]"), [expected, ""], "{keys}");
+    }
+}
+
+#[test]
+fn a_fleet_that_has_slowed_down_as_a_whole_has_no_bad_tray() {
+    let set = |rig: &mut Rig, hostlist, figure| {
+        rig.secrets.figures.extend(names(hostlist).into_iter().map(|node| (node, figure)));
+    };
+    for size in 3..=7 {
+        for asked in 1..=size {
+            for (slow, expected) in [("r[1-2]t[01-07]", ""), ("r1t01", "r1t01")] {
+                let mut rig = cluster(&[size; 2], "");
+                set(&mut rig, "r[1-2]t[01-07]", 100.0);
+                // Only pairs have a median.
+                (0..4).for_each(|_| _ = check(&mut rig, "r1t[01-02]"));
+                set(&mut rig, slow, 50.0);
+                let [bad, _] = check(&mut rig, &format!("r1t[01-0{asked}]"));
+                let is_seen = expected.is_empty() || asked == 2;
+                assert!(bad == expected || (bad.is_empty() && !is_seen), "{bad:?}: {asked} of {size}, {slow} slow");
+            }
+        }
     }
 }
 
@@ -357,5 +381,64 @@ fn a_spare_under_test_takes_over_at_once() {
         rig.sicken("r1t01", true);
         assert!(rig.state(job) == JobState::Running && rig.nodes(job).starts_with("r1t[03,02]"), "{}", rig.nodes(job));
         assert!(rig.bench.node("r1t03").working_holds().any(|hold| hold.attempt.job == job));
+    }
+}
+
+/// The first check finds `r1t02`, and the second never ends.
+fn with_two_checks() -> Rig {
+    let mut rig = Rig::new(&[4]);
+    rig.configure(&format!("{RING}[group_checks.tree]\nrun = 'tree'"));
+    rig.secrets = Secrets { bad: names("r1t02").into_iter().collect(), hangs_in: Some("tree"), ..Secrets::default() };
+    rig
+}
+
+#[test]
+fn a_tray_that_one_check_has_found_bad_takes_no_work_during_the_next() {
+    let mut rig = with_two_checks();
+    ask(&mut rig, "r1t[01-04]");
+    assert_eq!((under_test(&rig).as_str(), out(&rig).as_str()), ("r1t[01,03-04]", "r1t[01-04]"));
+}
+
+#[test]
+fn a_job_that_ends_an_idle_gap_does_not_undo_what_was_found_in_it() {
+    let mut rig = with_two_checks();
+    rig.pass(80);
+    assert_eq!(under_test(&rig), "r1t[01,03-04]");
+    let job = rig.gang(4, None);
+    assert_eq!((out(&rig).as_str(), rig.state(job)), ("r1t02", JobState::Pending));
+}
+
+/// Five trays, and a job on four of them whose two segments restart alone after a crash.
+fn with_two_segments() -> (Rig, JobId) {
+    let mut rig = cluster(&[5], "");
+    let retry = Retry { failure: true, ..Retry::default() };
+    let job = rig.submit(JobSpec { retry, ..restarting(Restart::Segment, spec(shape(4, Some(2)))) });
+    (rig, job)
+}
+
+#[test]
+fn a_job_whose_segment_keeps_crashing_restarts_without_the_bad_tray() {
+    let (mut rig, job) = with_two_segments();
+    rig.secrets.bad.insert(name("r1t02"));
+    rig.pass(2);
+    assert_eq!((rig.outcomes(job), rig.state(job)), (vec![Outcome::NodeFailed], JobState::Running));
+    assert_eq!((out(&rig).as_str(), rig.bench.job(job).strikes.all), ("r1t02", 1));
+    assert!(!names(&rig.nodes(job)).contains(&name("r1t02")));
+}
+
+#[test]
+fn only_a_segments_second_unexplained_crash_within_a_day_stops_its_job() {
+    for (loses_tray, minutes_apart, tests) in [(false, 1, 1), (false, 25 * 60, 0), (true, 1, 0)] {
+        let (mut rig, job) = with_two_segments();
+        if loses_tray {
+            rig.sicken("r1t04", true);
+        }
+        rig.crash("r1t01");
+        rig.pass_minutes(minutes_apart);
+        assert_eq!(rig.outcomes(job), []);
+        rig.crash("r1t01");
+        rig.pass(2);
+        assert_eq!(rig.bench.state.investigations().filter(|one| one.trigger == Trigger::Crash).count(), tests);
+        assert_eq!((rig.outcomes(job), rig.state(job)), (vec![Outcome::Failed; tests], JobState::Running));
     }
 }

@@ -1,6 +1,7 @@
 //! What becomes of a job must not depend on the order in which its segments stop and start.
 
 use rackem_state::bench::*;
+use rackem_state::command::{ChangeSlice, Freed, Release, SettleSlice, SliceStep, StopSlice};
 use rackem_state::*;
 
 use crate::rig::*;
@@ -112,4 +113,39 @@ fn a_core_that_pauses_on_its_own_nodes_outlasts_its_last_extra() {
     let other = rig.lease("b", 2, 60);
     rig.pass(20);
     assert_eq!((rig.state(other), rig.state(job), rig.outcomes(job)), (JobState::Running, JobState::Running, vec![]));
+}
+
+#[test]
+fn a_late_success_counts_on_either_side_of_a_stop_that_leaves_no_hold() {
+    let cases = [(true, JobState::Completed), (false, JobState::Pending)];
+    for ((succeeded, expected), is_stop_first) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
+        let mut rig = Rig::shared(&[2], "");
+        let spec = resizing(Some(Resize::Live), 2, leased("a", shape(1, Some(1)), 60));
+        let job = rig.submit(restarting(Restart::Segment, spec));
+        let attempt = rig.bench.job(job).live_attempt().unwrap().0;
+        let members = rig.bench.job(job).attempt().unwrap().members.clone();
+        let [core, extra] = &members[..] else { panic!("it has not grown") };
+        let change = |member: &Member, step: SliceStep| {
+            let first = Place { rank: u32::from(member.extra), ..Place::default() };
+            Command::ChangeSlice(ChangeSlice { attempt, first, launch: member.launch, step })
+        };
+        let freed = |member: &Member, succeeded: bool| {
+            let nodes = vec![Freed { node: member.node.clone(), acted_on: u64::MAX, succeeded, launch: member.launch }];
+            Command::Release(Release { attempt, nodes, failure: None, exit_code: None, steps: None })
+        };
+        let failure = Some(Failure::of_node(&core.node, "it is silent"));
+        let lost = StopSlice { outcome: Outcome::NodeFailed, failure: failure.clone(), by: None };
+        rig.bench.must(change(core, SliceStep::Stop(lost)));
+        rig.bench.must(change(core, SliceStep::Settle(SettleSlice {})));
+        let gives_way = StopSlice { outcome: Outcome::Preempted, failure: None, by: None };
+        rig.bench.must(change(extra, SliceStep::Stop(gives_way)));
+        rig.bench.must(freed(extra, false));
+
+        let stop = Command::Stop(command::Stop { attempt, outcome: Outcome::NodeFailed, failure, blamed: Vec::new() });
+        let late = freed(core, succeeded);
+        for command in if is_stop_first { [stop, late] } else { [late, stop] } {
+            rig.bench.must(command);
+        }
+        assert_eq!(rig.state(job), expected, "the stop is first: {is_stop_first}");
+    }
 }

@@ -528,6 +528,19 @@ fn a_segments_first_few_crashes_after_a_loss_do_not_count() {
 }
 
 #[test]
+fn crashes_that_a_loss_has_excused_do_not_count_as_crashes_beside_a_sign() {
+    let mut rig = Rig::new(&[7]);
+    let job = rig.submit(retrying(by_segment(6, 2)));
+    rig.sicken("r1t04", true);
+    (0..3).for_each(|_| rig.crash("r1t01"));
+    rig.pass_minutes(20);
+    rig.signs.insert(name("r1t01"), "Xid 94".into());
+    rig.crash("r1t01");
+    assert_eq!((rig.bench.job(job).strikes.all, slice(&rig, job, 0).state), (0, SliceState::Running));
+    assert!(rig.bench.node("r1t01").backoff.is_none());
+}
+
+#[test]
 fn the_late_success_of_a_fenced_segment_completes_its_job() {
     let mut with_sidecar = spec_of_roles(&[("train", shape(6, Some(2))), ("store", no_gpus(1))]);
     with_sidecar.roles[0].recovery.restart = Restart::Segment;
@@ -607,6 +620,26 @@ fn a_sidecar_is_not_warned_when_a_drained_segment_has_waited_in_vain() {
     rig.pass(20);
     assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Stopping, vec![Outcome::Requeued]));
     let node = rig.bench.node(members[2].node.as_str());
+    let order = rackem_lifecycle::orders(&rig.bench.state, node, &node.boot_id).unwrap()[0].1;
+    assert_eq!(order, rackem_lifecycle::Order::Stop { warning: None, grace: rig.bench.state.policy().grace });
+}
+
+#[test]
+fn the_rest_is_not_warned_when_a_segment_cannot_start_again() {
+    let mut rig = Rig::shared(&[4], "");
+    let warning = Some(Warning { signal: 10, lead: Span::secs(20), script: false });
+    let spec = retrying(restarting(Restart::Segment, leased("a", shape(4, Some(2)), 60)));
+    let job = rig.submit(JobSpec { warning, ..spec });
+    rig.stuck.insert(name("r1t01"));
+    rig.refusals.insert((name("r1t04"), Some(job)), Blame::Job);
+    rig.crash("r1t04");
+    for _ in 0..120 {
+        if rig.state(job) == JobState::Running {
+            rig.pass(1);
+        }
+    }
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Stopping, vec![Outcome::Requeued]));
+    let node = rig.bench.node("r1t01");
     let order = rackem_lifecycle::orders(&rig.bench.state, node, &node.boot_id).unwrap()[0].1;
     assert_eq!(order, rackem_lifecycle::Order::Stop { warning: None, grace: rig.bench.state.policy().grace });
 }

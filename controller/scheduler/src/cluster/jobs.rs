@@ -76,12 +76,17 @@ pub(crate) fn longest_notice(state: &State) -> Span {
 /// time limit, after any group checks.
 pub(crate) fn length(job: &Job, state: &State) -> Span {
     let own = job.next_lease(state.config(), state.now()).unwrap_or_else(|| whole_length(job, state.policy()));
-    Span(own.0.saturating_add(check_allowance(job, own, state).0))
+    with_checks(&job.spec, own, state)
+}
+
+/// A job's own length, and what `--check-first` adds to that.
+pub(crate) fn with_checks(spec: &JobSpec, length: Span, state: &State) -> Span {
+    Span(length.0.saturating_add(check_allowance(spec, length, state).0))
 }
 
 /// What `--check-first` is planned to take, for a job of this length. One at lease 0 gives way during its checks too.
-fn check_allowance(job: &Job, length: Span, state: &State) -> Span {
-    if !job.spec.check_first || length == Span::ZERO || length >= UNLIMITED {
+fn check_allowance(spec: &JobSpec, length: Span, state: &State) -> Span {
+    if !spec.check_first || length == Span::ZERO || length >= UNLIMITED {
         return Span::ZERO;
     }
     Span(state.config().group_checks.iter().map(|check| CHECK_ROUNDS * check.timeout.0).sum())
@@ -106,7 +111,7 @@ pub(crate) fn end_of(job: &Job, state: &State, now: Time) -> Time {
         None if job.awaits_checks() => {
             let tenure = tenure(job, state);
             let allocated = job.attempt().map_or(now, |attempt| attempt.allocated_at);
-            now.max(allocated + check_allowance(job, tenure, state)) + tenure
+            now.max(allocated + check_allowance(&job.spec, tenure, state)) + tenure
         }
         None => job.attempt().and_then(|attempt| attempt.committed_at).unwrap_or(now) + tenure(job, state),
     };

@@ -7,7 +7,7 @@ use rackem_state::{Hold, Job, JobId, JobSpec, JobState, NodeName, RuleAction, Sh
 use super::reasons::is_not_reservation;
 use super::record::Forecast;
 use crate::admission::rule_messages;
-use crate::cluster::jobs::{ENDLESS, has_budgets, just_after};
+use crate::cluster::jobs::{ENDLESS, has_budgets, just_after, with_checks};
 use crate::cluster::{Candidate, NodeId, Running, Window};
 use crate::placement::{Claimants, Empty, FreeNow, Only, Outlook, Request, Size, assemble, main_role};
 use crate::reservations::earliest;
@@ -75,7 +75,7 @@ impl Forecast {
     /// For a job that has not been submitted: the first gap that every running job and reservation leaves it.
     pub fn estimate(&self, spec: &JobSpec) -> Prospect {
         let whole = spec.time_limit.map(|limit| Span(limit.0 + self.state().policy().grace.0));
-        let length = spec.lease(self.state().config()).or(whole).unwrap_or(ENDLESS);
+        let length = with_checks(spec, spec.lease(self.state().config()).or(whole).unwrap_or(ENDLESS), self.state());
         let candidate = Candidate { account: spec.account.as_deref(), ..Candidate::anyone(length) };
         let request = Request::of(&spec.shape, self.capacity()).ok();
         let plan =

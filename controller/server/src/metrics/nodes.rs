@@ -1,11 +1,11 @@
-//! The nodes' health, their GPUs, idle and stranded trays, and IMEX channels.
+//! The nodes' health, their group checks, their GPUs, idle and stranded trays, and IMEX channels.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_lifecycle::{conditions, widespread_troubles};
 use rackem_proto::api::NodeState;
 use rackem_scheduler::Capacity;
-use rackem_state::{ChannelId, Domain, Node, State};
+use rackem_state::{ChannelId, Domain, Node, State, TrayResult};
 
 use super::sheet::Sheet;
 use crate::views;
@@ -20,7 +20,7 @@ const STATES: [(NodeState, &str); 5] = [
     (NodeState::Drained, "drained"),
 ];
 /// Those that most need a person come first, since not every node may be named.
-const KINDS: [&str; 16] = [
+const KINDS: [&str; 18] = [
     "needs-person",
     "quarantined",
     "leftover",
@@ -37,6 +37,8 @@ const KINDS: [&str; 16] = [
     "drain",
     "reboot",
     "kept",
+    "suspect-block",
+    "group-check",
 ];
 
 pub fn write(sheet: &mut Sheet, state: &State, capacity: &Capacity, smallest_piece: Option<u32>) {
@@ -48,6 +50,7 @@ pub fn write(sheet: &mut Sheet, state: &State, capacity: &Capacity, smallest_pie
         "The most nodes on which one check began to fail together",
         widespread,
     );
+    group_checks(sheet, &nodes);
     gpus(sheet, &nodes);
     trays(sheet, &nodes, smallest_piece);
     channels(sheet, &nodes, state);
@@ -69,6 +72,20 @@ fn health(sheet: &mut Sheet, state: &State, nodes: &[&Node], capacity: &Capacity
     sheet.gauges("rackem_nodes_with_condition", "Nodes that have this kind of condition", ["kind"], counts);
     let named = KINDS.into_iter().flat_map(|kind| by_kind[kind].iter().map(move |name| ([*name, kind], 1.0)));
     sheet.gauges("rackem_node_condition", "1 while the node has it", ["node", "kind"], named.take(NAMED_CONDITIONS));
+}
+
+fn group_checks(sheet: &mut Sheet, nodes: &[&Node]) {
+    let count = |has: &dyn Fn(&Node) -> bool| nodes.iter().filter(|node| has(node)).count() as f64;
+    let under_test =
+        count(&|node| node.record.kept_for.is_some() || node.holds.iter().any(|hold| hold.attempt.job.is_test()));
+    sheet.gauge("rackem_trays_under_test", "Trays that run a group check, or are kept for one", under_test);
+    // One beyond the limit on convictions is out only once it has its turn to drain.
+    let convicted =
+        count(&|node| node.record.clearance.is_barred() || (node.conviction().is_some() && node.repair.is_some()));
+    sheet.gauge("rackem_trays_convicted", "Trays that have been found bad, and are still out", convicted);
+    let marked = nodes.iter().filter(|node| node.record.last_result == Some(TrayResult::SuspectBlock));
+    let blocks = BTreeSet::from_iter(marked.map(|node| &node.block)).len() as f64;
+    sheet.gauge("rackem_blocks_suspect", "Blocks in which a group check fails, and no tray explains that", blocks);
 }
 
 fn gpus(sheet: &mut Sheet, nodes: &[&Node]) {

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rackem_scheduler::Scheduler;
-use rackem_state::bench::{Bench, shape, spec};
-use rackem_state::command::{JobAction, NodeAction};
-use rackem_state::{JobSpec, Span};
+use rackem_state::bench::{Bench, caller, name, shape, spec};
+use rackem_state::command::{
+    Action, BeginSearch, CheckNodes, Conclude, Conviction, InquiryStep, JobAction, NodeAction, Pursue,
+};
+use rackem_state::{Command, Config, Finding, JobSpec, Role, Span};
 
 use super::{Jobs, Meters, Sheet, budgets, cluster, nodes};
 
@@ -103,10 +105,9 @@ fn the_tally_follows_jobs_and_counts_each_event_once() {
 fn series_are_bounded_however_large_the_cluster() {
     let mut bench = Bench::with_racks(&[9; 556]);
     let teams = (0..300).map(|team| format!("[budgets.'all/t{team}']\n"));
-    let config =
-        rackem_state::Config::parse(format!("[budgets.all]\n[budgets.zoo]\n{}", String::from_iter(teams)).as_bytes());
-    let operator = rackem_state::bench::caller("operator", rackem_state::Role::Operator);
-    bench.call(operator, rackem_state::command::Action::Configure(config.unwrap())).unwrap();
+    let config = Config::parse(format!("[budgets.all]\n[budgets.zoo]\n{}", String::from_iter(teams)).as_bytes());
+    let operator = caller("operator", Role::Operator);
+    bench.call(operator, Action::Configure(config.unwrap())).unwrap();
     bench.control_nodes("r[1-100]t[01-09]", NodeAction::Drain).unwrap();
     let job = JobSpec { name: "secret".into(), account: Some("all/t99".into()), ..spec(shape(2, None)) };
     bench.submit_gated(job, "1-1000", "").unwrap();
@@ -137,4 +138,31 @@ fn a_label_cannot_break_out_and_a_caller_cannot_invent_one() {
         ["Submit", "Invented"].map(|name| meters.method(&format!("/rackem.v1.Scheduler/{name}"))),
         ["Submit", "other"]
     );
+}
+
+#[test]
+fn group_checks_show_while_they_run_and_until_what_they_found_is_mended() {
+    let (mut rig, operator) = (Rig::new(Bench::with_racks(&[2, 2])), caller("operator", Role::Operator));
+    let config = Config::parse(b"[group_checks.ring]\nrun = 'ring'").unwrap();
+    rig.bench.call(operator.clone(), Action::Configure(config)).unwrap();
+    let trays = Vec::from(["r1t01", "r2t01", "r2t02"].map(name));
+    let asked = rig.bench.call(operator, Action::CheckNodes(CheckNodes { nodes: trays.clone() }));
+    let investigation = asked.unwrap().investigation.unwrap();
+    rig.expect(&[("trays_under_test", 3), ("trays_convicted", 0), ("blocks_suspect", 0)]);
+
+    let suspect_blocks = vec![rig.bench.node("r2t01").block.clone()];
+    let conviction = Conviction { node: name("r1t01"), message: "it fails".into(), at_once: true };
+    let search = [
+        InquiryStep::Begin(BeginSearch { check: "ring".into(), suspects: trays }),
+        InquiryStep::Find(Finding { bad: vec![name("r1t01")], suspect_blocks, untested: Vec::new() }),
+        InquiryStep::Conclude(Conclude { convictions: vec![conviction], is_abandoned: false }),
+    ];
+    for (steps, step) in (0..).zip(search) {
+        rig.bench.must(Command::Pursue(Pursue { investigation, steps, step }));
+    }
+    rig.expect(&[("trays_under_test", 0), ("trays_convicted", 1), ("blocks_suspect", 1)]);
+    rig.expect(&[("node_condition{node=r2t02,kind=suspect-block}", 1)]);
+
+    rig.bench.control_nodes("r[1-2]t[01-02]", NodeAction::Resume).unwrap();
+    rig.expect(&[("trays_convicted", 0), ("blocks_suspect", 0), ("nodes_with_condition{kind=suspect-block}", 0)]);
 }

@@ -91,7 +91,10 @@ impl Change<'_> {
         match step {
             InquiryStep::Begin(BeginSearch { check, mut suspects }) if !is_searching => {
                 suspects.sort_unstable();
-                self.keep_only(&mut own, &suspects);
+                // Those that an earlier check has found bad are convicted only at the end.
+                let mut kept = [own.finding().bad, suspects.clone()].concat();
+                kept.sort_unstable();
+                self.keep_only(&mut own, &kept);
                 self.keep_for(&mut own, &suspects);
                 own.searches.push(Search { check, suspects, rounds: Vec::new(), finding: None });
             }

@@ -68,7 +68,7 @@ impl Job {
     }
 
     /// The outage of a slice that is away through a node's fault, or had been shortly before this time.
-    fn outage_before(&self, time: Time) -> Option<&SliceOutage> {
+    pub fn outage_before(&self, time: Time) -> Option<&SliceOutage> {
         let outages = self.core_slices().filter_map(|one| one.outage.as_ref());
         let recent = outages.filter(|outage| outage.ended_at.is_none_or(|end| time.since(end) < AFTERMATH));
         recent.max_by_key(|outage| (outage.ended_at.is_none(), outage.ended_at))
@@ -352,7 +352,7 @@ impl Change<'_> {
             (slice.losses, slice.false_starts) = Default::default();
         }
         if ran >= EXCUSES_LAST {
-            slice.excuses = 0;
+            (slice.excuses, slice.outage_excuses) = (0, 0);
         }
         let Some(failure) = &slice.failure else { return true };
         match stopped.outcome {
@@ -388,9 +388,9 @@ impl Change<'_> {
                 {
                     return false;
                 }
-                let may_be_excused = !is_counted && (!is_quick || slice.excuses < MOST_EXCUSES);
+                let may_be_excused = !is_counted && (!is_quick || slice.outage_excuses < MOST_EXCUSES);
                 if may_be_excused && job.outage_before(stopped.at).is_some() {
-                    slice.excuses += u32::from(is_quick);
+                    slice.outage_excuses += u32::from(is_quick);
                     return true;
                 }
                 job.strikes = strikes;

@@ -47,6 +47,25 @@ fn are_stopped_slices_done(job: &Job, id: AttemptId) -> bool {
     slices.filter(|slice| !slice.extra && slice.stopped.is_some()).all(|slice| job.has_work_done_in(slice))
 }
 
+/// Makes a success of the stopped attempt if all of its work turns out to be done. Returns whether it did.
+fn complete_if_done(job: &mut Job, id: AttemptId) -> bool {
+    let members = job.attempt_numbered(id.number).into_iter().flat_map(|attempt| attempt.placed_members());
+    let awaited = members.filter(|(place, _)| must_succeed(job, id, *place)).count();
+    let are_slices_done = are_stopped_slices_done(job, id);
+    let Some(attempt) = job.attempts.iter_mut().find(|attempt| attempt.number == id.number) else { return false };
+    let attempt = Arc::make_mut(attempt);
+    let Some(stopped) = &mut attempt.stopped else { return false };
+    // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
+    let unaware =
+        matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut | Outcome::Preempted | Outcome::Stalled)
+            || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
+    let done_after_all = unaware && stopped.succeeded as usize == awaited && are_slices_done;
+    if done_after_all {
+        (stopped.outcome, attempt.first_failure) = (Outcome::Completed, None);
+    }
+    done_after_all
+}
+
 impl Change<'_> {
     pub(super) fn stop(&mut self, Stop { attempt: id, outcome, failure, blamed }: Stop) -> Result<(), Refusal> {
         let mut job = self.job_at(id, |attempt| attempt.stopped.is_none())?;
@@ -142,6 +161,10 @@ impl Change<'_> {
         if may_be_mended {
             self.keep_gang(job);
         }
+        // The last slice's success may have come since the stop was decided, and left no hold to be released.
+        if job.spec.has_slices() {
+            complete_if_done(job, id);
+        }
         job.state = JobState::Stopping;
         self.end_if_stopped(job);
     }
@@ -182,9 +205,6 @@ impl Change<'_> {
         let is_news = released > 0 || has_late_success;
         let Some(mut job) = self.state.job(id.job).filter(|_| is_news).map(|job| Job::clone(job)) else { return };
         let is_last = job.attempt().is_some_and(|attempt| attempt.number == id.number);
-        let members = job.attempt_numbered(id.number).into_iter().flat_map(|attempt| attempt.placed_members());
-        let awaited = members.filter(|(place, _)| must_succeed(&job, id, *place)).count();
-        let are_slices_done = are_stopped_slices_done(&job, id);
         let Some(attempt) = job.attempts.iter_mut().find(|attempt| attempt.number == id.number) else { return };
         let attempt = Arc::make_mut(attempt);
         let Some(stopped) = &mut attempt.stopped else { return };
@@ -196,14 +216,7 @@ impl Change<'_> {
         let lists = Vec::from_iter(attempt.steps.take().into_iter().chain(steps));
         attempt.steps = (is_last && !lists.is_empty()).then(|| lists.concat().into());
 
-        // The stop came from not knowing that the work was done, unless a person asked for it by the job's name.
-        let unaware =
-            matches!(stopped.outcome, Outcome::NodeFailed | Outcome::TimedOut | Outcome::Preempted | Outcome::Stalled)
-                || (stopped.outcome == Outcome::Requeued && attempt.first_failure.is_some());
-        let done_after_all = unaware && stopped.succeeded as usize == awaited && are_slices_done;
-        if done_after_all {
-            (stopped.outcome, attempt.first_failure) = (Outcome::Completed, None);
-        }
+        let done_after_all = complete_if_done(&mut job, id);
         if is_last && job.state == JobState::Stopping {
             self.end_if_stopped(&mut job);
         } else if is_last && done_after_all && job.state != JobState::Cancelled {

@@ -35,7 +35,7 @@ pub enum InquiryStep {
     Conclude(Conclude),
 }
 
-/// The investigation keeps these trays, and lets go of all others.
+/// The investigation keeps these trays and those that it has found bad, and lets go of all others.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BeginSearch {
     pub check: String,
@@ -63,7 +63,7 @@ pub struct ScoreRound {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Conclude {
     pub convictions: Vec<Conviction>,
-    /// Its tests are stopped, and no tray's record changes.
+    /// Its tests are stopped, and only the convictions change a tray's record.
     pub is_abandoned: bool,
 }
 

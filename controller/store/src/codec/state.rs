@@ -136,7 +136,8 @@ messages! {
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,
-        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts, first_crash, sidecars_done
+        not_before, claim, stopped_for_node, excuses, stop_sequence, outage, skipped_starts, first_crash, sidecars_done,
+        outage_excuses
     }
     SliceOutage { cause, is_planned, ended_at }
     PastLaunch { number, first, nodes }
