@@ -35,6 +35,7 @@ fn seeds_that_have_found_a_fault_are_clean() {
         (5_367, "a resize keeps its nodes through an outage"),
         (5_515, "sidecars are not warned when a segment waits in vain"),
         (5_994, "with no budgets, a resize yields to no reservation"),
+        (8_248, "a tray has come back at another rank, and its old rank still names it"),
         (9_172, "a fenced segment has succeeded after all"),
         (9_470, "a late success reaches a job that is back in the queue"),
         (12_170, "a crash after a segment's loss is no strike"),

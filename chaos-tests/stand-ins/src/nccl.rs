@@ -79,7 +79,9 @@ impl Job {
         let read = |rank| {
             let state = fs::read_to_string(self.folder.join(format!("rank.{rank}"))).ok()?;
             let (pid, launched) = state.split_once(' ')?;
-            let is_dead = fs::metadata(format!("/proc/{pid}/exe")).is_err();
+            // RAS cannot tell a process that is frozen from one that is gone.
+            let is_frozen = fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "));
+            let is_dead = is_frozen || fs::metadata(format!("/proc/{pid}/exe")).is_err();
             Some(Peer { rank, pid: pid.parse().ok()?, launched: launched.parse().ok()?, is_dead })
         };
         (0..size).filter_map(read).collect()

@@ -1,5 +1,7 @@
 //! `seff`: how much of what it was given a job has used, in its current or last attempt.
 
+use std::collections::BTreeSet;
+
 use nix::unistd::{Group, User};
 use rackem_client::api::{Job, NodeUsage};
 use rackem_text::printable;
@@ -30,7 +32,7 @@ pub async fn run(options: Options) -> Outcome {
     let client = super::client(Some(id.id))?;
     let id = client.job_id(id).await?;
     let (job, used) = (show::fresh(client.job(id).await?), client.usage(id).await?.value);
-    // A heterogeneous job's first row has its state and its usage.
+    // A heterogeneous job's first row has its state.
     let row = Entry::all_of(job.clone()).swap_remove(0);
 
     let mut lines = vec![format!("Job ID: {id}")];
@@ -39,21 +41,25 @@ pub async fn run(options: Options) -> Outcome {
     lines.push(format!("User/Group: {}/{}", job.user, group_of(&job.user).unwrap_or_default()));
     let ending = row.end.map(|_| format!(" (exit code {})", row.exit_code().status));
     lines.push(format!("State: {}{}", row.state, ending.unwrap_or_default()));
-    lines.extend(efficiency(&job, &row, &used.nodes));
+    lines.extend(efficiency(&job, &used.nodes));
     Ok(lines.iter().try_for_each(|line| show::line(printable(line)))?)
 }
 
-fn efficiency(job: &Job, row: &Entry, nodes: &[NodeUsage]) -> Vec<String> {
-    let usage = row.usage().unwrap_or_default();
+fn efficiency(job: &Job, nodes: &[NodeUsage]) -> Vec<String> {
+    // A job can wait in the queue long after its last attempt, so its own times will not do.
+    let attempt = job.attempts.last().cloned().unwrap_or_default();
+    let usage = attempt.usage.unwrap_or_default();
     let Some(cpu_s) = usage.cpu_s else {
         return vec!["Efficiency is not available: the job has no usage on record.".into()];
     };
-    let count = job.nodes.len().max(1) as u64;
+    // A node is listed for each role that is on it.
+    let count = BTreeSet::from_iter(job.nodes.iter().map(|node| &node.name)).len().max(1) as u64;
     let cpus: u64 = job.nodes.iter().map(|node| u64::from(node.cpus)).sum();
     let memory: u64 = job.nodes.iter().map(|node| node.memory_bytes).sum();
     let peaks: u64 = nodes.iter().filter_map(|node| node.usage?.max_memory_bytes).sum();
     // To the millisecond, or a short job would seem to have used more than it had.
-    let (start, end) = (show::moment(job.started_at), show::moment(job.ended_at).unwrap_or_else(jiff::Timestamp::now));
+    let start = show::moment(attempt.started_at);
+    let end = show::moment(attempt.ended_at).unwrap_or_else(jiff::Timestamp::now);
     let wall_s = start.map_or(0.0, |start| (end.as_millisecond() - start.as_millisecond()).max(0) as f64 / 1e3);
     let (core_s, time) = (wall_s * cpus as f64, |seconds: f64| clock(Some(seconds.round() as i64)));
 
@@ -77,4 +83,23 @@ fn efficiency(job: &Job, row: &Entry, nodes: &[NodeUsage]) -> Vec<String> {
     lines.extend(usage.max_gpu_memory_bytes.map(|bytes| format!("GPU Memory Utilized: {} (fullest GPU)", size(bytes))));
     lines.extend(usage.energy_j.map(|joules| format!("GPU Energy: {}", usage::energy(joules))));
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use rackem_client::api::{Attempt, JobNode, Usage};
+
+    use super::*;
+
+    #[test]
+    fn neither_a_later_wait_nor_a_second_role_on_a_node_counts() {
+        let at = |seconds| Some(prost_types::Timestamp { seconds, nanos: 0 });
+        let usage = Some(Usage { cpu_s: Some(120.0), ..Usage::default() });
+        let attempts = vec![Attempt { started_at: at(0), ended_at: at(60), usage, ..Attempt::default() }];
+        let nodes = [3, 1].map(|cpus| JobNode { name: "r1t01".into(), cpus, ..JobNode::default() });
+        let job = Job { started_at: at(0), ended_at: at(6_000), attempts, nodes: nodes.into(), ..Job::default() };
+        let lines = efficiency(&job, &[]);
+        assert_eq!(lines[..2], ["Nodes: 1", "Cores per node: 4"]);
+        assert_eq!(lines[3..5], ["CPU Efficiency: 50.00% of 00:04:00 core-walltime", "Job Wall-clock time: 00:01:00"]);
+    }
 }

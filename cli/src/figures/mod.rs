@@ -144,6 +144,12 @@ const JOBS: [Column; 6] = [
     ("wait_max_s", "MAX", duration, |row| row.waits.max_s),
     ("preemptions", "PREEMPTED", amount, |row| Some(row.preemptions as f64)),
 ];
+const MEASURED: [Column; 4] = [
+    ("cpu_hours", "", amount, |row| row.usage.cpu_hours),
+    ("gpu_busy_pct", "GPU BUSY", percent, |row| row.usage.gpu_busy_pct),
+    ("idle_gpu_hours", "IDLE GPU-H", amount, |row| row.usage.idle_gpu_hours),
+    ("energy_kwh", "", amount, |row| row.usage.energy_kwh),
+];
 
 /// Rows, and the columns that their kind has.
 pub struct Sheet<'a> {
@@ -161,6 +167,12 @@ impl Sheet<'_> {
             Kind::Time => (("since", "FROM"), &TRAYS),
         };
         Sheet { name, columns: [&USAGE[..], own, &JOBS, &goodput::COLUMNS].concat(), rows }
+    }
+
+    /// Adds the columns that only a live cluster has.
+    pub fn with_measured(mut self) -> Self {
+        self.columns.extend(MEASURED);
+        self
     }
 
     /// Without the columns that no row has a figure for.

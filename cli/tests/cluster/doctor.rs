@@ -129,6 +129,10 @@ fn a_daemons_folder_certificates_and_reach_are_checked() {
     std::fs::copy(cluster.path("dev/nodes/r1t02/cert.pem"), file("cert.pem")).unwrap();
     doctor(&cluster, NODE).expect("failed certificate", "key.pem does not go with cert.pem");
 
+    let settings = "dev/controllers/c1/controller.toml";
+    cluster.write(settings, &(cluster.read(settings) + "\n[notify]\nmail = '/no/such/mail'\n"));
+    doctor(&cluster, "doctor --dir dev/controllers/c1").expect("failed mail", "/no/such/mail");
+
     cluster.rackem("doctor --dir nowhere").fails(2, "cannot read nowhere");
     cluster.rackem("doctor --dir dev").fails(2, "has none of node.toml");
     cluster.rackem("doctor cluster --dir dev").fails(2, "--dir is for");

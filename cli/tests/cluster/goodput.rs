@@ -62,6 +62,26 @@ fn a_job_that_fails_once_shows_what_it_has_redone() {
 }
 
 #[test]
+fn a_report_gives_each_loss_the_cause_that_its_job_does() {
+    let cluster = Cluster::start("--trays 1", "");
+    // At first the lower step is taken for that of a rank that lags.
+    let id = cluster.submit("", "{ echo 20; while sleep 0.2; do echo 10; done; } >> $RACKEM_PROGRESS_FILE");
+    reach_step(&cluster, id, 10);
+    cluster.rackem("node drain r1t01 --now").ok();
+    cluster.reach(id, "pending");
+    let reported = until("the wait counts against the tray", || {
+        let goodput = cluster.json("report")["summary"]["goodput"].take();
+        Some(goodput).filter(|goodput| goodput["lost_to_faults_gpu_hours"].as_f64() > Some(0.0))
+    });
+    let losses = cluster.job(id)["goodput"]["losses"].take();
+    let rewind = losses.as_array().unwrap().iter().find(|loss| loss["cause"] == "failure").unwrap();
+    let seconds = rewind["redone_s"].as_f64().unwrap() + rewind["recovering_s"].as_f64().unwrap();
+    let hours = reported["lost_to_failures_gpu_hours"].as_f64().unwrap();
+    assert!((hours - 4.0 * seconds / 3_600.0).abs() < 1e-4, "{losses:#} {reported:#}");
+    assert_eq!(reported["lost_to_other_gpu_hours"], 0.0);
+}
+
+#[test]
 fn steps_of_a_job_report_too_and_nothing_waits_for_the_controllers() {
     let cluster = Cluster::start("--trays 1", "");
     let report = format!("{BINARY} progress --step 7 --checkpoint 2> told; echo 9 >> $RACKEM_PROGRESS_FILE");

@@ -29,7 +29,7 @@ fn names(job: &Value) -> Vec<&str> {
 #[test]
 fn a_slow_tray_is_found_through_a_failover() {
     let script = format!(
-        "echo $RACKEM_IMEX_CHANNEL $RACKEM_GPUS >> ran; {}\n\
+        "echo $RACKEM_IMEX_CHANNEL $RACKEM_GPUS $RACKEM_JOB_ID >> ran; {}\n\
          if {HAS_BAD_TRAY}; then echo RACKEM_FIGURE=12.5; else echo RACKEM_FIGURE=800; fi; seq 50",
         wait_for("go")
     );
@@ -40,11 +40,16 @@ fn a_slow_tray_is_found_through_a_failover() {
         assert!(cluster.lines("ran", 6).lines().all(|line| line.starts_with("1 GPU-")), "{}", cluster.read("ran"));
         assert_eq!(cluster.node("r1t01")["conditions"][0]["kind"], "group-check");
         assert_eq!((&cluster.node("r1t01")["jobs"], cluster.json("jobs --all")), (&json!([]), json!([])));
+        let test = cluster.read("ran").split_whitespace().last().unwrap().to_owned();
+        for words in ["job ID", "logs ID", "top ID", "signal ID USR1", "exec ID true"] {
+            cluster.rackem(&words.replace("ID", &test)).fails(1, "there is no job");
+        }
         cluster.kill(&cluster.leader());
         cluster.write("go", "");
         asked.join().unwrap()
     });
     assert_eq!((status, &found["bad"], &found["untested"]), (1, &json!(["r1t05"]), &json!([])), "{found:#}");
+    assert_eq!(found["never_passed"], json!([]));
     assert_eq!(
         (&found["failed_tests"][0]["result"], &found["failed_tests"][0]["figure"]),
         (&json!("slow"), &json!(12.5))
@@ -67,6 +72,7 @@ fn jobs_get_away_from_a_bad_tray_by_themselves() {
     cluster.write("broken", "");
     let printed = cluster.rackem("check r1t[01-02]").ok();
     assert!(printed.contains("status 75: no such library") && printed.contains("Untested: r1t[01-02]"), "{printed}");
+    assert!(printed.contains("No test of ring passed, so the check itself may be broken."), "{printed}");
     std::fs::remove_file(cluster.path("broken")).unwrap();
     cluster.rackem("check r9t01").fails(1, "there is no node r9t01");
 

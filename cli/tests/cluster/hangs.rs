@@ -47,6 +47,15 @@ fn ras_names_the_rank_and_tray_that_are_behind_or_dead() {
                 until("the flag clears", || (cluster.job(id)["stalled"] == false).then_some(()));
             });
         }
+        scope.spawn(move || {
+            let id = submit("frozen", 23_007, "");
+            cluster.write("frozen/pause", "");
+            await_answers(cluster, "frozen", 4);
+            let rank = cluster.read("frozen/rank.5").split(' ').next().unwrap().parse().unwrap();
+            signal(rank, Signal::STOP);
+            await_reason(cluster, id, "rank 5 (r1t03) is dead, by NCCL's account; no collective");
+            signal(rank, Signal::CONT);
+        });
         // This release's JSON lacks a comma once a rank is missing.
         let id = submit("dead", 22_807, "--requeue-on stall --max-attempts 1");
         cluster.write("dead/pause", "");

@@ -110,6 +110,7 @@ fn steps_have_their_own_usage_in_rackems_and_slurms_commands() {
         assert!(
             figure(&steps[0], "max_memory_bytes") >= 64.0 * MIB && figure(&steps[1], "max_memory_bytes") < 64.0 * MIB
         );
+        assert!(figure(&steps[0], "max_memory_bytes") <= figure(&job, "max_memory_bytes"), "{steps:#} {job:#}");
         assert!(figure(&steps[1], "energy_j") < figure(&job, "energy_j") / 3.0, "{steps:#} {job:#}");
         assert!(cluster.rackem(&format!("steps {id}")).ok().contains("completed"));
 
@@ -149,6 +150,12 @@ fn nvml_gives_the_gpus_figures_and_reports_name_who_sat_idle() {
     assert_eq!(json!([teams[0]["account"], named["id"], named["running"]]), json!(["vision", idle, true]));
     let busy_pct = teams[1]["gpu_busy_pct"].as_f64().map(f64::round);
     assert_eq!(json!([teams[1]["account"], busy_pct, teams[1]["idle"]]), json!(["nlp", 90.0, []]));
+    let rows = cluster.json("report")["rows"].take();
+    assert_eq!([0, 1].map(|place| rows[place]["gpu_busy_pct"].as_f64().map(f64::round)), [Some(90.0), Some(0.0)]);
+    let csv = cluster.rackem("report --by user --csv").ok();
+    let [header, row] = Vec::from_iter(csv.lines())[..] else { panic!("{csv}") };
+    assert!(header.ends_with(",cpu_hours,gpu_busy_pct,idle_gpu_hours,energy_kwh"), "{csv}");
+    assert!(row.rsplit(',').take(4).all(|cell| cell.parse::<f64>().is_ok()), "{csv}");
     assert!(cluster.rackem("report --idle-for 0").ok().contains("SAT IDLE"));
     assert!(!cluster.rackem("report --idle-for 0 --account nlp").ok().contains("SAT IDLE"));
     Ran::of(&mut cluster.shell(&blocks("docs/usage.md", "sh").concat().replace(" 12", " 1"))).ok();

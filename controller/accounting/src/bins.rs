@@ -18,8 +18,9 @@ impl<'a> Bins<'a> {
         Bins { edges, changes: vec![(0.0, 0.0); edges.len() - 1] }
     }
 
-    pub fn add(&mut self, from: Time, until: Time, gpus: u32) {
-        for (at, change) in [(from, f64::from(gpus)), (until.max(from), -f64::from(gpus))] {
+    pub fn add(&mut self, from: Time, until: Time, gpus: impl Into<f64>) {
+        let gpus: f64 = gpus.into();
+        for (at, change) in [(from, gpus), (until.max(from), -gpus)] {
             let bin = bin_of(self.edges, at);
             self.changes[bin].0 += change;
             self.changes[bin].1 += change * self.edges[bin + 1].since(at.max(self.edges[0])).0 as f64;

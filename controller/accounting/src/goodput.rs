@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use rackem_state::Time;
+use rackem_state::{Span, Time};
 use serde::Serialize;
 
 use crate::bins::Bins;
@@ -52,8 +52,8 @@ pub(crate) struct Totals([f64; COUNTERS]);
 
 impl Totals {
     pub fn add(&mut self, query: &Query, job: &Job) {
-        let mut add = |counter: Counter, from: Time, until: Time, gpus: u32| {
-            self.0[counter as usize] += query.gpu_ms(gpus, from, until);
+        let mut add = |counter: Counter, from: Time, until: Time, gpus: f64| {
+            self.0[counter as usize] += gpus * query.gpu_ms(1, from, until);
         };
         Timeline { job, add: &mut add }.walk(query.record.end);
     }
@@ -62,7 +62,7 @@ impl Totals {
     pub fn by_time(query: &Query, edges: &[Time]) -> Vec<Totals> {
         let mut bins = [(); COUNTERS].map(|()| Bins::new(edges));
         let mut add =
-            |counter: Counter, from: Time, until: Time, gpus: u32| bins[counter as usize].add(from, until, gpus);
+            |counter: Counter, from: Time, until: Time, gpus: f64| bins[counter as usize].add(from, until, gpus);
         query.jobs().for_each(|job| Timeline { job, add: &mut add }.walk(query.record.end));
         let mut stretches = vec![Totals::default(); edges.len() - 1];
         for (counter, bins) in bins.iter().enumerate() {
@@ -101,7 +101,7 @@ impl Totals {
 /// Tells `add` of each stretch of one job's life: its counter, its two ends, and its GPUs.
 struct Timeline<'a> {
     job: &'a Job,
-    add: &'a mut dyn FnMut(Counter, Time, Time, u32),
+    add: &'a mut dyn FnMut(Counter, Time, Time, f64),
 }
 
 impl Timeline<'_> {
@@ -111,42 +111,53 @@ impl Timeline<'_> {
             return;
         }
         let left = job.left.unwrap_or(end);
-        (self.add)(Counter::Queued, job.submitted, job.runs.first().map_or(left, |run| run.start), job.gpus);
+        (self.add)(Counter::Queued, job.submitted, job.runs.first().map_or(left, |run| run.start), job.gpus.into());
         let mut start_cause = Cause::Start;
         let next_starts = job.runs.iter().skip(1).map(|run| run.start).chain([left]);
         for (run, next_start) in job.runs.iter().zip(next_starts) {
             self.split(run, start_cause);
-            start_cause = run.outcome.cause();
+            start_cause = run.end_cause();
             self.wait(start_cause, run.end, next_start, job.gpus);
         }
     }
 
     fn split(&mut self, run: &Run, start_cause: Cause) {
-        let (job, end_cause) = (self.job, run.outcome.cause());
+        let (job, end_cause) = (self.job, run.end_cause());
         let known_until = match run.split {
-            Some(Split::InOrder { before_work, productive, redone, recovering }) => {
-                run.start + before_work + productive + redone + recovering
+            Some(Split::InOrder { before_work, working, redone, recovering }) => {
+                run.start + before_work + working + redone + recovering
             }
             Some(Split::ByLosses) | None => run.end,
         };
         for held in job.holdings_in(run) {
-            (self.add)(Counter::SinceStart, held.from, held.until.min(known_until), held.gpus());
-            (self.add)(Counter::Held, held.from, held.until, held.gpus());
+            (self.add)(Counter::SinceStart, held.from, held.until.min(known_until), held.gpus().into());
+            (self.add)(Counter::Held, held.from, held.until, held.gpus().into());
         }
         match run.split {
             // Its job's other runs tell of their progress, so this one made none.
-            None => self.lose_all(run, Counter::Recovering, start_cause, run.start, run.end),
-            Some(Split::InOrder { before_work, productive, redone, .. }) => {
+            None => {
+                let cause = run.cause.map_or(start_cause, Cause::from);
+                self.lose_all(run, Counter::Recovering, cause, run.start, run.end);
+            }
+            Some(Split::InOrder { before_work, working, redone, .. }) => {
                 let works_from = run.start + before_work;
-                let saved = works_from + productive;
+                let saved = works_from + working;
                 self.lose_all(run, Counter::Recovering, start_cause, run.start, works_from);
-                self.lose_all(run, Counter::Redone, end_cause, saved, saved + redone);
-                self.lose_all(run, Counter::Recovering, end_cause, saved + redone, known_until);
+                let share = |span: Span| span.0 as f64 / working.0.max(1) as f64;
+                for setback in &run.setbacks {
+                    let cause = Cause::from(setback.cause);
+                    self.lose_share(run, Counter::Redone, cause, works_from, saved, share(setback.redone));
+                    self.lose_share(run, Counter::Recovering, cause, works_from, saved, share(setback.recovering));
+                }
+                // Unless it was stopped, only a stall costs it time after its last step.
+                let cause = run.cause.map_or(Cause::Failure, Cause::from);
+                self.lose_all(run, Counter::Redone, cause, saved, saved + redone);
+                self.lose_all(run, Counter::Recovering, cause, saved + redone, known_until);
             }
             Some(Split::ByLosses) => {
                 for loss in &run.losses {
                     let counter = if loss.kind == LossKind::Undone { Counter::Redone } else { Counter::Recovering };
-                    self.lose(counter, loss.cause, loss.from, loss.until, loss.gpus);
+                    self.lose(counter, loss.cause, loss.from, loss.until, loss.gpus.into());
                 }
                 self.lose_all(run, Counter::Recovering, end_cause, run.stop, run.end);
                 // A segment that waits for a tray does not hold it.
@@ -159,19 +170,24 @@ impl Timeline<'_> {
 
     /// The job lacked these GPUs.
     fn wait(&mut self, cause: Cause, from: Time, until: Time, gpus: u32) {
-        (self.add)(Counter::SinceStart, from, until, gpus);
-        self.lose(Counter::Recovering, cause, from, until, gpus);
+        (self.add)(Counter::SinceStart, from, until, gpus.into());
+        self.lose(Counter::Recovering, cause, from, until, gpus.into());
     }
 
     /// On all that the run held.
     fn lose_all(&mut self, run: &Run, counter: Counter, cause: Cause, from: Time, until: Time) {
+        self.lose_share(run, counter, cause, from, until, 1.0);
+    }
+
+    /// `share` is from 0 to 1.
+    fn lose_share(&mut self, run: &Run, counter: Counter, cause: Cause, from: Time, until: Time, share: f64) {
         let job = self.job;
         for held in job.holdings_in(run) {
-            self.lose(counter, cause, from.max(held.from), until.min(held.until), held.gpus());
+            self.lose(counter, cause, from.max(held.from), until.min(held.until), share * f64::from(held.gpus()));
         }
     }
 
-    fn lose(&mut self, counter: Counter, cause: Cause, from: Time, until: Time, gpus: u32) {
+    fn lose(&mut self, counter: Counter, cause: Cause, from: Time, until: Time, gpus: f64) {
         let of_cause = match cause {
             Cause::Start => return (self.add)(Counter::Starting, from, until, gpus),
             Cause::Fault => Counter::Faults,

@@ -62,13 +62,17 @@ impl<'a> Query<'a> {
 
     /// The period's two ends, and the `cuts` between them, in order.
     pub(crate) fn edges(&self, cuts: impl IntoIterator<Item = Time>) -> Vec<Time> {
-        let mut inside: Vec<Time> = cuts.into_iter().filter(|cut| self.since < *cut && *cut < self.until).collect();
-        inside.sort();
-        inside.dedup();
-        [&[self.since], &inside[..], &[self.until]].concat()
+        edges(self.since, self.until, cuts)
     }
 
     pub(crate) fn hours(&self) -> Vec<Time> {
         self.edges((self.since.0..self.until.0).step_by(HOUR_MS as usize).map(Time))
     }
+}
+
+pub(crate) fn edges(since: Time, until: Time, cuts: impl IntoIterator<Item = Time>) -> Vec<Time> {
+    let mut inside: Vec<Time> = cuts.into_iter().filter(|cut| since < *cut && *cut < until).collect();
+    inside.sort();
+    inside.dedup();
+    [&[since], &inside[..], &[until]].concat()
 }

@@ -1,6 +1,6 @@
 //! What happened on a cluster, real or simulated.
 
-use rackem_state::{BlockName, Config, Fraction, NodeName, Span, Time};
+use rackem_state::{BlockName, Config, Fraction, LossCause, NodeName, Span, Time};
 
 /// Nothing in it is later than `end`, but promises and the ends of outages.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -93,6 +93,8 @@ pub struct Run {
     /// When its GPUs were free.
     pub end: Time,
     pub outcome: Outcome,
+    /// What stopped it, unless it runs or has completed.
+    pub cause: Option<LossCause>,
     /// The start that a reservation first promised.
     pub promised: Option<Time>,
     /// Indices into [`Record::nodes`], in rank order.
@@ -103,6 +105,15 @@ pub struct Run {
     pub sizes: Vec<Size>,
     /// `None` if nothing is known of its progress.
     pub split: Option<Split>,
+    /// With [`Split::InOrder`], what it lost while it ran on. Their times are not known, so they are spread evenly.
+    pub setbacks: Vec<rackem_state::Loss>,
+}
+
+impl Run {
+    /// Of what is lost from its last checkpoint until the next run works.
+    pub fn end_cause(&self) -> Cause {
+        self.cause.map_or(Cause::Other, Cause::from)
+    }
 }
 
 /// Which of a run's time was productive.
@@ -111,7 +122,8 @@ pub enum Split {
     /// All from its start to its stop, but for its `losses`.
     ByLosses,
     /// These follow each other from its start, on all that it held. Time after them is not yet known, and is left out.
-    InOrder { before_work: Span, productive: Span, redone: Span, recovering: Span },
+    /// `working` is productive but for the run's `setbacks`.
+    InOrder { before_work: Span, working: Span, redone: Span, recovering: Span },
 }
 
 /// Why time was not productive.
@@ -126,6 +138,17 @@ pub enum Cause {
     Failure,
     /// A time limit, a cancel, a requeue or a restart to grow.
     Other,
+}
+
+impl From<LossCause> for Cause {
+    fn from(cause: LossCause) -> Cause {
+        match cause {
+            LossCause::NodeFault => Cause::Fault,
+            LossCause::Preemption => Cause::Preemption,
+            LossCause::Failure | LossCause::Stall => Cause::Failure,
+            LossCause::TimeLimit | LossCause::Resize | LossCause::Request => Cause::Other,
+        }
+    }
 }
 
 /// Some of a run's GPUs did no lasting work for a while.
@@ -175,18 +198,6 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// Of what is lost from the run's last checkpoint until the next run works.
-    pub fn cause(self) -> Cause {
-        match self {
-            Outcome::NodeFailed => Cause::Fault,
-            Outcome::Preempted => Cause::Preemption,
-            Outcome::Failed => Cause::Failure,
-            Outcome::Running | Outcome::Completed | Outcome::TimedOut | Outcome::Cancelled | Outcome::Requeued => {
-                Cause::Other
-            }
-        }
-    }
-
     pub fn name(self) -> &'static str {
         match self {
             Outcome::Running => "running",

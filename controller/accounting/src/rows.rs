@@ -7,6 +7,7 @@ use rackem_state::Time;
 use crate::bins::{Bins, bin_of};
 use crate::tally::Tally;
 use crate::trays::{self, Supply};
+use crate::usage::Measured;
 use crate::{Goodput, Job, Query, Waits, goodput, gpu_hours, owed, percent};
 
 /// The most nodes of each class, and its name. No spreadsheet takes these names for dates.
@@ -19,6 +20,14 @@ const SIZES: [(u32, &str); 7] = [
     (511, "128 to 511 nodes"),
     (u32::MAX, "512 nodes or more"),
 ];
+
+fn size_class(nodes: u32) -> usize {
+    SIZES.partition_point(|size| size.0 < nodes)
+}
+
+pub(crate) fn size_name(nodes: u32) -> &'static str {
+    SIZES[size_class(nodes)].1
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Grouping {
@@ -43,6 +52,8 @@ pub struct Row {
     pub waits: Waits,
     pub preemptions: u64,
     pub goodput: Option<Goodput>,
+    /// A record has none of it: see [`RowUsage`](crate::usage::RowUsage).
+    pub usage: Measured,
     /// These three only for a team.
     pub budget_gpu_hours: Option<f64>,
     pub owed_gpu_hours: Option<f64>,
@@ -83,7 +94,7 @@ impl<'a> Query<'a> {
                 users.into_iter().map(|(user, tally)| Row::new(user, self.since, tally, &supply)).collect()
             }
             Grouping::Size => {
-                let (sizes, supply) = (self.tallies(|job| SIZES.partition_point(|size| size.0 < job.nodes)), whole());
+                let (sizes, supply) = (self.tallies(|job| size_class(job.nodes)), whole());
                 sizes.into_iter().map(|(size, tally)| Row::new(SIZES[size].1, self.since, tally, &supply)).collect()
             }
             Grouping::Time(cuts) => self.stretches(&self.edges(cuts.iter().copied())),
@@ -94,7 +105,7 @@ impl<'a> Query<'a> {
         let mut tallies: BTreeMap<K, Tally> = BTreeMap::new();
         self.jobs().for_each(|job| tallies.entry(key(job)).or_default().add(self, job));
         tallies.retain(|_, tally| {
-            tally.held() > 0.0 || tally.preemptions > 0 || !tally.waits.is_empty() || tally.goodput().is_some()
+            tally.has_run || tally.preemptions > 0 || !tally.waits.is_empty() || tally.goodput().is_some()
         });
         tallies
     }

@@ -61,6 +61,8 @@ pub(crate) struct Tally {
     pub free: f64,
     /// Charged or free.
     pub by_gangs: f64,
+    /// With or without GPUs.
+    pub has_run: bool,
     pub preemptions: u64,
     pub waits: Vec<Span>,
     pub progress: goodput::Totals,
@@ -69,6 +71,7 @@ pub(crate) struct Tally {
 impl Tally {
     pub fn add(&mut self, query: &Query, job: &Job) {
         for held in job.holdings() {
+            self.has_run |= held.from.max(query.since) < held.until.min(query.until);
             self.charged += query.gpu_ms(held.charged, held.from, held.until);
             self.free += query.gpu_ms(held.free, held.from, held.until);
             if job.is_gang() {

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 
 use rackem_state::{ResourceUsage, Span, Time};
 
-use crate::{HOUR_MS, percent, rounded};
+use crate::bins::bin_of;
+use crate::{Grouping, HOUR_MS, Row, percent, query, rounded, rows};
 
 /// How many of a team's idle jobs are named.
 const NAMED: usize = 10;
@@ -21,11 +22,21 @@ pub struct MeteredRun {
     pub usage: ResourceUsage,
 }
 
+impl MeteredRun {
+    /// The part of its time that is between these two, if any is.
+    fn share_within(&self, since: Time, until: Time) -> Option<f64> {
+        let inside = self.until.min(until).since(self.from.max(since));
+        (inside > Span::ZERO).then(|| inside.0 as f64 / self.until.since(self.from).0 as f64)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct MeteredJob<'a> {
     pub id: u64,
     pub account: &'a str,
     pub user: &'a str,
+    /// With a range of sizes, the least.
+    pub nodes: u32,
     pub is_running: bool,
     pub runs: &'a [MeteredRun],
 }
@@ -108,17 +119,13 @@ impl UsageTally {
     pub fn count(&mut self, job: MeteredJob) {
         let (mut sums, mut idle_ms_per_gpu) = (Sums::default(), 0.0);
         for run in job.runs {
-            let inside = run.until.min(self.until).since(run.from.max(self.since));
-            if inside == Span::ZERO {
-                continue;
-            }
-            let share = inside.0 as f64 / run.until.since(run.from).0 as f64;
+            let Some(share) = run.share_within(self.since, self.until) else { continue };
             let team = self.teams.entry(job.account.into()).or_default();
             for sums in [&mut sums, &mut team.sums, &mut self.total.sums] {
                 sums.include(&run.usage, share);
             }
             // An attempt that has shrunk was sampled on more GPUs than it has now.
-            let gpus = (run.gpus.max(1) as f64).max(share * run.usage.gpu_ms as f64 / inside.0 as f64);
+            let gpus = (run.gpus.max(1) as f64).max(run.usage.gpu_ms as f64 / run.until.since(run.from).0 as f64);
             idle_ms_per_gpu += share * run.usage.idle_gpu_ms as f64 / gpus;
         }
         let Some(idle_pct) = sums.idle_pct() else { return };
@@ -141,9 +148,85 @@ impl UsageTally {
     }
 }
 
+/// What the jobs of one row used. `None` was not measured.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Measured {
+    pub cpu_hours: Option<f64>,
+    pub gpu_busy_pct: Option<f64>,
+    pub idle_gpu_hours: Option<f64>,
+    pub energy_kwh: Option<f64>,
+}
+
+/// Usage for each of the rows that a [`Query`](crate::Query) gives for the same period and grouping.
+pub struct RowUsage {
+    grouping: Grouping,
+    edges: Vec<Time>,
+    /// By a row's name, and then for each stretch between the edges.
+    sums: BTreeMap<String, Vec<Sums>>,
+}
+
+impl RowUsage {
+    pub fn new(since: Time, until: Time, grouping: Grouping) -> RowUsage {
+        let cuts = if let Grouping::Time(cuts) = &grouping { cuts.clone() } else { Vec::new() };
+        RowUsage { grouping, edges: query::edges(since, until, cuts), sums: BTreeMap::new() }
+    }
+
+    pub fn count(&mut self, job: MeteredJob) {
+        let name = match self.grouping {
+            Grouping::Account => job.account,
+            Grouping::User => job.user,
+            Grouping::Size => rows::size_name(job.nodes),
+            Grouping::Time(_) => "",
+        };
+        let edges = &self.edges;
+        let stretches = self.sums.entry(name.into()).or_insert_with(|| vec![Sums::default(); edges.len() - 1]);
+        for run in job.runs {
+            let (first, last) = (bin_of(edges, run.from), bin_of(edges, run.until));
+            for (sums, ends) in stretches.iter_mut().zip(edges.windows(2)).take(last + 1).skip(first) {
+                if let Some(share) = run.share_within(ends[0], ends[1]) {
+                    sums.include(&run.usage, share);
+                }
+            }
+        }
+    }
+
+    pub fn of(&self, row: &Row) -> Measured {
+        let Some(stretches) = self.sums.get(&row.name) else { return Measured::default() };
+        let sums = &stretches[bin_of(&self.edges, row.since)];
+        Measured {
+            cpu_hours: sums.cpu_hours(),
+            gpu_busy_pct: sums.gpu_busy_pct(),
+            idle_gpu_hours: sums.idle_gpu_hours(),
+            energy_kwh: sums.energy_kwh(),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_row_has_what_its_jobs_used_in_its_time() {
+        let hour = |hours: u64| Time(hours * HOUR_MS);
+        let usage = ResourceUsage { cpu_ms: Some(8 * HOUR_MS), ..Default::default() };
+        let runs = [MeteredRun { from: hour(0), until: hour(4), gpus: 0, usage }];
+        let by_time = Grouping::Time([2, 4].map(hour).into());
+        for (grouping, name, since, expected) in [
+            (Grouping::Account, "nlp", 1, Some(6.0)),
+            (Grouping::Account, "vision", 1, None),
+            (Grouping::User, "ada", 1, Some(6.0)),
+            (Grouping::Size, "3 to 8 nodes", 1, Some(6.0)),
+            (by_time.clone(), "", 1, Some(2.0)),
+            (by_time.clone(), "", 2, Some(4.0)),
+            (by_time, "", 4, None),
+        ] {
+            let mut all = RowUsage::new(hour(1), hour(5), grouping);
+            all.count(MeteredJob { id: 1, account: "nlp", user: "ada", nodes: 4, is_running: true, runs: &runs });
+            let row = Row { name: name.into(), since: hour(since), ..Row::default() };
+            assert_eq!(all.of(&row), Measured { cpu_hours: expected, ..Measured::default() }, "{name} from {since}");
+        }
+    }
 
     /// A job of 4 GPUs and one busy CPU, which ran between these minutes.
     fn count(tally: &mut UsageTally, id: u64, account: &str, [from, until]: [u64; 2], idle_gpus: u64) {
@@ -151,7 +234,7 @@ mod tests {
         let (busy_gpu_ms, idle_gpu_ms) = ((4 - idle_gpus) * ms, idle_gpus * ms);
         let usage = ResourceUsage { cpu_ms: Some(ms), gpu_ms: 4 * ms, busy_gpu_ms, idle_gpu_ms, ..Default::default() };
         let runs = [MeteredRun { from: Time(from * 60_000), until: Time(until * 60_000), gpus: 4, usage }];
-        tally.count(MeteredJob { id, account, user: "ada", is_running: false, runs: &runs });
+        tally.count(MeteredJob { id, account, user: "ada", nodes: 1, is_running: false, runs: &runs });
     }
 
     #[test]
@@ -161,7 +244,19 @@ mod tests {
             let gpu_ms = 4 * sampled_minutes * 60_000;
             let usage = ResourceUsage { gpu_ms, idle_gpu_ms: gpu_ms, ..Default::default() };
             let runs = [MeteredRun { from: Time(0), until: Time(HOUR_MS), gpus: 4, usage }];
-            tally.count(MeteredJob { id: 1, account: "nlp", user: "ada", is_running: false, runs: &runs });
+            tally.count(MeteredJob { id: 1, account: "nlp", user: "ada", nodes: 1, is_running: false, runs: &runs });
+            assert_eq!(tally.total.idle_jobs, named);
+        }
+    }
+
+    #[test]
+    fn an_attempt_that_has_shrunk_is_averaged_over_the_gpus_that_were_sampled() {
+        for (idle_minutes, named) in [(9, 0), (10, 1)] {
+            let mut tally = UsageTally::new(Time(0), Time(HOUR_MS), Span::minutes(10));
+            let (gpu_ms, idle_gpu_ms) = (8 * 15 * 60_000, 8 * idle_minutes * 60_000);
+            let usage = ResourceUsage { gpu_ms, idle_gpu_ms, ..Default::default() };
+            let runs = [MeteredRun { from: Time(0), until: Time(15 * 60_000), gpus: 4, usage }];
+            tally.count(MeteredJob { id: 1, account: "nlp", user: "ada", nodes: 1, is_running: false, runs: &runs });
             assert_eq!(tally.total.idle_jobs, named);
         }
     }

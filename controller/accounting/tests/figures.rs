@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use rackem_accounting::{
     Cause, Goodput, Grouping, Job, Loss, LossKind, Node, Outage, Outcome, Query, Record, Repair, Run, Size, Split, Team,
 };
-use rackem_state::{Span, Time};
+use rackem_state::{LossCause, Span, Time};
 
 fn hour(hours: u64) -> Time {
     Time(hours * 3_600_000)
@@ -125,15 +125,38 @@ fn grace_restarts_and_undone_work_are_lost() {
     assert_eq!((summary.preemptions, summary.blocks_ratio), (1, Some(1.5)));
 }
 
+fn in_order(minutes: [u64; 4]) -> Option<Split> {
+    let [before_work, working, redone, recovering] = minutes.map(Span::minutes);
+    Some(Split::InOrder { before_work, working, redone, recovering })
+}
+
+#[test]
+fn setbacks_keep_their_causes_and_are_spread_over_the_work() {
+    let lost = Span::minutes(60);
+    let setback = rackem_state::Loss { cause: LossCause::NodeFault, redone: lost, recovering: lost };
+    // It has been stalled for its last two hours.
+    let split = in_order([0, 480, 0, 120]);
+    let running = Run { outcome: Outcome::Running, split, setbacks: vec![setback], ..run(0, 10, &[0]) };
+    let record = record(vec![job("ab", 0, 1, vec![running])]);
+    let all = whole(&record).summary().goodput.unwrap();
+    assert_eq!([all.productive_gpu_hours, all.redone_gpu_hours, all.recovering_gpu_hours], [24.0, 4.0, 12.0]);
+    assert_eq!([all.lost_to_faults_gpu_hours, all.lost_to_failures_gpu_hours], [8.0, 8.0]);
+    let rows = whole(&record).rows(&Grouping::Time(vec![hour(6), hour(8)]));
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.goodput?.ratio)), [0.75, 0.75, 0.0].map(Some));
+}
+
+#[test]
+fn a_user_whose_job_ran_with_no_gpus_has_a_row() {
+    let record = record(vec![Job { gpus: 0, ..job("ab", 0, 1, vec![run(0, 4, &[0])]) }]);
+    let rows = |since| Query::new(&record, hour(since), hour(10)).rows(&Grouping::User).len();
+    assert_eq!([2, 4].map(rows), [1, 0]);
+}
+
 #[test]
 fn goodput_divides_the_time_of_the_jobs_whose_progress_is_known() {
-    let in_order = |minutes: [u64; 4]| {
-        let [before_work, productive, redone, recovering] = minutes.map(Span::minutes);
-        Some(Split::InOrder { before_work, productive, redone, recovering })
-    };
     let runs = vec![
-        Run { outcome: Outcome::NodeFailed, split: in_order([30, 90, 45, 15]), ..run(1, 4, &[0]) },
-        Run { outcome: Outcome::Failed, ..run(5, 6, &[0]) },
+        Run { cause: Some(LossCause::NodeFault), split: in_order([30, 90, 45, 15]), ..run(1, 4, &[0]) },
+        Run { cause: Some(LossCause::Failure), ..run(5, 6, &[0]) },
         // Nothing is known yet of its last hour.
         Run { outcome: Outcome::Running, split: in_order([15, 165, 0, 0]), ..run(6, 10, &[0]) },
     ];
@@ -146,8 +169,8 @@ fn goodput_divides_the_time_of_the_jobs_whose_progress_is_known() {
         productive_gpu_hours: 17.0,
         redone_gpu_hours: 3.0,
         recovering_gpu_hours: 10.0,
-        lost_to_faults_gpu_hours: 12.0,
-        lost_to_failures_gpu_hours: 1.0,
+        lost_to_faults_gpu_hours: 8.0,
+        lost_to_failures_gpu_hours: 5.0,
         ..Goodput::default()
     };
     assert_eq!(whole(&record).summary().goodput, Some(expected));

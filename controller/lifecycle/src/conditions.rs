@@ -99,6 +99,7 @@ fn trouble(node: &Node, Diagnosis { trouble, since }: &Diagnosis) -> Condition {
 fn repair(node: &Node, Repair { cause, phase, phase_since, note, fatal, .. }: &Repair) -> Condition {
     let (kind, text) = match phase {
         Phase::Draining if node.drain.is_some() => ("repair", "its repair waits until it is resumed".into()),
+        Phase::Draining if node.holds.is_empty() => ("repair", "waits for its repair to begin".into()),
         Phase::Draining if *fatal => ("repair", "its repair waits for its jobs to stop".into()),
         Phase::Draining => ("repair", "draining for repair as its jobs' leases end".into()),
         Phase::Running => ("repair", "being repaired".into()),

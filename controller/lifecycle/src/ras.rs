@@ -15,6 +15,8 @@ pub struct Ras {
     /// RAS knows a process only by an address and a process id. These are those of the launch's own.
     pub addresses: Vec<IpAddr>,
     pub pids: Vec<u32>,
+    /// Those of `pids` that are still there.
+    pub living_pids: Vec<u32>,
     /// From a node that asks.
     pub standstill: Option<Standstill>,
 }
@@ -25,8 +27,10 @@ pub struct Standstill {
     /// The first few.
     pub suspects: Vec<Suspect>,
     pub count: u32,
-    /// The others have waited for them for the stall timeout. Without this they only explain another sign.
+    /// The others have waited for them for the stall timeout.
     pub overdue: bool,
+    /// It has lasted for the stall timeout, whether or not the others are known to wait.
+    pub has_lasted: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,9 +48,9 @@ pub enum RankFault {
     Behind,
 }
 
-/// The first that is overdue, or else the first.
+/// The first that is a hang, or else the first.
 pub(crate) fn standstill<'a>(progress: &[&'a Progress]) -> Option<&'a Standstill> {
-    progress.iter().filter_map(|own| own.activity.ras.standstill.as_ref()).min_by_key(|one| !one.overdue)
+    progress.iter().filter_map(|own| own.activity.ras.standstill.as_ref()).min_by_key(|one| !one.is_hang(progress))
 }
 
 impl Suspect {
@@ -62,6 +66,15 @@ impl Suspect {
 }
 
 impl Standstill {
+    /// If not, its suspects only explain another sign. A rank that has finished looks dead to RAS, but its process is gone.
+    pub(crate) fn is_hang(&self, progress: &[&Progress]) -> bool {
+        let is_frozen = |suspect: &Suspect| {
+            let is_there = |place: usize| progress[place].activity.ras.living_pids.contains(&suspect.pid);
+            suspect.fault != RankFault::Behind && suspect.place(progress).is_some_and(is_there)
+        };
+        self.overdue || (self.has_lasted && self.suspects.iter().any(is_frozen))
+    }
+
     /// Such as `rank 5 (r1t02) is behind in NCCL's collectives`.
     pub(crate) fn describe(&self, members: &[&Member], progress: &[&Progress]) -> String {
         let faults = [

@@ -84,6 +84,8 @@ pub struct Activity {
     pub gpus_idle: bool,
     /// They have stopped touching their heartbeat files.
     pub silent_ranks: Vec<u32>,
+    /// They are silent or soon will be, which is no sign by itself.
+    pub fading_ranks: Vec<u32>,
     pub communicators: Vec<Communicator>,
     pub ras: Ras,
     /// `None` on a node that has none.

@@ -18,11 +18,15 @@ pub(crate) fn judge(role: JobRole, members: &[&Member], progress: &[&Progress], 
     let working = || progress.iter().enumerate().filter(move |(_, progress)| has_steps || !progress.succeeded);
     let with_gpus = || working().filter(|(place, _)| members[*place].resources.gpus.count() > 0);
     let is_idle = with_gpus().next().is_some() && with_gpus().all(|(_, progress)| progress.activity.gpus_idle);
-    let silent =
-        working().flat_map(|(place, own)| own.activity.silent_ranks.iter().map(move |rank| (*rank, Some(place))));
+    // Of ranks that stop together, one is reported first, and that must not single it out.
+    let is_any_silent = working().any(|(_, own)| !own.activity.silent_ranks.is_empty());
+    let silent = working().filter(|_| is_any_silent).flat_map(|(place, own)| {
+        let ranks = BTreeSet::from_iter(own.activity.silent_ranks.iter().chain(&own.activity.fading_ranks).copied());
+        ranks.into_iter().map(move |rank| (rank, Some(place)))
+    });
     let silent = Vec::from_iter(silent);
     let standstill = ras::standstill(progress);
-    let is_hung = standstill.is_some_and(|standstill| standstill.overdue);
+    let is_hung = standstill.is_some_and(|standstill| standstill.is_hang(progress));
     let has_sign = is_idle || !silent.is_empty() || is_hung;
     let parts = || progress.iter().flat_map(|progress| &progress.activity.communicators);
     if !has_sign && !parts().any(|part| part.overdue) {

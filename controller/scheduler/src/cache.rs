@@ -92,7 +92,7 @@ impl Cache {
         }
         for node in &changes.serviced {
             let info = &self.snapshot.capacity.nodes[*node];
-            if !info.in_service && !info.is_away() {
+            if !info.in_service && !info.is_back_soon() {
                 self.broken.extend(self.snapshot.timeline.on(*node).filter_map(|one| Some(one.reservation()?.job.id)));
             }
         }

@@ -73,6 +73,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
     let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
     let discovery = discovery::Host::new(options.discovery.as_deref(), &options.folder)?;
+    if let Some(problem) = settings.notify.mail_problem() {
+        tracing::warn!("{problem}");
+    }
     let notifier = crate::notify::Notifier::new(settings.notify)?;
     let unusable = "cert.pem, key.pem or ca.pem cannot be used";
     let shown = Shown::new(&credentials.certificate, &credentials.key).context(unusable)?;

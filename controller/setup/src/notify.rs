@@ -4,11 +4,12 @@
 //! token can change it, and the mail program runs beside the CA's key.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::{fmt, fs};
 
 use anyhow::{anyhow, ensure};
 use rackem_state::check_mail_addresses;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// In `allowed_domains`.
 const ANY_DOMAIN: &str = "*";
@@ -17,7 +18,7 @@ const ANY_DOMAIN: &str = "*";
 #[serde(default, deny_unknown_fields)]
 pub struct NotifySettings {
     /// The program and its first arguments. It gets `-s SUBJECT ADDRESS` after them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "command")]
     pub mail: Vec<String>,
     /// A user's own address is at this domain, and with none is their bare name.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -32,6 +33,19 @@ pub struct NotifySettings {
     /// By user name, the member of Slack to mention.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub slack_members: BTreeMap<String, String>,
+}
+
+fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "write the program's path, or a list of it and its arguments")]
+    enum Command {
+        Program(String),
+        Words(Vec<String>),
+    }
+    Ok(match Command::deserialize(from)? {
+        Command::Program(path) => vec![path],
+        Command::Words(words) => words,
+    })
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +81,17 @@ impl NotifySettings {
     pub fn webhook_format(&self) -> WebhookFormat {
         let is_slack = self.webhook.as_ref().and_then(SecretUrl::host).is_some_and(|host| host == "hooks.slack.com");
         self.webhook_format.unwrap_or(if is_slack { WebhookFormat::Slack } else { WebhookFormat::Json })
+    }
+
+    /// Why this host cannot run the mail program. That keeps no controller from starting, since jobs matter more.
+    pub fn mail_problem(&self) -> Option<String> {
+        let path = self.mail.first()?;
+        let cause = match fs::metadata(path) {
+            Ok(file) if file.is_file() && file.mode() & 0o111 != 0 => return None,
+            Ok(_) => "it is not an executable file".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        Some(format!("notify.mail: {path:?} cannot be run: {cause}"))
     }
 
     /// No message quotes the URL.
@@ -156,6 +181,14 @@ mod tests {
             let said = format!("{:?} {:?}", settings(text).check().unwrap_err(), settings(text));
             assert!(said.contains(expected) && !said.contains("SECRET"), "{said}");
         }
+    }
+
+    #[test]
+    fn the_mail_program_may_be_one_string_and_is_looked_for() {
+        assert_eq!(settings("mail = '/bin/sh'"), settings("mail = ['/bin/sh']"));
+        assert_eq!((settings("mail = '/bin/sh'").mail_problem(), settings("").mail_problem()), (None, None));
+        assert!(settings("mail = '/no/such/mail'").mail_problem().unwrap().contains("No such file"));
+        assert!(settings("mail = '/bin'").mail_problem().unwrap().ends_with("not an executable file"));
     }
 
     #[test]

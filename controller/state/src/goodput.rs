@@ -91,7 +91,7 @@ struct Interruption {
 
 impl Attempt {
     /// `None` unless it was stopped short of completing.
-    fn loss_cause(&self) -> Option<LossCause> {
+    pub fn loss_cause(&self) -> Option<LossCause> {
         let stopped = self.stopped.as_ref()?;
         Some(match stopped.outcome {
             Outcome::Completed => return None,
@@ -104,7 +104,8 @@ impl Attempt {
             _ if self.stall.is_some() => LossCause::Stall,
             Outcome::Failed => LossCause::Failure,
             Outcome::TimedOut => LossCause::TimeLimit,
-            Outcome::Preempted if stopped.resizes => LossCause::Resize,
+            // To shrink is to give way, by a restart as it is live.
+            Outcome::Preempted if stopped.grows => LossCause::Resize,
             Outcome::Preempted => LossCause::Preemption,
             Outcome::Requeued | Outcome::Cancelled => LossCause::Request,
         })

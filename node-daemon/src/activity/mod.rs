@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use rackem_disk::record;
 use rackem_proto::node as pb;
-use rackem_text::pattern;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 
@@ -26,6 +25,7 @@ use crate::reconciler::Goal;
 use rackem_supervisor::Id;
 use rackem_supervisor::folder::OUTPUT_INDEX;
 use rackem_supervisor::heartbeat::Pulses;
+use rackem_supervisor::output::readers;
 
 const TICK_FASTEST: Duration = Duration::from_millis(50);
 const TICK_SLOWEST: Duration = Duration::from_secs(1);
@@ -52,17 +52,12 @@ async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, even
     let timeout = Duration::from_millis(launch.stall_timeout_ms);
     let tick = (timeout / 4).clamp(TICK_FASTEST, TICK_SLOWEST);
     // The supervisor writes the index as it starts the tasks.
-    let mut files = loop {
+    let files = loop {
         match record::load::<pb::OutputIndex>(&host.output().join(id.to_string()).join(OUTPUT_INDEX)) {
-            Ok(index) => break index.files,
+            Ok(index) => break readers::own_files(launch, &index.files),
             Err(_) => tokio::time::sleep(tick).await,
         }
     };
-    // A file that all nodes share has every rank's lines, and one reader is enough.
-    let output = launch.first_step.as_ref().map_or("", |step| &step.output);
-    if launch.node_rank > 0 && !output.is_empty() && pattern::is_shared_by_nodes(output) {
-        files.clear();
-    }
     let communicators = follow::start(files, &host.name, timeout, tick);
     let plan: pb::Plan = record::load(&host.attempt(id).plan()).unwrap_or_default();
     let mut pulses = Pulses::new(&plan);
@@ -87,6 +82,7 @@ async fn observe(host: &Host, launch: &pb::Launch, told: &mut pb::Activity, even
         let activity = pb::Activity {
             gpus_idle: idleness.has_lasted(timeout, Instant::now()),
             silent_ranks,
+            fading_ranks: pulses.fading(timeout, Instant::now()),
             communicators: communicators.borrow().clone(),
             ras: Some(from_ras.borrow().clone()).filter(|known| *known != pb::Ras::default()),
         };

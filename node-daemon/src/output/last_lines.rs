@@ -8,8 +8,7 @@ use rackem_proto::node as pb;
 use rackem_proto::{LAST_LINES_BYTES_PER_NODE, LAST_LINES_LAUNCHES_PER_NODE};
 use rackem_supervisor::Id;
 use rackem_supervisor::folder::OUTPUT_INDEX;
-use rackem_supervisor::output::last_lines;
-use rackem_text::pattern;
+use rackem_supervisor::output::{last_lines, readers};
 use tokio::task::spawn_blocking;
 
 use crate::host::Host;
@@ -53,13 +52,7 @@ fn has_place(host: &Host, id: Id) -> bool {
 fn own_files(host: &Host, id: Id) -> Option<(Vec<pb::OutputFile>, bool)> {
     let index: pb::OutputIndex = record::load(&host.output().join(id.to_string()).join(OUTPUT_INDEX)).ok()?;
     let launch = record::load::<pb::Plan>(&host.attempt(id).plan()).ok()?.launch?;
-    let name = |file: &pb::OutputFile| {
-        let step = launch.first_step.as_ref()?;
-        Some(if file.stderr { step.error.as_str() } else { step.output.as_str() }).filter(|name| !name.is_empty())
-    };
-    // A file that all nodes share outlives this one, and must not be polled by thousands.
-    let mut files = index.files;
-    files.retain(|file| launch.node_rank == 0 || !name(file).is_some_and(pattern::is_shared_by_nodes));
-    let has_named = files.iter().any(|file| name(file).is_some());
+    let files = readers::own_files(&launch, &index.files);
+    let has_named = files.iter().any(|file| readers::file_pattern(&launch, file.stderr).is_some());
     Some((files, has_named))
 }

@@ -13,6 +13,9 @@ use rackem_proto::node as pb;
 
 use crate::first_step;
 
+/// Nodes look at their files and report at different moments, which this much covers.
+const SKEW: Duration = Duration::from_secs(5);
+
 /// A name that nobody can have taken first in a folder that is open to all.
 pub fn choose_folder(parent: &Path) -> String {
     parent.join(format!("rackem-heartbeats-{:016x}", rand::random::<u64>())).display().to_string()
@@ -76,6 +79,15 @@ impl Pulses {
             Some((*rank, self.last.get(rank).copied().filter(|(last, _)| *last == stamp).unwrap_or((stamp, now))))
         });
         self.last = seen.collect();
+        self.untouched_for(timeout, now)
+    }
+
+    /// The ranks that were silent at the last look, or so nearly that another node may report the same silence first.
+    pub fn fading(&self, timeout: Duration, now: Instant) -> Vec<u32> {
+        self.untouched_for(timeout - SKEW.min(timeout / 2), now)
+    }
+
+    fn untouched_for(&self, timeout: Duration, now: Instant) -> Vec<u32> {
         self.last.iter().filter(|(_, (_, changed))| now - *changed >= timeout).map(|(rank, _)| *rank).collect()
     }
 }
@@ -99,6 +111,8 @@ mod tests {
         let (start, timeout, mut pulses) = (Instant::now(), Duration::from_secs(60), Pulses::new(&plan));
         [4, 5, 6].into_iter().for_each(|rank| touch(rank, 9));
         assert_eq!(pulses.silent(timeout, start), [0u32; 0]);
+        assert_eq!(pulses.fading(timeout, start + timeout / 2), [0u32; 0]);
+        assert_eq!(pulses.fading(timeout, start + timeout - SKEW), [4, 5, 6]);
         touch(4, 8);
         retire(&plan, 6);
         assert_eq!(pulses.silent(timeout, start + timeout), [5]);

@@ -62,7 +62,9 @@ pub async fn harm(mut draw: Draw<'_>, rack: usize) -> anyhow::Result<()> {
 pub async fn resume(lab: &Lab, node: &str) -> anyhow::Result<()> {
     let begin = lab.now();
     lab.client.control_nodes(node, NodeAction::Resume, "").await?;
-    locked(&lab.history).resumes.push(Resume { node: node.into(), begin, end: lab.now() });
+    // An order to repair may still be on its way to the node.
+    let end = lab.now() + 2 * crate::history::SECOND;
+    locked(&lab.history).resumes.push(Resume { node: node.into(), begin, end });
     Ok(())
 }
 

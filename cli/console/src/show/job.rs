@@ -102,7 +102,7 @@ pub fn failure_with_lines(job: &Job) -> Option<(u32, &Failure)> {
 /// The same for a node that has gone silent. With another failure of a node, the lines may be of a task elsewhere.
 fn silence_with_lines(job: &Job) -> Option<(u32, &Failure)> {
     let attempt = job.attempts.iter().rfind(|attempt| attempt.outcome() != Outcome::Unspecified)?;
-    let failure = attempt.first_failure.as_ref().filter(|failure| failure.message == "the node stopped answering")?;
+    let failure = attempt.first_failure.as_ref().filter(|failure| failure.message == rackem_state::Failure::SILENT)?;
     (!failure.last_lines.is_empty()).then_some((attempt.attempt, failure))
 }
 

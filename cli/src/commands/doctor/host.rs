@@ -115,6 +115,9 @@ fn check_reach(report: &mut Report, dialer: Option<Dialer>, endpoints: &[String]
 
 fn check_controller(report: &mut Report, folder: &Path, dialer: Option<Dialer>) -> Outcome {
     let Some(settings) = settings(report, controller_settings::Settings::load(folder)) else { return Ok(()) };
+    if let Some(problem) = settings.notify.mail_problem() {
+        report.fail("mail", problem, "install the program, or correct `mail` in controller.toml");
+    }
     match rackem_setup::check_store(folder) {
         Ok(name) => report.ok("store", format_args!("it is that of {name}")),
         Err(error) => report.fail("store", error, "`rackem cluster add NAME --replace` here gives it a new one"),

@@ -43,7 +43,7 @@ fn to_json(found: &GetNodeCheckResponse) -> Value {
     });
     json!({
         "bad": found.bad, "suspect_blocks": found.suspect_blocks, "untested": found.untested, "rounds": found.rounds,
-        "failed_tests": Vec::from_iter(tests),
+        "failed_tests": Vec::from_iter(tests), "never_passed": found.never_passed,
     })
 }
 
@@ -62,6 +62,9 @@ fn print(found: &GetNodeCheckResponse) -> std::io::Result<()> {
     ];
     for (label, names, meaning) in lists.iter().filter(|(_, names, _)| !names.is_empty()) {
         show::line(format_args!("{label}: {}{meaning}", hostlist::compress(*names)))?;
+    }
+    for check in &found.never_passed {
+        show::line(format_args!("No test of {check} passed, so the check itself may be broken."))?;
     }
     match lists.iter().all(|(_, names, _)| names.is_empty()) {
         true => show::line(format_args!("Every node has passed, in {}.", count(found.rounds, "round"))),

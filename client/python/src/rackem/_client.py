@@ -12,7 +12,7 @@ from . import _values as values
 from ._config import OF_ATTEMPT, Config, variable
 from ._connection import Connection
 from ._errors import OutcomeUnknown, Unavailable, warn
-from ._forms import variables
+from ._forms import hosts, variables
 from ._levels import check_level
 from ._options import Command, JobOptions, Role
 from ._request import complete
@@ -117,12 +117,12 @@ class Client(JobOptions, Steps):
             fields["role"] = find_role(self.job(job).roles, role).name
         return decode(Signalled, self._connection.change("SignalJob", request_id, fields))
 
-    def check_nodes(self, hostlist: str, *, request_id: str | None = None) -> NodeCheck:
+    def check_nodes(self, hostlist: str | Sequence[str], *, request_id: str | None = None) -> NodeCheck:
         """Runs the group checks on these nodes, takes the bad ones out of service, and gives what they have found.
 
         For operators. The checks go on if this call is interrupted.
         """
-        check = self._connection.change("CheckNodes", request_id, {"nodes": hostlist}).id
+        check = self._connection.change("CheckNodes", request_id, {"nodes": hosts("hostlist", hostlist)}).id
         pause = 0.05
         while not (answer := self._connection.read("GetNodeCheck", {"id": check})).done:
             time.sleep(pause)

@@ -8,7 +8,7 @@ mod triggers;
 
 use rackem_scheduler::{Earmark, Forecast};
 use rackem_state::command::Pursue;
-use rackem_state::{Command, Node, State, Time, Trigger};
+use rackem_state::{Command, Node, State, Time};
 
 use self::triggers::Triggers;
 
@@ -21,9 +21,8 @@ struct Scene<'a> {
 }
 
 impl Scene<'_> {
-    /// Whether no job has it but as a spare, and no booking or exclusive job keeps others off it. One that is
-    /// reserved for a job's start counts only for a test in an idle gap, which gives way.
-    fn is_at_rest(&self, node: &Node, trigger: Trigger) -> bool {
+    /// Whether no job has it but as a spare, and no booking or exclusive job keeps others off it.
+    fn is_at_rest(&self, node: &Node) -> bool {
         let is_calm = |job: &rackem_state::Job| {
             job.active_attempt()
                 .is_some_and(|own| own.started && own.slices.list.iter().all(|one| one.state.is_active()))
@@ -32,17 +31,13 @@ impl Scene<'_> {
             node.holds.iter().all(|hold| hold.spare && self.state.holder(hold).is_some_and(|job| is_calm(job)));
         let is_set_aside = || {
             let earmark = self.forecast.and_then(|forecast| forecast.earmark(&node.name));
-            earmark.is_some_and(|earmark| match earmark {
-                Earmark::DebugPool => false,
-                Earmark::Planned(_) => trigger != Trigger::Idle,
-                _ => true,
-            })
+            earmark.is_some_and(|earmark| !matches!(earmark, Earmark::DebugPool | Earmark::Planned(_)))
         };
         is_unused && node.takes_work() && self.state.is_open_to_tests(node, None) && !is_set_aside()
     }
 
-    fn is_idle(&self, node: &Node, trigger: Trigger) -> bool {
-        node.holds.is_empty() && self.is_at_rest(node, trigger)
+    fn is_idle(&self, node: &Node) -> bool {
+        node.holds.is_empty() && self.is_at_rest(node)
     }
 }
 

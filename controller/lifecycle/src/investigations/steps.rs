@@ -78,7 +78,7 @@ fn awaits_trays(scene: Scene, own: &Investigation) -> bool {
 /// Whether the investigation could start a test there now.
 fn can_use(scene: Scene, own: &Investigation, node: &Node) -> bool {
     if own.trigger == Trigger::Idle {
-        return scene.is_at_rest(node, own.trigger);
+        return scene.is_at_rest(node);
     }
     node.record.kept_for.is_none_or(|keeper| keeper == own.id)
         && node.working_holds().next().is_none()
@@ -158,9 +158,13 @@ fn go_on(scene: Scene, own: &Investigation, current: &Search) -> InquiryStep {
 fn partners<'a>(scene: Scene<'a>, own: &'a Investigation, search: &'a Search) -> impl Iterator<Item = &'a Node> {
     let gpus = |node: &'a Node| (node.inventory.gpus.len(), &node.inventory.gpu_type);
     let wanted = nodes(scene, &search.suspects).next().map(gpus);
+    // A test in an idle gap gives way, and so delays nobody.
+    let delays_a_job = move |node: &Node| {
+        own.trigger != Trigger::Idle && scene.forecast.is_some_and(|forecast| forecast.is_reserved_soon(&node.name))
+    };
     let is_free = move |node: &Node| match node.record.kept_for {
         Some(_) => can_use(scene, own, node),
-        None => scene.is_idle(node, own.trigger),
+        None => scene.is_idle(node) && !delays_a_job(node),
     };
     let is_trusted = move |node: &Node| node.troubles.is_empty() && own.trays.binary_search(&node.name).is_err();
     let all = scene.state.nodes().map(|node| &**node);

@@ -63,11 +63,10 @@ impl Triggers {
         }
         let mut found = Vec::from_iter(self.arrivals(scene));
         if count_open(scene, Trigger::Record) == 0 && !state.config().group_checks.is_empty() {
-            // A tray that a job has just left is tested before the next job takes it, unless that has reserved it.
+            // A tray that a job has just left is tested before the next job takes it, even if that has reserved it.
+            // Behind a long queue it would otherwise never be.
             let nodes = if is_sweep { state.nodes().map(|node| &**node).collect() } else { changed };
-            let idle = nodes
-                .into_iter()
-                .filter(|node| !node.record.crashes.is_empty() && scene.is_idle(node, Trigger::Record));
+            let idle = nodes.into_iter().filter(|node| !node.record.crashes.is_empty() && scene.is_idle(node));
             found.extend(investigate(Trigger::Record, blame::accused(state, idle, now)));
         }
         if is_sweep && found.is_empty() {
@@ -109,7 +108,7 @@ impl Triggers {
         let is_due = |node: &Node| node.record.tested_at.is_none_or(|last| now.since(last) >= interval);
         let was_resting = std::mem::take(&mut self.resting);
         let mut by_block = BTreeMap::<&BlockName, Vec<&Node>>::new();
-        let is_free = |node: &Node| !taken.contains(&node.name) && scene.is_at_rest(node, Trigger::Idle);
+        let is_free = |node: &Node| !taken.contains(&node.name) && scene.is_at_rest(node);
         for node in state.nodes().filter(|node| is_due(node) && is_free(node)) {
             let since = was_resting.get(&node.name).copied().unwrap_or(now);
             self.resting.insert(node.name.clone(), since);

@@ -266,3 +266,19 @@ fn of_like_victims_the_one_that_has_just_saved_goes_and_no_report_protects_a_job
         assert_eq!([victim(node, Saved, 3), victim(node, Done, 1)], [usual.as_str(); 2]);
     }
 }
+
+#[test]
+fn a_checkpoint_that_is_saved_while_the_job_stops_is_logged_at_once() {
+    let mut rig = Rig::new(&[1]);
+    let job = rig.gang(1, None);
+    train(&mut rig, "r1t01", 1..=3);
+    rig.stuck.insert(name("r1t01"));
+    rig.bench.control(job, JobAction::Cancel).unwrap();
+    rig.settle();
+    for kind in [Done, Saved] {
+        rig.bench.wait(Span(10));
+        say(&mut rig, "r1t01", kind, 4);
+    }
+    let logged = rig.bench.job(job).attempt().unwrap().training.as_ref().unwrap();
+    assert_eq!(logged.saved.map(|saved| saved.step), Some(4));
+}

@@ -442,3 +442,77 @@ fn only_a_segments_second_unexplained_crash_within_a_day_stops_its_job() {
         assert_eq!((rig.outcomes(job), rig.state(job)), (vec![Outcome::Failed; tests], JobState::Running));
     }
 }
+
+#[test]
+fn a_job_that_checks_first_is_planned_with_its_checks_and_costs_no_gang_its_place() {
+    let mut rig = Rig::new(&[4]);
+    rig.configure(&format!("[policy]\ngrace = '0s'\n{RING}interval = '0s'"));
+    rig.secrets.hangs = true;
+    let checking =
+        |minutes| JobSpec { check_first: true, time_limit: Some(Span::minutes(minutes)), ..spec(shape(1, None)) };
+    let first = rig.submit(checking(10));
+    assert!(rig.bench.job(first).awaits_checks());
+    // Checks are planned to take 12 minutes, so the gang is due in 22.
+    rig.timed(4, 60);
+    let jobs = [rig.timed(1, 300), rig.submit(checking(16)), rig.timed(1, 20)];
+    assert_eq!(jobs.map(|job| rig.state(job)), [JobState::Pending, JobState::Pending, JobState::Running]);
+}
+
+#[test]
+fn a_search_borrows_no_tray_on_which_a_job_is_due_soon() {
+    for (minutes, expected) in [(5, ["", "r1t06"]), (60, ["r1t06", ""])] {
+        let mut rig = cluster(&[6], "r1t06");
+        for (hostlist, nodes) in [("r1t01", 1), ("r1t[01-05]", 5)] {
+            let shape = Shape { nodelist: names(hostlist), ..shape(nodes, None) };
+            rig.submit(JobSpec { time_limit: Some(Span::minutes(minutes)), ..spec(shape) });
+        }
+        assert_eq!(check(&mut rig, "r1t06"), expected);
+    }
+}
+
+#[test]
+fn a_tray_with_a_bad_record_is_tested_even_if_the_next_job_has_reserved_it() {
+    let mut rig = cluster(&[6], "r1t02");
+    let pair = Shape { nodelist: names("r1t[01-02]"), ..shape(2, None) };
+    let jobs = [(); 4].map(|()| rig.bench.submit(JobSpec { requeue: false, ..spec(pair.clone()) }));
+    rig.pass(2);
+    assert_eq!((jobs.map(|job| rig.bench.job(job).attempts.len()), out(&rig).as_str()), ([1, 1, 1, 0], "r1t02"));
+}
+
+#[test]
+fn a_tray_that_fails_outright_during_the_tests_explains_the_crash() {
+    for goes_down in [false, true] {
+        let mut rig = cluster(&[5], "");
+        rig.secrets.hangs = true;
+        let job = rig.gang(4, None);
+        rig.crashing.insert(job);
+        rig.pass(2);
+        rig.crashing.clear();
+        assert!(rig.bench.job(job).awaits_checks());
+        match goes_down {
+            true => rig.silence("r1t03"),
+            false => rig.sicken("r1t03", true),
+        }
+        rig.pass(60);
+        rig.secrets.hangs = false;
+        rig.pass_minutes(6);
+        assert_eq!((rig.outcomes(job), rig.state(job)), (vec![Outcome::NodeFailed], JobState::Running));
+        assert_eq!(rig.bench.job(job).attempts[0].first_failure.as_ref().unwrap().node, name("r1t03"));
+    }
+}
+
+#[test]
+fn the_wait_for_a_replacement_begins_when_the_tests_end() {
+    let mut rig = Rig::new(&[4]);
+    rig.configure(&format!("{RING}interval = '0s'\ntimeout = '1h'"));
+    rig.secrets.bad.insert(name("r1t02"));
+    rig.secrets.hangs = true;
+    let [gang, other] = [4, 1].map(|nodes| rig.gang(nodes, None));
+    rig.pass_minutes(20);
+    rig.secrets.hangs = false;
+    rig.settle();
+    rig.pass_minutes(9);
+    assert_eq!((rig.outcomes(gang), rig.state(other)), (vec![Outcome::NodeFailed], JobState::Pending));
+    rig.pass_minutes(2);
+    assert_eq!(rig.state(other), JobState::Running);
+}

@@ -33,6 +33,19 @@ fn a_warning_drains_at_the_end_of_the_lease_and_the_gang_goes_on() {
 }
 
 #[test]
+fn only_a_node_with_jobs_waits_for_their_leases() {
+    let mut rig = Rig::new(&[1]);
+    rig.gang(1, None);
+    rig.sicken("r1t01", false);
+    rig.pass(3);
+    assert!(rig.node_reason("r1t01").ends_with("as its jobs' leases end"));
+    let mut empty = Node::clone(rig.bench.node("r1t01"));
+    empty.holds.clear();
+    let listed = conditions(&rig.bench.state, Capacity::default().follow(&rig.bench.state), &empty);
+    assert_eq!(listed[1].text, "waits for its repair to begin");
+}
+
+#[test]
 fn a_warning_that_passes_is_no_repair() {
     let mut rig = Rig::new(&[1]);
     rig.gang(1, None);

@@ -113,6 +113,8 @@ fn resizing_by_restart_keeps_the_lease_and_the_time_limit() {
     rig.finish(other);
     let attempt = rig.bench.job(job).attempt().unwrap();
     assert_eq!((attempt.number, rig.size(job), attempt.lease_end()), (3, 6, Some(began + Span::minutes(60))));
+    let causes = Vec::from_iter(rig.bench.job(job).attempts.iter().map(|attempt| attempt.loss_cause()));
+    assert_eq!(causes, [Some(LossCause::Preemption), Some(LossCause::Resize), None]);
     rig.pass_minutes(110);
     assert_eq!(rig.state(job), JobState::TimedOut);
 }

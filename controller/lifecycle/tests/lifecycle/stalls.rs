@@ -75,9 +75,20 @@ fn a_stall_restarts_only_a_job_that_asks_for_it() {
     assert_eq!(failure.to_string(), "rank 1 on r1t02: no heartbeat for 10m from rank 1 (r1t02)");
 }
 
+#[test]
+fn ranks_that_stop_together_are_named_together_from_the_first() {
+    let mut rig = Rig::new(&[3]);
+    let job = rig.gang(3, None);
+    see(&mut rig, "r1t03", Activity { fading_ranks: vec![2], ..Activity::default() });
+    assert_eq!(rig.why(job).reason, None);
+    see(&mut rig, "r1t01", Activity { silent_ranks: vec![0], fading_ranks: vec![0], ..Activity::default() });
+    assert_eq!(rig.reason(job), "stalled: no heartbeat for 10m from ranks 0, 2 (r1t[01,03])");
+}
+
 /// A node whose one process of NCCL's has this id, on the address that ends in `host`.
 fn running_nccl(host: u8, pid: u32) -> Activity {
-    let ras = Ras { addresses: vec![[192, 0, 2, host].into()], pids: vec![pid], standstill: None };
+    let ras =
+        Ras { addresses: vec![[192, 0, 2, host].into()], pids: vec![pid], living_pids: vec![pid], standstill: None };
     Activity { ras, ..Activity::default() }
 }
 
@@ -90,7 +101,8 @@ fn the_ranks_that_ras_suspects_are_placed_by_address_and_then_by_process() {
     }
     let asking = |suspects: &[(u32, u8, u32, RankFault)], count, overdue| {
         let suspect = |&(rank, host, pid, fault)| Suspect { rank, host: [192, 0, 2, host].into(), pid, fault };
-        let standstill = Some(Standstill { suspects: suspects.iter().map(suspect).collect(), count, overdue });
+        let standstill =
+            Some(Standstill { suspects: suspects.iter().map(suspect).collect(), count, overdue, has_lasted: overdue });
         Activity { ras: Ras { standstill, ..Ras::default() }, ..Activity::default() }
     };
     let suspects = [(4, 2, 99, RankFault::Dead), (9, 3, 71, RankFault::Behind), (11, 8, 70, RankFault::Behind)];
@@ -109,6 +121,22 @@ fn the_ranks_that_ras_suspects_are_placed_by_address_and_then_by_process() {
         rig.reason(job),
         "stalled: rank 9 (r1t04) is behind in NCCL's collectives; no heartbeat for 10m from rank 0 (r1t01)"
     );
+}
+
+#[test]
+fn a_rank_that_is_there_and_does_not_answer_is_a_sign_and_one_that_has_left_is_none() {
+    for (is_there, has_lasted) in [(true, true), (false, true), (true, false)] {
+        let mut rig = Rig::new(&[2]);
+        let job = rig.gang(2, None);
+        let mut silent = running_nccl(2, 70);
+        silent.ras.living_pids.retain(|_| is_there);
+        see(&mut rig, "r1t02", silent);
+        let suspect = Suspect { rank: 1, host: [192, 0, 2, 2].into(), pid: 70, fault: RankFault::Unresponsive };
+        let standstill = Some(Standstill { suspects: vec![suspect], count: 1, overdue: false, has_lasted });
+        see(&mut rig, "r1t01", Activity { ras: Ras { standstill, ..Ras::default() }, ..Activity::default() });
+        let reason = "stalled: rank 1 (r1t02) is not answering NCCL; no collective has been launched for 10m";
+        assert_eq!(rig.why(job).reason.map(|_| rig.reason(job)), (is_there && has_lasted).then(|| reason.into()));
+    }
 }
 
 #[test]

@@ -113,7 +113,8 @@ impl Capacity {
         }
         let has_other_vote = old.node.liveness != node.liveness
             || (!Arc::ptr_eq(was, is) && (&was.fabric, &was.cut_off) != (&is.fabric, &is.cut_off));
-        if old.in_service != new.in_service || has_other_vote || old.kind != new.kind {
+        let has_other_service = old.in_service != new.in_service || old.is_back_soon() != new.is_back_soon();
+        if has_other_service || has_other_vote || old.kind != new.kind {
             changes.serviced.push(id);
         }
         changes.freed += usize::from(!old.free.covers(&new.free.amounts()));

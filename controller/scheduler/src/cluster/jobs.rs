@@ -14,7 +14,7 @@ pub(crate) const NEVER: Time = Time(u64::MAX);
 pub(crate) const DEBUG_LEASE: Span = Span::minutes(15);
 pub(crate) const DEBUG_NODES: usize = 2;
 
-/// `--check-first` is planned to take this many rounds of each group check.
+/// A search for bad trays is planned to take this many rounds of each group check.
 const CHECK_ROUNDS: u64 = 3;
 
 /// A budget that jobs can charge, by its place in the configuration.
@@ -89,6 +89,11 @@ fn check_allowance(spec: &JobSpec, length: Span, state: &State) -> Span {
     if !spec.check_first || length == Span::ZERO || length >= UNLIMITED {
         return Span::ZERO;
     }
+    search_length(state)
+}
+
+/// What a search for bad trays is planned to take.
+pub(crate) fn search_length(state: &State) -> Span {
     Span(state.config().group_checks.iter().map(|check| CHECK_ROUNDS * check.timeout.0).sum())
 }
 

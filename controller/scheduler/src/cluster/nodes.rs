@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rackem_state::{Domain, Hold, Inventory, JobId, Liveness, Node, NodeName, Resources, State};
+use rackem_state::{Clearance, Domain, Hold, Inventory, JobId, Liveness, Node, NodeName, Resources, State};
 
 use super::table::{NodeId, NodeTable};
 
@@ -42,6 +42,12 @@ impl NodeInfo {
     /// It is only silent, and will soon have answered or be down.
     pub fn is_away(&self) -> bool {
         self.node.liveness == Liveness::Suspect && self.node.is_fit()
+    }
+
+    /// It is only silent or kept for group checks, and a waiting gang must not lose its place to that.
+    pub fn is_back_soon(&self) -> bool {
+        let record = &self.node.record;
+        self.is_away() || (record.kept_for.is_some() && record.clearance == Clearance::Clear && self.node.is_healthy())
     }
 
     fn of(node: &Arc<Node>, kind: usize, domain: Domain, state: &State) -> NodeInfo {

@@ -5,6 +5,7 @@ use std::fmt;
 use rackem_state::{JobId, NodeName};
 
 use super::record::Forecast;
+use crate::cluster::jobs::search_length;
 use crate::cluster::{NodeId, Purpose};
 
 /// The most binding first.
@@ -42,6 +43,13 @@ impl Forecast {
     /// A booking counts for any node, and the rest only for one that is idle.
     pub fn earmark(&self, node: &NodeName) -> Option<Earmark> {
         self.earmark_of(self.capacity().nodes.id(node)?)
+    }
+
+    /// Whether a waiting job is due on the node, idle or not, before a search for bad trays would have ended.
+    pub fn is_reserved_soon(&self, node: &NodeName) -> bool {
+        let end = self.snapshot.now() + search_length(self.state());
+        let mut windows = self.capacity().nodes.id(node).into_iter().flat_map(|id| self.snapshot.timeline.on(id));
+        windows.any(|window| window.reservation().is_some() && window.start < end)
     }
 
     pub(super) fn earmark_of(&self, node: NodeId) -> Option<Earmark> {

@@ -108,8 +108,7 @@ impl<'a, F: Fn(&RunningJob) -> bool> Ends<'a, F> {
     /// When enough of the node's jobs will have ended.
     fn ready(&self, node: NodeId, need: &rackem_state::Need) -> Time {
         let (info, state, now) = (&self.snapshot.capacity.nodes[node], self.snapshot.state(), self.snapshot.now());
-        // A node whose daemon is restarting is back in a moment, and a gang must not lose its place to that.
-        let mut earliest = match (info.in_service, info.is_away()) {
+        let mut earliest = match (info.in_service, info.is_back_soon()) {
             (true, _) => now,
             (false, true) => just_after(now),
             (false, false) => return NEVER,

@@ -62,10 +62,21 @@ pub(crate) fn find(
 }
 
 impl<'a> Restart<'a> {
-    /// The role's nodes in the last attempt, as far as the size that is asked for goes.
-    fn old_nodes(&self, role: &Role) -> Vec<NodeId> {
+    /// The role's members in the last attempt, as far as the size that is asked for goes.
+    fn old_members(&self, role: &Role) -> &'a [Member] {
         let members = self.job.attempt().map_or(&[][..], |attempt| attempt.members_of(role.id));
-        self.at.snapshot.capacity.nodes.ids_of(members.iter().take(role.size()).map(|member| &member.node))
+        &members[..role.size().min(members.len())]
+    }
+
+    fn old_nodes(&self, role: &Role) -> Vec<NodeId> {
+        self.at.snapshot.capacity.nodes.ids_of(self.old_members(role).iter().map(|member| &member.node))
+    }
+
+    /// A vacant rank still names its last node, which may have come back at another rank.
+    fn reassigned(&self, role: &Role) -> BTreeSet<usize> {
+        let members = self.old_members(role);
+        let mut ranked = BTreeSet::from_iter(members.iter().filter(|one| !one.vacant).map(|one| &one.node));
+        (0..members.len()).filter(|rank| members[*rank].vacant && !ranked.insert(&members[*rank].node)).collect()
     }
 
     /// A node that was kept for one role may be shared with other jobs, and have too little left for another.
@@ -78,7 +89,16 @@ impl<'a> Restart<'a> {
     fn gaps<'s>(&'s self, role: &'s Role<'a>, is_open: &'s dyn Fn(NodeId) -> bool) -> GapSearch<'s> {
         let own = Vec::from_iter(self.own.iter().copied().filter(|node| is_open(*node) && self.has_room(role, *node)));
         let Restart { at, candidate, is_early, .. } = *self;
-        GapSearch { at, role, candidate, old: self.old_nodes(role), own, is_early, is_open }
+        GapSearch {
+            at,
+            role,
+            candidate,
+            old: self.old_nodes(role),
+            reassigned: self.reassigned(role),
+            own,
+            is_early,
+            is_open,
+        }
     }
 
     fn free_replacements(&self) -> Vec<NodeId> {
@@ -149,8 +169,8 @@ impl<'a> Restart<'a> {
         let whole = Restart { request: &request, candidate, own: self.own_for(&candidate), is_early: false, ..*self };
         let fill = |gaps: &GapSearch| {
             let found = gaps.fill(None)?;
-            let mut ranks = gaps.old.iter().zip(found.placement.nodes());
-            let has_moved = ranks.any(|(old, new)| *old != new && gaps.own.binary_search(old).is_ok());
+            let mut ranks = found.placement.nodes().into_iter().enumerate();
+            let has_moved = ranks.any(|(rank, new)| gaps.survivor(rank).is_some_and(|old| old != new));
             // A role with no segments moves as a whole, which its size is not worth.
             (gaps.role.shape.segment.is_some() || !has_moved).then_some(found)
         };

@@ -19,6 +19,8 @@ pub(super) struct GapSearch<'a> {
     pub candidate: Candidate<'a>,
     /// The nodes that it had, in rank order.
     pub old: Vec<NodeId>,
+    /// The ranks that have lost their node to another rank, so that it stands in `old` twice.
+    pub reassigned: BTreeSet<usize>,
     /// The kept nodes that are of use. Sorted.
     pub own: Vec<NodeId>,
     /// It may take nodes that are promised to others, if nothing else will do.
@@ -42,10 +44,14 @@ impl GapSearch<'_> {
         self.own.binary_search(&node).is_ok()
     }
 
+    pub fn survivor(&self, rank: usize) -> Option<NodeId> {
+        self.old.get(rank).copied().filter(|node| self.is_own(*node) && !self.reassigned.contains(&rank))
+    }
+
     fn draft<'r>(&self, rule: Option<&'r Rule>) -> Draft<'r> {
         let ranked = BTreeSet::from_iter(&self.old);
         Draft {
-            ranks: self.old.iter().map(|node| Some(*node).filter(|node| self.is_own(*node))).collect(),
+            ranks: (0..self.old.len()).map(|rank| self.survivor(rank)).collect(),
             unranked: self.own.iter().copied().filter(|node| !ranked.contains(node)).collect(),
             rule,
             victims: BTreeSet::new(),
@@ -64,7 +70,7 @@ impl GapSearch<'_> {
             shape.segment_of(*a) == shape.segment_of(*b) && self.block_of(self.old[*a]) == self.block_of(self.old[*b])
         };
         let ranks = Vec::from_iter(0..self.old.len());
-        let broken = ranks.chunk_by(together).filter(|piece| !piece.iter().all(|rank| self.is_own(self.old[*rank])));
+        let broken = ranks.chunk_by(together).filter(|piece| piece.iter().any(|rank| self.survivor(*rank).is_none()));
         broken.map(<[usize]>::to_vec).collect()
     }
 

@@ -200,7 +200,16 @@ pub(crate) fn find(job: &Job, slice: &Slice, extent: Search, at: Circumstances) 
         own.retain(|node| !avoided.contains(node));
         let old = nodes.ids_of(attempt.members_in(slice).iter().map(|member| &member.node));
         let is_open = |node| vicinity.has(node) && !avoided.contains(&node);
-        let gaps = GapSearch { at, role: &role, candidate, old, own, is_early: false, is_open: &is_open };
+        let gaps = GapSearch {
+            at,
+            reassigned: Default::default(),
+            role: &role,
+            candidate,
+            old,
+            own,
+            is_early: false,
+            is_open: &is_open,
+        };
         gaps.run(rule.as_ref()).or_else(|| over_pool(gaps))
     };
     // Any other way is better than one that leaves the job with nothing running.

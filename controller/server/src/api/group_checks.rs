@@ -49,8 +49,17 @@ pub async fn get(context: Context, request: pb::GetNodeCheckRequest) -> Result<p
         suspect_blocks: suspect_blocks.iter().map(ToString::to_string).collect(),
         untested: untested.iter().map(NodeName::to_string).collect(),
         failed_tests: failed_tests(own),
+        never_passed: never_passed(own),
         ..progress
     })
+}
+
+fn never_passed(own: &Investigation) -> Vec<String> {
+    let searches = own.searches.iter().filter(|search| {
+        let mut tests = search.rounds.iter().flat_map(|round| &round.tests).peekable();
+        tests.peek().is_some() && tests.all(|test| test.result != Some(TestResult::Passed))
+    });
+    searches.map(|search| search.check.clone()).collect()
 }
 
 fn failed_tests(own: &Investigation) -> Vec<pb::FailedTest> {

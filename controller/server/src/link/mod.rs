@@ -224,3 +224,25 @@ pub async fn dispatch(controller: Arc<Controller>, office: Arc<Office>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rackem_state::bench::Bench;
+    use rackem_state::command::{JobAction, RecordTraining};
+    use rackem_state::{Command, Training};
+
+    use super::*;
+    use crate::usage::tests::start_on;
+
+    #[test]
+    fn a_record_of_steps_wakes_no_node_unless_more_has_changed() {
+        let mut bench = Bench::with_racks(&[2]);
+        let attempt = start_on(&mut bench, &["r1t01", "r1t02"]);
+        let old = bench.job(attempt.job).clone();
+        let training = Arc::new(Training::begin(1, bench.now));
+        bench.must(Command::RecordTraining(RecordTraining { attempt, training }));
+        assert_eq!(concerned(Some(&old), bench.job(attempt.job)).len(), 0);
+        bench.control(attempt.job, JobAction::Cancel).unwrap();
+        assert_eq!(concerned(Some(&old), bench.job(attempt.job)).len(), 2);
+    }
+}

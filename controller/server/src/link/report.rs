@@ -89,8 +89,9 @@ pub(super) fn last_lines(output: &str) -> String {
     lines.join("\n")
 }
 
-fn ras(pb::Ras { addresses, mut pids, standstill }: pb::Ras) -> Ras {
+fn ras(pb::Ras { addresses, mut pids, mut living_pids, standstill }: pb::Ras) -> Ras {
     pids.truncate(RAS_PIDS);
+    living_pids.truncate(RAS_PIDS);
     let suspect = |wire: &pb::NcclSuspect| {
         let fault = match wire.fault() {
             Fault::Dead => RankFault::Dead,
@@ -100,17 +101,19 @@ fn ras(pb::Ras { addresses, mut pids, standstill }: pb::Ras) -> Ras {
         };
         Some(Suspect { rank: wire.rank, host: wire.host.parse().ok()?, pid: wire.pid, fault })
     };
-    let standstill = standstill.map(|pb::NcclStandstill { suspects, count, overdue }| Standstill {
+    let standstill = standstill.map(|pb::NcclStandstill { suspects, count, overdue, has_lasted }| Standstill {
         suspects: suspects.iter().take(RAS_SUSPECTS).filter_map(suspect).collect(),
         count,
         overdue,
+        has_lasted,
     });
     let addresses = addresses.iter().take(RAS_ADDRESSES).filter_map(|address| address.parse().ok()).collect();
-    Ras { addresses, pids, standstill: standstill.filter(|read| !read.suspects.is_empty()) }
+    Ras { addresses, pids, living_pids, standstill: standstill.filter(|read| !read.suspects.is_empty()) }
 }
 
 fn activity(wire: pb::Activity, stall_hook: Option<pb::StallHook>) -> Activity {
-    let pb::Activity { gpus_idle, mut silent_ranks, communicators, ras: from_ras } = wire;
+    let pb::Activity { gpus_idle, mut silent_ranks, mut fading_ranks, communicators, ras: from_ras } = wire;
+    fading_ranks.truncate(limits::TASKS_PER_NODE as usize);
     silent_ranks.truncate(limits::TASKS_PER_NODE as usize);
     // The size is whatever a job has printed.
     let plausible = communicators.into_iter().filter(|one| (1..=MAX_RANKS).contains(&one.size)).take(COMMUNICATORS);
@@ -119,6 +122,7 @@ fn activity(wire: pb::Activity, stall_hook: Option<pb::StallHook>) -> Activity {
     Activity {
         gpus_idle,
         silent_ranks,
+        fading_ranks,
         communicators: plausible.map(read).collect(),
         ras: from_ras.map(ras).unwrap_or_default(),
         stall_hook: stall_hook.map(|hook| StallHook { ran_for: hook.ran_for_ms.map(Time) }),

@@ -169,4 +169,4 @@ pub async fn follow(controller: Arc<Controller>, office: Arc<Office>) {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

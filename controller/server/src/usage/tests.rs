@@ -1,3 +1,4 @@
+use prost::Message as _;
 use rackem_state::bench::*;
 use rackem_state::command::*;
 use rackem_state::{ChannelId, Command, Liveness, Member, Outcome};
@@ -5,10 +6,17 @@ use rackem_state::{ChannelId, Command, Liveness, Member, Outcome};
 use super::*;
 
 fn start(bench: &mut Bench) -> AttemptId {
-    let job = bench.submit(spec(shape(1, None)));
-    let (attempt, node) = (bench.job(job).next_attempt(), bench.node("r1t01"));
-    let resources = node.free().take(&shape(1, None).ask.on(&node.inventory.total())).unwrap();
-    let members = Arc::new(vec![Member::new(node, node.block.clone(), 0, resources, ChannelId(1))]);
+    start_on(bench, &["r1t01"])
+}
+
+pub(crate) fn start_on(bench: &mut Bench, nodes: &[&str]) -> AttemptId {
+    let job = bench.submit(spec(shape(nodes.len() as u32, None)));
+    let member = |node: &&str| {
+        let node = bench.node(node);
+        let resources = node.free().take(&shape(1, None).ask.on(&node.inventory.total())).unwrap();
+        Member::new(node, node.block.clone(), 0, resources, ChannelId(1))
+    };
+    let (attempt, members) = (bench.job(job).next_attempt(), Arc::new(Vec::from_iter(nodes.iter().map(member))));
     bench.must(Command::Allocate(Allocate { attempt, members, spares: Arc::default() }));
     bench.must(Command::Commit(Commit { attempt, master_port: 1, ports: Vec::new() }));
     attempt
@@ -16,7 +24,9 @@ fn start(bench: &mut Bench) -> AttemptId {
 
 fn hear(samples: &Samples, bench: &Bench, node: &str, id: AttemptId, cpu_s: f64) {
     let usage = Some(Usage { cpu_s: Some(cpu_s), ..Usage::default() });
-    let sample = Some(pb::UsageSample { usage, now: Some(CurrentUsage::default()), steps: None });
+    let step = pb::StepUsage { step: 0, role: String::new(), usage };
+    let steps = Some(pb::StepUsages { script: None, steps: vec![step] });
+    let sample = Some(pb::UsageSample { usage, now: Some(CurrentUsage::default()), steps });
     let id = Some(pb::AttemptId { job: id.job.0, attempt: id.number, launch: 0 });
     samples.hear(&bench.state, &name(node), bench.state.now(), vec![pb::LaunchUsage { id, sample }]);
 }
@@ -70,4 +80,25 @@ fn memory_follows_the_jobs_that_run() {
     samples.tick(&bench.state, bench.state.now() + Span::secs(1));
     assert!(lock(&samples.attempts).is_empty());
     assert!(lock(&samples.histories).keys().eq(&jobs[5..]));
+}
+
+#[test]
+fn a_stragglers_share_of_a_step_does_not_replace_the_whole() {
+    let (mut bench, samples) = (Bench::with_racks(&[2]), Samples::default());
+    let attempt = start_on(&mut bench, &["r1t01", "r1t02"]);
+    hear(&samples, &bench, "r1t01", attempt, 1.0);
+    hear(&samples, &bench, "r1t02", attempt, 2.0);
+    let release = |node: &str| {
+        let nodes = vec![Freed { node: name(node), acted_on: u64::MAX, succeeded: false, launch: LaunchNumber(0) }];
+        Command::Release(Release { attempt, nodes, failure: None, exit_code: None, steps: None })
+    };
+    bench.must(Command::Stop(Stop { attempt, outcome: Outcome::Cancelled, failure: None, blamed: Vec::new() }));
+    log(&samples, &mut bench, release("r1t01"));
+    bench.must(Command::Settle(Settle { attempt }));
+    samples.tick(&bench.state, bench.state.now() + Span::secs(1));
+    log(&samples, &mut bench, release("r1t02"));
+
+    let usage = bench.job(attempt.job).attempt().unwrap().usage.as_ref().unwrap();
+    let steps = pb::StepUsages::decode(usage.steps.as_deref().unwrap()).unwrap().steps;
+    assert_eq!((steps[0].usage.unwrap().cpu_s, usage.total().cpu_ms), (Some(3.0), Some(3_000)));
 }

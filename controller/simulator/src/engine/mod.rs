@@ -211,7 +211,7 @@ impl<'a> Engine<'a> {
             ..Run::default()
         };
         let runs = &mut self.record.jobs[place(id.job)].runs;
-        let cause = runs.last().map_or(Cause::Start, |last| last.outcome.cause());
+        let cause = runs.last().map_or(Cause::Start, Run::end_cause);
         runs.push(run);
         self.jobs[place(id.job)].work.start_gang(cause, members.len() as u32, self.now);
         self.changed.insert(id);
@@ -271,8 +271,9 @@ impl<'a> Engine<'a> {
         let losses = self.jobs[place(id.job)].work.stop_all(unsaved, self.now);
         self.lose(id, losses);
         self.changed.insert(id);
+        let cause = self.scheduler.state().job(id.job).and_then(|job| job.attempt_numbered(id.number)?.loss_cause());
         if let Some(run) = self.record.jobs[place(id.job)].runs.last_mut() {
-            (run.stop, run.outcome) = (self.now, outcome);
+            (run.stop, run.outcome, run.cause) = (self.now, outcome, cause);
         }
         match outcome {
             accounting::Outcome::Completed | accounting::Outcome::NodeFailed => self.leave(id),

@@ -1,6 +1,7 @@
 //! The `[group_checks.NAME]` tables: the operator's commands that test trays together.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use rackem_text::Span;
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -51,7 +52,11 @@ fn default_interval() -> Span {
 }
 
 fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    let words: Vec<String> = one_or_more(from)?;
+    let value = toml::Value::deserialize(from)?;
+    if value.as_str().is_some_and(|text| text.contains(char::is_whitespace)) {
+        return Err(de::Error::custom(r#"no shell splits this, so write a list, as in run = ["/bin/echo", "hi"]"#));
+    }
+    let words: Vec<String> = one_or_more(value).map_err(|error| <D::Error as de::Error>::custom(error.message()))?;
     if words[0].is_empty() || words.iter().any(|word| word.contains('\0')) {
         return Err(de::Error::custom("write a program and its arguments, with no NUL byte"));
     }
@@ -86,20 +91,55 @@ fn tasks<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
     }
 }
 
+/// A finite number, which may be in quotes.
+fn figure<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Figure>, D::Error> {
+    let number = match toml::Value::deserialize(from)? {
+        toml::Value::Integer(number) => Some(number as f64),
+        toml::Value::Float(number) => Some(number),
+        toml::Value::String(text) => text.trim().parse().ok(),
+        _ => None,
+    };
+    Ok(number.and_then(Figure::new))
+}
+
 fn floor<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Figure>, D::Error> {
-    Figure::new(f64::deserialize(from)?).map(Some).ok_or_else(|| de::Error::custom("write a finite number"))
+    let floor = figure(from)?.filter(|floor| floor.value() >= 0.0);
+    floor.map(Some).ok_or_else(|| de::Error::custom("write a finite number, 0 or more"))
 }
 
 fn share<'de, D: Deserializer<'de>>(from: D) -> Result<Figure, D::Error> {
-    let share = Figure::new(f64::deserialize(from)?).filter(|share| (0.0..1.0).contains(&share.value()));
+    let share = figure(from)?.filter(|share| (0.0..1.0).contains(&share.value()));
     share.ok_or_else(|| de::Error::custom("write a fraction from 0 to below 1, such as 0.75"))
+}
+
+/// Only a table will do. Serde would take the list of a `run` directly under `[group_checks]` for a check's fields.
+struct Table(GroupCheck);
+
+impl<'de> Deserialize<'de> for Table {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Table, D::Error> {
+        from.deserialize_map(TableVisitor)
+    }
+}
+
+struct TableVisitor;
+
+impl<'de> de::Visitor<'de> for TableVisitor {
+    type Value = Table;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a table: the check's name is missing, so write [group_checks.NAME] above its keys")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, keys: A) -> Result<Table, A::Error> {
+        GroupCheck::deserialize(de::value::MapAccessDeserializer::new(keys)).map(Table)
+    }
 }
 
 /// In the order of their names, which is the order in which they run.
 pub(super) fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<GroupCheck>, D::Error> {
-    let tables = BTreeMap::<Spanned<String>, GroupCheck>::deserialize(from)?;
+    let tables = BTreeMap::<Spanned<String>, Table>::deserialize(from)?;
     let checks =
-        Vec::from_iter(tables.into_iter().map(|(name, table)| GroupCheck { name: name.into_inner(), ..table }));
+        Vec::from_iter(tables.into_iter().map(|(name, table)| GroupCheck { name: name.into_inner(), ..table.0 }));
     if checks.len() > limits::GROUP_CHECKS {
         return Err(de::Error::custom(format!("there can be at most {} group checks", limits::GROUP_CHECKS)));
     }
@@ -151,6 +191,21 @@ mod tests {
     }
 
     #[test]
+    fn a_figure_may_be_in_quotes_and_a_listed_program_may_have_a_space() {
+        let config = Config::parse(b"[group_checks.a]\nrun = ['/my tools/ring']\nfloor = '600'").unwrap();
+        assert_eq!(config.group_check("a").unwrap().floor, Figure::new(600.0));
+        assert_eq!(Config::parse(config.to_toml().as_bytes()), Ok(config));
+    }
+
+    #[test]
+    fn a_check_needs_a_name() {
+        for keys in ["run = ['/bin/true']", "run = '/bin/true'", "floor = 1"] {
+            let error = Config::parse(format!("[group_checks]\n{keys}").as_bytes()).unwrap_err().0;
+            assert!(error.contains("the check's name is missing"), "{error}");
+        }
+    }
+
+    #[test]
     fn mistakes_in_a_group_check_are_named() {
         for (keys, expected) in [
             ("timeout = '1m'", "missing field `run`"),
@@ -158,6 +213,8 @@ mod tests {
             ("run = 'a'\ntimeout = '2d'", "line 3 (timeout): 2d is above the maximum"),
             ("run = 'a'\nshare_of_median = 80", "line 3 (share_of_median): write a fraction"),
             ("run = 'a'\nfloor = nan", "line 3 (floor): write a finite number"),
+            ("run = 'a'\nfloor = -1", "line 3 (floor): write a finite number, 0 or more"),
+            ("run = '/bin/echo hi'", "line 2 (run): no shell splits this"),
             ("run = 'a'\nuser = ''", "line 3 (user): this is not"),
         ] {
             let error = Config::parse(format!("[group_checks.a]\n{keys}").as_bytes()).unwrap_err().0;

@@ -71,6 +71,7 @@ struct Watcher {
     /// Those of all the launch's NCCL processes so far, since it is the dead ones that must be placed.
     addresses: BTreeSet<String>,
     pids: Vec<u32>,
+    living_pids: Vec<u32>,
     standstill: Standstill,
 }
 
@@ -88,6 +89,7 @@ impl Watcher {
             listeners: Listeners::default(),
             addresses: BTreeSet::new(),
             pids: Vec::new(),
+            living_pids: Vec::new(),
             standstill: Standstill::default(),
         })
     }
@@ -96,15 +98,16 @@ impl Watcher {
         self.listeners.update(self.address, || processes::of_launch(&self.folder, self.cgroups.as_ref()));
         let Some(servers) = self.listeners.servers() else {
             self.standstill = Standstill::default();
+            self.living_pids.clear();
             return;
         };
         let room = MAX_ADDRESSES.saturating_sub(self.addresses.len());
         let addresses = servers.addresses.iter().map(ToString::to_string);
         let new = Vec::from_iter(addresses.filter(|address| !self.addresses.contains(address)).take(room));
         self.addresses.extend(new);
-        let living = Vec::from_iter(servers.pids.iter().take(MAX_PIDS).map(|pid| pid.unsigned_abs()));
-        self.pids.retain(|pid| !living.contains(pid));
-        self.pids.extend(living);
+        self.living_pids = servers.pids.iter().take(MAX_PIDS).map(|pid| pid.unsigned_abs()).collect();
+        self.pids.retain(|pid| !self.living_pids.contains(pid));
+        self.pids.extend(&self.living_pids);
         self.pids.drain(..self.pids.len().saturating_sub(MAX_PIDS));
 
         let asked_at = Instant::now();
@@ -125,6 +128,7 @@ impl Watcher {
         pb::Ras {
             addresses: self.addresses.iter().cloned().collect(),
             pids: self.pids.clone(),
+            living_pids: self.living_pids.clone(),
             standstill: self.standstill.verdict().cloned(),
         }
     }

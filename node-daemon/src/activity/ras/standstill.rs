@@ -90,10 +90,11 @@ impl Standstill {
             suspects.extend(missing.into_iter().map(|rank| (rank.gpu, fault(rank))));
         }
         let behind = if is_awaited { BTreeSet::new() } else { behind(status) };
-        let overdue = has_lasted && !status.has_unseen && (is_awaited || !behind.is_empty());
+        let has_lasted = has_lasted && !status.has_unseen;
+        let overdue = has_lasted && (is_awaited || !behind.is_empty());
         suspects.extend(behind.into_iter().map(|gpu| (gpu, Fault::Behind)));
         let count = suspects.len() as u32;
-        (count > 0).then(|| pb::NcclStandstill { suspects: named(status, &suspects), count, overdue })
+        (count > 0).then(|| pb::NcclStandstill { suspects: named(status, &suspects), count, overdue, has_lasted })
     }
 }
 

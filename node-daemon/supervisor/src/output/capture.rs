@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use rackem_disk::{Survive, record};
 use rackem_proto::node::{Account, OutputFile, OutputIndex, OutputLoss, Plan, TaskSetup};
-use rackem_text::pattern;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use super::last_lines;
 use super::named_files::{NamedFiles, Watch};
 use super::quota::Quota;
+use super::readers;
 use super::spool::{self, Spool};
 use crate::folder::{OUTPUT_INDEX, OUTPUT_LOSS};
 use crate::sandbox::account;
@@ -32,8 +32,10 @@ pub struct Output {
     folder: PathBuf,
     index: OutputIndex,
     streams: Vec<Arc<Spool>>,
-    /// Until the tasks start. Absent if another node watches the one file that all share.
-    named: Option<NamedFiles>,
+    /// Whether this node watches the files of standard output, and those of standard error.
+    watches: [bool; 2],
+    /// Until the tasks start.
+    named: NamedFiles,
     watch: Option<Arc<Watch>>,
     /// What the file `loss` says.
     recorded: OutputLoss,
@@ -44,9 +46,6 @@ pub struct Output {
 impl Output {
     pub fn new(plan: &Plan) -> Output {
         let launch = plan.launch.as_ref();
-        let step = launch.and_then(|launch| launch.first_step.as_ref());
-        let is_shared = step.is_some_and(|step| !step.output.is_empty() && pattern::is_shared_by_nodes(&step.output));
-        let is_first = launch.is_some_and(|launch| launch.node_rank == 0);
         Output {
             folder: plan.output_folder.clone().into(),
             index: OutputIndex {
@@ -54,7 +53,8 @@ impl Output {
                 user: launch.map(|launch| launch.user.clone()).unwrap_or_default(),
             },
             streams: Vec::new(),
-            named: (is_first || !is_shared).then(NamedFiles::default),
+            watches: [false, true].map(|stderr| launch.is_some_and(|launch| readers::reads_stream(launch, stderr))),
+            named: NamedFiles::default(),
             watch: None,
             recorded: OutputLoss::default(),
             has_begun: false,
@@ -78,11 +78,11 @@ impl Output {
         separate_stderr: bool,
     ) -> anyhow::Result<Ends> {
         let owner = setup.account.as_ref();
-        if let Some(named) = &mut self.named {
-            named.add(setup);
-        }
         for (path, stderr) in [(&setup.output, false), (&setup.error, true)] {
             let Some(path) = path.clone().filter(|path| path != "/dev/null") else { continue };
+            if self.watches[usize::from(stderr)] {
+                self.named.add_file(Path::new(&path), owner);
+            }
             match self.index.files.iter_mut().find(|file| file.path == path) {
                 Some(shared) => shared.ranks.push(rank),
                 None => self.note(path, rank, stderr, owner),
@@ -143,7 +143,7 @@ impl Output {
     /// As the tasks start.
     pub fn begin(&mut self) -> io::Result<()> {
         self.has_begun = true;
-        self.watch = self.named.take().and_then(NamedFiles::watch);
+        self.watch = std::mem::take(&mut self.named).watch();
         std::fs::write(self.folder.join(OUTPUT_LOSS), record::encode(&self.recorded))?;
         record::save(&self.folder.join(OUTPUT_INDEX), Survive::Crash, &self.index)
     }

@@ -7,6 +7,7 @@ mod figure;
 pub mod last_lines;
 pub(crate) mod named_files;
 pub(crate) mod quota;
+pub mod readers;
 pub(crate) mod spool;
 
 use std::fs::File;

@@ -35,11 +35,15 @@ pub struct NamedFiles {
 
 impl NamedFiles {
     pub fn add(&mut self, setup: &TaskSetup) {
-        self.owner.clone_from(&setup.account);
         for path in setup.output.iter().chain(&setup.error).map(Path::new).filter(|path| *path != "/dev/null") {
-            let Some(folder) = path.parent() else { continue };
-            self.files.entry(folder.into()).or_insert(path.into());
+            self.add_file(path, setup.account.as_ref());
         }
+    }
+
+    pub fn add_file(&mut self, path: &Path, owner: Option<&Account>) {
+        let Some(folder) = path.parent() else { return };
+        self.owner = owner.cloned();
+        self.files.entry(folder.into()).or_insert(path.into());
     }
 
     /// Looks now and then, until the watch is dropped. `None` if there is nothing to watch.

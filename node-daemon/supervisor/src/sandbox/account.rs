@@ -47,7 +47,8 @@ pub fn resolve(launch: &Launch, run_as_self: bool) -> anyhow::Result<Result<RunA
         Some(user) if user.uid.as_raw() == me.as_raw() => return Ok(Ok(own())),
         Some(_) => format!("this node's daemon is not root, so it cannot run a job as {name}"),
     };
-    Ok(if run_as_self { Ok(own()) } else { Err(refusal) })
+    // A check that names its user would prove nothing as another.
+    Ok(if run_as_self && launch.group_check.is_none() { Ok(own()) } else { Err(refusal) })
 }
 
 fn take_groups(account: &Account) -> io::Result<()> {
@@ -100,4 +101,22 @@ fn open(account: Option<&Account>, path: &Path, access: OFlags) -> io::Result<Fi
         let is_plain = file.metadata()?.is_file() && fstatfs(&file)?.f_type != PROC_SUPER_MAGIC;
         if is_plain { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use rackem_proto::node::GroupCheck;
+
+    use super::*;
+
+    #[test]
+    fn a_check_that_names_its_user_runs_as_no_other() {
+        let refusal = |group_check| {
+            resolve(&Launch { user: "no-such-user".into(), group_check, ..Launch::default() }, true).unwrap().err()
+        };
+        assert_eq!(refusal(None), None);
+        assert_eq!(refusal(Some(GroupCheck { has_default_user: true })), None);
+        let named = refusal(Some(GroupCheck { has_default_user: false }));
+        assert_eq!(named.as_deref(), Some("the user no-such-user does not exist on this node"));
+    }
 }

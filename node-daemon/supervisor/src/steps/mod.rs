@@ -32,7 +32,7 @@ use crate::heartbeat;
 use crate::mpi::{Hub, Sockets};
 use crate::processes;
 use crate::task::stage::{Part, Stage};
-use crate::usage::{Exited, Processes};
+use crate::usage::{Exited, Meter, Processes};
 
 /// Of all steps together, on one node.
 const TASKS: usize = 1_024;
@@ -124,8 +124,13 @@ impl Steps {
         self.records.list().into_iter().map(|record| StepRecord { role: self.role().into(), ..record }).collect()
     }
 
-    pub fn count_exited(&mut self, child: &Exited) {
-        self.running.values_mut().filter(|step| !step.has_ended()).any(|step| step.count_exited(child));
+    /// Returns whether the process was a step's.
+    pub fn count_exited(&mut self, child: &Exited) -> bool {
+        self.running.values_mut().filter(|step| !step.has_ended()).any(|step| step.count_exited(child))
+    }
+
+    pub fn keep_within(&mut self, launch: &Meter) {
+        self.running.values_mut().filter(|step| !step.has_ended()).for_each(|step| step.meter.host.keep_within(launch));
     }
 
     pub fn sample(&mut self, processes: &Processes, gpus: Option<pb::GpuMeters>) {

@@ -6,13 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use rackem_proto::node as pb;
-use rackem_text::pattern;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use super::lines::{self, Said};
 use super::tail::Tail;
+use crate::output::readers;
 use crate::sandbox::account;
 use crate::uptime_ms;
 
@@ -32,14 +32,8 @@ pub struct Follower {
 impl Follower {
     /// `None` if this node has no file to read.
     pub fn start(launch: &pb::Launch, files: &[pb::OutputFile]) -> Option<Follower> {
-        let step = launch.first_step.as_ref()?;
-        // A file that all nodes share has every rank's lines, and one reader is enough.
-        let is_own = |file: &&pb::OutputFile| {
-            let name = if file.stderr { &step.error } else { &step.output };
-            launch.node_rank == 0 || name.is_empty() || !pattern::is_shared_by_nodes(name)
-        };
-        let source = |file: &pb::OutputFile| Source { index: file.clone(), file: None, tail: Tail::new(file.start) };
-        let sources = Vec::from_iter(files.iter().filter(is_own).map(source));
+        let source = |index: pb::OutputFile| Source { tail: Tail::new(index.start), index, file: None };
+        let sources = Vec::from_iter(readers::own_files(launch, files).into_iter().map(source));
         if sources.is_empty() {
             return None;
         }

@@ -17,11 +17,17 @@ pub struct Meter {
     max_resident: u64,
     /// The cgroup's peak less the page cache, if it has given one. What is resident beyond that is mapped files.
     ceiling: Option<u64>,
+    /// For a step or a script, its launch's peak. Resident sizes can pass that, by shared pages and mapped files.
+    launch_peak: Option<u64>,
 }
 
 impl Meter {
     fn raise_cpu(&mut self, seen: CpuTime) {
         self.cpu = CpuTime { total: self.cpu.total.max(seen.total), system: self.cpu.system.max(seen.system) };
+    }
+
+    pub fn keep_within(&mut self, launch: &Meter) {
+        self.launch_peak = Some(launch.peak_memory());
     }
 
     pub fn count_exited(&mut self, child: &Exited) {
@@ -57,7 +63,8 @@ impl Meter {
     /// The kernel's memory may have grown after the job's peak, and then too much was taken off. A process that has
     /// ended makes up for that.
     fn peak_memory(&self) -> u64 {
-        self.max_memory.max(self.max_resident.min(self.ceiling.unwrap_or(u64::MAX)))
+        let peak = self.max_memory.max(self.max_resident.min(self.ceiling.unwrap_or(u64::MAX)));
+        peak.min(self.launch_peak.unwrap_or(u64::MAX))
     }
 
     pub fn usage(&self) -> Usage {
@@ -107,6 +114,16 @@ mod tests {
             assert_eq!(peak_after(is_v1, Some(810), 200), 200);
             assert_eq!(peak_after(is_v1, Some(810), 9_000), 310);
             assert_eq!(peak_after(is_v1, None, 9_000), 9_000);
+        }
+    }
+
+    #[test]
+    fn a_steps_peak_stays_within_its_launchs() {
+        let mut step = Meter { max_memory: 130, max_resident: 138, ..Meter::default() };
+        for (max_memory, expected) in [(128, 128), (500, 138)] {
+            step.keep_within(&Meter { max_memory, ..Meter::default() });
+            let Usage { max_memory_bytes, summed_memory_bytes, .. } = step.step_usage();
+            assert_eq!([max_memory_bytes, summed_memory_bytes], [Some(expected); 2]);
         }
     }
 

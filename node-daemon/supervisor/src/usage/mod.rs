@@ -16,7 +16,7 @@ use rackem_proto::node::{self as pb, Cgroups, GpuMeter};
 use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) use self::kernel::{Exited, reap};
-use self::meter::Meter;
+pub(crate) use self::meter::Meter;
 pub(crate) use self::step::StepMeter;
 use crate::folder::AttemptFolder;
 use crate::sandbox::cgroup;
@@ -113,11 +113,28 @@ impl LaunchMeter {
         self.pace = Some(Pace { last_ms: now_ms, last_cpu_s: 0.0, due_ms: now_ms + INTERVAL.as_millis() as u64 });
     }
 
-    pub fn count_exited(&mut self, child: &Exited, tasks: &[Task], steps: Option<&mut Steps>) {
+    pub fn count_exited(&mut self, child: &Exited, tasks: &[Task], mut steps: Option<&mut Steps>) {
         self.all.count_exited(child);
-        match &mut self.script {
-            Some(script) if child.is_of(tasks) => script.count_exited(child),
-            _ => steps.into_iter().for_each(|steps| steps.count_exited(child)),
+        let is_of_a_part = match &mut self.script {
+            Some(script) if child.is_of(tasks) => {
+                script.count_exited(child);
+                true
+            }
+            _ => steps.as_mut().is_some_and(|steps| steps.count_exited(child)),
+        };
+        if is_of_a_part {
+            // A step may end before the next sample, and the last one may have missed its peak.
+            self.read_cgroup();
+            self.bound_parts(steps);
+        }
+    }
+
+    fn bound_parts(&mut self, steps: Option<&mut Steps>) {
+        if let Some(script) = &mut self.script {
+            script.keep_within(&self.all);
+        }
+        if let Some(steps) = steps {
+            steps.keep_within(&self.all);
         }
     }
 
@@ -137,6 +154,7 @@ impl LaunchMeter {
         if let Some(steps) = &mut steps {
             steps.sample(&processes, record::load(&self.folder.gpu_usage()).ok());
         }
+        self.bound_parts(steps.as_deref_mut());
         let cpu_s = self.all.usage().cpu_s();
         let cpus = (cpu_s - last_cpu_s) * 1e3 / (now_ms - last_ms) as f64;
         let now = CurrentUsage { cpus: Some(cpus), memory_bytes: Some(memory_bytes), ..CurrentUsage::default() };

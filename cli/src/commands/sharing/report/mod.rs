@@ -6,6 +6,7 @@ mod usage;
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use rackem_accounting::usage::Measured;
 use rackem_accounting::{ClassWaits, Goodput, Row, Summary, Waits};
 use rackem_client::api::{GetReportRequest, ReportGoodput, ReportGrouping, ReportRow, ReportSummary, ReportWaits};
 use rackem_state::Time;
@@ -92,7 +93,7 @@ impl Report {
         };
         let name = |of: &ReportRow| if step.is_some() { label(of.since) } else { of.name.clone() };
         let rows: Vec<Row> = report.rows.into_iter().map(|of| Row { name: name(&of), ..row(of) }).collect();
-        let (summary, sheet) = (summary(report.summary.unwrap_or_default()), Sheet::new(kind, &rows));
+        let (summary, sheet) = (summary(report.summary.unwrap_or_default()), Sheet::new(kind, &rows).with_measured());
         if self.csv {
             return Ok(sheet.print_csv()?);
         } else if self.reading.json {
@@ -178,6 +179,12 @@ fn row(of: ReportRow) -> Row {
         occupancy_gangs_pct: of.occupancy_gangs_pct,
         preemptions: of.preemptions,
         goodput: of.goodput.map(goodput),
+        usage: Measured {
+            cpu_hours: of.cpu_hours,
+            gpu_busy_pct: of.gpu_busy_pct,
+            idle_gpu_hours: of.idle_gpu_hours,
+            energy_kwh: of.energy_kwh,
+        },
         budget_gpu_hours: of.budget_gpu_hours,
         owed_gpu_hours: of.owed_gpu_hours,
         delivered_gpu_hours: of.delivered_gpu_hours,

@@ -88,7 +88,7 @@ fn report(
     if since > until {
         warnings.push("the cluster has no record of that period".into());
     }
-    let mut usage = usage::Usage::new(controller, state, request, since..until, now)?;
+    let mut usage = usage::Usage::new(controller, state, request, since..until, grouping.clone(), now)?;
     let record = record::of(state, &controller.rows, since, until, now, |job| usage.count(job))?;
 
     let account = Some(request.account.as_str()).filter(|account| !account.is_empty());
@@ -98,6 +98,9 @@ fn report(
     }
     let query = Query::new(&record, since, until).within(account);
     let mut rows = query.rows(&grouping);
+    for row in &mut rows {
+        row.usage = usage.by_row.of(row);
+    }
     if rows.len() > MAX_ROWS {
         warnings.push(format!("of {} rows, only the {MAX_ROWS} that held the most GPU time are given", rows.len()));
         let held = |row: &Row| row.charged_gpu_hours + row.free_gpu_hours;
@@ -176,6 +179,10 @@ fn row(of: Row) -> pb::ReportRow {
         occupancy_gangs_pct: of.occupancy_gangs_pct,
         preemptions: of.preemptions,
         goodput: of.goodput.map(goodput),
+        cpu_hours: of.usage.cpu_hours,
+        gpu_busy_pct: of.usage.gpu_busy_pct,
+        idle_gpu_hours: of.usage.idle_gpu_hours,
+        energy_kwh: of.usage.energy_kwh,
         budget_gpu_hours: of.budget_gpu_hours,
         owed_gpu_hours: of.owed_gpu_hours,
         delivered_gpu_hours: of.delivered_gpu_hours,

@@ -82,10 +82,15 @@ pub fn of(
 
 /// `None` for an attempt that reported no step.
 fn in_order(attempt: &Attempt, AttemptSplit { time, .. }: &AttemptSplit) -> Option<Split> {
-    let before_work = attempt.training.as_ref()?.began_at.since(attempt.allocated_at);
-    let (productive, redone) = (time.productive, time.redone());
-    let recovering = Span(time.total().0.saturating_sub(before_work.0 + productive.0 + redone.0));
-    Some(Split::InOrder { before_work, productive, redone, recovering })
+    let training = attempt.training.as_ref()?;
+    let before_work = training.began_at.since(attempt.allocated_at);
+    let (mut working, mut redone) = (time.productive, time.redone());
+    for setback in &training.setbacks {
+        working = Span(working.0.saturating_add(setback.total().0));
+        redone = Span(redone.0.saturating_sub(setback.redone.0));
+    }
+    let recovering = Span(time.total().0.saturating_sub(before_work.0 + working.0 + redone.0));
+    Some(Split::InOrder { before_work, working, redone, recovering })
 }
 
 struct Site<'a> {
@@ -151,6 +156,8 @@ impl Site<'_> {
             stop: attempt.stopped.as_ref().map_or(end, |stopped| stopped.at),
             end,
             outcome,
+            cause: attempt.loss_cause(),
+            setbacks: attempt.training.as_ref().map(|training| training.setbacks.clone()).unwrap_or_default(),
             promised: attempt.promised,
             nodes: sizes::held(&spec.shape, attempt).filter_map(|member| place(&member.node)).collect(),
             sizes: sizes::of(spec, attempt, place),

@@ -1,6 +1,7 @@
-//! What the period's jobs used, by team, and which of them sat idle.
+//! What the period's jobs used, by team and by row, and which of them sat idle.
 
-use rackem_accounting::usage::{IdleJob, MeteredJob, MeteredRun, TeamUsage, UsageTally};
+use rackem_accounting::Grouping;
+use rackem_accounting::usage::{IdleJob, MeteredJob, MeteredRun, RowUsage, TeamUsage, UsageTally};
 use rackem_proto::api as pb;
 use rackem_state::{Job, ResourceUsage, Span, State, Time, is_within_account};
 use tonic::Status;
@@ -17,6 +18,7 @@ pub struct Usage<'a> {
     account: &'a str,
     now: Time,
     tally: UsageTally,
+    pub by_row: RowUsage,
 }
 
 impl<'a> Usage<'a> {
@@ -25,12 +27,14 @@ impl<'a> Usage<'a> {
         state: &'a State,
         request: &'a pb::GetReportRequest,
         period: std::ops::Range<Time>,
+        grouping: Grouping,
         now: Time,
     ) -> Result<Usage<'a>, Status> {
         let idle_for = request.idle_for.map(std::time::Duration::try_from).transpose();
         let idle_for = idle_for.map_err(|_| Status::invalid_argument("idle_for cannot be negative"))?;
         let tally = UsageTally::new(period.start, period.end, idle_for.map_or(DEFAULT_IDLE_FOR, Span::from));
-        Ok(Usage { controller, state, account: &request.account, now, tally })
+        let by_row = RowUsage::new(period.start, period.end, grouping);
+        Ok(Usage { controller, state, account: &request.account, now, tally, by_row })
     }
 
     pub fn count(&mut self, job: &Job) {
@@ -44,8 +48,10 @@ impl<'a> Usage<'a> {
             let gpus = attempt.gpus() + attempt.extra_gpus();
             Some(MeteredRun { from: attempt.committed_at?, until: attempt.ended_at.unwrap_or(self.now), gpus, usage })
         }));
-        let is_running = job.state.has_nodes();
-        self.tally.count(MeteredJob { id: job.id.0, account, user: &job.user, is_running, runs: &runs });
+        let (nodes, is_running) = (job.spec.shape.nodes, job.state.has_nodes());
+        let metered = MeteredJob { id: job.id.0, account, user: &job.user, nodes, is_running, runs: &runs };
+        self.tally.count(metered);
+        self.by_row.count(metered);
     }
 
     pub fn report(&self) -> pb::UsageReport {
