@@ -54,24 +54,28 @@ fn higher_extras(state: &State, command: &Command) -> Option<Vec<String>> {
     Some(higher.map(|node| node.name.to_string()).collect())
 }
 
-/// The job, if the command stops one of its extras for a need that is in no log: the debug pool, or with no budgets
-/// a waiting job's reservation.
-fn unlogged_yield(state: &State, command: &Command, has_budgets: bool) -> Option<u64> {
+/// The job, if the command stops one of its extras for a need that the state never had: the debug pool, with no budgets
+/// a waiting job's reservation, or a claim that had gone `stale` in the same entry.
+fn unlogged_yield(state: &State, command: &Command, stale: &[&str], has_budgets: bool) -> Option<u64> {
     let Command::ChangeSlice(ChangeSlice { attempt, step: SliceStep::Stop(stop), .. }) = command else { return None };
     let by = stop.by.as_deref()?;
     let is_reserved = || state.jobs().any(|job| job.is_queued() && job.claim.is_none() && job.as_claimant() == by);
-    (by == "debug jobs" || (!has_budgets && is_reserved())).then_some(attempt.job.0)
+    (by == "debug jobs" || stale.contains(&by) || (!has_budgets && is_reserved())).then_some(attempt.job.0)
 }
 
 /// Notes the demands that the entries from `first` on have ended. `times` says when each entry was committed.
 pub fn read(log: &[(Time, Vec<Command>)], times: &[Micros], first: usize, history: &mut History) {
     let (mut state, mut open) = (State::default(), BTreeMap::<_, Demand>::new());
     for (place, ((stamp, commands), &at)) in log.iter().zip(times).enumerate() {
+        let mut stale = Vec::new();
         for command in commands {
-            let yielded = unlogged_yield(&state, command, history.setup.has_budgets).filter(|_| place >= first);
+            let yielded = unlogged_yield(&state, command, &stale, history.setup.has_budgets).filter(|_| place >= first);
             history.unlogged_yields.extend(yielded.map(|job| (job, at)));
             let passed_over = higher_extras(&state, command);
-            state.apply(place as u64 + 1, *stamp, [command.clone()]);
+            let results = state.apply(place as u64 + 1, *stamp, [command.clone()]).results;
+            if let (Command::Preempt(claim), [Err(_)]) = (command, &results[..]) {
+                stale.push(claim.by.as_str());
+            }
             let mut before = std::mem::take(&mut open);
             for key in in_the_way(&state) {
                 let (extra, node, claimant, due) = &key;

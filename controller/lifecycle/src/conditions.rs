@@ -4,6 +4,7 @@ use rackem_scheduler::Capacity;
 use rackem_state::{Clearance, Diagnosis, Hold, Liveness, Node, Phase, Repair, State, Time, TrayResult, Trigger};
 
 use crate::orders::reboot_order;
+use crate::repairs::awaits_verdict;
 
 /// How many leftovers of attempts are listed.
 const LEFTOVERS: usize = 4;
@@ -31,7 +32,7 @@ pub fn conditions(state: &State, capacity: &Capacity, node: &Node) -> Vec<Condit
     all.extend(node.drain.as_ref().map(|reason| condition("drain", reason, since.drain)));
     all.extend(node.reboot.map(|reboot| condition("reboot", rebooting(node, reboot.resumes), since.drain)));
     all.extend(node.troubles.iter().map(|found| trouble(node, found)));
-    all.extend(node.repair.as_ref().map(|own| repair(node, own)));
+    all.extend(node.repair.as_ref().map(|own| repair(state, node, own)));
     let fault = node.fault.as_ref().filter(|fault| node.troubles.iter().all(|found| found.trouble.message != **fault));
     all.extend(fault.map(|fault| condition("fault", fault, since.fault)));
     let backoff = node.backoff.as_ref().map(|backoff| format!("backing off after {}", backoff.reason));
@@ -96,9 +97,12 @@ fn trouble(node: &Node, Diagnosis { trouble, since }: &Diagnosis) -> Condition {
     condition(kind, format!("{kind}: {}{waits}", trouble.message), Some(*since))
 }
 
-fn repair(node: &Node, Repair { cause, phase, phase_since, note, fatal, .. }: &Repair) -> Condition {
+fn repair(state: &State, node: &Node, Repair { cause, phase, phase_since, note, fatal, .. }: &Repair) -> Condition {
     let (kind, text) = match phase {
         Phase::Draining if node.drain.is_some() => ("repair", "its repair waits until it is resumed".into()),
+        Phase::Draining if awaits_verdict(state, node) => {
+            ("repair", "its repair waits for its group checks to end".into())
+        }
         Phase::Draining if node.holds.is_empty() => ("repair", "waits for its repair to begin".into()),
         Phase::Draining if *fatal => ("repair", "its repair waits for its jobs to stop".into()),
         Phase::Draining => ("repair", "draining for repair as its jobs' leases end".into()),

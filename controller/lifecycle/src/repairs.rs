@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_state::command::{ChangeSlice, Diagnose, Preempt, SetPhase, SliceStep, StopSlice};
 use rackem_state::{
-    BlockName, Command, Failure, Liveness, Node, NodeName, Outcome, Phase, Repair, Span, Time, Trouble,
+    BlockName, Command, Failure, Liveness, Node, NodeName, Outcome, Phase, Repair, Span, State, Time, Trouble,
 };
 use rackem_text::count;
 
@@ -147,6 +147,12 @@ fn is_empty(view: View, node: &Node) -> bool {
     })
 }
 
+/// Whether group checks that have yet to end have begun to test it.
+pub(crate) fn awaits_verdict(state: &State, node: &Node) -> bool {
+    let open = state.investigations().filter(|one| one.ended_at.is_none());
+    open.filter_map(|one| one.searches.first()).any(|search| search.suspects.binary_search(&node.name).is_ok())
+}
+
 /// The next step of a node's repair, if one is due.
 fn step(view: View, node: &Node, repair: &Repair) -> Option<Command> {
     let limits = &view.state.config().health;
@@ -164,6 +170,8 @@ fn step(view: View, node: &Node, repair: &Repair) -> Option<Command> {
         Phase::Draining if is_cured && !repair.fatal && repair.order == 0 => Some(set_phase(node, None, String::new())),
         // Whoever has drained it may be working on it.
         Phase::Draining if !is_empty(view, node) || node.drain.is_some() || node.unreported => None,
+        // A conviction that came after the repair would rest on tests from before it.
+        Phase::Draining if awaits_verdict(view.state, node) => None,
         Phase::Draining => {
             let recent = node.repaired_at.iter().filter(|time| view.now.since(**time) < limits.repair_window).count();
             match recent >= limits.max_repairs as usize && !repair.acquitted {

@@ -15,6 +15,9 @@ use tokio::time::{sleep, timeout};
 use crate::link::Link;
 use crate::supervisor::Supervisor;
 
+/// A server's error often comes of a rank's failure on another node, which gets this long to be reported first.
+const CAUSE_FIRST: Span = Span::secs(1);
+
 pub struct World {
     pub setup: MpiWorld,
     /// The nodes, by place.
@@ -54,6 +57,7 @@ impl World {
 
     /// Never returns, so that the caller keeps its sockets: a rank that lost its server might go on as a world of one.
     pub async fn fail(&self, error: anyhow::Error) -> ! {
+        sleep(CAUSE_FIRST.into()).await;
         self.supervisor.abort(MpiAbort { status: 1, message: format!("{error:#}"), rank: None }).await;
         std::future::pending().await
     }

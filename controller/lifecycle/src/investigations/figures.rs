@@ -28,26 +28,26 @@ pub(super) fn slow_tests(state: &State, check: &GroupCheck, round: &Round) -> Ve
 
 /// The tray's last slow test, if only the median speaks against the tray and no like group has passed in this search.
 /// The median may be from before the whole fleet slowed down, as it can with a new driver.
-pub(super) fn unconfirmed<'a>(check: &GroupCheck, search: &'a Search, tray: &NodeName) -> Option<&'a GroupTest> {
+pub(super) fn unmatched<'a>(check: &GroupCheck, search: &'a Search, tray: &NodeName) -> Option<&'a GroupTest> {
     let tests = || search.rounds.iter().flat_map(|round| &round.tests);
     let is_below_floor =
         |test: &GroupTest| test.figure.zip(check.floor).is_some_and(|(own, floor)| own.value() < floor.value());
-    let has_control = |test| tests().any(|other| other.result == Some(TestResult::Passed) && are_alike(test, other));
+    let has_match = |test| tests().any(|other| other.result == Some(TestResult::Passed) && are_alike(test, other));
     let own = || tests().filter(|test| test.trays.contains(tray));
     let mut slow = own().filter(|test| test.result == Some(TestResult::Slow));
     let is_confirmed = own().any(|test| test.result == Some(TestResult::Failed))
-        || slow.clone().any(|test| is_below_floor(test) || has_control(test));
+        || slow.clone().any(|test| is_below_floor(test) || has_match(test));
     slow.next_back().filter(|_| !is_confirmed)
 }
 
 /// A group like the slow one, from the `good` trays, unless one has been tried.
-pub(super) fn control(
+pub(super) fn like_group(
     slow: &GroupTest,
     search: &Search,
     good: &BTreeMap<NodeName, BlockName>,
 ) -> Option<Vec<NodeName>> {
-    let is_control = |test: &GroupTest| are_alike(slow, test) && test.trays.iter().all(|tray| good.contains_key(tray));
-    if search.rounds.iter().flat_map(|round| &round.tests).any(is_control) {
+    let is_like = |test: &GroupTest| are_alike(slow, test) && test.trays.iter().all(|tray| good.contains_key(tray));
+    if search.rounds.iter().flat_map(|round| &round.tests).any(is_like) {
         return None;
     }
     let mut blocks = BTreeMap::<_, Vec<NodeName>>::new();

@@ -2,6 +2,7 @@
 //!
 //! All that a search has learnt is in the state, so a new leader carries on where the old one was.
 
+mod controls;
 mod figures;
 mod steps;
 mod triggers;

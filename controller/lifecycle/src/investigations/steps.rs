@@ -7,7 +7,7 @@ use rackem_state::{
     Finding, GroupCheck, GroupTest, Hold, Investigation, Node, NodeName, Search, Span, TestResult, Trigger,
 };
 
-use super::{Scene, figures};
+use super::{Scene, controls, figures};
 use crate::blame::{self, search};
 
 /// How long it waits for a tray that something is leaving.
@@ -64,7 +64,12 @@ fn awaits_trays(scene: Scene, own: &Investigation) -> bool {
     };
     let mut asked = nodes(scene, &own.trays);
     match own.trigger {
-        Trigger::Idle => asked.any(is_emptying),
+        // It keeps no tray, so one that it has borrowed is on offer again only once its test has left.
+        Trigger::Idle => {
+            let round = own.searches.last().and_then(|search| search.rounds.last());
+            let used = round.into_iter().flat_map(|round| &round.tests).flat_map(|test| nodes(scene, &test.trays));
+            asked.chain(used).any(is_emptying)
+        }
         _ if nodes(scene, &own.kept).any(is_emptying) => true,
         _ if own.searches.is_empty() => asked.any(is_promised),
         // Its job must not start beside another investigation's test.
@@ -126,32 +131,43 @@ fn go_on(scene: Scene, own: &Investigation, current: &Search) -> InquiryStep {
     let suspects = BTreeMap::from_iter(nodes(scene, &current.suspects).map(with_block));
     let partners = BTreeMap::from_iter(partners(scene, own, current).map(with_block));
     let rounds = Vec::from_iter(current.rounds.iter().map(|round| Vec::from_iter(round.tests.iter().map(as_evidence))));
-    match search::next(&suspects, &partners, &rounds) {
+    let is_usable = |name: &NodeName| scene.state.node(name).is_some_and(|node| can_use(scene, own, node));
+    let control_beside = |groups: &[Vec<NodeName>]| controls::choose(&rounds, groups, is_usable);
+    let has_rounds_left = rounds.len() < search::MAX_ROUNDS;
+    if has_rounds_left
+        && controls::is_due(&rounds)
+        && let Some(trays) = control_beside(&[])
+    {
+        return InquiryStep::Start(StartRound { groups: vec![TrayGroup { trays }] });
+    }
+    let evidence = controls::discount(&rounds);
+    let mut groups = match search::next(&suspects, &partners, &evidence) {
+        search::Next::Test(groups) => groups,
         search::Next::Done(search::Finding { bad, suspect_blocks, mut untested, .. }) => {
-            if let Some(slow) = bad.iter().find_map(|tray| figures::unconfirmed(check, current, tray)) {
-                let is_usable = |tray: &NodeName| scene.state.node(tray).is_some_and(|node| can_use(scene, own, node));
+            let unconfirmed = controls::unconfirmed(&evidence, &bad);
+            let mut retests = controls::retests(&evidence, &unconfirmed, is_usable);
+            let unmatched = |tray: &NodeName| figures::unmatched(check, current, tray);
+            if let Some(slow) = bad.iter().find_map(unmatched).filter(|_| retests.is_empty()) {
                 let is_good = |tray: &NodeName| bad.binary_search(tray).is_err() && is_usable(tray);
                 let good = suspects.into_iter().chain(partners).filter(|(tray, _)| is_good(tray)).collect();
-                if let Some(trays) =
-                    figures::control(slow, current, &good).filter(|_| rounds.len() < search::MAX_ROUNDS)
-                {
-                    return InquiryStep::Start(StartRound { groups: vec![TrayGroup { trays }] });
-                }
+                retests.extend(figures::like_group(slow, current, &good));
             }
-            let (bad, in_doubt): (Vec<_>, Vec<_>) =
-                bad.into_iter().partition(|tray| figures::unconfirmed(check, current, tray).is_none());
-            untested.extend(in_doubt);
-            untested.sort_unstable();
-            InquiryStep::Find(Finding { bad, suspect_blocks, untested })
-        }
-        search::Next::Test(groups) => {
-            let is_taken = |trays: &Vec<NodeName>| nodes(scene, trays).any(|node| !can_use(scene, own, node));
-            if own.trigger == Trigger::Idle && groups.iter().any(is_taken) {
-                return conclude(scene, own, true);
+            if retests.is_empty() || !has_rounds_left {
+                let is_in_doubt =
+                    |tray: &NodeName| unconfirmed.binary_search(tray).is_ok() || unmatched(tray).is_some();
+                let (in_doubt, bad): (Vec<_>, Vec<_>) = bad.into_iter().partition(is_in_doubt);
+                untested.extend(in_doubt);
+                untested.sort_unstable();
+                return InquiryStep::Find(Finding { bad, suspect_blocks, untested });
             }
-            InquiryStep::Start(StartRound { groups: groups.into_iter().map(|trays| TrayGroup { trays }).collect() })
+            retests
         }
+    };
+    if own.trigger == Trigger::Idle && !groups.iter().flatten().all(is_usable) {
+        return conclude(scene, own, true);
     }
+    groups.extend(control_beside(&groups));
+    InquiryStep::Start(StartRound { groups: groups.into_iter().map(|trays| TrayGroup { trays }).collect() })
 }
 
 /// The trays that it may borrow: idle ones with GPUs like the suspects', and those that it has borrowed before.

@@ -63,6 +63,21 @@ fn ask(rig: &mut Rig, hostlist: &str) -> InvestigationId {
     id
 }
 
+/// The tests of that round have yet to start.
+fn ask_until_round(rig: &mut Rig, trays: &str, round: usize) -> InvestigationId {
+    let action = Action::CheckNodes(CheckNodes { nodes: names(trays) });
+    let id = rig.bench.call(caller("operator", Role::Operator), action).unwrap().investigation.unwrap();
+    while rig.bench.state.investigation(id).unwrap().rounds() < round {
+        for node in rig.bench.state.nodes() {
+            rig.planner.heard(&node.name, rig.bench.now, Some(rig.report(node)));
+        }
+        let commands = rig.planner.plan(&rig.bench.state, rig.bench.now);
+        assert!(!commands.is_empty());
+        rig.bench.state.apply(rig.bench.state.index() + 1, rig.bench.now, commands);
+    }
+    id
+}
+
 /// The bad trays and the untested ones.
 fn found(rig: &Rig, id: InvestigationId) -> [String; 2] {
     let own = rig.bench.state.investigation(id).unwrap();
@@ -135,6 +150,42 @@ fn a_check_that_cannot_run_or_fails_everywhere_convicts_nobody() {
         rig.pass(1);
         assert_eq!(out(&rig), "");
     }
+}
+
+#[test]
+fn a_check_that_breaks_during_a_search_convicts_no_good_tray() {
+    for (racks, trays) in [(&[8][..], "r1t[01-08]"), (&[4], "r1t[01-04]"), (&[4, 4], "r[1-2]t[01-04]")] {
+        let mut rig = cluster(racks, "r1t01");
+        let id = ask_until_round(&mut rig, trays, 3);
+        rig.secrets.status = Some(1);
+        rig.settle();
+        assert_eq!(found(&rig, id)[0], "", "{trays}");
+    }
+}
+
+#[test]
+fn a_check_that_begins_to_work_during_a_search_convicts_nobody() {
+    let mut rig = cluster(&[3], "");
+    rig.secrets.status = Some(1);
+    let id = ask_until_round(&mut rig, "r1t[01-03]", 4);
+    rig.secrets.status = None;
+    rig.settle();
+    assert_eq!(found(&rig, id), ["", ""]);
+}
+
+#[test]
+fn a_repair_waits_for_the_verdict_on_its_tray() {
+    let mut rig = cluster(&[4, 4], "");
+    rig.secrets.hangs = true;
+    ask(&mut rig, "r[1-2]t[01-04]");
+    rig.sicken("r1t02", true);
+    rig.pass(5);
+    let phase = |rig: &Rig| rig.bench.node("r1t02").repair.as_ref().map(|repair| repair.phase);
+    assert_eq!(phase(&rig), Some(Phase::Draining));
+    assert!(rig.node_reason("r1t02").contains("its repair waits for its group checks to end"));
+    rig.secrets.hangs = false;
+    rig.pass(2);
+    assert_eq!(phase(&rig), Some(Phase::Running));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod attempts;
 mod backfill;
 mod blame;
 mod changing_histories;
+mod checked_histories;
 mod fencing;
 mod forecast;
 mod gates;
