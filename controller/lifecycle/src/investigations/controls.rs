@@ -47,15 +47,19 @@ pub(super) fn choose(
     rounds: &[Round],
     groups: &[Vec<NodeName>],
     can_use: impl Fn(&NodeName) -> bool,
+    spans_blocks: impl Fn(&[NodeName]) -> bool,
 ) -> Option<Vec<NodeName>> {
     if !rounds.iter().any(|round| has(round, Outcome::Fail)) {
         return None;
     }
     let taken = BTreeSet::from_iter(groups.iter().flatten());
     let free_trays = |pass: &Test<NodeName>| {
-        Vec::from_iter(pass.trays.iter().filter(|tray| !taken.contains(tray) && can_use(tray)).take(TRAYS).cloned())
+        let free = pass.trays.iter().filter(|tray| !taken.contains(tray) && can_use(tray));
+        let trays = Vec::from_iter(free.take(TRAYS).cloned());
+        // Its result is evidence too. Alone, a tray that has passed only across blocks would be cleared within its own.
+        (!trays.is_empty() && spans_blocks(&trays) == spans_blocks(&pass.trays)).then_some(trays)
     };
-    passes(rounds).map(free_trays).filter(|trays| !trays.is_empty()).max_by_key(Vec::len)
+    passes(rounds).filter_map(free_trays).max_by_key(Vec::len)
 }
 
 /// The rounds, with the failures that a control has put in doubt as tests that could not run.

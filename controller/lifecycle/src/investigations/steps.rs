@@ -132,7 +132,11 @@ fn go_on(scene: Scene, own: &Investigation, current: &Search) -> InquiryStep {
     let partners = BTreeMap::from_iter(partners(scene, own, current).map(with_block));
     let rounds = Vec::from_iter(current.rounds.iter().map(|round| Vec::from_iter(round.tests.iter().map(as_evidence))));
     let is_usable = |name: &NodeName| scene.state.node(name).is_some_and(|node| can_use(scene, own, node));
-    let control_beside = |groups: &[Vec<NodeName>]| controls::choose(&rounds, groups, is_usable);
+    let spans_blocks = |trays: &[NodeName]| {
+        let mut blocks = nodes(scene, trays).map(|node| &node.block);
+        blocks.next().is_some_and(|first| blocks.any(|block| block != first))
+    };
+    let control_beside = |groups: &[Vec<NodeName>]| controls::choose(&rounds, groups, is_usable, spans_blocks);
     let has_rounds_left = rounds.len() < search::MAX_ROUNDS;
     if has_rounds_left
         && controls::is_due(&rounds)

@@ -15,6 +15,8 @@ use crate::rig::*;
 pub struct Secrets {
     /// Every gang with one of these crashes, and on its first node.
     bad: BTreeSet<NodeName>,
+    /// So does every gang with two of these.
+    on_dead_switch: BTreeSet<NodeName>,
     /// Of every test, in place of what the trays would make of it.
     status: Option<u32>,
     /// No test ends by itself.
@@ -32,8 +34,9 @@ impl Secrets {
         if !progress.started || (is_test && hangs) {
             return progress;
         }
-        let mut members = job.attempt_numbered(hold.attempt.number).into_iter().flat_map(|own| own.members.iter());
-        let is_broken = members.any(|member| self.bad.contains(&member.node));
+        let members = || job.attempt_numbered(hold.attempt.number).into_iter().flat_map(|own| own.members.iter());
+        let is_broken = members().any(|member| self.bad.contains(&member.node))
+            || members().filter(|member| self.on_dead_switch.contains(&member.node)).count() > 1;
         let status = self.status.filter(|_| is_test).or((is_broken && (is_test || hold.rank == 0)).then_some(1));
         let failure = |status| Failure { exit_code: Some(status), ..Failure::of_node(node, "it exited") };
         let reported = |failure| ReportedFailure { blame: Blame::Job, is_fence: false, unix_ms: 0, failure };
@@ -171,6 +174,18 @@ fn a_check_that_begins_to_work_during_a_search_convicts_nobody() {
     rig.secrets.status = None;
     rig.settle();
     assert_eq!(found(&rig, id), ["", ""]);
+}
+
+#[test]
+fn a_dead_switch_is_laid_on_its_block_and_on_no_tray() {
+    for size in 3..=6 {
+        let mut rig = cluster(&[size, 1], "");
+        rig.secrets.on_dead_switch.extend(names("r1t[01-06]"));
+        let id = ask(&mut rig, &format!("r1t[01-0{size}],r2t01"));
+        assert_eq!(found(&rig, id)[0], "", "in a block of {size}");
+        let blamed = rig.bench.state.investigation(id).unwrap().finding().suspect_blocks;
+        assert_eq!(blamed, [rig.bench.node("r1t01").block.clone()], "in a block of {size}");
+    }
 }
 
 #[test]

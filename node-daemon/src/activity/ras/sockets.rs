@@ -87,11 +87,13 @@ impl Listeners {
         self.servers.as_ref()
     }
 
-    /// It looks at the launch's `processes` only if the sockets on the address have changed.
+    /// It looks at the launch's `processes` only if the sockets on the address have changed, or a server has exited.
     pub fn update(&mut self, address: SocketAddr, processes: impl FnOnce() -> Vec<i32>) {
         let inodes = listening(TABLES[0]).filter(|socket| socket.local == address).map(|socket| socket.inode);
         let inodes = BTreeSet::from_iter(inodes);
-        if inodes == self.inodes {
+        // A child that it has forked may keep its socket open.
+        let has_exited = |pid: &i32| !Path::new(&format!("/proc/{pid}")).exists();
+        if inodes == self.inodes && !self.servers.iter().flat_map(|servers| &servers.pids).any(has_exited) {
             return;
         }
         self.inodes = inodes;
@@ -120,6 +122,8 @@ impl Listeners {
 #[cfg(test)]
 mod tests {
     use std::net::{TcpListener, TcpStream};
+    use std::os::fd::OwnedFd;
+    use std::process::Command;
 
     use super::*;
 
@@ -132,6 +136,20 @@ mod tests {
         let long = Socket::parse(&row("B80D0120000000000000000001000000:0050", "00000000:0000")).unwrap();
         assert_eq!(long.local.to_string(), "[2001:db8::1]:80");
         assert_eq!(Socket::parse("sl local_address rem_address st"), None);
+    }
+
+    #[test]
+    fn a_server_that_has_exited_is_none_even_if_its_socket_stays_open() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, mut listeners) = (listener.local_addr().unwrap(), Listeners::default());
+        let socket = OwnedFd::from(listener.try_clone().unwrap());
+        let mut server = Command::new("sleep").arg("60").stdin(socket).spawn().unwrap();
+        listeners.update(address, || vec![server.id() as i32]);
+        let was_found = listeners.servers().is_some();
+        server.kill().unwrap();
+        server.wait().unwrap();
+        listeners.update(address, Vec::new);
+        assert_eq!((was_found, listeners.servers()), (true, None));
     }
 
     #[test]
