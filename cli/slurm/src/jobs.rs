@@ -256,6 +256,9 @@ impl Entry {
             ("PENDING", Gate::Dependency) => "Dependency",
             ("PENDING", _) if self.job.not_before.is_some() => "BeginTime",
             ("PENDING", Gate::Throttle) => "JobArrayTaskLimit",
+            ("PENDING", Gate::UserGpuLimit) => "QOSMaxGRESPerUser",
+            ("PENDING", Gate::BudgetGpuLimit) => "AssocGrpGRES",
+            ("PENDING", Gate::PartitionClosed) => "PartitionInactive",
             ("PENDING", _) => "Resources",
             _ => "None",
         }

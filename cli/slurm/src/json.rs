@@ -236,11 +236,11 @@ pub fn partition(partition: &Partition, nodes: usize, cpus: u64) -> Value {
         "name": partition.name,
         "cluster": CLUSTER_NAME,
         "flags": Vec::from_iter(partition.default.then_some("DEFAULT")),
-        "partition": {"state": ["UP"]},
+        "partition": {"state": [crate::nodes::partition_state(partition)]},
         "nodes": {"configured": partition.nodes, "total": nodes},
         "cpus": {"total": cpus},
         "defaults": {"time": default_time},
-        "maximums": {"time": limit(None)},
+        "maximums": {"time": limit(partition.max_time.map(|most| most.seconds))},
     })
 }
 

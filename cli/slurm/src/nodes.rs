@@ -133,3 +133,8 @@ pub fn state_and_flags(node: &Node) -> Vec<String> {
     let silence = is_silent(node).then_some("NOT_RESPONDING");
     [base].into_iter().chain(flags.iter().copied()).chain(silence).map(str::to_uppercase).collect()
 }
+
+/// Slurm's `INACTIVE` is a partition that neither takes jobs nor starts them.
+pub fn partition_state(partition: &Partition) -> &'static str {
+    if partition.closed { "INACTIVE" } else { "UP" }
+}

@@ -67,7 +67,7 @@ impl Group {
         (cpus["minimum"], cpus["maximum"]) = (total(first).cpus.into(), total(first).cpus.into());
         let (memory, features) = (total(first).memory_bytes >> 20, first.features.join(","));
         Some(json!({
-            "partition": {"name": self.partition.name, "partition": {"state": ["UP"]}},
+            "partition": {"name": self.partition.name, "partition": {"state": [nodes::partition_state(&self.partition)]}},
             "node": {"state": nodes::state_and_flags(first)},
             "nodes": nodes,
             "cpus": cpus,
@@ -117,9 +117,11 @@ static FIELDS: &[Field<Group>] = &[
     Field('E', "Reason", "REASON", |row| row.of_first(|node| node.reason.clone().unwrap_or("none".into()))),
     Field('H', "Timestamp", "TIMESTAMP", |row| row.of_first(|node| date(nodes::since(node), "Unknown"))),
     Field('V', "Cluster", "CLUSTER", |_| rackem_client::slurm::CLUSTER_NAME.into()),
+    Field('a', "Available", "AVAIL", |row| String::from(if row.partition.closed { "inact" } else { "up" })),
+    Field('l', "Time", "TIMELIMIT", |row| {
+        row.partition.max_time.map_or("infinite".into(), |limit| short_clock(Some(limit.seconds)))
+    }),
     // These are the same for every partition and node, or are not known.
-    Field('a', "Available", "AVAIL", |_| "up".into()),
-    Field('l', "Time", "TIMELIMIT", |_| "infinite".into()),
     Field('s', "Size", "JOB_SIZE", |_| "1-infinite".into()),
     Field('r', "Root", "ROOT", |_| "no".into()),
     Field('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),

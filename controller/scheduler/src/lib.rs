@@ -5,6 +5,7 @@
 
 mod admission;
 mod cache;
+mod caps;
 mod claims;
 mod cluster;
 mod debug_pool;

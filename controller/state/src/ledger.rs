@@ -251,8 +251,24 @@ impl State {
         self.ledger.span(self.policy())
     }
 
+    /// Takes the jobs that are over a cap out of what their teams want. One job's start or end changes that for others,
+    /// so it is worked out after each log entry.
+    pub(crate) fn want_within_caps(&mut self) {
+        let Some(caps) = self.caps.as_ref().filter(|_| !self.ledger.teams.is_empty()) else { return };
+        let now = self.ledger.supply.since;
+        let startable = caps.startable(&self.header.config, self.ledger.supply.gpus_per_node);
+        for usage in self.ledger.teams.clone().values() {
+            let wanted = usage.rate.used + startable.get(usage.account.as_str()).copied().unwrap_or(0);
+            if wanted != usage.rate.wanted {
+                let rate = Meters { wanted, ..usage.rate };
+                self.ledger.put(Arc::new(Usage { rate, open: usage.open_at(now), since: now, ..Usage::clone(usage) }));
+            }
+        }
+    }
+
     /// Brings the ledger in line with the budgets, the nodes and the jobs. Teams keep their past.
     pub(crate) fn recount(&mut self) {
+        self.retally_caps();
         let (old, config, now) = (std::mem::take(&mut self.ledger), self.config().clone(), self.now());
         // A former team has no part of the cluster, and its jobs are still counted.
         let former = old.teams.keys().filter(|account| self.at_level(3) && old.has_usage(account));

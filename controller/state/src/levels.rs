@@ -42,6 +42,9 @@ impl Command {
             if !config.group_checks.is_empty() {
                 return Some(("a group check", 3));
             }
+            if config.limits_jobs() {
+                return Some(("a limit on jobs", 3));
+            }
             let renames = config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some(("renamed_from", 3));
             renames.or(config.partitions.iter().any(|one| one.whole_nodes).then_some(("whole_nodes", 3)))
         };

@@ -12,6 +12,7 @@ mod apply;
 mod attempt;
 pub mod bench;
 mod booking;
+mod caps;
 mod certificates;
 mod channels;
 mod claim;
@@ -57,6 +58,7 @@ pub use access::{Caller, Invitation, Joiner, Role, Token};
 pub use apply::{Applied, Effect, Observer, Reach, Refusal, RefusalKind, Reply};
 pub use attempt::{Attempt, Failure, Member, Outcome, Ports, Stall, Stopped};
 pub use booking::Booking;
+pub use caps::{Cap, GpuCap};
 pub use certificates::{Certificate, Host, HostKind};
 pub use channels::ChannelUse;
 pub use claim::Claim;
@@ -67,6 +69,7 @@ pub use config::{
     Access, Allowance, Branch, Budget, Condition, Config, ConfigChange, Fraction, Health, Limits, Partition, Policy,
     Range, Rule, RuleAction, Share, UserLimits, lineage,
 };
+pub use config::{CapScope, TimeRange};
 pub use delta::Delta;
 pub use discovery::Record;
 pub use evidence::{Casualty, FalseStarts};

@@ -89,7 +89,10 @@ impl State {
     /// Puts back one of [`State::parts`], into a state that began as the default.
     pub fn restore(&mut self, part: Part) {
         match part {
-            Part::Header(header) => self.header = header,
+            Part::Header(header) => {
+                self.header = header;
+                self.retally_caps();
+            }
             Part::Token(token) => drop(self.tokens.insert(token.hash, token)),
             Part::Request(request) => self.requests.insert(request),
             Part::Node(node) => self.put_node(node),

@@ -115,8 +115,15 @@ impl JobSpec {
 
     /// How long an attempt that began now could not be preempted. `None`, with no budgets, is all of it.
     pub fn lease(&self, config: &Config) -> Option<Span> {
-        let bounds = self.min_runtime.into_iter().chain(self.time_limit);
-        (!config.budgets.is_empty()).then(|| bounds.fold(config.policy.max_min_runtime(), Span::min))
+        if config.budgets.is_empty() {
+            return None;
+        }
+        let asked = self.min_runtime.into_iter().chain(self.time_limit).fold(Span(u64::MAX), Span::min);
+        // A budget can only lengthen the cluster's cap, so most jobs need no look at theirs.
+        if asked <= config.policy.max_min_runtime() {
+            return Some(asked);
+        }
+        Some(asked.min(config.longest_lease_of(self.account.as_deref())))
     }
 
     /// How long after their start tasks that have this long `left` are warned of the time limit. `None` if that would

@@ -64,6 +64,7 @@ pub struct State {
     /// Over the unfinished jobs.
     pub(crate) spec_bytes: u64,
     holdings: Holdings,
+    pub(crate) caps: Option<crate::caps::CapTally>,
     pub(crate) firm_claims: OrdMap<NodeName, Vec<JobId>>,
     /// For the claims of jobs with roles.
     pub(crate) claimed_roles: OrdMap<(JobId, NodeName), RoleId>,
@@ -311,6 +312,9 @@ impl State {
         self.waits.follow(job.id, old.as_deref(), Some(&job));
         self.condition_lists.follow(old.as_deref(), Some(&job));
         self.holdings.follow(old.as_deref(), Some(&job));
+        if let Some(caps) = &mut self.caps {
+            caps.follow(old.as_deref(), Some(&job), &self.header.config);
+        }
         match old {
             Some(old) => self.unindex_job(&old),
             None => *self.blobs.entry(job.spec.first_step.environment).or_default() += 1,
@@ -352,6 +356,9 @@ impl State {
         self.waits.follow(id, Some(&job), None);
         self.condition_lists.follow(Some(&job), None);
         self.holdings.follow(Some(&job), None);
+        if let Some(caps) = &mut self.caps {
+            caps.follow(Some(&job), None, &self.header.config);
+        }
         self.unindex_job(&job);
         let hash = job.spec.first_step.environment;
         match self.blobs.get_mut(&hash) {

@@ -117,12 +117,13 @@ pub fn node(node: &Node, partitions: &[String], blocks: Vec<String>) -> Record {
 
 pub fn partition(partition: &Partition, nodes: usize, cpus: u64) -> Record {
     let default_time = partition.default_time.map_or("NONE".into(), |limit| clock(Some(limit.seconds)));
+    let max_time = clock(partition.max_time.map(|limit| limit.seconds));
     vec![
         format!("PartitionName={}", partition.name),
         format!("Default={}", if partition.default { "YES" } else { "NO" }),
-        format!("DefaultTime={default_time} MaxNodes=UNLIMITED MaxTime=UNLIMITED"),
+        format!("DefaultTime={default_time} MaxNodes=UNLIMITED MaxTime={max_time}"),
         format!("Nodes={}", or_null(&partition.nodes)),
-        format!("State=UP TotalCPUs={cpus} TotalNodes={nodes}"),
+        format!("State={} TotalCPUs={cpus} TotalNodes={nodes}", nodes::partition_state(partition)),
     ]
 }
 

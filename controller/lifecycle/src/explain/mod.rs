@@ -78,7 +78,7 @@ pub fn why(state: &State, now: Time, job: &Job, forecast: &Forecast) -> Why {
     if job.is_queued() || job.kept.is_some() {
         Prospect { starts_by: why.starts_by, reserved_nodes: why.reserved_nodes } = forecast.prospect(job);
     }
-    if job.is_queued() && job.kept.is_none() && !forecast.is_set_aside(job.id) {
+    if job.is_queued() && job.kept.is_none() && !forecast.is_set_aside(job.id) && forecast.cap_on(job).is_none() {
         why.free_by_block = forecast.free_by_block(job);
         if forecast.state().job(job.id).is_some_and(|seen| seen.is_queued()) {
             why.blocking_jobs = forecast.blocking_jobs(job);

@@ -3,6 +3,7 @@
 mod attempts;
 mod backfill;
 mod blame;
+mod caps;
 mod changing_histories;
 mod checked_histories;
 mod fencing;

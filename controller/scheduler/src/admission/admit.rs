@@ -6,7 +6,7 @@ use rackem_topology::hostlist;
 
 use super::roles::settle_segments;
 use super::shapes::rule_messages;
-use super::{Admission, bookings, constraints, roles, settle_account};
+use super::{Admission, bookings, constraints, limits, roles, settle_account};
 use crate::placement::about_role;
 
 /// Why a specification comes to be judged.
@@ -18,6 +18,8 @@ pub enum Application<'a> {
     /// A waiting job is changed. Only what changes is checked, so that a later rule does not keep it from being renamed.
     Changed {
         old: &'a JobSpec,
+        /// The limits are the owner's, whoever makes the change.
+        owner: &'a str,
         /// The change names its account, its lease or its time limit.
         recharges: bool,
         /// Only then does a job that has no account get its caller's.
@@ -93,7 +95,19 @@ impl Admission {
                 return Err(Unsuitable("the job must keep to the nodes and the start of its reservation".into()));
             }
         }
+        let (owner, old) = match application {
+            Application::New { .. } => (caller.user.as_str(), None),
+            Application::Changed { owner, old, .. } => (owner, Some(old)),
+        };
+        limits::check_partitions(state.config(), &spec, owner, old).map_err(Unsuitable)?;
         if !is_replaced && spec.account == named_account {
+            if old.is_some_and(|old| old.time_limit != spec.time_limit) {
+                let rejections = limits::time_rule_messages(state.config(), &spec, owner, RuleAction::Reject);
+                if !rejections.is_empty() {
+                    return Err(Unsuitable(rejections.join(" ")));
+                }
+                warnings.extend(limits::time_rule_messages(state.config(), &spec, owner, RuleAction::Warn));
+            }
             return Ok(Admitted { spec, warnings });
         }
         if spares.iter().any(|count| *count > 0) {
@@ -105,13 +119,16 @@ impl Admission {
             warnings.extend(bookings::confine(state, &mut spec).map_err(Unsuitable)?);
             spec.validate().map_err(Invalid)?;
         }
-        let rejections = rule_messages(state.config(), &spec, RuleAction::Reject);
+        let rejections = rule_messages(state.config(), &spec, owner, RuleAction::Reject);
         if !rejections.is_empty() {
             return Err(Unsuitable(rejections.join(" ")));
         }
         let verdict = self.judge(state, &spec.shape);
         verdict.possible.map_err(|why| Unsuitable(constraints::unmet(state, &spec.shape).unwrap_or(why)))?;
-        warnings.extend(advice(state, &spec));
+        if state.has_caps() {
+            limits::check_gpus(state.config(), self.capacity(state), &spec, owner).map_err(Unsuitable)?;
+        }
+        warnings.extend(advice(state, &spec, owner));
         warnings.extend(verdict.fragility);
         Ok(Admitted { spec, warnings })
     }
@@ -128,12 +145,13 @@ fn resolve_defaults(state: &State, spec: &mut JobSpec) {
         Shape { partition: named.or(role.partition.clone()).or(own.clone()), ..role.clone() }
     });
     let unless_zero = |span: Option<Span>| span.filter(|span| *span > Span::ZERO);
-    spec.time_limit = unless_zero(spec.time_limit.or(partition.and_then(|partition| partition.default_time)));
+    spec.time_limit = unless_zero(spec.time_limit.or_else(|| limits::default_time(state.config(), spec, partition)));
     spec.fence_after = unless_zero(spec.fence_after.or(Some(state.policy().fence_after)));
 }
 
-fn advice(state: &State, spec: &JobSpec) -> Vec<String> {
-    let mut advice = Vec::from_iter(rule_messages(state.config(), spec, RuleAction::Warn).into_iter().map(Into::into));
+fn advice(state: &State, spec: &JobSpec, owner: &str) -> Vec<String> {
+    let warnings = rule_messages(state.config(), spec, owner, RuleAction::Warn);
+    let mut advice = Vec::from_iter(warnings.into_iter().map(String::from));
     let cap = state.policy().grace;
     if spec.grace > Some(cap) {
         advice.push(format!("the cluster caps the grace at {cap}"));

@@ -96,17 +96,18 @@ fn zero_share(config: &Config, spec: &JobSpec) -> Option<String> {
 fn cut_lease(config: &Config, spec: &JobSpec) -> Option<String> {
     let lease = spec.lease(config)?;
     let after = "after that the job can be preempted";
+    let whose = if lease > config.policy.max_min_runtime() { "team" } else { "cluster" };
     match (spec.min_runtime, spec.time_limit) {
         (Some(asked), _) if asked == lease => None,
         (Some(asked), Some(limit)) if limit == lease => {
             Some(format!("--min-runtime {asked} is cut to the time limit of {limit}"))
         }
-        (Some(asked), _) => Some(format!("--min-runtime {asked} is cut to the cluster's cap of {lease}; {after}")),
+        (Some(asked), _) => Some(format!("--min-runtime {asked} is cut to the {whose}'s cap of {lease}; {after}")),
         (None, Some(limit)) if limit == lease => None,
         (None, Some(limit)) => {
-            Some(format!("the lease is cut from the time limit of {limit} to the cluster's cap of {lease}; {after}"))
+            Some(format!("the lease is cut from the time limit of {limit} to the {whose}'s cap of {lease}; {after}"))
         }
-        (None, None) => Some(format!("with no time limit, the lease is cut to the cluster's cap of {lease}; {after}")),
+        (None, None) => Some(format!("with no time limit, the lease is cut to the {whose}'s cap of {lease}; {after}")),
     }
 }
 

@@ -4,6 +4,7 @@ mod admit;
 mod bookings;
 mod charging;
 mod constraints;
+mod limits;
 mod roles;
 mod shapes;
 

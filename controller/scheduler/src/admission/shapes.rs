@@ -56,8 +56,8 @@ impl Admission {
 }
 
 /// The messages of the rules that match the job and have this action.
-pub fn rule_messages<'a>(config: &'a Config, spec: &JobSpec, action: RuleAction) -> Vec<&'a str> {
-    let matching = config.rules.iter().filter(|rule| rule.action == action && rule.when.matches(spec));
+pub fn rule_messages<'a>(config: &'a Config, spec: &JobSpec, user: &str, action: RuleAction) -> Vec<&'a str> {
+    let matching = config.rules.iter().filter(|rule| rule.action == action && rule.when.matches(spec, user));
     matching.map(|rule| rule.message.as_str()).collect()
 }
 

@@ -108,7 +108,8 @@ impl Capacity {
         let old = self.nodes.replace(id, node, &self.state);
         let (new, was, is) = (&self.nodes[id], &old.node.inventory, &node.inventory);
         let has_other_role = was.gpus.is_empty() != is.gpus.is_empty() || was.fabric.is_some() != is.fabric.is_some();
-        if old.node.block != node.block || has_other_role {
+        let counts_otherwise = self.state.has_caps() && was.gpus.len() != is.gpus.len();
+        if old.node.block != node.block || has_other_role || counts_otherwise {
             return false;
         }
         let has_other_vote = old.node.liveness != node.liveness

@@ -62,6 +62,8 @@ pub(crate) struct Terrain {
     /// How many nodes it has.
     pub size: usize,
     pub has_gpus: bool,
+    /// The most that one of its nodes has. It is kept true only while there are caps.
+    pub most_gpus: u32,
     /// The nodes that take no multi-node work.
     pub strays: BTreeMap<NodeId, Stray>,
 }
@@ -111,7 +113,9 @@ impl Terrain {
             own.iter().for_each(|node| units_by_node[node.index()] = Some(order));
             units.push(Unit { name, nodes: own, all_nodes, group: usize::MAX, order });
         }
+        let gpus = nodes.iter().filter(|(node, _)| is_member(node)).map(|(_, info)| info.total.gpus.count());
         let mut terrain = Terrain {
+            most_gpus: gpus.max().unwrap_or(0),
             partition: partition.map(Into::into),
             one_block: match kind {
                 Kind::Listed { base, .. } => base,

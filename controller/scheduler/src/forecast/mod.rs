@@ -2,6 +2,7 @@
 //!
 //! It never changes, so any number of readers share one with no lock, and all of them tell the same story.
 
+mod caps;
 mod earmarks;
 mod prospect;
 mod reasons;

@@ -142,7 +142,7 @@ impl Forecast {
             let has_no_extra = |node| self.has_no_extra(node);
             let free = || Only(FreeNow::new(&self.snapshot, &candidate), &has_no_extra);
             let fits = |request| assemble(&request, free(), &Claimants::new(), Size::Smallest).is_ok();
-            rule_messages(self.state().config(), &spec, RuleAction::Reject).is_empty()
+            rule_messages(self.state().config(), &spec, &job.user, RuleAction::Reject).is_empty()
                 && Request::of(&spec.shape, self.capacity()).is_ok_and(fits)
         };
         let divides = |size: &u32| asked.nodes.is_multiple_of(*size) && asked.largest().is_multiple_of(*size);

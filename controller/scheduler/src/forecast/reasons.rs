@@ -43,6 +43,9 @@ impl<'a> Reasons<'a> {
         if forecast.set_aside.contains_key(&job.id) {
             return "set aside, because the scheduler failed over it; tell an operator. `rackem update` has it tried again".into();
         }
+        if let Some(words) = forecast.cap_in_words(job) {
+            return words;
+        }
         if let Some(claim) = &job.claim {
             let nodes = count(claim.nodes.len(), "node");
             return match claim.firm {

@@ -15,7 +15,7 @@ use crate::placement::{FreeNow, Gang, Only, Request, Room, Shortage, Size, assem
 use crate::preemption::{Eviction, Ground, Rules, victims};
 use crate::queue::{ClassId, JobClass};
 use crate::reservations::{is_needless, may_reserve};
-use crate::{Tuning, claims, debug_pool, restarts, sizes};
+use crate::{Tuning, caps, claims, debug_pool, restarts, sizes};
 
 /// What a pass learns as it goes.
 #[derive(Debug)]
@@ -55,6 +55,9 @@ impl Finder {
     pub fn hope(&mut self, turn: Turn, (id, class): (ClassId, &JobClass), rank: Rank, view: &View) -> Option<Span> {
         let (snapshot, at) = (&view.cache.snapshot, view.circumstances());
         view.cache.at_hand.set(Some(class.first.job));
+        if caps::holds_back(class, &snapshot.capacity) {
+            return None;
+        }
         let to_start = self.hope_to_start(class, view);
         if !has_budgets(snapshot.state()) {
             let may_reserve = self.may_plan(id) && view.is_near_the_front(rank);
@@ -79,6 +82,10 @@ impl Finder {
 
     pub fn find(&mut self, turn: Turn, job: &Job, view: &View) -> Decision {
         let (Cache { snapshot, running, claimants, .. }, at) = (view.cache, view.circumstances());
+        if caps::cap_on(job, &snapshot.capacity).is_some() {
+            let has_plan = job.claim.is_some() || (turn == Turn::Promise && job.promised.is_some());
+            return if has_plan { Decision::Release } else { Decision::Wait };
+        }
         let may_use_pool =
             turn == Turn::Debug || debug_pool::yields_to(job, snapshot, running, view.tuning, &mut self.memo.hemmed_in);
         let candidate = Candidate { may_use_pool, ..Candidate::of(job, snapshot.state()) };
@@ -128,13 +135,20 @@ impl Finder {
         let is_anywhere = turn != Turn::Debug || has_budgets(snapshot.state());
         let is_open = |node: NodeId| is_anywhere || snapshot.timeline.debug_pool().contains(&node);
         let is_unused = |node: NodeId| is_open(node) && !snapshot.capacity.nodes[node].is_borrowed;
-        let assemble = |candidate: &Candidate, size| {
+        let assemble = |request: &Request, candidate: &Candidate, size| {
             assemble(request, Only(FreeNow::new(snapshot, candidate), &is_unused), &view.cache.claimants, size)
         };
         let as_large =
             sizes::starts_large(&job.spec).then(|| sizes::for_large_start(job, *candidate, view.circumstances()));
-        let large = as_large.and_then(|candidate| assemble(&candidate, Size::Largest).ok());
-        let shortage = match large.map_or_else(|| assemble(candidate, Size::Smallest), Ok) {
+        let large = as_large.and_then(|candidate| {
+            if !snapshot.state().has_caps() {
+                return assemble(request, &candidate, Size::Largest).ok();
+            }
+            let shape = caps::largest_shape(job, &snapshot.capacity);
+            let within_caps = Request::of(&shape, &snapshot.capacity).ok()?;
+            assemble(&within_caps, &candidate, Size::Largest).ok()
+        });
+        let shortage = match large.map_or_else(|| assemble(request, candidate, Size::Smallest), Ok) {
             Ok(members) if !trial.is_beside_extras(&members) => {
                 return Ok(Decision::Start(Gang::of(&job.spec.shape, members)));
             }

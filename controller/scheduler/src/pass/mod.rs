@@ -24,7 +24,6 @@ use rackem_state::{Claim, Command, Job, JobId, Refusal, Span, Time};
 use turn::Turn;
 use view::View;
 
-use crate::Tuning;
 use crate::cache::Cache;
 use crate::cluster::jobs::{has_budgets, length, longest_notice, team_of};
 use crate::cluster::{Candidate, NodeId, Owner, start_margin};
@@ -34,6 +33,7 @@ use crate::placement::{Gang, Shortage};
 use crate::preemption::Eviction;
 use crate::queue::{Arrival, ClassId};
 use crate::reservations::Plan;
+use crate::{Tuning, caps};
 
 /// Bound one log entry, and the time until the leader next listens.
 const NODES_PER_PASS: usize = 4_096;
@@ -78,6 +78,7 @@ impl<'a> Pass<'a> {
         }
         pass.give_way();
         pass.use_leftovers();
+        pass.drop_capped_reservations();
         pass.pace.memo = finder.memo;
         if pass.is_full() {
             pass.pace.cut_short(pass.depth.max(Depth::Starts));
@@ -105,6 +106,19 @@ impl<'a> Pass<'a> {
             let standings =
                 Standings::of(self.cache.state(), self.now, &self.cache.tree, &self.cache.leased(), self.tuning);
             self.pace.standings = Arc::new(standings);
+        }
+    }
+
+    /// A reservation with no promise does not count against caps, so later starts may have put its job over one.
+    fn drop_capped_reservations(&mut self) {
+        let snapshot = &mut self.cache.snapshot;
+        if !snapshot.state().has_caps() {
+            return;
+        }
+        let unpromised = snapshot.timeline.reservations().filter(|one| !one.is_promised);
+        let capped = unpromised.filter(|one| caps::cap_on(&one.job, &snapshot.capacity).is_some());
+        for job in Vec::from_iter(capped.map(|one| one.job.id)) {
+            self.cache.events.opening |= snapshot.timeline.remove(Owner::Reservation(job));
         }
     }
 
@@ -256,7 +270,7 @@ impl<'a> Pass<'a> {
             return true;
         }
         // Any node can be had within one lease, so this leaves time to replace one that fails.
-        let promised = Some(start + self.cache.state().policy().max_min_runtime() + start_margin(self.cache.state()));
+        let promised = Some(start + self.cache.state().config().longest_lease() + start_margin(self.cache.state()));
         let names = Arc::new(self.cache.snapshot.capacity.nodes.names(&nodes));
         let claim = Claim { nodes: names, due: start, firm: false, spares: Arc::default(), spares_due: start };
         let has_reserved =

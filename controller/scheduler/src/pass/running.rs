@@ -9,7 +9,7 @@ use rackem_text::count;
 use super::Pass;
 use super::pace::{Depth, SliceWait};
 use crate::restarts::slices::{self, Search, Vicinity};
-use crate::{restarts, sizes};
+use crate::{caps, restarts, sizes};
 
 /// The nodes by which a role grows in one pass. Each new extra costs time in proportion to the size of its job.
 const GROWTH_PER_PASS: usize = 64;
@@ -140,7 +140,8 @@ impl Pass<'_> {
             return;
         };
         let spares = restarts::refill(&job, &self.cache.snapshot);
-        if let Some((attempt, _)) = job.live_attempt().filter(|_| !spares.is_empty()) {
+        let is_allowed = !spares.is_empty() && caps::may_add(&job, &spares, &self.cache.snapshot.capacity);
+        if let Some((attempt, _)) = job.live_attempt().filter(|_| is_allowed) {
             self.issue(Command::AddSpares(AddSpares { attempt, spares }));
         }
     }
@@ -175,6 +176,9 @@ impl Pass<'_> {
         let shape = restarts::ranked_shape(&job);
         let members =
             Vicinity::of(&job, &shape, &next, &self.cache.snapshot)?.equip(&shape, job.attempt()?, &next, nodes)?;
+        if !caps::may_add(&job, &members, &self.cache.snapshot.capacity) {
+            return None;
+        }
         self.nodes_given += members.len();
         self.change_slice(&job, next.first, SliceStep::Allocate(AllocateSlice { members })).then_some(())
     }

@@ -23,6 +23,8 @@ pub(crate) struct ClassKey {
     pub group: Group,
     pub shape: Shape,
     pub account: Option<String>,
+    /// Its jobs' owner, if that has a cap on GPUs.
+    pub capped_user: Option<String>,
     /// Its jobs may preempt nobody.
     pub is_cooling: bool,
 }
@@ -30,7 +32,9 @@ pub(crate) struct ClassKey {
 impl ClassKey {
     pub fn of(job: &Job, state: &State, now: Time, tuning: &Tuning) -> ClassKey {
         let lease = job.spec.lease(state.config());
+        let has_cap = state.has_caps() && state.config().user_gpus(&job.user).is_some();
         ClassKey {
+            capped_user: has_cap.then(|| job.user.clone()),
             group: Group { is_best_effort: lease == Some(Span::ZERO), team: team_of(job, state.config()) },
             shape: job.shape().clone(),
             account: job.spec.account.clone(),

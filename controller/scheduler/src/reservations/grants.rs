@@ -10,10 +10,10 @@ use rackem_state::{Job, Span};
 use super::earliest::Plan;
 use crate::cluster::NodeId;
 use crate::cluster::jobs::{TeamId, queued_at};
-use crate::debug_pool;
 use crate::preemption::{Circumstances, is_large};
 use crate::queue::{Group, JobClass, Queue};
 use crate::tuning::part_of;
+use crate::{caps, debug_pool};
 
 /// Whether a job may have one in its team's turn. The first waiting team has one, and a team that has had less than it
 /// is owed has several.
@@ -21,7 +21,12 @@ pub(crate) fn may_reserve(job: &Job, class: &JobClass, queue: &Queue, at: Circum
     let Circumstances { snapshot, standings, tuning, .. } = at;
     let Some(team) = class.key.group.team.filter(|_| !class.key.is_cooling) else { return false };
     let is_short = standings.is_short(team);
-    let is_waiting = |team: &Option<TeamId>| queue.has_group(Group { is_best_effort: false, team: *team });
+    let is_waiting = |team: &Option<TeamId>| {
+        let group = Group { is_best_effort: false, team: *team };
+        let has_any_within_caps =
+            || queue.classes(group).any(|(_, class)| !caps::holds_back(class, &snapshot.capacity));
+        queue.has_group(group) && (!snapshot.state().has_caps() || has_any_within_caps())
+    };
     if !is_short && standings.order().find(is_waiting) != Some(Some(team)) {
         return false;
     }
@@ -69,8 +74,12 @@ pub(crate) fn gangs_by_urgency(queue: &Queue, least: usize, at: Circumstances) -
     let mut gangs = Vec::new();
     for group in queue.groups().filter(|group| !group.is_best_effort) {
         let Some(team) = group.team else { continue };
-        let top = queue.classes(group).map(|(_, class)| class.first.priority).min();
-        let classes = queue.classes(group).map(|(_, class)| class).filter(|class| {
+        let within_caps = || {
+            let classes = queue.classes(group).map(|(_, class)| class);
+            classes.filter(move |class| !caps::holds_back(class, &at.snapshot.capacity))
+        };
+        let top = within_caps().map(|class| class.first.priority).min();
+        let classes = within_caps().filter(|class| {
             class.key.shape.nodes as usize > least && !class.key.is_cooling && Some(class.first.priority) == top
         });
         let jobs = classes.flat_map(|class| [class.first_job(), class.first_that_has_never_run()]).flatten();

@@ -12,7 +12,7 @@ use crate::cluster::{Candidate, Delays, NodeId};
 use crate::decision::Decision;
 use crate::placement::{Claimants, FreeNow, Only, Placement, Request, Role, With, equip, short_of_channels};
 use crate::preemption::{Circumstances, Eviction, Rule};
-use crate::sizes;
+use crate::{caps, sizes};
 
 struct Restart<'a> {
     job: &'a Job,
@@ -187,6 +187,12 @@ impl<'a> Restart<'a> {
         let (snapshot, candidate) = (self.at.snapshot, self.large_candidate());
         let is_unused = |node: NodeId| !snapshot.capacity.nodes[node].is_borrowed;
         let own = self.own_for(&candidate);
-        self.members_on(&self.request.extend(core, &With(Only(FreeNow::new(snapshot, &candidate), &is_unused), &own)))
+        let outlook = With(Only(FreeNow::new(snapshot, &candidate), &is_unused), &own);
+        if !snapshot.state().has_caps() {
+            return self.members_on(&self.request.extend(core, &outlook));
+        }
+        let shape = caps::largest_shape(self.job, &snapshot.capacity).map_roles(|role| role.with_spares(0));
+        let larger = Request::of(&shape, &snapshot.capacity).ok()?.extend(core, &outlook);
+        self.members_on(&larger).filter(|members| caps::may_have(self.job, members, &snapshot.capacity))
     }
 }

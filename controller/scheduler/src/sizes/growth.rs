@@ -84,7 +84,8 @@ pub(crate) fn size_worth_a_restart(job: &Job, at: Circumstances) -> Option<usize
     if own.iter().any(|node| !nodes[*node].in_service || snapshot.timeline.is_barred(*node, &candidate, now)) {
         return None;
     }
-    let request = Request::of(job.shape(), &snapshot.capacity).ok()?;
+    let shape = crate::caps::largest_shape(job, &snapshot.capacity);
+    let request = Request::of(&shape, &snapshot.capacity).ok()?;
     let is_open = |node| is_unused(node, snapshot);
     let core_of = |role: &Role| nodes.ids_of(attempt.members_of(role.id).iter().take(role.size()).map(|one| &one.node));
     let core = Placement(request.roles.iter().map(core_of).collect());

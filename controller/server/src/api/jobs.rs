@@ -51,11 +51,22 @@ async fn view(context: &Context, state: &Arc<State>, job: &Arc<Job>) -> Result<p
 fn explained(view: pb::Job, state: &State, job: &Job, reasons: &mut Reasons) -> pb::Job {
     let Prospect { starts_by, reserved_nodes } =
         if job.is_queued() { reasons.forecast().prospect(job) } else { Prospect::default() };
+    let gate = reasons.forecast().cap_on(job).map_or(view.gate, |cap| gate_of(cap).into());
     pb::Job {
+        gate,
         reason: rackem_lifecycle::reason(state, job, reasons),
         starts_by: starts_by.map(views::timestamp),
         reserved_nodes: hostlist_of(&reserved_nodes),
         ..view
+    }
+}
+
+fn gate_of(cap: rackem_state::Cap) -> pb::Gate {
+    use rackem_state::{Cap, CapScope, GpuCap};
+    match cap {
+        Cap::ClosedPartition(_) => pb::Gate::PartitionClosed,
+        Cap::Gpus(GpuCap { scope: CapScope::User(_), .. }) => pb::Gate::UserGpuLimit,
+        Cap::Gpus(GpuCap { scope: CapScope::Budget(_), .. }) => pb::Gate::BudgetGpuLimit,
     }
 }
 

@@ -96,6 +96,8 @@ pub async fn partitions(context: Context, _: pb::ListPartitionsRequest) -> Resul
             largest: Some(largest),
             sizes: sizes(totals),
             whole_nodes: partition.whole_nodes,
+            max_time: partition.max_time.map(views::duration),
+            closed: partition.closed,
         }
     });
     Ok(pb::ListPartitionsResponse { partitions: partitions.collect(), stale })

@@ -3,7 +3,7 @@
 use rackem_proto::api as pb;
 use rackem_scheduler::{Admitted, Application, Rejection};
 use rackem_state::command::{Action, Update};
-use rackem_state::{JobId, JobSpec, JobState, Reach, Span, State, Time};
+use rackem_state::{Job, JobId, JobState, Reach, Span, State, Time};
 use rackem_text::count;
 use tonic::Status;
 
@@ -33,7 +33,7 @@ pub async fn update(context: Context, request: pb::UpdateJobRequest) -> Result<p
         warnings.extend(spared.first().map(|cause| format!("this leaves {others} unchanged: {cause}")));
         let waiting = Vec::from_iter(jobs.iter().filter(|job| job.state == JobState::Pending));
         for alike in waiting.chunk_by(|a, b| a.spec == b.spec) {
-            let said = admit(&context, state, &alike[0].spec, &mut update).map_err(Status::failed_precondition)?;
+            let said = admit(&context, state, alike[0], &mut update).map_err(Status::failed_precondition)?;
             warnings.extend(Vec::from_iter(said.into_iter().filter(|one| !warnings.contains(one))));
         }
         Ok(Action::Update(update))
@@ -73,9 +73,10 @@ fn resolve(wire: &pb::UpdateJobRequest, state: &State, now: Time) -> Result<Upda
 }
 
 /// Gives the warnings.
-fn admit(context: &Context, state: &State, old: &JobSpec, update: &mut Update) -> Result<Vec<String>, String> {
+fn admit(context: &Context, state: &State, job: &Job, update: &mut Update) -> Result<Vec<String>, String> {
+    let (old, owner) = (&*job.spec, job.user.as_str());
     let recharges = update.account.is_some() || update.min_runtime.is_some() || update.time_limit.is_some();
-    let application = Application::Changed { old, recharges, names_lease: update.min_runtime.is_some() };
+    let application = Application::Changed { old, owner, recharges, names_lease: update.min_runtime.is_some() };
     let patched = update.patched(old);
     let is_free = patched.lease(state.config()) == Some(Span::ZERO);
     let admitted = context.controller.admission().admit(state, &context.caller, patched, application);

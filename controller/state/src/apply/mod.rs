@@ -128,6 +128,7 @@ impl State {
             result
         };
         let results = commands.into_iter().map(run).collect();
+        change.state.want_within_caps();
         Applied { results, effects: change.effects }
     }
 

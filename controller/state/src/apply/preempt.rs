@@ -18,8 +18,18 @@ impl Change<'_> {
             return Err(Invalid.because("only a preemption makes a firm claim"));
         }
         (job.claim, job.promised) = (claim, job.promised.or(promised));
+        // A cap has been lowered or the partition closed, so nobody can say when it will start.
+        if job.claim.is_none() && job.promised.is_some() && self.is_over_a_cap(id.job) {
+            job.promised = None;
+        }
         self.save(job);
         Ok(())
+    }
+
+    fn is_over_a_cap(&self, id: JobId) -> bool {
+        let per_node = self.state.ledger.supply.gpus_per_node;
+        let job = self.state.job(id).filter(|job| job.kept.is_none());
+        job.is_some_and(|job| self.state.cap_on(job, job.spec.shape.gpus(per_node), per_node).is_some())
     }
 
     pub(super) fn preempt(&mut self, Preempt { claimant, nodes, victims, by }: Preempt) -> Result<(), Refusal> {

@@ -46,6 +46,9 @@ pub struct Limits {
     pub pending_jobs: Option<u32>,
     #[serde(deserialize_with = "size")]
     pub bytes: Option<u64>,
+    /// The most that the user's jobs hold at once. It holds for operators too.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub gpus: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -93,6 +96,7 @@ pub(super) fn read_limits<'de, D: Deserializer<'de>>(from: D) -> Result<Limits, 
         open_calls: written.open_calls.filter(|own| *own != DEFAULT.open_calls),
         pending_jobs: written.pending_jobs.filter(|own| *own != DEFAULT.pending_jobs),
         bytes: written.bytes.filter(|own| *own != DEFAULT.bytes),
+        gpus: written.gpus,
     })
 }
 
@@ -121,6 +125,7 @@ impl Limits {
             open_calls: Some(open_calls),
             pending_jobs: Some(pending_jobs),
             bytes: Some(bytes),
+            gpus: self.gpus,
         }
     }
 }

@@ -26,6 +26,12 @@ pub struct Budget {
     /// The path that it had. It takes over that budget's usage, jobs and reservations, and those below it do likewise.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub renamed_from: Option<String>,
+    /// The most that its jobs, and those of the budgets below it, hold at once.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub max_gpus: Option<u32>,
+    /// A longer lease than the cluster's, for it and the budgets below it.
+    #[serde(deserialize_with = "super::caps::longest", skip_serializing_if = "crate::is_default")]
+    pub max_min_runtime: Option<rackem_text::Span>,
 }
 
 fn users<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {

@@ -83,6 +83,7 @@ impl Config {
             let limits = place.map(|place| new.users[place].limits).unwrap_or_default();
             keys.extend(dropped(&format!("users.{}", old.user), &old.limits, &limits));
         }
+        keys.extend(self.lost_caps(new));
         keys
     }
 }

@@ -2,16 +2,19 @@
 
 mod access;
 mod budget;
+mod caps;
 mod group_check;
 mod health;
 mod losses;
 mod partition;
 mod rule;
 mod show;
+mod time_range;
 
 pub use access::{Access, Allowance, Limits, UserLimits};
 pub(crate) use budget::Renames;
 pub use budget::{Branch, Budget, Fraction, Share, lineage};
+pub use caps::CapScope;
 pub use group_check::GroupCheck;
 pub use health::Health;
 pub use partition::Partition;
@@ -19,6 +22,7 @@ use rackem_text::{Error, Span, settings};
 pub use rule::{Condition, Range, Rule, RuleAction};
 use serde::{Deserialize, Deserializer, Serialize, de};
 pub use show::ConfigChange;
+pub use time_range::TimeRange;
 
 use crate::{RestartRules, limits};
 
@@ -192,6 +196,7 @@ impl Config {
         let tables = ["partitions", "budgets", "users", "group_checks"];
         let config: Config = settings::parse(toml, &tables).map_err(with_advice_on_notify)?;
         config.check_budgets().map_err(Error)?;
+        config.check_caps().map_err(Error)?;
         if config.rules.len() > limits::RULES {
             return Err(Error(format!("there can be at most {} rules", limits::RULES)));
         }

@@ -27,6 +27,18 @@ pub struct Partition {
     /// A Slurm job with no GPU flag gets whole nodes, however little it asks for.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub whole_nodes: bool,
+    /// The longest time limit, and that of a job that gives none if there is no `default_time`.
+    #[serde(deserialize_with = "super::caps::longest", skip_serializing_if = "crate::is_default")]
+    pub max_time: Option<Span>,
+    /// If there are any, a job must charge one of them, or an account below one.
+    #[serde(deserialize_with = "super::caps::account_names", skip_serializing_if = "crate::is_default")]
+    pub accounts: Vec<String>,
+    /// If there are any, a job must belong to one of them.
+    #[serde(deserialize_with = "super::caps::user_names", skip_serializing_if = "crate::is_default")]
+    pub users: Vec<String>,
+    /// It takes no new job and starts none. Those that run go on.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub closed: bool,
 }
 
 fn default_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Error> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{names_in, one_or_more};
+use super::{TimeRange, names_in, one_or_more};
 use crate::spec::{check_account, is_within_account};
 use crate::{JobSpec, Shape, limits};
 
@@ -38,6 +38,11 @@ pub struct Condition {
     /// An account stands for those below it too, and `""` is a job with none.
     #[serde(deserialize_with = "accounts")]
     pub account: Vec<String>,
+    #[serde(deserialize_with = "super::caps::user_names", skip_serializing_if = "crate::is_default")]
+    pub user: Vec<String>,
+    /// The time limit, once the partition's default has been applied.
+    #[serde(deserialize_with = "one_or_more", skip_serializing_if = "crate::is_default")]
+    pub time: Vec<TimeRange>,
 }
 
 /// Written `16`, `"17-18"` or `"65-"`.
@@ -48,7 +53,7 @@ pub struct Range {
 }
 
 impl Condition {
-    pub fn matches(&self, spec: &JobSpec) -> bool {
+    pub fn matches(&self, spec: &JobSpec, user: &str) -> bool {
         fn any<T>(values: &[T], test: impl Fn(&T) -> bool) -> bool {
             values.is_empty() || values.iter().any(test)
         }
@@ -59,6 +64,8 @@ impl Condition {
         };
         let largest: u32 = shape.placed_roles().map(|(_, role)| role.largest()).sum();
         shape.placed_roles().any(suits)
+            && any(&self.user, |listed| listed == user)
+            && any(&self.time, |range| range.contains(spec.time_limit))
             && any(&self.nodes, |range| range.low <= largest && shape.nodes <= range.high)
             && any(&self.account, |tree| account.map_or(tree.is_empty(), |account| is_within_account(account, tree)))
     }

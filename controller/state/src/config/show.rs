@@ -80,10 +80,12 @@ pub(super) fn limits(limits: &Limits) -> Table {
         ("open_calls", limits.open_calls.map(Value::from)),
         ("pending_jobs", limits.pending_jobs.map(Value::from)),
         ("bytes", limits.bytes.map(exactly).and_then(text)),
+        ("gpus", limits.gpus.map(Value::from)),
     ])
 }
 
-fn budget(Budget { account, share, managers, members, renamed_from }: &Budget) -> (String, Value) {
+fn budget(budget: &Budget) -> (String, Value) {
+    let Budget { account, share, managers, members, renamed_from, max_gpus, max_min_runtime } = budget;
     // A number, or the word `parent`.
     let share = share.to_string().parse().ok().or(text(share));
     let keys = [
@@ -91,17 +93,25 @@ fn budget(Budget { account, share, managers, members, renamed_from }: &Budget) -
         ("managers", list(managers)),
         ("members", list(members)),
         ("renamed_from", renamed_from.as_ref().and_then(text)),
+        ("max_gpus", max_gpus.map(Value::from)),
+        ("max_min_runtime", max_min_runtime.and_then(text)),
     ];
     (account.clone(), table(keys))
 }
 
-fn partition(Partition { name, nodes, topology, default, default_time, whole_nodes }: &Partition) -> (String, Value) {
+fn partition(partition: &Partition) -> (String, Value) {
+    let Partition { name, nodes, topology, default, default_time, whole_nodes, max_time, accounts, users, closed } =
+        partition;
     let keys = [
         ("nodes", nodes.as_ref().and_then(text)),
         ("topology", topology.as_ref().and_then(text)),
         ("default", Some((*default).into())),
         ("default_time", default_time.and_then(text)),
         ("whole_nodes", whole_nodes.then_some(true.into())),
+        ("max_time", max_time.and_then(text)),
+        ("accounts", list(accounts)),
+        ("users", list(users)),
+        ("closed", closed.then_some(true.into())),
     ];
     (name.clone(), table(keys))
 }
@@ -124,7 +134,7 @@ fn rule(Rule { when, action, message }: &Rule) -> Value {
     table([("when", Some(condition(when))), ("action", text(action)), ("message", text(message))])
 }
 
-fn condition(Condition { segment, nodes, partition, account }: &Condition) -> Value {
+fn condition(Condition { segment, nodes, partition, account, user, time }: &Condition) -> Value {
     let range = |range: &Range| match *range {
         Range { low, high } if low == high => Value::from(low),
         Range { low, high: u32::MAX } => format!("{low}-").into(),
@@ -136,6 +146,8 @@ fn condition(Condition { segment, nodes, partition, account }: &Condition) -> Va
         ("nodes", ranges(nodes)),
         ("partition", list(partition)),
         ("account", list(account)),
+        ("user", list(user)),
+        ("time", list(time)),
     ])
 }
 

@@ -46,10 +46,11 @@ messages! {
         grace, node_timeout, lost_timeout, start_timeout, node_backoff, history, allow_root, fence_after, window,
         max_min_runtime, max_warning, debug_nodes
     }
-    Budget { account, share, managers, members, renamed_from }
-    Partition { name, nodes, topology, default, default_time, whole_nodes }
+    Budget { account, share, managers, members, renamed_from, max_gpus, max_min_runtime }
+    Partition { name, nodes, topology, default, default_time, whole_nodes, max_time, accounts, users, closed }
     Range { low, high }
-    Condition { segment, nodes, partition, account }
+    TimeRange { low, high }
+    Condition { segment, nodes, partition, account, user, time }
     Rule { when, action, message }
     Config { policy, partitions, rules, group_checks, budgets, health, access, limits, users }
     UserLimits { user, limits }
@@ -166,7 +167,7 @@ messages! {
     defaulted:
     Health { drains_per_block, drains_percent, max_repairs, repair_window, repair_timeout, keep_gang, stall_timeout }
     Access { token_lifetime, login_lifetime, certificate_lifetime }
-    Limits { calls_per_second, open_calls, pending_jobs, bytes }
+    Limits { calls_per_second, open_calls, pending_jobs, bytes, gpus }
     Since { silence, fault, drain, backoff, moved }
     Retry { failure, timeout, stall, max_attempts, on_exit, never_on_exit }
     Recovery { restart, running_spares }

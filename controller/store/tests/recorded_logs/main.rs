@@ -3,6 +3,7 @@
 //!
 //! `RACKEM_WRITE_FIXTURE=1` writes the current level's log or hashes, if missing. A released one is never written again.
 
+mod caps;
 mod changing_gangs;
 mod group_checks;
 mod last_lines;
@@ -305,6 +306,7 @@ fn slurm_commands(first: JobId, booking: u64) -> Vec<Command> {
         by(Role::Operator, Action::Unbook(Unbook { id: booking })),
         Command::Stop(Stop { attempt, outcome: Outcome::Failed, failure, blamed: Vec::new() }),
         Command::Release(Release { attempt, nodes, failure: None, exit_code: Some(137), steps: Some([10, 0].into()) }),
+        by(Role::Operator, Action::Configure(Config::parse(caps::CONFIG.as_bytes()).unwrap())),
     ]
 }
 

@@ -1,0 +1,148 @@
+//! Partitions' limits, caps on GPUs, and a team's longer lease.
+
+use rackem_scheduler::{Admission, Application, Rejection};
+use rackem_state::bench::*;
+use rackem_state::*;
+
+use crate::rig::*;
+
+fn configured(nodes: u32, config: &str) -> Rig {
+    let mut rig = Rig::new(&[nodes]);
+    rig.configure(&format!("policy.debug_nodes = 0\n{config}"));
+    rig
+}
+
+fn timed(minutes: u64) -> JobSpec {
+    JobSpec { time_limit: Some(Span::minutes(minutes)), ..spec(shape(1, None)) }
+}
+
+fn submit_as(rig: &mut Rig, user: &str, spec: JobSpec) -> JobId {
+    let job = rig.bench.call(caller(user, Role::User), submit(spec)).unwrap().job.unwrap();
+    rig.settle();
+    job
+}
+
+fn wanted(rig: &Rig, team: &str) -> u64 {
+    rig.bench.state.ledger(rig.bench.now).rate(team).wanted
+}
+
+#[test]
+fn a_job_over_its_users_cap_waits_and_blocks_nobody() {
+    let mut rig = configured(4, "limits.gpus = 8");
+    let [first, second] = [(); 2].map(|()| rig.gang(2, None));
+    assert_eq!((rig.state(first), rig.state(second)), (JobState::Running, JobState::Pending));
+    assert!(rig.reason(second).starts_with("at the GPU limit of the user owner"), "{}", rig.reason(second));
+    assert!(rig.why(second).reserved_nodes.is_empty());
+
+    let other = submit_as(&mut rig, "bo", spec(shape(2, None)));
+    assert_eq!(rig.state(other), JobState::Running);
+    rig.finish(first);
+    assert_eq!(rig.state(second), JobState::Running);
+}
+
+#[test]
+fn a_budgets_cap_covers_its_teams_and_they_are_owed_nothing_over_it() {
+    let mut rig = configured(4, "[budgets.a]\nmax_gpus = 8\n[budgets.'a/x']\n[budgets.'a/y']\n[budgets.b]");
+    let first = rig.lease("a/x", 2, 60);
+    rig.lease("b", 2, 0);
+    let capped = rig.lease("a/y", 2, 60);
+    rig.pass_minutes(2);
+    assert!(rig.reason(capped).contains("limit of the budget a,"), "{}", rig.reason(capped));
+    assert!(rig.victims().is_empty());
+    assert_eq!((rig.bench.job(capped).promised, wanted(&rig, "a/y")), (None, 0));
+    assert_eq!(rig.bench.state.ledger(rig.bench.now).total("a/y").owed, 0);
+
+    rig.finish(first);
+    assert_eq!((rig.state(capped), wanted(&rig, "a/y")), (JobState::Running, 8));
+}
+
+#[test]
+fn every_size_of_a_range_keeps_within_the_cap() {
+    for resize in [None, Some(Resize::Live), Some(Resize::Restart)] {
+        let mut rig = configured(8, "budgets.a.max_gpus = 20");
+        let job = rig.submit(resizing(resize, 8, leased("a", shape(2, Some(2)), 60)));
+        rig.pass_minutes(3);
+        assert_eq!((rig.size(job), rig.bench.job(job).attempts.len()), (4, 1), "{resize:?}");
+    }
+}
+
+#[test]
+fn a_restart_in_place_is_not_held_up_by_a_cap() {
+    let mut rig = configured(4, "");
+    let job = rig.gang(2, None);
+    rig.configure("policy.debug_nodes = 0\nlimits.gpus = 4");
+    let node = rig.bench.job(job).attempt().unwrap().members[0].node.to_string();
+    rig.sicken(&node, true);
+    rig.pass(5);
+    assert_eq!((rig.state(job), rig.bench.job(job).attempts.len()), (JobState::Running, 2));
+}
+
+#[test]
+fn a_closed_partition_takes_and_starts_nothing_and_ends_its_promises() {
+    let open = "policy.debug_nodes = 0\n[budgets.a]\n[budgets.b]\n[partitions.p]";
+    let mut rig = Rig::new(&[2]);
+    rig.configure(open);
+    let [running, waiting] = ["a", "b"].map(|team| rig.lease(team, 2, 60));
+    rig.pass_minutes(2);
+    assert!(rig.bench.job(waiting).promised.is_some());
+
+    rig.configure(&format!("{open}\nclosed = true"));
+    assert_eq!((rig.state(running), rig.bench.job(waiting).promised), (JobState::Running, None));
+    assert!(rig.admit(timed(1), &[]).unwrap_err().contains("is closed"));
+    rig.finish(running);
+    assert_eq!((rig.reason(waiting), wanted(&rig, "b")), ("the partition p is closed".to_owned(), 0));
+    rig.configure(open);
+    assert_eq!(rig.state(waiting), JobState::Running);
+}
+
+const LIMITED: &str = "users.ada.gpus = 8\n[partitions.p]\nmax_time = '1h'\n[partitions.private]\nusers = 'bo'\n\
+    [partitions.team]\naccounts = 'nlp'\n\
+    [[rules]]\nwhen = { user = 'ada', time = '30m-40m' }\naction = 'reject'\nmessage = 'Not so.'";
+
+fn within(partition: &str, spec: JobSpec) -> JobSpec {
+    JobSpec { shape: Shape { partition: Some(partition.into()), ..spec.shape.clone() }, ..spec }
+}
+
+#[test]
+fn what_could_never_run_is_refused() {
+    let mut rig = configured(4, LIMITED);
+    for (job, expected) in [
+        (timed(120), "over the limit of the partition p"),
+        (timed(0), "no job without a time limit"),
+        (timed(35), "Not so."),
+        (spec(shape(3, None)), "the GPU limit of the user ada is 8"),
+        (within("private", timed(1)), "ada is not one"),
+        (within("team", timed(1)), "only for the accounts nlp"),
+    ] {
+        let refusal = rig.admit(job, &[]).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+    let job = rig.admit(spec(shape(1, None)), &[]).unwrap();
+    assert_eq!(rig.bench.job(job).spec.time_limit, Some(Span::minutes(60)));
+    rig.admit(within("team", JobSpec { account: Some("nlp/eval".into()), ..timed(1) }), &[]).unwrap();
+}
+
+#[test]
+fn an_update_meets_the_same_limits() {
+    let (rig, old) = (configured(4, LIMITED), within("p", timed(10)));
+    let update = |new: JobSpec| {
+        let application = Application::Changed { old: &old, owner: "ada", recharges: true, names_lease: false };
+        let admitted = Admission::default().admit(&rig.bench.state, &caller("bo", Role::Operator), new, application);
+        admitted.err().map(Rejection::into_message).unwrap_or_default()
+    };
+    assert_eq!(update(within("p", timed(20))), "");
+    assert_eq!(update(within("p", timed(35))), "Not so.");
+    assert!(update(within("p", timed(120))).contains("over the limit"));
+    assert!(update(within("p", spec(shape(1, None)))).contains("without a time limit"));
+    assert!(update(within("private", timed(10))).contains("ada is not one"));
+}
+
+#[test]
+fn a_team_can_have_a_longer_lease() {
+    let mut rig = configured(2, "budgets.a.max_min_runtime = '30d'\nbudgets.b.share = 1");
+    let leases = ["a", "b"].map(|team| {
+        let job = rig.lease(team, 1, 100 * 24 * 60);
+        rig.bench.job(job).attempt().unwrap().lease
+    });
+    assert_eq!(leases, [Some(Span::days(30)), Some(Span::minutes(8 * 60))]);
+}
