@@ -10,7 +10,7 @@ use rackem_client::Client;
 use rackem_client::api::JobAction;
 use rackem_text::Span;
 
-use crate::commands::access::{hosts, login, tokens};
+use crate::commands::access::{hosts, login, tokens, users};
 use crate::commands::cluster::{self, config};
 use crate::commands::jobs::{control, exec, explain, logs, progress, submit, update};
 use crate::commands::monitoring::{audit, events, web};
@@ -148,6 +148,9 @@ enum Command {
     /// Manage people's tokens
     #[command(subcommand)]
     Token(tokens::Token),
+    /// Disable and enable users, and show the Unix groups of budgets
+    #[command(subcommand)]
+    User(users::User),
     /// On a login host: get a token for your Unix user, and write your client file
     Login(login::Login),
     /// Revoke the token that `login` got, and remove its client file
@@ -215,6 +218,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Cluster(cluster) => block_on(cluster.run()),
         Command::Config(config) => block_on(config.run()),
         Command::Token(token) => block_on(token.run()),
+        Command::User(user) => block_on(user.run()),
         Command::Login(login) => block_on(login.run()),
         Command::Logout(reach) => block_on(login::logout(reach)),
         Command::Whoami(reading) => block_on(login::whoami(reading)),

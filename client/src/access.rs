@@ -77,6 +77,18 @@ impl Client {
         self.change(message, rpc!(revoke_token)).await.map(drop)
     }
 
+    /// Shuts a user out and holds their waiting jobs, or with `false` undoes both. For operators.
+    pub async fn set_user_disabled(&self, user: &str, disabled: bool) -> Result<(), Error> {
+        let message = |request_id| SetUserDisabledRequest { request_id, user: user.into(), disabled };
+        self.change(message, rpc!(set_user_disabled)).await.map(drop)
+    }
+
+    /// The users who are disabled, by name. For operators.
+    pub async fn disabled_users(&self) -> Result<Read<Vec<DisabledUser>>, Error> {
+        let answer = self.read(ListDisabledUsersRequest {}, rpc!(list_disabled_users), |answer| answer.stale).await?;
+        Ok(Read { stale: answer.stale, value: answer.users })
+    }
+
     /// Whom this client's token stands for, and that user's limits.
     pub async fn caller(&self) -> Result<Read<GetCallerResponse>, Error> {
         let value = self.read(GetCallerRequest {}, rpc!(get_caller), |answer| answer.stale).await?;

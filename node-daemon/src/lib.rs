@@ -27,6 +27,7 @@ mod service;
 pub mod settings;
 mod temporary;
 pub mod trial;
+mod unix_groups;
 mod usage;
 pub mod witness;
 

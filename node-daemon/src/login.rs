@@ -48,6 +48,7 @@ pub async fn serve(folder: &Path, socket: &Path) -> anyhow::Result<()> {
     tracing::info!(socket = %socket.display(), "login daemon started");
     tokio::select! {
         () = certificate.keep_fresh() => {}
+        () = crate::unix_groups::answer_questions(&certificate) => {}
         () = accept(listener, &certificate) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

@@ -73,7 +73,17 @@ static SSHARE: Fields<Association> = Fields {
 /// Each budget, and after a team each user who may charge it. A team with no members is open to all, and has a row for
 /// each of `users`, or else for the caller. Rows of other users are left out, unless `users` is empty.
 async fn associations(users: &[String]) -> Outcome<Vec<Association>> {
-    let budgets = show::fresh(super::client(None)?.budgets(None).await?).budgets;
+    let listing = show::fresh(super::client(None)?.budgets(None).await?);
+    let mut budgets = listing.budgets;
+    // A group with nobody in it stays as it is written, since a team with no members would be open to all.
+    let groups = listing.unix_groups.into_iter().filter(|group| !group.members.is_empty());
+    let groups = BTreeMap::from_iter(groups.map(|group| (format!("@{}", group.name), group.members)));
+    for budget in budgets.iter_mut().filter(|budget| budget.members.iter().any(|entry| groups.contains_key(entry))) {
+        let entries = std::mem::take(&mut budget.members).into_iter();
+        budget.members = entries.flat_map(|entry| groups.get(&entry).cloned().unwrap_or_else(|| vec![entry])).collect();
+        budget.members.sort();
+        budget.members.dedup();
+    }
     let all_used: f64 = budgets.iter().filter(|one| one.rank.is_some()).map(|team| team.used_gpu_hours).sum();
     let anybody = if users.is_empty() { vec![own_user()] } else { users.to_vec() };
     // Each budget comes before those below it, which inherit its members.

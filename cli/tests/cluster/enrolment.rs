@@ -21,7 +21,7 @@ impl Cluster {
         self.json("certificate list").as_array().unwrap().iter().find(|one| one["name"] == name).unwrap().clone()
     }
 
-    fn login_daemon(&self, folder: &str) -> Running {
+    pub fn login_daemon(&self, folder: &str) -> Running {
         let mut command = self.command(&format!("login-daemon --dir {folder} --socket run/login.sock"));
         let daemon = Running(command.stderr(std::fs::File::create(self.path("login.log")).unwrap()).spawn().unwrap());
         until("the login daemon listens", || self.read("login.log").contains("login daemon started").then_some(()));
@@ -29,7 +29,7 @@ impl Cluster {
     }
 
     /// As someone on a login host, whose home is this folder.
-    fn at_home(&self, home: &str, mut command: Command) -> Command {
+    pub fn at_home(&self, home: &str, mut command: Command) -> Command {
         command.env_remove("RACKEM_CONFIG").env_remove("XDG_CONFIG_HOME").env("HOME", self.path(home));
         command.env("RACKEM_LOGIN_SOCKET", self.path("run/login.sock"));
         command

@@ -39,6 +39,7 @@ mod metrics;
 mod mpi;
 mod notifications;
 mod output;
+mod people;
 mod placement;
 mod privacy;
 mod probe;

@@ -96,6 +96,8 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("CreateToken", OPERATOR, none()),
         ("ListTokens", OPERATOR, none()),
         ("RevokeToken", OPERATOR, none()),
+        ("SetUserDisabled", OPERATOR, none()),
+        ("ListDisabledUsers", OPERATOR, none()),
         ("ListCertificates", OPERATOR, none()),
         ("RevokeCertificates", OPERATOR, none()),
         ("AddController", "operator controller-joiner", none()),
@@ -104,7 +106,7 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
     let others = [
         ("rackem.node.v1.NodeLink", "Attach SendOutput Tunnel Ping", "node"),
         ("rackem.node.v1.Hosts", "Renew", "node login"),
-        ("rackem.node.v1.Hosts", "Vouch", "login"),
+        ("rackem.node.v1.Hosts", "Vouch AwaitGroupQuestion ReportGroups", "login"),
         (
             "rackem.peer.v1.Peer",
             "Meet Ask Append Vote PreVote InstallSnapshot TransferLeader ReadClock Describe",

@@ -1,7 +1,8 @@
 //! Which account a submission gets, and what it is told.
 
 use rackem_scheduler::settle_account;
-use rackem_state::bench::{caller, shape, spec};
+use rackem_state::bench::{Bench, caller, found, shape, spec};
+use rackem_state::command::Found;
 use rackem_state::{Config, JobSpec, Role, Span, Warning};
 
 const TREE: &str = r#"
@@ -23,7 +24,8 @@ fn settle(config: &str, user: &str, edit: impl FnOnce(&mut JobSpec)) -> Result<(
     let mut job = JobSpec { time_limit: Some(HOUR), ..spec(shape(1, None)) };
     edit(&mut job);
     let role = if user == "operator" { Role::Operator } else { Role::User };
-    let warnings = settle_account(&Config::parse(config.as_bytes()).unwrap(), &caller(user, role), &mut job)?;
+    let bench = Bench::founded(Found { config: Config::parse(config.as_bytes()).unwrap(), ..found() });
+    let warnings = settle_account(&bench.state, &caller(user, role), &mut job)?;
     Ok((job, warnings.join(" | ")))
 }
 

@@ -43,6 +43,7 @@ pub struct Controller {
     pub rows: Rows,
     pub hasher: crate::raft::state_hash::StateHasher,
     pub meters: crate::metrics::Meters,
+    pub group_lookups: crate::auth::unix_groups::Lookups,
     pub states: watch::Receiver<Arc<State>>,
     pub leadership: watch::Sender<Leadership>,
     /// The term that this controller has given up, and its successor's address. Raft on a stalled disk says so late.

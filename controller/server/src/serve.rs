@@ -128,6 +128,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         rows,
         hasher: Default::default(),
         meters: Default::default(),
+        group_lookups: Default::default(),
         states,
         leadership: watch::Sender::new(Leadership::Unknown),
         resigned: Default::default(),
@@ -149,6 +150,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         tokio::spawn(leader::follow_raft(controller.clone()));
         tokio::spawn(raft::compaction::run(controller.clone(), options.snapshot_every));
         tokio::spawn(layers::reserve::make_room(controller.clone()));
+        tokio::spawn(crate::auth::unix_groups::follow_own_directory(controller.clone()));
         tokio::spawn(hosts::renew_own(controller.clone(), credentials, shown));
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
         let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());

@@ -4,6 +4,7 @@ mod blame;
 mod fencing;
 mod group_checks;
 mod notifications;
+mod people;
 mod slices;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub use self::group_checks::{
     TrayGroup,
 };
 pub use self::notifications::{MarkNotified, Remind};
+pub use self::people::{SetUnixGroups, SetUserDisabled};
 pub use self::slices::{
     AddSpares, AllocateSlice, ChangeSlice, ClaimForSlice, CommitSlice, EndGrowth, FoundPorts, MarkSliceStarted,
     ResizeGang, SettleSlice, SliceStep, StopSlice,
@@ -58,6 +60,7 @@ pub enum Command {
     Archive(Archive),
     Redraw(Redraw),
     Recertify(Recertify),
+    SetUnixGroups(SetUnixGroups),
     Lead(Lead),
     Remind(Remind),
     MarkNotified(MarkNotified),
@@ -115,6 +118,7 @@ pub enum Action {
     ControlArray(ControlJob),
     Update(Update),
     RevokeTokens(RevokeTokens),
+    SetUserDisabled(SetUserDisabled),
     Enrol(Enrol),
     RevokeCertificates(RevokeCertificates),
     Vouch(Vouch),

@@ -61,6 +61,7 @@ impl Command {
                 }
                 Action::Configure(config) => of_config(config),
                 Action::BindToken(_) => Some(("a join token for one controller", 3)),
+                Action::SetUserDisabled(_) => Some(("disabling a user", 3)),
                 Action::ControlJob(_)
                 | Action::ControlArray(_)
                 | Action::ControlNodes(_)
@@ -102,6 +103,7 @@ impl Command {
             Command::SetRestartRules(_) => Some(("changing the numbers for refunds and back-offs", 3)),
             Command::Remind(_) | Command::MarkNotified(_) => Some(("a notification", 3)),
             Command::RecordTraining(_) => Some(("a job's progress", 3)),
+            Command::SetUnixGroups(_) => Some(("a Unix group", 3)),
             Command::Reorder(_) => Some(("a user's own priority", 3)),
             Command::ChangeSlice(_) | Command::ResizeGang(_) | Command::AddSpares(_) | Command::EndGrowth(_) => {
                 Some(("changing a running gang", 3))

@@ -38,6 +38,7 @@ mod notifications;
 mod outages;
 mod panel;
 mod parts;
+mod people;
 mod priority;
 mod requests;
 mod resources;
@@ -91,6 +92,7 @@ pub use notifications::{
 pub use outages::Outage;
 pub use panel::{Exemption, Panel, Seat};
 pub use parts::{Header, Part, Skip};
+pub use people::{DISABLING, DisabledUser, UnixGroup};
 pub use rackem_text::Span;
 pub use rackem_text::features::Constraint;
 pub use rackem_text::statuses::ExitStatuses;

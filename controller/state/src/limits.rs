@@ -115,5 +115,8 @@ pub const INVITATION_BYTES: usize = 64 << 10;
 pub const TOKENS: usize = 100_000;
 /// A user's tokens from login hosts. Another ends the oldest.
 pub const LOGINS: usize = 32;
+pub const DISABLED_USERS: usize = 5_000;
+/// The names of the members of all the Unix groups that the configuration names.
+pub const UNIX_GROUP_BYTES: usize = 1 << 20;
 /// An expired token is known for this long, so that its holder is told what is wrong.
 pub const EXPIRED_TOKENS_KEPT: Span = Span::days(30);

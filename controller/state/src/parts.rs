@@ -32,6 +32,12 @@ pub struct Header {
     pub panels: Arc<Vec<crate::Panel>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub baselines: Arc<Vec<crate::FigureBaseline>>,
+    /// By name.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub unix_groups: Arc<Vec<crate::UnixGroup>>,
+    /// By name.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub disabled_users: Arc<Vec<crate::DisabledUser>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub restart_rules: RestartRules,
 }

@@ -3,3 +3,4 @@
 pub mod hosts;
 pub mod login;
 pub mod tokens;
+pub mod users;

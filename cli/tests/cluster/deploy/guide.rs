@@ -83,6 +83,24 @@ fn every_user_logs_in_with_no_operator(site: &Site) {
     Ran::of(&mut site.hosts.shell(&last, "login1", "rackem submit --account nlp -- true")).fails(1, "nlp");
 }
 
+/// The last user moves from speech to vision on the login node. The cluster notices while the other checks run.
+fn a_user_changes_teams(site: &Site) {
+    let last = user(USERS - 1);
+    site.hosts.run(
+        "root",
+        "login1",
+        &format!("sed -i -e '/^speech:/s/,{last}$//' -e '/^vision:/s/$/,{last}/' /etc/group"),
+    );
+}
+
+fn the_budgets_have_followed(site: &Site) {
+    let submit = |team: &str| {
+        Ran::of(&mut site.hosts.shell(&user(USERS - 1), "login1", &format!("rackem submit --account {team} -- true")))
+    };
+    until("the user may charge the new team", || (submit("vision").status == 0).then_some(()));
+    until("the user has left the old one", || submit("speech").stderr.contains("only its members").then_some(()));
+}
+
 fn a_job_outlives_every_daemon(site: &Site) {
     let script = "cat /proc/self/cgroup >before.$RANK; until [ -e finish ]; do sleep 0.2; done
                   diff /proc/self/cgroup before.$RANK && grep -c ^0::/rackem/job- before.$RANK";
@@ -148,8 +166,10 @@ fn the_install_guide_works_word_for_word() {
     site.follow_the_guide();
     the_racks_are_blocks(&site);
     every_user_logs_in_with_no_operator(&site);
+    a_user_changes_teams(&site);
     a_job_outlives_every_daemon(&site);
     root_replaces_a_wiped_controller(&site);
+    the_budgets_have_followed(&site);
     the_package_stands_alone(&site);
     the_topology_service_runs(&site);
 }

@@ -31,10 +31,14 @@ impl Hosts {
     pub fn boot(hosts: &str) -> Hosts {
         let (site, checkout) = (tempfile::tempdir().unwrap(), checkout());
         let names = Vec::from_iter((0..USERS).map(user).chain([OPERATOR.into()]));
-        let passwd = (2_000..).zip(&names).map(|(uid, name)| format!("{name}:*:{uid}:100::/home/{name}:/bin/bash\n"));
+        // The first team is its users' primary group, so its own entry lists nobody.
+        let passwd = names.iter().enumerate().map(|(number, name)| {
+            let gid = if number < USERS && number.is_multiple_of(TEAMS.len()) { 3_000 } else { 100 };
+            format!("{name}:*:{}:{gid}::/home/{name}:/bin/bash\n", 2_000 + number)
+        });
         fs::write(site.path().join("passwd"), passwd.collect::<String>()).unwrap();
         let groups = TEAMS.iter().enumerate().map(|(team, name)| {
-            let members = Vec::from_iter((team..USERS).step_by(TEAMS.len()).map(user));
+            let members = Vec::from_iter((team..USERS).step_by(TEAMS.len()).filter(|_| team > 0).map(user));
             format!("{name}:x:{}:{}\n", 3_000 + team, members.join(","))
         });
         fs::write(site.path().join("group"), groups.collect::<String>()).unwrap();

@@ -30,12 +30,12 @@ fn a_job_that_cannot_fit_evicts_nobody() {
     (0..9).for_each(|_| _ = rig.lease("b", 2, 0));
     let mut too_wide = leased("a", shape(19, Some(19)), 60);
     let mut nobodys = leased("typo", shape(2, None), 60);
-    let (config, user) = (rig.bench.state.config().clone(), caller("owner", Role::User));
+    let user = caller("owner", Role::User);
     assert!(
         check_possible(&too_wide.shape, Capacity::default().follow(&rig.bench.state)).unwrap_err().contains("19 nodes")
     );
-    assert!(settle_account(&config, &user, &mut nobodys).unwrap_err().contains("typo"));
-    settle_account(&config, &user, &mut too_wide).unwrap();
+    assert!(settle_account(&rig.bench.state, &user, &mut nobodys).unwrap_err().contains("typo"));
+    settle_account(&rig.bench.state, &user, &mut too_wide).unwrap();
 
     // Jobs like these are left in the queue when a rack or a budget is taken away.
     let parked = [too_wide, nobodys].map(|spec| rig.submit(spec));

@@ -79,7 +79,7 @@ impl Admission {
         }
         let named_account = spec.account.clone();
         if recharges {
-            warnings.extend(settle_account(state.config(), caller, &mut spec).map_err(Unsuitable)?);
+            warnings.extend(settle_account(state, caller, &mut spec).map_err(Unsuitable)?);
         }
         if let Application::Changed { names_lease: false, .. } = application {
             spec.account.clone_from(&named_account);

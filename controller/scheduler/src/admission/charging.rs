@@ -1,21 +1,22 @@
 //! Which budget a submission charges, and what it is told of its lease and its warning signal.
 
-use rackem_state::{Caller, Config, JobSpec, Share, Span, is_within_account};
+use rackem_state::{Caller, Config, JobSpec, Share, Span, State, is_within_account};
 use rackem_text::excerpt;
 
 /// How many accounts or members a message names.
 const NAMED: usize = 8;
 
 /// Checks the job's account or chooses one, and gives the warnings. A job left with no team gets lease 0.
-pub fn settle_account(config: &Config, caller: &Caller, spec: &mut JobSpec) -> Result<Vec<String>, String> {
+pub fn settle_account(state: &State, caller: &Caller, spec: &mut JobSpec) -> Result<Vec<String>, String> {
+    let config: &Config = state.config();
     let mut warnings = Vec::new();
     if config.budgets.is_empty() {
         let idle = "--min-runtime changes nothing here: the cluster has no budgets, so nothing is preempted";
         warnings.extend(spec.min_runtime.map(|_| idle.to_owned()));
     } else {
         match &spec.account {
-            Some(account) => check_account(config, caller, account)?,
-            None => warnings.extend(choose_account(config, caller, spec)?),
+            Some(account) => check_account(state, caller, account)?,
+            None => warnings.extend(choose_account(state, caller, spec)?),
         }
         warnings.extend(zero_share(config, spec));
         warnings.extend(cut_lease(config, spec));
@@ -33,9 +34,9 @@ fn teams(config: &Config) -> impl Iterator<Item = &str> {
     places.map(|place| config.budgets[place].account.as_str())
 }
 
-fn may_charge(config: &Config, caller: &Caller, team: &str) -> bool {
-    let members = config.members(team);
-    caller.is_operator() || members.is_empty() || members.contains(&caller.user)
+fn may_charge(state: &State, caller: &Caller, team: &str) -> bool {
+    let members = state.config().members(team);
+    caller.is_operator() || members.is_empty() || state.is_listed(members, &caller.user)
 }
 
 fn some_of<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
@@ -47,8 +48,8 @@ fn some_of<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
 }
 
 /// The teams that the caller may charge; those within `tree`, if there are any.
-fn choices(config: &Config, caller: &Caller, tree: &str) -> String {
-    let open = || teams(config).filter(|team| may_charge(config, caller, team));
+fn choices(state: &State, caller: &Caller, tree: &str) -> String {
+    let open = || teams(state.config()).filter(|team| may_charge(state, caller, team));
     let near = some_of(open().filter(|team| is_within_account(team, tree)));
     match if near.is_empty() { some_of(open()) } else { near } {
         none if none.is_empty() => format!("{} is a member of no team", caller.user),
@@ -56,28 +57,30 @@ fn choices(config: &Config, caller: &Caller, tree: &str) -> String {
     }
 }
 
-fn check_account(config: &Config, caller: &Caller, account: &str) -> Result<(), String> {
+fn check_account(state: &State, caller: &Caller, account: &str) -> Result<(), String> {
+    let config: &Config = state.config();
     let fault = match config.place_of_budget(account) {
         None => format!("there is no budget {account}"),
         Some(place) if !config.is_team(place) => format!("{account} has teams below it, and a job charges a team"),
-        Some(_) if !may_charge(config, caller, account) => {
+        Some(_) if !may_charge(state, caller, account) => {
             format!("only its members may charge {account} ({})", some_of(config.members(account).iter().map(|m| &**m)))
         }
         Some(_) => return Ok(()),
     };
-    Err(format!("{fault}; {}", choices(config, caller, account)))
+    Err(format!("{fault}; {}", choices(state, caller, account)))
 }
 
-fn choose_account(config: &Config, caller: &Caller, spec: &mut JobSpec) -> Result<Option<String>, String> {
+fn choose_account(state: &State, caller: &Caller, spec: &mut JobSpec) -> Result<Option<String>, String> {
     fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
         items.next().filter(|_| items.next().is_none())
     }
-    let own = only(teams(config).filter(|team| config.members(team).contains(&caller.user)));
-    if let Some(team) = own.or_else(|| only(teams(config)).filter(|team| may_charge(config, caller, team))) {
+    let config: &Config = state.config();
+    let own = only(teams(config).filter(|team| state.is_listed(config.members(team), &caller.user)));
+    if let Some(team) = own.or_else(|| only(teams(config)).filter(|team| may_charge(state, caller, team))) {
         spec.account = Some(team.to_owned());
         return Ok(None);
     }
-    let choices = choices(config, caller, "");
+    let choices = choices(state, caller, "");
     if spec.min_runtime > Some(Span::ZERO) {
         return Err(format!("a lease is charged to a team, so --min-runtime needs --account; {choices}"));
     }

@@ -41,7 +41,8 @@ pub async fn list(context: Context, request: pb::ListBudgetsRequest) -> Result<p
         let all = standings(&state, now);
         let chosen = all.iter().filter(|one| tree.is_empty() || is_within_account(&one.account, &tree));
         let budgets = chosen.map(|one| view(state.config(), one)).collect();
-        pb::ListBudgetsResponse { budgets, window: Some(views::duration(state.policy().window())), stale }
+        let unix_groups = super::people::unix_groups(&state);
+        pb::ListBudgetsResponse { budgets, window: Some(views::duration(state.policy().window())), stale, unix_groups }
     };
     tokio::task::spawn_blocking(answer).await.map_err(|error| Status::internal(error.to_string()))
 }

@@ -97,6 +97,9 @@ pub async fn apply_config(
     let config = Config::parse(&request.toml).map_err(|error| Status::invalid_argument(error.0))?;
     let state = context.controller.confirmed().await?;
     rackem_state::State::check_layout(&config, state.topologies()).map_err(crate::controller::refused)?;
+    if !state.at_level(3) && !config.unix_groups().is_empty() {
+        return Err(Status::failed_precondition("a Unix group in `members` or `managers` needs feature level 3"));
+    }
     let changes = state.config().changes_to(&config);
     let losses = state.config().losses_to(&config);
     if !request.dry_run {
@@ -110,6 +113,7 @@ pub async fn apply_config(
         };
         context.controller.call(context.caller.clone(), key, decide).await?;
         tracing::info!(user = context.caller.user, changes = changes.len(), "configuration replaced");
+        crate::auth::unix_groups::catch_up(&context.controller).await;
     }
     let changes = changes.into_iter().map(|ConfigChange { key, old, new }| pb::ConfigChange { key, old, new });
     Ok(pb::ApplyConfigResponse { changes: changes.collect(), losses })

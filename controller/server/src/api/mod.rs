@@ -15,6 +15,7 @@ mod members;
 mod nodes;
 mod output;
 mod passes;
+mod people;
 mod report;
 mod reservations;
 mod steps;
@@ -331,6 +332,17 @@ impl Scheduler for Api {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<RevokeTokenResponse> {
         self.answer(request, tokens::revoke).await
+    }
+
+    async fn set_user_disabled(&self, request: Request<SetUserDisabledRequest>) -> Answer<SetUserDisabledResponse> {
+        self.answer(request, people::set_disabled).await
+    }
+
+    async fn list_disabled_users(
+        &self,
+        request: Request<ListDisabledUsersRequest>,
+    ) -> Answer<ListDisabledUsersResponse> {
+        self.answer(request, people::list_disabled).await
     }
 
     async fn get_caller(&self, request: Request<GetCallerRequest>) -> Answer<GetCallerResponse> {

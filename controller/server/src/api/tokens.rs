@@ -99,6 +99,7 @@ pub async fn create(context: Context, request: pb::CreateTokenRequest) -> Result
     if let Some(bind) = bind {
         context.controller.call(context.caller.clone(), None, |_| Ok(bind)).await?;
     }
+    crate::auth::unix_groups::catch_up(&context.controller).await;
     let id = Token::id_of(&hash);
     tracing::info!(id, owner = request.user, ?role, user = context.caller.user, "token created");
     Ok(pb::CreateTokenResponse { id })
@@ -141,7 +142,7 @@ pub async fn caller(context: Context, _: pb::GetCallerRequest) -> Result<pb::Get
         return Ok(answer);
     }
     let (config, held) = (state.config(), state.holding(&token.caller.user));
-    let managed = config.budgets.iter().filter(|budget| budget.managers.contains(&token.caller.user));
+    let managed = config.budgets.iter().filter(|budget| state.is_listed(&budget.managers, &token.caller.user));
     let limits = config.allowance(&token.caller).map(|most| pb::UserLimits {
         calls_per_second: most.calls_per_second,
         open_calls: most.open_calls,

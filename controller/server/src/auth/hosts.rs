@@ -10,6 +10,7 @@ use rackem_state::command::{Action, Recertify, Vouch};
 use rackem_state::{Caller, Command, Digest, Host, HostKind, Role, Span, Time};
 use tonic::{Request, Response, Status};
 
+use super::unix_groups::{self, Source};
 use crate::controller::{Controller, refused};
 use crate::layers::limit::Payer;
 use crate::ports::tls::Shown;
@@ -36,6 +37,13 @@ impl Speaker {
         let command = Command::Recertify(Recertify { host, key: self.claims.key(), expires_at });
         office.proposer.propose(&command).await?.map_err(refused)?;
         Ok(())
+    }
+
+    fn into_directory(self) -> Result<Source, Status> {
+        match self.host.kind {
+            HostKind::Login => Ok(Source::LoginHost(self.host.name)),
+            HostKind::Node => Err(Status::permission_denied("only a login host may say who is in a Unix group")),
+        }
     }
 
     /// Ties the name to this key, if `cluster init` made its certificate and it has not been seen before.
@@ -84,7 +92,28 @@ impl Hosts for HostsService {
             Ok(Action::Vouch(Vouch { host: host.name, key: claims.key(), hash, lifetime }))
         };
         controller.call(caller, None, decide).await?;
+        unix_groups::catch_up(controller).await;
         Ok(Response::new(pb::VouchResponse { endpoints: controller.endpoints() }))
+    }
+
+    async fn await_group_question(
+        &self,
+        request: Request<pb::AwaitGroupQuestionRequest>,
+    ) -> Result<Response<pb::AwaitGroupQuestionResponse>, Status> {
+        let source = Speaker::of(&request)?.into_directory()?;
+        self.0.office()?;
+        let question = unix_groups::await_question(&self.0, &source).await;
+        Ok(Response::new(pb::AwaitGroupQuestionResponse { question }))
+    }
+
+    async fn report_groups(
+        &self,
+        request: Request<pb::ReportGroupsRequest>,
+    ) -> Result<Response<pb::ReportGroupsResponse>, Status> {
+        let source = Speaker::of(&request)?.into_directory()?;
+        let pb::ReportGroupsRequest { question, found } = request.into_inner();
+        unix_groups::record(&self.0, source, question.unwrap_or_default(), found).await?;
+        Ok(Response::new(pb::ReportGroupsResponse {}))
     }
 }
 

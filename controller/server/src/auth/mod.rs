@@ -3,3 +3,4 @@
 pub mod attempt_tokens;
 pub mod hosts;
 pub mod pass;
+pub mod unix_groups;

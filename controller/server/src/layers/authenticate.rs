@@ -100,9 +100,11 @@ async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next
     if let Some(pass) = pass {
         request.extensions_mut().insert(pass.purpose);
     }
-    // A shell that was opened with a token outlasts its expiry, but not its revocation.
+    // A shell that was opened with a token outlasts its expiry, but not its revocation or its user's disabling.
     let check = move || {
-        controller.state().token(&hash).map(drop).ok_or_else(|| Status::unauthenticated("the token has been revoked"))
+        let state = controller.state();
+        let token = state.token(&hash).ok_or_else(|| Status::unauthenticated("the token has been revoked"))?;
+        state.check_enabled(&token.caller).map_err(Status::unauthenticated)
     };
     // Its caller could go on typing while it leaves the output unread.
     if request.uri().path().ends_with("/RunStep") {
@@ -144,7 +146,7 @@ async fn stored(controller: &Controller, hash: Digest, local: bool) -> Result<To
                 Err(Status::unauthenticated("the token has expired; run `rackem login` again"))
             }
             true => Err(Status::unauthenticated("the token has expired")),
-            false => Ok(token.clone()),
+            false => state.check_enabled(&token.caller).map(|()| token.clone()).map_err(Status::unauthenticated),
         })
     };
     let invalid = || Status::unauthenticated("the token is not valid for this cluster");

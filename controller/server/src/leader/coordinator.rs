@@ -207,6 +207,7 @@ fn log(command: &Command) {
         | Command::RecordUsage(_)
         | Command::Divert(_)
         | Command::Recheck(_)
+        | Command::SetUnixGroups(_)
         | Command::Wake(_)
         | Command::Reorder(_)
         | Command::Archive(_)

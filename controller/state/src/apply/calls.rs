@@ -42,6 +42,7 @@ impl Change<'_> {
             Action::Unbook(unbook) => self.unbook(unbook)?,
             Action::CreateToken(create) => self.create_token(create)?,
             Action::RevokeTokens(revoke) => self.revoke_tokens(revoke)?,
+            Action::SetUserDisabled(set) => self.set_user_disabled(&caller, set)?,
             Action::RevokeCertificates(revoke) => self.revoke_certificates(revoke)?,
         }
         if let Some(id) = request {
@@ -262,6 +263,9 @@ impl Change<'_> {
             }
             (JobAction::Hold, _) if job.held_by_operator => return Ok(()),
             (JobAction::Hold, _) => (job.held_by, job.held_by_operator) = (user(), caller.user != job.user),
+            (JobAction::Release, _) if self.state.is_disabled(&job.user) => {
+                return Err(Conflict.because(format!("job {name} belongs to {}, who is disabled", job.user)));
+            }
             (JobAction::Release, _) if job.held_by_operator && !caller.is_operator() => {
                 return Err(
                     Denied.because(format!("an operator holds job {name}, and only an operator can release it"))

@@ -91,7 +91,8 @@ impl Change<'_> {
             let place = config.place_of_budget(&account);
             let place =
                 place.ok_or_else(|| NotFound.because(format!("there is no budget {}", excerpt(&account, 80))))?;
-            if !caller.is_operator() && !config.may_set_share(&caller.user, &account) {
+            let names_caller = |managers: &[String]| self.state.is_listed(managers, &caller.user);
+            if !caller.is_operator() && !config.may_set_share(&account, names_caller) {
                 return Err(Denied.because(format!(
                     "only an operator, or a manager of a budget within which {account} competes, may change its share"
                 )));

@@ -12,6 +12,7 @@ mod layout;
 mod members;
 mod nodes;
 mod notify;
+mod people;
 mod preempt;
 mod reorder;
 mod repair;
@@ -190,6 +191,7 @@ impl Change<'_> {
             Command::Archive(archive) => self.archive(archive),
             Command::Redraw(redraw) => self.redraw(redraw),
             Command::Recertify(recertify) => self.recertify(recertify),
+            Command::SetUnixGroups(set) => self.set_unix_groups(set),
             Command::Lead(_) => Ok(()),
             Command::Remind(remind) => self.remind(remind),
             Command::MarkNotified(mark) => self.mark_notified(mark),
@@ -242,6 +244,7 @@ impl Change<'_> {
         }
         let old = self.state.job(job.id).cloned();
         self.cancel_if_hopeless(&mut job);
+        self.hold_if_disabled(&mut job);
         self.share_conditions(&mut job);
         self.close_gates(old.as_deref(), &mut job);
         if !job.is_queued() {

@@ -37,6 +37,8 @@ impl Change<'_> {
             let mut job = Job::clone(&job);
             job.skipped_attempts = (job.next_attempt().number - 1).saturating_add(skipped_attempts);
             if !job.state.is_finished() {
+                // Enabling its user must not start a job that may be running.
+                job.held_by.take_if(|holder| holder.as_str() == crate::DISABLING);
                 job.held_by.get_or_insert_with(|| RESTORE.to_owned());
             }
             if job.spec.has_slices()

@@ -74,6 +74,7 @@ impl Change<'_> {
 
     fn add_token(&mut self, token: Token) -> Result<(), Refusal> {
         Caller::check_user(&token.caller.user).map_err(|rule| Invalid.because(rule))?;
+        self.state.check_enabled(&token.caller).map_err(|why| Denied.because(why))?;
         if self.state.token(&token.hash).is_some() {
             return Err(Conflict.because("this token exists already"));
         }
@@ -107,11 +108,7 @@ impl Change<'_> {
             return Err(NotFound.because(if_none));
         }
         // With only tokens that expire, the cluster would one day have no operator.
-        if !self
-            .state
-            .tokens()
-            .any(|token| token.caller.is_operator() && token.expires_at.is_none() && !is_meant(token))
-        {
+        if !self.state.tokens().any(|token| self.is_lasting_operator(token) && !is_meant(token)) {
             return Err(Conflict.because(
                 "this is the last operator's token that never expires; create another first, with --ttl never",
             ));

@@ -41,6 +41,9 @@ fn users<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     };
     let users = Vec::from_iter(entries.iter().flat_map(|entry| names_in(entry)));
     for user in &users {
+        if user == "@" {
+            return Err(de::Error::custom("a Unix group's name must follow the @, as in \"@nlp\""));
+        }
         Caller::check_user(user).map_err(|rule| de::Error::custom(format!("{user:.64?}: {rule}")))?;
     }
     Ok(users)
@@ -242,10 +245,10 @@ impl Config {
 
     /// Whether the user manages the budget within which this one competes, or one above that. The
     /// manager of a budget whose share is `parent` could otherwise take from its siblings.
-    pub fn may_set_share(&self, user: &str, account: &str) -> bool {
+    pub fn may_set_share(&self, account: &str, names_user: impl Fn(&[String]) -> bool) -> bool {
         let above = self.budgets_from(account).filter(|budget| budget.account != account);
         let mut around = above.skip_while(|budget| budget.share.0.is_none());
-        around.any(|budget| budget.managers.iter().any(|manager| manager == user))
+        around.any(|budget| names_user(&budget.managers))
     }
 
     /// Who may charge the account. Empty is everyone.
@@ -286,7 +289,8 @@ mod tests {
     #[test]
     fn a_manager_rules_below_their_budget_only() {
         let config = Config::parse(TREE.as_bytes()).unwrap();
-        let ruled = ["nlp", "nlp/pretrain", "nlp/all/eval", "nlp-x"].map(|path| config.may_set_share("ada", path));
+        let names_ada = |managers: &[String]| managers.iter().any(|manager| manager == "ada");
+        let ruled = ["nlp", "nlp/pretrain", "nlp/all/eval", "nlp-x"].map(|path| config.may_set_share(path, names_ada));
         assert_eq!(ruled, [false, true, true, false]);
     }
 
@@ -299,6 +303,7 @@ mod tests {
             ("[budgets.a]\nshare = ''", "line 2 (share): \"\" is not a share"),
             ("[budgets.a]\nmembers = []", "line 2 (members): the list is empty"),
             ("[budgets.a]\nmembers = [' , ']", "line 2 (members): the list is empty"),
+            ("[budgets.a]\nmembers = '@ nlp'", "line 2 (members): a Unix group's name must follow the @"),
             ("[budgets.a]\nmanagers = 'ada:bo'", "line 2 (managers): \"ada:bo\": a user's name"),
             ("[budgets.a]\n[budgets.b]\nrenamed_from = 'a'", "the budget b is renamed from a, which the file still"),
             ("budgets.b.renamed_from = 'a'\nbudgets.c.renamed_from = 'a'", "the budgets b and c are both renamed"),

@@ -8,6 +8,7 @@ mod discovery;
 mod gates;
 mod gates_at_random;
 mod ledger;
+mod people;
 mod preemption;
 mod priority;
 mod restart_rules;

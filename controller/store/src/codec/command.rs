@@ -28,6 +28,8 @@ messages! {
     CreateToken { hash, caller, lifetime, invitation }
     BindToken { hash, joiner }
     RevokeTokens { user }
+    SetUserDisabled { user, disabled }
+    SetUnixGroups { groups }
     Enrol { token, host, key, expires_at }
     Recertify { host, key, expires_at }
     RevokeCertificates { hosts }
@@ -95,11 +97,13 @@ wire!(SettleSlice as pb::SettleSlice, |_this| pb::SettleSlice {}, |_stored| Sett
 
 oneof!(Action in action {
     CheckNodes,
+    SetUserDisabled,
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
     ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });
 oneof!(Command in command {
     Remind, MarkNotified,
+    SetUnixGroups,
     Investigate, Pursue, EndTest,
     Found, Call, Register, SetLiveness, EndBackoff, Allocate, Commit, MarkStarted, Stop, Release, Settle, Reorder,
     RecordUsage,

@@ -59,8 +59,11 @@ messages! {
     Header {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
         baselines,
+        unix_groups, disabled_users,
         restart_rules
     }
+    UnixGroup { name, members }
+    DisabledUser { user, by, at }
     Panel { generation, witnesses, permit }
     Seat { node, host, port }
     Exemption { revoked_at }

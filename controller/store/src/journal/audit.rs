@@ -146,6 +146,10 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
         Action::RevokeTokens(RevokeTokens { user }) => {
             plain(entry(Deed::RevokeToken, format!("tokens of {}", excerpt(user, limits::NAME_BYTES)), ""))
         }
+        Action::SetUserDisabled(SetUserDisabled { user, disabled }) => {
+            let deed = if *disabled { Deed::DisableUser } else { Deed::EnableUser };
+            plain(entry(deed, format!("user {}", excerpt(user, limits::NAME_BYTES)), ""))
+        }
         Action::Vouch(Vouch { host, hash, lifetime, .. }) => {
             plain(entry(Deed::Login, format!("token {}", Token::id_of(hash)), format!("on {host}, lasting {lifetime}")))
         }

@@ -46,6 +46,8 @@ words! {
         RevokeToken = "token.revoke",
         BindToken = "token.bind",
         Login = "token.login",
+        DisableUser = "user.disable",
+        EnableUser = "user.enable",
         Enrol = "certificate.enrol",
         RevokeCertificates = "certificate.revoke",
         Found = "cluster.init",

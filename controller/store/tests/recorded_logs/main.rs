@@ -8,6 +8,7 @@ mod changing_gangs;
 mod group_checks;
 mod last_lines;
 mod notifications;
+mod people;
 mod training;
 mod usage;
 
@@ -34,6 +35,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      RevokeTokens Enrol Recertify RevokeCertificates Vouch Note Lead",
     "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
      ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified \
+     SetUserDisabled SetUnixGroups \
      CheckNodes Investigate Pursue EndTest RecordUsage",
 ];
 
@@ -386,6 +388,7 @@ fn record_log() {
     // Odd seeds have budgets.
     let mut logs = [changing_gangs::log(), notifications::log(), training::log(), group_checks::log(), usage::log()]
         .into_iter()
+        .chain([people::log()])
         .chain((1..100).step_by(2).filter_map(simulated_log));
     while !missing.is_empty()
         && let Some(log) = logs.next()
