@@ -126,7 +126,7 @@ enum Command {
     Events(events::Events),
     /// Show who changed what
     Audit(audit::Audit),
-    /// Book nodes for maintenance or for an account
+    /// Book nodes for maintenance, an account or some users
     #[command(subcommand)]
     Reservation(reservations::Reservation),
     /// Discover the topology, and show, convert or apply Slurm's topology files

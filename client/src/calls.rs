@@ -300,7 +300,9 @@ impl Client {
         &self,
         request: CreateReservationRequest,
     ) -> Result<CreateReservationResponse, Error> {
-        let checked = self.require_level_3((!request.name.is_empty()).then_some("a reservation's name")).await;
+        let for_users = (!request.users.is_empty()).then_some("a reservation for users");
+        let named = (!request.name.is_empty()).then_some("a reservation's name");
+        let checked = self.require_level_3(for_users.or(named)).await;
         checked.map_err(|error| error.of_change(self.choose_request_id()))?;
         self.change(|request_id| CreateReservationRequest { request_id, ..request }, rpc!(create_reservation)).await
     }

@@ -96,6 +96,8 @@ pub struct Daemon {
     /// Changes when an attempt is forgotten.
     pub(crate) forgotten: watch::Sender<()>,
     pub(crate) recheck: watch::Sender<u64>,
+    /// Why the node is drained. A cluster that has been restored from an earlier backup learns it from the report.
+    drain: Option<String>,
     /// `None` until the first probe, before which the node has nothing to say.
     pub(crate) report: watch::Sender<Option<pb::Report>>,
 }
@@ -124,6 +126,7 @@ impl Daemon {
             notes: None,
             forgotten: watch::Sender::new(()),
             recheck: watch::Sender::new(0),
+            drain: None,
             executor,
             inbox,
             host,
@@ -314,6 +317,7 @@ impl Daemon {
             repaired: board.repaired.clone(),
             failing_checks: board.failing_checks(),
             rechecked: board.rechecked,
+            drain: self.drain.clone(),
             witness_port: (self.witnesses.port != 0).then_some(self.witnesses.port),
             reaches_panel: self.reaches_panel,
         };
@@ -361,6 +365,7 @@ impl Daemon {
             }
             (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);
             self.reboot_order = desired.reboot;
+            self.drain = desired.drain;
             update(&self.recheck, desired.recheck);
             self.record_witnesses(pb::Witnesses { panel: desired.panel, port: self.witnesses.port });
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };

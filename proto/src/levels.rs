@@ -49,6 +49,7 @@ impl JobSpec {
             (!self.reservation.is_empty(), "--reservation"),
             (self.kill_on_invalid_dep, "--kill-on-invalid-dep"),
             (self.check_first, "--check-first"),
+            (self.burn_in, "--burn-in"),
             (is_saved(self.container.as_ref()), "--container-save"),
         ])
     }

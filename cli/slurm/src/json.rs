@@ -252,7 +252,8 @@ pub fn reservation(reservation: &Reservation, name: &str) -> Value {
         "start_time": time(reservation.start.map(|time| time.seconds)),
         "end_time": time(reservation.end.map(|time| time.seconds)),
         "accounts": reservation.account(),
-        "flags": Vec::from_iter(reservation.account.is_none().then_some("MAINT")),
+        "users": reservation.users.join(","),
+        "flags": Vec::from_iter((reservation.account.is_none() && reservation.users.is_empty()).then_some("MAINT")),
         "comment": reservation.reason,
     })
 }

@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::command::{Adopt, Dismiss, Survivor};
-use rackem_state::{AttemptId, Command, GpuSet, Hold, LaunchId, Node, NodeName, Resources, State};
+use rackem_state::command::{Action, Adopt, Call, ControlNodes, Dismiss, NodeAction, Survivor};
+use rackem_state::{
+    AttemptId, Caller, Command, GpuSet, Hold, LaunchId, Node, NodeName, RESTORE, Resources, Role, State, limits,
+};
+use rackem_text::excerpt;
 
 use crate::{Blame, Progress, Report};
 
@@ -13,6 +16,7 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
     for node in changed.iter().filter_map(|name| state.node(name)) {
         let Some(report) = reports.get(&node.name).filter(|report| report.boot_id == node.boot_id) else { continue };
         if node.unreported {
+            commands.extend(lost_drain(node, report));
             let attempts =
                 report.held.iter().filter_map(|(id, progress)| survivor(state, node, *id, progress)).collect();
             commands.push(Command::Adopt(Adopt { node: node.name.clone(), boot_id: node.boot_id.clone(), attempts }));
@@ -47,6 +51,15 @@ pub(crate) fn plan(state: &State, reports: &BTreeMap<NodeName, Report>, changed:
     let dismiss = |(attempt, nodes)| Command::Dismiss(Dismiss { attempt, nodes: Vec::from_iter(nodes) });
     commands.extend(over.into_iter().map(dismiss));
     commands
+}
+
+/// Drains the node again, if it remembers a drain that the backup lacks. As a call, that is in the audit trail.
+fn lost_drain(node: &Node, report: &Report) -> Option<Command> {
+    let reason = report.drain.as_ref().filter(|_| node.drain.is_none())?;
+    let reason = format!("drained after the backup: {}", excerpt(reason, limits::TEXT_BYTES / 2));
+    let drain = ControlNodes { nodes: vec![node.name.clone()], action: NodeAction::Drain, reason };
+    let caller = Caller { user: RESTORE.to_owned(), role: Role::Operator };
+    Some(Command::Call(Call { caller, request: None, action: Action::ControlNodes(drain) }))
 }
 
 /// Such a node has reported success from the start.

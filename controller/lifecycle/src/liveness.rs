@@ -167,6 +167,9 @@ impl Watch {
 
 /// What to log, if the node's report differs from the state.
 fn registration(state: &State, name: &NodeName, report: &Report) -> Option<Register> {
+    if state.node(name).is_none() && state.is_shut_out(name) {
+        return None;
+    }
     let (mut inventory, mut fault) = (report.inventory.clone(), report.fault.clone());
     if let Some(node) = state.node(name) {
         let same_boot = node.boot_id == report.boot_id;

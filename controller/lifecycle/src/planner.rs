@@ -89,6 +89,8 @@ impl Planner {
 
     /// Some of the last plan may not have taken effect, so the next one looks at everything.
     pub fn doubt(&mut self) {
+        // Any of them may have been removed, which no comparison would then show.
+        self.reported.extend(self.seen.nodes().map(|node| node.name.clone()));
         self.seen = State::default();
         self.reported.extend(self.reports.keys().cloned());
     }

@@ -22,6 +22,8 @@ pub struct Report {
     pub failing_checks: Vec<String>,
     /// The last request to run its checks that it has carried out.
     pub rechecked: u64,
+    /// Why it was drained, as a leader last told it.
+    pub drain: Option<String>,
     pub witness: WitnessReport,
 }
 

@@ -35,6 +35,8 @@ pub(crate) struct Cache {
     pub claimants: Claimants,
     /// The jobs that keep nodes after a fault, queued or still stopping.
     pub kept: BTreeMap<JobId, Arc<Job>>,
+    /// The waiting jobs with `--burn-in`, which are not in `queue`.
+    pub burn_ins: BTreeMap<JobId, Arc<Job>>,
     /// The running jobs that have a slice to start, a spare to replace, or a size that can change.
     pub changing: BTreeSet<JobId>,
     pub tree: Arc<FairTree>,
@@ -96,6 +98,9 @@ impl Cache {
                 self.broken.extend(unsound.map(|one| one.job.id));
             }
         }
+        if delta.is_rebooked {
+            self.refile_booked_users(tuning);
+        }
         for node in &changes.serviced {
             let info = &self.snapshot.capacity.nodes[*node];
             if !info.in_service && !info.is_back_soon() {
@@ -109,6 +114,18 @@ impl Cache {
         events.opening |= changes.freed > 0 || events.service || events.upheaval;
         events.any |= events.opening || !delta.jobs.is_empty();
         self.advance(now, tuning);
+    }
+
+    /// The jobs of a user whom a booking names get classes of their own.
+    fn refile_booked_users(&mut self, tuning: &Tuning) {
+        let state = self.state().clone();
+        let users = BTreeSet::from_iter(state.bookings().flat_map(|booking| &booking.users));
+        if users.is_empty() {
+            return;
+        }
+        for job in state.queue().filter(|job| users.contains(&job.user)) {
+            self.file_waiting(job.id, Some(job), tuning);
+        }
     }
 
     /// Lets leases end and jobs cool.
@@ -126,6 +143,7 @@ impl Cache {
         self.snapshot.redraw_bookings();
         (self.running, self.claimants, self.changing) = Default::default();
         if delta.is_reconfigured {
+            self.burn_ins.clear();
             (self.tree, self.queue, self.kept) =
                 (Arc::new(FairTree::of(state.config())), Queue::default(), BTreeMap::new());
             unfinished().for_each(|job| self.file_waiting(job.id, Some(job), tuning));
@@ -152,10 +170,13 @@ impl Cache {
     fn file_waiting(&mut self, id: JobId, job: Option<&Arc<Job>>, tuning: &Tuning) {
         self.queue.remove(id);
         self.kept.remove(&id);
+        self.burn_ins.remove(&id);
         let Some(job) = self.unless_set_aside(id, job).filter(|job| !job.awaits_checks()) else { return };
         let at_hand = self.at_hand.replace(Some(id));
         if job.kept.is_some() {
             self.kept.insert(id, job.clone());
+        } else if job.is_queued() && job.spec.burn_in {
+            self.burn_ins.insert(id, job.clone());
         } else if job.is_queued() && job.claim.is_none() {
             self.queue.insert(job, &self.snapshot.capacity, self.snapshot.now(), tuning);
         }

@@ -4,6 +4,7 @@
 //! a decision that has gone stale, so policy can change without a new feature level.
 
 mod admission;
+mod burn_in;
 mod cache;
 mod caps;
 mod claims;

@@ -64,6 +64,7 @@ pub fn spec(shape: Shape) -> JobSpec {
         reservation: None,
         kill_on_invalid_dep: false,
         check_first: false,
+        burn_in: false,
         roles: Vec::new(),
         recovery: Default::default(),
         resize: None,

@@ -4,7 +4,7 @@
 use serde::Serialize;
 
 use crate::spec::is_within_account;
-use crate::{NodeName, State, Time};
+use crate::{Job, NodeName, State, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Booking {
@@ -13,12 +13,15 @@ pub struct Booking {
     pub nodes: Vec<NodeName>,
     pub start: Time,
     pub end: Time,
-    /// Whose jobs may use the nodes. Without one it is for maintenance, and nobody's may.
+    /// Only the jobs of this account, and of those below it, may use the nodes.
     pub account: Option<String>,
     pub reason: String,
     pub by: String,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub name: Option<String>,
+    /// Sorted. If there are any, only their jobs may use the nodes.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub users: Vec<String>,
 }
 
 impl Booking {
@@ -27,8 +30,30 @@ impl Booking {
         self.name.clone().unwrap_or_else(|| self.id.to_string())
     }
 
-    pub fn admits(&self, account: Option<&str>) -> bool {
-        account.zip(self.account.as_deref()).is_some_and(|(account, booked)| is_within_account(account, booked))
+    /// Whether it is for nobody's jobs.
+    pub fn is_maintenance(&self) -> bool {
+        self.account.is_none() && self.users.is_empty()
+    }
+
+    pub fn names_user(&self, user: &str) -> bool {
+        self.users.binary_search_by(|named| named.as_str().cmp(user)).is_ok()
+    }
+
+    /// True for any account if it names none.
+    pub fn suits_account(&self, account: Option<&str>) -> bool {
+        let Some(booked) = &self.account else { return true };
+        account.is_some_and(|account| is_within_account(account, booked))
+    }
+
+    /// As in Slurm, a job must match both the users and the account, as far as each is given.
+    pub fn admits(&self, user: Option<&str>, account: Option<&str>) -> bool {
+        let suits_user = self.users.is_empty() || user.is_some_and(|user| self.names_user(user));
+        !self.is_maintenance() && suits_user && self.suits_account(account)
+    }
+
+    /// Whether the job may stay on its nodes.
+    pub fn admits_job(&self, job: &Job) -> bool {
+        job.spec.burn_in || self.admits(Some(job.user.as_str()), job.spec.account.as_deref())
     }
 
     pub fn has(&self, node: &NodeName) -> bool {

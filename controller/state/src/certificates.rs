@@ -48,6 +48,11 @@ impl State {
         self.certificates.values()
     }
 
+    /// Whether a node that the cluster does not have is barred from joining, as one that has been removed is.
+    pub fn is_shut_out(&self, node: &NodeName) -> bool {
+        self.at_level(3) && self.is_revoked(node)
+    }
+
     pub(crate) fn is_revoked(&self, node: &NodeName) -> bool {
         let host = Host { kind: HostKind::Node, name: node.clone() };
         self.certificate(&host).is_some_and(|known| known.revoked_at.is_some())

@@ -159,6 +159,7 @@ pub struct Book {
     pub account: Option<String>,
     pub reason: String,
     pub name: Option<String>,
+    pub users: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -241,6 +242,8 @@ pub enum NodeAction {
     Reboot,
     /// The reboot also ends an earlier drain.
     RebootAndResume,
+    /// Forgets a node that has no work, and revokes its certificate.
+    Remove,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

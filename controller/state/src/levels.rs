@@ -4,7 +4,7 @@
 //! silence. The leader therefore logs nothing above the cluster's level, and raises that only once
 //! every member supports more.
 
-use crate::command::{Action, JobAction, Release, Stop, Submit};
+use crate::command::{Action, JobAction, NodeAction, Release, Stop, Submit};
 use crate::{Command, Config, Refusal, RefusalKind, State};
 
 /// The highest level that this release knows.
@@ -24,6 +24,7 @@ impl Submit {
             (spec.notify != crate::Notify::default(), "--notify"),
             (spec.kill_on_invalid_dep, "--kill-on-invalid-dep"),
             (spec.check_first, "--check-first"),
+            (spec.burn_in, "--burn-in"),
             (spec.first_step.container.as_ref().is_some_and(|one| !one.save.is_empty()), "--container-save"),
             (!spec.roles.is_empty(), "a job with roles"),
             (shape.most.is_some(), "a range of sizes"),
@@ -45,6 +46,9 @@ impl Command {
             if config.limits_jobs() {
                 return Some(("a limit on jobs", 3));
             }
+            if config.health.join_drained {
+                return Some(("join_drained", 3));
+            }
             let renames = config.budgets.iter().any(|one| one.renamed_from.is_some()).then_some(("renamed_from", 3));
             renames.or(config.partitions.iter().any(|one| one.whole_nodes).then_some(("whole_nodes", 3)))
         };
@@ -53,6 +57,8 @@ impl Command {
             Command::Call(call) => match &call.action {
                 Action::Submit(submit) => submit.novelty().map(|what| (what, 3)),
                 Action::CheckNodes(_) => Some(("a group check", 3)),
+                Action::ControlNodes(control) if control.action == NodeAction::Remove => Some(("removing a node", 3)),
+                Action::Book(book) if !book.users.is_empty() => Some(("a reservation for users", 3)),
                 Action::Book(book) if book.name.is_some() => Some(("a reservation's name", 3)),
                 Action::ControlJob(control) | Action::ControlArray(control)
                     if control.action == JobAction::RequeueHeld =>

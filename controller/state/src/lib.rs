@@ -12,6 +12,7 @@ mod apply;
 mod attempt;
 pub mod bench;
 mod booking;
+mod burn_in;
 mod caps;
 mod certificates;
 mod channels;

@@ -65,6 +65,8 @@ pub const MAIL_USER_BYTES: usize = 254;
 pub const PARTITIONS: usize = 64;
 pub const RULES: usize = 1_000;
 pub const BOOKINGS: usize = 1_000;
+/// Named by one booking.
+pub const BOOKING_USERS: usize = 1_000;
 pub const BUDGETS: usize = 5_000;
 pub const BUDGET_DEPTH: usize = 8;
 pub const SHARE: u64 = 1_000_000_000;

@@ -52,6 +52,9 @@ pub struct JobSpec {
     /// Each attempt waits for the group checks on its nodes.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub check_first: bool,
+    /// An operator's job for nodes that are drained or booked.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub burn_in: bool,
     /// One for each of the shape's. Empty for an ordinary job.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub roles: Vec<RoleSpec>,
@@ -172,6 +175,7 @@ impl JobSpec {
         self.retry.max_attempts.map(|most| in_range("--max-attempts", most, limits::MAX_ATTEMPTS)).transpose()?;
         self.retry.validate()?;
         self.notify.validate()?;
+        self.validate_burn_in()?;
         let names_statuses = !self.retry.on_exit.is_empty() || !self.retry.never_on_exit.is_empty();
         if !self.requeue && names_statuses {
             return Err(

@@ -421,6 +421,17 @@ impl State {
         self.blocks.entry(node.block.clone()).or_default().insert(node.name.clone());
     }
 
+    /// The node must hold nothing.
+    pub(crate) fn remove_node(&mut self, name: &NodeName) {
+        // One that is down and empty counts in no index but that of the blocks.
+        self.edit_node(name, |node| node.liveness = crate::Liveness::Down);
+        let Some(node) = self.nodes.remove(name) else { return };
+        match self.blocks.get_mut(&node.block) {
+            Some(members) if members.len() > 1 => drop(members.remove(name)),
+            _ => drop(self.blocks.remove(&node.block)),
+        }
+    }
+
     pub(crate) fn edit_node(&mut self, name: &NodeName, edit: impl FnOnce(&mut Node)) {
         if let Some(mut node) = self.node(name).cloned() {
             edit(Arc::make_mut(&mut node));

@@ -77,7 +77,8 @@ fn cluster(size: Size, has_budgets: bool) -> Result<Bench> {
     settle(&mut Scheduler::default(), &mut bench);
     let nodes = bench.state.nodes().filter(|node| node.holds.is_empty()).map(|node| node.name.clone()).collect();
     let (start, account) = (Some(bench.now + Span::minutes(60)), Some("guests".into()));
-    let book = Book { nodes, start, duration: Span::days(1), account, reason: String::new(), name: None };
+    let book =
+        Book { users: Vec::new(), nodes, start, duration: Span::days(1), account, reason: String::new(), name: None };
     bench.call(caller("operator", Role::Operator), Action::Book(book))?;
     for number in 0..size.jobs {
         bench.call(caller(&format!("user{}", number % USERS), Role::User), submit(job(number, size)))?;

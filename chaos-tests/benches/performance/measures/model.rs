@@ -132,6 +132,7 @@ impl Model {
             (hold.id(), Progress { sandboxed: true, prepared: true, started, succeeded, gone, ..Progress::default() })
         };
         Report {
+            drain: None,
             failing_checks: Vec::new(),
             rechecked: 0,
             witness: Default::default(),

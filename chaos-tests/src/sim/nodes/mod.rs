@@ -240,6 +240,7 @@ impl World {
             (AttemptId { job: JobId(id.job), number: id.attempt }.launch(LaunchNumber(id.launch)), one.report())
         });
         let report = Report {
+            drain: None,
             boot_id,
             acted_on,
             inventory: node.inventory.clone(),

@@ -185,6 +185,7 @@ pub fn to_json(job: &Job) -> Value {
     all["reservation"] = json!(given(spec.reservation));
     all["kill_on_invalid_dep"] = json!(spec.kill_on_invalid_dep);
     all["check_first"] = json!(spec.check_first);
+    all["burn_in"] = json!(spec.burn_in);
     all["requeue_on_exit"] = json!(given(spec.requeue_on_exit));
     all["no_requeue_on_exit"] = json!(given(spec.no_requeue_on_exit));
     if let (Value::Object(all), Value::Object(more)) = (&mut all, of_gang) {
@@ -294,6 +295,7 @@ pub fn details(job: &Job) -> io::Result<()> {
         (!spec.exclude.is_empty(), format!("--exclude {}", excerpt(&spec.exclude, 200))),
         (!spec.constraint.is_empty(), format!("--constraint {}", quoted(&spec.constraint))),
         (!spec.reservation.is_empty(), format!("--reservation {}", spec.reservation)),
+        (spec.burn_in, "--burn-in".into()),
         (!spec.gpu_type.is_empty(), format!("--gpu-type {}", quoted(&spec.gpu_type))),
     ];
     let placement =

@@ -132,11 +132,16 @@ pub fn reservation(reservation: &Reservation, name: &str) -> Record {
     let (duration, is_active) = (clock(end.zip(start).map(|(end, start)| end - start)), start <= Some(now()));
     let (start, end) = (date(start, "Unknown"), date(end, "Unknown"));
     let count = hostlist::expand(&reservation.nodes).map_or(0, |names| names.len());
-    let flags = if reservation.account.is_some() { "SPEC_NODES" } else { "MAINT,SPEC_NODES" };
+    let is_maintenance = reservation.account.is_none() && reservation.users.is_empty();
+    let flags = if is_maintenance { "MAINT,SPEC_NODES" } else { "SPEC_NODES" };
     let state = if is_active { "ACTIVE" } else { "INACTIVE" };
     vec![
         format!("ReservationName={name} StartTime={start} EndTime={end} Duration={duration}"),
         format!("Nodes={} NodeCnt={count} Flags={flags}", reservation.nodes),
-        format!("Users=(null) Accounts={} State={state}", or_null(reservation.account())),
+        format!(
+            "Users={} Accounts={} State={state}",
+            or_null(&reservation.users.join(",")),
+            or_null(reservation.account())
+        ),
     ]
 }

@@ -54,6 +54,14 @@ pub enum Node {
     Resume(Target),
     /// Vouch that nothing runs on silent nodes, which frees their resources and IMEX channels
     ConfirmDead(Target),
+    /// Retire nodes that have no work: forget them, and revoke their certificates
+    Remove {
+        #[command(flatten)]
+        target: Target,
+        /// Shown by `rackem audit`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
 }
 
 impl Node {
@@ -67,6 +75,7 @@ impl Node {
             }
             Node::Resume(target) => (target, NodeAction::Resume, None),
             Node::ConfirmDead(target) => (target, NodeAction::ConfirmDead, None),
+            Node::Remove { target, reason } => (target, NodeAction::Remove, reason),
         };
         let nodes = target.nodes.join(",");
         rackem_client::options::forms::hosts(&nodes).map_err(Exit::bad_input)?;

@@ -19,7 +19,7 @@ use rackem_console::show;
 
 #[derive(Subcommand)]
 pub enum Reservation {
-    /// Book nodes for maintenance or for an account, and print the reservation's id
+    /// Book nodes for maintenance, an account or some users, and print the reservation's id
     Create {
         #[arg(long, value_name = "HOSTLIST", value_parser = hosts)]
         nodes: String,
@@ -28,9 +28,12 @@ pub enum Reservation {
         start: Start,
         #[arg(long, value_name = "DURATION")]
         duration: Span,
-        /// Only the jobs of this account, and of those below it, may use the nodes [default: nobody's]
+        /// Only the jobs of this account, and of those below it, may use the nodes
         #[arg(long, value_name = "PATH")]
         account: Option<String>,
+        /// Only these users' jobs may use the nodes. With neither this nor --account, nobody's may
+        #[arg(long, alias = "user", value_name = "NAME,...", value_delimiter = ',')]
+        users: Vec<String>,
         /// By which jobs can ask for it with --reservation, as they can by its id
         #[arg(long)]
         name: Option<String>,
@@ -59,6 +62,16 @@ async fn id_of(client: &Client, name: &str) -> Outcome<u64> {
     found.map(|one| one.id).ok_or_else(|| Exit::new(REFUSED, format!("there is no reservation {}", excerpt(name, 64))))
 }
 
+fn booked_for(account: Option<String>, users: &[String]) -> String {
+    let named = excerpt(&users.join(","), 100);
+    match account {
+        None if users.is_empty() => "(maintenance)".into(),
+        None => format!("users {named}"),
+        Some(account) if users.is_empty() => account,
+        Some(account) => format!("users {named} in {account}"),
+    }
+}
+
 fn wire(span: Span) -> prost_types::Duration {
     Duration::from(span).try_into().unwrap_or_default()
 }
@@ -74,12 +87,13 @@ fn start(text: &str) -> Result<Start, rackem_text::Error> {
 impl Reservation {
     pub async fn run(self) -> Outcome {
         match self {
-            Reservation::Create { nodes, start, duration, account, name, reason, json, changing } => {
+            Reservation::Create { nodes, start, duration, account, users, name, reason, json, changing } => {
                 let request = CreateReservationRequest {
                     nodes,
                     start: Some(start),
                     duration: Some(wire(duration)),
                     account: account.unwrap_or_default(),
+                    users: users.iter().map(|user| user.trim().to_owned()).collect(),
                     name: name.unwrap_or_default(),
                     reason: reason.unwrap_or_default(),
                     ..Default::default()
@@ -95,7 +109,7 @@ impl Reservation {
                         json!({
                             "id": one.id, "nodes": hostlist::expand(&one.nodes).unwrap_or_default(), "start": show::time(one.start),
                             "end": show::time(one.end), "account": one.account, "reason": one.reason, "created_by": one.created_by,
-                            "name": one.name,
+                            "name": one.name, "users": one.users,
                         })
                     });
                     return Ok(show::json(&objects.collect())?);
@@ -103,13 +117,14 @@ impl Reservation {
                 let rows = all.map(|one| {
                     let [start, end] =
                         [one.start, one.end].map(|time| show::or_dash(show::moment(time).map(|at| format!("{at:.0}"))));
+                    let whom = booked_for(one.account, &one.users);
                     vec![
                         one.id.to_string(),
                         show::or_dash(one.name),
                         excerpt(&one.nodes, 100),
                         start,
                         end,
-                        one.account.unwrap_or("(maintenance)".into()),
+                        whom,
                         one.reason,
                     ]
                 });

@@ -116,6 +116,15 @@ pub(crate) struct Checks {
 impl Checks {
     /// Takes in what these nodes' checks find now.
     pub fn follow(&mut self, view: View, changed: &BTreeSet<NodeName>) {
+        for removed in changed.iter().filter(|name| view.state.node(name).is_none()) {
+            self.failing.retain(|_, onsets| {
+                onsets.remove(removed);
+                !onsets.by_node.is_empty()
+            });
+            self.accompanied.remove(removed);
+            self.inquiries.remove(removed);
+            self.doubted.remove(removed);
+        }
         for node in changed.iter().filter_map(|name| view.state.node(name)) {
             let found = node.troubles.iter().map(|found| (&found.trouble.check, found.since));
             let mut failing = BTreeMap::from_iter(found);

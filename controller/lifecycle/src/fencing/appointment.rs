@@ -34,6 +34,12 @@ fn seat(state: &State, node: &Node, report: Option<&Report>) -> Option<Seat> {
 
 impl Candidates {
     pub fn follow(&mut self, state: &State, reports: &BTreeMap<NodeName, Report>, changed: &BTreeSet<NodeName>) {
+        for removed in changed.iter().filter(|name| state.node(name).is_none()) {
+            if let Some(block) = self.block_of.remove(removed) {
+                self.by_block.entry(block).or_default().remove(removed);
+                self.chosen = None;
+            }
+        }
         for node in changed.iter().filter_map(|name| state.node(name)) {
             let new = seat(state, node, reports.get(&node.name));
             let old =

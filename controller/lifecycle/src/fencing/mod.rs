@@ -92,6 +92,7 @@ impl Fencing {
             }
         }
         if is_due {
+            self.unfenced.retain(|name| state.node(name).is_some());
             let silent = self.unfenced.iter().filter_map(|name| state.node(name));
             let frozen = silent.filter(|node| self.frozen_by(view, node).is_some_and(|time| time <= now));
             commands.extend(frozen.map(|node| Command::Fence(Fence { node: node.name.clone() })));

@@ -144,6 +144,7 @@ fn why_offers_the_largest_segment_that_would_start() {
 fn book(rig: &mut Rig, nodes: &str, after: u64, minutes: u64, account: Option<&str>) -> Result<Reply, Refusal> {
     let (start, duration) = (Some(rig.bench.now + Span::minutes(after)), Span::minutes(minutes));
     let book = Book {
+        users: Vec::new(),
         nodes: names(nodes),
         start,
         duration,

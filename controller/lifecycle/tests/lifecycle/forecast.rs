@@ -15,6 +15,7 @@ fn earmarks(rig: &Rig) -> Vec<Option<Earmark>> {
 fn trays_that_are_reserved_kept_for_debug_jobs_or_under_maintenance_are_not_free() {
     let mut rig = Rig::shared(&[4, 2, 2], "debug_nodes = 2");
     let book = Book {
+        users: Vec::new(),
         nodes: names("r3t[01-02]"),
         start: None,
         duration: Span::days(1),
@@ -54,6 +55,7 @@ fn the_one_short_enough_job_is_found_among_many_limits() {
     let mut rig = Rig::new(&[2]);
     let (start, duration) = (Some(rig.bench.now + Span::minutes(101)), Span::days(1));
     let book = Book {
+        users: Vec::new(),
         nodes: names("r1t[01-02]"),
         start,
         duration,
@@ -87,6 +89,7 @@ fn a_job_whose_lease_began_a_moment_late_is_still_in_the_way() {
 fn a_reservation_names_what_it_waits_for() {
     let mut rig = Rig::shared(&[2], "");
     let book = Book {
+        users: Vec::new(),
         nodes: names("r1t[01-02]"),
         start: None,
         duration: Span::days(1),
@@ -125,7 +128,15 @@ fn an_estimate_leaves_room_for_the_checks_that_come_first() {
     rig.configure("[group_checks.ring]\nrun = 'ring'");
     let (start, duration) = (rig.bench.now + Span::minutes(70), Span::days(1));
     let nodes = names("r1t[01-02]");
-    let book = Book { nodes, start: Some(start), duration, account: None, reason: String::new(), name: None };
+    let book = Book {
+        users: Vec::new(),
+        nodes,
+        start: Some(start),
+        duration,
+        account: None,
+        reason: String::new(),
+        name: None,
+    };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     rig.settle();
     let [plain, checked] = [false, true].map(|check_first| {

@@ -26,4 +26,5 @@ mod sizes;
 mod slice_orders;
 mod slices;
 mod stalls;
+mod tray_life;
 mod warnings;

@@ -221,7 +221,15 @@ fn a_team_does_not_pay_for_its_siblings_use_for_long() {
 fn a_booking_takes_back_its_nodes_once_the_lease_is_over() {
     let mut rig = Rig::shared(&[1], "");
     let (start, duration) = (Some(rig.bench.now + Span::minutes(60)), Span::minutes(30));
-    let book = Book { nodes: names("r1t01"), start, duration, account: None, reason: String::new(), name: None };
+    let book = Book {
+        users: Vec::new(),
+        nodes: names("r1t01"),
+        start,
+        duration,
+        account: None,
+        reason: String::new(),
+        name: None,
+    };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     let [long, short] = [60, 30].map(|lease| rig.lease("a", 1, lease));
     rig.pass_minutes(54);

@@ -212,6 +212,7 @@ fn the_debug_nodes_yield_to_a_job_that_no_other_node_is_large_enough_for() {
 fn a_reservation_moves_out_of_the_way_of_a_booking() {
     let (mut rig, gang) = waiting_gang(&[18, 18]);
     let book = command::Book {
+        users: Vec::new(),
         nodes: names("r1t01"),
         start: None,
         duration: Span::days(1),

@@ -123,6 +123,7 @@ impl Rig {
             (hold.id(), self.secrets.shape(job, hold, &node.name, progress))
         };
         Report {
+            drain: None,
             boot_id: node.boot_id.clone(),
             acted_on: self.bench.state.index(),
             inventory: node.inventory.clone(),

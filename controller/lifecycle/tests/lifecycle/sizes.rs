@@ -242,7 +242,15 @@ fn a_range_stays_within_its_reservation() {
             let mut rig = Rig::shared(&[8], "");
             let (nodes, account, label) = (names(booked), Some("a".into()), Some("week".to_owned()));
             let (duration, reason) = (Span::days(7), String::new());
-            let book = Book { nodes: nodes.clone(), start: None, duration, account, reason, name: label.clone() };
+            let book = Book {
+                users: Vec::new(),
+                nodes: nodes.clone(),
+                start: None,
+                duration,
+                account,
+                reason,
+                name: label.clone(),
+            };
             rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
             let job = rig.admit(JobSpec { reservation: label, resize, ..live(2, 8) }, &[]).unwrap();
             let members = &rig.bench.job(job).attempt().unwrap().members;

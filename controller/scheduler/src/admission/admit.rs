@@ -90,7 +90,7 @@ impl Admission {
         {
             // An update logs only what it names, so confining the job again must change nothing.
             let mut confined = spec.clone();
-            bookings::confine(state, &mut confined).map_err(Unsuitable)?;
+            bookings::confine(state, None, &mut confined).map_err(Unsuitable)?;
             if confined != spec {
                 return Err(Unsuitable("the job must keep to the nodes and the start of its reservation".into()));
             }
@@ -116,7 +116,7 @@ impl Admission {
         }
         if let Application::New { .. } = application {
             roles::seat_riders(&mut spec, self.capacity(state));
-            warnings.extend(bookings::confine(state, &mut spec).map_err(Unsuitable)?);
+            warnings.extend(bookings::confine(state, Some(caller.user.as_str()), &mut spec).map_err(Unsuitable)?);
             spec.validate().map_err(Invalid)?;
         }
         let rejections = rule_messages(state.config(), &spec, owner, RuleAction::Reject);

@@ -3,19 +3,22 @@
 use rackem_state::{JobSpec, State};
 use rackem_text::{count, excerpt};
 
-/// The job's account must be settled. Gives a warning if that has cut its range of sizes.
-pub fn confine(state: &State, spec: &mut JobSpec) -> Result<Option<String>, String> {
+/// The job's account must be settled. `user` is that of a new job. Gives a warning if its range of sizes is cut.
+pub fn confine(state: &State, user: Option<&str>, spec: &mut JobSpec) -> Result<Option<String>, String> {
     let Some(asked) = &spec.reservation else { return Ok(None) };
     let booking = state.booking(asked).ok_or_else(|| {
         format!("there is no reservation {}; `rackem reservation list` shows those there are", excerpt(asked, 80))
     })?;
     let (label, shape) = (booking.label(), &mut spec.shape);
-    match &booking.account {
-        None => return Err(format!("the reservation {label} is for maintenance, and takes no job")),
-        Some(account) if !booking.admits(spec.account.as_deref()) => {
-            return Err(format!("the reservation {label} is for the account {account}, which --account must name"));
-        }
-        Some(_) => {}
+    if booking.is_maintenance() {
+        return Err(format!("the reservation {label} is for maintenance, and takes no job"));
+    }
+    if let Some(user) = user.filter(|user| !booking.users.is_empty() && !booking.names_user(user)) {
+        let users = excerpt(&booking.users.join(", "), 200);
+        return Err(format!("the reservation {label} is for {users}, and not for {user}"));
+    }
+    if let Some(account) = booking.account.as_ref().filter(|_| !booking.suits_account(spec.account.as_deref())) {
+        return Err(format!("the reservation {label} is for the account {account}, which --account must name"));
     }
     if let Some(outside) = shape.nodelist.iter().find(|node| !booking.has(node)) {
         return Err(format!("{outside} is not in the reservation {label}"));

@@ -63,6 +63,7 @@ pub(crate) enum Delays {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Candidate<'a> {
     pub rank: Rank,
+    pub user: Option<&'a str>,
     pub account: Option<&'a str>,
     /// Until its nodes are free again, or can be taken back.
     pub length: Span,
@@ -72,12 +73,24 @@ pub(crate) struct Candidate<'a> {
 
 impl<'a> Candidate<'a> {
     pub fn of(job: &'a Job, state: &State) -> Candidate<'a> {
-        Candidate { rank: Rank::of(job), account: job.spec.account.as_deref(), ..Candidate::anyone(length(job, state)) }
+        Candidate { rank: Rank::of(job), ..Candidate::owned_like(job, length(job, state)) }
+    }
+
+    /// No job in particular, of this one's user and account.
+    pub fn owned_like(job: &'a Job, length: Span) -> Candidate<'a> {
+        Candidate { user: Some(job.user.as_str()), account: job.spec.account.as_deref(), ..Candidate::anyone(length) }
     }
 
     /// No job in particular.
     pub fn anyone(length: Span) -> Candidate<'a> {
-        Candidate { rank: Rank::last_of(i32::MIN), account: None, length, may_use_pool: false, delays: Delays::None }
+        Candidate {
+            rank: Rank::last_of(i32::MIN),
+            user: None,
+            account: None,
+            length,
+            may_use_pool: false,
+            delays: Delays::None,
+        }
     }
 
     /// For a lease that will begin only once victims have left.
@@ -114,7 +127,7 @@ impl Window {
     /// Whether an exclusive job must keep clear of its whole block. The debug pool moves out of the way.
     pub fn brings_jobs(&self) -> bool {
         match &self.purpose {
-            Purpose::Booking(booking) => booking.account.is_some(),
+            Purpose::Booking(booking) => !booking.is_maintenance(),
             Purpose::Exclusive(_) | Purpose::Reservation(_) => true,
             Purpose::DebugPool => false,
         }
@@ -124,7 +137,7 @@ impl Window {
     #[inline]
     pub fn closes_for(&self, candidate: &Candidate) -> Option<Time> {
         let applies = match &self.purpose {
-            Purpose::Booking(booking) => !booking.admits(candidate.account),
+            Purpose::Booking(booking) => !booking.admits(candidate.user, candidate.account),
             Purpose::Exclusive(job) => *job != candidate.rank.job,
             Purpose::DebugPool => !candidate.may_use_pool,
             Purpose::Reservation(Reservation { rank, .. }) if rank.job == candidate.rank.job => false,
@@ -228,7 +241,7 @@ impl Timeline {
     #[inline]
     pub fn is_spoken_for(&self, node: NodeId, candidate: &Candidate) -> bool {
         self.on(node).any(|window| match &window.purpose {
-            Purpose::Booking(booking) => booking.admits(candidate.account) && booking.start <= self.now,
+            Purpose::Booking(booking) => booking.admits(candidate.user, candidate.account) && booking.start <= self.now,
             Purpose::Exclusive(_) => true,
             Purpose::Reservation(reservation) => reservation.rank.job != candidate.rank.job,
             Purpose::DebugPool => false,

@@ -18,6 +18,9 @@ pub enum Earmark {
         booking: u64,
         account: String,
     },
+    Users {
+        booking: u64,
+    },
     /// An exclusive job has its block.
     Exclusive(JobId),
     DebugPool,
@@ -32,6 +35,7 @@ impl fmt::Display for Earmark {
             Earmark::Account { booking, account } => {
                 write!(f, "booked for the account {account} by reservation {booking}")
             }
+            Earmark::Users { booking } => write!(f, "booked for certain users by reservation {booking}"),
             Earmark::Exclusive(job) => write!(f, "in a block that job {job} has to itself"),
             Earmark::DebugPool => f.write_str("kept for debug jobs"),
             Earmark::Planned(job) => write!(f, "reserved for the start of job {job}"),
@@ -58,6 +62,7 @@ impl Forecast {
         let windows = self.snapshot.timeline.on(node).filter_map(|window| match &window.purpose {
             Purpose::Booking(_) if now < window.start || window.end <= now => None,
             Purpose::Booking(booking) => Some(match booking.account.clone() {
+                _ if !booking.users.is_empty() => Earmark::Users { booking: booking.id },
                 Some(account) => Earmark::Account { booking: booking.id, account },
                 None => Earmark::Maintenance { booking: booking.id },
             }),

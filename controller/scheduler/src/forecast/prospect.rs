@@ -76,7 +76,10 @@ impl Forecast {
     pub fn estimate(&self, spec: &JobSpec) -> Prospect {
         let whole = spec.time_limit.map(|limit| Span(limit.0 + self.state().policy().grace.0));
         let length = with_checks(spec, spec.lease(self.state().config()).or(whole).unwrap_or(ENDLESS), self.state());
-        let candidate = Candidate { account: spec.account.as_deref(), ..Candidate::anyone(length) };
+        // It has been admitted, so its user is as good as any other that its booking names.
+        let booking = spec.reservation.as_deref().and_then(|label| self.state().booking(label));
+        let user = booking.and_then(|booking| booking.users.first()).map(String::as_str);
+        let candidate = Candidate { user, account: spec.account.as_deref(), ..Candidate::anyone(length) };
         let request = Request::of(&spec.shape, self.capacity()).ok();
         let plan =
             request.and_then(|request| earliest(&request, &candidate, &self.snapshot, &Running::default(), |_| false));

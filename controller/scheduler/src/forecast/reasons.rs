@@ -46,6 +46,9 @@ impl<'a> Reasons<'a> {
         if let Some(words) = forecast.cap_in_words(job) {
             return words;
         }
+        if job.spec.burn_in {
+            return crate::burn_in::reason(job, &forecast.snapshot);
+        }
         if let Some(claim) = &job.claim {
             let nodes = count(claim.nodes.len(), "node");
             return match claim.firm {
@@ -133,8 +136,11 @@ fn set_aside_by(window: &Window, forecast: &Forecast, candidate: &Candidate) -> 
     };
     match &window.purpose {
         Purpose::Booking(booking) => {
-            let purpose =
-                booking.account.as_ref().map_or("maintenance".into(), |account| format!("the account {account}"));
+            let purpose = match &booking.account {
+                _ if !booking.users.is_empty() => "certain users".to_owned(),
+                Some(account) => format!("the account {account}"),
+                None => "maintenance".to_owned(),
+            };
             format!("the free nodes are booked for {purpose} by reservation {}{too_long}", booking.id)
         }
         Purpose::Exclusive(job) => format!("the free nodes are in blocks that job {job} has to itself"),

@@ -76,6 +76,7 @@ impl<'a> Pass<'a> {
                 _ => {}
             }
         }
+        pass.start_burn_ins();
         pass.give_way();
         pass.use_leftovers();
         pass.drop_capped_reservations();
@@ -120,6 +121,22 @@ impl<'a> Pass<'a> {
         for job in Vec::from_iter(capped.map(|one| one.job.id)) {
             self.cache.events.opening |= snapshot.timeline.remove(Owner::Reservation(job));
         }
+    }
+
+    fn start_burn_ins(&mut self) {
+        for job in Vec::from_iter(self.cache.burn_ins.values().cloned()) {
+            if self.is_full() {
+                break;
+            }
+            self.cache.at_hand.set(Some(job.id));
+            let Some(members) = crate::burn_in::find(&job, &self.cache.snapshot, &self.cache.claimants) else {
+                continue;
+            };
+            self.nodes_given += members.len();
+            let (attempt, members) = (job.next_attempt(), Arc::new(members));
+            self.issue(Command::Allocate(Allocate { attempt, members, spares: Arc::default() }));
+        }
+        self.cache.at_hand.set(None);
     }
 
     fn free_nodes_of_jobs_set_aside(&mut self) {

@@ -18,7 +18,7 @@ pub(super) fn from_booking(booking: &Booking, at: Circumstances) -> Vec<JobId> {
     }
     let holds = booking.nodes.iter().filter_map(|name| state.node(name)).flat_map(|node| &node.holds);
     let jobs = holds.filter(|hold| !hold.extra).filter_map(|hold| state.holder(hold));
-    let jobs = jobs.filter(|job| at.running.has_expired(job.id) && !booking.admits(job.spec.account.as_deref()));
+    let jobs = jobs.filter(|job| at.running.has_expired(job.id) && !booking.admits_job(job));
     BTreeSet::from_iter(jobs.map(|job| job.id)).into_iter().collect()
 }
 

@@ -67,7 +67,7 @@ impl Room {
         let Snapshot { capacity, timeline } = snapshot;
         // Another job may be of the booking's account, or preempt the exclusive job.
         let binds_all = |window: &&Window| match &window.purpose {
-            Purpose::Booking(booking) => booking.account.is_none() && timeline.now < window.end,
+            Purpose::Booking(booking) => booking.is_maintenance() && timeline.now < window.end,
             Purpose::Exclusive(_) => false,
             Purpose::Reservation(_) | Purpose::DebugPool => timeline.now < window.end,
         };

@@ -25,6 +25,8 @@ pub(crate) struct ClassKey {
     pub account: Option<String>,
     /// Its jobs' owner, if that has a cap on GPUs.
     pub capped_user: Option<String>,
+    /// Its jobs' user, if a booking names that user, who may then have nodes that others may not.
+    pub booked_user: Option<String>,
     /// Its jobs may preempt nobody.
     pub is_cooling: bool,
 }
@@ -38,6 +40,7 @@ impl ClassKey {
             group: Group { is_best_effort: lease == Some(Span::ZERO), team: team_of(job, state.config()) },
             shape: job.shape().clone(),
             account: job.spec.account.clone(),
+            booked_user: state.bookings().any(|booking| booking.names_user(&job.user)).then(|| job.user.clone()),
             is_cooling: lease > Some(Span::ZERO) && cools_at(job, state, tuning) > Some(now),
         }
     }

@@ -41,7 +41,7 @@ pub(crate) fn yields(snapshot: &Snapshot) -> Yields {
         }
         for (hold, job) in extras(id, snapshot) {
             let (node, notice) = (&info.node, job.notice(state.policy()));
-            let candidate = Candidate { account: job.spec.account.as_deref(), ..Candidate::anyone(notice) };
+            let candidate = Candidate::owned_like(job, notice);
             let windows = snapshot.timeline.on(id).filter(|window| now < snapshot.timeline.end_of(window));
             let leaves_at =
                 |window| Some((Time(Window::closes_for(window, &candidate)?.0.saturating_sub(notice.0)), window));

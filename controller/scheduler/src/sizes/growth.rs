@@ -20,7 +20,7 @@ fn least_stay(job: &Job, at: Circumstances) -> Span {
 
 /// Extras keep off every window that is near, whatever their job's rank or lease.
 fn as_extra<'a>(job: &'a Job, length: Span) -> Candidate<'a> {
-    Candidate { account: job.spec.account.as_deref(), ..Candidate::anyone(length) }
+    Candidate::owned_like(job, length)
 }
 
 /// The job as it starts at its largest. If it resizes, any node that it has not kept may turn out to be an extra.

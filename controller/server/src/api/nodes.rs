@@ -54,6 +54,7 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
         pb::NodeAction::ConfirmDead => NodeAction::ConfirmDead,
         pb::NodeAction::Reboot => NodeAction::Reboot,
         pb::NodeAction::RebootAndResume => NodeAction::RebootAndResume,
+        pb::NodeAction::Remove => NodeAction::Remove,
         pb::NodeAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
     let nodes =

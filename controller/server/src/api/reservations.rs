@@ -42,6 +42,7 @@ pub async fn create(
         account: Some(request.account).filter(|account| !account.is_empty()),
         reason: request.reason,
         name: Some(request.name).filter(|name| !name.is_empty()),
+        users: request.users,
     };
     let decide = |state: &State| super::nodes::check_known(state, &book.nodes).map(|()| Action::Book(book.clone()));
     let reply = context.controller.call(context.caller.clone(), key, decide).await?;
@@ -60,7 +61,7 @@ fn overlap(state: &State, booking: &Booking, now: Time) -> Option<String> {
             let began = job.attempt().and_then(|attempt| attempt.committed_at).unwrap_or(now);
             let ends_before =
                 job.spec.time_limit.is_some_and(|limit| began + limit + job.grace(state.policy()) <= booking.start);
-            job.state.has_nodes() && !ends_before && !booking.admits(job.spec.account.as_deref())
+            job.state.has_nodes() && !ends_before && !booking.admits_job(job)
         });
     let ids: Vec<String> = jobs.map(|job| job.id).collect::<BTreeSet<_>>().iter().map(ToString::to_string).collect();
     let fate = match state.config().budgets.is_empty() {
@@ -83,6 +84,7 @@ pub async fn list(context: Context, _: pb::ListReservationsRequest) -> Result<pb
         reason: booking.reason.clone(),
         created_by: booking.by.clone(),
         name: booking.name.clone(),
+        users: booking.users.clone(),
     });
     Ok(pb::ListReservationsResponse { reservations: reservations.collect(), stale })
 }

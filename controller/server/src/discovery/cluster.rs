@@ -68,6 +68,9 @@ impl Cluster for Leader {
             for name in state.nodes_changed_since(&seen) {
                 let news = state.node(&name).and_then(|node| tray(node).news(seen.node(&name).map(tray).as_ref()));
                 news.inspect(|news| nudge(news));
+                if state.node(&name).is_none() {
+                    nudge("a node was removed");
+                }
             }
             seen = state;
             tokio::time::sleep(PAUSE).await;

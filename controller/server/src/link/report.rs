@@ -264,6 +264,7 @@ pub fn read(
         repaired: wire.repaired.map(|done| Repaired { order: done.id, failure: done.failure.as_deref().map(text) }),
         failing_checks: wire.failing_checks.iter().take(CHECKS).map(|check| text(check)).collect(),
         rechecked: wire.rechecked,
+        drain: wire.drain.as_deref().map(text),
         witness: WitnessReport { port: wire.witness_port, reaches_panel: wire.reaches_panel },
     })
 }

@@ -337,6 +337,8 @@ impl Link {
             reboot: reboot_order(node),
             panel: desired::panel(&state, node, self.controller.attempt_tokens.witness_key()),
             recheck: node.recheck.unwrap_or(0),
+            // One that is to end with a reboot must not come back without it.
+            drain: node.drain.clone().filter(|_| node.reboot.is_none_or(|reboot| !reboot.resumes)),
         };
         // The planner waits for the node to have acted on these entries, even if they leave it as it was.
         let awaited = state.panel().map(|panel| panel.generation).max(node.exemption.and_then(|own| own.revoked_at));

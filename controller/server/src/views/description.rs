@@ -196,6 +196,7 @@ pub fn read(wire: pb::JobSpec, environment: Digest, state: &State, now: Time) ->
         reservation: given(wire.reservation),
         kill_on_invalid_dep: wire.kill_on_invalid_dep,
         check_first: wire.check_first,
+        burn_in: wire.burn_in,
     })
 }
 
@@ -290,6 +291,7 @@ pub fn show(spec: &JobSpec, own: bool) -> pb::JobSpec {
         reservation: spec.reservation.clone().unwrap_or_default(),
         kill_on_invalid_dep: spec.kill_on_invalid_dep,
         check_first: spec.check_first,
+        burn_in: spec.burn_in,
         kind: spec.first_step.kind.to_wire(),
         resize: resize.into(),
         roles,

@@ -189,7 +189,7 @@ fn resources(resources: Resources) -> Option<pb::Resources> {
 fn set_aside(earmark: Earmark) -> pb::NodeCondition {
     let kind = match earmark {
         Earmark::Maintenance { .. } => "maintenance",
-        Earmark::Account { .. } => "account",
+        Earmark::Account { .. } | Earmark::Users { .. } => "account",
         Earmark::Exclusive(_) => "exclusive",
         Earmark::DebugPool => "debug",
         Earmark::Planned(_) => "planned",

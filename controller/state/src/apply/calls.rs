@@ -55,6 +55,9 @@ impl Change<'_> {
     fn submit(&mut self, caller: &Caller, submit: Submit) -> Result<JobId, Refusal> {
         let Submit { spec, environment, held, array, dependency, task_dependencies } = submit;
         spec.validate().map_err(|cause| Invalid.because(cause))?;
+        if spec.burn_in && !caller.is_operator() {
+            return Err(Denied.because("only an operator may use --burn-in"));
+        }
         let count = array.as_ref().map_or(1, |array| array.indexes.len());
         let is_sound = |array: &array::Array| array.indexes.is_sorted_by(|a, b| a < b) && array.throttle != Some(0);
         if !(1..=array::MAX_TASKS).contains(&count) || !array.as_ref().is_none_or(is_sound) {

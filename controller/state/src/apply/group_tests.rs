@@ -36,6 +36,7 @@ fn spec_of(check: &GroupCheck, nodes: usize) -> JobSpec {
         reservation: None,
         kill_on_invalid_dep: false,
         check_first: false,
+        burn_in: false,
         notify: Default::default(),
         roles: Vec::new(),
         recovery: Default::default(),

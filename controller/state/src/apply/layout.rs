@@ -138,7 +138,7 @@ impl Change<'_> {
     pub(super) fn book(
         &mut self,
         caller: &Caller,
-        Book { mut nodes, start, duration, account, reason, name }: Book,
+        Book { mut nodes, start, duration, account, reason, name, mut users }: Book,
     ) -> Result<u64, Refusal> {
         account.as_deref().map(check_account).transpose().map_err(|cause| Invalid.because(cause))?;
         if nodes.is_empty() || duration.0 == 0 || reason.len() > limits::TEXT_BYTES {
@@ -150,6 +150,12 @@ impl Change<'_> {
         if let Some(name) = &name {
             self.check_booking_name(name)?;
         }
+        users.sort();
+        users.dedup();
+        if users.len() > limits::BOOKING_USERS {
+            return Err(Invalid.because(format!("a reservation can name at most {} users", limits::BOOKING_USERS)));
+        }
+        users.iter().try_for_each(|user| Caller::check_user(user)).map_err(|cause| Invalid.because(cause))?;
         nodes.iter().try_for_each(|name| self.known(name).map(drop))?;
         let start = start.unwrap_or(self.state.now());
         let end = start + duration;
@@ -161,20 +167,23 @@ impl Change<'_> {
         }
         // Maintenance may fall inside anything, but two accounts cannot both be promised a node.
         let rivals = self.state.bookings().filter(|other| other.start < end && start < other.end);
-        for other in rivals.filter(|other| account.is_some() && other.account.is_some() && other.account != account) {
+        let is_for_jobs = account.is_some() || !users.is_empty();
+        let is_for_others =
+            |other: &Booking| !other.is_maintenance() && (other.account != account || other.users != users);
+        for other in rivals.filter(|other| is_for_jobs && is_for_others(other)) {
+            let whom = if other.account == account { "other users" } else { "another account" };
             if let Some(node) = nodes.iter().find(|node| other.has(node)) {
-                return Err(
-                    Conflict.because(format!("reservation {} has {node} for another account in that time", other.id))
-                );
+                return Err(Conflict.because(format!("reservation {} has {node} for {whom} in that time", other.id)));
             }
         }
         nodes.sort();
         nodes.dedup();
         self.state.header.last_booking += 1;
         let id = self.state.header.last_booking;
-        self.state
-            .bookings
-            .insert(id, Arc::new(Booking { id, nodes, start, end, account, reason, by: caller.user.clone(), name }));
+        self.state.bookings.insert(
+            id,
+            Arc::new(Booking { id, nodes, start, end, account, reason, by: caller.user.clone(), name, users }),
+        );
         Ok(id)
     }
 
@@ -193,7 +202,7 @@ impl Change<'_> {
     pub(super) fn unbook(&mut self, Unbook { id }: Unbook) -> Result<(), Refusal> {
         let booking = self.state.bookings.remove(&id);
         let booking = booking.ok_or_else(|| NotFound.because(format!("there is no reservation {id}")))?;
-        if booking.account.is_none() {
+        if booking.is_maintenance() {
             return Ok(());
         }
         let (label, before) = (booking.label(), self.state.clone());

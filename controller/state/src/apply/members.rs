@@ -104,7 +104,9 @@ impl Change<'_> {
 
     /// Gives the node. What the attempt keeps there counts as free.
     pub(super) fn check_member(&self, id: AttemptId, shape: &Shape, member: &Member) -> Result<&Node, Refusal> {
-        let Some(node) = self.state.node(&member.node).filter(|node| node.takes_work()) else {
+        let is_burn_in = || self.state.job(id.job).is_some_and(|job| job.spec.burn_in);
+        let node = self.state.node(&member.node);
+        let Some(node) = node.filter(|node| node.takes_work() || (node.takes_burn_in() && is_burn_in())) else {
             return Err(stale(member, "it takes no work"));
         };
         let is_as_seen = self.state.block_in(shape.partition.as_deref(), node) == member.block;

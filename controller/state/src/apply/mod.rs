@@ -14,6 +14,7 @@ mod nodes;
 mod notify;
 mod people;
 mod preempt;
+mod removal;
 mod reorder;
 mod repair;
 mod restart;

@@ -37,12 +37,17 @@ impl Change<'_> {
         let block = inventory.block_of(&name, self.state);
         let liveness = Liveness::Alive;
         let Some(old) = self.state.node(&name).cloned() else {
-            let (drain, backoff, strikes, holds) = (None, None, 0, Vec::new());
+            // Its last report may have been on its way as it was removed.
+            if self.state.is_shut_out(&name) {
+                return Err(Conflict.because(format!("the certificate of {name} has been revoked")));
+            }
+            let drain = self.state.config().health.join_drained.then(|| "new, and not yet resumed".to_owned());
+            let (backoff, strikes, holds) = (None, 0, Vec::new());
             // It may have joined after the backup was taken.
             let unreported = self.state.cluster().is_some_and(|cluster| cluster.epoch > 1);
             let joined_at = self.state.stamp().unwrap_or_default();
             let mut node = Node {
-                revoked: self.state.at_level(3) && self.state.is_revoked(&name),
+                revoked: false,
                 name,
                 boot_id,
                 inventory,
@@ -143,6 +148,9 @@ impl Change<'_> {
                 return Err(Conflict.because(format!("{name} is answering, so it is not dead; drain it instead")));
             }
         }
+        if action == NodeAction::Remove {
+            return self.remove_nodes(&nodes);
+        }
         let user = &caller.user;
         let given = Some(reason).filter(|reason| !reason.is_empty());
         let reason = given.clone().unwrap_or_else(|| format!("drained by {user}"));
@@ -175,6 +183,8 @@ impl Change<'_> {
                     self.state.edit_node(name, |node| node.liveness = Liveness::Down);
                     self.lose_everything(name, &format!("{user} confirmed that the node is dead"));
                 }
+                // Done above, for all of them at once.
+                NodeAction::Remove => {}
             }
         }
         Ok(())

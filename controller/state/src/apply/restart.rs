@@ -25,7 +25,8 @@ impl Change<'_> {
         nodes.sort_unstable();
         nodes.dedup();
         let is_a_gang = nodes.len() > 1 || job.spec.resize.is_some();
-        job.kept = (self.state.at_level(2) && job.spec.requeue && is_a_gang).then(|| Arc::new(nodes));
+        job.kept =
+            (self.state.at_level(2) && job.spec.requeue && is_a_gang && !job.spec.burn_in).then(|| Arc::new(nodes));
     }
 
     pub(super) fn has_node_in_repair(&self, job: &Job) -> bool {

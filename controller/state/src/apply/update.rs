@@ -45,6 +45,9 @@ impl Update {
         if state.is_finished() {
             return Err(Conflict.because(format!("job {name} has already finished ({state})")));
         }
+        if job.spec.burn_in && !caller.is_operator() {
+            return Err(Denied.because(format!("job {name} is for burn-in, so only an operator can change it")));
+        }
         let fixed_by_a_start = [
             (self.min_runtime.is_some(), "--min-runtime"),
             (self.partition.is_some(), "--partition"),

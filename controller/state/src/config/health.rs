@@ -28,6 +28,9 @@ pub struct Health {
     /// The default of `--stall-timeout`. Zero is none.
     #[serde(deserialize_with = "zero_or_a_second_or_more")]
     pub stall_timeout: Span,
+    /// A node that the cluster has not had before is drained until an operator resumes it.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub join_drained: bool,
 }
 
 impl Default for Health {
@@ -40,6 +43,7 @@ impl Default for Health {
             repair_timeout: Span::minutes(30),
             keep_gang: Span::minutes(10),
             stall_timeout: Span::minutes(10),
+            join_drained: false,
         }
     }
 }

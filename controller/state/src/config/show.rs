@@ -62,6 +62,7 @@ fn health(health: &Health) -> Value {
         ("repair_timeout", text(health.repair_timeout)),
         ("keep_gang", text(health.keep_gang)),
         ("stall_timeout", text(health.stall_timeout)),
+        ("join_drained", Some(health.join_drained.into())),
     ])
 }
 

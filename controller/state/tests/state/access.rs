@@ -228,10 +228,9 @@ fn nothing_is_placed_on_a_node_from_the_entry_that_revokes_it() {
 
     // Nor does a report that was on its way bring either back.
     revoke(bench, node("r1t02"));
-    for host in ["r1t01", "r1t02"] {
-        bench.must(Command::Register(tray(host, "r1")));
-        assert!(!bench.node(host).takes_work());
-    }
+    bench.must(Command::Register(tray("r1t01", "r1")));
+    assert!(!bench.node("r1t01").takes_work());
+    assert!(bench.apply(Command::Register(tray("r1t02", "r1"))).is_err());
     invite(bench, "again", HostKind::Node, None, true);
     enrol(bench, "again", node("r1t01"), "new").unwrap();
     bench.must(allocation(bench, waiting, &["r1t01"], 3));

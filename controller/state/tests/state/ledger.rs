@@ -153,7 +153,15 @@ fn a_renamed_budget_takes_its_usage_its_jobs_and_its_bookings_along() {
     let running = start(&mut bench, of("a/x", 1), &["r1t01"], 1).job;
     start(&mut bench, of("b", 1), &["r1t02"], 2);
     let (nodes, account) = (vec![name("r1t04")], Some("a/x".into()));
-    let book = Book { nodes, start: None, duration: Span::days(1), account, reason: String::new(), name: None };
+    let book = Book {
+        users: Vec::new(),
+        nodes,
+        start: None,
+        duration: Span::days(1),
+        account,
+        reason: String::new(),
+        name: None,
+    };
     bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     wait(&mut bench, 2);
 

@@ -7,13 +7,13 @@ use super::{Wire, enums, messages, oneof, wire};
 
 enums! {
     JobAction { Cancel, Hold, Release, Requeue, RequeueHeld }
-    NodeAction { Drain, DrainNow, Resume, ConfirmDead, Reboot, RebootAndResume }
+    NodeAction { Drain, DrainNow, Resume, ConfirmDead, Reboot, RebootAndResume, Remove }
     ExemptStep { Grant, Revoke, End }
 }
 
 messages! {
     Found { cluster, config, topologies, operator }
-    Book { nodes, start, duration, account, reason, name }
+    Book { nodes, start, duration, account, reason, name, users }
     Unbook { id }
     Note { action, target, job, detail, done }
     Lead { controller }

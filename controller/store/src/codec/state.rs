@@ -54,7 +54,7 @@ messages! {
     Rule { when, action, message }
     Config { policy, partitions, rules, group_checks, budgets, health, access, limits, users }
     UserLimits { user, limits }
-    Booking { id, nodes, start, end, account, reason, by, name }
+    Booking { id, nodes, start, end, account, reason, by, name, users }
     Record { key, bytes }
     Header {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
@@ -115,6 +115,7 @@ messages! {
     JobSpec {
         notify,
         check_first,
+        burn_in,
         name, account, shape, first_step, time_limit, grace, priority, requeue, fence_after, min_runtime, warning,
         retry, start_timeout, stall_timeout, begin, comment, reservation, kill_on_invalid_dep, roles, recovery, resize
     }
@@ -168,7 +169,10 @@ messages! {
 
 messages! {
     defaulted:
-    Health { drains_per_block, drains_percent, max_repairs, repair_window, repair_timeout, keep_gang, stall_timeout }
+    Health {
+        drains_per_block, drains_percent, max_repairs, repair_window, repair_timeout, keep_gang, stall_timeout,
+        join_drained
+    }
     Access { token_lifetime, login_lifetime, certificate_lifetime }
     Limits { calls_per_second, open_calls, pending_jobs, bytes, gpus }
     Since { silence, fault, drain, backoff, moved }

@@ -119,13 +119,19 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
             };
             (entry, Sequel::Blocks(earlier()))
         }
-        Action::Book(Book { nodes, start, duration, account, reason, .. }) => {
+        Action::Book(Book { nodes, start, duration, account, users, reason, .. }) => {
             let start = start.unwrap_or(state.now());
-            (booking(Deed::Book, nodes, (start, *duration), account, reason), Sequel::NewBooking)
+            (booking(Deed::Book, nodes, (start, *duration), &booked_for(account, users), reason), Sequel::NewBooking)
         }
         Action::Unbook(Unbook { id }) => {
             let known = state.bookings().find(|one| one.id == *id).map(|one| {
-                booking(Deed::Unbook, &one.nodes, (one.start, one.end.since(one.start)), &one.account, &one.reason)
+                booking(
+                    Deed::Unbook,
+                    &one.nodes,
+                    (one.start, one.end.since(one.start)),
+                    &booked_for(&one.account, &one.users),
+                    &one.reason,
+                )
             });
             plain(AuditEntry { target: format!("reservation {id}"), ..known.unwrap_or(entry(Deed::Unbook, "", "")) })
         }
@@ -269,6 +275,7 @@ fn control_nodes(ControlNodes { nodes, action, reason }: &ControlNodes) -> Audit
         NodeAction::Reboot => (Deed::Reboot, reason),
         NodeAction::RebootAndResume => (Deed::Reboot, because("and then resume".into(), &reason)),
         NodeAction::ConfirmDead => (Deed::ConfirmDead, String::new()),
+        NodeAction::Remove => (Deed::RemoveNode, reason),
     };
     let nodes = hostlist::compress(nodes);
     let entry = entry(deed, excerpt(&nodes, limits::NAME_BYTES), detail);
@@ -279,16 +286,26 @@ fn because(what: String, reason: &str) -> String {
     if reason.is_empty() { what } else { format!("{what}: {}", excerpt(reason, limits::TEXT_BYTES)) }
 }
 
-/// What a reservation is, in words. `nodes` is a hostlist.
-pub(super) fn terms(nodes: &str, (start, length): (Time, Span), account: &Option<String>, reason: &str) -> String {
-    let (nodes, account) = (excerpt(nodes, limits::NAME_BYTES), account.as_deref().unwrap_or("maintenance"));
-    let (start, account) = (timestamp(Time(start.0 - start.0 % 1_000)), excerpt(account, limits::NAME_BYTES));
-    because(format!("{nodes} for {account}, {length} from {start}"), reason)
+/// Whom a reservation is for, in words.
+pub(super) fn booked_for(account: &Option<String>, users: &[String]) -> String {
+    match account {
+        None if users.is_empty() => "maintenance".into(),
+        None => users.join(","),
+        Some(account) if users.is_empty() => account.clone(),
+        Some(account) => format!("{} in {account}", users.join(",")),
+    }
 }
 
-fn booking(deed: Deed, nodes: &[NodeName], when: (Time, Span), account: &Option<String>, reason: &str) -> AuditEntry {
+/// What a reservation is, in words. `nodes` is a hostlist.
+pub(super) fn terms(nodes: &str, (start, length): (Time, Span), whom: &str, reason: &str) -> String {
+    let nodes = excerpt(nodes, limits::NAME_BYTES);
+    let (start, whom) = (timestamp(Time(start.0 - start.0 % 1_000)), excerpt(whom, limits::NAME_BYTES));
+    because(format!("{nodes} for {whom}, {length} from {start}"), reason)
+}
+
+fn booking(deed: Deed, nodes: &[NodeName], when: (Time, Span), whom: &str, reason: &str) -> AuditEntry {
     let nodes = hostlist::compress(nodes);
-    let entry = entry(deed, "", terms(&nodes, when, account, reason));
+    let entry = entry(deed, "", terms(&nodes, when, whom, reason));
     AuditEntry { nodes, ..entry }
 }
 

@@ -14,7 +14,7 @@ use rackem_text::{count, excerpt};
 use rackem_topology::{Layout, Topologies, hostlist};
 
 use super::Kind;
-use super::audit::{request, terms};
+use super::audit::{booked_for, request, terms};
 use crate::codec::api::node_state;
 use crate::raft::{Member, Membership};
 
@@ -47,8 +47,13 @@ pub fn announced(commands: &[Command], members: Option<(&Membership, &Membership
 pub fn between(old: &State, new: &State, effects: &[Effect], events: &mut Vec<Event>) {
     of_cluster(old, new, events);
     of_bookings(old, new, events);
-    for node in new.nodes_changed_since(old).iter().filter_map(|name| new.node(name)) {
-        of_node(old.node(&node.name).map(Arc::as_ref), node, events);
+    for name in new.nodes_changed_since(old) {
+        match new.node(&name) {
+            Some(node) => of_node(old.node(&name).map(Arc::as_ref), node, events),
+            None => {
+                events.push(Event { nodes: name.to_string(), ..event(Kind::NodeRemoved, name.as_str(), String::new()) })
+            }
+        }
     }
     let mut jobs = BTreeMap::new();
     // A job may finish and leave the state in one entry.
@@ -112,10 +117,13 @@ fn of_bookings(old: &State, new: &State, events: &mut Vec<Event>) {
         return;
     }
     let (before, now) = (BTreeSet::from_iter(ids(old)), BTreeSet::from_iter(ids(new)));
-    let mut add = |kind, Booking { id, nodes, start, end, account, reason, by, .. }: &Booking| {
+    let mut add = |kind, Booking { id, nodes, start, end, account, users, reason, by, .. }: &Booking| {
         let nodes = hostlist::compress(nodes);
-        let event =
-            event(kind, format!("reservation {id}"), terms(&nodes, (*start, end.since(*start)), account, reason));
+        let event = event(
+            kind,
+            format!("reservation {id}"),
+            terms(&nodes, (*start, end.since(*start)), &booked_for(account, users), reason),
+        );
         events.push(Event { user: Some(by.clone()), nodes, ..event });
     };
     for gone in old.bookings().filter(|booking| !now.contains(&booking.id)) {

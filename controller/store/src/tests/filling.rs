@@ -108,6 +108,7 @@ impl Store {
                     .map(|hold| (hold.id(), Progress { gone: hold.stopped_at.is_some(), ..done.clone() }));
                 let (boot_id, inventory) = (node.boot_id.clone(), node.inventory.clone());
                 let report = Report {
+                    drain: None,
                     failing_checks: Vec::new(),
                     rechecked: 0,
                     witness: Default::default(),

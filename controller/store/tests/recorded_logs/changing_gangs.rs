@@ -31,6 +31,7 @@ impl Run {
             (hold.id(), Box::new(Progress { master_port, segment_port, ..own }))
         };
         Report {
+            drain: None,
             boot_id: node.boot_id.clone(),
             acted_on: self.state.index(),
             inventory: node.inventory.clone(),

@@ -21,6 +21,7 @@ fn report(state: &State, node: &Node, bad: &NodeName) -> Report {
         )
     };
     Report {
+        drain: None,
         boot_id: node.boot_id.clone(),
         acted_on: state.index(),
         inventory: node.inventory.clone(),

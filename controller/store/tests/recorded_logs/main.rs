@@ -10,6 +10,7 @@ mod last_lines;
 mod notifications;
 mod people;
 mod training;
+mod tray_life;
 mod usage;
 
 use std::collections::BTreeSet;
@@ -92,6 +93,7 @@ fn operators_commands() -> Vec<Command> {
         "[policy]\n{fence}\n[partitions.p]\nnodes = 'r1t[01-04]'\n[[rules]]\nwhen.segment = 3\naction = 'warn'\nmessage = 'm'"
     );
     let book = Book {
+        users: Vec::new(),
         nodes: vec![name("r2t01")],
         start: None,
         duration: Span::days(1),
@@ -284,8 +286,15 @@ fn choosy_commands(first: JobId) -> Vec<Command> {
 fn slurm_commands(first: JobId, booking: u64) -> Vec<Command> {
     let by = |role, action| Command::Call(Call { caller: caller("di", role), request: None, action });
     let (nodes, account) = (vec![name("r9t01")], Some("nlp".to_owned()));
-    let book =
-        Book { nodes, start: None, duration: Span::days(1), account, reason: String::new(), name: Some("run".into()) };
+    let book = Book {
+        users: Vec::new(),
+        nodes,
+        start: None,
+        duration: Span::days(1),
+        account,
+        reason: String::new(),
+        name: Some("run".into()),
+    };
     let mut reserved =
         JobSpec { account: book.account.clone(), reservation: book.name.clone(), ..spec(shape(1, None)) };
     (reserved.shape.ask.all_cpus, reserved.shape.ask.all_memory) = (true, true);
@@ -385,6 +394,8 @@ fn simulated_log(seed: u64) -> Option<Log> {
 /// Few runs have every kind of command, so the file has as many clusters' logs as it takes.
 fn record_log() {
     let (mut entries, mut missing) = (Log::new(), expected_kinds(FEATURE_LEVEL));
+    // It has no kind of command of its own, so the search below would leave it out.
+    entries.extend(tray_life::log());
     // Odd seeds have budgets.
     let mut logs = [changing_gangs::log(), notifications::log(), training::log(), group_checks::log(), usage::log()]
         .into_iter()

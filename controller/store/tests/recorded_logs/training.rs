@@ -16,6 +16,7 @@ fn report(state: &State, node: &Node) -> Report {
         (hold.id(), Box::new(Progress { prepared: true, started, killed: gone, gone, ..Progress::default() }))
     };
     Report {
+        drain: None,
         boot_id: node.boot_id.clone(),
         acted_on: state.index(),
         inventory: node.inventory.clone(),
