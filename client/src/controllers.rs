@@ -1,7 +1,7 @@
 //! Operators' calls about the controllers themselves: members, leadership and backups.
 
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{self, Seek, Write};
 
 use tokio::time::Instant;
 
@@ -31,14 +31,26 @@ impl Client {
 
     /// Replaces the file's contents with a backup, and starts over after a failover. For operators.
     pub async fn backup(&self, file: &mut File) -> Result<(), Error> {
+        let mut file: &File = file;
+        let empty = move || -> io::Result<_> {
+            file.set_len(0)?;
+            file.rewind()?;
+            Ok(file)
+        };
+        self.backup_to(empty).await.map(|_| ())
+    }
+
+    /// Streams a backup to the writer that `begin` makes, and gives that back. After a failover the backup starts
+    /// over, so `begin` must discard what an earlier writer was given. For operators.
+    pub async fn backup_to<W: Write>(&self, mut begin: impl FnMut() -> io::Result<W>) -> Result<W, Error> {
         let (start, unwritable) = (Instant::now(), |error| Error::Setup(format!("cannot write the backup: {error}")));
         loop {
             let mut chunks = self.call(BackupRequest {}, rpc!(backup)).await?;
-            file.set_len(0).and_then(|()| file.rewind()).map_err(unwritable)?;
+            let mut output = begin().map_err(unwritable)?;
             let status = loop {
                 match chunks.message().await {
-                    Ok(Some(chunk)) => file.write_all(&chunk.data).map_err(unwritable)?,
-                    Ok(None) => return Ok(()),
+                    Ok(Some(chunk)) => output.write_all(&chunk.data).map_err(unwritable)?,
+                    Ok(None) => return Ok(output),
                     Err(status) => break status,
                 }
             };

@@ -15,6 +15,7 @@ mod deploy;
 mod discovery;
 mod doctor;
 mod elastic_examples;
+mod encrypted_backups;
 mod enrolment;
 mod events;
 mod examples;

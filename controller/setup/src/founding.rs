@@ -26,6 +26,8 @@ use rackem_store::{self as store, Store};
 
 /// Written last. It stays when the other folders have been moved to their hosts.
 const ENDPOINTS: &str = "endpoints";
+/// The controllers' folders, until all are whole.
+const STAGING: &str = "controllers.new";
 /// Written first: a hash of what the cluster is made from.
 const ORIGIN: &str = "origin";
 
@@ -173,7 +175,7 @@ impl ClusterFolder {
 
         let members: BTreeMap<_, _> = founders.iter().map(|(id, founder)| (*id, founder.member())).collect();
         let members = Membership::new(vec![members.keys().copied().collect()], members)?;
-        let staging = self.0.join("controllers.new");
+        let staging = self.0.join(STAGING);
         clear(&staging)?;
         for &(controller_id, founder) in founders {
             let (name, folder) = (founder.name.to_string(), staging.join(founder.name.as_str()));
@@ -190,6 +192,21 @@ impl ClusterFolder {
         rename(&staging, &self.controllers())?;
         let endpoints: String = founders.iter().map(|(_, founder)| founder.api_address() + "\n").collect();
         Ok(replace(&self.0.join(ENDPOINTS), Survive::PowerCut, endpoints.as_bytes())?)
+    }
+
+    /// Removes the stores and the CA's key that a failed `lay_out` of this origin has written. It can then be run again.
+    pub(super) fn abandon(&self, origin: &str) -> anyhow::Result<()> {
+        if self.is_founded() || !self.has_origin(origin) {
+            return Ok(());
+        }
+        clear(&self.0.join(STAGING))?;
+        clear(&self.controllers())?;
+        for file in ["ca.key", "ca.key.new"].map(|name| self.secret(name)) {
+            if file.exists() {
+                fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives each node that lacks one a folder with its certificate, and renews those that have expired.

@@ -2,6 +2,8 @@
 //!
 //! Each builds aside and ends with one rename, so it can be interrupted anywhere and run again.
 
+mod backup_file;
+mod backup_keys;
 mod enrolling;
 mod founding;
 mod joining;
@@ -14,6 +16,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::str::FromStr;
 
+pub use backup_file::{BackupFile, BackupWriter};
+pub use backup_keys::{Identities, Recipients};
 pub use enrolling::Enrolling;
 pub use founding::{ClusterFolder, Founder, Founding};
 pub use joining::Joining;

@@ -2,8 +2,7 @@
 //!
 //! Either may lack acknowledged writes, so both end in the same `Restore` command.
 
-use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use rackem_state::{Caller, Cluster, Command, JobId, RESTORE, Role, State, Time};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::founding::operator_token;
-use super::{Address, ClusterFolder, Founder, clear, new_id, rename};
+use super::{Address, BackupFile, ClusterFolder, Founder, clear, new_id, rename};
 use crate::pki::{Authority, Credentials};
 use crate::settings::Settings;
 use rackem_peers::Peers;
@@ -103,7 +102,7 @@ impl Backup {
     /// Makes a cluster's folder from the `file` that was checked. `token` becomes one more operator's.
     pub fn restore(
         &self,
-        mut file: File,
+        file: &BackupFile<'_>,
         into: &ClusterFolder,
         founders: &[Founder],
         (operator, token): (&str, &str),
@@ -117,13 +116,19 @@ impl Backup {
         let authority = Authority::from_pem(self.header.ca_certificate.clone(), &self.header.ca_key)?;
         let founders: Vec<_> = founders.iter().map(|founder| (new_id(), founder)).collect();
         let mut restored = None;
-        into.lay_out(&founders, &authority, token, &self.origin(), |folder, identity, members| {
+        let laid_out = into.lay_out(&founders, &authority, token, &self.origin(), |folder, identity, members| {
             let identity = Identity { cluster_id: cluster_id.clone(), epoch, ..identity };
-            file.rewind()?;
-            let fill = |rows: &_| Ok(backup::read(&file, Some(rows))?.1);
+            let fill = |rows: &_| Ok(backup::read(file.records()?, Some(rows))?.1);
             restored = Some(Restored::of(&Store::create_from(folder, &identity, members, fill, |_| commands.clone())?));
             Ok(())
-        })?;
+        });
+        if let Err(error) = laid_out {
+            // What an encrypted backup held must not stay behind in the clear.
+            if let Err(left) = into.abandon(&self.origin()) {
+                bail!("{error:#}; and {} still holds secrets: {left:#}", into.0.display());
+            }
+            return Err(error);
+        }
         restored.context("there are no controllers")
     }
 }

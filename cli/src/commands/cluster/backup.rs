@@ -1,12 +1,13 @@
 //! `cluster backup`, `restore` and `recover`.
 
 use std::fs::File;
-use std::io::Seek;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{Args, value_parser};
-use rackem_setup::{self as folders, ClusterFolder, Founder, Restored};
+use rackem_setup::{
+    self as folders, BackupFile, BackupWriter, ClusterFolder, Founder, Identities, Recipients, Restored,
+};
 use rackem_text::count;
 
 use super::init::{check_free, finish, founder};
@@ -32,30 +33,43 @@ fn summary(backup: &folders::Backup) -> String {
 pub struct Backup {
     /// Replaced only by a whole backup. It holds the CA's key and jobs' environments
     file: PathBuf,
+    /// Encrypt it to this age public key, from `age-keygen`. Repeat it for more; any one of them can decrypt
+    #[arg(long, value_name = "RECIPIENT")]
+    encrypt_to: Vec<String>,
+    /// Encrypt it to the age public keys in this file, one on each line. Repeat it for more
+    #[arg(long, value_name = "FILE")]
+    recipients_file: Vec<PathBuf>,
     #[command(flatten)]
     reach: Reach,
 }
 
 impl Backup {
     pub async fn run(self) -> Outcome {
+        let recipients = Recipients::read(&self.encrypt_to, &self.recipients_file).map_err(Exit::bad_input)?;
         let (client, at) = (self.reach.client()?, self.file.display());
         if self.file.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(Exit::bad_input(format!("{at} is not an ordinary file")));
         }
         let folder = self.file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let partial = tempfile::Builder::new().prefix(".rackem-backup-").tempfile_in(folder);
-        let mut partial = partial.map_err(|error| Exit::bad_input(format!("cannot write {at}: {error}")))?;
+        let partial = partial.map_err(|error| Exit::bad_input(format!("cannot write {at}: {error}")))?;
         let mut stop = rackem_console::signals::StopSignals::listen()?;
-        tokio::select! {
-            fetched = client.backup(partial.as_file_mut()) => fetched?,
+        let begin = || BackupWriter::begin(partial.as_file(), recipients.as_ref());
+        let writer = tokio::select! {
+            fetched = client.backup_to(begin) => fetched?,
             () = stop.next() => return Err(anyhow::anyhow!("interrupted; {at} is as it was").into()),
-        }
-        partial.rewind()?;
-        let backup = folders::Backup::check(partial.as_file()).context("what arrived is not a whole backup")?;
+        };
+        writer.finish().with_context(|| format!("cannot write {at}"))?;
+        let no_keys = Identities::default();
+        let identities = recipients.as_ref().map_or(&no_keys, Recipients::throwaway);
+        let written = BackupFile { file: partial.as_file(), identities };
+        let backup =
+            written.records().and_then(folders::Backup::check).context("what arrived is not a whole backup")?;
         partial.as_file().sync_all()?;
         partial.persist(&self.file).with_context(|| format!("cannot write {at}"))?;
         rackem_disk::sync_parent(&self.file)?;
-        show::note(format_args!("{at} is a backup of {}.", summary(&backup)));
+        let kind = if recipients.is_some() { "an encrypted backup" } else { "a backup" };
+        show::note(format_args!("{at} is {kind} of {}.", summary(&backup)));
         Ok(())
     }
 }
@@ -81,6 +95,9 @@ fn announce(Restored { epoch, next_job, held_jobs }: Restored) {
 #[derive(Args)]
 pub struct Restore {
     file: PathBuf,
+    /// A file of age secret keys, for an encrypted backup. Repeat it for more
+    #[arg(long, value_name = "FILE")]
+    identity: Vec<PathBuf>,
     /// Where to write, as for `cluster init`
     #[arg(long, value_name = "DIR")]
     dir: PathBuf,
@@ -98,8 +115,13 @@ impl Restore {
     pub fn run(self) -> Outcome {
         let (folder, at) = (ClusterFolder(self.dir), self.file.display());
         let file = File::open(&self.file).map_err(|error| Exit::bad_input(format!("cannot read {at}: {error}")))?;
-        let backup = folders::Backup::check(&file)
-            .map_err(|error| Exit::bad_input(format!("{at} cannot be restored: {error:#}")))?;
+        let identities = Identities::read(&self.identity).map_err(Exit::bad_input)?;
+        let file = BackupFile { file: &file, identities: &identities };
+        let backup = file.records().and_then(folders::Backup::check);
+        let backup = backup.map_err(|error| Exit::bad_input(format!("{at} cannot be restored: {error:#}")))?;
+        if !self.identity.is_empty() && !file.is_encrypted()? {
+            show::note(format_args!("{at} is not encrypted, so --identity was not needed."));
+        }
         show::note(format_args!("{at} is a backup of {}.", summary(&backup)));
         if folder.is_founded() && folder.has_origin(&backup.origin()) {
             show::note(format_args!(
@@ -110,7 +132,7 @@ impl Restore {
             check_free(&folder)?;
             let founders = if self.controllers.is_empty() { backup.controllers()? } else { self.controllers.clone() };
             let (operator, token) = (self.user.unwrap_or_else(own_user), rackem_client::new_secret());
-            let restored = backup.restore(file, &folder, &founders, (&operator, &token), self.skip.next_job_id);
+            let restored = backup.restore(&file, &folder, &founders, (&operator, &token), self.skip.next_job_id);
             announce(restored.map_err(Exit::bad_input)?);
         }
         finish(&folder, &self.controllers).map(drop)
