@@ -166,6 +166,9 @@ enum Command {
     /// Use Slurm's commands: sbatch, srun, squeue and the rest
     #[command(subcommand)]
     Slurm(rackem_slurm::Slurm),
+    /// Turn another scheduler's configuration into rackem's, with no cluster
+    #[command(subcommand)]
+    Import(rackem_slurm::import::Import),
     /// Check this host or the cluster, and say what to fix
     Doctor(doctor::Doctor),
     /// Print a script with which a shell completes commands and flags
@@ -237,6 +240,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Simulate(simulate) => simulate.run(),
         Command::Hostlist(hostlist) => hostlist.run(),
         Command::Slurm(slurm) => slurm.run(),
+        Command::Import(import) => import.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Completions(completions) => completions.run(),
         Command::Demo => block_on(demo::run()),

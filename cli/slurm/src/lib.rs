@@ -8,6 +8,7 @@ mod distribution;
 mod environment;
 mod flags;
 mod format;
+pub mod import;
 mod jobs;
 mod json;
 mod mail;

@@ -29,6 +29,7 @@ mod harness;
 mod health;
 mod heterogeneous;
 mod https;
+mod import;
 mod interconnect;
 mod job_files;
 mod job_roles;

@@ -163,6 +163,10 @@ pub fn validate(
     span("health.gpu_release_timeout", health.gpu_release_timeout)?;
     ensure!(imex.check || !imex.manage, "`imex.manage` needs `imex.check`");
     ensure!(!imex.restart.is_empty(), "`imex.restart` must be a program and its arguments");
+    if let [program] = imex.restart.as_slice() {
+        let is_one_word = !program.contains(' ') || std::path::Path::new(program).exists();
+        ensure!(is_one_word, "no shell splits `imex.restart`, so write a list of the program and its arguments");
+    }
     let is_address =
         |text: &String| (1..=MAX_ADDRESS_BYTES).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_graphic());
     ensure!(imex.address.iter().all(is_address), "`imex.address` must be an IP address or a host's name");

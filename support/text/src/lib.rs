@@ -5,6 +5,7 @@ pub mod binding;
 pub mod container;
 pub mod dependency;
 pub mod features;
+mod forgiving;
 pub mod gpu_type;
 pub mod moment;
 pub mod pattern;

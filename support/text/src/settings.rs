@@ -4,6 +4,7 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
+use crate::forgiving::Forgiving;
 use crate::{Error, decode, excerpt};
 
 /// The largest settings file.
@@ -44,13 +45,14 @@ impl Source<'_> {
     }
 }
 
-/// Parses TOML whose keys may be in any letter case, with `-` for `_`.
+/// Parses TOML whose keys may be in any letter case, with `-` for `_`. A number or a boolean may be in quotes, and one
+/// value stands for a list of itself.
 ///
 /// The keys directly inside the top-level tables in `named` are names that people chose, and stay as written.
 /// With `TABLE.*`, all that is below the table does.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], named: &[&str]) -> Result<T, Error> {
     parse_with(bytes, named, |root, source| {
-        T::deserialize(Deserializer::from(root)).map_err(|error| source.toml_error(error))
+        T::deserialize(Forgiving(Deserializer::from(root))).map_err(|error| source.toml_error(error))
     })
 }
 
@@ -76,6 +78,13 @@ pub fn parse_with<T>(
     })?;
     fold_keys(root.get_mut(), named, false).map_err(|offset| source.error(offset, "this key is given twice"))?;
     read(root, &source)
+}
+
+/// For a key that takes a whole number or a word such as `auto`, so that no type says what a quoted number is.
+pub fn number_or_word<'de, D: serde::Deserializer<'de>>(from: D) -> Result<toml::Value, D::Error> {
+    let value = <toml::Value as serde::Deserialize>::deserialize(from)?;
+    let number = value.as_str().and_then(|text| text.trim().parse::<i64>().ok());
+    Ok(number.map_or(value, toml::Value::Integer))
 }
 
 /// Fails with the offset of a key that folds onto an earlier one. The parser bounds the depth.

@@ -133,7 +133,7 @@ fn max_warning<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Span>, D::Er
 }
 
 fn debug_nodes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
-    match toml::Value::deserialize(from)? {
+    match settings::number_or_word(from)? {
         toml::Value::String(text) if text.eq_ignore_ascii_case("auto") => Ok(None),
         toml::Value::Integer(count) if (0..=limits::DEBUG_NODES.into()).contains(&count) => Ok(Some(count as u32)),
         _ => Err(de::Error::custom(format!("write a number from 0 to {}, or \"auto\"", limits::DEBUG_NODES))),

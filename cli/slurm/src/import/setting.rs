@@ -1,0 +1,98 @@
+//! One `Key=Value` of Slurm's with its place, and the list of those that are not carried over.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
+use std::rc::Rc;
+
+use rackem_text::excerpt;
+
+pub const NO_COUNTERPART: &str = "rackem has no such setting";
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub file: Rc<str>,
+    pub line: usize,
+}
+
+impl Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Setting {
+    pub place: Place,
+    /// As written.
+    pub key: String,
+    pub value: Rc<str>,
+}
+
+impl Setting {
+    /// The key in lower case.
+    pub fn name(&self) -> String {
+        self.key.to_ascii_lowercase()
+    }
+
+    /// Whether the value is one of these, in any letter case.
+    pub fn is(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.value.eq_ignore_ascii_case(word))
+    }
+
+    pub fn is_yes(&self) -> bool {
+        self.is(&["yes", "true", "up", "1"])
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = &str> {
+        self.value.split(',').map(str::trim).filter(|item| !item.is_empty())
+    }
+
+    pub fn error(&self, cause: impl Display) -> anyhow::Error {
+        anyhow::anyhow!("{}: {}: {cause}", self.place, excerpt(&self.key, 80))
+    }
+
+    /// `None` is no limit.
+    pub fn limit(&self) -> anyhow::Result<Option<u32>> {
+        if self.is(&["unlimited", "infinite", "-1"]) {
+            return Ok(None);
+        }
+        let fault = || self.error(format!("{:?} is not a whole number", excerpt(&self.value, 40)));
+        self.value.parse::<u32>().map(Some).map_err(|_| fault())
+    }
+}
+
+/// By place and reason. It names keys without their values, since some of those are passwords.
+#[derive(Default)]
+pub struct LeftOut(BTreeMap<(Place, &'static str), BTreeSet<String>>);
+
+impl LeftOut {
+    pub fn setting(&mut self, setting: &Setting, reason: &'static str) {
+        self.add(&setting.place, &setting.key, reason);
+    }
+
+    /// One item of a setting's list.
+    pub fn item(&mut self, setting: &Setting, item: &str, reason: &'static str) {
+        self.add(&setting.place, &format!("{}={item}", setting.key), reason);
+    }
+
+    fn add(&mut self, place: &Place, what: &str, reason: &'static str) {
+        self.0.entry((place.clone(), reason)).or_default().insert(excerpt(what, 80));
+    }
+
+    /// Each place, with what is left out there and why.
+    pub fn entries(&self) -> impl Iterator<Item = (&Place, Vec<&str>, &'static str)> {
+        self.0.iter().map(|((place, reason), what)| (place, what.iter().map(String::as_str).collect(), *reason))
+    }
+}
+
+pub fn table<const N: usize>(entries: [(&str, toml::Value); N]) -> toml::Table {
+    entries.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+pub fn list<'a>(names: impl IntoIterator<Item = &'a String>) -> toml::Value {
+    toml::Value::Array(names.into_iter().cloned().map(toml::Value::String).collect())
+}
+
+pub fn number(value: u32) -> toml::Value {
+    toml::Value::Integer(value.into())
+}

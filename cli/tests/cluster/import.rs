@@ -1,0 +1,136 @@
+//! `import slurm` as an operator meets it: Slurm's files in, a configuration out. It needs no cluster.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+const CONF: &str = r#"ClusterName=Lab
+KillWait = 45
+AccountingStoragePass=hunter2
+PartitionName=DEFAULT MaxTime=1-0 State=UP
+PartitionName=batch Nodes=fast,old1 Default=YES DefaultTime=30 \ # goes on
+    AllowAccounts=NLP,gone MaxNodes=4 PriorityTier=2
+partitionname=debug nodes=ALL maxtime=infinite oversubscribe=exclusive denyaccounts=eval
+PartitionName=staff Nodes=old1 AllowGroups=wheel
+PartitionName=empty Nodes= State=DOWN
+Include /nowhere/slurm/%c-nodes.conf
+"#;
+
+const NODES: &str = r#"NodeName=DEFAULT Gres=gpu:4 Features="ib,nvme"
+NodeName=t[01-04] CPUs=144
+NodeName=old1 Gres=gpu:V100:2,mps:200 Feature=slow
+NodeSet=fast Feature=ib
+"#;
+
+const DUMP: &str = "# A comment
+QOS - 'normal':MaxTRESPerUser=gres/gpu=64
+Cluster - 'lab':Fairshare=1:QOS='normal'
+Parent - 'root'
+User - 'root':DefaultAccount='root':AdminLevel='Administrator':Fairshare=1
+Account - 'nlp':Description='ada's: lab':Fairshare=60:GrpTRES=gres/gpu:v100=2,gres/gpu=512
+Account - 'idle':Fairshare=40
+Parent - 'nlp'
+User - 'ada':DefaultAccount='nlp':Coordinator='nlp':Fairshare=1
+Account - 'eval':Fairshare=2147483647:MaxWall=1:00:00
+Parent - 'eval'
+User - 'bo':DefaultAccount='eval':GrpTRES=gres/gpu=8:MaxSubmitJobs=20
+";
+
+const IMPORT: &str = "import slurm --conf slurm.conf --gres gres.conf --accounts lab.cfg";
+
+fn desk(save: fn(&str) -> String) -> Cluster {
+    let desk = Cluster::unstarted("");
+    let gres = "NodeName=t[01-04] Name=gpu Type=gb200 File=/dev/nvidia[0-3]\n";
+    for (name, text) in [("slurm.conf", CONF), ("lab-nodes.conf", NODES), ("gres.conf", gres), ("lab.cfg", DUMP)] {
+        desk.write(name, &save(text));
+    }
+    desk
+}
+
+#[test]
+fn slurms_files_become_a_configuration() {
+    let printed = desk(str::to_owned).rackem(IMPORT).ok();
+    rackem_state::Config::parse(printed.as_bytes()).unwrap();
+    let config: serde_json::Value = toml::from_str(&printed).unwrap();
+    assert_eq!(config["policy"], json!({"grace": "45s"}));
+    let partitions = json!({
+        "batch": {"nodes": "t[01-04],old1", "max_time": "1d", "default_time": "30m", "accounts": ["nlp"], "default": true},
+        "debug": {"whole_nodes": true},
+        "staff": {"nodes": "old1", "max_time": "1d", "default_time": "1d", "closed": true},
+    });
+    assert_eq!(config["partitions"], partitions);
+    assert_eq!(config["rules"][0]["when"], json!({"partition": "batch", "nodes": "5-"}));
+    assert_eq!(config["rules"][1]["when"], json!({"partition": "debug", "account": ["nlp/eval"]}));
+    let budgets = json!({
+        "idle": {"share": 40, "members": ["root"]},
+        "nlp": {"share": 60, "max_gpus": 512, "managers": ["ada"]},
+        "nlp/eval": {"share": "parent", "members": ["bo"]},
+        "nlp/nlp": {"share": 1, "members": ["ada"]},
+    });
+    assert_eq!(config["budgets"], budgets);
+    assert_eq!(config["limits"], json!({"gpus": 64}));
+    assert_eq!(config["users"], json!({"bo": {"gpus": 8, "pending_jobs": 20}}));
+    let for_trays =
+        "# For node.toml on t[01-04]:\n#   features = [\"ib\", \"nvme\"]\n#   gpus = 4\n#   gpu_type = \"gb200\"";
+    assert!(printed.contains(for_trays), "{printed}");
+}
+
+#[test]
+fn what_is_left_out_is_listed_by_file_and_line() {
+    let desk = desk(str::to_owned);
+    let listed = desk.rackem(IMPORT).stderr;
+    for expected in [
+        "slurm.conf:3: left out AccountingStoragePass:",
+        "slurm.conf:5: left out AllowAccounts=gone:",
+        "slurm.conf:5: left out PriorityTier:",
+        "slurm.conf:8: left out AllowGroups: the partition is closed",
+        "slurm.conf:9: left out PartitionName=empty:",
+        "lab-nodes.conf:3: left out Gres=mps:200:",
+        "gres.conf:1: left out File:",
+        "lab.cfg:6: left out GrpTRES=gres/gpu:v100=2:",
+        "lab.cfg:10: left out MaxWall:",
+    ] {
+        assert!(listed.contains(expected), "{expected} is not in {listed}");
+    }
+    assert!(!listed.contains("hunter2"), "{listed}");
+    let document = desk.json(IMPORT);
+    assert_eq!(document["left_out"].as_array().unwrap().len(), listed.lines().count());
+    assert_eq!(document["nodes"][0]["settings"], json!({"features": ["slow"], "gpus": 2, "gpu_type": "v100"}));
+}
+
+#[test]
+fn files_saved_on_windows_read_alike() {
+    let clean = desk(str::to_owned).rackem(IMPORT);
+    let saved = desk(|text| format!("\u{feff}{}", text.replace('\n', "\r\n"))).rackem(IMPORT);
+    assert_eq!(saved.stderr, clean.stderr);
+    assert_eq!(saved.ok(), clean.ok());
+}
+
+#[test]
+fn a_mistake_is_named_with_its_place() {
+    for (file, text, expected) in [
+        ("slurm.conf", "\nInclude slurm.conf", "slurm.conf:2: Include goes more than 16 deep"),
+        ("slurm.conf", "Include missing.conf", "slurm.conf:1: cannot read missing.conf"),
+        ("slurm.conf", "PartitionName=a Nodes=n1 MaxTime=1:x", "slurm.conf:1: MaxTime:"),
+        ("slurm.conf", "NodeName=n[2-1]", "slurm.conf:1: NodeName: bad hostlist"),
+        ("slurm.conf", "NodeName=n1 stray", "slurm.conf:1: expected Key=Value"),
+        ("slurm.conf", "", "has no NodeName or PartitionName line"),
+        ("lab.cfg", "Account|User", "lab.cfg:1: expected a line such as"),
+        ("lab.cfg", "Account - 'a", "lab.cfg:1: a quotation mark is not closed"),
+    ] {
+        let desk = desk(str::to_owned);
+        desk.write(file, text);
+        desk.rackem(IMPORT).fails(2, expected);
+    }
+}
+
+#[test]
+fn the_configuration_takes_quotes_and_single_values() {
+    let read = |text: &str| rackem_state::Config::parse(text.as_bytes()).unwrap();
+    let typed = read(
+        "policy = { debug_nodes = '2', allow_root = 'TRUE' }\nlimits.open_calls = '9'\nbudgets.a.managers = 'ada'",
+    );
+    let clean =
+        read("policy = { debug_nodes = 2, allow_root = true }\nlimits.open_calls = 9\nbudgets.a.managers = ['ada']");
+    assert_eq!(typed, clean);
+}
