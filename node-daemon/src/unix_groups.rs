@@ -19,6 +19,8 @@ pub async fn answer_questions(certificate: &Certificate) {
         match answer_one(certificate, &mut directory).await {
             Ok(()) => {}
             Err(status) if status.code() == Code::Unavailable => sleep(AFTER_NO_LEADER).await,
+            // A controller of an earlier release has no groups to ask about.
+            Err(status) if status.code() == Code::Unimplemented => sleep(AFTER_REFUSAL).await,
             Err(status) => {
                 tracing::warn!("cannot report the Unix groups: {}", status.message());
                 sleep(AFTER_REFUSAL).await;

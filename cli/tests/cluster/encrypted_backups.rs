@@ -55,7 +55,7 @@ fn an_encrypted_backup_is_restored_only_whole_and_with_its_key() {
     let restore = |words: &str| cluster.rackem(&format!("cluster restore safe/good --dir restored {words}"));
     restore("--identity ada --next-job-id 1").fails(2, "has job ids up to 1");
     assert!(!reveals_a_key(&cluster.path("restored")));
-    restore("--identity other --identity bo").fails(0, "Waiting jobs (1) are held");
+    restore("--identity other --identity bo").fails(0, "1 unfinished job");
     assert!(reveals_a_key(&cluster.path("restored")));
     restore("--identity cy").fails(0, "restored into restored already");
 }
@@ -66,7 +66,7 @@ fn the_runbooks_encrypted_backup_is_one_that_the_age_program_reads() {
     let cluster = Cluster::start("--trays 1", "");
     cluster.submit("--hold", "true");
     let run = |script: &str| Ran::of(&mut cluster.shell(script));
-    run(&blocks("docs/runbook.md", "bash").concat()).fails(0, "Waiting jobs (1) are held");
+    run(&blocks("docs/runbook.md", "bash").concat()).fails(0, "1 unfinished job");
 
     run("age --decrypt --identity backup.key --output plain rackem.backup.age").ok();
     run("rackem cluster restore plain --dir restored").fails(0, "already");

@@ -51,6 +51,22 @@ fn torchrun_survives_a_dead_tray_with_the_same_result() {
     assert_eq!(after["nodes"][1]["name"], before["spares"][0]["name"]);
 }
 
+fn changes_trays(script: &str) -> bool {
+    script.contains("--burn-in") || script.contains("node remove")
+}
+
+#[test]
+fn the_manual_burns_in_and_removes_trays() {
+    let cluster = Cluster::start("--trays 7", "");
+    cluster.write("soak.sh", "echo soaked $RACKEM_NODE");
+    cluster.rackem("node drain r1t[01-04]").ok();
+    let script = String::from_iter(blocks("docs/operating.md", "sh").into_iter().filter(|block| changes_trays(block)));
+    assert_eq!(Ran::of(&mut cluster.shell(&script)).ok().matches("soaked r1t0").count(), 4);
+    assert_eq!(cluster.node("r1t04")["state"], "ready");
+    let listing = cluster.rackem("nodes --json").ok();
+    assert!(listing.contains("r1t06") && !listing.contains("r1t07"), "{listing}");
+}
+
 #[test]
 fn the_manuals_commands_and_files_work() {
     let cluster = Cluster::start("--racks 2 --controllers 3", "");
@@ -64,8 +80,8 @@ fn the_manuals_commands_and_files_work() {
     assert!(cluster.rackem("config apply config.toml").ok().contains("+ rules.2.action"));
 
     let scripts = ["README.md", "docs/placement.md", "docs/operating.md"].map(|page| blocks(page, "sh")).concat();
-    let (on_budgets, scripts): (Vec<_>, Vec<_>) = (scripts.into_iter().filter(|script| script.starts_with("rackem")))
-        .partition(|script| script.starts_with("rackem budgets"));
+    let scripts = scripts.into_iter().filter(|script| script.starts_with("rackem") && !changes_trays(script));
+    let (on_budgets, scripts): (Vec<_>, Vec<_>) = scripts.partition(|script| script.starts_with("rackem budgets"));
     assert_eq!(scripts.len(), 3);
     let printed = Ran::of(&mut cluster.shell(&scripts.concat())).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");

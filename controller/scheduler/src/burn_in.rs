@@ -3,6 +3,7 @@
 use rackem_state::{Job, Member};
 use rackem_text::count;
 
+use crate::caps;
 use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, Unit, Window};
 use crate::placement::{Claimants, NodeOffer, Outlook, Request, Role, Size, assemble};
 
@@ -44,7 +45,7 @@ fn usable_nodes(job: &Job, snapshot: &Snapshot) -> Vec<NodeId> {
 /// Its gang, if it can start now.
 pub(crate) fn find(job: &Job, snapshot: &Snapshot, claimants: &Claimants) -> Option<Vec<Member>> {
     let nodes = usable_nodes(job, snapshot);
-    if nodes.len() < job.spec.shape.nodes as usize {
+    if nodes.len() < job.spec.shape.nodes as usize || caps::cap_on(job, &snapshot.capacity).is_some() {
         return None;
     }
     let request = Request::of(job.shape(), &snapshot.capacity).ok()?;

@@ -146,15 +146,8 @@ impl ClusterFolder {
         })
     }
 
-    /// Writes everything. `make_store` is given a store's folder, its controller's id and name, and all of the members.
-    pub(super) fn lay_out(
-        &self,
-        founders: &[(u64, &Founder)],
-        authority: &Authority,
-        token: &str,
-        origin: &str,
-        mut make_store: impl FnMut(&Path, pb::Identity, &Membership) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
+    /// What `lay_out` refuses before it writes anything.
+    pub(super) fn check_lay_out(&self, founders: &[(u64, &Founder)]) -> anyhow::Result<()> {
         ensure!((1..=MAX_CONTROLLERS).contains(&founders.len()), "a cluster has 1 to {MAX_CONTROLLERS} controllers");
         let is_free = !self.is_founded() && (self.is_begun() || !self.controllers().exists());
         ensure!(is_free, "{} holds a cluster already", self.0.display());
@@ -164,6 +157,19 @@ impl ClusterFolder {
                 .find(|(_, other)| other.name == founder.name || other.api_address() == founder.api_address());
             ensure!(clash.is_none(), "controller {} repeats the name or the address of another", founder.name);
         }
+        Ok(())
+    }
+
+    /// Writes everything. `make_store` is given a store's folder, its controller's id and name, and all of the members.
+    pub(super) fn lay_out(
+        &self,
+        founders: &[(u64, &Founder)],
+        authority: &Authority,
+        token: &str,
+        origin: &str,
+        mut make_store: impl FnMut(&Path, pb::Identity, &Membership) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.check_lay_out(founders)?;
         fs::create_dir_all(&self.0).with_context(|| format!("cannot create {}", self.0.display()))?;
         private_folder(&self.secret(""))?;
         replace(&self.secret(ORIGIN), Survive::PowerCut, origin.as_bytes())?;
@@ -194,14 +200,20 @@ impl ClusterFolder {
         Ok(replace(&self.0.join(ENDPOINTS), Survive::PowerCut, endpoints.as_bytes())?)
     }
 
+    pub(super) fn has_ca_key(&self) -> bool {
+        self.secret("ca.key").exists()
+    }
+
     /// Removes the stores and the CA's key that a failed `lay_out` of this origin has written. It can then be run again.
-    pub(super) fn abandon(&self, origin: &str) -> anyhow::Result<()> {
+    /// If the folder `had_ca_key` before, the key stays.
+    pub(super) fn abandon(&self, origin: &str, had_ca_key: bool) -> anyhow::Result<()> {
         if self.is_founded() || !self.has_origin(origin) {
             return Ok(());
         }
         clear(&self.0.join(STAGING))?;
         clear(&self.controllers())?;
-        for file in ["ca.key", "ca.key.new"].map(|name| self.secret(name)) {
+        let written: &[&str] = if had_ca_key { &["ca.key.new"] } else { &["ca.key", "ca.key.new"] };
+        for file in written.iter().map(|name| self.secret(name)) {
             if file.exists() {
                 fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
             }

@@ -109,12 +109,18 @@ impl Backup {
         next_job: Option<u64>,
     ) -> anyhow::Result<Restored> {
         let Cluster { id: cluster_id, epoch, .. } = self.state.cluster().context("it holds no cluster")?;
+        if self.state.is_disabled(operator) {
+            bail!("the user {operator} is disabled in this backup; name another with --user");
+        }
         let (epoch, create) = (next_epoch(*epoch), operator_token(operator, token));
         let call = Call { caller: create.caller.clone(), request: None, action: Action::CreateToken(create) };
         let note = note(operator, Deed::Restore, &self.state, epoch);
         let commands = vec![restore(&self.state, epoch, next_job), note, Command::Call(call)];
         let authority = Authority::from_pem(self.header.ca_certificate.clone(), &self.header.ca_key)?;
         let founders: Vec<_> = founders.iter().map(|founder| (new_id(), founder)).collect();
+        // A refusal has written nothing, so it must not lead to the clean-up.
+        into.check_lay_out(&founders)?;
+        let had_ca_key = into.has_ca_key();
         let mut restored = None;
         let laid_out = into.lay_out(&founders, &authority, token, &self.origin(), |folder, identity, members| {
             let identity = Identity { cluster_id: cluster_id.clone(), epoch, ..identity };
@@ -124,7 +130,7 @@ impl Backup {
         });
         if let Err(error) = laid_out {
             // What an encrypted backup held must not stay behind in the clear.
-            if let Err(left) = into.abandon(&self.origin()) {
+            if let Err(left) = into.abandon(&self.origin(), had_ca_key) {
                 bail!("{error:#}; and {} still holds secrets: {left:#}", into.0.display());
             }
             return Err(error);
@@ -197,4 +203,46 @@ pub async fn recover(folder: &Path, user: &str, next_job: Option<u64>) -> anyhow
     let aside = folder.join(format!("store.before-{}", identity.epoch));
     rename(&staging, &aside)?;
     Ok(Some((Restored::of(&state), aside)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::*;
+    use crate::Identities;
+
+    #[test]
+    fn a_failed_restore_removes_only_what_it_wrote() {
+        let whole = File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../store/fixtures/backup-v1-level-2")).unwrap();
+        let (emptied, root) = (tempfile::tempfile().unwrap(), tempfile::tempdir().unwrap());
+        // The fixture has no real CA.
+        let (mut backup, authority) = (Backup::check(&whole).unwrap(), Authority::create("bench").unwrap());
+        backup.header.ca_key = authority.key();
+        backup.header.ca_certificate = authority.certificate.clone();
+        let into = ClusterFolder(root.path().to_owned());
+        let restore = |file: &File, founders: &[Founder]| {
+            let identities = Identities::default();
+            backup.restore(
+                &BackupFile { file, identities: &identities },
+                &into,
+                founders,
+                ("ada", "a new secret"),
+                None,
+            )
+        };
+        let address: Address = "127.0.0.1:7000".parse().unwrap();
+        let founders = [Founder::at("c1".parse().unwrap(), &address)];
+
+        restore(&emptied, &founders).unwrap_err();
+        assert!(into.is_begun() && !into.has_ca_key() && !root.path().join("controllers.new").exists());
+
+        restore(&whole, &founders).unwrap();
+        // As if it had been interrupted before its last step.
+        fs::remove_file(root.path().join("endpoints")).unwrap();
+        restore(&whole, &[]).unwrap_err();
+        assert!(into.controllers().exists() && into.has_ca_key());
+        restore(&emptied, &founders).unwrap_err();
+        assert!(into.has_ca_key());
+    }
 }

@@ -146,3 +146,17 @@ fn a_team_can_have_a_longer_lease() {
     });
     assert_eq!(leases, [Some(Span::days(30)), Some(Span::minutes(8 * 60))]);
 }
+
+#[test]
+fn a_finished_job_is_not_requeued_past_its_partitions_limits() {
+    for (limit, is_taken) in
+        [("users = 'bo'", false), ("accounts = 'a'", false), ("max_time = '59m'", false), ("max_time = '1h'", true)]
+    {
+        let mut rig = configured(1, "[partitions.p]\ndefault = true");
+        let job = submit_as(&mut rig, "owner", timed(60));
+        rig.finish(job);
+        rig.configure(&format!("[partitions.p]\ndefault = true\n{limit}"));
+        let refusal = rig.bench.control(job, command::JobAction::Requeue).err().map(|refusal| refusal.kind);
+        assert_eq!(refusal, (!is_taken).then_some(RefusalKind::Denied), "{limit}");
+    }
+}

@@ -123,3 +123,30 @@ fn a_tray_brings_back_the_drain_that_a_restore_has_lost() {
     assert_eq!(rig.bench.node("r1t01").drain.as_deref(), Some("drained after the backup: fan"));
     assert!(rig.bench.node("r1t02").takes_work());
 }
+
+#[test]
+fn a_burn_in_waits_for_a_cap_and_a_closed_partition() {
+    let closed = "[partitions.p]\ndefault = true\nclosed = true";
+    for (limit, reason) in [("limits.gpus = 0", "GPU limit"), (closed, "closed")] {
+        let mut rig = Rig::new(&[1]);
+        rig.configure(limit);
+        rig.bench.control_nodes("r1t01", NodeAction::Drain).unwrap();
+        let job = as_operator(&mut rig, submit(burn_in("r1t01"))).job.unwrap();
+        assert_eq!(rig.state(job), JobState::Pending, "{limit}");
+        assert!(rig.reason(job).contains(reason), "{}", rig.reason(job));
+        rig.configure("[partitions.p]\ndefault = true");
+        assert_eq!(rig.state(job), JobState::Running, "{limit}");
+    }
+}
+
+#[test]
+fn only_an_operator_requeues_a_burn_in() {
+    let mut rig = Rig::new(&[1]);
+    rig.bench.control_nodes("r1t01", NodeAction::Drain).unwrap();
+    let job = as_operator(&mut rig, submit(burn_in("r1t01"))).job.unwrap();
+    rig.finish(job);
+    let requeue = || Action::ControlJob(command::ControlJob { job, action: command::JobAction::Requeue });
+    let refusal = rig.bench.call(caller("operator", Role::User), requeue()).unwrap_err();
+    assert!(refusal.message.ends_with("only an operator can requeue it"), "{refusal}");
+    rig.bench.call(caller("operator", Role::Operator), requeue()).unwrap();
+}

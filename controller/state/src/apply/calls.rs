@@ -168,6 +168,25 @@ impl Change<'_> {
         Ok(())
     }
 
+    /// A requeue passes no admission, so it would otherwise give a user what a submission no longer does.
+    fn check_may_run_again(&self, job: &Job) -> Result<(), Refusal> {
+        let (name, spec) = (job.label(), &job.spec);
+        if spec.burn_in {
+            return Err(Denied.because(format!("job {name} is for burn-in, so only an operator can requeue it")));
+        }
+        if !job.state.is_finished() {
+            return Ok(());
+        }
+        for partition in self.state.config().partitions_of(&spec.shape) {
+            let is_short = partition.max_time.is_none_or(|most| spec.time_limit.is_some_and(|own| own <= most));
+            if !is_short || !partition.takes_user(&job.user) || !partition.takes_account(spec.account.as_deref()) {
+                let cause = format!("job {name} is outside the limits that the partition {} has now", partition.name);
+                return Err(Denied.because(cause));
+            }
+        }
+        Ok(())
+    }
+
     /// Takes effect if it does for any task.
     fn control_array(&mut self, caller: &Caller, ControlJob { job: id, action }: ControlJob) -> Result<(), Refusal> {
         let requeues = matches!(action, JobAction::Requeue | JobAction::RequeueHeld);
@@ -199,6 +218,9 @@ impl Change<'_> {
         let name = job.label();
         if !caller.acts_for(&job.user) {
             return Err(Denied.because(format!("job {name} belongs to {}", job.user)));
+        }
+        if action == JobAction::Requeue && !caller.is_operator() {
+            self.check_may_run_again(&job)?;
         }
         let user = || Some(caller.user.clone());
         match (action, adopted) {
