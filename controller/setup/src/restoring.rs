@@ -120,7 +120,8 @@ impl Backup {
         let founders: Vec<_> = founders.iter().map(|founder| (new_id(), founder)).collect();
         // A refusal has written nothing, so it must not lead to the clean-up.
         into.check_lay_out(&founders)?;
-        let had_ca_key = into.has_ca_key();
+        // A key of another origin is about to be replaced by the backup's.
+        let had_ca_key = into.has_ca_key() && into.has_origin(&self.origin());
         let mut restored = None;
         let laid_out = into.lay_out(&founders, &authority, token, &self.origin(), |folder, identity, members| {
             let identity = Identity { cluster_id: cluster_id.clone(), epoch, ..identity };
