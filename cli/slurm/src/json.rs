@@ -253,7 +253,7 @@ pub fn reservation(reservation: &Reservation, name: &str) -> Value {
         "end_time": time(reservation.end.map(|time| time.seconds)),
         "accounts": reservation.account(),
         "users": reservation.users.join(","),
-        "flags": Vec::from_iter((reservation.account.is_none() && reservation.users.is_empty()).then_some("MAINT")),
+        "flags": Vec::from_iter(crate::nodes::is_maintenance(reservation).then_some("MAINT")),
         "comment": reservation.reason,
     })
 }

@@ -138,3 +138,8 @@ pub fn state_and_flags(node: &Node) -> Vec<String> {
 pub fn partition_state(partition: &Partition) -> &'static str {
     if partition.closed { "INACTIVE" } else { "UP" }
 }
+
+/// Whether it has Slurm's flag `MAINT`, being for nobody's jobs.
+pub fn is_maintenance(reservation: &rackem_client::api::Reservation) -> bool {
+    reservation.account.is_none() && reservation.users.is_empty()
+}

@@ -132,8 +132,7 @@ pub fn reservation(reservation: &Reservation, name: &str) -> Record {
     let (duration, is_active) = (clock(end.zip(start).map(|(end, start)| end - start)), start <= Some(now()));
     let (start, end) = (date(start, "Unknown"), date(end, "Unknown"));
     let count = hostlist::expand(&reservation.nodes).map_or(0, |names| names.len());
-    let is_maintenance = reservation.account.is_none() && reservation.users.is_empty();
-    let flags = if is_maintenance { "MAINT,SPEC_NODES" } else { "SPEC_NODES" };
+    let flags = if nodes::is_maintenance(reservation) { "MAINT,SPEC_NODES" } else { "SPEC_NODES" };
     let state = if is_active { "ACTIVE" } else { "INACTIVE" };
     vec![
         format!("ReservationName={name} StartTime={start} EndTime={end} Duration={duration}"),

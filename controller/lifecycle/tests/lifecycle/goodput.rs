@@ -130,14 +130,19 @@ fn steps_and_checkpoints_enter_the_log_at_a_bounded_rate() {
     }
 }
 
-#[test]
-fn a_job_that_trains_on_while_it_stops_is_logged_once_and_at_its_end() {
+fn slow_to_stop_after_three_steps() -> (Rig, JobId) {
     let mut rig = Rig::new(&[1]);
     let job = rig.gang(1, None);
     train(&mut rig, "r1t01", 1..=3);
     rig.stuck.insert(name("r1t01"));
     rig.bench.control(job, JobAction::Cancel).unwrap();
     rig.settle();
+    (rig, job)
+}
+
+#[test]
+fn a_job_that_trains_on_while_it_stops_is_logged_once_and_at_its_end() {
+    let (mut rig, job) = slow_to_stop_after_three_steps();
     let logged = |rig: &Rig| rig.bench.job(job).attempt().unwrap().training.as_ref().unwrap().last.step;
     for step in 4..=20 {
         rig.bench.wait(Span(10));
@@ -269,12 +274,7 @@ fn of_like_victims_the_one_that_has_just_saved_goes_and_no_report_protects_a_job
 
 #[test]
 fn a_checkpoint_that_is_saved_while_the_job_stops_is_logged_at_once() {
-    let mut rig = Rig::new(&[1]);
-    let job = rig.gang(1, None);
-    train(&mut rig, "r1t01", 1..=3);
-    rig.stuck.insert(name("r1t01"));
-    rig.bench.control(job, JobAction::Cancel).unwrap();
-    rig.settle();
+    let (mut rig, job) = slow_to_stop_after_three_steps();
     for kind in [Done, Saved] {
         rig.bench.wait(Span(10));
         say(&mut rig, "r1t01", kind, 4);
