@@ -103,7 +103,7 @@ fn bad_choices_are_refused() {
 
 #[test]
 fn the_manuals_commands_parse() {
-    let page = include_str!("../../docs/chaos.md");
+    let page = include_str!("../../docs/contributor/chaos.md");
     let lines: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("rackem chaos ")).collect();
     assert_eq!(lines.len(), 2);
     for line in lines {

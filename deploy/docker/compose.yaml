@@ -1,4 +1,4 @@
-# Three controllers, and two racks of two trays with made-up GPUs and no isolation. See docs/deploy.md.
+# Three controllers, and two racks of two trays with made-up GPUs and no isolation. See docs/operator/deploy.md.
 
 x-rackem: &rackem
   image: ${RACKEM_IMAGE:-rackem}

@@ -1,4 +1,4 @@
-//! rackem against Slurm, Nomad and etcd, and against itself at ten times the size. docs/performance.md gives the methods.
+//! rackem against Slurm, Nomad and etcd, and against itself at ten times the size. docs/contributor/performance.md gives the methods.
 //!
 //! `cargo bench --bench performance [-- MEASURE...]`, as root.
 

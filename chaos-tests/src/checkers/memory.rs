@@ -5,7 +5,7 @@ use crate::History;
 use crate::history::{Stock, Tally};
 use crate::lab::SNAPSHOT_EVERY;
 
-/// As docs/storage.md gives them.
+/// As docs/contributor/storage.md gives them.
 fn limit(stock: Stock) -> u64 {
     match stock {
         Stock::FinishedJobs => 2_000,

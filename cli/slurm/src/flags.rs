@@ -1,4 +1,4 @@
-//! Every flag of every command, and what becomes of it. `--help` and the table in `docs/slurm.md` are made from this.
+//! Every flag of every command, and what becomes of it. `--help` and the table in `docs/researcher/slurm.md` are made from this.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Support {
@@ -110,7 +110,7 @@ static TABLE: &[Row] = &[
     row(JOB, Works, "-k/--no-kill[=]", "see [losing a node](#losing-a-node)"),
     row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only, of one [type](jobs.md#features-and-gpu-types)"),
     row(JOB, Works, "-C/--constraint=", "[features](jobs.md#features-and-gpu-types), with no counts or brackets"),
-    row(JOB, Works, "--reservation=", "a [reservation](operating.md#reservations)'s name or id"),
+    row(JOB, Works, "--reservation=", "a [reservation](../operator/operating.md#reservations)'s name or id"),
     row(JOB, Works, "--switches=", "`1`, which makes the job one segment"),
     row(JOB, Works, "-c/--cpus-per-task= --cpus-per-gpu= --mincpus= -O/--overcommit --mem= --mem-per-cpu= --mem-per-gpu=", ""),
     row(JOB, Works, "--gpu-bind=", "`none`, `closest`, `single:`, `per_task:`, `map_gpu:` and `mask_gpu:`"),
@@ -222,8 +222,8 @@ mod tests {
             format!("| {commands} | {} | {} | {note} |\n", Vec::from_iter(flags).join(" "), row.verdict())
         };
         let table = format!("|---|---|---|---|\n{}", String::from_iter(TABLE.iter().map(line)));
-        let manual = include_str!("../../../docs/slurm.md");
-        assert!(manual.ends_with(&table), "docs/slurm.md should end with:\n{table}");
+        let manual = include_str!("../../../docs/researcher/slurm.md");
+        assert!(manual.ends_with(&table), "docs/researcher/slurm.md should end with:\n{table}");
         for (flag, values) in SO_ALREADY {
             assert!(manual.contains(&format!("`--{flag}={}`", values.split(' ').next().unwrap())), "{flag}");
         }

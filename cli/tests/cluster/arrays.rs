@@ -105,7 +105,7 @@ fn updates_are_checked_as_submissions_are() {
         assert_eq!(Vec::from_iter(jobs.iter().map(|job| job.id)), expected);
     }
 
-    Ran::of(&mut cluster.shell(&blocks("docs/arrays.md", "sh").concat())).ok();
+    Ran::of(&mut cluster.shell(&blocks("docs/researcher/arrays.md", "sh").concat())).ok();
     let jobs = cluster.json("jobs --all");
     assert_eq!(jobs.as_array().unwrap().iter().filter(|job| job["state"] == "completed").count(), 5, "{jobs:#}");
 

@@ -107,7 +107,7 @@ fn it_says_who_changed_what() {
     by(&ada, "audit").fails(1, "only an operator");
     cluster.rackem("audit --action node.drian").fails(2, "is not one of node.drain, node.resume");
     cluster.rackem("audit --since 1h --until 2h").fails(2, "the period is empty");
-    for block in blocks("docs/audit.md", "sh").iter().filter(|block| !block.contains(" -f")) {
+    for block in blocks("docs/operator/audit.md", "sh").iter().filter(|block| !block.contains(" -f")) {
         assert!(Ran::of(&mut cluster.shell(block)).ok().contains("TIME"), "{block}");
     }
 }

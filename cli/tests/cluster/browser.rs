@@ -1,4 +1,4 @@
-//! Headless Chromium, driven through chromedriver. It trusts a cluster's CA as docs/web.md says to.
+//! Headless Chromium, driven through chromedriver. It trusts a cluster's CA as docs/researcher/web.md says to.
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
@@ -36,7 +36,7 @@ pub struct Browser {
 impl Browser {
     pub fn start(cluster: &Cluster) -> Browser {
         let home = tempfile::tempdir().unwrap();
-        let trust = blocks("docs/web.md", "sh").into_iter().find(|block| block.contains("certutil")).unwrap();
+        let trust = blocks("docs/researcher/web.md", "sh").into_iter().find(|block| block.contains("certutil")).unwrap();
         Ran::of(cluster.shell(&trust).current_dir(cluster.path("dev")).env("HOME", home.path())).ok();
 
         let log = home.path().join("driver.log");

@@ -121,7 +121,7 @@ fn serve(place: &Cluster, flags: &str) -> (Running, String) {
 fn the_service_runs_with_no_controller_as_the_manual_says() {
     let place = Cluster::unstarted("");
     let page =
-        |language| blocks("docs/discovery.md", language).into_iter().find(|block| block.contains("site")).unwrap();
+        |language| blocks("docs/operator/discovery.md", language).into_iter().find(|block| block.contains("site")).unwrap();
     place.write("site.yaml", &page("yaml"));
     place.write("request.json", &page("json"));
     let expected = place.rackem("topology generate --request request.json").ok();
@@ -171,7 +171,7 @@ fn the_manuals_calls_work_with_curl() {
     let (_service, url) = serve(&place, "--host topology.example");
     let port = url.rsplit(':').next().unwrap();
     let curl = format!("curl() {{ command curl --noproxy '*' --resolve topology.example:{port}:127.0.0.1 \"$@\"; }}");
-    let page = blocks("docs/discovery-api.md", "sh").remove(1).replace("/var/lib/rackem/topology", "service");
+    let page = blocks("docs/operator/discovery-api.md", "sh").remove(1).replace("/var/lib/rackem/topology", "service");
     let script = format!("{curl}\n{}", page.replace("localhost:49021", &format!("topology.example:{port}")));
     assert!(Ran::of(&mut place.shell(&script)).ok().contains("SwitchName=S2 Nodes=Node[201-202,205]\n"));
 }

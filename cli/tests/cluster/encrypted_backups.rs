@@ -66,7 +66,7 @@ fn the_runbooks_encrypted_backup_is_one_that_the_age_program_reads() {
     let cluster = Cluster::start("--trays 1", "");
     cluster.submit("--hold", "true");
     let run = |script: &str| Ran::of(&mut cluster.shell(script));
-    run(&blocks("docs/runbook.md", "bash").concat()).fails(0, "1 unfinished job");
+    run(&blocks("docs/operator/runbook.md", "bash").concat()).fails(0, "1 unfinished job");
 
     run("age --decrypt --identity backup.key --output plain rackem.backup.age").ok();
     run("rackem cluster restore plain --dir restored").fails(0, "already");

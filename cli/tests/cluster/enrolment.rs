@@ -196,13 +196,13 @@ fn tokens_expire_and_are_revoked_by_user() {
 #[test]
 fn the_manuals_commands_work_and_its_defaults_are_the_real_ones() {
     let cluster = Cluster::start("--trays 1", "");
-    let printed = Ran::of(&mut cluster.shell(&blocks("docs/access.md", "sh").concat())).ok();
+    let printed = Ran::of(&mut cluster.shell(&blocks("docs/operator/access.md", "sh").concat())).ok();
     assert!(printed.contains("grace") && printed.contains("r9t01"), "{printed}");
     assert_eq!(cluster.certificate("r9t01")["state"], "revoked");
     let actions = cluster.rackem("audit --action certificate --node r9t01").ok();
     assert!(actions.contains("certificate.enrol") && actions.contains("certificate.revoke"), "{actions}");
 
-    let shown = blocks("docs/access.md", "toml").pop().unwrap();
+    let shown = blocks("docs/operator/access.md", "toml").pop().unwrap();
     let defaults = shown.split("[users.").next().unwrap();
     assert_eq!(rackem_state::Config::parse(defaults.as_bytes()).unwrap(), Default::default());
 }

@@ -60,7 +60,7 @@ fn the_manual_burns_in_and_removes_trays() {
     let cluster = Cluster::start("--trays 7", "");
     cluster.write("soak.sh", "echo soaked $RACKEM_NODE");
     cluster.rackem("node drain r1t[01-04]").ok();
-    let script = String::from_iter(blocks("docs/operating.md", "sh").into_iter().filter(|block| changes_trays(block)));
+    let script = String::from_iter(blocks("docs/operator/operating.md", "sh").into_iter().filter(|block| changes_trays(block)));
     assert_eq!(Ran::of(&mut cluster.shell(&script)).ok().matches("soaked r1t0").count(), 4);
     assert_eq!(cluster.node("r1t04")["state"], "ready");
     let listing = cluster.rackem("nodes --json").ok();
@@ -70,8 +70,8 @@ fn the_manual_burns_in_and_removes_trays() {
 #[test]
 fn the_manuals_commands_and_files_work() {
     let cluster = Cluster::start("--racks 2 --controllers 3", "");
-    cluster.write("topology.yaml", &blocks("docs/topology.md", "yaml").concat());
-    let tables = [blocks("docs/topology.md", "toml"), blocks("docs/operating.md", "toml")].concat();
+    cluster.write("topology.yaml", &blocks("docs/operator/topology.md", "yaml").concat());
+    let tables = [blocks("docs/operator/topology.md", "toml"), blocks("docs/operator/operating.md", "toml")].concat();
     // Budgets change the order of the queue, so they come last.
     let (budgets, tables): (Vec<_>, Vec<_>) =
         tables.into_iter().filter(|block| block.starts_with('[')).partition(|block| block.starts_with("[budgets"));
@@ -79,14 +79,14 @@ fn the_manuals_commands_and_files_work() {
     cluster.rackem("topology apply topology.yaml").ok();
     assert!(cluster.rackem("config apply config.toml").ok().contains("+ rules.2.action"));
 
-    let scripts = ["README.md", "docs/placement.md", "docs/operating.md"].map(|page| blocks(page, "sh")).concat();
+    let scripts = ["README.md", "docs/researcher/placement.md", "docs/operator/operating.md"].map(|page| blocks(page, "sh")).concat();
     let scripts = scripts.into_iter().filter(|script| script.starts_with("rackem") && !changes_trays(script));
     let (on_budgets, scripts): (Vec<_>, Vec<_>) = scripts.partition(|script| script.starts_with("rackem budgets"));
     assert_eq!(scripts.len(), 3);
     let printed = Ran::of(&mut cluster.shell(&scripts.concat())).ok();
     assert!(printed.contains("rank 3 in r2 has channel 1") && printed.contains("Starts by"), "{printed}");
 
-    let resilient = Ran::of(&mut cluster.shell(&blocks("docs/failures.md", "sh").concat())).ok();
+    let resilient = Ran::of(&mut cluster.shell(&blocks("docs/researcher/failures.md", "sh").concat())).ok();
     assert_eq!(cluster.job(resilient.trim().parse().unwrap())["requeue_on"], serde_json::json!(["failure", "stall"]));
 
     cluster.write("config.toml", &budgets.concat());

@@ -93,7 +93,7 @@ fn jobs_get_away_from_a_bad_tray_by_themselves() {
     cluster.rackem("config apply config.toml --force").ok();
     cluster.rackem("check r1t01").fails(1, "has no [group_checks.NAME] table");
     cluster.rackem("submit --check-first -- true").fails(1, "--check-first needs a group check");
-    cluster.write("config.toml", &blocks("docs/group-checks.md", "toml").concat());
+    cluster.write("config.toml", &blocks("docs/operator/group-checks.md", "toml").concat());
     assert!(cluster.rackem("config apply config.toml").ok().contains("group_checks.allreduce.floor"));
 }
 

@@ -311,7 +311,7 @@ fn a_process_that_the_kernel_cannot_kill_withholds_its_tray() {
 #[test]
 fn the_manuals_hook_chooses_its_remedy() {
     let cluster = Cluster::unstarted("");
-    let script = format!("systemctl() {{ echo $*; }}\n{}", blocks("docs/health.md", "sh")[0]);
+    let script = format!("systemctl() {{ echo $*; }}\n{}", blocks("docs/operator/health.md", "sh")[0]);
     let hook = |troubles: &str| {
         let ran = Ran::of(cluster.shell(&script).env("RACKEM_TROUBLES", troubles));
         (ran.status, ran.stdout)

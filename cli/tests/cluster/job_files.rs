@@ -7,7 +7,7 @@ use crate::harness::*;
 #[test]
 fn a_file_describes_a_job_and_flags_override_it() {
     let cluster = Cluster::start("--trays 4", "");
-    cluster.write("job.toml", &blocks("docs/jobs.md", "toml").concat());
+    cluster.write("job.toml", &blocks("docs/researcher/jobs.md", "toml").concat());
     let submit = |words: &str| cluster.job(cluster.rackem(words).ok().trim().parse().unwrap());
     let job = submit("submit --file job.toml");
     assert_eq!((&job["name"], &job["segment"], &job["held"]), (&json!("pretrain"), &json!(2), &json!(true)));

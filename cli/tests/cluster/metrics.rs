@@ -82,8 +82,8 @@ fn each_controller_gives_its_own_and_the_leader_gives_all_that_is_named_anywhere
 
     let series = Vec::from_iter(all.iter().flat_map(|one| one.keys()).map(String::as_str)).join("\n");
     assert!(!series.contains("private-name") && !series.contains("metrics-reader"));
-    let (given, manual) = (names(&series), read("../docs/monitoring.md") + &read("../docs/discovery-api.md"));
-    for file in ["prometheus/alerts.yml", "grafana/rackem.json", "../docs/monitoring.md"] {
+    let (given, manual) = (names(&series), read("../docs/operator/monitoring.md") + &read("../docs/operator/discovery-api.md"));
+    for file in ["prometheus/alerts.yml", "grafana/rackem.json", "../docs/operator/monitoring.md"] {
         let text = read(file);
         assert!(names(&text).len() > 10);
         assert_eq!(Vec::from_iter(names(&text).difference(&given)), [&""; 0], "{file} names what does not exist");
@@ -106,7 +106,7 @@ fn each_alert_fires_when_it_should_and_not_otherwise() {
     let listed = |text: &str, key: &str| {
         BTreeSet::from_iter(text.lines().filter_map(|line| Some(line.split_once(key)?.1.to_owned())))
     };
-    let (alerts, manual) = (listed(&read("prometheus/alerts.yml"), "alert: "), read("../docs/monitoring.md"));
+    let (alerts, manual) = (listed(&read("prometheus/alerts.yml"), "alert: "), read("../docs/operator/monitoring.md"));
     assert_eq!(alerts, listed(&read("prometheus/alerts.test.yml"), "alertname: "));
     alerts.iter().for_each(|alert| assert!(manual.contains(&format!("`{alert}`")), "{alert}"));
 }
@@ -119,7 +119,7 @@ struct Prometheus {
 impl Prometheus {
     /// As the manual says, but for the addresses and the interval.
     fn start(cluster: &Cluster) -> Prometheus {
-        let page = |language| blocks("docs/monitoring.md", language).remove(0).replace("/etc/prometheus", ".");
+        let page = |language| blocks("docs/operator/monitoring.md", language).remove(0).replace("/etc/prometheus", ".");
         let set_up = page("sh").replace("deploy/", &format!("{DEPLOY}/")).replace("~/.config/rackem", "dev");
         Ran::of(&mut cluster.shell(&set_up)).ok();
         let mut config = format!("global: {{scrape_interval: 1s, evaluation_interval: 1s}}\n{}", page("yaml"));

@@ -39,7 +39,7 @@ fn the_python_sdk_installs_and_passes_its_tests() {
 #[ignore = "needs grpcurl on PATH"]
 fn grpcurl_lists_describes_and_calls_through_reflection() {
     let cluster = Cluster::start("--trays 1", "");
-    let script = blocks("docs/reference.md", "sh").into_iter().find(|block| block.contains("grpcurl")).unwrap();
+    let script = blocks("docs/reference/api.md", "sh").into_iter().find(|block| block.contains("grpcurl")).unwrap();
     let mut shell = cluster.shell(&script);
     shell.env("CA", cluster.path("dev/ca.pem")).env("TOKEN", cluster.config().token);
     let printed = Ran::of(shell.env("ENDPOINT", cluster.address("c1"))).ok();

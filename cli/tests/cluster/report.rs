@@ -47,7 +47,7 @@ fn a_report_tells_what_ran_and_what_waited() {
 
     // A replay ends at the last submit, which this puts at least a second after the first.
     cluster.reach(cluster.submit("--account vision --gpus-per-node 1", "true"), "completed");
-    let export = blocks("docs/simulation.md", "sh").into_iter().find(|script| script.contains("history.json")).unwrap();
+    let export = blocks("docs/operator/simulation.md", "sh").into_iter().find(|script| script.contains("history.json")).unwrap();
     let replay = Ran::of(&mut cluster.shell(&export)).ok();
     assert!(replay.contains("history.json: 3 jobs; 4 nodes"), "{replay}");
     let replay = cluster.json("simulate last-month --runs runs.csv");
@@ -63,7 +63,7 @@ fn a_report_tells_what_ran_and_what_waited() {
     });
     assert!(after.stdout.contains("\"capacity_gpu_hours\":0.0,"), "{after:?}");
 
-    let printed = Ran::of(&mut cluster.shell(&blocks("docs/reports.md", "sh").concat())).ok();
+    let printed = Ran::of(&mut cluster.shell(&blocks("docs/operator/reports.md", "sh").concat())).ok();
     assert!(printed.contains("stranded") && printed.contains("nlp/pretrain"), "{printed}");
     cluster.rackem("report --account nobody").fails(0, "has the account nobody");
     cluster.rackem("report --until 2020-01-01").fails(0, "no record of that period");

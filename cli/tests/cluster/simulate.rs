@@ -18,7 +18,7 @@ fn desk() -> Cluster {
 
 #[test]
 fn the_manuals_example_gives_the_same_files_each_time() {
-    let (desk, script) = (desk(), blocks("docs/simulation.md", "sh").remove(0));
+    let (desk, script) = (desk(), blocks("docs/operator/simulation.md", "sh").remove(0));
     let run = || (Ran::of(&mut desk.shell(&script)), desk.read("runs.csv"), desk.read("report.html"));
     let ((first, runs, page), second) = (run(), run());
     assert!(first.stderr.contains("simulated 100%") && !first.stderr.contains("warning"), "{first:?}");

@@ -56,7 +56,7 @@ pub fn sorted(text: &str) -> Vec<&str> {
 #[test]
 fn what_needs_no_cluster() {
     let cluster = Cluster::unstarted("");
-    Ran::of(cluster.shell(&blocks("docs/slurm.md", "sh").concat()).env("HOME", cluster.path(""))).ok();
+    Ran::of(cluster.shell(&blocks("docs/researcher/slurm.md", "sh").concat()).env("HOME", cluster.path(""))).ok();
     std::fs::rename(cluster.path(".local/bin"), cluster.path("bin")).unwrap();
     cluster.rackem("slurm install bin").ok();
     cluster.write("sinfo", "someone else's");

@@ -158,7 +158,7 @@ fn nvml_gives_the_gpus_figures_and_reports_name_who_sat_idle() {
     assert!(row.rsplit(',').take(4).all(|cell| cell.parse::<f64>().is_ok()), "{csv}");
     assert!(cluster.rackem("report --idle-for 0").ok().contains("SAT IDLE"));
     assert!(!cluster.rackem("report --idle-for 0 --account nlp").ok().contains("SAT IDLE"));
-    Ran::of(&mut cluster.shell(&blocks("docs/usage.md", "sh").concat().replace(" 12", " 1"))).ok();
+    Ran::of(&mut cluster.shell(&blocks("docs/researcher/usage.md", "sh").concat().replace(" 12", " 1"))).ok();
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Who runs where. `docs/sharing.md` gives the policy to its users, and `docs/architecture.md` maps the folders.
+//! Who runs where. `docs/researcher/sharing.md` gives the policy to its users, and `docs/contributor/architecture.md` maps the folders.
 //!
 //! Pure, like the state: a state and the time go in, commands come out. None of it is replicated, and `apply` refuses
 //! a decision that has gone stale, so policy can change without a new feature level.

@@ -1,4 +1,4 @@
-//! One module for each group of rows in docs/performance.md.
+//! One module for each group of rows in docs/contributor/performance.md.
 
 pub mod churn;
 pub mod failover;

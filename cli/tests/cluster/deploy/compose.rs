@@ -66,7 +66,7 @@ impl Drop for Project {
 #[ignore = "needs root, Docker, Compose and mmdebstrap"]
 fn a_job_outlives_the_leaders_container() {
     let project = Project::new();
-    project.shell(&block_with("docs/deploy.md", "docker compose up")).ok();
+    project.shell(&block_with("docs/operator/deploy.md", "docker compose up")).ok();
     // One client that stays, because Compose is slow to start another.
     project.compose("run --detach --entrypoint sleep -e RACKEM_RETRY_FOR=120s rackem infinity").ok();
     let client = project.container("rackem");
@@ -97,6 +97,6 @@ fn a_job_outlives_the_leaders_container() {
         let all = read("cluster status")["controllers"].as_array()?.clone();
         all.iter().all(|one| one["state_hash"].is_string() && one["state_hash"] == all[0]["state_hash"]).then_some(())
     });
-    let printed = project.shell(&format!("cd deploy/docker\n{}", block_with("docs/deploy.md", "compose run"))).ok();
+    let printed = project.shell(&format!("cd deploy/docker\n{}", block_with("docs/operator/deploy.md", "compose run"))).ok();
     assert!(printed.contains("r2t02"), "{printed}");
 }

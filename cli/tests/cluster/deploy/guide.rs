@@ -1,4 +1,4 @@
-//! docs/install.md, followed block by block; and then what its systemd units promise.
+//! docs/operator/install.md, followed block by block; and then what its systemd units promise.
 
 use rackem_topology::hostlist;
 use serde_json::Value;
@@ -7,7 +7,7 @@ use super::docker::block_with;
 use super::hosts::*;
 use crate::harness::*;
 
-const GUIDE: &str = "docs/install.md";
+const GUIDE: &str = "docs/operator/install.md";
 const FULL_SIZE: &str = "r[1-8]t[01-18]";
 
 struct Site {
@@ -150,7 +150,7 @@ fn the_package_stands_alone(site: &Site) {
 fn the_topology_service_runs(site: &Site) {
     site.hosts.run("root", "admin", &format!("cd ~{OPERATOR}/rackem; deploy/systemd/install target/release/rackem"));
     site.hosts.run("root", "admin", "systemctl enable --now rackem-topology");
-    let call = block_with("docs/discovery-api.md", "/v1/generate");
+    let call = block_with("docs/operator/discovery-api.md", "/v1/generate");
     let answer = until("it answers", || {
         Some(Ran::of(&mut site.hosts.shell("root", "admin", &call))).filter(|ran| ran.status == 0)
     });

@@ -17,7 +17,7 @@ use self::server::NODES;
 use super::docker::*;
 use crate::harness::*;
 
-const PAGE: &str = "docs/deploy.md";
+const PAGE: &str = "docs/operator/deploy.md";
 const OWN: &str = "/api/v1/namespaces/rackem";
 const PUBLISH_EVERYWHERE: &str = r#"
 provider = "dra"

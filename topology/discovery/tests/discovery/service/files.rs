@@ -111,7 +111,7 @@ async fn a_history_of_format_1_opens_and_keeps_its_names() {
 #[test]
 fn the_manuals_settings_and_model_are_valid() {
     let block = |start: &str| {
-        let (_, rest) = include_str!("../../../../../docs/discovery.md").rsplit_once(start).unwrap();
+        let (_, rest) = include_str!("../../../../../docs/operator/discovery.md").rsplit_once(start).unwrap();
         rest.split("```").next().unwrap()
     };
     let rig = Rig::new(block("```toml"));
