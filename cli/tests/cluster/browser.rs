@@ -36,7 +36,8 @@ pub struct Browser {
 impl Browser {
     pub fn start(cluster: &Cluster) -> Browser {
         let home = tempfile::tempdir().unwrap();
-        let trust = blocks("docs/researcher/web.md", "sh").into_iter().find(|block| block.contains("certutil")).unwrap();
+        let trust =
+            blocks("docs/researcher/web.md", "sh").into_iter().find(|block| block.contains("certutil")).unwrap();
         Ran::of(cluster.shell(&trust).current_dir(cluster.path("dev")).env("HOME", home.path())).ok();
 
         let log = home.path().join("driver.log");

@@ -120,8 +120,9 @@ fn serve(place: &Cluster, flags: &str) -> (Running, String) {
 #[test]
 fn the_service_runs_with_no_controller_as_the_manual_says() {
     let place = Cluster::unstarted("");
-    let page =
-        |language| blocks("docs/operator/discovery.md", language).into_iter().find(|block| block.contains("site")).unwrap();
+    let page = |language| {
+        blocks("docs/operator/discovery.md", language).into_iter().find(|block| block.contains("site")).unwrap()
+    };
     place.write("site.yaml", &page("yaml"));
     place.write("request.json", &page("json"));
     let expected = place.rackem("topology generate --request request.json").ok();

@@ -47,7 +47,8 @@ fn a_report_tells_what_ran_and_what_waited() {
 
     // A replay ends at the last submit, which this puts at least a second after the first.
     cluster.reach(cluster.submit("--account vision --gpus-per-node 1", "true"), "completed");
-    let export = blocks("docs/operator/simulation.md", "sh").into_iter().find(|script| script.contains("history.json")).unwrap();
+    let export =
+        blocks("docs/operator/simulation.md", "sh").into_iter().find(|script| script.contains("history.json")).unwrap();
     let replay = Ran::of(&mut cluster.shell(&export)).ok();
     assert!(replay.contains("history.json: 3 jobs; 4 nodes"), "{replay}");
     let replay = cluster.json("simulate last-month --runs runs.csv");

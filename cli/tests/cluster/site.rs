@@ -117,7 +117,8 @@ impl Site {
     /// Runs the runbook's one block that has this text, as if on this controller's host.
     #[track_caller]
     pub fn runbook(&self, text: &str, on: &str) -> Ran {
-        let found: Vec<_> = blocks("docs/operator/runbook.md", "sh").into_iter().filter(|block| block.contains(text)).collect();
+        let found: Vec<_> =
+            blocks("docs/operator/runbook.md", "sh").into_iter().filter(|block| block.contains(text)).collect();
         let [block] = &found[..] else { panic!("{} blocks have {text:?}", found.len()) };
         let script = block.replace("/var/lib/rackem/controller", &format!("dev/controllers/{on}"));
         Ran::of(&mut self.shell(&script.replace("10.0.0", &self.network)))

@@ -97,6 +97,7 @@ fn a_job_outlives_the_leaders_container() {
         let all = read("cluster status")["controllers"].as_array()?.clone();
         all.iter().all(|one| one["state_hash"].is_string() && one["state_hash"] == all[0]["state_hash"]).then_some(())
     });
-    let printed = project.shell(&format!("cd deploy/docker\n{}", block_with("docs/operator/deploy.md", "compose run"))).ok();
+    let printed =
+        project.shell(&format!("cd deploy/docker\n{}", block_with("docs/operator/deploy.md", "compose run"))).ok();
     assert!(printed.contains("r2t02"), "{printed}");
 }
