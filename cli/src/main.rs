@@ -148,7 +148,7 @@ enum Command {
     /// Manage people's tokens
     #[command(subcommand)]
     Token(tokens::Token),
-    /// Disable and enable users, and show the Unix groups of budgets
+    /// Disable and enable users, and show the Unix groups of budgets and partitions
     #[command(subcommand)]
     User(users::User),
     /// On a login host: get a token for your Unix user, and write your client file

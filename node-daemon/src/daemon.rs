@@ -23,6 +23,8 @@ use crate::reconciler::{Action, Goal, Position, Reconciler};
 use crate::repair::Wish;
 use crate::witness::{self, Needs};
 
+const DRAIN_FILE: &str = "drain";
+
 pub enum Event {
     Launch(Box<pb::Launch>),
     Membership(pb::Membership),
@@ -117,6 +119,7 @@ impl Daemon {
         };
         let found: Vec<Id> = folder::attempts_in(&host.this_boot()).map(|(id, _)| id).collect();
         let witnesses: pb::Witnesses = record::load(&host.folder.join(witness::FILE)).unwrap_or_default();
+        let drain: pb::DrainMark = record::load(&host.folder.join(DRAIN_FILE)).unwrap_or_default();
         let needs = Needs { panel: witnesses.panel.clone(), has_attempts: !found.is_empty(), confirmed_ms: None };
         let (events, inbox) = mpsc::channel(256);
         let mut daemon = Daemon {
@@ -126,7 +129,7 @@ impl Daemon {
             notes: None,
             forgotten: watch::Sender::new(()),
             recheck: watch::Sender::new(0),
-            drain: None,
+            drain: drain.reason,
             executor,
             inbox,
             host,
@@ -276,6 +279,19 @@ impl Daemon {
         }
     }
 
+    fn record_drain(&mut self, reason: Option<String>) {
+        if self.drain == reason {
+            return;
+        }
+        self.drain.clone_from(&reason);
+        let path = self.host.folder.join(DRAIN_FILE);
+        if let Err(error) = record::save(&path, Survive::PowerCut, &pb::DrainMark { reason }) {
+            // The next daemon must not bring back a drain that has ended.
+            let _ = std::fs::remove_file(&path);
+            tracing::error!(%error, "cannot record the drain");
+        }
+    }
+
     /// Brings the report up to date, and what the daemon's other parts know.
     fn publish(&mut self) {
         self.needs.send_modify(|needs| needs.has_attempts = self.attempts.values().any(|one| one.needs_permit));
@@ -365,7 +381,7 @@ impl Daemon {
             }
             (self.cluster_id, self.repair_order) = (desired.cluster_id, desired.repair);
             self.reboot_order = desired.reboot;
-            self.drain = desired.drain;
+            self.record_drain(desired.drain);
             update(&self.recheck, desired.recheck);
             self.record_witnesses(pb::Witnesses { panel: desired.panel, port: self.witnesses.port });
             let mark = pb::NodeMark { cluster_id: self.cluster_id.clone(), position: desired.position };

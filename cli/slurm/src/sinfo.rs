@@ -117,7 +117,7 @@ static FIELDS: &[Field<Group>] = &[
     Field('E', "Reason", "REASON", |row| row.of_first(|node| node.reason.clone().unwrap_or("none".into()))),
     Field('H', "Timestamp", "TIMESTAMP", |row| row.of_first(|node| date(nodes::since(node), "Unknown"))),
     Field('V', "Cluster", "CLUSTER", |_| rackem_client::slurm::CLUSTER_NAME.into()),
-    Field('a', "Available", "AVAIL", |row| String::from(if row.partition.closed { "inact" } else { "up" })),
+    Field('a', "Available", "AVAIL", |row| String::from(if row.partition.closed { "inactive" } else { "up" })),
     Field('l', "Time", "TIMELIMIT", |row| {
         row.partition.max_time.map_or("infinite".into(), |limit| short_clock(Some(limit.seconds)))
     }),

@@ -11,7 +11,7 @@ PartitionName=DEFAULT MaxTime=1-0 State=UP
 PartitionName=batch Nodes=fast,old1 Default=YES DefaultTime=30 \ # goes on
     AllowAccounts=NLP,gone MaxNodes=4 PriorityTier=2
 partitionname=debug nodes=ALL maxtime=infinite oversubscribe=exclusive denyaccounts=eval
-PartitionName=staff Nodes=old1 AllowGroups=wheel
+PartitionName=staff Nodes=old1 AllowGroups=wheel,ad/staff
 PartitionName=empty Nodes= State=DOWN
 Include /nowhere/slurm/%c-nodes.conf
 "#;
@@ -56,7 +56,7 @@ fn slurms_files_become_a_configuration() {
     let partitions = json!({
         "batch": {"nodes": "t[01-04],old1", "max_time": "1d", "default_time": "30m", "accounts": ["nlp"], "default": true},
         "debug": {"whole_nodes": true},
-        "staff": {"nodes": "old1", "max_time": "1d", "default_time": "1d", "closed": true},
+        "staff": {"nodes": "old1", "max_time": "1d", "default_time": "1d", "users": ["@wheel"]},
     });
     assert_eq!(config["partitions"], partitions);
     assert_eq!(config["rules"][0]["when"], json!({"partition": "batch", "nodes": "5-"}));
@@ -83,7 +83,7 @@ fn what_is_left_out_is_listed_by_file_and_line() {
         "slurm.conf:3: left out AccountingStoragePass:",
         "slurm.conf:5: left out AllowAccounts=gone:",
         "slurm.conf:5: left out PriorityTier:",
-        "slurm.conf:8: left out AllowGroups: the partition is closed",
+        "slurm.conf:8: left out AllowGroups=ad/staff:",
         "slurm.conf:9: left out PartitionName=empty:",
         "lab-nodes.conf:3: left out Gres=mps:200:",
         "gres.conf:1: left out File:",

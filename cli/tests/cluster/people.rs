@@ -1,5 +1,8 @@
 //! Budgets whose members are Unix groups, and disabled users.
 
+use std::collections::BTreeSet;
+use std::fs;
+
 use nix::unistd::{Group, User, getuid};
 
 use crate::harness::*;
@@ -15,6 +18,15 @@ fn own_names() -> (String, String) {
 fn await_member(cluster: &Cluster, user: &str) {
     let has_user = |group: &serde_json::Value| group["members"].as_array().unwrap().iter().any(|member| member == user);
     until("the user is in the group", || cluster.json("user groups").as_array()?.iter().any(has_user).then_some(()));
+}
+
+/// The process's TCP sockets, each named as its descriptor's link is.
+fn connections(pid: u32) -> BTreeSet<String> {
+    let table = fs::read_to_string(format!("/proc/{pid}/net/tcp")).unwrap();
+    let inodes = table.lines().filter_map(|line| line.split_whitespace().nth(9));
+    let tcp = BTreeSet::from_iter(inodes.map(|inode| format!("socket:[{inode}]")));
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().flat_map(|fd| fs::read_link(fd.path()));
+    links.map(|link| link.display().to_string()).filter(|link| tcp.contains(link)).collect()
 }
 
 #[test]
@@ -35,12 +47,18 @@ fn a_login_host_reports_groups_and_cannot_vouch_for_a_disabled_user() {
     let (user, group) = own_names();
     let cluster = Cluster::start("--trays 1", "");
     cluster.enrol("--role login", "--name login1 --dir login").ok();
-    let _daemon = cluster.login_daemon("login");
+    let daemon = cluster.login_daemon("login");
     let as_user = |words: &str| Ran::of(&mut cluster.at_home("home", cluster.command(words)));
     as_user("login").ok();
     cluster.write("teams.toml", &format!("[budgets.ours]\nmembers = '@{group}'"));
     cluster.rackem("config apply teams.toml --force").ok();
     await_member(&cluster, &user);
+    let mut newcomers = (0..).map(|number| format!("newcomer{number}"));
+    until("a connection outlasts the question about a new user", || {
+        let before = connections(daemon.0.id());
+        cluster.user(&newcomers.next()?);
+        (!before.is_disjoint(&connections(daemon.0.id()))).then_some(())
+    });
 
     // The cluster's first operator has this user's name.
     cluster.rackem(&format!("user disable {user}")).fails(1, "the last operator");

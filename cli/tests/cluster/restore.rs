@@ -107,6 +107,21 @@ fn a_job_that_the_backup_does_not_know_goes_on_with_its_steps() {
 }
 
 #[test]
+fn a_daemon_that_restarts_during_the_outage_still_brings_back_its_drain() {
+    let mut site = Site::start(1, "");
+    site.runbook("cluster backup", "c1").ok();
+    site.rackem("node drain r1t01 --reason fan").ok();
+    until("the tray knows", || site.path("dev/nodes/r1t01/drain").exists().then_some(()));
+    FOUNDERS.into_iter().chain(["r1t01"]).for_each(|name| _ = site.down(name, Signal::KILL));
+
+    site.runbook("cluster restore", "c1").ok();
+    Ran::of(&mut site.shell("mv dev/controllers old; mv restored/controllers dev")).ok();
+    FOUNDERS.into_iter().chain(["r1t01"]).for_each(|name| site.up(name));
+    let is_drained = || site.node("r1t01")["reason"].to_string().contains("drained after the backup: fan");
+    until("it is drained again", || is_drained().then_some(()));
+}
+
+#[test]
 fn a_damaged_backup_is_refused_by_record() {
     let cluster = Cluster::start("--trays 1", "");
     cluster.submit("--hold", "true");

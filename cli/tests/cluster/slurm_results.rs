@@ -86,6 +86,36 @@ fn a_job_is_tried_and_not_queued() {
 }
 
 #[test]
+fn limits_are_shown_in_slurms_words() {
+    let config = |team_gpus: u32, is_closed: bool| {
+        format!(
+            "limits.gpus = 6\nbudgets.a.share = 1\nbudgets.b.max_gpus = {team_gpus}\n\
+            [partitions.p]\nmax_time = '4h'\n[partitions.q]\nclosed = {is_closed}"
+        )
+    };
+    let cluster = start_with("--trays 2", &config(4, false));
+    let running = sbatch(&cluster, &format!("-A a --gres=gpu:4 --wrap '{}'", wait_for("go")));
+    cluster.reach(running, "running");
+    let waiting =
+        ["-A a", "-A b", "-A a -p q"].map(|flags| sbatch(&cluster, &format!("{flags} --gres=gpu:4 --wrap true")));
+    sh(&cluster, "sbatch --test-only -A a --gres=gpu:4 --wrap true").fails(0, "its start cannot be foreseen");
+    let await_reason = |job: u64, reason: &str| {
+        until(reason, || (sh(&cluster, &format!("squeue -h -j {job} -o %r")).ok().trim() == reason).then_some(()));
+    };
+    await_reason(waiting[0], "QOSMaxGRESPerUser");
+
+    cluster.write("tighter.toml", &config(0, true));
+    cluster.rackem("config apply tighter.toml --force").ok();
+    await_reason(waiting[1], "AssocGrpGRES");
+    await_reason(waiting[2], "PartitionInactive");
+    prints(&cluster, "sinfo -h -p p -o '%a %l'; sinfo -h -p q -o '%a %.5a %l'", "up 4:00:00\ninactive inact infinite");
+    for (partition, expected) in [("p", "MaxTime=04:00:00"), ("q", "State=INACTIVE")] {
+        let shown = sh(&cluster, &format!("scontrol show partition {partition}")).ok();
+        assert!(shown.contains(expected), "{shown}");
+    }
+}
+
+#[test]
 fn a_binding_that_is_refused_leaves_no_job() {
     let cluster = start("--trays 1");
     for (flags, gpu) in [("--gres=gpu:2", 3), ("", 5)] {

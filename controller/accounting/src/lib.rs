@@ -4,6 +4,7 @@
 //! A [`Query`] chooses a period and perhaps an account, and gives a [`Summary`] or [`Row`]s.
 
 mod bins;
+mod capped;
 mod goodput;
 mod holdings;
 mod owed;

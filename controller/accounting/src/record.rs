@@ -1,5 +1,7 @@
 //! What happened on a cluster, real or simulated.
 
+use std::sync::Arc;
+
 use rackem_state::{BlockName, Config, Fraction, LossCause, NodeName, Span, Time};
 
 /// Nothing in it is later than `end`, but promises and the ends of outages.
@@ -16,6 +18,8 @@ pub struct Record {
     pub repairs: Vec<Repair>,
     /// Empty without budgets.
     pub teams: Vec<Team>,
+    /// The configuration, if it has caps on GPUs. Like the teams' shares, they are taken to have held all along.
+    pub caps: Option<Arc<Config>>,
     pub jobs: Vec<Job>,
 }
 

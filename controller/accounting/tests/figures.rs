@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use rackem_accounting::{
     Cause, Goodput, Grouping, Job, Loss, LossKind, Node, Outage, Outcome, Query, Record, Repair, Run, Size, Split, Team,
 };
-use rackem_state::{LossCause, Span, Time};
+use rackem_state::{Config, LossCause, Span, Time};
 
 fn hour(hours: u64) -> Time {
     Time(hours * 3_600_000)
@@ -27,6 +27,7 @@ fn record(jobs: Vec<Job>) -> Record {
         nodes: (0..8).map(node).collect(),
         outages: Vec::new(),
         teams: teams.into(),
+        caps: None,
         jobs,
         repairs: Vec::new(),
     }
@@ -75,6 +76,17 @@ fn a_team_is_owed_the_lesser_of_its_share_and_its_demand() {
     let teams: Vec<_> =
         teams.iter().map(|row| [row.budget_gpu_hours, row.owed_gpu_hours, row.delivered_gpu_hours]).collect();
     assert_eq!(teams, [[80.0, 80.0, 80.0], [80.0, 32.0, 16.0], [160.0, 0.0, 0.0]].map(|row| row.map(Some)));
+}
+
+#[test]
+fn a_team_is_owed_nothing_for_a_wait_over_a_cap() {
+    // The second job waits 4 hours for the first, and then 2 more with nothing in its way.
+    let jobs = vec![job("ab", 0, 2, vec![run(0, 4, &[0, 1])]), job("ab", 0, 2, vec![run(6, 7, &[0, 1])])];
+    for (cap, owed) in [("limits.gpus = 16", 88.0), ("limits.gpus = 12", 56.0), ("budgets.ab.max_gpus = 8", 56.0)] {
+        let record = Record { caps: Some(Config::parse(cap.as_bytes()).unwrap().into()), ..record(jobs.clone()) };
+        let rows = whole(&record).within(Some("ab")).rows(&Grouping::Account);
+        assert_eq!((rows[0].owed_gpu_hours, rows[0].delivered_gpu_hours), (Some(owed), Some(40.0)), "{cap}");
+    }
 }
 
 #[test]

@@ -45,7 +45,8 @@ fn usable_nodes(job: &Job, snapshot: &Snapshot) -> Vec<NodeId> {
 /// Its gang, if it can start now.
 pub(crate) fn find(job: &Job, snapshot: &Snapshot, claimants: &Claimants) -> Option<Vec<Member>> {
     let nodes = usable_nodes(job, snapshot);
-    if nodes.len() < job.spec.shape.nodes as usize || caps::cap_on(job, &snapshot.capacity).is_some() {
+    let is_capped = caps::cap_on(job, &snapshot.capacity).is_some() || caps::waits_for_extras(job, &snapshot.capacity);
+    if nodes.len() < job.spec.shape.nodes as usize || is_capped {
         return None;
     }
     let request = Request::of(job.shape(), &snapshot.capacity).ok()?;

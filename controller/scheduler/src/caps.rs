@@ -1,10 +1,12 @@
 //! Which jobs a cap on GPUs or a closed partition holds back, and how large it lets the others be.
 //!
+//! Extras hold back no job. A job that needs their part of a cap claims its nodes, and starts once they have left.
+//!
 //! The state keeps the tally. With no caps, each function here costs one test.
 
 use std::borrow::Cow;
 
-use rackem_state::{Cap, Job, Member, Shape};
+use rackem_state::{Cap, GpuCap, Job, Member, Shape, gpus_of};
 
 use crate::cluster::Capacity;
 use crate::queue::JobClass;
@@ -37,20 +39,41 @@ pub(crate) fn holds_back(class: &JobClass, capacity: &Capacity) -> bool {
     capacity.state().has_caps() && class.first_job().is_some_and(|job| cap_on(job, capacity).is_some())
 }
 
-fn gpus_of(members: &[Member]) -> u64 {
-    members.iter().map(|member| u64::from(member.resources.gpus.count())).sum()
+/// The caps under which other jobs' extras must leave before this job starts.
+#[inline]
+pub(crate) fn filled_by_extras<'a>(job: &'a Job, capacity: &Capacity) -> Vec<GpuCap<'a>> {
+    if !capacity.state().has_caps() || job.kept.is_some() {
+        return Vec::new();
+    }
+    let needs = least_gpus(&job.spec.shape, capacity);
+    let mut caps = capacity.state().gpu_caps_on(job, capacity.nodes.most_gpus);
+    caps.retain(|cap| cap.extras > 0 && needs > cap.unused());
+    caps
+}
+
+pub(crate) fn waits_for_extras(job: &Job, capacity: &Capacity) -> bool {
+    !filled_by_extras(job, capacity).is_empty()
+}
+
+/// The most GPUs that the job may have while all other jobs keep theirs. `None` if it is under no cap.
+fn unused(job: &Job, capacity: &Capacity) -> Option<u64> {
+    capacity.state().gpu_caps_on(job, capacity.nodes.most_gpus).iter().map(GpuCap::unused).min()
+}
+
+fn allows(job: &Job, gpus: u64, capacity: &Capacity) -> bool {
+    capacity.state().config().closed_partition(&job.spec.shape).is_none()
+        && unused(job, capacity).is_none_or(|most| gpus <= most)
 }
 
 /// Whether the job may start on these members.
 pub(crate) fn may_have(job: &Job, members: &[Member], capacity: &Capacity) -> bool {
-    let state = capacity.state();
-    !state.has_caps() || state.cap_on(job, gpus_of(members), capacity.nodes.most_gpus).is_none()
+    !capacity.state().has_caps() || allows(job, gpus_of(members.iter()), capacity)
 }
 
 /// Whether a running job may have these members too.
 pub(crate) fn may_add(job: &Job, members: &[Member], capacity: &Capacity) -> bool {
-    let (state, per_node) = (capacity.state(), capacity.nodes.most_gpus);
-    !state.has_caps() || state.cap_on(job, job.gpus_under_caps(per_node) + gpus_of(members), per_node).is_none()
+    !capacity.state().has_caps()
+        || allows(job, job.gpus_under_caps(capacity.nodes.most_gpus) + gpus_of(members.iter()), capacity)
 }
 
 /// The job's shape, with its ranges cut to what its caps leave. The roles take that in turn, as they do nodes.
@@ -62,8 +85,8 @@ pub(crate) fn largest_shape<'a>(job: &'a Job, capacity: &Capacity) -> Cow<'a, Sh
     if state.config().closed_partition(shape).is_some() {
         return Cow::Owned(shape.map_roles(|role| Shape { most: None, ..role.clone() }));
     }
-    let Some(cap) = state.tightest_cap(job, capacity.nodes.most_gpus) else { return Cow::Borrowed(shape) };
-    let mut left = cap.room().saturating_sub(least_gpus(shape, capacity));
+    let Some(most) = unused(job, capacity) else { return Cow::Borrowed(shape) };
+    let mut left = most.saturating_sub(least_gpus(shape, capacity));
     Cow::Owned(shape.map_roles(|role| {
         let gpus_per_step = u64::from(role.step()) * gpus_per_node(role, capacity);
         let wanted = u64::from((role.largest() - role.nodes) / role.step());

@@ -2,6 +2,7 @@
 
 use rackem_state::{Hold, Liveness, Span};
 
+use crate::caps;
 use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, start_margin};
 use crate::decision::Decision;
 use crate::placement::{Claimant, Request, Role, equip};
@@ -27,6 +28,9 @@ pub(crate) fn find(Claimant { job, nodes }: &Claimant, candidate: &Candidate, sn
         Some(Readiness::Ready) if request.can_lie(&placement) => {}
         Some(Readiness::Vacating) => return Decision::Wait,
         _ => return Decision::Release,
+    }
+    if caps::waits_for_extras(job, &snapshot.capacity) {
+        return Decision::Wait;
     }
     // Others may have had its channels first, on their way out.
     let waited = job.claim.as_ref().map_or(Span::ZERO, |claim| snapshot.now().since(claim.due));

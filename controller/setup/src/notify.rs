@@ -9,7 +9,7 @@ use std::{fmt, fs};
 
 use anyhow::{anyhow, ensure};
 use rackem_state::check_mail_addresses;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 /// In `allowed_domains`.
 const ANY_DOMAIN: &str = "*";
@@ -18,7 +18,7 @@ const ANY_DOMAIN: &str = "*";
 #[serde(default, deny_unknown_fields)]
 pub struct NotifySettings {
     /// The program and its first arguments. It gets `-s SUBJECT ADDRESS` after them.
-    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "command")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mail: Vec<String>,
     /// A user's own address is at this domain, and with none is their bare name.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,19 +33,6 @@ pub struct NotifySettings {
     /// By user name, the member of Slack to mention.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub slack_members: BTreeMap<String, String>,
-}
-
-fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "write the program's path, or a list of it and its arguments")]
-    enum Command {
-        Program(String),
-        Words(Vec<String>),
-    }
-    Ok(match Command::deserialize(from)? {
-        Command::Program(path) => vec![path],
-        Command::Words(words) => words,
-    })
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -149,7 +136,7 @@ mod tests {
     use super::*;
 
     fn settings(text: &str) -> NotifySettings {
-        toml::from_str(text).unwrap()
+        rackem_text::settings::parse(text.as_bytes(), &["slack_members"]).unwrap()
     }
 
     #[test]

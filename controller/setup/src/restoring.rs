@@ -120,8 +120,12 @@ impl Backup {
         let founders: Vec<_> = founders.iter().map(|founder| (new_id(), founder)).collect();
         // A refusal has written nothing, so it must not lead to the clean-up.
         into.check_lay_out(&founders)?;
-        // A key of another origin is about to be replaced by the backup's.
-        let had_ca_key = into.has_ca_key() && into.has_origin(&self.origin());
+        let had_ca_key = into.has_ca_key();
+        ensure!(
+            into.has_origin(&self.origin()) || (!had_ca_key && !into.controllers().exists()),
+            "{} holds part of a cluster that was not made from this backup; use another --dir",
+            into.0.display()
+        );
         let mut restored = None;
         let laid_out = into.lay_out(&founders, &authority, token, &self.origin(), |folder, identity, members| {
             let identity = Identity { cluster_id: cluster_id.clone(), epoch, ..identity };
@@ -245,5 +249,9 @@ mod tests {
         assert!(into.controllers().exists() && into.has_ca_key());
         restore(&emptied, &founders).unwrap_err();
         assert!(into.has_ca_key());
+
+        fs::write(root.path().join("secrets/origin"), "another").unwrap();
+        let refusal = restore(&whole, &founders).unwrap_err().to_string();
+        assert!(refusal.contains("not made from this backup") && into.has_origin("another"), "{refusal}");
     }
 }

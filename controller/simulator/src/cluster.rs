@@ -59,6 +59,7 @@ pub fn blank_record(workload: &Workload, state: &State) -> Record {
         block_size: state.largest_block(None) as u32,
         outages: outages.collect(),
         teams: teams.collect(),
+        caps: state.has_caps().then(|| state.config().clone()),
         nodes,
         jobs: Vec::new(),
         repairs: Vec::new(),

@@ -55,6 +55,9 @@ pub struct Token {
     /// The only controller that a controller's join token admits.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub joiner: Option<Joiner>,
+    /// The operator who made a join token. It is revoked if they are disabled.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub made_by: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -134,7 +134,7 @@ impl Attempt {
     }
 }
 
-pub(crate) fn gpus_of<'a>(members: impl Iterator<Item = &'a Member>) -> u64 {
+pub fn gpus_of<'a>(members: impl Iterator<Item = &'a Member>) -> u64 {
     members.map(|member| u64::from(member.resources.gpus.count())).sum()
 }
 

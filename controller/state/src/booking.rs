@@ -1,6 +1,7 @@
 //! Nodes that an operator has set aside for a time. Users know these as reservations; in the code
 //! that word is kept for what the planner promises a waiting gang.
 
+use rackem_text::excerpt;
 use serde::Serialize;
 
 use crate::spec::is_within_account;
@@ -58,6 +59,17 @@ impl Booking {
 
     pub fn has(&self, node: &NodeName) -> bool {
         self.nodes.binary_search(node).is_ok()
+    }
+}
+
+/// Whom a booking with this account and these users is for, in words.
+pub fn booked_for(account: Option<&str>, users: &[String]) -> String {
+    let named = excerpt(&users.join(","), 100);
+    match account {
+        None if users.is_empty() => "maintenance".into(),
+        None => format!("users {named}"),
+        Some(account) if users.is_empty() => account.into(),
+        Some(account) => format!("users {named} in {account}"),
     }
 }
 

@@ -6,19 +6,26 @@ use std::collections::BTreeMap;
 
 use imbl::OrdMap;
 
-use crate::{CapScope, Config, Job, Member, Shape, Span, State, lineage};
+use crate::attempt::gpus_of;
+use crate::{CapScope, Config, Job, Shape, Span, State, lineage};
 
 /// A number of GPUs, some of which may be on nodes that have yet to be chosen.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Gpus {
     counted: u64,
     whole_nodes: u64,
+    /// Beyond their jobs' least sizes. They are not among the `counted`.
+    extras: u64,
 }
 
 impl Gpus {
     fn asked_by(shape: &Shape) -> Gpus {
         let counted = shape.gpus(0);
-        Gpus { counted, whole_nodes: shape.gpus(1) - counted }
+        Gpus { counted, whole_nodes: shape.gpus(1) - counted, extras: 0 }
+    }
+
+    fn exactly(counted: u64) -> Gpus {
+        Gpus { counted, ..Gpus::default() }
     }
 
     /// What the job has, and what it has been told that it will have. A rank that waits for a new node keeps its
@@ -31,12 +38,20 @@ impl Gpus {
         let Some(attempt) = job.attempt().filter(|_| is_live || job.kept.is_some()) else {
             return Gpus::asked_by(&job.spec.shape);
         };
-        let counts = |member: &&Member| !member.extra || (is_live && !member.vacant);
-        let members = attempt.members.iter().chain(attempt.spares.iter()).filter(counts);
-        Gpus { counted: members.map(|member| u64::from(member.resources.gpus.count())).sum(), whole_nodes: 0 }
+        let counted = gpus_of(attempt.with_spares().filter(|member| !member.extra));
+        Gpus { counted, whole_nodes: 0, extras: if is_live { attempt.extra_gpus() } else { 0 } }
     }
 
-    fn total(self, per_node: u32) -> u64 {
+    fn combine(self, other: Gpus, with: fn(u64, u64) -> u64) -> Gpus {
+        Gpus {
+            counted: with(self.counted, other.counted),
+            whole_nodes: with(self.whole_nodes, other.whole_nodes),
+            extras: with(self.extras, other.extras),
+        }
+    }
+
+    /// Those that would not give way to a job that waits.
+    fn firm(self, per_node: u32) -> u64 {
         self.counted + self.whole_nodes * u64::from(per_node)
     }
 }
@@ -62,8 +77,9 @@ impl Waiting {
     }
 }
 
+/// What each user and budget holds, and what waits. A report keeps one of its own as it goes through the past.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct CapTally {
+pub struct CapTally {
     by_user: OrdMap<String, Gpus>,
     /// Each with those below it.
     by_account: OrdMap<String, Gpus>,
@@ -71,9 +87,7 @@ pub(crate) struct CapTally {
 }
 
 fn adjust(sums: &mut OrdMap<String, Gpus>, name: &str, gpus: Gpus, change: fn(u64, u64) -> u64) {
-    let old = sums.get(name).copied().unwrap_or_default();
-    let new =
-        Gpus { counted: change(old.counted, gpus.counted), whole_nodes: change(old.whole_nodes, gpus.whole_nodes) };
+    let new = sums.get(name).copied().unwrap_or_default().combine(gpus, change);
     if new == Gpus::default() {
         sums.remove(name);
     } else {
@@ -83,7 +97,7 @@ fn adjust(sums: &mut OrdMap<String, Gpus>, name: &str, gpus: Gpus, change: fn(u6
 
 impl CapTally {
     /// Follows a change to one job.
-    pub fn follow(&mut self, old: Option<&Job>, new: Option<&Job>, config: &Config) {
+    pub(crate) fn follow(&mut self, old: Option<&Job>, new: Option<&Job>, config: &Config) {
         if let Some(job) = old {
             self.count(job, config, u64::saturating_sub);
         }
@@ -93,14 +107,34 @@ impl CapTally {
     }
 
     fn count(&mut self, job: &Job, config: &Config, change: fn(u64, u64) -> u64) {
-        let held = Gpus::held_by(job);
-        if held != Gpus::default() {
-            adjust(&mut self.by_user, &job.user, held, change);
-            for account in job.spec.account.as_deref().into_iter().flat_map(lineage) {
-                adjust(&mut self.by_account, account, held, change);
-            }
+        self.adjust_held(&job.user, job.spec.account.as_deref(), Gpus::held_by(job), change);
+        if let Some(kind) = Waiting::of(job, config) {
+            self.adjust_waiting(kind, change);
         }
-        let Some(kind) = Waiting::of(job, config) else { return };
+    }
+
+    /// Adds or subtracts, by `change`, the GPUs of a job that runs.
+    pub fn count_running(&mut self, user: &str, account: Option<&str>, gpus: u64, change: fn(u64, u64) -> u64) {
+        self.adjust_held(user, account, Gpus::exactly(gpus), change);
+    }
+
+    /// The same, for a job that waits for a lease.
+    pub fn count_waiting(&mut self, user: &str, account: &str, gpus: u64, change: fn(u64, u64) -> u64) {
+        let kind = Waiting { account: account.into(), user: user.into(), gpus: Gpus::exactly(gpus), has_room: false };
+        self.adjust_waiting(kind, change);
+    }
+
+    fn adjust_held(&mut self, user: &str, account: Option<&str>, gpus: Gpus, change: fn(u64, u64) -> u64) {
+        if gpus == Gpus::default() {
+            return;
+        }
+        adjust(&mut self.by_user, user, gpus, change);
+        for account in account.into_iter().flat_map(lineage) {
+            adjust(&mut self.by_account, account, gpus, change);
+        }
+    }
+
+    fn adjust_waiting(&mut self, kind: Waiting, change: fn(u64, u64) -> u64) {
         let jobs = change(self.waiting.get(&kind).copied().unwrap_or(0), 1);
         if jobs == 0 {
             self.waiting.remove(&kind);
@@ -109,12 +143,12 @@ impl CapTally {
         }
     }
 
-    fn held(&self, scope: CapScope, per_node: u32) -> u64 {
+    fn held(&self, scope: CapScope) -> Gpus {
         let sum = match scope {
             CapScope::User(user) => self.by_user.get(user),
             CapScope::Budget(account) => self.by_account.get(account),
         };
-        sum.map_or(0, |gpus| gpus.total(per_node))
+        sum.copied().unwrap_or_default()
     }
 
     /// For each account: the GPUs of as many of its queued jobs as its caps would let start together.
@@ -123,11 +157,11 @@ impl CapTally {
         // By account, so that teams under one cap do not use it up in the order of their names.
         let mut taken = BTreeMap::<(&str, CapScope), u64>::new();
         for (kind, jobs) in self.waiting.iter() {
-            let (account, each) = (kind.account.as_str(), kind.gpus.total(per_node));
+            let (account, each) = (kind.account.as_str(), kind.gpus.firm(per_node));
             let caps = if kind.has_room { Vec::new() } else { config.gpu_caps(&kind.user, Some(account)) };
             let mut fitting = *jobs;
             for (scope, most) in &caps {
-                let used = self.held(*scope, per_node) + taken.get(&(account, *scope)).copied().unwrap_or(0);
+                let used = self.held(*scope).firm(per_node) + taken.get(&(account, *scope)).copied().unwrap_or(0);
                 fitting = fitting.min(most.saturating_sub(used) / each.max(1));
             }
             for (scope, _) in caps {
@@ -144,14 +178,21 @@ impl CapTally {
 pub struct GpuCap<'a> {
     pub scope: CapScope<'a>,
     pub most: u64,
-    /// What other jobs hold, or have claimed or reserved.
+    /// What other jobs hold, or have claimed or reserved, but for their extras.
     pub taken: u64,
+    /// What other jobs have beyond their least sizes. It gives way to a job that starts.
+    pub extras: u64,
 }
 
 impl GpuCap<'_> {
-    /// The most that the job may have.
+    /// The most that the job may have, once the extras have left.
     pub fn room(&self) -> u64 {
         self.most.saturating_sub(self.taken)
+    }
+
+    /// The most that it may have beside them.
+    pub fn unused(&self) -> u64 {
+        self.room().saturating_sub(self.extras)
     }
 }
 
@@ -170,7 +211,8 @@ impl Job {
 
     /// The GPUs that it counts for. `per_node` is for each whole node that it has yet to get.
     pub fn gpus_under_caps(&self, per_node: u32) -> u64 {
-        Gpus::held_by(self).total(per_node)
+        let held = Gpus::held_by(self);
+        held.firm(per_node) + held.extras
     }
 }
 
@@ -181,16 +223,26 @@ impl State {
         self.caps.is_some()
     }
 
-    /// The cap that leaves the job the least room. A whole node that is only claimed or reserved counts as `per_node`.
-    pub fn tightest_cap<'a>(&self, job: &'a Job, per_node: u32) -> Option<GpuCap<'a>> {
-        let tally = self.caps.as_ref()?;
-        let own = job.gpus_under_caps(per_node);
-        let caps = self.config().gpu_caps(&job.user, job.spec.account.as_deref()).into_iter();
-        caps.map(|(scope, most)| GpuCap { scope, most, taken: tally.held(scope, per_node).saturating_sub(own) })
-            .min_by_key(GpuCap::room)
+    fn caps_beside<'a>(&self, own: Gpus, user: &'a str, account: Option<&'a str>, per_node: u32) -> Vec<GpuCap<'a>> {
+        let Some(tally) = &self.caps else { return Vec::new() };
+        let caps = self.config().gpu_caps(user, account).into_iter().map(|(scope, most)| {
+            let others = tally.held(scope).combine(own, u64::saturating_sub);
+            GpuCap { scope, most, taken: others.firm(per_node), extras: others.extras }
+        });
+        caps.collect()
     }
 
-    /// What keeps the job from having this many GPUs in all.
+    /// Each cap that the job is under. A whole node that is only claimed or reserved counts as `per_node`.
+    pub fn gpu_caps_on<'a>(&self, job: &'a Job, per_node: u32) -> Vec<GpuCap<'a>> {
+        self.caps_beside(Gpus::held_by(job), &job.user, job.spec.account.as_deref(), per_node)
+    }
+
+    /// The same, for a job that has not been submitted.
+    pub fn gpu_caps_on_new<'a>(&self, user: &'a str, account: Option<&'a str>, per_node: u32) -> Vec<GpuCap<'a>> {
+        self.caps_beside(Gpus::default(), user, account, per_node)
+    }
+
+    /// What keeps the job from having this many GPUs in all, even if other jobs' extras leave.
     pub fn cap_on<'a>(&'a self, job: &'a Job, gpus: u64, per_node: u32) -> Option<Cap<'a>> {
         if !self.has_caps() {
             return None;
@@ -198,7 +250,8 @@ impl State {
         if let Some(partition) = self.config().closed_partition(&job.spec.shape) {
             return Some(Cap::ClosedPartition(&partition.name));
         }
-        self.tightest_cap(job, per_node).filter(|cap| gpus > cap.room()).map(Cap::Gpus)
+        let tightest = self.gpu_caps_on(job, per_node).into_iter().min_by_key(GpuCap::room);
+        tightest.filter(|cap| gpus > cap.room()).map(Cap::Gpus)
     }
 
     /// After the configuration has changed.

@@ -23,6 +23,7 @@ mod config;
 mod constraints;
 mod delta;
 mod discovery;
+mod eligibility;
 mod evidence;
 mod gates;
 mod goodput;
@@ -58,9 +59,9 @@ mod work;
 
 pub use access::{Caller, Invitation, Joiner, Role, Token};
 pub use apply::{Applied, Effect, Observer, Reach, Refusal, RefusalKind, Reply};
-pub use attempt::{Attempt, Failure, Member, Outcome, Ports, Stall, Stopped};
-pub use booking::Booking;
-pub use caps::{Cap, GpuCap};
+pub use attempt::{Attempt, Failure, Member, Outcome, Ports, Stall, Stopped, gpus_of};
+pub use booking::{Booking, booked_for};
+pub use caps::{Cap, CapTally, GpuCap};
 pub use certificates::{Certificate, Host, HostKind};
 pub use channels::ChannelUse;
 pub use claim::Claim;
@@ -90,7 +91,7 @@ pub use node::{Backoff, Fabric, Gpu, Hold, ImexSeat, Inventory, Liveness, Node, 
 pub use notifications::{
     Mailbox, Notification, Notify, NotifyRecord, Occasion, Occasions, REMINDERS, TaskEndings, check_mail_addresses,
 };
-pub use outages::Outage;
+pub use outages::{Outage, RemovedNode};
 pub use panel::{Exemption, Panel, Seat};
 pub use parts::{Header, Part, Skip};
 pub use people::{DISABLING, DisabledUser, UnixGroup};

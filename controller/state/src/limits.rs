@@ -73,6 +73,8 @@ pub const SHARE: u64 = 1_000_000_000;
 pub const DEBUG_NODES: u32 = 64;
 /// Past outages of nodes, for reports. The oldest are forgotten first.
 pub const OUTAGES: usize = 100_000;
+/// Removed nodes, for reports. The oldest are forgotten first.
+pub const REMOVED_NODES: usize = 10_000;
 /// Past repairs, for reports.
 pub const PAST_REPAIRS: usize = 100_000;
 /// The repairs that a node remembers, to tell a repeat offender.

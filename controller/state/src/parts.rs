@@ -39,6 +39,8 @@ pub struct Header {
     #[serde(skip_serializing_if = "crate::is_default")]
     pub disabled_users: Arc<Vec<crate::DisabledUser>>,
     #[serde(skip_serializing_if = "crate::is_default")]
+    pub removed_nodes: Arc<Vec<crate::RemovedNode>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
     pub restart_rules: RestartRules,
 }
 

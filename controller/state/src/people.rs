@@ -27,7 +27,8 @@ pub struct DisabledUser {
 impl Config {
     /// The Unix groups that it names, without their `@`.
     pub fn unix_groups(&self) -> BTreeSet<&str> {
-        let entries = self.budgets.iter().flat_map(|budget| budget.members.iter().chain(&budget.managers));
+        let of_budgets = self.budgets.iter().flat_map(|budget| budget.members.iter().chain(&budget.managers));
+        let entries = of_budgets.chain(self.partitions.iter().flat_map(|partition| &partition.users));
         entries.filter_map(|entry| entry.strip_prefix('@')).collect()
     }
 }

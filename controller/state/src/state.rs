@@ -426,6 +426,7 @@ impl State {
         // One that is down and empty counts in no index but that of the blocks.
         self.edit_node(name, |node| node.liveness = crate::Liveness::Down);
         let Some(node) = self.nodes.remove(name) else { return };
+        self.note_removal(&node);
         match self.blocks.get_mut(&node.block) {
             Some(members) if members.len() > 1 => drop(members.remove(name)),
             _ => drop(self.blocks.remove(&node.block)),

@@ -8,7 +8,7 @@ use std::ffi::CString;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{Group, User, getgrouplist};
-use rackem_proto::node::{FoundGroup, GroupQuestion};
+use rackem_proto::node::{FoundGroup, GroupQuestion, ReportGroupsRequest};
 
 /// So that a run of logins does not look everybody up each time. It is shorter than the leader's rounds.
 const REMEMBERED: Duration = Duration::from_secs(20);
@@ -21,23 +21,27 @@ pub struct Directory {
 
 impl Directory {
     /// Leaves out the groups that it cannot find. A lookup may hang, so they run on a thread that no runtime waits for.
-    pub async fn look_up(&mut self, question: &GroupQuestion) -> anyhow::Result<Vec<FoundGroup>> {
+    pub async fn look_up(&mut self, question: &GroupQuestion) -> anyhow::Result<ReportGroupsRequest> {
         let (mut directory, question) = (std::mem::take(self), question.clone());
         let (sender, receiver) = tokio::sync::oneshot::channel();
         std::thread::Builder::new().name("unix-groups".into()).spawn(move || {
-            let found = directory.read(&question);
-            let _ = sender.send((directory, found));
+            let report = directory.read(question);
+            let _ = sender.send((directory, report));
         })?;
-        let (directory, found) = receiver.await?;
+        let (directory, report) = receiver.await?;
         *self = directory;
-        Ok(found)
+        Ok(report)
     }
 
-    fn read(&mut self, question: &GroupQuestion) -> Vec<FoundGroup> {
+    fn read(&mut self, question: GroupQuestion) -> ReportGroupsRequest {
         self.users.retain(|_, (read_at, _)| read_at.elapsed() < REMEMBERED);
         let mut members_by_id = BTreeMap::<u32, Vec<String>>::new();
+        let mut unknown_users = Vec::new();
         for user in &question.users {
             let (_, ids) = self.users.entry(user.clone()).or_insert_with(|| (Instant::now(), group_ids(user)));
+            if ids.is_empty() {
+                unknown_users.push(user.clone());
+            }
             for id in ids.iter() {
                 members_by_id.entry(*id).or_default().push(user.clone());
             }
@@ -61,7 +65,7 @@ impl Directory {
             // What it said of the users may be as incomplete.
             self.users.retain(|_, (_, ids)| !ids.is_empty());
         }
-        found
+        ReportGroupsRequest { question: Some(question), found, unknown_users }
     }
 }
 
@@ -84,7 +88,8 @@ mod tests {
             groups: vec![primary.clone(), "rackem-no-such-group".into()],
             users: vec!["rackem-no-such-user".into(), "root".into()],
         };
-        let found = Directory::default().look_up(&question).await.unwrap();
+        let ReportGroupsRequest { found, unknown_users, .. } = Directory::default().look_up(&question).await.unwrap();
+        assert_eq!(unknown_users, ["rackem-no-such-user"]);
         assert_eq!(Vec::from_iter(found.iter().map(|group| &group.name)), [&primary]);
         assert_eq!(Vec::from_iter(question.users.iter().map(|user| found[0].members.contains(user))), [false, true]);
     }

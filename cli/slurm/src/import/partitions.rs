@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rackem_state::limits;
+use rackem_state::{Caller, limits};
 use rackem_text::Span;
 use rackem_topology::hostlist;
 use toml::{Table, Value};
@@ -171,6 +171,20 @@ fn add_times(settings: &Settings, keys: &mut Table) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// As a partition's `users` names them.
+fn unix_groups(groups: &Setting, left_out: &mut LeftOut) -> Vec<String> {
+    let mut entries = Vec::new();
+    for group in groups.items() {
+        let entry = format!("@{group}");
+        if Caller::check_user(&entry).is_ok() && !entry.contains(';') {
+            entries.push(entry);
+        } else {
+            left_out.item(groups, group, "a group's name can have no space, and none of /:;");
+        }
+    }
+    entries
+}
+
 fn add_access(settings: &Settings, accounts: &Accounts, keys: &mut Table, left_out: &mut LeftOut) {
     let mut is_closed = settings.get("state").is_some_and(|state| !state.is(&["up"]));
     if let Some(allowed) = restriction(settings, "allowaccounts") {
@@ -183,8 +197,13 @@ fn add_access(settings: &Settings, accounts: &Accounts, keys: &mut Table, left_o
         }
     }
     if let Some(groups) = restriction(settings, "allowgroups") {
-        left_out.setting(groups, "the partition is closed until you give it `users` or `accounts` in their place");
-        is_closed = true;
+        let users = unix_groups(groups, left_out);
+        if users.is_empty() {
+            left_out.setting(groups, "none of its groups is left, so the partition is closed");
+            is_closed = true;
+        } else {
+            keys.insert("users".into(), list(&users));
+        }
     }
     if settings.get("rootonly").is_some_and(Setting::is_yes) {
         keys.insert("users".into(), Value::Array(vec!["root".into()]));

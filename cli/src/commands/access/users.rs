@@ -24,7 +24,7 @@ pub enum User {
     },
     /// List the users who are disabled
     Disabled(Reading),
-    /// List the Unix groups that budgets name, with their members
+    /// List the Unix groups that budgets and partitions name, with their members
     Groups(Reading),
 }
 

@@ -87,8 +87,8 @@ fn announce(Restored { epoch, next_job, held_jobs }: Restored) {
         "Waiting jobs ({held_jobs}) are held, since any may have run or been cancelled. `rackem release --restored` lets them start."
     ));
     show::note(
-        "Drains since the last entry are lost. Each daemon that has kept running brings its own back, and `rackem nodes` \
-         then shows it as \"drained after the backup\". Drain again any tray that was switched off or restarted.",
+        "Drains since the last entry are lost. Each tray brings its own back, and `rackem nodes` then shows it as \
+         \"drained after the backup\". Drain again any tray that was down when it was drained.",
     );
 }
 

@@ -7,6 +7,7 @@ use rackem_client::Client;
 use rackem_client::api::CreateReservationRequest;
 use rackem_client::api::create_reservation_request::Start;
 use rackem_client::api::moment::When;
+use rackem_state::booked_for;
 use rackem_text::{Span, excerpt};
 use rackem_topology::hostlist;
 use serde_json::json;
@@ -62,16 +63,6 @@ async fn id_of(client: &Client, name: &str) -> Outcome<u64> {
     found.map(|one| one.id).ok_or_else(|| Exit::new(REFUSED, format!("there is no reservation {}", excerpt(name, 64))))
 }
 
-fn booked_for(account: Option<String>, users: &[String]) -> String {
-    let named = excerpt(&users.join(","), 100);
-    match account {
-        None if users.is_empty() => "(maintenance)".into(),
-        None => format!("users {named}"),
-        Some(account) if users.is_empty() => account,
-        Some(account) => format!("users {named} in {account}"),
-    }
-}
-
 fn wire(span: Span) -> prost_types::Duration {
     Duration::from(span).try_into().unwrap_or_default()
 }
@@ -117,7 +108,7 @@ impl Reservation {
                 let rows = all.map(|one| {
                     let [start, end] =
                         [one.start, one.end].map(|time| show::or_dash(show::moment(time).map(|at| format!("{at:.0}"))));
-                    let whom = booked_for(one.account, &one.users);
+                    let whom = booked_for(one.account.as_deref(), &one.users);
                     vec![
                         one.id.to_string(),
                         show::or_dash(one.name),

@@ -33,7 +33,10 @@ pub fn after_start(state: &State, job: &Job) -> Option<String> {
 fn given_up(job: &Job) -> Option<String> {
     let retry = job.spec.retry;
     let attempt = job.attempt()?;
-    attempt.stopped.as_ref().filter(|stopped| retry.covers(stopped.outcome, attempt.exit_code))?;
+    let stopped = attempt.stopped.as_ref().filter(|stopped| retry.covers(stopped.outcome, attempt.exit_code))?;
+    if stopped.outcome == Outcome::TimedOut && retry.max_attempts.is_none_or(|most| job.strikes.all < most) {
+        return Some("; it was not requeued, because its partition or a rule no longer took it".into());
+    }
     Some(match retry.max_attempts {
         Some(most) => format!("; it has used up --max-attempts {most}"),
         None => format!("; given up after {} in a row", count(job.strikes.quick, "quick failure")),

@@ -67,6 +67,48 @@ fn every_size_of_a_range_keeps_within_the_cap() {
 }
 
 #[test]
+fn extras_give_way_to_a_job_under_their_cap_and_only_as_far_as_it_needs() {
+    for cap in ["limits.gpus = 24", "budgets.a.max_gpus = 24"] {
+        for resize in [Resize::Live, Resize::Restart] {
+            let mut rig = configured(12, cap);
+            let elastic = rig.submit(resizing(Some(resize), 8, leased("a", shape(2, Some(2)), 60)));
+            rig.pass_minutes(3);
+            assert_eq!(rig.size(elastic), 6, "{cap}, {resize:?}");
+
+            let too_large = rig.lease("a", 5, 60);
+            rig.pass_minutes(1);
+            assert_eq!((rig.state(too_large), rig.size(elastic)), (JobState::Pending, 6), "{cap}, {resize:?}");
+
+            let fitting = rig.lease("a", 2, 60);
+            rig.pass_minutes(3);
+            assert_eq!([rig.state(fitting), rig.state(elastic)], [JobState::Running; 2], "{cap}, {resize:?}");
+            assert_eq!(rig.size(elastic), 4, "{cap}, {resize:?}");
+        }
+    }
+}
+
+#[test]
+fn a_job_starts_only_once_the_extras_under_its_cap_have_left() {
+    let mut rig = configured(8, "limits.gpus = 16");
+    let elastic = rig.submit(resizing(Some(Resize::Live), 8, spec(shape(2, Some(2)))));
+    rig.pass_minutes(3);
+    rig.stuck.extend(rig.bench.job(elastic).attempt().unwrap().extras().map(|extra| extra.node.clone()));
+    let job = rig.gang(2, None);
+    assert!(rig.reason(job).contains("under its GPU limit to shrink"), "{}", rig.reason(job));
+    rig.stuck.clear();
+    rig.pass(1);
+    assert_eq!((rig.state(job), rig.size(elastic)), (JobState::Running, 2));
+}
+
+#[test]
+fn no_start_is_estimated_for_a_job_that_would_wait_for_a_cap() {
+    let mut rig = configured(4, "limits.gpus = 8");
+    rig.gang(2, None);
+    let has_start = ["owner", "bo"].map(|user| rig.forecast.estimate(&timed(10), user).starts_by.is_some());
+    assert_eq!(has_start, [false, true]);
+}
+
+#[test]
 fn a_restart_in_place_is_not_held_up_by_a_cap() {
     let mut rig = configured(4, "");
     let job = rig.gang(2, None);
@@ -148,15 +190,43 @@ fn a_team_can_have_a_longer_lease() {
 }
 
 #[test]
-fn a_finished_job_is_not_requeued_past_its_partitions_limits() {
-    for (limit, is_taken) in
-        [("users = 'bo'", false), ("accounts = 'a'", false), ("max_time = '59m'", false), ("max_time = '1h'", true)]
-    {
-        let mut rig = configured(1, "[partitions.p]\ndefault = true");
-        let job = submit_as(&mut rig, "owner", timed(60));
-        rig.finish(job);
+fn a_job_is_not_requeued_past_its_partitions_limits_or_the_rules() {
+    let rule = "[[rules]]\nwhen.user = 'owner'\naction = 'reject'\nmessage = 'Not so.'";
+    for (limit, is_taken) in [
+        ("users = 'bo'", false),
+        ("accounts = 'a'", false),
+        ("max_time = '59m'", false),
+        (rule, false),
+        ("max_time = '1h'", true),
+        ("closed = true", true),
+    ] {
+        let mut rig = configured(2, "[partitions.p]\ndefault = true");
+        let [finished, running] = [(); 2].map(|()| submit_as(&mut rig, "owner", timed(60)));
+        rig.finish(finished);
         rig.configure(&format!("[partitions.p]\ndefault = true\n{limit}"));
-        let refusal = rig.bench.control(job, command::JobAction::Requeue).err().map(|refusal| refusal.kind);
-        assert_eq!(refusal, (!is_taken).then_some(RefusalKind::Denied), "{limit}");
+        for job in [finished, running] {
+            let refusal = rig.bench.control(job, command::JobAction::Requeue).err().map(|refusal| refusal.kind);
+            assert_eq!(refusal, (!is_taken).then_some(RefusalKind::Denied), "job {job}: {limit}");
+        }
     }
+}
+
+#[test]
+fn a_partition_follows_its_unix_group_even_for_a_job_that_is_requeued_at_each_time_limit() {
+    let mut rig = configured(1, "[partitions.p]\nusers = ['bo', '@nlp']");
+    let set_members = |rig: &mut Rig, members: &[&str]| {
+        let group = UnixGroup { name: "nlp".into(), members: members.iter().map(|user| user.to_string()).collect() };
+        rig.bench.must(Command::SetUnixGroups(command::SetUnixGroups { groups: vec![group] }));
+    };
+    let chained = JobSpec { retry: Retry { timeout: true, ..Retry::default() }, ..timed(2) };
+    assert!(rig.admit(chained.clone(), &[]).unwrap_err().contains("ada is not one"));
+    set_members(&mut rig, &["ada", "owner"]);
+    let job = rig.admit(chained, &[]).unwrap();
+    rig.pass_minutes(3);
+    assert_eq!((rig.state(job), rig.outcomes(job)), (JobState::Running, vec![Outcome::TimedOut]));
+
+    set_members(&mut rig, &["ada"]);
+    rig.pass_minutes(3);
+    assert_eq!(rig.state(job), JobState::TimedOut);
+    assert!(rig.reason(job).ends_with("no longer took it"), "{}", rig.reason(job));
 }

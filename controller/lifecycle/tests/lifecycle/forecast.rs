@@ -141,7 +141,7 @@ fn an_estimate_leaves_room_for_the_checks_that_come_first() {
     rig.settle();
     let [plain, checked] = [false, true].map(|check_first| {
         let spec = JobSpec { check_first, time_limit: Some(Span::minutes(60)), ..spec(shape(2, None)) };
-        rig.forecast.estimate(&spec).starts_by.unwrap()
+        rig.forecast.estimate(&spec, "owner").starts_by.unwrap()
     });
     assert!(plain < start && checked >= start + duration, "{plain:?} {checked:?}");
 }

@@ -23,6 +23,7 @@ mod restarts_in_place;
 mod rig;
 mod roles;
 mod sizes;
+mod slice_crashes;
 mod slice_orders;
 mod slices;
 mod stalls;

@@ -109,6 +109,19 @@ fn a_tray_is_removed_once_it_has_no_work_and_its_daemon_does_not_bring_it_back()
 }
 
 #[test]
+fn a_job_with_a_range_runs_on_what_a_removal_leaves_of_its_nodelist() {
+    for (removed, left) in [("r1t01", "r1t[02-04]"), ("r1t[01-02]", "r1t[03-04]")] {
+        let mut rig = Rig::new(&[6]);
+        rig.bench.control_nodes("r1t[01-04]", NodeAction::Drain).unwrap();
+        let job = rig.submit(resizing(None, 4, spec(Shape { nodelist: names("r1t[01-04]"), ..shape(2, None) })));
+        rig.bench.control_nodes(removed, NodeAction::Remove).unwrap();
+        rig.bench.control_nodes(left, NodeAction::Resume).unwrap();
+        rig.pass(1);
+        assert_eq!((rig.state(job), rig.nodes(job)), (JobState::Running, left.to_owned()));
+    }
+}
+
+#[test]
 fn a_tray_brings_back_the_drain_that_a_restore_has_lost() {
     let mut rig = Rig::new(&[2]);
     let last_job = rig.bench.state.last_job();

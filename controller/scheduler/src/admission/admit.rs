@@ -5,7 +5,6 @@ use rackem_text::excerpt;
 use rackem_topology::hostlist;
 
 use super::roles::settle_segments;
-use super::shapes::rule_messages;
 use super::{Admission, bookings, constraints, limits, roles, settle_account};
 use crate::placement::about_role;
 
@@ -99,7 +98,8 @@ impl Admission {
             Application::New { .. } => (caller.user.as_str(), None),
             Application::Changed { owner, old, .. } => (owner, Some(old)),
         };
-        limits::check_partitions(state.config(), &spec, owner, old).map_err(Unsuitable)?;
+        limits::check_open(state.config(), &spec, old).map_err(Unsuitable)?;
+        state.check_partitions(&spec, owner, old).map_err(Unsuitable)?;
         if !is_replaced && spec.account == named_account {
             if old.is_some_and(|old| old.time_limit != spec.time_limit) {
                 let rejections = limits::time_rule_messages(state.config(), &spec, owner, RuleAction::Reject);
@@ -119,10 +119,7 @@ impl Admission {
             warnings.extend(bookings::confine(state, Some(caller.user.as_str()), &mut spec).map_err(Unsuitable)?);
             spec.validate().map_err(Invalid)?;
         }
-        let rejections = rule_messages(state.config(), &spec, owner, RuleAction::Reject);
-        if !rejections.is_empty() {
-            return Err(Unsuitable(rejections.join(" ")));
-        }
+        state.config().check_rules(&spec, owner).map_err(Unsuitable)?;
         let verdict = self.judge(state, &spec.shape);
         verdict.possible.map_err(|why| Unsuitable(constraints::unmet(state, &spec.shape).unwrap_or(why)))?;
         if state.has_caps() {
@@ -150,7 +147,7 @@ fn resolve_defaults(state: &State, spec: &mut JobSpec) {
 }
 
 fn advice(state: &State, spec: &JobSpec, owner: &str) -> Vec<String> {
-    let warnings = rule_messages(state.config(), spec, owner, RuleAction::Warn);
+    let warnings = state.config().rule_messages(spec, owner, RuleAction::Warn);
     let mut advice = Vec::from_iter(warnings.into_iter().map(String::from));
     let cap = state.policy().grace;
     if spec.grace > Some(cap) {

@@ -1,13 +1,9 @@
-//! Refuses a job that its partitions do not take, or that could never fit under a cap on GPUs.
+//! Refuses a job for a closed partition, or one that could never fit under a cap on GPUs.
 
 use rackem_state::{Config, JobSpec, Partition, RuleAction, Span};
-use rackem_text::excerpt;
 
 use crate::caps::least_gpus;
 use crate::cluster::Capacity;
-
-/// Bounds the list of accounts in a message.
-const NAMES_BYTES: usize = 200;
 
 /// The time limit of a job that gives none.
 pub(super) fn default_time(config: &Config, spec: &JobSpec, partition: Option<&Partition>) -> Option<Span> {
@@ -16,52 +12,13 @@ pub(super) fn default_time(config: &Config, spec: &JobSpec, partition: Option<&P
     longest.chain(own.filter(|span| *span > Span::ZERO)).min()
 }
 
-/// `old` is the job before an update. What stays as it was is not checked again.
-pub(super) fn check_partitions(
-    config: &Config,
-    spec: &JobSpec,
-    owner: &str,
-    old: Option<&JobSpec>,
-) -> Result<(), String> {
+/// `old` is the job before an update, which may stay in a closed partition.
+pub(super) fn check_open(config: &Config, spec: &JobSpec, old: Option<&JobSpec>) -> Result<(), String> {
     let earlier = old.map(|old| config.partitions_of(&old.shape)).unwrap_or_default();
-    for partition in config.partitions_of(&spec.shape) {
-        let name = &partition.name;
-        // The job as it was, if it was in this partition.
-        let old = old.filter(|_| earlier.iter().any(|other| other.name == *name));
-        if old.is_none() && partition.closed {
-            return Err(format!("the partition {name} is closed, and takes no new jobs"));
-        }
-        if old.is_none() && !partition.takes_user(owner) {
-            return Err(format!("the partition {name} is only for the users that it lists, and {owner} is not one"));
-        }
-        if old.is_none_or(|old| old.account != spec.account) {
-            check_account(partition, spec.account.as_deref())?;
-        }
-        if old.is_none_or(|old| old.time_limit != spec.time_limit) {
-            check_time(partition, spec.time_limit)?;
-        }
-    }
-    Ok(())
-}
-
-fn check_account(partition: &Partition, account: Option<&str>) -> Result<(), String> {
-    if partition.takes_account(account) {
-        return Ok(());
-    }
-    Err(format!(
-        "the partition {} is only for the accounts {}, and the job charges {}",
-        partition.name,
-        excerpt(&partition.accounts.join(", "), NAMES_BYTES),
-        account.unwrap_or("none")
-    ))
-}
-
-fn check_time(partition: &Partition, limit: Option<Span>) -> Result<(), String> {
-    let (name, Some(most)) = (&partition.name, partition.max_time) else { return Ok(()) };
-    match limit {
-        Some(limit) if limit <= most => Ok(()),
-        Some(limit) => Err(format!("--time {limit} is over the limit of the partition {name}, which is {most}")),
-        None => Err(format!("the partition {name} takes no job without a time limit: give a --time of at most {most}")),
+    let mut partitions = config.partitions_of(&spec.shape).into_iter();
+    match partitions.find(|partition| partition.closed && !earlier.contains(partition)) {
+        Some(closed) => Err(format!("the partition {} is closed, and takes no new jobs", closed.name)),
+        None => Ok(()),
     }
 }
 

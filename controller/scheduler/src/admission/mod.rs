@@ -10,4 +10,4 @@ mod shapes;
 
 pub use admit::{Admitted, Application, Rejection};
 pub use charging::settle_account;
-pub use shapes::{Admission, Verdict, add_spares, check_possible, fits_on, fragility, rule_messages};
+pub use shapes::{Admission, Verdict, add_spares, check_possible, fits_on, fragility};

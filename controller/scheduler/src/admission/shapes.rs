@@ -1,8 +1,8 @@
-//! What a submission is told: whether it could ever run, what the rules say, and whether its segment is fragile.
+//! What a submission is told: whether it could ever run, and whether its segment is fragile.
 
 use std::collections::BTreeMap;
 
-use rackem_state::{Config, JobSpec, Node, Resources, RuleAction, Shape, State, limits};
+use rackem_state::{Node, Resources, Shape, State, limits};
 use rackem_text::count;
 use rackem_text::quantity::{show_bandwidth, show_size};
 
@@ -53,12 +53,6 @@ impl Admission {
         }
         verdict
     }
-}
-
-/// The messages of the rules that match the job and have this action.
-pub fn rule_messages<'a>(config: &'a Config, spec: &JobSpec, user: &str, action: RuleAction) -> Vec<&'a str> {
-    let matching = config.rules.iter().filter(|rule| rule.action == action && rule.when.matches(spec, user));
-    matching.map(|rule| rule.message.as_str()).collect()
 }
 
 /// Drops a segment that means none, as Slurm does, and says which options then do nothing.

@@ -17,7 +17,7 @@ impl Forecast {
     }
 
     pub(super) fn cap_in_words(&self, job: &Job) -> Option<String> {
-        let GpuCap { scope, most, taken } = match self.cap_on(job)? {
+        let GpuCap { scope, most, taken, .. } = match self.cap_on(job)? {
             Cap::ClosedPartition(name) => return Some(format!("the partition {name} is closed")),
             Cap::Gpus(cap) => cap,
         };

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use rackem_state::{Hold, Job, JobId, JobSpec, JobState, NodeName, RuleAction, Shape, Span, Time};
+use rackem_state::{Hold, Job, JobId, JobSpec, JobState, NodeName, Shape, Span, Time};
 
 use super::reasons::is_not_reservation;
 use super::record::Forecast;
-use crate::admission::rule_messages;
 use crate::cluster::jobs::{ENDLESS, has_budgets, just_after, with_checks};
 use crate::cluster::{Candidate, NodeId, Running, Window};
 use crate::placement::{Claimants, Empty, FreeNow, Only, Outlook, Request, Size, assemble, main_role};
@@ -73,13 +72,15 @@ impl Forecast {
     }
 
     /// For a job that has not been submitted: the first gap that every running job and reservation leaves it.
-    pub fn estimate(&self, spec: &JobSpec) -> Prospect {
+    /// One that would wait for a cap has none, just as it would once it was queued.
+    pub fn estimate(&self, spec: &JobSpec, user: &str) -> Prospect {
+        let caps = self.state().gpu_caps_on_new(user, spec.account.as_deref(), self.capacity().nodes.most_gpus);
+        if caps.iter().any(|cap| crate::caps::least_gpus(&spec.shape, self.capacity()) > cap.room()) {
+            return Prospect::default();
+        }
         let whole = spec.time_limit.map(|limit| Span(limit.0 + self.state().policy().grace.0));
         let length = with_checks(spec, spec.lease(self.state().config()).or(whole).unwrap_or(ENDLESS), self.state());
-        // It has been admitted, so its user is as good as any other that its booking names.
-        let booking = spec.reservation.as_deref().and_then(|label| self.state().booking(label));
-        let user = booking.and_then(|booking| booking.users.first()).map(String::as_str);
-        let candidate = Candidate { user, account: spec.account.as_deref(), ..Candidate::anyone(length) };
+        let candidate = Candidate { user: Some(user), account: spec.account.as_deref(), ..Candidate::anyone(length) };
         let request = Request::of(&spec.shape, self.capacity()).ok();
         let plan =
             request.and_then(|request| earliest(&request, &candidate, &self.snapshot, &Running::default(), |_| false));
@@ -145,7 +146,7 @@ impl Forecast {
             let has_no_extra = |node| self.has_no_extra(node);
             let free = || Only(FreeNow::new(&self.snapshot, &candidate), &has_no_extra);
             let fits = |request| assemble(&request, free(), &Claimants::new(), Size::Smallest).is_ok();
-            rule_messages(self.state().config(), &spec, &job.user, RuleAction::Reject).is_empty()
+            self.state().config().check_rules(&spec, &job.user).is_ok()
                 && Request::of(&spec.shape, self.capacity()).is_ok_and(fits)
         };
         let divides = |size: &u32| asked.nodes.is_multiple_of(*size) && asked.largest().is_multiple_of(*size);

@@ -52,6 +52,9 @@ impl<'a> Reasons<'a> {
         if let Some(claim) = &job.claim {
             let nodes = count(claim.nodes.len(), "node");
             return match claim.firm {
+                true if crate::caps::waits_for_extras(job, forecast.capacity()) => {
+                    format!("it has claimed {nodes}, and waits for other jobs under its GPU limit to shrink")
+                }
                 true => format!("it has claimed {nodes}, and waits for the jobs there to stop"),
                 false => format!("it has reserved {nodes}, and waits for {}", awaited(forecast, job)),
             };

@@ -123,7 +123,7 @@ impl Finder {
         reservation.flatten().unwrap_or(Decision::Blocked(shortage))
     }
 
-    /// On free nodes, or else by a claim on those that extras have.
+    /// On free nodes, or else by a claim, if extras have its nodes or its part of a cap.
     fn start(&mut self, turn: Turn, trial: &Trial, class: Option<&JobClass>) -> Result<Decision, Shortage> {
         let (Trial { job, request, candidate, view }, snapshot) = (trial, &trial.view.cache.snapshot);
         // A bound holds only for the jobs behind the one that left it, and only these turns go in that order.
@@ -149,7 +149,7 @@ impl Finder {
             assemble(&within_caps, &candidate, Size::Largest).ok()
         });
         let shortage = match large.map_or_else(|| assemble(request, candidate, Size::Smallest), Ok) {
-            Ok(members) if !trial.is_beside_extras(&members) => {
+            Ok(members) if !trial.is_beside_extras(&members) && !caps::waits_for_extras(job, &snapshot.capacity) => {
                 return Ok(Decision::Start(Gang::of(&job.spec.shape, members)));
             }
             Ok(_) => Shortage::Nodes,

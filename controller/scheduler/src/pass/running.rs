@@ -77,9 +77,13 @@ impl Pass<'_> {
         }
     }
 
-    /// Stops the extras whose nodes are wanted.
+    /// Stops the extras whose nodes, or whose part of a cap, are wanted.
     pub(super) fn give_way(&mut self) {
-        let sizes::Yields { places, next } = sizes::yields(&self.cache.snapshot);
+        let mut yields = sizes::yields(&self.cache.snapshot);
+        for claimant in self.cache.claimants.values() {
+            yields.make_room_under_caps(&claimant.job, &self.cache.snapshot);
+        }
+        let sizes::Yields { places, next } = yields;
         self.wake_at(next);
         // From the top, so that an extra leaves no hole unless one above it stays.
         for ((attempt, place), by) in places.into_iter().rev() {

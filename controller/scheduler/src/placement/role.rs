@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::{Need, RoleId, Shape};
+use rackem_state::{Need, NodeName, RoleId, Shape};
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
 
@@ -73,12 +73,17 @@ impl<'a> Role<'a> {
             return Err(format!("--exclusive=topo needs blocks or switches, and the topology of {} is flat", whose()));
         }
         let inside = |name| capacity.nodes.id(name).filter(|node| terrain.unit_of(*node).is_some());
-        if shape.nodelist.iter().any(|name| inside(name).is_none()) {
-            let strangers = hostlist::compress(shape.nodelist.iter().filter(|name| inside(name).is_none()));
-            return Err(format!("--nodelist names {}, which {} does not have", excerpt(&strangers, 200), whose()));
-        }
         let size = shape.nodes as usize;
         let listed = Vec::from_iter(shape.nodelist.iter().filter_map(inside));
+        if listed.len() < shape.nodelist.len() {
+            let (state, has_choice) = (capacity.state(), !shape.adds_to_nodelist() && listed.len() >= size);
+            let is_removed = |name: &NodeName| state.node(name).is_none() && state.is_shut_out(name);
+            let missing = shape.nodelist.iter().filter(|name| inside(name).is_none());
+            let strangers = hostlist::compress(missing.filter(|name| !has_choice || !is_removed(name)));
+            if !strangers.is_empty() {
+                return Err(format!("--nodelist names {}, which {} does not have", excerpt(&strangers, 200), whose()));
+            }
+        }
         let mut excluded = Vec::from_iter(shape.exclude.iter().filter_map(inside));
         let clash = listed.iter().find(|node| excluded.binary_search(node).is_ok());
         if let Some(node) = clash.filter(|_| listed.len() <= size) {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_state::{AttemptId, Hold, Job, Place, Resize, Span, State, Time};
 
+use crate::caps;
 use crate::cluster::jobs::longest_extra_notice;
 use crate::cluster::{Candidate, NodeId, Purpose, Snapshot, Unit, Window};
 use crate::placement::{FreeNow, NodeOffer, Only, Outlook, Placement, Price, Request, Role};
@@ -62,6 +63,31 @@ pub(crate) fn yields(snapshot: &Snapshot) -> Yields {
         }
     }
     yields
+}
+
+impl Yields {
+    /// Adds the extras that must leave for the claimant to start within its caps.
+    pub fn make_room_under_caps(&mut self, claimant: &Job, snapshot: &Snapshot) {
+        for cap in caps::filled_by_extras(claimant, &snapshot.capacity) {
+            let all = snapshot.capacity.borrowed().flat_map(|node| extras(node, snapshot));
+            let mut staying = Vec::from_iter(all.filter(|(hold, job)| {
+                !job.id.is_test() && cap.scope.covers(job) && !self.places.contains_key(&(hold.attempt, hold.place()))
+            }));
+            // The last goes first: the top of the newest job that can shrink without a restart.
+            staying.sort_by_key(|(hold, job)| (job.spec.resize == Some(Resize::Live), hold.attempt, hold.place()));
+            let mut left = cap.room().saturating_sub(caps::least_gpus(&claimant.spec.shape, &snapshot.capacity));
+            let mut is_full = false;
+            for (hold, _) in staying {
+                let gpus = u64::from(hold.resources.gpus.count());
+                is_full |= gpus > left;
+                if !is_full {
+                    left -= gpus;
+                } else if gpus > 0 {
+                    self.places.insert((hold.attempt, hold.place()), claimant.as_claimant());
+                }
+            }
+        }
+    }
 }
 
 /// What it costs to clear the node. A lower extra costs more, since it leaves a hole, and a restart stops all of a job.

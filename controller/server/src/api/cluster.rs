@@ -98,7 +98,9 @@ pub async fn apply_config(
     let state = context.controller.confirmed().await?;
     rackem_state::State::check_layout(&config, state.topologies()).map_err(crate::controller::refused)?;
     if !state.at_level(3) && !config.unix_groups().is_empty() {
-        return Err(Status::failed_precondition("a Unix group in `members` or `managers` needs feature level 3"));
+        return Err(Status::failed_precondition(
+            "a Unix group in `members`, `managers` or `users` needs feature level 3",
+        ));
     }
     let changes = state.config().changes_to(&config);
     let losses = state.config().losses_to(&config);

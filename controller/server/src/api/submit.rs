@@ -92,8 +92,9 @@ pub async fn check(context: Context, request: pb::CheckJobRequest) -> Result<pb:
         return Ok(pb::CheckJobResponse { warnings, stale, ..Default::default() });
     }
     let (forecast, now) = (controller.forecast(&state).await?, controller.now());
+    let user = context.caller.user.clone();
     off_thread(move || {
-        let Prospect { starts_by, reserved_nodes } = forecast.estimate(&spec);
+        let Prospect { starts_by, reserved_nodes } = forecast.estimate(&spec, &user);
         let cpus = reserved_nodes.iter().zip(spec.shape.roles_by_rank()).filter_map(|(name, role)| {
             Some(u64::from(spec.shape.role(role).ask.on(&state.node(name)?.inventory.total()).cpus))
         });

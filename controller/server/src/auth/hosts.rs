@@ -111,8 +111,7 @@ impl Hosts for HostsService {
         request: Request<pb::ReportGroupsRequest>,
     ) -> Result<Response<pb::ReportGroupsResponse>, Status> {
         let source = Speaker::of(&request)?.into_directory()?;
-        let pb::ReportGroupsRequest { question, found } = request.into_inner();
-        unix_groups::record(&self.0, source, question.unwrap_or_default(), found).await?;
+        unix_groups::record(&self.0, source, request.into_inner()).await?;
         Ok(Response::new(pb::ReportGroupsResponse {}))
     }
 }

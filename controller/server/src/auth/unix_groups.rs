@@ -7,18 +7,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rackem_proto::node::{FoundGroup, GroupQuestion};
+use rackem_proto::node::{GroupQuestion, ReportGroupsRequest};
 use rackem_state::command::SetUnixGroups;
-use rackem_state::{Caller, Command, HostKind, NodeName, Role, State, UnixGroup};
+use rackem_state::{Command, Host, HostKind, NodeName, Role, State};
 use rackem_unix_groups::Directory;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
+use super::group_findings;
 use crate::controller::{Controller, refused};
 
 /// A host is asked the same question again after this long.
 const ROUND: Duration = Duration::from_secs(30);
+/// What a host has found counts for this long, if it does not report again.
+const REPORT_LIFETIME: Duration = Duration::from_secs(90);
 /// How long a host waits for a question, and a caller for an answer. Both are within a host's own timeout.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -27,6 +30,25 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub enum Source {
     LoginHost(NodeName),
     Leader,
+}
+
+impl Source {
+    fn is_trusted(&self, state: &State) -> bool {
+        match self {
+            Source::LoginHost(name) => {
+                let host = Host { kind: HostKind::Login, name: name.clone() };
+                state.certificate(&host).is_none_or(|own| own.revoked_at.is_none())
+            }
+            Source::Leader => {
+                !state.certificates().any(|one| one.host.kind == HostKind::Login && one.revoked_at.is_none())
+            }
+        }
+    }
+}
+
+struct Reported {
+    report: ReportGroupsRequest,
+    at: Instant,
 }
 
 struct Answered {
@@ -39,6 +61,8 @@ pub struct Lookups {
     /// Wakes those who wait for a question.
     wanted: watch::Sender<()>,
     answered: watch::Sender<BTreeMap<Source, Answered>>,
+    /// Locked until the members that follow from them are logged, so that an older list never replaces a newer.
+    reports: Mutex<BTreeMap<Source, Reported>>,
 }
 
 /// `None` if there is no group to look up.
@@ -64,9 +88,7 @@ fn due_question(controller: &Controller, source: &Source) -> Option<GroupQuestio
     controller.office().ok()?;
     let state = controller.state();
     let wanted = question(&state)?;
-    let has_login_host =
-        || state.certificates().any(|one| one.host.kind == HostKind::Login && one.revoked_at.is_none());
-    if *source == Source::Leader && has_login_host() {
+    if !source.is_trusted(&state) {
         return None;
     }
     let is_fresh = |last: &Answered| last.at.elapsed() < ROUND && covers(&last.question, &wanted);
@@ -87,18 +109,18 @@ pub async fn await_question(controller: &Controller, source: &Source) -> Option<
 }
 
 /// Logs the groups whose members have changed.
-pub async fn record(
-    controller: &Controller,
-    source: Source,
-    question: GroupQuestion,
-    found: Vec<FoundGroup>,
-) -> Result<(), Status> {
+pub async fn record(controller: &Controller, source: Source, report: ReportGroupsRequest) -> Result<(), Status> {
+    let question = report.question.clone().unwrap_or_default();
+    let mut reports = controller.group_lookups.reports.lock().await;
     let (office, state) = (controller.office()?, controller.state());
-    let tidy = |FoundGroup { name, members }| {
-        let members = BTreeSet::from_iter(members.into_iter().filter(|user| Caller::check_user(user).is_ok()));
-        UnixGroup { name, members: members.into_iter().collect() }
-    };
-    let groups = Vec::from_iter(found.into_iter().map(tidy).filter(|new| state.unix_group(&new.name) != Some(new)));
+    reports.insert(source.clone(), Reported { report, at: Instant::now() });
+    reports.retain(|source, one| one.at.elapsed() < REPORT_LIFETIME && source.is_trusted(&state));
+    let current = Vec::from_iter(reports.values().map(|one| &one.report));
+    let mut groups = group_findings::merge(&current, |name| {
+        state.unix_group(name).map(|group| group.members.as_slice()).unwrap_or_default()
+    });
+    let named = state.config().unix_groups();
+    groups.retain(|new| named.contains(new.name.as_str()) && state.unix_group(&new.name) != Some(new));
     if !groups.is_empty() {
         let changed = groups.len();
         let command = Command::SetUnixGroups(SetUnixGroups { groups });
@@ -126,7 +148,7 @@ pub async fn follow_own_directory(controller: Arc<Controller>) {
     while !controller.stopping.is_cancelled() {
         let Some(question) = await_question(&controller, &Source::Leader).await else { continue };
         let recorded = match directory.look_up(&question).await {
-            Ok(found) => record(&controller, Source::Leader, question, found).await,
+            Ok(report) => record(&controller, Source::Leader, report).await,
             Err(error) => Err(Status::internal(error.to_string())),
         };
         if let Err(status) = recorded {

@@ -21,6 +21,10 @@ impl Change<'_> {
         if let Some(answer) = request.and_then(|request| self.state.earlier_answer(&request)) {
             return answer;
         }
+        // A disabled user's job still has its own token. It may stop itself, since it is held if it returns to the queue.
+        if !matches!(action, Action::ControlJob(_) | Action::ControlArray(_)) {
+            self.state.check_enabled(&caller).map_err(|why| Denied.because(why))?;
+        }
         let mut reply = Reply::default();
         match action {
             Action::Submit(submit) => reply.job = Some(self.submit(&caller, submit)?),
@@ -40,7 +44,7 @@ impl Change<'_> {
             Action::ApplyTopologies(topologies) => self.apply_topologies(topologies)?,
             Action::Book(book) => reply.booking = Some(self.book(&caller, book)?),
             Action::Unbook(unbook) => self.unbook(unbook)?,
-            Action::CreateToken(create) => self.create_token(create)?,
+            Action::CreateToken(create) => self.create_token(Some(&caller), create)?,
             Action::RevokeTokens(revoke) => self.revoke_tokens(revoke)?,
             Action::SetUserDisabled(set) => self.set_user_disabled(&caller, set)?,
             Action::RevokeCertificates(revoke) => self.revoke_certificates(revoke)?,
@@ -168,23 +172,20 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// A requeue passes no admission, so it would otherwise give a user what a submission no longer does.
-    fn check_may_run_again(&self, job: &Job) -> Result<(), Refusal> {
-        let (name, spec) = (job.label(), &job.spec);
-        if spec.burn_in {
+    /// What only an operator may requeue.
+    fn check_requeue(&self, job: &Job) -> Result<(), Refusal> {
+        let name = job.label();
+        if job.spec.burn_in {
             return Err(Denied.because(format!("job {name} is for burn-in, so only an operator can requeue it")));
         }
-        if !job.state.is_finished() {
-            return Ok(());
-        }
-        for partition in self.state.config().partitions_of(&spec.shape) {
-            let is_short = partition.max_time.is_none_or(|most| spec.time_limit.is_some_and(|own| own <= most));
-            if !is_short || !partition.takes_user(&job.user) || !partition.takes_account(spec.account.as_deref()) {
-                let cause = format!("job {name} is outside the limits that the partition {} has now", partition.name);
-                return Err(Denied.because(cause));
+        // The others wait already, or are stopping for a cause that a requeue does not change.
+        let gets_another_attempt = job.state.is_finished() || job.active_attempt().is_some() || is_timing_out(job);
+        match self.state.check_may_run_again(job) {
+            Err(cause) if gets_another_attempt && job.state != JobState::Pending => {
+                Err(Denied.because(format!("only an operator can requeue job {name} now: {cause}")))
             }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// Takes effect if it does for any task.
@@ -220,7 +221,7 @@ impl Change<'_> {
             return Err(Denied.because(format!("job {name} belongs to {}", job.user)));
         }
         if action == JobAction::Requeue && !caller.is_operator() {
-            self.check_may_run_again(&job)?;
+            self.check_requeue(&job)?;
         }
         let user = || Some(caller.user.clone());
         match (action, adopted) {

@@ -223,7 +223,7 @@ impl Change<'_> {
             return Err(RefusalKind::Conflict.because("the cluster has been founded already"));
         }
         State::check_layout(&config, &topologies)?;
-        self.create_token(operator)?;
+        self.create_token(None, operator)?;
         self.state.header.topologies = Arc::new(topologies);
         self.state.header.cluster = Some(Arc::new(cluster));
         self.state.header.config = Arc::new(config);

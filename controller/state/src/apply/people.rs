@@ -26,7 +26,7 @@ impl Change<'_> {
         }
         if by_name.values().map(bytes_of).sum::<usize>() > limits::UNIX_GROUP_BYTES {
             let most = limits::UNIX_GROUP_BYTES >> 20;
-            return Err(Full.because(format!("the names in the budgets' Unix groups can take at most {most} MiB")));
+            return Err(Full.because(format!("the names in the Unix groups can take at most {most} MiB")));
         }
         self.state.header.unix_groups = Arc::new(by_name.into_values().collect());
         Ok(())
@@ -43,6 +43,7 @@ impl Change<'_> {
                 self.check_may_disable(&user)?;
                 let entry = DisabledUser { user: user.clone(), by: caller.user.clone(), at: self.state.now() };
                 Arc::make_mut(&mut self.state.header.disabled_users).insert(place, entry);
+                self.drop_tokens(|token| token.made_by.as_ref() == Some(&user));
             }
         }
         let waiting = self.state.jobs().filter(|job| job.user == user && job.state == JobState::Pending);

@@ -15,7 +15,9 @@ fn without(spec: &JobSpec, removed: &Names) -> Option<JobSpec> {
     let listed = &spec.shape.nodelist;
     let left = listed.iter().filter(|name| !removed.contains(*name));
     let count = left.clone().count();
-    if count == listed.len() || count < spec.shape.largest() as usize {
+    // A shorter list would name nodes that it must have, and leave it free to take others. The placer then skips the names.
+    let stays_a_choice = count > spec.shape.nodes as usize || count == spec.shape.largest() as usize;
+    if count == listed.len() || !stays_a_choice {
         return None;
     }
     let mut spec = spec.clone();

@@ -123,6 +123,9 @@ impl Change<'_> {
         if !job.spec.retry.covers(stopped.outcome, attempt.exit_code) || job.cancelled_by.is_some() {
             return false;
         }
+        if stopped.outcome == Outcome::TimedOut && self.state.check_may_run_again(job).is_err() {
+            return false;
+        }
         if stopped.outcome != Outcome::Failed || !attempt.slices.has_counted(attempt.committed_at, stopped.at, &rules) {
             job.strikes.all = job.strikes.all.saturating_add(1);
             job.strikes.quick = match is_quick && stopped.outcome != Outcome::TimedOut {

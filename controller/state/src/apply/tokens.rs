@@ -8,7 +8,7 @@ use crate::command::{BindToken, CreateToken, RevokeToken, RevokeTokens, Vouch};
 use crate::{Caller, Host, HostKind, Role, Span, Token, limits};
 
 impl Change<'_> {
-    pub(super) fn create_token(&mut self, create: CreateToken) -> Result<(), Refusal> {
+    pub(super) fn create_token(&mut self, maker: Option<&Caller>, create: CreateToken) -> Result<(), Refusal> {
         let CreateToken { hash, caller, lifetime, invitation } = create;
         let (is_joiner, most) = (caller.role == Role::Joiner, limits::MAX_JOIN_LIFETIME);
         if is_joiner && lifetime.is_none_or(|span| span == Span::ZERO || span > most) {
@@ -29,7 +29,17 @@ impl Change<'_> {
         }
         let created_at = self.state.now();
         let expires_at = lifetime.map(|span| created_at + span);
-        self.add_token(Token { hash, caller, created_at, expires_at, invitation, vouched_by: None, joiner: None })
+        let made_by = maker.filter(|_| is_joiner && self.state.at_level(3)).map(|maker| maker.user.clone());
+        self.add_token(Token {
+            hash,
+            caller,
+            created_at,
+            expires_at,
+            invitation,
+            vouched_by: None,
+            joiner: None,
+            made_by,
+        })
     }
 
     pub(super) fn bind_token(&mut self, caller: &Caller, BindToken { hash, joiner }: BindToken) -> Result<(), Refusal> {
@@ -65,7 +75,16 @@ impl Change<'_> {
         }
         let expires_at = Some(created_at + lifetime);
         let vouched_by = Some(host);
-        self.add_token(Token { hash, caller, created_at, expires_at, invitation: None, vouched_by, joiner: None })?;
+        self.add_token(Token {
+            hash,
+            caller,
+            created_at,
+            expires_at,
+            invitation: None,
+            vouched_by,
+            joiner: None,
+            made_by: None,
+        })?;
         if let Some((_, oldest)) = own.iter().min().filter(|_| own.len() >= limits::LOGINS) {
             self.state.tokens.remove(oldest);
         }

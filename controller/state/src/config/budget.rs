@@ -50,7 +50,7 @@ fn users<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
 }
 
 /// An empty list would mean everyone, which is not what it says.
-fn members<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+pub(super) fn members<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     let members = users(from)?;
     if members.is_empty() { Err(de::Error::custom("the list is empty")) } else { Ok(members) }
 }

@@ -7,7 +7,7 @@ use serde::{Deserializer, de};
 
 use super::{Config, Partition, a_second_or_more, lineage, names_in, one_or_more};
 use crate::spec::{check_account, is_within_account};
-use crate::{Caller, Shape};
+use crate::{Caller, Job, Shape};
 
 /// Whose GPUs a cap counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,6 +15,15 @@ pub enum CapScope<'a> {
     User(&'a str),
     /// With every budget below it.
     Budget(&'a str),
+}
+
+impl CapScope<'_> {
+    pub fn covers(self, job: &Job) -> bool {
+        match self {
+            CapScope::User(user) => job.user == user,
+            CapScope::Budget(tree) => job.spec.account.as_deref().is_some_and(|own| is_within_account(own, tree)),
+        }
+    }
 }
 
 impl fmt::Display for CapScope<'_> {
@@ -58,10 +67,6 @@ pub(super) fn account_names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<St
 }
 
 impl Partition {
-    pub fn takes_user(&self, user: &str) -> bool {
-        self.users.is_empty() || self.users.iter().any(|listed| listed == user)
-    }
-
     pub fn takes_account(&self, account: Option<&str>) -> bool {
         let covers = |tree: &String| account.is_some_and(|account| is_within_account(account, tree));
         self.accounts.is_empty() || self.accounts.iter().any(covers)
@@ -194,7 +199,8 @@ mod tests {
         for (text, expected) in [
             ("[partitions.p]\nmax_time = '1h'\ndefault_time = '2h'", "over its max_time of 1h"),
             ("[partitions.p]\nusers = ' , '", "line 2 (users): the list is empty"),
-            ("[partitions.p]\nusers = '@nlp'", "name users here"),
+            ("[partitions.p]\nusers = '@'", "a Unix group's name must follow"),
+            ("[[rules]]\nwhen.user = '@nlp'", "name users here"),
             ("[budgets.a]\n[partitions.p]\naccounts = 'b'", "is for the budget b, which"),
             ("[budgets.a]\nmax_min_runtime = '1h'", "can only lengthen"),
             ("[[rules]]\nwhen.time = '2h-1h'", "is not a time limit"),

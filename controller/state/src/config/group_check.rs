@@ -91,24 +91,13 @@ fn tasks<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
     }
 }
 
-/// A finite number, which may be in quotes.
-fn figure<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Figure>, D::Error> {
-    let number = match toml::Value::deserialize(from)? {
-        toml::Value::Integer(number) => Some(number as f64),
-        toml::Value::Float(number) => Some(number),
-        toml::Value::String(text) => text.trim().parse().ok(),
-        _ => None,
-    };
-    Ok(number.and_then(Figure::new))
-}
-
 fn floor<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Figure>, D::Error> {
-    let floor = figure(from)?.filter(|floor| floor.value() >= 0.0);
+    let floor = Figure::new(f64::deserialize(from)?).filter(|floor| floor.value() >= 0.0);
     floor.map(Some).ok_or_else(|| de::Error::custom("write a finite number, 0 or more"))
 }
 
 fn share<'de, D: Deserializer<'de>>(from: D) -> Result<Figure, D::Error> {
-    let share = figure(from)?.filter(|share| (0.0..1.0).contains(&share.value()));
+    let share = Figure::new(f64::deserialize(from)?).filter(|share| (0.0..1.0).contains(&share.value()));
     share.ok_or_else(|| de::Error::custom("write a fraction from 0 to below 1, such as 0.75"))
 }
 

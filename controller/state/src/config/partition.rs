@@ -33,8 +33,8 @@ pub struct Partition {
     /// If there are any, a job must charge one of them, or an account below one.
     #[serde(deserialize_with = "super::caps::account_names", skip_serializing_if = "crate::is_default")]
     pub accounts: Vec<String>,
-    /// If there are any, a job must belong to one of them.
-    #[serde(deserialize_with = "super::caps::user_names", skip_serializing_if = "crate::is_default")]
+    /// If there are any, a job must belong to one of them. `@nlp` is the Unix group nlp.
+    #[serde(deserialize_with = "super::budget::members", skip_serializing_if = "crate::is_default")]
     pub users: Vec<String>,
     /// It takes no new job and starts none. Those that run go on.
     #[serde(skip_serializing_if = "crate::is_default")]

@@ -78,3 +78,29 @@ fn the_cluster_keeps_an_operator_who_is_enabled() {
     as_operator(&mut bench, disabling("grace", false)).unwrap();
     as_operator(&mut bench, disabling("operator", true)).unwrap();
 }
+
+#[test]
+fn a_disabled_users_job_can_stop_itself_and_change_nothing_else() {
+    let mut bench = Bench::with_racks(&[1]);
+    let job = bench.submit(spec(shape(1, None)));
+    as_operator(&mut bench, disabling("owner", true)).unwrap();
+    let update = Action::Update(Update { job, priority: Some(1), ..Update::default() });
+    for action in [update, submit(spec(shape(1, None)))] {
+        let refusal = bench.call(caller("owner", Role::User), action).unwrap_err();
+        assert!(refusal.message.contains("is disabled"), "{refusal}");
+    }
+    bench.control(job, JobAction::Cancel).unwrap();
+}
+
+#[test]
+fn disabling_an_operator_revokes_the_join_tokens_that_they_made() {
+    let mut bench = Bench::founded(found());
+    let hashes = ["operator", "grace"].map(|maker| {
+        let (hash, lifetime) = (Digest::of(format!("by {maker}").as_bytes()), Some(Span::minutes(60)));
+        let create = CreateToken { hash, caller: caller("controller", Role::Joiner), lifetime, invitation: None };
+        bench.call(caller(maker, Role::Operator), Action::CreateToken(create)).unwrap();
+        hash
+    });
+    as_operator(&mut bench, disabling("grace", true)).unwrap();
+    assert_eq!(hashes.map(|hash| bench.state.token(&hash).is_some()), [true, false]);
+}

@@ -59,7 +59,7 @@ messages! {
     Header {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
         baselines,
-        unix_groups, disabled_users,
+        unix_groups, disabled_users, removed_nodes,
         restart_rules
     }
     UnixGroup { name, members }
@@ -69,7 +69,7 @@ messages! {
     Exemption { revoked_at }
     Skip { after, through }
     Caller { user, role }
-    Token { hash, caller, created_at, expires_at, invitation, vouched_by, joiner }
+    Token { hash, caller, created_at, expires_at, invitation, vouched_by, joiner, made_by }
     Joiner { name, id }
     Invitation { kind, names, replace }
     Host { kind, name }
@@ -102,6 +102,7 @@ messages! {
     Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person, acquitted }
     PastRepair { node, cause, from, until, needed_person }
     Outage { node, from, until }
+    RemovedNode { name, block, gpus, joined_at, out_since, removed_at }
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth, all_cpus, all_memory }
     Shape {

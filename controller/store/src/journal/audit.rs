@@ -4,7 +4,7 @@ use rackem_proto::api::{AuditChange, AuditEntry, AuditOutcome};
 use rackem_state::command::*;
 use rackem_state::{
     Caller, ConfigChange, HostKind, Invitation, Job, JobId, JobSpec, NodeName, Observer, Refusal, Reply, Role, Span,
-    State, Time, Token, limits,
+    State, Time, Token, booked_for, limits,
 };
 use rackem_text::{count, excerpt};
 use rackem_topology::hostlist;
@@ -121,7 +121,10 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
         }
         Action::Book(Book { nodes, start, duration, account, users, reason, .. }) => {
             let start = start.unwrap_or(state.now());
-            (booking(Deed::Book, nodes, (start, *duration), &booked_for(account, users), reason), Sequel::NewBooking)
+            (
+                booking(Deed::Book, nodes, (start, *duration), &booked_for(account.as_deref(), users), reason),
+                Sequel::NewBooking,
+            )
         }
         Action::Unbook(Unbook { id }) => {
             let known = state.bookings().find(|one| one.id == *id).map(|one| {
@@ -129,7 +132,7 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
                     Deed::Unbook,
                     &one.nodes,
                     (one.start, one.end.since(one.start)),
-                    &booked_for(&one.account, &one.users),
+                    &booked_for(one.account.as_deref(), &one.users),
                     &one.reason,
                 )
             });
@@ -284,16 +287,6 @@ fn control_nodes(ControlNodes { nodes, action, reason }: &ControlNodes) -> Audit
 
 fn because(what: String, reason: &str) -> String {
     if reason.is_empty() { what } else { format!("{what}: {}", excerpt(reason, limits::TEXT_BYTES)) }
-}
-
-/// Whom a reservation is for, in words.
-pub(super) fn booked_for(account: &Option<String>, users: &[String]) -> String {
-    match account {
-        None if users.is_empty() => "maintenance".into(),
-        None => users.join(","),
-        Some(account) if users.is_empty() => account.clone(),
-        Some(account) => format!("{} in {account}", users.join(",")),
-    }
 }
 
 /// What a reservation is, in words. `nodes` is a hostlist.

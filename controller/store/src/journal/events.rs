@@ -14,7 +14,7 @@ use rackem_text::{count, excerpt};
 use rackem_topology::{Layout, Topologies, hostlist};
 
 use super::Kind;
-use super::audit::{booked_for, request, terms};
+use super::audit::{request, terms};
 use crate::codec::api::node_state;
 use crate::raft::{Member, Membership};
 
@@ -122,7 +122,7 @@ fn of_bookings(old: &State, new: &State, events: &mut Vec<Event>) {
         let event = event(
             kind,
             format!("reservation {id}"),
-            terms(&nodes, (*start, end.since(*start)), &booked_for(account, users), reason),
+            terms(&nodes, (*start, end.since(*start)), &rackem_state::booked_for(account.as_deref(), users), reason),
         );
         events.push(Event { user: Some(by.clone()), nodes, ..event });
     };

@@ -2,6 +2,7 @@
 
 mod record;
 mod sizes;
+mod trays;
 mod usage;
 
 use rackem_accounting::{Goodput, Grouping, Query, Row, Summary, Waits};
@@ -59,7 +60,8 @@ fn grouping(request: &pb::GetReportRequest) -> Result<Grouping, Status> {
 /// The earliest time, from `asked` on, of which the cluster remembers every job and outage.
 fn remembered(state: &State, now: Time, asked: Time, warnings: &mut Vec<String>) -> Time {
     let history = state.policy().history;
-    let first_joined = state.nodes().map(|node| node.joined_at).min().unwrap_or(now);
+    let removed = state.removed_nodes().iter().map(|node| node.joined_at);
+    let first_joined = state.nodes().map(|node| node.joined_at).chain(removed).min().unwrap_or(now);
     let mut since = asked.max(first_joined);
     if since < before(now, history) {
         warnings.push(format!("the cluster keeps {history} of history, so the report begins that long ago"));

@@ -1,16 +1,16 @@
 //! The record of a period, from the state and the history.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use rackem_accounting as accounting;
-use rackem_accounting::{Outage, Record, Repair, Run, Split, Team};
+use rackem_accounting::{Record, Repair, Run, Split, Team};
 use rackem_state::{Attempt, AttemptSplit, Job, JobId, JobSpec, JobState, NodeName, Outcome, Span, State, Time};
 use tonic::Status;
 
 use rackem_store::Rows;
 
 use super::sizes;
+use super::trays::Trays;
 
 /// Bounds the memory of one report.
 const MAX_JOBS: usize = 3_000_000;
@@ -32,7 +32,7 @@ pub fn of(
         true => Ok(()),
         false => Err(Status::out_of_range("the period has too many jobs for one report; ask for a shorter one")),
     };
-    let site = Site::new(state, now);
+    let site = Site::new(state, since, now);
     let mut jobs = Vec::new();
     // Ids are in the order of submission.
     for job in state.jobs().take_while(|job| job.submitted_at <= until) {
@@ -55,27 +55,17 @@ pub fn of(
 
     jobs.retain(|job| job.submitted <= until);
 
-    let past = state.outages().map(|outage| (&outage.node, outage.from, outage.until));
-    let present = state.nodes().filter_map(|node| Some((&node.name, node.out_since?, now)));
-    let outages = past
-        .chain(present)
-        .filter_map(|(name, from, until)| Some(Outage { node: *site.places.get(name.as_str())?, from, until }));
     let past = state.past_repairs().map(|repair| Repair { from: repair.from, needed_person: repair.needed_person });
     let present = state.nodes().filter_map(|node| node.repair.as_ref());
     let repairs = past.chain(present.map(|repair| Repair { from: repair.since, needed_person: repair.needed_person }));
-    let nodes = state.nodes().map(|node| accounting::Node {
-        name: node.name.clone(),
-        block: node.block.clone(),
-        gpus: node.inventory.gpus.len() as u32,
-        joined: node.joined_at,
-    });
     Ok(Record {
         end: now,
         block_size: state.blocks().map(|(_, nodes)| nodes.len() as u32).max().unwrap_or(1),
-        nodes: nodes.collect(),
-        outages: outages.collect(),
+        nodes: site.trays.nodes,
+        outages: site.trays.outages,
         repairs: repairs.collect(),
         teams: Team::all_of(state.config()),
+        caps: state.has_caps().then(|| state.config().clone()),
         jobs,
     })
 }
@@ -96,16 +86,15 @@ fn in_order(attempt: &Attempt, AttemptSplit { time, .. }: &AttemptSplit) -> Opti
 struct Site<'a> {
     state: &'a State,
     now: Time,
-    places: HashMap<&'a str, u32>,
+    trays: Trays<'a>,
     /// What a job that has not run, and asks for all of each node's GPUs, is taken to ask for.
     most_gpus: u32,
 }
 
 impl Site<'_> {
-    fn new(state: &State, now: Time) -> Site<'_> {
-        let places = state.nodes().map(|node| node.name.as_str()).zip(0..).collect();
+    fn new(state: &State, since: Time, now: Time) -> Site<'_> {
         let most_gpus = state.nodes().map(|node| node.inventory.gpus.len() as u32).max().unwrap_or(0);
-        Site { state, now, places, most_gpus }
+        Site { state, now, trays: Trays::of(state, since, now), most_gpus }
     }
 
     /// A held or gated job asks for nothing. The time of a hold is not kept, so it counts from when the job last ran.
@@ -149,7 +138,7 @@ impl Site<'_> {
             Outcome::Preempted if stopped.grows => accounting::Outcome::Requeued,
             Outcome::Preempted => accounting::Outcome::Preempted,
         });
-        let place = |node: &NodeName| self.places.get(node.as_str()).copied();
+        let place = |node: &NodeName| self.trays.place(node, attempt.allocated_at);
         Run {
             attempt: attempt.number,
             start: attempt.allocated_at,

@@ -3,11 +3,7 @@
 use std::collections::HashSet;
 
 use rackem_accounting::Size;
-use rackem_state::{Attempt, JobSpec, Member, NodeName, Shape, Span, Time};
-
-fn gpus<'a>(members: impl Iterator<Item = &'a Member>) -> u64 {
-    members.map(|member| u64::from(member.resources.gpus.count())).sum()
-}
+use rackem_state::{Attempt, JobSpec, Member, NodeName, Shape, Span, Time, gpus_of};
 
 /// The members and spares that it has, each node once: a role that rides has none of its own.
 pub fn held<'a>(shape: &'a Shape, attempt: &'a Attempt) -> impl Iterator<Item = &'a Member> {
@@ -18,7 +14,7 @@ pub fn held<'a>(shape: &'a Shape, attempt: &'a Attempt) -> impl Iterator<Item = 
 pub fn least_gpus(shape: &Shape, attempt: &Attempt) -> u64 {
     let of_role = |(id, role): (_, &Shape)| {
         let own = || attempt.members_of(id).iter().chain(attempt.spares.iter().filter(move |spare| spare.role == id));
-        (gpus(own()) * u64::from(role.nodes)).checked_div(own().count() as u64).unwrap_or(0)
+        (gpus_of(own()) * u64::from(role.nodes)).checked_div(own().count() as u64).unwrap_or(0)
     };
     shape.placed_roles().map(of_role).sum()
 }
