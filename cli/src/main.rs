@@ -151,7 +151,7 @@ enum Command {
     /// Disable and enable users, and show the Unix groups of budgets and partitions
     #[command(subcommand)]
     User(users::User),
-    /// On a login host: get a token for your Unix user, and write your client file
+    /// Get a token from this login host or through OpenID Connect, and write your client file
     Login(login::Login),
     /// Revoke the token that `login` got, and remove its client file
     Logout(Reach),

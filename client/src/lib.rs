@@ -34,6 +34,7 @@ mod controllers;
 mod error;
 mod group_checks;
 mod levels;
+mod oidc;
 pub mod options;
 pub mod progress;
 mod role;

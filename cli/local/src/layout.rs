@@ -221,8 +221,8 @@ fn place_controllers(folder: &ClusterFolder, count: u32, ports: &mut Ports) -> a
             |other: &Founder| Addresses { api: Some(other.api_address()), peer: Some(other.listen.peer.to_string()) };
         let addresses = founders.iter().map(|other| (other.name.to_string(), now(other))).collect();
         let own = folder.controllers().join(founder.name.as_str());
-        let notify = Settings::load(&own).map(|old| old.notify).unwrap_or_default();
-        Settings { listen: founder.listen, addresses, notify }.save(&own)?;
+        let (notify, oidc) = Settings::load(&own).map(|old| (old.notify, old.oidc)).unwrap_or_default();
+        Settings { listen: founder.listen, addresses, notify, oidc }.save(&own)?;
     }
     Ok(founders)
 }

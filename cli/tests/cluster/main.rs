@@ -40,6 +40,7 @@ mod members;
 mod metrics;
 mod mpi;
 mod notifications;
+mod oidc;
 mod output;
 mod people;
 mod placement;

@@ -98,6 +98,8 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("RevokeToken", OPERATOR, none()),
         ("SetUserDisabled", OPERATOR, none()),
         ("ListDisabledUsers", OPERATOR, none()),
+        ("BeginOidcLogin", CALLERS, none()),
+        ("FinishOidcLogin", CALLERS, none()),
         ("ListCertificates", OPERATOR, none()),
         ("RevokeCertificates", OPERATOR, none()),
         ("AddController", "operator controller-joiner", none()),
@@ -133,6 +135,9 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("/v1/lookup", "POST /v1/lookup", PEOPLE),
     ("/", "GET /", CALLERS),
     ("/web/files/{name}", "GET /web/files/none", CALLERS),
+    ("/web/oidc/provider", "GET /web/oidc/provider", CALLERS),
+    ("/web/oidc/begin", "POST /web/oidc/begin", CALLERS),
+    ("/web/oidc/finish", "POST /web/oidc/finish", CALLERS),
     ("/web/v1/session", "GET /web/v1/session", "user manager owner operator link"),
     ("/web/v1/racks", "GET /web/v1/racks", PAGE),
     ("/web/v1/queue", "GET /web/v1/queue", PAGE),
@@ -174,6 +179,7 @@ fn the_tables_have_every_rpc_and_every_route() {
     let served = rackem_discovery::service::PATHS
         .into_iter()
         .chain(rackem_server::web::PATHS)
+        .chain(rackem_server::web::oidc::PATHS)
         .chain(rackem_server::metrics::PATHS)
         .chain(["/healthz"]);
     assert_eq!(BTreeSet::from_iter(served), ROUTES.iter().map(|(path, ..)| *path).collect());
@@ -189,7 +195,14 @@ fn the_tables_have_every_rpc_and_every_route() {
     routers.sort();
     assert_eq!(
         routers,
-        ["discovery/alone.rs 2", "discovery/routes.rs 1", "metrics/mod.rs 1", "ports/probe.rs 1", "web/mod.rs 1"]
+        [
+            "discovery/alone.rs 2",
+            "discovery/routes.rs 1",
+            "metrics/mod.rs 1",
+            "ports/probe.rs 1",
+            "web/mod.rs 1",
+            "web/oidc.rs 1"
+        ]
     );
 }
 

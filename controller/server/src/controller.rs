@@ -37,6 +37,8 @@ pub struct Controller {
     pub http_port: u16,
     pub discovery: crate::discovery::Host,
     pub notifier: crate::notify::Notifier,
+    pub oidc: Option<crate::oidc::Provider>,
+    pub anonymous_limits: crate::layers::anonymous::Limits,
     pub raft: Raft,
     pub peers: Arc<Peers>,
     pub log: Reader,
@@ -92,6 +94,14 @@ impl Controller {
                 "{} lacks the CA's key; copy `secrets/ca.key` to it: {error:#}",
                 self.identity.name
             ))
+        })
+    }
+
+    /// Only the leader's is used.
+    pub fn oidc_provider(&self) -> Result<&crate::oidc::Provider, Status> {
+        self.office()?;
+        self.oidc.as_ref().ok_or_else(|| {
+            Status::failed_precondition("OpenID Connect is not set up: the leader has no [oidc] in its controller.toml")
         })
     }
 

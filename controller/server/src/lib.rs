@@ -12,6 +12,7 @@ mod leader;
 mod link;
 pub mod metrics;
 mod notify;
+pub mod oidc;
 mod ports;
 mod raft;
 mod serve;

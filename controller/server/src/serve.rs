@@ -122,6 +122,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         http_port: settings.listen.http.port(),
         discovery,
         notifier,
+        oidc: settings.oidc.map(|oidc| crate::oidc::Provider::new(oidc, &options.folder)),
+        anonymous_limits: Default::default(),
         raft,
         peers,
         log: log_reader,
@@ -156,6 +158,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());
         let routes = probe::routes(controller.clone()).merge(discovery::routes(controller.clone()));
         let routes = routes.merge(web::routes(&controller, slots.clone()));
+        let routes = routes.merge(web::oidc::routes(&controller, slots.clone()));
         let routes = routes.merge(crate::metrics::routes(controller.clone()));
         let stop = async {
             tokio::select! {

@@ -187,7 +187,7 @@ impl ClusterFolder {
             let (name, folder) = (founder.name.to_string(), staging.join(founder.name.as_str()));
             authority.save(&folder)?;
             authority.controller(&name, &founder.host)?.save(&folder)?;
-            Settings { listen: founder.listen, addresses: Default::default(), notify: Default::default() }
+            Settings { listen: founder.listen, addresses: Default::default(), notify: Default::default(), oidc: None }
                 .save(&folder)?;
             make_store(
                 &folder.join(store::FOLDER),

@@ -82,8 +82,9 @@ impl Joining {
         // Settings that the operator has edited stay, unless the address is new.
         let old = folder.join(settings::FILE).exists().then(|| Settings::load(folder)).transpose()?;
         if old.is_none() || !self.request.address.is_empty() {
-            let (addresses, notify) = old.map(|old| (old.addresses, old.notify)).unwrap_or_default();
-            Settings { listen: address.listen_with_peer(&answer.peer_address), addresses, notify }.save(folder)?;
+            let (addresses, notify, oidc) = old.map(|old| (old.addresses, old.notify, old.oidc)).unwrap_or_default();
+            Settings { listen: address.listen_with_peer(&answer.peer_address), addresses, notify, oidc }
+                .save(folder)?;
         }
         clear_but_for_id(&staging)?;
         let AddControllerResponse { cluster_id, epoch, joined_at, .. } = answer;

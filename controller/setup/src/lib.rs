@@ -8,6 +8,7 @@ mod enrolling;
 mod founding;
 mod joining;
 pub mod notify;
+pub mod oidc;
 pub mod pki;
 mod restoring;
 pub mod settings;

@@ -10,6 +10,7 @@ pub use rackem_peers::Addresses;
 use serde::{Deserialize, Serialize};
 
 use crate::notify::NotifySettings;
+use crate::oidc::OidcSettings;
 
 pub const FILE: &str = "controller.toml";
 
@@ -22,6 +23,7 @@ pub struct Settings {
     pub addresses: BTreeMap<String, Addresses>,
     #[serde(default, skip_serializing_if = "NotifySettings::is_empty")]
     pub notify: NotifySettings,
+    pub oidc: Option<OidcSettings>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +42,9 @@ impl Settings {
         let path = folder.join(FILE);
         let settings: Settings = rackem_disk::read_settings(&path, &["addresses", "notify.*"])?;
         settings.notify.check().with_context(|| path.display().to_string())?;
+        if let Some(oidc) = &settings.oidc {
+            oidc.check().with_context(|| path.display().to_string())?;
+        }
         Ok(settings)
     }
 

@@ -52,6 +52,9 @@ pub struct Token {
     /// The login host that vouched for its user.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub vouched_by: Option<NodeName>,
+    /// Its user logged in through OpenID Connect.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub from_oidc: bool,
     /// The only controller that a controller's join token admits.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub joiner: Option<Joiner>,
@@ -78,6 +81,20 @@ pub struct Invitation {
 }
 
 impl Token {
+    /// One that no login made, and that invites nobody.
+    pub(crate) fn plain(hash: Digest, caller: Caller, created_at: Time, expires_at: Option<Time>) -> Token {
+        Token {
+            hash,
+            caller,
+            created_at,
+            expires_at,
+            invitation: None,
+            vouched_by: None,
+            from_oidc: false,
+            joiner: None,
+        }
+    }
+
     pub fn has_expired(&self, now: Time) -> bool {
         self.expires_at.is_some_and(|end| end <= now)
     }

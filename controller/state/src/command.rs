@@ -122,6 +122,7 @@ pub enum Action {
     Enrol(Enrol),
     RevokeCertificates(RevokeCertificates),
     Vouch(Vouch),
+    OidcLogin(OidcLogin),
     Note(Note),
     BindToken(BindToken),
 }
@@ -303,6 +304,15 @@ pub struct Vouch {
     pub key: Digest,
     pub hash: Digest,
     pub lifetime: Span,
+}
+
+/// Makes a token for the caller, whose ID token the leader has verified.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OidcLogin {
+    pub hash: Digest,
+    pub lifetime: Span,
+    /// The provider's name for the account, for the audit trail.
+    pub subject: String,
 }
 
 /// A node is new, has rebooted, or has something new to say about itself. It is alive.

@@ -66,6 +66,7 @@ impl Command {
                     Some(("requeuehold of a finished job", 3))
                 }
                 Action::Configure(config) => of_config(config),
+                Action::OidcLogin(_) => Some(("a login through OpenID Connect", 3)),
                 Action::BindToken(_) => Some(("a join token for one controller", 3)),
                 Action::SetUserDisabled(_) => Some(("disabling a user", 3)),
                 Action::ControlJob(_)

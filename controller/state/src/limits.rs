@@ -117,7 +117,7 @@ pub const CERTIFICATES: usize = 250_000;
 /// A join token's hostlist.
 pub const INVITATION_BYTES: usize = 64 << 10;
 pub const TOKENS: usize = 100_000;
-/// A user's tokens from login hosts. Another ends the oldest.
+/// A user's tokens from login hosts, and again those from OpenID Connect. Another takes the place of one.
 pub const LOGINS: usize = 32;
 pub const DISABLED_USERS: usize = 5_000;
 /// The names of the members of all the Unix groups that the configuration names.

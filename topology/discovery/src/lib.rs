@@ -39,7 +39,7 @@ pub use request::{MAX_REQUEST_BYTES, Request};
 pub use service::generate;
 pub use settings::Settings;
 pub use warnings::Warnings;
-pub use web::{choose_tls_provider, http_client, innermost, retry_after};
+pub use web::{choose_tls_provider, http_client, http_client_trusting, innermost, retry_after};
 
 /// Tells the service that the topology may have changed, and why.
 pub type Nudge = std::sync::Arc<dyn Fn(&str) + Send + Sync>;

@@ -1,6 +1,7 @@
 //! The HTTP client that providers share: timeouts, retries, throttling, and limits on answers and pages.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
@@ -43,6 +44,12 @@ pub fn choose_tls_provider() {
 /// With the system's roots and proxies, a timeout of 30 s, no redirects and no retries.
 pub fn http_client() -> Result<Client> {
     Ok(Web::from_params(&Params::default())?.client)
+}
+
+/// [`http_client`], trusting any PEM file in place of the system's roots.
+pub fn http_client_trusting(ca_file: Option<&Path>) -> Result<Client> {
+    let values = serde_json::Map::from_iter(ca_file.map(|file| ("caCert".to_owned(), file.to_string_lossy().into())));
+    Ok(Web::from_params(&Params::trusted(&values, Path::new("")))?.client)
 }
 
 /// How long a call may take, and how long to wait before another: the parameters `timeout` and `retryDelay`.

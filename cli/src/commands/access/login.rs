@@ -33,6 +33,9 @@ pub struct Login {
     /// Say nothing unless it fails, as a shell's profile needs
     #[arg(long, short)]
     quiet: bool,
+    /// Log in through OpenID Connect [default: if there is an endpoints.toml, and no login daemon]
+    #[arg(long, conflicts_with = "quiet")]
+    oidc: bool,
     /// Where this host's login daemon listens
     #[arg(long, env = "RACKEM_LOGIN_SOCKET", default_value = LOGIN_SOCKET, value_name = "PATH")]
     socket: PathBuf,
@@ -55,11 +58,32 @@ fn is_young(token: &Token) -> bool {
     life.is_some_and(|(start, end)| now.duration_since(start) < end.duration_since(now))
 }
 
+/// Makes `secret` a token, once the user approves in a browser. Gives the controllers, and the CA's certificate.
+async fn log_in_by_oidc(secret: &str) -> Outcome<(Vec<String>, Vec<u8>)> {
+    let file = Config::find_endpoints().ok_or_else(|| {
+        Exit::bad_input(
+            "write the cluster's `endpoints` and `ca` in ~/.config/rackem/endpoints.toml; an operator has them",
+        )
+    })?;
+    let config = Config::load_endpoints(&file, secret.to_owned())?;
+    let (endpoints, client) = (config.endpoints.clone(), Client::new(config)?);
+    let flow = client.begin_oidc_login().await?;
+    show::note(format_args!("Open {} in any browser, and enter or confirm the code {}", flow.url, flow.user_code));
+    client.finish_oidc_login(&flow, secret).await?;
+    Ok((endpoints, client.ca().to_vec()))
+}
+
 impl Login {
+    fn is_by_oidc(&self) -> bool {
+        self.oidc || (!self.socket.exists() && Config::find_endpoints().is_some())
+    }
+
     pub async fn run(self) -> Outcome {
         let file = own_file()?;
         let present = if is_from_login(&file) && !self.force { token_in(&file).await } else { None };
-        let token = match present.filter(|token| token.user == own_user() && is_young(token)) {
+        // On a laptop, the user's name need not be the one that they have in the cluster.
+        let is_own = |token: &Token| token.user == own_user() || (token.from_oidc && self.is_by_oidc());
+        let token = match present.filter(|token| is_own(token) && is_young(token)) {
             Some(token) => Some(token),
             None => {
                 self.write(&file).await?;
@@ -69,8 +93,9 @@ impl Login {
         if self.quiet {
             return Ok(());
         }
+        let user = token.as_ref().map(|token| format!(" as {}", token.user)).unwrap_or_default();
         let until = token.and_then(|token| show::time(token.expires_at)).map(|end| format!(" until {end}"));
-        show::note(format_args!("Logged in as {}{}, in {}.", own_user(), until.unwrap_or_default(), file.display()));
+        show::note(format_args!("Logged in{user}{}, in {}.", until.unwrap_or_default(), file.display()));
         if Config::find().is_ok_and(|used| used != file) {
             show::warn("RACKEM_CONFIG names another file, which commands will go on using".into());
         }
@@ -85,7 +110,14 @@ impl Login {
             ));
         }
         let (token, folder) = (rackem_client::new_secret(), file.parent().unwrap_or(file));
-        let (endpoints, ca) = rackem_node_daemon::login::log_in(&self.socket, &token).await?;
+        let (endpoints, ca) = match self.is_by_oidc() {
+            // A shell's profile must not wait for a browser.
+            true if self.quiet => {
+                return Err(Exit::new(REFUSED, "it is time to run `rackem login`, with a browser at hand"));
+            }
+            true => log_in_by_oidc(&token).await?,
+            false => rackem_node_daemon::login::log_in(&self.socket, &token).await?,
+        };
         rackem_disk::private_folder(folder)?;
         if file.symlink_metadata().is_ok() && !is_from_login(file) {
             let aside = file.with_extension(format!("toml.{}", jiff::Timestamp::now().as_millisecond()));

@@ -66,6 +66,7 @@ pub fn object(token: &api::Token) -> Value {
     json!({
         "id": token.id, "user": token.user, "role": role_word(token), "created_at": show::time(token.created_at),
         "expires_at": show::time(token.expires_at), "login_host": text(&token.login_host), "invitation": invitation,
+        "from_oidc": token.from_oidc,
     })
 }
 
@@ -75,6 +76,7 @@ fn row(token: &api::Token) -> Vec<String> {
     let notes = [
         (has_expired, "expired".to_owned()),
         (!token.login_host.is_empty(), format!("login on {}", token.login_host)),
+        (token.from_oidc, "login through OpenID Connect".to_owned()),
         (!invitation.names.is_empty(), format!("for {}", rackem_text::excerpt(&invitation.names, 60))),
         (invitation.replace, "may replace".to_owned()),
     ];

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rackem_node_daemon::settings as node_settings;
 use rackem_proto::dial::Dialer;
+use rackem_server::oidc::Provider;
 use rackem_setup::settings as controller_settings;
 
 use super::report::Report;
@@ -113,10 +114,26 @@ fn check_reach(report: &mut Report, dialer: Option<Dialer>, endpoints: &[String]
     Ok(())
 }
 
+fn check_provider(report: &mut Report, provider: &Provider) -> Outcome {
+    rackem_console::block_on(async {
+        if let Err(failure) = provider.check().await {
+            report.fail("oidc", failure, "correct [oidc] in controller.toml, or open the way to the provider");
+        } else if let Err(failure) = provider.begin_device_flow().await {
+            report.warn("oidc", failure, "check the client's id and secret, and allow it the device flow");
+        } else {
+            report.ok("oidc", format_args!("{} answers, and knows this client", provider.name()));
+        }
+        Ok(())
+    })
+}
+
 fn check_controller(report: &mut Report, folder: &Path, dialer: Option<Dialer>) -> Outcome {
     let Some(settings) = settings(report, controller_settings::Settings::load(folder)) else { return Ok(()) };
     if let Some(problem) = settings.notify.mail_problem() {
         report.fail("mail", problem, "install the program, or correct `mail` in controller.toml");
+    }
+    if let Some(oidc) = settings.oidc {
+        check_provider(report, &Provider::new(oidc, folder))?;
     }
     match rackem_setup::check_store(folder) {
         Ok(name) => report.ok("store", format_args!("it is that of {name}")),

@@ -13,6 +13,7 @@ mod group_checks;
 mod jobs;
 mod members;
 mod nodes;
+mod oidc;
 mod output;
 mod passes;
 mod people;
@@ -332,6 +333,14 @@ impl Scheduler for Api {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<RevokeTokenResponse> {
         self.answer(request, tokens::revoke).await
+    }
+
+    async fn begin_oidc_login(&self, request: Request<BeginOidcLoginRequest>) -> Answer<BeginOidcLoginResponse> {
+        oidc::begin(&self.0, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn finish_oidc_login(&self, request: Request<FinishOidcLoginRequest>) -> Answer<FinishOidcLoginResponse> {
+        oidc::finish(&self.0, request.into_inner()).await.map(Response::new)
     }
 
     async fn set_user_disabled(&self, request: Request<SetUserDisabledRequest>) -> Answer<SetUserDisabledResponse> {

@@ -65,6 +65,7 @@ fn view(token: &Token) -> pb::Token {
         created_at: Some(views::timestamp(token.created_at)),
         invitation: (token.caller.role == Role::Joiner).then_some(invitation),
         login_host: token.vouched_by.as_ref().map(ToString::to_string).unwrap_or_default(),
+        from_oidc: token.from_oidc,
     }
 }
 

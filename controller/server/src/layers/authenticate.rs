@@ -1,4 +1,4 @@
-//! Says who is calling: a host by its certificate, anyone else by a token or its pass. Only health probes are open.
+//! Says who is calling: a host by its certificate, anyone else by a token or its pass. Health probes and logins are open.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use axum::response::Response;
 use rackem_state::{AttemptId, Caller, Digest, HostKind, Role, Token};
 use tonic::Status;
 
-use super::{HEALTH, HOSTS, NODE_LINK, SCHEDULER, refuse, tether};
+use super::{HEALTH, HOSTS, NODE_LINK, SCHEDULER, anonymous, refuse, tether};
 use crate::auth::attempt_tokens::{self, Scope};
 use crate::auth::hosts::Speaker;
 use crate::auth::pass::{Pass, Purpose};
@@ -33,6 +33,7 @@ pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, 
     }
     let attempt = token(request.headers()).ok().and_then(|token| controller.attempt_tokens.verify(token));
     let answer = match attempt {
+        _ if anonymous::is_anonymous(path) => anonymous::serve(&controller, request, next).await,
         _ if path.starts_with(NODE_LINK) || path.starts_with(HOSTS) => as_host(controller, request, next).await,
         Some(id) => as_attempt(&controller, id, request, next).await,
         None => as_person(controller, request, next).await,
@@ -142,7 +143,7 @@ async fn stored(controller: &Controller, hash: Digest, local: bool) -> Result<To
     let find = |state: &rackem_state::State| {
         let token = state.token(&hash)?;
         Some(match token.expires_at.is_some() && token.has_expired(controller.now()) {
-            true if token.vouched_by.is_some() => {
+            true if token.vouched_by.is_some() || token.from_oidc => {
                 Err(Status::unauthenticated("the token has expired; run `rackem login` again"))
             }
             true => Err(Status::unauthenticated("the token has expired")),

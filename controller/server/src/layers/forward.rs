@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 use tower::ServiceExt;
 
-use super::{SCHEDULER, authenticate, refuse};
+use super::{SCHEDULER, anonymous, authenticate, refuse};
 use crate::controller::{Controller, QUORUM_PATIENCE};
 use crate::leader::Leadership;
 
@@ -41,7 +41,12 @@ pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, 
     let method = request.uri().path().strip_prefix(SCHEDULER).filter(|method| *method != "ProbeLeader");
     let Some(method) = method else { return next.run(request).await };
     let is_read = method.starts_with("Get") || method.starts_with("List");
-    let delays_handover = !HANDING_OVER.contains(&method);
+    let is_anonymous = anonymous::is_anonymous(request.uri().path());
+    if !is_anonymous && let Err(status) = authenticate::token(request.headers()) {
+        return refuse(status);
+    }
+    // A login waits for the identity provider, which a handover must not.
+    let delays_handover = !HANDING_OVER.contains(&method) && !is_anonymous;
     route(&controller, is_read, delays_handover, request, next).await.unwrap_or_else(refuse)
 }
 
@@ -52,7 +57,6 @@ async fn route(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Status> {
-    authenticate::token(request.headers())?;
     let forwarded = !may_relay(&request);
     let deadline = Instant::now() + QUORUM_PATIENCE;
     let mut leadership = controller.leadership.subscribe();

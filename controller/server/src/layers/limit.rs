@@ -26,13 +26,14 @@ const WRITES_PER_CALL: f64 = 100.0;
 /// A submission counts as one call for each so many bytes that it logs, if that is more.
 const BYTES_PER_CALL: u64 = 64 << 10;
 /// What the calls that read much of the state count as.
-const COSTS: [(&str, u32); 6] = [
+const COSTS: [(&str, u32); 7] = [
     ("GetReport", 100),
     ("GetCluster", 20),
     ("ListJobs", 4),
     ("ListNodes", 4),
     ("GetTopologyModel", 4),
     ("Vouch", 100),
+    ("FinishOidcLogin", 100),
 ];
 
 /// Each has the user's limits to itself, so that a polling loop starves neither the user's jobs nor the next login.

@@ -1,5 +1,6 @@
 //! The layers around the API port's services, assembled in one place.
 
+pub mod anonymous;
 pub mod authenticate;
 pub mod forward;
 pub mod limit;

@@ -100,7 +100,7 @@ fn document(found: &impl Serialize, headers: &HeaderMap) -> Result<Response, Sta
     })
 }
 
-fn refusal(status: Status) -> Response {
+pub fn refusal(status: Status) -> Response {
     let code = match status.code() {
         Code::InvalidArgument | Code::OutOfRange => StatusCode::BAD_REQUEST,
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,

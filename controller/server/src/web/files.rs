@@ -22,6 +22,7 @@ const FILES: &[(&str, &str)] = files![
     "job.js",
     "link.js",
     "main.js",
+    "oidc.js",
     "output.js",
     "queue.js",
     "racks.css",

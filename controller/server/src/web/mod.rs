@@ -8,6 +8,7 @@ mod cluster;
 mod files;
 mod gang;
 mod jobs;
+pub mod oidc;
 mod racks;
 mod usage;
 

@@ -35,6 +35,7 @@ impl Change<'_> {
             Action::RevokeToken(revoke) => self.revoke_token(&caller, revoke)?,
             Action::Enrol(enrol) => self.enrol(enrol)?,
             Action::Vouch(vouch) => self.vouch(&caller, vouch)?,
+            Action::OidcLogin(login) => self.oidc_login(&caller, login)?,
             Action::BindToken(bind) => self.bind_token(&caller, bind)?,
             Action::Note(_) => {}
             _ if !caller.is_operator() => return Err(Denied.because("only an operator may do this")),

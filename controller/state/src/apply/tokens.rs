@@ -4,7 +4,7 @@ use rackem_topology::hostlist;
 
 use super::RefusalKind::{Conflict, Denied, Full, Invalid, NotFound};
 use super::{Change, Refusal};
-use crate::command::{BindToken, CreateToken, RevokeToken, RevokeTokens, Vouch};
+use crate::command::{BindToken, CreateToken, OidcLogin, RevokeToken, RevokeTokens, Vouch};
 use crate::{Caller, Host, HostKind, Role, Span, Token, limits};
 
 impl Change<'_> {
@@ -30,16 +30,7 @@ impl Change<'_> {
         let created_at = self.state.now();
         let expires_at = lifetime.map(|span| created_at + span);
         let made_by = maker.filter(|_| is_joiner && self.state.at_level(3)).map(|maker| maker.user.clone());
-        self.add_token(Token {
-            hash,
-            caller,
-            created_at,
-            expires_at,
-            invitation,
-            vouched_by: None,
-            joiner: None,
-            made_by,
-        })
+        self.add_token(Token { invitation, made_by, ..Token::plain(hash, caller, created_at, expires_at) })
     }
 
     pub(super) fn bind_token(&mut self, caller: &Caller, BindToken { hash, joiner }: BindToken) -> Result<(), Refusal> {
@@ -75,18 +66,30 @@ impl Change<'_> {
         }
         let expires_at = Some(created_at + lifetime);
         let vouched_by = Some(host);
-        self.add_token(Token {
-            hash,
-            caller,
-            created_at,
-            expires_at,
-            invitation: None,
-            vouched_by,
-            joiner: None,
-            made_by: None,
-        })?;
+        self.add_token(Token { vouched_by, ..Token::plain(hash, caller, created_at, expires_at) })?;
         if let Some((_, oldest)) = own.iter().min().filter(|_| own.len() >= limits::LOGINS) {
             self.state.tokens.remove(oldest);
+        }
+        Ok(())
+    }
+
+    pub(super) fn oidc_login(&mut self, caller: &Caller, login: OidcLogin) -> Result<(), Refusal> {
+        let OidcLogin { hash, lifetime, .. } = login;
+        // Some directories ignore case.
+        if caller.user.eq_ignore_ascii_case("root") {
+            return Err(Denied.because("root cannot log in through OpenID Connect"));
+        }
+        let (caller, now) = (Caller { role: Role::User, ..caller.clone() }, self.state.now());
+        let is_own = |token: &&Token| token.caller == caller && token.from_oidc;
+        let own = Vec::from_iter(self.state.tokens().filter(is_own).map(|token| (token.expires_at, token.hash)));
+        // A retry.
+        if own.iter().any(|(_, known)| *known == hash) {
+            return Ok(());
+        }
+        self.add_token(Token { from_oidc: true, ..Token::plain(hash, caller, now, Some(now + lifetime)) })?;
+        // By expiry, so that the web page's brief logins do not push out a laptop's.
+        if let Some((_, first_to_end)) = own.iter().min().filter(|_| own.len() >= limits::LOGINS) {
+            self.state.tokens.remove(first_to_end);
         }
         Ok(())
     }

@@ -109,6 +109,27 @@ fn a_login_host_makes_few_tokens_of_no_rank_and_they_end_with_it() {
 }
 
 #[test]
+fn an_identity_provider_makes_few_tokens_of_no_rank_and_none_for_root_or_a_disabled_user() {
+    let bench = &mut Bench::with_racks(&[]);
+    let log_in = |bench: &mut Bench, user: &str, secret: &str, lifetime| {
+        let login = OidcLogin { hash: hash(secret), lifetime, subject: "1815".into() };
+        by(bench, user, Role::Operator, Action::OidcLogin(login))
+    };
+    let day = Span::minutes(24 * 60);
+    assert_eq!([log_in(bench, "ada", "laptop", day), log_in(bench, "ada", "laptop", day)], [Ok(()); 2]);
+    assert_eq!(bench.state.token(&hash("laptop")).unwrap().caller, caller("ada", Role::User));
+    assert_eq!(log_in(bench, "bo", "laptop", day), Err(Conflict));
+
+    (0..limits::LOGINS).for_each(|number| log_in(bench, "ada", &number.to_string(), HOUR).unwrap());
+    assert_eq!(bench.state.tokens().filter(|token| token.from_oidc).count(), limits::LOGINS);
+    assert_eq!(["laptop", "0"].map(|secret| bench.state.token(&hash(secret)).is_some()), [true, false]);
+
+    let disable = SetUserDisabled { user: "bo".into(), disabled: true };
+    by(bench, "operator", Role::Operator, Action::SetUserDisabled(disable)).unwrap();
+    assert_eq!(["root", "Root", "bo"].map(|user| log_in(bench, user, "new", day)), [Err(Denied); 3]);
+}
+
+#[test]
 fn users_revoke_only_their_own_tokens_and_a_lasting_operator_stays() {
     let bench = &mut Bench::with_racks(&[]);
     let revoke = |secret| Action::RevokeToken(RevokeToken { hash: hash(secret) });

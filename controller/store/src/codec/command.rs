@@ -34,6 +34,7 @@ messages! {
     Recertify { host, key, expires_at }
     RevokeCertificates { hosts }
     Vouch { host, key, hash, lifetime }
+    OidcLogin { hash, lifetime, subject }
     RevokeToken { hash }
     Call { caller, request, action }
     Register { node, boot_id, inventory, fault }
@@ -98,6 +99,7 @@ wire!(SettleSlice as pb::SettleSlice, |_this| pb::SettleSlice {}, |_stored| Sett
 oneof!(Action in action {
     CheckNodes,
     SetUserDisabled,
+    OidcLogin,
     Submit, ControlJob, ControlNodes, Configure, CreateToken, RevokeToken, ApplyTopologies, Book, Unbook, SetShares,
     ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });

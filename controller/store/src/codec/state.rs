@@ -69,7 +69,7 @@ messages! {
     Exemption { revoked_at }
     Skip { after, through }
     Caller { user, role }
-    Token { hash, caller, created_at, expires_at, invitation, vouched_by, joiner, made_by }
+    Token { hash, caller, created_at, expires_at, invitation, vouched_by, from_oidc, joiner, made_by }
     Joiner { name, id }
     Invitation { kind, names, replace }
     Host { kind, name }

@@ -162,6 +162,10 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
         Action::Vouch(Vouch { host, hash, lifetime, .. }) => {
             plain(entry(Deed::Login, format!("token {}", Token::id_of(hash)), format!("on {host}, lasting {lifetime}")))
         }
+        Action::OidcLogin(OidcLogin { hash, lifetime, subject }) => {
+            let detail = format!("through OpenID Connect as {subject:?}, lasting {lifetime}");
+            plain(entry(Deed::Login, format!("token {}", Token::id_of(hash)), detail))
+        }
         Action::Enrol(Enrol { token, host, key, .. }) => {
             let entry =
                 entry(Deed::Enrol, host.to_string(), format!("key {key:.16}, by token {}", Token::id_of(token)));

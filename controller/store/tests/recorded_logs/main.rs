@@ -37,6 +37,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
     "BindToken Reorder Appoint Retire Exempt Fence Divert BackOff Acquit Detain Excuse Recheck SetRestartRules \
      ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified \
      SetUserDisabled SetUnixGroups \
+     OidcLogin \
      CheckNodes Investigate Pursue EndTest RecordUsage",
 ];
 

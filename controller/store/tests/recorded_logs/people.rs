@@ -11,6 +11,11 @@ pub fn log() -> Log {
     let disable = |user: &str, disabled| {
         by("operator", Role::Operator, Action::SetUserDisabled(SetUserDisabled { user: user.into(), disabled }))
     };
+    let log_in = |user: &str| {
+        let login =
+            OidcLogin { hash: Digest::of(user.as_bytes()), lifetime: Span::minutes(60), subject: "1815".into() };
+        by(user, Role::User, Action::OidcLogin(login))
+    };
     let config = Config::parse(b"[budgets.a]\nmanagers = '@leads'\n[budgets.'a/x']").unwrap();
     let groups = vec![UnixGroup { name: "leads".into(), members: vec!["ada".into()] }];
     let shares = vec![NewShare { account: "a/x".into(), share: Share(Some(2_000)) }];
@@ -24,6 +29,9 @@ pub fn log() -> Log {
         disable("ada", true),
         disable("bo", true),
         disable("ada", false),
+        log_in("ada"),
+        log_in("bo"),
+        log_in("root"),
     ];
     commands.into_iter().map(|command| (Time(1_000_000), vec![command])).collect()
 }

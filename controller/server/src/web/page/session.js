@@ -1,5 +1,7 @@
 // The token, or a session's pass. It is kept while a tab of this page is open, and is never put in a cookie or an address.
 
+import * as oidc from "./oidc.js";
+
 const KEY = "token";
 const LINK = "rackem_link_";
 const tabs = new BroadcastChannel("session");
@@ -68,6 +70,9 @@ export function begin(listener) {
   addEventListener("message", ({ source, data }) => {
     if (opener && source === opener && data.token && !token()) signIn(data.token);
   });
+  const fail = (error) => keep(token(), `The sign-in failed: ${error.message}.`);
+  oidc.offer(fail);
+  if (oidc.hasAnswer()) return void oidc.finish().then(keep, fail);
   if (takeFromAddress()) return;
   if (!token()) {
     tabs.postMessage({ wanted: true });
