@@ -95,7 +95,7 @@ impl Client {
         Ok(Read { stale: value.stale, value })
     }
 
-    /// A secret for the web page's address, with which a browser can sign in as this client's user for a short time.
+    /// A secret for the web page's address, with which a browser can sign in as this client's user, once and soon.
     pub async fn web_link(&self) -> Result<GetWebPassResponse, Error> {
         self.call(GetWebPassRequest { session: false }, rpc!(get_web_pass)).await
     }

@@ -27,14 +27,28 @@ impl Https {
         self.send(call, body, !self.token.is_empty())
     }
 
-    fn send(&self, call: &str, body: &str, as_bearer: bool) -> (u16, String) {
+    /// As the web page sends an action.
+    pub fn call_with_json(&self, call: &str, body: &str) -> (u16, String) {
+        self.send_with(call, body, !self.token.is_empty(), &[("content-type", "application/json")])
+    }
+
+    pub fn client(&self) -> reqwest::Client {
         rackem_discovery::choose_tls_provider();
         let ca = reqwest::Certificate::from_pem(&std::fs::read(&self.ca).unwrap()).unwrap();
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([ca]).build().unwrap();
+        reqwest::Client::builder().no_proxy().tls_certs_only([ca]).build().unwrap()
+    }
+
+    fn send(&self, call: &str, body: &str, as_bearer: bool) -> (u16, String) {
+        self.send_with(call, body, as_bearer, &[])
+    }
+
+    pub fn send_with(&self, call: &str, body: &str, as_bearer: bool, headers: &[(&str, &str)]) -> (u16, String) {
+        let client = self.client();
         let (method, path) = call.split_once(' ').unwrap();
         let user = if self.token.is_empty() || as_bearer { "//".into() } else { format!("//any:{}@", self.token) };
         let request = client.request(method.parse().unwrap(), self.url.replace("//", &user) + path);
         let request = if as_bearer { request.bearer_auth(&self.token) } else { request };
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         block_on(async {
             let answer = request.body(body.to_owned()).send().await.unwrap();
             (answer.status().as_u16(), answer.text().await.unwrap())

@@ -65,7 +65,9 @@ fn read_all(cluster: &Cluster, client_file: &Path, last: u64) -> Vec<(String, St
     for route in routes.filter(|route| !route.contains('{')) {
         let https = cluster.https("c1", &config.token);
         let phases = ["", "finished"].into_iter().cycle();
-        let calls = (1..=last).zip(phases).map(|(id, phase)| format!("GET {route}?id={id}&attempt=1&phase={phase}"));
+        let calls = (1..=last)
+            .zip(phases)
+            .map(|(id, phase)| format!("GET {route}?id={id}&attempt=1&phase={phase}&name=r1t0{id}&find=x"));
         read.push((route.to_owned(), calls.map(|call| https.call_as_bearer(&call, "").1).collect()));
     }
     let client = Client::new(config).unwrap();
@@ -113,7 +115,15 @@ fn another_user_reads_nothing_private_of_a_job() {
 
     // The same reads do find it for an operator, and the job's own parts for its owner.
     let operator = read_all(&cluster, &cluster.path("dev/client.toml"), last);
-    let telling = TELLING.into_iter().chain(["/web/v1/job", "/web/v1/queue", "/web/v1/racks", "watch"]);
+    let telling = TELLING.into_iter().chain([
+        "/web/v1/job",
+        "/web/v1/queue",
+        "/web/v1/racks",
+        "/web/v1/node",
+        "/web/v1/events",
+        "/web/v1/history",
+        "watch",
+    ]);
     for way in telling {
         let (_, text) = operator.iter().find(|(one, _)| one == way).unwrap();
         assert!(text.contains(SECRET), "{way}: {text}");

@@ -26,6 +26,7 @@ const PEOPLE: &str = "user manager owner operator";
 const READERS: &str = "user manager owner operator job other-job";
 const PAGE: &str = "user manager owner operator session";
 const PAGE_AND_JOBS: &str = "user manager owner operator job other-job session";
+const PAGE_AND_JOINERS: &str = "user manager owner operator session controller-joiner node-joiner login-joiner";
 const OWNERS: &str = "owner operator job";
 const OPERATOR: &str = "operator";
 
@@ -52,7 +53,7 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("Submit", PEOPLE, with(SubmitRequest { spec: Some(spec), held: true, ..Default::default() })),
         (
             "ControlJob",
-            OWNERS,
+            "owner operator job session",
             with(ControlJobRequest { job_id, action: JobAction::Release.into(), ..Default::default() }),
         ),
         ("UpdateJob", OWNERS, with(UpdateJobRequest { job_id, comment: Some("c".into()), ..Default::default() })),
@@ -77,9 +78,9 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("ListReservations", PAGE, none()),
         ("GetCluster", PAGE_AND_JOBS, none()),
         ("GetConfig", PEOPLE, none()),
-        ("WatchEvents", PEOPLE, none()),
+        ("WatchEvents", PAGE, none()),
         ("ListAudit", OPERATOR, none()),
-        ("GetCaller", "user manager owner operator controller-joiner node-joiner login-joiner", none()),
+        ("GetCaller", PAGE_AND_JOINERS, none()),
         ("GetWebPass", "user manager owner operator link", with(GetWebPassRequest { session: true })),
         ("SetShares", "manager operator", with(SetSharesRequest { shares, ..Default::default() })),
         ("ControlNodes", OPERATOR, none()),
@@ -126,7 +127,7 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
     scheduler.into_iter().chain(others).collect()
 }
 
-/// Each route as its router names it, a call to it, and who may make that.
+/// Each route as its router names it, a call to it, and who may make that. A call may end in a JSON body.
 const ROUTES: &[(&str, &str, &str)] = &[
     ("/healthz", "GET /healthz", CALLERS),
     ("/metrics", "GET /metrics", PEOPLE),
@@ -145,6 +146,27 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("/web/v1/output", "GET /web/v1/output?id=1", "owner operator session"),
     ("/web/v1/budgets", "GET /web/v1/budgets", PAGE),
     ("/web/v1/controllers", "GET /web/v1/controllers", PAGE_AND_JOBS),
+    ("/web/v1/caller", "GET /web/v1/caller", PAGE_AND_JOINERS),
+    ("/web/v1/node", "GET /web/v1/node?name=r1t01", PAGE),
+    ("/web/v1/events", "GET /web/v1/events", PAGE),
+    ("/web/v1/reservations", "GET /web/v1/reservations", PAGE),
+    ("/web/v1/history", "GET /web/v1/history", PAGE),
+    ("/web/v1/matches", "GET /web/v1/matches?id=1&find=only", "owner operator session"),
+    (
+        "/web/v1/control-job",
+        r#"POST /web/v1/control-job {"request_id":"a","action":"release","id":1}"#,
+        "owner operator job session",
+    ),
+    (
+        "/web/v1/control-nodes",
+        r#"POST /web/v1/control-nodes {"request_id":"b","action":"resume","nodes":"r1t01"}"#,
+        OPERATOR,
+    ),
+    (
+        "/web/v1/set-share",
+        r#"POST /web/v1/set-share {"request_id":"c","account":"lab/a","share":"2"}"#,
+        "manager operator",
+    ),
 ];
 
 /// Every file below the project's `folder`, with its text.
@@ -333,8 +355,14 @@ fn each_role_gets_in_where_the_tables_say_and_nowhere_else() {
                 judge(&path, &allowed, call(channel, &token, &path, request).await);
             }
         });
+        // A link works once, and the calls above have used it.
+        let token = if caller == "link" { credentials(&cluster, caller).0 } else { token };
+        let https = cluster.https("c1", &token);
         for (_, request, allowed) in ROUTES {
-            let (status, answer) = cluster.https("c1", &token).call_as_bearer(request, "{}");
+            let (status, answer) = match request.find(" {") {
+                Some(end) => https.call_with_json(&request[..end], &request[end..]),
+                None => https.call_as_bearer(request, "{}"),
+            };
             judge(request, allowed, (![401, 403].contains(&status), answer));
         }
     }

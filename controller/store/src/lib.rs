@@ -31,7 +31,7 @@ pub use process::{fatal, latencies, unix_ms};
 use rackem_disk::{Survive, record};
 use rackem_proto::store::{Identity, Mark};
 use rackem_state::{FEATURE_LEVEL, State};
-pub use rows::{Line, Position, Rows, baseline};
+pub use rows::{JobEnd, Line, Position, Rows, baseline};
 pub use runs::Runs;
 use rustix::io::Errno;
 pub use snapshot::{SnapshotData, read_state, write_state};

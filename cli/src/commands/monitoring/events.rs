@@ -54,7 +54,8 @@ impl Events {
         let (job_id, nodes) = subject.resolve(&client).await?;
         let last = last.or(since.is_none().then_some(if follow { DEFAULT_WHEN_FOLLOWING } else { DEFAULT_EVENTS }));
         let (user, after) = (user.unwrap_or_default(), after.unwrap_or_default());
-        let mut events = client.events(WatchEventsRequest { user, job_id, nodes, kinds, after, since, last, follow });
+        let request = WatchEventsRequest { user, job_id, task_index: None, nodes, kinds, after, since, last, follow };
+        let mut events = client.events(request);
 
         let (mut objects, mut header) = (Vec::new(), Some(["TIME", "EVENT", "TARGET", "USER", "DETAIL"]));
         while let Some(event) = events.try_next().await.map_err(judged)? {

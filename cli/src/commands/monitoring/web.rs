@@ -34,7 +34,7 @@ impl Web {
         let advice = match signed_in(&client, &origin).await {
             Ok(address) => {
                 show::line(address)?;
-                "That address signs you in for the next 2 minutes."
+                "That address signs you in once, within 2 minutes."
             }
             Err(Error::Refused { code: Code::Unimplemented, .. }) => {
                 show::line(format_args!("{origin}/"))?;

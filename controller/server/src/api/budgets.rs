@@ -40,9 +40,14 @@ pub async fn list(context: Context, request: pb::ListBudgetsRequest) -> Result<p
     let answer = move || {
         let all = standings(&state, now);
         let chosen = all.iter().filter(|one| tree.is_empty() || is_within_account(&one.account, &tree));
-        let budgets = chosen.map(|one| view(state.config(), one)).collect();
+        let budgets: Vec<_> = chosen.map(|one| view(state.config(), one)).collect();
+        let names_caller = |managers: &[String]| state.is_listed(managers, &context.caller.user);
+        let may_set =
+            |account: &String| context.caller.is_operator() || state.config().may_set_share(account, names_caller);
+        let settable = budgets.iter().map(|one| one.account.clone()).filter(may_set).collect();
+        let window = Some(views::duration(state.policy().window()));
         let unix_groups = super::people::unix_groups(&state);
-        pb::ListBudgetsResponse { budgets, window: Some(views::duration(state.policy().window())), stale, unix_groups }
+        pb::ListBudgetsResponse { budgets, window, stale, unix_groups, settable }
     };
     tokio::task::spawn_blocking(answer).await.map_err(|error| Status::internal(error.to_string()))
 }

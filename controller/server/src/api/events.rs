@@ -9,7 +9,7 @@ use prost::Message;
 use rackem_proto::api as pb;
 use rackem_proto::store::Shelf;
 use rackem_proto::store::journal_line::Item;
-use rackem_state::{Caller, Time};
+use rackem_state::{Caller, Digest, Time};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -62,16 +62,21 @@ struct Follower {
     caller: Caller,
     filter: Filter,
     client: mpsc::Sender<Result<pb::WatchEventsResponse, Status>>,
-    token: String,
+    token: Digest,
 }
 
 pub async fn watch(
     context: Context,
     request: pb::WatchEventsRequest,
-    token: String,
 ) -> Result<Answers<pb::WatchEventsResponse>, Status> {
+    // The stream would outlast the pass.
+    if request.follow {
+        context.refuse_pass()?;
+    }
+    let token = context.token.ok_or_else(|| Status::permission_denied(authenticate::OF_A_JOB))?;
     let (office, state) = (context.controller.office()?, context.controller.confirmed().await?);
     let filter = Filter::new(&state, (&request.user, request.job_id, &request.nodes), (&request.kinds, Kind::WORDS))?;
+    let filter = filter.of_task(request.task_index)?;
     let end = Position::end_of(&state);
     let after = (!request.after.is_empty()).then(|| {
         let cursor = request.after.parse().ok().filter(|cursor| *cursor <= end);
@@ -168,7 +173,7 @@ impl Follower {
             let (events, cursor, is_all) = self.blocking(move |own| own.page(sent.unwrap_or(start), end)).await?;
             if sent.replace(cursor) != Some(cursor) {
                 // A stream may outlast its token.
-                authenticate::caller(&self.controller, &self.token, false).await?;
+                authenticate::stored(&self.controller, self.token, false).await?;
                 let _ = self.client.send(Ok(pb::WatchEventsResponse { events, cursor: cursor.to_string() })).await;
             }
             if is_all && !follow {

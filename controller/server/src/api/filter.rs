@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use rackem_proto::api::{AuditEntry, Event};
 use rackem_state::{NodeName, State, limits};
+use rackem_text::array::JobRef;
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 use tonic::Status;
@@ -13,6 +14,8 @@ use crate::views::topology::hosts;
 pub struct Filter {
     user: String,
     job: Option<u64>,
+    /// What events call the one task of that array that is asked for.
+    task: Option<String>,
     nodes: BTreeSet<NodeName>,
     /// Empty is all, and then words from a later release pass too.
     words: BTreeSet<&'static str>,
@@ -55,7 +58,16 @@ impl Filter {
         for one in BTreeSet::from_iter(asked) {
             words.extend(resolve(one, known)?);
         }
-        Ok(Filter { user: user.into(), job, nodes: names.into_iter().collect(), words })
+        Ok(Filter { user: user.into(), job, task: None, nodes: names.into_iter().collect(), words })
+    }
+
+    /// For events.
+    pub fn of_task(self, index: Option<u32>) -> Result<Filter, Status> {
+        match (self.job, index) {
+            (_, None) => Ok(self),
+            (Some(id), index) => Ok(Filter { task: Some(format!("job {}", JobRef { id, index })), ..self }),
+            (None, _) => Err(Status::invalid_argument("a task's index needs its array's id")),
+        }
     }
 
     fn passes(&self, user: &str, word: &str, has_job: impl Fn(u64) -> bool, nodes: &str) -> bool {
@@ -73,5 +85,6 @@ impl Filter {
 
     pub fn takes_event(&self, event: &Event) -> bool {
         self.passes(event.user(), &event.kind, |id| [event.job_id, event.array_id].contains(&Some(id)), &event.nodes)
+            && self.task.as_ref().is_none_or(|task| *task == event.target)
     }
 }

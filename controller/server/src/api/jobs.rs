@@ -83,6 +83,9 @@ pub async fn control(context: Context, request: pb::ControlJobRequest) -> Result
         pb::JobAction::RequeueHeld => JobAction::RequeueHeld,
         pb::JobAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
+    if action == JobAction::RequeueHeld {
+        context.refuse_pass()?;
+    }
     let key = context.key(&request.request_id, "ControlJob", &request)?;
 
     let control = ControlJob { job: JobId(request.job_id), action };

@@ -37,6 +37,7 @@ use rackem_state::{AttemptId, Caller, Digest, RequestKey, limits};
 use tonic::{Request, Response, Status};
 
 use crate::auth::attempt_tokens::Scope;
+use crate::auth::pass::Pass;
 use crate::controller::{Controller, Reading};
 use crate::layers::{GivenUp, authenticate};
 use crate::views;
@@ -54,6 +55,8 @@ struct Context {
     scope: Option<AttemptId>,
     /// Of any other token.
     token: Option<Digest>,
+    /// Set if the call carries one in place of that token.
+    pass: Option<Pass>,
     given_up: bool,
 }
 
@@ -64,6 +67,11 @@ impl Context {
 
     fn require_operator(&self) -> Result<(), Status> {
         if self.caller.is_operator() { Ok(()) } else { Err(Status::permission_denied("only an operator may do this")) }
+    }
+
+    /// For a use of a call that the web page does not make.
+    fn refuse_pass(&self) -> Result<(), Status> {
+        if self.pass.is_some() { Err(Status::permission_denied(authenticate::OF_THE_PAGE)) } else { Ok(()) }
     }
 
     /// Refuses the token of another job.
@@ -129,7 +137,8 @@ impl Api {
         let caller = extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
         let (scope, given_up) = (extensions.get().map(|Scope(id)| *id), extensions.get::<GivenUp>().is_some());
         let token = extensions.get().map(|authenticate::Bearer(hash)| *hash);
-        let context = Context { controller: self.0.clone(), caller, scope, token, given_up };
+        let pass = extensions.get::<Pass>().copied();
+        let context = Context { controller: self.0.clone(), caller, scope, token, pass, given_up };
         handler(context, message).await.map(Response::new)
     }
 }
@@ -284,8 +293,7 @@ impl Scheduler for Api {
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Answer<Self::WatchEventsStream> {
-        let token = authenticate::token(request.metadata().as_ref())?.to_owned();
-        self.answer(request, |context, request| events::watch(context, request, token)).await
+        self.answer(request, events::watch).await
     }
 
     async fn get_cluster(&self, request: Request<GetClusterRequest>) -> Answer<GetClusterResponse> {
@@ -359,8 +367,7 @@ impl Scheduler for Api {
     }
 
     async fn get_web_pass(&self, request: Request<GetWebPassRequest>) -> Answer<GetWebPassResponse> {
-        let shown = request.extensions().get().copied();
-        self.answer(request, |context, request| passes::issue(context, request, shown)).await
+        self.answer(request, passes::issue).await
     }
 
     async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {

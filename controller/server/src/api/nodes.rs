@@ -57,6 +57,9 @@ pub async fn control(context: Context, request: pb::ControlNodesRequest) -> Resu
         pb::NodeAction::Remove => NodeAction::Remove,
         pb::NodeAction::Unspecified => return Err(Status::invalid_argument("the action is missing or unknown")),
     };
+    if !matches!(action, NodeAction::Drain | NodeAction::Resume) {
+        context.refuse_pass()?;
+    }
     let nodes =
         crate::views::topology::hosts(&context.controller.state(), &request.nodes).map_err(Status::invalid_argument)?;
     if nodes.is_empty() {

@@ -1,18 +1,16 @@
 //! Gives out the web page's passes.
 
 use rackem_proto::api as pb;
-use tonic::Status;
+use rackem_state::command::Note;
+use rackem_state::{RequestKey, Token};
+use rackem_store::journal::Deed;
+use tonic::{Code, Status};
 
 use super::{Context, views};
 use crate::auth::pass::{Pass, Purpose};
 
-/// `shown` is the purpose of the pass that the call carries in place of a token.
-pub async fn issue(
-    context: Context,
-    request: pb::GetWebPassRequest,
-    shown: Option<Purpose>,
-) -> Result<pb::GetWebPassResponse, Status> {
-    if shown.is_some() && !request.session {
+pub async fn issue(context: Context, request: pb::GetWebPassRequest) -> Result<pb::GetWebPassResponse, Status> {
+    if context.pass.is_some() && !request.session {
         return Err(Status::permission_denied("a link is good for a session, and not for another link"));
     }
     let controller = &context.controller;
@@ -20,7 +18,22 @@ pub async fn issue(
         Status::unimplemented(format!("{} lacks the CA's key, so it cannot sign a pass", controller.identity.name))
     })?;
     let token = context.token.ok_or_else(|| Status::permission_denied("only a person's token has passes"))?;
+    if let Some(link) = context.pass {
+        use_up(&context, link).await?;
+    }
     let purpose = if request.session { Purpose::Session } else { Purpose::Link };
     let pass = Pass::new(purpose, token, controller.now());
     Ok(pb::GetWebPassResponse { secret: pass.sign(key), expires_at: Some(views::timestamp(pass.expires_at)) })
+}
+
+/// A link stays in scrollback and in the browser's history, so it works once. Its use is logged under a request key,
+/// which every later leader knows for far longer than the link lasts. No two uses have the same body, so the second is refused.
+async fn use_up(context: &Context, link: Pass) -> Result<(), Status> {
+    let name = format!("link {}.{}", link.token, link.expires_at.0);
+    let key = RequestKey::new(&context.caller.user, &name, &rand::random::<[u8; 16]>());
+    let note = Note { done: true, ..Deed::UseLink.note(format!("token {}", Token::id_of(&link.token)), "") };
+    context.controller.note(&context.caller, Some(key), note).await.map_err(|status| match status.code() {
+        Code::FailedPrecondition => Status::unauthenticated("it has been used; run `rackem web` for a new address"),
+        _ => status,
+    })
 }

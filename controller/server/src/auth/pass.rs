@@ -1,4 +1,4 @@
-//! Passes: short-lived stand-ins for a token, with which the page can read and do nothing else.
+//! Passes: short-lived stand-ins for a token, good only for what the web page does.
 //!
 //! A pass names its token by hash and is signed with the CA's key. So none is stored, any controller knows it,
 //! and it ends when its token does.
@@ -7,8 +7,12 @@ use rackem_state::{Digest, Span, Time};
 use ring::hmac;
 use tonic::Status;
 
-/// All that the page's routes call.
-const READS: [&str; 10] = [
+/// All that the page's routes call. `ControlJob`, `ControlNodes` and `WatchEvents` can do more than the page asks of them,
+/// and refuse a pass the rest.
+const CALLS: [&str; 15] = [
+    "ControlJob",
+    "ControlNodes",
+    "GetCaller",
     "GetCluster",
     "GetJob",
     "GetJobUsage",
@@ -19,11 +23,13 @@ const READS: [&str; 10] = [
     "ListNodes",
     "ListReservations",
     "ReadOutput",
+    "SetShares",
+    "WatchEvents",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// It goes in an address, and is good only for getting a session.
+    /// It goes in an address, and is good only for getting one session.
     Link,
     /// It stays in the browser's tab.
     Session,
@@ -53,7 +59,7 @@ impl Purpose {
     pub fn allows(self, call: &str) -> bool {
         match self {
             Purpose::Link => call == "GetWebPass",
-            Purpose::Session => READS.contains(&call),
+            Purpose::Session => CALLS.contains(&call),
         }
     }
 }

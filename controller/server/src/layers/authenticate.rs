@@ -20,7 +20,7 @@ pub const JOINER: &str = "a join token is good only for `rackem enrol` or `racke
 
 pub const OF_A_JOB: &str = "a job's own token is good only for that job; for more, the job needs your client file, in RACKEM_CONFIG or ~/.config/rackem";
 
-const OF_THE_PAGE: &str = "a pass is good only for the web page";
+pub const OF_THE_PAGE: &str = "a pass is good only for the web page";
 
 /// The hash of the stored token that a call carries, or that its pass stands for.
 #[derive(Debug, Clone, Copy)]
@@ -99,7 +99,7 @@ async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next
     request.extensions_mut().insert(caller);
     request.extensions_mut().insert(Bearer(hash));
     if let Some(pass) = pass {
-        request.extensions_mut().insert(pass.purpose);
+        request.extensions_mut().insert(pass);
     }
     // A shell that was opened with a token outlasts its expiry, but not its revocation or its user's disabling.
     let check = move || {
@@ -139,7 +139,7 @@ pub async fn caller(controller: &Controller, token: &str, local: bool) -> Result
     stored(controller, Digest::of(token.as_bytes()), local).await.map(|token| token.caller)
 }
 
-async fn stored(controller: &Controller, hash: Digest, local: bool) -> Result<Token, Status> {
+pub async fn stored(controller: &Controller, hash: Digest, local: bool) -> Result<Token, Status> {
     let find = |state: &rackem_state::State| {
         let token = state.token(&hash)?;
         Some(match token.expires_at.is_some() && token.has_expired(controller.now()) {

@@ -1,7 +1,9 @@
-//! The queue, one job, and the end of a task's output, for the page.
+//! The queue, the history and one job, for the page.
+
+use std::collections::BTreeMap;
 
 use rackem_proto::api as pb;
-use rackem_proto::api::read_output_response::Item;
+use rackem_text::array::JobRef;
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 use serde_json::{Value, json};
@@ -11,8 +13,8 @@ use super::call::Call;
 use super::{gang, time, word};
 
 const PAGE_JOBS: u32 = 100;
-/// Of standard output, and again of standard error.
-const TAIL_BYTES: usize = 64 << 10;
+const NAMED_JOBS: usize = 1_000;
+const LISTED_BLOCKERS: usize = 30;
 
 fn state(state: pb::JobState) -> String {
     word(state.as_str_name(), "JOB_STATE_")
@@ -20,6 +22,66 @@ fn state(state: pb::JobState) -> String {
 
 fn seconds(duration: Option<prost_types::Duration>) -> Option<i64> {
     duration.map(|duration| duration.seconds)
+}
+
+/// `12`, or `12_3` for a task of an array.
+pub fn label(id: u64, task: Option<pb::ArrayTask>) -> String {
+    task.map_or(JobRef::from(id), |task| JobRef { id: task.job_id, index: Some(task.index) }).to_string()
+}
+
+pub fn summary(job: &pb::JobSummary) -> Value {
+    json!({
+        "id": job.id, "label": label(job.id, job.array), "name": job.name, "user": job.user, "account": job.account,
+        "state": state(job.state()), "reason": job.reason, "held": job.held, "stalled": job.stalled, "node_count": job.nodes,
+        "segment": job.segment, "since": time(job.since), "started_at": time(job.started_at), "exit_code": job.exit_code,
+        "array": job.array.map(array), "held_by": job.held_by,
+    })
+}
+
+fn array(task: pb::ArrayTask) -> Value {
+    json!({"id": task.job_id, "index": task.index, "count": task.count})
+}
+
+pub async fn summaries(call: &Call, ids: &[u64]) -> Result<Vec<pb::JobSummary>, Status> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let request =
+        pb::ListJobSummariesRequest { job_ids: ids.iter().copied().take(NAMED_JOBS).collect(), ..Default::default() };
+    Ok(call.api().list_job_summaries(call.request(request)).await?.into_inner().jobs)
+}
+
+fn search(call: &Call, phase: pb::JobPhase) -> pb::ListJobSummariesRequest {
+    let (search, user) = (call.text("search").into(), call.text("user").into());
+    pb::ListJobSummariesRequest { phase: phase.into(), search, user, page_size: PAGE_JOBS, ..Default::default() }
+}
+
+pub async fn history(call: Call) -> Result<Value, Status> {
+    let state = match call.text("state") {
+        "" => pb::JobState::Unspecified,
+        "completed" => pb::JobState::Completed,
+        "failed" => pb::JobState::Failed,
+        "cancelled" => pb::JobState::Cancelled,
+        "timed_out" => pb::JobState::TimedOut,
+        other => {
+            let other = excerpt(other, 40);
+            return Err(Status::invalid_argument(format!(
+                "state: {other:?} is not completed, failed, cancelled or timed_out"
+            )));
+        }
+    };
+    let before_s: u32 = call.number("before_s")?;
+    let request = pb::ListJobSummariesRequest {
+        state: state.into(),
+        page_token: call.text("page").into(),
+        ended_before: (before_s > 0).then_some(prost_types::Timestamp { seconds: before_s.into(), nanos: 0 }),
+        ..search(&call, pb::JobPhase::History)
+    };
+    let found = call.api().list_job_summaries(call.request(request)).await?.into_inner();
+    Ok(json!({
+        "jobs": Vec::from_iter(found.jobs.iter().map(summary)), "next_page": found.next_page_token,
+        "searched_back_to": time(found.searched_back_to), "stale": found.stale,
+    }))
 }
 
 pub async fn queue(call: Call) -> Result<Value, Status> {
@@ -33,16 +95,10 @@ pub async fn queue(call: Call) -> Result<Value, Status> {
             return Err(Status::invalid_argument(format!("phase: {other:?} is not waiting, active or finished")));
         }
     };
-    let (search, offset) = (call.text("search").into(), call.number("offset")?);
-    let request = pb::ListJobSummariesRequest { phase: phase.into(), search, offset, page_size: PAGE_JOBS };
+    let offset: u32 = call.number("offset")?;
+    let request = pb::ListJobSummariesRequest { offset, ..search(&call, phase) };
     let found = call.api().list_job_summaries(call.request(request)).await?.into_inner();
-    let jobs = found.jobs.iter().map(|job| {
-        json!({
-            "id": job.id, "name": job.name, "user": job.user, "account": job.account, "state": state(job.state()),
-            "reason": job.reason, "held": job.held, "stalled": job.stalled, "node_count": job.nodes,
-            "segment": job.segment, "since": time(job.since),
-        })
-    });
+    let jobs = found.jobs.iter().map(summary);
     Ok(json!({
         "jobs": Vec::from_iter(jobs), "offset": offset, "page_size": PAGE_JOBS, "matching": found.matching,
         "partial": found.partial, "waiting": found.waiting, "active": found.active, "finished": found.finished,
@@ -59,6 +115,13 @@ pub async fn job(call: Call) -> Result<Value, Status> {
         _ => Default::default(),
     };
     let usage = super::usage::of_job(&call, job_id).await;
+    let blockers = Vec::from_iter(why.blocking_jobs.iter().copied().take(LISTED_BLOCKERS));
+    let mut mentioned = blockers.clone();
+    mentioned.extend(job.attempts.iter().filter_map(|attempt| attempt.preempted_by));
+    // A job's own token may not list summaries. The page then shows plain ids.
+    let mentioned = summaries(&call, &mentioned).await.unwrap_or_default();
+    let labels =
+        BTreeMap::from_iter(mentioned.iter().map(|other| (other.id.to_string(), label(other.id, other.array))));
     let spec = job.spec.clone().unwrap_or_default();
     let kind = word(spec.kind().as_str_name(), "JOB_KIND_").replace("unspecified", "tasks");
     let asked = json!({
@@ -69,15 +132,17 @@ pub async fn job(call: Call) -> Result<Value, Status> {
         "gpus_per_node": spec.gpus_per_node, "priority": spec.priority, "time_limit_s": seconds(spec.time_limit),
         "dependency": spec.dependency, "command": spec.command, "chdir": spec.working_dir,
         "image": spec.container.map(|container| container.image), "constraint": spec.constraint, "gpu_type": spec.gpu_type,
+        "requeues": !spec.no_requeue,
     });
     let waits = json!({
-        "blocking_jobs": why.blocking_jobs, "starts_by": time(why.starts_by), "reserved_nodes": why.reserved_nodes,
+        "blocking_jobs": blockers, "unlisted_blockers": why.blocking_jobs.len() - blockers.len(),
+        "starts_by": time(why.starts_by), "reserved_nodes": why.reserved_nodes,
         "would_start_with_segment": why.would_start_with_segment, "promised_by": time(why.promised_by),
     });
     Ok(json!({
         "id": job.id, "user": job.user, "state": state(job.state()), "held": job.held, "reason": job.reason,
         "stalled": job.stalled_since.is_some(), "exit_code": job.exit_code, "attempt": job.attempt,
-        "array": job.array.map(|task| json!({"id": task.job_id, "index": task.index, "count": task.count})),
+        "array": job.array.map(array), "label": label(job.id, job.array), "labels": labels, "held_by": job.held_by,
         "submitted_at": time(job.submitted_at), "started_at": time(job.started_at), "ended_at": time(job.ended_at),
         "lease_ends_at": time(job.lease_ends_at), "spec": asked, "why": waits,
         "placement": gang::placement(&job), "parts": gang::parts(&job), "sizes": gang::sizes(&job),
@@ -112,40 +177,4 @@ fn attempt(attempt: &pb::Attempt) -> Value {
         "resized": attempt.resized,
         "started_at": time(attempt.started_at), "ended_at": time(attempt.ended_at),
     })
-}
-
-pub async fn output(call: Call) -> Result<Value, Status> {
-    let request = pb::ReadOutputRequest {
-        job_id: call.number("id")?,
-        attempt: call.number("attempt")?,
-        rank: Some(call.number("rank")?),
-        role: call.text("role").into(),
-        tail_bytes: TAIL_BYTES as u64,
-        ..Default::default()
-    };
-    let mut items = call.api().read_output(call.request(request)).await?.into_inner();
-    let (mut tails, mut gaps) = ([Vec::new(), Vec::new()], Vec::new());
-    let mut launches = [None; 2];
-    while let Some(answer) = items.message().await? {
-        match answer.item {
-            Some(Item::Chunk(chunk)) => {
-                let pb::OutputPosition { stderr, launch, .. } = chunk.position.unwrap_or_default();
-                let tail = &mut tails[usize::from(stderr)];
-                if launches[usize::from(stderr)].replace(launch).is_some_and(|earlier| earlier != launch) {
-                    tail.extend((!tail.ends_with(b"\n")).then_some(b'\n'));
-                    tail.extend(b"rackem: the task starts again\n");
-                }
-                tail.extend(chunk.data);
-                tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-            }
-            Some(Item::Gap(gap)) => gaps.push(gap),
-            None => {}
-        }
-    }
-    let [stdout, stderr] = tails.map(|tail| {
-        let is_cut = tail.len() == TAIL_BYTES;
-        let first_line = tail.iter().position(|byte| *byte == b'\n').filter(|end| is_cut && *end < TAIL_BYTES / 2);
-        json!({"text": String::from_utf8_lossy(&tail[first_line.map_or(0, |end| end + 1)..]), "cut": is_cut})
-    });
-    Ok(json!({"stdout": stdout, "stderr": stderr, "gaps": gaps}))
 }

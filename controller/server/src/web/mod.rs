@@ -1,14 +1,19 @@
-//! The web page: its files, which are public and hold no data, and the JSON that it reads.
+//! The web page: its files, which are public and hold no data, the JSON that it reads, and its actions.
 //!
 //! The JSON is made from calls to the client API, in process and through the same layers as the API port's. So
 //! tokens, roles, limits and the way to the leader have no second implementation here.
 
+mod actions;
 mod call;
 mod cluster;
+mod events;
 mod files;
+mod forgery;
 mod gang;
 mod jobs;
+mod node;
 pub mod oidc;
+mod output;
 mod racks;
 mod usage;
 
@@ -22,13 +27,13 @@ use http::HeaderValue;
 use rackem_proto::api::scheduler_server::SchedulerServer;
 use tonic::service::Routes;
 
-use self::call::route;
+use self::call::{action, route};
 use crate::api::Api;
 use crate::controller::Controller;
 use crate::layers;
 
-/// All take GET. The first two need no token.
-pub const PATHS: [&str; 9] = [
+/// The first two need no token. The actions, `control-*` and `set-*`, take POST, and the others GET.
+pub const PATHS: [&str; 18] = [
     "/",
     "/web/files/{name}",
     "/web/v1/session",
@@ -38,6 +43,15 @@ pub const PATHS: [&str; 9] = [
     "/web/v1/output",
     "/web/v1/budgets",
     "/web/v1/controllers",
+    "/web/v1/caller",
+    "/web/v1/node",
+    "/web/v1/events",
+    "/web/v1/reservations",
+    "/web/v1/history",
+    "/web/v1/matches",
+    "/web/v1/control-job",
+    "/web/v1/control-nodes",
+    "/web/v1/set-share",
 ];
 
 /// No text can become markup or script, and nothing is loaded from elsewhere. The page must be able to
@@ -45,8 +59,9 @@ pub const PATHS: [&str; 9] = [
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src https:; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-const HEADERS: [(&str, &str); 4] = [
+const HEADERS: [(&str, &str); 5] = [
     ("content-security-policy", POLICY),
+    ("x-frame-options", "DENY"),
     ("x-content-type-options", "nosniff"),
     ("referrer-policy", "no-referrer"),
     ("cache-control", "no-store"),
@@ -61,9 +76,18 @@ pub(crate) fn routes(controller: &Arc<Controller>, slots: layers::Slots) -> Rout
         route(racks::racks),
         route(jobs::queue),
         route(jobs::job),
-        route(jobs::output),
+        route(output::tail),
         route(cluster::budgets),
         route(cluster::controllers),
+        route(cluster::caller),
+        route(node::node),
+        route(events::events),
+        route(cluster::reservations),
+        route(jobs::history),
+        route(output::matches),
+        action(controller, actions::control_job),
+        action(controller, actions::control_nodes),
+        action(controller, actions::set_share),
     ];
     let routes = PATHS.into_iter().zip(handlers).fold(Router::new(), |all, (path, handler)| all.route(path, handler));
     routes.route_layer(map_response(async |response| with_headers(response, &HEADERS))).with_state(api)

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tonic::Status;
 
 use super::call::Call;
-use super::{time, word};
+use super::{jobs, time, word};
 
 /// Further jobs are shown by their ids alone.
 const NAMED_JOBS: usize = 20_000;
@@ -52,25 +52,36 @@ struct Tray {
     since: Option<String>,
 }
 
-pub async fn racks(call: Call) -> Result<Racks, Status> {
-    let (mut nodes, mut page_token, mut stale) = (Vec::new(), String::new(), false);
+/// All pages as one.
+pub async fn all_nodes(call: &Call) -> Result<pb::ListNodesResponse, Status> {
+    let mut all = pb::ListNodesResponse::default();
     loop {
-        let request = pb::ListNodesRequest { page_size: 0, page_token };
+        let request = pb::ListNodesRequest { page_size: 0, page_token: all.next_page_token };
         let page = call.api().list_nodes(call.request(request)).await?.into_inner();
-        nodes.extend(page.nodes);
-        (page_token, stale) = (page.next_page_token, stale || page.stale);
-        if page_token.is_empty() {
-            break;
+        all.nodes.extend(page.nodes);
+        all.stale |= page.stale;
+        all.next_page_token = page.next_page_token;
+        if all.next_page_token.is_empty() {
+            return Ok(all);
         }
     }
+}
+
+pub async fn racks(call: Call) -> Result<Racks, Status> {
+    let pb::ListNodesResponse { nodes, stale, .. } = all_nodes(&call).await?;
     // With no quorum each call waits for one, so these wait together.
     let topology = async { call.api().get_topology(call.request(pb::GetTopologyRequest {})).await };
     let (found, topology) = tokio::try_join!(active_jobs(&call), topology)?;
     let arranged = move || {
-        let label = |job: &pb::JobSummary| json!({"id": job.id, "name": job.name, "user": job.user, "account": job.account, "stalled": job.stalled});
+        let brief = |job: &pb::JobSummary| {
+            json!({
+                "id": job.id, "label": jobs::label(job.id, job.array), "name": job.name, "user": job.user,
+                "account": job.account, "stalled": job.stalled,
+            })
+        };
         Racks {
             racks: arrange(nodes, topology.get_ref()),
-            jobs: found.jobs.iter().map(label).collect(),
+            jobs: found.jobs.iter().map(brief).collect(),
             active: found.active,
             waiting: found.waiting,
             stale: stale || found.stale,

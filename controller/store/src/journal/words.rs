@@ -47,6 +47,7 @@ words! {
         RevokeToken = "token.revoke",
         BindToken = "token.bind",
         Login = "token.login",
+        UseLink = "token.use_link",
         DisableUser = "user.disable",
         EnableUser = "user.enable",
         Enrol = "certificate.enrol",

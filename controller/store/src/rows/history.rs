@@ -12,6 +12,13 @@ use super::Rows;
 use super::tables::{Direction, Keys, Reader, Table, Writer, last_number};
 use crate::codec::{Wire, job_with_spec, job_without_spec};
 
+/// A place in the history, which is ordered by time and then by id.
+#[derive(Debug, Clone, Copy)]
+pub struct JobEnd {
+    pub at: Time,
+    pub job: JobId,
+}
+
 /// The specification last used, so that an array's is encoded or decoded once and not for each task.
 #[derive(Clone)]
 pub struct SharedSpec {
@@ -118,6 +125,15 @@ impl Rows {
     pub fn ended_since(&self, time: Time) -> impl Iterator<Item = JobId> {
         self.range(Table::JobEnds, Keys::from(time.0.to_be_bytes()))
             .map(|pair| JobId(self.must(last_number(&pair.key))))
+    }
+
+    /// The ends that sort before this one, the latest first.
+    pub fn ends_before(&self, end: JobEnd) -> impl Iterator<Item = JobEnd> {
+        let keys = Keys::between([], [end.at.0, end.job.0].map(u64::to_be_bytes).concat());
+        self.pages(Table::JobEnds, keys, Direction::Backward).flatten().map(|pair| {
+            let at = pair.key.first_chunk::<8>().copied().context("a key is cut short");
+            JobEnd { at: Time(u64::from_be_bytes(self.must(at))), job: JobId(self.must(last_number(&pair.key))) }
+        })
     }
 
     pub(super) fn expire_history(&self, state: &State) {

@@ -23,6 +23,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 pub use export::baseline;
+pub use history::JobEnd;
 pub use journal::{Line, Position};
 use rackem_proto::store as pb;
 use rackem_state::{Effect, Job, State};

@@ -1,6 +1,7 @@
 // The tree of budgets, each against what it has used.
 
-import { h, patch, table } from "./dom.js";
+import { setShare } from "./actions.js";
+import { h, onButton, patch, table } from "./dom.js";
 import { number, printable, span, theirs } from "./words.js";
 
 const EVERY_MS = 5_000;
@@ -27,9 +28,14 @@ function account(one) {
   return h("a", { href, title, style, class: one.rank == null && "parent" }, theirs(one.account));
 }
 
+function share(one) {
+  const label = printable(`Share of ${one.account}: ${one.share}. Change it`);
+  return one.settable ? h("button", { type: "button", class: "share", value: one.account, title: "Change", "aria-label": label }, one.share) : one.share;
+}
+
 const COLUMNS = [
   ["Account", account, "name"],
-  ["Share", (one) => one.share, "figure minor"],
+  ["Share", share, "figure"],
   ["Part", (one) => `${figure(100 * one.fraction)}%`, "figure minor"],
   ["Against budget", bar, "chart"],
   ["Spent", (one) => spent(one) != null && h("span", { class: spent(one) > 1 && "over" }, `${figure(100 * spent(one))}%`), "figure"],
@@ -41,7 +47,7 @@ const COLUMNS = [
   ["Rank", (one) => one.rank, "figure"],
 ];
 
-export function open({ root, settings, watch, remember, title }) {
+export function open({ root, settings, watch, remember, title, signal }) {
   title("Budgets");
   let latest;
   const search = h("input", {
@@ -53,7 +59,9 @@ export function open({ root, settings, watch, remember, title }) {
   });
   const key = (kind, words) => h("span", {}, h("i", { class: kind }), words);
   const keys = h("div", { class: "keys" }, key("used", "Used"), key("leased", "Leased, yet to run"), key("mark", "Budget"));
-  const [tools, rows] = [h("div", { class: "tools" }, search, keys), h("div")];
+  const read = () => signal.aborted || watch("budgets", draw, EVERY_MS);
+  const edit = (account) => setShare(latest.budgets.find((one) => one.account === account), read);
+  const [tools, rows] = [h("div", { class: "tools" }, search, keys), h("div", { click: onButton(edit) })];
   root.append(h("h1", { class: "unseen" }, "Budgets"), h("section", { class: "panel" }, tools, rows));
 
   function draw(found) {
@@ -70,5 +78,5 @@ export function open({ root, settings, watch, remember, title }) {
         `GPU-hours over the last ${span(found.window_s)}. Owed is the lesser of a budget's part and what it asked for. `,
         "Free is work at lease 0, which is not charged. The team of rank 1 goes first."));
   }
-  watch("budgets", draw, EVERY_MS);
+  read();
 }

@@ -1,5 +1,7 @@
 // Building elements and bringing them up to date. A string only ever becomes a text node.
 
+const TYPING_MS = 300;
+
 /** `children` may be nested, and may hold null or false. An attribute that is null or false is left out. */
 export function h(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
@@ -68,6 +70,17 @@ export function facts(pairs) {
 export function choices(all, chosen) {
   return all.map(([value, content]) =>
     h("button", { type: "button", value, "aria-pressed": String(value === chosen) }, content));
+}
+
+/** A box that calls `search` with its text once the typing pauses. */
+export function searchBox(attributes, search) {
+  let typing;
+  const input = () => {
+    clearTimeout(typing);
+    typing = setTimeout(() => search(box.value), TYPING_MS);
+  };
+  const box = h("input", { type: "search", maxlength: 256, "aria-label": attributes.placeholder, ...attributes, input });
+  return box;
 }
 
 /** A listener for clicks on any button inside an element. */

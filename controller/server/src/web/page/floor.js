@@ -25,7 +25,7 @@ export class Floor {
   #hovered;
   #outlined = [];
   #card = h("div", { class: "card panel", hidden: true });
-  #grid = h("div", { role: "listbox", tabindex: 0, "aria-label": "Trays. The arrow keys move, and Enter opens the job." });
+  #grid = h("div", { role: "listbox", tabindex: 0, "aria-label": "Trays. The arrow keys move, Enter opens the job, and N opens the node." });
   element = h("div", { class: "floor" }, this.#grid, this.#card);
 
   constructor(signal) {
@@ -34,7 +34,7 @@ export class Floor {
     listen("mouseover", (event) => this.#hover(under(event)));
     listen("mouseleave", () => this.#hover(null));
     listen("click", (event) => this.#choose(under(event)));
-    listen("dblclick", (event) => this.#openJob(under(event)));
+    listen("dblclick", (event) => this.#open(under(event)));
     listen("focus", () => this.#grid.matches(":focus-visible") && !this.#chosen && this.goTo(this.#racks[0]?.trays[0].name));
     listen("keydown", (event) => this.#press(event));
     this.element.addEventListener("keydown", (event) => event.key === "Escape" && this.#choose(null));
@@ -88,7 +88,8 @@ export class Floor {
     element.className = `tray ${tray.kind}${isLit ? "" : " faded"}${tray.free_gpus && first ? " part" : ""}`;
     element.style.setProperty("--fill", paint);
     element.dataset.sign = sign;
-    element.ariaLabel = [tray.name, words, first && `job ${tray.jobs.join(" and ")}`, !others.length && work].filter(Boolean).join(", ");
+    const labels = tray.jobs?.map((id) => this.#jobs.get(id)?.label ?? id);
+    element.ariaLabel = [tray.name, words, first && `job ${labels.join(" and ")}`, !others.length && work].filter(Boolean).join(", ");
     if (this.#isLarge) element.lastChild.textContent = text;
   }
 
@@ -113,13 +114,20 @@ export class Floor {
     if (!this.#chosen) this.showCard();
   }
 
-  #openJob(name) {
+  /** Its first job, or else the node. */
+  #open(name) {
     const [id] = this.#cells.get(name)?.tray.jobs ?? [];
     if (id) location.hash = `#/job/${id}`;
+    else this.#openNode(name);
+  }
+
+  #openNode(name) {
+    if (this.#cells.has(name)) location.hash = `#/node/${encodeURIComponent(name)}`;
   }
 
   #press(event) {
-    if (event.key === "Enter") return this.#openJob(this.#chosen);
+    if (event.key === "Enter") return this.#open(this.#chosen);
+    if (event.key.toLowerCase() === "n" && !event.ctrlKey && !event.metaKey) return this.#openNode(this.#chosen);
     const { row, slot } = this.#cells.get(this.#chosen) ?? { row: 0, slot: -1 };
     const size = (row) => this.#racks[row]?.trays.length ?? 0;
     const height = (row) => (this.#isLarge ? size(row) : rows(size(row)));

@@ -1,7 +1,7 @@
 // A job's roles, where each segment is and how it does, and the parts that have stopped by themselves.
 
 import { facts, h, table } from "./dom.js";
-import { chip, clock, code, command, count, list, number, theirs } from "./words.js";
+import { chip, clock, command, count, hostlist, list, number, theirs } from "./words.js";
 
 export const sizeRange = ({ node_count, max_nodes }) => number(node_count) + (max_nodes ? `–${number(max_nodes)}` : "");
 
@@ -38,7 +38,7 @@ export function placement(job) {
     ["Segment", (row) => row.segment, "figure"],
     hasStates && ["State", (row) => [partState({ ...row, state: row.state ?? job.state }), row.starts > 1 && note(`start ${row.starts}`)]],
     ["Rack", (row) => row.block],
-    ["Nodes", (row) => [code(row.hostlist), ["shared", "extra", "lost"].map((word) => row[word] && note(word))], "prose"],
+    ["Nodes", (row) => [hostlist(row.hostlist), ["shared", "extra", "lost"].map((word) => row[word] && note(word))], "prose"],
     ["Node ranks", ranks, "figure"],
     ["GPUs", (row) => row.gpus.join(","), "figure"],
     ["IMEX channel", (row) => row.imex_channel, "figure"],
@@ -47,9 +47,9 @@ export function placement(job) {
     h("div", { class: "tools" },
       h("h2", {}, isLive ? "Placement" : "Last placement"),
       h("span", { class: "faint" }, `${count(nodes, "node")} in ${count(racks, "rack")}`),
-      isLive && h("a", { href: `#/racks?find=job:${job.id}` }, "Show on the racks")),
+      isLive && h("a", { href: `#/racks?find=job:${job.label}` }, "Show on the racks")),
     table(columns.filter(Boolean), rows),
-    facts([["Spares", code(job.spares)]]));
+    facts([["Spares", hostlist(job.spares)]]));
 }
 
 export function parts(job) {

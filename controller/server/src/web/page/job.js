@@ -1,18 +1,17 @@
 // One job: why it waits, what it asked for, where it runs, and its attempts.
 
-import { facts, h, patch, table } from "./dom.js";
+import { controlJob, jobButtons } from "./actions.js";
+import { facts, h, onButton, patch, table } from "./dom.js";
 import { parts, placement, roles, sizeRange } from "./gang.js";
 import { goodput } from "./goodput.js";
 import { Output } from "./output.js";
 import { sizes } from "./sizes.js";
 import { usage } from "./usage.js";
-import { between, chip, clock, code, command, count, jobLink, jobState, list, moment, number, printable, span, theirs } from "./words.js";
+import { between, chip, clock, code, command, count, hostlist, jobLink, jobState, list, moment, number, printable, span, theirs } from "./words.js";
 
-const LISTED_BLOCKERS = 30;
-
-function reason({ reason, why, state }) {
-  const unlisted = why.blocking_jobs.length - LISTED_BLOCKERS;
-  const blockers = list(why.blocking_jobs.slice(0, LISTED_BLOCKERS).map((id) => jobLink(id)));
+function reason({ reason, why, state, labels }) {
+  const unlisted = why.unlisted_blockers;
+  const blockers = list(why.blocking_jobs.map((id) => jobLink(id, labels[id])));
   return reason && h("section", { class: "panel reason" },
     h("h2", {}, state === "pending" ? "Why it waits" : "Reason"),
     h("p", {}, theirs(reason)),
@@ -20,7 +19,7 @@ function reason({ reason, why, state }) {
       ["Starts by", moment(why.starts_by)],
       ["Promised", moment(why.promised_by)],
       ["Waits for", blockers.length > 0 && [blockers, unlisted > 0 && ` and ${number(unlisted)} more`]],
-      ["Reserved", code(why.reserved_nodes)],
+      ["Kept for it", hostlist(why.reserved_nodes)],
       ["Starts now with", why.would_start_with_segment && code(`--segment ${why.would_start_with_segment}`)],
     ]));
 }
@@ -45,7 +44,7 @@ function request({ spec, user, array }) {
     ["GPU type", code(spec.gpu_type)],
     ["Tasks per node", spec.roles.length === 0 && spec.tasks_per_node > 1 && spec.tasks_per_node],
     ["Priority", spec.priority !== 0 && spec.priority],
-    ["Array", array && [`task ${array.index} of `, jobLink(array.id), `, which has ${count(array.count, "task")}`]],
+    ["Array", array && [`task ${array.index} of `, h("a", { href: `#/queue?search=${array.id}` }, `array ${array.id}`), `, which has ${count(array.count, "task")}`]],
     ["Dependency", code(spec.dependency)],
     ["Command", command(spec.command)],
     ["Folder", code(spec.chdir)],
@@ -65,11 +64,11 @@ function times(job) {
   ]));
 }
 
-function cause({ first_failure: failure, preempted_by, resized }) {
+function cause({ first_failure: failure, preempted_by, resized }, labels) {
   if (resized) return theirs(resized);
-  if (preempted_by) return ["for job ", jobLink(preempted_by)];
+  if (preempted_by) return ["for job ", jobLink(preempted_by, labels[preempted_by])];
   return failure && [
-    failure.rank != null && [`rank ${failure.rank}`, failure.role && [" of ", theirs(failure.role)], " on "], `${failure.node}: `, theirs(failure.message),
+    failure.rank != null && [`rank ${failure.rank}`, failure.role && [" of ", theirs(failure.role)], " on "], hostlist(failure.node), ": ", theirs(failure.message),
     failure.last_lines && h("pre", {}, printable(failure.last_lines)),
   ];
 }
@@ -80,18 +79,25 @@ function attempts(job) {
     ["Outcome", (one) => chip(one.outcome ?? job.state)],
     ["Started", (one) => one.started_at && clock(one.started_at)],
     ["Ran for", (one) => one.started_at && span(between(one.started_at, one.ended_at)), "figure"],
-    ["Nodes", (one) => h("code", { title: one.hostlist }, one.hostlist), "name"],
-    ["Cause", cause, "prose"],
+    ["Nodes", (one) => hostlist(one.hostlist), "name"],
+    ["Cause", (one) => cause(one, job.labels), "prose"],
   ], job.attempts.toReversed()));
 }
 
 export function open({ root, id, watch, title, signal }) {
   title(`Job ${id}`);
-  const [head, rest, output] = [h("div"), h("div", { class: "stack" }), new Output(signal)];
+  let latest;
+  const press = (value) => (value === "output" ? output.element.scrollIntoView() : controlJob(value, [latest]));
+  const head = h("div", { class: "head", click: onButton(press) });
+  const [rest, output] = [h("div", { class: "stack" }), new Output(signal)];
   root.append(head, rest, output.element);
   watch(`job?${new URLSearchParams({ id })}`, (job) => {
-    title(`${job.id} ${job.spec.name}`);
-    patch(head, h("h1", {}, h("span", { class: "faint" }, `Job ${job.id}`), theirs(job.spec.name), jobState(job)));
+    latest = { ...job, name: job.spec.name };
+    title(`${job.label} ${job.spec.name}`);
+    patch(head, h("h1", {}, h("span", { class: "faint" }, `Job ${job.label}`), theirs(job.spec.name), jobState(job)),
+      h("div", { class: "actions" },
+        job.attempts.length > 0 && h("button", { type: "button", class: "link", value: "output" }, "Output"),
+        h("a", { href: `#/events?job=${job.label}` }, "Events"), jobButtons(job)));
     patch(rest, reason(job), h("div", { class: "pair" }, request(job), times(job)),
       usage(job), goodput(job), roles(job), sizes(job), placement(job), parts(job), attempts(job));
     output.follow(job);

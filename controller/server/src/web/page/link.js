@@ -1,4 +1,4 @@
-// Reading from whichever controller answers, again and again.
+// Talking to whichever controller answers: reading again and again, and sending actions.
 
 import { forget, token } from "./session.js";
 
@@ -43,14 +43,34 @@ async function ask(origin, path, known, signal) {
   skew = Math.abs(ahead) > 5_000 ? ahead : 0;
   if (response.status === 304) return known;
   if (response.ok) return { tag: response.headers.get("etag"), found: await response.json() };
+  throw await errorOf(response);
+}
+
+async function errorOf(response) {
   const { error } = await response.json().catch(() => ({ error: `the answer has status ${response.status}` }));
-  throw response.status < 500 ? new Refusal(response.status, error) : new Error(error, { cause: response.status });
+  return response.status < 500 ? new Refusal(response.status, error) : new Error(error, { cause: response.status });
+}
+
+const candidates = () => new Set([current, location.origin, ...origins.values()]);
+
+/** `body` has a request id, so it takes effect once however many controllers are tried. */
+export async function send(path, body) {
+  const headers = { authorization: `Bearer ${token()}`, "content-type": "application/json" };
+  const request = { method: "POST", headers, body: JSON.stringify(body), credentials: "omit" };
+  let failure = new Error("no controller answers");
+  for (const origin of candidates()) {
+    const response = await fetch(`${origin}/web/v1/${path}`, { ...request, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+    if (response?.ok) return;
+    if (response) failure = await errorOf(response);
+    if (failure instanceof Refusal) break;
+  }
+  throw failure;
 }
 
 /** A controller that is cut off gives a stale answer, so the others are tried before that is taken. */
 async function read(path, known, signal) {
   let stale, failure;
-  for (const origin of new Set([current, location.origin, ...origins.values()])) {
+  for (const origin of candidates()) {
     try {
       const answer = await ask(origin, path, known, signal);
       if (!stale || !answer.found.stale) current = origin;
@@ -74,7 +94,8 @@ async function rest(milliseconds, signal) {
 }
 
 /**
- * Reads `path` until `signal` aborts. `show(found, isNew)` gets each answer and `fail(error)` each failure.
+ * Reads `path`, or what that function gives each time, until `signal` aborts.
+ * `show(found, isNew)` gets each answer and `fail(error)` each failure.
  * Either may return the milliseconds until the next read, in place of `every`; Infinity is never.
  * `late()` is called when a read has gone unanswered for a while.
  */
@@ -83,7 +104,7 @@ export async function poll(path, { show, fail, late, every, signal }) {
   while (!signal.aborted) {
     const began = performance.now();
     const timer = setTimeout(() => late?.(), LATE_MS);
-    const answer = await read(path, known, signal).catch((error) => error);
+    const answer = await read(typeof path === "function" ? path() : path, known, signal).catch((error) => error);
     clearTimeout(timer);
     if (signal.aborted) return;
     if (answer.status === 401) return forget(`The cluster refused the token: ${answer.message}.`);

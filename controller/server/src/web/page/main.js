@@ -1,21 +1,32 @@
 // Chooses the screen from the address, and shows the sign-in form when there is no token.
 
 import * as budgets from "./budgets.js";
+import { caller, identify } from "./caller.js";
 import * as controllers from "./controllers.js";
+import { closeDialogs } from "./dialog.js";
 import { h, patch } from "./dom.js";
+import * as events from "./events.js";
 import * as freshness from "./freshness.js";
+import * as finished from "./history.js";
 import * as job from "./job.js";
 import { Refusal, learn, poll } from "./link.js";
+import * as node from "./node.js";
 import * as queue from "./queue.js";
 import * as racks from "./racks.js";
+import * as reservations from "./reservations.js";
 import * as session from "./session.js";
 import { printable, theirs } from "./words.js";
 
-const SCREENS = new Map(Object.entries({ racks, queue, job, budgets, controllers }));
+const SCREENS = new Map(Object.entries({
+  racks, node, queue, mine: { open: queue.openMine }, job, history: finished, events, reservations, budgets, controllers,
+}));
+/** The entry in the menu for a screen that has none of its own. */
+const PARENTS = { job: "queue", node: "racks" };
 const LIVE_MS = 1_500;
 /** The controllers hash their states to answer. */
 const MEMBERS_MS = 300_000;
 const MISSING_MEMBER_MS = 20_000;
+const CALLER_MS = 60_000;
 
 const [main, nav, form] = ["main", "nav", "#sign-in"].map((selector) => document.querySelector(selector));
 const part = (id) => document.getElementById(id);
@@ -27,12 +38,13 @@ function open() {
   onScreen = new AbortController();
   freshness.reset();
   main.replaceChildren();
-  if (!session.token()) return;
+  closeDialogs();
+  if (!caller) return;
 
   const [, named, id, query] = /^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/.exec(location.hash);
   const name = SCREENS.has(named) ? named : "racks";
   for (const link of nav.children) {
-    link.ariaCurrent = link.hash === `#/${name === "job" ? "queue" : name}` ? "page" : null;
+    link.ariaCurrent = link.hash === `#/${PARENTS[name] ?? name}` ? "page" : null;
   }
   const { signal } = onScreen;
   const [problem, root] = [h("p", { class: "panel empty", hidden: true }), h("div", { id: name })];
@@ -77,6 +89,21 @@ function followCluster(signal) {
   poll("controllers", { show, fail, every: LIVE_MS, signal });
 }
 
+/** No screen opens until the caller is known. */
+function followCaller(signal) {
+  const show = (found) => {
+    const isFirst = !caller;
+    identify(found);
+    if (isFirst) open();
+    return CALLER_MS;
+  };
+  const fail = (error) => {
+    if (error.status === 403) session.forget(`The cluster refused the token: ${error.message}.`);
+    else if (!caller) freshness.failed(error);
+  };
+  poll("caller", { show, fail, every: LIVE_MS, signal });
+}
+
 session.begin((why) => {
   signedIn.abort();
   signedIn = new AbortController();
@@ -85,8 +112,12 @@ session.begin((why) => {
   form.hidden = hasToken;
   form.reset();
   patch(part("refusal"), why);
+  identify(null);
   open();
-  if (hasToken) return followCluster(signedIn.signal);
+  if (hasToken) {
+    followCaller(signedIn.signal);
+    return followCluster(signedIn.signal);
+  }
   document.title = "Sign in · rackem";
   part("token").focus();
 });

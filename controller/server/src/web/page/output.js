@@ -1,16 +1,16 @@
-// The end of one task's output, followed while its attempt lasts.
+// The end of one task's output, followed while its attempt lasts, or the lines that a search finds in it.
 
-import { h, patch } from "./dom.js";
+import { h, patch, searchBox } from "./dom.js";
 import { Refusal, poll } from "./link.js";
-import { printable, theirs } from "./words.js";
+import { matches } from "./matches.js";
+import { printable, theirs, uncoloured } from "./words.js";
 
 const FOLLOW_MS = 2_000;
-const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 /** Roughly as a terminal would leave it: no colours, and only the last state of a progress bar. */
 function plain(text) {
   const lastState = (line) => line.split("\r").findLast(Boolean) ?? "";
-  return printable(text.replace(ESCAPES, "").split("\n").map(lastState).join("\n"));
+  return printable(uncoloured(text).split("\n").map(lastState).join("\n"));
 }
 
 export class Output {
@@ -26,13 +26,19 @@ export class Output {
   #roleField = h("label", {}, "Role", this.#role);
   #rank = h("input", { type: "number", min: 0, required: true, change: () => this.#read() });
   #ranks = h("span", { class: "faint" });
-  #tools = h("div", { class: "fields" }, h("label", {}, "Attempt", this.#attempts), this.#roleField, h("label", {}, "Rank", this.#rank), this.#ranks);
+  /** A search reads megabytes, so it is made once, and again only on Enter. */
+  #find = "";
+  #search = searchBox({ placeholder: "Search this task's output", keydown: (event) => event.key === "Enter" && this.#seek() },
+    (text) => text !== this.#find && this.#seek());
+  #matches = h("div", { id: "matches" });
+  #tools = h("div", { class: "fields" },
+    h("label", {}, "Attempt", this.#attempts), this.#roleField, h("label", {}, "Rank", this.#rank), this.#ranks, this.#search);
   #note = h("p", { class: "faint" });
   #streams = { stdout: h("pre", { tabindex: 0, "aria-label": "Output" }), stderr: h("pre", { tabindex: 0, "aria-label": "Standard error" }) };
   #errors = h("h3", {}, "Standard error");
   element = h("section", { class: "panel", id: "output", hidden: true },
     h("div", { class: "tools" }, h("h2", {}, "Output"), this.#tools),
-    this.#note, this.#streams.stdout, this.#errors, this.#streams.stderr);
+    this.#note, this.#matches, this.#streams.stdout, this.#errors, this.#streams.stderr);
 
   constructor(signal) {
     this.#signal = signal;
@@ -70,17 +76,29 @@ export class Output {
     this.#read();
   }
 
+  #seek() {
+    [this.#find, this.#source] = [this.#search.value, null];
+    this.#read();
+  }
+
   #read() {
     const attempt = this.#job.attempts.find((one) => one.attempt === Number(this.#attempts.value));
     if (!attempt || !this.#rank.validity.valid) return;
     const wanted = { id: this.#job.id, attempt: attempt.attempt, role: this.#role.value, rank: this.#rank.valueAsNumber };
-    const source = { path: `output?${new URLSearchParams(wanted)}`, isLive: !attempt.ended_at };
+    const find = this.#find;
+    const path = find ? `matches?${new URLSearchParams({ ...wanted, find })}` : `output?${new URLSearchParams(wanted)}`;
+    const source = { path, isLive: !attempt.ended_at };
     if (source.path === this.#source?.path && source.isLive === this.#source.isLive) return;
-    if (source.path !== this.#source?.path) this.#clear("Loading");
+    if (source.path !== this.#source?.path) this.#clear(find ? "Searching" : "Loading");
     this.#source = source;
     this.#reading.abort();
     this.#reading = new AbortController();
     const show = (found) => {
+      if (find) {
+        patch(this.#note, source.isLive && "The task is still writing. Press Enter to search again.");
+        patch(this.#matches, matches(found, find));
+        return Infinity;
+      }
       const isShown = this.#show(found, wanted);
       return source.isLive || !isShown || found.gaps.length > 0 ? null : Infinity;
     };
@@ -90,6 +108,7 @@ export class Output {
 
   #clear(...note) {
     patch(this.#note, note);
+    patch(this.#matches);
     for (const element of [...Object.values(this.#streams), this.#errors]) element.hidden = true;
   }
 
@@ -101,7 +120,7 @@ export class Output {
   }
 
   /** Leaves alone a stream that is scrolled back or has a selection, since its beginning moves. Says if none was. */
-  #show(found, { id, attempt, role, rank }) {
+  #show(found, { attempt, role, rank }) {
     let isShown = true;
     for (const [name, element] of Object.entries(this.#streams)) {
       const text = plain(found[name].text);
@@ -114,7 +133,7 @@ export class Output {
       } else if (element.textContent !== text) isShown = false;
     }
     this.#errors.hidden = this.#streams.stderr.hidden;
-    const command = h("code", {}, `rackem logs ${id} --attempt ${attempt}${role && ` --role ${role}`} --rank ${rank}`);
+    const command = h("code", {}, `rackem logs ${this.#job.label} --attempt ${attempt}${role && ` --role ${role}`} --rank ${rank}`);
     patch(this.#note,
       found.gaps.map((gap) => [theirs(gap), ". "]),
       !isShown && "Paused while you read: scroll to the end to go on. ",

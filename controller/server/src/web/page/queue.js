@@ -1,27 +1,10 @@
-// The queue, a page at a time, with each job's reason.
+// The queue, or one user's part of it, a page at a time, with each job's reason.
 
-import { choices, h, onButton, patch, table } from "./dom.js";
-import { between, clock, jobLink, jobState, number, span, theirs } from "./words.js";
-
-const TYPING_MS = 200;
-const ENDED = ["completed", "failed", "cancelled", "timed_out"];
-
-function age(job) {
-  if (!job.since) return null;
-  return h("span", { title: clock(job.since) }, span(between(job.since)), ENDED.includes(job.state) && " ago");
-}
-
-const COLUMNS = [
-  ["Job", (job) => jobLink(job.id), "figure id"],
-  ["Name", (job) => h("a", { href: `#/job/${job.id}`, tabindex: -1 }, theirs(job.name)), "name"],
-  ["User", (job) => theirs(job.user), "short"],
-  ["Account", (job) => theirs(job.account), "short minor"],
-  ["State", jobState],
-  ["Nodes", (job) => number(job.node_count), "figure minor"],
-  ["Segment", (job) => job.segment, "figure minor"],
-  ["Time", age, "figure"],
-  ["Reason", (job) => theirs(job.reason), "prose"],
-];
+import { controlJob } from "./actions.js";
+import { caller } from "./caller.js";
+import { choices, h, onButton, patch, searchBox, table } from "./dom.js";
+import { liveColumns } from "./jobs.js";
+import { number } from "./words.js";
 
 function pager({ jobs, offset, page_size, matching, partial }) {
   const last = Math.floor(Math.max(matching - 1, 0) / page_size) * page_size;
@@ -39,41 +22,42 @@ function pager({ jobs, offset, page_size, matching, partial }) {
   ];
 }
 
-export function open({ root, settings, watch, remember, title, signal }) {
-  title("Queue");
+export const open = (screen) => list(screen, "Queue", "");
+
+export const openMine = (screen) => list(screen, "My jobs", caller.user);
+
+function list({ root, settings, watch, remember, title, signal }, heading, user) {
+  title(heading);
+  let jobs = [];
   const view = { phase: settings.get("phase") ?? "", search: settings.get("search") ?? "", offset: Number(settings.get("offset")) || 0 };
   const change = (changes) => {
     if (signal.aborted) return;
     remember(Object.assign(view, { offset: 0 }, changes));
-    watch(`queue?${new URLSearchParams(view)}`, draw);
+    watch(`queue?${new URLSearchParams({ ...view, user })}`, draw);
   };
-  let typing;
-  const search = h("input", {
-    type: "search", value: view.search, placeholder: "Find by name, user, account or id", "aria-label": "Find", maxlength: 256,
-    input: () => {
-      clearTimeout(typing);
-      typing = setTimeout(() => change({ search: search.value }), TYPING_MS);
-    },
-  });
+  const placeholder = user ? "Find by name, account or id" : "Find by name, user, account or id";
+  const search = searchBox({ value: view.search, placeholder }, (search) => change({ search }));
   const phases = h("div", { class: "choices", role: "group", "aria-label": "Jobs", click: onButton((phase) => change({ phase })) });
   const pages = h("div", { class: "pager", click: onButton((offset) => change({ offset: Number(offset) })) });
-  const rows = h("div");
-  root.append(h("h1", { class: "unseen" }, "Queue"),
+  const rows = h("div", { class: "rows", click: onButton((value) => controlJob(value, jobs)) });
+  root.append(h("h1", { class: "unseen" }, heading),
     h("section", { class: "panel" }, h("div", { class: "tools" }, phases, search, pages), rows));
 
   function draw(found) {
     // The queue has shrunk from under this page.
     if (found.jobs.length === 0 && found.offset > 0) return change({});
+    jobs = found.jobs;
     const all = [
       ["", "Unfinished", found.waiting + found.active],
       ["waiting", "Waiting", found.waiting],
       ["active", "Running", found.active],
       ["finished", "Finished", found.finished],
     ];
-    patch(phases, choices(all.map(([phase, words, size]) => [phase, [words, h("small", {}, number(size))]]), view.phase));
+    // The counts are the whole cluster's.
+    patch(phases, choices(all.map(([phase, words, size]) => [phase, [words, !user && h("small", {}, number(size))]]), view.phase));
     patch(pages, pager(found));
-    const none = h("p", { class: "empty" }, view.search.trim() ? "No job matches." : "There are no jobs here.");
-    patch(rows, found.jobs.length ? table(COLUMNS, found.jobs) : none);
+    const none = h("p", { class: "empty" }, view.search.trim() ? "No job matches." : user ? "You have no jobs here." : "There are no jobs here.");
+    patch(rows, found.jobs.length ? table(liveColumns(), found.jobs) : none);
   }
   change(view.offset ? { offset: view.offset } : {});
 }

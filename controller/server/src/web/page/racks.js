@@ -4,7 +4,7 @@ import { assign } from "./colours.js";
 import { choices, h, onButton, patch } from "./dom.js";
 import { Floor } from "./floor.js";
 import { KINDS, kind, sample, swatch } from "./trays.js";
-import { count, namedJob, number, theirs } from "./words.js";
+import { count, namedJob, nodeLink, number, theirs } from "./words.js";
 
 /** Up to so many trays, each is drawn with its name; up to the second, still large enough for a finger. */
 const LARGE_TRAYS = 300;
@@ -18,11 +18,13 @@ function finder(search, jobs) {
   const tests = words.map((word) => {
     const [, key, value] = /^(job|is):(.*)$/.exec(word) ?? [];
     if (key === "is") return (tray) => tray.kind === value;
-    if (key === "job") return (tray) => tray.jobs?.includes(Number(value));
+    // An array's id finds all of its tasks.
+    const isJob = (text) => (id) => [String(id), jobs.get(id)?.label, jobs.get(id)?.label?.split("_")[0]].includes(text);
+    if (key === "job") return (tray) => tray.jobs?.some(isJob(value));
     const has = (...texts) => texts.some((text) => text?.toLowerCase().includes(word));
     const named = new Set([...jobs.values()].filter((job) => has(job.name, job.user, job.account)).map((job) => job.id));
     return (tray) =>
-      has(tray.name, tray.rack, tray.kind, tray.reason) || tray.jobs?.some((id) => named.has(id) || String(id) === word);
+      has(tray.name, tray.rack, tray.kind, tray.reason) || tray.jobs?.some((id) => named.has(id) || isJob(word)(id));
   });
   return (tray) => tests.every((test) => test(tray));
 }
@@ -50,10 +52,11 @@ function troubles(trays, jobs) {
   troubled.sort((a, b) => KINDS[a.kind].trouble - KINDS[b.kind].trouble);
   const groups = Map.groupBy(troubled, (tray) => [tray.rack, tray.kind, tray.reason].join());
   const stalled = [...jobs.values()].filter((job) => job.stalled);
-  const ofJob = (job) => h("li", {}, swatch(job.id), h("div", {}, namedJob(job.id, job.name), h("p", {}, "Stalled")));
+  const ofJob = (job) => h("li", {}, swatch(job.id), h("div", {}, namedJob(job.id, job), h("p", {}, "Stalled")));
   const ofTrays = ([first, ...rest]) => h("li", {}, sample(first.kind), h("div", {},
-    h("button", { type: "button", class: "link", value: first.name }, first.name),
-    rest.length > 0 && ` and ${number(rest.length)} more`,
+    first.kind === "absent" ? first.name : nodeLink(first.name),
+    rest.length > 0 && ` and ${number(rest.length)} more`, " · ",
+    h("button", { type: "button", class: "link", value: first.name, "aria-label": `Show ${first.name} on the racks` }, "show"),
     h("p", {}, KINDS[first.kind].words, first.reason && [": ", theirs(first.reason)])));
   const entries = [...stalled.slice(0, LISTED_TROUBLES).map(ofJob), ...[...groups.values()].slice(0, LISTED_TROUBLES).map(ofTrays)];
   const unlisted = stalled.length + groups.size - entries.length;
@@ -63,9 +66,9 @@ function troubles(trays, jobs) {
 
 function largest(sizes, jobs) {
   const top = [...sizes].filter(([id]) => jobs.has(id)).sort((a, b) => b[1] - a[1] || a[0] - b[0]).slice(0, LISTED_JOBS);
-  const entry = ([id, size]) => h("li", {}, swatch(id), namedJob(id, jobs.get(id).name),
+  const entry = ([id, size]) => h("li", {}, swatch(id), namedJob(id, jobs.get(id)),
     h("span", { class: "faint" }, theirs(jobs.get(id).user)),
-    h("button", { type: "button", class: "link", value: `job:${id}`, title: "Show its trays" }, count(size, "tray")));
+    h("button", { type: "button", class: "link", value: `job:${jobs.get(id).label ?? id}`, title: "Show its trays" }, count(size, "tray")));
   return top.length ? h("ul", { class: "jobs" }, top.map(entry)) : h("p", { class: "faint" }, "No job is running.");
 }
 

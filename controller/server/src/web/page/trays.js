@@ -2,7 +2,7 @@
 
 import { colour } from "./colours.js";
 import { facts, h } from "./dom.js";
-import { between, namedJob, span, theirs } from "./words.js";
+import { between, namedJob, nodeLink, span, theirs } from "./words.js";
 
 /** In the order of the legend. Those with `trouble` need attention, the lowest first. */
 export const KINDS = {
@@ -41,12 +41,12 @@ export function card(tray, jobs) {
   const job = (id) => {
     const known = jobs.get(id);
     const notes = [known?.user, tray.spare_for?.includes(id) && "spare", known?.stalled && "stalled"];
-    return h("li", {}, swatch(id), namedJob(id, known?.name),
+    return h("li", {}, swatch(id), namedJob(id, known),
       h("span", { class: "faint" }, theirs(notes.filter(Boolean).join(", "))));
   };
   const reason = tray.state === "absent" ? "It is in the topology, and has never joined the cluster." : tray.reason;
   return [
-    h("h2", {}, tray.name),
+    h("h2", {}, tray.state === "absent" ? tray.name : nodeLink(tray.name)),
     facts([
       ["State", [sample(tray.kind), KINDS[tray.kind].words, tray.since && ` for ${span(between(tray.since))}`]],
       ["Reason", theirs(reason)],

@@ -1,16 +1,8 @@
 // What a job uses: a chart over time for each figure, with its total.
 
 import { h } from "./dom.js";
-import { clock, number, span } from "./words.js";
+import { bytes, clock, number, scaled, span } from "./words.js";
 
-const short = (value) => number(Number(value.toPrecision(3)));
-
-const scaled = (base, units) => (value) => {
-  const power = Math.max(0, units.findLastIndex((_, place) => value >= base ** place));
-  return `${short(value / base ** power)} ${units[power]}`;
-};
-
-const bytes = scaled(1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const watts = scaled(1000, ["W", "kW", "MW"]);
 const wattHours = scaled(1000, ["Wh", "kWh", "MWh", "GWh"]);
 const percent = (value) => `${Math.round(value)}%`;
