@@ -10,7 +10,7 @@ use rackem_client::Client;
 use rackem_client::api::JobAction;
 use rackem_text::Span;
 
-use crate::commands::access::{hosts, login, tokens, users};
+use crate::commands::access::{hosts, login, ssh, tokens, users};
 use crate::commands::cluster::{self, config};
 use crate::commands::jobs::{control, exec, explain, logs, progress, submit, update};
 use crate::commands::monitoring::{audit, events, web};
@@ -163,6 +163,9 @@ enum Command {
     /// List and revoke the certificates of nodes and login hosts
     #[command(subcommand)]
     Certificate(hosts::Certificate),
+    /// On a node, as root: confine users' ssh sessions to their jobs, or stop doing so
+    #[command(subcommand)]
+    Ssh(ssh::Ssh),
     /// Use Slurm's commands: sbatch, srun, squeue and the rest
     #[command(subcommand)]
     Slurm(rackem_slurm::Slurm),
@@ -227,6 +230,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Whoami(reading) => block_on(login::whoami(reading)),
         Command::Enrol(enrol) => block_on(enrol.run()),
         Command::Certificate(certificate) => block_on(certificate.run()),
+        Command::Ssh(ssh) => ssh.run(),
         Command::Why(why) => block_on(why.run()),
         Command::Capacity(capacity) => block_on(capacity.run()),
         Command::Budgets(budgets) => block_on(budgets.run()),

@@ -25,6 +25,7 @@ pub mod repair;
 mod sandbox;
 mod service;
 pub mod settings;
+pub mod ssh;
 mod temporary;
 pub mod trial;
 mod unix_groups;

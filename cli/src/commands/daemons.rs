@@ -8,6 +8,7 @@ use rackem_discovery::Params;
 use rackem_discovery::providers::cloud::Cloud;
 use rackem_local::PARENT_VARIABLE;
 use rackem_node_daemon::settings::Flags;
+use rackem_node_daemon::ssh::gate;
 use rackem_node_daemon::trial;
 use rackem_state::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
 use rackem_supervisor::launcher;
@@ -193,6 +194,9 @@ pub fn internal() -> Option<Outcome> {
         }
         (rackem_supervisor::mpi::COMMAND, []) => rackem_mpi::serve().map_err(Into::into),
         (trial::inside::COMMAND, [brief]) => trial::inside::run(&brief.to_string_lossy()).map_err(Into::into),
+        (question @ (gate::ADMIT | gate::ADOPT), [folder, user, sshd]) => {
+            gate::run(question, folder.as_ref(), user, sshd).map_err(Into::into)
+        }
         (shepherd::COMMAND, arguments) => shepherd::kill(arguments),
         _ => return None,
     })

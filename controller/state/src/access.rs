@@ -92,6 +92,7 @@ impl Token {
             vouched_by: None,
             from_oidc: false,
             joiner: None,
+            made_by: None,
         }
     }
 

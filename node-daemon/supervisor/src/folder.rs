@@ -4,7 +4,7 @@
 //! controllers  gpus  repairs
 //! boots/BOOT_ID/{position, latched, findings, repair/ID}
 //! boots/BOOT_ID/JOB.ATTEMPT/{plan, membership, status, supervisor, socket, steps, log, prolog, epilog, stalls/SINCE}
-//! boots/BOOT_ID/JOB.ATTEMPT/{usage, gpu_usage}
+//! boots/BOOT_ID/JOB.ATTEMPT/{usage, gpu_usage, ssh}
 //! output/JOB.ATTEMPT/{index, loss, stall-hook, STEP.RANK.out, STEP.RANK.err}
 //! ```
 //!
@@ -103,8 +103,20 @@ impl AttemptFolder {
     }
 
     pub async fn connect_for_steps(&self) -> io::Result<Option<tokio::net::UnixStream>> {
+        self.connect_to("steps").await
+    }
+
+    pub fn listen_for_ssh(&self) -> io::Result<tokio::net::UnixListener> {
+        self.socket("ssh").and_then(|(_folder, path)| tokio::net::UnixListener::bind(path))
+    }
+
+    pub async fn connect_for_ssh(&self) -> io::Result<Option<tokio::net::UnixStream>> {
+        self.connect_to("ssh").await
+    }
+
+    async fn connect_to(&self, name: &str) -> io::Result<Option<tokio::net::UnixStream>> {
         let connect = async {
-            let (_folder, path) = self.socket("steps")?;
+            let (_folder, path) = self.socket(name)?;
             tokio::net::UnixStream::connect(path).await
         };
         unless_dead(connect.await)

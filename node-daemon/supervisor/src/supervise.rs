@@ -12,10 +12,10 @@ use rackem_proto::node as pb;
 use rustix::process::{getpid, set_child_subreaper};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, ssh};
 use crate::folder::AttemptFolder;
 use crate::forker::set_name;
 use crate::frames;
@@ -44,6 +44,7 @@ pub enum Event {
     MpiAborted(Option<u32>, pb::MpiAbort),
     HelperFailed(Option<u32>, pb::Failure),
     HubCalled,
+    Ssh(pb::SshRequest, oneshot::Sender<pb::SshReply>),
 }
 
 /// The body of the supervisor process, whose standard input is the socket that it listens on.
@@ -85,6 +86,7 @@ async fn run(
 
     let calls = watch::Sender::new(());
     tokio::spawn(steps::answer_calls(folder.listen_for_steps()?, told.clone(), calls.clone(), events.clone()));
+    tokio::spawn(ssh::answer_logins(folder.listen_for_ssh()?, told.clone(), events.clone()));
 
     let mut attempt = Attempt::prepare(folder, plan, told.clone(), &events, before_task);
     while let Some(patience) = attempt.advance() {

@@ -21,6 +21,8 @@ use rackem_proto::api::Variable;
 
 /// `SLURM_CLUSTER_NAME`.
 pub const CLUSTER_NAME: &str = "rackem";
+/// The only one that an ssh session gets.
+pub const JOB_ID: &str = "SLURM_JOB_ID";
 /// What Slurm's commands call the one partition of a cluster that configures none.
 pub const PARTITION: &str = "default";
 

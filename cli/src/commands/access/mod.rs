@@ -2,5 +2,6 @@
 
 pub mod hosts;
 pub mod login;
+pub mod ssh;
 pub mod tokens;
 pub mod users;

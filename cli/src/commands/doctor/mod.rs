@@ -10,6 +10,7 @@ mod node;
 mod nodes;
 mod reach;
 mod report;
+mod ssh;
 
 use std::path::PathBuf;
 

@@ -33,6 +33,7 @@ const UNFIT_FOR_CONTAINERS: [(u32, &str); 6] = [
 pub fn check(report: &mut Report, folder: &Path, settings: Settings) -> Outcome {
     let found = checkup(folder, settings.clone(), rackem_stand_ins::driver)?;
     sandbox(report, &found, &settings);
+    super::ssh::check(report, folder);
     problems(report, &found, folder.exists());
     driver(report, &found, &settings);
     jobs_folder(report, "heartbeats", &settings.paths.heartbeats, &settings, "mount a tmpfs there");

@@ -26,12 +26,22 @@ pub fn unique_name() -> String {
     format!("rackem-test-{:08x}", rand::random::<u32>())
 }
 
-/// `deploy/` and the binary under test, laid out as in a clone after its builds.
+/// `cargo test` builds no shared library. This one has a folder of its own, so that it waits for no other build.
+static PAM_MODULE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let target = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("pam");
+    let build = ["build", "--locked", "--offline", "--package", "rackem-pam", "--target-dir"];
+    Ran::of(Command::new(env!("CARGO")).args(build).arg(&target).current_dir(source(""))).ok();
+    target.join("debug/libpam_rackem.so")
+});
+
+/// `deploy/`, the binary under test and the PAM module, laid out as in a clone after its builds.
 pub fn checkout() -> TempDir {
     let folder = tempfile::Builder::new().prefix("rackem-test-").tempdir().unwrap();
     let script = r#"chmod 755 .; cp -r "$0/deploy" "$0/.dockerignore" "$0/LICENSE" .; mkdir -p target/release target/dist
-                    strip -o target/release/rackem "$1"; ln target/release/rackem target/dist"#;
-    Ran::of(Command::new("sh").args(["-ec", script]).arg(source("")).arg(BINARY).current_dir(&folder)).ok();
+                    strip -o target/release/rackem "$1"; strip -o target/release/libpam_rackem.so "$2"
+                    ln target/release/* target/dist"#;
+    let built = [PathBuf::from(BINARY), PAM_MODULE.clone()];
+    Ran::of(Command::new("sh").args(["-ec", script]).arg(source("")).args(built).current_dir(&folder)).ok();
     folder
 }
 

@@ -167,9 +167,12 @@ fn the_install_guide_works_word_for_word() {
     the_racks_are_blocks(&site);
     every_user_logs_in_with_no_operator(&site);
     a_user_changes_teams(&site);
+    super::ssh::sessions_are_confined_to_jobs(&site.hosts);
     a_job_outlives_every_daemon(&site);
     root_replaces_a_wiped_controller(&site);
     the_budgets_have_followed(&site);
+    super::repair::a_failed_tray_returns_by_itself(&site.hosts);
+    super::ssh::nobody_is_locked_out_for_good(&site.hosts);
     the_package_stands_alone(&site);
     the_topology_service_runs(&site);
 }

@@ -5,3 +5,5 @@ mod docker;
 mod guide;
 mod helm;
 mod hosts;
+mod repair;
+mod ssh;

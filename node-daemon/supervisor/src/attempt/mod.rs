@@ -6,6 +6,7 @@ mod limits;
 mod ports;
 mod prepare;
 mod signals;
+pub mod ssh;
 
 use std::io;
 use std::time::Duration;
@@ -150,6 +151,8 @@ impl Attempt {
         let sampling = self.meter.advance(&self.tasks, self.steps.as_mut());
         // A process stuck in the kernel may stay for hours.
         let killing = self.countdown.overdue_ms(now).map(|overdue| overdue.max(KILL_INTERVAL_MS));
+        // No SIGCHLD tells of the end of a killed ssh session.
+        let killing = killing.or((self.countdown.is_past_lead(now) && !has_children).then_some(KILL_INTERVAL_MS));
         // A signal that is due waits while the tasks are frozen.
         let signalling =
             self.countdown.left_ms(now).map(|left| left.max(if self.is_permitted() { 0 } else { LINGER_MS }));
@@ -311,6 +314,7 @@ impl Attempt {
             Event::MpiAborted(step, abort) => self.abort(step, abort),
             Event::HelperFailed(step, failed) => self.fail_part(step, failed),
             Event::HubCalled => self.with_steps(Steps::serve_hub),
+            Event::Ssh(request, line) => _ = line.send(self.answer_login(request)),
         }
     }
 

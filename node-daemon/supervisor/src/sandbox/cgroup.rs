@@ -14,6 +14,7 @@ use crate::Id;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const OWN_TASKS: &str = "own";
+const SSH_SESSIONS: &str = "ssh";
 
 /// Several daemons and several clusters can share a host.
 pub fn name(cluster_id: &str, node: &str, id: Id) -> String {
@@ -166,6 +167,17 @@ pub fn join(cgroups: &Cgroups) -> anyhow::Result<()> {
     // A thread that moves itself does not wait for the lock that every `fork` on the host shares.
     v1_folders(cgroups).try_for_each(|folder| write(folder, "tasks", 0))?;
     write(&cgroups.unified, "cgroup.procs", 0)
+}
+
+/// Moves an ssh session's first process into a cgroup below the attempt's. The attempt's limits and filter cover it.
+pub fn adopt(attempt: &Cgroups, pid: i32) -> anyhow::Result<()> {
+    let leaf = Path::new(&attempt.unified).join(SSH_SESSIONS);
+    unless(
+        ErrorKind::AlreadyExists,
+        fs::create_dir(&leaf).with_context(|| format!("cannot create {}", leaf.display())),
+    )?;
+    write(&leaf, "cgroup.procs", pid)?;
+    v1_folders(attempt).try_for_each(|folder| write(folder, "cgroup.procs", pid))
 }
 
 fn counter(folder: &str, file: &str, name: &str) -> io::Result<u64> {

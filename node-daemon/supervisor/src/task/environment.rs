@@ -89,6 +89,44 @@ pub fn after_commit(stage: &Stage) -> Vec<Variable> {
     listed(known)
 }
 
+/// The `RACKEM_*` that all of a step's tasks on this node share, or with `None` those of the attempt itself.
+fn of_launch(stage: &Stage, step: Option<u32>) -> Layer {
+    let (launch, mut all) = (&stage.launch, Layer::new());
+    all.extend(place::variables(stage).into_iter().map(|(name, value)| (name.into(), value.into())));
+    all.extend(layer(identity(&stage.plan.cluster_id, stage.node(), launch.id.into())));
+    let occasional = [
+        stage.device.clone(),
+        step.map(|number| number.to_string()),
+        launch.array.map(|task| task.job_id.to_string()),
+        launch.array.map(|task| task.index.to_string()),
+        stage.client_file().map(|path| path.display().to_string()),
+    ];
+    all.extend(layer(OCCASIONAL.into_iter().zip(occasional).filter_map(|(name, value)| Some((name, value?)))));
+    all.extend(layer([
+        ("RACKEM_NODES", stage.nodes.join(",")),
+        ("RACKEM_NODE_RANK", launch.node_rank.to_string()),
+        ("RACKEM_BLOCK", launch.block.clone()),
+        ("RACKEM_SEGMENT", launch.segment.to_string()),
+        ("RACKEM_IMEX_CHANNEL", launch.imex_channel.to_string()),
+    ]));
+    all
+}
+
+/// None is the submitter's, because sshd hands them to other PAM modules, which run as root.
+pub fn of_ssh_session(stage: &Stage) -> Vec<Variable> {
+    let (mut all, gpus) = (of_launch(stage, None), super::gpus::in_sandbox(stage));
+    all.extend(layer([
+        ("CUDA_VISIBLE_DEVICES", joined(gpus.iter().map(|gpu| gpu.number))),
+        ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
+        ("RACKEM_GPUS", joined(gpus.iter().map(|gpu| gpu.uuid))),
+    ]));
+    all.extend(layer(temporary::path(&stage.plan).map(|path| (temporary::VARIABLE, path.display().to_string()))));
+    // So that `srun` starts a step of this job, and not another job.
+    let job = Id::from(stage.launch.id).job;
+    all.extend(layer(stage.environment.slurm.then(|| (rackem_slurm_variables::JOB_ID, job.to_string()))));
+    listed(all)
+}
+
 pub struct Variables<'a> {
     stage: &'a Stage,
     part: &'a Part,
@@ -169,23 +207,7 @@ impl<'a> Variables<'a> {
         for weaker in [&mut inherited, &mut over] {
             weaker.remove(Id::LAUNCH_VARIABLE.as_bytes());
         }
-        over.extend(place::variables(stage).into_iter().map(|(name, value)| (name.into(), value.into())));
-        over.extend(layer(identity(&stage.plan.cluster_id, stage.node(), launch.id.into())));
-        let occasional = [
-            stage.device.clone(),
-            part.number.map(|number| number.to_string()),
-            launch.array.map(|task| task.job_id.to_string()),
-            launch.array.map(|task| task.index.to_string()),
-            stage.client_file().map(|path| path.display().to_string()),
-        ];
-        over.extend(layer(OCCASIONAL.into_iter().zip(occasional).filter_map(|(name, value)| Some((name, value?)))));
-        over.extend(layer([
-            ("RACKEM_NODES", stage.nodes.join(",")),
-            ("RACKEM_NODE_RANK", launch.node_rank.to_string()),
-            ("RACKEM_BLOCK", launch.block.clone()),
-            ("RACKEM_SEGMENT", launch.segment.to_string()),
-            ("RACKEM_IMEX_CHANNEL", launch.imex_channel.to_string()),
-        ]));
+        over.extend(of_launch(stage, part.number));
         let umask = sources.iter().rev().find_map(|source| source.umask).unwrap_or(0o022);
         let limits = sources.iter().flat_map(|source| source.limits.clone()).collect();
         Variables { stage, part, inherited, under, over, umask, limits, is_slurm, is_torch }

@@ -14,8 +14,16 @@ pub struct Gpu<'a> {
 }
 
 pub fn of_job<'a>(stage: &'a Stage, part: &Part) -> Vec<Gpu<'a>> {
+    numbered(stage, stage.plan.sandbox.is_some() || part.spec.container.is_some())
+}
+
+/// The job's, for a process in its sandbox.
+pub fn in_sandbox(stage: &Stage) -> Vec<Gpu<'_>> {
+    numbered(stage, true)
+}
+
+fn numbered(stage: &Stage, opens_only_these: bool) -> Vec<Gpu<'_>> {
     let locations = stage.plan.locality.as_ref().map_or(&[][..], |locality| &locality.gpus);
-    let opens_only_these = stage.plan.sandbox.is_some() || part.spec.container.is_some();
     let gpus = stage.launch.gpus.iter().zip(locations).map(|(gpu, location)| {
         let earlier = locations.iter().filter(|other| other.index < location.index).count() as u32;
         let number = if opens_only_these { earlier } else { location.index };

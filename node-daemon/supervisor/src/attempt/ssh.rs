@@ -1,0 +1,78 @@
+//! Takes the user's ssh sessions into the attempt's cgroups.
+//!
+//! The thread that stops the attempt also adopts, so a session is either refused or there for the kill. Sessions are
+//! not the supervisor's children: they get no signal but that kill, and the attempt does not wait for them to end.
+
+use std::time::Duration;
+
+use rackem_proto::node as pb;
+use rustix::process::{Pid, Resource, getpid, getrlimit, prlimit};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use super::Attempt;
+use crate::frames;
+use crate::processes;
+use crate::sandbox::cgroup;
+use crate::supervise::{Event, WATCH_INTERVAL};
+use crate::task::environment;
+
+/// A launcher on another node may log in before this one has heard of the commit.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Only the daemon's user can reach the socket.
+pub async fn answer_logins(listener: UnixListener, told: watch::Sender<pb::Progress>, events: mpsc::Sender<Event>) {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => drop(tokio::spawn(converse(socket, told.subscribe(), events.clone()))),
+            Err(_) => sleep(WATCH_INTERVAL).await,
+        }
+    }
+}
+
+async fn converse(
+    mut socket: UnixStream,
+    mut progress: watch::Receiver<pb::Progress>,
+    events: mpsc::Sender<Event>,
+) -> Option<()> {
+    let request = frames::receive(&mut socket).await?;
+    let commit = async { progress.wait_for(|now| now.started || now.gone || !now.prepared).await.is_ok() };
+    let _ = timeout(COMMIT_PATIENCE, commit).await;
+    let (line, answer) = oneshot::channel();
+    events.send(Event::Ssh(request, line)).await.ok()?;
+    let reply = answer.await.ok()?;
+    frames::send(&mut socket, &reply).await.ok()
+}
+
+impl Attempt {
+    pub(super) fn answer_login(&self, request: pb::SshRequest) -> pb::SshReply {
+        let refuse = |why: anyhow::Error| pb::SshReply { refusal: Some(format!("{why:#}")), ..Default::default() };
+        self.admit(request).unwrap_or_else(refuse)
+    }
+
+    fn admit(&self, request: pb::SshRequest) -> anyhow::Result<pb::SshReply> {
+        anyhow::ensure!(!self.countdown.is_stopping(), "is stopping");
+        let Some(steps) = self.steps.as_ref().filter(|_| self.launched) else { anyhow::bail!("has not started yet") };
+        let stage = &steps.stage;
+        let Some(cgroups) = stage.cgroups() else { anyhow::bail!("has no sandbox") };
+        anyhow::ensure!(stage.owner().is_some_and(|owner| owner.name == request.user), "runs as another user");
+        // The login would hang.
+        anyhow::ensure!(self.is_permitted(), "is frozen until the node hears from the cluster");
+
+        if let Some(sshd) = request.adopt {
+            // The request may have waited so long that another process has its id.
+            anyhow::ensure!(processes::lives(&sshd), "found that the connection had closed");
+            cgroup::adopt(cgroups, sshd.pid).map_err(|error| error.context("cannot take the session"))?;
+            // RDMA pins memory, and pam_limits has set a login's limit.
+            let _ =
+                Pid::from_raw(sshd.pid).map(|pid| prlimit(Some(pid), Resource::Memlock, getrlimit(Resource::Memlock)));
+        }
+        Ok(pb::SshReply {
+            refusal: None,
+            supervisor: getpid().as_raw_pid(),
+            memory_nodes: stage.binding().unwrap_or_default().memory_nodes,
+            variables: environment::of_ssh_session(stage),
+        })
+    }
+}
