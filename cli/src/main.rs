@@ -93,6 +93,8 @@ enum Command {
     Wait(control::Wait),
     /// Run a command inside a running job, in its sandbox
     Exec(exec::Exec),
+    /// Reach ports on a job's node, such as Jupyter's, through ports on this host
+    PortForward(commands::jobs::forward::PortForward),
     /// Send a signal to a running job's tasks
     Signal(exec::Signal),
     /// Inside a job: say that a step of training is done, or saved
@@ -208,6 +210,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Logs(logs) => block_on(logs.run()),
         Command::Wait(wait) => block_on(wait.run()),
         Command::Exec(exec) => block_on(exec.run()),
+        Command::PortForward(forward) => block_on(forward.run()),
         Command::Signal(signal) => block_on(signal.run()),
         Command::Progress(progress) => {
             progress.run();

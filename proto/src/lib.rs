@@ -59,6 +59,12 @@ pub const RESOURCE_LIMITS: [(&str, u32); 7] =
 /// How far a step's input may get ahead of its tasks.
 pub const INPUT_WINDOW_BYTES: usize = 256 << 10;
 
+/// The most data in one message of a forwarded connection.
+pub const PORT_CHUNK_BYTES: usize = 64 << 10;
+
+/// How many forwarded connections a job can have on a node at once, and one `rackem port-forward` in all.
+pub const PORT_CONNECTIONS: usize = 256;
+
 /// How many of its latest signals a step's caller repeats.
 pub const STEP_SIGNALS: usize = 16;
 

@@ -59,6 +59,13 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("UpdateJob", OWNERS, with(UpdateJobRequest { job_id, comment: Some("c".into()), ..Default::default() })),
         ("SignalJob", OWNERS, with(SignalJobRequest { job_id, signal: 18, ..Default::default() })),
         ("RunStep", OWNERS, with(RunStepRequest { item: Some(run_step_request::Item::Start(start)) })),
+        (
+            "ForwardPort",
+            "owner operator",
+            with(ForwardPortRequest {
+                item: Some(forward_port_request::Item::Start(ForwardStart { job_id, ..Default::default() })),
+            }),
+        ),
         ("ReadOutput", "owner operator session", with(ReadOutputRequest { job_id, ..Default::default() })),
         ("GetJob", PAGE_AND_JOBS, with(GetJobRequest { job_id })),
         ("GetJobUsage", PAGE_AND_JOBS, with(GetJobUsageRequest { job_id })),

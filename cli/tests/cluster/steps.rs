@@ -7,7 +7,7 @@ use rackem_client::Submission;
 use rackem_client::api::JobKind;
 use rustix::process::Signal;
 
-use crate::harness::{BINARY, Cluster, Ran, Running, block_on, blocks, is_running, signal, until, wait_for};
+use crate::harness::{BINARY, Cluster, Ran, Running, block_on, is_running, signal, until, wait_for};
 
 fn sorted(text: &str) -> String {
     let mut lines = Vec::from_iter(text.lines());
@@ -203,7 +203,7 @@ fn the_warning_follows_a_changed_time_limit() {
 #[test]
 fn the_manuals_commands_work() {
     let cluster = Cluster::start("--trays 4", "");
-    let seen = Ran::of(&mut cluster.shell(&blocks("docs/researcher/steps.md", "sh").concat())).ok();
+    let seen = Ran::of(&mut cluster.shell(&crate::recipes::block("rackem exec"))).ok();
     assert_eq!(sorted(&seen), "0: r1t01|1: r1t02|2: r1t03|3: r1t04|hello|hello");
 }
 

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
-use crate::harness::{Cluster, Running, signal, until};
+use crate::harness::{Cluster, Running, is_running, signal, until};
 
 /// A command on a terminal, seen from the side of the person who types.
 pub struct Terminal {
@@ -96,4 +96,45 @@ fn a_shell_has_a_terminal_with_its_size_and_its_keys() {
     shell.expect("cancelled by");
     assert_ne!(shell.finish(), Some(0));
     cluster.reach(job, "cancelled");
+}
+
+#[test]
+fn a_new_job_on_a_terminal_ends_with_its_command_or_its_caller() {
+    // Neither the grace nor the wait for a caller is what ends these jobs.
+    let cluster = Cluster::start("--trays 2", "grace = '10m', lost_timeout = '1h'");
+    let open = |words: &str| {
+        let mut shell = Terminal::start(cluster.command(&format!("run --pty {words} -- sh")).env("TERM", "vt100"));
+        shell.type_in("echo $$ >pid-$RACKEM_JOB_ID; echo ready-$((1 + 1))\n");
+        shell.expect("ready-2");
+        shell
+    };
+
+    let mut shell = open("-N 2 --tasks-per-node 2 --env A=given");
+    shell.type_in("echo $A $TERM $RANK/$WORLD_SIZE $(stty size) >/dev/tty\n");
+    shell.expect("given vt100 0/4 30 100");
+    assert_eq!(cluster.job(1)["name"], "sh");
+    shell.type_in("sh -c 'echo sleeping-$((1 + 2)); exec sleep 600'\n");
+    shell.expect("sleeping-3");
+    shell.type_in("\x03");
+    shell.expect("^C");
+    shell.type_in("exit $?\n");
+    assert_eq!(shell.finish(), Some(130));
+    assert_eq!(cluster.reach(1, "failed")["exit_code"], 130);
+
+    let mut shell = open("");
+    shell.type_in("\x04");
+    assert_eq!(shell.finish(), Some(0));
+    cluster.reach(2, "completed");
+
+    for (job, ending) in [(3, Signal::HUP), (4, Signal::KILL)] {
+        let shell = open("");
+        signal(shell.child.0.id(), ending);
+        until("the job has ended", || cluster.job(job)["ended_at"].as_str().map(drop));
+        assert!(!is_running(cluster.read(&format!("pid-{job}")).trim().parse().unwrap()));
+    }
+
+    for flag in ["--output out", "--signal USR1", "--spares 1", "--restart node", "--requeue-on failure"] {
+        let name = flag.split(' ').next().unwrap();
+        cluster.rackem(&format!("run --pty {flag} -- sh")).fails(2, &format!("--pty rules out {name}"));
+    }
 }

@@ -13,6 +13,7 @@ pub mod fence;
 pub mod first_step;
 pub mod folder;
 mod forker;
+mod forward;
 pub mod frames;
 pub mod gang;
 pub mod heartbeat;

@@ -85,10 +85,11 @@ async fn run(
     tokio::spawn(answer_daemons(UnixListener::from_std(listener)?, told.clone(), events.clone()));
 
     let calls = watch::Sender::new(());
-    tokio::spawn(steps::answer_calls(folder.listen_for_steps()?, told.clone(), calls.clone(), events.clone()));
+    let callers = folder.listen_for_steps()?;
     tokio::spawn(ssh::answer_logins(folder.listen_for_ssh()?, told.clone(), events.clone()));
 
     let mut attempt = Attempt::prepare(folder, plan, told.clone(), &events, before_task);
+    tokio::spawn(steps::answer_calls(callers, told.clone(), calls.clone(), events.clone(), attempt.loopback()));
     while let Some(patience) = attempt.advance() {
         tokio::select! {
             Some(event) = inbox.recv() => attempt.handle(event),

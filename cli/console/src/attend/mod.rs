@@ -1,4 +1,4 @@
-//! Staying with a step: its terminal, input, signals, output and ending. `exec` and `srun` share this.
+//! Staying with a step: its terminal, input, signals, output and ending. `exec`, `run --pty` and `srun` share this.
 
 mod files;
 mod parts;
@@ -47,6 +47,16 @@ pub struct Ending {
     pub status: u8,
     /// Why the step did not start, or was cut short. It has not been printed.
     pub failure: Option<String>,
+}
+
+impl Ending {
+    /// As one of rackem's own commands ends.
+    pub fn into_outcome(self) -> Outcome {
+        match self {
+            Ending { status: 0, failure: None } => Ok(()),
+            Ending { status, failure } => Err(Exit::new(status, failure.unwrap_or_default())),
+        }
+    }
 }
 
 impl From<StepEnd> for Ending {

@@ -165,10 +165,7 @@ impl Exec {
         };
         let role = role.map(|role| role.name.clone()).unwrap_or_default();
         let options = attend::Options { program: "rackem", role, label: self.label, ..Default::default() };
-        match attend::run(&client, id, job.attempt, spec, options).await? {
-            attend::Ending { status: 0, failure: None } => Ok(()),
-            attend::Ending { status, failure } => Err(Exit::new(status, failure.unwrap_or_default())),
-        }
+        attend::run(&client, id, job.attempt, spec, options).await?.into_outcome()
     }
 }
 

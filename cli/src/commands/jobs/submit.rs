@@ -13,7 +13,7 @@ use rackem_console::signals::StopSignals;
 use serde_json::json;
 
 use super::options::{OfSubmit, Options};
-use super::{control, logs};
+use super::{control, logs, pty};
 use crate::Changing;
 
 #[derive(Args)]
@@ -80,6 +80,9 @@ impl Submit {
 #[derive(Args)]
 #[command(mut_arg("array", |array| array.hide(true)))]
 pub struct Run {
+    /// Give the command a terminal; with several tasks, only rank 0. The job ends if rackem or its terminal does
+    #[arg(long, conflicts_with_all = ["label", "role", "request_id"])]
+    pty: bool,
     /// Start each line with its task's role and rank
     #[arg(short, long)]
     label: bool,
@@ -101,6 +104,9 @@ impl Run {
             return Err(Exit::bad_input("`run` follows one job; use `submit --array`, and then `wait`"));
         }
         let client = self.changing.reach.client()?;
+        if self.pty {
+            return pty::run(&client, submission).await;
+        }
         self.role.as_ref().map(|name| show::roles::find(spec, name)).transpose()?;
         let single = logs::has_one_task(spec);
         let style = Style { label: self.label, whole_lines: !single || logs::has_launches(spec) };

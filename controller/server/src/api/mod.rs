@@ -149,6 +149,7 @@ impl Scheduler for Api {
     type ReadOutputStream = Answers<ReadOutputResponse>;
     type BackupStream = Answers<BackupResponse>;
     type RunStepStream = Answers<RunStepResponse>;
+    type ForwardPortStream = Answers<ForwardPortResponse>;
     type WatchEventsStream = Answers<WatchEventsResponse>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
@@ -201,6 +202,13 @@ impl Scheduler for Api {
 
     async fn run_step(&self, request: Request<tonic::Streaming<RunStepRequest>>) -> Answer<Self::RunStepStream> {
         self.answer(request, steps::run).await
+    }
+
+    async fn forward_port(
+        &self,
+        request: Request<tonic::Streaming<ForwardPortRequest>>,
+    ) -> Answer<Self::ForwardPortStream> {
+        self.answer(request, steps::forward_port).await
     }
 
     async fn read_output(&self, request: Request<ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {

@@ -108,7 +108,7 @@ async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next
         state.check_enabled(&token.caller).map_err(Status::unauthenticated)
     };
     // Its caller could go on typing while it leaves the output unread.
-    if request.uri().path().ends_with("/RunStep") {
+    if ["/RunStep", "/ForwardPort"].iter().any(|call| request.uri().path().ends_with(call)) {
         request = request.map(|body| tether::while_valid(body, check.clone()));
     }
     Ok(next.run(request).await.map(|body| tether::while_valid(body, check)))

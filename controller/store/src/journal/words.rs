@@ -29,6 +29,7 @@ words! {
         Update = "job.update",
         Signal = "job.signal",
         Exec = "job.exec",
+        PortForward = "job.port_forward",
         Drain = "node.drain",
         Resume = "node.resume",
         ConfirmDead = "node.confirm_dead",

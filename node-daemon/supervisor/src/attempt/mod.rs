@@ -25,6 +25,7 @@ use crate::failure;
 use crate::fence::{self, Fence};
 use crate::first_step;
 use crate::folder::AttemptFolder;
+use crate::forward::Loopback;
 use crate::heartbeat;
 use crate::launcher::BeforeTask;
 use crate::output::capture::Output;
@@ -158,6 +159,11 @@ impl Attempt {
             self.countdown.left_ms(now).map(|left| left.max(if self.is_permitted() { 0 } else { LINGER_MS }));
         let waits = [killing.or(signalling), self.fence.map(|fence| fence.left_ms(now)), steps_left_ms, sampling];
         Some(waits.into_iter().flatten().map(Duration::from_millis).fold(WATCH_INTERVAL, Duration::min))
+    }
+
+    /// `None` if the job's user could not be found.
+    pub fn loopback(&self) -> Option<Loopback> {
+        self.steps.as_ref().map(|steps| Loopback::new(steps.stage.owner().cloned()))
     }
 
     /// The supervisor itself has had SIGTERM.

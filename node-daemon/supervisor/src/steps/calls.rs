@@ -10,6 +10,7 @@ use rackem_proto::node::{self as pb, StepProgress};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
 
+use crate::forward::Loopback;
 use crate::frames;
 use crate::output::spool::Spool;
 use crate::supervise::{Event, WATCH_INTERVAL};
@@ -23,6 +24,7 @@ pub async fn answer_calls(
     told: watch::Sender<pb::Progress>,
     calls: watch::Sender<()>,
     events: mpsc::Sender<Event>,
+    loopback: Option<Loopback>,
 ) {
     // A script on another node may ask for a step before this one has heard of the commit.
     drop(told.subscribe().wait_for(|progress| progress.started || progress.gone).await);
@@ -31,17 +33,20 @@ pub async fn answer_calls(
             tokio::time::sleep(WATCH_INTERVAL).await;
             continue;
         };
-        let (call, events) = (calls.subscribe(), events.clone());
+        let (call, events, loopback) = (calls.subscribe(), events.clone(), loopback.clone());
         tokio::spawn(async move {
-            converse(socket, events).await;
+            converse(socket, events, loopback).await;
             drop(call);
         });
     }
 }
 
-async fn converse(socket: UnixStream, events: mpsc::Sender<Event>) -> Option<()> {
+async fn converse(socket: UnixStream, events: mpsc::Sender<Event>, loopback: Option<Loopback>) -> Option<()> {
     let (mut reader, mut writer) = socket.into_split();
     let first = frames::receive::<pb::ToSupervisor>(&mut reader).await?.message?;
+    if let Message::Connect(port) = first {
+        return loopback?.serve(port, reader, writer).await;
+    }
     let step = if let Message::Open(open) = &first { Some(open.step) } else { None };
     let (line, mut answers) = mpsc::channel(2);
     events.send(Event::Call(first.into(), line)).await.ok()?;

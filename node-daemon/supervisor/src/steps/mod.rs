@@ -244,7 +244,8 @@ impl Steps {
                 }
                 say(&line, Answer::Done(0));
             }
-            Message::Signal(_) | Message::Steer(_) | Message::Input(_) => {}
+            Message::Signal(_) | Message::Steer(_) | Message::Input(_) | Message::Connect(_) | Message::PortData(_) => {
+            }
         }
     }
 

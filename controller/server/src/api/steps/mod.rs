@@ -1,7 +1,8 @@
-//! Steps and signals. Neither is state: the leader checks the caller, and talks to the supervisors.
+//! Steps, signals and forwarded ports. None is state: the leader checks the caller, and talks to the supervisors.
 
 mod absence;
 mod callers;
+mod forward;
 mod gang;
 mod levels;
 mod relay;
@@ -27,6 +28,7 @@ use tonic::{Status, Streaming};
 pub use self::absence::end_abandoned;
 pub use self::callers::Callers;
 use self::callers::{Presence, Present};
+pub use self::forward::forward_port;
 use self::relay::Relay;
 use self::supervisors::Supervisors;
 use super::environment::check_environment;
@@ -39,8 +41,16 @@ use rackem_store::journal::Deed;
 const KEY_BYTES: usize = 64;
 const NAME_BYTES: usize = 64;
 const GPU_MASKS: usize = limits::TASKS_PER_NODE as usize;
-/// For a node to pass a signal on, or to list its steps.
+/// For a node to pass a signal on, to list its steps, or to connect to a port.
 const NODE_PATIENCE: Duration = Duration::from_secs(5);
+
+fn own_job(context: &Context, state: &State, job: u64) -> Result<Arc<Job>, Status> {
+    let job = context.controller.job(state, JobId(job))?;
+    if !context.owns(&job) {
+        return Err(Status::permission_denied(format!("job {} belongs to {}", job.id, job.user)));
+    }
+    Ok(job)
+}
 
 /// The attempt, or with `None` the current one, if it is the caller's and its tasks may run.
 fn running(context: &Context, state: &State, job: u64, number: Option<u32>) -> Result<AttemptId, Status> {
@@ -50,10 +60,7 @@ fn running(context: &Context, state: &State, job: u64, number: Option<u32>) -> R
     if let Some(id) = context.scope.filter(|id| number == Some(id.number) && is_adopted(id)) {
         return Ok(id);
     }
-    let job = context.controller.job(state, JobId(job))?;
-    if !context.owns(&job) {
-        return Err(Status::permission_denied(format!("job {} belongs to {}", job.id, job.user)));
-    }
+    let job = own_job(context, state, job)?;
     match (job.live_attempt().filter(|(_, attempt)| attempt.committed_at.is_some()), number) {
         (Some((id, _)), Some(asked)) if asked != id.number => {
             Err(Status::failed_precondition(format!("job {} is in attempt {}, not {asked}", job.id, id.number)))

@@ -21,6 +21,13 @@ pub const LOSS_INTERVAL: Duration = Duration::from_secs(1);
 /// A supervisor hangs up on a message that it does not know, which looks like a daemon that restarts.
 const HANG_UPS: u32 = 3;
 
+pub enum NoAnswer {
+    /// The attempt is no longer on the node.
+    Gone,
+    /// Its supervisor keeps hanging up, so it does not know the message.
+    Unknown,
+}
+
 pub struct Supervisors {
     pub controller: Arc<Controller>,
     pub office: Arc<Office>,
@@ -152,21 +159,30 @@ impl Supervisors {
     /// `None` if the supervisor keeps hanging up.
     pub async fn list_steps(&self) -> Option<StepKeys> {
         let Some(first) = self.nodes().into_iter().next() else { return Some(StepKeys::default()) };
+        match self.call_if_known(&first, &Message::ListSteps(ListSteps {})).await {
+            Ok((_, Answer::Steps(steps))) => Some(steps),
+            Ok(_) | Err(NoAnswer::Gone) => Some(StepKeys::default()),
+            Err(NoAnswer::Unknown) => None,
+        }
+    }
+
+    /// Tries until there is a first answer, for a message that a supervisor of an earlier release does not know.
+    pub async fn call_if_known(&self, node: &NodeName, message: &Message) -> Result<(Tunnel, Answer), NoAnswer> {
         let mut hang_ups = 0;
-        while let Some(launch) = self.launch_on(&first) {
-            if let Some(mut tunnel) = self.office.links.tunnel(&first, launch).await {
-                tunnel.down.send(Message::ListSteps(ListSteps {})).await;
+        while let Some(launch) = self.launch_on(node) {
+            if let Some(mut tunnel) = self.office.links.tunnel(node, launch).await {
+                tunnel.down.send(message.clone()).await;
                 match tunnel.up.next().await {
-                    Some(Answer::Steps(steps)) => return Some(steps),
-                    Some(_) => break,
+                    Some(Answer::Gone(_)) => break,
+                    Some(answer) => return Ok((tunnel, answer)),
                     None => hang_ups += 1,
                 }
             }
             if hang_ups == HANG_UPS {
-                return None;
+                return Err(NoAnswer::Unknown);
             }
             sleep(RETRY_INTERVAL).await;
         }
-        Some(StepKeys::default())
+        Err(NoAnswer::Gone)
     }
 }
