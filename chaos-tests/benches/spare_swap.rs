@@ -1,5 +1,5 @@
 //! How soon a gang runs on a spare once a tray has been declared failed, against the survivors' exit
-//! time plus twice a normal launch. docs/researcher/failures.md gives the method.
+//! time plus twice a normal launch. docs/contributor/performance.md gives the method.
 //!
 //! `cargo bench --bench spare_swap`
 

@@ -1,4 +1,4 @@
-//! Every flag of every command, and what becomes of it. `--help` and the table in `docs/researcher/slurm.md` are made from this.
+//! Every flag of every command, and what becomes of it. `--help` and the table in `docs/reference/slurm.md` are made from this.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Support {
@@ -105,16 +105,16 @@ static TABLE: &[Row] = &[
     row(ALL, Warns, "-v/--verbose", "there is nothing more to print"),
     row(ALL, Works, "-M/--clusters= --cluster=", "`all` or `rackem`; RACKEM_CONFIG chooses the cluster"),
 
-    row(JOB, Works, "-N/--nodes= -n/--ntasks= --ntasks-per-node= --tasks-per-node= --ntasks-per-gpu=", "a [range of nodes](#a-range-of-sizes) gets as many as fit"),
+    row(JOB, Works, "-N/--nodes= -n/--ntasks= --ntasks-per-node= --tasks-per-node= --ntasks-per-gpu=", "a [range of nodes](../researcher/slurm.md#a-range-of-sizes) gets as many as fit"),
     row(JOB, Works, "--use-min-nodes", ""),
-    row(JOB, Works, "-k/--no-kill[=]", "see [losing a node](#losing-a-node)"),
-    row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only, of one [type](jobs.md#features-and-gpu-types)"),
-    row(JOB, Works, "-C/--constraint=", "[features](jobs.md#features-and-gpu-types), with no counts or brackets"),
+    row(JOB, Works, "-k/--no-kill[=]", "see [losing a node](../researcher/slurm.md#losing-a-node)"),
+    row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only, of one [type](job-options.md#placement)"),
+    row(JOB, Works, "-C/--constraint=", "[features](job-options.md#placement), with no counts or brackets"),
     row(JOB, Works, "--reservation=", "a [reservation](../operator/operating.md#reservations)'s name or id"),
     row(JOB, Works, "--switches=", "`1`, which makes the job one segment"),
     row(JOB, Works, "-c/--cpus-per-task= --cpus-per-gpu= --mincpus= -O/--overcommit --mem= --mem-per-cpu= --mem-per-gpu=", ""),
     row(JOB, Works, "--gpu-bind=", "`none`, `closest`, `single:`, `per_task:`, `map_gpu:` and `mask_gpu:`"),
-    row(JOB, Works, "--mem-bind=", "see [CPUs and memory](binding.md); a job's is for its steps"),
+    row(JOB, Works, "--mem-bind=", "see [binding](../researcher/mpi.md#binding-tasks); a job's is for its steps"),
     row(JOB, Works, "--exclusive[=]", "`user` and `mcs` take whole nodes too"),
     row(JOB, Works, "--segment= --spread-segments --consolidate-segments -w/--nodelist= -F/--nodefile= -x/--exclude=", ""),
     row(JOB, Works, "--network=", "`unique-channel-per-segment`; any other value warns"),
@@ -123,7 +123,7 @@ static TABLE: &[Row] = &[
     row(JOB, Works, "-b/--begin= -d/--dependency= -H/--hold --priority= --nice[=]", "a nice value is taken off the priority"),
     row(JOB, Always, "--wait-all-nodes=", ""),
     row(JOB, Works, "--signal=", "`R:` warns"),
-    row(JOB, Works, "--mail-type= --mail-user=", "see [notifications](notifications.md#from-slurms-commands)"),
+    row(JOB, Works, "--mail-type= --mail-user=", "see [notifications](../researcher/jobs.md#notifications)"),
     row(JOB, Works, "--notify=", RACKEMS_OWN),
     row(JOB, Works, "--wckey=", "sets SLURM_WCKEY; reports are by account"),
     row(JOB, Works, "--min-runtime= --grace= --bandwidth= --fence-after= --start-timeout=  --stall-timeout=", RACKEMS_OWN),
@@ -134,9 +134,9 @@ static TABLE: &[Row] = &[
     row(TASKS, Works, "--container-image= --container-mounts= --container-workdir= --container-name= --container-env= --container-mount-home --no-container-mount-home --container-remap-root --no-container-remap-root --container-writable --container-readonly --container-save=", ""),
     row(TASKS, Always, "--no-container-entrypoint", ""),
     row("srun", Works, "--jobid= --overlap --exact --whole -r/--relative= --pty -l/--label -u/--unbuffered -K/--kill-on-bad-exit[=] -W/--wait=", ""),
-    row("srun", Works, "--het-group=", "see [heterogeneous jobs](#heterogeneous-jobs)"),
-    row("srun", Works, "--mpi= --external-launcher", "see [MPI](mpi.md)"),
-    row("srun", Works, "--cpu-bind= --cpu_bind=", "see [CPUs and memory](binding.md)"),
+    row("srun", Works, "--het-group=", "see [heterogeneous jobs](../researcher/slurm.md#heterogeneous-jobs)"),
+    row("srun", Works, "--mpi= --external-launcher", "see [MPI](../researcher/mpi.md)"),
+    row("srun", Works, "--cpu-bind= --cpu_bind=", "see [binding](../researcher/mpi.md#binding-tasks)"),
     row("srun", Works, "--propagate[=]", "inside a job, where the default is all; MEMLOCK is always the node's most"),
     row("salloc", Works, "--no-shell", ""),
     row("salloc", Always, "--no-bell", ""),
@@ -222,8 +222,8 @@ mod tests {
             format!("| {commands} | {} | {} | {note} |\n", Vec::from_iter(flags).join(" "), row.verdict())
         };
         let table = format!("|---|---|---|---|\n{}", String::from_iter(TABLE.iter().map(line)));
-        let manual = include_str!("../../../docs/researcher/slurm.md");
-        assert!(manual.ends_with(&table), "docs/researcher/slurm.md should end with:\n{table}");
+        let manual = include_str!("../../../docs/reference/slurm.md");
+        assert!(manual.ends_with(&table), "docs/reference/slurm.md should end with:\n{table}");
         for (flag, values) in SO_ALREADY {
             assert!(manual.contains(&format!("`--{flag}={}`", values.split(' ').next().unwrap())), "{flag}");
         }

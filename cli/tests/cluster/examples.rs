@@ -51,6 +51,26 @@ fn torchrun_survives_a_dead_tray_with_the_same_result() {
     assert_eq!(after["nodes"][1]["name"], before["spares"][0]["name"]);
 }
 
+#[test]
+fn the_researchers_tutorial_works() {
+    let cluster = Cluster::start("--trays 4", "");
+    cluster.write("torchrun", "#!/bin/sh\necho $1 on node $PET_NODE_RANK of $PET_NNODES\nexec sleep 600\n");
+    Ran::of(&mut cluster.shell("chmod +x torchrun")).ok();
+    let follow = |block: &str| Ran::of(&mut cluster.shell(&format!("PATH=$PWD:$PATH\n{block}"))).ok();
+    let tutorial = blocks("docs/researcher/README.md", "sh");
+    let [first, train, watch, why, output, cancel] = &tutorial[..] else { panic!("{tutorial:?}") };
+
+    assert!(follow(first).contains("rank 1 runs on r1t0"));
+    assert_eq!(follow(train), "2\n");
+    cluster.reach(2, "running");
+    assert!(follow(watch).contains("running"));
+    assert!(follow(why).contains("waiting for resources"));
+    until("the last node has printed", || follow(output).contains("train.py on node 3 of 4").then_some(()));
+    follow(cancel);
+    cluster.reach(2, "cancelled");
+    cluster.reach(3, "cancelled");
+}
+
 fn changes_trays(script: &str) -> bool {
     script.contains("--burn-in") || script.contains("node remove")
 }

@@ -149,7 +149,9 @@ fn at_level_2_slurms_flags_only_warn() {
 fn the_manuals_settings_are_read() {
     let folder = tempfile::tempdir().unwrap();
     let listen = "[listen]\napi = '127.0.0.1:1'\npeer = '127.0.0.1:2'\nhttp = '127.0.0.1:3'\n";
-    let text = listen.to_owned() + &blocks("docs/researcher/notifications.md", "toml").concat();
+    let notify =
+        blocks("docs/operator/job-services.md", "toml").into_iter().find(|block| block.starts_with("[notify]"));
+    let text = listen.to_owned() + &notify.unwrap();
     std::fs::write(folder.path().join("controller.toml"), text).unwrap();
     let settings = rackem_setup::settings::Settings::load(folder.path()).unwrap();
     assert_eq!(settings.notify.recipients("ada", ""), "ada@example.org");

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[3]
 def test_the_example_and_the_manual_run(client, cluster):
     printed = subprocess.check_output([sys.executable, ROOT / "client/python/examples/gang.py"], text=True)
     assert "rank 1: block r1, channel" in printed and printed.endswith(" completed\n")
-    manual = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/researcher/python.md").read_text(), re.DOTALL))
+    manual = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/researcher/sdks.md").read_text(), re.DOTALL))
     Path("train.py").write_text("print('trained')")
     Path("serve.py").write_text("import time; time.sleep(600)")
     Path("ask.py").write_text("print('asked')")
