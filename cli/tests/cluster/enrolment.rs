@@ -202,8 +202,7 @@ fn the_manuals_commands_work_and_its_defaults_are_the_real_ones() {
     let actions = cluster.rackem("audit --action certificate --node r9t01").ok();
     assert!(actions.contains("certificate.enrol") && actions.contains("certificate.revoke"), "{actions}");
 
-    let shown = blocks("docs/operator/access.md", "toml").pop().unwrap();
-    let defaults = shown.split("[users.").next().unwrap();
+    let defaults = blocks("docs/reference/configuration.md", "toml").pop().unwrap();
     assert_eq!(rackem_state::Config::parse(defaults.as_bytes()).unwrap(), Default::default());
 }
 

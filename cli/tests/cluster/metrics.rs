@@ -83,8 +83,8 @@ fn each_controller_gives_its_own_and_the_leader_gives_all_that_is_named_anywhere
     let series = Vec::from_iter(all.iter().flat_map(|one| one.keys()).map(String::as_str)).join("\n");
     assert!(!series.contains("private-name") && !series.contains("metrics-reader"));
     let (given, manual) =
-        (names(&series), read("../docs/operator/monitoring.md") + &read("../docs/operator/discovery-api.md"));
-    for file in ["prometheus/alerts.yml", "grafana/rackem.json", "../docs/operator/monitoring.md"] {
+        (names(&series), read("../docs/reference/metrics.md") + &read("../docs/operator/discovery-api.md"));
+    for file in ["prometheus/alerts.yml", "grafana/rackem.json", "../docs/reference/metrics.md"] {
         let text = read(file);
         assert!(names(&text).len() > 10);
         assert_eq!(Vec::from_iter(names(&text).difference(&given)), [&""; 0], "{file} names what does not exist");
@@ -107,7 +107,7 @@ fn each_alert_fires_when_it_should_and_not_otherwise() {
     let listed = |text: &str, key: &str| {
         BTreeSet::from_iter(text.lines().filter_map(|line| Some(line.split_once(key)?.1.to_owned())))
     };
-    let (alerts, manual) = (listed(&read("prometheus/alerts.yml"), "alert: "), read("../docs/operator/monitoring.md"));
+    let (alerts, manual) = (listed(&read("prometheus/alerts.yml"), "alert: "), read("../docs/reference/metrics.md"));
     assert_eq!(alerts, listed(&read("prometheus/alerts.test.yml"), "alertname: "));
     alerts.iter().for_each(|alert| assert!(manual.contains(&format!("`{alert}`")), "{alert}"));
 }

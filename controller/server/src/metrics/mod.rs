@@ -1,7 +1,7 @@
 //! `/metrics`. Every controller gives its own, with or without a leader, and the leader adds the cluster's.
 //!
 //! Events are counted as they happen, in [`Meters`]. Levels are read at the scrape, so none outlives what it
-//! describes. No label holds a job's or a user's name, and each has a bound, which docs/operator/monitoring.md states.
+//! describes. No label holds a job's or a user's name, and each has a bound, which docs/reference/metrics.md states.
 
 mod budgets;
 mod jobs;

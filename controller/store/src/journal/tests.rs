@@ -73,7 +73,7 @@ fn there_are_no_rows_below_feature_level_2() {
 
 #[test]
 fn the_manual_has_every_word() {
-    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operator/audit.md")).unwrap();
+    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/events.md")).unwrap();
     let missing = Deed::WORDS.iter().chain(Kind::WORDS).filter(|word| !page.contains(&format!("`{word}`")));
     assert_eq!(Vec::from_iter(missing), [&""; 0]);
 }

@@ -1,7 +1,8 @@
 //! The search for bad trays: which groups to test next, and what the results come to.
 //!
 //! Each block is tested whole, a block that fails in pairs, and each tray of a pair that fails beside a good tray of
-//! its block. Trays that have passed are then tested with trays of other blocks. `docs/operator/bad-trays.md` has the rules.
+//! its block. Trays that have passed are then tested with trays of other blocks.
+//! A partner comes from the suspect's own block where it can, because a bad NVLink passes beside a tray of another rack.
 
 mod evidence;
 mod figure;
