@@ -77,7 +77,7 @@ fn the_manual_burns_in_and_removes_trays() {
     cluster.write("soak.sh", "echo soaked $RACKEM_NODE");
     cluster.rackem("node drain r1t[01-04]").ok();
     let script =
-        String::from_iter(blocks("docs/operator/nodes.md", "sh").into_iter().filter(|block| changes_trays(block)));
+        String::from_iter(blocks("docs/operator/operating.md", "sh").into_iter().filter(|block| changes_trays(block)));
     assert_eq!(Ran::of(&mut cluster.shell(&script)).ok().matches("soaked r1t0").count(), 4);
     assert_eq!(cluster.node("r1t04")["state"], "ready");
     let listing = cluster.rackem("nodes --json").ok();
@@ -96,7 +96,7 @@ fn the_manuals_commands_and_files_work() {
     cluster.rackem("topology apply topology.yaml").ok();
     assert!(cluster.rackem("config apply config.toml").ok().contains("+ rules.2.action"));
 
-    let scripts = ["README.md", "docs/researcher/placement.md", "docs/operator/nodes.md", "docs/operator/teams.md"]
+    let scripts = ["README.md", "docs/researcher/placement.md", "docs/operator/operating.md"]
         .map(|page| blocks(page, "sh"))
         .concat();
     let scripts = scripts.into_iter().filter(|script| script.starts_with("rackem") && !changes_trays(script));

@@ -1,4 +1,4 @@
-//! Every bound on what the state holds. `docs/reference/api.md` lists them for users.
+//! Every bound on what the state holds. `docs/reference/limits.md` lists them for users.
 
 use rackem_text::Span;
 

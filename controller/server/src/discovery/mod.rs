@@ -1,4 +1,7 @@
 //! Hosts topology discovery: on the leading controller, or [`alone`].
+//!
+//! On the leader, a new version is an `Archive` entry and the scheduler's share of it is a `Redraw`. A new leader begins
+//! with a full regeneration, and engines write only what differs, so a crash between the two needs no recovery.
 
 pub mod alone;
 mod cluster;

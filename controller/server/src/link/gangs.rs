@@ -1,4 +1,7 @@
 //! What every node of a gang is sent alike, made once: its hostlists, and its membership.
+//!
+//! A gang is named in one hostlist with every number folded, such as `r[1-555]t[01-18]`. Its length follows the gaps among
+//! the names, and not their count. Names with no pattern do not fold.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

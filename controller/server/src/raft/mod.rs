@@ -1,4 +1,7 @@
 //! Raft's settings, its port, and what keeps its log short.
+//!
+//! Raft has its own port and threads, so that nodes that reconnect cannot cause an election. Entries are applied on another
+//! thread, so that a wait for the disk holds up no heartbeat. No promise rests on the leader's lease.
 
 pub mod belonging;
 pub mod compaction;

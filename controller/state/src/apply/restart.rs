@@ -1,4 +1,7 @@
 //! Between two attempts: the nodes that a gang keeps, its spares, its strikes and its refund.
+//!
+//! A stop that may be a node's fault makes the job keep its nodes, in the same entry. A task's crash counts, because peers
+//! crash long before a silent tray is declared down. The job lets go if the attempt ends as its own fault.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

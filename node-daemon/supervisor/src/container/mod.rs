@@ -3,6 +3,9 @@
 //! There is no runtime between the supervisor and a task: the task's own process mounts the container, or joins it.
 //! So it stays the supervisor's child, in the job's cgroup, and its signals, terminal and exit status are as ever.
 //! All that touches an image runs in that process, with the user's rights.
+//!
+//! The supervisor makes the container's user namespace, which no account owns, so the job gains no
+//! namespace that the host denies its user.
 
 mod child;
 mod credentials;
