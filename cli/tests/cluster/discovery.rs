@@ -172,7 +172,7 @@ fn the_manuals_calls_work_with_curl() {
     let (_service, url) = serve(&place, "--host topology.example");
     let port = url.rsplit(':').next().unwrap();
     let curl = format!("curl() {{ command curl --noproxy '*' --resolve topology.example:{port}:127.0.0.1 \"$@\"; }}");
-    let page = blocks("docs/operator/discovery-api.md", "sh").remove(1).replace("/var/lib/rackem/topology", "service");
+    let page = blocks("docs/operator/discovery.md", "sh").remove(1).replace("/var/lib/rackem/topology", "service");
     let script = format!("{curl}\n{}", page.replace("localhost:49021", &format!("topology.example:{port}")));
     assert!(Ran::of(&mut place.shell(&script)).ok().contains("SwitchName=S2 Nodes=Node[201-202,205]\n"));
 }

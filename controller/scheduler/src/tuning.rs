@@ -1,4 +1,4 @@
-//! Every number of the policy, each with its reason. `docs/operator/simulation.md` says how to try others.
+//! Every number of the policy, each with its reason. `docs/contributor/scores.md` says how to try others.
 
 use rackem_state::Span;
 use serde::Deserialize;

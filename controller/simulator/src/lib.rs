@@ -1,7 +1,7 @@
 //! Replays a workload through the controller's own state and scheduler, on a virtual clock.
 //!
 //! No policy lives here. This crate plays the users and the nodes: it submits jobs, prepares them at
-//! once, counts their work, and says when they have gone. `docs/operator/simulation.md` has the rules.
+//! once, counts their work, and says when they have gone. `docs/reference/simulation.md` has the rules.
 
 mod cluster;
 mod engine;

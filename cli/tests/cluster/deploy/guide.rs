@@ -150,7 +150,7 @@ fn the_package_stands_alone(site: &Site) {
 fn the_topology_service_runs(site: &Site) {
     site.hosts.run("root", "admin", &format!("cd ~{OPERATOR}/rackem; deploy/systemd/install target/release/rackem"));
     site.hosts.run("root", "admin", "systemctl enable --now rackem-topology");
-    let call = block_with("docs/operator/discovery-api.md", "/v1/generate");
+    let call = block_with("docs/operator/discovery.md", "/v1/generate");
     let answer = until("it answers", || {
         Some(Ran::of(&mut site.hosts.shell("root", "admin", &call))).filter(|ran| ran.status == 0)
     });

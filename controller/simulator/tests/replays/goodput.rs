@@ -90,7 +90,7 @@ proptest! {
     }
 }
 
-/// The mean of the eight workloads in `docs/operator/simulation.md`.
+/// The mean of the eight workloads in `docs/contributor/scores.md`.
 const FAULTS_PER_NODE_DAY: f64 = 0.004;
 /// So that 2.3% of the nodes are down, as in those workloads.
 const OUTAGE_S: u64 = 138 * HOUR;

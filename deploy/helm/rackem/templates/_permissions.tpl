@@ -1,4 +1,4 @@
-{{/* The permissions of docs/operator/discovery-kubernetes.md, for the providers and engines that a discovery.toml names. */}}
+{{/* The permissions of docs/reference/discovery.md, for the providers and engines that a discovery.toml names. */}}
 
 {{/* A table as JSON, with its keys folded as rackem folds them. */}}
 {{- define "rackem.folded" -}}

@@ -1,4 +1,7 @@
 //! A block topology: its sizes, the order and padding of its domains, and its blocks' names.
+//!
+//! With several sizes, each domain is padded with empty blocks to the aggregate that would hold the largest, and the
+//! list to a multiple of the last size, so that aggregates stay aligned with domains. Sub-domains are padded likewise.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

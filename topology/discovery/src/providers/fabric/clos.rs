@@ -1,4 +1,7 @@
 //! Turns a Clos network into a strict forest: finds the leaves, then each level above them.
+//!
+//! Each level is the switches next to the one below, which `rails` merges into groups. A group has the least id of its
+//! switches, so hosts and links that come or go do not rename it.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -54,8 +54,7 @@ async fn clear(server: &Server) {
 
 /// Gives each user the permissions in its rows of the manual's table, and no others.
 async fn grant_documented_permissions(server: &Server) {
-    let manual =
-        include_str!("../../../../../docs/operator/discovery-kubernetes.md").split("## Permissions").nth(1).unwrap();
+    let manual = include_str!("../../../../../docs/reference/discovery.md").split("## Permissions").nth(1).unwrap();
     let words =
         |cell: &str| Vec::from_iter(cell.split(',').map(|word| word.trim().trim_matches(['`', '"']).to_owned()));
     let rows = manual.split("\n## ").next().unwrap().lines().filter(|line| line.starts_with('|')).skip(2);

@@ -110,13 +110,15 @@ async fn a_history_of_format_1_opens_and_keeps_its_names() {
 
 #[test]
 fn the_manuals_settings_and_model_are_valid() {
-    let block = |start: &str| {
-        let (_, rest) = include_str!("../../../../../docs/operator/discovery.md").rsplit_once(start).unwrap();
+    fn first_block<'a>(text: &'a str, fence: &str) -> &'a str {
+        let (_, rest) = text.split_once(fence).unwrap();
         rest.split("```").next().unwrap()
-    };
-    let rig = Rig::new(block("```toml"));
+    }
+    let settings = first_block(include_str!("../../../../../docs/operator/discovery.md"), "```toml");
+    let model = first_block(include_str!("../../../../../docs/reference/discovery.md"), "```json");
+    let rig = Rig::new(settings);
     assert!(rig.service.check().unwrap_err().message.contains("aws.yaml"));
     rig.write("aws.yaml", "accessKeyId: a\nsecretAccessKey: b");
     assert!(rig.service.check().unwrap_err().message.starts_with("provider rackem: there is no cluster"));
-    assert_eq!(Model::from_json(block("```json")).unwrap().instances()[0].tiers[1].name.as_deref(), Some("spine"));
+    assert_eq!(Model::from_json(model).unwrap().instances()[0].tiers[1].name.as_deref(), Some("spine"));
 }
