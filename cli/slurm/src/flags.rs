@@ -110,7 +110,7 @@ static TABLE: &[Row] = &[
     row(JOB, Works, "-k/--no-kill[=]", "see [losing a node](../researcher/slurm.md#losing-a-node)"),
     row(JOB, Works, "--gres= -G/--gpus= --gpus-per-node= --gpus-per-task=", "GPUs only, of one [type](job-options.md#placement)"),
     row(JOB, Works, "-C/--constraint=", "[features](job-options.md#placement), with no counts or brackets"),
-    row(JOB, Works, "--reservation=", "a [reservation](../operator/operating.md#reservations)'s name or id"),
+    row(JOB, Works, "--reservation=", "a [reservation](../operator/nodes.md#reservations)'s name or id"),
     row(JOB, Works, "--switches=", "`1`, which makes the job one segment"),
     row(JOB, Works, "-c/--cpus-per-task= --cpus-per-gpu= --mincpus= -O/--overcommit --mem= --mem-per-cpu= --mem-per-gpu=", ""),
     row(JOB, Works, "--gpu-bind=", "`none`, `closest`, `single:`, `per_task:`, `map_gpu:` and `mask_gpu:`"),

@@ -77,7 +77,7 @@ fn the_manual_burns_in_and_removes_trays() {
     cluster.write("soak.sh", "echo soaked $RACKEM_NODE");
     cluster.rackem("node drain r1t[01-04]").ok();
     let script =
-        String::from_iter(blocks("docs/operator/operating.md", "sh").into_iter().filter(|block| changes_trays(block)));
+        String::from_iter(blocks("docs/operator/nodes.md", "sh").into_iter().filter(|block| changes_trays(block)));
     assert_eq!(Ran::of(&mut cluster.shell(&script)).ok().matches("soaked r1t0").count(), 4);
     assert_eq!(cluster.node("r1t04")["state"], "ready");
     let listing = cluster.rackem("nodes --json").ok();
@@ -96,7 +96,7 @@ fn the_manuals_commands_and_files_work() {
     cluster.rackem("topology apply topology.yaml").ok();
     assert!(cluster.rackem("config apply config.toml").ok().contains("+ rules.2.action"));
 
-    let scripts = ["README.md", "docs/researcher/placement.md", "docs/operator/operating.md"]
+    let scripts = ["README.md", "docs/researcher/placement.md", "docs/operator/nodes.md", "docs/operator/teams.md"]
         .map(|page| blocks(page, "sh"))
         .concat();
     let scripts = scripts.into_iter().filter(|script| script.starts_with("rackem") && !changes_trays(script));
@@ -111,4 +111,24 @@ fn the_manuals_commands_and_files_work() {
     cluster.write("config.toml", &budgets.concat());
     cluster.rackem("config apply config.toml --force").ok();
     assert!(Ran::of(&mut cluster.shell(&on_budgets.concat())).ok().contains("nlp/eval      0.5"));
+}
+
+#[test]
+fn the_researchers_tutorial_works() {
+    let cluster = Cluster::start("--trays 4", "");
+    cluster.write("torchrun", "#!/bin/sh\necho $1 on node $PET_NODE_RANK of $PET_NNODES\nexec sleep 600\n");
+    Ran::of(&mut cluster.shell("chmod +x torchrun")).ok();
+    let follow = |block: &str| Ran::of(&mut cluster.shell(&format!("PATH=$PWD:$PATH\n{block}"))).ok();
+    let tutorial = blocks("docs/researcher/README.md", "sh");
+    let [first, train, watch, why, output, cancel] = &tutorial[..] else { panic!("{tutorial:?}") };
+
+    assert!(follow(first).contains("rank 1 runs on r1t0"));
+    assert_eq!(follow(train), "2\n");
+    cluster.reach(2, "running");
+    assert!(follow(watch).contains("running"));
+    assert!(follow(why).contains("waiting for resources"));
+    until("the last node has printed", || follow(output).contains("train.py on node 3 of 4").then_some(()));
+    follow(cancel);
+    cluster.reach(2, "cancelled");
+    cluster.reach(3, "cancelled");
 }

@@ -83,8 +83,8 @@ fn each_controller_gives_its_own_and_the_leader_gives_all_that_is_named_anywhere
     let series = Vec::from_iter(all.iter().flat_map(|one| one.keys()).map(String::as_str)).join("\n");
     assert!(!series.contains("private-name") && !series.contains("metrics-reader"));
     let (given, manual) =
-        (names(&series), read("../docs/operator/monitoring.md") + &read("../docs/reference/discovery.md"));
-    for file in ["prometheus/alerts.yml", "grafana/rackem.json", "../docs/operator/monitoring.md"] {
+        (names(&series), read("../docs/reference/metrics.md") + &read("../docs/reference/discovery.md"));
+    for file in ["prometheus/alerts.yml", "grafana/rackem.json", "../docs/reference/metrics.md"] {
         let text = read(file);
         assert!(names(&text).len() > 10);
         assert_eq!(Vec::from_iter(names(&text).difference(&given)), [&""; 0], "{file} names what does not exist");

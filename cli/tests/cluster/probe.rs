@@ -339,7 +339,7 @@ fn health_settings_are_checked_and_the_manual_has_good_ones() {
         assert!(ran.status != 0 && ran.stderr.contains("node.toml") && ran.stderr.contains(error), "{ran:?}");
     }
     let example =
-        blocks("docs/operator/health.md", "toml").remove(0).replace("/etc/rackem", cluster.path("").to_str().unwrap());
+        blocks("docs/reference/node.md", "toml").remove(0).replace("/etc/rackem", cluster.path("").to_str().unwrap());
     cluster.write(SETTINGS, &(good + &example));
     assert!(verdict(&cluster, "healthy").starts_with("storage: cannot run"));
 }

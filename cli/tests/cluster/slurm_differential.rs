@@ -117,8 +117,7 @@ fn scripts_get_slurms_results() {
             None => faults.push(format!("{key}: rackem has {:?}, and Slurm {:?}", ours.get(key), theirs.get(key))),
         }
     }
-    let (_, manual) =
-        include_str!("../../../docs/researcher/slurm.md").split_once("## Differences from Slurm").unwrap();
+    let (_, manual) = include_str!("../../../docs/reference/slurm.md").split_once("## Differences from Slurm").unwrap();
     let (manual, _) = manual.split_once("## Flags").unwrap();
     for (place, Allowed { end, words, .. }) in allowed.iter().enumerate() {
         faults.extend((!seen.contains(&place)).then(|| format!("{end} no longer differs")));

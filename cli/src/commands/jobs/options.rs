@@ -124,10 +124,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_option() {
-        let read = |page| {
-            std::fs::read_to_string(format!("{}/../docs/researcher/{page}.md", env!("CARGO_MANIFEST_DIR"))).unwrap()
-        };
-        let pages = ["jobs", "arrays", "containers"].map(read).concat();
+        let page = include_str!("../../../../docs/reference/job-options.md");
         let names = OfSubmit::options().map(|option| option.name).chain(OfUpdate::options().map(|option| option.name));
         let is_there = |name: &&str| ["`", " ", "="].iter().any(|after| page.contains(&format!("--{name}{after}")));
         assert_eq!(Vec::from_iter(names.filter(|name| !is_there(name))), [""; 0]);
