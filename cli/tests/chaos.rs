@@ -36,7 +36,8 @@ fn assert_has(figure: &Value, words: &str) {
 
 #[test]
 fn the_promises_hold_behind_proxies() {
-    let kinds = "kill, pause, restart, partition, loss, delay, reboot, trouble, membership, snapshot, bit-flip";
+    let kinds =
+        "kill, pause, restart, partition, loss, delay, reboot, trouble, membership, snapshot, bit-flip, rotate-ca";
     let figures = sound_run(
         &format!("--proxy --seed 1 --for 20s --faults {}", kinds.replace(' ', "")),
         "linearizable P1 P2 P3 P4 P5 P6 P8 P9 P10 P11 P13",
@@ -63,7 +64,7 @@ fn the_promises_hold_in_namespaces() {
     let figures =
         sound_run("--seed 1 --for 90s", "linearizable P1 P2 P3 P4 P5 P6 P8 P9 P10 P11 P12 P13 warning repair hook");
     assert_has(&figures["faults"], "power-cut, full-disk, stalled-disk, clock-jump, bit-flip, membership, partition");
-    assert_has(&figures["faults"], "outage, bad-tray, bad-check");
+    assert_has(&figures["faults"], "outage, bad-tray, bad-check, rotate-ca");
     assert_has(&figures["logged"], "snapshots installed, stops for a full disk, wrong clock, learners promoted");
 }
 

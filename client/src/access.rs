@@ -102,7 +102,10 @@ impl Client {
 
     /// A token that holds all that a new host needs for [`Client::enrol`] or [`Client::add_controller`]. For operators.
     pub async fn create_join_token(&self, invitation: Invitation, lifetime: Duration) -> Result<String, Error> {
-        let members = self.cluster().await?.value.controllers.into_iter().map(|controller| controller.address);
+        let cluster = self.cluster().await?.value;
+        // This client's own may be from before a rotation.
+        let ca = cluster.ca.map_or_else(|| String::from_utf8_lossy(self.ca()).into_owned(), |ca| ca.certificate);
+        let members = cluster.controllers.into_iter().map(|controller| controller.address);
         let mut addresses: Vec<_> = members.chain(self.addresses().await).collect();
         addresses.sort();
         addresses.dedup();
@@ -110,7 +113,7 @@ impl Client {
         let rest =
             CreateTokenRequest { user, role: Role::Joiner.into(), invitation: Some(invitation), ..Default::default() };
         self.register(&secret, Lifetime::For(lifetime), rest).await?;
-        let text = format!("{secret}\n{}\n{}", addresses.join(" "), String::from_utf8_lossy(self.ca()));
+        let text = format!("{secret}\n{}\n{ca}", addresses.join(" "));
         Ok(format!("{JOIN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(text)))
     }
 
@@ -141,6 +144,14 @@ impl Client {
             Ok((page.certificates, page.next_page_token, page.stale))
         })
         .await
+    }
+
+    /// Begins to replace the CA, unless that is under way. [`Client::cluster`] shows the progress. For operators.
+    ///
+    /// `wait` is the longest that the old CA is kept for hosts that have yet to take up the new one.
+    pub async fn rotate_ca(&self, wait: Duration) -> Result<(), Error> {
+        let wait = Some(wait.try_into().map_err(|_| Error::Setup("the wait is too long".into()))?);
+        self.change(|request_id| RotateCaRequest { request_id, wait }, rpc!(rotate_ca)).await.map(drop)
     }
 
     /// Shuts out the hosts of a hostlist. Without `unseen`, a name that the cluster does not know is refused. For operators.

@@ -31,6 +31,14 @@ fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+/// What the attempt's client file has in place of this token of the same attempt. A rotation of the CA replaces it.
+pub(crate) fn present_token(token: &str) -> Option<String> {
+    let (attempt, _) = token.rsplit_once('.').filter(|_| token.starts_with("rackem_attempt_"))?;
+    let present = Config::load(&variable(OF_ATTEMPT)?).ok()?.token;
+    let is_same_attempt = present.rsplit_once('.')?.0 == attempt;
+    is_same_attempt.then_some(present)
+}
+
 impl Config {
     /// A configuration that comes from no file.
     pub fn new(endpoints: Vec<String>, ca: PathBuf, token: String) -> Config {

@@ -1,6 +1,7 @@
 //! Finding the leader, and trying again.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,7 +39,9 @@ pub struct Client {
 
 struct Shared {
     ca: Vec<u8>,
-    dialer: Dialer,
+    /// Read again for each connection, so that a client that runs for long follows the rotations of the CA.
+    ca_file: Option<PathBuf>,
+    token: String,
     authorization: AsciiMetadataValue,
     route: Mutex<Route>,
     /// Connections for probes, held by the one call that is probing.
@@ -72,6 +75,12 @@ fn retry_after(status: &Status) -> Option<Duration> {
     Some(Duration::from_millis(status.metadata().get(RETRY_AFTER_HEADER)?.to_str().ok()?.parse().ok()?))
 }
 
+fn bearer(token: &str) -> Option<AsciiMetadataValue> {
+    let mut authorization = format!("Bearer {}", token.trim()).parse::<AsciiMetadataValue>().ok()?;
+    authorization.set_sensitive(true);
+    Some(authorization)
+}
+
 pub(crate) fn refused(status: &Status) -> Error {
     Error::Refused { code: status.code(), message: status.message().to_owned() }
 }
@@ -94,25 +103,28 @@ impl Client {
     /// Checks the configuration. The first call connects.
     pub fn new(config: Config) -> Result<Client, Error> {
         let ca = rackem_disk::read_limited(&config.ca, 1 << 20).map_err(|error| Error::Setup(format!("{error:#}")))?;
-        Client::trusting(ca, &config.endpoints, &config.token)
+        Client::open(ca, Some(config.ca), &config.endpoints, &config.token)
     }
 
     pub(crate) fn trusting(ca: Vec<u8>, endpoints: &[String], token: &str) -> Result<Client, Error> {
+        Client::open(ca, None, endpoints, token)
+    }
+
+    fn open(ca: Vec<u8>, ca_file: Option<PathBuf>, endpoints: &[String], token: &str) -> Result<Client, Error> {
         let dialer = Dialer::new(&ca);
         if endpoints.is_empty() {
             return Err(Error::Setup("the client file's `endpoints` is empty".into()));
         }
         endpoints.iter().try_for_each(|address| dialer.endpoint(address).map(drop)).map_err(Error::Setup)?;
-        let authorization = format!("Bearer {}", token.trim()).parse::<AsciiMetadataValue>();
-        let mut authorization =
-            authorization.map_err(|_| Error::Setup("the token has characters that no token has".into()))?;
-        authorization.set_sensitive(true);
+        let authorization =
+            bearer(token).ok_or_else(|| Error::Setup("the token has characters that no token has".into()))?;
         let addresses = endpoints.iter().map(|address| bare(address).to_owned()).collect();
         let route = Mutex::new(Route { addresses, channel: None, generation: 0 });
         Ok(Client {
             shared: Arc::new(Shared {
                 ca,
-                dialer,
+                ca_file,
+                token: token.trim().to_owned(),
                 authorization,
                 route,
                 probes: Mutex::default(),
@@ -139,7 +151,7 @@ impl Client {
         Client { request_id: Some(request_id.into()), ..self.clone() }
     }
 
-    /// The certificate that this client trusts, as PEM.
+    /// The certificate that this client trusted when it was made, as PEM.
     pub fn ca(&self) -> &[u8] {
         &self.shared.ca
     }
@@ -168,12 +180,18 @@ impl Client {
         self.shared.route.lock().await.addresses.len()
     }
 
+    fn dialer(&self) -> Dialer {
+        let file = self.shared.ca_file.as_ref().filter(|file| file.is_file());
+        let present = file.and_then(|file| rackem_disk::read_limited(file, 1 << 20).ok());
+        Dialer::new(present.as_deref().filter(|ca| !ca.is_empty()).unwrap_or(&self.shared.ca))
+    }
+
     async fn connect(&self) -> Result<(Stub, u64), Unreachable> {
         let mut route = self.shared.route.lock().await;
         let channel = match route.channel.clone() {
             Some(channel) => channel,
             None => {
-                let (chosen, channel) = self.shared.dialer.any(&route.addresses).await?;
+                let (chosen, channel) = self.dialer().any(&route.addresses).await?;
                 route.addresses.rotate_left(chosen);
                 route.generation += 1;
                 route.channel.insert(channel).clone()
@@ -198,7 +216,8 @@ impl Client {
 
     fn authorized<M>(&self, message: M) -> Request<M> {
         let mut request = Request::new(message);
-        request.metadata_mut().insert("authorization", self.shared.authorization.clone());
+        let present = crate::config::present_token(&self.shared.token).and_then(|token| bearer(&token));
+        request.metadata_mut().insert("authorization", present.unwrap_or_else(|| self.shared.authorization.clone()));
         request
     }
 
@@ -210,7 +229,7 @@ impl Client {
             let mut channels = self.shared.probes.lock().await;
             let mut probes = Vec::new();
             for address in self.addresses().await.into_iter().skip(1) {
-                let Ok(endpoint) = self.shared.dialer.endpoint(&address) else { continue };
+                let Ok(endpoint) = self.dialer().endpoint(&address) else { continue };
                 let channel = channels.entry(address.clone()).or_insert_with(|| endpoint.connect_lazy()).clone();
                 probes.push(self.probe(address, channel));
             }

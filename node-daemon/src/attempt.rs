@@ -237,6 +237,10 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, mut launch: pb::Launch) -> 
     let locality = crate::cpu_sets::allot(host, &launch)?;
     let cpus = locality.cpus.iter().map(|cpu| cpu.id).collect();
     let has_rdma = settings.paths.device_folder().join("infiniband").exists();
+    // During a rotation the leader's word is ahead of the file.
+    let told = host.keys.borrow().ca.clone();
+    let ca =
+        if told.is_empty() { rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)? } else { told.into() };
     let plan = pb::Plan {
         warnings: Vec::from_iter(crate::probe::locked_memory().filter(|_| has_rdma).map(|finding| finding.message)),
         ras_address: Some(ras::address(rand::random_range(ras::HOSTS)).to_string()),
@@ -255,7 +259,7 @@ fn write_plan(host: &Host, cluster_id: &str, id: Id, mut launch: pb::Launch) -> 
         heartbeat_folder: Some(rackem_supervisor::heartbeat::choose_folder(&settings.paths.heartbeats)),
         temporary_folder,
         cluster_id: cluster_id.to_owned(),
-        ca: rackem_disk::read_limited(&host.folder.join("ca.pem"), 1 << 20)?,
+        ca,
     };
     let folder = host.attempt(id);
     rackem_disk::private_folder(&folder.0)?;

@@ -1,4 +1,4 @@
-//! A node's or a login host's certificate: showing it to the leader, and renewing it.
+//! A node's or a login host's certificate: showing it to the leader, renewing it, and following the CA's rotations.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,8 +8,9 @@ use rackem_disk::{Survive, record};
 use rackem_proto::LEADER_HEADER;
 use rackem_proto::dial::{Dialer, bare};
 use rackem_proto::node::hosts_client::HostsClient;
-use rackem_proto::node::{Controllers, RenewRequest};
-use tokio::sync::watch;
+use rackem_proto::node::{Controllers, ReissueRequest, RenewRequest};
+use sha2::{Digest, Sha256};
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
@@ -20,6 +21,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How soon a certificate that `rackem enrol` has replaced is noticed, and the first pause after a failure.
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+/// What `ca.pem` and `cert.pem` hold.
+type Files = [Vec<u8>; 2];
 
 /// The folder's `ca.pem`, `cert.pem` and `key.pem`, as they were last read.
 pub struct Certificate {
@@ -66,7 +70,15 @@ impl Certificate {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (dialer, mut untried) = (self.dialer.borrow().clone(), self.addresses());
+        let dialer = self.dialer.borrow().clone();
+        self.ask_with(&dialer, call).await
+    }
+
+    async fn ask_with<T, F>(&self, dialer: &Dialer, call: impl Fn(HostsClient<Channel>) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut untried = self.addresses();
         let (mut tried, mut last) = (Vec::new(), Status::unavailable("no controller is known"));
         while !untried.is_empty() {
             let (chosen, channel) = dialer.any(&untried).await.map_err(|error| Status::unavailable(error.cause))?;
@@ -89,9 +101,37 @@ impl Certificate {
         Err(last)
     }
 
+    /// Takes up the cluster's present CA, and a certificate from it. The controllers are recognised by the CA that the
+    /// folder has, which vouches for its successors.
+    async fn reissue(&self) -> anyhow::Result<()> {
+        let (ca, request) = (self.ca()?, &ReissueRequest { certificate: read(&self.folder, "cert.pem")? });
+        let anonymous = Dialer::new(&ca);
+        let asked = self.ask_with(&anonymous, |mut leader| async move { leader.reissue(request.clone()).await });
+        let answer = match asked.await {
+            Ok(answer) => answer,
+            Err(status) if status.code() == Code::Unavailable => anyhow::bail!("{}", status.message()),
+            // A renewal may still work, as with a controller of an earlier release.
+            Err(status) => {
+                tracing::warn!("no certificate from the present CA: {}", status.message());
+                sleep(RETRY * 5).await;
+                return Ok(());
+            }
+        };
+        // In this order, since the leader takes the new CA in the folder to mean that the certificate is there too.
+        if let Some(certificate) = answer.certificate {
+            rackem_disk::replace(&self.folder.join("cert.pem"), Survive::PowerCut, certificate.as_bytes())?;
+        }
+        if answer.ca.as_bytes() != ca {
+            rackem_disk::replace(&self.folder.join("ca.pem"), Survive::PowerCut, answer.ca.as_bytes())?;
+            tracing::info!("the cluster's CA has been replaced");
+        }
+        Ok(())
+    }
+
     /// Gives how long to wait before asking again.
     async fn renew(&self) -> anyhow::Result<Duration> {
-        let answer = self.ask(|mut leader| async move { leader.renew(RenewRequest {}).await }).await;
+        let request = &RenewRequest { ca_sha256: Sha256::digest(self.ca()?).to_vec() };
+        let answer = self.ask(|mut leader| async move { leader.renew(request.clone()).await }).await;
         let answer = answer.map_err(|status| anyhow::anyhow!("{}", status.message()))?;
         if let Some(certificate) = answer.certificate {
             rackem_disk::replace(&self.folder.join("cert.pem"), Survive::PowerCut, certificate.as_bytes())?;
@@ -110,11 +150,20 @@ impl Certificate {
         pem.is_some_and(|(_, pem)| pem.parse_x509().is_ok_and(|own| own.validity().time_to_expiration().is_none()))
     }
 
-    /// Never returns.
-    pub async fn keep_fresh(&self) {
-        let (mut shown, mut retry) = (read(&self.folder, "cert.pem").unwrap_or_default(), RETRY);
+    /// Never returns. `doubts` is told when the certificate may be from an earlier CA.
+    pub async fn keep_fresh(&self, doubts: &Notify) {
+        let (mut shown, mut retry, mut is_in_doubt) = (self.files(), RETRY, false);
         loop {
-            let pause = match self.renew().await {
+            let round = async {
+                if is_in_doubt {
+                    self.reissue().await?;
+                    is_in_doubt = false;
+                    self.take_up(&mut shown);
+                }
+                self.renew().await
+            };
+            let outcome = round.await;
+            let pause = match outcome {
                 Ok(pause) => {
                     retry = RETRY;
                     pause
@@ -133,19 +182,33 @@ impl Certificate {
                 }
             };
             // Jitter keeps thousands of hosts from asking in step.
-            let _ = timeout(pause.mul_f64(rand::random_range(0.5..1.0)), self.follow_file(&mut shown)).await;
+            let pause = pause.mul_f64(rand::random_range(0.5..1.0));
+            tokio::select! {
+                _ = timeout(pause, self.follow_files(&mut shown)) => {}
+                () = doubts.notified(), if !self.has_expired() => is_in_doubt = true,
+            }
         }
     }
 
-    /// Takes up whatever new certificate the folder gets. Never returns.
-    async fn follow_file(&self, shown: &mut Vec<u8>) {
+    fn files(&self) -> Files {
+        ["ca.pem", "cert.pem"].map(|name| read(&self.folder, name).unwrap_or_default())
+    }
+
+    /// Dials with the folder's certificate and CA from now on, if they are not those that are `shown`.
+    fn take_up(&self, shown: &mut Files) {
+        let now = self.files();
+        if now != *shown
+            && let Ok(dialer) = dialer(&self.folder)
+        {
+            *shown = now;
+            self.dialer.send_replace(dialer);
+        }
+    }
+
+    /// Never returns.
+    async fn follow_files(&self, shown: &mut Files) {
         loop {
-            if let Some(now) = read(&self.folder, "cert.pem").ok().filter(|now| now != shown)
-                && let Ok(dialer) = dialer(&self.folder)
-            {
-                *shown = now;
-                self.dialer.send_replace(dialer);
-            }
+            self.take_up(shown);
             sleep(RETRY).await;
         }
     }

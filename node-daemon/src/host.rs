@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Context, ensure};
-use rackem_proto::node::Cpu;
+use rackem_proto::node::{Cpu, Keys};
 use rackem_supervisor::Id;
 use rackem_supervisor::folder::AttemptFolder;
 use rackem_supervisor::launcher::Launcher;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::health::Health;
 use crate::probe::{ChooseDriver, GpuDriver};
@@ -30,6 +30,10 @@ pub struct Host {
     /// What the running launches wrote last.
     pub(crate) last_lines: watch::Sender<BTreeMap<Id, String>>,
     pub(crate) meters: crate::usage::Meters,
+    /// As a leader last gave them.
+    pub(crate) keys: watch::Sender<Keys>,
+    /// Told when the node's certificate may be from an earlier CA.
+    pub(crate) certificate_doubts: Notify,
     /// Read at the first launch.
     pub(crate) cpus: OnceLock<Vec<Cpu>>,
     attempts: Mutex<BTreeMap<Id, Holding>>,
@@ -71,6 +75,8 @@ impl Host {
             utilisation: watch::Sender::default(),
             last_lines: watch::Sender::default(),
             meters: Default::default(),
+            keys: watch::Sender::default(),
+            certificate_doubts: Notify::new(),
             cpus: OnceLock::new(),
             attempts: Mutex::default(),
             witness: Mutex::new(Witness::new(rackem_supervisor::uptime_ms())),

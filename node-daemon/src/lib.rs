@@ -7,6 +7,7 @@ mod activity;
 pub mod attempt;
 pub mod certificate;
 pub mod checkup;
+mod client_files;
 mod containers;
 mod cpu_sets;
 pub mod daemon;

@@ -18,6 +18,7 @@ use sha2::{Digest, Sha256};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 
@@ -46,9 +47,10 @@ pub async fn serve(folder: &Path, socket: &Path) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = listen(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
     tracing::info!(socket = %socket.display(), "login daemon started");
+    let doubts = Notify::new();
     tokio::select! {
-        () = certificate.keep_fresh() => {}
-        () = crate::unix_groups::answer_questions(&certificate) => {}
+        () = certificate.keep_fresh(&doubts) => {}
+        () = crate::unix_groups::answer_questions(&certificate, &doubts) => {}
         () = accept(listener, &certificate) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

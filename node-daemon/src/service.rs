@@ -52,7 +52,9 @@ async fn serve(host: Arc<Host>, certificate: Certificate) -> anyhow::Result<()> 
     tokio::spawn(witness::serve(host.clone(), socket, daemon.needs.subscribe(), daemon.events.clone()));
     tokio::spawn(health::recheck(host.clone(), daemon.recheck.subscribe()));
     let dialer = certificate.dialer.subscribe();
-    tokio::spawn(async move { certificate.keep_fresh().await });
+    let doubter = host.clone();
+    tokio::spawn(async move { certificate.keep_fresh(&doubter.certificate_doubts).await });
+    tokio::spawn(crate::client_files::keep_current(host.clone()));
     tokio::spawn(Mechanic::resume(host.clone(), daemon.wish.subscribe())?.serve());
     tokio::spawn(reboot::serve(host.clone(), daemon.due_reboot.subscribe()));
     let checks = health::watch(host.clone(), daemon.uses_gpus.subscribe());

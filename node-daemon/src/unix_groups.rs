@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rackem_proto::node::AwaitGroupQuestionRequest;
 use rackem_unix_groups::Directory;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Response, Status};
 
@@ -14,13 +15,16 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const AFTER_NO_LEADER: Duration = Duration::from_secs(1);
 const AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
-/// Never returns.
-pub async fn answer_questions(certificate: &Certificate) {
+/// Never returns. It is always calling, so it is also what finds that the CA has been rotated, and tells `doubts`.
+pub async fn answer_questions(certificate: &Certificate, doubts: &Notify) {
     let mut directory = Directory::default();
     loop {
-        match answer_one_leader(certificate, &mut directory).await {
+        match answer_one_leader(certificate, doubts, &mut directory).await {
             Ok(()) => {}
-            Err(status) if status.code() == Code::Unavailable => sleep(AFTER_NO_LEADER).await,
+            Err(status) if status.code() == Code::Unavailable => {
+                doubts.notify_one();
+                sleep(AFTER_NO_LEADER).await;
+            }
             // A controller of an earlier release has no groups to ask about.
             Err(status) if status.code() == Code::Unimplemented => sleep(AFTER_REFUSAL).await,
             Err(status) => {
@@ -32,7 +36,11 @@ pub async fn answer_questions(certificate: &Certificate) {
 }
 
 /// Keeps one connection, until that fails or the certificate changes.
-async fn answer_one_leader(certificate: &Certificate, directory: &mut Directory) -> Result<(), Status> {
+async fn answer_one_leader(
+    certificate: &Certificate,
+    doubts: &Notify,
+    directory: &mut Directory,
+) -> Result<(), Status> {
     let dialer = certificate.dialer.subscribe();
     let found = certificate.ask(|mut leader| async move {
         let first = leader.await_group_question(AwaitGroupQuestionRequest {}).await?;
@@ -40,6 +48,9 @@ async fn answer_one_leader(certificate: &Certificate, directory: &mut Directory)
     });
     let (mut leader, mut asked) = found.await?;
     loop {
+        if asked.is_behind {
+            doubts.notify_one();
+        }
         if let Some(question) = asked.question {
             let report = directory.look_up(&question).await.map_err(|error| Status::internal(error.to_string()))?;
             answer_to(leader.report_groups(report)).await?;

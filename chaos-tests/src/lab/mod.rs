@@ -72,6 +72,8 @@ struct Lab {
     workload: Mutex<Workload>,
     leader: Mutex<Host>,
     members: Mutex<faults::Members>,
+    /// From before the first rotation of the CA, once that has been asked for.
+    first_identity: Mutex<Option<faults::Identity>>,
     /// Held by the fault that has a tray's daemon in hand.
     trays: BTreeMap<Host, tokio::sync::Mutex<()>>,
     /// Shared by troubles, and held alone by a bad job, tray or check, since each sets what repair hooks do.
@@ -169,6 +171,7 @@ impl Lab {
             workload: Mutex::new(Workload::new(Random::seed_from_u64(!seed), 20_000, 14, seed)),
             leader: Mutex::new(*FOUNDERS.start()),
             members: Mutex::default(),
+            first_identity: Mutex::default(),
             trays: NODE_HOSTS.map(|host| (host, Default::default())).collect(),
             stand_ins: Default::default(),
             strikes: Mutex::default(),
@@ -223,7 +226,11 @@ impl Lab {
             faults::run(self, &options.kinds, options.seed, goes_on).await;
             tell(Progress::Note("The faults have ended. Waiting for the jobs to finish.".into()));
             locked(&self.workload).wind_down();
-            self.settle(|| locked(&self.workload).is_done()).await
+            let mut troubles = self.settle(|| locked(&self.workload).is_done()).await;
+            if troubles.is_empty() {
+                troubles.extend(faults::check_rotation(self).await.err().map(|error| format!("{error:#}")));
+            }
+            troubles
         };
         let count = async {
             loop {

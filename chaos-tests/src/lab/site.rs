@@ -76,7 +76,7 @@ impl Site {
         rackem_disk::replace(&self.clock(host), rackem_disk::Survive::Crash, format!("{offset_hours:+}h\n").as_bytes())
     }
 
-    fn endpoints(&self, hosts: impl Iterator<Item = Host>) -> Vec<String> {
+    pub fn endpoints(&self, hosts: impl Iterator<Item = Host>) -> Vec<String> {
         hosts.map(|host| format!("{}:{PORT}", self.network.address(host))).collect()
     }
 

@@ -7,6 +7,7 @@ mod bad_input;
 mod binding;
 mod blame;
 mod browser;
+mod ca_rotation;
 mod callers;
 mod completions;
 mod constraints;

@@ -100,6 +100,15 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("RemoveController", OPERATOR, none()),
         ("TransferLeadership", OPERATOR, with(TransferLeadershipRequest { to: "c1".into(), from: String::new() })),
         ("Backup", OPERATOR, none()),
+        // A wait that is refused, so that no rotation begins.
+        (
+            "RotateCa",
+            OPERATOR,
+            with(RotateCaRequest {
+                wait: std::time::Duration::from_secs(1 << 20).try_into().ok(),
+                ..Default::default()
+            }),
+        ),
         ("ApplyConfig", OPERATOR, with(ApplyConfigRequest { dry_run: true, ..Default::default() })),
         ("CreateToken", OPERATOR, none()),
         ("ListTokens", OPERATOR, none()),
@@ -116,10 +125,11 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
     let others = [
         ("rackem.node.v1.NodeLink", "Attach SendOutput Tunnel Ping", "node"),
         ("rackem.node.v1.Hosts", "Renew", "node login"),
+        ("rackem.node.v1.Hosts", "Reissue", CALLERS),
         ("rackem.node.v1.Hosts", "Vouch AwaitGroupQuestion ReportGroups", "login"),
         (
             "rackem.peer.v1.Peer",
-            "Meet Ask Append Vote PreVote InstallSnapshot TransferLeader ReadClock Describe",
+            "Meet Ask Append Vote PreVote InstallSnapshot TransferLeader ReadClock Describe ShareCa",
             "controller",
         ),
         ("grpc.health.v1.Health", "Check Watch", CALLERS),

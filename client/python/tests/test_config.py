@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from rackem import Client, Config, ConfigError, OutcomeUnknown, Refused, _forms, _values
+from rackem._config import present_token
 
 CLEAN = 'endpoints = ["127.0.0.1:1"]\n\nca = "ca.pem"\ntoken = "hidden"\n'
 
@@ -85,3 +86,11 @@ def test_values(monkeypatch):
 def test_errors_cross_between_processes():
     for error in Refused("NOT_FOUND", "no job"), OutcomeUnknown("key", "no leader"):
         assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
+
+
+def test_only_the_same_attempts_token_is_replaced(tmp_path, monkeypatch):
+    (tmp_path / "c.toml").write_text(CLEAN.replace("hidden", "rackem_attempt_7.1.new"))
+    monkeypatch.setenv("RACKEM_ATTEMPT_CONFIG", str(tmp_path / "c.toml"))
+    assert present_token("rackem_attempt_7.1.old") == "rackem_attempt_7.1.new"
+    for other in ("rackem_attempt_7.2.old", "rackem_secret"):
+        assert present_token(other) == other

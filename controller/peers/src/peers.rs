@@ -7,7 +7,7 @@ use std::time::Duration;
 use rackem_proto::dial::Dialer;
 use rackem_proto::peer as pb;
 use rackem_proto::peer::peer_client::PeerClient;
-use rackem_proto::store::{Baseline, Identity};
+use rackem_proto::store::{Authority, Baseline, Identity};
 use tokio::runtime::Handle;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
@@ -191,6 +191,12 @@ impl Peers {
         let link = self.link(Lane::Query, id, member);
         let (mut client, request) = link.call(pb::ReadClockRequest {}).await?;
         Ok(client.read_clock(request).await.inspect_err(|_| link.meet_again())?.into_inner().unix_ms)
+    }
+
+    pub async fn share_ca(self: &Arc<Self>, id: u64, member: &Member, authority: Authority) -> Result<(), Status> {
+        let link = self.link(Lane::Query, id, member);
+        let (mut client, request) = link.call(pb::ShareCaRequest { authority: Some(authority) }).await?;
+        client.share_ca(request).await.inspect_err(|_| link.meet_again()).map(drop)
     }
 
     pub async fn describe(self: &Arc<Self>, id: u64, member: &Member) -> Result<rackem_proto::api::Controller, Status> {

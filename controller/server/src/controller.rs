@@ -15,10 +15,12 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
+use crate::auth::attempt_tokens::AttemptTokens;
 use crate::layers::{overloaded, reserve};
 use crate::leader::{Leadership, Office};
 use crate::raft::compaction;
 use rackem_peers::Peers;
+use rackem_setup::Keyring;
 use rackem_setup::pki::Authority;
 use rackem_store::raft::Metrics;
 use rackem_store::raft::Raft;
@@ -31,7 +33,7 @@ const STALL: Duration = Duration::from_secs(2);
 pub struct Controller {
     pub identity: Identity,
     pub store_folder: PathBuf,
-    pub attempt_tokens: crate::auth::attempt_tokens::AttemptTokens,
+    pub keys: crate::auth::keys::Keys,
     /// The highest that it lets the cluster be raised to.
     pub max_feature_level: u32,
     pub http_port: u16,
@@ -88,12 +90,10 @@ impl Controller {
         self.store_folder.parent().unwrap_or(&self.store_folder)
     }
 
-    pub fn authority(&self) -> Result<Authority, Status> {
-        Authority::load(self.folder()).map_err(|error| {
-            Status::unimplemented(format!(
-                "{} lacks the CA's key; copy `secrets/ca.key` to it: {error:#}",
-                self.identity.name
-            ))
+    /// As this state wants it, which the folder may be a moment behind.
+    pub fn keyring(&self, state: &State) -> Result<Keyring, Status> {
+        self.keys.held().map(|held| held.advanced(state.ca_stage())).ok_or_else(|| {
+            Status::unimplemented(format!("{} lacks the CA's key; copy `secrets/ca.key` to it", self.identity.name))
         })
     }
 
@@ -103,6 +103,15 @@ impl Controller {
         self.oidc.as_ref().ok_or_else(|| {
             Status::failed_precondition("OpenID Connect is not set up: the leader has no [oidc] in its controller.toml")
         })
+    }
+
+    /// The one that certifies hosts.
+    pub fn authority(&self) -> Result<Arc<Authority>, Status> {
+        Ok(self.keyring(&self.state())?.issuing().clone())
+    }
+
+    pub fn attempt_tokens(&self) -> AttemptTokens {
+        self.keyring(&self.state()).map(|keyring| AttemptTokens::of(&keyring)).unwrap_or_default()
     }
 
     /// The members' API addresses.

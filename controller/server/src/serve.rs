@@ -18,15 +18,14 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 
 use crate::api::Api;
-use crate::auth::attempt_tokens::AttemptTokens;
-use crate::auth::hosts::{self, HostsService};
+use crate::auth::hosts::HostsService;
+use crate::auth::keys::{self, Keys};
 use crate::controller::Controller;
 use crate::discovery;
 use crate::layers;
@@ -34,7 +33,7 @@ use crate::leader::{self, Leadership};
 use crate::link::LinkService;
 use crate::ports::https;
 use crate::ports::probe;
-use crate::ports::tls::{Shown, incoming};
+use crate::ports::tls::incoming;
 use crate::raft;
 use crate::raft::PeerService;
 use crate::web;
@@ -71,16 +70,14 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         .name();
     let _lock = FolderLock::take(&options.folder)?;
     await_store(&store_folder, name.as_deref().unwrap_or("NAME"));
-    let (settings, credentials) = (Settings::load(&options.folder)?, Credentials::load(&options.folder)?);
+    let settings = Settings::load(&options.folder)?;
     let discovery = discovery::Host::new(options.discovery.as_deref(), &options.folder)?;
     if let Some(problem) = settings.notify.mail_problem() {
         tracing::warn!("{problem}");
     }
     let notifier = crate::notify::Notifier::new(settings.notify)?;
-    let unusable = "cert.pem, key.pem or ca.pem cannot be used";
-    let shown = Shown::new(&credentials.certificate, &credentials.key).context(unusable)?;
-    let [peer_tls, api_tls] = [false, true].map(|optional| shown.for_grpc(&credentials.ca, optional).context(unusable));
-    let (peer_tls, api_tls, tls) = (peer_tls?, api_tls?, shown.for_https()?);
+    let keys = Keys::open(&options.folder)?;
+    let tls = keys.shown.for_https()?;
     let Store { identity, log, machine, rows, runs } = open_store(&store_folder)?;
     if let Some(why) = runs.retirement() {
         anyhow::bail!("this controller takes no part: {why}");
@@ -98,13 +95,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     raft_threads.worker_threads(2).thread_name("raft").on_thread_start(priority::urgent);
     let raft_threads = raft_threads.enable_all().build()?;
     let api_threads = Builder::new_multi_thread().thread_name("api").enable_all().build()?;
-    let peers = Arc::new(Peers::new(
-        identity.clone(),
-        runs,
-        credentials.dialer(),
-        settings.addresses,
-        raft_threads.handle().clone(),
-    ));
+    let peers =
+        Arc::new(Peers::new(identity.clone(), runs, keys.dialer(), settings.addresses, raft_threads.handle().clone()));
     let (states, log_reader) = (machine.subscribe(), log.reader());
     let peer_listener = raft_threads.block_on(bind(settings.listen.peer))?;
     let api_listener = api_threads.block_on(bind(settings.listen.api))?;
@@ -117,7 +109,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let controller = Arc::new(Controller {
         identity,
         store_folder,
-        attempt_tokens: AttemptTokens::load(&options.folder),
+        keys,
         max_feature_level: options.max_feature_level,
         http_port: settings.listen.http.port(),
         discovery,
@@ -142,7 +134,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         limiter: Default::default(),
     });
     raft_threads.block_on(initialize(&controller))?;
-    let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener, peer_tls));
+    let peer_server = raft_threads.spawn(serve_peers(controller.clone(), peer_listener));
     raft_threads.spawn(raft::belonging::watch(controller.clone()));
     raft_threads.spawn(raft::succession::watch(controller.clone()));
     raft_threads.spawn(leader::handover::mind_disk(controller.clone()));
@@ -153,9 +145,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         tokio::spawn(raft::compaction::run(controller.clone(), options.snapshot_every));
         tokio::spawn(layers::reserve::make_room(controller.clone()));
         tokio::spawn(crate::auth::unix_groups::follow_own_directory(controller.clone()));
-        tokio::spawn(hosts::renew_own(controller.clone(), credentials, shown));
+        tokio::spawn(keys::keep_fresh(controller.clone()));
         let (slots, closing) = (layers::Slots::new(), CancellationToken::new());
-        let api = serve_api(controller.clone(), api_listener, api_tls, slots.clone(), closing.clone());
+        let api = serve_api(controller.clone(), api_listener, slots.clone(), closing.clone());
         let routes = probe::routes(controller.clone()).merge(discovery::routes(controller.clone()));
         let routes = routes.merge(web::routes(&controller, slots.clone()));
         let routes = routes.merge(web::oidc::routes(&controller, slots.clone()));
@@ -250,18 +242,18 @@ fn server() -> Server {
     Server::builder().http2_keepalive_interval(Some(Duration::from_secs(15))).max_concurrent_streams(16_384)
 }
 
-async fn serve_peers(controller: Arc<Controller>, listener: TcpListener, tls: TlsAcceptor) -> anyhow::Result<()> {
+async fn serve_peers(controller: Arc<Controller>, listener: TcpListener) -> anyhow::Result<()> {
+    let gate = controller.keys.peer_gate.subscribe();
     let service = PeerServer::new(PeerService(controller)).max_decoding_message_size(MAX_MESSAGE_BYTES);
     Ok(server()
         .add_service(InterceptedService::new(service, PeerService::guard))
-        .serve_with_incoming(incoming(listener, tls))
+        .serve_with_incoming(incoming(listener, gate))
         .await?)
 }
 
 async fn serve_api(
     controller: Arc<Controller>,
     listener: TcpListener,
-    tls: TlsAcceptor,
     slots: layers::Slots,
     closing: CancellationToken,
 ) -> anyhow::Result<()> {
@@ -283,5 +275,6 @@ async fn serve_api(
     let mut server =
         server().initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     let server = server.add_routes(layers::wrap(routes, &controller, slots));
-    Ok(server.serve_with_incoming_shutdown(incoming(listener, tls), closing.cancelled()).await?)
+    let gate = controller.keys.api_gate.subscribe();
+    Ok(server.serve_with_incoming_shutdown(incoming(listener, gate), closing.cancelled()).await?)
 }

@@ -8,7 +8,7 @@ use rackem_proto::api::EnrolRequest;
 use rackem_state::Host;
 use rcgen::{KeyPair, PublicKeyData};
 
-use crate::pki::{Claims, Holder};
+use crate::pki::{Claims, Holder, is_same_cluster};
 
 /// An enrolment that has begun. Send its `request`, and give the certificate to [`Enrolling::finish`].
 pub struct Enrolling {
@@ -24,10 +24,10 @@ impl Enrolling {
 
     /// Keeps the folder's key if it has one, so that a repeat is the same request. `ca` is the cluster's certificate.
     pub fn begin(folder: &Path, host: &Host, ca: &[u8]) -> anyhow::Result<Enrolling> {
-        let claims = |name| Claims::from_pem(&read_limited(&folder.join(name), 1 << 20).ok()?);
-        let (at, cluster) = (folder.display(), Claims::from_pem(ca).map(|ca| ca.public_key));
-        if let Some(own) = claims("cert.pem") {
-            let is_ours = claims("ca.pem").is_none_or(|own| Some(own.public_key) == cluster);
+        let read = |name| read_limited(&folder.join(name), 1 << 20).ok().filter(|pem| Claims::from_pem(pem).is_some());
+        let at = folder.display();
+        if let Some(own) = read("cert.pem").and_then(|pem| Claims::from_pem(&pem)) {
+            let is_ours = read("ca.pem").is_none_or(|own| is_same_cluster(&own, ca));
             ensure!(is_ours, "{at} belongs to another cluster; use another --dir");
             let is_own = own.holder == Some(Holder::Host(host.clone()));
             ensure!(is_own, "{at} has a certificate for {} that is not that of {host}; use another --dir", own.name);

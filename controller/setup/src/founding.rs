@@ -15,7 +15,7 @@ use rackem_state::command::{CreateToken, Found};
 use rackem_state::{Caller, Cluster, Config, Digest, NodeName, Role, State, Time};
 use rackem_topology::Topologies;
 
-use super::{Address, clear, join, rename};
+use super::{Address, Keyring, clear, join, rename};
 use crate::pki::Authority;
 use crate::settings::{Listen, Settings};
 use rackem_store::codec::Wire;
@@ -136,8 +136,8 @@ impl ClusterFolder {
         let found = founding.command(&cluster_id, token);
         State::default().apply(1, Time(0), [rackem_state::Command::Found(found.clone())]).results.remove(0)?;
         let founders: Vec<_> = (1..).zip(founders).collect();
-        let authority = Authority::create(&cluster_id)?;
-        self.lay_out(&founders, &authority, token, &founding.origin(), |store, identity, members| {
+        let keyring = Keyring::from(Authority::create(&cluster_id)?);
+        self.lay_out(&founders, &keyring, token, &founding.origin(), |store, identity, members| {
             let (founders, found) = (Some(members.to_wire()), found.to_wire());
             Store::create(
                 store,
@@ -164,7 +164,7 @@ impl ClusterFolder {
     pub(super) fn lay_out(
         &self,
         founders: &[(u64, &Founder)],
-        authority: &Authority,
+        keyring: &Keyring,
         token: &str,
         origin: &str,
         mut make_store: impl FnMut(&Path, pb::Identity, &Membership) -> anyhow::Result<()>,
@@ -174,6 +174,7 @@ impl ClusterFolder {
         private_folder(&self.secret(""))?;
         replace(&self.secret(ORIGIN), Survive::PowerCut, origin.as_bytes())?;
         clear(&self.controllers())?;
+        let authority = keyring.issuing();
         authority.save(&self.secret(""))?;
         replace(&self.secret("operator.token"), Survive::PowerCut, format!("{token}\n").as_bytes())?;
         replace(&self.ca(), Survive::PowerCut, authority.certificate.as_bytes())?;
@@ -185,8 +186,7 @@ impl ClusterFolder {
         clear(&staging)?;
         for &(controller_id, founder) in founders {
             let (name, folder) = (founder.name.to_string(), staging.join(founder.name.as_str()));
-            authority.save(&folder)?;
-            authority.controller(&name, &founder.host)?.save(&folder)?;
+            keyring.create_controller(&folder, &name, &founder.host)?;
             Settings { listen: founder.listen, addresses: Default::default(), notify: Default::default(), oidc: None }
                 .save(&folder)?;
             make_store(

@@ -9,8 +9,8 @@ use rackem_proto::api::{AddControllerRequest, AddControllerResponse};
 use rackem_proto::store::Identity;
 use rackem_state::{FEATURE_LEVEL, NodeName};
 
-use super::{Address, clear, new_id, rename};
-use crate::pki::Authority;
+use super::{Address, Keyring, clear, new_id, rename};
+use crate::pki::is_same_cluster;
 use crate::settings::{self, Settings};
 use rackem_store::unix_ms;
 use rackem_store::{self as store, Store};
@@ -52,8 +52,7 @@ impl Joining {
             if let Some(other) = own.as_ref().filter(|own| own.name != name.as_str()) {
                 bail!("{at} is the folder of {}; use another --dir", other.name);
             }
-            let words = |pem: &[u8]| pem.iter().copied().filter(u8::is_ascii_graphic).collect::<Vec<_>>();
-            let is_foreign = std::fs::read(folder.join("ca.pem")).is_ok_and(|own| words(&own) != words(ca));
+            let is_foreign = std::fs::read(folder.join("ca.pem")).is_ok_and(|own| !is_same_cluster(&own, ca));
             ensure!(!is_foreign, "{at} belongs to another cluster; use another --dir");
             if let Some(running) = own.filter(|_| lock::holder(folder).is_some()) {
                 (request.id, request.only_verify) = (running.controller_id, true);
@@ -76,9 +75,8 @@ impl Joining {
         let (folder, name) = (&self.folder, self.request.name);
         let (store, staging) = (folder.join(store::FOLDER), folder.join(STAGING));
         let address: Address = answer.address.parse().map_err(anyhow::Error::msg)?;
-        let authority = Authority::from_pem(answer.ca_certificate, &answer.ca_key)?;
-        authority.save(folder)?;
-        authority.controller(&name, &address.host)?.save(folder)?;
+        let keyring = Keyring::decode(answer.ca_certificate, &answer.ca_key, &answer.keyring)?;
+        keyring.create_controller(folder, &name, &address.host)?;
         // Settings that the operator has edited stay, unless the address is new.
         let old = folder.join(settings::FILE).exists().then(|| Settings::load(folder)).transpose()?;
         if old.is_none() || !self.request.address.is_empty() {

@@ -7,6 +7,7 @@ mod backup_keys;
 mod enrolling;
 mod founding;
 mod joining;
+mod keyring;
 pub mod notify;
 pub mod oidc;
 pub mod pki;
@@ -22,6 +23,7 @@ pub use backup_keys::{Identities, Recipients};
 pub use enrolling::Enrolling;
 pub use founding::{ClusterFolder, Founder, Founding};
 pub use joining::Joining;
+pub use keyring::Keyring;
 use rackem_state::NodeName;
 pub use restoring::{Backup, Restored, recover};
 

@@ -9,10 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use rackem_proto::dial::{CONTROLLER_NAME, Dialer};
+use rackem_proto::store as pb;
 use rackem_state::{Access, Digest, Host, HostKind, NodeName, Span, Time};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
+    KeyUsagePurpose, PublicKeyData, SerialNumber, SubjectPublicKeyInfo,
 };
 use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 use x509_parser::extensions::GeneralName;
@@ -22,6 +23,9 @@ use rackem_store::unix_ms;
 const DAY: Duration = Duration::from_secs(86_400);
 /// Of what does not renew itself: an authority, and a topology service's certificate.
 const LONG_LIFETIME: Span = Span::days(3_650);
+/// How many rotations a host or a client may miss and still recognise the controllers. webpki follows at most 6.
+const LONGEST_CHAIN: usize = 4;
+const AUTHORITY: &str = "authority";
 const CONTROLLER: &str = "controller";
 const NODE: &str = "node";
 const LOGIN: &str = "login";
@@ -92,6 +96,21 @@ impl Claims {
     }
 }
 
+/// The SHA-256 of the first certificate in this PEM, as `openssl x509 -fingerprint -sha256` gives it.
+pub fn fingerprint(pem: &[u8]) -> Option<Digest> {
+    Some(Digest::of(&x509_parser::pem::parse_x509_pem(pem).ok()?.1.contents))
+}
+
+/// Whether two CAs are of one cluster. Their name has the cluster's id, and a rotation keeps it.
+pub fn is_same_cluster(ca: &[u8], other: &[u8]) -> bool {
+    Claims::from_pem(ca).zip(Claims::from_pem(other)).is_some_and(|(ca, other)| ca.name == other.name)
+}
+
+/// The default follows from the key, which may be in several certificates.
+fn random_serial() -> SerialNumber {
+    (rand::random::<u128>() >> 1).to_be_bytes().to_vec().into()
+}
+
 /// When a certificate ends that is made with no cluster to ask. Its holder renews it if the cluster wants another span.
 fn first_expiry() -> Time {
     Time(unix_ms()) + Access::default().certificate_lifetime
@@ -143,6 +162,8 @@ impl Credentials {
 pub struct Authority {
     pub certificate: String,
     issuer: Issuer<'static, KeyPair>,
+    /// Leads from this CA to the earlier ones, the newest first. Controllers show it after their own certificate.
+    chain: Vec<String>,
 }
 
 fn parameters(unit: &str, name: &str, hosts: Vec<String>) -> anyhow::Result<CertificateParams> {
@@ -155,19 +176,72 @@ fn parameters(unit: &str, name: &str, hosts: Vec<String>) -> anyhow::Result<Cert
 
 impl Authority {
     pub fn create(cluster_id: &str) -> anyhow::Result<Authority> {
-        let mut parameters = parameters("authority", &format!("rackem {cluster_id}"), Vec::new())?;
+        let mut parameters = parameters(AUTHORITY, &format!("rackem {cluster_id}"), Vec::new())?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         // Backdated, for hosts whose clocks are behind.
         parameters.not_before = (SystemTime::now() - DAY).into();
         parameters.not_after = wall_clock(Time(unix_ms()) + LONG_LIFETIME).into();
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = new_key()?;
-        Ok(Authority { certificate: parameters.self_signed(&key)?.pem(), issuer: Issuer::new(parameters, key) })
+        let certificate = parameters.self_signed(&key)?.pem();
+        Ok(Authority { certificate, issuer: Issuer::new(parameters, key), chain: Vec::new() })
+    }
+
+    /// A CA with a new key. This one vouches for it, and it does not vouch for this one.
+    pub fn successor(&self) -> anyhow::Result<Authority> {
+        let own = self.claims()?;
+        // A first CA allows no other below it, but a link with the same name does not count (RFC 5280, 4.2.1.9).
+        let mut parameters = parameters(AUTHORITY, &own.name, Vec::new())?;
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        parameters.not_before = wall_clock(own.begins_at).into();
+        parameters.not_after = wall_clock(Time(unix_ms()) + LONG_LIFETIME).into();
+        parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = new_key()?;
+        let certificate = parameters.self_signed(&key)?.pem();
+
+        let mut link = parameters.clone();
+        link.serial_number = Some(random_serial());
+        link.use_authority_key_identifier_extension = true;
+        let mut chain = vec![link.signed_by(&key, &self.issuer)?.pem()];
+        chain.extend(self.chain.iter().take(LONGEST_CHAIN - 1).cloned());
+        Ok(Authority { certificate, issuer: Issuer::new(parameters, key), chain })
+    }
+
+    /// With its key.
+    pub fn to_wire(&self) -> pb::Authority {
+        pb::Authority { certificate: self.certificate.clone(), key: self.key(), chain: self.chain.clone() }
+    }
+
+    pub fn from_wire(wire: pb::Authority) -> anyhow::Result<Authority> {
+        let authority = Authority { chain: wire.chain, ..Authority::from_pem(wire.certificate, &wire.key)? };
+        let is_whole = authority.claims()?.public_key == authority.issuer.key().subject_public_key_info();
+        anyhow::ensure!(is_whole, "the CA's key does not go with its certificate");
+        Ok(authority)
+    }
+
+    fn claims(&self) -> anyhow::Result<Claims> {
+        Claims::from_pem(self.certificate.as_bytes()).context("ca.pem is not a certificate")
+    }
+
+    pub fn fingerprint(&self) -> Digest {
+        // Every way to make one has parsed the certificate.
+        fingerprint(self.certificate.as_bytes()).unwrap_or_default()
+    }
+
+    /// Whether this key signed the first certificate in the PEM.
+    pub fn has_issued(&self, certificate: &[u8]) -> bool {
+        let verify = || {
+            let (_, own) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
+            let (_, other) = x509_parser::pem::parse_x509_pem(certificate).ok()?;
+            let (own, other) = (own.parse_x509().ok()?, other.parse_x509().ok()?);
+            other.verify_signature(Some(own.public_key())).ok()
+        };
+        verify().is_some()
     }
 
     pub fn from_pem(certificate: String, key: &str) -> anyhow::Result<Authority> {
         let issuer = Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(key).context("the CA's key")?)?;
-        Ok(Authority { certificate, issuer })
+        Ok(Authority { certificate, issuer, chain: Vec::new() })
     }
 
     /// From `ca.pem` and `ca.key` in this folder.
@@ -190,6 +264,11 @@ impl Authority {
     /// `host` is for tools that check the address that they dialled.
     pub fn controller(&self, name: &str, host: &str) -> anyhow::Result<Credentials> {
         self.with_new_key(parameters(CONTROLLER, name, vec![CONTROLLER_NAME.into(), host.into()])?, first_expiry())
+    }
+
+    /// For the same controller, with another key.
+    pub fn rekey(&self, old: &Claims) -> anyhow::Result<Credentials> {
+        self.with_new_key(parameters(CONTROLLER, &old.name, old.serves.clone())?, first_expiry())
     }
 
     /// For a topology service, which has an authority of its own.
@@ -234,16 +313,16 @@ impl Authority {
     }
 
     fn sign(&self, mut parameters: CertificateParams, key: &impl PublicKeyData, end: Time) -> anyhow::Result<String> {
-        let own = Claims::from_pem(self.certificate.as_bytes()).context("ca.pem is not a certificate")?;
+        let own = self.claims()?;
         // No host's clock is so far behind that it sees a renewal as not yet valid.
         (parameters.not_before, parameters.not_after) = (wall_clock(own.begins_at).into(), wall_clock(end).into());
-        // The default follows from the key, which a renewal keeps.
-        parameters.serial_number = Some((rand::random::<u128>() >> 1).to_be_bytes().to_vec().into());
+        parameters.serial_number = Some(random_serial());
         let serves = (!parameters.subject_alt_names.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth);
+        let chain = if serves.is_some() { self.chain.concat() } else { String::new() };
         parameters.extended_key_usages.extend(serves.into_iter().chain([ExtendedKeyUsagePurpose::ClientAuth]));
         parameters.key_usages.push(KeyUsagePurpose::DigitalSignature);
         parameters.use_authority_key_identifier_extension = true;
-        Ok(parameters.signed_by(key, &self.issuer)?.pem())
+        Ok(parameters.signed_by(key, &self.issuer)?.pem() + &chain)
     }
 }
 

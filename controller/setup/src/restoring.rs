@@ -14,8 +14,8 @@ use rackem_state::{Caller, Cluster, Command, JobId, RESTORE, Role, State, Time};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::founding::operator_token;
-use super::{Address, BackupFile, ClusterFolder, Founder, clear, new_id, rename};
-use crate::pki::{Authority, Credentials};
+use super::{Address, BackupFile, ClusterFolder, Founder, Keyring, clear, new_id, rename};
+use crate::pki::Credentials;
 use crate::settings::Settings;
 use rackem_peers::Peers;
 use rackem_store::journal::Deed;
@@ -116,7 +116,7 @@ impl Backup {
         let call = Call { caller: create.caller.clone(), request: None, action: Action::CreateToken(create) };
         let note = note(operator, Deed::Restore, &self.state, epoch);
         let commands = vec![restore(&self.state, epoch, next_job), note, Command::Call(call)];
-        let authority = Authority::from_pem(self.header.ca_certificate.clone(), &self.header.ca_key)?;
+        let keyring = Keyring::decode(self.header.ca_certificate.clone(), &self.header.ca_key, &self.header.keyring)?;
         let founders: Vec<_> = founders.iter().map(|founder| (new_id(), founder)).collect();
         // A refusal has written nothing, so it must not lead to the clean-up.
         into.check_lay_out(&founders)?;
@@ -127,7 +127,7 @@ impl Backup {
             into.0.display()
         );
         let mut restored = None;
-        let laid_out = into.lay_out(&founders, &authority, token, &self.origin(), |folder, identity, members| {
+        let laid_out = into.lay_out(&founders, &keyring, token, &self.origin(), |folder, identity, members| {
             let identity = Identity { cluster_id: cluster_id.clone(), epoch, ..identity };
             let fill = |rows: &_| Ok(backup::read(file.records()?, Some(rows))?.1);
             restored = Some(Restored::of(&Store::create_from(folder, &identity, members, fill, |_| commands.clone())?));
@@ -216,6 +216,7 @@ mod tests {
 
     use super::*;
     use crate::Identities;
+    use crate::pki::Authority;
 
     #[test]
     fn a_failed_restore_removes_only_what_it_wrote() {

@@ -36,6 +36,9 @@ pub struct Certificate {
     /// Of the latest one issued.
     pub expires_at: Option<Time>,
     pub revoked_at: Option<Time>,
+    /// Of the newest CA that the host is known to trust.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub ca_generation: u32,
 }
 
 impl State {
@@ -67,9 +70,10 @@ impl State {
     /// Whether this key, which the CA has certified, still speaks for the host.
     ///
     /// `cluster init` certifies nodes before there is a state, so a node's first key is taken on the CA's word.
+    /// During a rotation that word may be a thief's.
     pub fn check_key(&self, host: &Host, key: &Digest) -> Result<(), Refusal> {
         let why = match self.certificate(host) {
-            None if host.kind == HostKind::Node => return Ok(()),
+            None if host.kind == HostKind::Node && self.ca_rotation().is_none() => return Ok(()),
             None => "is not known to the cluster",
             Some(known) if known.revoked_at.is_some() => "has been revoked",
             Some(known) if known.key != Some(*key) => "is not the one that was last enrolled",

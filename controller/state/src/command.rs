@@ -1,6 +1,7 @@
 //! What the log holds. Time and defaults are resolved before a command is logged.
 
 mod blame;
+mod ca_rotation;
 mod fencing;
 mod group_checks;
 mod notifications;
@@ -13,6 +14,7 @@ pub use rackem_text::array::Array;
 use rackem_topology::Topologies;
 
 pub use self::blame::{Acquit, BackOff, Detain, Divert, Excuse, Recheck};
+pub use self::ca_rotation::{AdvanceRotation, ConfirmCa, ProposeCa, RotateCa};
 pub use self::fencing::{Appoint, Exempt, ExemptStep, Fence, Retire};
 pub use self::group_checks::{
     BeginSearch, CheckNodes, Conclude, Conviction, EndTest, InquiryStep, Investigate, Pursue, ScoreRound, StartRound,
@@ -60,6 +62,9 @@ pub enum Command {
     Archive(Archive),
     Redraw(Redraw),
     Recertify(Recertify),
+    ProposeCa(ProposeCa),
+    AdvanceRotation(AdvanceRotation),
+    ConfirmCa(ConfirmCa),
     SetUnixGroups(SetUnixGroups),
     Lead(Lead),
     Remind(Remind),
@@ -121,6 +126,7 @@ pub enum Action {
     SetUserDisabled(SetUserDisabled),
     Enrol(Enrol),
     RevokeCertificates(RevokeCertificates),
+    RotateCa(RotateCa),
     Vouch(Vouch),
     OidcLogin(OidcLogin),
     Note(Note),

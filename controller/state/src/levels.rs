@@ -68,6 +68,7 @@ impl Command {
                 Action::Configure(config) => of_config(config),
                 Action::OidcLogin(_) => Some(("a login through OpenID Connect", 3)),
                 Action::BindToken(_) => Some(("a join token for one controller", 3)),
+                Action::RotateCa(_) => Some(("rotating the CA", 3)),
                 Action::SetUserDisabled(_) => Some(("disabling a user", 3)),
                 Action::ControlJob(_)
                 | Action::ControlArray(_)
@@ -89,6 +90,7 @@ impl Command {
             Command::SetLiveness(set) if !set.last_lines.is_empty() => Some(("a node's last lines", 3)),
             Command::Release(release) if release.steps.is_some() => Some(("a record of steps", 3)),
             Command::RecordUsage(_) => Some(("a record of usage", 3)),
+            Command::ProposeCa(_) | Command::AdvanceRotation(_) | Command::ConfirmCa(_) => Some(("rotating the CA", 3)),
             Command::Stop(Stop { failure: Some(failure), .. })
             | Command::Release(Release { failure: Some(failure), .. })
                 if failure.out_of_memory =>

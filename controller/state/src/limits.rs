@@ -114,6 +114,8 @@ pub const MAX_JOIN_LIFETIME: Span = Span::days(7);
 pub const MIN_CERTIFICATE_LIFETIME: Span = Span::secs(10);
 /// Of nodes and login hosts, the revoked included.
 pub const CERTIFICATES: usize = 250_000;
+/// For hosts, in a rotation of the CA. The old key is good until then.
+pub const LONGEST_ROTATION_WAIT: Span = Span::days(1);
 /// A join token's hostlist.
 pub const INVITATION_BYTES: usize = 64 << 10;
 pub const TOKENS: usize = 100_000;

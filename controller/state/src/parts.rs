@@ -31,6 +31,8 @@ pub struct Header {
     #[serde(skip_serializing_if = "crate::is_default")]
     pub panels: Arc<Vec<crate::Panel>>,
     #[serde(skip_serializing_if = "crate::is_default")]
+    pub ca_rotation: Option<Arc<crate::CaRotation>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
     pub baselines: Arc<Vec<crate::FigureBaseline>>,
     /// By name.
     #[serde(skip_serializing_if = "crate::is_default")]

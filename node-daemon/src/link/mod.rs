@@ -101,6 +101,10 @@ pub async fn run(
                 };
                 link.host.health.imex_domain.send_if_modified(|domain| domain.take().is_some());
                 connections.set(&order[chosen], is_an_answer(&status).then_some(channel));
+                // A controller refuses a certificate by closing the connection just after the handshake.
+                if link.pace.failures > 0 && !is_an_answer(&status) && status.code() != Code::DeadlineExceeded {
+                    link.host.certificate_doubts.notify_one();
+                }
                 if status.code() == Code::DeadlineExceeded && link.pace.failures == 0 {
                     connections.drop_silent().await;
                 }
@@ -167,6 +171,13 @@ impl Link {
         let _ = timeout(pause, self.reports.wait_for(is_needed)).await;
     }
 
+    fn take_keys(&self, keys: pb::Keys) {
+        if keys.is_behind {
+            self.host.certificate_doubts.notify_one();
+        }
+        self.host.keys.send_replace(keys);
+    }
+
     fn learn(&mut self, members: pb::Controllers) {
         if std::mem::replace(&mut self.members, members) != self.members
             && let Err(error) = record::save(&self.host.folder.join(CONTROLLERS_FILE), Survive::PowerCut, &self.members)
@@ -222,6 +233,7 @@ impl Link {
                             }
                         }
                         Some(Message::Controllers(members)) => self.learn(members),
+                        Some(Message::Keys(keys)) => self.take_keys(keys),
                         Some(Message::Launch(launch)) => drop(self.events.send(Event::Launch(Box::new(launch))).await),
                         Some(Message::Desired(desired)) => drop(self.events.send(Event::Desired(desired)).await),
                         Some(Message::OutputWanted(wanted)) => self.send_output(address, wanted),

@@ -79,7 +79,8 @@ struct Sitting<'a> {
     socket: &'a UdpSocket,
     panel: &'a pb::Panel,
     events: &'a mpsc::Sender<Event>,
-    seal: Option<Seal>,
+    /// Two during a rotation of the CA, when nodes change their key at different moments.
+    seals: Vec<Seal>,
     /// Tells answers to this sitting's questions from all others.
     nonce: u64,
     asker: Asker,
@@ -107,7 +108,7 @@ impl<'a> Sitting<'a> {
             socket,
             panel,
             events,
-            seal: Seal::new(&panel.key),
+            seals: [&panel.key, &panel.previous_key].into_iter().filter_map(|key| Seal::new(key)).collect(),
             nonce: rand::random(),
             asker: Asker::new(panel.witnesses.len(), panel.permit_ms, panel.exempt),
             addresses: addresses.collect(),
@@ -154,7 +155,7 @@ impl<'a> Sitting<'a> {
     }
 
     fn receive(&mut self, bytes: &[u8], from: SocketAddr) -> Option<Renewal> {
-        match self.seal.as_ref()?.open(bytes)? {
+        match self.seals.iter().find_map(|seal| seal.open(bytes))? {
             Kind::Question(question) if question.witness == self.host.name => {
                 let leaderless_ms = self.host.witness().answer(question.permit_ms, uptime_ms());
                 self.send(Kind::Answer(pb::Answer { question: Some(question), leaderless_ms }), from);
@@ -169,10 +170,10 @@ impl<'a> Sitting<'a> {
         }
     }
 
-    /// One that is not sent is like one that is lost.
+    /// One that is not sent is like one that is lost, and one that is heard twice counts once.
     fn send(&self, kind: Kind, to: SocketAddr) {
-        if let Some(seal) = &self.seal {
-            let _ = self.socket.try_send_to(&seal.sign(kind), to);
+        for seal in &self.seals {
+            let _ = self.socket.try_send_to(&seal.sign(kind.clone()), to);
         }
     }
 }

@@ -7,6 +7,7 @@
 //! The daemon reads a supervisor's files and cleans up after a dead one, so those modules are public.
 
 mod attempt;
+pub mod client_file;
 pub mod container;
 pub mod countdown;
 pub mod fence;

@@ -27,7 +27,7 @@ impl Default for Members {
 }
 
 /// Polls until it is true, and gives whether it came true in time.
-async fn within(limit: Duration, mut is_true: impl AsyncFnMut() -> bool) -> bool {
+pub(super) async fn within(limit: Duration, mut is_true: impl AsyncFnMut() -> bool) -> bool {
     let start = Instant::now();
     while start.elapsed() < limit {
         if is_true().await {
@@ -39,7 +39,7 @@ async fn within(limit: Duration, mut is_true: impl AsyncFnMut() -> bool) -> bool
 }
 
 /// An operator's command, again and again, since the network's faults go on.
-async fn insist(lab: &Lab, words: &[&str], paths: &[&std::path::Path]) -> anyhow::Result<()> {
+pub(super) async fn insist(lab: &Lab, words: &[&str], paths: &[&std::path::Path]) -> anyhow::Result<()> {
     let mut outcome = Ok(());
     within(PATIENCE, async || {
         outcome = lab.site.rackem(words, paths).await;
@@ -228,8 +228,14 @@ async fn relocate(lab: &Lab, old: Host, members: &[Host]) -> anyhow::Result<()> 
     join(lab, new).await?;
     locked(&lab.members).hosts.push(new);
     insist(lab, &["cluster", "remove", &Site::name(old)], &[]).await?;
-    let has_stopped = within(PATIENCE, async || !lab.site.is_running(old)).await;
+    // One that the others refuse for its CA cannot hear of its removal.
+    let is_shut_out = || {
+        let [own, others] = [old, new].map(|host| std::fs::read(lab.site.own_folder(host).join("ca.pem")).ok());
+        own != others
+    };
+    let has_stopped = within(PATIENCE, async || !lab.site.is_running(old) || is_shut_out()).await;
     anyhow::ensure!(has_stopped, "{} goes on after its removal", Site::name(old));
+    lab.site.stop(old, Signal::KILL).await;
     let mut members = locked(&lab.members);
     members.hosts.retain(|host| *host != old);
     members.tainted.take_if(|tainted| *tainted == old);

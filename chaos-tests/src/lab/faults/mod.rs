@@ -1,7 +1,8 @@
 //! The kinds of fault, and the lanes in which they are drawn.
 //!
 //! Lanes run at the same time, so their faults overlap: one for the controllers' processes and
-//! disks, one for the network, one for bad jobs, trays and checks, and two for each rack, of which one is for troubles.
+//! disks, one for the network, one for bad jobs, trays and checks, one for rotating the CA, and two for each rack,
+//! of which one is for troubles.
 //! Within a lane, a fault ends before the next.
 
 mod controllers;
@@ -9,6 +10,7 @@ mod health;
 mod menaces;
 mod network;
 mod nodes;
+mod rotation;
 
 use std::time::Duration;
 
@@ -18,6 +20,7 @@ use tokio::time::sleep;
 
 pub use self::controllers::{Members, mend};
 pub use self::health::{hooks, wrap_hook};
+pub use self::rotation::{Identity, check_rotation};
 use super::network::Host;
 use super::site::NODE_HOSTS;
 use super::{Lab, locked};
@@ -46,10 +49,11 @@ pub enum Kind {
     FullDisk,
     StalledDisk,
     ClockJump,
+    RotateCa,
 }
 
 impl Kind {
-    pub const ALL: [(Kind, &str); 19] = [
+    pub const ALL: [(Kind, &str); 20] = [
         (Kind::Kill, "kill"),
         (Kind::Pause, "pause"),
         (Kind::Restart, "restart"),
@@ -69,6 +73,7 @@ impl Kind {
         (Kind::FullDisk, "full-disk"),
         (Kind::StalledDisk, "stalled-disk"),
         (Kind::ClockJump, "clock-jump"),
+        (Kind::RotateCa, "rotate-ca"),
     ];
 
     pub fn name(self) -> &'static str {
@@ -85,6 +90,7 @@ impl Kind {
             Kind::Trouble => matches!(lane, Lane::Health(_)),
             Kind::BadJob | Kind::BadTray | Kind::BadCheck => lane == Lane::Menaces,
             Kind::Partition | Kind::Loss | Kind::Delay => lane == Lane::Network,
+            Kind::RotateCa => lane == Lane::Ca,
             Kind::Reboot => matches!(lane, Lane::Rack(_)),
             _ => lane == Lane::Controllers,
         }
@@ -98,6 +104,7 @@ enum Lane {
     Menaces,
     Rack(usize),
     Health(usize),
+    Ca,
 }
 
 /// One fault in the making.
@@ -159,14 +166,20 @@ pub async fn run(lab: &Lab, kinds: &[Kind], seed: u64, goes_on: impl Fn() -> boo
     let mut seeds = Random::seed_from_u64(seed);
     let lanes = [Lane::Controllers, Lane::Network, Lane::Menaces]
         .into_iter()
-        .chain([Lane::Rack, Lane::Health].into_iter().flat_map(|lane| (0..RACKS as usize).map(lane)));
+        .chain([Lane::Rack, Lane::Health].into_iter().flat_map(|lane| (0..RACKS as usize).map(lane)))
+        .chain([Lane::Ca]);
     let lanes = lanes.map(|lane| run_lane(lab, lane, kinds, Random::from_rng(&mut seeds), &goes_on));
     futures_util::future::join_all(lanes).await;
 }
 
 async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goes_on: &impl Fn() -> bool) {
     let mut deck: Vec<_> = kinds.iter().copied().filter(|kind| kind.runs_in(lane)).collect();
-    let longest_calm_ms = if lane == Lane::Controllers { 1_500 } else { 3_500 };
+    let longest_calm_ms = match lane {
+        Lane::Controllers => 1_500,
+        // A tray that misses more than four rotations needs an operator.
+        Lane::Ca => 12_000,
+        _ => 3_500,
+    };
     let is_due = |round| (round == 0 || goes_on()) && locked(&lab.history).troubles.is_empty();
     for round in (0..).take_while(|round| is_due(*round)) {
         deck.shuffle(&mut random);
@@ -188,6 +201,7 @@ async fn run_lane(lab: &Lab, lane: Lane, kinds: &[Kind], mut random: Random, goe
                 Lane::Menaces => menaces::harm(draw).await,
                 Lane::Rack(rack) => nodes::harm(draw, rack).await,
                 Lane::Health(rack) => health::harm(draw, rack).await,
+                Lane::Ca => rotation::harm(draw).await,
             };
             locked(&lab.history).troubles.extend(outcome.err().map(|error| format!("{}: {error:#}", kind.name())));
         }

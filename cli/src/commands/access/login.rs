@@ -49,8 +49,12 @@ fn is_from_login(file: &Path) -> bool {
     rackem_disk::read_limited(file, 1 << 20).is_ok_and(|bytes| bytes.starts_with(MARK.as_bytes()))
 }
 
+/// The file's token, if that is good and the file has the cluster's present CA.
 async fn token_in(file: &Path) -> Option<Token> {
-    Client::new(Config::load(file).ok()?).ok()?.with_patience(Duration::ZERO).caller().await.ok()?.value.token
+    let client = Client::new(Config::load(file).ok()?).ok()?.with_patience(Duration::ZERO);
+    let answer = client.caller().await.ok()?.value;
+    let own_ca = rackem_setup::pki::fingerprint(client.ca())?.to_string();
+    answer.token.filter(|_| answer.ca_sha256.is_none_or(|present| present == own_ca))
 }
 
 fn is_young(token: &Token) -> bool {

@@ -1,6 +1,7 @@
 //! `cluster`, and its `status`.
 
 mod backup;
+pub mod ca;
 pub mod config;
 mod init;
 mod members;
@@ -28,6 +29,10 @@ pub enum Cluster {
     Remove(members::Remove),
     /// Move leadership to another controller
     Transfer(members::Transfer),
+    /// Show the CA's fingerprint, and update this client's copy of the CA
+    Ca(ca::Show),
+    /// Replace the CA while jobs run. If this is interrupted the rotation goes on, and a repeat follows it
+    RotateCa(ca::Rotate),
     /// Write the cluster's whole state to a file
     Backup(backup::Backup),
     /// Make controllers' folders from a backup, in a new epoch
@@ -59,6 +64,8 @@ impl Cluster {
             Cluster::Add(add) => add.run().await,
             Cluster::Remove(remove) => remove.run().await,
             Cluster::Transfer(transfer) => transfer.run().await,
+            Cluster::Ca(ca) => ca.run().await,
+            Cluster::RotateCa(rotate) => rotate.run().await,
             Cluster::Backup(backup) => backup.run().await,
             Cluster::Restore(restore) => restore.run(),
             Cluster::Recover(recover) => recover.run().await,
@@ -76,7 +83,7 @@ fn status_json(status: &GetClusterResponse) -> std::io::Result<()> {
     });
     show::json(&json!({
         "leader": status.leader, "controllers": controllers.collect::<Vec<_>>(), "cluster_id": status.cluster_id,
-        "epoch": status.epoch, "feature_level": status.feature_level,
+        "epoch": status.epoch, "feature_level": status.feature_level, "ca": status.ca.as_ref().map(ca::to_json),
     }))
 }
 
@@ -97,5 +104,9 @@ pub fn status_table(status: &GetClusterResponse) -> std::io::Result<()> {
     show::line(format_args!(
         "Cluster {}, epoch {}, feature level {}",
         status.cluster_id, status.epoch, status.feature_level
-    ))
+    ))?;
+    match status.ca.as_ref().and_then(ca::progress) {
+        Some(progress) => show::line(format_args!("The CA is being rotated: {progress}")),
+        None => Ok(()),
+    }
 }

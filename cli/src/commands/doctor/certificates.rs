@@ -5,10 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
+use rackem_client::Client;
+use rackem_client::api::CertificateAuthority;
 use rackem_proto::dial::Dialer;
+use rackem_state::Digest;
 
 use super::host::Kind;
 use super::report::{Report, Status};
+use crate::commands::cluster::ca;
 
 const LONGEST_NOTICE: Duration = Duration::from_secs(90 * 86_400);
 
@@ -16,6 +20,7 @@ struct Certificate {
     subject: Vec<u8>,
     issuer: Vec<u8>,
     name: String,
+    sha256: Digest,
     from: Timestamp,
     until: Timestamp,
 }
@@ -27,6 +32,7 @@ fn parse(pem: &[u8]) -> Option<Certificate> {
         subject: parsed.subject().as_raw().into(),
         issuer: parsed.issuer().as_raw().into(),
         name: parsed.subject().iter_common_name().next()?.as_str().ok()?.into(),
+        sha256: Digest::of(&pem.contents),
         from: Timestamp::from_second(parsed.validity().not_before.timestamp()).ok()?,
         until: Timestamp::from_second(parsed.validity().not_after.timestamp()).ok()?,
     })
@@ -60,7 +66,27 @@ pub fn check_authority(report: &mut Report, pem: &[u8]) -> bool {
         report.fail("ca", "the CA's file holds no certificate", "copy ca.pem from a controller's folder");
         return false;
     };
-    check_dates(report, "ca", &authority, "a CA cannot be renewed: found a new cluster, and enrol the hosts there")
+    let name = format!("{} (SHA-256 {})", authority.name, authority.sha256);
+    check_dates(report, "ca", &Certificate { name, ..authority }, "`rackem cluster rotate-ca`, before it expires")
+}
+
+/// Who may still trust an earlier CA than the cluster's.
+pub fn check_rotation(report: &mut Report, client: &Client, present: &CertificateAuthority) {
+    if let Some(progress) = ca::progress(present) {
+        report.warn("ca", format_args!("its rotation is unfinished: {progress}"), ca::advice(present));
+        return;
+    }
+    if !present.behind.is_empty() {
+        let fix = "start their daemons, or revoke those that are gone with `rackem certificate revoke`";
+        report.warn("ca", format_args!("these hosts may still trust an earlier one: {}", present.behind), fix);
+    }
+    if !ca::is_trusted_alone(client, present) {
+        report.warn(
+            "ca",
+            "the client file still trusts an earlier one",
+            "`rackem login`, or `rackem cluster ca --save`",
+        );
+    }
 }
 
 /// Gives a dialer with the daemon's identity, if that can be used.

@@ -54,6 +54,9 @@ async fn ask(report: &mut Report, client: &Client) -> Result<(), Error> {
         looks.push(client.cluster().await?.value);
     }
     controllers::check(report, &looks);
+    if let Some(ca) = looks.last().and_then(|status| status.ca.as_ref()) {
+        certificates::check_rotation(report, client, ca);
+    }
     if looks.last().is_some_and(|status| status.stale) {
         report.skip("nodes", "without a quorum, nothing that is known of them is current");
         return Ok(());

@@ -23,7 +23,8 @@ pub fn check_private(report: &mut Report, folder: &Path) {
     let (own, fix) = (mode(folder), format!("chmod -R go-rwx {}", word(folder)));
     // Whoever can enter the folder, by the group's bit or the others', has its files' rights of that class.
     let entering = (own & 0o011) * 7;
-    let open = ["key.pem", "ca.key"].into_iter().filter(|name| mode(&folder.join(name)) & entering & 0o066 != 0);
+    let open =
+        ["key.pem", "ca.key", "keyring"].into_iter().filter(|name| mode(&folder.join(name)) & entering & 0o066 != 0);
     match Vec::from_iter(open).join(" and ") {
         keys if !keys.is_empty() => report.fail("permissions", format_args!("other users can reach {keys}"), fix),
         _ if own & 0o022 != 0 => report.fail("permissions", "other users can replace its files", fix),

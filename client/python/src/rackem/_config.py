@@ -66,6 +66,17 @@ def variable(name: str) -> Path | None:
     return Path(value) if (value := os.environ.get(name)) else None
 
 
+def present_token(token: str) -> str:
+    """The token, or what the attempt's client file has in its place. A rotation of the CA replaces an attempt's."""
+    if not token.startswith("rackem_attempt_") or not (path := variable(OF_ATTEMPT)):
+        return token
+    try:
+        present = Config.load(path).token
+    except ConfigError:
+        return token
+    return present if present.rpartition(".")[0] == token.rpartition(".")[0] else token
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
     """A small file, as any editor saves it."""
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from ._config import Config, read_text
+from ._config import Config, present_token, read_text
 from ._errors import ConfigError, Error
 from ._wire import METHODS
 
@@ -61,7 +61,7 @@ class Route:
         self.current = self.addresses[0]
         # Counts the times that a probe has moved `current`.
         self.moves = 0
-        self._metadata = (("authorization", f"Bearer {token}"),)
+        self._token = token
         self._credentials = grpc.ssl_channel_credentials(ca.encode())
         self._lock = threading.RLock()
         self._closed = False
@@ -86,7 +86,8 @@ class Route:
                 begin = channel.stream_stream(*names)
             else:
                 begin = channel.unary_stream(*names) if stream else channel.unary_unary(*names).future
-            return begin(request, timeout=timeout, metadata=self._metadata)
+            metadata = (("authorization", f"Bearer {present_token(self._token)}"),)
+            return begin(request, timeout=timeout, metadata=metadata)
 
     def steer(self, address: str, metadata: Any, failed: bool) -> None:
         """Goes to the leader that an answer names, if that is one of ours; else, if the call failed, to the next."""

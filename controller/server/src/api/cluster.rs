@@ -51,6 +51,7 @@ pub async fn status(context: Context, _: pb::GetClusterRequest) -> Result<pb::Ge
         cluster_id: controller.identity.cluster_id.clone(),
         epoch: controller.identity.epoch,
         feature_level: state.feature_level(),
+        ca: super::ca_rotation::view(controller, &state),
         stale,
     })
 }

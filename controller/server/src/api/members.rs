@@ -44,7 +44,9 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
     let address =
         (!address.is_empty()).then(|| address.parse::<Address>()).transpose().map_err(Status::invalid_argument)?;
     let addresses = address.map(|address| (address.at(0), address.at(1)));
-    let (controller, authority) = (&context.controller, context.controller.authority()?);
+    let controller = &context.controller;
+    // Before the token is spent.
+    controller.authority()?;
     if context.caller.role == Role::Joiner && !only_verify {
         spend_token(&context, checked_name, id).await?;
     }
@@ -54,14 +56,17 @@ pub async fn add(context: Context, request: pb::AddControllerRequest) -> Result<
         Applicant { id, name, addresses, replace, feature_level, only_verify, token: context.token },
     )
     .await?;
+    // Read once it is a member, since no phase of a rotation can end without it from then on.
+    let keyring = controller.keyring(&controller.state())?;
     Ok(pb::AddControllerResponse {
         cluster_id: controller.identity.cluster_id.clone(),
         epoch: controller.identity.epoch,
         address: member.api_address,
         peer_address: member.peer_address,
         joined_at,
-        ca_key: if only_verify { String::new() } else { authority.key() },
-        ca_certificate: authority.certificate,
+        ca_key: if only_verify { String::new() } else { keyring.current().key() },
+        ca_certificate: keyring.current().certificate.clone(),
+        keyring: if only_verify { Vec::new() } else { keyring.encode() },
     })
 }
 
@@ -94,9 +99,10 @@ pub async fn transfer(
 
 pub async fn backup(context: Context, _: pb::BackupRequest) -> Result<Answers<pb::BackupResponse>, Status> {
     context.require_operator()?;
-    let (controller, authority) = (context.controller.clone(), context.controller.authority()?);
+    let controller = context.controller.clone();
     controller.note(&context.caller, None, Deed::Backup.note("cluster", "")).await?;
     let state = controller.confirmed().await?;
+    let keyring = controller.keyring(&state)?;
     let mut members: store::Membership = controller.metrics().membership_config.membership().to_wire();
     members.controllers.retain(|one| members.configs.last().is_some_and(|voters| voters.ids.contains(&one.id)));
     let header = BackupHeader {
@@ -104,8 +110,9 @@ pub async fn backup(context: Context, _: pb::BackupRequest) -> Result<Answers<pb
         index: state.index(),
         taken_at: controller.now().0,
         controllers: members.controllers,
-        ca_key: authority.key(),
-        ca_certificate: authority.certificate,
+        ca_key: keyring.current().key(),
+        ca_certificate: keyring.current().certificate.clone(),
+        keyring: keyring.encode().into(),
     };
     tracing::info!(user = context.caller.user, index = state.index(), "backup");
     let (chunks, answers) = mpsc::channel(2);

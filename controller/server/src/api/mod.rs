@@ -2,6 +2,7 @@
 
 mod audit;
 mod budgets;
+mod ca_rotation;
 mod certificates;
 mod cluster;
 mod discovery;
@@ -325,6 +326,10 @@ impl Scheduler for Api {
         request: Request<TransferLeadershipRequest>,
     ) -> Answer<TransferLeadershipResponse> {
         self.answer(request, members::transfer).await
+    }
+
+    async fn rotate_ca(&self, request: Request<RotateCaRequest>) -> Answer<RotateCaResponse> {
+        self.answer(request, ca_rotation::rotate).await
     }
 
     async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {

@@ -14,7 +14,8 @@ pub async fn issue(context: Context, request: pb::GetWebPassRequest) -> Result<p
         return Err(Status::permission_denied("a link is good for a session, and not for another link"));
     }
     let controller = &context.controller;
-    let key = controller.attempt_tokens.key().ok_or_else(|| {
+    let signer = controller.attempt_tokens();
+    let key = signer.key().ok_or_else(|| {
         Status::unimplemented(format!("{} lacks the CA's key, so it cannot sign a pass", controller.identity.name))
     })?;
     let token = context.token.ok_or_else(|| Status::permission_denied("only a person's token has passes"))?;

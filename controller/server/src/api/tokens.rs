@@ -138,7 +138,8 @@ pub async fn caller(context: Context, _: pb::GetCallerRequest) -> Result<pb::Get
     let Reading { state, stale } = context.read().await?;
     let token = context.token.and_then(|hash| state.token(&hash));
     let token = token.ok_or_else(|| Status::unauthenticated("the token has been revoked"))?;
-    let answer = pb::GetCallerResponse { token: Some(view(token)), stale, ..Default::default() };
+    let ca_sha256 = context.controller.authority().ok().map(|authority| authority.fingerprint().to_string());
+    let answer = pb::GetCallerResponse { token: Some(view(token)), stale, ca_sha256, ..Default::default() };
     if token.caller.role == Role::Joiner {
         return Ok(answer);
     }

@@ -1,11 +1,9 @@
 //! The tokens that jobs get. Each names one attempt and is signed with the CA's key, so none is stored.
 
-use std::path::Path;
-
 use rackem_state::{AttemptId, Caller, JobId, Role, State};
 use ring::hmac;
 
-use rackem_setup::pki::Authority;
+use rackem_setup::Keyring;
 
 const PREFIX: &str = "rackem_attempt_";
 /// All that such a token may call. The last five are only for its own job.
@@ -33,40 +31,57 @@ pub const CALLS: [&str; 17] = [
 #[derive(Debug, Clone, Copy)]
 pub struct Scope(pub AttemptId);
 
-pub struct AttemptTokens(Option<hmac::Key>);
+/// The key that signs, and during a rotation of the CA another that is accepted. Empty without the CA's key.
+#[derive(Default)]
+pub struct AttemptTokens(Vec<hmac::Key>);
 
 fn signed(id: AttemptId) -> String {
     format!("{PREFIX}{}.{}", id.job, id.number)
 }
 
+/// The attempt that a token claims to be of, and its signature.
+fn read(token: &str) -> Option<(AttemptId, &str)> {
+    let (job, rest) = token.strip_prefix(PREFIX)?.split_once('.')?;
+    let (number, signature) = rest.split_once('.')?;
+    Some((AttemptId { job: JobId(job.parse().ok()?), number: number.parse().ok()? }, signature))
+}
+
+/// The attempt that a token claims to be of, whoever signed it.
+pub fn named(token: &str) -> Option<AttemptId> {
+    read(token).map(|(id, _)| id)
+}
+
 impl AttemptTokens {
-    pub fn load(folder: &Path) -> AttemptTokens {
-        let authority = Authority::load(folder).inspect_err(|error| {
-            tracing::warn!("while this controller leads, jobs get no token, so srun needs a client file: {error:#}");
-        });
-        AttemptTokens(authority.ok().map(|authority| hmac::Key::new(hmac::HMAC_SHA256, authority.key().as_bytes())))
+    pub fn of(keyring: &Keyring) -> AttemptTokens {
+        let issuing = keyring.issuing();
+        let others = keyring.trusted().filter(|other| other.certificate != issuing.certificate);
+        let all = [issuing].into_iter().chain(others);
+        AttemptTokens(all.map(|authority| hmac::Key::new(hmac::HMAC_SHA256, authority.key().as_bytes())).collect())
     }
 
     /// The web page's passes are signed with it too. What each kind signs begins with a prefix of its own.
     pub fn key(&self) -> Option<&hmac::Key> {
-        self.0.as_ref()
+        self.0.first()
     }
 
-    /// The same on every controller. Without the CA's key it is empty, and nodes then find that they have no witnesses.
-    pub fn witness_key(&self) -> Vec<u8> {
-        self.key().map_or(Vec::new(), |key| hmac::sign(key, b"witnesses").as_ref().to_vec())
+    pub fn accepted(&self) -> &[hmac::Key] {
+        &self.0
+    }
+
+    /// The same on every controller, with the signing key's first. Without one, nodes find that they have no witnesses.
+    pub fn witness_keys(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.0.iter().map(|key| hmac::sign(key, b"witnesses").as_ref().to_vec())
     }
 
     pub fn issue(&self, id: AttemptId) -> Option<String> {
-        Some(format!("{}.{}", signed(id), hex::encode(hmac::sign(self.0.as_ref()?, signed(id).as_bytes()))))
+        Some(format!("{}.{}", signed(id), hex::encode(hmac::sign(self.key()?, signed(id).as_bytes()))))
     }
 
     /// The attempt, if the token is one of these.
     pub fn verify(&self, token: &str) -> Option<AttemptId> {
-        let (job, rest) = token.strip_prefix(PREFIX)?.split_once('.')?;
-        let (number, signature) = rest.split_once('.')?;
-        let id = AttemptId { job: JobId(job.parse().ok()?), number: number.parse().ok()? };
-        hmac::verify(self.0.as_ref()?, signed(id).as_bytes(), &hex::decode(signature).ok()?).ok().map(|()| id)
+        let (id, signature) = read(token)?;
+        let signature = hex::decode(signature).ok()?;
+        self.0.iter().any(|key| hmac::verify(key, signed(id).as_bytes(), &signature).is_ok()).then_some(id)
     }
 }
 
@@ -82,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_token_is_good_only_for_its_attempt_and_its_cluster() {
-        let [ours, theirs] = [b"a", b"b"].map(|key| AttemptTokens(Some(hmac::Key::new(hmac::HMAC_SHA256, key))));
+        let [ours, theirs] = [b"a", b"b"].map(|key| AttemptTokens(vec![hmac::Key::new(hmac::HMAC_SHA256, key)]));
         let id = AttemptId { job: JobId(7), number: 1 };
         let token = ours.issue(id).unwrap();
         assert_eq!((ours.verify(&token), theirs.verify(&token)), (Some(id), None));

@@ -3,5 +3,6 @@
 pub mod attempt_tokens;
 mod group_findings;
 pub mod hosts;
+pub mod keys;
 pub mod pass;
 pub mod unix_groups;

@@ -81,8 +81,8 @@ impl Pass {
         format!("{claims}.{}", hex::encode(hmac::sign(key, claims.as_bytes())))
     }
 
-    pub fn verify(secret: &str, key: Option<&hmac::Key>, now: Time) -> Result<Pass, Status> {
-        match key.and_then(|key| Pass::read(secret, key)) {
+    pub fn verify<'a>(secret: &str, keys: impl IntoIterator<Item = &'a hmac::Key>, now: Time) -> Result<Pass, Status> {
+        match keys.into_iter().find_map(|key| Pass::read(secret, key)) {
             Some(pass) if now < pass.expires_at => Ok(pass),
             Some(_) => Err(Status::unauthenticated("the pass has expired; run `rackem web` for a new address")),
             None => Err(Status::unauthenticated("the pass is not valid for this cluster")),

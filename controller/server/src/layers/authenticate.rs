@@ -1,11 +1,13 @@
-//! Says who is calling: a host by its certificate, anyone else by a token or its pass. Health probes and logins are open.
+//! Says who is calling: a host by its certificate, anyone else by a token or its pass.
+//!
+//! Only health probes are open, with logins and the call with which a host gets past a rotation of the CA.
 
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use rackem_state::{AttemptId, Caller, Digest, HostKind, Role, Token};
+use rackem_state::{AttemptId, Caller, Digest, HostKind, Role, Time, Token};
 use tonic::Status;
 
 use super::{HEALTH, HOSTS, NODE_LINK, SCHEDULER, anonymous, refuse, tether};
@@ -22,20 +24,25 @@ pub const OF_A_JOB: &str = "a job's own token is good only for that job; for mor
 
 pub const OF_THE_PAGE: &str = "a pass is good only for the web page";
 
+const OF_A_RETIRED_CA: &str = "the job's token is from before the CA was rotated; its node's daemon replaces it";
+
 /// The hash of the stored token that a call carries, or that its pass stands for.
 #[derive(Debug, Clone, Copy)]
 pub struct Bearer(pub Digest);
 
 pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    if path.starts_with(HEALTH) {
+    if path.starts_with(HEALTH) || path.strip_prefix(HOSTS) == Some("Reissue") {
         return next.run(request).await;
     }
-    let attempt = token(request.headers()).ok().and_then(|token| controller.attempt_tokens.verify(token));
+    let secret = token(request.headers()).unwrap_or_default();
+    // After a rotation, one that does not verify may only be out of date.
+    let may_be_ours = || controller.state().issuing_ca() > 0 || controller.attempt_tokens().verify(secret).is_some();
+    let attempt = attempt_tokens::named(secret).filter(|_| may_be_ours());
     let answer = match attempt {
         _ if anonymous::is_anonymous(path) => anonymous::serve(&controller, request, next).await,
         _ if path.starts_with(NODE_LINK) || path.starts_with(HOSTS) => as_host(controller, request, next).await,
-        Some(id) => as_attempt(&controller, id, request, next).await,
+        Some(id) => as_attempt(controller, id, request, next).await,
         None => as_person(controller, request, next).await,
     };
     answer.unwrap_or_else(refuse)
@@ -64,7 +71,7 @@ async fn as_host(controller: Arc<Controller>, mut request: Request, next: Next) 
 }
 
 async fn as_attempt(
-    controller: &Controller,
+    controller: Arc<Controller>,
     id: AttemptId,
     mut request: Request,
     next: Next,
@@ -72,25 +79,34 @@ async fn as_attempt(
     if !request.uri().path().strip_prefix(SCHEDULER).is_some_and(|call| attempt_tokens::CALLS.contains(&call)) {
         return Err(Status::permission_denied(OF_A_JOB));
     }
-    let caller = attempt_holder(controller, id).await?;
+    let caller = attempt_holder(&controller, id).await?;
+    let (signer, secret) = (controller.clone(), token(request.headers())?.to_owned());
+    // Clients try again after this code, and read the attempt's client file for each try.
+    let check =
+        move || signer.attempt_tokens().verify(&secret).map(drop).ok_or_else(|| Status::unavailable(OF_A_RETIRED_CA));
+    check()?;
     // Each of the attempt's nodes has its token.
     if let Some(node) = controller.state().revoked_member(id) {
         return Err(Status::permission_denied(format!("the certificate of {node}, which runs {id}, has been revoked")));
     }
     request.extensions_mut().insert(caller);
     request.extensions_mut().insert(Scope(id));
-    Ok(next.run(request).await)
+    if request.uri().path().ends_with("/RunStep") {
+        request = request.map(|body| tether::while_valid(body, check.clone()));
+    }
+    Ok(next.run(request).await.map(|body| tether::while_valid(body, check)))
 }
 
 async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next) -> Result<Response, Status> {
     let call = request.uri().path().strip_prefix(SCHEDULER);
     let secret = token(request.headers())?;
-    let verify = |_| Pass::verify(secret, controller.attempt_tokens.key(), controller.now());
+    let verify = |_| Pass::verify(secret, controller.attempt_tokens().accepted(), controller.now());
     let pass = Purpose::of(secret).map(verify).transpose()?;
     if pass.is_some_and(|pass| !call.is_some_and(|call| pass.purpose.allows(call))) {
         return Err(Status::permission_denied(OF_THE_PAGE));
     }
     let hash = pass.map_or_else(|| Digest::of(secret.as_bytes()), |pass| pass.token);
+    let signed = pass.map(|_| secret.to_owned());
     let Token { caller, invitation, .. } = stored(&controller, hash, call.is_none()).await?;
     let invited_to = if invitation.is_some() { "Enrol" } else { "AddController" };
     if caller.role == Role::Joiner && !call.is_some_and(|call| [invited_to, "GetCaller"].contains(&call)) {
@@ -103,6 +119,10 @@ async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next
     }
     // A shell that was opened with a token outlasts its expiry, but not its revocation or its user's disabling.
     let check = move || {
+        // Nor does a stream outlast the CA that signed its pass.
+        if let Some(signed) = &signed {
+            Pass::verify(signed, controller.attempt_tokens().accepted(), Time(0))?;
+        }
         let state = controller.state();
         let token = state.token(&hash).ok_or_else(|| Status::unauthenticated("the token has been revoked"))?;
         state.check_enabled(&token.caller).map_err(Status::unauthenticated)

@@ -62,7 +62,7 @@ async fn commit(controller: &Controller, change: Change) -> Result<(), Status> {
 }
 
 /// Finishes any change that is half done, and gives the members as they are committed.
-async fn settled(controller: &Controller) -> Result<Metrics, Status> {
+pub(super) async fn settled(controller: &Controller) -> Result<Metrics, Status> {
     if controller.metrics().membership_config.get_joint_config().len() > 1 {
         commit(controller, Change::AddVoterIds(BTreeSet::new())).await?;
     }

@@ -3,6 +3,7 @@
 //! An [`Office`] is one unbroken stretch of leading with a quorum. Everything that a leader knows
 //! beyond the state lives in it and ends with it.
 
+mod ca_rotation;
 mod claims;
 mod clock;
 mod coordinator;
@@ -52,6 +53,8 @@ pub struct Office {
     pub forecasts: crate::leader::forecasts::Published,
     pub census: metrics::Census,
     pub usage: crate::usage::Samples,
+    /// The controllers that hold up a rotation of the CA.
+    pub ca_laggards: tokio::sync::watch::Sender<Vec<String>>,
     /// Changes of the members and of the feature level go one at a time.
     members: tokio::sync::Mutex<()>,
     pub closed: CancellationToken,
@@ -160,6 +163,7 @@ async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToke
         forecasts: Default::default(),
         census: Default::default(),
         usage: Default::default(),
+        ca_laggards: Default::default(),
         members: Default::default(),
         closed: closed.clone(),
     });
@@ -167,6 +171,7 @@ async fn serve(controller: &Arc<Controller>, term: u64, closed: CancellationToke
     crate::notify::start(controller, &office);
     tokio::spawn(closed.clone().run_until_cancelled_owned(crate::usage::follow(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(members::steward(controller.clone(), office.clone())));
+    tokio::spawn(closed.clone().run_until_cancelled_owned(ca_rotation::drive(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(metrics::follow_jobs(controller.clone(), office.clone())));
     tokio::spawn(closed.clone().run_until_cancelled_owned(api::end_abandoned(controller.clone(), office.clone())));
     tokio::spawn(closed.run_until_cancelled_owned(link::dispatch(controller.clone(), office.clone())));

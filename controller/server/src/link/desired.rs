@@ -3,12 +3,17 @@
 use rackem_lifecycle::{Order, RepairOrder, ending, repair_order};
 use rackem_proto::node as pb;
 use rackem_proto::node::wanted::Goal;
+use rackem_setup::Keyring;
 use rackem_slurm_variables as slurm;
-use rackem_state::{Digest, Hold, Job, Kind, LaunchId, Member, Node, Outcome, Place, Seat, Span, State};
+use rackem_state::{
+    Digest, Hold, Host, HostKind, Job, Kind, LaunchId, Member, Node, Outcome, Place, RotationPhase, Seat, Span, State,
+};
 
 use rackem_store::codec::Wire;
 
 use super::gangs::Gangs;
+use crate::auth::attempt_tokens::AttemptTokens;
+use crate::auth::hosts;
 use crate::views;
 
 pub fn wire_id(id: LaunchId) -> Option<pb::AttemptId> {
@@ -74,15 +79,28 @@ pub fn repair(node: &Node) -> Option<pb::RepairOrder> {
     })
 }
 
-pub fn panel(state: &State, node: &Node, key: Vec<u8>) -> Option<pb::Panel> {
-    let panel = state.panel()?;
+pub fn panel(state: &State, node: &Node, signer: &AttemptTokens) -> Option<pb::Panel> {
+    let (panel, mut keys) = (state.panel()?, signer.witness_keys());
+    let is_changing = state.ca_stage().phase == RotationPhase::Renewing;
     let seat = |seat: &Seat| pb::Seat { node: seat.node.to_string(), host: seat.host.clone(), port: seat.port };
     Some(pb::Panel {
         witnesses: panel.witnesses.iter().map(seat).collect(),
         permit_ms: panel.permit.0,
-        key,
+        key: keys.next().unwrap_or_default(),
+        previous_key: keys.next().filter(|_| is_changing).unwrap_or_default(),
         exempt: node.exemption.is_some_and(|exemption| exemption.revoked_at.is_none()),
     })
+}
+
+pub fn keys(state: &State, node: &Node, keyring: &Keyring) -> pb::Keys {
+    let signer = AttemptTokens::of(keyring);
+    let token = |hold: &Hold| Some(pb::LaunchToken { id: wire_id(hold.id()), token: signer.issue(hold.attempt)? });
+    pb::Keys {
+        ca: keyring.issuing().certificate.clone(),
+        // An adopted attempt is there on the node's own word, which must not get it another job's token.
+        tokens: node.working_holds().filter(|hold| !hold.adopted).filter_map(token).collect(),
+        is_behind: hosts::is_behind(state, &Host { kind: HostKind::Node, name: node.name.clone() }),
+    }
 }
 
 /// The launch without its environment and its token, and the environment's hash.

@@ -12,7 +12,7 @@ use rackem_proto::node::node_link_server::NodeLink;
 use rackem_proto::node::to_node::Message;
 use rackem_proto::node::wanted::Goal;
 use rackem_proto::node::{self as pb, from_node, output_part::Part};
-use rackem_state::{AttemptId, Digest, LaunchId, NodeName, Span, State, Time};
+use rackem_state::{AttemptId, CaStage, Digest, LaunchId, NodeName, Span, State, Time};
 use rackem_topology::hostlist;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::timeout;
@@ -21,6 +21,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::step_reports::NodeClock;
 use super::{News, Session, desired, report};
+use crate::auth::attempt_tokens::AttemptTokens;
 use crate::auth::hosts::Speaker;
 use crate::controller::Controller;
 use crate::leader::{Leadership, Office};
@@ -100,6 +101,7 @@ impl NodeLink for LinkService {
             memberships: BTreeMap::new(),
             members: None,
             imex_domain: None,
+            keys_sent: None,
         };
         tokio::spawn(link.run(inbound, invited));
         Ok(Response::new(ReceiverStream::new(stream).map(|message| *message).boxed()))
@@ -190,6 +192,8 @@ struct Link {
     members: Option<Arc<StoredMembership>>,
     /// As the node has been told.
     imex_domain: Option<Arc<pb::ImexDomain>>,
+    /// The stage for which the node has been sent keys.
+    keys_sent: Option<CaStage>,
 }
 
 impl Link {
@@ -212,6 +216,7 @@ impl Link {
         mut invited: mpsc::Receiver<Box<Message>>,
     ) -> Result<(), Status> {
         self.acknowledge(true, None).await?;
+        self.send_keys().await?;
         self.send_desired().await?;
         self.send_imex_domain().await?;
         loop {
@@ -231,6 +236,10 @@ impl Link {
                     let changed = report != self.last;
                     (self.last, self.sent_ms) = (report, sent_ms);
                     self.acknowledge(changed, testimony).await?;
+                    // The witnesses' key changes with them.
+                    if self.send_keys().await? {
+                        self.send_desired().await?;
+                    }
                 }
                 () = self.session.state_changed.notified() => {
                     self.send_desired().await?;
@@ -286,6 +295,20 @@ impl Link {
         self.send(Message::Controllers(pb::Controllers { addresses: self.controllers() })).await
     }
 
+    /// Gives whether they had changed.
+    async fn send_keys(&mut self) -> Result<bool, Status> {
+        let state = self.controller.state();
+        let (Some(node), Ok(keyring)) = (state.node(&self.node), self.controller.keyring(&state)) else {
+            return Ok(false);
+        };
+        let stage = state.ca_stage();
+        if self.session.feature_level < 3 || self.keys_sent.replace(stage) == Some(stage) {
+            return Ok(false);
+        }
+        self.send(Message::Keys(desired::keys(&state, node, &keyring))).await?;
+        Ok(true)
+    }
+
     async fn send_imex_domain(&mut self) -> Result<(), Status> {
         let state = self.controller.state();
         let domain = state.node(&self.node).and_then(|node| self.office.links.tables().domains.of(node));
@@ -329,13 +352,14 @@ impl Link {
         self.send_memberships(&state).await?;
         let Some(node) = state.node(&self.node) else { return Ok(()) };
         let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
+        let signer = self.controller.keyring(&state).map(|keyring| AttemptTokens::of(&keyring)).unwrap_or_default();
         let desired = pb::Desired {
             cluster_id: self.controller.identity.cluster_id.clone(),
             position: None,
             attempts: orders.into_iter().map(|(id, order)| desired::wanted(&state, node, id, order)).collect(),
             repair: desired::repair(node),
             reboot: reboot_order(node),
-            panel: desired::panel(&state, node, self.controller.attempt_tokens.witness_key()),
+            panel: desired::panel(&state, node, &signer),
             recheck: node.recheck.unwrap_or(0),
             // One that is to end with a reboot must not come back without it.
             drain: node.drain.clone().filter(|_| node.reboot.is_none_or(|reboot| !reboot.resumes)),
@@ -360,7 +384,7 @@ impl Link {
                 if self.session.feature_level < 3 {
                     launch.hostlist = hostlist::expand(&launch.hostlist).unwrap_or_default().join(",");
                 }
-                launch.token = self.controller.attempt_tokens.issue(hold.attempt).unwrap_or_default();
+                launch.token = signer.issue(hold.attempt).unwrap_or_default();
                 launch.controllers = self.controllers();
                 self.send(Message::Launch(launch)).await?;
             }

@@ -1,5 +1,6 @@
 //! What all ports share: TLS, serving HTTPS, and the health probes.
 
+pub mod connection;
 pub mod https;
 pub mod probe;
 pub mod tls;

@@ -1,4 +1,4 @@
-//! The serving end of TLS, with a certificate that can be replaced while it serves.
+//! The serving end of TLS, with a certificate and CAs that can be replaced while it serves.
 
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::{Stream, StreamExt, stream};
 use rackem_proto::dial::provider;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -14,7 +15,8 @@ use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::rustls::{NamedGroup, RootCertStore, ServerConfig};
-use tokio_rustls::server::TlsStream;
+
+use super::connection::{Connection, Gate};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub const ACCEPT_RETRY: Duration = Duration::from_millis(250);
@@ -59,20 +61,20 @@ impl Shown {
         Ok(Arc::new(self.config(WebPkiClientVerifier::no_client_auth())?).into())
     }
 
-    /// Takes the certificates of the CA in this PEM, and none at all if they are `optional`.
-    pub fn for_grpc(self: &Arc<Self>, ca: &[u8], optional: bool) -> anyhow::Result<TlsAcceptor> {
+    /// Takes the certificates of the CAs in this PEM, and none at all if they are `optional`.
+    pub fn for_grpc(self: &Arc<Self>, ca: &[u8], optional: bool) -> anyhow::Result<Gate> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca).flatten());
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into());
         let clients = if optional { clients.allow_unauthenticated() } else { clients }.build().context("the CA")?;
-        let mut config = self.config(clients)?;
+        let mut config = self.config(clients.clone())?;
         config.alpn_protocols.push(b"h2".into());
-        Ok(Arc::new(config).into())
+        Ok(Gate { acceptor: Arc::new(config).into(), clients })
     }
 }
 
 /// The connections whose handshakes succeed. Each is a task of its own, so that none waits for another.
-pub fn incoming(listener: TcpListener, tls: TlsAcceptor) -> impl Stream<Item = std::io::Result<TlsStream<TcpStream>>> {
+pub fn incoming(listener: TcpListener, gate: watch::Receiver<Gate>) -> impl Stream<Item = std::io::Result<Connection>> {
     let sockets = stream::unfold(listener, async |listener| {
         loop {
             match listener.accept().await {
@@ -83,7 +85,7 @@ pub fn incoming(listener: TcpListener, tls: TlsAcceptor) -> impl Stream<Item = s
     });
     let handshakes = sockets.map(move |socket| {
         let _ = socket.set_nodelay(true);
-        tokio::spawn(tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)))
+        tokio::spawn(tokio::time::timeout(HANDSHAKE_TIMEOUT, Connection::accept(socket, gate.clone())))
     });
     // The limit on open files bounds them.
     handshakes.buffer_unordered(usize::MAX).filter_map(async |done| done.ok()?.ok()?.ok().map(Ok))

@@ -10,10 +10,11 @@ use rackem_proto::peer::peer_server::Peer;
 use rackem_proto::{api, peer as pb};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::auth::keys;
 use crate::controller::Controller;
 use crate::leader::Leadership;
 use crate::raft::{compaction, succession};
-use rackem_setup::pki::{Claims, Holder};
+use rackem_setup::pki::{Authority, Claims, Holder};
 use rackem_store::codec::Wire;
 use rackem_store::raft::Types;
 use rackem_store::raft::Vote;
@@ -148,6 +149,7 @@ impl Peer for PeerService {
             members: members.nodes().map(|(id, _)| *id).collect(),
             leads: controller.office().is_ok(),
             baseline: Some(store::baseline(&controller.state())),
+            ca_stage: controller.keys.held().and_then(|held| held.stage().to_wire()),
         }))
     }
 
@@ -215,6 +217,14 @@ impl Peer for PeerService {
     async fn read_clock(&self, request: Request<pb::ReadClockRequest>) -> Answer<pb::ReadClockResponse> {
         self.routed(request)?;
         Ok(Response::new(pb::ReadClockResponse { unix_ms: unix_ms() }))
+    }
+
+    async fn share_ca(&self, request: Request<pb::ShareCaRequest>) -> Answer<pb::ShareCaResponse> {
+        let offered = self.routed(request)?.authority.unwrap_or_default();
+        let next = Authority::from_wire(offered).map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
+        let controller = self.0.clone();
+        tokio::task::spawn_blocking(move || keys::accept(&controller, next)).await.map_err(failed)?.map_err(failed)?;
+        Ok(Response::new(pb::ShareCaResponse {}))
     }
 
     async fn describe(&self, request: Request<pb::DescribeRequest>) -> Answer<api::Controller> {

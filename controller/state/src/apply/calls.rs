@@ -49,6 +49,7 @@ impl Change<'_> {
             Action::RevokeTokens(revoke) => self.revoke_tokens(revoke)?,
             Action::SetUserDisabled(set) => self.set_user_disabled(&caller, set)?,
             Action::RevokeCertificates(revoke) => self.revoke_certificates(revoke)?,
+            Action::RotateCa(rotate) => self.rotate_ca(rotate)?,
         }
         if let Some(id) = request {
             let sequence = self.state.next_sequence();

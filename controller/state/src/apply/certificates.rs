@@ -62,6 +62,7 @@ impl Change<'_> {
             enrolled_at: now,
             expires_at: Some(expires_at),
             revoked_at: None,
+            ca_generation: 0,
         });
         Ok(())
     }
@@ -103,6 +104,7 @@ impl Change<'_> {
             enrolled_at: self.state.now(),
             expires_at: None,
             revoked_at: None,
+            ca_generation: 0,
         })
     }
 

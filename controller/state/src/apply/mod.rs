@@ -1,6 +1,7 @@
 //! The one entry to changing the state. Each command checks first and writes after, so a refusal changes nothing.
 
 mod blame;
+mod ca_rotation;
 mod calls;
 mod certificates;
 mod fencing;
@@ -192,6 +193,9 @@ impl Change<'_> {
             Command::Archive(archive) => self.archive(archive),
             Command::Redraw(redraw) => self.redraw(redraw),
             Command::Recertify(recertify) => self.recertify(recertify),
+            Command::ProposeCa(propose) => self.propose_ca(propose),
+            Command::AdvanceRotation(advance) => self.advance_rotation(advance),
+            Command::ConfirmCa(confirm) => self.confirm_ca(confirm),
             Command::SetUnixGroups(set) => self.set_unix_groups(set),
             Command::Lead(_) => Ok(()),
             Command::Remind(remind) => self.remind(remind),

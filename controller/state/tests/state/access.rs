@@ -257,3 +257,46 @@ fn nothing_is_placed_on_a_node_from_the_entry_that_revokes_it() {
     bench.must(allocation(bench, waiting, &["r1t01"], 3));
     assert_eq!(bench.state.revoked_member(running), None);
 }
+
+#[test]
+fn a_rotation_admits_no_unknown_key_and_waits_for_hosts_only_for_its_time() {
+    use RotationPhase::*;
+    let mut bench = Bench::with_racks(&[3]);
+    let pin = |host| Command::Recertify(Recertify { host: node(host), key: hash(host), expires_at: Time(u64::MAX) });
+    let propose = |generation| Command::ProposeCa(ProposeCa { generation, fingerprint: hash("ca") });
+    let advance = |generation, phase| Command::AdvanceRotation(AdvanceRotation { from: CaStage { generation, phase } });
+    let rotate = |wait| Action::RotateCa(RotateCa { wait });
+    let awaited =
+        |bench: &Bench| Vec::from_iter(bench.state.awaited_hosts(bench.now).map(|known| known.host.name.to_string()));
+    bench.must(pin("r1t01"));
+    bench.must(pin("r1t02"));
+    invite(&mut bench, "before", HostKind::Node, None, false);
+
+    assert_eq!(by(&mut bench, "ada", Role::User, rotate(HOUR)), Err(RefusalKind::Denied));
+    assert_eq!(by(&mut bench, "operator", Role::Operator, rotate(Span::days(2))), Err(RefusalKind::Invalid));
+    by(&mut bench, "operator", Role::Operator, rotate(HOUR)).unwrap();
+    assert!(bench.state.token(&hash("before")).is_none());
+    assert!(bench.apply(pin("r1t03")).is_err());
+    assert!(bench.apply(advance(1, Sharing)).is_err());
+
+    bench.must(propose(2));
+    bench.must(propose(3));
+    assert!(bench.apply(propose(3)).is_err() && bench.apply(advance(2, Sharing)).is_err());
+    bench.must(advance(3, Sharing));
+    assert!(bench.apply(propose(4)).is_err());
+    by(&mut bench, "operator", Role::Operator, rotate(HOUR)).unwrap();
+    invite(&mut bench, "during", HostKind::Node, None, false);
+    bench.must(advance(3, Switching));
+    assert!(bench.state.token(&hash("during")).is_none());
+
+    assert_eq!(awaited(&bench), ["r1t01", "r1t02"]);
+    assert!(bench.apply(Command::ConfirmCa(ConfirmCa { host: node("r1t01"), generation: 2 })).is_err());
+    bench.must(Command::ConfirmCa(ConfirmCa { host: node("r1t01"), generation: 3 }));
+    assert_eq!(awaited(&bench), ["r1t02"]);
+    bench.wait(HOUR);
+    assert!(awaited(&bench).is_empty());
+    bench.must(advance(3, Renewing));
+    bench.must(advance(3, Retiring));
+    assert!(bench.state.ca_rotation().is_none());
+    assert!(bench.state.is_behind(bench.state.certificate(&node("r1t02")).unwrap()));
+}

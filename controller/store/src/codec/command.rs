@@ -33,6 +33,10 @@ messages! {
     Enrol { token, host, key, expires_at }
     Recertify { host, key, expires_at }
     RevokeCertificates { hosts }
+    RotateCa { wait }
+    ProposeCa { generation, fingerprint }
+    AdvanceRotation { from }
+    ConfirmCa { host, generation }
     Vouch { host, key, hash, lifetime }
     OidcLogin { hash, lifetime, subject }
     RevokeToken { hash }
@@ -97,6 +101,7 @@ wire!(MarkSliceStarted as pb::MarkSliceStarted, |_this| pb::MarkSliceStarted {},
 wire!(SettleSlice as pb::SettleSlice, |_this| pb::SettleSlice {}, |_stored| SettleSlice {});
 
 oneof!(Action in action {
+    RotateCa,
     CheckNodes,
     SetUserDisabled,
     OidcLogin,
@@ -104,6 +109,7 @@ oneof!(Action in action {
     ControlArray, Update, RevokeTokens, Enrol, RevokeCertificates, Vouch, Note, BindToken
 });
 oneof!(Command in command {
+    ProposeCa, AdvanceRotation, ConfirmCa,
     Remind, MarkNotified,
     SetUnixGroups,
     Investigate, Pursue, EndTest,

@@ -30,6 +30,7 @@ enums! {
     After { Start, Any, Ok, NotOk }
     Role { User, Operator, Joiner }
     HostKind { Node, Login }
+    RotationPhase { Sharing, Switching, Renewing, Retiring, Done }
     Liveness { Alive, Suspect, Down }
     Outcome { Completed, Failed, Cancelled, TimedOut, NodeFailed, Aborted, Requeued, Preempted, Stalled }
     Phase { Draining, Running, Checking, NeedsPerson, Quarantined }
@@ -58,6 +59,7 @@ messages! {
     Record { key, bytes }
     Header {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
+        ca_rotation,
         baselines,
         unix_groups, disabled_users, removed_nodes,
         restart_rules
@@ -73,7 +75,9 @@ messages! {
     Joiner { name, id }
     Invitation { kind, names, replace }
     Host { kind, name }
-    Certificate { host, key, enrolled_at, expires_at, revoked_at }
+    Certificate { host, key, enrolled_at, expires_at, revoked_at, ca_generation }
+    CaStage { generation, phase }
+    CaRotation { stage, fingerprint, issuing, since, wait }
     Reply { job, booking, investigation }
     RequestKey { key, body }
     Request { id, reply, at, sequence }

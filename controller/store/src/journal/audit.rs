@@ -159,6 +159,9 @@ fn describe(state: &State, caller: &Caller, action: &Action) -> (AuditEntry, Seq
             let deed = if *disabled { Deed::DisableUser } else { Deed::EnableUser };
             plain(entry(deed, format!("user {}", excerpt(user, limits::NAME_BYTES)), ""))
         }
+        Action::RotateCa(RotateCa { wait }) => {
+            plain(entry(Deed::RotateCa, "cluster".to_owned(), format!("waiting up to {wait} for hosts")))
+        }
         Action::Vouch(Vouch { host, hash, lifetime, .. }) => {
             plain(entry(Deed::Login, format!("token {}", Token::id_of(hash)), format!("on {host}, lasting {lifetime}")))
         }

@@ -57,6 +57,7 @@ words! {
         AddController = "cluster.add",
         RemoveController = "cluster.remove",
         Transfer = "cluster.transfer",
+        RotateCa = "cluster.rotate_ca",
         Backup = "cluster.backup",
         Restore = "cluster.restore",
         Recover = "cluster.recover",

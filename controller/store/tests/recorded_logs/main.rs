@@ -3,6 +3,7 @@
 //!
 //! `RACKEM_WRITE_FIXTURE=1` writes the current level's log or hashes, if missing. A released one is never written again.
 
+mod ca_rotation;
 mod caps;
 mod changing_gangs;
 mod group_checks;
@@ -38,6 +39,7 @@ const COMMANDS: [&str; FEATURE_LEVEL as usize] = [
      ChangeSlice ResizeGang AddSpares EndGrowth RecordTraining Remind MarkNotified \
      SetUserDisabled SetUnixGroups \
      OidcLogin \
+     RotateCa ProposeCa AdvanceRotation ConfirmCa \
      CheckNodes Investigate Pursue EndTest RecordUsage",
 ];
 
@@ -401,6 +403,7 @@ fn record_log() {
     let mut logs = [changing_gangs::log(), notifications::log(), training::log(), group_checks::log(), usage::log()]
         .into_iter()
         .chain([people::log()])
+        .chain([ca_rotation::log()])
         .chain((1..100).step_by(2).filter_map(simulated_log));
     while !missing.is_empty()
         && let Some(log) = logs.next()

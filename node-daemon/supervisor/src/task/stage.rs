@@ -16,6 +16,7 @@ use super::binding::{self, Binder};
 use super::environment::Variables;
 use super::spawner::Spawner;
 use super::{gpus, slurm};
+use crate::client_file;
 use crate::container::UserNamespaces;
 use crate::gang;
 use crate::membership::Membership;
@@ -26,7 +27,6 @@ use crate::sandbox::ipc::{self, SHM};
 use crate::supervise::Event;
 
 /// Beside the heartbeat files, where the user can reach them.
-const CLIENT_FILE: &str = "client.toml";
 const SCRIPT: &str = "script";
 
 pub struct Stage {
@@ -112,7 +112,7 @@ impl Stage {
     }
 
     pub fn client_file(&self) -> Option<PathBuf> {
-        self.beside_heartbeats(CLIENT_FILE).filter(|_| !self.launch.token.is_empty())
+        self.beside_heartbeats(client_file::FILE).filter(|_| !self.launch.token.is_empty())
     }
 
     fn script(&self) -> Option<PathBuf> {
@@ -121,11 +121,10 @@ impl Stage {
 
     /// The token is in a file because people print their environments into logs.
     pub fn write_files(&self) -> anyhow::Result<()> {
-        let (endpoints, token) = (self.launch.controllers.clone(), self.launch.token.clone());
-        let client = toml::toml! { endpoints = endpoints ca = "ca.pem" token = token }.to_string();
+        let client = client_file::text(&self.launch, &self.launch.token);
         let files = [
             (self.client_file(), client.as_bytes(), 0o600),
-            (self.client_file().map(|path| path.with_file_name("ca.pem")), &self.plan.ca, 0o600),
+            (self.client_file().map(|path| path.with_file_name(client_file::CA_FILE)), &self.plan.ca, 0o600),
             (self.script(), &self.environment.script, 0o700),
             (crate::training::path(&self.plan), &[], 0o600),
         ];
