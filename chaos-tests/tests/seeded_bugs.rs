@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -166,14 +166,23 @@ fn catch(Bug { name, caught_by, faults, first_seed, .. }: &Bug) -> Option<String
 }
 
 fn assert_caught(is_real: bool) {
-    let mut missed = Vec::new();
-    for bug in bugs().into_iter().filter(|bug| bug.faults.is_some() == is_real) {
-        match catch(&bug) {
-            Some(objection) => println!("{}: {}: {objection}", bug.name, bug.caught_by),
-            None => missed.push(bug.name),
+    let bugs = Vec::from_iter(bugs().into_iter().filter(|bug| bug.faults.is_some() == is_real));
+    let (untried, missed) = (Mutex::new(bugs.iter()), Mutex::new(Vec::new()));
+    let next = || untried.lock().unwrap().next();
+    let try_the_rest = || {
+        while let Some(bug) = next() {
+            match catch(bug) {
+                Some(objection) => println!("{}: {}: {objection}", bug.name, bug.caught_by),
+                None => missed.lock().unwrap().push(bug.name.as_str()),
+            }
         }
-    }
-    assert_eq!(missed, [""; 0]);
+    };
+    // Two at a time, since a run of real processes mostly waits.
+    std::thread::scope(|scope| {
+        scope.spawn(try_the_rest);
+        try_the_rest();
+    });
+    assert_eq!(missed.into_inner().unwrap(), [""; 0]);
 }
 
 #[test]
