@@ -59,14 +59,15 @@ async fn tell(client: &Client, folder: &Path) -> anyhow::Result<()> {
         gang("finetune")?.nodes(2).segment(2),
         gang("eval-a")?.gpus_per_node(2),
         gang("eval-b")?.gpus_per_node(2),
-        gang("ablation")?.nodes(16).segment(8),
     ] {
         ids.push(client.submit(submission).await?.job_id);
     }
-    for id in &ids[..4] {
+    for id in &ids {
         let job = client.wait_for(*id, |job| job.state() == JobState::Running).await?;
         ensure!(job.state() == JobState::Running, "job {id} did not start: {}", job.reason());
     }
+    // Last, so that it cannot take the nodes of a job whose launch has to be tried again.
+    ids.push(client.submit(gang("ablation")?.nodes(16).segment(8)).await?.job_id);
     let before = show_cluster(client).await?;
 
     let leader = client.cluster().await?.value.leader.context("there is no leader")?;
