@@ -55,6 +55,17 @@ impl Row {
             Refused => "refused",
         }
     }
+
+    /// The note, with each Markdown link cut down to its text.
+    pub fn plain_note(&self) -> String {
+        let (mut plain, mut rest) = (String::new(), self.note);
+        while let Some((head, tail)) = rest.split_once("](") {
+            let (before, text) = head.rsplit_once('[').unwrap_or((head, ""));
+            plain.extend([before, text]);
+            rest = tail.split_once(')').map_or("", |(_, after)| after);
+        }
+        plain + rest
+    }
 }
 
 pub fn rows(command: &str) -> impl Iterator<Item = &'static Row> {

@@ -195,7 +195,7 @@ fn help(command: &str) -> String {
             for some in Vec::from_iter(row.flags.split_whitespace()).chunks(5) {
                 text += &format!("\n  {}", some.join("  "));
             }
-            text.extend((!row.note.is_empty()).then(|| format!("\n      {}", row.note)));
+            text.extend((!row.note.is_empty()).then(|| format!("\n      {}", row.plain_note())));
         }
     }
     text

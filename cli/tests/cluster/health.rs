@@ -307,16 +307,3 @@ fn a_process_that_the_kernel_cannot_kill_withholds_its_tray() {
         leftovers(&tray, freeze, || drop(freezer));
     }]);
 }
-
-#[test]
-fn the_manuals_hook_chooses_its_remedy() {
-    let cluster = Cluster::unstarted("");
-    let script = format!("systemctl() {{ echo $*; }}\n{}", blocks("docs/operator/health.md", "sh")[0]);
-    let hook = |troubles: &str| {
-        let ran = Ran::of(cluster.shell(&script).env("RACKEM_TROUBLES", troubles));
-        (ran.status, ran.stdout)
-    };
-    assert_eq!(hook("fatal\txid 79\tgone"), (rackem_node_daemon::repair::REBOOTING, "reboot\n".into()));
-    assert_eq!(hook("warning\timex\tdown"), (0, "restart nvidia-imex\n".into()));
-    assert_eq!(hook("warning\tepilog\tfailed").0, 1);
-}

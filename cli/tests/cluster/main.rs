@@ -38,6 +38,7 @@ mod job_roles;
 mod launcher;
 mod limits;
 mod local;
+mod manual;
 mod members;
 mod metrics;
 mod mpi;

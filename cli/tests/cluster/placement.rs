@@ -123,7 +123,7 @@ fn short_jobs_fill_in_around_a_waiting_gang_and_a_reservation() {
     let why = cluster.json(&format!("why {gang}"));
     let starts_by: jiff::Timestamp = why["starts_by"].as_str().unwrap().parse().unwrap();
     assert_eq!((starts_by.as_second() - started.as_second(), &why["blocking_jobs"]), (40 * 60 + 30, &json!([running])));
-    assert!(cluster.rackem(&format!("why {long}")).ok().contains(&format!("reserved for the start of job {gang}")));
+    assert!(cluster.rackem(&format!("why {long}")).ok().contains(&format!("kept for the start of job {gang}")));
 
     let create = "reservation create --nodes r1t[01-02] --start +30m --duration 8h --reason firmware --request-id once";
     cluster.rackem(create).fails(0, &format!("will not be stopped: {running}"));

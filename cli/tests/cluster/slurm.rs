@@ -65,6 +65,7 @@ fn what_needs_no_cluster() {
     cluster.rackem("slurm install . --force").ok();
 
     prints(&cluster, "./sinfo -V | cut -d' ' -f1; srun --help | grep -c -e --container-image=", "slurm\n1");
+    prints(&cluster, "sbatch --help | grep -o -e '](' -e 'a reservation.s name or id'", "a reservation's name or id");
     prints(&cluster, "SLURM_JOB_NODELIST='b[2,1],a1' scontrol show hostname", "b2\nb1\na1");
     prints(&cluster, "scontrol show hostlist b2,b1,a1; scontrol show hostlistsorted b2,b1,a1", "b[2,1],a1\na1,b[1-2]");
     let piped = sh(&cluster, "scontrol show hostnames 'n[1-99999]' | head -n 1");
@@ -188,7 +189,7 @@ fn every_view_agrees_on_a_reservation_and_on_the_trays_that_are_set_aside() {
     let start = &why["starts_by"].as_str().unwrap()[..19];
     says(&format!("TZ=UTC squeue --start -hj{gang} -o '%S %Y'"), &format!("{start} r1t[01-02]"));
     says("sinfo -hN -o '%N %t'; sinfo -ho %F", "r1t01 alloc\nr1t02 plnd\nr1t03 maint\n1/0/2/3");
-    assert_eq!(cluster.node("r1t02")["set_aside"]["text"], format!("reserved for the start of job {gang}"));
+    assert_eq!(cluster.node("r1t02")["set_aside"]["text"], format!("kept for the start of job {gang}"));
     assert_eq!(cluster.node("r1t03")["set_aside"]["kind"], "maintenance");
 }
 

@@ -65,7 +65,7 @@ impl Why {
             ("Preempted by", preempted_by.map(|id| format!("job {id}"))),
             ("Free nodes", list(fullest.iter().map(|one| format!("{} in {}", one.free, one.block)).collect())),
             ("Blocking jobs", list(blocking_jobs.iter().map(u64::to_string).collect())),
-            ("Reserved nodes", reserved_nodes.as_ref().map(|nodes| excerpt(nodes, 600))),
+            ("Kept for it", reserved_nodes.as_ref().map(|nodes| excerpt(nodes, 600))),
             ("Starts by", start.or(unknown)),
             ("Promised by", show::moment(*promised_by).map(|at| format!("{at:.0}"))),
             ("Would start now", would_start_with_segment.map(|size| format!("with --segment {size}"))),

@@ -17,7 +17,7 @@ fn order_is_priority_then_age() {
     let urgent = rig.submit(JobSpec { priority: 1, ..spec(shape(3, None)) });
     assert_eq!(
         rig.reason(small),
-        format!("the free nodes are reserved for the start of job {urgent}, and this job has no time limit")
+        format!("the free nodes are kept for the start of job {urgent}, and this job has no time limit")
     );
     for (ends, starts) in [(running, urgent), (urgent, old), (old, small)] {
         assert_eq!(rig.state(starts), JobState::Pending);
@@ -86,7 +86,7 @@ fn a_forecast_stays_as_its_pass_left_it() {
     let (old, waiting) = (rig.forecast.clone(), rig.bench.job(long).clone());
     rig.bench.control(gang, rackem_state::command::JobAction::Cancel).unwrap();
     rig.settle();
-    assert!(old.reasons().of(&waiting).contains(&format!("reserved for the start of job {gang}")));
+    assert!(old.reasons().of(&waiting).contains(&format!("kept for the start of job {gang}")));
     assert_eq!(rig.forecast.reasons().of(&waiting), "about to start");
 }
 

@@ -99,8 +99,11 @@ fn a_reservation_names_what_it_waits_for() {
     };
     rig.bench.call(caller("operator", Role::Operator), Action::Book(book)).unwrap();
     let [first, second] = ["a", "b"].map(|team| rig.lease(team, 2, 60));
-    assert_eq!(rig.reason(first), "it has reserved 2 nodes, and waits for the end of reservation 1");
-    assert_eq!(rig.reason(second), format!("it has reserved 2 nodes, and waits for job {first}, which has them first"));
+    assert_eq!(rig.reason(first), "it has a promised start on 2 nodes, and waits for the end of reservation 1");
+    assert_eq!(
+        rig.reason(second),
+        format!("it has a promised start on 2 nodes, and waits for job {first}, which has them first")
+    );
 }
 
 #[test]

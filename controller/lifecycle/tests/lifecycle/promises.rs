@@ -29,7 +29,7 @@ fn a_gang_starts_when_promised_and_only_short_leases_go_first() {
     rig.finish(JobId(1));
     let [long, short, guest] = [61, 60, 0].map(|minutes| rig.lease("b", 1, minutes));
     assert_eq!([long, short, guest].map(|job| rig.state(job)), [Pending, Running, Running]);
-    assert!(rig.reason(long).contains(&format!("reserved for the start of job {gang}, and this job's lease")));
+    assert!(rig.reason(long).contains(&format!("kept for the start of job {gang}, and this job's lease")));
 
     // A new leader keeps the promise, and what is past its lease runs on until the time has come.
     rig.planner = Planner::new(rig.bench.now);

@@ -38,7 +38,7 @@ impl fmt::Display for Earmark {
             Earmark::Users { booking } => write!(f, "booked for certain users by reservation {booking}"),
             Earmark::Exclusive(job) => write!(f, "in a block that job {job} has to itself"),
             Earmark::DebugPool => f.write_str("kept for debug jobs"),
-            Earmark::Planned(job) => write!(f, "reserved for the start of job {job}"),
+            Earmark::Planned(job) => write!(f, "kept for the start of job {job}"),
         }
     }
 }

@@ -56,7 +56,7 @@ impl<'a> Reasons<'a> {
                     format!("it has claimed {nodes}, and waits for other jobs under its GPU limit to shrink")
                 }
                 true => format!("it has claimed {nodes}, and waits for the jobs there to stop"),
-                false => format!("it has reserved {nodes}, and waits for {}", awaited(forecast, job)),
+                false => format!("it has a promised start on {nodes}, and waits for {}", awaited(forecast, job)),
             };
         }
         let (now, candidate) = (forecast.snapshot.now(), Candidate::of(job, state));
@@ -149,7 +149,7 @@ fn set_aside_by(window: &Window, forecast: &Forecast, candidate: &Candidate) -> 
         Purpose::Exclusive(job) => format!("the free nodes are in blocks that job {job} has to itself"),
         Purpose::DebugPool => "the free nodes are kept for debug jobs".into(),
         Purpose::Reservation(other) => {
-            format!("the free nodes are reserved for the start of job {}{too_long}", other.job.id)
+            format!("the free nodes are kept for the start of job {}{too_long}", other.job.id)
         }
     }
 }

@@ -17,7 +17,7 @@ function reason({ reason, why, state, labels }) {
     h("p", {}, theirs(reason)),
     facts([
       ["Starts by", moment(why.starts_by)],
-      ["Promised", moment(why.promised_by)],
+      ["Promised by", moment(why.promised_by)],
       ["Waits for", blockers.length > 0 && [blockers, unlisted > 0 && ` and ${number(unlisted)} more`]],
       ["Kept for it", hostlist(why.reserved_nodes)],
       ["Starts now with", why.would_start_with_segment && code(`--segment ${why.would_start_with_segment}`)],

@@ -9,7 +9,7 @@ export const KINDS = {
   busy: { words: "Busy", sign: "" },
   free: { words: "Free", sign: "" },
   spare: { words: "Spare", sign: "S" },
-  reserved: { words: "Reserved", sign: "R" },
+  reserved: { words: "Set aside", sign: "~" },
   suspect: { words: "Suspect", sign: "!", trouble: 2 },
   draining: { words: "Draining", sign: "↓", trouble: 3 },
   drained: { words: "Drained", sign: "–", trouble: 4 },
