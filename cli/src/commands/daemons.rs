@@ -194,8 +194,8 @@ pub fn internal() -> Option<Outcome> {
         }
         (rackem_supervisor::mpi::COMMAND, []) => rackem_mpi::serve().map_err(Into::into),
         (trial::inside::COMMAND, [brief]) => trial::inside::run(&brief.to_string_lossy()).map_err(Into::into),
-        (question @ (gate::ADMIT | gate::ADOPT), [folder, user, sshd]) => {
-            gate::run(question, folder.as_ref(), user, sshd).map_err(Into::into)
+        (question @ (gate::ADMIT | gate::ADOPT), [folder, user, sshd, remote_host]) => {
+            gate::run(question, folder.as_ref(), user, sshd, remote_host).map_err(Into::into)
         }
         (shepherd::COMMAND, arguments) => shepherd::kill(arguments),
         _ => return None,

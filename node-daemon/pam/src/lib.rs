@@ -17,10 +17,12 @@ const PAM_SUCCESS: c_int = 0;
 const PAM_PERM_DENIED: c_int = 6;
 const PAM_SESSION_ERR: c_int = 14;
 const PAM_ERROR_MSG: c_int = 3;
+const PAM_RHOST: c_int = 4;
 
 // sshd has loaded libpam already, so the build needs neither the library nor its headers.
 unsafe extern "C" {
     fn pam_get_user(handle: *mut c_void, user: *mut *const c_char, prompt: *const c_char) -> c_int;
+    fn pam_get_item(handle: *const c_void, kind: c_int, item: *mut *const c_void) -> c_int;
     fn pam_putenv(handle: *mut c_void, entry: *const c_char) -> c_int;
     fn pam_prompt(handle: *mut c_void, style: c_int, response: *mut *mut c_char, format: *const c_char, ...) -> c_int;
     fn pam_syslog(handle: *const c_void, priority: c_int, format: *const c_char, ...);
@@ -51,6 +53,17 @@ impl Call<'_> {
         Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(user) }.to_bytes()))
     }
 
+    /// The name or the address that the connection comes from. Empty if PAM has none.
+    fn remote_host(&self) -> &OsStr {
+        let mut host = null();
+        // SAFETY: the handle is live.
+        if unsafe { pam_get_item(self.handle, PAM_RHOST, &mut host) } != PAM_SUCCESS || host.is_null() {
+            return OsStr::new("");
+        }
+        // SAFETY: this item is a C string that the handle owns.
+        OsStr::from_bytes(unsafe { CStr::from_ptr(host.cast()) }.to_bytes())
+    }
+
     /// Gives what the program has printed, or else its refusal.
     fn ask(&self, question: &str) -> io::Result<String> {
         let [program, folder] = self.arguments[..] else {
@@ -58,6 +71,7 @@ impl Call<'_> {
         };
         let mut command = Command::new(program);
         command.env_clear().arg(question).arg(folder).arg(self.user()?).arg(std::process::id().to_string());
+        command.arg(self.remote_host());
         let output = command.output().map_err(|error| cannot(&format!("run {}", program.display()), error))?;
         if output.status.success() {
             return String::from_utf8(output.stdout).map_err(io::Error::other);
@@ -78,6 +92,9 @@ impl Call<'_> {
         join_namespaces(supervisor).map_err(|error| cannot("join the job's namespaces", error))?;
         bind_memory(memory_nodes).map_err(|error| cannot("bind the session's memory", error))?;
         forbid_new_privileges().map_err(|error| cannot("turn setuid programs off", error))?;
+        // The session has left logind's cgroup, so systemd removes this folder. VS Code's server would put its sockets there.
+        // SAFETY: the handle is live. A name with no `=` removes the variable, and fails only if there is none.
+        unsafe { pam_putenv(self.handle, c"XDG_RUNTIME_DIR".as_ptr()) };
         for variable in fields {
             let variable = CString::new(variable)?;
             // SAFETY: the handle is live, and libpam copies the string.

@@ -1,16 +1,18 @@
 //! What the PAM module runs at each login: finds the user's job, and asks its supervisor to take the session.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Write;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use rackem_disk::record;
 use rackem_proto::node as pb;
 use rackem_supervisor::folder::{self, AttemptFolder};
-use rackem_supervisor::{frames, processes};
+use rackem_supervisor::{frames, gang, processes};
 
 /// The module's two questions. The first changes nothing.
 pub const ADMIT: &str = "ssh-admit";
@@ -22,15 +24,39 @@ struct Candidate {
     job: u64,
     gpus: usize,
     folder: AttemptFolder,
+    /// Absent if the job has only one node.
+    first_node: Option<FirstNode>,
+}
+
+struct FirstNode {
+    address: String,
+    is_this_one: bool,
+}
+
+impl Candidate {
+    /// `None` if the launch has ended.
+    async fn ask(&self, request: &pb::SshRequest) -> anyhow::Result<Option<pb::SshReply>> {
+        // It might yet adopt the session, so no other job is tried.
+        let Ok(answer) = tokio::time::timeout(PATIENCE, exchange(&self.folder, request)).await else {
+            bail!("job {} does not answer; try again", self.job);
+        };
+        answer.with_context(|| format!("cannot reach job {}", self.job))
+    }
+}
+
+async fn exchange(folder: &AttemptFolder, request: &pb::SshRequest) -> std::io::Result<Option<pb::SshReply>> {
+    let Some(mut socket) = folder.connect_for_ssh().await? else { return Ok(None) };
+    frames::send(&mut socket, request).await?;
+    Ok(frames::receive(&mut socket).await)
 }
 
 /// `sshd` is the id of the process that asks.
-pub fn run(question: &str, node_folder: &Path, user: &OsStr, sshd: &OsStr) -> anyhow::Result<()> {
+pub fn run(question: &str, node_folder: &Path, user: &OsStr, sshd: &OsStr, remote_host: &OsStr) -> anyhow::Result<()> {
     let user = user.to_str().context("the user's name is not UTF-8")?;
-    let sshd = sshd.to_str().and_then(|id| id.parse().ok()).context("the last argument must be a process id")?;
+    let sshd = sshd.to_str().and_then(|id| id.parse().ok()).context("sshd's process id must be a number")?;
     let request = pb::SshRequest { user: user.into(), adopt: (question == ADOPT).then(|| processes::identify(sshd)) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let reply = runtime.block_on(enter_newest(node_folder, &request))?;
+    let reply = runtime.block_on(enter(node_folder, &request, &remote_host.to_string_lossy()))?;
     let mut output = std::io::stdout();
     output.write_all(&for_the_module(reply))?;
     Ok(output.flush()?)
@@ -44,34 +70,62 @@ fn candidates(node_folder: &Path, user: &str) -> Vec<Candidate> {
         let folder = AttemptFolder(path);
         let launch = record::load::<pb::Plan>(&folder.plan()).ok()?.launch?;
         let is_theirs = launch.user == user && launch.group_check.is_none();
-        is_theirs.then_some(Candidate { job: id.job, gpus: launch.gpus.len(), folder })
+        let has_several_nodes = gang::first(&launch, 2).len() > 1;
+        let first_node = FirstNode { address: launch.master_address, is_this_one: launch.node_rank == 0 };
+        let first_node = has_several_nodes.then_some(first_node);
+        is_theirs.then_some(Candidate { job: id.job, gpus: launch.gpus.len(), folder, first_node })
     }));
     found.sort_by_key(|candidate| Reverse((candidate.job, candidate.gpus)));
     found
 }
 
-async fn enter_newest(node_folder: &Path, request: &pb::SshRequest) -> anyhow::Result<pb::SshReply> {
+fn addresses(host: &str) -> Vec<IpAddr> {
+    (host, 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip()).collect()
+}
+
+/// The running job whose launcher this login would be: one with several nodes, whose first node it comes from.
+///
+/// pdsh and its like start a job's ranks through ssh. In another job they would get its GPUs, and outlive their own.
+async fn launching_job(candidates: &[Candidate], user: &str, remote_host: &str) -> anyhow::Result<Option<u64>> {
+    if candidates.iter().all(|candidate| candidate.job == candidates[0].job) {
+        return Ok(None);
+    }
+    let remote = addresses(remote_host);
+    let is_remote = |first: &FirstNode| {
+        // Debian resolves a host's own name to a loopback address.
+        let is_local = first.is_this_one && remote.iter().any(IpAddr::is_loopback);
+        is_local || addresses(&first.address).iter().any(|address| remote.contains(address))
+    };
+    let question = pb::SshRequest { user: user.into(), adopt: None };
+    let mut jobs = BTreeSet::new();
+    for candidate in candidates.iter().filter(|candidate| candidate.first_node.as_ref().is_some_and(is_remote)) {
+        if candidate.ask(&question).await?.is_some_and(|reply| reply.refusal.is_none()) {
+            jobs.insert(candidate.job);
+        }
+    }
+    ensure!(
+        jobs.len() <= 1,
+        "this login could belong to job {}, which share this node and their first; use `rackem exec` or `srun`",
+        Vec::from_iter(jobs.iter().map(u64::to_string)).join(" or ")
+    );
+    Ok(jobs.pop_first())
+}
+
+async fn enter(node_folder: &Path, request: &pb::SshRequest, remote_host: &str) -> anyhow::Result<pb::SshReply> {
+    let mut candidates = candidates(node_folder, &request.user);
+    if let Some(job) = launching_job(&candidates, &request.user, remote_host).await? {
+        candidates.retain(|candidate| candidate.job == job);
+    }
     let mut refusals = Vec::new();
-    for Candidate { job, folder, .. } in candidates(node_folder, &request.user) {
-        // It might yet adopt the session, so no other job is tried.
-        let Ok(answer) = tokio::time::timeout(PATIENCE, ask(&folder, request)).await else {
-            bail!("job {job} does not answer; try again");
-        };
-        let Some(reply) = answer.with_context(|| format!("cannot reach job {job}"))? else { continue };
+    for candidate in candidates {
+        let Some(reply) = candidate.ask(request).await? else { continue };
         match &reply.refusal {
-            Some(why) => refusals.push(format!("job {job} {why}")),
+            Some(why) => refusals.push(format!("job {} {why}", candidate.job)),
             None => return Ok(reply),
         }
     }
     let advice = refusals.first().map_or("ssh is open only where you have one", String::as_str);
     bail!("{} has no running job on this node: {advice}", request.user)
-}
-
-/// `None` if the launch has ended.
-async fn ask(folder: &AttemptFolder, request: &pb::SshRequest) -> std::io::Result<Option<pb::SshReply>> {
-    let Some(mut socket) = folder.connect_for_ssh().await? else { return Ok(None) };
-    frames::send(&mut socket, request).await?;
-    Ok(frames::receive(&mut socket).await)
 }
 
 /// Fields that each end in a NUL: the supervisor, the NUMA nodes, and then a `NAME=value` for each variable.
@@ -112,7 +166,49 @@ mod tests {
         assert_eq!(tried, ["10.1", "10.1.1", "9.1"].map(|name| boot.join(name)));
 
         // A plan whose supervisor has ended lets nobody in.
-        let refusal = run(ADMIT, node.path(), OsStr::new("ada"), OsStr::new("1")).unwrap_err().to_string();
+        let [user, sshd, remote_host] = ["ada", "1", "192.0.2.1"].map(OsStr::new);
+        let refusal = run(ADMIT, node.path(), user, sshd, remote_host).unwrap_err().to_string();
         assert!(refusal.starts_with("ada has no running job on this node"), "{refusal}");
+    }
+
+    /// A launch of ada's on the node `b`, with a stand-in for its supervisor, which gives the job's id as its own.
+    fn start(node: &Path, job: i32, hostlist: &str, first_address: &str, refusal: Option<&'static str>) {
+        let folder = AttemptFolder(node.join(format!("boots/1/{job}.1")));
+        std::fs::create_dir_all(&folder.0).unwrap();
+        let launch = Some(pb::Launch {
+            user: "ada".into(),
+            hostlist: hostlist.into(),
+            master_address: first_address.into(),
+            node_rank: u32::from(!hostlist.starts_with('b')),
+            ..Default::default()
+        });
+        record::save(&folder.plan(), Survive::Crash, &pb::Plan { launch, ..Default::default() }).unwrap();
+        let listener = folder.listen_for_ssh().unwrap();
+        tokio::spawn(async move {
+            while let Ok((mut socket, _)) = listener.accept().await {
+                frames::receive::<pb::SshRequest>(&mut socket).await.unwrap();
+                let reply = pb::SshReply { supervisor: job, refusal: refusal.map(String::from), ..Default::default() };
+                frames::send(&mut socket, &reply).await.unwrap();
+            }
+        });
+    }
+
+    #[tokio::test]
+    async fn a_login_from_a_jobs_first_node_joins_that_job_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let (node, request) = (folder.path(), pb::SshRequest { user: "ada".into(), adopt: None });
+        // These are only compared, and never dialled.
+        let [a, b, login_host] = ["192.0.2.1", "192.0.2.2", "192.0.2.9"];
+        start(node, 1, "a,b", a, None);
+        start(node, 2, "b,c", b, None);
+        start(node, 3, "a,b", a, Some("is stopping"));
+        start(node, 4, "b", b, None);
+        for (remote_host, job) in [(a, 1), (b, 2), ("127.0.0.1", 2), (login_host, 4)] {
+            assert_eq!(enter(node, &request, remote_host).await.unwrap().supervisor, job, "{remote_host}");
+        }
+
+        start(node, 5, "a,b", a, None);
+        let refusal = enter(node, &request, a).await.unwrap_err().to_string();
+        assert!(refusal.contains("job 1 or 5,"), "{refusal}");
     }
 }

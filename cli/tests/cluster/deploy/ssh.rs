@@ -85,6 +85,9 @@ fn the_whole_session_is_in_the_sandbox(hosts: &Hosts, job: &str) {
     let view = "echo $RACKEM_JOB_ID $CUDA_VISIBLE_DEVICES ${XDG_SESSION_ID:+logind}; cat /dev/shm/mark
                 readlink /proc/self/ns/ipc | diff - ipc; echo $RACKEM_GPUS | diff - gpus; grep NoNewPrivs /proc/self/status";
     assert_eq!(ssh(hosts, "ada", view).ok(), format!("{job} 0,1 logind\nshared\nNoNewPrivs:\t1\n"));
+    // Where VS Code's server puts its sockets.
+    let sockets = ssh(hosts, "ada", "cd ${XDG_RUNTIME_DIR:-$TMPDIR} && touch socket && pwd").ok();
+    assert!(sockets.starts_with("/tmp/rackem-"), "{sockets}");
     ssh(hosts, "ada", "cat $RACKEM_IMEX_DEVICE").fails(1, OPENED);
     ssh(hosts, "ada", "cat /dev/other-channel").fails(1, "Operation not permitted");
     assert_ne!(ssh(hosts, "ada", "systemd-run --user true").status, 0);
