@@ -40,9 +40,11 @@ struct Settings {
 
 /// Serves `socket` for the login host that was enrolled in `folder`, until it is signalled.
 pub async fn serve(folder: &Path, socket: &Path) -> anyhow::Result<()> {
-    let settings = rackem_disk::read_settings(&folder.join(FILE), &[]);
-    let Settings { endpoints } = settings.context("this is not a login host's folder; `rackem enrol` makes those")?;
-    ensure!(!endpoints.is_empty(), "{}: `endpoints` must list the controllers", folder.join(FILE).display());
+    let file = folder.join(FILE);
+    let is_missing = matches!(file.try_exists(), Ok(false));
+    ensure!(!is_missing, "{} is not a login host's folder; `rackem enrol` makes those", folder.display());
+    let Settings { endpoints } = rackem_disk::read_settings(&file, &[])?;
+    ensure!(!endpoints.is_empty(), "{}: `endpoints` must list the controllers", file.display());
     let (certificate, _lock) = (Arc::new(Certificate::load(folder, &endpoints)?), FolderLock::take(folder)?);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = listen(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;

@@ -75,6 +75,85 @@ fn slurms_files_become_a_configuration() {
     assert!(printed.contains(for_trays), "{printed}");
 }
 
+/// The configuration as JSON, and standard error.
+fn imported(conf: &str, dump: &str) -> (serde_json::Value, String) {
+    let desk = desk(str::to_owned);
+    desk.write("slurm.conf", conf);
+    desk.write("lab.cfg", dump);
+    let accounts = if dump.is_empty() { "" } else { " --accounts lab.cfg" };
+    let ran = desk.rackem(&format!("import slurm --conf slurm.conf{accounts}"));
+    let listed = ran.stderr.clone();
+    (toml::from_str(&ran.ok()).unwrap(), listed)
+}
+
+#[test]
+fn a_restriction_that_is_not_carried_over_whole_is_listed_or_closes_the_partition() {
+    let closed = json!({"closed": true});
+    for (settings, keys, expected) in [
+        ("MaxTime=0", closed.clone(), "MaxTime: no job fits"),
+        ("AllowGroups=\"\"", closed.clone(), "AllowGroups: none of its groups"),
+        ("AllowAccounts=\"\"", closed.clone(), "AllowAccounts: none of its accounts"),
+        ("ReqResv=YES", closed.clone(), "ReqResv: a partition cannot require"),
+        ("AllowQos=owners", closed.clone(), "AllowQos: it bars the default QOS"),
+        ("DenyQos=Normal", closed, "DenyQos: it bars the default QOS"),
+        ("AllowQos=normal,high", json!({}), "AllowQos: there is no QOS"),
+        ("DenyQos=low", json!({}), "DenyQos: there is no QOS"),
+        ("DefaultTime=0 MaxTime=60", json!({"max_time": "1h", "default_time": "1h"}), "DefaultTime: a job that gives"),
+        ("Exclusive=NODE", json!({"whole_nodes": true}), "Exclusive: it becomes `whole_nodes`"),
+        ("Exclusive=USER", json!({}), "Exclusive: rackem has no such setting"),
+        ("AllowAccounts=nlp", json!({"accounts": ["nlp"]}), "AllowAccounts: without --accounts"),
+        ("Default=NO", json!({}), "Default=NO: no other partition is the default"),
+    ] {
+        let (config, listed) = imported(&format!("NodeName=n1\nPartitionName=p Nodes=ALL {settings}"), "");
+        assert_eq!(config["partitions"]["p"], keys, "{settings}");
+        assert!(listed.contains(&format!("slurm.conf:2: left out {expected}")), "{settings}: {listed}");
+    }
+}
+
+#[test]
+fn a_users_own_limit_does_not_lift_that_of_the_default_qos() {
+    let dump = "QOS - 'normal':MaxTRESPerUser=gres/gpu=1
+        QOS - 'std':MaxTRESPerUser=gres/gpu=64:MaxSubmitJobsPU=10
+        Cluster - 'lab':QOS='std' # the only one
+        Account - 'nlp':Description='lab #1':GrpTRES=gres/gpu=512 # until June
+        Parent - 'nlp'
+        User - 'ada':GrpTRES=gres/gpu=256:MaxSubmitJobs=5:Coordinator='nlp,gone'";
+    let (config, listed) = imported("NodeName=n1", dump);
+    assert_eq!(config["limits"], json!({"gpus": 64, "pending_jobs": 10}));
+    assert_eq!(config["users"], json!({"ada": {"gpus": 64, "pending_jobs": 5}}));
+    assert_eq!(config["budgets"]["nlp"]["max_gpus"], 512);
+    for expected in ["lab.cfg:6: left out MaxSubmitJobs: it becomes", "lab.cfg:6: left out Coordinator=gone:"] {
+        assert!(listed.contains(expected), "{expected} is not in {listed}");
+    }
+    assert!(!listed.contains("25.05"), "{listed}");
+    let (_, listed) = imported("NodeName=n1", "Cluster - 'lab':QOS='normal'");
+    assert!(listed.contains("lab.cfg:1: left out QOS: the dump has none"), "{listed}");
+}
+
+#[test]
+fn where_slurm_required_an_association_a_job_needs_an_account() {
+    let rules = |enforce: &str, dump: &str| {
+        imported(&format!("AccountingStorageEnforce={enforce}\nNodeName=n1"), dump).0["rules"].clone()
+    };
+    let enforced = rules("Limits,qos", DUMP);
+    assert_eq!(enforced[0]["action"], "reject");
+    assert_eq!(enforced[0]["when"], json!({"account": ""}));
+    assert!(rules("nosteps", DUMP).is_null());
+    assert!(rules("limits", "").is_null());
+}
+
+#[test]
+fn includes_features_and_numbers_mean_what_they_do_in_slurm() {
+    let desk = desk(str::to_owned);
+    std::fs::create_dir(desk.path("conf.d")).unwrap();
+    desk.write("slurm.conf", "Include /nowhere/slurm/conf.d/a.conf");
+    desk.write("conf.d/a.conf", "Include lab-nodes.conf\nPartitionName=p Nodes=feature{ib} MaxNodes=1k");
+    desk.write("conf.d/lab-nodes.conf", "NodeName=wrong1 Features=ib");
+    let config: serde_json::Value = toml::from_str(&desk.rackem(IMPORT).ok()).unwrap();
+    assert_eq!(config["partitions"]["p"]["nodes"], "t[01-04]");
+    assert_eq!(config["rules"][0]["when"]["nodes"], "1025-");
+}
+
 #[test]
 fn what_is_left_out_is_listed_by_file_and_line() {
     let desk = desk(str::to_owned);
@@ -115,6 +194,10 @@ fn a_mistake_is_named_with_its_place() {
         ("slurm.conf", "NodeName=n[2-1]", "slurm.conf:1: NodeName: bad hostlist"),
         ("slurm.conf", "NodeName=n1 stray", "slurm.conf:1: expected Key=Value"),
         ("slurm.conf", "", "has no NodeName or PartitionName line"),
+        ("slurm.conf", "PartitionName=a Nodes=n1 RootOnly=Y", "slurm.conf:1: RootOnly: \"Y\" is not YES or NO"),
+        ("slurm.conf", "PartitionName=a Nodes=n1 MaxTime= State=UP", "slurm.conf:1: MaxTime:"),
+        ("slurm.conf", "NodeName=n1\nPartitionName=a RootOnly=YES", "slurm.conf:2: no partition has nodes"),
+        ("lab.cfg", "# A comment", "lab.cfg is empty"),
         ("lab.cfg", "Account|User", "lab.cfg:1: expected a line such as"),
         ("lab.cfg", "Account - 'a", "lab.cfg:1: a quotation mark is not closed"),
     ] {

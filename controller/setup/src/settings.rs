@@ -40,7 +40,7 @@ pub struct Listen {
 impl Settings {
     pub fn load(folder: &Path) -> anyhow::Result<Settings> {
         let path = folder.join(FILE);
-        let settings: Settings = rackem_disk::read_settings(&path, &["addresses", "notify.*"])?;
+        let settings: Settings = rackem_disk::read_settings(&path, &["addresses", "notify.slack_members"])?;
         settings.notify.check().with_context(|| path.display().to_string())?;
         if let Some(oidc) = &settings.oidc {
             oidc.check().with_context(|| path.display().to_string())?;
@@ -50,5 +50,27 @@ impl Settings {
 
     pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
         Ok(rackem_disk::replace(&folder.join(FILE), Survive::PowerCut, toml::to_string(self)?.as_bytes())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::notify::WebhookFormat;
+
+    #[test]
+    fn every_table_is_read_as_people_type_it() {
+        let text = "[Listen]\nAPI = '127.0.0.1:1'\npeer = '127.0.0.1:2'\nhttp = '127.0.0.1:3'\n\
+            [Notify]\nMail-Domain = 'lab.example'\nwebhook_format = 'Slack'\nSlack-Members.Ada-B = 'U1'\n\
+            [OIDC]\nIssuer = 'https://id.example'\nClient-Id = '007'\nuser_claim = 'upn'\ngroups = 'hpc'";
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(FILE), text).unwrap();
+        let Settings { notify, oidc, .. } = Settings::load(folder.path()).unwrap();
+        assert_eq!(notify.mail_domain.as_deref(), Some("lab.example"));
+        assert_eq!(notify.webhook_format, Some(WebhookFormat::Slack));
+        assert_eq!(notify.slack_members["Ada-B"], "U1");
+        let oidc = oidc.unwrap();
+        assert_eq!(oidc.client_id, "007");
+        assert_eq!(oidc.groups.unwrap(), ["hpc"]);
     }
 }

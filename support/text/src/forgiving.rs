@@ -1,4 +1,5 @@
-//! Takes a number or a boolean in quotes, and one value for a list, wherever the type that is being read wants one.
+//! Takes a number or a boolean in quotes, one value for a list, and a choice in any letter case, wherever the type that
+//! is being read wants one.
 //!
 //! It wraps TOML's own reader, so errors keep their places. Text that is wanted as text is never changed.
 
@@ -28,6 +29,12 @@ enum Wanted {
 
 /// Visits a list, or one value that stands for a list of itself.
 struct List<V>(V);
+
+/// Visits the name of one of `variants`, in any letter case.
+struct Choice<V> {
+    visitor: V,
+    variants: &'static [&'static str],
+}
 
 /// The items of a list of one.
 struct One<D>(Option<D>);
@@ -81,11 +88,11 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Forgiving<D> {
 
     fn deserialize_enum<V: Visitor<'de>>(
         self,
-        name: &'static str,
+        _name: &'static str,
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, D::Error> {
-        self.0.deserialize_enum(name, variants, visitor)
+        self.0.deserialize_any(Choice { visitor, variants })
     }
 }
 
@@ -190,6 +197,23 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Scalar<V> {
     }
 }
 
+impl<'de, V: Visitor<'de>> Visitor<'de> for Choice<V> {
+    type Value = V::Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "one of {:?}", self.variants)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<V::Value, E> {
+        let known = self.variants.iter().copied().find(|name| name.eq_ignore_ascii_case(text.trim()));
+        self.visitor.visit_enum(StrDeserializer::<E>::new(known.unwrap_or(text)))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
+        self.visitor.visit_enum(MapAccessDeserializer::new(Forgiving(entries)))
+    }
+}
+
 macro_rules! lists_of_one {
     ($($method:ident($kind:ty) $item:ident)*) => {$(
         fn $method<E: Error>(self, value: $kind) -> Result<V::Value, E> {
@@ -238,6 +262,14 @@ mod tests {
         names: Vec<String>,
         sizes: Vec<u32>,
         checks: Vec<Sample>,
+        severity: Option<Severity>,
+    }
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    enum Severity {
+        Fault,
+        Fatal,
     }
 
     fn read(text: &str) -> Result<Sample, String> {
@@ -252,6 +284,7 @@ mod tests {
         assert_eq!(typed.unwrap(), clean.unwrap());
         assert_eq!(read("sizes = 2").unwrap().sizes, [2]);
         assert_eq!(read("name = '007'").unwrap().name, "007");
+        assert_eq!(read("[checks]\nseverity = 'FATAL '").unwrap().checks[0].severity, Some(Severity::Fatal));
     }
 
     #[test]
@@ -262,6 +295,7 @@ mod tests {
             ("\nratio = 'nan'", "line 2 (ratio): invalid type: string"),
             ("\non = 'maybe'", "line 2 (on): invalid type: string"),
             ("\nnames = 3", "line 2 (names): invalid type: integer"),
+            ("\nseverity = 'Grave'", "line 2 (severity): unknown variant `Grave`, expected `fault` or `fatal`"),
             ("[checks]\nprot = 1", "line 2 (prot): unknown field"),
         ] {
             let error = read(text).unwrap_err();

@@ -48,7 +48,8 @@ impl Source<'_> {
 /// Parses TOML whose keys may be in any letter case, with `-` for `_`. A number or a boolean may be in quotes, and one
 /// value stands for a list of itself.
 ///
-/// The keys directly inside the top-level tables in `named` are names that people chose, and stay as written.
+/// The keys directly inside the tables in `named`, such as `users` or `notify.slack_members`, are names that people
+/// chose, and stay as written.
 /// With `TABLE.*`, all that is below the table does.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], named: &[&str]) -> Result<T, Error> {
     parse_with(bytes, named, |root, source| {
@@ -92,8 +93,9 @@ fn fold_keys(table: &mut DeTable<'_>, named: &[&str], keep: bool) -> Result<(), 
     for (key, mut value) in std::mem::take(table) {
         let span = key.span();
         let name = if keep { key.get_ref().to_string() } else { key.get_ref().to_lowercase().replace('-', "_") };
-        if !named.iter().any(|table| table.strip_suffix(".*") == Some(&name)) {
-            fold_value(value.get_mut(), named.contains(&name.as_str()))?;
+        let below = Vec::from_iter(named.iter().filter_map(|path| path.strip_prefix(name.as_str())?.strip_prefix('.')));
+        if !below.contains(&"*") {
+            fold_value(value.get_mut(), &below, named.contains(&name.as_str()))?;
         }
         if let Some(other) = table.insert(Spanned::new(span.clone(), name.into()), value) {
             return Err(span.start.max(other.span().start));
@@ -102,10 +104,10 @@ fn fold_keys(table: &mut DeTable<'_>, named: &[&str], keep: bool) -> Result<(), 
     Ok(())
 }
 
-fn fold_value(value: &mut DeValue<'_>, keep: bool) -> Result<(), usize> {
+fn fold_value(value: &mut DeValue<'_>, named: &[&str], keep: bool) -> Result<(), usize> {
     match value {
-        DeValue::Table(table) => fold_keys(table, &[], keep),
-        DeValue::Array(items) => items.iter_mut().try_for_each(|item| fold_value(item.get_mut(), false)),
+        DeValue::Table(table) => fold_keys(table, named, keep),
+        DeValue::Array(items) => items.iter_mut().try_for_each(|item| fold_value(item.get_mut(), &[], false)),
         _ => Ok(()),
     }
 }

@@ -11,6 +11,8 @@ use super::setting::{LeftOut, NO_COUNTERPART, Setting, list, number, table};
 const ROOT: &str = "root";
 /// How a dump writes `Fairshare=parent`.
 const PARENT_SHARE: &str = "2147483647";
+const NORMAL_QOS: &str = "normal";
+const NO_BUDGET: &str = "there is no budget for this account";
 const NO_QOS: &str = "there is no QOS; budgets and leases take its place";
 const ONLY_GPUS: &str = "only a cap on GPUs of every type together is carried over";
 
@@ -30,6 +32,8 @@ pub struct Accounts {
     accounts: BTreeMap<String, Account>,
     /// By the account's name.
     managers: BTreeMap<String, BTreeSet<String>>,
+    /// That of a job that names none, if the dump says.
+    default_qos: Option<String>,
     /// For every user.
     pub limits: Table,
     pub users: Table,
@@ -51,19 +55,46 @@ fn add_gpu_cap(setting: &Setting, key: &str, keys: &mut Table, left_out: &mut Le
     }
 }
 
-fn add_job_cap(setting: &Setting, keys: &mut Table) -> anyhow::Result<()> {
-    if let Some(count) = setting.limit()? {
-        keys.insert("pending_jobs".into(), number(count));
+fn add_job_cap(setting: &Setting, keys: &mut Table, left_out: &mut LeftOut) -> anyhow::Result<()> {
+    let Some(count) = setting.limit()? else { return Ok(()) };
+    keys.insert("pending_jobs".into(), number(count));
+    if count > 0 {
+        left_out.setting(setting, "it becomes `pending_jobs`, which does not count running jobs");
     }
     Ok(())
+}
+
+fn add_qos_caps(line: &Line, keys: &mut Table, left_out: &mut LeftOut) -> anyhow::Result<()> {
+    for setting in &line.rest {
+        match setting.name().as_str() {
+            "maxtresperuser" | "maxtrespu" => add_gpu_cap(setting, "gpus", keys, left_out),
+            "maxsubmitjobsperuser" | "maxsubmitjobspu" => add_job_cap(setting, keys, left_out)?,
+            _ => leave_out(setting, left_out),
+        }
+    }
+    Ok(())
+}
+
+/// As in Slurm, a cluster that has one QOS needs no `DefaultQOS`.
+fn default_qos_of(cluster: &[Setting]) -> Option<String> {
+    let find = |name: &str| cluster.iter().find(|setting| setting.name() == name);
+    let only = find("qos").filter(|setting| setting.items().count() == 1);
+    find("defaultqos").or(only).map(|setting| setting.value.to_string())
 }
 
 /// For a setting that the line's kind does not carry over.
 fn leave_out(setting: &Setting, left_out: &mut LeftOut) {
     match setting.name().as_str() {
         "description" | "organization" => {}
-        "qos" | "defaultqos" if setting.is(&["normal"]) => {}
+        "qos" | "defaultqos" if setting.is(&[NORMAL_QOS]) => {}
         "qos" | "defaultqos" => left_out.setting(setting, NO_QOS),
+        "maxwall"
+        | "maxwallduration"
+        | "maxwalldurationperjob"
+        | "maxnodes"
+        | "maxnodesperjob"
+        | "maxtres"
+        | "maxtresperjob" => left_out.setting(setting, "write a limit on a job's time or nodes as [[rules]]"),
         _ => left_out.setting(setting, NO_COUNTERPART),
     }
 }
@@ -71,6 +102,11 @@ fn leave_out(setting: &Setting, left_out: &mut LeftOut) {
 impl Account {
     fn new(head: &Setting, path: String, keys: Table) -> Account {
         Account { head: head.clone(), path, keys, members: BTreeSet::new(), members_share: 0, has_children: false }
+    }
+
+    /// The root is one only for its own users.
+    fn is_budget(&self) -> bool {
+        self.path != ROOT || !self.members.is_empty()
     }
 }
 
@@ -84,12 +120,15 @@ impl Accounts {
         if let Some(second) = clusters.next() {
             return Err(second.head.error("this is a second cluster; give the dump of one"));
         }
-        let default_qos = cluster_settings.iter().find(|setting| setting.name() == "defaultqos");
-        let default_qos: &str = default_qos.map_or("normal", |setting| &*setting.value);
+        accounts.default_qos = default_qos_of(cluster_settings);
+        if !lines.iter().any(|line| line.head.name() == "qos") {
+            let reason = "the dump has none, as before Slurm 25.05; look for limits with `sacctmgr show qos`";
+            left_out.add(&first.head.place, "QOS", reason);
+        }
         for setting in cluster_settings {
             match setting.name().as_str() {
                 "fairshare" => {}
-                "maxsubmitjobs" => add_job_cap(setting, &mut accounts.limits)?,
+                "maxsubmitjobs" => add_job_cap(setting, &mut accounts.limits, left_out)?,
                 _ => leave_out(setting, left_out),
             }
         }
@@ -97,29 +136,57 @@ impl Accounts {
         for line in lines.iter().filter(|line| line.head.name() == "user") {
             *associations.entry(&*line.head.value).or_default() += 1;
         }
-        let mut parent = ROOT.to_owned();
+        let (mut parent, mut qos_caps) = (ROOT.to_owned(), Table::new());
         for line in lines {
             match line.head.name().as_str() {
-                "parent" => parent = line.head.value.to_lowercase(),
+                "parent" => {
+                    parent = line.head.value.to_lowercase();
+                    for setting in &line.rest {
+                        left_out.setting(setting, "a Parent line has only a name");
+                    }
+                }
                 "account" => accounts.add_account(line, &parent, left_out)?,
                 "user" => accounts.add_user(line, &parent, associations[&*line.head.value] == 1, left_out)?,
-                "qos" if line.head.is(&[default_qos]) => accounts.add_default_qos(line, left_out)?,
+                "qos" if line.head.is(&[accounts.default_qos()]) => add_qos_caps(line, &mut qos_caps, left_out)?,
                 "qos" => left_out.item(&line.head, &line.head.value, NO_QOS),
                 _ => {}
             }
         }
+        accounts.cap_every_user(qos_caps);
+        accounts.leave_out_lost_coordinators(lines, left_out);
         Ok(accounts)
     }
 
-    fn add_default_qos(&mut self, line: &Line, left_out: &mut LeftOut) -> anyhow::Result<()> {
-        for setting in &line.rest {
-            match setting.name().as_str() {
-                "maxtresperuser" | "maxtrespu" => add_gpu_cap(setting, "gpus", &mut self.limits, left_out),
-                "maxsubmitjobsperuser" | "maxsubmitjobspu" => add_job_cap(setting, &mut self.limits)?,
-                _ => leave_out(setting, left_out),
+    pub fn default_qos(&self) -> &str {
+        self.default_qos.as_deref().unwrap_or(NORMAL_QOS)
+    }
+
+    pub fn has_budgets(&self) -> bool {
+        self.accounts.values().any(Account::is_budget)
+    }
+
+    /// A QOS binds a user whose own limit is higher too, but `[users.NAME]` overrides `[limits]`.
+    fn cap_every_user(&mut self, caps: Table) {
+        for (key, most) in caps {
+            for (_, keys) in self.users.iter_mut() {
+                if let Some(own) = keys.get_mut(key.as_str())
+                    && own.as_integer() > most.as_integer()
+                {
+                    *own = most.clone();
+                }
+            }
+            self.limits.insert(key, most);
+        }
+    }
+
+    fn leave_out_lost_coordinators(&self, lines: &[Line], left_out: &mut LeftOut) {
+        for setting in lines.iter().flat_map(|line| &line.rest).filter(|setting| setting.name() == "coordinator") {
+            for name in setting.items().map(str::to_lowercase) {
+                if name == ROOT || !self.accounts.contains_key(&name) {
+                    left_out.item(setting, &name, NO_BUDGET);
+                }
             }
         }
-        Ok(())
     }
 
     fn add_account(&mut self, line: &Line, parent: &str, left_out: &mut LeftOut) -> anyhow::Result<()> {
@@ -174,6 +241,10 @@ impl Accounts {
     fn add_user(&mut self, line: &Line, parent: &str, is_only: bool, left_out: &mut LeftOut) -> anyhow::Result<()> {
         let user: &str = &line.head.value;
         if user == ROOT && parent == ROOT {
+            let usual = ["defaultaccount", "adminlevel", "fairshare"];
+            for setting in line.rest.iter().filter(|setting| !usual.contains(&setting.name().as_str())) {
+                leave_out(setting, left_out);
+            }
             return Ok(());
         }
         if Caller::check_user(user).is_err() || user.starts_with('@') || user.contains(';') {
@@ -196,7 +267,7 @@ impl Accounts {
                 "defaultaccount" if is_only => {}
                 "defaultaccount" => left_out.setting(setting, "a member of several teams gives --account"),
                 "grptres" if is_only => add_gpu_cap(setting, "gpus", &mut keys, left_out),
-                "maxsubmitjobs" if is_only => add_job_cap(setting, &mut keys)?,
+                "maxsubmitjobs" if is_only => add_job_cap(setting, &mut keys, left_out)?,
                 "grptres" | "maxsubmitjobs" => {
                     left_out.setting(setting, "the user has several associations; set one limit under [users.NAME]");
                 }
@@ -226,16 +297,18 @@ impl Accounts {
         for name in setting.items().map(str::to_lowercase).collect::<BTreeSet<_>>() {
             match self.accounts.get(&name) {
                 Some(_) if name == ROOT => {
-                    let budgets = self.accounts.values().filter(|one| one.path != ROOT || !one.members.is_empty());
+                    let budgets = self.accounts.values().filter(|one| one.is_budget());
                     paths.extend(budgets.map(|one| one.path.clone()).filter(|path| !path.contains('/')));
                 }
                 Some(account) => {
                     paths.insert(account.path.clone());
                 }
                 None if self.accounts.is_empty() && is_name(&name) => {
+                    left_out
+                        .setting(setting, "without --accounts there are no budgets, so anyone can name any account");
                     paths.insert(name);
                 }
-                None => left_out.item(setting, &name, "there is no budget for this account"),
+                None => left_out.item(setting, &name, NO_BUDGET),
             }
         }
         paths

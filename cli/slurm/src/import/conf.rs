@@ -1,6 +1,6 @@
 //! The syntax that `slurm.conf` and `gres.conf` share: comments, continued lines, `Key=Value` and `Include`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, bail, ensure};
@@ -22,6 +22,8 @@ pub struct Line {
 #[derive(Default)]
 struct Reader {
     lines: Vec<Line>,
+    /// The first file's, from which Slurm takes every relative `Include`.
+    folder: PathBuf,
     /// What `%c` stands for in an `Include`.
     cluster: String,
     bytes: usize,
@@ -29,7 +31,7 @@ struct Reader {
 }
 
 pub fn read(path: &Path) -> anyhow::Result<Vec<Line>> {
-    let mut reader = Reader::default();
+    let mut reader = Reader { folder: path.parent().unwrap_or(Path::new("")).into(), ..Reader::default() };
     let text = reader.load(path)?;
     reader.add(path, &text, 0)?;
     Ok(reader.lines)
@@ -51,7 +53,7 @@ impl Reader {
             let place = Place { file: file.clone(), line };
             let (first, after) = word(text.trim());
             if first.eq_ignore_ascii_case("include") {
-                self.include(path, after.trim().trim_matches('"'), &place, depth)?;
+                self.include(after.trim().trim_matches('"'), &place, depth)?;
                 continue;
             }
             let mut settings = settings(&text, &place)?.into_iter();
@@ -64,14 +66,14 @@ impl Reader {
         Ok(())
     }
 
-    fn include(&mut self, from: &Path, name: &str, place: &Place, depth: usize) -> anyhow::Result<()> {
+    fn include(&mut self, name: &str, place: &Place, depth: usize) -> anyhow::Result<()> {
         ensure!(!name.is_empty(), "{place}: Include names no file");
         ensure!(depth < MAX_DEPTH, "{place}: Include goes more than {MAX_DEPTH} deep; does a file include itself?");
-        let folder = from.parent().unwrap_or(Path::new(""));
-        let named = folder.join(name.replace("%c", &self.cluster));
-        // Files that were copied from the site still name each other as /etc/slurm/NAME.
-        let beside = folder.join(named.file_name().unwrap_or_default());
-        let path = if !named.exists() && beside.is_file() { beside } else { named };
+        let name = PathBuf::from(name.replace("%c", &self.cluster));
+        // Files that were copied from the site still name each other as /etc/slurm/NAME, so try each tail of the path.
+        let parts = Vec::from_iter(name.iter());
+        let mut tails = (0..parts.len()).map(|start| self.folder.join(PathBuf::from_iter(&parts[start..])));
+        let path = tails.find(|path| path.is_file()).unwrap_or_else(|| self.folder.join(&name));
         let text = self.load(&path).with_context(|| place.to_string())?;
         self.add(&path, &text, depth + 1)
     }

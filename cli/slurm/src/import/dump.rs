@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use rackem_text::decode_lossy;
 
 use super::conf::{Line, MAX_BYTES};
@@ -39,6 +39,8 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Line>> {
         }
         lines.push(Line { head: setting(kind, fields[0]), rest });
     }
+    // It would read as a site with no limits.
+    ensure!(!lines.is_empty(), "{file} is empty; write it with `sacctmgr dump CLUSTER file=FILE`, as root");
     Ok(lines)
 }
 
@@ -51,12 +53,15 @@ fn fields(text: &str) -> Option<Vec<&str>> {
         let after = &text[at + character.len_utf8()..];
         if let Some(open) = quote {
             // Slurm does not escape an apostrophe in a description.
-            let ends_field = || after.is_empty() || after.trim_start().starts_with(':');
+            let ends_field = || after.is_empty() || after.trim_start().starts_with([':', '#']);
             if character == open && ends_field() {
                 quote = None;
             }
         } else if QUOTES.contains(&character) && at == word_start {
             quote = Some(character);
+        } else if character == '#' && text[..at].ends_with(char::is_whitespace) {
+            fields.push(&text[field_start..at]);
+            return Some(fields);
         } else if character == ':' {
             let is_in_value = text[word_start..at].starts_with("gres/") || after.starts_with(char::is_numeric);
             if !is_in_value {

@@ -5,6 +5,7 @@ mod conf;
 mod dump;
 mod nodes;
 mod partitions;
+mod policy;
 mod setting;
 
 use std::path::{Path, PathBuf};
@@ -13,15 +14,14 @@ use anyhow::{Context, ensure};
 use clap::Subcommand;
 use rackem_console::exit::{Exit, Outcome};
 use rackem_console::show;
-use rackem_text::Span;
 use serde_json::json;
 use toml::{Table, Value};
 
 use self::accounts::Accounts;
-use self::conf::Line;
 use self::nodes::Nodes;
 use self::partitions::Partitions;
-use self::setting::{LeftOut, NO_COUNTERPART, table};
+use self::policy::Policy;
+use self::setting::{LeftOut, table};
 
 #[derive(Subcommand)]
 pub enum Import {
@@ -90,14 +90,14 @@ fn import(slurm_conf: &Path, gres_conf: Option<&Path>, dump_file: Option<&Path>)
     let accounts = Accounts::read(&associations, &mut left_out)?;
 
     // A partition may come before its nodes in the file.
-    let (mut nodes, mut partitions, mut policy) = (Nodes::default(), Partitions::default(), Table::new());
+    let (mut nodes, mut partitions, mut policy) = (Nodes::default(), Partitions::default(), Policy::default());
     let (mut set_lines, mut partition_lines) = (Vec::new(), Vec::new());
     for line in &lines {
         match line.head.name().as_str() {
             "nodename" => nodes.add(line, &mut left_out)?,
             "nodeset" => set_lines.push(line),
             "partitionname" => partition_lines.push(line),
-            _ => add_policy(line, &mut policy, &mut left_out)?,
+            _ => policy.add(line, &accounts, &mut left_out)?,
         }
     }
     let is_slurm_conf = !nodes.is_empty() || !partition_lines.is_empty();
@@ -105,17 +105,22 @@ fn import(slurm_conf: &Path, gres_conf: Option<&Path>, dump_file: Option<&Path>)
     for line in set_lines {
         nodes.add_set(line, &mut left_out)?;
     }
-    for line in partition_lines {
+    for line in &partition_lines {
         partitions.add(line, &mut nodes, &accounts, &mut left_out)?;
     }
-    partitions.mark_default();
+    if let Some(last) = partition_lines.last() {
+        let cause = "no partition has nodes and a name that rackem takes, and with none every node is open to everyone";
+        ensure!(!partitions.tables.is_empty(), "{}: {cause}", last.head.place);
+    }
+    partitions.mark_default(&mut left_out);
+    partitions.rules.extend(policy.rule());
     for line in gres_conf.map(conf::read).transpose()?.unwrap_or_default() {
         nodes.add_gres(&line, &mut left_out)?;
     }
 
     let budgets = accounts.budgets(&mut left_out);
     let mut config = table([
-        ("policy", policy.into()),
+        ("policy", policy.keys.into()),
         ("partitions", partitions.tables.into()),
         ("rules", Value::Array(partitions.rules)),
         ("budgets", budgets.into()),
@@ -127,35 +132,4 @@ fn import(slurm_conf: &Path, gres_conf: Option<&Path>, dump_file: Option<&Path>)
     let config = toml::to_string(&config)?;
     rackem_state::Config::parse(config.as_bytes()).context("`config apply` would refuse what these files become")?;
     Ok(Imported { config, nodes: nodes.settings(), left_out })
-}
-
-/// A line of settings for the whole cluster.
-fn add_policy(line: &Line, policy: &mut Table, left_out: &mut LeftOut) -> anyhow::Result<()> {
-    for setting in std::iter::once(&line.head).chain(&line.rest) {
-        let name = setting.name();
-        if name == "killwait"
-            && let Some(seconds) = setting.limit()?
-        {
-            policy.insert("grace".into(), Span::secs(seconds.into()).to_string().into());
-        } else {
-            left_out.setting(setting, advice(&name));
-        }
-    }
-    Ok(())
-}
-
-fn advice(name: &str) -> &'static str {
-    match name {
-        "prolog" | "epilog" | "rebootprogram" => "set [prolog], [epilog] and [reboot] in node.toml",
-        "healthcheckprogram" | "healthcheckinterval" => "add it to [[checks]] in node.toml",
-        "mailprog" | "maildomain" => "set [notify] in controller.toml",
-        "jobsubmitplugins" => "write the filter as [[rules]]",
-        "slurmdtimeout" => "rackem notices a dead node sooner; see `node_timeout` under [policy]",
-        "topologyplugin" => "give topology.conf or topology.yaml to `rackem topology apply`",
-        "downnodes" => "use `rackem node drain` once the nodes have joined",
-        _ if name.starts_with("priority") || name.starts_with("preempt") => {
-            "budgets and leases decide who goes first and who is preempted"
-        }
-        _ => NO_COUNTERPART,
-    }
 }

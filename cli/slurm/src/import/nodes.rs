@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use rackem_text::{features, gpu_type};
-use rackem_topology::hostlist;
+use rackem_topology::{NodeName, hostlist};
 
 use super::conf::Line;
 use super::setting::{LeftOut, NO_COUNTERPART, Setting, list, number, table};
@@ -99,7 +99,13 @@ impl Nodes {
         Ok(())
     }
 
-    /// The nodes of a hostlist, in which a node set stands for its nodes. Each is given once.
+    fn with_feature(&mut self, feature: &str, setting: &Setting) -> anyhow::Result<Vec<String>> {
+        self.count_names(self.nodes.len(), setting)?;
+        let has_it = |node: &&Node| node.equipment.features.iter().any(|own| own == feature);
+        Ok(self.nodes.iter().filter(has_it).map(|node| node.name.clone()).collect())
+    }
+
+    /// The nodes of a hostlist, in which a node set or `feature{NAME}` stands for its nodes. Each is given once.
     pub fn expand(&mut self, setting: &Setting) -> anyhow::Result<Vec<String>> {
         if setting.value.trim().is_empty() {
             return Ok(Vec::new());
@@ -109,9 +115,15 @@ impl Nodes {
             return Ok(self.nodes.iter().map(|node| node.name.clone()).collect());
         }
         let mut names = Vec::new();
-        for name in hostlist::nodes(&setting.value).map_err(|error| setting.error(error))? {
-            let name = name.as_str();
-            let members = self.sets.get(name).cloned().unwrap_or_else(|| vec![name.to_owned()]);
+        for name in hostlist::expand(&setting.value).map_err(|error| setting.error(error))? {
+            let members = if let Some(feature) = name.strip_prefix("feature{").and_then(|rest| rest.strip_suffix('}')) {
+                self.with_feature(feature, setting)?
+            } else if let Some(members) = self.sets.get(&name) {
+                members.clone()
+            } else {
+                name.parse::<NodeName>().map_err(|error| setting.error(error))?;
+                vec![name]
+            };
             self.count_names(members.len().max(1), setting)?;
             names.extend(members);
         }
@@ -160,12 +172,7 @@ impl Nodes {
                 "feature" if setting.value.contains(['&', '|', ',', '(']) => {
                     left_out.setting(setting, "only one feature is read, so list this set's nodes by hand");
                 }
-                "feature" => {
-                    self.count_names(self.nodes.len(), setting)?;
-                    let feature = setting.value.to_string();
-                    let has_it = |node: &&Node| node.equipment.features.contains(&feature);
-                    members.extend(self.nodes.iter().filter(has_it).map(|node| node.name.clone()));
-                }
+                "feature" => members.extend(self.with_feature(&setting.value, setting)?),
                 _ => left_out.setting(setting, NO_COUNTERPART),
             }
         }
@@ -179,6 +186,10 @@ impl Nodes {
         let find = |name: &str| settings().find(|setting| setting.name() == name);
         if let Some(name) = find("name").filter(|name| !name.is(&["gpu"])) {
             left_out.item(name, &name.value, ONLY_GPUS);
+            return Ok(());
+        }
+        if find("name").is_none() && find("autodetect").is_none() {
+            left_out.setting(&line.head, "the line has no Name=, so it describes nothing");
             return Ok(());
         }
         for setting in settings().filter(|setting| !["name", "nodename", "type"].contains(&setting.name().as_str())) {

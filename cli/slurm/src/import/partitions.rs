@@ -10,7 +10,7 @@ use toml::{Table, Value};
 use super::accounts::Accounts;
 use super::conf::Line;
 use super::nodes::Nodes;
-use super::setting::{LeftOut, NO_COUNTERPART, Setting, list, table};
+use super::setting::{LeftOut, NO_COUNTERPART, Place, Setting, list, table};
 
 /// By the key in lower case.
 type Settings = BTreeMap<String, Setting>;
@@ -22,15 +22,19 @@ pub struct Partitions {
     defaults: Settings,
     /// The last that says `Default=YES`.
     default: Option<String>,
+    /// Of the first in `tables`.
+    first: Option<Place>,
 }
 
 /// Why a setting is left out, if it is.
 fn reason_against(setting: &Setting) -> Option<&'static str> {
     match setting.name().as_str() {
         "nodes" | "default" | "maxtime" | "defaulttime" | "state" | "rootonly" | "maxnodes" | "minnodes"
-        | "allowaccounts" | "denyaccounts" | "allowgroups" | "oversubscribe" | "shared" => None,
-        "allowqos" | "allocnodes" if setting.is(&["all"]) => None,
-        "allowqos" | "denyqos" | "qos" => Some("there is no QOS, so the partition has none of its limits"),
+        | "allowaccounts" | "denyaccounts" | "allowgroups" | "allowqos" | "denyqos" | "reqresv" | "oversubscribe"
+        | "shared" | "exclusive" => None,
+        "allocnodes" if setting.is(&["all"]) => None,
+        "allocnodes" => Some("a user with a token can submit from any host"),
+        "qos" => Some("there is no QOS, so the partition has none of its limits"),
         "priority" | "prioritytier" | "priorityjobfactor" | "preemptmode" | "gracetime" => {
             Some("budgets and leases decide who goes first and who is preempted")
         }
@@ -39,11 +43,21 @@ fn reason_against(setting: &Setting) -> Option<&'static str> {
     }
 }
 
+/// `None` is no limit, and zero is not.
 fn time(setting: Option<&Setting>) -> anyhow::Result<Option<Span>> {
-    let Some(setting) = setting.filter(|setting| !setting.is(&["none", ""])) else { return Ok(None) };
+    let Some(setting) = setting.filter(|setting| !setting.is_unlimited()) else { return Ok(None) };
     let span = Span::parse_time_limit(&setting.value).map_err(|error| setting.error(error))?;
     // Slurm rounds up to whole minutes.
-    Ok(span.map(|span| Span::minutes(span.0.div_ceil(60_000))))
+    Ok(Some(span.map_or(Span::ZERO, |span| Span::minutes(span.0.div_ceil(60_000)))))
+}
+
+fn flag(settings: &Settings, key: &str) -> anyhow::Result<bool> {
+    settings.get(key).map_or(Ok(false), Setting::flag)
+}
+
+fn close(keys: &mut Table, setting: &Setting, reason: &'static str, left_out: &mut LeftOut) {
+    keys.insert("closed".into(), true.into());
+    left_out.setting(setting, reason);
 }
 
 impl Partitions {
@@ -82,28 +96,26 @@ impl Partitions {
             }
             keys.insert("nodes".into(), hostlist::compress(names).into());
         }
-        add_times(&settings, &mut keys)?;
-        add_access(&settings, accounts, &mut keys, left_out);
-        match settings.get("oversubscribe") {
-            Some(setting) if setting.is(&["exclusive"]) => {
-                keys.insert("whole_nodes".into(), true.into());
-            }
-            Some(setting) if !setting.is(&["no"]) => left_out.setting(setting, "jobs never share a GPU"),
-            _ => {}
-        }
+        add_times(&settings, &mut keys, left_out)?;
+        add_access(&settings, accounts, &mut keys, left_out)?;
+        add_qos_access(&settings, accounts.default_qos(), &mut keys, left_out);
+        add_sharing(&settings, &mut keys, left_out);
         self.add_rules(name, &settings, accounts, left_out)?;
-        if settings.get("default").is_some_and(Setting::is_yes) {
+        if flag(&settings, "default")? {
             self.default = Some(name.to_owned());
         }
+        self.first.get_or_insert_with(|| line.head.place.clone());
         self.tables.insert(name.to_owned(), keys.into());
         Ok(())
     }
 
-    pub fn mark_default(&mut self) {
+    pub fn mark_default(&mut self, left_out: &mut LeftOut) {
         if let Some(name) = &self.default
             && let Some(Value::Table(keys)) = self.tables.get_mut(name)
         {
             keys.insert("default".into(), true.into());
+        } else if let Some(first) = &self.first {
+            left_out.add(first, "Default=NO", "no other partition is the default, so this one is");
         }
     }
 
@@ -155,14 +167,24 @@ impl Partitions {
     }
 }
 
+/// An empty list allows nobody.
 fn restriction<'a>(settings: &'a Settings, key: &str) -> Option<&'a Setting> {
-    settings.get(key).filter(|setting| !setting.is(&["all", ""]))
+    settings.get(key).filter(|setting| !setting.is(&["all"]))
 }
 
 /// As in Slurm, a job that gives no time gets the longest, and the default is never above that.
-fn add_times(settings: &Settings, keys: &mut Table) -> anyhow::Result<()> {
-    let longest = time(settings.get("maxtime"))?;
-    let usual = time(settings.get("defaulttime"))?.into_iter().chain(longest).min();
+fn add_times(settings: &Settings, keys: &mut Table, left_out: &mut LeftOut) -> anyhow::Result<()> {
+    let mut longest = time(settings.get("maxtime"))?;
+    if longest == Some(Span::ZERO) {
+        close(keys, &settings["maxtime"], "no job fits in a time of 0, so the partition is closed", left_out);
+        longest = None;
+    }
+    let mut usual = time(settings.get("defaulttime").filter(|setting| !setting.is(&["none"])))?;
+    if usual == Some(Span::ZERO) {
+        left_out.setting(&settings["defaulttime"], "a job that gives no time is taken, and gets the longest");
+        usual = None;
+    }
+    let usual = usual.into_iter().chain(longest).min();
     for (key, span) in [("max_time", longest), ("default_time", usual)] {
         if let Some(span) = span {
             keys.insert(key.into(), span.to_string().into());
@@ -185,13 +207,19 @@ fn unix_groups(groups: &Setting, left_out: &mut LeftOut) -> Vec<String> {
     entries
 }
 
-fn add_access(settings: &Settings, accounts: &Accounts, keys: &mut Table, left_out: &mut LeftOut) {
-    let mut is_closed = settings.get("state").is_some_and(|state| !state.is(&["up"]));
+fn add_access(
+    settings: &Settings,
+    accounts: &Accounts,
+    keys: &mut Table,
+    left_out: &mut LeftOut,
+) -> anyhow::Result<()> {
+    if settings.get("state").is_some_and(|state| !state.is(&["up"])) {
+        keys.insert("closed".into(), true.into());
+    }
     if let Some(allowed) = restriction(settings, "allowaccounts") {
         let paths = accounts.paths(allowed, left_out);
         if paths.is_empty() {
-            left_out.setting(allowed, "none of its accounts is left, so the partition is closed");
-            is_closed = true;
+            close(keys, allowed, "none of its accounts is left, so the partition is closed", left_out);
         } else {
             keys.insert("accounts".into(), list(&paths));
         }
@@ -199,16 +227,44 @@ fn add_access(settings: &Settings, accounts: &Accounts, keys: &mut Table, left_o
     if let Some(groups) = restriction(settings, "allowgroups") {
         let users = unix_groups(groups, left_out);
         if users.is_empty() {
-            left_out.setting(groups, "none of its groups is left, so the partition is closed");
-            is_closed = true;
+            close(keys, groups, "none of its groups is left, so the partition is closed", left_out);
         } else {
             keys.insert("users".into(), list(&users));
         }
     }
-    if settings.get("rootonly").is_some_and(Setting::is_yes) {
+    if flag(settings, "rootonly")? {
         keys.insert("users".into(), Value::Array(vec!["root".into()]));
     }
-    if is_closed {
-        keys.insert("closed".into(), true.into());
+    if flag(settings, "reqresv")? {
+        close(keys, &settings["reqresv"], "a partition cannot require a reservation, so it is closed", left_out);
+    }
+    Ok(())
+}
+
+/// Sites keep a partition for its owners by a QOS that only they have.
+fn add_qos_access(settings: &Settings, default_qos: &str, keys: &mut Table, left_out: &mut LeftOut) {
+    let names_default = |setting: &Setting| setting.items().any(|qos| qos.eq_ignore_ascii_case(default_qos));
+    let (setting, takes_default) = match (restriction(settings, "allowqos"), settings.get("denyqos")) {
+        (Some(allowed), _) => (allowed, names_default(allowed)),
+        (None, Some(denied)) => (denied, !names_default(denied)),
+        (None, None) => return,
+    };
+    if takes_default {
+        left_out.setting(setting, "there is no QOS, so the partition takes every job, as it took the default QOS");
+    } else {
+        let reason = "it bars the default QOS, so the partition is closed; set its `accounts` or `users`, and open it";
+        close(keys, setting, reason, left_out);
+    }
+}
+
+fn add_sharing(settings: &Settings, keys: &mut Table, left_out: &mut LeftOut) {
+    for (key, reason) in [("oversubscribe", "jobs never share a GPU"), ("exclusive", NO_COUNTERPART)] {
+        let Some(setting) = settings.get(key).filter(|setting| !setting.is(&["no", "none"])) else { continue };
+        if setting.is(&["exclusive", "node", "topo"]) {
+            keys.insert("whole_nodes".into(), true.into());
+            left_out.setting(setting, "it becomes `whole_nodes`, but jobs that ask for part of a node's GPUs share it");
+        } else {
+            left_out.setting(setting, reason);
+        }
     }
 }

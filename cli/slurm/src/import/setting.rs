@@ -39,8 +39,18 @@ impl Setting {
         words.iter().any(|word| self.value.eq_ignore_ascii_case(word))
     }
 
-    pub fn is_yes(&self) -> bool {
-        self.is(&["yes", "true", "up", "1"])
+    pub fn is_unlimited(&self) -> bool {
+        self.is(&["unlimited", "infinite", "-1"])
+    }
+
+    pub fn flag(&self) -> anyhow::Result<bool> {
+        if self.is(&["yes", "true", "up", "1"]) {
+            Ok(true)
+        } else if self.is(&["no", "false", "down", "0"]) {
+            Ok(false)
+        } else {
+            Err(self.error(format!("{:?} is not YES or NO", excerpt(&self.value, 40))))
+        }
     }
 
     pub fn items(&self) -> impl Iterator<Item = &str> {
@@ -51,13 +61,15 @@ impl Setting {
         anyhow::anyhow!("{}: {}: {cause}", self.place, excerpt(&self.key, 80))
     }
 
-    /// `None` is no limit.
+    /// `None` is no limit. As in Slurm, `2k` is 2,048.
     pub fn limit(&self) -> anyhow::Result<Option<u32>> {
-        if self.is(&["unlimited", "infinite", "-1"]) {
+        if self.is_unlimited() {
             return Ok(None);
         }
         let fault = || self.error(format!("{:?} is not a whole number", excerpt(&self.value, 40)));
-        self.value.parse::<u32>().map(Some).map_err(|_| fault())
+        let (digits, unit) = self.value.strip_suffix(['k', 'K']).map_or((&*self.value, 1), |digits| (digits, 1_024));
+        let count = digits.parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
+        count.map(Some).ok_or_else(fault)
     }
 }
 
@@ -75,7 +87,7 @@ impl LeftOut {
         self.add(&setting.place, &format!("{}={item}", setting.key), reason);
     }
 
-    fn add(&mut self, place: &Place, what: &str, reason: &'static str) {
+    pub fn add(&mut self, place: &Place, what: &str, reason: &'static str) {
         self.0.entry((place.clone(), reason)).or_default().insert(excerpt(what, 80));
     }
 
