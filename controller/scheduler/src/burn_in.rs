@@ -58,6 +58,9 @@ pub(crate) fn reason(job: &Job, snapshot: &Snapshot) -> String {
     if let Err(reason) = Request::of(job.shape(), &snapshot.capacity) {
         return reason;
     }
+    if caps::waits_for_extras(job, &snapshot.capacity) {
+        return "other jobs' extras fill its GPU limit, and do not give way to --burn-in".into();
+    }
     let (needed, usable) = (count(job.spec.shape.nodes, "node"), usable_nodes(job, snapshot).len());
     format!(
         "--burn-in needs {needed} of its --nodelist to be sound, empty, due for no other job, and drained or in a reservation; now: {usable}"

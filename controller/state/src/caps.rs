@@ -56,7 +56,7 @@ impl Gpus {
     }
 }
 
-/// Queued jobs with leases that stand alike under every cap.
+/// Queued jobs with leases that stand alike under every cap. They sort by account, and then by user.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Waiting {
     account: String,
@@ -152,22 +152,35 @@ impl CapTally {
     }
 
     /// For each account: the GPUs of as many of its queued jobs as its caps would let start together.
+    ///
+    /// This runs after every log entry and every decision, so it looks a cap up once for all the kinds under it.
     pub fn startable(&self, config: &Config, per_node: u32) -> BTreeMap<&str, u64> {
-        let mut startable = BTreeMap::<&str, u64>::new();
-        // By account, so that teams under one cap do not use it up in the order of their names.
-        let mut taken = BTreeMap::<(&str, CapScope), u64>::new();
-        for (kind, jobs) in self.waiting.iter() {
-            let (account, each) = (kind.account.as_str(), kind.gpus.firm(per_node));
-            let caps = if kind.has_room { Vec::new() } else { config.gpu_caps(&kind.user, Some(account)) };
-            let mut fitting = *jobs;
-            for (scope, most) in &caps {
-                let used = self.held(*scope).firm(per_node) + taken.get(&(account, *scope)).copied().unwrap_or(0);
-                fitting = fitting.min(most.saturating_sub(used) / each.max(1));
+        let room = |scope: CapScope, most: u64| most.saturating_sub(self.held(scope).firm(per_node));
+        let kinds: Vec<(&Waiting, &u64)> = self.waiting.iter().collect();
+        let mut startable = BTreeMap::new();
+        for of_team in kinds.chunk_by(|a, b| a.0.account == b.0.account) {
+            let account = of_team[0].0.account.as_str();
+            // Each team has all of it, so that teams under one cap do not use it up in the order of their names.
+            let rooms = config.budget_caps(account).map(|(scope, most)| room(scope, most));
+            let mut team_room = rooms.min().unwrap_or(u64::MAX);
+            let mut sum = 0;
+            for of_user in of_team.chunk_by(|a, b| a.0.user == b.0.user) {
+                let user = of_user[0].0.user.as_str();
+                let mut user_room =
+                    config.user_gpus(user).map_or(u64::MAX, |most| room(CapScope::User(user), most.into()));
+                for &(kind, &jobs) in of_user {
+                    let each = kind.gpus.firm(per_node);
+                    if kind.has_room {
+                        sum += jobs * each;
+                        continue;
+                    }
+                    let fitting = jobs.min(team_room.min(user_room) / each.max(1)) * each;
+                    team_room -= fitting;
+                    user_room -= fitting;
+                    sum += fitting;
+                }
             }
-            for (scope, _) in caps {
-                *taken.entry((account, scope)).or_default() += fitting * each;
-            }
-            *startable.entry(account).or_default() += fitting * each;
+            startable.insert(account, sum);
         }
         startable
     }
@@ -261,5 +274,23 @@ impl State {
             self.jobs().for_each(|job| tally.follow(None, Some(job), self.config()));
             tally
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_jobs_use_up_their_users_cap_and_then_their_teams() {
+        let config = Config::parse(b"limits.gpus = 12\n[budgets.a]\nmax_gpus = 24\n[budgets.b]").unwrap();
+        let mut tally = CapTally::default();
+        tally.count_running("ada", Some("a"), 4, u64::saturating_add);
+        for (user, account) in [("ada", "a"), ("bo", "a"), ("cy", "a"), ("ada", "b"), ("bo", "b")] {
+            for gpus in [4, 8] {
+                tally.count_waiting(user, account, gpus, u64::saturating_add);
+            }
+        }
+        assert_eq!(tally.startable(&config, 4), BTreeMap::from([("a", 4 + 12 + 4), ("b", 4 + 12)]));
     }
 }

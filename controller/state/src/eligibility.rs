@@ -1,4 +1,4 @@
-//! Whether a job's partitions and the rules take it. Admission asks this, and so does a requeue.
+//! Whether a job's partitions and the rules take it. Admission asks this, and a requeue asks of its budget too.
 
 use rackem_text::excerpt;
 
@@ -50,7 +50,22 @@ impl State {
             return Ok(());
         }
         self.check_partitions(&job.spec, &job.user, None)?;
+        self.check_membership(job)?;
         self.config().check_rules(&job.spec, &job.user)
+    }
+
+    fn check_membership(&self, job: &Job) -> Result<(), String> {
+        let Some(account) = &job.spec.account else { return Ok(()) };
+        let members = self.config().members(account);
+        if members.is_empty() || self.is_listed(members, &job.user) {
+            return Ok(());
+        }
+        // An operator may charge any team, and a job that requeues itself does not speak as one.
+        let is_operator = || self.tokens().any(|token| token.caller.is_operator() && token.caller.user == job.user);
+        if job.state.has_nodes() && is_operator() {
+            return Ok(());
+        }
+        Err(format!("only its members may charge {account}, and {} is not one", job.user))
     }
 }
 

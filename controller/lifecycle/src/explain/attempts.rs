@@ -32,10 +32,10 @@ pub fn after_start(state: &State, job: &Job) -> Option<String> {
 /// Why a job that asked to be restarted was not.
 fn given_up(job: &Job) -> Option<String> {
     let retry = job.spec.retry;
-    let attempt = job.attempt()?;
+    let attempt = job.attempt().filter(|_| job.cancelled_by.is_none())?;
     let stopped = attempt.stopped.as_ref().filter(|stopped| retry.covers(stopped.outcome, attempt.exit_code))?;
     if stopped.outcome == Outcome::TimedOut && retry.max_attempts.is_none_or(|most| job.strikes.all < most) {
-        return Some("; it was not requeued, because its partition or a rule no longer took it".into());
+        return Some("; it was not requeued, because its partition, its budget or a rule no longer took it".into());
     }
     Some(match retry.max_attempts {
         Some(most) => format!("; it has used up --max-attempts {most}"),

@@ -120,6 +120,20 @@ fn a_restart_in_place_is_not_held_up_by_a_cap() {
 }
 
 #[test]
+fn a_restart_in_place_takes_no_new_spare_over_a_cap() {
+    for (cap, nodes) in [(12, 3), (8, 2)] {
+        let mut rig = configured(6, "");
+        let job = rig.submit(spec(shape(2, Some(2)).with_spares(1)));
+        rig.configure(&format!("policy.debug_nodes = 0\nlimits.gpus = {cap}"));
+        let node = rig.bench.job(job).attempt().unwrap().members[0].node.to_string();
+        rig.sicken(&node, true);
+        rig.pass(5);
+        let attempt = rig.bench.job(job).attempt().unwrap();
+        assert_eq!((attempt.number, attempt.with_spares().count()), (2, nodes), "{cap}");
+    }
+}
+
+#[test]
 fn a_closed_partition_takes_and_starts_nothing_and_ends_its_promises() {
     let open = "policy.debug_nodes = 0\n[budgets.a]\n[budgets.b]\n[partitions.p]";
     let mut rig = Rig::new(&[2]);
@@ -229,4 +243,34 @@ fn a_partition_follows_its_unix_group_even_for_a_job_that_is_requeued_at_each_ti
     rig.pass_minutes(3);
     assert_eq!(rig.state(job), JobState::TimedOut);
     assert!(rig.reason(job).ends_with("no longer took it"), "{}", rig.reason(job));
+}
+
+#[test]
+fn a_former_member_cannot_go_on_charging_a_team_by_requeues_and_an_operator_can() {
+    let mut rig = configured(3, "budgets.a.members = 'owner'");
+    let chained = JobSpec { account: Some("a".into()), retry: Retry { timeout: true, ..Retry::default() }, ..timed(2) };
+    let [finished, own, operators] =
+        ["owner", "owner", "operator"].map(|user| submit_as(&mut rig, user, chained.clone()));
+    rig.finish(finished);
+    rig.configure("policy.debug_nodes = 0\nbudgets.a.members = 'bo'");
+    for job in [finished, own] {
+        let refusal = rig.bench.control(job, command::JobAction::Requeue).unwrap_err();
+        assert!(refusal.message.ends_with("owner is not one"), "{refusal}");
+    }
+    rig.pass_minutes(3);
+    assert_eq!([own, operators].map(|job| rig.state(job)), [JobState::TimedOut, JobState::Running]);
+    assert_eq!(rig.outcomes(operators), [Outcome::TimedOut]);
+}
+
+#[test]
+fn a_job_that_is_cancelled_as_it_times_out_blames_no_limit() {
+    let mut rig = configured(1, "");
+    let job = rig.submit(JobSpec { retry: Retry { timeout: true, ..Retry::default() }, ..timed(2) });
+    rig.stuck.insert(name("r1t01"));
+    rig.pass_minutes(2);
+    rig.bench.control(job, command::JobAction::Cancel).unwrap();
+    rig.stuck.clear();
+    rig.pass(1);
+    assert_eq!(rig.state(job), JobState::TimedOut);
+    assert!(!rig.reason(job).contains("not requeued"), "{}", rig.reason(job));
 }

@@ -153,6 +153,17 @@ fn a_burn_in_waits_for_a_cap_and_a_closed_partition() {
 }
 
 #[test]
+fn a_burn_in_says_that_extras_fill_its_cap() {
+    let mut rig = Rig::new(&[6]);
+    rig.configure("policy.debug_nodes = 0\nlimits.gpus = 16");
+    rig.bench.control_nodes("r1t06", NodeAction::Drain).unwrap();
+    as_operator(&mut rig, submit(resizing(Some(Resize::Live), 4, spec(shape(2, Some(2))))));
+    rig.pass_minutes(3);
+    let job = as_operator(&mut rig, submit(burn_in("r1t06"))).job.unwrap();
+    assert!(rig.reason(job).contains("extras fill its GPU limit"), "{}", rig.reason(job));
+}
+
+#[test]
 fn only_an_operator_requeues_a_burn_in() {
     let mut rig = Rig::new(&[1]);
     rig.bench.control_nodes("r1t01", NodeAction::Drain).unwrap();

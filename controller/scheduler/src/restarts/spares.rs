@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rackem_state::{ChannelId, Job, Member, Place, Shape, State};
 
 use super::window::resizes_within_lease;
+use crate::caps;
 use crate::cluster::jobs::ENDLESS;
 use crate::cluster::{Candidate, NodeId, Snapshot};
 use crate::placement::{FreeNow, Gang, Outlook, Request, Role, member};
@@ -34,7 +35,11 @@ pub(crate) fn gang_of(job: &Job, nodes: Vec<Member>, candidate: &Candidate, snap
         return Gang { members: nodes, spares: Vec::new() };
     };
     let kept = kept_nodes(job, &request, candidate, snapshot);
-    let spares = find(&job.spec.shape, &request, (&nodes, &[]), &kept, &FreeNow::new(snapshot, candidate));
+    let mut spares = find(&job.spec.shape, &request, (&nodes, &[]), &kept, &FreeNow::new(snapshot, candidate));
+    // Other jobs may have taken the part of a cap that its lost spares had.
+    if !caps::may_have(job, &[&nodes[..], &spares[..]].concat(), &snapshot.capacity) {
+        spares.retain(|spare| job.kept.as_ref().is_some_and(|names| names.contains(&spare.node)));
+    }
     Gang { spares, members: nodes }
 }
 

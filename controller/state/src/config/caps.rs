@@ -126,11 +126,16 @@ impl Config {
     /// Each cap that a job of this user and account is under, with its GPUs.
     pub fn gpu_caps<'a>(&self, user: &'a str, account: Option<&'a str>) -> Vec<(CapScope<'a>, u64)> {
         let mut caps = Vec::from_iter(self.user_gpus(user).map(|most| (CapScope::User(user), u64::from(most))));
-        for above in account.into_iter().flat_map(lineage) {
-            let most = self.place_of_budget(above).and_then(|place| self.budgets[place].max_gpus);
-            caps.extend(most.map(|most| (CapScope::Budget(above), u64::from(most))));
-        }
+        caps.extend(account.into_iter().flat_map(|account| self.budget_caps(account)));
         caps
+    }
+
+    /// Those of the account's budget and of the budgets above it.
+    pub(crate) fn budget_caps<'a>(&self, account: &'a str) -> impl Iterator<Item = (CapScope<'a>, u64)> {
+        lineage(account).filter_map(move |above| {
+            let most = self.budgets[self.place_of_budget(above)?].max_gpus?;
+            Some((CapScope::Budget(above), u64::from(most)))
+        })
     }
 
     /// Those in which the job's roles take nodes. One may come more than once.
