@@ -169,3 +169,39 @@ fn ten_rotations_end_what_the_old_keys_signed_and_clients_follow() {
     assert_eq!((&cluster.job(1)["state"], &cluster.job(1)["attempt"]), (&"running".into(), &1.into()));
     assert_eq!(cluster.json("audit").to_string().matches("cluster.rotate_ca").count(), 10);
 }
+
+#[test]
+fn a_node_that_restarts_after_a_rotation_joins_the_others_mpi_world() {
+    let cluster = Cluster::start("--trays 2", "");
+    let script = format!(
+        "echo >>starts; if [ $RANK.$RACKEM_SEGMENT_ATTEMPT = 1.1 ]; then {}; exit 1; fi; {}",
+        wait_for("fail"),
+        wait_for("never")
+    );
+    let id = cluster.submit("-N 2 --tasks-per-node 1 --restart node --requeue-on failure", &script);
+    cluster.lines("starts", 2);
+    cluster.rackem("cluster rotate-ca").ok();
+    cluster.write("fail", "");
+    cluster.lines("starts", 3);
+    let printed = cluster.rackem(&format!("exec {id} --all -- printenv PMIX_NAMESPACE")).ok();
+    let worlds = Vec::from_iter(printed.lines());
+    assert!(worlds.len() == 2 && worlds[0] == worlds[1], "{printed}");
+    assert_eq!(cluster.job(id)["attempt"], 1);
+}
+
+#[test]
+fn a_link_of_the_old_key_gives_no_session_that_outlasts_the_rotation() {
+    let cluster = Cluster::start("--trays 1", "");
+    // Its daemon never runs, so the rotation waits for it.
+    cluster.enrol("--role login", "--name login1 --dir login").ok();
+    let new_link = || link_of(&cluster, &cluster.path("dev/client.toml"));
+    let old_link = new_link();
+    let command = Running(cluster.command("cluster rotate-ca").spawn().unwrap());
+    await_ca(&cluster, "the new CA signs", |ca| ca["rotation"] == "renewing");
+    drop(command);
+    let passes = [old_link, new_link()].map(|link| session_of(&cluster, &link));
+    let status = |pass: &String| cluster.https("c1", pass).call_as_bearer("GET /web/v1/racks", "").0;
+    assert_eq!(passes.each_ref().map(status), [200, 200]);
+    cluster.rackem("cluster rotate-ca --wait 0s").ok();
+    assert_eq!(passes.each_ref().map(status), [401, 200]);
+}

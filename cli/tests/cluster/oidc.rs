@@ -71,7 +71,10 @@ fn configure(cluster: &Cluster, controller: &str, port: u16) {
 
 fn give_laptop_the_endpoints(cluster: &Cluster) {
     fs::create_dir_all(cluster.path("laptop/.config/rackem")).unwrap();
-    let text = format!("endpoints = {:?}\nca = {:?}\n", cluster.config().endpoints, cluster.path("dev/ca.pem"));
+    // As after a rotation, it leads to the controllers and is not the cluster's present CA.
+    let earlier = rackem_setup::pki::Authority::create("earlier").unwrap().certificate;
+    cluster.write("laptop/.config/rackem/ca.pem", &format!("{earlier}{}", cluster.read("dev/ca.pem")));
+    let text = format!("endpoints = {:?}\nca = 'ca.pem'\n", cluster.config().endpoints);
     cluster.write("laptop/.config/rackem/endpoints.toml", &text);
 }
 
@@ -113,6 +116,7 @@ fn people_log_in_through_a_provider_on_a_laptop_and_on_the_page() {
     let me: Value = serde_json::from_str(&on_laptop(&cluster, "whoami --json").ok()).unwrap();
     assert_eq!(json!([me["user"], me["role"], me["token"]["from_oidc"]]), json!(["ada", "user", true]));
     assert!(cluster.rackem("audit").ok().contains("through OpenID Connect"));
+    assert_eq!(cluster.read("laptop/.config/rackem/login-ca.pem"), cluster.read("dev/ca.pem"));
     on_laptop(&cluster, "login --quiet").ok();
     on_laptop(&cluster, "logout").ok();
     assert!(!cluster.rackem("token list").ok().contains(me["token"]["id"].as_str().unwrap()));

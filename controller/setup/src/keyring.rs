@@ -187,7 +187,7 @@ mod tests {
         Keyring::from(Authority::create("test").unwrap()).create_controller(folder, "c1", "::1").unwrap();
         for generation in 1..=10 {
             let (before, first) = (Keyring::load(folder).unwrap(), Credentials::load(folder).unwrap());
-            let (old, new) = (before.current().clone(), before.current().successor().unwrap());
+            let (old, new) = (before.current().clone(), before.current().successor(generation - 1).unwrap());
             let fingerprint = new.fingerprint();
             before.with_next(generation, new).install(folder).unwrap();
             for (phase, serves, issues, trusted) in [

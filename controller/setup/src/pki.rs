@@ -164,6 +164,7 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     /// Leads from this CA to the earlier ones, the newest first. Controllers show it after their own certificate.
     chain: Vec<String>,
+    earlier_keys: Vec<pb::EarlierKey>,
 }
 
 fn parameters(unit: &str, name: &str, hosts: Vec<String>) -> anyhow::Result<CertificateParams> {
@@ -184,11 +185,11 @@ impl Authority {
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = new_key()?;
         let certificate = parameters.self_signed(&key)?.pem();
-        Ok(Authority { certificate, issuer: Issuer::new(parameters, key), chain: Vec::new() })
+        Ok(Authority { certificate, issuer: Issuer::new(parameters, key), chain: Vec::new(), earlier_keys: Vec::new() })
     }
 
     /// A CA with a new key. This one vouches for it, and it does not vouch for this one.
-    pub fn successor(&self) -> anyhow::Result<Authority> {
+    pub fn successor(&self, own_generation: u32) -> anyhow::Result<Authority> {
         let own = self.claims()?;
         // A first CA allows no other below it, but a link with the same name does not count (RFC 5280, 4.2.1.9).
         let mut parameters = parameters(AUTHORITY, &own.name, Vec::new())?;
@@ -204,16 +205,34 @@ impl Authority {
         link.use_authority_key_identifier_extension = true;
         let mut chain = vec![link.signed_by(&key, &self.issuer)?.pem()];
         chain.extend(self.chain.iter().take(LONGEST_CHAIN - 1).cloned());
-        Ok(Authority { certificate, issuer: Issuer::new(parameters, key), chain })
+
+        let mut earlier_keys = self.earlier_keys.clone();
+        let sha256 = Digest::of(self.key().as_bytes()).0.to_vec().into();
+        earlier_keys.push(pb::EarlierKey { generation: own_generation, sha256 });
+        Ok(Authority { certificate, issuer: Issuer::new(parameters, key), chain, earlier_keys })
+    }
+
+    /// The SHA-256 of an earlier CA's key.
+    pub fn earlier_key(&self, generation: u32) -> Option<&[u8]> {
+        self.earlier_keys.iter().find(|earlier| earlier.generation == generation).map(|earlier| &earlier.sha256[..])
     }
 
     /// With its key.
     pub fn to_wire(&self) -> pb::Authority {
-        pb::Authority { certificate: self.certificate.clone(), key: self.key(), chain: self.chain.clone() }
+        pb::Authority {
+            certificate: self.certificate.clone(),
+            key: self.key(),
+            chain: self.chain.clone(),
+            earlier_keys: self.earlier_keys.clone(),
+        }
     }
 
     pub fn from_wire(wire: pb::Authority) -> anyhow::Result<Authority> {
-        let authority = Authority { chain: wire.chain, ..Authority::from_pem(wire.certificate, &wire.key)? };
+        let authority = Authority {
+            chain: wire.chain,
+            earlier_keys: wire.earlier_keys,
+            ..Authority::from_pem(wire.certificate, &wire.key)?
+        };
         let is_whole = authority.claims()?.public_key == authority.issuer.key().subject_public_key_info();
         anyhow::ensure!(is_whole, "the CA's key does not go with its certificate");
         Ok(authority)
@@ -241,7 +260,7 @@ impl Authority {
 
     pub fn from_pem(certificate: String, key: &str) -> anyhow::Result<Authority> {
         let issuer = Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(key).context("the CA's key")?)?;
-        Ok(Authority { certificate, issuer, chain: Vec::new() })
+        Ok(Authority { certificate, issuer, chain: Vec::new(), earlier_keys: Vec::new() })
     }
 
     /// From `ca.pem` and `ca.key` in this folder.

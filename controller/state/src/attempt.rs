@@ -56,6 +56,9 @@ pub struct Attempt {
     /// How much of the time limit the attempts before it have used, which ended only to change the job's size.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub time_used: Span,
+    /// Of the CA that signed tokens when it began.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub ca_generation: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

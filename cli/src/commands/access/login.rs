@@ -74,7 +74,9 @@ async fn log_in_by_oidc(secret: &str) -> Outcome<(Vec<String>, Vec<u8>)> {
     let flow = client.begin_oidc_login().await?;
     show::note(format_args!("Open {} in any browser, and enter or confirm the code {}", flow.url, flow.user_code));
     client.finish_oidc_login(&flow, secret).await?;
-    Ok((endpoints, client.ca().to_vec()))
+    // The file's CA may be from before a rotation.
+    let present = client.cluster().await?.value.ca;
+    Ok((endpoints, present.map_or_else(|| client.ca().to_vec(), |ca| ca.certificate.into_bytes())))
 }
 
 impl Login {

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -59,13 +60,15 @@ fn given(ca: Option<CertificateAuthority>) -> Outcome<CertificateAuthority> {
     ca.ok_or_else(|| Exit::new(REFUSED, "the leader does not name its CA, as it is too old or lacks the CA's key"))
 }
 
-/// Replaces the file that the client file names, and keeps its mode.
+/// Replaces the file that the client file names, and keeps its mode and its owner.
 fn save(ca: &CertificateAuthority) -> anyhow::Result<PathBuf> {
     let named = Config::load(&Config::find()?)?.ca;
     let write = || {
-        let (file, permissions) = (named.canonicalize()?, fs::metadata(&named)?.permissions());
+        let (file, old) = (named.canonicalize()?, fs::metadata(&named)?);
         rackem_disk::replace_with(&file, Survive::PowerCut, |output| {
-            output.get_ref().set_permissions(permissions)?;
+            // Only root may give a file away.
+            let _ = fchown(output.get_ref(), Some(old.uid()), Some(old.gid()));
+            output.get_ref().set_permissions(old.permissions())?;
             output.write_all(ca.certificate.as_bytes())
         })
     };

@@ -380,7 +380,9 @@ impl Scheduler for Api {
     }
 
     async fn get_web_pass(&self, request: Request<GetWebPassRequest>) -> Answer<GetWebPassResponse> {
-        self.answer(request, passes::issue).await
+        let headers = request.metadata().clone().into_headers();
+        let secret = authenticate::token(&headers)?;
+        self.answer(request, |context, request| passes::issue(context, request, secret)).await
     }
 
     async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {

@@ -9,17 +9,24 @@ use tonic::{Code, Status};
 use super::{Context, views};
 use crate::auth::pass::{Pass, Purpose};
 
-pub async fn issue(context: Context, request: pb::GetWebPassRequest) -> Result<pb::GetWebPassResponse, Status> {
+/// `secret` is the token or the link that the call shows.
+pub async fn issue(
+    context: Context,
+    request: pb::GetWebPassRequest,
+    secret: &str,
+) -> Result<pb::GetWebPassResponse, Status> {
     if context.pass.is_some() && !request.session {
         return Err(Status::permission_denied("a link is good for a session, and not for another link"));
     }
     let controller = &context.controller;
     let signer = controller.attempt_tokens();
-    let key = signer.key().ok_or_else(|| {
+    let mut key = signer.key().ok_or_else(|| {
         Status::unimplemented(format!("{} lacks the CA's key, so it cannot sign a pass", controller.identity.name))
     })?;
     let token = context.token.ok_or_else(|| Status::permission_denied("only a person's token has passes"))?;
     if let Some(link) = context.pass {
+        // Or a link that was forged with a stolen CA's key would give a session that outlasts the rotation.
+        key = Pass::signer(secret, signer.accepted())?;
         use_up(&context, link).await?;
     }
     let purpose = if request.session { Purpose::Session } else { Purpose::Link };

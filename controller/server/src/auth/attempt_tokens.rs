@@ -51,6 +51,13 @@ pub fn named(token: &str) -> Option<AttemptId> {
     read(token).map(|(id, _)| id)
 }
 
+/// The token with which an attempt began under the CA of this generation. `None` if that CA still signs.
+pub fn first_token(keyring: &Keyring, generation: u32, id: AttemptId) -> Option<String> {
+    // HMAC begins by hashing a key as long as a CA's, so the hash signs as the key did.
+    let key = hmac::Key::new(hmac::HMAC_SHA256, keyring.issuing().earlier_key(generation)?);
+    AttemptTokens(vec![key]).issue(id)
+}
+
 impl AttemptTokens {
     pub fn of(keyring: &Keyring) -> AttemptTokens {
         let issuing = keyring.issuing();
@@ -93,7 +100,20 @@ pub fn holder(state: &State, id: AttemptId) -> Option<Caller> {
 
 #[cfg(test)]
 mod tests {
+    use rackem_setup::pki::Authority;
+
     use super::*;
+
+    #[test]
+    fn an_attempts_first_token_is_known_after_two_rotations_and_is_refused() {
+        let id = AttemptId { job: JobId(7), number: 1 };
+        let first = Keyring::from(Authority::create("test").unwrap());
+        let third = first.current().successor(0).unwrap().successor(2).unwrap();
+        let third = Keyring::from(Authority::from_wire(third.to_wire()).unwrap());
+        let token = AttemptTokens::of(&first).issue(id).unwrap();
+        assert_eq!(AttemptTokens::of(&third).verify(&token), None);
+        assert_eq!((first_token(&third, 0, id), first_token(&third, 4, id)), (Some(token), None));
+    }
 
     #[test]
     fn a_token_is_good_only_for_its_attempt_and_its_cluster() {

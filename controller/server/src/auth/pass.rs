@@ -71,6 +71,10 @@ pub struct Pass {
     pub expires_at: Time,
 }
 
+fn invalid() -> Status {
+    Status::unauthenticated("the pass is not valid for this cluster")
+}
+
 impl Pass {
     pub fn new(purpose: Purpose, token: Digest, now: Time) -> Pass {
         Pass { purpose, token, expires_at: now + purpose.lifetime() }
@@ -85,8 +89,13 @@ impl Pass {
         match keys.into_iter().find_map(|key| Pass::read(secret, key)) {
             Some(pass) if now < pass.expires_at => Ok(pass),
             Some(_) => Err(Status::unauthenticated("the pass has expired; run `rackem web` for a new address")),
-            None => Err(Status::unauthenticated("the pass is not valid for this cluster")),
+            None => Err(invalid()),
         }
+    }
+
+    /// The one of these keys that signed it.
+    pub fn signer<'a>(secret: &str, keys: &'a [hmac::Key]) -> Result<&'a hmac::Key, Status> {
+        keys.iter().find(|key| Pass::read(secret, key).is_some()).ok_or_else(invalid)
     }
 
     fn read(secret: &str, key: &hmac::Key) -> Option<Pass> {

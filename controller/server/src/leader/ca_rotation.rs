@@ -47,7 +47,8 @@ async fn step(controller: &Arc<Controller>, office: &Office) -> Result<(), Statu
     let to_share = keyring.next().filter(|next| is_sharing && Some(next.fingerprint()) == rotation.fingerprint);
     if is_sharing && to_share.is_none() {
         let generation = stage.generation.max(keyring.stage().generation).saturating_add(1);
-        return propose(controller, office, keyring.current(), generation).await;
+        let next = keyring.current().successor(rotation.issuing).map_err(failed)?;
+        return propose(controller, office, next, generation).await;
     }
 
     let mut asked = Vec::new();
@@ -64,15 +65,17 @@ async fn step(controller: &Arc<Controller>, office: &Office) -> Result<(), Statu
     Ok(())
 }
 
-/// Makes the new CA. Nothing is signed with it until every member has it, so one that an earlier leader made can go.
+fn failed(error: anyhow::Error) -> Status {
+    Status::internal(format!("{error:#}"))
+}
+
+/// Names the new CA. Nothing is signed with it until every member has it, so one that an earlier leader made can go.
 async fn propose(
     controller: &Arc<Controller>,
     office: &Office,
-    current: &Authority,
+    next: Authority,
     generation: u32,
 ) -> Result<(), Status> {
-    let failed = |error: anyhow::Error| Status::internal(format!("{error:#}"));
-    let next = current.successor().map_err(failed)?;
     let command = Command::ProposeCa(ProposeCa { generation, fingerprint: next.fingerprint() });
     office.proposer.propose(&command).await?.map_err(refused)?;
     controller.confirmed().await?;

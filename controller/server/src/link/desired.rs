@@ -12,7 +12,7 @@ use rackem_state::{
 use rackem_store::codec::Wire;
 
 use super::gangs::Gangs;
-use crate::auth::attempt_tokens::AttemptTokens;
+use crate::auth::attempt_tokens::{self, AttemptTokens};
 use crate::auth::hosts;
 use crate::views;
 
@@ -103,7 +103,12 @@ pub fn keys(state: &State, node: &Node, keyring: &Keyring) -> pb::Keys {
     }
 }
 
-/// The launch without its environment and its token, and the environment's hash.
+pub fn first_token(state: &State, hold: &Hold, keyring: &Keyring) -> Option<String> {
+    let attempt = state.job(hold.attempt.job)?.attempt_numbered(hold.attempt.number)?;
+    attempt_tokens::first_token(keyring, attempt.ca_generation, hold.attempt)
+}
+
+/// The launch without its environment and its tokens, and the environment's hash.
 pub fn launch(state: &State, node: &Node, hold: &Hold, gangs: &Gangs) -> Option<(pb::Launch, Digest)> {
     let job = state.job(hold.attempt.job).filter(|_| !hold.adopted)?;
     let (attempt, role) = (job.attempt_numbered(hold.attempt.number)?, job.spec.role(hold.role));
@@ -166,6 +171,7 @@ pub fn launch(state: &State, node: &Node, hold: &Hold, gangs: &Gangs) -> Option<
         restarts: job.restarts(),
         time_limit_ms: time_left(job, hold).unwrap_or_default().0,
         token: String::new(),
+        first_token: None,
         controllers: Vec::new(),
         rooms: if is_first { members.iter().map(room).collect() } else { Vec::new() },
         slurm_variables: match is_first && step.kind == Some(Kind::Batch) {

@@ -352,7 +352,8 @@ impl Link {
         self.send_memberships(&state).await?;
         let Some(node) = state.node(&self.node) else { return Ok(()) };
         let Some(orders) = orders(&state, node, &self.session.boot_id) else { return Ok(()) };
-        let signer = self.controller.keyring(&state).map(|keyring| AttemptTokens::of(&keyring)).unwrap_or_default();
+        let keyring = self.controller.keyring(&state).ok();
+        let signer = keyring.as_ref().map(AttemptTokens::of).unwrap_or_default();
         let desired = pb::Desired {
             cluster_id: self.controller.identity.cluster_id.clone(),
             position: None,
@@ -385,6 +386,7 @@ impl Link {
                     launch.hostlist = hostlist::expand(&launch.hostlist).unwrap_or_default().join(",");
                 }
                 launch.token = signer.issue(hold.attempt).unwrap_or_default();
+                launch.first_token = keyring.as_ref().and_then(|keyring| desired::first_token(&state, hold, keyring));
                 launch.controllers = self.controllers();
                 self.send(Message::Launch(launch)).await?;
             }

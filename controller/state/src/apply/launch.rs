@@ -90,6 +90,7 @@ impl Change<'_> {
             usage: None,
             slices,
             time_used,
+            ca_generation: self.state.issuing_ca(),
         }));
         self.note_change(&mut job);
         job.state = JobState::Preparing;

@@ -142,7 +142,7 @@ messages! {
     ForgottenAttempts { began_at, ended_at, last_cause, has_reported, time }
     Attempt {
         number, members, allocated_at, committed_at, master_port, started, stopped, first_failure, exit_code, ended_at,
-        lease, promised, spares, mended, stall, casualties, steps, usage, slices, time_used, training
+        lease, promised, spares, mended, stall, casualties, steps, usage, slices, time_used, training, ca_generation
     }
     Slice {
         first, nodes, extra, state, since, starts, committed_at, stopped, failure, false_starts, losses, losses_since,

@@ -27,9 +27,10 @@ pub const COMMAND: &str = "serve-mpi";
 /// The hub's port lies this far above `MASTER_PORT`, among those that Linux gives out by itself.
 pub(crate) const HUB_PORT_OFFSET: u32 = 13_000;
 
-/// The same on all of the attempt's nodes, and known nowhere else.
+/// The same on all of the attempt's nodes, even those that start after a rotation of the CA, and known nowhere else.
 fn derive(launch: &pb::Launch, purpose: &str) -> Vec<u8> {
-    Sha256::digest(format!("{purpose} {}", launch.token)).to_vec()
+    let token = launch.first_token.as_ref().unwrap_or(&launch.token);
+    Sha256::digest(format!("{purpose} {token}")).to_vec()
 }
 
 /// Ends with this.
