@@ -122,7 +122,7 @@ enum Command {
     Budgets(budgets::Budgets),
     /// Show usage, waits, occupancy and stranded trays over a period
     Report(report::Report),
-    /// Print an address that opens the web page as you, for the next 2 minutes
+    /// Print an address that opens the web page as you, once and within 2 minutes
     Web(web::Web),
     /// Show what has happened to jobs, nodes and the cluster, or follow it
     Events(events::Events),

@@ -135,6 +135,8 @@ fn rpcs() -> Vec<(String, String, Vec<u8>)> {
         ("grpc.health.v1.Health", "Check Watch", CALLERS),
         ("grpc.reflection.v1.ServerReflection", "ServerReflectionInfo", PEOPLE),
         ("grpc.reflection.v1alpha.ServerReflection", "ServerReflectionInfo", PEOPLE),
+        // It ends the session, so it comes last.
+        ("rackem.v1.Scheduler", "EndWebSession", "session"),
     ];
     let others = others.into_iter().flat_map(|(service, names, allowed)| {
         names.split(' ').map(move |name| (format!("/{service}/{name}"), allowed.to_owned(), none()))
@@ -184,6 +186,8 @@ const ROUTES: &[(&str, &str, &str)] = &[
         r#"POST /web/v1/set-share {"request_id":"c","account":"lab/a","share":"2"}"#,
         "manager operator",
     ),
+    // It ends the session, so it comes last.
+    ("/web/v1/sign-out", "POST /web/v1/sign-out {}", "session"),
 ];
 
 /// Every file below the project's `folder`, with its text.
@@ -372,8 +376,8 @@ fn each_role_gets_in_where_the_tables_say_and_nowhere_else() {
                 judge(&path, &allowed, call(channel, &token, &path, request).await);
             }
         });
-        // A link works once, and the calls above have used it.
-        let token = if caller == "link" { credentials(&cluster, caller).0 } else { token };
+        // The calls above have used the link and ended the session.
+        let token = if ["link", "session"].contains(&caller) { credentials(&cluster, caller).0 } else { token };
         let https = cluster.https("c1", &token);
         for (_, request, allowed) in ROUTES {
             let (status, answer) = match request.find(" {") {

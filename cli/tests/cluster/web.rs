@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use rackem_client::api::scheduler_client::SchedulerClient;
-use rackem_client::api::{ControlJobRequest, ControlNodesRequest, JobAction, NodeAction, WatchEventsRequest};
+use rackem_client::api::{
+    ControlJobRequest, ControlNodesRequest, JobAction, NodeAction, ReadOutputRequest, WatchEventsRequest,
+};
 use rackem_client::{Client, Code, Config};
 use rackem_proto::dial::Dialer;
 use serde_json::{Value, json};
@@ -13,7 +15,7 @@ use crate::harness::*;
 use crate::https::Https;
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp;</td>";
-const ACTIONS: [&str; 3] = ["control-job", "control-nodes", "set-share"];
+const ACTIONS: [&str; 4] = ["control-job", "control-nodes", "set-share", "sign-out"];
 
 impl Https {
     /// Waits out an election.
@@ -85,6 +87,8 @@ fn a_printed_address_holds_a_short_lived_pass_and_no_token() {
     let holder = Client::new(Config::load(&cluster.client_file("link.toml", |own| own.token = link.clone())).unwrap());
     assert!(block_on(holder.unwrap().web_link()).unwrap_err().to_string().contains("not for another link"));
     let session = session_of(&cluster, &link);
+    let ended = session_of(&cluster, &link_of(&cluster, &ada));
+    assert_eq!(cluster.https("c1", &ended).act("sign-out", json!({})).0, 204);
     let leader = cluster.leader();
     let survivor = if leader == "c3" { "c2" } else { "c3" };
     let read = |secret: &str, path: &str| cluster.https(survivor, secret).read(path);
@@ -92,7 +96,9 @@ fn a_printed_address_holds_a_short_lived_pass_and_no_token() {
     let (status, answer) = read(&link, "session");
     assert!(status == 401 && answer["error"].as_str().unwrap().contains("has been used"), "{status} {answer}");
     assert_eq!(read(&session, "queue").0, 200);
-    assert!(cluster.rackem("audit --user ada").ok().contains("token.use_link"));
+    assert_eq!(read(&ended, "queue"), (401, json!({"error": "the session has been signed out"})));
+    let trail = cluster.rackem("audit --user ada").ok();
+    assert!(trail.contains("token.use_link") && trail.contains("token.sign_out"), "{trail}");
     cluster.rackem("token revoke --user ada").ok();
     assert_eq!([read(&unused, "session").0, read(&session, "queue").0], [401, 401]);
 }
@@ -266,6 +272,9 @@ fn an_action_is_done_once_under_the_callers_role_and_only_from_the_page() {
         let request = WatchEventsRequest { follow: true, ..Default::default() };
         let refusal = api.watch_events(bearing(&of_operator, request)).await.err().map(|status| status.code());
         assert_eq!(refusal, Some(Code::PermissionDenied));
+        let request = ReadOutputRequest { job_id: 1, follow: true, ..Default::default() };
+        let refusal = api.read_output(bearing(&of_operator, request)).await.err().map(|status| status.code());
+        assert_eq!(refusal, Some(Code::PermissionDenied));
     });
 }
 
@@ -390,6 +399,32 @@ fn the_page_shows_a_live_cluster_as_text_and_outlasts_its_controller() {
     browser.sees("#queue .name", "after-the-kill");
     assert_ne!(browser.value("location.origin"), page);
     assert_eq!(browser.value("performance.getEntriesByType('navigation')[0].name.includes('rackem_')"), false);
+    browser.check_console();
+}
+
+#[test]
+#[ignore = "needs chromedriver, Chromium and certutil"]
+fn an_owner_releases_what_the_controller_holds_and_signs_out() {
+    let cluster = Cluster::start("--trays 1", "");
+    let ada = cluster.user("ada");
+    cluster.rackem("reservation create --nodes r1t01 --start +1d --duration 1h --users ada --name trial").ok();
+    for words in ["submit --reservation trial", "submit --begin +1d"] {
+        Ran::of(cluster.script(words, "true").env("RACKEM_CONFIG", &ada)).ok();
+    }
+    cluster.rackem("reservation delete trial").ok();
+    cluster.rackem("hold 2").ok();
+    let browser = Browser::start(&cluster);
+    browser.open(&format!("{}/#token={}&/mine", cluster.https("c1", "").url, link_of(&cluster, &ada)));
+    browser.sees("#mine", "held by the controller");
+    // Not the job that an operator holds.
+    assert_eq!(browser.count(".release"), 1);
+    browser.click("[value='release 1']");
+    browser.sees("#notice", "Released job 1.");
+
+    let copy = cluster.https("c1", browser.value("sessionStorage.token").as_str().unwrap());
+    assert_eq!(copy.read("queue").0, 200);
+    browser.click("#sign-out");
+    until("a copy of the pass is refused", || (copy.read("queue").0 == 401).then_some(()));
     browser.check_console();
 }
 

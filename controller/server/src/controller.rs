@@ -221,6 +221,11 @@ impl Controller {
         state.earlier_answer(request).or_else(|| Some(self.rows.request(&request.key, now)?.answer_to(request)))
     }
 
+    /// Whether a request with this key has taken effect, whatever its body.
+    pub fn remembers(&self, request: &RequestKey) -> bool {
+        self.earlier_answer(&self.state(), request, self.now()).is_some()
+    }
+
     /// Logs what a person asks for, once. `decide` is skipped for a retry, whose answer must not
     /// depend on what has happened since.
     pub async fn call(

@@ -162,7 +162,7 @@ async fn serve(cluster: &mut LocalCluster, config: Option<rackem_state::Config>)
         && let Ok(address) = web::signed_in(&client, origin).await
     {
         note(format_args!("The web page is at {address}"));
-        note("That address signs you in for the next 2 minutes, and `rackem web` prints another.");
+        note("That address signs you in once, within 2 minutes, and `rackem web` prints another.");
     }
     note(format_args!(
         "The cluster is ready, and its logs are in {}. Ctrl-C stops it. In another shell:",

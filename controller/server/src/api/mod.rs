@@ -385,6 +385,10 @@ impl Scheduler for Api {
         self.answer(request, |context, request| passes::issue(context, request, secret)).await
     }
 
+    async fn end_web_session(&self, request: Request<EndWebSessionRequest>) -> Answer<EndWebSessionResponse> {
+        self.answer(request, passes::end_session).await
+    }
+
     async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {
         self.answer(request, certificates::enrol).await
     }

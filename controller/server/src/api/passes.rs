@@ -1,8 +1,8 @@
-//! Gives out the web page's passes.
+//! Gives out the web page's passes, and ends them.
 
 use rackem_proto::api as pb;
+use rackem_state::Token;
 use rackem_state::command::Note;
-use rackem_state::{RequestKey, Token};
 use rackem_store::journal::Deed;
 use tonic::{Code, Status};
 
@@ -34,14 +34,25 @@ pub async fn issue(
     Ok(pb::GetWebPassResponse { secret: pass.sign(key), expires_at: Some(views::timestamp(pass.expires_at)) })
 }
 
-/// A link stays in scrollback and in the browser's history, so it works once. Its use is logged under a request key,
-/// which every later leader knows for far longer than the link lasts. No two uses have the same body, so the second is refused.
+/// A link stays in scrollback and in the browser's history, so it works once. No two uses have the same body, so the
+/// second is refused.
 async fn use_up(context: &Context, link: Pass) -> Result<(), Status> {
-    let name = format!("link {}.{}", link.token, link.expires_at.0);
-    let key = RequestKey::new(&context.caller.user, &name, &rand::random::<[u8; 16]>());
-    let note = Note { done: true, ..Deed::UseLink.note(format!("token {}", Token::id_of(&link.token)), "") };
-    context.controller.note(&context.caller, Some(key), note).await.map_err(|status| match status.code() {
+    let body = rand::random::<[u8; 16]>();
+    log_end(context, link, Deed::UseLink, &body).await.map_err(|status| match status.code() {
         Code::FailedPrecondition => Status::unauthenticated("it has been used; run `rackem web` for a new address"),
         _ => status,
     })
+}
+
+pub async fn end_session(context: Context, _: pb::EndWebSessionRequest) -> Result<pb::EndWebSessionResponse, Status> {
+    let session =
+        context.pass.ok_or_else(|| Status::permission_denied("only a session's pass can end that session"))?;
+    log_end(&context, session, Deed::SignOut, &[]).await?;
+    Ok(pb::EndWebSessionResponse {})
+}
+
+async fn log_end(context: &Context, pass: Pass, deed: Deed, body: &[u8]) -> Result<(), Status> {
+    let key = pass.end_key(&context.caller.user, body);
+    let note = Note { done: true, ..deed.note(format!("token {}", Token::id_of(&pass.token)), "") };
+    context.controller.note(&context.caller, Some(key), note).await
 }

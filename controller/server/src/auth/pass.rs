@@ -1,17 +1,19 @@
 //! Passes: short-lived stand-ins for a token, good only for what the web page does.
 //!
 //! A pass names its token by hash and is signed with the CA's key. So none is stored, any controller knows it,
-//! and it ends when its token does.
+//! and it ends when its token does. The end of one pass alone is logged under a request key, which every controller
+//! remembers for longer than a pass lasts.
 
-use rackem_state::{Digest, Span, Time};
+use rackem_state::{Digest, RequestKey, Span, Time};
 use ring::hmac;
 use tonic::Status;
 
-/// All that the page's routes call. `ControlJob`, `ControlNodes` and `WatchEvents` can do more than the page asks of them,
-/// and refuse a pass the rest.
-const CALLS: [&str; 15] = [
+/// All that the page's routes call. `ControlJob`, `ControlNodes`, `ReadOutput` and `WatchEvents` can do more than the
+/// page asks of them, and refuse a pass the rest.
+const CALLS: [&str; 16] = [
     "ControlJob",
     "ControlNodes",
+    "EndWebSession",
     "GetCaller",
     "GetCluster",
     "GetJob",
@@ -80,8 +82,17 @@ impl Pass {
         Pass { purpose, token, expires_at: now + purpose.lifetime() }
     }
 
+    fn claims(&self) -> String {
+        format!("{}{}.{}", self.purpose.prefix(), self.token, self.expires_at.0)
+    }
+
+    /// The key under which its end is logged. `user` is its token's.
+    pub fn end_key(&self, user: &str, body: &[u8]) -> RequestKey {
+        RequestKey::new(user, &self.claims(), body)
+    }
+
     pub fn sign(&self, key: &hmac::Key) -> String {
-        let claims = format!("{}{}.{}", self.purpose.prefix(), self.token, self.expires_at.0);
+        let claims = self.claims();
         format!("{claims}.{}", hex::encode(hmac::sign(key, claims.as_bytes())))
     }
 
@@ -111,6 +122,11 @@ impl Pass {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_end_of_a_session_is_remembered_until_its_pass_expires() {
+        assert!(Purpose::Session.lifetime() < rackem_state::limits::REQUEST_WINDOW);
+    }
 
     #[test]
     fn a_pass_is_good_only_as_it_was_signed_and_only_for_its_time() {

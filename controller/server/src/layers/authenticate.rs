@@ -108,6 +108,10 @@ async fn as_person(controller: Arc<Controller>, mut request: Request, next: Next
     let hash = pass.map_or_else(|| Digest::of(secret.as_bytes()), |pass| pass.token);
     let signed = pass.map(|_| secret.to_owned());
     let Token { caller, invitation, .. } = stored(&controller, hash, call.is_none()).await?;
+    let session = pass.filter(|pass| pass.purpose == Purpose::Session);
+    if session.is_some_and(|session| controller.remembers(&session.end_key(&caller.user, &[]))) {
+        return Err(Status::unauthenticated("the session has been signed out"));
+    }
     let invited_to = if invitation.is_some() { "Enrol" } else { "AddController" };
     if caller.role == Role::Joiner && !call.is_some_and(|call| [invited_to, "GetCaller"].contains(&call)) {
         return Err(Status::permission_denied(JOINER));

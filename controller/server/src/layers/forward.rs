@@ -37,16 +37,18 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy)]
 pub struct GivenUp;
 
-pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
+pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Request, next: Next) -> Response {
     let method = request.uri().path().strip_prefix(SCHEDULER).filter(|method| *method != "ProbeLeader");
     let Some(method) = method else { return next.run(request).await };
     let is_read = method.starts_with("Get") || method.starts_with("List");
     let is_anonymous = anonymous::is_anonymous(request.uri().path());
-    if !is_anonymous && let Err(status) = authenticate::token(request.headers()) {
-        return refuse(status);
-    }
     // A login waits for the identity provider, which a handover must not.
     let delays_handover = !HANDING_OVER.contains(&method) && !is_anonymous;
+    if is_anonymous {
+        anonymous::name_source(&mut request);
+    } else if let Err(status) = authenticate::token(request.headers()) {
+        return refuse(status);
+    }
     route(&controller, is_read, delays_handover, request, next).await.unwrap_or_else(refuse)
 }
 

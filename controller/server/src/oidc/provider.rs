@@ -260,3 +260,40 @@ impl Provider {
 fn form_encoded(text: &str) -> String {
     byte_serialize(text.as_bytes()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
+    use serde_json::json;
+
+    use super::*;
+
+    async fn failure_of(listener: &TcpListener) -> String {
+        let issuer = format!("http://{}", listener.local_addr().unwrap());
+        let settings = json!({"issuer": issuer, "client_id": "rackem", "user_claim": "unix_name"});
+        let provider = Provider::new(serde_json::from_value(settings).unwrap(), Path::new(""));
+        provider.check().await.unwrap_err().to_string()
+    }
+
+    #[tokio::test]
+    async fn a_silent_provider_is_given_up() {
+        let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+        assert_eq!(failure_of(&silent).await, "the identity provider does not answer: it took over 5 seconds");
+    }
+
+    #[tokio::test]
+    async fn an_endless_answer_is_cut_off() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let serving = listener.try_clone().unwrap();
+        std::thread::spawn(move || {
+            let (mut stream, _) = serving.accept().unwrap();
+            BufReader::new(&stream).lines().map(Result::unwrap).find(String::is_empty).unwrap();
+            stream.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n").unwrap();
+            while stream.write_all(&[b' '; 4_096]).is_ok() {}
+        });
+        let failure = failure_of(&listener).await;
+        assert!(failure.ends_with("the answer is over 1 MiB"), "{failure}");
+    }
+}

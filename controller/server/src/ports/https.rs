@@ -1,9 +1,10 @@
 //! Serves HTTP routes over TLS, with bounds on connections and their time.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -11,6 +12,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tower::Layer;
 
 use crate::ports::tls::ACCEPT_RETRY;
 
@@ -19,16 +21,21 @@ const CONNECTIONS: usize = 512;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// An extension of every request.
+#[derive(Clone, Copy)]
+pub struct ClientAddress(pub IpAddr);
+
 /// Never returns.
 pub async fn serve(listener: TcpListener, tls: TlsAcceptor, routes: Router) {
-    let (routes, slots) = (TowerToHyperService::new(routes), Arc::new(Semaphore::new(CONNECTIONS)));
+    let slots = Arc::new(Semaphore::new(CONNECTIONS));
     loop {
         let slot = slots.clone().acquire_owned().await;
-        let Ok((socket, _)) = listener.accept().await else {
+        let Ok((socket, client)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let (tls, routes) = (tls.clone(), routes.clone());
+        let routes = Extension(ClientAddress(client.ip())).layer(routes.clone());
+        let (tls, routes) = (tls.clone(), TowerToHyperService::new(routes));
         tokio::spawn(timeout(CONNECTION_TIMEOUT, async move {
             let _slot = slot;
             let stream = TokioIo::new(timeout(GREETING_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?);

@@ -99,3 +99,11 @@ pub async fn set_share(call: Call, asked: SetShare) -> Result<(), Status> {
     let request = pb::SetSharesRequest { request_id: asked.request_id.0, shares };
     call.api().set_shares(call.request(request)).await.map(drop)
 }
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SignOut {}
+
+pub async fn sign_out(call: Call, _: SignOut) -> Result<(), Status> {
+    call.api().end_web_session(call.request(pb::EndWebSessionRequest {})).await.map(drop)
+}

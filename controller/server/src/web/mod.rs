@@ -32,8 +32,8 @@ use crate::api::Api;
 use crate::controller::Controller;
 use crate::layers;
 
-/// The first two need no token. The actions, `control-*` and `set-*`, take POST, and the others GET.
-pub const PATHS: [&str; 18] = [
+/// The first two need no token. The actions, from `control-job` on, take POST, and the others GET.
+pub const PATHS: [&str; 19] = [
     "/",
     "/web/files/{name}",
     "/web/v1/session",
@@ -52,6 +52,7 @@ pub const PATHS: [&str; 18] = [
     "/web/v1/control-job",
     "/web/v1/control-nodes",
     "/web/v1/set-share",
+    "/web/v1/sign-out",
 ];
 
 /// No text can become markup or script, and nothing is loaded from elsewhere. The page must be able to
@@ -88,6 +89,7 @@ pub(crate) fn routes(controller: &Arc<Controller>, slots: layers::Slots) -> Rout
         action(controller, actions::control_job),
         action(controller, actions::control_nodes),
         action(controller, actions::set_share),
+        action(controller, actions::sign_out),
     ];
     let routes = PATHS.into_iter().zip(handlers).fold(Router::new(), |all, (path, handler)| all.route(path, handler));
     routes.route_layer(map_response(async |response| with_headers(response, &HEADERS))).with_state(api)

@@ -5,12 +5,12 @@
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::extract::State;
 use axum::middleware::map_response;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use http::header::CONTENT_TYPE;
 use rackem_proto::api as pb;
 use rackem_proto::api::begin_oidc_login_response::Flow;
@@ -31,6 +31,7 @@ use crate::api::Api;
 use crate::controller::Controller;
 use crate::layers;
 use crate::oidc::Provider;
+use crate::ports::https::ClientAddress;
 
 /// The first takes GET, and the others POST.
 pub const PATHS: [&str; 3] = ["/web/oidc/provider", "/web/oidc/begin", "/web/oidc/finish"];
@@ -53,8 +54,12 @@ pub(crate) fn routes(controller: &Arc<Controller>, slots: layers::Slots) -> Rout
     let provider = json!({"name": controller.oidc.as_ref().map(Provider::name)});
     let handlers: [_; PATHS.len()] = [
         get(move || async move { answer(Ok(provider)) }),
-        post(|State(api): State<Routes>, body: Body| async move { answer(begin(api, body).await) }),
-        post(|State(api): State<Routes>, body: Body| async move { answer(finish(api, body).await) }),
+        post(|State(api): State<Routes>, Extension(client): Extension<ClientAddress>, body: Body| async move {
+            answer(begin(api, client, body).await)
+        }),
+        post(|State(api): State<Routes>, Extension(client): Extension<ClientAddress>, body: Body| async move {
+            answer(finish(api, client, body).await)
+        }),
     ];
     let routes = PATHS.into_iter().zip(handlers).fold(Router::new(), |all, (path, handler)| all.route(path, handler));
     routes.route_layer(map_response(async |response| with_headers(response, &HEADERS))).with_state(api)
@@ -70,12 +75,20 @@ async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Status> {
     serde_json::from_slice(&body).map_err(|error| Status::invalid_argument(error.to_string()))
 }
 
-async fn begin(api: Routes, body: Body) -> Result<Value, Status> {
+/// The limits on logins go by the browser's address.
+fn request_from<T>(client: ClientAddress, message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.extensions_mut().insert(client);
+    request
+}
+
+async fn begin(api: Routes, client: ClientAddress, body: Body) -> Result<Value, Status> {
     let Begin { redirect_uri } = read(body).await?;
     if !is_protected(&redirect_uri) {
         return Err(Status::invalid_argument("redirect_uri: it is not an https URL"));
     }
-    let begun = SchedulerClient::new(api).begin_oidc_login(pb::BeginOidcLoginRequest { redirect_uri }).await?;
+    let request = request_from(client, pb::BeginOidcLoginRequest { redirect_uri });
+    let begun = SchedulerClient::new(api).begin_oidc_login(request).await?;
     let Some(Flow::Code(flow)) = begun.into_inner().flow else {
         return Err(Status::internal("the leader began no code flow"));
     };
@@ -83,13 +96,13 @@ async fn begin(api: Routes, body: Body) -> Result<Value, Status> {
 }
 
 /// The page gets a session's pass. The token behind it is forgotten here.
-async fn finish(api: Routes, body: Body) -> Result<Value, Status> {
+async fn finish(api: Routes, client: ClientAddress, body: Body) -> Result<Value, Status> {
     let Finish { code, code_verifier, redirect_uri } = read(body).await?;
     let token = hex::encode(rand::random::<[u8; 24]>());
     let sha256 = Digest::of(token.as_bytes()).0.to_vec();
     let grant = Some(Grant::Code(pb::OidcCode { code, code_verifier, redirect_uri }));
     let mut api = SchedulerClient::new(api);
-    api.finish_oidc_login(pb::FinishOidcLoginRequest { sha256, grant }).await?;
+    api.finish_oidc_login(request_from(client, pb::FinishOidcLoginRequest { sha256, grant })).await?;
 
     let mut request = Request::new(pb::GetWebPassRequest { session: true });
     request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().expect("it is ASCII"));

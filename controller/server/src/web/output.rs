@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use rackem_proto::api as pb;
 use rackem_proto::api::read_output_response::Item;
 use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Status, Streaming};
 
 use super::call::Call;
@@ -18,6 +19,16 @@ const LISTED_LINES: usize = 200;
 const LINE_BYTES: usize = 16 << 10;
 /// What is shown of a line, on either side of its first match.
 const CONTEXT_BYTES: usize = 200;
+/// A search counts as one of its user's calls, yet it keeps a thread busy that also serves the nodes.
+const SEARCHES: usize = 4;
+
+static SEARCH_SLOTS: Semaphore = Semaphore::const_new(SEARCHES);
+
+fn admit_search() -> Result<SemaphorePermit<'static>, Status> {
+    let full =
+        |_| Status::resource_exhausted(format!("this controller is at its limit of {SEARCHES} searches at once"));
+    SEARCH_SLOTS.try_acquire().map_err(full)
+}
 
 async fn read(call: &Call, tail_bytes: usize) -> Result<Streaming<pb::ReadOutputResponse>, Status> {
     let request = pb::ReadOutputRequest {
@@ -66,6 +77,8 @@ pub async fn matches(call: Call) -> Result<Value, Status> {
         return Err(Status::invalid_argument(format!("find: give from 1 to {NEEDLE_BYTES} bytes")));
     }
     let mut items = read(&call, SEARCHED_BYTES).await?;
+    // Only now, so that callers who may not read the output take no slot.
+    let _slot = admit_search()?;
     let (mut searches, mut gaps) = ([Search::new(needle), Search::new(needle)], Vec::new());
     while let Some(answer) = items.message().await? {
         match answer.item {
@@ -139,6 +152,14 @@ impl Search {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_so_many_searches_run_at_once() {
+        let mut running = Vec::from_iter((0..100).map_while(|_| admit_search().ok()));
+        assert_eq!(running.len(), 4);
+        running.clear();
+        assert!(admit_search().is_ok());
+    }
 
     #[test]
     fn a_search_finds_matches_across_chunks_and_cuts_and_keeps_the_last() {

@@ -49,6 +49,7 @@ words! {
         BindToken = "token.bind",
         Login = "token.login",
         UseLink = "token.use_link",
+        SignOut = "token.sign_out",
         DisableUser = "user.disable",
         EnableUser = "user.enable",
         Enrol = "certificate.enrol",

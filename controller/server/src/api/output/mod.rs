@@ -51,6 +51,10 @@ struct Sent {
 }
 
 pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<Answers<pb::ReadOutputResponse>, Status> {
+    // The stream would outlast the pass.
+    if request.follow {
+        context.refuse_pass()?;
+    }
     let Context { controller, caller, .. } = context;
     let office = controller.office()?;
     let job = controller.job(&*controller.confirmed().await?, JobId(request.job_id))?;

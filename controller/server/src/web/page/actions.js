@@ -9,7 +9,7 @@ const JOB_ACTIONS = {
   hold: { verb: "Hold", done: "Held", applies: (job) => job.state === "pending" && !job.held },
   release: {
     verb: "Release", done: "Released",
-    applies: (job) => job.held && !hasEnded(job) && (isOperator() || [job.user, "the restore"].includes(job.held_by)),
+    applies: (job) => job.held && !hasEnded(job) && (isOperator() || [job.user, "the controller", "the restore"].includes(job.held_by)),
   },
   requeue: {
     verb: "Requeue", done: "Requeued", others: ", running and finished ones too",

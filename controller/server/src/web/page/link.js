@@ -53,7 +53,7 @@ async function errorOf(response) {
 
 const candidates = () => new Set([current, location.origin, ...origins.values()]);
 
-/** `body` has a request id, so it takes effect once however many controllers are tried. */
+/** It tries one controller after another, so `body` needs a request id unless a repeat is harmless. */
 export async function send(path, body) {
   const headers = { authorization: `Bearer ${token()}`, "content-type": "application/json" };
   const request = { method: "POST", headers, body: JSON.stringify(body), credentials: "omit" };

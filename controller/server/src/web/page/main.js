@@ -9,7 +9,7 @@ import * as events from "./events.js";
 import * as freshness from "./freshness.js";
 import * as finished from "./history.js";
 import * as job from "./job.js";
-import { Refusal, learn, poll } from "./link.js";
+import { Refusal, learn, poll, send } from "./link.js";
 import * as node from "./node.js";
 import * as queue from "./queue.js";
 import * as racks from "./racks.js";
@@ -104,6 +104,17 @@ function followCaller(signal) {
   poll("caller", { show, fail, every: LIVE_MS, signal });
 }
 
+/** The browser forgets the pass at once, even if no controller answers. */
+function signOut() {
+  const warn = (error) => {
+    // A pass that is refused has ended already.
+    if (error.status === 401) return;
+    patch(part("refusal"), "This browser has forgotten the session, but the cluster has not ended it: ", theirs(error.message), ".");
+  };
+  if (session.hasPass()) send("sign-out", {}).catch(warn);
+  session.signOut();
+}
+
 session.begin((why) => {
   signedIn.abort();
   signedIn = new AbortController();
@@ -126,7 +137,7 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   session.signIn(part("token").value.trim());
 });
-part("sign-out").addEventListener("click", session.signOut);
+part("sign-out").addEventListener("click", signOut);
 addEventListener("hashchange", () => {
   if (session.takeFromAddress()) return;
   open();

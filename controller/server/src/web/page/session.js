@@ -4,10 +4,14 @@ import * as oidc from "./oidc.js";
 
 const KEY = "token";
 const LINK = "rackem_link_";
+const SESSION = "rackem_session_";
 const tabs = new BroadcastChannel("session");
 let changed = () => {};
 
 export const token = () => sessionStorage.getItem(KEY);
+
+/** Whether it is a session's pass, and no token that was pasted in. */
+export const hasPass = () => token().startsWith(SESSION);
 
 function keep(value, why) {
   if (value) sessionStorage.setItem(KEY, value);
