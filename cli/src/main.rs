@@ -73,9 +73,9 @@ impl Changing {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Queue a gang, and print its job id
+    /// Queue a job, and print its id
     Submit(submit::Submit),
-    /// Queue a gang, stream its output, and exit with its status
+    /// Queue a job, stream its output, and exit with its status
     Run(submit::Run),
     /// List jobs
     Jobs(control::List),
@@ -178,7 +178,7 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Print a script with which a shell completes commands and flags
     Completions(completions::Completions),
-    /// Start a local cluster, run gangs through a leader kill, and clean up
+    /// Start a local cluster, run jobs through a leader kill, and clean up
     Demo,
     /// Run a local cluster with made-up GPUs
     Dev(dev::Dev),
