@@ -1,5 +1,6 @@
 //! What happened on a cluster, real or simulated.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rackem_state::{BlockName, Config, Fraction, LossCause, NodeName, Span, Time};
@@ -84,6 +85,8 @@ pub struct Job {
     pub runs: Vec<Run>,
     /// The start first promised to its next attempt, if that had not begun by the end.
     pub promised: Option<Time>,
+    /// When a partition of its was closed, in the order that they began. They may overlap.
+    pub closures: Vec<Range<Time>>,
 }
 
 /// One attempt, with `start <= stop <= end`.

@@ -90,6 +90,15 @@ fn a_team_is_owed_nothing_for_a_wait_over_a_cap() {
 }
 
 #[test]
+fn a_team_is_owed_nothing_for_a_wait_in_a_closed_partition() {
+    // It waits 6 hours, of which 4 are closed, and then runs for 2.
+    let closures = vec![hour(1)..hour(3), hour(2)..hour(4), hour(5)..hour(7)];
+    let record = record(vec![Job { closures, ..job("ab", 0, 2, vec![run(6, 8, &[0, 1])]) }]);
+    let rows = whole(&record).within(Some("ab")).rows(&Grouping::Account);
+    assert_eq!((rows[0].owed_gpu_hours, rows[0].delivered_gpu_hours), (Some(32.0), Some(16.0)));
+}
+
+#[test]
 fn a_period_and_an_account_choose_what_counts() {
     let record = mixed();
     let query = Query::new(&record, hour(2), hour(7)).within(Some("a"));

@@ -85,8 +85,7 @@ impl Cache {
                 self.events.upheaval |= on_nodes.is_some_and(|(was, is)| was.spec.time_limit != is.spec.time_limit);
                 if self.state().has_caps() {
                     // A job can leave room under a cap without freeing a node, if its nodes are down.
-                    let per_node = self.snapshot.capacity.nodes.most_gpus;
-                    let gpus = |job: &Option<Arc<Job>>| job.as_ref().map_or(0, |job| job.gpus_under_caps(per_node));
+                    let gpus = |job: &Option<Arc<Job>>| job.as_ref().map_or(0, |job| job.gpus_under_caps());
                     self.events.opening |= gpus(&is) < gpus(was);
                 }
                 self.file_waiting(*id, is.as_ref(), tuning);

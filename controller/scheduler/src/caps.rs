@@ -30,7 +30,7 @@ pub(crate) fn cap_on<'a>(job: &'a Job, capacity: &'a Capacity) -> Option<Cap<'a>
         return None;
     }
     let gpus = if job.firm_claim().is_some() { 0 } else { least_gpus(&job.spec.shape, capacity) };
-    capacity.state().cap_on(job, gpus, capacity.nodes.most_gpus)
+    capacity.state().cap_on(job, gpus)
 }
 
 /// The jobs of a class have one shape and are under the same caps.
@@ -46,7 +46,7 @@ pub(crate) fn filled_by_extras<'a>(job: &'a Job, capacity: &Capacity) -> Vec<Gpu
         return Vec::new();
     }
     let needs = least_gpus(&job.spec.shape, capacity);
-    let mut caps = capacity.state().gpu_caps_on(job, capacity.nodes.most_gpus);
+    let mut caps = capacity.state().gpu_caps_on(job);
     caps.retain(|cap| cap.extras > 0 && needs > cap.unused());
     caps
 }
@@ -57,7 +57,7 @@ pub(crate) fn waits_for_extras(job: &Job, capacity: &Capacity) -> bool {
 
 /// The most GPUs that the job may have while all other jobs keep theirs. `None` if it is under no cap.
 fn unused(job: &Job, capacity: &Capacity) -> Option<u64> {
-    capacity.state().gpu_caps_on(job, capacity.nodes.most_gpus).iter().map(GpuCap::unused).min()
+    capacity.state().gpu_caps_on(job).iter().map(GpuCap::unused).min()
 }
 
 fn allows(job: &Job, gpus: u64, capacity: &Capacity) -> bool {
@@ -72,8 +72,7 @@ pub(crate) fn may_have(job: &Job, members: &[Member], capacity: &Capacity) -> bo
 
 /// Whether a running job may have these members too.
 pub(crate) fn may_add(job: &Job, members: &[Member], capacity: &Capacity) -> bool {
-    !capacity.state().has_caps()
-        || allows(job, job.gpus_under_caps(capacity.nodes.most_gpus) + gpus_of(members.iter()), capacity)
+    !capacity.state().has_caps() || allows(job, job.gpus_under_caps() + gpus_of(members.iter()), capacity)
 }
 
 /// The job's shape, with its ranges cut to what its caps leave. The roles take that in turn, as they do nodes.

@@ -9,49 +9,50 @@ use imbl::OrdMap;
 use crate::attempt::gpus_of;
 use crate::{CapScope, Config, Job, Shape, Span, State, lineage};
 
-/// A number of GPUs, some of which may be on nodes that have yet to be chosen.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// What jobs have, or have been told that they will have.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 struct Gpus {
-    counted: u64,
-    whole_nodes: u64,
-    /// Beyond their jobs' least sizes. They are not among the `counted`.
+    /// Those that would not give way to a job that waits.
+    firm: u64,
+    /// Beyond their jobs' least sizes.
     extras: u64,
 }
 
 impl Gpus {
-    fn asked_by(shape: &Shape) -> Gpus {
-        let counted = shape.gpus(0);
-        Gpus { counted, whole_nodes: shape.gpus(1) - counted, extras: 0 }
-    }
-
-    fn exactly(counted: u64) -> Gpus {
-        Gpus { counted, ..Gpus::default() }
-    }
-
-    /// What the job has, and what it has been told that it will have. A rank that waits for a new node keeps its
-    /// part, so that a restart never finds the cap used up.
+    /// A rank that waits for a new node keeps its part, so that a restart never finds the cap used up.
     fn held_by(job: &Job) -> Gpus {
-        if !job.counts_against_caps() {
-            return Gpus::default();
-        }
         let is_live = job.state.has_nodes();
         let Some(attempt) = job.attempt().filter(|_| is_live || job.kept.is_some()) else {
-            return Gpus::asked_by(&job.spec.shape);
+            let firm = job.claim.as_ref().map_or(0, |claim| job.spec.shape.gpus(0) + claim.whole_node_gpus);
+            return Gpus { firm, extras: 0 };
         };
-        let counted = gpus_of(attempt.with_spares().filter(|member| !member.extra));
-        Gpus { counted, whole_nodes: 0, extras: if is_live { attempt.extra_gpus() } else { 0 } }
+        let firm = gpus_of(attempt.with_spares().filter(|member| !member.extra));
+        Gpus { firm, extras: if is_live { attempt.extra_gpus() } else { 0 } }
     }
 
     fn combine(self, other: Gpus, with: fn(u64, u64) -> u64) -> Gpus {
-        Gpus {
-            counted: with(self.counted, other.counted),
-            whole_nodes: with(self.whole_nodes, other.whole_nodes),
-            extras: with(self.extras, other.extras),
-        }
+        Gpus { firm: with(self.firm, other.firm), extras: with(self.extras, other.extras) }
+    }
+}
+
+/// A number of GPUs, some of which may be on nodes that have yet to be chosen.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Wanted {
+    counted: u64,
+    whole_nodes: u64,
+}
+
+impl Wanted {
+    fn by(shape: &Shape) -> Wanted {
+        let counted = shape.gpus(0);
+        Wanted { counted, whole_nodes: shape.gpus(1) - counted }
     }
 
-    /// Those that would not give way to a job that waits.
-    fn firm(self, per_node: u32) -> u64 {
+    fn exactly(counted: u64) -> Wanted {
+        Wanted { counted, whole_nodes: 0 }
+    }
+
+    fn total(self, per_node: u32) -> u64 {
         self.counted + self.whole_nodes * u64::from(per_node)
     }
 }
@@ -61,7 +62,7 @@ impl Gpus {
 struct Waiting {
     account: String,
     user: String,
-    gpus: Gpus,
+    gpus: Wanted,
     /// They count against their caps already.
     has_room: bool,
 }
@@ -73,7 +74,8 @@ impl Waiting {
             && job.spec.lease(config) > Some(Span::ZERO)
             && (has_room || config.closed_partition(&job.spec.shape).is_none());
         let account = job.spec.account.as_ref().filter(|_| is_wanting)?.clone();
-        Some(Waiting { account, user: job.user.clone(), gpus: Gpus::asked_by(&job.spec.shape), has_room })
+        let gpus = if has_room { Wanted::exactly(Gpus::held_by(job).firm) } else { Wanted::by(&job.spec.shape) };
+        Some(Waiting { account, user: job.user.clone(), gpus, has_room })
     }
 }
 
@@ -115,12 +117,12 @@ impl CapTally {
 
     /// Adds or subtracts, by `change`, the GPUs of a job that runs.
     pub fn count_running(&mut self, user: &str, account: Option<&str>, gpus: u64, change: fn(u64, u64) -> u64) {
-        self.adjust_held(user, account, Gpus::exactly(gpus), change);
+        self.adjust_held(user, account, Gpus { firm: gpus, extras: 0 }, change);
     }
 
     /// The same, for a job that waits for a lease.
     pub fn count_waiting(&mut self, user: &str, account: &str, gpus: u64, change: fn(u64, u64) -> u64) {
-        let kind = Waiting { account: account.into(), user: user.into(), gpus: Gpus::exactly(gpus), has_room: false };
+        let kind = Waiting { account: account.into(), user: user.into(), gpus: Wanted::exactly(gpus), has_room: false };
         self.adjust_waiting(kind, change);
     }
 
@@ -155,7 +157,7 @@ impl CapTally {
     ///
     /// This runs after every log entry and every decision, so it looks a cap up once for all the kinds under it.
     pub fn startable(&self, config: &Config, per_node: u32) -> BTreeMap<&str, u64> {
-        let room = |scope: CapScope, most: u64| most.saturating_sub(self.held(scope).firm(per_node));
+        let room = |scope: CapScope, most: u64| most.saturating_sub(self.held(scope).firm);
         let kinds: Vec<(&Waiting, &u64)> = self.waiting.iter().collect();
         let mut startable = BTreeMap::new();
         for of_team in kinds.chunk_by(|a, b| a.0.account == b.0.account) {
@@ -169,7 +171,7 @@ impl CapTally {
                 let mut user_room =
                     config.user_gpus(user).map_or(u64::MAX, |most| room(CapScope::User(user), most.into()));
                 for &(kind, &jobs) in of_user {
-                    let each = kind.gpus.firm(per_node);
+                    let each = kind.gpus.total(per_node);
                     if kind.has_room {
                         sum += jobs * each;
                         continue;
@@ -222,10 +224,10 @@ impl Job {
         self.state.has_nodes() || self.kept.is_some() || self.claim.is_some()
     }
 
-    /// The GPUs that it counts for. `per_node` is for each whole node that it has yet to get.
-    pub fn gpus_under_caps(&self, per_node: u32) -> u64 {
+    /// The GPUs that it counts for.
+    pub fn gpus_under_caps(&self) -> u64 {
         let held = Gpus::held_by(self);
-        held.firm(per_node) + held.extras
+        held.firm + held.extras
     }
 }
 
@@ -236,34 +238,34 @@ impl State {
         self.caps.is_some()
     }
 
-    fn caps_beside<'a>(&self, own: Gpus, user: &'a str, account: Option<&'a str>, per_node: u32) -> Vec<GpuCap<'a>> {
+    fn caps_beside<'a>(&self, own: Gpus, user: &'a str, account: Option<&'a str>) -> Vec<GpuCap<'a>> {
         let Some(tally) = &self.caps else { return Vec::new() };
         let caps = self.config().gpu_caps(user, account).into_iter().map(|(scope, most)| {
             let others = tally.held(scope).combine(own, u64::saturating_sub);
-            GpuCap { scope, most, taken: others.firm(per_node), extras: others.extras }
+            GpuCap { scope, most, taken: others.firm, extras: others.extras }
         });
         caps.collect()
     }
 
-    /// Each cap that the job is under. A whole node that is only claimed or reserved counts as `per_node`.
-    pub fn gpu_caps_on<'a>(&self, job: &'a Job, per_node: u32) -> Vec<GpuCap<'a>> {
-        self.caps_beside(Gpus::held_by(job), &job.user, job.spec.account.as_deref(), per_node)
+    /// Each cap that the job is under.
+    pub fn gpu_caps_on<'a>(&self, job: &'a Job) -> Vec<GpuCap<'a>> {
+        self.caps_beside(Gpus::held_by(job), &job.user, job.spec.account.as_deref())
     }
 
     /// The same, for a job that has not been submitted.
-    pub fn gpu_caps_on_new<'a>(&self, user: &'a str, account: Option<&'a str>, per_node: u32) -> Vec<GpuCap<'a>> {
-        self.caps_beside(Gpus::default(), user, account, per_node)
+    pub fn gpu_caps_on_new<'a>(&self, user: &'a str, account: Option<&'a str>) -> Vec<GpuCap<'a>> {
+        self.caps_beside(Gpus::default(), user, account)
     }
 
     /// What keeps the job from having this many GPUs in all, even if other jobs' extras leave.
-    pub fn cap_on<'a>(&'a self, job: &'a Job, gpus: u64, per_node: u32) -> Option<Cap<'a>> {
+    pub fn cap_on<'a>(&'a self, job: &'a Job, gpus: u64) -> Option<Cap<'a>> {
         if !self.has_caps() {
             return None;
         }
         if let Some(partition) = self.config().closed_partition(&job.spec.shape) {
             return Some(Cap::ClosedPartition(&partition.name));
         }
-        let tightest = self.gpu_caps_on(job, per_node).into_iter().min_by_key(GpuCap::room);
+        let tightest = self.gpu_caps_on(job).into_iter().min_by_key(GpuCap::room);
         tightest.filter(|cap| gpus > cap.room()).map(Cap::Gpus)
     }
 

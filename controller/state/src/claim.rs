@@ -17,6 +17,9 @@ pub struct Claim {
     /// Nodes that are free of leases by `spares_due`, in case some of `nodes` fail.
     pub spares: Arc<Vec<NodeName>>,
     pub spares_due: Time,
+    /// What the job's whole nodes count for under caps. `apply` works it out, from level 3.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub whole_node_gpus: u64,
 }
 
 impl State {

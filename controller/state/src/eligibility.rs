@@ -44,7 +44,7 @@ impl State {
         Ok(())
     }
 
-    /// A requeue passes no admission, so it would otherwise give a user what a submission no longer does.
+    /// A requeue or a retry passes no admission, so it would otherwise give a user what a submission no longer does.
     pub(crate) fn check_may_run_again(&self, job: &Job) -> Result<(), String> {
         if !self.at_level(3) {
             return Ok(());

@@ -75,6 +75,8 @@ pub const DEBUG_NODES: u32 = 64;
 pub const OUTAGES: usize = 100_000;
 /// Removed nodes, for reports. The oldest are forgotten first.
 pub const REMOVED_NODES: usize = 10_000;
+/// Times that a partition was closed, for reports. The oldest are forgotten first.
+pub const CLOSURES: usize = 1_000;
 /// Past repairs, for reports.
 pub const PAST_REPAIRS: usize = 100_000;
 /// The repairs that a node remembers, to tell a repeat offender.

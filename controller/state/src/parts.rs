@@ -42,6 +42,9 @@ pub struct Header {
     pub disabled_users: Arc<Vec<crate::DisabledUser>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub removed_nodes: Arc<Vec<crate::RemovedNode>>,
+    /// Oldest first.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub closures: Arc<Vec<crate::Closure>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub restart_rules: RestartRules,
 }

@@ -24,6 +24,10 @@ pub struct DisabledUser {
     pub at: Time,
 }
 
+fn in_lower_case(name: &str) -> impl Iterator<Item = u8> {
+    name.bytes().map(|byte| byte.to_ascii_lowercase())
+}
+
 impl Config {
     /// The Unix groups that it names, without their `@`.
     pub fn unix_groups(&self) -> BTreeSet<&str> {
@@ -47,13 +51,19 @@ impl State {
         list.iter().any(|entry| entry == user || group_of(entry).is_some_and(has_user))
     }
 
-    /// By name.
+    /// By name, in lower case.
     pub fn disabled_users(&self) -> &[DisabledUser] {
         &self.header.disabled_users
     }
 
+    /// In any ASCII case, since a directory may take `Ada` for ada.
     pub fn is_disabled(&self, user: &str) -> bool {
-        self.disabled_users().binary_search_by(|one| one.user.as_str().cmp(user)).is_ok()
+        self.place_among_disabled(user).is_ok()
+    }
+
+    /// Fails with where the user would go.
+    pub(crate) fn place_among_disabled(&self, user: &str) -> Result<usize, usize> {
+        self.disabled_users().binary_search_by(|one| in_lower_case(&one.user).cmp(in_lower_case(user)))
     }
 
     /// Fails with what a disabled user is told. A join token stands for no user.

@@ -145,6 +145,16 @@ impl State {
         hostlist::nodes(list).ok().map(BTreeSet::from_iter)
     }
 
+    /// The most GPUs that one node of the partition has.
+    pub(crate) fn most_gpus_in(&self, partition: Option<&str>) -> u64 {
+        let gpus = |node: &Arc<Node>| node.inventory.gpus.len() as u64;
+        let most = match self.members_of(partition) {
+            Some(members) => members.iter().filter_map(|name| self.node(name)).map(gpus).max(),
+            None => self.nodes().map(gpus).max(),
+        };
+        most.unwrap_or(0)
+    }
+
     /// The largest segment that is never split, for the jobs of this partition.
     ///
     /// Unless a file lists the blocks, trays that have yet to register may make one larger than any is now.

@@ -25,16 +25,16 @@ pub fn after_start(state: &State, job: &Job) -> Option<String> {
             let unmet = job.dependency.as_ref().and_then(|own| own.hopeless()).filter(|_| by == DEPENDENCY);
             Some(unmet.map_or_else(|| format!("cancelled by {by}"), |unmet| format!("cancelled: {unmet}")))
         }
-        JobState::Failed | JobState::TimedOut => Some(ending()? + &given_up(job).unwrap_or_default()),
+        JobState::Failed | JobState::TimedOut => Some(ending()? + &given_up(state, job).unwrap_or_default()),
     }
 }
 
 /// Why a job that asked to be restarted was not.
-fn given_up(job: &Job) -> Option<String> {
+fn given_up(state: &State, job: &Job) -> Option<String> {
     let retry = job.spec.retry;
     let attempt = job.attempt().filter(|_| job.cancelled_by.is_none())?;
-    let stopped = attempt.stopped.as_ref().filter(|stopped| retry.covers(stopped.outcome, attempt.exit_code))?;
-    if stopped.outcome == Outcome::TimedOut && retry.max_attempts.is_none_or(|most| job.strikes.all < most) {
+    attempt.stopped.as_ref().filter(|stopped| retry.covers(stopped.outcome, attempt.exit_code))?;
+    if !retry.is_spent(job.strikes, state.restart_rules()) {
         return Some("; it was not requeued, because its partition, its budget or a rule no longer took it".into());
     }
     Some(match retry.max_attempts {

@@ -11,7 +11,7 @@ mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rackem_state::command::{Settle, Wake};
+use rackem_state::command::{Settle, SliceStep, Wake};
 use rackem_state::{Command, Hold, JobId, Node, NodeName, Place, Time};
 
 use self::advance::Gang;
@@ -32,6 +32,24 @@ pub(crate) struct Gangs {
     wakes: BTreeSet<(Time, JobId)>,
     wake_of: BTreeMap<JobId, Time>,
     gatherings: BTreeMap<JobId, Gatherings>,
+}
+
+/// A slice's stop or end can take its whole attempt with it, which only `apply` decides. What was planned for the
+/// attempt after that is then left out. The job has changed, so the next plan looks at it again.
+fn without_stale(view: View, job: JobId, commands: Vec<Command>) -> Vec<Command> {
+    let may_stop_attempt = |command: &Command| match command {
+        Command::ChangeSlice(change) => matches!(change.step, SliceStep::Stop(_) | SliceStep::Settle(_)),
+        other => matches!(other, Command::Release(_)),
+    };
+    if !commands.iter().rev().skip(1).any(may_stop_attempt) {
+        return commands;
+    }
+    let mut after = view.state.clone();
+    let results = after.apply(view.state.index() + 1, view.now, commands.iter().cloned()).results;
+    if after.job(job).is_some_and(|job| job.active_attempt().is_some()) {
+        return commands;
+    }
+    commands.into_iter().zip(results).filter(|(_, result)| result.is_ok()).map(|(command, _)| command).collect()
 }
 
 impl Gangs {
@@ -70,7 +88,14 @@ impl Gangs {
                     match &attempt.stopped {
                         None if job_id.is_test() => gang.advance_test(&mut gatherings, &mut commands),
                         None if job.awaits_checks() => None,
-                        None => gang.advance(&mut self.starts, &mut self.crashes, &mut gatherings, &mut commands),
+                        None => {
+                            let first = commands.len();
+                            let wake =
+                                gang.advance(&mut self.starts, &mut self.crashes, &mut gatherings, &mut commands);
+                            let own = commands.split_off(first);
+                            commands.extend(without_stale(view, job_id, own));
+                            wake
+                        }
                         Some(stopped) => self.wind_down(&gang, stopped.at, &mut gatherings, &mut commands),
                     }
                 }

@@ -1,5 +1,7 @@
 //! Partitions' limits, caps on GPUs, and a team's longer lease.
 
+use std::sync::Arc;
+
 use rackem_scheduler::{Admission, Application, Rejection};
 use rackem_state::bench::*;
 use rackem_state::*;
@@ -273,4 +275,92 @@ fn a_job_that_is_cancelled_as_it_times_out_blames_no_limit() {
     rig.pass(1);
     assert_eq!(rig.state(job), JobState::TimedOut);
     assert!(!rig.reason(job).contains("not requeued"), "{}", rig.reason(job));
+}
+
+#[test]
+fn a_promise_or_a_claim_counts_the_gpus_of_its_own_partition() {
+    let mut bench = Bench::with_racks(&[2]);
+    for node in ["c1", "c2"] {
+        let mut host = tray(node, "cpus");
+        Arc::make_mut(&mut host.inventory).gpus = Default::default();
+        bench.must(Command::Register(host));
+    }
+    let config =
+        "limits.gpus = 8\n[budgets.a]\n[partitions.gpu]\nnodes = 'r1t[01-02]'\n[partitions.cpu]\nnodes = 'c[1-2]'";
+    let configure = command::Action::Configure(Config::parse(config.as_bytes()).unwrap());
+    bench.call(caller("operator", Role::Operator), configure).unwrap();
+    let due = bench.now + Span::minutes(60);
+    let jobs = [("cpu", "c[1-2]"), ("gpu", "r1t[01-02]")].map(|(partition, hostlist)| {
+        let job = bench.submit(within(partition, leased("a", shape(2, None), 60)));
+        let (attempt, nodes) = (bench.job(job).next_attempt(), Arc::new(names(hostlist)));
+        let claim = Claim { nodes, due, firm: false, spares: Arc::default(), spares_due: due, whole_node_gpus: 0 };
+        bench.must(Command::Reserve(command::Reserve { attempt, claim: Some(claim), promised: Some(due) }));
+        job
+    });
+    let counted = |bench: &Bench| jobs.map(|job| bench.job(job).gpus_under_caps());
+    assert_eq!((counted(&bench), bench.state.ledger(bench.now).rate("a").wanted), ([0, 8], 8));
+    assert_eq!(bench.state.cap_on(bench.job(jobs[1]), 8), None);
+
+    // Both are within the cap, so both keep their promises while they are planned anew.
+    for (job, hostlist) in jobs.into_iter().zip(["c[1-2]", "r1t[01-02]"]) {
+        let (attempt, nodes) = (bench.job(job).next_attempt(), Arc::new(names(hostlist)));
+        bench.must(Command::Reserve(command::Reserve { attempt, claim: None, promised: None }));
+        assert_eq!(bench.job(job).promised, Some(due));
+        let preempt = command::Preempt { claimant: Some(attempt), nodes, victims: Vec::new(), by: String::new() };
+        bench.must(Command::Preempt(preempt));
+    }
+    assert_eq!(counted(&bench), [0, 8]);
+}
+
+#[test]
+fn a_job_that_is_shut_out_restarts_after_a_trays_fault_and_not_after_its_own() {
+    let on_failure = Retry { failure: true, ..Retry::default() };
+    let on_exit = Retry { on_exit: "3".parse().unwrap(), ..Retry::default() };
+    for (retry, restart) in [(on_failure, Restart::Gang), (on_exit, Restart::Gang), (on_failure, Restart::Node)] {
+        let mut rig = configured(3, "[partitions.p]");
+        rig.exit_code = Some(3);
+        let job = rig.submit(JobSpec { retry, ..restarting(restart, spec(shape(2, None))) });
+        let first_node = |rig: &Rig| rig.bench.job(job).attempt().unwrap().members[0].node.to_string();
+        rig.crash(&first_node(&rig));
+        rig.pass(5);
+        assert_eq!(rig.state(job), JobState::Running, "{retry:?}, {restart:?}");
+
+        rig.configure("policy.debug_nodes = 0\n[partitions.p]\nusers = 'bo'");
+        rig.sicken(&first_node(&rig), true);
+        // Until then a crash would be blamed on the tray.
+        rig.pass_minutes(20);
+        assert_eq!(rig.state(job), JobState::Running, "{retry:?}, {restart:?}");
+
+        rig.crash(&first_node(&rig));
+        rig.pass(5);
+        assert_eq!(rig.state(job), JobState::Failed, "{retry:?}, {restart:?}");
+        assert!(rig.reason(job).ends_with("no longer took it"), "{}", rig.reason(job));
+    }
+}
+
+#[test]
+fn a_closure_is_remembered_for_the_jobs_of_its_partition() {
+    let open = "[partitions.q]\n[partitions.p]";
+    let mut rig = configured(1, open);
+    let jobs = ["p", "q"].map(|partition| rig.submit(within(partition, timed(60))));
+    let times = [true, true, false, true].map(|closed| {
+        rig.configure(&format!("{open}\nclosed = {closed}"));
+        let changed_at = rig.bench.now;
+        rig.pass_minutes(1);
+        changed_at
+    });
+    let closures = jobs.map(|job| rig.bench.state.closures_for(rig.bench.job(job), rig.bench.now));
+    assert_eq!(closures, [vec![times[0]..times[2], times[3]..rig.bench.now], Vec::new()]);
+}
+
+#[test]
+fn a_team_at_its_cap_leaves_the_promise_to_the_next() {
+    let mut rig = configured(18, "budgets.a.max_gpus = 8\nbudgets.b.share = 1");
+    for (team, jobs, minutes) in [("a", 3, 60), ("b", 16, 480)] {
+        (0..jobs).for_each(|_| _ = rig.lease(team, 1, minutes));
+    }
+    // Its team has more than it is owed, so it gets a promise only as the first that waits.
+    let gang = rig.submit(JobSpec { priority: 1, ..leased("b", shape(2, None), 60) });
+    rig.pass_minutes(1);
+    assert!(rig.bench.job(gang).promised.is_some(), "{}", rig.reason(gang));
 }

@@ -58,7 +58,7 @@ fn wild_claim(bench: &Bench, place: u32, first: usize, evicts: bool) -> Option<C
         return Some(Command::Preempt(Preempt { claimant: Some(attempt), nodes, victims, by: "a test".into() }));
     }
     let due = bench.now + Span::secs(20);
-    let claim = Claim { nodes, due, firm: false, spares: Arc::default(), spares_due: due };
+    let claim = Claim { nodes, due, firm: false, spares: Arc::default(), spares_due: due, whole_node_gpus: 0 };
     Some(Command::Reserve(Reserve { attempt, claim: (first > 0).then_some(claim), promised: Some(due) }))
 }
 

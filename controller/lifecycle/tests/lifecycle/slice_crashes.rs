@@ -228,3 +228,17 @@ fn crashes_that_a_loss_has_excused_do_not_count_as_crashes_beside_a_sign() {
     assert_eq!((rig.bench.job(job).strikes.all, slice(&rig, job, 0).state), (0, SliceState::Running));
     assert!(rig.bench.node("r1t01").backoff.is_none());
 }
+
+#[test]
+fn no_segment_is_committed_in_the_plan_in_which_anothers_crash_stops_the_attempt() {
+    let mut rig = Rig::new(&[7]);
+    let job = rig.submit(by_segment(6, 2));
+    rig.stuck.extend(names("r1t01,r1t07"));
+    rig.sicken("r1t04", true);
+    rig.pass(2);
+    rig.crash("r1t01");
+    assert_eq!([0, 2].map(|rank| slice(&rig, job, rank).state), [SliceState::Stopping, SliceState::Preparing]);
+    rig.stuck.clear();
+    rig.settle();
+    assert_eq!(rig.outcomes(job), [Outcome::NodeFailed]);
+}

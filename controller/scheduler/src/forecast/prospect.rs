@@ -74,7 +74,7 @@ impl Forecast {
     /// For a job that has not been submitted: the first gap that every running job and reservation leaves it.
     /// One that would wait for a cap has none, just as it would once it was queued.
     pub fn estimate(&self, spec: &JobSpec, user: &str) -> Prospect {
-        let caps = self.state().gpu_caps_on_new(user, spec.account.as_deref(), self.capacity().nodes.most_gpus);
+        let caps = self.state().gpu_caps_on_new(user, spec.account.as_deref());
         if caps.iter().any(|cap| crate::caps::least_gpus(&spec.shape, self.capacity()) > cap.room()) {
             return Prospect::default();
         }

@@ -14,7 +14,7 @@ use crate::decision::Decision;
 use crate::placement::{FreeNow, Gang, Only, Request, Room, Shortage, Size, assemble};
 use crate::preemption::{Eviction, Ground, Rules, victims};
 use crate::queue::{ClassId, JobClass};
-use crate::reservations::{is_needless, may_reserve};
+use crate::reservations::{FirstWaiting, is_needless, may_reserve};
 use crate::{Tuning, caps, claims, debug_pool, restarts, sizes};
 
 /// What a pass learns as it goes.
@@ -22,6 +22,7 @@ use crate::{Tuning, caps, claims, debug_pool, restarts, sizes};
 pub(super) struct Finder {
     bounds: Bounds,
     rules: Rules,
+    first_waiting: FirstWaiting,
     pub memo: Memo,
     /// How many more plans may come to nothing, such as those for jobs that wait on a repair.
     futile_plans_left: usize,
@@ -29,12 +30,19 @@ pub(super) struct Finder {
 
 impl Finder {
     pub fn new(memo: Memo, tuning: &Tuning) -> Finder {
-        Finder { bounds: Bounds::default(), rules: Rules::default(), memo, futile_plans_left: tuning.reservations * 4 }
+        Finder {
+            bounds: Bounds::default(),
+            rules: Rules::default(),
+            first_waiting: FirstWaiting::default(),
+            memo,
+            futile_plans_left: tuning.reservations * 4,
+        }
     }
 
     /// A decision has taken effect.
     pub fn note_change(&mut self, has_leftovers: bool) {
         self.rules = Rules::default();
+        self.first_waiting = FirstWaiting::default();
         self.bounds.loosen();
         if has_leftovers {
             self.bounds.forget_searches();
@@ -66,7 +74,7 @@ impl Finder {
         if turn != Turn::Team || !view.searches_for(id) {
             return to_start;
         }
-        if self.may_plan(id) && may_reserve(class.first_job()?, class, &view.cache.queue, at) {
+        if self.may_plan(id) && may_reserve(class.first_job()?, class, &view.cache.queue, &self.first_waiting, at) {
             return Some(ANY);
         }
         to_start.max(self.hope_to_preempt(turn, class, view))
@@ -201,7 +209,7 @@ impl Finder {
         let is_granted = match turn {
             Turn::LargeGang => true,
             Turn::Team if is_for_team => {
-                view.searches_for(id) && may_reserve(trial.job, class, queue, view.circumstances())
+                view.searches_for(id) && may_reserve(trial.job, class, queue, &self.first_waiting, view.circumstances())
             }
             Turn::Team => view.is_near_the_front(trial.candidate.rank),
             _ => false,

@@ -289,7 +289,14 @@ impl<'a> Pass<'a> {
         // Any node can be had within one lease, so this leaves time to replace one that fails.
         let promised = Some(start + self.cache.state().config().longest_lease() + start_margin(self.cache.state()));
         let names = Arc::new(self.cache.snapshot.capacity.nodes.names(&nodes));
-        let claim = Claim { nodes: names, due: start, firm: false, spares: Arc::default(), spares_due: start };
+        let claim = Claim {
+            nodes: names,
+            due: start,
+            firm: false,
+            spares: Arc::default(),
+            spares_due: start,
+            whole_node_gpus: 0,
+        };
         let has_reserved =
             self.issue(Command::Reserve(Reserve { attempt: job.next_attempt(), claim: Some(claim), promised }));
         if has_reserved {

@@ -57,10 +57,6 @@ impl Queue {
         self.groups.keys().copied()
     }
 
-    pub fn has_group(&self, group: Group) -> bool {
-        self.groups.contains_key(&group)
-    }
-
     pub fn has_leased_jobs(&self) -> bool {
         self.groups().next().is_some_and(|group| !group.is_best_effort)
     }

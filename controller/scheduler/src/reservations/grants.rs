@@ -3,6 +3,7 @@
 //! Reserved nodes are of use only to short leases, so there are few reservations at a time: in each partition one for a
 //! large gang, and some for the teams that are short.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use rackem_state::{Job, Span};
@@ -15,19 +16,28 @@ use crate::queue::{Group, JobClass, Queue};
 use crate::tuning::part_of;
 use crate::{caps, debug_pool};
 
+/// The most deserving team that has a queued job within its caps. Finding it takes a look at every class that is held
+/// back, so it is remembered until a decision takes effect.
+#[derive(Debug, Default)]
+pub(crate) struct FirstWaiting(OnceCell<Option<TeamId>>);
+
+impl FirstWaiting {
+    fn team(&self, queue: &Queue, at: Circumstances) -> Option<TeamId> {
+        let is_waiting = |team: &TeamId| {
+            let group = Group { is_best_effort: false, team: Some(*team) };
+            queue.classes(group).any(|(_, class)| !caps::holds_back(class, &at.snapshot.capacity))
+        };
+        *self.0.get_or_init(|| at.standings.order().flatten().find(is_waiting))
+    }
+}
+
 /// Whether a job may have one in its team's turn. The first waiting team has one, and a team that has had less than it
 /// is owed has several.
-pub(crate) fn may_reserve(job: &Job, class: &JobClass, queue: &Queue, at: Circumstances) -> bool {
+pub(crate) fn may_reserve(job: &Job, class: &JobClass, queue: &Queue, first: &FirstWaiting, at: Circumstances) -> bool {
     let Circumstances { snapshot, standings, tuning, .. } = at;
     let Some(team) = class.key.group.team.filter(|_| !class.key.is_cooling) else { return false };
     let is_short = standings.is_short(team);
-    let is_waiting = |team: &Option<TeamId>| {
-        let group = Group { is_best_effort: false, team: *team };
-        let has_any_within_caps =
-            || queue.classes(group).any(|(_, class)| !caps::holds_back(class, &snapshot.capacity));
-        queue.has_group(group) && (!snapshot.state().has_caps() || has_any_within_caps())
-    };
-    if !is_short && standings.order().find(is_waiting) != Some(Some(team)) {
+    if !is_short && first.team(queue, at) != Some(team) {
         return false;
     }
     let is_stuck = job.spec.shape.nodes > 1 || snapshot.now().since(queued_at(job)) >= patience(at);

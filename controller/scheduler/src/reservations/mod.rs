@@ -6,4 +6,4 @@ mod earliest;
 mod grants;
 
 pub(crate) use earliest::{Plan, earliest};
-pub(crate) use grants::{gangs_by_urgency, has_large_reservation, is_needless, may_reserve};
+pub(crate) use grants::{FirstWaiting, gangs_by_urgency, has_large_reservation, is_needless, may_reserve};

@@ -67,7 +67,11 @@ impl Meter {
         }
         let debt = self.paid_at.saturating_duration_since(now);
         if debt >= BURST {
-            return Err((format!("{} calls a second (`calls_per_second`)", most.calls_per_second), debt - BURST));
+            let mut limit = format!("{} calls a second (`calls_per_second`)", most.calls_per_second);
+            if calls > 1.0 {
+                limit = format!("{limit}, and this call counts as {}", (calls * 10.0).ceil() / 10.0);
+            }
+            return Err((limit, debt - BURST));
         }
         // Whatever the rate, no one call shuts its user out for long.
         self.paid_at = now + debt + (Duration::from_secs_f64(calls) / most.calls_per_second.max(1)).min(BURST);
@@ -206,6 +210,17 @@ mod tests {
         };
         assert_eq!([cost("1-99", 4_000), cost("1-199", 4_000), cost("1", 60_000)], [Some(0.99), Some(1.99), None]);
         assert_eq!(cost("1", 1 << 20).map(f64::round), Some(16.0));
+    }
+
+    #[test]
+    fn a_refusal_says_what_a_dear_call_counts_as() {
+        let most = Allowance { calls_per_second: 200, open_calls: 1_000, pending_jobs: 0, bytes: 0 };
+        let now = Instant::now();
+        let mut meter = Meter { paid_at: now + BURST, open: 0, unanswered: 0 };
+        let mut refusal = |calls| meter.admit(&most, calls, now).unwrap_err().0;
+        assert_eq!(refusal(1.0), "200 calls a second (`calls_per_second`)");
+        assert!(refusal(100.0).ends_with(", and this call counts as 100"));
+        assert!(refusal(1.01).ends_with(", and this call counts as 1.1"));
     }
 
     #[test]

@@ -39,6 +39,7 @@ impl Change<'_> {
         State::check_layout(&config, self.state.topologies())?;
         let config = Arc::new(config);
         let earlier = std::mem::replace(&mut self.state.header.config, config.clone());
+        self.state.note_closures();
         self.forget_stale_figures(&earlier);
         if config.group_checks.is_empty() && !earlier.group_checks.is_empty() {
             self.clear_waiting_trays();

@@ -231,6 +231,7 @@ impl Change<'_> {
         self.state.header.topologies = Arc::new(topologies);
         self.state.header.cluster = Some(Arc::new(cluster));
         self.state.header.config = Arc::new(config);
+        self.state.note_closures();
         self.state.recount();
         Ok(())
     }

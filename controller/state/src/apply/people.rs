@@ -35,7 +35,7 @@ impl Change<'_> {
     pub(super) fn set_user_disabled(&mut self, caller: &Caller, set: SetUserDisabled) -> Result<(), Refusal> {
         let SetUserDisabled { user, disabled } = set;
         Caller::check_user(&user).map_err(|rule| Invalid.because(rule))?;
-        let place = self.state.disabled_users().binary_search_by(|one| one.user.cmp(&user));
+        let place = self.state.place_among_disabled(&user);
         match (place, disabled) {
             (Ok(_), true) | (Err(_), false) => return Ok(()),
             (Ok(place), false) => drop(Arc::make_mut(&mut self.state.header.disabled_users).remove(place)),
@@ -43,10 +43,11 @@ impl Change<'_> {
                 self.check_may_disable(&user)?;
                 let entry = DisabledUser { user: user.clone(), by: caller.user.clone(), at: self.state.now() };
                 Arc::make_mut(&mut self.state.header.disabled_users).insert(place, entry);
-                self.drop_tokens(|token| token.made_by.as_ref() == Some(&user));
+                self.drop_tokens(|token| token.made_by.as_ref().is_some_and(|maker| maker.eq_ignore_ascii_case(&user)));
             }
         }
-        let waiting = self.state.jobs().filter(|job| job.user == user && job.state == JobState::Pending);
+        let waiting =
+            self.state.jobs().filter(|job| job.state == JobState::Pending && job.user.eq_ignore_ascii_case(&user));
         for id in Vec::from_iter(waiting.map(|job| job.id)) {
             // Saving one task of an array may change the next.
             let Some(job) = self.state.job(id).map(|job| Job::clone(job)) else { continue };
@@ -58,7 +59,8 @@ impl Change<'_> {
     }
 
     fn check_may_disable(&self, user: &str) -> Result<(), Refusal> {
-        if !self.state.tokens().any(|token| token.caller.user != user && self.is_lasting_operator(token)) {
+        let mut others = self.state.tokens().filter(|token| !token.caller.user.eq_ignore_ascii_case(user));
+        if !others.any(|token| self.is_lasting_operator(token)) {
             return Err(Conflict.because(format!(
                 "{user} is the last operator with a token that never expires; first create one for another operator, \
                  with --ttl never"

@@ -12,10 +12,14 @@ use crate::command::{Preempt, Reserve};
 use crate::{AttemptId, Claim, Job, JobId, NodeName, Outcome, Shape};
 
 impl Change<'_> {
-    pub(super) fn reserve(&mut self, Reserve { attempt: id, claim, promised }: Reserve) -> Result<(), Refusal> {
+    pub(super) fn reserve(&mut self, Reserve { attempt: id, mut claim, promised }: Reserve) -> Result<(), Refusal> {
         let mut job = self.waiting_job(id)?;
         if claim.as_ref().is_some_and(|claim| claim.firm) {
             return Err(Invalid.because("only a preemption makes a firm claim"));
+        }
+        if let Some(claim) = &mut claim {
+            // A promise may be kept on other nodes than these.
+            claim.whole_node_gpus = if self.state.at_level(3) { self.most_on_whole_nodes(&job.spec.shape) } else { 0 };
         }
         (job.claim, job.promised) = (claim, job.promised.or(promised));
         // A cap has been lowered or the partition closed, so nobody can say when it will start.
@@ -27,9 +31,23 @@ impl Change<'_> {
     }
 
     fn is_over_a_cap(&self, id: JobId) -> bool {
-        let per_node = self.state.ledger.supply.gpus_per_node;
-        let job = self.state.job(id).filter(|job| job.kept.is_none());
-        job.is_some_and(|job| self.state.cap_on(job, job.spec.shape.gpus(per_node), per_node).is_some())
+        let Some(job) = self.state.job(id).filter(|job| self.state.has_caps() && job.kept.is_none()) else {
+            return false;
+        };
+        let gpus = job.spec.shape.gpus(0) + self.most_on_whole_nodes(&job.spec.shape);
+        self.state.cap_on(job, gpus).is_some()
+    }
+
+    /// The GPUs of the shape's whole nodes, if each is the largest of its partition. The scheduler counts them so too.
+    fn most_on_whole_nodes(&self, shape: &Shape) -> u64 {
+        let whole = shape.placed_roles().filter(|(_, role)| role.ask.gpus.is_none());
+        whole.map(|(_, role)| u64::from(role.nodes) * self.state.most_gpus_in(role.partition.as_deref())).sum()
+    }
+
+    /// The same, for a job that will start on exactly these nodes.
+    fn gpus_on_whole_nodes(&self, shape: &Shape, nodes: &[NodeName]) -> u64 {
+        let whole = nodes.iter().zip(shape.roles_by_rank()).filter(|(_, role)| shape.role(*role).ask.gpus.is_none());
+        whole.filter_map(|(name, _)| self.state.node(name)).map(|node| node.inventory.gpus.len() as u64).sum()
     }
 
     pub(super) fn preempt(&mut self, Preempt { claimant, nodes, victims, by }: Preempt) -> Result<(), Refusal> {
@@ -37,7 +55,10 @@ impl Change<'_> {
         if let Some(id) = claimant {
             let mut job = self.waiting_job(id)?;
             self.check_claim(&job, &nodes, &victims)?;
-            job.claim = Some(Claim { nodes, due: now, firm: true, spares: Arc::default(), spares_due: now });
+            let whole_node_gpus =
+                if self.state.at_level(3) { self.gpus_on_whole_nodes(&job.next_shape(), &nodes) } else { 0 };
+            job.claim =
+                Some(Claim { nodes, due: now, firm: true, spares: Arc::default(), spares_due: now, whole_node_gpus });
             self.save(job);
         }
         self.evict(evicted, claimant.map(|id| id.job), &by);

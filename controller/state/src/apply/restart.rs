@@ -126,9 +126,6 @@ impl Change<'_> {
         if !job.spec.retry.covers(stopped.outcome, attempt.exit_code) || job.cancelled_by.is_some() {
             return false;
         }
-        if stopped.outcome == Outcome::TimedOut && self.state.check_may_run_again(job).is_err() {
-            return false;
-        }
         if stopped.outcome != Outcome::Failed || !attempt.slices.has_counted(attempt.committed_at, stopped.at, &rules) {
             job.strikes.all = job.strikes.all.saturating_add(1);
             job.strikes.quick = match is_quick && stopped.outcome != Outcome::TimedOut {
@@ -138,7 +135,7 @@ impl Change<'_> {
         }
         job.not_before = job.strikes.pause(&rules).map(|pause| now + pause);
         self.send_to_the_back(job);
-        !job.spec.retry.is_spent(job.strikes, &rules)
+        !job.spec.retry.is_spent(job.strikes, &rules) && self.state.check_may_run_again(job).is_ok()
     }
 
     /// Puts the job behind all others of its priority, or by starting again it could keep its nodes for ever.

@@ -393,6 +393,9 @@ impl Change<'_> {
                     slice.outage_excuses += u32::from(is_quick);
                     return true;
                 }
+                if self.state.check_may_run_again(job).is_err() {
+                    return false;
+                }
                 job.strikes = strikes;
                 if let Some(attempt) = last_attempt(job).filter(|_| !is_counted) {
                     attempt.slices.struck_at = Some(now);

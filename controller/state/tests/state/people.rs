@@ -104,3 +104,18 @@ fn disabling_an_operator_revokes_the_join_tokens_that_they_made() {
     as_operator(&mut bench, disabling("grace", true)).unwrap();
     assert_eq!(hashes.map(|hash| bench.state.token(&hash).is_some()), [true, false]);
 }
+
+#[test]
+fn disabling_ignores_letter_case() {
+    let mut bench = Bench::with_racks(&[1]);
+    let job = bench.submit(spec(shape(1, None)));
+    for user in ["Zed", "OWNER", "ada"] {
+        as_operator(&mut bench, disabling(user, true)).unwrap();
+    }
+    assert_eq!(["zed", "Owner", "Ada", "bo"].map(|user| bench.state.is_disabled(user)), [true, true, true, false]);
+    assert_eq!(bench.job(job).held_by.as_deref(), Some(DISABLING));
+    assert_eq!(as_operator(&mut bench, disabling("Operator", true)), Err(Conflict));
+
+    as_operator(&mut bench, disabling("Owner", false)).unwrap();
+    assert_eq!((bench.state.is_disabled("owner"), bench.job(job).held_by.as_deref()), (false, None));
+}

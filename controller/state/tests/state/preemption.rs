@@ -171,7 +171,8 @@ fn a_reservation_keeps_its_first_promise_and_holds_nothing() {
     let [job, other] = [(); 2].map(|()| bench.submit(spec(shape(1, None))));
     let attempt = bench.job(job).next_attempt();
     let reserve = |due, firm| {
-        let claim = Claim { nodes: names(&["r1t01"]), due, firm, spares: Arc::default(), spares_due: due };
+        let claim =
+            Claim { nodes: names(&["r1t01"]), due, firm, spares: Arc::default(), spares_due: due, whole_node_gpus: 0 };
         Command::Reserve(Reserve { attempt, claim: Some(claim), promised: Some(due) })
     };
     refuses(&mut bench, reserve(Time(5), true), "only a preemption");

@@ -61,7 +61,7 @@ messages! {
         cluster, index, now, last_job, sequence, config, topologies, last_booking, skipped_jobs, discovered, panels,
         ca_rotation,
         baselines,
-        unix_groups, disabled_users, removed_nodes,
+        unix_groups, disabled_users, removed_nodes, closures,
         restart_rules
     }
     UnixGroup { name, members }
@@ -106,6 +106,7 @@ messages! {
     Repair { cause, fatal, since, phase, phase_since, note, order, only_check, needed_person, acquitted }
     PastRepair { node, cause, from, until, needed_person }
     Outage { node, from, until }
+    Closure { partition, from, until }
     RemovedNode { name, block, gpus, joined_at, out_since, removed_at }
     ChannelUse { domain, channel, sequence }
     Ask { gpus, cpus, memory, bandwidth, all_cpus, all_memory }
@@ -165,7 +166,7 @@ messages! {
     Unmet { prerequisite, ending }
     Dependency { open, singleton, any, unmet, list }
     ConditionList { id, user, left }
-    Claim { nodes, due, firm, spares, spares_due }
+    Claim { nodes, due, firm, spares, spares_due, whole_node_gpus }
     Meters { used, free, wanted }
     Slot { end, used, free, owed, refunded }
     Usage { account, fraction, rate, open, since, refunded, slots }

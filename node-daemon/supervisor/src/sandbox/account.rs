@@ -23,6 +23,14 @@ pub struct RunAs {
 
 /// The outer error is the node's fault, and the inner the job's.
 pub fn resolve(launch: &Launch, run_as_self: bool) -> anyhow::Result<Result<RunAs, String>> {
+    resolve_by(User::from_name, launch, run_as_self)
+}
+
+fn resolve_by(
+    look_up: impl FnOnce(&str) -> nix::Result<Option<User>>,
+    launch: &Launch,
+    run_as_self: bool,
+) -> anyhow::Result<Result<RunAs, String>> {
     let name = &launch.user;
     let me = geteuid();
     let login = |user: &User| Some((user.name.clone(), user.dir.display().to_string()));
@@ -31,9 +39,14 @@ pub fn resolve(launch: &Launch, run_as_self: bool) -> anyhow::Result<Result<RunA
     if run_as_self && launch.group_check.is_some_and(|check| check.has_default_user) {
         return Ok(Ok(own()));
     }
-    let user = User::from_name(name).with_context(|| format!("cannot look up the user {name}"))?;
+    let user = look_up(name.as_str()).with_context(|| format!("cannot look up the user {name}"))?;
     let refusal = match user {
         None => format!("the user {name} does not exist on this node"),
+        // A directory may ignore case, and the controller's limits and lists of users do not.
+        Some(user) if user.name != *name && user.name.to_lowercase() == name.to_lowercase() => format!(
+            "the user {name} is spelt {} on this node, and limits go by the exact name; log in as {0}",
+            user.name
+        ),
         Some(user) if user.uid.is_root() && !launch.allow_root => {
             "jobs may not run as root; `allow_root` in the cluster's configuration permits it".to_owned()
         }
@@ -108,6 +121,18 @@ mod tests {
     use rackem_proto::node::GroupCheck;
 
     use super::*;
+
+    #[test]
+    fn a_name_in_another_letter_case_is_refused() {
+        let root = User::from_name("root").unwrap().unwrap();
+        let ada = User { name: "ada".into(), uid: geteuid().as_raw().into(), ..root };
+        let refusal = |user: &str| {
+            let launch = Launch { user: user.into(), allow_root: true, ..Launch::default() };
+            resolve_by(|_| Ok(Some(ada.clone())), &launch, false).unwrap().err()
+        };
+        assert_eq!([refusal("ada"), refusal("ada@example.com")], [None, None]);
+        assert!(refusal("Ada").unwrap().starts_with("the user Ada is spelt ada on this node"));
+    }
 
     #[test]
     fn a_check_that_names_its_user_runs_as_no_other() {

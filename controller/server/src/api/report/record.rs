@@ -122,6 +122,7 @@ impl Site<'_> {
             left: if is_held { last?.ended_at } else { job.ended.map(|ended| ended.at) },
             runs,
             promised: job.promised.filter(|_| job.is_queued()),
+            closures: self.state.closures_for(job, self.now),
         })
     }
 
