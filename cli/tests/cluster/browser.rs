@@ -58,12 +58,16 @@ impl Browser {
 
     #[track_caller]
     fn send(&self, path: &str, body: Value) -> Value {
-        rackem_discovery::choose_tls_provider();
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let request = client.post(format!("{}{path}", self.session)).json(&body);
-        let mut answer: Value = block_on(async { request.send().await.unwrap().json().await.unwrap() });
+        let mut answer = self.try_send(path, &body).unwrap();
         assert!(answer["value"]["error"].is_null(), "{path} {body}: {answer}");
         answer["value"].take()
+    }
+
+    fn try_send(&self, path: &str, body: &Value) -> reqwest::Result<Value> {
+        rackem_discovery::choose_tls_provider();
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let request = client.post(format!("{}{path}", self.session)).json(body);
+        block_on(async { request.send().await?.json().await })
     }
 
     pub fn open(&self, address: &str) {
@@ -133,6 +137,11 @@ impl Browser {
 
 impl Drop for Browser {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            let text = json!({"script": "return document.body.innerText.slice(0, 2000)", "args": []});
+            eprintln!("--- the page\n{:?}", self.try_send("/execute/sync", &text));
+            eprintln!("--- its console\n{:?}", self.try_send("/se/log", &json!({"type": "browser"})));
+        }
         let _ = kill_process_group(Pid::from_child(&self.driver), Signal::KILL);
         let _ = self.driver.wait();
     }
