@@ -21,6 +21,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How soon a certificate that `rackem enrol` has replaced is noticed, and the first pause after a failure.
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The longest pause after a leader has been too busy. No doubt cuts it short.
+const BUSY_PAUSE: Duration = Duration::from_secs(10);
 
 /// What `ca.pem` and `cert.pem` hold.
 type Files = [Vec<u8>; 2];
@@ -110,6 +112,10 @@ impl Certificate {
         let answer = match asked.await {
             Ok(answer) => answer,
             Err(status) if status.code() == Code::Unavailable => anyhow::bail!("{}", status.message()),
+            Err(status) if matches!(status.code(), Code::ResourceExhausted | Code::DeadlineExceeded) => {
+                sleep(rand::random_range(RETRY..BUSY_PAUSE)).await;
+                anyhow::bail!("{}", status.message())
+            }
             // A renewal may still work, as with a controller of an earlier release.
             Err(status) => {
                 tracing::warn!("no certificate from the present CA: {}", status.message());

@@ -336,6 +336,7 @@ impl Daemon {
             drain: self.drain.clone(),
             witness_port: (self.witnesses.port != 0).then_some(self.witnesses.port),
             reaches_panel: self.reaches_panel,
+            advice: self.condition.advice.clone(),
         };
         update(&self.report, Some(report));
     }

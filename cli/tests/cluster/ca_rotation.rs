@@ -95,6 +95,11 @@ fn a_rotation_stops_no_job_survives_a_failover_and_leaves_the_old_key_useless() 
         HostsClient::new(channel).reissue(ReissueRequest { certificate: thief.certificate }).await.unwrap_err()
     });
     assert_eq!(refusal.code(), Code::PermissionDenied, "{refusal:?}");
+    let refusal = block_on(async {
+        let channel = Dialer::new(ca.as_bytes()).endpoint(&leader).unwrap().connect_lazy();
+        HostsClient::new(channel).reissue(ReissueRequest { certificate: vec![0; 17 << 10] }).await.unwrap_err()
+    });
+    assert!(refusal.message().contains("at most 16 KiB"), "{refusal:?}");
 
     site.up(idle);
     await_ca(&site, "the tray has caught up", |ca| ca["behind"].is_null());
@@ -117,6 +122,39 @@ fn a_rotation_stops_no_job_survives_a_failover_and_leaves_the_old_key_useless() 
     }
     site.rackem(&format!("run --nodelist {idle} -- true")).ok();
     assert_eq!(site.json("cluster ca")["sha256"], first);
+}
+
+#[test]
+fn a_controller_that_lacks_the_key_holds_a_rotation_up_until_it_is_given_the_leaders() {
+    let mut site = Site::start(1, "");
+    let leader = site.leader();
+    let follower = FOUNDERS.into_iter().find(|name| *name != leader).unwrap();
+    let key = |name: &str| format!("dev/controllers/{name}/ca.key");
+    site.down(follower, Signal::TERM);
+    std::fs::remove_file(site.path(&key(follower))).unwrap();
+    site.up(follower);
+    site.settle(&FOUNDERS);
+
+    let mut command = Running(site.command("cluster rotate-ca").spawn().unwrap());
+    await_ca(&site, "the follower is awaited", |ca| ca["rotation"] == "sharing" && ca["waiting_for"] == follower);
+    assert!(site.rackem("doctor cluster").stdout.contains("may lack `ca.key`"));
+    std::fs::copy(site.path(&key(&leader)), site.path(&key(follower))).unwrap();
+    assert!(until("the rotation ends", || command.0.try_wait().unwrap()).success());
+}
+
+#[test]
+fn a_node_moves_its_link_to_its_new_certificate_before_the_old_ca_is_retired() {
+    let cluster = Cluster::start("--trays 1", "");
+    // Its daemon never runs, so the rotation waits for it.
+    cluster.enrol("--role login", "--name login1 --dir login").ok();
+    let attachments = || cluster.read("dev/logs/r1t01.log").matches("attached leader").count();
+    let before = attachments();
+    let _command = Running(cluster.command("cluster rotate-ca").spawn().unwrap());
+    until("the tray has moved", || (attachments() > before).then_some(()));
+    await_ca(&cluster, "the tray has renewed", |ca| ca["rotation"] == "renewing" && ca["waiting_for"] == "login1");
+    cluster.rackem("cluster rotate-ca --wait 0s").ok();
+    cluster.rackem("run -- true").ok();
+    assert_eq!(attachments(), before + 1, "{}", cluster.read("dev/logs/r1t01.log"));
 }
 
 #[test]
@@ -149,6 +187,8 @@ fn ten_rotations_end_what_the_old_keys_signed_and_clients_follow() {
     });
     let refused = with(&of_job, "nodes --retry-for 0s");
     assert!(refused.status != 0 && refused.stderr.contains("before the CA was rotated"), "{refused:?}");
+    let of_no_job = cluster.client_file("of-no-job.toml", |config| config.token = "rackem_attempt_99.1.00".into());
+    assert!(with(&of_no_job, "nodes --retry-for 0s").stderr.contains("before the CA was rotated"));
     assert_eq!(cluster.https("c1", &pass).call_as_bearer("GET /web/v1/racks", "").0, 401);
     log_in();
     assert_eq!(cluster.read("home/.config/rackem/login-ca.pem"), cluster.read("dev/ca.pem"));

@@ -173,6 +173,20 @@ fn a_tray_shows_what_keeps_work_off_it() {
 }
 
 #[test]
+fn a_daemons_advice_reaches_only_operators_and_keeps_no_work_away() {
+    let cluster = Cluster::start("--trays 1", "");
+    let (file, text) = ("dev/trays/r1t01/imex/config.cfg", "no finite IMEX_NODE_DISCONNECTED_GRACE_TIME");
+    let good = cluster.read(file);
+    cluster.write(file, &good.replace("GRACE_TIME=30", "GRACE_TIME=-1"));
+    until_found(&cluster, "doctor cluster", "warning advice: r1t01", text).expect("ok nodes", "1 of 1 are ready");
+    let of_user = Found::of(cluster.command("doctor cluster").env("RACKEM_CONFIG", cluster.user("ada")));
+    assert!(of_user.has("ok nodes", "") && !of_user.has("warning advice", ""), "{}", of_user.0);
+
+    cluster.write(file, &good);
+    until("the advice has gone", || (!doctor(&cluster, "doctor cluster").has("warning advice", text)).then_some(()));
+}
+
+#[test]
 fn a_clusters_troubles_are_named_with_their_fixes() {
     let cluster = Cluster::start("--controllers 3 --racks 2 --trays 2", "node_timeout = '6s', grace = '1s'");
     let wait = |start, text| until_found(&cluster, "doctor cluster", start, text);

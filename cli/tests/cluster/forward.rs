@@ -8,6 +8,7 @@ use std::time::Duration;
 use rackem_client::ForwardOptions;
 use rackem_proto::PORT_CONNECTIONS;
 use rustix::net::sockopt::set_socket_linger;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -226,6 +227,21 @@ fn it_follows_a_new_leader_and_a_new_attempt_and_ends_with_the_job() {
     assert_eq!(forward.0.wait().unwrap().code(), Some(0));
     says(&cluster, "job 1 has ended: it is completed");
     cluster.rackem(&words).fails(1, "job 1 has ended: it is completed");
+}
+
+#[test]
+fn it_succeeds_if_the_job_completes_before_it_has_seen_the_job_start() {
+    let cluster = Cluster::start("--trays 1", "");
+    let job = cluster.submit("--hold", &wait_for("end"));
+    let (mut forward, [_]) = start(&cluster, &mut cluster.command(&format!("port-forward {job} 0:{}", echo())));
+    says(&cluster, "job 1 is pending");
+    signal(forward.0.id(), Signal::STOP);
+    cluster.rackem(&format!("release {job}")).ok();
+    cluster.reach(job, "running");
+    cluster.write("end", "");
+    cluster.reach(job, "completed");
+    signal(forward.0.id(), Signal::CONT);
+    assert_eq!(forward.0.wait().unwrap().code(), Some(0), "{}", cluster.read(LOG));
 }
 
 #[test]

@@ -4,6 +4,9 @@ use serde::Serialize;
 
 use crate::{Certificate, Digest, HostKind, Liveness, Span, State, Time};
 
+/// A node's renewal costs the leader three handshakes, and heartbeats must not wait behind those.
+const BETWEEN_RENEWALS: Span = Span(10);
+
 /// In order. Each begins only once every controller has reached the one before.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum RotationPhase {
@@ -71,6 +74,15 @@ impl State {
     /// Whether the host may still trust an earlier CA.
     pub fn is_behind(&self, known: &Certificate) -> bool {
         known.revoked_at.is_none() && known.ca_generation < self.issuing_ca()
+    }
+
+    /// What is left of the time over which nodes spread their renewals. That leaves half of the wait for the slow.
+    pub fn renewal_window(&self, now: Time) -> Span {
+        let renewing = self.ca_rotation().filter(|rotation| rotation.stage.phase == RotationPhase::Renewing);
+        renewing.map_or(Span::ZERO, |rotation| {
+            let whole = Span(BETWEEN_RENEWALS.0 * self.node_count() as u64).min(Span(rotation.wait.0 / 2));
+            (rotation.since + whole).since(now)
+        })
     }
 
     /// The hosts for which the old CA is kept. Any other that is behind catches up when it returns.

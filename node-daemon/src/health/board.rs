@@ -64,6 +64,7 @@ pub enum Source {
     Occupied,
     KernelLog,
     Imex,
+    Ssh,
     Check(usize),
 }
 

@@ -40,6 +40,7 @@ pub(crate) const IMEX_PEERS: &str = "imex peers";
 const LOG_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 /// The first report waits this long for the checks. A slower one keeps work away until it has run.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const SSH_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Health {
     pub board: watch::Sender<Board>,
@@ -175,6 +176,17 @@ async fn check_imex(host: &Host) -> Duration {
     if is_out { settings.imex.interval.min(settings.health.interval).into() } else { settings.imex.interval.into() }
 }
 
+/// An upgrade or configuration management may undo `rackem ssh enable` at any time. Never returns.
+async fn watch_ssh(host: &Host) {
+    loop {
+        let folder = host.folder.clone();
+        let checked = tokio::task::spawn_blocking(move || crate::ssh::setup::check_not_broken(&folder)).await;
+        let advice = |error: anyhow::Error| Verdict::Advice.of("ssh", error.context("ssh's confinement is broken"));
+        host.health.post(Source::Ssh, checked.ok().and_then(Result::err).map(advice));
+        sleep(SSH_INTERVAL).await;
+    }
+}
+
 /// Runs the checks that can be fatal whenever the leader wants a second opinion on another node. Never returns.
 pub async fn recheck(host: Arc<Host>, mut requests: watch::Receiver<u64>) {
     while requests.changed().await.is_ok() {
@@ -289,7 +301,7 @@ pub async fn watch(host: Arc<Host>, is_running: watch::Receiver<bool>) {
         let _ = timeout(FIRST_PATIENCE, async { tokio::join!(own, async { drop(health.imex.lock().await) }) }).await;
         health.board.send_modify(|board| board.is_ready = true);
     };
-    tokio::join!(biased; checkers, imex, gpus, log, open);
+    tokio::join!(biased; checkers, imex, gpus, log, open, watch_ssh(host));
 }
 
 /// Checks everything once, as the daemon in `folder` would, and changes no file there. Gives the node's name too.

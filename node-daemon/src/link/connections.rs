@@ -82,6 +82,24 @@ impl Connections {
     }
 }
 
+/// Returns once `dialer` has changed and this controller answers the new one. Only then is the change marked as seen.
+pub async fn redial(dialer: &mut watch::Receiver<Dialer>, address: &str) -> Channel {
+    loop {
+        let mut latest = dialer.clone();
+        if latest.changed().await.is_err() {
+            return std::future::pending().await;
+        }
+        let endpoint = latest.borrow_and_update().clone().for_heartbeats().endpoint(address);
+        if let Ok(channel) = endpoint.map(|endpoint| endpoint.connect_lazy())
+            && let Ok(Some(channel)) = timeout(PING_TIMEOUT, answers(channel)).await
+        {
+            *dialer = latest;
+            return channel;
+        }
+        sleep(rand::random_range(PING_TIMEOUT..PING_TIMEOUT * 2)).await;
+    }
+}
+
 async fn answers(channel: Channel) -> Option<Channel> {
     let answer = NodeLinkClient::new(channel.clone()).ping(PingRequest {}).await;
     answer.err().is_none_or(|status| is_an_answer(&status)).then_some(channel)

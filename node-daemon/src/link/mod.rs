@@ -5,6 +5,7 @@ mod last_lines;
 mod pace;
 mod tunnel;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,9 +19,9 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
+use tonic::{Code, Status, Streaming};
 
-use self::connections::{Connections, is_an_answer};
+use self::connections::{Connections, is_an_answer, redial};
 use self::last_lines::LastLines;
 use self::pace::Pace;
 use crate::certificate::CONTROLLERS_FILE;
@@ -47,6 +48,15 @@ struct Link {
     pace: Pace,
     /// As the last leader asked, until it has been heeded.
     yield_for: Duration,
+    /// When to ask for the new CA that the leader has named.
+    renew_at: Option<Instant>,
+}
+
+/// A stream that the leader has accepted. Dropping it detaches the node, unless a later one has taken over.
+struct Attached {
+    outbound: mpsc::Sender<pb::FromNode>,
+    inbound: Streaming<pb::ToNode>,
+    sent: pb::Report,
 }
 
 /// Keeps the node attached to whichever controller leads. It ends only if the controller finds the node's settings wrong.
@@ -73,6 +83,7 @@ pub async fn run(
         members,
         pace: Pace::new(),
         yield_for: Duration::ZERO,
+        renew_at: None,
     };
     let mut addresses = Vec::new();
     let (mut hint, mut complained) = (None::<String>, false);
@@ -82,6 +93,8 @@ pub async fn run(
         let order: Vec<String> = hint.take().into_iter().chain(addresses.iter().cloned()).collect();
         let turn = turns.acquire().await?;
         link.pace.began = Instant::now();
+        let mut dialled_with = link.dialer.clone();
+        dialled_with.mark_unchanged();
         let dialled = match connections.get(&order[0]) {
             Some(channel) => Ok((0, channel)),
             None if hinted || link.pace.is_congested() => link.dialer().any(&order[..1]).await,
@@ -93,14 +106,15 @@ pub async fn run(
                 addresses.sort_by_key(|address| *address == order[0]);
                 cause
             }
-            Ok((chosen, channel)) => {
+            Ok((chosen, mut channel)) => {
                 let others = Vec::from_iter(addresses.iter().filter(|address| **address != order[chosen]));
                 let Err(status) = tokio::select! {
-                    ended = link.converse(&order[chosen], channel.clone()) => ended,
+                    ended = link.stay(&order[chosen], &mut channel, &mut dialled_with) => ended,
                     never = connections.stand_by(&others, &turns) => match never {},
                 };
                 link.host.health.imex_domain.send_if_modified(|domain| domain.take().is_some());
-                connections.set(&order[chosen], is_an_answer(&status).then_some(channel));
+                let is_current = !dialled_with.has_changed().unwrap_or(false);
+                connections.set(&order[chosen], (is_current && is_an_answer(&status)).then_some(channel));
                 // A controller refuses a certificate by closing the connection just after the handshake.
                 if link.pace.failures > 0 && !is_an_answer(&status) && status.code() != Code::DeadlineExceeded {
                     link.host.certificate_doubts.notify_one();
@@ -141,6 +155,10 @@ fn has_news(sent: &pb::Report, now: &pb::Report) -> bool {
     now.held.iter().filter(has_got_far).any(|held| !sent.held.contains(held)) || of_node(sent) != of_node(now)
 }
 
+fn silent() -> Status {
+    Status::deadline_exceeded("the controller does not answer")
+}
+
 impl Link {
     fn dialer(&self) -> Dialer {
         self.dialer.borrow().clone().for_heartbeats()
@@ -171,10 +189,9 @@ impl Link {
         let _ = timeout(pause, self.reports.wait_for(is_needed)).await;
     }
 
-    fn take_keys(&self, keys: pb::Keys) {
-        if keys.is_behind {
-            self.host.certificate_doubts.notify_one();
-        }
+    fn take_keys(&mut self, keys: pb::Keys) {
+        let pause = Duration::from_millis(rand::random_range(0..=keys.renew_within_ms));
+        self.renew_at = keys.is_behind.then(|| Instant::now() + pause);
         self.host.keys.send_replace(keys);
     }
 
@@ -199,19 +216,41 @@ impl Link {
         pb::FromNode { message, sent_ms, testimony, usage, last_lines: None }
     }
 
-    async fn converse(&mut self, address: &str, channel: Channel) -> Result<std::convert::Infallible, Status> {
+    /// A connection goes on showing the certificate that it began with, and retiring a CA would cut every node off at
+    /// once. So after a renewal the node moves to a new `channel`. It leaves the old one last, and is never detached.
+    async fn stay(
+        &mut self,
+        address: &str,
+        channel: &mut Channel,
+        dialled_with: &mut watch::Receiver<Dialer>,
+    ) -> Result<Infallible, Status> {
+        let mut attached = self.attach(address, channel.clone()).await?;
+        loop {
+            *channel = tokio::select! {
+                ended = self.converse(address, &mut attached) => return ended,
+                renewed = redial(dialled_with, address) => renewed,
+            };
+            attached = self.attach(address, channel.clone()).await?;
+        }
+    }
+
+    async fn attach(&mut self, address: &str, channel: Channel) -> Result<Attached, Status> {
         let (outbound, stream) = mpsc::channel(1);
-        // The last answer with a quorum behind it, by this leader's clock.
-        let (mut sent, mut leader_ms) = (pb::Report::default(), None);
-        let _ = outbound.try_send(self.next_report(&mut sent, leader_ms));
-        let silent = || Status::deadline_exceeded("the controller does not answer");
+        let mut sent = pb::Report::default();
+        let _ = outbound.try_send(self.next_report(&mut sent, None));
         let mut client = NodeLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attach = timeout(ATTACH_TIMEOUT, client.attach(ReceiverStream::new(stream)));
-        let mut inbound = attach.await.map_err(|_| silent())??.into_inner();
+        let inbound = attach.await.map_err(|_| silent())??.into_inner();
         self.side = None;
         self.pace.succeed();
         tracing::info!(leader = address, "attached");
+        Ok(Attached { outbound, inbound, sent })
+    }
 
+    async fn converse(&mut self, address: &str, attached: &mut Attached) -> Result<Infallible, Status> {
+        let Attached { outbound, inbound, sent } = attached;
+        // The last answer with a quorum behind it, by this leader's clock.
+        let mut leader_ms = None;
         let (mut heard, mut spoke, mut due) = (Instant::now(), Instant::now(), false);
         // A change that is no news waits until then for one that is.
         let mut deadline = None;
@@ -246,14 +285,18 @@ impl Link {
                 () = sleep_until(heard + (heartbeat * 3).max(Duration::from_secs(1))) => return Err(silent()),
                 Ok(slot) = outbound.reserve(), if due => {
                     let last_lines = last_lines.next(heartbeat);
-                    slot.send(pb::FromNode { last_lines, ..self.next_report(&mut sent, leader_ms) });
+                    slot.send(pb::FromNode { last_lines, ..self.next_report(sent, leader_ms) });
                     (spoke, due, deadline) = (Instant::now(), false, None);
                 }
                 _ = self.reports.changed(), if !due => {
-                    due = self.reports.borrow().as_ref().is_some_and(|now| has_news(&sent, now));
+                    due = self.reports.borrow().as_ref().is_some_and(|now| has_news(sent, now));
                     deadline.get_or_insert(Instant::now() + (heartbeat / 10));
                 }
                 () = sleep_until(deadline.unwrap_or(spoke + heartbeat).min(spoke + heartbeat)), if !due => due = true,
+                () = sleep_until(self.renew_at.unwrap_or(heard)), if self.renew_at.is_some() => {
+                    self.renew_at = None;
+                    self.host.certificate_doubts.notify_one();
+                }
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Turns the confinement of ssh on and off on this host, and checks it for `rackem doctor`.
+//! Turns the confinement of ssh on and off on this host, and checks it for `rackem doctor` and the daemon.
 
 use std::ffi::CString;
 use std::fs::{self, Permissions};
@@ -51,7 +51,8 @@ pub fn enable(admins: Vec<Admin>, node_folder: &Path) -> anyhow::Result<String> 
     let folder = std::path::absolute(node_folder)?;
     let rule = Rule { admins, module: word(&prefix.join(MODULE))?, program: word(&program)?, folder: word(&folder)? };
     let text = rule.put_into(&read_pam_file()?).context(PAM_FILE)?;
-    check_host(&rule)?;
+    check_files(&rule)?;
+    check_sshd()?;
     for (path, text) in DROP_INS {
         write(Path::new(path), text)?;
     }
@@ -80,9 +81,28 @@ pub fn inspect(node_folder: &Path) -> anyhow::Result<Confinement> {
     if !Path::new(SSHD).exists() {
         return Ok(Confinement::NoServer);
     }
+    let Some(rule) = rule_in_force(node_folder)? else { return Ok(Confinement::Off) };
+    check_sshd()?;
+    Ok(Confinement::On { admins: rule.all_admins(), user_managers: user_managers() })
+}
+
+/// The daemon's part of [`inspect`].
+pub(crate) fn check_not_broken(node_folder: &Path) -> anyhow::Result<()> {
+    if !Path::new(SSHD).exists() || rule_in_force(node_folder)?.is_none() {
+        return Ok(());
+    }
+    // An sshd that starts on demand gives no settings until its first connection has made /run/sshd.
+    output(SSHD, &["-T"]).map_or(Ok(()), |settings| check_settings(&settings))
+}
+
+/// `None` if it has been turned off, or never on.
+fn rule_in_force(node_folder: &Path) -> anyhow::Result<Option<Rule>> {
     let text = fs::read_to_string(PAM_FILE).unwrap_or_default();
     if !pam_file::has_rule(&text) {
-        return Ok(Confinement::Off);
+        // These outlast an upgrade of sshd, and only `disable` removes them.
+        let was_enabled = DROP_INS.iter().any(|(path, _)| Path::new(path).exists());
+        ensure!(!was_enabled, "rackem's lines have gone from {PAM_FILE}, so a user who logs in can use every GPU");
+        return Ok(None);
     }
     let is_intact = |rule: &Rule| rule.put_into(&text).is_ok_and(|wanted| wanted == text);
     let Some(rule) = Rule::find(&text).filter(is_intact) else {
@@ -90,11 +110,11 @@ pub fn inspect(node_folder: &Path) -> anyhow::Result<Confinement> {
     };
     let is_same = fs::canonicalize(&rule.folder).ok() == fs::canonicalize(node_folder).ok();
     ensure!(is_same, "{PAM_FILE} looks for jobs in another folder, {}", rule.folder);
-    check_host(&rule)?;
+    check_files(&rule)?;
     for (path, text) in DROP_INS {
         ensure!(fs::read_to_string(path).is_ok_and(|found| found == text), "{path} is missing or has been changed");
     }
-    Ok(Confinement::On { admins: rule.all_admins(), user_managers: user_managers() })
+    Ok(Some(rule))
 }
 
 fn ensure_root() -> anyhow::Result<()> {
@@ -121,19 +141,24 @@ fn check_admins(admins: &[Admin]) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn check_host(rule: &Rule) -> anyhow::Result<()> {
+fn check_files(rule: &Rule) -> anyhow::Result<()> {
     for file in [&rule.module, &rule.program] {
         ensure!(Path::new(file).is_file(), "there is no {file}; install rackem's package on this host");
     }
-    pam_file::check_stack_runs_through(Path::new(PAM_FILE))?;
+    pam_file::check_stack_runs_through(Path::new(PAM_FILE))
+}
+
+fn check_sshd() -> anyhow::Result<()> {
     // Only root can read the host's keys, without which sshd does not say.
-    if rustix::process::geteuid().is_root() {
-        let settings = output(SSHD, &["-T"])?;
-        let setting = |name: &str| settings.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-        ensure!(setting("usepam") == Some("yes"), "sshd does not use PAM; set `UsePAM yes` in sshd_config");
-        let service = setting("pamservicename").unwrap_or("sshd");
-        ensure!(service == "sshd", "sshd reads the PAM file {service}; remove `PAMServiceName` from sshd_config");
-    }
+    if rustix::process::geteuid().is_root() { check_settings(&output(SSHD, &["-T"])?) } else { Ok(()) }
+}
+
+/// As `sshd -T` prints them.
+fn check_settings(settings: &str) -> anyhow::Result<()> {
+    let setting = |name: &str| settings.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    ensure!(setting("usepam") == Some("yes"), "sshd does not use PAM; set `UsePAM yes` in sshd_config");
+    let service = setting("pamservicename").unwrap_or("sshd");
+    ensure!(service == "sshd", "sshd reads the PAM file {service}; remove `PAMServiceName` from sshd_config");
     Ok(())
 }
 

@@ -12,6 +12,7 @@ struct Stat {
     parent: i32,
     group: i32,
     session: i32,
+    has_terminal: bool,
     start_ticks: u64,
     zombie: bool,
 }
@@ -25,6 +26,7 @@ fn stat(pid: i32) -> Option<Stat> {
         parent: fields.get(1)?.parse().ok()?,
         group: fields.get(2)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
+        has_terminal: *fields.get(4)? != "0",
         start_ticks: fields.get(19)?.parse().ok()?,
         zombie: fields[0] == "Z",
     })
@@ -112,6 +114,11 @@ pub fn rest_of_group(leader: i32) -> Vec<i32> {
 
 pub fn is_named(pid: i32, name: &str) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|own| own.trim_end() == name)
+}
+
+/// Whether the kernel would send it SIGHUP if a terminal hung up.
+pub fn controls_terminal(pid: i32) -> bool {
+    stat(pid).is_some_and(|stat| stat.session == pid && stat.has_terminal)
 }
 
 pub fn group_lives(group: Pid) -> bool {

@@ -46,6 +46,10 @@ pub fn progress(ca: &CertificateAuthority) -> Option<String> {
 pub fn advice(ca: &CertificateAuthority) -> &'static str {
     match ca.rotation.as_deref() {
         Some("renewing") => "start those hosts' daemons, or go on without them: `rackem cluster rotate-ca --wait 0s`",
+        Some("sharing") => {
+            "every controller must take part: start one that is down, or take it out with `rackem cluster remove`. \
+             If it is running, its folder may lack `ca.key`: copy the leader's there"
+        }
         _ => "every controller must take part: start one that is down, or take it out with `rackem cluster remove`",
     }
 }

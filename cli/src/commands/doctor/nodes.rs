@@ -25,7 +25,7 @@ fn names(nodes: &[Node], has: impl Fn(&Node) -> bool) -> Option<String> {
 /// A line for each distinct text among the conditions of these kinds.
 fn flag_conditions<'a>(
     report: &mut Report,
-    (status, check): (Status, &'static str),
+    finding: (Status, &'static str),
     nodes: impl IntoIterator<Item = &'a Node>,
     kinds: &[&str],
     fix: &str,
@@ -36,13 +36,33 @@ fn flag_conditions<'a>(
             by_text.entry(&condition.text).or_default().push(&node.name);
         }
     }
+    flag_texts(report, finding, &by_text, fix);
+}
+
+fn flag_texts(
+    report: &mut Report,
+    (status, check): (Status, &'static str),
+    by_text: &BTreeMap<&str, Vec<&str>>,
+    fix: &str,
+) {
     for (text, names) in by_text.iter().take(LINES) {
         report.flag(status, check, format_args!("{}: {text}", list(names)), fix);
     }
     let rest = BTreeSet::from_iter(by_text.values().skip(LINES).flatten());
     if !rest.is_empty() {
-        report.flag(status, check, format_args!("{}: more of the kind, which `rackem nodes` shows", list(rest)), fix);
+        report.flag(status, check, format_args!("{}: more of the kind", list(rest)), fix);
     }
+}
+
+/// Only operators are told of any, so to find none proves nothing.
+fn flag_advice(report: &mut Report, nodes: &[Node]) {
+    let mut by_text = BTreeMap::<&str, Vec<&str>>::new();
+    for node in nodes {
+        for advice in &node.advice {
+            by_text.entry(advice).or_default().push(&node.name);
+        }
+    }
+    flag_texts(report, (Status::Warning, "advice"), &by_text, "run `rackem doctor host` there, as root");
 }
 
 pub fn check(report: &mut Report, nodes: &[Node]) {
@@ -93,6 +113,7 @@ pub fn check(report: &mut Report, nodes: &[Node]) {
     let fix = "bring the nodes back; if they are powered off for good, `rackem node confirm-dead HOSTLIST`";
     flag_conditions(report, (Status::Warning, "channels"), nodes, &["leftover"], fix);
     report.otherwise_ok("channels", "none is quarantined");
+    flag_advice(report, nodes);
 }
 
 /// `yaml` is what the cluster places by: an operator's topologies if they are `applied`, and else what was found.

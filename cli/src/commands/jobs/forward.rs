@@ -149,7 +149,9 @@ async fn follow(client: &Client, id: u64, forward: &Forward, is_running: watch::
         if job.state() == JobState::Running && told.replace(job.attempt) != Some(job.attempt) {
             // This attempt may lack the node. An outage is no reason to end.
             if let Err(error @ Error::Refused { .. }) = forward.check().await {
-                return Err(error.into());
+                // The job may have ended since the watch saw it run.
+                let ended = client.job(id).await.ok().map(|read| read.value).filter(|now| now.state().is_finished());
+                return ended.ok_or_else(|| error.into());
             }
             show::note(format_args!("rackem: forwarding to attempt {} of job {id}; Ctrl-C ends this", job.attempt));
         }

@@ -31,6 +31,10 @@ fn doctor(hosts: &Hosts) -> String {
     format!("{}: {}", check["status"].as_str().unwrap(), check["message"].as_str().unwrap())
 }
 
+fn operate(hosts: &Hosts, script: &str) -> Ran {
+    Ran::of(&mut hosts.shell(OPERATOR, "admin", &format!("PATH=~/.local/bin:$PATH\n{script}")))
+}
+
 /// Gives the id of a job of ada's that has begun to run the script.
 fn start_job(hosts: &Hosts, gpus: u32, script: &str) -> String {
     let script = format!("{script}; touch began.$RACKEM_JOB_ID; until [ -e end.$RACKEM_JOB_ID ]; do sleep 0.2; done");
@@ -57,6 +61,8 @@ pub fn sessions_are_confined_to_jobs(hosts: &Hosts) {
     assert_eq!(doctor(hosts), "ok: it is confined to jobs, except for root, @sudo");
     ssh(hosts, "ada", "true").fails(255, "ada has no running job on this node");
 
+    ranks_get_the_grace_and_idle_sessions_do_not(hosts);
+
     let older = start_job(hosts, 1, "trap \"\" TERM");
     let record = "echo shared >/dev/shm/mark; readlink /proc/self/ns/ipc >ipc; echo $RACKEM_GPUS >gpus";
     let newer = start_job(hosts, 2, record);
@@ -76,6 +82,43 @@ pub fn sessions_are_confined_to_jobs(hosts: &Hosts) {
     until("the stop reaches the tray", || (ssh(hosts, "ada", "true").status != 0).then_some(()));
     ssh(hosts, "ada", "true").fails(255, &format!("job {older} is stopping"));
     hosts.write_in_home("ada", &format!("end.{older}"));
+}
+
+/// On a batch job's second node, where the job has no task. The grace is longer than any wait here.
+fn ranks_get_the_grace_and_idle_sessions_do_not(hosts: &Hosts) {
+    let long_grace = "sed '/^debug_nodes/a grace = \"5m\"' cluster/config.toml >grace.toml";
+    operate(hosts, &format!("{long_grace}; rackem config apply grace.toml")).ok();
+    let ada = |script: &str| Ran::of(&mut hosts.shell("ada", "login1", script));
+    let await_file = |name: &str| until(name, || (ada(&format!("test -e {name}")).status == 0).then_some(()));
+    let submit = format!(
+        r#"cat >rank <<'END'
+exec >/dev/null 2>&1
+trap 'touch rank-told; until [ -e rank-may-save ]; do sleep 0.2; done; touch rank-saved; exit' TERM
+uname -n >rank-node; touch rank-runs
+while :; do sleep 0.2; done
+END
+        cat >launcher <<'END'
+#!/bin/sh
+ssh {OPTIONS} $(rackem hostlist expand "$SLURM_JOB_NODELIST" | grep -vx $(uname -n)) sh rank
+END
+        sbatch --parsable -A nlp -N 2 -t 15 launcher"#
+    );
+    let job = ada(&submit).ok().trim().to_owned();
+    await_file("rank-runs");
+    let node = ada("cat rank-node").ok().trim().to_owned();
+    let in_background = |words: &str| ada(&format!("ssh {OPTIONS} -f {words} >/dev/null 2>&1")).ok();
+    in_background(&format!("-tt {node} 'exec env PROMPT_COMMAND=\"touch prompted\" bash --norc -i'"));
+    in_background(&format!("-N -M -S tunnel {node}"));
+    await_file("prompted");
+    let has_tunnel = || ada(&format!("ssh -S tunnel -O check {node}")).status == 0;
+
+    ada(&format!("rackem cancel {job}")).ok();
+    await_file("rank-told");
+    assert!(has_tunnel());
+    hosts.write_in_home("ada", "rank-may-save");
+    await_file("rank-saved");
+    until("the tunnel closes", || (!has_tunnel()).then_some(()));
+    operate(hosts, "rackem config apply cluster/config.toml").ok();
 }
 
 fn the_whole_session_is_in_the_sandbox(hosts: &Hosts, job: &str) {
@@ -140,6 +183,17 @@ pub fn nobody_is_locked_out_for_good(hosts: &Hosts) {
     admins_are_in_no_job(hosts);
     assert_eq!(ssh(hosts, "ada", "true").status, 255);
     root("mv /usr/lib/rackem.away /usr/lib/rackem").ok();
+
+    // As an upgrade of sshd may.
+    root("sed -i '/^# BEGIN rackem/,/^# END rackem/d' /etc/pam.d/sshd").ok();
+    assert!(doctor(hosts).starts_with("failed: rackem's lines have gone from /etc/pam.d/sshd"));
+    let advice = format!("{TRAY}: ssh's confinement is broken: rackem's lines have gone");
+    let is_advised = || operate(hosts, "rackem doctor cluster").stdout.contains(&advice);
+    until("the leader hears of it", || is_advised().then_some(()));
+    let nodes: Value = operate(hosts, "rackem nodes --json").ok().parse().unwrap();
+    assert!(nodes.as_array().unwrap().iter().any(|node| node["name"] == TRAY && node["state"] == "ready"), "{nodes}");
+    root("rackem ssh enable --admins @sudo").ok();
+    assert_eq!(pam_file(), enabled);
 
     root(&block_with("docs/operator/ssh.md", "ssh disable")).ok();
     assert!(doctor(hosts).starts_with("warning: a user who logs in with ssh is outside any sandbox"));

@@ -21,10 +21,13 @@ pub async fn list(context: Context, request: pb::ListNodesRequest) -> Result<pb:
         (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose().map_err(bad_page_token)?;
     let Reading { state, stale } = context.read().await?;
     let forecast = context.controller.forecast(&state).await?;
+    // It may say where a node is open to abuse.
+    let adviser = context.controller.office().ok().filter(|_| context.caller.is_operator());
     off_thread(move || {
         let (mut page, mut bytes) = (pb::ListNodesResponse { stale, ..Default::default() }, 0);
         for node in state.nodes_after(after) {
-            let view = views::node(&state, &forecast, node, context.caller.is_operator());
+            let mut view = views::node(&state, &forecast, node, context.caller.is_operator());
+            view.advice = adviser.as_ref().map(|office| office.links.advice(&node.name)).unwrap_or_default();
             bytes += view.encoded_len();
             page.nodes.push(view);
             if page.nodes.len() >= page_size(request.page_size, PAGE_NODES) || bytes >= PAGE_BYTES {

@@ -32,7 +32,7 @@ pub struct Bearer(pub Digest);
 
 pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    if path.starts_with(HEALTH) || path.strip_prefix(HOSTS) == Some("Reissue") {
+    if path.starts_with(HEALTH) {
         return next.run(request).await;
     }
     let secret = token(request.headers()).unwrap_or_default();
@@ -40,7 +40,8 @@ pub async fn layer(State(controller): State<Arc<Controller>>, request: Request, 
     let may_be_ours = || controller.state().issuing_ca() > 0 || controller.attempt_tokens().verify(secret).is_some();
     let attempt = attempt_tokens::named(secret).filter(|_| may_be_ours());
     let answer = match attempt {
-        _ if anonymous::is_anonymous(path) => anonymous::serve(&controller, request, next).await,
+        _ if anonymous::is_login(path) => anonymous::serve_login(&controller, request, next).await,
+        _ if path.strip_prefix(HOSTS) == Some("Reissue") => anonymous::serve_reissue(&controller, request, next).await,
         _ if path.starts_with(NODE_LINK) || path.starts_with(HOSTS) => as_host(controller, request, next).await,
         Some(id) => as_attempt(controller, id, request, next).await,
         None => as_person(controller, request, next).await,
@@ -79,12 +80,13 @@ async fn as_attempt(
     if !request.uri().path().strip_prefix(SCHEDULER).is_some_and(|call| attempt_tokens::CALLS.contains(&call)) {
         return Err(Status::permission_denied(OF_A_JOB));
     }
-    let caller = attempt_holder(&controller, id).await?;
     let (signer, secret) = (controller.clone(), token(request.headers())?.to_owned());
     // Clients try again after this code, and read the attempt's client file for each try.
     let check =
         move || signer.attempt_tokens().verify(&secret).map(drop).ok_or_else(|| Status::unavailable(OF_A_RETIRED_CA));
+    // First, so that a forged token learns nothing of the attempt.
     check()?;
+    let caller = attempt_holder(&controller, id).await?;
     // Each of the attempt's nodes has its token.
     if let Some(node) = controller.state().revoked_member(id) {
         return Err(Status::permission_denied(format!("the certificate of {node}, which runs {id}, has been revoked")));

@@ -41,10 +41,10 @@ pub async fn layer(State(controller): State<Arc<Controller>>, mut request: Reque
     let method = request.uri().path().strip_prefix(SCHEDULER).filter(|method| *method != "ProbeLeader");
     let Some(method) = method else { return next.run(request).await };
     let is_read = method.starts_with("Get") || method.starts_with("List");
-    let is_anonymous = anonymous::is_anonymous(request.uri().path());
+    let is_login = anonymous::is_login(request.uri().path());
     // A login waits for the identity provider, which a handover must not.
-    let delays_handover = !HANDING_OVER.contains(&method) && !is_anonymous;
-    if is_anonymous {
+    let delays_handover = !HANDING_OVER.contains(&method) && !is_login;
+    if is_login {
         anonymous::name_source(&mut request);
     } else if let Err(status) = authenticate::token(request.headers()) {
         return refuse(status);

@@ -7,6 +7,7 @@ use rackem_setup::Keyring;
 use rackem_slurm_variables as slurm;
 use rackem_state::{
     Digest, Hold, Host, HostKind, Job, Kind, LaunchId, Member, Node, Outcome, Place, RotationPhase, Seat, Span, State,
+    Time,
 };
 
 use rackem_store::codec::Wire;
@@ -92,7 +93,7 @@ pub fn panel(state: &State, node: &Node, signer: &AttemptTokens) -> Option<pb::P
     })
 }
 
-pub fn keys(state: &State, node: &Node, keyring: &Keyring) -> pb::Keys {
+pub fn keys(state: &State, node: &Node, keyring: &Keyring, now: Time) -> pb::Keys {
     let signer = AttemptTokens::of(keyring);
     let token = |hold: &Hold| Some(pb::LaunchToken { id: wire_id(hold.id()), token: signer.issue(hold.attempt)? });
     pb::Keys {
@@ -100,6 +101,7 @@ pub fn keys(state: &State, node: &Node, keyring: &Keyring) -> pb::Keys {
         // An adopted attempt is there on the node's own word, which must not get it another job's token.
         tokens: node.working_holds().filter(|hold| !hold.adopted).filter_map(token).collect(),
         is_behind: hosts::is_behind(state, &Host { kind: HostKind::Node, name: node.name.clone() }),
+        renew_within_ms: state.renewal_window(now).0,
     }
 }
 

@@ -36,6 +36,8 @@ struct Session {
     boot_id: String,
     feature_level: u32,
     heard: Mutex<Time>,
+    /// From the last report. No decision depends on it, so it stays out of the log.
+    advice: Mutex<Vec<String>>,
     state_changed: Notify,
     replaced: Notify,
     /// Asks the node to open a call.
@@ -72,6 +74,12 @@ impl Links {
 
     pub fn attached(&self) -> usize {
         self.tables().sessions.len()
+    }
+
+    /// Empty for a node that is not attached.
+    pub fn advice(&self, node: &NodeName) -> Vec<String> {
+        let session = self.tables().sessions.get(node).cloned();
+        session.map(|session| session.advice.lock().expect("a panic stops the process").clone()).unwrap_or_default()
     }
 
     /// The highest feature level that the daemon of every node that is not down is known to support.

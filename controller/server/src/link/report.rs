@@ -24,6 +24,7 @@ const _: () = assert!(rackem_proto::NODE_FEATURE_LEVEL == FEATURE_LEVEL);
 
 const COMMUNICATORS: usize = 32;
 const CHECKS: usize = 32;
+const ADVICE: usize = 8;
 const RAS_ADDRESSES: usize = 16;
 const RAS_PIDS: usize = 64;
 const RAS_SUSPECTS: usize = 16;
@@ -77,6 +78,10 @@ fn inventory(mut wire: pb::Inventory, state: &State) -> Result<Inventory, Status
 /// kept and read again until the feature level has risen.
 pub fn partly_read(state: &State, wire: &pb::Report) -> Option<pb::Inventory> {
     wire.inventory.as_ref().filter(|_| !state.at_level(FEATURE_LEVEL)).cloned()
+}
+
+pub fn advice(wire: &pb::Report) -> Vec<String> {
+    wire.advice.iter().take(ADVICE).map(|advice| text(advice)).collect()
 }
 
 /// The last lines that fit.

@@ -67,7 +67,7 @@ impl NodeLink for LinkService {
         let first = timeout(SEND_TIMEOUT, next_report(&mut inbound)).await;
         let Heartbeat { report: first, sent_ms, usage, .. } =
             first.map_err(|_| Status::deadline_exceeded("the node sent no report"))??;
-        let feature_level = first.feature_level;
+        let (feature_level, advice) = (first.feature_level, report::advice(&first));
         let state = self.0.state();
         let partly_read = report::partly_read(&state, &first);
         let node_clock = NodeClock::new(office.clock.now(), sent_ms);
@@ -78,6 +78,7 @@ impl NodeLink for LinkService {
             boot_id: first.boot_id.clone(),
             feature_level,
             heard: Mutex::new(office.clock.now()),
+            advice: Mutex::new(advice),
             state_changed: Notify::new(),
             replaced: Notify::new(),
             invitations,
@@ -252,6 +253,7 @@ impl Link {
 
     fn read(&mut self, mut wire: pb::Report) -> Result<Report, Status> {
         let state = self.controller.state();
+        *self.session.advice.lock().expect("a panic stops the process") = report::advice(&wire);
         wire.inventory = wire.inventory.or(self.partly_read.take());
         self.partly_read = report::partly_read(&state, &wire);
         report::read(&self.node, &state, self.node_clock, wire, Some(&self.last))
@@ -305,7 +307,7 @@ impl Link {
         if self.session.feature_level < 3 || self.keys_sent.replace(stage) == Some(stage) {
             return Ok(false);
         }
-        self.send(Message::Keys(desired::keys(&state, node, &keyring))).await?;
+        self.send(Message::Keys(desired::keys(&state, node, &keyring, self.office.clock.now()))).await?;
         Ok(true)
     }
 

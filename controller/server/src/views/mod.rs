@@ -215,6 +215,7 @@ pub fn node(state: &rackem_state::State, forecast: &Forecast, node: &Node, for_o
         state: state.into(),
         reason: node_reason(&conditions),
         set_aside: forecast.earmark(&node.name).map(set_aside),
+        advice: Vec::new(),
         conditions: conditions
             .into_iter()
             .map(|Condition { kind, text, since }| pb::NodeCondition {

@@ -289,6 +289,12 @@ fn a_rotation_admits_no_unknown_key_and_waits_for_hosts_only_for_its_time() {
     bench.must(advance(3, Switching));
     assert!(bench.state.token(&hash("during")).is_none());
 
+    let windows = |bench: &Bench| [0, 10, 1_000].map(|later| bench.state.renewal_window(bench.now + Span(later)).0);
+    assert_eq!(windows(&bench), [30, 20, 0]);
+    by(&mut bench, "operator", Role::Operator, rotate(Span(30))).unwrap();
+    assert_eq!(windows(&bench), [15, 5, 0]);
+    by(&mut bench, "operator", Role::Operator, rotate(HOUR)).unwrap();
+
     assert_eq!(awaited(&bench), ["r1t01", "r1t02"]);
     assert!(bench.apply(Command::ConfirmCa(ConfirmCa { host: node("r1t01"), generation: 2 })).is_err());
     bench.must(Command::ConfirmCa(ConfirmCa { host: node("r1t01"), generation: 3 }));

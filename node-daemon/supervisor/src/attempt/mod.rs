@@ -152,7 +152,7 @@ impl Attempt {
         let sampling = self.meter.advance(&self.tasks, self.steps.as_mut());
         // A process stuck in the kernel may stay for hours.
         let killing = self.countdown.overdue_ms(now).map(|overdue| overdue.max(KILL_INTERVAL_MS));
-        // No SIGCHLD tells of the end of a killed ssh session.
+        // No SIGCHLD tells of the end of a program in an ssh session.
         let killing = killing.or((self.countdown.is_past_lead(now) && !has_children).then_some(KILL_INTERVAL_MS));
         // A signal that is due waits while the tasks are frozen.
         let signalling =
@@ -386,10 +386,11 @@ impl Attempt {
 
     /// Kills what has outlasted the grace. Returns whether the attempt has stopped and nothing is left.
     fn advance_stop(&mut self, has_children: bool) -> bool {
-        if !self.countdown.is_stopping()
-            || self.countdown.is_in_lead()
-            || (has_children && self.countdown.overdue_ms(uptime_ms()).is_none())
-        {
+        if !self.countdown.is_stopping() || self.countdown.is_in_lead() {
+            return false;
+        }
+        let is_in_grace = self.countdown.overdue_ms(uptime_ms()).is_none();
+        if is_in_grace && (has_children || !self.ssh_programs().is_empty()) {
             return false;
         }
         self.meter.read_cgroup();

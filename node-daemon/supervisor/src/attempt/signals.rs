@@ -70,6 +70,9 @@ impl Attempt {
         while let Some(due) = self.countdown.take_due(now) {
             if due == Due::Terminate {
                 self.with_steps(Steps::close);
+                if !is_frozen {
+                    self.terminate_ssh_programs();
+                }
             }
             match due {
                 _ if !self.launched || !has_children || is_frozen => {}

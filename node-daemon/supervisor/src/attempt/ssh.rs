@@ -1,12 +1,13 @@
 //! Takes the user's ssh sessions into the attempt's cgroups.
 //!
-//! The thread that stops the attempt also adopts, so a session is either refused or there for the kill. Sessions are
-//! not the supervisor's children: they get no signal but that kill, and the attempt does not wait for them to end.
+//! The thread that stops the attempt also adopts, so a session is either refused or there for the stop. What runs
+//! in a session gets SIGTERM and the grace, since it may be a launcher's ranks. sshd's own processes get only the kill,
+//! and the attempt does not wait for them.
 
 use std::time::Duration;
 
 use rackem_proto::node as pb;
-use rustix::process::{Pid, Resource, getpid, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Signal, getpid, getrlimit, prlimit};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -20,6 +21,8 @@ use crate::task::environment;
 
 /// A launcher on another node may log in before this one has heard of the commit.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(3);
+/// The second is its name from OpenSSH 9.8.
+const SSHD_NAMES: [&str; 2] = ["sshd", "sshd-session"];
 
 /// Only the daemon's user can reach the socket.
 pub async fn answer_logins(listener: UnixListener, told: watch::Sender<pb::Progress>, events: mpsc::Sender<Event>) {
@@ -46,6 +49,21 @@ async fn converse(
 }
 
 impl Attempt {
+    /// All that runs in the sessions, except sshd. None of it is the supervisor's child.
+    pub(super) fn ssh_programs(&self) -> Vec<i32> {
+        let mut programs = self.cgroups().map(cgroup::adopted).unwrap_or_default();
+        programs.retain(|pid| !SSHD_NAMES.iter().any(|name| processes::is_named(*pid, name)));
+        programs
+    }
+
+    pub(super) fn terminate_ssh_programs(&self) {
+        processes::terminate(|| self.ssh_programs());
+        // An interactive shell ignores SIGTERM, and would keep the node for the whole grace.
+        let mut on_terminals = self.ssh_programs();
+        on_terminals.retain(|pid| processes::controls_terminal(*pid));
+        processes::signal(&on_terminals, Signal::HUP);
+    }
+
     pub(super) fn answer_login(&self, request: pb::SshRequest) -> pb::SshReply {
         let refuse = |why: anyhow::Error| pb::SshReply { refusal: Some(format!("{why:#}")), ..Default::default() };
         self.admit(request).unwrap_or_else(refuse)

@@ -180,6 +180,11 @@ pub fn adopt(attempt: &Cgroups, pid: i32) -> anyhow::Result<()> {
     v1_folders(attempt).try_for_each(|folder| write(folder, "cgroup.procs", pid))
 }
 
+/// The processes that [`adopt`] has moved, and all that they have started.
+pub fn adopted(attempt: &Cgroups) -> Vec<i32> {
+    processes(&Cgroups { unified: format!("{}/{SSH_SESSIONS}", attempt.unified), ..Cgroups::default() })
+}
+
 fn counter(folder: &str, file: &str, name: &str) -> io::Result<u64> {
     let text = fs::read_to_string(Path::new(folder).join(file))?;
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
