@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, Ran, block_on, blocks, until};
+use crate::harness::{Cluster, Ran, block_on, blocks, compile, until};
 
 /// It can resolve no name, so it reaches nothing but the cluster.
 const FLAGS: [&str; 8] = [
@@ -43,6 +43,7 @@ impl Browser {
         let log = home.path().join("driver.log");
         let mut command = Command::new("chromedriver");
         command.arg("--port=0").env("HOME", home.path()).env("TMPDIR", home.path()).process_group(0);
+        command.env("LD_PRELOAD", compile("browser.c", home.path()));
         let driver = command.stdout(File::create(&log).unwrap()).spawn().expect("chromedriver is installed");
         let mut browser = Browser { driver, session: String::new(), _home: home };
         let port = until("chromedriver listens", || {
