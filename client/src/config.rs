@@ -53,6 +53,9 @@ impl Config {
         let found = variable("RACKEM_CONFIG").or_else(|| usual.into_iter().find(|path| path.exists()));
         let is_usable = found.as_ref().is_some_and(|path| std::fs::File::open(path).is_ok());
         variable(OF_ATTEMPT).filter(|_| !is_usable).or(found).ok_or_else(|| {
+            if Config::find_endpoints().is_some() {
+                return Error::Setup("you are not logged in: run `rackem login`".into());
+            }
             Error::Setup(
                 "there is no client file: run `rackem login` on a login host, set RACKEM_CONFIG, or write \
                  ~/.config/rackem/client.toml (`rackem dev` starts a local cluster and prints the line to use)"

@@ -1,5 +1,6 @@
 //! TCP connections to ports on a running job's nodes, through the leader.
 
+use std::error::Error as _;
 use std::io;
 
 use futures_util::{Stream, StreamExt, stream};
@@ -126,8 +127,13 @@ async fn send(mut local: impl AsyncRead + Unpin, sender: &mpsc::Sender<PortData>
 /// Until the call ends, which the node lets it do once it has had all that was sent.
 async fn receive(responses: &mut Streaming<ForwardPortResponse>, mut local: impl AsyncWrite + Unpin) -> io::Result<()> {
     let broken = |cause: &str| io::Error::new(io::ErrorKind::ConnectionAborted, cause.to_owned());
+    // Only a status that the transport made has a source.
+    let failed = |status: Status| match status.source() {
+        Some(_) => broken("the controller went away; connect again"),
+        None => broken(status.message()),
+    };
     let mut is_whole = false;
-    while let Some(response) = responses.message().await.map_err(|status| broken(status.message()))? {
+    while let Some(response) = responses.message().await.map_err(failed)? {
         let PortData { data, end } = response.data.unwrap_or_default();
         local.write_all(&data).await?;
         local.flush().await?;

@@ -127,7 +127,8 @@ async fn vouch(certificate: &Certificate, uid: u32, stream: &mut UnixStream) -> 
 pub async fn log_in(socket: &Path, secret: &str) -> anyhow::Result<(Vec<String>, Vec<u8>)> {
     let mut stream = UnixStream::connect(socket).await.map_err(|error| {
         anyhow!(
-            "no login daemon answers at {} ({error}); use a login host or --oidc, or ask an operator for a token",
+            "no login daemon answers at {} ({error}); use a login host, or ask an operator for a token, or for the \
+             ~/.config/rackem/endpoints.toml with which --oidc logs in",
             socket.display()
         )
     })?;

@@ -115,6 +115,8 @@ fn a_configuration_is_replaced_whole_or_not_at_all() {
     assert_eq!(cluster.rackem("config apply new.toml --dry-run").ok(), difference);
     cluster.write("bad.toml", "[policy]\ngrace = '1s'\nnode_timout = '1m'\n");
     cluster.rackem("config apply bad.toml").fails(2, "bad.toml: line 3 (node_timout): unknown field");
+    cluster.write("slurm.conf", "ClusterName=lab");
+    cluster.rackem("config apply slurm.conf").fails(2, "`rackem import slurm`");
     cluster.rackem("config apply /dev/zero").fails(2, "larger than the limit of 1 MiB");
     assert_eq!(cluster.json("config show")["policy"]["grace"], "5s");
 

@@ -116,7 +116,11 @@ fn the_manuals_commands_and_files_work() {
 #[test]
 fn the_researchers_tutorial_works() {
     let cluster = Cluster::start("--trays 4", "");
-    cluster.write("torchrun", "#!/bin/sh\necho $1 on node $PET_NODE_RANK of $PET_NNODES\nexec sleep 600\n");
+    cluster.write("train.py", include_str!("../../../examples/torchrun/train.py"));
+    cluster.write(
+        "torchrun",
+        "#!/bin/sh -e\ntest -f $1\necho $1 $2 on node $PET_NODE_RANK of $PET_NNODES\nexec sleep 600\n",
+    );
     Ran::of(&mut cluster.shell("chmod +x torchrun")).ok();
     let follow = |block: &str| Ran::of(&mut cluster.shell(&format!("PATH=$PWD:$PATH\n{block}"))).ok();
     let tutorial = blocks("docs/researcher/README.md", "sh");
@@ -127,7 +131,7 @@ fn the_researchers_tutorial_works() {
     cluster.reach(2, "running");
     assert!(follow(watch).contains("running"));
     assert!(follow(why).contains("waiting for resources"));
-    until("the last node has printed", || follow(output).contains("train.py on node 3 of 4").then_some(()));
+    until("the last node has printed", || follow(output).contains("train.py model.pt on node 3 of 4").then_some(()));
     follow(cancel);
     cluster.reach(2, "cancelled");
     cluster.reach(3, "cancelled");

@@ -217,6 +217,7 @@ fn it_follows_a_new_leader_and_a_new_attempt_and_ends_with_the_job() {
     let open = established(local);
     cluster.kill(&cluster.leader());
     assert_reset(&open);
+    says(&cluster, "the controller went away; connect again");
     let open = established(local);
     cluster.rackem(&format!("requeue {job}")).ok();
     assert_reset(&open);

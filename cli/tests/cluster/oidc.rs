@@ -109,6 +109,18 @@ fn people_log_in_through_a_provider_on_a_laptop_and_on_the_page() {
     give_laptop_the_endpoints(&cluster);
     let doctor = || cluster.rackem("doctor --dir dev/controllers/c1").stdout;
     assert!(doctor().contains("the lab answers, and knows this client"), "{}", doctor());
+    for (file, right, wrong, advice) in [
+        ("oidc-secret", "the-clients-secret", "another-secret", "`client_id`"),
+        ("controller.toml", "ca_file = 'ca.pem'", "", "oidc.ca_file"),
+    ] {
+        let file = format!("dev/controllers/c1/{file}");
+        let before = cluster.read(&file);
+        cluster.write(&file, &before.replace(right, wrong));
+        let said = doctor();
+        let has_failed = said.lines().any(|line| line.contains("FAILED") && line.contains("identity provider"));
+        assert!(has_failed && said.contains(advice), "{said}");
+        cluster.write(&file, &before);
+    }
 
     provider.log_in("bo", || ()).fails(1, "bo is in no group that may log in");
     provider.log_in("ada", || cluster.kill(&first_leader)).ok();
@@ -160,7 +172,9 @@ fn people_log_in_through_a_provider_on_a_laptop_and_on_the_page() {
 fn a_login_says_what_is_not_set_up() {
     let cluster = Cluster::start("--trays 1", "");
     on_laptop(&cluster, "login --oidc").fails(2, "endpoints.toml");
+    on_laptop(&cluster, "login").fails(1, "endpoints.toml");
     give_laptop_the_endpoints(&cluster);
+    assert!(on_laptop(&cluster, "jobs").stderr.contains("not logged in: run `rackem login`"));
     on_laptop(&cluster, "login").fails(1, "the leader has no [oidc]");
     on_laptop(&cluster, "login --quiet").fails(1, "with a browser at hand");
     assert_eq!(cluster.https("c1", "").call("GET /web/oidc/provider", ""), (200, r#"{"name":null}"#.to_owned()));

@@ -69,8 +69,9 @@ fn a_login_host_reports_groups_and_cannot_vouch_for_a_disabled_user() {
     let page = cluster.https("c1", &session);
     let page_status = || page.call_as_bearer("GET /web/v1/queue", "{}").0;
 
-    as_grace(&format!("user disable {user}")).ok();
-    for words in ["jobs", "login", "login --force"] {
+    let disabled = as_grace(&format!("user disable {user}"));
+    assert_eq!((disabled.status, disabled.stderr.as_str()), (0, ""));
+    for words in ["jobs", "login", "login --force", "logout"] {
         as_user(words).fails(1, "is disabled");
     }
     as_grace(&format!("token create --user {user}")).fails(1, "is disabled");
@@ -82,4 +83,5 @@ fn a_login_host_reports_groups_and_cannot_vouch_for_a_disabled_user() {
     as_user("jobs").ok();
     assert_eq!(page_status(), 200);
     assert_eq!(cluster.json("user disabled"), serde_json::json!([]));
+    as_grace("user disable adaa").fails(0, "no token or job has that user");
 }

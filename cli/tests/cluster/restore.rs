@@ -125,7 +125,8 @@ fn a_daemon_that_restarts_during_the_outage_still_brings_back_its_drain() {
 fn a_damaged_backup_is_refused_by_record() {
     let cluster = Cluster::start("--trays 1", "");
     cluster.submit("--hold", "true");
-    cluster.rackem("cluster backup good").ok();
+    assert!(!cluster.rackem("cluster backup good").stderr.contains("replaced"));
+    cluster.rackem("cluster backup good").fails(0, "replaced the earlier file");
     cluster.rackem("cluster backup missing/file").fails(2, "cannot write missing/file");
     let good = std::fs::read(cluster.path("good")).unwrap();
     let mut flipped = good.clone();

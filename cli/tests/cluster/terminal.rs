@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -113,6 +113,7 @@ fn a_new_job_on_a_terminal_ends_with_its_command_or_its_caller() {
     shell.type_in("echo $A $TERM $RANK/$WORLD_SIZE $(stty size) >/dev/tty\n");
     shell.expect("given vt100 0/4 30 100");
     assert_eq!(cluster.job(1)["name"], "sh");
+    cluster.rackem("requeue 1").fails(1, "job 1 is interactive");
     shell.type_in("sh -c 'echo sleeping-$((1 + 2)); exec sleep 600'\n");
     shell.expect("sleeping-3");
     shell.type_in("\x03");
@@ -136,5 +137,24 @@ fn a_new_job_on_a_terminal_ends_with_its_command_or_its_caller() {
     for flag in ["--output out", "--signal USR1", "--spares 1", "--restart node", "--requeue-on failure"] {
         let name = flag.split(' ').next().unwrap();
         cluster.rackem(&format!("run --pty {flag} -- sh")).fails(2, &format!("--pty rules out {name}"));
+    }
+}
+
+#[test]
+fn the_end_of_input_ends_a_shell() {
+    let cluster = Cluster::start("--trays 2", "");
+    cluster.rackem("slurm install bin").ok();
+    let job = cluster.submit("", "exec sleep 600");
+    cluster.reach(job, "running");
+    for (mut command, input, status) in [
+        (cluster.command("run --pty -- bash --norc"), "", 0),
+        (cluster.command("run --pty -- bash --norc"), "(exit 3)\n", 3),
+        (cluster.command(&format!("exec {job} --pty -- bash --norc")), "(exit 4)", 4),
+        (crate::slurm::command(&cluster, "exec srun --pty bash --norc"), "cat\n", 0),
+    ] {
+        cluster.write("input", input);
+        command.stdin(File::open(cluster.path("input")).unwrap()).stdout(Stdio::null());
+        let mut shell = Running(command.spawn().unwrap());
+        assert_eq!(until("the shell ends", || shell.0.try_wait().unwrap()).code(), Some(status), "{input:?}");
     }
 }

@@ -85,7 +85,7 @@ pub async fn run(client: &Client, job_id: u64, attempt: u32, spec: StepSpec, opt
         placed.notified().await;
         let input = async {
             if has_input {
-                terminal::pass_input(&step).await
+                terminal::pass_input(&step, has_terminal).await
             }
         };
         let _ = tokio::join!(input, async { if has_terminal { terminal::pass_resizes(&step).await } else { Ok(()) } });

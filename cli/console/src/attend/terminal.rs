@@ -7,6 +7,9 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsi
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+/// Ctrl-U.
+const ERASE_LINE: u8 = 0x15;
+
 /// While this lives, every key goes to the step, Ctrl-C too.
 pub struct Raw(Termios);
 
@@ -44,7 +47,9 @@ pub async fn pass_resizes(step: &Step) -> io::Result<()> {
     }
 }
 
-pub async fn pass_input(step: &Step) {
+pub async fn pass_input(step: &Step, has_terminal: bool) {
+    // A script's last line is whole without its newline. A line that was being typed at a hang-up must not run.
+    let line_end = if io::stdin().is_terminal() { ERASE_LINE } else { b'\n' };
     let (chunks, mut read) = mpsc::channel(1);
     // A read cannot be cancelled, so it has a thread that nobody waits for.
     std::thread::spawn(move || {
@@ -57,8 +62,14 @@ pub async fn pass_input(step: &Step) {
             }
         }
     });
+    let mut is_within_line = false;
     while let Some(chunk) = read.recv().await {
         step.write(&chunk).await;
+        is_within_line = !matches!(chunk.last(), Some(b'\n' | b'\r'));
+    }
+    // A shell takes Ctrl-D for the end only on an empty line.
+    if has_terminal && is_within_line {
+        step.write(&[line_end]).await;
     }
     step.close_input();
 }

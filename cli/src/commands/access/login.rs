@@ -149,6 +149,11 @@ pub async fn logout(reach: Reach) -> Outcome {
     }
     let client = Client::new(Config::load(&file)?)?.with_patience(reach.retry_for.into());
     match async { client.revoke_token(&client.caller().await?.value.token.unwrap_or_default().id).await }.await {
+        // Unlike a token that has expired or been revoked, this one would work again.
+        Err(Error::Refused { code: Code::Unauthenticated, message }) if message.contains(" is disabled") => {
+            let kept = format!("the token is not revoked, and {} is kept", file.display());
+            return Err(Exit::new(REFUSED, format!("{kept}: {message}, or `rackem token revoke`")));
+        }
         Ok(()) | Err(Error::Refused { code: Code::Unauthenticated, .. }) => {}
         Err(error) => return Err(crate::commands::cluster::repeatable(error)),
     }

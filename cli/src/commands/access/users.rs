@@ -2,6 +2,7 @@
 
 use clap::Subcommand;
 use rackem_client::api::{DisabledUser, UnixGroup};
+use rackem_client::{Client, Error, JobFilter};
 use serde_json::json;
 
 use crate::{Changing, Reading};
@@ -31,12 +32,30 @@ pub enum User {
 impl User {
     pub async fn run(self) -> Outcome {
         match self {
-            User::Disable { name, changing } => Ok(changing.client()?.set_user_disabled(&name, true).await?),
+            User::Disable { name, changing } => disable(&changing.client()?, &name).await,
             User::Enable { name, changing } => Ok(changing.client()?.set_user_disabled(&name, false).await?),
             User::Disabled(reading) => list_disabled(reading).await,
             User::Groups(reading) => list_groups(reading).await,
         }
     }
+}
+
+async fn disable(client: &Client, name: &str) -> Outcome {
+    client.set_user_disabled(name, true).await?;
+    // The user is disabled even if this cannot be found out, as when operators disable themselves.
+    if matches!(has_token_or_job(client, name).await, Ok(false)) {
+        show::note(format_args!("rackem: {name} is disabled, but no token or job has that user; check the spelling"));
+    }
+    Ok(())
+}
+
+async fn has_token_or_job(client: &Client, name: &str) -> Result<bool, Error> {
+    if client.tokens().await?.value.iter().any(|token| token.user.eq_ignore_ascii_case(name)) {
+        return Ok(true);
+    }
+    let mut filter = JobFilter::default();
+    (filter.all, filter.user) = (true, Some(name.to_owned()));
+    Ok(!client.jobs(&filter).await?.value.is_empty())
 }
 
 async fn list_disabled(reading: Reading) -> Outcome {

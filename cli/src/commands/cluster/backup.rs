@@ -66,10 +66,11 @@ impl Backup {
         let backup =
             written.records().and_then(folders::Backup::check).context("what arrived is not a whole backup")?;
         partial.as_file().sync_all()?;
+        let replaced = if self.file.exists() { " It has replaced the earlier file." } else { "" };
         partial.persist(&self.file).with_context(|| format!("cannot write {at}"))?;
         rackem_disk::sync_parent(&self.file)?;
         let kind = if recipients.is_some() { "an encrypted backup" } else { "a backup" };
-        show::note(format_args!("{at} is {kind} of {}.", summary(&backup)));
+        show::note(format_args!("{at} is {kind} of {}.{replaced}", summary(&backup)));
         Ok(())
     }
 }

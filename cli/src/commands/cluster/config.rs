@@ -54,7 +54,9 @@ impl Config {
                 let request = ApplyConfigRequest { toml: bytes, dry_run, force, ..Default::default() };
                 let answer = changing.client()?.replace_config(request).await.map_err(|error| match error {
                     rackem_client::Error::Refused { code: rackem_client::Code::InvalidArgument, message } => {
-                        Exit::bad_input(format!("{}: {message}", file.display()))
+                        let hint =
+                            if file.ends_with("slurm.conf") { "; `rackem import slurm` converts it" } else { "" };
+                        Exit::bad_input(format!("{}: {message}{hint}", file.display()))
                     }
                     other => other.into(),
                 })?;

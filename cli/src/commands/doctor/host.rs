@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rackem_node_daemon::settings as node_settings;
 use rackem_proto::dial::Dialer;
-use rackem_server::oidc::Provider;
+use rackem_server::oidc::{Failure, Provider};
 use rackem_setup::settings as controller_settings;
 
 use super::report::Report;
@@ -119,7 +119,14 @@ fn check_provider(report: &mut Report, provider: &Provider) -> Outcome {
         if let Err(failure) = provider.check().await {
             report.fail("oidc", failure, "correct [oidc] in controller.toml, or open the way to the provider");
         } else if let Err(failure) = provider.begin_device_flow().await {
-            report.warn("oidc", failure, "check the client's id and secret, and allow it the device flow");
+            let advice =
+                "check `client_id` and the secret in `client_secret_file`, and allow the client the device flow";
+            match &failure {
+                Failure::Refused(code) if code == "invalid_client" || code == "unauthorized_client" => {
+                    report.fail("oidc", &failure, advice);
+                }
+                _ => report.warn("oidc", &failure, advice),
+            }
         } else {
             report.ok("oidc", format_args!("{} answers, and knows this client", provider.name()));
         }

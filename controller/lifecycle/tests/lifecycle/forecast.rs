@@ -121,7 +121,7 @@ fn the_reason_says_whether_the_team_is_behind() {
     rig.pass_minutes(300);
     let [ahead, behind] = ["a", "b"].map(|team| rig.lease(team, 1, 60));
     assert!(rig.reason(ahead).ends_with("; a is number 3 of 3 teams in line"), "{}", rig.reason(ahead));
-    assert!(rig.reason(behind).contains("; b is behind, and is number "), "{}", rig.reason(behind));
+    assert!(rig.reason(behind).contains("; b is behind on what it is owed, and is number "), "{}", rig.reason(behind));
 }
 
 /// Three rounds of 4 minutes take the hour's job past the start of the booking.

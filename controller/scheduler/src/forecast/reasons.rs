@@ -166,6 +166,6 @@ fn standing(forecast: &Forecast, job: &Job) -> String {
     let is_cooling = cools_at(job, state, &forecast.tuning) > Some(forecast.snapshot.now());
     let cooling = if is_cooling { "; it has failed soon after its start, and so preempts nobody" } else { "" };
     let (account, teams) = (&state.config().budgets[team.0].account, count(forecast.standings.teams(), "team"));
-    let behind = if forecast.standings.is_behind(team) { "is behind, and " } else { "" };
+    let behind = if forecast.standings.is_behind(team) { "is behind on what it is owed, and " } else { "" };
     format!("{account} {behind}is number {} of {teams} in line{cooling}", forecast.standings.rank(team))
 }

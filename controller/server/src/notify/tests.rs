@@ -138,7 +138,10 @@ fn a_webhook_gets_no_markup_of_a_users_and_nothing_private() {
     let (slack, json) = (webhook::for_slack(&settings, &message), webhook::as_json(&message));
     let text = slack["text"].as_str().unwrap();
     assert!(text.starts_with("<@U012AB3CD> `'&lt;!channel&gt; &amp; @\u{200b}here`: Job 1 failed"), "{text}");
-    assert_eq!((&json["name"], &json["cause"]), (&"`<!channel> & @here".into(), &"rank 0 on r1t01: it failed".into()));
+    assert_eq!(
+        (&json["name"], &json["cause"]),
+        (&"`<!channel> & @here".into(), &"rank 0 on r1t01: it failed (only its owner is shown the cause)".into())
+    );
     assert!(!format!("{slack}{json}").contains("secret"));
 }
 

@@ -33,7 +33,11 @@ impl Transport {
         let request = request.map_err(|error| Failure::Unusable(innermost(&error)))?;
         let url = request.url().to_string();
         require_protected(&url)?;
-        let broken = |error: reqwest::Error| Failure::Unreachable(format!("{url}: {}", innermost(&error)));
+        let broken = |error: reqwest::Error| {
+            let cause = innermost(&error);
+            let hint = if cause.contains("UnknownIssuer") { "; name its CA's certificate in oidc.ca_file" } else { "" };
+            Failure::Unreachable(format!("{url}: {cause}{hint}"))
+        };
         let mut response = self.0.execute(request).await.map_err(broken)?;
         let status = response.status();
         if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {

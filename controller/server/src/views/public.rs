@@ -61,7 +61,7 @@ pub fn job(job: &Job) -> Cow<'_, Job> {
                 "it failed soon after the job lost a node"
             }
             Some(Outcome::NodeFailed | Outcome::Requeued) => "the node failed or was drained",
-            _ => "it failed",
+            _ => "it failed (only its owner is shown the cause)",
         };
         Some(Failure { message: cause.into(), last_lines: String::new(), ..failure.clone() })
     })

@@ -9,7 +9,7 @@ use super::RefusalKind::{Conflict, Denied, Full, Invalid};
 use super::launch::last_attempt;
 use super::{Change, Effect, Refusal, Reply};
 use crate::command::{Action, Call, ControlJob, JobAction, Submit};
-use crate::{ArrayTask, Caller, Job, JobId, JobState, Outcome, Request, Strikes, limits};
+use crate::{ArrayTask, Caller, Job, JobId, JobState, Kind, Outcome, Request, Strikes, limits};
 
 fn is_timing_out(job: &Job) -> bool {
     let stopped = job.attempt().and_then(|attempt| attempt.stopped.as_ref());
@@ -252,7 +252,13 @@ impl Change<'_> {
                 (job.not_before, job.strikes.quick) = (job.spec.begin.filter(|begin| *begin > self.state.now()), 0);
             }
             (JobAction::Requeue, _) if !job.spec.requeue => {
-                return Err(Conflict.because(format!("job {name} was submitted with --no-requeue")));
+                let cause = match job.spec.first_step.kind {
+                    Some(Kind::Allocation | Kind::Session) => {
+                        "is interactive (`run --pty`, `srun` or `salloc`), so it cannot be requeued"
+                    }
+                    Some(Kind::Batch) | None => "was submitted with --no-requeue",
+                };
+                return Err(Conflict.because(format!("job {name} {cause}")));
             }
             // Scripts ask from their handler of the time limit's SIGTERM.
             (JobAction::Requeue, JobState::Stopping) if is_timing_out(&job) && self.state.at_level(2) => {

@@ -1,5 +1,7 @@
 //! A step's standard input on one node: each byte is passed once to every task that takes it.
 
+use std::time::Duration;
+
 use rackem_proto::api::InputChunk;
 use rackem_proto::node::StepProgress;
 use tokio::io::Interest;
@@ -8,6 +10,7 @@ use tokio::sync::{mpsc, watch};
 
 /// Ctrl-D.
 const END_OF_FILE: u8 = 4;
+const END_OF_FILE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Input {
     /// The offset up to which it has been queued. The leader bounds how far that gets ahead of the tasks.
@@ -27,8 +30,11 @@ impl Input {
                 }
                 progress.send_modify(|progress| progress.input_taken += data.len() as u64);
             }
-            for terminal in tasks.iter().filter(|_| is_terminal) {
-                let _ = write(terminal, &[END_OF_FILE]).await;
+            // A Ctrl-D ends only one read, and is lost if it waits while a shell changes the terminal's mode.
+            if let Some(terminal) = tasks.first().filter(|_| is_terminal) {
+                while write(terminal, &[END_OF_FILE]).await.is_ok() {
+                    tokio::time::sleep(END_OF_FILE_INTERVAL).await;
+                }
             }
         };
         tokio::spawn(async move {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rackem_proto::api::{StepNode, StepShape};
 use rackem_proto::node::{Allot, Room, RosterNode};
-use rackem_text::count;
+use rackem_text::{count, excerpt};
+use rackem_topology::hostlist;
 
 const TASKS_PER_NODE: u32 = 256;
 
@@ -150,7 +151,10 @@ impl Nodes<'_> {
         let find = |name| match places.get(name) {
             Some(_) if excluded.contains(name) => Err(format!("{name} is both asked for and excluded")),
             Some(place) => Ok(*place),
-            None => Err(format!("{name} is not one of the job's nodes")),
+            None => {
+                let nodes = excerpt(&hostlist::compress(places.keys()), 200);
+                Err(format!("{name} is not one of the job's nodes: {nodes}"))
+            }
         };
         ask.nodelist.iter().map(find).collect()
     }
