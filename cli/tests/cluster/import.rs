@@ -90,23 +90,27 @@ fn imported(conf: &str, dump: &str) -> (serde_json::Value, String) {
 fn a_restriction_that_is_not_carried_over_whole_is_listed_or_closes_the_partition() {
     let closed = json!({"closed": true});
     for (settings, keys, expected) in [
-        ("MaxTime=0", closed.clone(), "MaxTime: no job fits"),
-        ("AllowGroups=\"\"", closed.clone(), "AllowGroups: none of its groups"),
-        ("AllowAccounts=\"\"", closed.clone(), "AllowAccounts: none of its accounts"),
-        ("ReqResv=YES", closed.clone(), "ReqResv: a partition cannot require"),
-        ("AllowQos=owners", closed.clone(), "AllowQos: it bars the default QOS"),
-        ("DenyQos=Normal", closed, "DenyQos: it bars the default QOS"),
-        ("AllowQos=normal,high", json!({}), "AllowQos: there is no QOS"),
-        ("DenyQos=low", json!({}), "DenyQos: there is no QOS"),
-        ("DefaultTime=0 MaxTime=60", json!({"max_time": "1h", "default_time": "1h"}), "DefaultTime: a job that gives"),
-        ("Exclusive=NODE", json!({"whole_nodes": true}), "Exclusive: it becomes `whole_nodes`"),
-        ("Exclusive=USER", json!({}), "Exclusive: rackem has no such setting"),
-        ("AllowAccounts=nlp", json!({"accounts": ["nlp"]}), "AllowAccounts: without --accounts"),
-        ("Default=NO", json!({}), "Default=NO: no other partition is the default"),
+        ("MaxTime=0", closed.clone(), "left out MaxTime: no job fits"),
+        ("AllowGroups=\"\"", closed.clone(), "left out AllowGroups: none of its groups"),
+        ("AllowAccounts=\"\"", closed.clone(), "left out AllowAccounts: none of its accounts"),
+        ("ReqResv=YES", closed.clone(), "left out ReqResv: a partition cannot require"),
+        ("AllowQos=owners", closed.clone(), "left out AllowQos: it bars the default QOS"),
+        ("DenyQos=Normal", closed, "left out DenyQos: it bars the default QOS"),
+        ("AllowQos=normal,high", json!({}), "left out AllowQos: there is no QOS"),
+        ("DenyQos=low", json!({}), "left out DenyQos: there is no QOS"),
+        (
+            "DefaultTime=0 MaxTime=60",
+            json!({"max_time": "1h", "default_time": "1h"}),
+            "left out DefaultTime: a job that gives",
+        ),
+        ("Exclusive=NODE", json!({"whole_nodes": true}), "note on Exclusive: it becomes `whole_nodes`"),
+        ("Exclusive=USER", json!({}), "left out Exclusive: rackem has no such setting"),
+        ("AllowAccounts=nlp", json!({"accounts": ["nlp"]}), "note on AllowAccounts: without --accounts"),
+        ("", json!({}), "note on PartitionName=p: no other partition is the default"),
     ] {
         let (config, listed) = imported(&format!("NodeName=n1\nPartitionName=p Nodes=ALL {settings}"), "");
         assert_eq!(config["partitions"]["p"], keys, "{settings}");
-        assert!(listed.contains(&format!("slurm.conf:2: left out {expected}")), "{settings}: {listed}");
+        assert!(listed.contains(&format!("slurm.conf:2: {expected}")), "{settings}: {listed}");
     }
 }
 
@@ -122,12 +126,12 @@ fn a_users_own_limit_does_not_lift_that_of_the_default_qos() {
     assert_eq!(config["limits"], json!({"gpus": 64, "pending_jobs": 10}));
     assert_eq!(config["users"], json!({"ada": {"gpus": 64, "pending_jobs": 5}}));
     assert_eq!(config["budgets"]["nlp"]["max_gpus"], 512);
-    for expected in ["lab.cfg:6: left out MaxSubmitJobs: it becomes", "lab.cfg:6: left out Coordinator=gone:"] {
+    for expected in ["lab.cfg:6: note on MaxSubmitJobs: it becomes", "lab.cfg:6: left out Coordinator=gone:"] {
         assert!(listed.contains(expected), "{expected} is not in {listed}");
     }
     assert!(!listed.contains("25.05"), "{listed}");
     let (_, listed) = imported("NodeName=n1", "Cluster - 'lab':QOS='normal'");
-    assert!(listed.contains("lab.cfg:1: left out QOS: the dump has none"), "{listed}");
+    assert!(listed.contains("lab.cfg:1: note on QOS: the dump has none"), "{listed}");
 }
 
 #[test]
@@ -167,14 +171,44 @@ fn what_is_left_out_is_listed_by_file_and_line() {
         "lab-nodes.conf:3: left out Gres=mps:200:",
         "gres.conf:1: left out File:",
         "lab.cfg:6: left out GrpTRES=gres/gpu:v100=2:",
+        "lab.cfg:6: note on Account=nlp:",
         "lab.cfg:10: left out MaxWall:",
     ] {
         assert!(listed.contains(expected), "{expected} is not in {listed}");
     }
     assert!(!listed.contains("hunter2"), "{listed}");
     let document = desk.json(IMPORT);
-    assert_eq!(document["left_out"].as_array().unwrap().len(), listed.lines().count());
+    for (key, words) in [("left_out", ": left out "), ("notes", ": note on ")] {
+        assert_eq!(document[key].as_array().unwrap().len(), listed.matches(words).count());
+    }
     assert_eq!(document["nodes"][0]["settings"], json!({"features": ["slow"], "gpus": 2, "gpu_type": "v100"}));
+}
+
+#[test]
+fn gpus_are_read_as_scontrol_prints_them() {
+    let desk = desk(str::to_owned);
+    for gres in ["gpu:4(S:0-1)", "gpu:gb200:2(S:0,2),gpu:gb200:2(S:1)"] {
+        desk.write("slurm.conf", &format!("NodeName=t[01-04] Gres={gres}"));
+        let document = desk.json(IMPORT);
+        assert_eq!(document["nodes"][0]["settings"], json!({"gpus": 4, "gpu_type": "gb200"}));
+        assert!(!document["left_out"].to_string().contains("Gres"), "{document}");
+    }
+}
+
+#[test]
+fn nodes_that_no_line_defines_are_listed() {
+    let desk = desk(str::to_owned);
+    desk.write("slurm.conf", "NodeName=t[01-02] Gres=gpu:4\nPartitionName=p Nodes=t[01-04]");
+    desk.write("gres.conf", "NodeName=t[02-03] Name=gpu\nNodeName=u1 Name=gpu Type=gb200");
+    let listed = desk.rackem(IMPORT).stderr;
+    for expected in [
+        "slurm.conf:2: note on Nodes=t[03-04]: no NodeName line",
+        "gres.conf:1: left out NodeName=t03: no NodeName line",
+        "gres.conf:2: left out NodeName=u1: no NodeName line",
+    ] {
+        assert!(listed.contains(expected), "{expected} is not in {listed}");
+    }
+    assert!(!listed.contains("no GPUs"), "{listed}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::browser::Browser;
 use crate::harness::*;
+use crate::web::session_of;
 
 const CONTROLLERS: [&str; 3] = ["c1", "c2", "c3"];
 
@@ -148,6 +149,21 @@ fn people_log_in_through_a_provider_on_a_laptop_and_on_the_page() {
     assert!(pass.as_str().unwrap().starts_with("rackem_session_"), "{pass}");
     let with_pass = cluster.https(&first_leader, pass.as_str().unwrap());
     assert_eq!(with_pass.call_as_bearer("GET /web/v1/queue", "").0, 200);
+
+    // Signing out revokes the token that the page's login made.
+    let tokens_of_ada = || cluster.rackem("token list").ok().lines().filter(|line| line.contains("ada")).count();
+    let before = tokens_of_ada();
+    assert_eq!(with_pass.call_with_json("POST /web/v1/sign-out", "{}").0, 204);
+    assert_eq!(tokens_of_ada(), before - 1);
+
+    // It leaves a laptop's token alone.
+    provider.log_in("ada", || ()).ok();
+    let session = || {
+        let address = on_laptop(&cluster, "web").ok();
+        cluster.https(&first_leader, &session_of(&cluster, address.trim().split_once("/#token=").unwrap().1))
+    };
+    assert_eq!(session().call_with_json("POST /web/v1/sign-out", "{}").0, 204);
+    let with_pass = session();
 
     let anyone = cluster.https(&first_leader, "");
     let finish = |verifier: &str| json!({"code": "x", "code_verifier": verifier, "redirect_uri": page}).to_string();

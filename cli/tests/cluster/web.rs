@@ -134,6 +134,10 @@ fn a_follower_serves_the_pages_data_under_the_callers_role() {
     assert_eq!(ada.ids("offset=149"), json!([152, 2]));
     assert_eq!(ada.ids("search=tRAIN"), json!([2]));
     assert_eq!(ada.ids("search=sweep+77"), json!([77]));
+    assert_eq!(
+        ["3_1", "3_75", "3_150"].map(|label| ada.read(&format!("job?id={label}")).1["id"].clone()),
+        [3, 77, 152]
+    );
     assert_eq!(ada.column("queue?search=3_75", "jobs", "label"), json!(["3_75"]));
     assert_eq!((ada.ids("user=ada"), ada.read("queue?search=3").1["matching"].clone()), (json!([]), json!(150)));
     cluster.rackem("cancel 9").ok();
@@ -141,6 +145,7 @@ fn a_follower_serves_the_pages_data_under_the_callers_role() {
 
     let tray = cluster.job(2)["nodes"][0]["name"].as_str().unwrap().to_owned();
     assert_eq!(ada.column(&format!("node?name={tray}"), "jobs", "name"), json!(["Trainer"]));
+    assert_eq!(ada.column("queue?phase=active", "jobs", "hostlist"), json!([tray]));
     assert_eq!(ada.column("reservations", "reservations", "hostlist"), json!(["r1t[01-02]"]));
     assert_eq!(ada.column("events?job=3_7&kinds=job,node", "events", "target"), json!(["job 3_7", "job 3_7"]));
     let cursor = ada.read("events").1["cursor"].as_str().unwrap().to_owned();
@@ -177,7 +182,9 @@ fn a_follower_serves_the_pages_data_under_the_callers_role() {
     }
     for (path, status, cause) in [
         ("job?id=999", 404, "there is no job 999"),
-        ("job?id=x", 400, "id: \"x\" is not a whole number"),
+        ("job?id=x", 400, "\"x\" is not a job's id"),
+        ("job?id=3_151", 404, "there is no job 3_151"),
+        ("job?id=2_1", 404, "there is no job 2_1"),
         ("node?name=r9t01", 404, "no node \"r9t01\" has joined"),
         ("history?page=x", 400, "the page token is not"),
         ("history?state=running", 400, "state: \"running\" is not"),
@@ -191,6 +198,7 @@ fn a_follower_serves_the_pages_data_under_the_callers_role() {
         let (found, answer) = operator.read(path);
         assert!(found == status && answer["error"].as_str().unwrap().contains(cause), "{path}: {found} {answer}");
     }
+    assert!(cluster.https(follower, "").call("GET /", "").1.contains("Reload the page if this stays"));
     let files = ["/", "/web/files/main.js", "/web/files/absent.js"];
     assert_eq!(files.map(|path| cluster.https(follower, "").call(&format!("GET {path}"), "").0), [200, 200, 404]);
 }
@@ -299,6 +307,7 @@ fn the_page_shows_a_live_cluster_as_text_and_outlasts_its_controller() {
 
     browser.open(&page);
     browser.sees("#sign-in", "Token");
+    assert_eq!(browser.count("#loading[hidden]"), 1);
     browser.press(&format!("made-up{ENTER}"));
     browser.sees("#refusal", "the token is not valid");
     browser.press(&format!("{}{ENTER}", token_of(&cluster, "ada")));
@@ -382,6 +391,8 @@ fn the_page_shows_a_live_cluster_as_text_and_outlasts_its_controller() {
     browser.reach_count("dialog", 0);
     browser.click("nav [href='#/history']");
     browser.sees("#history .name", "next");
+    // It never ran, so it has no exit status.
+    assert_eq!(browser.value("document.querySelector('#history td:nth-last-child(2)').textContent"), "");
     browser.click("nav [href='#/queue']");
     browser.sees("#queue .name", "after-the-kill");
     let mut others = ["c1", "c2", "c3"].into_iter().filter(|name| *name != leader);
@@ -408,7 +419,7 @@ fn an_owner_releases_what_the_controller_holds_and_signs_out() {
     let cluster = Cluster::start("--trays 1", "");
     let ada = cluster.user("ada");
     cluster.rackem("reservation create --nodes r1t01 --start +1d --duration 1h --users ada --name trial").ok();
-    for words in ["submit --reservation trial", "submit --begin +1d"] {
+    for words in ["submit --reservation trial", "submit --begin +1d --gpus-per-node 1"] {
         Ran::of(cluster.script(words, "true").env("RACKEM_CONFIG", &ada)).ok();
     }
     cluster.rackem("reservation delete trial").ok();
@@ -416,6 +427,7 @@ fn an_owner_releases_what_the_controller_holds_and_signs_out() {
     let browser = Browser::start(&cluster);
     browser.open(&format!("{}/#token={}&/mine", cluster.https("c1", "").url, link_of(&cluster, &ada)));
     browser.sees("#mine", "held by the controller");
+    browser.sees("#mine", "1 GPU");
     // Not the job that an operator holds.
     assert_eq!(browser.count(".release"), 1);
     browser.click("[value='release 1']");

@@ -6,7 +6,7 @@ use rackem_state::{Caller, limits};
 use toml::{Table, Value};
 
 use super::conf::Line;
-use super::setting::{LeftOut, NO_COUNTERPART, Setting, list, number, table};
+use super::setting::{Fate, LeftOut, NO_COUNTERPART, Setting, list, number, table};
 
 const ROOT: &str = "root";
 /// How a dump writes `Fairshare=parent`.
@@ -59,7 +59,7 @@ fn add_job_cap(setting: &Setting, keys: &mut Table, left_out: &mut LeftOut) -> a
     let Some(count) = setting.limit()? else { return Ok(()) };
     keys.insert("pending_jobs".into(), number(count));
     if count > 0 {
-        left_out.setting(setting, "it becomes `pending_jobs`, which does not count running jobs");
+        left_out.note(setting, "it becomes `pending_jobs`, which does not count running jobs");
     }
     Ok(())
 }
@@ -123,7 +123,7 @@ impl Accounts {
         accounts.default_qos = default_qos_of(cluster_settings);
         if !lines.iter().any(|line| line.head.name() == "qos") {
             let reason = "the dump has none, as before Slurm 25.05; look for limits with `sacctmgr show qos`";
-            left_out.add(&first.head.place, "QOS", reason);
+            left_out.add(&first.head.place, Fate::Noted, "QOS", reason);
         }
         for setting in cluster_settings {
             match setting.name().as_str() {
@@ -304,8 +304,7 @@ impl Accounts {
                     paths.insert(account.path.clone());
                 }
                 None if self.accounts.is_empty() && is_name(&name) => {
-                    left_out
-                        .setting(setting, "without --accounts there are no budgets, so anyone can name any account");
+                    left_out.note(setting, "without --accounts there are no budgets, so anyone can name any account");
                     paths.insert(name);
                 }
                 None => left_out.item(setting, &name, NO_BUDGET),
@@ -333,7 +332,11 @@ impl Accounts {
             match (account.has_children, members.is_empty()) {
                 (true, true) => {}
                 (true, false) => {
-                    left_out.item(head, name, "only teams are charged, so its users get a team of that name below it");
+                    left_out.note_item(
+                        head,
+                        name,
+                        "only teams are charged, so its users get a team of that name below it",
+                    );
                     budgets.insert(format!("{path}/{name}"), own_team());
                 }
                 // With no members it would be open to everyone.

@@ -21,7 +21,7 @@ use self::accounts::Accounts;
 use self::nodes::Nodes;
 use self::partitions::Partitions;
 use self::policy::Policy;
-use self::setting::{LeftOut, table};
+use self::setting::{Fate, LeftOut, table};
 
 #[derive(Subcommand)]
 pub enum Import {
@@ -67,19 +67,21 @@ impl Imported {
                 show::line(format!("#   {key} = {value}"))?;
             }
         }
-        for (place, what, reason) in self.left_out.entries() {
-            show::note(format_args!("{place}: left out {}: {reason}", what.join(", ")));
+        for (place, fate, what, reason) in self.left_out.entries() {
+            let words = if fate == Fate::Noted { "note on" } else { "left out" };
+            show::note(format_args!("{place}: {words} {}: {reason}", what.join(", ")));
         }
         Ok(())
     }
 
     fn print_json(&self) -> Outcome {
         let nodes = Vec::from_iter(self.nodes.iter().map(|(names, keys)| json!({"hostlist": names, "settings": keys})));
-        let mut left_out = Vec::new();
-        for (place, what, reason) in self.left_out.entries() {
-            left_out.push(json!({"file": place.file.to_string(), "line": place.line, "what": what, "reason": reason}));
+        let (mut left_out, mut notes) = (Vec::new(), Vec::new());
+        for (place, fate, what, reason) in self.left_out.entries() {
+            let entries = if fate == Fate::Noted { &mut notes } else { &mut left_out };
+            entries.push(json!({"file": place.file.to_string(), "line": place.line, "what": what, "reason": reason}));
         }
-        Ok(show::json(&json!({"config": self.config, "nodes": nodes, "left_out": left_out}))?)
+        Ok(show::json(&json!({"config": self.config, "nodes": nodes, "left_out": left_out, "notes": notes}))?)
     }
 }
 

@@ -51,11 +51,12 @@ impl Equipment {
         }
     }
 
-    /// Each item is `NAME[:TYPE][:COUNT]`.
+    /// Each item is `NAME[:TYPE][:COUNT]`. `scontrol` adds sockets, as in `gpu:4(S:0,2)`, and writes none as `(null)`.
     fn set_gpus(&mut self, setting: &Setting, left_out: &mut LeftOut) {
         self.gpus = 0;
         self.gpu_types.clear();
-        for item in setting.items() {
+        let bare = Setting { value: without_brackets(&setting.value).into(), ..setting.clone() };
+        for item in bare.items() {
             let mut parts: Vec<&str> = item.split(':').collect();
             let count = parts.last().and_then(|last| last.parse::<u32>().ok());
             if count.is_some() {
@@ -76,9 +77,21 @@ impl Equipment {
             }
         }
         if self.gpu_types.len() > 1 {
-            left_out.setting(setting, MIXED);
+            left_out.note(setting, MIXED);
         }
     }
+}
+
+fn without_brackets(text: &str) -> String {
+    let mut kept = String::new();
+    let mut rest = text;
+    while let Some((before, opened)) = rest.split_once('(')
+        && let Some((_, after)) = opened.split_once(')')
+    {
+        kept.push_str(before);
+        rest = after;
+    }
+    kept + rest
 }
 
 /// `None` for a MIG slice, such as `a100_1g.5gb`.
@@ -132,6 +145,13 @@ impl Nodes {
         Ok(names)
     }
 
+    /// The hostlist of those of these names that no `NodeName` line has, if there are any.
+    pub fn undefined(&self, names: &[String]) -> Option<String> {
+        let undefined =
+            Vec::from_iter(names.iter().map(String::as_str).filter(|name| !self.by_name.contains_key(*name)));
+        (!undefined.is_empty()).then(|| hostlist::compress(undefined))
+    }
+
     /// A `NodeName` line of `slurm.conf`.
     pub fn add(&mut self, line: &Line, left_out: &mut LeftOut) -> anyhow::Result<()> {
         let mut equipment = self.defaults.clone();
@@ -154,7 +174,7 @@ impl Nodes {
         let equipment = Rc::new(equipment);
         for name in self.expand(&line.head)? {
             if self.by_name.contains_key(&name) {
-                left_out.setting(&line.head, "an earlier line has some of these nodes, and it holds for them");
+                left_out.note(&line.head, "an earlier line has some of these nodes, and it holds for them");
                 continue;
             }
             self.by_name.insert(name.clone(), self.nodes.len());
@@ -195,14 +215,29 @@ impl Nodes {
         for setting in settings().filter(|setting| !["name", "nodename", "type"].contains(&setting.name().as_str())) {
             left_out.setting(setting, PROBED);
         }
+        let mut named = None;
+        if let Some(nodes) = find("nodename") {
+            let mut names = self.expand(nodes)?;
+            if let Some(undefined) = self.undefined(&names) {
+                left_out.item(nodes, &undefined, "no NodeName line of slurm.conf defines these nodes");
+                names.retain(|name| self.by_name.contains_key(name));
+                if names.is_empty() {
+                    return Ok(());
+                }
+            }
+            named = Some(names);
+        }
         let Some(setting) = find("type") else { return Ok(()) };
         let Some(kind) = whole_gpu_type(&setting.value) else {
             left_out.item(setting, &setting.value, ONLY_GPUS);
             return Ok(());
         };
-        let every_node = Setting { value: "ALL".into(), ..setting.clone() };
+        let names = match named {
+            Some(names) => names,
+            None => self.expand(&Setting { value: "ALL".into(), ..setting.clone() })?,
+        };
         let mut is_used = false;
-        for name in self.expand(find("nodename").unwrap_or(&every_node))? {
+        for name in names {
             let Some(&index) = self.by_name.get(&name) else { continue };
             let node = &mut self.nodes[index];
             if node.equipment.gpus == 0 {

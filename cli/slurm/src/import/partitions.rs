@@ -10,7 +10,7 @@ use toml::{Table, Value};
 use super::accounts::Accounts;
 use super::conf::Line;
 use super::nodes::Nodes;
-use super::setting::{LeftOut, NO_COUNTERPART, Place, Setting, list, table};
+use super::setting::{LeftOut, NO_COUNTERPART, Setting, list, table};
 
 /// By the key in lower case.
 type Settings = BTreeMap<String, Setting>;
@@ -22,8 +22,8 @@ pub struct Partitions {
     defaults: Settings,
     /// The last that says `Default=YES`.
     default: Option<String>,
-    /// Of the first in `tables`.
-    first: Option<Place>,
+    /// The `PartitionName` of the first in `tables`.
+    first: Option<Setting>,
 }
 
 /// Why a setting is left out, if it is.
@@ -94,6 +94,13 @@ impl Partitions {
                 left_out.item(&line.head, name, "the partition has no nodes");
                 return Ok(());
             }
+            if let Some((members, undefined)) = members.zip(nodes.undefined(&names)) {
+                left_out.note_item(
+                    members,
+                    &undefined,
+                    "no NodeName line defines these nodes; they stay in the partition",
+                );
+            }
             keys.insert("nodes".into(), hostlist::compress(names).into());
         }
         add_times(&settings, &mut keys, left_out)?;
@@ -104,7 +111,7 @@ impl Partitions {
         if flag(&settings, "default")? {
             self.default = Some(name.to_owned());
         }
-        self.first.get_or_insert_with(|| line.head.place.clone());
+        self.first.get_or_insert_with(|| line.head.clone());
         self.tables.insert(name.to_owned(), keys.into());
         Ok(())
     }
@@ -115,7 +122,7 @@ impl Partitions {
         {
             keys.insert("default".into(), true.into());
         } else if let Some(first) = &self.first {
-            left_out.add(first, "Default=NO", "no other partition is the default, so this one is");
+            left_out.note_item(first, &first.value, "no other partition is the default, so this one is");
         }
     }
 
@@ -262,7 +269,7 @@ fn add_sharing(settings: &Settings, keys: &mut Table, left_out: &mut LeftOut) {
         let Some(setting) = settings.get(key).filter(|setting| !setting.is(&["no", "none"])) else { continue };
         if setting.is(&["exclusive", "node", "topo"]) {
             keys.insert("whole_nodes".into(), true.into());
-            left_out.setting(setting, "it becomes `whole_nodes`, but jobs that ask for part of a node's GPUs share it");
+            left_out.note(setting, "it becomes `whole_nodes`, but jobs that ask for part of a node's GPUs share it");
         } else {
             left_out.setting(setting, reason);
         }

@@ -1,4 +1,4 @@
-//! One `Key=Value` of Slurm's with its place, and the list of those that are not carried over.
+//! One `Key=Value` of Slurm's with its place, and the list of those that are not carried over as they were.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
@@ -73,27 +73,44 @@ impl Setting {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fate {
+    LeftOut,
+    /// It is carried over, with something that the operator should know.
+    Noted,
+}
+
 /// By place and reason. It names keys without their values, since some of those are passwords.
 #[derive(Default)]
-pub struct LeftOut(BTreeMap<(Place, &'static str), BTreeSet<String>>);
+pub struct LeftOut(BTreeMap<(Place, Fate, &'static str), BTreeSet<String>>);
 
 impl LeftOut {
     pub fn setting(&mut self, setting: &Setting, reason: &'static str) {
-        self.add(&setting.place, &setting.key, reason);
+        self.add(&setting.place, Fate::LeftOut, &setting.key, reason);
     }
 
     /// One item of a setting's list.
     pub fn item(&mut self, setting: &Setting, item: &str, reason: &'static str) {
-        self.add(&setting.place, &format!("{}={item}", setting.key), reason);
+        self.add(&setting.place, Fate::LeftOut, &format!("{}={item}", setting.key), reason);
     }
 
-    pub fn add(&mut self, place: &Place, what: &str, reason: &'static str) {
-        self.0.entry((place.clone(), reason)).or_default().insert(excerpt(what, 80));
+    pub fn note(&mut self, setting: &Setting, caveat: &'static str) {
+        self.add(&setting.place, Fate::Noted, &setting.key, caveat);
     }
 
-    /// Each place, with what is left out there and why.
-    pub fn entries(&self) -> impl Iterator<Item = (&Place, Vec<&str>, &'static str)> {
-        self.0.iter().map(|((place, reason), what)| (place, what.iter().map(String::as_str).collect(), *reason))
+    pub fn note_item(&mut self, setting: &Setting, item: &str, caveat: &'static str) {
+        self.add(&setting.place, Fate::Noted, &format!("{}={item}", setting.key), caveat);
+    }
+
+    pub fn add(&mut self, place: &Place, fate: Fate, what: &str, reason: &'static str) {
+        self.0.entry((place.clone(), fate, reason)).or_default().insert(excerpt(what, 80));
+    }
+
+    /// Each place, with what is left out or noted there and why.
+    pub fn entries(&self) -> impl Iterator<Item = (&Place, Fate, Vec<&str>, &'static str)> {
+        self.0
+            .iter()
+            .map(|((place, fate, reason), what)| (place, *fate, what.iter().map(String::as_str).collect(), *reason))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use rackem_proto::api as pb;
 use rackem_state::Token;
-use rackem_state::command::Note;
+use rackem_state::command::{Action, Note, RevokeToken};
 use rackem_store::journal::Deed;
 use tonic::{Code, Status};
 
@@ -30,7 +30,10 @@ pub async fn issue(
         use_up(&context, link).await?;
     }
     let purpose = if request.session { Purpose::Session } else { Purpose::Link };
-    let pass = Pass::new(purpose, token, controller.now());
+    // Only the page's login asks for a session with the token itself. `rackem web` goes through a link.
+    let is_direct = request.session && context.pass.is_none();
+    let owns_token = is_direct && controller.state().token(&token).is_some_and(|token| token.from_oidc);
+    let pass = Pass { owns_token, ..Pass::new(purpose, token, controller.now()) };
     Ok(pb::GetWebPassResponse { secret: pass.sign(key), expires_at: Some(views::timestamp(pass.expires_at)) })
 }
 
@@ -48,6 +51,10 @@ pub async fn end_session(context: Context, _: pb::EndWebSessionRequest) -> Resul
     let session =
         context.pass.ok_or_else(|| Status::permission_denied("only a session's pass can end that session"))?;
     log_end(&context, session, Deed::SignOut, &[]).await?;
+    if session.owns_token {
+        let revoke = Action::RevokeToken(RevokeToken { hash: session.token });
+        context.controller.call(context.caller.clone(), None, |_| Ok(revoke)).await?;
+    }
     Ok(pb::EndWebSessionResponse {})
 }
 

@@ -8,6 +8,7 @@ use rackem_proto::api as pb;
 use rackem_state::{Job, JobId, JobState, Member, State, Time, limits};
 use rackem_store::{JobEnd, Rows};
 use rackem_text::array::JobRef;
+use rackem_topology::hostlist;
 use tonic::Status;
 
 use super::{Context, bad_page_token, page_size, views};
@@ -184,6 +185,9 @@ fn summary(job: &Job) -> pb::JobSummary {
             last.members.iter().filter(has_rank).filter(|member| !(member.extra && member.vacant)).count() as u32
         }),
     };
+    let members = job.live_attempt().map_or(&[][..], |(_, live)| &live.members[..]);
+    let held = members.iter().filter(has_rank).filter(|member| !member.vacant);
+    let gpus = job.spec.shape.placed_roles().next().and_then(|(_, role)| role.ask.gpus);
     let since = match job.state {
         JobState::Pending => Some(job.submitted_at),
         _ => job.ended.map(|ended| ended.at).or_else(|| job.attempt()?.committed_at),
@@ -204,5 +208,7 @@ fn summary(job: &Job) -> pb::JobSummary {
         started_at: job.attempt().and_then(|attempt| attempt.committed_at).map(views::timestamp),
         exit_code: job.exit_code(),
         held_by: job.held_by.clone(),
+        hostlist: hostlist::compress(held.map(|member| &member.node)),
+        gpus_per_node: gpus.filter(|_| job.spec.shape.placed_roles().all(|(_, role)| role.ask.gpus == gpus)),
     }
 }

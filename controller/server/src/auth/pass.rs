@@ -29,6 +29,8 @@ const CALLS: [&str; 16] = [
     "WatchEvents",
 ];
 
+const OWNS_TOKEN: &str = ".own";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     /// It goes in an address, and is good only for getting one session.
@@ -71,6 +73,8 @@ pub struct Pass {
     pub purpose: Purpose,
     pub token: Digest,
     pub expires_at: Time,
+    /// The page's login made the token for this session alone, so signing out revokes it.
+    pub owns_token: bool,
 }
 
 fn invalid() -> Status {
@@ -79,11 +83,12 @@ fn invalid() -> Status {
 
 impl Pass {
     pub fn new(purpose: Purpose, token: Digest, now: Time) -> Pass {
-        Pass { purpose, token, expires_at: now + purpose.lifetime() }
+        Pass { purpose, token, expires_at: now + purpose.lifetime(), owns_token: false }
     }
 
     fn claims(&self) -> String {
-        format!("{}{}.{}", self.purpose.prefix(), self.token, self.expires_at.0)
+        let mark = if self.owns_token { OWNS_TOKEN } else { "" };
+        format!("{}{}.{}{mark}", self.purpose.prefix(), self.token, self.expires_at.0)
     }
 
     /// The key under which its end is logged. `user` is its token's.
@@ -113,9 +118,11 @@ impl Pass {
         let (claims, signature) = secret.rsplit_once('.')?;
         hmac::verify(key, claims.as_bytes(), &hex::decode(signature).ok()?).ok()?;
         let purpose = Purpose::of(claims)?;
+        let owns_token = claims.ends_with(OWNS_TOKEN);
+        let claims = claims.trim_end_matches(OWNS_TOKEN);
         let (token, expires_at) = claims.strip_prefix(purpose.prefix())?.split_once('.')?;
         let token = Digest(hex::decode(token).ok()?.try_into().ok()?);
-        Some(Pass { purpose, token, expires_at: Time(expires_at.parse().ok()?) })
+        Some(Pass { purpose, token, expires_at: Time(expires_at.parse().ok()?), owns_token })
     }
 }
 
@@ -139,7 +146,10 @@ mod tests {
         assert!(refusal(&secret, Some(&ours), 121_000).contains("has expired"));
         assert!(refusal(&secret, Some(&theirs), 1_000).contains("not valid"));
         assert!(refusal(&secret, None, 1_000).contains("not valid"));
+        let owner = Pass { owns_token: true, ..link };
+        assert_eq!(Pass::verify(&owner.sign(&ours), Some(&ours), Time(1_000)).unwrap(), owner);
         for altered in [
+            secret.replace(".121000.", ".121000.own."),
             secret.replace("_link_", "_session_"),
             secret.replace(".121000.", ".921000."),
             secret.replace(&link.token.to_string(), &Digest::of(b"other").to_string()),

@@ -1,5 +1,6 @@
 //! The queue, the history and one job, for the page.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use rackem_proto::api as pb;
@@ -34,7 +35,7 @@ pub fn summary(job: &pb::JobSummary) -> Value {
         "id": job.id, "label": label(job.id, job.array), "name": job.name, "user": job.user, "account": job.account,
         "state": state(job.state()), "reason": job.reason, "held": job.held, "stalled": job.stalled, "node_count": job.nodes,
         "segment": job.segment, "since": time(job.since), "started_at": time(job.started_at), "exit_code": job.exit_code,
-        "array": job.array.map(array), "held_by": job.held_by,
+        "array": job.array.map(array), "held_by": job.held_by, "hostlist": job.hostlist, "gpus_per_node": job.gpus_per_node,
     })
 }
 
@@ -106,8 +107,33 @@ pub async fn queue(call: Call) -> Result<Value, Status> {
     }))
 }
 
+async fn array_task(call: &Call, job_id: u64) -> Result<Option<pb::ArrayTask>, Status> {
+    let found = call.api().get_job(call.request(pb::GetJobRequest { job_id })).await?.into_inner();
+    Ok(found.job.and_then(|job| job.array))
+}
+
+/// An array's tasks have consecutive ids, in the order of their indexes.
+async fn id_of(call: &Call, job: JobRef) -> Result<u64, Status> {
+    let Some(index) = job.index else { return Ok(job.id) };
+    let first = array_task(call, job.id).await?.filter(|task| task.job_id == job.id);
+    let (mut low, mut high) = (job.id, job.id + first.map_or(0, |task| u64::from(task.count)));
+    while low < high {
+        let id = low.midpoint(high);
+        match array_task(call, id).await?.map_or(0, |task| task.index).cmp(&index) {
+            Ordering::Equal => return Ok(id),
+            Ordering::Less => low = id + 1,
+            Ordering::Greater => high = id,
+        }
+    }
+    Err(Status::not_found(format!("there is no job {job}")))
+}
+
 pub async fn job(call: Call) -> Result<Value, Status> {
-    let job_id = call.number("id")?;
+    let named = match call.text("id") {
+        "" => JobRef::from(0),
+        text => text.parse::<JobRef>().map_err(|error| Status::invalid_argument(error.0))?,
+    };
+    let job_id = id_of(&call, named).await?;
     let found = call.api().get_job(call.request(pb::GetJobRequest { job_id })).await?.into_inner();
     let job = found.job.unwrap_or_default();
     let why = match job.state() {

@@ -70,7 +70,7 @@ pub async fn tail(call: Call) -> Result<Value, Status> {
     Ok(json!({"stdout": stdout, "stderr": stderr, "gaps": gaps}))
 }
 
-/// The last lines that hold `find`, in either case of A to Z.
+/// The last lines that hold `find`, in any letter case.
 pub async fn matches(call: Call) -> Result<Value, Status> {
     let needle = call.text("find");
     if !(1..=NEEDLE_BYTES).contains(&needle.len()) {
@@ -94,6 +94,18 @@ pub async fn matches(call: Call) -> Result<Value, Status> {
     Ok(json!({"stdout": stdout, "stderr": stderr, "gaps": gaps}))
 }
 
+/// Keeps every character's place, so the few letters whose lower case has another length stay as they are.
+fn lower(text: &str) -> String {
+    if text.is_ascii() {
+        return text.to_ascii_lowercase();
+    }
+    let of_letter = |letter: char| match letter {
+        'ς' => 'σ',
+        _ => letter.to_lowercase().next().filter(|small| small.len_utf8() == letter.len_utf8()).unwrap_or(letter),
+    };
+    text.chars().map(of_letter).collect()
+}
+
 #[derive(Default)]
 struct Search {
     /// In lower case.
@@ -106,7 +118,7 @@ struct Search {
 
 impl Search {
     fn new(needle: &str) -> Search {
-        Search { needle: needle.to_ascii_lowercase(), ..Default::default() }
+        Search { needle: lower(needle), ..Default::default() }
     }
 
     fn take(&mut self, bytes: &[u8]) {
@@ -128,7 +140,7 @@ impl Search {
     }
 
     fn search_line(&mut self) {
-        let Some(at) = String::from_utf8_lossy(&self.line).to_ascii_lowercase().find(self.needle.as_str()) else {
+        let Some(at) = lower(&String::from_utf8_lossy(&self.line)).find(self.needle.as_str()) else {
             return;
         };
         let text = String::from_utf8_lossy(&self.line);
@@ -159,6 +171,16 @@ mod tests {
         assert_eq!(running.len(), 4);
         running.clear();
         assert!(admit_search().is_ok());
+    }
+
+    #[test]
+    fn a_search_ignores_case_beyond_ascii() {
+        for (needle, line) in [("éclair", "İȺ Éclair"), ("ОШИБКА", "ошибка"), ("λάθος", "ΛΆΘΟΣ")]
+        {
+            let mut search = Search::new(needle);
+            search.take(format!("eclair\n{line}").as_bytes());
+            assert_eq!(search.finish()["lines"], json!([line]));
+        }
     }
 
     #[test]

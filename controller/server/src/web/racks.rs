@@ -76,7 +76,7 @@ pub async fn racks(call: Call) -> Result<Racks, Status> {
         let brief = |job: &pb::JobSummary| {
             json!({
                 "id": job.id, "label": jobs::label(job.id, job.array), "name": job.name, "user": job.user,
-                "account": job.account, "stalled": job.stalled,
+                "account": job.account, "stalled": job.stalled, "gpus_per_node": job.gpus_per_node,
             })
         };
         Racks {

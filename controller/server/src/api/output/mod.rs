@@ -73,7 +73,7 @@ pub async fn read(context: Context, request: pb::ReadOutputRequest) -> Result<An
     }
     if !job.spec.first_step.has_tasks() && !request.stall_hook {
         return Err(Status::failed_precondition(format!(
-            "job {} is an allocation; its steps' output goes to their callers",
+            "job {} runs only steps; their output goes to their callers",
             job.id
         )));
     }

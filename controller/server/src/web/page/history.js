@@ -12,7 +12,7 @@ const COLUMNS = [
   ...IDENTITY,
   ["Ended", (job) => clock(job.since)],
   ["Ran for", (job) => job.started_at && span(between(job.started_at, job.since)), "figure minor"],
-  ["Exit", (job) => job.exit_code, "figure minor"],
+  ["Exit", (job) => job.started_at && job.exit_code, "figure minor"],
   REASON,
 ];
 
@@ -45,7 +45,7 @@ export function open({ root, settings, watch, remember, title, signal }) {
   const until = h("input", { type: "date", value: view.until, change: () => change({ until: until.value }) });
   const [pages, rows] = [h("div", { class: "pager", click: onButton(move) }), h("div", { class: "rows" })];
   root.append(h("h1", { class: "unseen" }, "History"), h("section", { class: "panel" },
-    h("div", { class: "tools" }, states, search, h("label", {}, "Ended by ", until), h("label", {}, mine, " Only mine"), pages), rows));
+    h("div", { class: "tools" }, states, search, h("label", {}, "Ended on or before ", until), h("label", {}, mine, " Only mine"), pages), rows));
 
   function draw(found) {
     latest = found;

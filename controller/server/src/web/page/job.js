@@ -9,6 +9,8 @@ import { sizes } from "./sizes.js";
 import { usage } from "./usage.js";
 import { between, chip, clock, code, command, count, hostlist, jobLink, jobState, list, moment, number, printable, span, theirs } from "./words.js";
 
+const aside = (words) => h("span", { class: "faint" }, ` · ${words}`);
+
 function reason({ reason, why, state, labels }) {
   const unlisted = why.unlisted_blockers;
   const blockers = list(why.blocking_jobs.map((id) => jobLink(id, labels[id])));
@@ -16,8 +18,8 @@ function reason({ reason, why, state, labels }) {
     h("h2", {}, state === "pending" ? "Why it waits" : "Reason"),
     h("p", {}, theirs(reason)),
     facts([
-      ["Starts by", moment(why.starts_by)],
-      ["Promised by", moment(why.promised_by)],
+      ["Starts by", why.starts_by && [moment(why.starts_by), aside("an estimate, which can move")]],
+      ["Promised by", why.promised_by && [moment(why.promised_by), aside("the latest start")]],
       ["Waits for", blockers.length > 0 && [blockers, unlisted > 0 && ` and ${number(unlisted)} more`]],
       ["Kept for it", hostlist(why.reserved_nodes)],
       ["Starts now with", why.would_start_with_segment && code(`--segment ${why.would_start_with_segment}`)],
@@ -60,7 +62,7 @@ function times(job) {
     ["Ended", moment(job.ended_at)],
     ["Time limit", job.spec.time_limit_s ? span(job.spec.time_limit_s) : "none"],
     ["Lease ends", moment(job.lease_ends_at)],
-    ["Exit status", job.exit_code],
+    ["Exit status", job.started_at && job.exit_code],
   ]));
 }
 
@@ -89,17 +91,18 @@ export function open({ root, id, watch, title, signal }) {
   let latest;
   const press = (value) => (value === "output" ? output.element.scrollIntoView() : controlJob(value, [latest]));
   const head = h("div", { class: "head", click: onButton(press) });
-  const [rest, output] = [h("div", { class: "stack" }), new Output(signal)];
-  root.append(head, rest, output.element);
-  watch(`job?${new URLSearchParams({ id })}`, (job) => {
+  const [top, rest, output] = [h("div", { class: "stack" }), h("div", { class: "stack" }), new Output(signal)];
+  root.append(head, top, output.element, rest);
+  // A label such as 12_3 takes several calls to look up, so that is done once.
+  watch(() => `job?${new URLSearchParams({ id: latest?.id ?? id })}`, (job) => {
     latest = { ...job, name: job.spec.name };
     title(`${job.label} ${job.spec.name}`);
     patch(head, h("h1", {}, h("span", { class: "faint" }, `Job ${job.label}`), theirs(job.spec.name), jobState(job)),
       h("div", { class: "actions" },
         job.attempts.length > 0 && h("button", { type: "button", class: "link", value: "output" }, "Output"),
         h("a", { href: `#/events?job=${job.label}` }, "Events"), jobButtons(job)));
-    patch(rest, reason(job), h("div", { class: "pair" }, request(job), times(job)),
-      usage(job), goodput(job), roles(job), sizes(job), placement(job), parts(job), attempts(job));
+    patch(top, reason(job), h("div", { class: "pair" }, request(job), times(job)));
+    patch(rest, usage(job), goodput(job), roles(job), sizes(job), placement(job), parts(job), attempts(job));
     output.follow(job);
   });
 }

@@ -2,11 +2,18 @@
 
 import { jobButtons } from "./actions.js";
 import { h } from "./dom.js";
-import { between, clock, hasEnded, jobLink, jobState, number, span, theirs } from "./words.js";
+import { between, clock, count, hasEnded, hostlist, jobLink, jobState, span, theirs } from "./words.js";
 
 function age(job) {
   if (!job.since) return null;
-  return h("span", { title: clock(job.since) }, span(between(job.since)), hasEnded(job) && " ago");
+  const time = span(between(job.since));
+  const words = hasEnded(job) ? `ended ${time} ago` : job.state === "pending" ? `submitted ${time} ago` : `running ${time}`;
+  return h("span", { title: clock(job.since) }, words);
+}
+
+function size({ node_count: nodes, gpus_per_node: gpus }) {
+  if (gpus == null) return count(nodes, "node");
+  return nodes === 1 ? count(gpus, "GPU") : `${count(nodes, "node")} × ${count(gpus, "GPU")}`;
 }
 
 export const IDENTITY = [
@@ -15,7 +22,7 @@ export const IDENTITY = [
   ["User", (job) => theirs(job.user), "short"],
   ["Account", (job) => theirs(job.account), "short minor"],
   ["State", jobState],
-  ["Nodes", (job) => number(job.node_count), "figure minor"],
+  ["Size", size, "figure minor"],
 ];
 
 export const REASON = ["Reason", (job) => theirs(job.reason), "prose"];
@@ -24,7 +31,8 @@ export const REASON = ["Reason", (job) => theirs(job.reason), "prose"];
 export const liveColumns = () => [
   ...IDENTITY,
   ["Segment", (job) => job.segment, "figure minor"],
-  ["Time", age, "figure"],
+  ["Time", age],
+  ["Nodes", (job) => hostlist(job.hostlist), "short minor"],
   REASON,
   [h("span", { class: "unseen" }, "Actions"), jobButtons, "buttons"],
 ];

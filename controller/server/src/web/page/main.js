@@ -15,7 +15,7 @@ import * as queue from "./queue.js";
 import * as racks from "./racks.js";
 import * as reservations from "./reservations.js";
 import * as session from "./session.js";
-import { printable, theirs } from "./words.js";
+import { message, printable, zone } from "./words.js";
 
 const SCREENS = new Map(Object.entries({
   racks, node, queue, mine: { open: queue.openMine }, job, history: finished, events, reservations, budgets, controllers,
@@ -64,7 +64,7 @@ function open() {
       if (!(error instanceof Refusal) || error.status === 429) return freshness.failed(error);
       freshness.answered(false);
       problem.hidden = false;
-      patch(problem, theirs(error.message));
+      patch(problem, message(error.message));
     };
     poll(path, { show, fail, late: freshness.late, every, signal: AbortSignal.any([signal, reading.signal]) });
   }
@@ -109,20 +109,22 @@ function signOut() {
   const warn = (error) => {
     // A pass that is refused has ended already.
     if (error.status === 401) return;
-    patch(part("refusal"), "This browser has forgotten the session, but the cluster has not ended it: ", theirs(error.message), ".");
+    patch(part("refusal"), "This browser has forgotten the session, but the cluster has not ended it: ", message(error.message), ".");
   };
   if (session.hasPass()) send("sign-out", {}).catch(warn);
   session.signOut();
 }
 
+patch(part("zone"), `Times are in ${zone()}.`);
 session.begin((why) => {
+  part("loading").hidden = true;
   signedIn.abort();
   signedIn = new AbortController();
   const hasToken = Boolean(session.token());
-  main.hidden = nav.hidden = part("session").hidden = !hasToken;
+  main.hidden = nav.hidden = part("session").hidden = part("zone").hidden = !hasToken;
   form.hidden = hasToken;
   form.reset();
-  patch(part("refusal"), why);
+  patch(part("refusal"), why && message(why));
   identify(null);
   open();
   if (hasToken) {

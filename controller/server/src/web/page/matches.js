@@ -5,13 +5,9 @@ import { bytes, count, number, printable, theirs, uncoloured } from "./words.js"
 
 const STREAMS = [["stdout", "Output"], ["stderr", "Standard error"]];
 
-/** As the controller compares. It keeps every character's place. */
-const lower = (text) => text.replace(/[A-Z]+/g, (letters) => letters.toLowerCase());
-
 function marked(line, find) {
-  let at = 0;
-  const take = (length) => printable(line.slice(at, (at += length)));
-  return lower(line).split(lower(find)).map((gap, place) => [place > 0 && h("mark", {}, take(find.length)), take(gap.length)]);
+  const pattern = new RegExp(`(${find.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "iu");
+  return line.split(pattern).map((piece, place) => (place % 2 ? h("mark", {}, printable(piece)) : printable(piece)));
 }
 
 export function matches(found, find) {

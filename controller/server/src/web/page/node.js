@@ -24,7 +24,7 @@ function troubles({ conditions, set_aside }) {
 function hardware(node) {
   const use = (key, show) => `${show(node.total[key] - node.free[key])} of ${show(node.total[key])} in use`;
   return h("section", { class: "panel" }, h("h2", {}, "Hardware"), facts([
-    ["Block", h("a", { href: `#/racks?${new URLSearchParams({ find: node.block })}` }, node.block)],
+    ["Rack", h("a", { href: `#/racks?${new URLSearchParams({ find: node.block })}` }, node.block)],
     ["GPUs", use("gpus", number)],
     ["GPU type", code(node.gpu_type)],
     ["CPUs", use("cpus", number)],

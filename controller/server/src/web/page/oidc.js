@@ -25,7 +25,7 @@ export async function offer(fail) {
   if (!name) return;
   const click = () => leaveForProvider().catch(fail);
   const button = h("button", { id: "oidc", type: "button", class: "primary", click }, `Sign in with ${name}`);
-  document.querySelector("#sign-in h1").after(button);
+  document.getElementById("refusal").after(button, h("p", { class: "or faint" }, "or"));
 }
 
 /** Whether the address is the provider's answer. */

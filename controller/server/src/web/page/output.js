@@ -137,7 +137,7 @@ export class Output {
     patch(this.#note,
       found.gaps.map((gap) => [theirs(gap), ". "]),
       !isShown && "Paused while you read: scroll to the end to go on. ",
-      (found.stdout.cut || found.stderr.cut) && ["This is the end of it; ", command, " prints all."],
+      (found.stdout.cut || found.stderr.cut) && ["Earlier output is not shown; ", command, " prints all."],
       !found.stdout.text && !found.stderr.text && found.gaps.length === 0 && "This task has written nothing.");
     return isShown;
   }

@@ -35,14 +35,16 @@ function totals({ racks, active, waiting }, trays, byKind) {
   const used = sum(trays.filter((tray) => tray.jobs && tray.kind !== "down"), (tray) => tray.gpus - tray.free_gpus);
   const whole = racks.filter((rack) => rack.trays.every((tray) => tray.kind === "free")).length;
   const troubled = trays.filter((tray) => KINDS[tray.kind].trouble).length;
-  const tile = (figure, words, detail, href) =>
-    h(href ? "a" : "div", { class: "panel", href }, h("span", {}, words), h("b", {}, figure), h("span", {}, detail));
+  const tile = (figure, words, detail, { href, below } = {}) =>
+    h(href ? "a" : "div", { class: "panel", href }, h("span", {}, words), h("b", {}, figure), h("span", {}, detail),
+      below && h("span", { class: "below" }, below));
+  const tally = (of) => number(byKind.get(of)?.length ?? 0);
   return [
     tile(`${gpus ? Math.floor((100 * used) / gpus) : 0}%`, "GPUs in use", `${number(used)} of ${number(gpus)}`),
-    tile(number(byKind.get("free")?.length ?? 0), "Free trays", count(whole, "whole rack")),
+    tile(tally("free"), "Free trays", `and ${tally("reserved")} set aside`, { below: `${count(whole, "whole rack")} free` }),
     tile(number(troubled), "Out of service", `of ${count(trays.length, "tray")}`),
-    tile(number(active), "Running", active === 1 ? "job" : "jobs", "#/queue?phase=active"),
-    tile(number(waiting), "Waiting", waiting === 1 ? "job" : "jobs", "#/queue?phase=waiting"),
+    tile(number(active), "Running", active === 1 ? "job" : "jobs", { href: "#/queue?phase=active" }),
+    tile(number(waiting), "Waiting", waiting === 1 ? "job" : "jobs", { href: "#/queue?phase=waiting" }),
   ];
 }
 
@@ -64,11 +66,17 @@ function troubles(trays, jobs) {
   return h("ul", { class: "troubles" }, entries, unlisted > 0 && h("li", { class: "faint" }, `${number(unlisted)} more`));
 }
 
-function largest(sizes, jobs) {
+/** In GPUs, if the job has only a part of its trays. */
+function extent({ id, gpus_per_node: gpus }, size, trays) {
+  const isPart = gpus != null && trays.some((tray) => gpus < tray.gpus && tray.jobs?.includes(id));
+  return isPart ? count(gpus * size, "GPU") : count(size, "tray");
+}
+
+function largest(sizes, jobs, trays) {
   const top = [...sizes].filter(([id]) => jobs.has(id)).sort((a, b) => b[1] - a[1] || a[0] - b[0]).slice(0, LISTED_JOBS);
   const entry = ([id, size]) => h("li", {}, swatch(id), namedJob(id, jobs.get(id)),
     h("span", { class: "faint" }, theirs(jobs.get(id).user)),
-    h("button", { type: "button", class: "link", value: `job:${jobs.get(id).label ?? id}`, title: "Show its trays" }, count(size, "tray")));
+    h("button", { type: "button", class: "link", value: `job:${jobs.get(id).label ?? id}`, title: "Show its trays" }, extent(jobs.get(id), size, trays)));
   return top.length ? h("ul", { class: "jobs" }, top.map(entry)) : h("p", { class: "faint" }, "No job is running.");
 }
 
@@ -128,7 +136,7 @@ export function open({ root, settings, watch, remember, title, signal }) {
     none.hidden = trays.length > 0;
     patch(tiles, totals(found, trays, byKind));
     patch(attention, troubles(trays, jobs));
-    patch(biggest, largest(spread, jobs));
+    patch(biggest, largest(spread, jobs, trays));
     paint();
   });
 }

@@ -39,6 +39,9 @@ export const theirs = (text) => text && h("bdi", {}, printable(text));
 
 export const code = (text) => text && h("code", {}, theirs(text));
 
+/** The cluster's words, in which commands stand between backticks. */
+export const message = (text) => text.split(/`([^`]+)`/).map((piece, place) => (place % 2 ? code(piece) : theirs(piece)));
+
 /** As a shell would need it written. */
 const quoted = (word) => (/^[\w./=:,+@%-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
@@ -59,6 +62,8 @@ export const between = (from, to) => ((to ? Date.parse(to) : now()) - Date.parse
 
 /** In the browser's time zone. */
 export const clock = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+export const zone = () => Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 /** The time, and how far off it is. */
 export function moment(time) {
