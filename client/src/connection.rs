@@ -313,7 +313,9 @@ impl Client {
             };
             is_in_doubt = true;
             if is_untrusted && start.elapsed() < Duration::from_secs(1) {
-                return Err(Error::Setup(format!("the client file's `ca` is not this cluster's: {cause}")));
+                return Err(Error::Setup(format!(
+                    "the client file's `ca` is not this cluster's: {cause}; get the cluster's ca.pem from an operator, and point `ca` at it"
+                )));
             }
             if start.elapsed() >= self.patience {
                 return Err(Error::Unavailable(cause));

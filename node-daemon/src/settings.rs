@@ -244,6 +244,8 @@ fn some_bandwidth<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::
 impl Settings {
     pub fn load(folder: &Path) -> anyhow::Result<Settings> {
         let path = folder.join(FILE);
+        let is_missing = matches!(path.try_exists(), Ok(false));
+        ensure!(!is_missing, "there is no {}; `rackem enrol` makes a node's folder", path.display());
         let mut settings: Settings = rackem_disk::read_settings(&path, &[])?;
         ensure!(!settings.endpoints.is_empty(), "{}: `endpoints` must list the controllers", path.display());
         ensure!(settings.paths.channels.is_absolute(), "{}: `paths.channels` must be absolute", path.display());

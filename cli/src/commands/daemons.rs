@@ -1,5 +1,6 @@
 //! `controller`, `node-daemon` and `login-daemon`, and their logs.
 
+use std::fmt::Debug;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,11 @@ use rackem_state::{FEATURE_LEVEL, LOWEST_FEATURE_LEVEL};
 use rackem_supervisor::launcher;
 use rustix::process::{Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit};
 use serde_json::json;
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::util::SubscriberInitExt;
 
 use rackem_console::attend::shepherd;
 use rackem_console::exit::{Exit, Outcome};
@@ -48,10 +53,26 @@ impl Logging {
         let builder =
             tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
         match self.log_format {
-            LogFormat::Text => builder.with_ansi(std::io::stderr().is_terminal()).init(),
-            LogFormat::Json => builder.json().flatten_event(true).init(),
+            LogFormat::Text => builder.with_ansi(std::io::stderr().is_terminal()).finish().with(NoSyncWarning).init(),
+            LogFormat::Json => builder.json().flatten_event(true).finish().with(NoSyncWarning).init(),
         }
         Ok(())
+    }
+}
+
+/// Drops sled's warning that it cannot run `sync`. The controller hides that program from it on purpose.
+struct NoSyncWarning;
+
+impl<S: Subscriber> Layer<S> for NoSyncWarning {
+    fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
+        let mut is_that_warning = false;
+        if *event.metadata().level() == Level::WARN {
+            event.record(&mut |field: &Field, value: &dyn Debug| {
+                is_that_warning |= field.name() == "message"
+                    && format!("{value:?}").starts_with("sync command before recovery failed");
+            });
+        }
+        !is_that_warning
     }
 }
 

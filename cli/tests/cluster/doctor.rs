@@ -223,3 +223,17 @@ fn a_wrong_clock_is_found() {
     command.env("LD_PRELOAD", rackem_chaos::lab::faketime().unwrap()).env("FAKETIME", "+1h");
     Found::of(command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1")).expect("warning clock", "s ahead of the controller");
 }
+
+#[test]
+fn a_removed_tray_and_a_removed_controller_are_told_so() {
+    let cluster = Cluster::start("--controllers 3 --trays 2", "");
+    assert!(!doctor(&cluster, NODE).has("failed enrolment", ""));
+    cluster.rackem("node remove r1t01").fails(0, "Removed r1t01, and revoked");
+    until_found(&cluster, NODE, "failed enrolment", "has been revoked");
+    cluster.rackem("submit --nodelist r1t01 -- true").fails(1, "there is no node r1t01");
+
+    cluster.rackem("cluster remove c3").fails(0, "the CA's key");
+    let removed = until_found(&cluster, "doctor --dir dev/controllers/c3", "failed store", "removed from the cluster");
+    assert!(!removed.0.contains("open port"), "{}", removed.0);
+    cluster.rackem("node-daemon --dir nowhere").fails(1, "`rackem enrol`");
+}

@@ -28,6 +28,8 @@ fn an_encrypted_backup_is_restored_only_whole_and_with_its_key() {
     cluster.submit("--hold", "true");
     let [ada, bo, cy, _] = ["ada", "bo", "cy", "other"].map(|name| new_key(&cluster, name));
     cluster.write("recipients", &cy);
+    cluster.rackem("cluster backup keyless.age").fails(2, "needs --encrypt-to");
+    assert!(!cluster.path("keyless.age").exists());
     fs::create_dir(cluster.path("safe")).unwrap();
     let keys = format!("--encrypt-to {ada} --encrypt-to {bo} --recipients-file recipients");
     cluster.rackem(&format!("cluster backup safe/good {keys}")).ok();

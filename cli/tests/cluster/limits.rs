@@ -69,6 +69,11 @@ fn a_full_queue_is_refused_at_once_with_the_limit_named() {
         .fails(1, "ada has 1 jobs pending, and 3 more would pass the limit of 3");
     assert!(by("whoami").ok().contains("1 of 3"));
     cluster.rackem("submit --begin +1d --array 1-9 -- true").ok();
+
+    assert!(!by("whoami").ok().contains("GPUs"));
+    cluster.write("capped.toml", "limits.gpus = 64");
+    cluster.rackem("config apply capped.toml --force").ok();
+    assert!(by("whoami").ok().contains("at most 64 at once"));
 }
 
 struct Mounted(PathBuf);

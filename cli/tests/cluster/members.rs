@@ -95,6 +95,7 @@ fn a_store_that_is_put_back_never_votes() {
         (!is_running(site.pid("c2"))).then_some(())
     });
     assert!(site.read("dev/logs/c2.log").lines().last().unwrap().contains("rackem cluster add c2 --replace"));
+    assert!(!site.read("dev/logs/c1.log").contains("sync command before recovery"));
 }
 
 #[test]

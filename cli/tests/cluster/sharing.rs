@@ -193,6 +193,11 @@ fn budgets_show_what_was_held_down_the_tree() {
     let table = cluster.rackem("budgets nlp").ok();
     assert!(table.contains("\n  nlp/eval ") && !table.contains("vision"), "{table}");
     cluster.rackem("budgets npl").fails(1, "there is no budget npl");
+    let reserve =
+        |whom: &str| cluster.rackem(&format!("reservation create --nodes r1t01 --start +9d --duration 1h {whom}"));
+    reserve("--account npl").fails(1, "there is no budget npl");
+    let for_a_group = reserve("--users ada,@vision");
+    assert!(for_a_group.status != 0 && for_a_group.stderr.contains("cannot be for a Unix group"), "{for_a_group:?}");
 }
 
 #[test]

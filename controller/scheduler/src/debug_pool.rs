@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use rackem_state::{Job, NodeName, Resources, Shape, Span};
+use rackem_state::{Job, Node, NodeName, Resources, Shape, Span};
 
 use crate::Tuning;
 use crate::cluster::jobs::{DEBUG_LEASE, DEBUG_NODES, has_budgets};
@@ -155,8 +155,7 @@ pub(crate) fn yields_to(
     if is_crowded_by(job, capacity) {
         return true;
     }
-    // At lease 0 a small job would be preempted at once, to refill a pool that has nowhere else to go.
-    let would_stay = job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(shape) > tuning.small_gpus;
+    let would_stay = would_stay(job, capacity, tuning);
     if !shape.nodelist.is_empty() {
         // Naming its nodes is no quick way onto them.
         let has_waited = snapshot.now().since(job.eligible_at()) >= snapshot.state().policy().max_min_runtime();
@@ -167,6 +166,17 @@ pub(crate) fn yields_to(
     }
     hemmed_in[shape]
         && (would_stay || place_over_pool(job, snapshot).is_some_and(|nodes| can_leave(&nodes, snapshot, running)))
+}
+
+/// At lease 0 a small job would be preempted at once, to refill a pool that has nowhere else to go.
+fn would_stay(job: &Job, capacity: &Capacity, tuning: &Tuning) -> bool {
+    job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(job.shape()) > tuning.small_gpus
+}
+
+/// Whether the pool could keep the job waiting for ever, if it could use only the nodes that are `is_there`.
+pub fn debug_pool_may_bar(job: &Job, capacity: &Capacity, tuning: &Tuning, is_there: impl Fn(&Node) -> bool) -> bool {
+    let left = || capacity.state().nodes().filter(|node| is_there(node)).count();
+    size(capacity) > 0 && !would_stay(job, capacity, tuning) && left() < job.spec.shape.nodes as usize + size(capacity)
 }
 
 /// Whether the pool would be whole without the `taken` nodes, which are sorted.

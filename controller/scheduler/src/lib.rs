@@ -29,6 +29,7 @@ pub use admission::{
     settle_account,
 };
 pub use cluster::Capacity;
+pub use debug_pool::debug_pool_may_bar;
 pub use fair_share::{Standing, standings};
 pub use forecast::{Earmark, Fit, Forecast, Prospect, Reasons, Survey, Tray};
 pub use pass::Decisions;

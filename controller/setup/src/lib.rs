@@ -36,6 +36,11 @@ pub fn check_store(folder: &std::path::Path) -> anyhow::Result<String> {
     Ok(rackem_store::Store::identity(&folder.join(rackem_store::FOLDER))?.name)
 }
 
+/// Why the controller of this name can never start from its folder again, as after its removal, and what to do.
+pub fn retirement(folder: &std::path::Path, name: &str) -> anyhow::Result<Option<String>> {
+    rackem_store::Store::retirement(&folder.join(rackem_store::FOLDER), name)
+}
+
 /// Where a controller is reached: clients and nodes at the port, Raft at the next, and HTTPS at the one after.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Address {

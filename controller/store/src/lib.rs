@@ -81,6 +81,11 @@ impl Store {
         record::load(&folder.join(IDENTITY)).context(IDENTITY)
     }
 
+    /// Why the store must not take part, and what to do, if it has been retired. Its controller may be running.
+    pub fn retirement(folder: &Path, name: &str) -> anyhow::Result<Option<String>> {
+        Ok(Runs::open(folder, name)?.retirement())
+    }
+
     pub fn open(folder: &Path) -> anyhow::Result<Store> {
         ensure!(Store::exists(folder), "there is no store in {}", folder.display());
         let opened = Store::identity(folder).and_then(|identity| Self::open_parts(folder, identity));

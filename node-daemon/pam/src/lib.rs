@@ -6,12 +6,15 @@
 #![expect(unsafe_code, reason = "libpam calls this module, and is called by it, as C")]
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_ulong, c_void};
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::process::Command;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
 use std::ptr::{null, null_mut};
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 const PAM_SUCCESS: c_int = 0;
 const PAM_PERM_DENIED: c_int = 6;
@@ -65,13 +68,13 @@ impl Call<'_> {
     }
 
     /// Gives what the program has printed, or else its refusal.
-    fn ask(&self, question: &str) -> io::Result<String> {
+    fn ask(&self, question: &str, input: Stdio) -> io::Result<String> {
         let [program, folder] = self.arguments[..] else {
             return Err(io::Error::other("rackem: pam_rackem.so takes a program and a folder"));
         };
         let mut command = Command::new(program);
         command.env_clear().arg(question).arg(folder).arg(self.user()?).arg(std::process::id().to_string());
-        command.arg(self.remote_host());
+        command.arg(self.remote_host()).stdin(input);
         let output = command.output().map_err(|error| cannot(&format!("run {}", program.display()), error))?;
         if output.status.success() {
             return String::from_utf8(output.stdout).map_err(io::Error::other);
@@ -84,12 +87,13 @@ impl Call<'_> {
 
     /// Once the program has answered, this process is in the job's cgroups. `ssh::gate` writes the answer.
     fn enter_job(&self) -> io::Result<()> {
-        let answer = self.ask("ssh-adopt")?;
+        let (namespaces, programs_end) = UnixStream::pair()?;
+        let answer = self.ask("ssh-adopt", OwnedFd::from(programs_end).into())?;
         let mut fields = answer.split_terminator('\0');
-        let (Some(supervisor), Some(memory_nodes)) = (fields.next(), fields.next()) else {
+        let Some(memory_nodes) = fields.next() else {
             return Err(io::Error::other("rackem: the program's answer is incomplete"));
         };
-        join_namespaces(supervisor).map_err(|error| cannot("join the job's namespaces", error))?;
+        join_namespaces(&namespaces).map_err(|error| cannot("join the job's namespaces", error))?;
         bind_memory(memory_nodes).map_err(|error| cannot("bind the session's memory", error))?;
         forbid_new_privileges().map_err(|error| cannot("turn setuid programs off", error))?;
         // The session has left logind's cgroup, so systemd removes this folder. VS Code's server would put its sockets there.
@@ -126,12 +130,24 @@ fn checked(status: impl Into<i64>) -> io::Result<()> {
     if status.into() == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-fn join_namespaces(supervisor: &str) -> io::Result<()> {
+/// The next open file that the program has left in the socket.
+fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT)?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    file.ok_or_else(|| io::Error::other("its supervisor has not sent them"))
+}
+
+fn join_namespaces(socket: &UnixStream) -> io::Result<()> {
     // A thread that shares its root folder cannot join a mount namespace, and another module may have started threads.
     // SAFETY: the call takes no pointer.
     checked(unsafe { libc::unshare(libc::CLONE_FS) })?;
-    for (name, kind) in [("ipc", libc::CLONE_NEWIPC), ("mnt", libc::CLONE_NEWNS)] {
-        let namespace = File::open(format!("/proc/{supervisor}/ns/{name}"))?;
+    for kind in [libc::CLONE_NEWIPC, libc::CLONE_NEWNS] {
+        let namespace = receive_file(socket)?;
         // SAFETY: the call takes no pointer, and the file is open.
         checked(unsafe { libc::setns(namespace.as_raw_fd(), kind) })?;
     }
@@ -174,7 +190,7 @@ pub unsafe extern "C" fn pam_sm_acct_mgmt(
 ) -> c_int {
     // SAFETY: these are libpam's arguments.
     let call = unsafe { Call::new(handle, count, words) };
-    call.conclude(call.ask("ssh-admit").map(drop), PAM_PERM_DENIED)
+    call.conclude(call.ask("ssh-admit", Stdio::null()).map(drop), PAM_PERM_DENIED)
 }
 
 /// sshd calls this before it forks the process that serves the connection. After a failure it runs no command and

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Write;
 use std::net::{IpAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use rackem_disk::record;
 use rackem_proto::node as pb;
 use rackem_supervisor::folder::{self, AttemptFolder};
 use rackem_supervisor::{frames, gang, processes};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
 
 /// The module's two questions. The first changes nothing.
 pub const ADMIT: &str = "ssh-admit";
@@ -47,7 +50,20 @@ impl Candidate {
 async fn exchange(folder: &AttemptFolder, request: &pb::SshRequest) -> std::io::Result<Option<pb::SshReply>> {
     let Some(mut socket) = folder.connect_for_ssh().await? else { return Ok(None) };
     frames::send(&mut socket, request).await?;
-    Ok(frames::receive(&mut socket).await)
+    let reply: Option<pb::SshReply> = frames::receive(&mut socket).await;
+    if request.adopt.is_some() && reply.as_ref().is_some_and(|reply| reply.refusal.is_none()) {
+        pass_namespaces(&socket).await?;
+    }
+    Ok(reply)
+}
+
+/// Hands the job's two namespaces on to the module, whose socket is the standard input.
+async fn pass_namespaces(supervisor: &UnixStream) -> std::io::Result<()> {
+    for _ in 0..2 {
+        let namespace = supervisor.async_io(Interest::READABLE, || frames::receive_file(supervisor)).await?;
+        frames::send_file(std::io::stdin(), namespace.as_ref().map(AsFd::as_fd))?;
+    }
+    Ok(())
 }
 
 /// `sshd` is the id of the process that asks.
@@ -128,10 +144,10 @@ async fn enter(node_folder: &Path, request: &pb::SshRequest, remote_host: &str) 
     bail!("{} has no running job on this node: {advice}", request.user)
 }
 
-/// Fields that each end in a NUL: the supervisor, the NUMA nodes, and then a `NAME=value` for each variable.
+/// Fields that each end in a NUL: the NUMA nodes, and then a `NAME=value` for each variable.
 fn for_the_module(reply: pb::SshReply) -> Vec<u8> {
     let nodes = Vec::from_iter(reply.memory_nodes.iter().map(u32::to_string)).join(" ");
-    let mut bytes = format!("{}\0{nodes}\0", reply.supervisor).into_bytes();
+    let mut bytes = format!("{nodes}\0").into_bytes();
     for variable in reply.variables {
         bytes.extend([variable.name, vec![b'='], variable.value, vec![0]].concat());
     }
@@ -171,8 +187,8 @@ mod tests {
         assert!(refusal.starts_with("ada has no running job on this node"), "{refusal}");
     }
 
-    /// A launch of ada's on the node `b`, with a stand-in for its supervisor, which gives the job's id as its own.
-    fn start(node: &Path, job: i32, hostlist: &str, first_address: &str, refusal: Option<&'static str>) {
+    /// A launch of ada's on the node `b`, with a stand-in for its supervisor, which gives the job's id as a NUMA node.
+    fn start(node: &Path, job: u32, hostlist: &str, first_address: &str, refusal: Option<&'static str>) {
         let folder = AttemptFolder(node.join(format!("boots/1/{job}.1")));
         std::fs::create_dir_all(&folder.0).unwrap();
         let launch = Some(pb::Launch {
@@ -187,7 +203,8 @@ mod tests {
         tokio::spawn(async move {
             while let Ok((mut socket, _)) = listener.accept().await {
                 frames::receive::<pb::SshRequest>(&mut socket).await.unwrap();
-                let reply = pb::SshReply { supervisor: job, refusal: refusal.map(String::from), ..Default::default() };
+                let reply =
+                    pb::SshReply { memory_nodes: vec![job], refusal: refusal.map(String::from), ..Default::default() };
                 frames::send(&mut socket, &reply).await.unwrap();
             }
         });
@@ -204,7 +221,7 @@ mod tests {
         start(node, 3, "a,b", a, Some("is stopping"));
         start(node, 4, "b", b, None);
         for (remote_host, job) in [(a, 1), (b, 2), ("127.0.0.1", 2), (login_host, 4)] {
-            assert_eq!(enter(node, &request, remote_host).await.unwrap().supervisor, job, "{remote_host}");
+            assert_eq!(enter(node, &request, remote_host).await.unwrap().memory_nodes, [job], "{remote_host}");
         }
 
         start(node, 5, "a,b", a, None);

@@ -17,6 +17,9 @@ pub mod statuses;
 
 pub use span::Span;
 
+/// Why a node refuses root's job. The controller knows by these words that every other node would too.
+pub const ROOT_IS_REFUSED: &str = "jobs may not run as root; `allow_root` in the cluster's configuration permits it";
+
 /// Text that does not mean what was expected. The message names the cause and the place.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

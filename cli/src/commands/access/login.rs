@@ -173,6 +173,7 @@ pub async fn whoami(reading: Reading) -> Outcome {
         return Ok(show::json(&json!({
             "user": token.user, "role": tokens::role_word(&token), "manages": caller.manages, "token": tokens::object(&token),
             "pending_jobs": caller.pending_jobs, "bytes": caller.bytes, "limits": limits,
+            "max_gpus": caller.max_gpus,
         }))?);
     }
     let expiry = show::time(token.expires_at).map_or("never expires".into(), |end| format!("expires at {end}"));
@@ -186,6 +187,7 @@ pub async fn whoami(reading: Reading) -> Outcome {
             "Pending jobs",
             Some(of(caller.pending_jobs.to_string(), caller.limits.map(|most| most.pending_jobs.to_string()))),
         ),
+        ("GPUs", caller.max_gpus.map(|most| format!("at most {most} at once"))),
         ("Stored", Some(of(show_size(caller.bytes), caller.limits.map(|most| show_size(most.bytes))))),
         ("Calls", caller.limits.map(|most| format!("{} a second, {} open", most.calls_per_second, most.open_calls))),
     ];

@@ -46,6 +46,9 @@ pub struct Backup {
 impl Backup {
     pub async fn run(self) -> Outcome {
         let recipients = Recipients::read(&self.encrypt_to, &self.recipients_file).map_err(Exit::bad_input)?;
+        if recipients.is_none() && self.file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("age")) {
+            return Err(Exit::bad_input("a backup named .age needs --encrypt-to or --recipients-file"));
+        }
         let (client, at) = (self.reach.client()?, self.file.display());
         if self.file.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(Exit::bad_input(format!("{at} is not an ordinary file")));

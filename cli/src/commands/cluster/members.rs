@@ -82,7 +82,7 @@ impl Remove {
         let (client, name) = (self.reach.client()?, self.name);
         let was_member = client.remove_controller(&name).await.map_err(repeatable)?;
         show::note(match was_member {
-            true => format!("{name} has been removed."),
+            true => format!("{name} has been removed. Its folder still holds the CA's key, so delete it."),
             false => format!("{name} is not a member, so there is nothing to do."),
         });
         Ok(())

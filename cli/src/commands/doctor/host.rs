@@ -63,6 +63,9 @@ pub fn check(report: &mut Report, folders: &[Folder]) -> Outcome {
         }
         folders::check_private(report, path);
         folders::check_space(report, "space", path);
+        if *kind == Kind::Controller && check_retired(report, path) {
+            continue;
+        }
         let dialer = certificates::check_folder(report, path, *kind);
         let command = match kind {
             Kind::Node => "node-daemon",
@@ -75,6 +78,14 @@ pub fn check(report: &mut Report, folders: &[Folder]) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Gives whether the controller is out of the cluster for good, which leaves nothing else to mend.
+fn check_retired(report: &mut Report, folder: &Path) -> bool {
+    let retirement = rackem_setup::check_store(folder).and_then(|name| rackem_setup::retirement(folder, &name));
+    let Ok(Some(why)) = retirement else { return false };
+    report.fail("store", why, "if it is not to come back, delete this folder, which holds the CA's key");
+    true
 }
 
 fn check_running(report: &mut Report, folder: &Path, command: &str) -> bool {
@@ -111,6 +122,11 @@ fn check_reach(report: &mut Report, dialer: Option<Dialer>, endpoints: &[String]
     };
     let answers = rackem_console::block_on(async { Ok(reach::ask_all(&dialer, endpoints).await) })?;
     reach::check(report, &answers);
+    let is_healthy = |answer: &Result<reach::Answer, String>| answer.as_ref().is_ok_and(|answer| answer.is_healthy);
+    let Some((address, _)) = answers.iter().find(|(_, answer)| is_healthy(answer)) else { return Ok(()) };
+    if let Some(refusal) = rackem_console::block_on(async { Ok(reach::refusal_of_node(&dialer, address).await) })? {
+        report.fail("enrolment", refusal, "if the node was removed or revoked for good, stop and disable its daemon");
+    }
     Ok(())
 }
 
@@ -161,7 +177,11 @@ fn check_controller(report: &mut Report, folder: &Path, dialer: Option<Dialer>) 
         Ok(_) => report.fail(
             "serving",
             "it has no leader, is stopping, or its disk has stalled",
-            format_args!("start the other controllers, and open port {} between them", settings.listen.peer.port()),
+            format_args!(
+                "if `rackem cluster status` lacks it, it was removed, so stop it; otherwise start the other controllers, \
+                 and open port {} between them",
+                settings.listen.peer.port()
+            ),
         ),
         Err(cause) => report.fail("serving", format_args!("{address}: {cause}"), "read the controller's log"),
     }

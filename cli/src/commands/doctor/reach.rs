@@ -3,7 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
+use rackem_client::Code;
 use rackem_proto::dial::{Dialer, describe};
+use rackem_proto::node::PingRequest;
+use rackem_proto::node::node_link_client::NodeLinkClient;
 use rackem_text::count;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -34,6 +37,16 @@ pub async fn ask(dialer: &Dialer, address: &str) -> Result<Answer, String> {
         Ok(Answer { is_healthy: answer.get_ref().status() == ServingStatus::Serving, skew })
     };
     tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(|_| Err("it does not answer".into()))
+}
+
+/// Why the controller turns away the node whose certificate the dialer shows, if it does.
+pub async fn refusal_of_node(dialer: &Dialer, address: &str) -> Option<String> {
+    let call = async {
+        let channel = dialer.endpoint(address).ok()?.connect().await.ok()?;
+        NodeLinkClient::new(channel).ping(PingRequest {}).await.err()
+    };
+    let status = tokio::time::timeout(PATIENCE, call).await.ok()??;
+    (status.code() == Code::Unauthenticated).then(|| status.message().to_owned())
 }
 
 pub async fn ask_all(dialer: &Dialer, endpoints: &[String]) -> Answers {

@@ -11,6 +11,7 @@ use crate::Changing;
 use crate::Reading;
 use rackem_console::exit::{Exit, Outcome};
 use rackem_console::show;
+use rackem_console::show;
 
 pub async fn list(reading: Reading) -> Outcome {
     let nodes = show::fresh(reading.reach.client()?.nodes().await?);
@@ -79,6 +80,13 @@ impl Node {
         };
         let nodes = target.nodes.join(",");
         rackem_client::options::forms::hosts(&nodes).map_err(Exit::bad_input)?;
-        Ok(target.changing.client()?.control_nodes(&nodes, action, &reason.unwrap_or_default()).await?)
+        target.changing.client()?.control_nodes(&nodes, action, &reason.unwrap_or_default()).await?;
+        if action == NodeAction::Remove {
+            show::note(format_args!(
+                "Removed {nodes}, and revoked each one's certificate. To bring one back, enrol it with a token from \
+                 `rackem cluster join-token --replace`."
+            ));
+        }
+        Ok(())
     }
 }

@@ -37,8 +37,11 @@ fn operate(hosts: &Hosts, script: &str) -> Ran {
 
 /// Gives the id of a job of ada's that has begun to run the script.
 fn start_job(hosts: &Hosts, gpus: u32, script: &str) -> String {
-    let script = format!("{script}; touch began.$RACKEM_JOB_ID; until [ -e end.$RACKEM_JOB_ID ]; do sleep 0.2; done");
-    let options = format!("--account nlp --nodelist {TRAY} --gpus-per-node {gpus} --time 15m");
+    let script = format!(
+        "echo begun; {script}; touch began.$RACKEM_JOB_ID; until [ -e end.$RACKEM_JOB_ID ]; do sleep 0.2; done"
+    );
+    // The supervisor writes the output file as ada, which closes its part of /proc to an sshd without CAP_SYS_PTRACE.
+    let options = format!("--account nlp --nodelist {TRAY} --gpus-per-node {gpus} --time 15m --output ssh-%j.out");
     let job = hosts.run("ada", "login1", &format!("rackem submit {options} -- sh -c '{script}'")).trim().to_owned();
     let has_begun = || Ran::of(&mut hosts.shell("ada", "login1", &format!("test -e began.{job}"))).status == 0;
     until("the job runs", || has_begun().then_some(()));

@@ -72,7 +72,8 @@ class Tries:
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             self.untrusted.add(address)
             if len(self.untrusted) == len(self.route.addresses):
-                raise ConfigError(f"the client file's `ca` is not this cluster's: {cause}") from None
+                fix = "get the cluster's ca.pem from an operator, and point `ca` at it"
+                raise ConfigError(f"the client file's `ca` is not this cluster's: {cause}; {fix}") from None
         self.pause(cause)
 
     def pause(self, cause: str) -> None:

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rackem_scheduler::{Capacity, fits_on};
+use rackem_scheduler::{Capacity, Tuning, debug_pool_may_bar, fits_on};
 use rackem_state::command::{Acquit, BackOff, Divert, Stop};
 use rackem_state::{
-    Attempt, AttemptId, Command, Failure, FalseStarts, Job, JobId, Liveness, NodeName, Outcome, Phase, Repair, Shape,
-    Slice, Span, State, Time,
+    Attempt, AttemptId, Command, Failure, FalseStarts, Job, JobId, Liveness, Node, NodeName, Outcome, Phase, Repair,
+    Shape, Slice, Span, State, Time,
 };
 
 use super::{Allowance, FEW};
@@ -241,7 +241,12 @@ fn judge_own_paths(view: View, job: &Job, id: AttemptId, trial: Trial, start: &F
     let Trial { mut record, elsewhere, is_conclusive } = trial;
     record.suspects = union(&record.suspects, &start.failed);
     let elsewhere = elsewhere.or_else(|| if_possible(avoiding(job, &record.suspects), view.capacity));
-    match elsewhere.filter(|_| !is_conclusive && record.attempts < MOST_ATTEMPTS) {
+    let is_refused_everywhere = start.failure.message.contains(rackem_text::ROOT_IS_REFUSED);
+    // Nodes that are kept for debug jobs are no place to try.
+    let is_untried = |node: &Node| needs_no_help(node) && !record.suspects.contains(&node.name);
+    let has_no_place = debug_pool_may_bar(job, view.capacity, &Tuning::default(), is_untried);
+    let is_hopeless = is_conclusive || is_refused_everywhere || has_no_place;
+    match elsewhere.filter(|_| !is_hopeless && record.attempts < MOST_ATTEMPTS) {
         None => vec![start.stop(id, Outcome::Failed, Vec::new())],
         Some(shape) => {
             let record = Arc::new(FalseStarts { shape, ..record });
@@ -271,9 +276,10 @@ fn avoiding<'a>(job: &'a Job, nodes: impl IntoIterator<Item = &'a NodeName>) -> 
 
 /// The shape, if it fits without the nodes that may wait for a person.
 fn if_possible(shape: Shape, capacity: &Capacity) -> Option<Shape> {
-    let is_stuck = |repair: &Repair| matches!(repair.phase, Phase::NeedsPerson | Phase::Quarantined);
-    let needs_no_help = |node: &rackem_state::Node| {
-        node.liveness != Liveness::Down && node.drain.is_none() && !node.repair.as_ref().is_some_and(is_stuck)
-    };
     fits_on(&shape, capacity, needs_no_help).then_some(shape)
+}
+
+fn needs_no_help(node: &Node) -> bool {
+    let is_stuck = |repair: &Repair| matches!(repair.phase, Phase::NeedsPerson | Phase::Quarantined);
+    node.liveness != Liveness::Down && node.drain.is_none() && !node.repair.as_ref().is_some_and(is_stuck)
 }

@@ -117,6 +117,28 @@ fn a_typo_fails_its_job_and_takes_no_node_out() {
 }
 
 #[test]
+fn roots_job_fails_at_its_first_refusal() {
+    let mut rig = Rig::new(&[4]);
+    rig.refusal_words = rackem_text::ROOT_IS_REFUSED;
+    refuse(&mut rig, "r1t[01-04]", None, Blame::Job);
+    let job = rig.gang(1, None);
+    assert_eq!((rig.state(job), rig.outcomes(job).len()), (JobState::Failed, 1));
+    assert!(rig.reason(job).contains("may not run as root"), "{}", rig.reason(job));
+}
+
+#[test]
+fn a_refused_job_does_not_wait_for_the_debug_nodes() {
+    for racks in [&[3][..], &[2, 1], &[2, 2]] {
+        let mut rig = Rig::shared(racks, "debug_nodes = 2");
+        refuse(&mut rig, "r[1-2]t[01-03]", None, Blame::Job);
+        let job = rig.lease("a", 1, 0);
+        rig.pass(5);
+        assert_eq!(rig.state(job), JobState::Failed, "{racks:?}: {}", rig.reason(job));
+        assert!(rig.reason(job).contains("no such folder"), "{}", rig.reason(job));
+    }
+}
+
+#[test]
 fn a_job_that_every_node_refuses_gets_a_second_chance_and_then_fails() {
     let mut rig = Rig::new(&[6]);
     refuse(&mut rig, "r1t[01-06]", Some(JobId(1)), Blame::Node);

@@ -127,7 +127,7 @@ fn node_lists_are_honoured_or_refused() {
     assert!(place(2, None, "r1t01,r2t01", "").unwrap_err().contains("(--segment 1 lets it"));
     assert_eq!(place(2, Some(1), "r1t01,r2t01", "").unwrap(), "r1t01,r2t01");
     assert!(!place(8, None, "", "r1t01").unwrap_err().contains("--segment 1"));
-    assert!(place(1, None, "r3t01", "").unwrap_err().contains("r3t01, which the cluster does not have"));
+    assert!(place(1, None, "r3t01", "").unwrap_err().contains("there is no node r3t01"));
     assert!(place(2, None, "r1t01", "r1t01").unwrap_err().contains("in both"));
 }
 

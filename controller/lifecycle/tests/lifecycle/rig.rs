@@ -38,6 +38,7 @@ pub struct Rig {
     pub firewalled: BTreeSet<NodeName>,
     /// Jobs that cannot prepare on a node, and whose fault it says that is. With no job, all of them.
     pub refusals: BTreeMap<(NodeName, Option<JobId>), Blame>,
+    pub refusal_words: &'static str,
     pub signs: BTreeMap<NodeName, String>,
     pub secrets: crate::group_checks::Secrets,
     /// Of every failure.
@@ -75,6 +76,7 @@ impl Rig {
             step_reports: BTreeMap::new(),
             firewalled: BTreeSet::new(),
             refusals: BTreeMap::new(),
+            refusal_words: "no such folder",
             signs: BTreeMap::new(),
             secrets: Default::default(),
             exit_code: None,
@@ -90,7 +92,7 @@ impl Rig {
             let succeeded = started && is_done && !job.spec.role(hold.role).sidecar;
             let gone = working && hold.stopped_at.is_some();
             let refusal = |job| self.refusals.get(&(node.name.clone(), job)).filter(|_| !started);
-            let refused = refusal(None).or(refusal(Some(hold.attempt.job))).map(|blame| (*blame, "no such folder"));
+            let refused = refusal(None).or(refusal(Some(hold.attempt.job))).map(|blame| (*blame, self.refusal_words));
             let crashes = hold.rank == 0 && self.crashing.contains(&hold.attempt.job);
             let crash = self.crashes.get(&node.name);
             let has_crashed = started && (crashes || crash.is_some() || self.black_holes.contains(&node.name));

@@ -87,7 +87,11 @@ fn a_tray_is_removed_once_it_has_no_work_and_its_daemon_does_not_bring_it_back()
     let mut rig = Rig::new(&[3]);
     let job = rig.gang(3, None);
     let refusal = rig.bench.control_nodes("r1t01", NodeAction::Remove).unwrap_err();
-    assert!(refusal.message.starts_with(&format!("r1t01 still has job {job}")), "{refusal}");
+    assert!(refusal.message.starts_with(&format!("r1t01 still has job {job}; drain it")), "{refusal}");
+    rig.bench.control_nodes("r1t01", NodeAction::Drain).unwrap();
+    let refusal = rig.bench.control_nodes("r1t01", NodeAction::Remove).unwrap_err();
+    assert!(refusal.message.ends_with("; wait until it is drained"), "{refusal}");
+    rig.bench.control_nodes("r1t01", NodeAction::Resume).unwrap();
     rig.finish(job);
     book(&mut rig, "r1t[01-02]", &["ada"]);
     let (report, gpus) = (rig.report(rig.bench.node("r1t01")), rig.bench.state.healthy_gpus());

@@ -79,7 +79,12 @@ impl<'a> Role<'a> {
             let (state, has_choice) = (capacity.state(), !shape.adds_to_nodelist() && listed.len() >= size);
             let is_removed = |name: &NodeName| state.node(name).is_none() && state.is_shut_out(name);
             let missing = shape.nodelist.iter().filter(|name| inside(name).is_none());
-            let strangers = hostlist::compress(missing.filter(|name| !has_choice || !is_removed(name)));
+            let missing = Vec::from_iter(missing.filter(|name| !has_choice || !is_removed(name)));
+            let unknown = hostlist::compress(missing.iter().copied().filter(|name| state.node(name).is_none()));
+            if !unknown.is_empty() {
+                return Err(format!("--nodelist: there is no node {}", excerpt(&unknown, 200)));
+            }
+            let strangers = hostlist::compress(missing);
             if !strangers.is_empty() {
                 return Err(format!("--nodelist names {}, which {} does not have", excerpt(&strangers, 200), whose()));
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rackem_proto::api as pb;
 use rackem_state::command::{Action, Book, Unbook};
-use rackem_state::{Booking, Span, State, Time};
+use rackem_state::{Booking, Span, State, Time, is_within_account};
 use rackem_text::excerpt;
 use rackem_topology::hostlist;
 use tonic::Status;
@@ -44,13 +44,33 @@ pub async fn create(
         name: Some(request.name).filter(|name| !name.is_empty()),
         users: request.users,
     };
-    let decide = |state: &State| super::nodes::check_known(state, &book.nodes).map(|()| Action::Book(book.clone()));
+    let decide = |state: &State| {
+        super::nodes::check_known(state, &book.nodes)?;
+        check_holders(state, &book).map(|()| Action::Book(book.clone()))
+    };
     let reply = context.controller.call(context.caller.clone(), key, decide).await?;
     let id = reply.booking.ok_or_else(|| Status::internal("no reservation was made"))?;
     tracing::info!(id, user = context.caller.user, "reservation created");
     let state = context.controller.state();
     let warnings = state.bookings().find(|booking| booking.id == id).and_then(|booking| overlap(&state, booking, now));
     Ok(pb::CreateReservationResponse { id, warnings: warnings.into_iter().collect() })
+}
+
+/// Refuses users and accounts that no job can have.
+fn check_holders(state: &State, book: &Book) -> Result<(), Status> {
+    if let Some(group) = book.users.iter().find(|user| user.starts_with('@')) {
+        return Err(Status::invalid_argument(format!(
+            "a reservation cannot be for a Unix group, as {} is; list its users, or give --account",
+            excerpt(group, 80)
+        )));
+    }
+    let budgets = &state.config().budgets;
+    let is_unknown =
+        |account: &&str| !budgets.is_empty() && !budgets.iter().any(|one| is_within_account(&one.account, account));
+    match book.account.as_deref().filter(is_unknown) {
+        Some(account) => Err(Status::not_found(format!("there is no budget {}", excerpt(account, 80)))),
+        None => Ok(()),
+    }
 }
 
 /// A booking stops no job, so the operator is told of those that may still be there.

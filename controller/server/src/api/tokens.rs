@@ -152,5 +152,6 @@ pub async fn caller(context: Context, _: pb::GetCallerRequest) -> Result<pb::Get
         bytes: most.bytes,
     });
     let manages = managed.map(|budget| budget.account.clone()).collect();
-    Ok(pb::GetCallerResponse { manages, limits, pending_jobs: held.pending, bytes: held.bytes, ..answer })
+    let max_gpus = config.user_gpus(&token.caller.user);
+    Ok(pb::GetCallerResponse { manages, limits, max_gpus, pending_jobs: held.pending, bytes: held.bytes, ..answer })
 }

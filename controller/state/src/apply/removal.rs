@@ -50,6 +50,7 @@ impl Change<'_> {
     fn check_unused(&self, node: &Node) -> Result<(), Refusal> {
         let name = &node.name;
         let remedy = match node.liveness {
+            Liveness::Alive if node.drain.is_some() => "wait until it is drained",
             Liveness::Alive => "drain it, and wait until it is drained",
             Liveness::Suspect | Liveness::Down => "power it off, and run `rackem node confirm-dead`",
         };

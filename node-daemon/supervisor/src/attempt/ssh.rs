@@ -4,10 +4,13 @@
 //! in a session gets SIGTERM and the grace, since it may be a launcher's ranks. sshd's own processes get only the kill,
 //! and the attempt does not wait for them.
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rackem_proto::node as pb;
-use rustix::process::{Pid, Resource, Signal, getpid, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Signal, getrlimit, prlimit};
+use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -39,13 +42,27 @@ async fn converse(
     mut progress: watch::Receiver<pb::Progress>,
     events: mpsc::Sender<Event>,
 ) -> Option<()> {
-    let request = frames::receive(&mut socket).await?;
+    let request: pb::SshRequest = frames::receive(&mut socket).await?;
+    let is_adoption = request.adopt.is_some();
     let commit = async { progress.wait_for(|now| now.started || now.gone || !now.prepared).await.is_ok() };
     let _ = timeout(COMMIT_PATIENCE, commit).await;
     let (line, answer) = oneshot::channel();
     events.send(Event::Ssh(request, line)).await.ok()?;
     let reply = answer.await.ok()?;
-    frames::send(&mut socket, &reply).await.ok()
+    frames::send(&mut socket, &reply).await.ok()?;
+    if is_adoption && reply.refusal.is_none() {
+        send_namespaces(&socket).await.ok()?;
+    }
+    Some(())
+}
+
+/// Once a thread here has acted as the user, another process needs `CAP_SYS_PTRACE` to open these, and sshd may lack it.
+async fn send_namespaces(socket: &UnixStream) -> std::io::Result<()> {
+    for name in ["ipc", "mnt"] {
+        let namespace = File::open(format!("/proc/self/ns/{name}"))?;
+        socket.async_io(Interest::WRITABLE, || frames::send_file(socket, Some(namespace.as_fd()))).await?;
+    }
+    Ok(())
 }
 
 impl Attempt {
@@ -88,7 +105,6 @@ impl Attempt {
         }
         Ok(pb::SshReply {
             refusal: None,
-            supervisor: getpid().as_raw_pid(),
             memory_nodes: stage.binding().unwrap_or_default().memory_nodes,
             variables: environment::of_ssh_session(stage),
         })

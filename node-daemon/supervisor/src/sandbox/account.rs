@@ -47,9 +47,7 @@ fn resolve_by(
             "the user {name} is spelt {} on this node, and limits go by the exact name; log in as {0}",
             user.name
         ),
-        Some(user) if user.uid.is_root() && !launch.allow_root => {
-            "jobs may not run as root; `allow_root` in the cluster's configuration permits it".to_owned()
-        }
+        Some(user) if user.uid.is_root() && !launch.allow_root => rackem_text::ROOT_IS_REFUSED.to_owned(),
         Some(user) if me.is_root() => {
             let groups =
                 getgrouplist(&CString::new(name.as_str())?, user.gid).context("cannot list the user's groups")?;
