@@ -11,7 +11,6 @@ use crate::Changing;
 use crate::Reading;
 use rackem_console::exit::{Exit, Outcome};
 use rackem_console::show;
-use rackem_console::show;
 
 pub async fn list(reading: Reading) -> Outcome {
     let nodes = show::fresh(reading.reach.client()?.nodes().await?);
