@@ -134,6 +134,14 @@ fn a_new_job_on_a_terminal_ends_with_its_command_or_its_caller() {
         assert!(!is_running(cluster.read(&format!("pid-{job}")).trim().parse().unwrap()));
     }
 
+    // A terminal that hangs up stops the step, and types nothing into it.
+    let mut shell = open("");
+    shell.type_in("sh -c 'echo reading-$((1 + 1)); while cat; do touch got-ctrl-d; done'\n");
+    shell.expect("reading-2");
+    drop(shell.master);
+    until("the job has ended", || cluster.job(5)["ended_at"].as_str().map(drop));
+    assert!(!cluster.path("got-ctrl-d").exists());
+
     for flag in ["--output out", "--signal USR1", "--spares 1", "--restart node", "--requeue-on failure"] {
         let name = flag.split(' ').next().unwrap();
         cluster.rackem(&format!("run --pty {flag} -- sh")).fails(2, &format!("--pty rules out {name}"));

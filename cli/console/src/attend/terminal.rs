@@ -7,9 +7,6 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsi
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-/// Ctrl-U.
-const ERASE_LINE: u8 = 0x15;
-
 /// While this lives, every key goes to the step, Ctrl-C too.
 pub struct Raw(Termios);
 
@@ -48,8 +45,8 @@ pub async fn pass_resizes(step: &Step) -> io::Result<()> {
 }
 
 pub async fn pass_input(step: &Step, has_terminal: bool) {
-    // A script's last line is whole without its newline. A line that was being typed at a hang-up must not run.
-    let line_end = if io::stdin().is_terminal() { ERASE_LINE } else { b'\n' };
+    // One that has hung up no longer passes for a terminal.
+    let is_typed = io::stdin().is_terminal();
     let (chunks, mut read) = mpsc::channel(1);
     // A read cannot be cancelled, so it has a thread that nobody waits for.
     std::thread::spawn(move || {
@@ -67,9 +64,14 @@ pub async fn pass_input(step: &Step, has_terminal: bool) {
         step.write(&chunk).await;
         is_within_line = !matches!(chunk.last(), Some(b'\n' | b'\r'));
     }
+    // A raw terminal's input ends only when it hangs up. Ctrl-D would reach what should outlive it, such as tmux's shells.
+    if has_terminal && is_typed && !is_in_background() {
+        step.stop();
+        return;
+    }
     // A shell takes Ctrl-D for the end only on an empty line.
-    if has_terminal && is_within_line {
-        step.write(&[line_end]).await;
+    if has_terminal && is_within_line && !is_typed {
+        step.write(b"\n").await;
     }
     step.close_input();
 }
