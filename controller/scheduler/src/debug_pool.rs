@@ -173,10 +173,28 @@ fn would_stay(job: &Job, capacity: &Capacity, tuning: &Tuning) -> bool {
     job.spec.min_runtime != Some(Span::ZERO) || capacity.gpus_of(job.shape()) > tuning.small_gpus
 }
 
-/// Whether the pool could keep the job waiting for ever, if it could use only the nodes that are `is_there`.
-pub fn debug_pool_may_bar(job: &Job, capacity: &Capacity, tuning: &Tuning, is_there: impl Fn(&Node) -> bool) -> bool {
-    let left = || capacity.state().nodes().filter(|node| is_there(node)).count();
-    size(capacity) > 0 && !would_stay(job, capacity, tuning) && left() < job.spec.shape.nodes as usize + size(capacity)
+/// Whether the pool could keep the job waiting for ever, on a cluster of the nodes that are `is_there`, if the job
+/// kept off the `avoided` ones. The pool itself can move onto those.
+pub fn debug_pool_may_bar(
+    job: &Job,
+    avoided: &[NodeName],
+    capacity: &Capacity,
+    tuning: &Tuning,
+    is_there: impl Fn(&Node) -> bool,
+) -> bool {
+    let (state, size, needed) = (capacity.state(), size(capacity), job.spec.shape.nodes as usize);
+    if size == 0 || would_stay(job, capacity, tuning) || is_crowded_by(job, capacity) {
+        return false;
+    }
+    let (mut usable, mut pairs_left) = (0, 0);
+    for (_, names) in state.blocks() {
+        let there = Vec::from_iter(names.filter(|name| state.node(name).is_some_and(|node| is_there(node))));
+        let in_block = there.iter().filter(|name| !avoided.contains(name)).count();
+        usable += in_block;
+        // The job may land in any block.
+        pairs_left += (there.len() - in_block.min(needed)) / DEBUG_NODES;
+    }
+    usable < needed + size && pairs_left < size / DEBUG_NODES
 }
 
 /// Whether the pool would be whole without the `taken` nodes, which are sorted.

@@ -243,8 +243,7 @@ fn judge_own_paths(view: View, job: &Job, id: AttemptId, trial: Trial, start: &F
     let elsewhere = elsewhere.or_else(|| if_possible(avoiding(job, &record.suspects), view.capacity));
     let is_refused_everywhere = start.failure.message.contains(rackem_text::ROOT_IS_REFUSED);
     // Nodes that are kept for debug jobs are no place to try.
-    let is_untried = |node: &Node| needs_no_help(node) && !record.suspects.contains(&node.name);
-    let has_no_place = debug_pool_may_bar(job, view.capacity, &Tuning::default(), is_untried);
+    let has_no_place = debug_pool_may_bar(job, &record.suspects, view.capacity, &Tuning::default(), needs_no_help);
     let is_hopeless = is_conclusive || is_refused_everywhere || has_no_place;
     match elsewhere.filter(|_| !is_hopeless && record.attempts < MOST_ATTEMPTS) {
         None => vec![start.stop(id, Outcome::Failed, Vec::new())],

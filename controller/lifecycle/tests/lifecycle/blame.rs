@@ -139,6 +139,19 @@ fn a_refused_job_does_not_wait_for_the_debug_nodes() {
 }
 
 #[test]
+fn one_sick_tray_fails_no_job_that_the_debug_nodes_can_make_way_for() {
+    for trays in [2, 3] {
+        for sick in 1..=trays {
+            let mut rig = Rig::shared(&[trays], "debug_nodes = 2");
+            refuse(&mut rig, &format!("r1t0{sick}"), None, Blame::Job);
+            let job = rig.lease("a", 1, 0);
+            rig.pass(5);
+            assert!(rig.outcomes(job).iter().all(|outcome| *outcome != Outcome::Failed), "{}", rig.reason(job));
+        }
+    }
+}
+
+#[test]
 fn a_job_that_every_node_refuses_gets_a_second_chance_and_then_fails() {
     let mut rig = Rig::new(&[6]);
     refuse(&mut rig, "r1t[01-06]", Some(JobId(1)), Blame::Node);
