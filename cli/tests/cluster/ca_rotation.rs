@@ -1,6 +1,7 @@
 //! Rotating the CA.
 
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use rackem_client::Submission;
 use rackem_client::api::JobKind;
@@ -36,6 +37,10 @@ fn is_a_peer(site: &Site, folder: &str) -> bool {
 }
 
 fn restore(site: &mut Site, backup: &str) {
+    // A restore takes its epoch from the clock, so two must not share a second.
+    let second = || UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let began = second();
+    until("the next second", || (second() > began).then_some(()));
     FOUNDERS.into_iter().for_each(|name| _ = site.down(name, Signal::KILL));
     site.rackem(&format!("cluster restore {backup}.backup --dir {backup}")).ok();
     Ran::of(&mut site.shell(&format!("rm -r dev/controllers; mv {backup}/controllers dev"))).ok();

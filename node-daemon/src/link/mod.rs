@@ -217,7 +217,7 @@ impl Link {
     }
 
     /// A connection goes on showing the certificate that it began with, and retiring a CA would cut every node off at
-    /// once. So after a renewal the node moves to a new `channel`. It leaves the old one last, and is never detached.
+    /// once. So after a renewal the node moves to a new `channel`. It leaves the old one last, so that it stays attached.
     async fn stay(
         &mut self,
         address: &str,

@@ -122,9 +122,7 @@ fn check_reach(report: &mut Report, dialer: Option<Dialer>, endpoints: &[String]
     };
     let answers = rackem_console::block_on(async { Ok(reach::ask_all(&dialer, endpoints).await) })?;
     reach::check(report, &answers);
-    let is_healthy = |answer: &Result<reach::Answer, String>| answer.as_ref().is_ok_and(|answer| answer.is_healthy);
-    let Some((address, _)) = answers.iter().find(|(_, answer)| is_healthy(answer)) else { return Ok(()) };
-    if let Some(refusal) = rackem_console::block_on(async { Ok(reach::refusal_of_node(&dialer, address).await) })? {
+    if let Some(refusal) = rackem_console::block_on(async { Ok(reach::refusal_of_node(&dialer, &answers).await) })? {
         report.fail("enrolment", refusal, "if the node was removed or revoked for good, stop and disable its daemon");
     }
     Ok(())

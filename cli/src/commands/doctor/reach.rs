@@ -39,8 +39,13 @@ pub async fn ask(dialer: &Dialer, address: &str) -> Result<Answer, String> {
     tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(|_| Err("it does not answer".into()))
 }
 
-/// Why the controller turns away the node whose certificate the dialer shows, if it does.
-pub async fn refusal_of_node(dialer: &Dialer, address: &str) -> Option<String> {
+/// Why the cluster turns away the node whose certificate the dialer shows, if it does. Only the leader is sure, so all are asked.
+pub async fn refusal_of_node(dialer: &Dialer, answers: &Answers) -> Option<String> {
+    let reached = answers.iter().filter(|(_, answer)| answer.is_ok());
+    join_all(reached.map(|(address, _)| refusal_by(dialer, address))).await.into_iter().flatten().next()
+}
+
+async fn refusal_by(dialer: &Dialer, address: &str) -> Option<String> {
     let call = async {
         let channel = dialer.endpoint(address).ok()?.connect().await.ok()?;
         NodeLinkClient::new(channel).ping(PingRequest {}).await.err()
