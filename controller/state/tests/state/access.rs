@@ -289,7 +289,8 @@ fn a_rotation_admits_no_unknown_key_and_waits_for_hosts_only_for_its_time() {
     bench.must(advance(3, Switching));
     assert!(bench.state.token(&hash("during")).is_none());
 
-    let windows = |bench: &Bench| [0, 10, 1_000].map(|later| bench.state.renewal_window(bench.now + Span(later)).0);
+    let began = bench.now;
+    let windows = |bench: &Bench| [0, 10, 1_000].map(|later| bench.state.renewal_window(began + Span(later)).0);
     assert_eq!(windows(&bench), [30, 20, 0]);
     by(&mut bench, "operator", Role::Operator, rotate(Span(30))).unwrap();
     assert_eq!(windows(&bench), [15, 5, 0]);
