@@ -7,13 +7,11 @@ use rackem_state::command::{Action, OidcLogin};
 use rackem_state::{Caller, Digest, Role, Span};
 use tonic::Status;
 
+use crate::auth::pass::Purpose;
 use crate::auth::unix_groups;
 use crate::controller::Controller;
 use crate::layers::limit::Payer;
 use crate::oidc::{Identity, Poll};
-
-/// The page's token serves only its session, which lasts this long.
-const PAGE_LIFETIME: Span = Span::minutes(12 * 60);
 
 pub async fn begin(
     controller: &Controller,
@@ -48,7 +46,8 @@ pub async fn finish(
         },
         Grant::Code(code) => {
             let identity = provider.redeem_code(&code).await?;
-            log_in(controller, identity, hash, lifetime.min(PAGE_LIFETIME)).await?;
+            // The page's token serves only its session.
+            log_in(controller, identity, hash, lifetime.min(Purpose::Session.lifetime())).await?;
         }
     }
     Ok(answer(pb::OidcProgress::Done))

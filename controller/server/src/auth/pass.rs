@@ -47,7 +47,7 @@ impl Purpose {
         }
     }
 
-    fn lifetime(self) -> Span {
+    pub fn lifetime(self) -> Span {
         match self {
             // Enough to get past the browser's warning about the certificate.
             Purpose::Link => Span::minutes(2),
