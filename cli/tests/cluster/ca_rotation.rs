@@ -159,6 +159,7 @@ fn a_node_moves_its_link_to_its_new_certificate_before_the_old_ca_is_retired() {
     await_ca(&cluster, "the tray has renewed", |ca| ca["rotation"] == "renewing" && ca["waiting_for"] == "login1");
     cluster.rackem("cluster rotate-ca --wait 0s").ok();
     cluster.rackem("run -- true").ok();
+    assert_eq!(attachments(), before + 1, "{}", cluster.read("dev/logs/r1t01.log"));
 }
 
 #[test]

@@ -147,6 +147,7 @@ fn one_sick_tray_fails_no_job_that_the_debug_nodes_can_make_way_for() {
             let job = rig.lease("a", 1, 0);
             rig.pass(5);
             assert!(rig.outcomes(job).iter().all(|outcome| *outcome != Outcome::Failed), "{}", rig.reason(job));
+            assert_eq!(rig.state(job), JobState::Running, "{sick} of {trays}: {}", rig.reason(job));
         }
     }
 }
